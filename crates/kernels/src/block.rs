@@ -1,0 +1,89 @@
+//! Cutting a batch of images into blocks of pixels that are contiguous in memory.
+
+use std::ops::Range;
+
+use crate::threads::split;
+
+/// The sizes of a batch of images: batch, depth, height and width.
+pub(crate) type Extent = [usize; 4];
+
+/// A box of pixels: a range along each axis of an [`Extent`].
+#[derive(Clone, Debug)]
+pub(crate) struct Block {
+    pub(crate) ranges: [Range<usize>; 4],
+    /// The same pixels, by their position in memory.
+    pub(crate) pixels: Range<usize>,
+}
+
+impl Block {
+    /// The image, depth and height of each line, in memory order.
+    pub(crate) fn lines(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
+        let [images, planes, lines, _] = self.ranges.clone();
+        let planes = images.flat_map(move |n| planes.clone().map(move |d| (n, d)));
+        planes.flat_map(move |(n, d)| lines.clone().map(move |h| [n, d, h]))
+    }
+}
+
+/// Pairs each block with its part of `data`, in which a pixel has `channels` elements.
+pub(crate) fn with_data<T>(
+    blocks: Vec<Block>,
+    channels: usize,
+    mut data: &mut [T],
+) -> impl ExactSizeIterator<Item = (Block, &mut [T])> {
+    blocks.into_iter().map(move |block| {
+        let (own, rest) = std::mem::take(&mut data).split_at_mut(block.pixels.len() * channels);
+        data = rest;
+        (block, own)
+    })
+}
+
+/// Covers a non-empty extent, in memory order, with blocks of at most `pixels` pixels.
+///
+/// A block is several images, several planes of one image, several lines of one plane, or part of
+/// one line: the first of these that fits.
+pub(crate) fn blocks(extent: Extent, pixels: usize) -> Vec<Block> {
+    let inner = |axis: usize| extent[axis + 1..].iter().product::<usize>();
+    let axis = (0..3).find(|&axis| inner(axis) <= pixels).unwrap_or(3);
+    let parts = extent[axis].div_ceil((pixels / inner(axis)).max(1));
+    let mut blocks = Vec::new();
+    for outer in 0..extent[..axis].iter().product() {
+        for range in split(extent[axis], 1, parts) {
+            let mut ranges = extent.map(|len| 0..len);
+            let mut rest = outer;
+            for a in (0..axis).rev() {
+                ranges[a] = rest % extent[a]..rest % extent[a] + 1;
+                rest /= extent[a];
+            }
+            let first = (outer * extent[axis] + range.start) * inner(axis);
+            let pixels = first..first + range.len() * inner(axis);
+            ranges[axis] = range;
+            blocks.push(Block { ranges, pixels });
+        }
+    }
+    blocks
+}
+
+/// The distance between neighbours along each axis, when pixels start `pixel` elements apart.
+pub(crate) fn pitches([_, depth, height, width]: Extent, pixel: usize) -> [usize; 4] {
+    [depth * height * width * pixel, height * width * pixel, width * pixel, pixel]
+}
+
+/// Fills `table` with `first + Σ index[a] * steps[a]` for every index below `counts`, the last axis
+/// running fastest.
+pub(crate) fn lattice(
+    table: &mut Vec<usize>,
+    first: usize,
+    counts: [usize; 4],
+    steps: [usize; 4],
+) -> &[usize] {
+    table.clear();
+    for a in 0..counts[0] {
+        for b in 0..counts[1] {
+            for c in 0..counts[2] {
+                let line = first + a * steps[0] + b * steps[1] + c * steps[2];
+                table.extend((0..counts[3]).map(|d| line + d * steps[3]));
+            }
+        }
+    }
+    table
+}

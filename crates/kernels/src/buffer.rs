@@ -1,0 +1,261 @@
+//! Aligned, fallible allocations, recycled through a bounded cache.
+//!
+//! A fresh large allocation pays a page fault every 4 KiB, which costs more than most kernels that
+//! fill it. A training step asks for the same sizes as the step before, so they are kept.
+
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Error, Number, Result};
+
+/// The unit of allocation, as aligned as any element type.
+type Word = u64;
+const WORD: usize = size_of::<Word>();
+/// Heap buffers start on a cache line, so that no aligned SIMD access straddles two.
+const LINE: usize = 64;
+/// Scalars and other tiny buffers need no allocation of their own.
+const INLINE_WORDS: usize = 4;
+/// The system allocator recycles smaller blocks than this well, and without a global lock.
+const MIN_CACHED_WORDS: usize = (16 << 10) / WORD;
+/// The most that the cache ever holds.
+const MAX_IDLE_WORDS: usize = (1 << 30) / WORD * 2;
+/// The most blocks that it holds, which bounds the time of a search.
+const MAX_IDLE_BLOCKS: usize = 1024;
+
+/// Memory for `len` elements, whose values are unspecified until they are written.
+pub struct Buffer<T> {
+    memory: Memory,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+enum Memory {
+    Inline([Word; INLINE_WORDS]),
+    Heap(Vec<Word>),
+}
+
+impl<T: Number> Buffer<T> {
+    /// Reserves `len` elements, or reports that the system can't.
+    #[inline]
+    pub fn new(len: usize) -> Result<Self> {
+        let bytes = len as u128 * size_of::<T>() as u128;
+        let memory = if bytes <= (INLINE_WORDS * WORD) as u128 {
+            Memory::Inline([0; INLINE_WORDS])
+        } else {
+            Memory::Heap(allocate(bytes).ok_or(Error::OutOfMemory { bytes })?)
+        };
+        let buffer = Self { memory, len, element: PhantomData };
+        #[cfg(test)]
+        let buffer = crate::tests::poisoned(buffer);
+        Ok(buffer)
+    }
+
+    /// The first `len` elements, after growing to that many if need be. Growing loses the values.
+    pub(crate) fn resized(&mut self, len: usize) -> Result<&mut [T]> {
+        if len > self.len {
+            *self = Self::new(len)?;
+        }
+        Ok(&mut self[..len])
+    }
+
+    /// The same memory as bytes, which stay aligned for every element type.
+    #[inline]
+    pub fn into_bytes(self) -> Buffer<u8> {
+        Buffer { memory: self.memory, len: self.len * size_of::<T>(), element: PhantomData }
+    }
+}
+
+impl<T> Default for Buffer<T> {
+    fn default() -> Self {
+        Self { memory: Memory::Inline([0; INLINE_WORDS]), len: 0, element: PhantomData }
+    }
+}
+
+impl<T> std::fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl<T: Number> Deref for Buffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let words = match &self.memory {
+            Memory::Inline(words) => words,
+            Memory::Heap(words) => &words[first_line(words)..],
+        };
+        &bytemuck::cast_slice(words)[..self.len]
+    }
+}
+
+impl<T: Number> DerefMut for Buffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let words = match &mut self.memory {
+            Memory::Inline(words) => words,
+            Memory::Heap(words) => {
+                let start = first_line(words);
+                &mut words[start..]
+            }
+        };
+        &mut bytemuck::cast_slice_mut(words)[..self.len]
+    }
+}
+
+impl Drop for Memory {
+    #[inline]
+    fn drop(&mut self) {
+        if let Self::Heap(words) = self
+            && words.len() >= MIN_CACHED_WORDS
+        {
+            cache().put(std::mem::take(words));
+        }
+    }
+}
+
+/// The index of the first word that starts a cache line.
+#[inline]
+fn first_line(words: &[Word]) -> usize {
+    words.as_ptr().addr().wrapping_neg() % LINE / WORD
+}
+
+fn allocate(bytes: u128) -> Option<Vec<Word>> {
+    let words = usize::try_from((bytes + LINE as u128).div_ceil(WORD as u128)).ok()?;
+    if words < MIN_CACHED_WORDS {
+        return bytemuck::try_zeroed_vec(words).ok();
+    }
+    if let Some(block) = cache().take(words) {
+        return Some(block);
+    }
+    let block = bytemuck::try_zeroed_vec(words).or_else(|()| {
+        release_cached_memory();
+        bytemuck::try_zeroed_vec(words)
+    });
+    let block = block.ok()?;
+    advise_huge_pages(&block);
+    cache().admit(words);
+    Some(block)
+}
+
+/// Returns the memory of dropped buffers, which is otherwise kept for reuse, to the system.
+pub fn release_cached_memory() {
+    let mut cache = cache();
+    cache.evict_down_to(0);
+    cache.peak = cache.live;
+}
+
+fn cache() -> MutexGuard<'static, Cache> {
+    static CACHE: Mutex<Cache> = Mutex::new(Cache::new());
+    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Idle blocks, oldest first. All counts are in words.
+struct Cache {
+    blocks: VecDeque<Vec<Word>>,
+    idle: usize,
+    live: usize,
+    /// The most that `live` has been.
+    peak: usize,
+}
+
+impl Cache {
+    const fn new() -> Self {
+        Self { blocks: VecDeque::new(), idle: 0, live: 0, peak: 0 }
+    }
+
+    /// The tightest block that wastes at most a quarter. Among equals it is the newest, which is
+    /// the likeliest to be in the processor's caches still.
+    fn take(&mut self, words: usize) -> Option<Vec<Word>> {
+        let fits = |block: &Vec<Word>| (words..=words + words / 4).contains(&block.len());
+        let candidates = self.blocks.iter().enumerate().rev().filter(|(_, block)| fits(block));
+        let (index, _) = candidates.min_by_key(|(_, block)| block.len())?;
+        let block = self.blocks.remove(index)?;
+        self.idle -= block.len();
+        self.live += block.len();
+        self.peak = self.peak.max(self.live);
+        Some(block)
+    }
+
+    /// Counts a fresh block, and keeps all blocks together within 1.5 times the peak in use.
+    fn admit(&mut self, words: usize) {
+        self.live += words;
+        self.peak = self.peak.max(self.live);
+        self.evict_down_to(self.peak + self.peak / 2 - self.live);
+    }
+
+    fn put(&mut self, block: Vec<Word>) {
+        self.live -= block.len();
+        self.idle += block.len();
+        self.blocks.push_back(block);
+        self.evict_down_to(MAX_IDLE_WORDS);
+    }
+
+    fn evict_down_to(&mut self, words: usize) {
+        while (self.idle > words || self.blocks.len() > MAX_IDLE_BLOCKS)
+            && let Some(block) = self.blocks.pop_front()
+        {
+            self.idle -= block.len();
+        }
+    }
+}
+
+/// Asks for 2 MiB pages where whole ones fit, which saves page faults and TLB misses.
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "a system call")]
+fn advise_huge_pages(block: &[Word]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = block.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+    let len = size_of_val(block).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        let start = block.as_ptr().wrapping_byte_add(skipped).cast_mut();
+        // SAFETY: the range lies inside `block`, and this advice never changes its contents.
+        unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise_huge_pages(_: &[Word]) {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_impossible_allocation_is_an_error() {
+        for len in [usize::MAX / 64, usize::MAX] {
+            let bytes = len as u128 * 4;
+            assert_eq!(Buffer::<f32>::new(len).unwrap_err(), Error::OutOfMemory { bytes });
+        }
+    }
+
+    #[test]
+    fn heap_buffers_start_on_a_cache_line() {
+        for len in [9, 1000, 100_000] {
+            assert_eq!(Buffer::<f32>::new(len).unwrap().as_ptr().addr() % LINE, 0);
+        }
+    }
+
+    #[test]
+    fn the_cache_reuses_a_block_only_if_it_nearly_fits() {
+        let mut cache = Cache::new();
+        cache.admit(1000);
+        cache.put(vec![7; 1000]);
+        assert_eq!(cache.take(1001), None);
+        assert_eq!(cache.take(700), None);
+        assert_eq!(cache.take(900), Some(vec![7; 1000]));
+    }
+
+    #[test]
+    fn ever_changing_sizes_do_not_pile_up() {
+        let mut cache = Cache::new();
+        for words in 1000..2000 {
+            cache.admit(words);
+            cache.put(vec![0; words]);
+        }
+        assert!(cache.blocks.iter().map(Vec::len).sum::<usize>() <= 3000);
+    }
+}

@@ -1,0 +1,56 @@
+//! Copying a strided view into dense order, with SIMD transposes where axes change places.
+
+use super::in_parallel;
+use crate::gemm::Matrix;
+use crate::number::precompiled;
+use crate::threads::{self, GRAIN};
+use crate::{Float, Number, Result, Strided};
+
+precompiled!(
+    /// Copies the view's elements to `out`, in order.
+    pub fn copy<T: Number>(x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
+        x.check_len(out.len())?;
+        // Transposing only moves bits, so integers travel as floats of their size.
+        let contiguous = x.axes.iter().rev().skip(1).position(|&(_, stride)| stride == 1);
+        match (contiguous.filter(|_| x.axes[x.axes.len() - 1].1 > 1), size_of::<T>()) {
+            (Some(inner), 4) => transpose::<T, f32>(x, inner, out),
+            (Some(inner), 8) => transpose::<T, f64>(x, inner, out),
+            _ => in_parallel(out, &|start, out| x.copy_to(start, out)),
+        }
+        Ok(())
+    }
+);
+
+/// Copies a view whose contiguous axis has `between` others between it and the last.
+fn transpose<T: Number, Bits: Float>(x: &Strided<'_, T>, between: usize, out: &mut [T]) {
+    /// Whole cache lines of the source are read at a time.
+    const ROW_UNIT: usize = 16;
+    let (outer, rest) = x.axes.split_at(x.axes.len() - between - 2);
+    let (rows, middle, (columns, step)) = (rest[0].0, &rest[1..=between], rest[between + 1]);
+    let pitch = middle.iter().map(|&(size, _)| size).product::<usize>() * columns;
+    let data: &[Bits] = bytemuck::cast_slice(x.data);
+
+    let band = (GRAIN / pitch).max(1).next_multiple_of(ROW_UNIT);
+    let planes = bytemuck::cast_slice_mut(out).chunks_mut(rows * pitch).enumerate();
+    let bands = planes.flat_map(|(plane, out): (usize, &mut [Bits])| {
+        let first = offset(outer, plane);
+        (first..).step_by(band).zip(out.chunks_mut(band * pitch))
+    });
+    let mut bands: Vec<_> = bands.collect();
+    let per_task = (GRAIN / (band.min(rows) * pitch)).max(1);
+    threads::for_each(bands.chunks_mut(per_task), |bands| {
+        for (first, out) in bands {
+            for index in 0..pitch / columns {
+                let data = &data[*first + offset(middle, index)..];
+                let from = Matrix { data, rows: out.len() / pitch, columns, strides: [1, step] };
+                from.copy_to(&mut out[index * columns..], pitch);
+            }
+        }
+    });
+}
+
+/// Where the element at a row-major position of these axes lies.
+fn offset(axes: &[(usize, usize)], position: usize) -> usize {
+    let step = |(offset, rest), &(size, stride)| (offset + rest % size * stride, rest / size);
+    axes.iter().rev().fold((0, position), step).0
+}

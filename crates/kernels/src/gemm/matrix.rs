@@ -1,0 +1,132 @@
+//! A strided view of a matrix, and copying one into row-major order.
+
+use fearless_simd::SimdBase;
+
+use crate::error::{check_len, ensure};
+use crate::simd::{Simd, vectorized};
+use crate::{Float, Result};
+use std::ops::Range;
+
+/// A matrix whose element `(i, j)` is `data[i * strides[0] + j * strides[1]]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix<'a, T> {
+    pub(crate) data: &'a [T],
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) strides: [usize; 2],
+}
+
+impl<'a, T> Matrix<'a, T> {
+    /// A view with any strides, zero included. It is an error if it reaches past `data`.
+    pub fn new(data: &'a [T], [rows, columns]: [usize; 2], strides: [usize; 2]) -> Result<Self> {
+        let reach = |len: usize, stride: usize| (len as u128 - 1) * stride as u128;
+        let last = || reach(rows, strides[0]).saturating_add(reach(columns, strides[1]));
+        ensure!(
+            rows == 0 || columns == 0 || last() < data.len() as u128,
+            "a {rows}×{columns} matrix with strides {strides:?} doesn't fit in {} elements",
+            data.len()
+        );
+        Ok(Self { data, rows, columns, strides })
+    }
+
+    /// A view of exactly `rows × columns` elements, row after row.
+    pub fn row_major(data: &'a [T], rows: usize, columns: usize) -> Result<Self> {
+        check_len("the matrix", data.len(), &[rows, columns])?;
+        Ok(Self::with_pitch(data, rows, columns, columns))
+    }
+
+    /// Rows that start `pitch` elements apart.
+    pub(crate) fn with_pitch(data: &'a [T], rows: usize, columns: usize, pitch: usize) -> Self {
+        Self { data, rows, columns, strides: [pitch, 1] }
+    }
+
+    /// The same elements with rows and columns swapped.
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        let [row, column] = self.strides;
+        Self { data: self.data, rows: self.columns, columns: self.rows, strides: [column, row] }
+    }
+
+    /// A part of the matrix, which must not be empty.
+    pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let data = &self.data[rows.start * self.strides[0] + columns.start * self.strides[1]..];
+        Self { data, rows: rows.len(), columns: columns.len(), strides: self.strides }
+    }
+}
+
+impl<T: Float> Matrix<'_, T> {
+    /// Writes row `i` at `to[i * pitch..]`, and nothing between rows.
+    pub(crate) fn copy_to(self, to: &mut [T], pitch: usize) {
+        match self.strides {
+            [_, 1] => vectorized!(simd => self.copy_rows(simd, to, pitch)),
+            [1, _] => vectorized!(simd => self.copy_columns(simd, to, pitch)),
+            [row, column] => {
+                for i in 0..self.rows {
+                    for (j, to) in to[i * pitch..][..self.columns].iter_mut().enumerate() {
+                        *to = self.data[i * row + j * column];
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn copy_rows<S: Simd<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+        for i in 0..self.rows {
+            let from = &self.data[i * self.strides[0]..][..self.columns];
+            let to = &mut to[i * pitch..][..self.columns];
+            for (from, to) in from.chunks(S::LANES).zip(to.chunks_mut(S::LANES)) {
+                simd.store_some(simd.load_some(from), to);
+            }
+        }
+    }
+
+    /// Transposes squares of `LANES × LANES` in registers.
+    #[inline(always)]
+    fn copy_columns<S: Simd<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+        for j in (0..self.columns).step_by(S::LANES) {
+            for i in (0..self.rows).step_by(S::LANES) {
+                let from = &self.data[j * self.strides[1] + i..];
+                let to = &mut to[i * pitch + j..];
+                let size = [self.rows - i, self.columns - j];
+                if size[0] >= S::LANES && size[1] >= S::LANES {
+                    transpose(simd, from, self.strides[1], to, pitch, [S::LANES; 2]);
+                } else {
+                    let size = [size[0].min(S::LANES), size[1].min(S::LANES)];
+                    transpose(simd, from, self.strides[1], to, pitch, size);
+                }
+            }
+        }
+    }
+}
+
+/// Reads `columns` vectors of `rows` elements, and writes `rows` vectors of `columns` elements.
+#[inline(always)]
+fn transpose<T: Float, S: Simd<T>>(
+    simd: S,
+    from: &[T],
+    from_pitch: usize,
+    to: &mut [T],
+    to_pitch: usize,
+    [rows, columns]: [usize; 2],
+) {
+    const MAX_LANES: usize = 16;
+    let mut square = [simd.zero(); MAX_LANES];
+    for (j, vector) in square[..S::LANES].iter_mut().enumerate() {
+        if j < columns {
+            *vector = simd.load_some(&from[j * from_pitch..][..rows]);
+        }
+    }
+    // A perfect shuffle rotates the bits of each element's (vector, lane) index by one place.
+    for _ in 0..S::LANES.ilog2() {
+        let before = square;
+        for j in 0..S::LANES / 2 {
+            (square[2 * j], square[2 * j + 1]) = before[j].interleave(before[j + S::LANES / 2]);
+        }
+    }
+    for (i, &vector) in square[..S::LANES].iter().enumerate() {
+        if i < rows {
+            simd.store_some(vector, &mut to[i * to_pitch..][..columns]);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! A mutable rectangle of a row-major matrix, which can be cut up among threads.
+#![expect(unsafe_code, reason = "rectangles that share rows interleave in memory")]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
+pub(crate) struct Output<'a, T> {
+    start: *mut T,
+    rows: usize,
+    columns: usize,
+    pitch: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it is a set of `&mut [T]`, one for each row.
+unsafe impl<T: Send> Send for Output<'_, T> {}
+
+impl<'a, T> Output<'a, T> {
+    /// All of `data`, as rows of `columns` elements. `columns` must not be zero.
+    pub(crate) fn new(data: &'a mut [T], columns: usize) -> Self {
+        let rows = data.len() / columns;
+        Self { start: data.as_mut_ptr(), rows, columns, pitch: columns, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn rows(&self) -> usize {
+        self.rows
+    }
+
+    #[inline(always)]
+    pub(crate) fn columns(&self) -> usize {
+        self.columns
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows);
+        // SAFETY: the row is inside the rectangle, which `self` borrows exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.columns) }
+    }
+
+    /// Lends a part of the rectangle.
+    #[inline(always)]
+    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Output<'_, T> {
+        self.alias(rows, columns)
+    }
+
+    /// Cuts the rectangle along both axes, and returns each piece with its columns, row by row.
+    /// The ranges of each axis must ascend without overlapping.
+    pub(crate) fn grid(
+        self,
+        rows: impl Iterator<Item = Range<usize>>,
+        columns: impl Iterator<Item = Range<usize>> + Clone,
+    ) -> Vec<Piece<'a, T>> {
+        let mut pieces = Vec::new();
+        let mut next_row = 0;
+        for (band, rows) in rows.enumerate() {
+            assert!(std::mem::replace(&mut next_row, rows.end) <= rows.start);
+            let mut next_column = 0;
+            for columns in columns.clone() {
+                assert!(std::mem::replace(&mut next_column, columns.end) <= columns.start);
+                let output = self.alias(rows.clone(), columns.clone());
+                pieces.push(Piece { band, rows: rows.clone(), columns, output });
+            }
+        }
+        pieces
+    }
+
+    /// A second handle on a part. Callers keep it from being used beside `self` or an overlap.
+    #[inline(always)]
+    fn alias(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows);
+        assert!(columns.start <= columns.end && columns.end <= self.columns);
+        let start = self.start.wrapping_add(rows.start * self.pitch + columns.start);
+        Self { start, rows: rows.len(), columns: columns.len(), ..*self }
+    }
+}
+
+/// One task's share of an [`Output`], and where it lies in the whole.
+pub(crate) struct Piece<'a, T> {
+    /// The position of `rows` among the row ranges.
+    pub(crate) band: usize,
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
+    pub(crate) output: Output<'a, T>,
+}

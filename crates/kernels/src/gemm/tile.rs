@@ -1,0 +1,222 @@
+//! The micro-kernel, and the single-threaded loops around it that keep its operands in cache.
+//!
+//! The left operand is *gathered*: element `(i, k)` is `data[rows[i] + columns[k]]`. A strided
+//! matrix has that form, and so has the matrix of an image's patches, so one kernel serves matrix
+//! products and every pass of a convolution, and neither needs its left operand rearranged.
+#![expect(unsafe_code, reason = "bounds are checked once for each product, not for each multiply")]
+
+use fearless_simd::SimdFloat;
+
+use super::{Output, Panels};
+use crate::simd::{Simd, flushing_subnormals, with_simd};
+use crate::{Float, threads};
+
+/// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
+/// quarters of the registers, and the rest hold a row of the panel and one broadcast.
+pub(crate) const TILE_ROWS: usize = 6;
+
+/// The most terms summed before a tile is stored. Six rows of them and their offsets take half of
+/// a 32 KiB first-level cache, where they stay while panels stream past.
+pub(crate) const BLOCK_DEPTH: usize = 512;
+
+/// The bytes of panels that every tile of rows revisits: half of a small second-level cache.
+const BLOCK_BYTES: usize = 256 << 10;
+
+const fn tile_vectors<T: Float, S: Simd<T>>() -> usize {
+    S::REGISTERS / 8
+}
+
+/// The columns of a tile.
+#[inline]
+pub(crate) fn panel_width<T: Float>() -> usize {
+    fn of<T: Float, S: Simd<T>>(_: S) -> usize {
+        tile_vectors::<T, S>() * S::LANES
+    }
+    with_simd!(simd => of::<T, _>(simd))
+}
+
+/// The columns of a right operand of `depth` rows that fit the second-level cache.
+pub(crate) fn block_width<T: Float>(depth: usize) -> usize {
+    let panel = panel_width::<T>();
+    (BLOCK_BYTES / (depth.max(1) * panel * size_of::<T>())).max(1) * panel
+}
+
+/// A matrix whose element `(i, k)` is `data[rows[i] + columns[k]]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Gathered<'a, T> {
+    pub(crate) data: &'a [T],
+    pub(crate) rows: &'a [usize],
+    pub(crate) columns: &'a [usize],
+}
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Onto<'a, T> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [T]),
+    /// What the output holds.
+    Output,
+}
+
+/// Writes `onto + a × b`. Row `i` goes to row `places[i]` of `c`, or to row `i` without `places`.
+pub(crate) fn multiply<T: Float>(
+    a: Gathered<'_, T>,
+    b: Panels<'_, T>,
+    onto: Onto<'_, T>,
+    mut c: Output<'_, T>,
+    places: Option<&[usize]>,
+) {
+    assert_eq!((a.columns.len(), b.width), (b.depth, c.columns()));
+    assert_eq!(a.rows.len(), places.map_or(c.rows(), <[usize]>::len));
+    flushing_subnormals(|| with_simd!(simd => blocks(simd, a, b, onto, &mut c, places)));
+}
+
+fn blocks<T: Float, S: Simd<T>>(
+    simd: S,
+    a: Gathered<'_, T>,
+    b: Panels<'_, T>,
+    onto: Onto<'_, T>,
+    c: &mut Output<'_, T>,
+    places: Option<&[usize]>,
+) {
+    let panel = tile_vectors::<T, S>() * S::LANES;
+    if let (Some(&row), Some(&column)) = (a.rows.iter().max(), a.columns.iter().max()) {
+        assert!(row.checked_add(column).is_some_and(|last| last < a.data.len()));
+    }
+    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
+    for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
+        let block = block_width::<T>(depth.len());
+        for first_column in (0..b.width).step_by(block) {
+            for (first_row, rows) in (0..).step_by(TILE_ROWS).zip(a.rows.chunks(TILE_ROWS)) {
+                let a = Gathered { data: a.data, rows, columns: &a.columns[depth.clone()] };
+                let places = std::array::from_fn(|i| {
+                    let row = first_row + i.min(rows.len() - 1);
+                    places.map_or(row, |places| places[row])
+                });
+                for start in (first_column..b.width.min(first_column + block)).step_by(panel) {
+                    let columns = start..b.width.min(start + panel);
+                    let onto = match onto {
+                        _ if depth.start > 0 => Onto::Output,
+                        Onto::Bias(bias) => Onto::Bias(&bias[columns.clone()]),
+                        other => other,
+                    };
+                    let panel = &b.data[start / panel * b.panel_step + depth.start * b.pitch..];
+                    let c = c.part(0..c.rows(), columns);
+                    // SAFETY: the largest offsets of `a` were checked above.
+                    unsafe { Tile { a, panel, pitch: b.pitch, onto, c, places }.run(simd) };
+                }
+            }
+        }
+    }
+}
+
+/// Up to [`TILE_ROWS`] rows of a product, one panel wide.
+struct Tile<'a, T> {
+    a: Gathered<'a, T>,
+    panel: &'a [T],
+    pitch: usize,
+    onto: Onto<'a, T>,
+    c: Output<'a, T>,
+    places: [usize; TILE_ROWS],
+}
+
+impl<T: Float> Tile<'_, T> {
+    /// Runs the kernel that is unrolled for this tile's size.
+    ///
+    /// # Safety
+    ///
+    /// Every element of `self.a` must lie inside its data.
+    #[inline(always)]
+    unsafe fn run<S: Simd<T>>(&mut self, simd: S) {
+        macro_rules! sized {
+            ($($rows:literal)*) => {
+                match (self.a.rows.len(), self.c.columns().div_ceil(S::LANES)) {
+                    $(
+                        ($rows, 1) => sized!(@ $rows, 1),
+                        ($rows, 2) => sized!(@ $rows, 2),
+                        ($rows, 3) if const { tile_vectors::<T, S>() >= 3 } => sized!(@ $rows, 3),
+                        ($rows, 4) if const { tile_vectors::<T, S>() >= 4 } => sized!(@ $rows, 4),
+                    )*
+                    size => unreachable!("no tile has {size:?} rows and vectors"),
+                }
+            };
+            (@ $rows:literal, $vectors:literal) => {
+                simd.enter(
+                    #[inline(always)]
+                    // SAFETY: the caller's promise.
+                    || unsafe { self.kernel::<S, $rows, $vectors>(simd) },
+                )
+            };
+        }
+        sized!(1 2 3 4 5 6);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline(always)]
+    unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S) {
+        let Self { a, panel, pitch, .. } = *self;
+        let width = VECTORS * S::LANES;
+        assert!(a.columns.is_empty() || (a.columns.len() - 1) * pitch + width <= panel.len());
+        let mut rows = [a.data.as_ptr(); ROWS];
+        for (row, &offset) in rows.iter_mut().zip(&a.rows[..ROWS]) {
+            *row = row.wrapping_add(offset);
+        }
+
+        let mut sums = [[simd.zero(); VECTORS]; ROWS];
+        let mut panel_row = panel.as_ptr();
+        for &column in a.columns {
+            // SAFETY: the assertion above covers the panel's last row.
+            let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
+            panel_row = panel_row.wrapping_add(pitch);
+            let mut b = [simd.zero(); VECTORS];
+            for (v, b) in b.iter_mut().enumerate() {
+                *b = simd.load(&values[v * S::LANES..]);
+            }
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                // SAFETY: the caller's promise.
+                let a = simd.splat(unsafe { *row.add(column) });
+                for (sum, b) in sums.iter_mut().zip(b) {
+                    *sum = a.mul_add(b, *sum);
+                }
+            }
+        }
+
+        // Indexing `sums` with anything but a constant would move it from registers to the stack.
+        macro_rules! store {
+            ($($row:literal)*) => {$(
+                if let Some(&sums) = sums.get($row) {
+                    self.store::<S, VECTORS>(simd, $row, sums);
+                }
+            )*};
+        }
+        store!(0 1 2 3 4 5);
+    }
+
+    #[inline(always)]
+    fn store<S: Simd<T>, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        row: usize,
+        mut sums: [S::Vector; VECTORS],
+    ) {
+        let row = self.c.row(self.places[row]);
+        let last = (VECTORS - 1) * S::LANES;
+        assert!(row.len() > last);
+        let onto = match self.onto {
+            Onto::Zero => None,
+            Onto::Bias(bias) => Some(&bias[..row.len()]),
+            Onto::Output => Some(&*row),
+        };
+        if let Some(onto) = onto {
+            for (v, sum) in sums.iter_mut().enumerate() {
+                *sum += simd.load_some(&onto[v * S::LANES..]);
+            }
+        }
+        for (v, sum) in sums.into_iter().enumerate() {
+            simd.store_some(sum, &mut row[v * S::LANES..]);
+        }
+    }
+}

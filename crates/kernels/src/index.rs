@@ -1,0 +1,113 @@
+//! Reading and accumulating at given indices, along the middle axis of `[outer, len, inner]`.
+//!
+//! The indices have the shape `[outer, count, inner]`, or `[outer, count]` to pick whole rows.
+
+use crate::error::{check_len, ensure};
+use crate::number::precompiled;
+use crate::threads::{self, GRAIN};
+use crate::{Error, Number, Result};
+
+precompiled!(
+    /// `picked[o, c, i] = table[o, indices[o, c, i], i]`, for a `table` of the given shape.
+    pub fn gather<T: Number>(
+        table: &[T],
+        shape: [usize; 3],
+        indices: &[i64],
+        picked: &mut [T],
+    ) -> Result<()> {
+        let Some(plan) = Plan::new(table.len(), shape, indices, picked.len())? else {
+            return Ok(());
+        };
+        let per_task = GRAIN.div_ceil(plan.run);
+        let tasks = picked.chunks_mut(per_task * plan.run).zip(indices.chunks(per_task));
+        threads::for_each(tasks.enumerate(), |(task, (picked, indices))| {
+            let offsets = plan.offsets(task * per_task, indices);
+            for (to, offset) in picked.chunks_exact_mut(plan.run).zip(offsets) {
+                match to {
+                    [one] => *one = table[offset],
+                    row => row.copy_from_slice(&table[offset..offset + plan.run]),
+                }
+            }
+        });
+        Ok(())
+    }
+);
+
+precompiled!(
+    /// The transpose of [`gather`]: zeroes `table`, then adds each value at its index, in order.
+    pub fn scatter<T: Number>(
+        values: &[T],
+        indices: &[i64],
+        shape: [usize; 3],
+        table: &mut [T],
+    ) -> Result<()> {
+        let Some(plan) = Plan::new(table.len(), shape, indices, values.len())? else {
+            table.fill(T::ZERO);
+            return Ok(());
+        };
+        let [_, len, inner] = shape;
+        let slabs = GRAIN.div_ceil(len.max(plan.count) * inner);
+        let values = values.chunks(slabs * plan.count * inner);
+        let indices = indices.chunks(slabs * plan.count * inner / plan.run);
+        let tasks = table.chunks_mut(slabs * len * inner).zip(values).zip(indices);
+        threads::for_each(tasks, |((table, values), indices)| {
+            table.fill(T::ZERO);
+            for (from, offset) in values.chunks_exact(plan.run).zip(plan.offsets(0, indices)) {
+                for (sum, &value) in table[offset..].iter_mut().zip(from) {
+                    *sum = sum.plus(value);
+                }
+            }
+        });
+        Ok(())
+    }
+);
+
+struct Plan {
+    len: usize,
+    count: usize,
+    inner: usize,
+    /// The consecutive elements that share an index: `inner` or 1.
+    run: usize,
+}
+
+impl Plan {
+    /// Checks the sizes and every index. There is no plan if nothing is picked.
+    fn new(
+        table: usize,
+        shape: [usize; 3],
+        indices: &[i64],
+        picked: usize,
+    ) -> Result<Option<Self>> {
+        check_len("the table", table, &shape)?;
+        let [outer, len, inner] = shape;
+        if let Some(&index) = indices.iter().find(|&&index| index as u64 >= len as u64) {
+            return Err(Error::Index { index, len });
+        }
+        let run = if indices.len() == picked { 1 } else { inner };
+        ensure!(
+            picked.is_multiple_of(outer * inner) && indices.len().checked_mul(run) == Some(picked),
+            "{} indices into {shape:?} don't pick {picked} elements",
+            indices.len()
+        );
+        Ok((picked > 0).then(|| Self { len, count: picked / (outer * inner), inner, run }))
+    }
+
+    /// Where in the table each index points, if the first stands at position `first` of them all.
+    fn offsets(&self, first: usize, indices: &[i64]) -> impl Iterator<Item = usize> {
+        let Self { len, count, inner, run } = *self;
+        let first = first * run;
+        let (mut slab, mut row, mut column) =
+            (first / inner / count, first / inner % count, first % inner);
+        indices.iter().map(move |&index| {
+            let offset = (slab * len + index as usize) * inner + column;
+            column += run;
+            if column == inner {
+                (row, column) = (row + 1, 0);
+                if row == count {
+                    (slab, row) = (slab + 1, 0);
+                }
+            }
+            offset
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! Threaded SIMD kernels for neural networks, on plain slices.
+//!
+//! Every function is safe and checks its sizes. The instruction set (AVX-512, AVX2, NEON or a
+//! portable fallback) is chosen at run time, so no `target-cpu` flag is needed. A kernel overwrites
+//! all of its output and never depends on what was there. For one instruction set and thread count,
+//! the same input always gives the same bits.
+//!
+//! Images are *channels-last*: `[batch, depth, height, width, channels]`, less any unused axis.
+//!
+//! ```
+//! use overdub_kernels::gemm::{Matrix, matmul};
+//!
+//! let a = Matrix::row_major(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
+//! let mut product = [0.0; 4];
+//! matmul(&[(a, a.transposed())], &mut product)?;
+//! assert_eq!(product, [5.0, 11.0, 11.0, 25.0]);
+//! # Ok::<(), overdub_kernels::Error>(())
+//! ```
+
+mod block;
+mod buffer;
+pub mod conv;
+pub mod elementwise;
+mod error;
+pub mod gemm;
+pub mod index;
+pub mod norm;
+mod number;
+pub mod optim;
+pub mod pool;
+pub mod random;
+pub mod reduce;
+mod simd;
+mod strided;
+#[cfg(test)]
+mod tests;
+pub mod threads;
+mod window;
+
+pub use buffer::{Buffer, release_cached_memory};
+pub use error::{Error, Result};
+pub use number::{Float, Number};
+pub use simd::instruction_set;
+pub use strided::Strided;
+pub use window::Window;

@@ -1,0 +1,174 @@
+//! The element types that kernels work on, and how generic entry points stay precompiled.
+
+use std::fmt::Debug;
+use std::ops::{Add, Mul, Sub};
+
+use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
+
+/// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
+pub trait Number: Arithmetic {}
+
+/// A floating-point element type: `f32` or `f64`.
+pub trait Float: Number + Real {}
+
+pub(crate) use sealed::{Arithmetic, Real};
+
+mod sealed {
+    use super::*;
+
+    /// Scalar arithmetic that never panics: integers wrap, and conversions act as `as` does.
+    pub trait Arithmetic: bytemuck::Pod + PartialOrd + Debug + Send + Sync {
+        /// The position of this type in the tables of `precompiled!`.
+        const INDEX: usize;
+        const IS_FLOAT: bool = Self::INDEX < 2;
+        const ZERO: Self;
+        const ONE: Self;
+        const LOWEST: Self;
+        const HIGHEST: Self;
+        fn plus(self, other: Self) -> Self;
+        fn minus(self, other: Self) -> Self;
+        fn times(self, other: Self) -> Self;
+        fn from_f64(value: f64) -> Self;
+        fn from_i64(value: i64) -> Self;
+        fn to_f64(self) -> f64;
+        fn convert<U: Arithmetic>(self) -> U;
+
+        #[inline(always)]
+        #[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
+        fn is_unordered(self) -> bool {
+            self != self
+        }
+
+        /// The larger of the two, or NaN if either is.
+        #[inline(always)]
+        fn larger(self, other: Self) -> Self {
+            if (self > other) | self.is_unordered() { self } else { other }
+        }
+
+        /// The smaller of the two, or NaN if either is.
+        #[inline(always)]
+        fn smaller(self, other: Self) -> Self {
+            if (self < other) | self.is_unordered() { self } else { other }
+        }
+    }
+
+    /// What only floats have: SIMD vectors and the elementary functions.
+    pub trait Real: SimdFloatElement + std::ops::Neg<Output = Self> {
+        /// One register of an instruction set.
+        type Register<S: Simd>: SimdFloat<S, Element = Self>;
+        /// 512 bits, however many registers that takes.
+        type Wide<S: Simd>: SimdFloat<S, Element = Self>;
+        fn square_root(self) -> Self;
+        fn magnitude(self) -> Self;
+    }
+}
+
+macro_rules! number {
+    ($type:ty, $index:literal, $from:ident, [$lowest:ident, $highest:ident], $ops:tt) => {
+        impl Number for $type {}
+        impl Arithmetic for $type {
+            const INDEX: usize = $index;
+            const ZERO: Self = 0 as Self;
+            const ONE: Self = 1 as Self;
+            const LOWEST: Self = Self::$lowest;
+            const HIGHEST: Self = Self::$highest;
+            number!(@arithmetic $ops);
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn from_i64(value: i64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+            #[inline(always)]
+            fn convert<U: Arithmetic>(self) -> U {
+                U::$from(self as _)
+            }
+        }
+    };
+    (@arithmetic [$($name:ident = $method:ident),*]) => {$(
+        #[inline(always)]
+        fn $name(self, other: Self) -> Self {
+            self.$method(other)
+        }
+    )*};
+}
+
+macro_rules! integer {
+    ($type:ty, $index:literal) => {
+        number!(
+            $type,
+            $index,
+            from_i64,
+            [MIN, MAX],
+            [plus = wrapping_add, minus = wrapping_sub, times = wrapping_mul]
+        );
+    };
+}
+
+macro_rules! float {
+    ($type:ty, $index:literal, $native:ident, $wide:ident) => {
+        number!(
+            $type,
+            $index,
+            from_f64,
+            [NEG_INFINITY, INFINITY],
+            [plus = add, minus = sub, times = mul]
+        );
+        impl Float for $type {}
+        impl Real for $type {
+            type Register<S: Simd> = S::$native;
+            type Wide<S: Simd> = $wide<S>;
+            #[inline(always)]
+            fn square_root(self) -> Self {
+                self.sqrt()
+            }
+            #[inline(always)]
+            fn magnitude(self) -> Self {
+                self.abs()
+            }
+        }
+    };
+}
+
+float!(f32, 0, f32s, f32x16);
+float!(f64, 1, f64s, f64x8);
+integer!(i64, 2);
+integer!(i32, 3);
+integer!(u8, 4);
+
+/// Defines a generic entry point whose body is compiled here, once for each element type.
+///
+/// A generic function is otherwise compiled in its caller's crate, at the caller's optimisation
+/// level, which would leave the kernels of a debug build unoptimised. The body's instances are kept
+/// in a static table, and all that the caller compiles is the look-up.
+macro_rules! precompiled {
+    (
+        $(#[$meta:meta])*
+        $vis:vis fn $name:ident<T: $bound:ident>($($arg:ident: $type:ty),* $(,)?) -> $result:ty $body:block
+    ) => {
+        $(#[$meta])*
+        $vis fn $name<T: $bound>($($arg: $type),*) -> $result {
+            fn body<T: $bound>($($arg: $type),*) -> $result $body
+            static INSTANCES: &[&(dyn std::any::Any + Sync)] =
+                precompiled!(@each $bound, body, fn($($type),*) -> $result);
+            let instance: &dyn std::any::Any = INSTANCES[T::INDEX];
+            let instance = instance.downcast_ref::<fn($($type),*) -> $result>();
+            instance.expect("the table is in the order of `INDEX`")($($arg),*)
+        }
+    };
+    (@each Float, $($rest:tt)*) => { precompiled!(@table [f32, f64], $($rest)*) };
+    (@each Number, $($rest:tt)*) => { precompiled!(@table [f32, f64, i64, i32, u8], $($rest)*) };
+    (@table [$($element:ty),*], $body:ident, $signature:ty) => {
+        &[$({
+            type T = $element;
+            &($body::<T> as $signature)
+        }),*]
+    };
+}
+pub(crate) use precompiled;

@@ -1,0 +1,136 @@
+//! The forward pass of pooling, one line of the output at a time.
+//!
+//! Pooling is separable. The input lines under an output line are first merged into one, which is a
+//! contiguous loop whatever the channel count, and the window then slides along that line.
+
+use fearless_simd::{Select, SimdBase, SimdFloat};
+
+use super::{Divisor, Position, Problem};
+use crate::block::{Block, blocks, pitches, with_data};
+use crate::error::volume;
+use crate::simd::{Simd, for_lanes, vectorized};
+use crate::threads::{self, GRAIN};
+use crate::{Buffer, Float, Result};
+
+/// With fewer channels than this, a vector for each pixel would be mostly empty.
+const FEW_CHANNELS: usize = 4;
+
+/// Takes the maximum if `MAX`, and the average otherwise.
+pub(super) fn pool<T: Float, const MAX: bool>(
+    problem: &Problem,
+    divisor: Divisor,
+    input: &[T],
+    output: &mut [T],
+) -> Result<()> {
+    if output.is_empty() {
+        return Ok(());
+    }
+    let Problem { channels, axes: [.., width], .. } = *problem;
+    let pass = Pass::<T, MAX> { problem, positions: problem.positions(divisor), input };
+    let pixels = GRAIN / (input.len() / output.len()).max(1) / channels;
+    let blocks = blocks(problem.output_extent(), pixels.max(1));
+    threads::try_for_each(
+        with_data(blocks, channels, output),
+        |line: &mut Buffer<T>, (block, out)| {
+            let line = line.resized(volume(&[width.span(&block.ranges[3]).len(), channels])?)?;
+            vectorized!(simd => pass.block(simd, &block, line, out));
+            Ok(())
+        },
+    )
+}
+
+struct Pass<'a, T, const MAX: bool> {
+    problem: &'a Problem,
+    positions: [Vec<Position>; 3],
+    input: &'a [T],
+}
+
+impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
+    #[inline(always)]
+    fn merge<S: Simd<T>>(a: S::Vector, b: S::Vector) -> S::Vector {
+        if MAX { (b.simd_gt(a) | b.is_nan()).select(b, a) } else { a + b }
+    }
+
+    /// `line` is scratch for the padded part of a line that the block reads.
+    #[inline(always)]
+    fn block<S: Simd<T>>(&self, simd: S, block: &Block, line: &mut [T], output: &mut [T]) {
+        let Problem { channels, axes: [.., width], .. } = *self.problem;
+        let pitches = pitches(self.problem.input_extent(), channels);
+        let span = width.span(&block.ranges[3]);
+        let inside = span.start.max(0) as usize..(span.end as usize).min(width.input);
+        let left = (inside.start as isize - span.start) as usize * channels;
+        let right = left + inside.len() * channels;
+        let padding = if MAX { T::LOWEST } else { T::ZERO };
+        let columns = &self.positions[2][block.ranges[3].clone()];
+
+        let mut sources = Vec::new();
+        for ([n, d, h], out) in block.lines().zip(output.chunks_mut(columns.len() * channels)) {
+            let (d, h) = (&self.positions[0][d], &self.positions[1][h]);
+            sources.clear();
+            for z in d.inputs() {
+                let plane = n * pitches[0] + z * pitches[1] + inside.start * channels;
+                sources.extend(h.inputs().map(|y| &self.input[plane + y * pitches[2]..]));
+            }
+            line[..left].fill(padding);
+            line[right..].fill(padding);
+            let merged = &mut line[left..right];
+            for_lanes!(S::LANES, merged.len(), |lanes| {
+                let mut value = simd.load_some(&sources[0][lanes()]);
+                for source in &sources[1..] {
+                    value = Self::merge::<S>(value, simd.load_some(&source[lanes()]));
+                }
+                simd.store_some(value, &mut merged[lanes()]);
+            });
+            self.slide(simd, line, out);
+            if !MAX {
+                for (out, w) in out.chunks_exact_mut(channels).zip(columns) {
+                    let count = T::from_i64((d.count * h.count * w.count) as i64);
+                    out.iter_mut().for_each(|out| *out /= count);
+                }
+            }
+        }
+    }
+
+    /// Merges each window of a padded line, which it may overwrite.
+    #[inline(always)]
+    fn slide<S: Simd<T>>(&self, simd: S, line: &mut [T], out: &mut [T]) {
+        let Problem { channels, axes: [.., width], .. } = *self.problem;
+        let (step, tap_step) = (width.stride * channels, width.dilation * channels);
+        if channels >= FEW_CHANNELS {
+            for (x, out) in out.chunks_exact_mut(channels).enumerate() {
+                for_lanes!(S::LANES, channels, |lanes| {
+                    let value =
+                        Self::window(simd, &line[x * step..], lanes(), width.size, tap_step);
+                    simd.store_some(value, &mut out[lanes()]);
+                });
+            }
+            return;
+        }
+        // Pool at every position with full vectors, then keep the positions that are wanted.
+        for_lanes!(S::LANES, line.len() - (width.size - 1) * tap_step, |lanes| {
+            let value = Self::window(simd, line, lanes(), width.size, tap_step);
+            simd.store_some(value, &mut line[lanes()]);
+        });
+        for channel in 0..channels {
+            let kept = line[channel..].iter().step_by(step);
+            for (out, &value) in out[channel..].iter_mut().step_by(channels).zip(kept) {
+                *out = value;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn window<S: Simd<T>>(
+        simd: S,
+        line: &[T],
+        lanes: std::ops::Range<usize>,
+        taps: usize,
+        tap_step: usize,
+    ) -> S::Vector {
+        let mut value = simd.load_some(&line[lanes.clone()]);
+        for tap in 1..taps {
+            value = Self::merge::<S>(value, simd.load_some(&line[tap * tap_step..][lanes.clone()]));
+        }
+        value
+    }
+}

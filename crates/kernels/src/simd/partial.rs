@@ -1,0 +1,89 @@
+//! Loads and stores of the start of a vector, for the end of a row.
+#![cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "masked memory intrinsics"))]
+
+use super::Baseline;
+use crate::Float;
+
+/// What an instruction set adds to `fearless_simd`'s token.
+pub(crate) trait Token: fearless_simd::Simd {
+    const REGISTERS: usize;
+
+    /// Copies `from` to the start of `lanes`, which is one whole vector of zeros, and longer.
+    #[inline(always)]
+    fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
+        lanes[..from.len()].copy_from_slice(from);
+    }
+
+    /// Fills `to` from the start of `lanes`, which is one whole vector, and longer.
+    #[inline(always)]
+    fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
+        to.copy_from_slice(&lanes[..to.len()]);
+    }
+}
+
+impl Token for Baseline {
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
+    use fearless_simd::{Avx2, Avx512};
+
+    use super::{Float, Token};
+
+    /// The 32-bit lanes that `slice` covers, up to `most`.
+    #[inline(always)]
+    fn words<T>(slice: &[T], most: usize) -> usize {
+        (size_of_val(slice) / 4).min(most)
+    }
+
+    #[inline(always)]
+    fn avx512_mask<T>(slice: &[T]) -> __mmask16 {
+        ((1u32 << words(slice, 16)) - 1) as __mmask16
+    }
+
+    #[inline(always)]
+    fn avx2_mask<T>(slice: &[T]) -> __m256i {
+        const RAMP: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+        pod_read_unaligned(cast_slice(&RAMP[8 - words(slice, 8)..][..8]))
+    }
+
+    impl Token for Avx512 {
+        const REGISTERS: usize = 32;
+
+        #[inline(always)]
+        fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
+            // SAFETY: the token proves the feature, and the mask covers only `from`.
+            let vector = unsafe { _mm512_maskz_loadu_ps(avx512_mask(from), from.as_ptr().cast()) };
+            lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
+        }
+
+        #[inline(always)]
+        fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
+            let (vector, mask) = (pod_read_unaligned(cast_slice(lanes)), avx512_mask(to));
+            // SAFETY: the token proves the feature, and the mask covers only `to`.
+            unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr().cast(), mask, vector) }
+        }
+    }
+
+    impl Token for Avx2 {
+        const REGISTERS: usize = 16;
+
+        #[inline(always)]
+        fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
+            // SAFETY: the token proves the feature, and the mask covers only `from`.
+            let vector = unsafe { _mm256_maskload_ps(from.as_ptr().cast(), avx2_mask(from)) };
+            lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
+        }
+
+        #[inline(always)]
+        fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
+            let (vector, mask) = (pod_read_unaligned(cast_slice(lanes)), avx2_mask(to));
+            // SAFETY: the token proves the feature, and the mask covers only `to`.
+            unsafe { _mm256_maskstore_ps(to.as_mut_ptr().cast(), mask, vector) }
+        }
+    }
+}

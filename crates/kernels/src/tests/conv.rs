@@ -1,0 +1,165 @@
+//! The three passes of convolution.
+
+use std::hint::black_box;
+
+use super::*;
+use crate::conv::{self, Problem};
+
+#[derive(Clone, Debug)]
+struct Case {
+    batch: usize,
+    groups: usize,
+    /// The input and output channels of one group.
+    channels: [usize; 2],
+    axes: Vec<Slide>,
+}
+
+/// The input, weights and output gradient, or the gradients of the first two and the output.
+type Arrays = [Vec<f64>; 3];
+
+impl Case {
+    fn plain(batch: usize, channels: [usize; 2], axes: &[Slide]) -> Self {
+        Self { batch, groups: 1, channels, axes: axes.to_vec() }
+    }
+
+    fn problem(&self) -> Problem {
+        let windows: Vec<_> = self.axes.iter().map(Slide::window).collect();
+        let channels = self.channels.map(|channels| channels * self.groups);
+        Problem::new(self.batch, channels, self.groups, &windows).unwrap()
+    }
+
+    fn lens(&self) -> [usize; 3] {
+        let product = |of: fn(&Slide) -> usize| self.axes.iter().map(of).product::<usize>();
+        let [inputs, outputs] = self.channels;
+        [
+            self.batch * product(|axis| axis.input) * inputs,
+            product(|axis| axis.size) * inputs * outputs,
+            self.batch * Slide::taps(&self.axes).len() * outputs,
+        ]
+        .map(|len| len * self.groups)
+    }
+
+    fn noise(&self) -> Arrays {
+        let [x, w, dy] = self.lens();
+        [noise(x, 1), noise(w, 2), noise(dy, 3)]
+    }
+
+    fn reference(&self, [x, w, dy]: &Arrays, bias: &[f64]) -> Arrays {
+        let [mut dx, mut dw, mut y] = self.lens().map(|len| vec![0.0; len]);
+        let [inputs, outputs] = self.channels;
+        let (all_in, all_out) = (inputs * self.groups, outputs * self.groups);
+        let windows = Slide::taps(&self.axes);
+        for (at, y) in y.iter_mut().enumerate() {
+            let (pixel, out) = (at / all_out, at % all_out);
+            let image = pixel / windows.len() * (x.len() / self.batch);
+            *y = bias[out];
+            for &(tap, source) in &windows[pixel % windows.len()] {
+                for channel in 0..inputs {
+                    let from = image + source * all_in + out / outputs * inputs + channel;
+                    let weight = (tap * inputs + channel) * all_out + out;
+                    *y += x[from] * w[weight];
+                    dx[from] += dy[at] * w[weight];
+                    dw[weight] += dy[at] * x[from];
+                }
+            }
+        }
+        [dx, dw, y]
+    }
+
+    fn check(&self, arrays: &Arrays, threads: usize) {
+        let bias = noise(self.groups * self.channels[1], 4);
+        let expected = self.reference(arrays, &bias);
+        Machine::each(threads, || {
+            self.compare::<f32>(arrays, &bias, &expected);
+            self.compare::<f64>(arrays, &bias, &expected);
+        });
+    }
+
+    fn compare<T: Float>(&self, arrays: &Arrays, bias: &[f64], [dx, dw, y]: &Arrays) {
+        let ([x, w, dy], bias) = (arrays.each_ref().map(|array| narrow::<T>(array)), narrow(bias));
+        let problem = &self.problem();
+        assert_close(&written(y.len(), |y| conv::forward(problem, &x, &w, Some(&bias), y)), y);
+        assert_close(&written(dx.len(), |dx| conv::input_gradient(problem, &dy, &w, dx)), dx);
+        assert_close(&written(dw.len(), |dw| conv::weight_gradient(problem, &x, &dy, dw)), dw);
+    }
+}
+
+fn channels() -> impl Strategy<Value = usize> {
+    prop_oneof![1..5usize, 5..40usize, Just(16), Just(64), Just(81)]
+}
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn every_pass_matches_a_naive_loop(
+        batch in 0..4usize,
+        groups in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        channels in [channels(), channels()],
+        axes in Slide::axes(400, 4),
+        threads in thread_counts(),
+    ) {
+        let case = Case { batch, groups, channels, axes };
+        case.check(&case.noise(), threads);
+    }
+
+    #[test]
+    fn depthwise_passes_match_a_naive_loop(
+        batch in 1..4usize,
+        groups in 1..70usize,
+        multiplier in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        axes in Slide::axes(900, 5),
+        threads in thread_counts(),
+    ) {
+        let case = Case { batch, groups, channels: [1, multiplier], axes };
+        case.check(&case.noise(), threads);
+    }
+}
+
+#[test]
+fn layers_that_span_many_blocks_match_a_naive_loop() {
+    let cases = [
+        Case::plain(2, [3, 20], &[Slide::new(90, 7, 2, 3); 2]),
+        Case::plain(3, [200, 300], &[Slide::new(7, 3, 1, 1); 2]),
+        Case::plain(1, [5, 7], &[Slide::new(20_000, 9, 4, 4)]),
+        Case::plain(1, [4, 6], &[Slide::new(24, 3, 2, 1); 3]),
+    ];
+    for case in cases {
+        for threads in [1, 64] {
+            case.check(&case.noise(), threads);
+        }
+    }
+}
+
+#[test]
+fn one_nan_reaches_only_the_nine_outputs_around_it() {
+    let case = Case::plain(1, [1, 1], &[Slide::new(8, 3, 1, 1); 2]);
+    let mut arrays = [vec![0.0; 64], vec![1.0; 9], vec![1.0; 64]];
+    arrays[0][3 * 8 + 3] = f64::NAN;
+    assert_eq!(case.reference(&arrays, &[0.0])[2].iter().filter(|y| y.is_nan()).count(), 9);
+    case.check(&arrays, 2);
+}
+
+#[test]
+fn subnormal_weights_leave_the_floating_point_mode_as_it_was() {
+    let problem = Case::plain(1, [8, 8], &[Slide::new(8, 3, 1, 1); 2]).problem();
+    let y = written(512, |y| conv::forward(&problem, &[1.0; 512], &[1e-40f32; 576], None, y));
+    assert!(y.iter().all(|y| (0.0..1e-38).contains(y)));
+    assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    let problem =
+        |batch, channels, groups, window| Problem::new(batch, channels, groups, &[window; 2]);
+    let fine = Window::new(3, 3);
+    assert!(problem(1, [2, 2], 1, Window::new(3, 4)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.stride(0)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.dilation(usize::MAX)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.padding(usize::MAX, 1)).is_err());
+    assert!(problem(usize::MAX / 2, [2, 2], 1, fine).is_err());
+    assert!(problem(1, [2, 2], 0, fine).is_err());
+    assert!(problem(1, [4, 3], 2, fine).is_err());
+    let valid = problem(1, [1, 1], 1, fine).unwrap();
+    assert!(conv::forward(&valid, &[0.0f32; 9], &[0.0; 8], None, &mut [0.0]).is_err());
+}

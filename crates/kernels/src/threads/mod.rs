@@ -1,0 +1,107 @@
+//! How many threads kernels use, and how work is shared among them.
+
+mod pool;
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use crate::Result;
+
+/// More threads than this are never started, whatever is asked for.
+const MAX_THREADS: usize = 1024;
+
+/// The elements that a memory-bound task should cover. They take about 10 µs, which is well above
+/// the cost of handing a task to a worker. Anything smaller stays on the calling thread.
+pub(crate) const GRAIN: usize = 1 << 15;
+
+static CHOSEN: AtomicUsize = AtomicUsize::new(0);
+
+/// The number of threads that a kernel may use, counting its caller.
+///
+/// Unless [`set_count`] was called, it is the positive integer in `OVERDUB_THREADS`, or else the
+/// number of CPUs that the process's affinity mask and control group allow.
+pub fn count() -> usize {
+    static DEFAULT: LazyLock<NonZeroUsize> = LazyLock::new(|| {
+        let asked = std::env::var("OVERDUB_THREADS").ok().and_then(|n| n.trim().parse().ok());
+        asked.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
+    });
+    #[cfg(test)]
+    if let Some(machine) = crate::tests::Machine::simulated() {
+        return machine.threads;
+    }
+    NonZeroUsize::new(CHOSEN.load(Ordering::Relaxed)).unwrap_or(*DEFAULT).get().min(MAX_THREADS)
+}
+
+/// Sets the number of threads for the whole process. Zero restores the default.
+pub fn set_count(threads: usize) {
+    CHOSEN.store(threads, Ordering::Relaxed);
+}
+
+/// How many tasks to cut `multiplies` multiply-adds into: four a thread, so that a thread that is
+/// held up delays little, but none that is too short to be worth handing over.
+pub(crate) fn tasks_for(multiplies: usize) -> usize {
+    const MIN_MULTIPLIES: usize = 1 << 18;
+    match count() {
+        1 => 1,
+        threads => (multiplies / MIN_MULTIPLIES).clamp(1, 4 * threads),
+    }
+}
+
+/// Cuts `0..len` at multiples of `unit` into at most `parts` ranges of nearly equal length.
+pub(crate) fn split(
+    len: usize,
+    unit: usize,
+    parts: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let units = len.div_ceil(unit);
+    let parts = parts.max(1).min(units);
+    let bound = move |part: usize| (part * (units / parts) + part.min(units % parts)) * unit;
+    (0..parts).map(move |part| bound(part)..bound(part + 1).min(len))
+}
+
+/// Runs `task` on every item, on as many threads as are free.
+pub(crate) fn for_each<I>(items: I, task: impl Fn(I::Item) + Sync)
+where
+    I: ExactSizeIterator + Send,
+{
+    let done = try_for_each(items, |(): &mut (), item| {
+        task(item);
+        Ok(())
+    });
+    debug_assert!(done.is_ok());
+}
+
+/// Runs `task` on every item, lending it scratch that each thread keeps from one item to the next.
+///
+/// Which thread takes an item is left to chance, so no result may depend on it.
+pub(crate) fn try_for_each<I, Scratch: Default>(
+    mut items: I,
+    task: impl Fn(&mut Scratch, I::Item) -> Result<()> + Sync,
+) -> Result<()>
+where
+    I: ExactSizeIterator + Send,
+{
+    let helpers = items.len().min(count()).saturating_sub(1);
+    if helpers == 0 {
+        let mut scratch = Scratch::default();
+        return items.try_for_each(|item| task(&mut scratch, item));
+    }
+    let queue = Mutex::new((items, Ok(())));
+    let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+    let next = || lock().0.next();
+    let drain = || {
+        let mut scratch = Scratch::default();
+        while let Some(item) = next() {
+            if let Err(error) = task(&mut scratch, item) {
+                lock().1 = Err(error);
+                break;
+            }
+        }
+    };
+    #[cfg(test)]
+    let drain = crate::tests::Machine::carried(drain);
+    pool::run(helpers, &drain);
+    std::mem::replace(&mut lock().1, Ok(()))
+}

@@ -1,0 +1,114 @@
+//! A fork-join pool in which the caller works too, and workers stay awake between kernels.
+//!
+//! A model is a chain of short parallel loops. A general-purpose pool puts the caller to sleep for
+//! each one, and waking threads then takes longer than many of the loops do.
+#![expect(unsafe_code, reason = "lends a closure on the caller's stack to the workers")]
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// How long an idle worker waits for the next kernel before it sleeps.
+const WAKEFUL: Duration = Duration::from_millis(1);
+
+const IDLE: u8 = 0;
+const OFFERED: u8 = 1;
+const WORKING: u8 = 2;
+
+struct Job<'a> {
+    work: &'a (dyn Fn() + Sync),
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn work(&self) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(self.work)) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+        }
+    }
+}
+
+/// Where a worker is offered jobs. Each has its own cache lines, because the worker spins on it.
+#[derive(Default)]
+#[repr(align(128))]
+struct Mailbox {
+    state: AtomicU8,
+    job: AtomicPtr<Job<'static>>,
+}
+
+impl Mailbox {
+    fn advance(&self, from: u8, to: u8) -> bool {
+        self.state.load(Ordering::Relaxed) == from
+            && self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    }
+
+    fn serve(&self) {
+        loop {
+            let idle_since = Instant::now();
+            let mut backoff = Backoff::default();
+            while !self.advance(OFFERED, WORKING) {
+                if backoff.wait() && idle_since.elapsed() > WAKEFUL {
+                    thread::park();
+                }
+            }
+            // SAFETY: `run` stored the pointer before it made the offer, and keeps the job alive
+            // until this mailbox has left the `WORKING` state.
+            unsafe { &*self.job.load(Ordering::Relaxed) }.work();
+            self.state.store(IDLE, Ordering::Release);
+        }
+    }
+}
+
+/// Spins, and now and then gives the CPU to any thread that has real work.
+#[derive(Default)]
+struct Backoff(u8);
+
+impl Backoff {
+    /// Returns whether this was one of the long waits.
+    fn wait(&mut self) -> bool {
+        self.0 = self.0.wrapping_add(1);
+        if self.0 == 0 {
+            thread::yield_now()
+        } else {
+            std::hint::spin_loop()
+        }
+        self.0 == 0
+    }
+}
+
+/// Calls `work` on this thread, and at the same time on up to `helpers` others.
+///
+/// The caller may be the only one to run it: when the pool is busy, as it is in a nested or
+/// concurrent call, or when it finishes before a worker wakes. So nothing ever waits for a turn.
+pub(super) fn run(helpers: usize, work: &(dyn Fn() + Sync)) {
+    static WORKERS: Mutex<Vec<(Arc<Mailbox>, Thread)>> = Mutex::new(Vec::new());
+    let Ok(mut workers) = WORKERS.try_lock() else { return work() };
+    while workers.len() < helpers {
+        let mailbox = Arc::new(Mailbox::default());
+        let served = Arc::clone(&mailbox);
+        let builder = thread::Builder::new().name(format!("overdub-{}", workers.len() + 1));
+        let Ok(handle) = builder.spawn(move || served.serve()) else { break };
+        workers.push((mailbox, handle.thread().clone()));
+    }
+
+    let job = Job { work, panic: Mutex::new(None) };
+    for (mailbox, thread) in workers.iter().take(helpers) {
+        mailbox.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
+        mailbox.state.store(OFFERED, Ordering::Release);
+        thread.unpark();
+    }
+    job.work();
+    for (mailbox, _) in workers.iter().take(helpers) {
+        let mut backoff = Backoff::default();
+        while !mailbox.advance(OFFERED, IDLE) && mailbox.state.load(Ordering::Acquire) != IDLE {
+            backoff.wait();
+        }
+    }
+    drop(workers);
+    if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        resume_unwind(payload);
+    }
+}
