@@ -1,0 +1,158 @@
+//! The `overdub` command. Results go to standard output, and progress and errors to standard error.
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod progress;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use arguments::{Arguments, Command, Training};
+use clap::Parser;
+use overdub::checkpoint;
+use overdub::prelude::*;
+use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, Trainer};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+fn main() -> ExitCode {
+    run(Arguments::parse()).unwrap_or_else(|error| {
+        note(format_args!("error: {error}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(arguments: Arguments) -> Result<ExitCode> {
+    overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
+    let device =
+        arguments.device.as_deref().map_or_else(|| Ok(overdub::best_device()), overdub::device)?;
+    let job = Job { device, json: arguments.json };
+    match arguments.command {
+        Command::Demo { out, training } => {
+            note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
+            job.train(Dataset::fashion_mnist_sample, out.as_deref(), &training)?;
+        }
+        Command::Train { data, out, training } => {
+            job.train(|| Dataset::open(data), Some(&out), &training)?
+        }
+        Command::Evaluate { model, data } => {
+            job.report(job.load(&model)?.evaluate(&Dataset::open_test(data)?)?)?;
+        }
+        Command::Predict { model, images } => return job.predict(&job.load(&model)?, &images),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What every command is told.
+struct Job {
+    device: Device,
+    json: bool,
+}
+
+impl Job {
+    fn train(
+        &self,
+        open: impl FnOnce() -> Result<Dataset>,
+        out: Option<&Path>,
+        training: &Training,
+    ) -> Result<()> {
+        out.map(checkpoint::check_writable).transpose()?;
+        let data = open()?;
+        let (images, [height, width], classes) =
+            (data.train().len(), data.train().size(), data.classes().len());
+        let tests = data.test().map_or("no".to_owned(), |test| test.len().to_string());
+        note(format_args!(
+            "{images} training and {tests} test images of {width}×{height}, in {classes} classes"
+        ));
+        note(format_args!("Training on {}", self.device.description()));
+
+        let display = progress::Display::new(training.epochs, images);
+        let trainer =
+            Trainer::new().epochs(training.epochs).seed(training.seed).device(&self.device);
+        let classifier = trainer.train(&data, move |progress| display.update(progress))?;
+        if let Some(out) = out {
+            classifier.save(out)?;
+            note(format_args!("Saved {}", out.display()));
+        }
+        match data.test() {
+            Some(test) => self.report(classifier.evaluate(test)?),
+            None => self.print(
+                &json!({ "accuracy": null, "correct": 0, "images": 0 }),
+                "no test split to score on",
+            ),
+        }
+    }
+
+    fn load(&self, model: &Path) -> Result<Classifier> {
+        Classifier::load(model)?.to(&self.device)
+    }
+
+    fn report(&self, evaluation: Evaluation) -> Result<()> {
+        let (Evaluation { correct, images, .. }, accuracy) = (evaluation, evaluation.accuracy());
+        self.print(
+            &json!({ "accuracy": accuracy, "correct": correct, "images": images }),
+            format_args!("accuracy {:.2}% ({correct} of {images} images)", 100.0 * accuracy),
+        )
+    }
+
+    /// A file that fails is reported, and the rest are still classified.
+    fn predict(&self, classifier: &Classifier, files: &[PathBuf]) -> Result<ExitCode> {
+        let mut status = ExitCode::SUCCESS;
+        for file in files {
+            let predict =
+                |picture| classifier.predict(&picture).map_err(|error| error.in_file(file));
+            match Picture::open(file).and_then(predict) {
+                Ok(scores) => {
+                    let (file, label) = (&file.to_string_lossy(), scores.label());
+                    let percent =
+                        100.0 * scores.scores().map(|(_, score)| score).fold(0.0, f32::max);
+                    self.print(
+                        &Line { file, label, scores },
+                        format_args!("{file}: {label} ({percent:.1}%)"),
+                    )?;
+                }
+                Err(error) => {
+                    note(format_args!("error: {error}"));
+                    status = ExitCode::FAILURE;
+                }
+            }
+        }
+        Ok(status)
+    }
+
+    fn print(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
+        let line = if self.json {
+            serde_json::to_string(json).map_err(io::Error::from)?
+        } else {
+            text.to_string()
+        };
+        match writeln!(io::stdout(), "{line}") {
+            // The reader, such as `head`, has all that it wants.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => {
+                written.map_err(|error| overdub::Error::from(error).in_file("standard output"))
+            }
+        }
+    }
+}
+
+/// One line of `predict --json`.
+#[derive(Serialize)]
+struct Line<'a> {
+    file: &'a str,
+    label: &'a str,
+    #[serde(serialize_with = "by_class")]
+    scores: Prediction<'a>,
+}
+
+fn by_class<S: Serializer>(prediction: &Prediction<'_>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(prediction.scores())
+}
+
+/// Writes a line to standard error. If nobody is reading, the work goes on.
+fn note(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}

@@ -1,0 +1,149 @@
+//! Running state, and the two effects that read and write it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::walk::{Cells, Walk};
+use crate::error::ensure;
+use crate::op::{Op, Outputs, Spec, apply, exactly, run};
+use crate::{Adapt, Result, Tensor};
+
+/// A tensor that a layer updates through `&self`, such as batch norm's running mean.
+///
+/// It gets no gradient. A clone is an independent copy, as is the result of any adaptor, but the
+/// model that a derivative lends to its closure shares the original's state.
+pub struct State(Cell);
+
+#[derive(Clone)]
+struct Cell(Arc<Mutex<Contents>>);
+
+struct Contents {
+    value: Tensor,
+    frozen: bool,
+}
+
+impl Cell {
+    fn new(value: &Tensor, frozen: bool) -> Self {
+        Self(Arc::new(Mutex::new(Contents { value: value.bare(), frozen })))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn value(&self) -> Tensor {
+        self.lock().value.clone()
+    }
+}
+
+impl State {
+    /// State that starts at `value`.
+    pub fn new(value: Tensor) -> Self {
+        Self(Cell::new(&value, false))
+    }
+
+    /// The current value.
+    #[track_caller]
+    pub fn get(&self) -> Result<Tensor> {
+        run(&ReadState(self.0.clone()), &[])
+    }
+
+    /// Replaces the value with one of the same shape, type and device. Frozen state ignores this.
+    #[track_caller]
+    pub fn set(&self, value: &Tensor) -> Result<()> {
+        if !self.is_frozen() {
+            apply(&WriteState(self.0.clone()), &[value])?;
+        }
+        Ok(())
+    }
+
+    /// Whether it is inside a [`Frozen`](super::Frozen).
+    pub fn is_frozen(&self) -> bool {
+        self.0.lock().frozen
+    }
+}
+
+impl Clone for State {
+    fn clone(&self) -> Self {
+        Self(Cell::new(&self.0.value(), self.is_frozen()))
+    }
+}
+
+impl Adapt for State {
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        let path = &walk.path;
+        ensure!(
+            !walk.tied,
+            Invalid,
+            "`{path}` is running state, which can't be tied; call one layer twice"
+        );
+        if walk.cells == Cells::Mark {
+            self.0.lock().frozen = walk.frozen;
+        }
+        Ok(Self(match walk.cells {
+            Cells::Copy => Cell::new(&walk.leaf(&self.0.value(), true)?, self.is_frozen()),
+            Cells::Share | Cells::Mark => self.0.clone(),
+        }))
+    }
+}
+
+impl fmt::Debug for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value().fmt(f)
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("State").field(&self.0).finish()
+    }
+}
+
+/// The effect of [`State::get`]. It has no input.
+#[derive(Clone, Debug)]
+pub struct ReadState(Cell);
+
+impl Op for ReadState {
+    fn name(&self) -> &str {
+        "read_state"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [] = exactly(inputs)?;
+        Ok(Spec::like(&self.0.value()).into())
+    }
+
+    fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(Some(self.0.value().into()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+/// The effect of [`State::set`]. It has no result.
+#[derive(Clone, Debug)]
+pub struct WriteState(Cell);
+
+impl Op for WriteState {
+    fn name(&self) -> &str {
+        "write_state"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let ([new], old) = (exactly(inputs)?, self.0.value());
+        new.expect("the new value", old.shape(), &old)?;
+        ensure!(new.device() == old.device(), Device, "the state is on {}", old.device());
+        Ok(Outputs::default())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        self.0.lock().value = inputs[0].bare();
+        Ok(Some(Outputs::default()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}

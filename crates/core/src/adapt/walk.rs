@@ -1,0 +1,138 @@
+//! The state of one traversal: where it is, and which ties it has met.
+
+use std::any::{Any, type_name};
+use std::collections::HashMap;
+use std::fmt::{Display, Write};
+
+use crate::{Adapt, Result, Tensor};
+
+/// What a tensor is to its model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// Floats that are trained.
+    Parameter,
+    /// Floats inside [`Frozen`](super::Frozen).
+    Frozen,
+    /// The value of a [`State`](super::State).
+    State,
+    /// Integers or booleans, which are never trained or cast.
+    Discrete,
+}
+
+/// A tensor, as an adaptor meets it.
+#[derive(Clone, Copy, Debug)]
+pub struct Leaf<'a> {
+    tensor: &'a Tensor,
+    path: &'a str,
+    role: Role,
+}
+
+impl<'a> Leaf<'a> {
+    /// The tensor.
+    pub fn tensor(&self) -> &'a Tensor {
+        self.tensor
+    }
+
+    /// The field names, positions and keys that lead to it, joined by dots: `layers.0.weight`.
+    /// `Option`, `Box` and wrappers of one unnamed field add nothing.
+    pub fn path(&self) -> &'a str {
+        self.path
+    }
+
+    /// What it is to the model.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+}
+
+type Adaptor<'a> = dyn FnMut(Leaf<'_>) -> Result<Tensor> + 'a;
+
+/// What a traversal does with the cells of running state.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cells {
+    Copy,
+    Share,
+    /// Tells each whether it is frozen.
+    Mark,
+}
+
+/// A traversal under way, which [`Adapt::rebuild`] passes its parts to.
+pub struct Walk<'a> {
+    adaptor: &'a mut Adaptor<'a>,
+    pub(super) path: String,
+    pub(super) cells: Cells,
+    pub(super) frozen: bool,
+    pub(super) tied: bool,
+    /// By the address of each tie met so far: whether it was frozen, and its rebuilt form.
+    pub(super) ties: HashMap<usize, (bool, Box<dyn Any>)>,
+    fields: Option<FieldPaths>,
+}
+
+impl<'a> Walk<'a> {
+    pub(super) fn new(adaptor: &'a mut Adaptor<'a>) -> Self {
+        let (path, ties) = (String::new(), HashMap::new());
+        Self { adaptor, path, cells: Cells::Copy, frozen: false, tied: false, ties, fields: None }
+    }
+
+    /// Rebuilds a part that adds `name` to the path.
+    pub fn field<T: Adapt>(&mut self, name: &dyn Display, value: &T) -> Result<T> {
+        let outer = self.path.len();
+        _ = write!(self.path, "{}{name}", if outer > 0 { "." } else { "" });
+        let rebuilt = self.inner(value);
+        self.path.truncate(outer);
+        rebuilt
+    }
+
+    /// Rebuilds a part that adds nothing to the path.
+    pub fn inner<T: Adapt>(&mut self, value: &T) -> Result<T> {
+        if let Some(fields) = &mut self.fields
+            && size_of::<T>() > 0
+            && !self.path.is_empty()
+        {
+            fields.0.entry(identity(value)).or_insert_with(|| self.path.clone());
+        }
+        value.rebuild(self)
+    }
+
+    pub(super) fn leaf(&mut self, tensor: &Tensor, is_state: bool) -> Result<Tensor> {
+        let role = match () {
+            () if is_state => Role::State,
+            () if !tensor.dtype().is_float() => Role::Discrete,
+            () if self.frozen => Role::Frozen,
+            () => Role::Parameter,
+        };
+        (self.adaptor)(Leaf { tensor, path: &self.path, role })
+    }
+}
+
+pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
+    Ok(leaf.tensor.clone())
+}
+
+/// Like [`Adapt::adapt`], but the result shares its running state with `model`.
+pub(crate) fn lend<'a, T: Adapt>(model: &T, adaptor: &'a mut Adaptor<'a>) -> Result<T> {
+    Walk { cells: Cells::Share, ..Walk::new(adaptor) }.inner(model)
+}
+
+/// The path of every part of a model that is still borrowed, by where that part lies.
+#[derive(Default)]
+pub(crate) struct FieldPaths(HashMap<(usize, &'static str), String>);
+
+impl FieldPaths {
+    pub(crate) fn of<T>(&self, part: &T) -> Option<&str> {
+        self.0.get(&identity(part)).map(String::as_str)
+    }
+}
+
+/// A struct may share its address with a field, but not its type as well.
+fn identity<T>(part: &T) -> (usize, &'static str) {
+    (std::ptr::from_ref(part).addr(), type_name::<T>())
+}
+
+pub(crate) fn field_paths(model: &impl Adapt) -> Result<FieldPaths> {
+    let mut adaptor = unchanged;
+    let mut walk = Walk { fields: Some(FieldPaths::default()), ..Walk::new(&mut adaptor) };
+    walk.inner(model)?;
+    Ok(walk.fields.unwrap_or_default())
+}

@@ -1,0 +1,72 @@
+//! A handle on a back end.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Backend, Storage};
+use crate::cpu::Cpu;
+use crate::{DType, Result};
+
+/// Where a tensor's elements are, and where ops on it run. It prints as its name.
+///
+/// Clones of one device are equal. The default is the CPU.
+#[derive(Clone, Default)]
+pub struct Device(
+    /// The CPU is `None`, so that its tensors share no reference count among threads.
+    Option<Arc<dyn Backend>>,
+);
+
+impl Device {
+    /// The CPU.
+    pub const fn cpu() -> Self {
+        Self(None)
+    }
+
+    /// A device that `backend` runs. It is unequal to every other.
+    pub fn new(backend: impl Backend) -> Self {
+        Self(Some(Arc::new(backend)))
+    }
+
+    /// Its name, such as `cpu`.
+    pub fn name(&self) -> &str {
+        self.backend().name()
+    }
+
+    /// A line about the hardware, such as `cpu (AVX2, 8 threads)`.
+    pub fn description(&self) -> String {
+        self.backend().description()
+    }
+
+    #[inline]
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        self.0.as_deref().unwrap_or(&Cpu)
+    }
+
+    pub(crate) fn upload(&self, dtype: DType, bytes: &[u8]) -> Result<Storage> {
+        self.backend().upload(self, dtype, bytes)
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Some(a), Some(b)) => Arc::ptr_eq(a, b),
+            (a, b) => a.is_none() && b.is_none(),
+        }
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,75 @@
+//! What a device must provide. The core names no GPU: a back end is a crate that implements
+//! [`Backend`], and hands users a [`Device`].
+//!
+//! A back end must run the *primitives*, for the element types that it supports: [`Full`],
+//! [`Contiguous`], [`Cast`], [`Unary`] (but for `Relu`), [`Math`], [`Binary`] (but for `Gate`),
+//! [`Compare`], [`Select`], [`Reduce`] (but for `Prod`), [`Locate`], [`MatMul`], [`Gather`],
+//! [`Scatter`] and [`Uniform`]. It may decline any other op, and is then sent that op's parts.
+//! Views, transfers and effects never reach it.
+
+mod device;
+mod storage;
+
+use std::ops::Range;
+
+pub use device::Device;
+pub use storage::Storage;
+
+#[cfg(doc)]
+use crate::op::*;
+use crate::op::{Op, Outputs, Spec};
+use crate::{DType, Result, Tensor};
+
+/// Memory and kernels for one device.
+pub trait Backend: Send + Sync + 'static {
+    /// The name that users know the device by, such as `cuda:0`.
+    fn name(&self) -> &str;
+
+    /// A line about the hardware, for people.
+    fn description(&self) -> String {
+        self.name().to_owned()
+    }
+
+    /// Copies elements from the host to new storage. `device` is the one made from this back end.
+    fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage>;
+
+    /// Copies a range of a storage's elements to the host.
+    fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()>;
+
+    /// Runs an op, or declines it with `None`. The results may have any strides.
+    fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>>;
+}
+
+/// An op for a back end to run. It has been validated, and its inputs are on that device.
+pub struct Task<'a> {
+    pub(crate) op: &'a dyn Op,
+    pub(crate) inputs: &'a [&'a Tensor],
+    pub(crate) specs: &'a [Spec],
+    pub(crate) buffers: &'a mut [Option<Storage>],
+}
+
+impl<'a> Task<'a> {
+    /// The op.
+    pub fn op(&self) -> &'a dyn Op {
+        self.op
+    }
+
+    /// Its inputs, which may be any views.
+    pub fn inputs(&self) -> &'a [&'a Tensor] {
+        self.inputs
+    }
+
+    /// What its results must be.
+    pub fn specs(&self) -> &'a [Spec] {
+        self.specs
+    }
+
+    /// Storage that the caller of [`apply_into`](crate::op::apply_into) gave up for one result. It is
+    /// on this device, of the result's element type, and long enough. A back end is free to ignore it.
+    #[inline]
+    pub fn take_buffer(&mut self, output: usize) -> Option<Storage> {
+        let (buffer, spec) = (self.buffers.get_mut(output)?.take()?, self.specs.get(output)?);
+        let fits = buffer.dtype() == spec.dtype() && buffer.len() >= spec.shape().iter().product();
+        (fits && buffer.device() == spec.device()).then_some(buffer)
+    }
+}

@@ -1,0 +1,97 @@
+//! A device's memory, which tensors are views of.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::ensure;
+use crate::layout::{self, Layout};
+use crate::{DType, Device, Result, Tensor};
+
+/// A flat array of elements on a device, in whatever form its back end keeps them.
+#[derive(Clone)]
+pub struct Storage(Arc<Block<dyn Any + Send + Sync>>);
+
+struct Block<D: ?Sized> {
+    device: Device,
+    dtype: DType,
+    len: usize,
+    data: D,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "nothing asks that of storage")]
+impl Storage {
+    /// Wraps a back end's `data`, which holds `len` elements.
+    #[inline]
+    pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(Block { device: device.clone(), dtype, len, data }))
+    }
+
+    /// The back end's data, if it is a `D`.
+    #[inline]
+    pub fn data<D: Any>(&self) -> Option<&D> {
+        (&self.0.data as &dyn Any).downcast_ref()
+    }
+
+    /// The back end's data, if it is a `D` and no other handle or tensor shares it.
+    pub fn data_mut<D: Any>(&mut self) -> Option<&mut D> {
+        (&mut Arc::get_mut(&mut self.0)?.data as &mut dyn Any).downcast_mut()
+    }
+
+    /// Where the elements are.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether both are handles on the same memory.
+    pub fn is(&self, other: &Self) -> bool {
+        self.address() == other.address()
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// A row-major tensor over the first elements.
+    pub fn into_tensor(self, shape: &[usize]) -> Result<Tensor> {
+        layout::count(shape)?;
+        self.into_view(shape, &Layout::row_major(shape).strides, 0)
+    }
+
+    /// A tensor with any strides. It is an error if it reaches past the end.
+    pub fn into_view(self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Tensor> {
+        layout::count(shape)?;
+        let mut layout = Layout { shape: shape.into(), strides: strides.into(), offset };
+        ensure!(
+            shape.len() == strides.len() && layout.span().end <= self.len(),
+            Invalid,
+            "{layout:?} doesn't fit storage of {} elements",
+            self.len()
+        );
+        // No span bounds a stride that is never taken, so nothing may be computed from one.
+        for (&size, stride) in shape.iter().zip(&mut layout.strides) {
+            if size == 1 || shape.contains(&0) {
+                *stride = self.len().min(*stride);
+            }
+        }
+        Ok(Tensor::new(self, layout))
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Storage({} × {} on {})", self.len(), self.dtype(), self.device())
+    }
+}

@@ -1,0 +1,102 @@
+//! Names and typed markers around a stretch of code, which contexts and errors can read.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::stack::{regions, with_regions};
+use crate::adapt::{self, FieldPaths};
+use crate::{Adapt, Result};
+
+pub(super) struct Region {
+    label: Label,
+    outer: Option<Arc<Region>>,
+}
+
+enum Label {
+    /// One more part of the path.
+    Name(String),
+    /// The whole path, whatever is outside.
+    Path(String),
+    Marker(Box<dyn Any + Send + Sync>),
+}
+
+fn labelled<R>(label: Label, body: impl FnOnce() -> R) -> R {
+    with_regions(Some(Arc::new(Region { label, outer: regions() })), body)
+}
+
+fn outwards(innermost: Option<&Region>) -> impl Iterator<Item = &Label> {
+    std::iter::successors(innermost, |region| region.outer.as_deref()).map(|region| &region.label)
+}
+
+/// Runs `body` with `name` added to the [`path`].
+///
+/// ```
+/// use overdub::context::{path, region};
+///
+/// assert_eq!(region("encoder", || region(3, path)), "encoder.3");
+/// ```
+pub fn region<R>(name: impl ToString, body: impl FnOnce() -> R) -> R {
+    labelled(Label::Name(name.to_string()), body)
+}
+
+/// The names of the enclosing regions, outermost first, joined by dots.
+pub fn path() -> String {
+    let (regions, mut names) = (regions(), Vec::new());
+    for label in outwards(regions.as_deref()) {
+        match label {
+            Label::Name(name) => names.push(name.as_str()),
+            Label::Path(path) => {
+                names.push(path);
+                break;
+            }
+            Label::Marker(_) => {}
+        }
+    }
+    names.reverse();
+    names.join(".")
+}
+
+/// Runs `body` with a value that [`marker`] finds by its type.
+pub fn marked<M: Clone + Send + Sync + 'static, R>(marker: M, body: impl FnOnce() -> R) -> R {
+    labelled(Label::Marker(Box::new(marker)), body)
+}
+
+/// The innermost marker of type `M`.
+pub fn marker<M: Clone + 'static>() -> Option<M> {
+    outwards(regions().as_deref()).find_map(|label| match label {
+        Label::Marker(marker) => marker.downcast_ref().cloned(),
+        _ => None,
+    })
+}
+
+#[derive(Clone)]
+struct Training;
+
+/// Runs `body` in training mode, in which dropout drops and batch norm learns from the batch.
+///
+/// This is independent of gradients. Outside it, layers evaluate.
+pub fn training<R>(body: impl FnOnce() -> R) -> R {
+    marked(Training, body)
+}
+
+/// Whether this is inside [`training`]. Layers ask; ops never do.
+pub fn is_training() -> bool {
+    marker::<Training>().is_some()
+}
+
+/// Runs `body` with each layer of `model` marking its ops with its field path, like `layer3.1.conv2`.
+///
+/// A field can't see its own name, so the model has to be shown once. Derivatives do that for the
+/// model that they lend. A layer with no fields has no address of its own, and isn't named.
+pub fn with_paths<R>(model: &impl Adapt, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    marked(Arc::new(adapt::field_paths(model)?), body)
+}
+
+/// Runs `body` with the [`path`] that `field` has in the model given to [`with_paths`], if any.
+/// Every built-in layer calls this on itself, and so can yours.
+pub fn as_field<T, R>(field: &T, body: impl FnOnce() -> R) -> R {
+    match marker::<Arc<FieldPaths>>().and_then(|paths| paths.of(field).map(str::to_owned)) {
+        Some(path) => labelled(Label::Path(path), body),
+        None => body(),
+    }
+}

@@ -1,0 +1,179 @@
+//! The one path that every op takes: validation, then each context, then the back end.
+
+use std::marker::PhantomData;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::stack::{self, Frame, Line, attributed_to, with_contexts};
+use crate::backend::{Storage, Task};
+use crate::error::ensure;
+use crate::op::{Op, Outputs, Spec};
+use crate::{Error, ErrorKind, Result, Tensor, layout};
+
+/// Validates an op, and runs it under the current contexts.
+#[inline]
+#[track_caller]
+pub fn apply(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
+    apply_into(op, inputs, &mut [])
+}
+
+/// [`apply`], offering the back end spare storage for each result, as a memory planner does.
+/// A buffer is only taken if no context is active, and only overwritten if nothing else shares it.
+#[track_caller]
+pub fn apply_into(
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    buffers: &mut [Option<Storage>],
+) -> Result<Outputs> {
+    let line = stack::caller();
+    let specs = validate(op, inputs).map_err(|error| error.in_op_at(op.name(), inputs, line))?;
+    let outputs = Request { op, inputs, specs: &specs, line }.dispatch(buffers);
+    outputs.map_err(|error| error.in_op_at(op.name(), inputs, line))
+}
+
+#[inline]
+fn validate(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+    for pair in inputs.windows(2) {
+        let (a, b) = (pair[0].device(), pair[1].device());
+        ensure!(a == b, Device, "the inputs are on both {a} and {b}; move them with `to`");
+    }
+    let specs = op.infer(inputs)?;
+    for spec in specs.iter() {
+        layout::count(spec.shape())?;
+    }
+    Ok(specs)
+}
+
+/// An op that has been validated.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    op: &'a dyn Op,
+    inputs: &'a [&'a Tensor],
+    specs: &'a [Spec],
+    line: Line,
+}
+
+impl Request<'_> {
+    /// Hands the op to the innermost active context, which is inactive while it holds it.
+    #[inline]
+    fn dispatch(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
+        let outputs = match stack::contexts() {
+            None => self.execute(buffers),
+            Some(frame) => with_contexts(frame.outer.clone(), || {
+                frame.context.intercept(Call {
+                    request: self,
+                    frame: &frame,
+                    this_thread: PhantomData,
+                })
+            }),
+        }?;
+        let fits = |(output, spec): (&Tensor, &Spec)| output.shape().iter().eq(spec.shape());
+        ensure!(
+            outputs.len() == self.specs.len() && outputs.iter().zip(self.specs).all(fits),
+            Context,
+            "the results {:?} should have the shapes {:?}",
+            &outputs[..],
+            self.specs.iter().map(Spec::shape).collect::<Vec<_>>()
+        );
+        Ok(outputs)
+    }
+
+    /// Runs the op beneath all contexts. Its results carry no context's data.
+    #[inline]
+    fn execute(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
+        let Self { op, inputs, specs, .. } = self;
+        ensure!(
+            !inputs.iter().any(|input| input.attachments.any_required()),
+            Context,
+            "an input is being differentiated, but not on this thread or at this depth of contexts; \
+             carry the contexts to another thread with `context::Handle`"
+        );
+        let bare = |outputs: Outputs| outputs.iter().map(Tensor::bare).collect();
+        if let Some(outputs) = op.evaluate(inputs)? {
+            return Ok(bare(outputs));
+        }
+        if let Some(spec) = specs.first()
+            && let Some(outputs) =
+                spec.device().backend().run(&mut Task { op, inputs, specs, buffers })?
+        {
+            return Ok(outputs);
+        }
+        self.decompose()?.map(bare).ok_or_else(|| {
+            let device = specs.first().map_or("the device", |spec| spec.device().name());
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("{device} has no kernel for it, and it has no parts"),
+            )
+        })
+    }
+
+    fn decompose(self) -> Result<Option<Outputs>> {
+        attributed_to(self.line, || self.op.decompose(self.inputs))
+    }
+}
+
+/// An op on its way through a context.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    request: Request<'a>,
+    frame: &'a Arc<Frame>,
+    /// The outer contexts are this thread's.
+    this_thread: PhantomData<*const ()>,
+}
+
+impl<'a> Call<'a> {
+    /// The op. Tell which it is with `downcast_ref`.
+    pub fn op(&self) -> &'a dyn Op {
+        self.request.op
+    }
+
+    /// Its inputs.
+    pub fn inputs(&self) -> &'a [&'a Tensor] {
+        self.request.inputs
+    }
+
+    /// What its results will be.
+    pub fn specs(&self) -> &'a [Spec] {
+        self.request.specs
+    }
+
+    /// The line of the program that it comes from.
+    pub fn location(&self) -> &'static Location<'static> {
+        self.request.line
+    }
+
+    /// The names of the regions around it, joined by dots: see [`path`](super::path).
+    pub fn path(&self) -> String {
+        super::path()
+    }
+
+    /// The innermost marker of this type around it: see [`marked`](super::marked).
+    pub fn marker<M: Clone + 'static>(&self) -> Option<M> {
+        super::marker()
+    }
+
+    /// Hands the op to the next context outwards, or to the back end.
+    pub fn proceed(&self) -> Result<Outputs> {
+        self.request.dispatch(&mut [])
+    }
+
+    /// Hands the op outwards with other inputs.
+    pub fn proceed_with(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        attributed_to(self.location(), || apply(self.op(), inputs))
+    }
+
+    /// Sends a composite's parts through this context, and hands a primitive outwards.
+    pub fn recurse(&self) -> Result<Outputs> {
+        self.decompose()?.map_or_else(|| self.proceed(), Ok)
+    }
+
+    /// Sends a composite's parts through this context. For a primitive it does nothing.
+    pub fn decompose(&self) -> Result<Option<Outputs>> {
+        with_contexts(Some(Arc::clone(self.frame)), || self.request.decompose())
+    }
+
+    /// The same call on other handles of the same tensors, which need no second validation.
+    pub(crate) fn with_handles(self, inputs: &'a [&'a Tensor]) -> Self {
+        Self { request: Request { inputs, ..self.request }, ..self }
+    }
+}

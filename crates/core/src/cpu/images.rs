@@ -1,0 +1,118 @@
+//! Convolution, pooling and batch norm, whose kernels take images channels-last.
+//!
+//! Results stay channels-last, and element-wise ops keep that, so a network converts only its input.
+
+use overdub_kernels::norm::{self, Norm};
+use overdub_kernels::{Float, conv, pool};
+
+use super::memory::{Dense, Unwritten, dense, row_major};
+use crate::backend::Task;
+use crate::layout::Dims;
+use crate::op::*;
+use crate::{Result, Tensor};
+
+fn channels_last(rank: usize) -> Dims {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+/// The taps, then the input channels, then the output channels.
+fn weight_order(rank: usize) -> Dims {
+    (2..rank).chain([1, 0]).collect()
+}
+
+fn image<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
+    dense(x, &channels_last(x.rank()))
+}
+
+fn vector<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
+    dense(x, &[0])
+}
+
+pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Result<Outputs> {
+    let (problem, inputs) = (&op.problem()?.0, task.inputs());
+    let (first, rank) = (image::<T>(inputs[0])?, inputs[0].rank());
+    if op.pass == ConvPass::WeightGrad {
+        let (dy, dw) = (image(inputs[1])?, Unwritten::new(task, 0, &weight_order(rank))?);
+        return dw.write(|dw| conv::weight_gradient(problem, &first, &dy, dw));
+    }
+    let weights = dense(inputs[1], &weight_order(rank))?;
+    let bias = inputs.get(2).map(|bias| vector(bias)).transpose()?;
+    Unwritten::new(task, 0, &channels_last(rank))?.write(|out| match op.pass {
+        ConvPass::Forward => conv::forward(problem, &first, &weights, bias.as_deref(), out),
+        _ => conv::input_gradient(problem, &first, &weights, out),
+    })
+}
+
+pub(super) fn pooling<T: Float>(op: &Pooling, task: &mut Task<'_>) -> Result<Outputs> {
+    let x = task.inputs()[0];
+    let (mut shape, mut order) = (Dims::from(x.shape()), channels_last(x.rank()));
+    // Planar images are pooled as they lie, as so many images of one channel.
+    if x.layout().is_row_major() && !x.layout().is_dense(order.iter().copied()) {
+        (shape[0], shape[1], order) = (shape[0] * shape[1], 1, row_major(x.rank()));
+    }
+    let (problem, x) = (&op.options.problem(&shape)?.0, dense::<T>(x, &order)?);
+    Unwritten::new(task, 0, &order)?.write(|y| match op.kind {
+        PoolKind::Max => pool::max(problem, &x, y),
+        PoolKind::Average => pool::average(problem, op.options.divisor, &x, y),
+    })
+}
+
+pub(super) fn pooling_grad<T: Float>(op: &PoolingGrad, task: &mut Task<'_>) -> Result<Outputs> {
+    let ([x, dy], options) = (exactly(task.inputs())?, &op.pooling.options);
+    let (problem, dy) = (&options.problem(x.shape())?.0, image::<T>(dy)?);
+    let dx = Unwritten::new(task, 0, &channels_last(x.rank()))?;
+    match op.pooling.kind {
+        PoolKind::Max => {
+            image(x).and_then(|x| dx.write(|dx| pool::max_gradient(problem, &x, &dy, dx)))
+        }
+        PoolKind::Average => {
+            dx.write(|dx| pool::average_gradient(problem, options.divisor, &dy, dx))
+        }
+    }
+}
+
+/// Calls `kernel` with the norm that these four tensors describe.
+fn with_norm<T: Float, R>(
+    op: Normalize,
+    parameters: &[&Tensor],
+    kernel: impl FnOnce(&Norm<'_, T>) -> Result<R>,
+) -> Result<R> {
+    let [mean, variance, weight, bias] = exactly(parameters)?.map(vector::<T>);
+    kernel(&Norm::new([&mean?, &variance?, &weight?, &bias?], op.epsilon)?.relu(op.relu))
+}
+
+/// The results of batch norm or of its gradient: an image, and two values for each channel.
+fn image_and_vectors(task: &mut Task<'_>) -> Result<[Unwritten; 3]> {
+    let image = Unwritten::new(task, 0, &channels_last(task.inputs()[0].rank()))?;
+    Ok([image, Unwritten::new(task, 1, &[0])?, Unwritten::new(task, 2, &[0])?])
+}
+
+pub(super) fn normalize<T: Float>(op: &Normalize, task: &mut Task<'_>) -> Result<Outputs> {
+    let inputs = task.inputs();
+    let (x, y) =
+        (image::<T>(inputs[0])?, Unwritten::new(task, 0, &channels_last(inputs[0].rank()))?);
+    with_norm(*op, &inputs[1..], |norm| y.write(|y| norm::normalize(norm, &x, y)))
+}
+
+pub(super) fn batch_norm<T: Float>(op: &BatchNorm, task: &mut Task<'_>) -> Result<Outputs> {
+    let [x, weight, bias] = exactly(task.inputs())?;
+    let (x, [mut y, mut mean, mut variance]) = (image::<T>(x)?, image_and_vectors(task)?);
+    norm::statistics(&x, mean.elements(), variance.elements())?;
+    let (mean, variance) = (mean.finish(), variance.finish());
+    let parameters = [&mean, &variance, weight, bias];
+    with_norm(op.normalize, &parameters, |norm| Ok(norm::normalize(norm, &x, y.elements())?))?;
+    Ok([y.finish(), mean, variance].into())
+}
+
+pub(super) fn batch_norm_grad<T: Float>(
+    op: &BatchNormGrad,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let inputs = task.inputs();
+    let (x, dy, mut results) =
+        (image::<T>(inputs[0])?, image(inputs[5])?, image_and_vectors(task)?);
+    with_norm(op.normalize, &inputs[1..5], |norm| {
+        Ok(norm::gradient(norm, &x, &dy, results.each_mut().map(Unwritten::elements))?)
+    })?;
+    Ok(results.map(Unwritten::finish).into())
+}

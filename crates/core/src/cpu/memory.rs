@@ -1,0 +1,155 @@
+//! CPU tensors as slices, and slices as CPU tensors.
+
+use std::ops::Deref;
+
+use overdub_kernels::elementwise::copy;
+use overdub_kernels::{Buffer, Number, Strided};
+
+use super::typed;
+use crate::backend::{Storage, Task};
+use crate::layout::Layout;
+use crate::op::Outputs;
+use crate::ops::transfer;
+use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
+
+/// What a CPU [`Storage`] holds.
+pub(super) struct Memory {
+    bytes: Buffer<u8>,
+}
+
+fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
+    Storage::new(&Device::cpu(), dtype, bytes.len() / dtype.size(), Memory { bytes })
+}
+
+pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
+    let mut buffer = Buffer::new(bytes.len())?;
+    copy(&bytes.into(), &mut buffer)?;
+    Ok(storage(dtype, buffer))
+}
+
+#[inline]
+pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
+    match storage.data::<Memory>() {
+        Some(memory) => Ok(bytemuck::cast_slice(&memory.bytes)),
+        None => Err(Error::new(ErrorKind::Device, "the CPU didn't make this storage")),
+    }
+}
+
+/// A tensor's storage from its first element on.
+#[inline]
+pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
+    Ok(&elements(x.storage())?[x.offset()..])
+}
+
+/// The elements of `x` broadcast to `shape`, with the axes taken in `order`.
+pub(super) fn strided<'a, T: Number>(
+    x: &'a Tensor,
+    shape: &[usize],
+    order: &[usize],
+) -> Result<Strided<'a, T>> {
+    let axes =
+        order.iter().map(|&axis| (shape[axis], x.layout().broadcast_stride(shape.len(), axis)));
+    Ok(Strided::new(data(x)?, axes)?)
+}
+
+/// Elements without gaps: a tensor's own, or a copy.
+pub(super) enum Dense<'a, T> {
+    Own(&'a [T]),
+    Copy(Buffer<T>),
+}
+
+impl<T: Number> Deref for Dense<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Own(elements) => elements,
+            Self::Copy(elements) => elements,
+        }
+    }
+}
+
+/// The elements of `x` with the axes taken in `order`, copied only if they don't lie that way.
+pub(super) fn dense<'a, T: Number>(x: &'a Tensor, order: &[usize]) -> Result<Dense<'a, T>> {
+    if x.layout().is_dense(order.iter().copied()) {
+        return Ok(Dense::Own(&data(x)?[..x.len()]));
+    }
+    let mut elements = Buffer::new(x.len())?;
+    copy(&strided(x, x.shape(), order)?, &mut elements)?;
+    Ok(Dense::Copy(elements))
+}
+
+pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
+    (0..rank).collect()
+}
+
+/// A result that a kernel is yet to write.
+pub(super) struct Unwritten {
+    dtype: DType,
+    bytes: Buffer<u8>,
+    layout: Layout,
+}
+
+impl Unwritten {
+    /// One of the task's results, to be stored with its axes in `order`.
+    pub(super) fn new(task: &mut Task<'_>, index: usize, order: &[usize]) -> Result<Self> {
+        let layout = Layout::dense(task.specs()[index].shape(), order.iter().copied());
+        Self::with_layout(task, index, layout)
+    }
+
+    #[inline]
+    pub(super) fn with_layout(task: &mut Task<'_>, index: usize, layout: Layout) -> Result<Self> {
+        let (dtype, mut offered) = (task.specs()[index].dtype(), task.take_buffer(index));
+        let len = layout.len() * dtype.size();
+        let bytes = match offered.as_mut().and_then(Storage::data_mut::<Memory>) {
+            Some(memory) => std::mem::take(&mut memory.bytes),
+            None => Buffer::new(len)?,
+        };
+        Ok(Self { dtype, bytes, layout })
+    }
+
+    #[inline]
+    pub(super) fn elements<T: Number>(&mut self) -> &mut [T] {
+        &mut bytemuck::cast_slice_mut(&mut self.bytes)[..self.layout.len()]
+    }
+
+    #[inline]
+    pub(super) fn finish(self) -> Tensor {
+        Tensor::new(storage(self.dtype, self.bytes), self.layout)
+    }
+
+    /// Runs the kernel of an op that has only this result.
+    #[inline]
+    pub(super) fn write<T: Number>(
+        mut self,
+        kernel: impl FnOnce(&mut [T]) -> overdub_kernels::Result<()>,
+    ) -> Result<Outputs> {
+        kernel(self.elements())?;
+        Ok(self.finish().into())
+    }
+}
+
+/// The elements of a tensor on any device, in row-major order.
+pub(crate) fn read<T: Number>(x: &Tensor) -> Result<Vec<T>> {
+    if *x.device() != Device::cpu() {
+        return read(&transfer::copy(&[x], &Device::cpu())?.one()?);
+    }
+    let mut elements = zeroed(x.len())?;
+    copy(&strided(x, x.shape(), &row_major(x.rank()))?, &mut elements)?;
+    Ok(elements)
+}
+
+pub(crate) fn read_bytes(x: &Tensor) -> Result<Vec<u8>> {
+    let mut bytes = zeroed(x.len() * x.dtype().size())?;
+    typed!(Number, x.dtype(), T => bytes.copy_from_slice(bytemuck::cast_slice(&read::<T>(x)?)));
+    Ok(bytes)
+}
+
+fn zeroed<T: Number>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| {
+        Error::new(
+            ErrorKind::OutOfMemory,
+            format!("could not allocate {} bytes", len * size_of::<T>()),
+        )
+    })
+}

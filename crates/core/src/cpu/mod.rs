@@ -1,0 +1,107 @@
+//! The CPU back end. It lays tensors out as `overdub-kernels` wants them, and calls it.
+
+mod arrays;
+mod elementwise;
+mod images;
+mod memory;
+
+use std::ops::Range;
+
+use overdub_kernels::{instruction_set, threads};
+
+use crate::backend::{Backend, Storage, Task};
+use crate::op::*;
+use crate::{DType, Device, Result};
+pub(crate) use memory::{read, read_bytes};
+
+pub(crate) struct Cpu;
+
+/// Evaluates `$body` with `$T` as the type that kernels know `$dtype` by.
+macro_rules! typed {
+    (Number, $dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F32 => typed!(@ $T = f32, $body),
+            $crate::DType::F64 => typed!(@ $T = f64, $body),
+            $crate::DType::I64 => typed!(@ $T = i64, $body),
+            $crate::DType::I32 => typed!(@ $T = i32, $body),
+            $crate::DType::U8 | $crate::DType::Bool => typed!(@ $T = u8, $body),
+        }
+    };
+    (Float, $dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F32 => typed!(@ $T = f32, $body),
+            $crate::DType::F64 => typed!(@ $T = f64, $body),
+            other => unreachable!("validation lets no {other} through to a kernel for floats"),
+        }
+    };
+    (@ $T:ident = $type:ty, $body:expr) => {{
+        type $T = $type;
+        $body
+    }};
+}
+use typed;
+
+impl Backend for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn description(&self) -> String {
+        let threads = threads::count();
+        format!(
+            "cpu ({}, {threads} thread{})",
+            instruction_set(),
+            if threads == 1 { "" } else { "s" }
+        )
+    }
+
+    fn upload(&self, _: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
+        memory::upload(dtype, bytes)
+    }
+
+    fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+        let size = storage.dtype().size();
+        bytes.copy_from_slice(
+            &memory::elements(storage)?[elements.start * size..elements.end * size],
+        );
+        Ok(())
+    }
+
+    fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
+        let op: &dyn std::any::Any = task.op();
+        let (id, result) = (op.type_id(), task.specs()[0].dtype());
+        let input = task.inputs().first().map_or(result, |input| input.dtype());
+        // Each row is an op, the kind of type that its kernel takes, whose type that is, and the kernel.
+        macro_rules! kernels {
+            ($($op:ty: $kind:ident $dtype:ident => $module:ident::$kernel:ident,)*) => {$(
+                if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() {
+                    return typed!($kind, $dtype, T => $module::$kernel::<T>(op, task)).map(Some);
+                }
+            )*};
+        }
+        kernels! {
+            Binary: Number input => elementwise::binary,
+            Unary: Number input => elementwise::unary,
+            Math: Float input => elementwise::math,
+            Compare: Number input => elementwise::compare,
+            Select: Number result => elementwise::select,
+            Cast: Number input => elementwise::cast,
+            Full: Number result => elementwise::full,
+            Contiguous: Number input => elementwise::contiguous,
+            AdamStep: Float input => elementwise::adam,
+            Uniform: Float result => elementwise::uniform,
+            Reduce: Number input => arrays::reduce,
+            Locate: Number input => arrays::locate,
+            Gather: Number input => arrays::gather,
+            Scatter: Number input => arrays::scatter,
+            MatMul: Float input => arrays::matmul,
+            Convolution: Float input => images::convolution,
+            Pooling: Float input => images::pooling,
+            PoolingGrad: Float input => images::pooling_grad,
+            Normalize: Float input => images::normalize,
+            BatchNorm: Float input => images::batch_norm,
+            BatchNormGrad: Float input => images::batch_norm_grad,
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,118 @@
+//! Element types, as run-time values and as Rust types.
+
+use std::fmt;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// `f32`.
+    F32,
+    /// `f64`.
+    F64,
+    /// `i64`.
+    I64,
+    /// `i32`.
+    I32,
+    /// `u8`.
+    U8,
+    /// `bool`, stored as a byte that is 0 or 1.
+    Bool,
+}
+
+impl DType {
+    /// The bytes of one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::U8 | Self::Bool => 1,
+        }
+    }
+
+    /// Whether this is a floating-point type. Only those have gradients.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F64)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A number that isn't in a tensor yet. Any [`Element`] converts into one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Scalar {
+    /// A float.
+    Float(f64),
+    /// An integer, or a `bool` as 0 or 1.
+    Int(i64),
+}
+
+impl Scalar {
+    /// Whether `dtype` can hold the value. A float may round, but an integer must be exact.
+    pub(crate) fn fits(self, dtype: DType) -> bool {
+        let range = match dtype {
+            DType::F32 | DType::F64 => return true,
+            DType::I64 => i64::MIN..=i64::MAX,
+            DType::I32 => i32::MIN.into()..=i32::MAX.into(),
+            DType::U8 => 0..=255,
+            DType::Bool => 0..=1,
+        };
+        match self {
+            Self::Int(value) => range.contains(&value),
+            Self::Float(value) => {
+                value.fract() == 0.0
+                    && i64::try_from(value as i128).is_ok_and(|v| range.contains(&v))
+            }
+        }
+    }
+}
+
+/// A Rust type that tensors hold: `f32`, `f64`, `i64`, `i32`, `u8` or `bool`.
+pub trait Element: sealed::Stored + Into<Scalar> {
+    /// The same type, as a value.
+    const DTYPE: DType;
+}
+
+pub(crate) mod sealed {
+    pub trait Stored: bytemuck::NoUninit + Send + Sync {
+        /// The type that kernels see.
+        type Number: overdub_kernels::Number;
+        fn from_numbers(numbers: Vec<Self::Number>) -> Vec<Self>;
+    }
+}
+
+macro_rules! elements {
+    ($($type:ty: $dtype:ident, $scalar:ident, $number:ty, $convert:expr;)*) => {$(
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+
+        impl sealed::Stored for $type {
+            type Number = $number;
+
+            fn from_numbers(numbers: Vec<$number>) -> Vec<Self> {
+                $convert(numbers)
+            }
+        }
+
+        impl From<$type> for Scalar {
+            fn from(value: $type) -> Self {
+                Self::$scalar(value.into())
+            }
+        }
+    )*};
+}
+
+elements! {
+    f32: F32, Float, f32, std::convert::identity;
+    f64: F64, Float, f64, std::convert::identity;
+    i64: I64, Int, i64, std::convert::identity;
+    i32: I32, Int, i32, std::convert::identity;
+    u8: U8, Int, u8, std::convert::identity;
+    bool: Bool, Int, u8, |bytes: Vec<u8>| bytes.into_iter().map(|byte| byte != 0).collect();
+}

@@ -1,0 +1,181 @@
+//! The one error type, and how it gathers the op, the shapes and the caller's line.
+
+use std::fmt::{self, Display};
+use std::panic::Location;
+use std::path::Path;
+
+use crate::{Tensor, context};
+
+/// The result of anything that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A shape, an axis or a parameter is wrong.
+    Invalid,
+    /// An element type is wrong, or two differ.
+    DType,
+    /// A device is missing or has failed, or two differ.
+    Device,
+    /// An index is out of range.
+    Index,
+    /// An allocation could not be met.
+    OutOfMemory,
+    /// An op has no kernel or no derivative, and no decomposition to get one from.
+    Unsupported,
+    /// A tensor was used outside a context that it needs, or a context broke its contract.
+    Context,
+    /// A file could not be read or written.
+    Io,
+    /// A file's contents are damaged, or aren't what was expected.
+    Format,
+}
+
+/// What went wrong, and where. It prints as one line.
+///
+/// ```
+/// use overdub::prelude::*;
+///
+/// let a = Tensor::zeros([2, 3], DType::F32)?;
+/// let message = a.matmul(&a).unwrap_err().to_string();
+/// assert!(message.starts_with("matmul of f32[2, 3], f32[2, 3]: the inner sizes 3 and 2 differ"));
+/// # Ok::<(), overdub::Error>(())
+/// ```
+pub struct Error(Box<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    /// The op and its inputs, or the file.
+    subject: Option<String>,
+    region: String,
+    location: Option<&'static Location<'static>>,
+}
+
+impl Error {
+    /// An error with a message. If it leaves an op, it gains that op's name, inputs and line.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        let message = message.to_string();
+        Self(Box::new(Details {
+            kind,
+            message,
+            subject: None,
+            region: String::new(),
+            location: None,
+        }))
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The line of the program that called the op, if it was an op that failed.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.location
+    }
+
+    /// Names the function that failed, its inputs, the current region and the caller's line.
+    #[cold]
+    #[must_use]
+    #[track_caller]
+    pub fn in_op(self, name: &str, inputs: &[&Tensor]) -> Self {
+        self.in_op_at(name, inputs, context::caller())
+    }
+
+    /// Names the file that was being read or written.
+    #[cold]
+    #[must_use]
+    pub fn in_file(mut self, path: impl AsRef<Path>) -> Self {
+        let inner = self.0.subject.take().map_or(String::new(), |inner| format!(": {inner}"));
+        self.0.subject = Some(format!("{}{inner}", path.as_ref().display()));
+        self
+    }
+
+    /// A composite overwrites what its parts wrote, so the error names what the program called.
+    #[cold]
+    pub(crate) fn in_op_at(
+        mut self,
+        name: &str,
+        inputs: &[&Tensor],
+        location: &'static Location<'static>,
+    ) -> Self {
+        let inputs: Vec<_> =
+            inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.shape())).collect();
+        let of = if inputs.is_empty() { "" } else { " of " };
+        self.0.subject = Some(format!("{name}{of}{}", inputs.join(", ")));
+        self.0.region = context::path();
+        self.0.location = Some(location);
+        self
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { message, subject, region, location, .. } = &*self.0;
+        if let Some(subject) = subject {
+            write!(f, "{subject}: ")?;
+        }
+        f.write_str(message)?;
+        if !region.is_empty() {
+            write!(f, ", in {region}")?;
+        }
+        location.map_or(Ok(()), |location| write!(f, ", at {location}"))
+    }
+}
+
+/// The same line as `Display`, because this is what `unwrap` and `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, error)
+    }
+}
+
+impl From<overdub_kernels::Error> for Error {
+    fn from(error: overdub_kernels::Error) -> Self {
+        let kind = match error {
+            overdub_kernels::Error::Index { .. } => ErrorKind::Index,
+            overdub_kernels::Error::OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Invalid,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Returns an error of a kind, with a formatted message, unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;
+
+/// Names the function that a check belongs to, when the check runs before any op is made.
+pub(crate) trait InOp<T> {
+    fn in_op(self, name: &str, inputs: &[&Tensor]) -> Result<T>;
+}
+
+impl<T> InOp<T> for Result<T> {
+    #[inline]
+    #[track_caller]
+    fn in_op(self, name: &str, inputs: &[&Tensor]) -> Self {
+        match self {
+            Err(error) => Err(error.in_op(name, inputs)),
+            fine => fine,
+        }
+    }
+}

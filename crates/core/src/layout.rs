@@ -1,0 +1,154 @@
+//! Shapes, and where a view's elements lie in its storage.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::Result;
+use crate::error::ensure;
+
+/// One number for each axis. Up to five need no allocation.
+pub(crate) type Dims = SmallVec<[usize; 5]>;
+
+/// The number of elements. Once a shape has passed, no product of its sizes overflows, even in bytes.
+#[inline]
+pub(crate) fn count(shape: &[usize]) -> Result<usize> {
+    let bound = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
+    let fits = bound.is_some_and(|bound| bound <= isize::MAX as usize / size_of::<f64>());
+    ensure!(fits, Invalid, "the sizes {shape:?} overflow");
+    Ok(shape.iter().product())
+}
+
+/// The shape that two shapes broadcast to.
+#[inline]
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Dims::from_slice(long);
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        ensure!(
+            *size == other || *size == 1 || other == 1,
+            Invalid,
+            "{a:?} and {b:?} don't broadcast"
+        );
+        if *size == 1 {
+            *size = other;
+        }
+    }
+    Ok(shape)
+}
+
+/// `shape` with another size along one axis.
+pub(crate) fn resized(shape: &[usize], axis: usize, size: usize) -> Dims {
+    let mut shape = Dims::from_slice(shape);
+    shape[axis] = size;
+    shape
+}
+
+/// The elements before, along and after an axis.
+pub(crate) fn around(shape: &[usize], axis: usize) -> [usize; 3] {
+    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+}
+
+/// Element `index` of a view is element `offset + Σ index[a] × strides[a]` of its storage.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub(crate) shape: Dims,
+    pub(crate) strides: Dims,
+    pub(crate) offset: usize,
+}
+
+impl Layout {
+    #[inline]
+    pub(crate) fn row_major(shape: &[usize]) -> Self {
+        Self::dense(shape, 0..shape.len())
+    }
+
+    /// No gaps, with the axes stored in `order`, outermost first.
+    #[inline]
+    pub(crate) fn dense(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Self {
+        let (mut strides, mut stride) = (Dims::from_slice(shape), 1);
+        for axis in order.rev() {
+            strides[axis] = stride;
+            stride *= shape[axis].max(1);
+        }
+        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether the elements lie without gaps when the axes are taken in `order`.
+    #[inline]
+    pub(crate) fn is_dense(&self, order: impl DoubleEndedIterator<Item = usize>) -> bool {
+        let mut stride = 1;
+        order.rev().all(|axis| {
+            let fits = self.shape[axis] == 1 || self.strides[axis] == stride;
+            stride *= self.shape[axis];
+            fits
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_row_major(&self) -> bool {
+        self.is_dense(0..self.shape.len())
+    }
+
+    /// Whether some element appears more than once.
+    pub(crate) fn repeats(&self) -> bool {
+        self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0)
+    }
+
+    /// The axes as they are stored, outermost first. It is row-major if the view repeats elements.
+    pub(crate) fn order(&self) -> Dims {
+        let mut order: Dims = (0..self.shape.len()).collect();
+        if !self.repeats() {
+            order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        }
+        order
+    }
+
+    /// The part of the storage from the first element to the last, saturating.
+    pub(crate) fn span(&self) -> Range<usize> {
+        if self.len() == 0 {
+            return 0..0;
+        }
+        let reach =
+            self.shape.iter().zip(&self.strides).map(|(size, &s)| (size - 1).saturating_mul(s));
+        self.offset..reach.fold(self.offset, usize::saturating_add).saturating_add(1)
+    }
+
+    /// The stride along an axis of a shape that this one broadcasts to.
+    #[inline]
+    pub(crate) fn broadcast_stride(&self, rank: usize, axis: usize) -> usize {
+        let own = (axis + self.shape.len()).checked_sub(rank);
+        own.filter(|&own| self.shape[own] != 1).map_or(0, |own| self.strides[own])
+    }
+
+    /// The same elements in row-major order under another shape, if strides can express that.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
+        let mut layout = Self { offset: self.offset, ..Self::row_major(shape) };
+        if self.len() == 0 {
+            return Some(layout);
+        }
+        let old = self.shape.iter().copied().zip(self.strides.iter().copied());
+        let mut old = old.rev().filter(|&(size, _)| size != 1);
+        // The run of evenly spaced elements that new axes are being cut from, innermost first.
+        let (mut left, mut stride) = (1, 1);
+        for (&size, new_stride) in shape.iter().zip(&mut layout.strides).rev() {
+            while left % size != 0 {
+                let (next_size, next_stride) = old.next()?;
+                if left == 1 {
+                    stride = next_stride;
+                } else if next_stride != left * stride {
+                    return None;
+                }
+                left *= next_size;
+            }
+            *new_stride = stride;
+            (left, stride) = (left / size, stride * size);
+        }
+        Some(layout)
+    }
+}

@@ -1,0 +1,32 @@
+//! Tensors, ops, contexts and differentiation. Use them through the `overdub` crate.
+//!
+//! To learn the core, read [`op`] for what an op is, then `context/seam.rs` for the path that every
+//! op takes, then `grad/tape.rs` for a context that does real work.
+#![forbid(unsafe_code)]
+
+pub mod adapt;
+mod axes;
+pub mod backend;
+pub mod context;
+mod cpu;
+mod dtype;
+mod error;
+mod grad;
+mod layout;
+pub mod op;
+pub mod ops;
+pub mod random;
+mod tensor;
+
+pub use adapt::{Adapt, Frozen, State, Tied};
+pub use axes::{Axes, Axis, Keep};
+pub use backend::Device;
+pub use context::{is_training, training, within};
+pub use dtype::{DType, Element, Scalar};
+pub use error::{Error, ErrorKind, Result};
+pub use grad::{grad, value_and_grad};
+pub use ops::operators::Operand;
+pub use overdub_derive::Adapt;
+pub use overdub_kernels::release_cached_memory;
+pub use overdub_kernels::threads::{count as threads, set_count as set_threads};
+pub use tensor::Tensor;

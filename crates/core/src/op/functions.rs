@@ -1,0 +1,116 @@
+//! The ops that are one of a family of functions, with their names and their CPU kernels.
+
+use overdub_kernels::{elementwise, reduce};
+
+macro_rules! families {
+    ($(
+        $(#[$doc:meta])*
+        $family:ident in $module:ident { $($(#[$about:meta])* $member:ident = $name:literal,)* }
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $family {
+            $($(#[$about])* $member,)*
+        }
+
+        impl $family {
+            pub(crate) fn label(self) -> &'static str {
+                match self {
+                    $(Self::$member => $name,)*
+                }
+            }
+
+            #[inline]
+            pub(crate) fn kernel(self) -> $module::$family {
+                match self {
+                    $(Self::$member => $module::$family::$member,)*
+                }
+            }
+        }
+    )*};
+}
+
+families! {
+    /// An element-wise function of one input of numbers. Integers wrap.
+    Unary in elementwise {
+        /// `-x`.
+        Neg = "neg",
+        /// `|x|`.
+        Abs = "abs",
+        /// -1, 0 or 1, and 0 for NaN.
+        Sign = "sign",
+        /// `max(x, 0)`, which keeps NaN: a composite.
+        Relu = "relu",
+    }
+
+    /// An element-wise function of one input of floats.
+    Math in elementwise {
+        /// `eˣ`.
+        Exp = "exp",
+        /// The natural logarithm.
+        Log = "log",
+        /// The square root.
+        Sqrt = "sqrt",
+        /// The sine.
+        Sin = "sin",
+        /// The cosine.
+        Cos = "cos",
+        /// The hyperbolic tangent.
+        Tanh = "tanh",
+        /// Rounds down.
+        Floor = "floor",
+    }
+
+    /// An element-wise function of two inputs, which broadcast. Integers wrap.
+    Binary in elementwise {
+        /// `a + b`.
+        Add = "add",
+        /// `a - b`.
+        Sub = "sub",
+        /// `a × b`.
+        Mul = "mul",
+        /// `a / b`, of floats.
+        Div = "div",
+        /// `aᵇ`, of floats.
+        Pow = "pow",
+        /// The larger, or NaN if either is.
+        Maximum = "maximum",
+        /// The smaller, or NaN if either is.
+        Minimum = "minimum",
+        /// 0 where `b ≤ 0`, and `a` elsewhere, which is ReLU's gradient: a composite.
+        Gate = "relu_grad",
+    }
+
+    /// An element-wise comparison of two inputs, which broadcast. Only `Ne` holds for NaN.
+    Compare in elementwise {
+        /// `a = b`.
+        Eq = "eq",
+        /// `a ≠ b`.
+        Ne = "ne",
+        /// `a < b`.
+        Lt = "lt",
+        /// `a ≤ b`.
+        Le = "le",
+    }
+
+    /// How a [`Reduce`](super::Reduce) combines elements.
+    Reduction in reduce {
+        /// Their sum.
+        Sum = "sum",
+        /// Their product.
+        Prod = "prod",
+        /// The largest, or NaN if there is one.
+        Max = "max",
+        /// The smallest, or NaN if there is one.
+        Min = "min",
+    }
+
+    /// What a [`Locate`](super::Locate) looks for.
+    Extreme in reduce {
+        /// The largest element.
+        Max = "argmax",
+        /// The smallest element.
+        Min = "argmin",
+    }
+}

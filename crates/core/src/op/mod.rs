@@ -1,0 +1,152 @@
+//! Ops as values: the [`Op`] trait, and the built-in ops as contexts and back ends see them.
+//! The functions that programs call are methods of [`Tensor`], and in [`ops`](crate::ops).
+//!
+//! An op of your own makes a function visible to contexts, and can give it a derivative:
+//!
+//! ```
+//! use overdub::op::{self, Forward, Op, Outputs, Pullback, Spec};
+//! use overdub::prelude::*;
+//!
+//! /// Rounds down, but passes gradients through as if it hadn't.
+//! #[derive(Clone, Debug)]
+//! struct Quantize;
+//!
+//! impl Op for Quantize {
+//!     fn name(&self) -> &str {
+//!         "quantize"
+//!     }
+//!
+//!     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+//!         let [x] = op::exactly(inputs)?;
+//!         Ok(Spec::like(x).into())
+//!     }
+//!
+//!     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+//!         Ok(Some(inputs[0].floor()?.into()))
+//!     }
+//!
+//!     fn pullback(&self, _: &mut Forward<'_>) -> Result<Option<Pullback>> {
+//!         Ok(Some(Pullback::new().input(0, |dy| Ok(dy.clone()))))
+//!     }
+//! }
+//!
+//! let x = Tensor::from_vec(vec![2.5f32], [])?;
+//! let (y, slope) = value_and_grad(&x, |x| op::apply(&Quantize, &[x])?.one()? * 3.0)?;
+//! assert_eq!((y.item::<f32>()?, slope.item::<f32>()?), (6.0, 3.0));
+//! # Ok::<(), overdub::Error>(())
+//! ```
+
+mod functions;
+mod outputs;
+pub(crate) mod pullback;
+
+use std::any::Any;
+use std::fmt::Debug;
+
+pub use functions::{Binary, Compare, Extreme, Math, Reduction, Unary};
+pub use outputs::{Outputs, Spec};
+pub use pullback::{Forward, Pullback};
+
+pub use crate::adapt::state::{ReadState, WriteState};
+pub use crate::context::seam::{apply, apply_into};
+pub use crate::ops::conv::{ConvPass, Convolution};
+pub use crate::ops::create::Full;
+pub use crate::ops::elementwise::{Cast, Select};
+pub use crate::ops::index::{Gather, Scatter};
+pub use crate::ops::matmul::MatMul;
+pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
+pub use crate::ops::optim::AdamStep;
+pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
+pub use crate::ops::reduce::{Locate, Reduce};
+pub use crate::ops::softmax::{CrossEntropy, Softmax};
+pub use crate::ops::transfer::Transfer;
+pub use crate::ops::view::{Contiguous, View};
+pub use crate::random::{Dropout, NextKey, Uniform};
+use crate::{Error, ErrorKind, Result, Tensor};
+
+/// An operation on tensors, as a value. It holds parameters, but never tensors.
+///
+/// An op must be `Clone`. It needs a kernel in the back end, or [`decompose`](Self::decompose), or
+/// [`evaluate`](Self::evaluate). To be differentiated it needs [`pullback`](Self::pullback) or
+/// `decompose`. Those three are only called with inputs that [`infer`](Self::infer) accepted.
+pub trait Op: erased::Value + Debug + Send + Sync {
+    /// A name for people, in lower case.
+    fn name(&self) -> &str;
+
+    /// Validates the inputs, and tells what the results will be. It reads no element.
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>>;
+
+    /// The same results from simpler ops. A primitive returns `None`.
+    fn decompose(&self, _inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(None)
+    }
+
+    /// The results, computed without a back end's kernel. No context sees how, so this may read the
+    /// inputs' elements, and is never differentiated.
+    fn evaluate(&self, _inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(None)
+    }
+
+    /// The rule for gradients, written in ops so that it can be differentiated in turn. Without
+    /// one, the op is decomposed.
+    fn pullback(&self, _forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        Ok(None)
+    }
+
+    /// Whether it reads or changes something besides its inputs, so that it must not be cached,
+    /// repeated or dropped.
+    fn is_effect(&self) -> bool {
+        false
+    }
+}
+
+mod erased {
+    use super::{Any, Op};
+
+    pub trait Value: Any {
+        fn boxed(&self) -> Box<dyn Op>;
+    }
+
+    impl<T: Op + Clone> Value for T {
+        fn boxed(&self) -> Box<dyn Op> {
+            Box::new(self.clone())
+        }
+    }
+}
+
+impl dyn Op {
+    /// The op, if it is a `T`.
+    #[inline]
+    pub fn downcast_ref<T: Op>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
+    }
+}
+
+impl ToOwned for dyn Op {
+    type Owned = Box<dyn Op>;
+
+    fn to_owned(&self) -> Box<dyn Op> {
+        self.boxed()
+    }
+}
+
+impl Clone for Box<dyn Op> {
+    fn clone(&self) -> Self {
+        (**self).boxed()
+    }
+}
+
+/// The inputs as an array, or an error if there aren't `N`.
+#[inline]
+pub fn exactly<'a, const N: usize>(inputs: &[&'a Tensor]) -> Result<[&'a Tensor; N]> {
+    inputs.try_into().map_err(|_| {
+        Error::new(ErrorKind::Invalid, format!("expected {N} inputs, not {}", inputs.len()))
+    })
+}
+
+/// Applies an op that has one result.
+#[inline]
+#[track_caller]
+pub(crate) fn run(op: &dyn Op, inputs: &[&Tensor]) -> Result<Tensor> {
+    apply(op, inputs)?.one()
+}

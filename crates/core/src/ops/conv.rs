@@ -1,0 +1,223 @@
+//! Convolution and its two gradients, which are each other's derivatives.
+
+use overdub_kernels::conv::Problem;
+
+use super::window::{PerAxis, Slide, Steps, step_setters, total};
+use crate::error::ensure;
+use crate::grad::pull_back;
+use crate::layout::Dims;
+use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::{Result, Tensor};
+
+/// The options of a convolution. The default has stride 1, no padding and one group.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Conv {
+    steps: Steps,
+    groups: usize,
+    flip: bool,
+}
+
+impl Default for Conv {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Conv {
+    /// The default options.
+    pub fn new() -> Self {
+        Self { steps: Steps::new(1.into()), groups: 1, flip: false }
+    }
+
+    step_setters!();
+
+    /// Splits the channels into groups that don't mix. With one for each channel, it is depthwise.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// Whether to reverse the kernel, for a true convolution. The default is cross-correlation.
+    pub fn flip(self, flip: bool) -> Self {
+        Self { flip, ..self }
+    }
+
+    /// The number of groups.
+    pub fn group_count(&self) -> usize {
+        self.groups
+    }
+}
+
+/// Convolves `x` of `[batch, in_channels, …]` with `weight` of `[out_channels, in_channels / groups, …]`.
+///
+/// ```
+/// use overdub::ops::{self, Conv};
+/// use overdub::prelude::*;
+///
+/// let signal = Tensor::from_vec(vec![1.0f32, 4.0, 9.0], [1, 1, 3])?;
+/// let kernel = Tensor::from_vec(vec![-1.0f32, 1.0], [1, 1, 2])?;
+/// assert_eq!(ops::conv(&signal, &kernel, &Conv::new())?.to_vec::<f32>()?, [3.0, 5.0]);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[track_caller]
+pub fn conv(x: &Tensor, weight: &Tensor, options: &Conv) -> Result<Tensor> {
+    conv_with_bias(x, weight, None, options)
+}
+
+/// [`conv`], plus one `bias` for each output channel.
+#[track_caller]
+pub fn conv_with_bias(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    options: &Conv,
+) -> Result<Tensor> {
+    let flipped = if options.flip { 2..weight.rank() } else { 0..0 };
+    let weight = &weight.flip(flipped.collect::<Vec<_>>())?;
+    let op = Convolution {
+        pass: ConvPass::Forward,
+        options: options.clone().flip(false),
+        input: x.shape().to_vec(),
+        weight: weight.shape().to_vec(),
+    };
+    match bias {
+        Some(bias) => run(&op, &[x, weight, bias]),
+        None => run(&op, &[x, weight]),
+    }
+}
+
+/// Which of a convolution's three tensors is computed from the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ConvPass {
+    /// The output, from the input, the weight and an optional bias.
+    Forward,
+    /// The input's gradient, from the output's gradient and the weight.
+    InputGrad,
+    /// The weight's gradient, from the input and the output's gradient.
+    WeightGrad,
+}
+
+/// One pass of a convolution: a composite.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Convolution {
+    /// What is computed.
+    pub pass: ConvPass,
+    /// The options. A kernel that was to be flipped already has been.
+    pub options: Conv,
+    /// The shape of the forward pass's input.
+    pub input: Vec<usize>,
+    /// The shape of its weight.
+    pub weight: Vec<usize>,
+}
+
+impl Convolution {
+    fn slides(&self) -> Result<Vec<Slide>> {
+        let (input, weight, groups) = (&self.input, &self.weight, self.options.groups);
+        ensure!(
+            input.len() == weight.len(),
+            Invalid,
+            "the input and the weight need the same rank"
+        );
+        let slides = self.options.steps.slides(input, &weight.get(2..).unwrap_or(&[]).into())?;
+        ensure!(
+            weight[1].checked_mul(groups) == Some(input[1]),
+            Invalid,
+            "the input has {} channels, but the weight takes {} in each of {groups} groups",
+            input[1],
+            weight[1]
+        );
+        Ok(slides)
+    }
+
+    /// The checked sizes, and the shape of the forward pass's output.
+    pub(crate) fn problem(&self) -> Result<(Problem, Dims)> {
+        let slides = self.slides()?;
+        let (batch, channels) = (self.input[0], [self.input[1], self.weight[0]]);
+        let problem = Problem::new(batch, channels, self.options.groups, &Slide::windows(&slides))?;
+        Ok((problem, Slide::output_shape(&slides, batch, channels[1])))
+    }
+
+    /// A rule that runs another pass, on the gradient and one tensor that it keeps.
+    fn rule(
+        &self,
+        pass: ConvPass,
+        kept: [Option<Tensor>; 2],
+    ) -> impl Fn(&Tensor) -> Result<Tensor> + use<> {
+        let op = Self { pass, ..self.clone() };
+        move |gradient| run(&op, &kept.each_ref().map(|kept| kept.as_ref().unwrap_or(gradient)))
+    }
+
+    /// The forward pass as one matrix product for each tap.
+    fn by_taps(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let (slides, groups) = (self.slides()?, self.options.groups);
+        let mut taps = vec![x.clone()];
+        for (axis, slide) in (2..).zip(&slides) {
+            taps = taps.iter().map(|x| slide.taps(x, axis)).collect::<Result<Vec<_>>>()?.concat();
+        }
+        let shape = Slide::output_shape(&slides, self.input[0], self.weight[0]);
+        let (inputs, pixels) = (self.weight[1], shape[2..].iter().product());
+        let weight = weight.reshape([groups, shape[1] / groups, inputs, taps.len()])?;
+        let product = |(index, x): (usize, &Tensor)| {
+            let weight = weight.slice(3, index..=index)?.squeeze(3)?;
+            weight.matmul(&x.reshape([shape[0], groups, inputs, pixels])?)
+        };
+        total(taps.iter().enumerate().map(product))?.reshape(shape)
+    }
+}
+
+impl Op for Convolution {
+    fn name(&self) -> &str {
+        match self.pass {
+            ConvPass::Forward => "conv",
+            ConvPass::InputGrad => "conv_input_grad",
+            ConvPass::WeightGrad => "conv_weight_grad",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let (_, output) = self.problem()?;
+        let [a, b] = match *inputs {
+            [x, weight, bias] if self.pass == ConvPass::Forward => {
+                bias.expect("the bias", &self.weight[..1], x)?;
+                [x, weight]
+            }
+            _ => exactly(inputs)?,
+        };
+        let [a_shape, b_shape, result]: [&[usize]; 3] = match self.pass {
+            ConvPass::Forward => [&self.input, &self.weight, &output],
+            ConvPass::InputGrad => [&output, &self.weight, &self.input],
+            ConvPass::WeightGrad => [&self.input, &output, &self.weight],
+        };
+        a.expect_float()?;
+        a.expect("the first input", a_shape, a)?;
+        b.expect("the second input", b_shape, a)?;
+        Ok(Spec::shaped(result, a).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (a, b) = (inputs[0], inputs[1]);
+        // The forward pass is linear in each argument, so its gradient is the same at any point.
+        let zeros = |shape: &[usize]| a.scalar(0)?.broadcast_to(shape);
+        let result = match (self.pass, inputs.get(2)) {
+            (ConvPass::Forward, None) => self.by_taps(a, b),
+            (ConvPass::Forward, Some(bias)) => self.by_taps(a, b)? + bias.per_channel(a.rank()),
+            (ConvPass::InputGrad, _) => pull_back(&zeros(&self.input)?, a, |x| self.by_taps(x, b)),
+            (ConvPass::WeightGrad, _) => {
+                pull_back(&zeros(&self.weight)?, b, |w| self.by_taps(a, w))
+            }
+        };
+        Ok(Some(result?.into()))
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        use ConvPass::{Forward, InputGrad, WeightGrad};
+        let [a, b] = [0, 1].map(|index| Some(forward.call.inputs()[index].clone()));
+        let (for_a, for_b) = match self.pass {
+            Forward => (self.rule(InputGrad, [None, b]), self.rule(WeightGrad, [a, None])),
+            InputGrad => (self.rule(Forward, [None, b]), self.rule(WeightGrad, [None, a])),
+            WeightGrad => (self.rule(InputGrad, [b, None]), self.rule(Forward, [a, None])),
+        };
+        Ok(Some(Pullback::new().input(0, for_a).input(1, for_b).input(2, Tensor::channel_sums)))
+    }
+}

@@ -1,0 +1,88 @@
+//! Constant tensors.
+
+use crate::error::{InOp, ensure};
+use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::{DType, Device, Result, Scalar, Tensor, layout};
+
+/// The primitive that makes a tensor of one value. It has no input.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Full {
+    /// The value.
+    pub value: Scalar,
+    /// The result.
+    pub spec: Spec,
+}
+
+impl Op for Full {
+    fn name(&self) -> &str {
+        "full"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [] = exactly(inputs)?;
+        let (value, dtype) = (self.value, self.spec.dtype());
+        ensure!(value.fits(dtype), DType, "{dtype} can't hold {value:?}");
+        Ok(self.spec.clone().into())
+    }
+}
+
+impl Tensor {
+    /// A tensor on the CPU with `value` everywhere. It takes the memory of one element.
+    #[track_caller]
+    pub fn full(
+        shape: impl AsRef<[usize]>,
+        value: impl Into<Scalar>,
+        dtype: DType,
+    ) -> Result<Self> {
+        run(
+            &Full { value: value.into(), spec: Spec::new(shape.as_ref(), dtype, &Device::cpu()) },
+            &[],
+        )
+    }
+
+    /// [`full`](Self::full) of 0.
+    #[track_caller]
+    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+        Self::full(shape, 0, dtype)
+    }
+
+    /// [`full`](Self::full) of 1.
+    #[track_caller]
+    pub fn ones(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+        Self::full(shape, 1, dtype)
+    }
+
+    /// `value` everywhere, with this tensor's shape, element type and device.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Into<Scalar>) -> Result<Self> {
+        run(&Full { value: value.into(), spec: Spec::like(self) }, &[])
+    }
+
+    /// The `i64`s from 0 up to `len`, on the CPU.
+    #[track_caller]
+    pub fn arange(len: usize) -> Result<Self> {
+        positions(len, |i| i, &Device::cpu())
+    }
+
+    /// `value` with no axes, and this tensor's element type and device.
+    #[track_caller]
+    pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Result<Self> {
+        run(&Full { value: value.into(), spec: Spec::shaped(&[], self) }, &[])
+    }
+}
+
+/// `position(i)` for each `i` below `len`, as `i64`s.
+#[track_caller]
+pub(crate) fn positions(
+    len: usize,
+    position: impl Fn(usize) -> usize,
+    device: &Device,
+) -> Result<Tensor> {
+    let make = || {
+        let mut values = overdub_kernels::Buffer::<i64>::new(layout::count(&[len])?)?;
+        values.iter_mut().enumerate().for_each(|(i, value)| *value = position(i) as i64);
+        device.upload(DType::I64, bytemuck::cast_slice(&values))?.into_tensor(&[len])
+    };
+    make().in_op("arange", &[])
+}

@@ -1,0 +1,298 @@
+//! Element-wise ops, with their broadcasting and their derivatives.
+
+use std::ops::Neg;
+
+use crate::error::ensure;
+use crate::op::{Binary, Compare, Forward, Math, Op, Outputs, Pullback, Spec, Unary, exactly, run};
+use crate::{DType, Operand, Result, Tensor, layout};
+
+fn expect_numbers(x: &Tensor) -> Result<()> {
+    ensure!(x.dtype() != DType::Bool, DType, "bools have no arithmetic; convert with `cast`");
+    Ok(())
+}
+
+impl Op for Unary {
+    fn name(&self) -> &str {
+        self.label()
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        expect_numbers(x)?;
+        Ok(Spec::like(x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x] = exactly(inputs)?;
+        Ok(if *self == Self::Relu { Some(gate(x, x)?.into()) } else { None })
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Pullback::new());
+        Ok(Some(match self {
+            Self::Neg => rule.input(0, |dy| -dy),
+            Self::Abs => rule.input(0, move |dy| dy * x.sign()),
+            Self::Sign => rule,
+            Self::Relu => rule.input(0, move |dy| run(&Binary::Gate, &[dy, &y])),
+        }))
+    }
+}
+
+impl Op for Math {
+    fn name(&self) -> &str {
+        self.label()
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.expect_float()?;
+        Ok(Spec::like(x).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Pullback::new());
+        Ok(Some(match self {
+            Self::Exp => rule.input(0, move |dy| dy * &y),
+            Self::Log => rule.input(0, move |dy| dy / &x),
+            Self::Sqrt => rule.input(0, move |dy| dy / (&y * 2)),
+            Self::Sin => rule.input(0, move |dy| dy * x.cos()),
+            Self::Cos => rule.input(0, move |dy| dy * x.sin()?.neg()),
+            Self::Tanh => rule.input(0, move |dy| dy * (1.0 - (&y * &y)?)),
+            Self::Floor => rule,
+        }))
+    }
+}
+
+impl Op for Binary {
+    fn name(&self) -> &str {
+        self.label()
+    }
+
+    #[inline]
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [a, b] = exactly(inputs)?;
+        b.expect_dtype(a.dtype())?;
+        match self {
+            Self::Div | Self::Pow => a.expect_float()?,
+            Self::Maximum | Self::Minimum => {}
+            _ => expect_numbers(a)?,
+        }
+        Ok(Spec::shaped(&layout::broadcast(a.shape(), b.shape())?, a).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [a, b] = exactly(inputs)?;
+        Ok(if *self == Self::Gate { Some(gate(a, b)?.into()) } else { None })
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let ([a, b], y) = (forward.inputs()?, forward.output(0)?);
+        let (a2, b2) = (a.clone(), b.clone());
+        let rule = Broadcasting::new(&[&a, &b]);
+        let rule = match self {
+            Self::Add => rule.input(0, |dy| Ok(dy.clone())).input(1, |dy| Ok(dy.clone())),
+            Self::Sub => rule.input(0, |dy| Ok(dy.clone())).input(1, |dy| -dy),
+            Self::Mul => rule.input(0, move |dy| dy * &b).input(1, move |dy| dy * &a),
+            Self::Div => rule.input(0, move |dy| dy / &b).input(1, move |dy| -dy * (&y / &b2)?),
+            Self::Pow => rule
+                .input(0, move |dy| dy * power_slope(&a, &b))
+                .input(1, move |dy| (dy * &y)? * flat_base(&a2, b2.ge(0)?)?.log()),
+            Self::Maximum => rule
+                .input(0, move |dy| winner_share(dy, &a, &b))
+                .input(1, move |dy| winner_share(dy, &b2, &a2)),
+            Self::Minimum => rule
+                .input(0, move |dy| winner_share(dy, &b, &a))
+                .input(1, move |dy| winner_share(dy, &a2, &b2)),
+            Self::Gate => rule.input(0, move |dy| run(&Self::Gate, &[dy, &b])),
+        };
+        Ok(Some(rule.pullback))
+    }
+}
+
+fn gate(value: &Tensor, by: &Tensor) -> Result<Tensor> {
+    by.le(0)?.select(&value.scalar(0)?, value)
+}
+
+/// `base`, with 1 for its zeros where `flat` holds. The power is constant there, and the general
+/// formula for its slope would multiply zero by infinity.
+fn flat_base(base: &Tensor, flat: Tensor) -> Result<Tensor> {
+    base.eq(0)?.minimum(flat)?.select(&base.scalar(1)?, base)
+}
+
+fn power_slope(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
+    exponent * flat_base(base, exponent.eq(0)?)?.pow(exponent - 1)
+}
+
+/// All of `dy` where `high` is above `low`, half where they tie, and none where it is below.
+fn winner_share(dy: &Tensor, high: &Tensor, low: &Tensor) -> Result<Tensor> {
+    high.lt(low)?.select(&dy.scalar(0)?, high.eq(low)?.select(&(dy * 0.5)?, dy))
+}
+
+/// A pullback that sums each input's gradient over the axes that the input was broadcast along.
+struct Broadcasting {
+    shapes: smallvec::SmallVec<[layout::Dims; 3]>,
+    pullback: Pullback,
+}
+
+impl Broadcasting {
+    fn new(inputs: &[&Tensor]) -> Self {
+        Self {
+            shapes: inputs.iter().map(|x| x.shape().into()).collect(),
+            pullback: Pullback::new(),
+        }
+    }
+
+    fn input(
+        self,
+        index: usize,
+        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let shape = self.shapes[index].clone();
+        Self { pullback: self.pullback.input(index, move |dy| rule(dy)?.sum_to(&shape)), ..self }
+    }
+}
+
+impl Op for Compare {
+    fn name(&self) -> &str {
+        self.label()
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [a, b] = exactly(inputs)?;
+        b.expect_dtype(a.dtype())?;
+        Ok(Spec::new(&layout::broadcast(a.shape(), b.shape())?, DType::Bool, a.device()).into())
+    }
+}
+
+/// The primitive behind [`Tensor::select`], of a mask and two values, which all broadcast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Select;
+
+impl Op for Select {
+    fn name(&self) -> &str {
+        "select"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [mask, a, b] = exactly(inputs)?;
+        mask.expect_dtype(DType::Bool)?;
+        b.expect_dtype(a.dtype())?;
+        let shape = layout::broadcast(mask.shape(), &layout::broadcast(a.shape(), b.shape())?)?;
+        Ok(Spec::shaped(&shape, a).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [mask, a, b] = forward.inputs()?;
+        let (rule, same_mask) = (Broadcasting::new(&[&mask, &a, &b]), mask.clone());
+        let rule = rule.input(1, move |dy| mask.select(dy, 0));
+        Ok(Some(rule.input(2, move |dy| same_mask.select(&dy.scalar(0)?, dy)).pullback))
+    }
+}
+
+/// The primitive that converts to another type of number, as Rust's `as` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cast {
+    /// The result's type, which is never `bool`.
+    pub dtype: DType,
+}
+
+impl Op for Cast {
+    fn name(&self) -> &str {
+        "cast"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        ensure!(self.dtype != DType::Bool, DType, "bools come from comparisons");
+        Ok(Spec::new(x.shape(), self.dtype, x.device()).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [dtype] = forward.inputs()?.map(|x| x.dtype());
+        Ok(Some(Pullback::new().input(0, move |dy| dy.cast(dtype))))
+    }
+}
+
+macro_rules! methods {
+    (unary: $($(#[$doc:meta])* $name:ident = $op:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self) -> Result<Self> {
+            run(&$op, &[self])
+        }
+    )*};
+    (binary: $($(#[$doc:meta])* $name:ident = $op:expr, $order:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, other: impl Operand) -> Result<Self> {
+            let other = other.beside(self)?;
+            run(&$op, &$order.map(|index: usize| [self, &*other][index]))
+        }
+    )*};
+}
+
+/// Element-wise functions. Two operands broadcast against each other, and must have the same type.
+impl Tensor {
+    methods! { unary:
+        /// `|x|`. Its gradient at 0 is 0.
+        abs = Unary::Abs;
+        /// -1, 0 or 1, and 0 for NaN. Its gradient is 0.
+        sign = Unary::Sign;
+        /// `max(x, 0)`, which keeps NaN. Its gradient at 0 is 0.
+        relu = Unary::Relu;
+        /// `eˣ`.
+        exp = Math::Exp;
+        /// The natural logarithm.
+        log = Math::Log;
+        /// The square root.
+        sqrt = Math::Sqrt;
+        /// The sine.
+        sin = Math::Sin;
+        /// The cosine.
+        cos = Math::Cos;
+        /// The hyperbolic tangent.
+        tanh = Math::Tanh;
+        /// Rounds down. Its gradient is 0.
+        floor = Math::Floor;
+    }
+
+    methods! { binary:
+        /// Raises floats to a power. The gradient of `x⁰` at 0 is 0.
+        pow = Binary::Pow, [0, 1];
+        /// The larger, or NaN if either is. For bools this is *or*. A tie gives each half the gradient.
+        maximum = Binary::Maximum, [0, 1];
+        /// The smaller, or NaN if either is. For bools this is *and*. A tie gives each half the gradient.
+        minimum = Binary::Minimum, [0, 1];
+        /// Where the two are equal.
+        eq = Compare::Eq, [0, 1];
+        /// Where the two differ. NaN differs from everything.
+        ne = Compare::Ne, [0, 1];
+        /// Where this is less than `other`.
+        lt = Compare::Lt, [0, 1];
+        /// Where this is at most `other`.
+        le = Compare::Le, [0, 1];
+        /// Where this is greater than `other`.
+        gt = Compare::Lt, [1, 0];
+        /// Where this is at least `other`.
+        ge = Compare::Le, [1, 0];
+    }
+
+    /// `if_true` where this mask of bools holds, and `if_false` elsewhere: PyTorch's `where`.
+    #[track_caller]
+    pub fn select(&self, if_true: &Self, if_false: impl Operand) -> Result<Self> {
+        run(&Select, &[self, if_true, &*if_false.beside(if_true)?])
+    }
+
+    /// Converts the elements as Rust's `as` does, so a float that becomes an integer is truncated
+    /// and saturates. A bool is 0 or 1, and whatever isn't 0 becomes `true`.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        match dtype {
+            _ if dtype == self.dtype() => Ok(self.clone()),
+            DType::Bool => self.ne(0),
+            _ => run(&Cast { dtype }, &[self]),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Reading and accumulating at indices.
+
+use super::create::positions;
+use crate::error::{InOp, ensure};
+use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::{Axes, Axis, DType, Result, Tensor, layout};
+
+/// The primitive behind [`Tensor::gather`], of a table and `i64` indices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gather {
+    /// The axis that is indexed.
+    pub axis: usize,
+}
+
+impl Op for Gather {
+    fn name(&self) -> &str {
+        "gather"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [table, indices] = exactly(inputs)?;
+        indices.expect_dtype(DType::I64)?;
+        let (axis, size) = (self.axis, table.size(self.axis)?);
+        ensure!(
+            indices.rank() == table.rank()
+                && layout::resized(indices.shape(), axis, size)[..] == *table.shape(),
+            Invalid,
+            "the indices must have the table's shape, except along axis {axis}"
+        );
+        Ok(Spec::shaped(indices.shape(), table).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [table, indices] = forward.inputs()?;
+        let (axis, size) = (self.axis, table.shape()[self.axis]);
+        Ok(Some(Pullback::new().input(0, move |dy| dy.scatter(axis, &indices, size))))
+    }
+}
+
+/// The primitive behind [`Tensor::scatter`], of values and `i64` indices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Scatter {
+    /// The axis that is indexed.
+    pub axis: usize,
+    /// The result's size along it.
+    pub size: usize,
+}
+
+impl Op for Scatter {
+    fn name(&self) -> &str {
+        "scatter"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [values, indices] = exactly(inputs)?;
+        indices.expect_dtype(DType::I64)?;
+        values.size(self.axis)?;
+        ensure!(values.dtype() != DType::Bool, DType, "bools can't be summed; convert with `cast`");
+        ensure!(indices.shape() == values.shape(), Invalid, "each value needs one index");
+        Ok(Spec::shaped(&layout::resized(values.shape(), self.axis, self.size), values).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let ([_, indices], axis) = (forward.inputs()?, self.axis);
+        Ok(Some(Pullback::new().input(0, move |dy| dy.gather(axis, &indices))))
+    }
+}
+
+/// Indexing. Indices may be of any integer type, and one that is negative or too large is an error.
+impl Tensor {
+    /// Picks one element along `axis` for each index. Along axis 1 of a matrix,
+    /// `result[i][j] = self[i][indices[i][j]]`.
+    #[track_caller]
+    pub fn gather(&self, axis: impl Axis, indices: &Self) -> Result<Self> {
+        run(&Gather { axis: self.axis("gather", axis)? }, &[self, &indices.as_indices("gather")?])
+    }
+
+    /// The transpose of [`gather`](Self::gather): adds each element at its index, into zeros that
+    /// have `size` positions along `axis`.
+    #[track_caller]
+    pub fn scatter(&self, axis: impl Axis, indices: &Self, size: usize) -> Result<Self> {
+        let op = Scatter { axis: self.axis("scatter", axis)?, size };
+        run(&op, &[self, &indices.as_indices("scatter")?])
+    }
+
+    /// Picks whole slices along `axis`. The axes of `indices` take that axis's place.
+    #[track_caller]
+    pub fn index_select(&self, axis: impl Axis, indices: &Self) -> Result<Self> {
+        let axis = self.axis("index_select", axis)?;
+        let picked =
+            self.gather(axis, &indices.as_indices("index_select")?.along(axis, self.shape())?)?;
+        picked.reshape([&self.shape()[..axis], indices.shape(), &self.shape()[axis + 1..]].concat())
+    }
+
+    /// A copy with the order along some axes reversed.
+    #[track_caller]
+    pub fn flip(&self, axes: impl Axes) -> Result<Self> {
+        let mut flipped = self.clone();
+        for axis in axes.resolve_all(self.rank()).in_op("flip", &[self])? {
+            let size = self.shape()[axis];
+            flipped =
+                flipped.index_select(axis, &positions(size, |i| size - 1 - i, self.device())?)?;
+        }
+        Ok(flipped)
+    }
+
+    #[track_caller]
+    pub(crate) fn as_indices(&self, name: &str) -> Result<Self> {
+        let check = || {
+            let dtype = self.dtype();
+            ensure!(!dtype.is_float() && dtype != DType::Bool, DType, "indices must be integers");
+            Ok(())
+        };
+        check().in_op(name, &[self])?;
+        self.cast(DType::I64)
+    }
+}

@@ -1,0 +1,85 @@
+//! Matrix products.
+
+use crate::error::{InOp, ensure};
+use crate::layout::{self, Dims};
+use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::{Result, Tensor};
+
+/// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MatMul;
+
+impl Op for MatMul {
+    fn name(&self) -> &str {
+        "matmul"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [a, b] = exactly(inputs)?;
+        let batch = check(a, b)?;
+        let alike = a.rank() == batch.len() + 2 && b.rank() == a.rank();
+        let alike = alike && a.shape().starts_with(&batch) && b.shape().starts_with(&batch);
+        ensure!(alike, Invalid, "both must be matrices, with the same leading axes");
+        Ok(Spec::shaped(&layout::resized(a.shape(), a.rank() - 1, b.size(-1)?), a).into())
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [a, b] = forward.inputs()?;
+        let rule = Pullback::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
+        Ok(Some(rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))))
+    }
+}
+
+/// Checks two factors, and returns the leading axes that theirs broadcast to.
+fn check(a: &Tensor, b: &Tensor) -> Result<Dims> {
+    a.expect_float()?;
+    b.expect_dtype(a.dtype())?;
+    ensure!(a.rank() > 0 && b.rank() > 0, Invalid, "each factor needs at least one axis");
+    let (a_batch, b_batch) = (a.rank().saturating_sub(2), b.rank().saturating_sub(2));
+    let (left, right) = (a.shape()[a.rank() - 1], b.shape()[b_batch]);
+    ensure!(left == right, Invalid, "the inner sizes {left} and {right} differ");
+    layout::broadcast(&a.shape()[..a_batch], &b.shape()[..b_batch])
+}
+
+impl Tensor {
+    /// The matrix product of floats over the last two axes. The others broadcast.
+    /// A vector is a row on the left and a column on the right, and the result lacks that axis.
+    #[track_caller]
+    pub fn matmul(&self, other: &Self) -> Result<Self> {
+        let batch = check(self, other).in_op("matmul", &[self, other])?;
+        match (self.shape(), other.shape()) {
+            ([_, _], [_, _]) => run(&MatMul, &[self, other]),
+            (_, [_]) => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
+            ([_], _) => self.unsqueeze(0)?.matmul(other)?.squeeze(-2),
+            // One tall product is faster than a batch, and gives `other` its gradient in one piece.
+            ([rows @ .., depth], [_, columns]) => {
+                let product = self.reshape([rows.iter().product(), *depth])?.matmul(other)?;
+                product.reshape([rows, &[*columns]].concat())
+            }
+            (a, b) => {
+                let a = self.broadcast_to([&batch, &a[a.len() - 2..]].concat())?;
+                let b = other.broadcast_to([&batch, &b[b.len() - 2..]].concat())?;
+                run(&MatMul, &[&a, &b])
+            }
+        }
+    }
+}
+
+/// `x × weightᵀ + bias`, for `x` of `[…, inputs]`, `weight` of `[outputs, inputs]` and `bias` of
+/// `[outputs]`.
+#[track_caller]
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let check = || {
+        let fits = weight.rank() == 2 && x.shape().last() == weight.shape().last();
+        ensure!(fits, Invalid, "the input's last axis must match a weight of [outputs, inputs]");
+        weight.expect_dtype(x.dtype())?;
+        bias.map_or(Ok(()), |bias| bias.expect("the bias", &weight.shape()[..1], x))
+    };
+    check().in_op("linear", &[x, weight])?;
+    let product = x.matmul(&weight.transpose(0, 1)?)?;
+    match bias {
+        Some(bias) => product + bias,
+        None => Ok(product),
+    }
+}

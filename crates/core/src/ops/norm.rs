@@ -1,0 +1,174 @@
+//! Batch normalisation of `[batch, channels, …]`, with an optional ReLU.
+
+use crate::error::ensure;
+use crate::layout;
+use crate::op::{Binary, Forward, Op, Outputs, Pullback, Spec, apply, exactly, run};
+use crate::{Result, Tensor};
+
+/// `(x - mean) / √(variance + epsilon) × weight + bias` for each channel: a composite of those five
+/// inputs, in that order. This is batch norm as it evaluates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Normalize {
+    /// What is added to the variance.
+    pub epsilon: f64,
+    /// Whether a ReLU follows, in the same pass over memory.
+    pub relu: bool,
+}
+
+impl Normalize {
+    /// Without a ReLU.
+    pub fn new(epsilon: f64) -> Self {
+        Self { epsilon, relu: false }
+    }
+
+    /// Checks `x`, and tensors that have one value for each of its channels.
+    fn check(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
+        x.expect_float()?;
+        ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
+        let Some(&channels @ 1..) = x.shape().get(1) else {
+            let message = "the input must be [batch, channels, …], with at least one channel";
+            return Err(crate::Error::new(crate::ErrorKind::Invalid, message));
+        };
+        per_channel.iter().try_for_each(|values| values.expect("each parameter", &[channels], x))
+    }
+
+    /// `x` at zero mean and unit variance, and the deviation that it was divided by.
+    fn standardize(self, x: &Tensor, mean: &Tensor, variance: &Tensor) -> Result<[Tensor; 2]> {
+        let deviation = (variance + self.epsilon)?.sqrt()?.per_channel(x.rank())?;
+        Ok([((x - mean.per_channel(x.rank())) / &deviation)?, deviation])
+    }
+}
+
+impl Op for Normalize {
+    fn name(&self) -> &str {
+        "normalize"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, per_channel @ ..] = exactly::<5>(inputs)?;
+        self.check(x, &per_channel)?;
+        Ok(Spec::like(x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, mean, variance, weight, bias] = exactly(inputs)?;
+        let [unit, _] = self.standardize(x, mean, variance)?;
+        let y = ((unit * weight.per_channel(x.rank()))? + bias.per_channel(x.rank()))?;
+        Ok(Some(if self.relu { y.relu()? } else { y }.into()))
+    }
+}
+
+/// [`Normalize`] by the batch's own statistics: a composite of `x`, a weight and a bias. Its results
+/// are the output, the mean and the biased variance. Those of an empty batch are NaN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNorm {
+    /// How the statistics are applied.
+    pub normalize: Normalize,
+}
+
+impl BatchNorm {
+    /// Applies the statistics with `normalize`.
+    pub fn new(normalize: Normalize) -> Self {
+        Self { normalize }
+    }
+}
+
+impl Op for BatchNorm {
+    fn name(&self) -> &str {
+        "batch_norm"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, weight, bias] = exactly(inputs)?;
+        self.normalize.check(x, &[weight, bias])?;
+        let advice = "use a larger batch, or call it outside `training`";
+        ensure!(x.len() != weight.len(), Invalid, "one value a channel has no variance; {advice}");
+        Ok([x, weight, bias].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, weight, bias] = exactly(inputs)?;
+        let mean = (x.channel_sums()? / pixels(x))?;
+        let centred = (x - mean.per_channel(x.rank()))?;
+        let variance = ((&centred * &centred)?.channel_sums()? / pixels(x))?;
+        let y = run(&self.normalize, &[x, &mean, &variance, weight, bias])?;
+        Ok(Some([y, mean, variance].into()))
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [x, weight, bias] = forward.inputs()?;
+        if x.is_empty() {
+            return Ok(Some(Pullback::new()));
+        }
+        let (mean, variance) = (forward.output(1)?, forward.output(2)?);
+        let op = BatchNormGrad { normalize: self.normalize };
+        Ok(Some(Pullback::joint(move |at_outputs| {
+            let dy = at_outputs[0].clone().map_or_else(|| x.full_like(0), Ok)?;
+            let [mut dx, dw, db] =
+                apply(&op, &[&x, &mean, &variance, &weight, &bias, &dy])?.array()?;
+            // The statistics only have gradients of their own in a higher derivative.
+            let share = |gradient: &Tensor| (gradient / pixels(&x))?.per_channel(x.rank());
+            if let Some(at_mean) = &at_outputs[1] {
+                dx = (dx + share(at_mean))?;
+            }
+            if let Some(at_variance) = &at_outputs[2] {
+                dx = (dx + (&x - mean.per_channel(x.rank()))? * (share(at_variance)? * 2))?;
+            }
+            Ok(vec![Some(dx), Some(dw), Some(db)])
+        })))
+    }
+}
+
+/// The gradients at the three inputs of a [`BatchNorm`]: a composite of the five inputs of its
+/// [`Normalize`], and the gradient at its output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNormGrad {
+    /// How the statistics were applied.
+    pub normalize: Normalize,
+}
+
+impl Op for BatchNormGrad {
+    fn name(&self) -> &str {
+        "batch_norm_grad"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, mean, variance, weight, bias, dy] = exactly(inputs)?;
+        self.normalize.check(x, &[mean, variance, weight, bias])?;
+        dy.expect("the output's gradient", x.shape(), x)?;
+        Ok([x, weight, bias].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, mean, variance, weight, _, dy] = exactly(inputs)?;
+        let dy = match self.normalize.relu {
+            true => run(&Binary::Gate, &[dy, &run(&self.normalize, &inputs[..5])?])?,
+            false => dy.clone(),
+        };
+        let [unit, deviation] = self.normalize.standardize(x, mean, variance)?;
+        let (dw, db) = ((&dy * &unit)?.channel_sums()?, dy.channel_sums()?);
+        let fit = ((unit * dw.per_channel(x.rank()))? + db.per_channel(x.rank()))?;
+        let dx = ((dy - fit / pixels(x))? * (weight.per_channel(x.rank()) / deviation))?;
+        Ok(Some([dx, dw, db].into()))
+    }
+}
+
+/// The values of each channel.
+fn pixels(x: &Tensor) -> f64 {
+    (x.len() / x.shape()[1]) as f64
+}
+
+impl Tensor {
+    /// This vector as `[1, channels, 1, …]`, to broadcast against images of the given rank.
+    pub(crate) fn per_channel(&self, rank: usize) -> Result<Self> {
+        self.reshape(layout::resized(&vec![1; rank], 1, self.len()))
+    }
+
+    /// The sum over every axis but the channels.
+    pub(crate) fn channel_sums(&self) -> Result<Self> {
+        self.sum((0..self.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,48 @@
+//! An optimiser's update as one op, so that a back end can make one pass over memory.
+
+use crate::op::{Op, Outputs, Spec, exactly};
+use crate::{Result, Tensor};
+
+/// One step of Adam: a composite of a gradient, the weights, and the running mean and square of the
+/// gradient. Its results are the last three, updated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdamStep {
+    /// How much of the mean and of the square is kept.
+    pub betas: [f64; 2],
+    /// The weights move by `rate × mean / (√square + epsilon)`.
+    pub rate: f64,
+    /// See `rate`. Both have the step's bias corrections folded in.
+    pub epsilon: f64,
+}
+
+impl AdamStep {
+    /// Step number `step`, counted from 1.
+    pub fn new(step: u64, rate: f64, betas: [f64; 2], epsilon: f64) -> Self {
+        let [mean, square] = betas.map(|beta| 1.0 - beta.powf(step as f64));
+        Self { betas, rate: rate * square.sqrt() / mean, epsilon: epsilon * square.sqrt() }
+    }
+}
+
+impl Op for AdamStep {
+    fn name(&self) -> &str {
+        "adam_step"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [gradient, weights, mean, square] = exactly(inputs)?;
+        weights.expect_float()?;
+        gradient.expect("the gradient", weights.shape(), weights)?;
+        mean.expect("the running mean", weights.shape(), weights)?;
+        square.expect("the running square", weights.shape(), weights)?;
+        Ok([weights; 3].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let ([gradient, weights, mean, square], [first, second]) = (exactly(inputs)?, self.betas);
+        let mean = ((mean * first)? + gradient * (1.0 - first))?;
+        let square = ((square * second)? + gradient * (1.0 - second) * gradient)?;
+        let weights = (weights - (&mean * self.rate)? / (square.sqrt()? + self.epsilon))?;
+        Ok(Some([weights, mean, square].into()))
+    }
+}

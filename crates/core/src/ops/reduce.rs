@@ -1,0 +1,184 @@
+//! Reductions over axes.
+
+use crate::error::{InOp, ensure};
+use crate::layout::{self, Dims};
+use crate::op::{Extreme, Forward, Op, Outputs, Pullback, Reduction, Spec, exactly, run};
+use crate::{Axes, Axis, DType, Result, Tensor};
+
+/// Reduces some axes of one input to size 1. `Prod` is a composite, and the rest are primitives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reduce {
+    /// How elements are combined.
+    pub reduction: Reduction,
+    /// The axes, without repeats.
+    pub axes: Vec<usize>,
+}
+
+impl Op for Reduce {
+    fn name(&self) -> &str {
+        self.reduction.label()
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        let is_extreme = matches!(self.reduction, Reduction::Max | Reduction::Min);
+        ensure!(is_extreme || x.dtype() != DType::Bool, DType, "bools have no arithmetic");
+        let mut shape = Dims::from(x.shape());
+        for &axis in &self.axes {
+            ensure!(x.size(axis)? > 0 || !is_extreme, Invalid, "axis {axis} is empty");
+            shape[axis] = 1;
+        }
+        Ok(Spec::shaped(&shape, x).into())
+    }
+
+    /// A product is a tree of multiplications, whose derivatives are exact at zeros, to any order.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        if self.reduction != Reduction::Prod {
+            return Ok(None);
+        }
+        let mut x = inputs[0].clone();
+        for &axis in &self.axes {
+            let mut product = x.scalar(1)?.broadcast_to(layout::resized(x.shape(), axis, 1))?;
+            while let size @ 1.. = x.shape()[axis] {
+                if size % 2 == 1 {
+                    product = (product * x.slice(axis, size - 1..))?;
+                }
+                x = (x.slice(axis, ..size / 2)? * x.slice(axis, size / 2..size / 2 * 2))?;
+            }
+            x = product;
+        }
+        Ok(Some(x.into()))
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let ([x], rule) = (forward.inputs()?, Pullback::new());
+        Ok(match self.reduction {
+            Reduction::Prod => None,
+            Reduction::Sum => {
+                let shape = Dims::from(x.shape());
+                Some(rule.input(0, move |dy| dy.broadcast_to(&shape)))
+            }
+            Reduction::Max | Reduction::Min => {
+                let y = forward.output(0)?;
+                Some(rule.input(0, move |dy| {
+                    let winners = x.eq(&y)?.cast(x.dtype())?;
+                    dy / winners.sum_to(y.shape()) * winners
+                }))
+            }
+        })
+    }
+}
+
+/// The primitive that finds an extreme along one axis, which it reduces to size 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Locate {
+    /// Which extreme. The first NaN wins, or else the first of equals.
+    pub extreme: Extreme,
+    /// The axis.
+    pub axis: usize,
+}
+
+impl Op for Locate {
+    fn name(&self) -> &str {
+        self.extreme.label()
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        ensure!(x.size(self.axis)? > 0, Invalid, "axis {} is empty", self.axis);
+        Ok(Spec::new(&layout::resized(x.shape(), self.axis, 1), DType::I64, x.device()).into())
+    }
+}
+
+/// Reductions. They remove their axes, unless those are wrapped in [`Keep`](crate::Keep).
+impl Tensor {
+    /// The sum. Integers and bools are summed as `i64`.
+    #[track_caller]
+    pub fn sum(&self, axes: impl Axes) -> Result<Self> {
+        self.widened()?.reduce(Reduction::Sum, &axes)
+    }
+
+    /// The sum of all elements: the same as `sum(..)`.
+    #[track_caller]
+    pub fn sum_all(&self) -> Result<Self> {
+        self.sum(..)
+    }
+
+    /// The product. Integers and bools are multiplied as `i64`.
+    #[track_caller]
+    pub fn prod(&self, axes: impl Axes) -> Result<Self> {
+        self.widened()?.reduce(Reduction::Prod, &axes)
+    }
+
+    /// The mean of floats. That of no elements is NaN.
+    #[track_caller]
+    pub fn mean(&self, axes: impl Axes) -> Result<Self> {
+        self.expect_float().and_then(|()| axes.resolve_all(self.rank())).in_op("mean", &[self])?;
+        let sum = self.sum(axes)?;
+        let count = self.len() / sum.len().max(1);
+        sum / count as f64
+    }
+
+    /// The largest element, or NaN if there is one. Ties share the gradient equally.
+    #[track_caller]
+    pub fn max(&self, axes: impl Axes) -> Result<Self> {
+        self.reduce(Reduction::Max, &axes)
+    }
+
+    /// The smallest element, or NaN if there is one. Ties share the gradient equally.
+    #[track_caller]
+    pub fn min(&self, axes: impl Axes) -> Result<Self> {
+        self.reduce(Reduction::Min, &axes)
+    }
+
+    /// The Euclidean norm of floats. Its gradient at zero is zero.
+    #[track_caller]
+    pub fn norm(&self, axes: impl Axes) -> Result<Self> {
+        self.expect_float().and_then(|()| axes.resolve_all(self.rank())).in_op("norm", &[self])?;
+        let square = (self * self)?.sum(axes)?;
+        let moving = square.ne(0)?;
+        moving.select(&moving.select(&square, 1)?.sqrt()?, 0)
+    }
+
+    /// The position of the first NaN along an axis, or else of the first largest element.
+    #[track_caller]
+    pub fn argmax(&self, axis: impl Axis) -> Result<Self> {
+        let axis = self.axis("argmax", axis)?;
+        run(&Locate { extreme: Extreme::Max, axis }, &[self])?.squeeze(axis)
+    }
+
+    /// The position of the first NaN along an axis, or else of the first smallest element.
+    #[track_caller]
+    pub fn argmin(&self, axis: impl Axis) -> Result<Self> {
+        let axis = self.axis("argmin", axis)?;
+        run(&Locate { extreme: Extreme::Min, axis }, &[self])?.squeeze(axis)
+    }
+
+    /// The transpose of broadcasting from `shape`.
+    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
+        let leading = self.rank() - shape.len();
+        let size = |axis: usize| axis.checked_sub(leading).map_or(1, |axis| shape[axis]);
+        let axes: Vec<_> =
+            (0..self.rank()).filter(|&axis| size(axis) != self.shape()[axis]).collect();
+        if axes.is_empty() {
+            return self.reshape(shape);
+        }
+        run(&Reduce { reduction: Reduction::Sum, axes }, &[self])?.reshape(shape)
+    }
+
+    #[track_caller]
+    fn widened(&self) -> Result<Self> {
+        self.cast(if self.dtype().is_float() { self.dtype() } else { DType::I64 })
+    }
+
+    #[track_caller]
+    fn reduce<A: Axes>(&self, reduction: Reduction, axes: &A) -> Result<Self> {
+        let axes = axes.resolve_all(self.rank()).in_op(reduction.label(), &[self])?;
+        let kept = run(&Reduce { reduction, axes: axes.to_vec() }, &[self])?;
+        let sizes =
+            kept.shape().iter().enumerate().filter(|(axis, _)| A::KEEP || !axes.contains(axis));
+        kept.reshape(sizes.map(|(_, &size)| size).collect::<Dims>())
+    }
+}

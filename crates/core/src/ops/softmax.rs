@@ -1,0 +1,91 @@
+//! Softmax and cross-entropy, in forms that large logits can't overflow.
+
+use crate::error::ensure;
+use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::{Axis, DType, Keep, Result, Tensor};
+
+/// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
+pub const IGNORED_CLASS: i64 = -100;
+
+/// Softmax or its logarithm, of one input: a composite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Softmax {
+    /// The axis along which the results sum to 1.
+    pub axis: usize,
+    /// Whether the result is the logarithm.
+    pub log: bool,
+}
+
+impl Op for Softmax {
+    fn name(&self) -> &str {
+        if self.log { "log_softmax" } else { "softmax" }
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.expect_float()?;
+        x.size(self.axis)?;
+        Ok(Spec::like(x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x] = exactly(inputs)?;
+        if x.is_empty() {
+            return Ok(Some(x.clone().into()));
+        }
+        let shifted = (x - x.stop_gradient()?.max(Keep(self.axis)))?;
+        let weights = shifted.exp()?;
+        let total = weights.sum(Keep(self.axis))?;
+        Ok(Some(if self.log { shifted - total.log() } else { weights / total }?.into()))
+    }
+}
+
+impl Tensor {
+    /// `exp(x) / Σ exp(x)` along an axis.
+    #[track_caller]
+    pub fn softmax(&self, axis: impl Axis) -> Result<Self> {
+        run(&Softmax { axis: self.axis("softmax", axis)?, log: false }, &[self])
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), which stays finite where that underflows.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: impl Axis) -> Result<Self> {
+        run(&Softmax { axis: self.axis("log_softmax", axis)?, log: true }, &[self])
+    }
+}
+
+/// The composite behind [`cross_entropy`], of logits and `i64` classes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CrossEntropy;
+
+impl Op for CrossEntropy {
+    fn name(&self) -> &str {
+        "cross_entropy"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [logits, classes] = exactly(inputs)?;
+        logits.expect_float()?;
+        classes.expect_dtype(DType::I64)?;
+        let fits = matches!(logits.shape(), [batch, _, rest @ ..] if [&[*batch], rest].concat() == classes.shape());
+        ensure!(fits, Invalid, "logits of [batch, classes, …] need classes of [batch, …]");
+        Ok(Spec::shaped(&[], logits).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (logits, classes) = (inputs[0], inputs[1].unsqueeze(1)?);
+        let counted = classes.ne(IGNORED_CLASS)?;
+        let likelihoods = logits.log_softmax(1)?.gather(1, &counted.select(&classes, 0)?)?;
+        let total = counted.select(&(-likelihoods)?, 0)?.sum(..)?;
+        Ok(Some((total / counted.sum(..)?.cast(logits.dtype()))?.into()))
+    }
+}
+
+/// The mean negative log-likelihood of integer `classes` of `[batch, …]`, under `logits` of
+/// `[batch, classes, …]`. A class out of range is an error, unless it is [`IGNORED_CLASS`].
+#[track_caller]
+pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Tensor> {
+    run(&CrossEntropy, &[logits, &classes.as_indices("cross_entropy")?])
+}

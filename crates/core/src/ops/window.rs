@@ -1,0 +1,158 @@
+//! The geometry of a sliding window, which convolution and pooling share.
+
+use overdub_kernels::Window;
+
+use crate::error::ensure;
+use crate::layout::Dims;
+use crate::{Result, Tensor};
+
+/// A setting for the spatial axes: one `usize` for all, or an array with one for each.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PerAxis(Dims);
+
+impl PerAxis {
+    /// The setting for each of `count` axes, or an error if it was given for another number.
+    pub fn for_axes(&self, count: usize) -> Result<Vec<usize>> {
+        let given = &self.0[..];
+        ensure!(
+            given.len() == 1 || given.len() == count,
+            Invalid,
+            "{given:?} doesn't fit {count} spatial axes"
+        );
+        Ok(given.iter().copied().cycle().take(count).collect())
+    }
+}
+
+impl From<usize> for PerAxis {
+    fn from(all: usize) -> Self {
+        [all].into()
+    }
+}
+
+impl<const N: usize> From<[usize; N]> for PerAxis {
+    fn from(each: [usize; N]) -> Self {
+        each[..].into()
+    }
+}
+
+impl From<&[usize]> for PerAxis {
+    fn from(each: &[usize]) -> Self {
+        Self(each.into())
+    }
+}
+
+/// How a window moves, as a caller sets it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Steps {
+    pub(super) stride: PerAxis,
+    pub(super) dilation: PerAxis,
+    pub(super) padding: [PerAxis; 2],
+    pub(super) ceil: bool,
+}
+
+/// How a window moves along one axis.
+pub(super) struct Slide {
+    pub(super) window: Window,
+    pub(super) input: usize,
+    pub(super) output: usize,
+    pub(super) size: usize,
+    pub(super) stride: usize,
+    pub(super) dilation: usize,
+    pub(super) padding: [usize; 2],
+}
+
+impl Steps {
+    pub(super) fn new(stride: PerAxis) -> Self {
+        Self { stride, dilation: 1.into(), padding: [0.into(), 0.into()], ceil: false }
+    }
+
+    /// The slide along each spatial axis of images of this shape.
+    pub(super) fn slides(&self, images: &[usize], sizes: &PerAxis) -> Result<Vec<Slide>> {
+        let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
+        ensure!((3..=5).contains(&images.len()), Invalid, "{expected}");
+        let each = |setting: &PerAxis| setting.for_axes(images.len() - 2);
+        let (sizes, strides, dilations) =
+            (each(sizes)?, each(&self.stride)?, each(&self.dilation)?);
+        let (before, after) = (each(&self.padding[0])?, each(&self.padding[1])?);
+        let slide = |(a, &input): (usize, &usize)| {
+            let (size, stride, dilation, padding) =
+                (sizes[a], strides[a], dilations[a], [before[a], after[a]]);
+            let window = Window::new(input, size).stride(stride).dilation(dilation);
+            let window = window.padding(padding[0], padding[1]).ceil(self.ceil);
+            Ok(Slide { window, input, output: window.output()?, size, stride, dilation, padding })
+        };
+        images[2..].iter().enumerate().map(slide).collect()
+    }
+}
+
+impl Slide {
+    /// `[batch, channels]`, then each slide's number of positions.
+    pub(super) fn output_shape(slides: &[Self], batch: usize, channels: usize) -> Dims {
+        [batch, channels].into_iter().chain(slides.iter().map(|slide| slide.output)).collect()
+    }
+
+    pub(super) fn windows(slides: &[Self]) -> Vec<Window> {
+        slides.iter().map(|slide| slide.window).collect()
+    }
+
+    /// The position of a tap in the padded input.
+    pub(super) fn position(&self, output: usize, tap: usize) -> usize {
+        output * self.stride + tap * self.dilation
+    }
+
+    /// What each tap reads from `x` at every position along `axis`, with zeros for padding.
+    pub(super) fn taps(&self, x: &Tensor, axis: usize) -> Result<Vec<Tensor>> {
+        let last = self.output - 1;
+        let len = (self.position(last, self.size - 1) + 1).max(self.padding[0] + self.input);
+        let padded = x.spread(axis, self.padding[0], 1, len)?;
+        let tap = |tap| {
+            padded.slice_by(axis, self.position(0, tap)..=self.position(last, tap), self.stride)
+        };
+        (0..self.size).map(tap).collect()
+    }
+}
+
+/// The sum of one or more tensors.
+pub(super) fn total(terms: impl IntoIterator<Item = Result<Tensor>>) -> Result<Tensor> {
+    terms.into_iter().reduce(|sum, term| sum? + term).expect("a window has at least one tap")
+}
+
+/// The builder methods that `Conv` and `Pool` share, on their field `steps`.
+macro_rules! step_setters {
+    () => {
+        /// The distance from one position of the window to the next.
+        pub fn stride(mut self, stride: impl Into<PerAxis>) -> Self {
+            self.steps.stride = stride.into();
+            self
+        }
+
+        /// The distance from one tap of the window to the next. The default is 1.
+        pub fn dilation(mut self, dilation: impl Into<PerAxis>) -> Self {
+            self.steps.dilation = dilation.into();
+            self
+        }
+
+        /// The padding at both ends of each axis. The default is 0.
+        pub fn padding(self, padding: impl Into<PerAxis>) -> Self {
+            let padding = padding.into();
+            self.uneven_padding(padding.clone(), padding)
+        }
+
+        /// The padding at the start of each axis, and at its end.
+        pub fn uneven_padding(
+            mut self,
+            before: impl Into<PerAxis>,
+            after: impl Into<PerAxis>,
+        ) -> Self {
+            self.steps.padding = [before.into(), after.into()];
+            self
+        }
+
+        /// For contexts and back ends: the stride, the dilation, and the padding before and after.
+        pub fn steps(&self) -> [&PerAxis; 4] {
+            let Steps { stride, dilation, padding: [before, after], .. } = &self.steps;
+            [stride, dilation, before, after]
+        }
+    };
+}
+pub(super) use step_setters;

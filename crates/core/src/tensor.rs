@@ -1,0 +1,183 @@
+//! The tensor: a view of some storage, and whatever contexts have attached to this handle.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::Storage;
+use crate::context::Attachments;
+use crate::error::{InOp, ensure};
+use crate::layout::{self, Layout};
+use crate::{DType, Device, Element, Result, cpu};
+
+/// An immutable array whose rank, element type and device are run-time values.
+///
+/// Cloning is cheap, and views share their storage. Shapes and conventions are PyTorch's.
+///
+/// ```
+/// use overdub::prelude::*;
+///
+/// let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
+/// let centred = (&x - x.mean(Keep(-1)))?;
+/// assert_eq!(centred.transpose(0, 1)?.to_vec::<f32>()?, [-1.0, -1.0, 0.0, 0.0, 1.0, 1.0]);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    view: Arc<(Storage, Layout)>,
+    pub(crate) attachments: Attachments,
+}
+
+impl Tensor {
+    /// A tensor on the CPU, from its elements in row-major order.
+    #[track_caller]
+    pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(&values), T::DTYPE, shape)
+    }
+
+    /// A tensor on the CPU, from its elements' bytes in row-major and native byte order.
+    #[track_caller]
+    pub fn from_bytes(bytes: &[u8], dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        fn upload(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+            let (needed, given) = (layout::count(shape)?, bytes.len() as f64 / dtype.size() as f64);
+            let fits = bytes.len() == needed * dtype.size();
+            ensure!(
+                fits,
+                Invalid,
+                "the shape {shape:?} needs {needed} elements, but there are {given}"
+            );
+            let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
+            ensure!(valid, Invalid, "the byte of a bool must be 0 or 1");
+            Ok(Tensor::new(Device::cpu().upload(dtype, bytes)?, Layout::row_major(shape)))
+        }
+        upload(bytes, dtype, shape.as_ref()).in_op("tensor", &[])
+    }
+
+    /// The elements in row-major order. `T` must be the tensor's own element type.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let numbers = self.expect_dtype(T::DTYPE).and_then(|()| cpu::read(self));
+        numbers.map(T::from_numbers).in_op("to_vec", &[self])
+    }
+
+    /// The elements' bytes, as [`from_bytes`](Self::from_bytes) takes them.
+    #[track_caller]
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        cpu::read_bytes(self).in_op("to_bytes", &[self])
+    }
+
+    /// The value of a tensor that has exactly one element.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        let read = || {
+            ensure!(self.len() == 1, Invalid, "there are {} elements, not 1", self.len());
+            Ok(self.to_vec()?[0])
+        };
+        read().in_op("item", &[self])
+    }
+
+    /// The size along each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.layout().shape
+    }
+
+    /// The number of axes.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements, over all axes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.layout().len()
+    }
+
+    /// Whether some axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.storage().dtype()
+    }
+
+    /// Where the elements are.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.storage().device()
+    }
+
+    /// For back ends: the memory that this tensor is a view of.
+    #[inline]
+    pub fn storage(&self) -> &Storage {
+        &self.view.0
+    }
+
+    /// For back ends: the elements of storage between neighbours along each axis. Which strides an
+    /// op's result has is the back end's choice, and may change between releases.
+    pub fn strides(&self) -> &[usize] {
+        &self.layout().strides
+    }
+
+    /// For back ends: the position of the first element in the storage.
+    pub fn offset(&self) -> usize {
+        self.layout().offset
+    }
+
+    #[inline]
+    pub(crate) fn new(storage: Storage, mut layout: Layout) -> Self {
+        if layout.len() == 0 {
+            layout.offset = 0;
+        }
+        Self { view: Arc::new((storage, layout)), attachments: Attachments::default() }
+    }
+
+    #[inline]
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.view.1
+    }
+
+    /// Another handle on the same view.
+    pub(crate) fn with_attachments(&self, attachments: Attachments) -> Self {
+        Self { view: Arc::clone(&self.view), attachments }
+    }
+
+    /// A handle that carries no context's data.
+    pub(crate) fn bare(&self) -> Self {
+        self.with_attachments(Attachments::default())
+    }
+
+    #[inline]
+    pub(crate) fn expect_dtype(&self, expected: DType) -> Result<()> {
+        let found = self.dtype();
+        ensure!(
+            found == expected,
+            DType,
+            "expected {expected} but found {found}; convert with `cast`"
+        );
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn expect_float(&self) -> Result<()> {
+        let found = self.dtype();
+        ensure!(found.is_float(), DType, "expected floats but found {found}; convert with `cast`");
+        Ok(())
+    }
+
+    /// Checks that this tensor, called `name`, has the given shape and the element type of `like`.
+    pub(crate) fn expect(&self, name: &str, shape: &[usize], like: &Self) -> Result<()> {
+        let found = self.shape();
+        ensure!(found == shape, Invalid, "{name} must have the shape {shape:?}, not {found:?}");
+        self.expect_dtype(like.dtype())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{:?} on {})", self.dtype(), self.shape(), self.device())
+    }
+}

@@ -1,0 +1,121 @@
+//! The procedural macros of Overdub. Use them through the `overdub` crate.
+#![forbid(unsafe_code)]
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{
+    Attribute, Data, DeriveInput, Error, Fields, Generics, Ident, LitStr, Path, parse_quote,
+};
+
+/// Derives `Adapt`, which rebuilds a struct or an enum from its adapted fields.
+///
+/// | Attribute | On | Effect |
+/// |---|---|---|
+/// | `#[adapt(skip)]` | a field | It is cloned, and no adaptor sees inside it |
+/// | `#[adapt(crate = "path")]` | the type | Replaces `::overdub` in the generated code |
+#[proc_macro_derive(Adapt, attributes(adapt))]
+pub fn derive_adapt(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    let input = syn::parse_macro_input!(input as DeriveInput);
+    expand(&input).unwrap_or_else(Error::into_compile_error).into()
+}
+
+fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
+    let root = crate_path(&input.attrs)?;
+    let mut generics = input.generics.clone();
+    let arms = match &input.data {
+        Data::Struct(data) => {
+            vec![arm(&quote!(Self), &data.fields, &root, &input.ident, &mut generics)?]
+        }
+        Data::Enum(data) => {
+            let arms = data.variants.iter().map(|variant| {
+                let name = &variant.ident;
+                arm(&quote!(Self::#name), &variant.fields, &root, &input.ident, &mut generics)
+            });
+            arms.collect::<syn::Result<_>>()?
+        }
+        Data::Union(_) => return Err(Error::new(input.span(), "a union can't derive `Adapt`")),
+    };
+    let name = &input.ident;
+    let (parameters, arguments, bounds) = generics.split_for_impl();
+    Ok(quote! {
+        #[automatically_derived]
+        impl #parameters #root::Adapt for #name #arguments #bounds {
+            fn rebuild(&self, __walk: &mut #root::adapt::Walk<'_>) -> #root::Result<Self> {
+                match *self { #(#arms)* }
+            }
+        }
+    })
+}
+
+/// The match arm that rebuilds one struct or variant. It adds the bounds that its fields need.
+fn arm(
+    constructor: &TokenStream,
+    fields: &Fields,
+    root: &Path,
+    own_name: &Ident,
+    generics: &mut Generics,
+) -> syn::Result<TokenStream> {
+    let members: Vec<_> = fields.members().collect();
+    let bindings: Vec<_> = (0..fields.len()).map(|i| format_ident!("__field{i}")).collect();
+    let mut values = Vec::new();
+    for (index, (field, binding)) in fields.iter().zip(&bindings).enumerate() {
+        let (skip, ty) = (is_skipped(&field.attrs)?, &field.ty);
+        let bound = if skip { quote!(::core::clone::Clone) } else { quote!(#root::Adapt) };
+        let mentions = |name: &Ident| mentions(ty.to_token_stream(), name);
+        // A bound on a field that holds the type itself would have to be proved from itself.
+        let recursive = mentions(own_name) || mentions(&format_ident!("Self"));
+        if !recursive && generics.type_params().any(|parameter| mentions(&parameter.ident)) {
+            generics.make_where_clause().predicates.push(parse_quote!(#ty: #bound));
+        }
+
+        let name = field.ident.as_ref().map_or(index.to_string(), Ident::to_string);
+        let name = name.trim_start_matches("r#");
+        let walk = format_ident!("__walk");
+        values.push(match fields {
+            _ if skip => quote_spanned!(ty.span()=> ::core::clone::Clone::clone(#binding)),
+            Fields::Unnamed(_) if fields.len() == 1 => {
+                quote_spanned!(ty.span()=> #walk.inner::<#ty>(#binding)?)
+            }
+            _ => quote_spanned!(ty.span()=> #walk.field::<#ty>(&#name, #binding)?),
+        });
+    }
+    Ok(quote! {
+        #constructor { #(#members: ref #bindings),* } => {
+            ::core::result::Result::Ok(#constructor { #(#members: #values),* })
+        }
+    })
+}
+
+fn mentions(tokens: TokenStream, name: &Ident) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(ident) => ident == *name,
+        TokenTree::Group(group) => mentions(group.stream(), name),
+        _ => false,
+    })
+}
+
+fn crate_path(attributes: &[Attribute]) -> syn::Result<Path> {
+    let mut path = parse_quote!(::overdub);
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("adapt")) {
+        attribute.parse_nested_meta(|meta| {
+            if !meta.path.is_ident("crate") {
+                return Err(meta.error("a type takes only `#[adapt(crate = \"path\")]`"));
+            }
+            path = meta.value()?.parse::<LitStr>()?.parse()?;
+            Ok(())
+        })?;
+    }
+    Ok(path)
+}
+
+fn is_skipped(attributes: &[Attribute]) -> syn::Result<bool> {
+    let mut skip = false;
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("adapt")) {
+        attribute.parse_nested_meta(|meta| {
+            skip = meta.path.is_ident("skip");
+            if skip { Ok(()) } else { Err(meta.error("a field takes only `#[adapt(skip)]`")) }
+        })?;
+    }
+    Ok(skip)
+}

@@ -1,0 +1,112 @@
+//! A trained classifier: predicting with it and scoring it.
+
+mod file;
+mod train;
+
+use overdub_core::{Adapt, DType, Device, Error, ErrorKind, Result, Tensor};
+use overdub_nn::Layer;
+
+pub use train::{Progress, Trainer};
+
+use crate::networks::SmallCnn;
+use crate::{Picture, Split};
+
+/// The images of one step, in training and in evaluation.
+const BATCH: usize = 128;
+
+/// A network, with everything else that it needs to name the class of an image.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Classifier {
+    network: SmallCnn,
+    /// The height and width that the network takes.
+    size: [usize; 2],
+    classes: Vec<String>,
+}
+
+impl Classifier {
+    /// The names of the classes, by label.
+    pub fn classes(&self) -> &[String] {
+        &self.classes
+    }
+
+    /// How likely each class is. The picture is made grey and stretched to the training images' size.
+    pub fn predict(&self, picture: &Picture) -> Result<Prediction<'_>> {
+        let logits = self.logits(&picture.grey(self.size)?.unsqueeze(0)?.to(&self.device()?)?)?;
+        check_finite(&logits)?;
+        let (scores, best) =
+            (logits.softmax(1)?.to_vec()?, logits.argmax(1)?.item::<i64>()? as usize);
+        Ok(Prediction { classes: &self.classes, scores, best })
+    }
+
+    /// Counts the images of a split that it gets right. A label is the position of its class.
+    pub fn evaluate(&self, split: &Split) -> Result<Evaluation> {
+        split.check_fits(self.size, self.classes.len())?;
+        let (device, mut correct) = (self.device()?, 0);
+        for start in (0..split.len()).step_by(BATCH) {
+            let batch =
+                |all: &Tensor| all.slice(0, start..split.len().min(start + BATCH))?.to(&device);
+            let logits = self.logits(&batch(&split.images)?)?;
+            check_finite(&logits)?;
+            let hits = logits.argmax(1)?.eq(batch(&split.labels)?.cast(DType::I64))?;
+            correct += hits.sum_all()?.item::<i64>()? as usize;
+        }
+        Ok(Evaluation { correct, images: split.len() })
+    }
+
+    /// From `u8` images.
+    fn logits(&self, images: &Tensor) -> Result<Tensor> {
+        self.network.forward(&(images.cast(DType::F32)? / 255)?)
+    }
+
+    fn device(&self) -> Result<Device> {
+        Ok(self.network.tensors()?.values().next().map(Tensor::device).cloned().unwrap_or_default())
+    }
+}
+
+fn check_finite(values: &Tensor) -> Result<()> {
+    if values.abs()?.max(..)?.item::<f32>()?.is_finite() {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Invalid,
+        "the model's output isn't finite; its weights are damaged or diverged",
+    ))
+}
+
+/// What a classifier makes of one image.
+#[derive(Clone, Debug)]
+pub struct Prediction<'a> {
+    classes: &'a [String],
+    scores: Vec<f32>,
+    best: usize,
+}
+
+impl<'a> Prediction<'a> {
+    /// The likeliest class.
+    pub fn label(&self) -> &'a str {
+        &self.classes[self.best]
+    }
+
+    /// Each class with its probability, in the order of [`Classifier::classes`].
+    pub fn scores(&self) -> impl Iterator<Item = (&'a str, f32)> {
+        self.classes.iter().map(String::as_str).zip(self.scores.iter().copied())
+    }
+}
+
+/// How a classifier did on a split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The images whose likeliest class was the right one.
+    pub correct: usize,
+    /// All the images.
+    pub images: usize,
+}
+
+impl Evaluation {
+    /// The share that was right, from 0 to 1.
+    pub fn accuracy(&self) -> f64 {
+        self.correct as f64 / self.images as f64
+    }
+}
