@@ -52,6 +52,15 @@ pub enum Scalar {
     Int(i64),
 }
 
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(value) => value.fmt(f),
+            Self::Int(value) => value.fmt(f),
+        }
+    }
+}
+
 impl Scalar {
     /// Whether `dtype` can hold the value. A float may round, but an integer must be exact.
     pub(crate) fn fits(self, dtype: DType) -> bool {

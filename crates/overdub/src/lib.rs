@@ -88,3 +88,8 @@ pub mod prelude {
         value_and_grad, within,
     };
 }
+
+/// Runs the README's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

@@ -22,7 +22,7 @@ impl Op for Full {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [] = exactly(inputs)?;
         let (value, dtype) = (self.value, self.spec.dtype());
-        ensure!(value.fits(dtype), DType, "{dtype} can't hold {value:?}");
+        ensure!(value.fits(dtype), DType, "{dtype} can't hold {value}");
         Ok(self.spec.clone().into())
     }
 }

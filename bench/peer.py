@@ -1,0 +1,149 @@
+"""The peers' side of the benchmark: PyTorch and OpenBLAS, behind the protocol of `compare.py`."""
+
+import json
+import sys
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+import threadpoolctl
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+from workloads import Work
+
+Tensors = dict[str, Tensor]
+Step = Callable[[], Tensors]
+
+
+def small_cnn(classes: int) -> nn.Module:
+    layers: list[tuple[str, nn.Module]] = []
+    for stage, (inputs, outputs) in enumerate([(1, 32), (32, 64)], start=1):
+        layers += [
+            (f"conv{stage}", nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)),
+            (f"bn{stage}", nn.BatchNorm2d(outputs)),
+            (f"relu{stage}", nn.ReLU(inplace=True)),
+            (f"pool{stage}", nn.MaxPool2d(2)),
+        ]
+    layers += [
+        ("flatten", nn.Flatten()),
+        ("fc1", nn.Linear(3136, 128)),
+        ("relu3", nn.ReLU(inplace=True)),
+        ("fc2", nn.Linear(128, classes)),
+    ]
+    return nn.Sequential(OrderedDict(layers))
+
+
+NETWORKS = {"small_cnn": small_cnn}
+
+
+def make_inputs(work: Work) -> Tensors:
+    torch.manual_seed(0)
+    match work["kind"]:
+        case "add":
+            return {"a": torch.randn(4), "b": torch.randn(4)}
+        case "gemm":
+            return {name: torch.randn(work["size"], work["size"]) for name in "ab"}
+        case "train":
+            weights = NETWORKS[work["network"]](work["classes"]).state_dict()
+            labels = torch.randint(work["classes"], work["input"][:1])
+            return {"x": torch.rand(work["input"]), "labels": labels, **weights}
+    raise ValueError(f"unknown work {work}")
+
+
+def laid_out(tensor: Tensor, layout: str) -> Tensor:
+    if layout == "planar" or tensor.dim() < 3:
+        return tensor
+    if tensor.dim() == 3:
+        return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    # Unlike `contiguous`, this also changes the strides of an image with one channel.
+    return tensor.to(
+        memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    )
+
+
+def add(work: Work, inputs: Tensors) -> Step:
+    a, b, repeats = inputs["a"], inputs["b"], range(work["repeats"] - 1)
+
+    def step() -> Tensors:
+        with torch.inference_mode():
+            for _ in repeats:
+                torch.add(a, b)
+            return {"y": torch.add(a, b)}
+
+    return step
+
+
+def gemm(work: Work, inputs: Tensors) -> Step:
+    a, b = inputs["a"].numpy(), inputs["b"].numpy()
+    product = np.empty_like(a)
+    return lambda: {"y": torch.from_numpy(np.matmul(a, b, out=product))}
+
+
+def train(work: Work, inputs: Tensors) -> Step:
+    x, labels = inputs.pop("x"), inputs.pop("labels")
+    network = NETWORKS[work["network"]](work["classes"])
+    network.load_state_dict(inputs, assign=True)
+    adam = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
+
+    def step() -> Tensors:
+        adam.zero_grad()
+        loss = functional.cross_entropy(network(x), labels)
+        torch.autograd.backward(loss)
+        adam.step()
+        gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+        return {"loss": loss, **gradients}
+
+    return step
+
+
+STEPS = {"add": add, "gemm": gemm, "train": train}
+
+
+def describe() -> str:
+    blas = next(
+        pool for pool in threadpoolctl.threadpool_info() if pool["internal_api"] == "openblas"
+    )
+    return (
+        f"PyTorch {torch.__version__}; OpenBLAS {blas['version']} ({blas['architecture']} kernels)"
+    )
+
+
+def serve(threads: int) -> None:
+    torch.set_num_threads(threads)
+    threadpoolctl.threadpool_limits(threads, user_api="blas")
+    # The first optimiser imports much of PyTorch, which would count as the first row's memory.
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)], fused=True).step()
+    step: Step = dict
+    for line in sys.stdin:
+        request, reply = json.loads(line), dict[str, object]()
+        match request["do"]:
+            case "describe":
+                reply["text"] = describe()
+            case "make":
+                save_file(make_inputs(request["work"]), request["inputs"])
+            case "load":
+                inputs = load_file(request["inputs"])
+                inputs = {
+                    name: laid_out(x.clone(), request["layout"]) for name, x in inputs.items()
+                }
+                step = STEPS[request["work"]["kind"]](request["work"], inputs)
+                save_file(
+                    {name: y.detach().contiguous() for name, y in step().items()},
+                    request["outputs"],
+                )
+            case "time":
+                step()
+                times: list[float] = []
+                while sum(times) < request["seconds"]:
+                    start = time.perf_counter()
+                    step()
+                    times.append(time.perf_counter() - start)
+                reply["times"] = times
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

@@ -1,0 +1,56 @@
+//! Our side of the benchmark. It answers the requests of `compare.py`, one line of JSON each.
+#![forbid(unsafe_code)]
+
+mod work;
+
+use std::error::Error;
+use std::path::PathBuf;
+
+use overdub::checkpoint::{self, Reader};
+use serde::Deserialize;
+use serde_json::json;
+use work::{Layout, Step, Work};
+
+#[derive(Deserialize)]
+#[serde(tag = "do", rename_all = "snake_case")]
+enum Request {
+    Describe,
+    /// Prepares some work, does it once, and writes its results.
+    Load {
+        work: Work,
+        layout: Layout,
+        inputs: PathBuf,
+        outputs: PathBuf,
+    },
+    /// Does it once more to warm up, and then until this much time has been measured.
+    Time {
+        seconds: f64,
+    },
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    overdub::set_threads(std::env::args().nth(1).ok_or("give the number of threads")?.parse()?);
+    let mut loaded: Option<Step> = None;
+    for line in std::io::stdin().lines() {
+        let reply = match serde_json::from_str(&line?)? {
+            Request::Describe => {
+                json!({ "text": format!("Overdub on {}", overdub::best_device().description()) })
+            }
+            Request::Load { work, layout, inputs, outputs } => {
+                let step = loaded.insert(work.prepare(Reader::open(inputs)?.tensors()?, layout)?);
+                checkpoint::save(outputs, &step()?.1)?;
+                json!({})
+            }
+            Request::Time { seconds } => {
+                let (step, mut times) = (loaded.as_mut().ok_or("nothing is loaded")?, Vec::new());
+                step()?;
+                while times.iter().sum::<f64>() < seconds {
+                    times.push(step()?.0.as_secs_f64());
+                }
+                json!({ "times": times })
+            }
+        };
+        println!("{reply}");
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! The workloads, written on the public API as any program would be.
+
+use std::collections::BTreeMap;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use overdub::prelude::*;
+use overdub::vision::networks::SmallCnn;
+use overdub::{ops, optim};
+use serde::Deserialize;
+
+type Tensors = BTreeMap<String, Tensor>;
+
+/// Does the work once, and returns how long that took and its results.
+pub(crate) type Step = Box<dyn FnMut() -> Result<(Duration, Tensors)>>;
+
+#[derive(Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Work {
+    Add { repeats: usize },
+    Gemm,
+    Train { network: Network, input: [usize; 4], classes: usize },
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Network {
+    SmallCnn,
+}
+
+/// How the inputs are stored.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Layout {
+    /// Row-major, as `from_vec` and a checkpoint give them.
+    Planar,
+    /// As an earlier layer leaves them.
+    ChannelsLast,
+}
+
+impl Layout {
+    fn image(self, x: &Tensor) -> Result<Tensor> {
+        self.stored(x, [0].into_iter().chain(2..x.rank()).chain([1]).collect())
+    }
+
+    fn stored(self, x: &Tensor, order: Vec<usize>) -> Result<Tensor> {
+        if self == Self::Planar {
+            return Ok(x.clone());
+        }
+        let mut inverse = order.clone();
+        inverse.sort_by_key(|&position| order[position]);
+        let permuted = x.permute(order)?;
+        Tensor::from_vec(permuted.to_vec::<f32>()?, permuted.shape())?.permute(inverse)
+    }
+}
+
+fn timed<R>(work: impl FnOnce() -> Result<R>) -> Result<(Duration, R)> {
+    let start = Instant::now();
+    work().map(|results| (start.elapsed(), results))
+}
+
+/// A step that is timed whole, and whose one result is `y`.
+fn simple(mut work: impl FnMut() -> Result<Tensor> + 'static) -> Step {
+    Box::new(move || timed(&mut work).map(|(time, y)| (time, Tensors::from([("y".into(), y)]))))
+}
+
+impl Work {
+    pub(crate) fn prepare(self, mut inputs: Tensors, layout: Layout) -> Result<Step> {
+        Ok(match self {
+            Self::Add { repeats } => simple(move || {
+                let (a, b) = (&inputs["a"], &inputs["b"]);
+                for _ in 1..repeats {
+                    black_box((black_box(a) + black_box(b))?);
+                }
+                a + b
+            }),
+            Self::Gemm => simple(move || inputs["a"].matmul(&inputs["b"])),
+            Self::Train { network, input: [_, image @ ..], classes } => {
+                inputs.insert("x".into(), layout.image(&inputs["x"])?);
+                match network {
+                    Network::SmallCnn => train(&SmallCnn::new(image, classes)?, &inputs)?,
+                }
+            }
+        })
+    }
+}
+
+/// The forward pass, the backward pass and Adam. The results are the loss and the gradients.
+fn train<N: Layer + Adapt>(blank: &N, inputs: &Tensors) -> Result<Step> {
+    let mut network = blank.adapt(|leaf| Ok(inputs[leaf.path()].clone()))?;
+    let (x, labels, mut adam) =
+        (inputs["x"].clone(), inputs["labels"].clone(), optim::Adam::new(1e-3));
+    Ok(Box::new(move || {
+        let (time, (loss, gradients)) = timed(|| {
+            let loss = |network: &N| ops::cross_entropy(&network.forward(&x)?, &labels);
+            let (loss, gradients) = training(|| value_and_grad(&network, loss))?;
+            adam.step(&mut network, &gradients)?;
+            Ok((loss, gradients))
+        })?;
+        let mut results = gradients.tensors()?;
+        results.insert("loss".into(), loss);
+        Ok((time, results))
+    }))
+}

@@ -1,0 +1,47 @@
+//! The library as its users see it. One binary holds every test, so that it is linked once.
+
+mod adapt;
+mod checkpoint;
+mod contexts;
+mod convolution;
+mod derivatives;
+mod errors;
+mod numerics;
+mod oracle;
+mod toy_backend;
+mod training;
+mod views;
+
+use overdub::prelude::*;
+
+fn tensor(values: &[f32], shape: impl AsRef<[usize]>) -> Tensor {
+    Tensor::from_vec(values.to_vec(), shape).unwrap()
+}
+
+fn vector(values: &[f32]) -> Tensor {
+    tensor(values, [values.len()])
+}
+
+fn scalar(value: f32) -> Tensor {
+    tensor(&[value], [])
+}
+
+fn ones(shape: impl AsRef<[usize]>) -> Tensor {
+    Tensor::ones(shape, DType::F32).unwrap()
+}
+
+fn values(x: &Tensor) -> Vec<f32> {
+    x.to_vec().unwrap()
+}
+
+#[track_caller]
+fn assert_near(x: &Tensor, expected: &[f32], tolerance: f32) {
+    let found = values(x);
+    let near = found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance);
+    assert!(near && found.len() == expected.len(), "{found:?} isn't {expected:?}");
+}
+
+/// The CPU's kernels, and a back end that has only the primitives.
+fn devices() -> [Device; 2] {
+    [Device::cpu(), toy_backend::device()]
+}

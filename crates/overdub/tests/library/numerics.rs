@@ -1,0 +1,119 @@
+//! Inputs on which a naive formula loses its digits.
+
+use overdub::random::{self, Generator};
+use overdub::{ErrorKind, nn, ops};
+
+use crate::*;
+
+#[test]
+fn batch_norm_survives_a_large_mean() -> Result<()> {
+    for device in &devices() {
+        let (norm, x) =
+            (nn::BatchNorm::new(1)?, tensor(&[40000.0, 40001.0, 40002.0, 40003.0], [4, 1]))
+                .to(device)?;
+        assert_near(&training(|| norm.forward(&x))?, &[-1.3416, -0.4472, 0.4472, 1.3416], 1e-3);
+    }
+    Ok(())
+}
+
+#[test]
+fn batch_norm_keeps_the_unbiased_variance_and_refuses_one_value() -> Result<()> {
+    for device in &devices() {
+        let (norm, x) = (nn::BatchNorm::new(1)?, tensor(&[1.0, 3.0], [2, 1])).to(device)?;
+        training(|| norm.forward(&x))?;
+        let error = training(|| norm.forward(&x.slice(0, ..1)?)).unwrap_err();
+        assert!(error.to_string().contains("one value a channel"), "{error}");
+        assert_near(&norm.running_mean.get()?, &[0.2], 1e-6);
+        assert_near(&norm.running_var.get()?, &[1.1], 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn cross_entropy_survives_huge_logits_and_refuses_a_class_out_of_range() -> Result<()> {
+    for device in &devices() {
+        let logits = tensor(&[-431.0, 279.0, 427.0], [1, 3]).to(device)?;
+        let loss = |class: i64| {
+            value_and_grad(&logits, |x| {
+                ops::cross_entropy(x, &Tensor::from_vec(vec![class], [1])?.to(device)?)
+            })
+        };
+        let (value, gradient) = loss(0)?;
+        assert_eq!((values(&value), values(&gradient)), (vec![858.0], vec![-1.0, 0.0, 1.0]));
+        for class in [3, -1] {
+            let error = loss(class).unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Index && error.to_string().starts_with("cross_entropy"),
+                "{error}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn long_sums_are_exact_along_either_axis() -> Result<()> {
+    assert_eq!(values(&ones([20_000_000]).sum_all()?), [2e7]);
+    assert_eq!(values(&ones([20_000_000, 2]).sum(0)?), [2e7; 2]);
+    assert_eq!(values(&ones([70_000]).mean(0)?), [1.0]);
+    assert_eq!(Tensor::full([1000], 255, DType::U8)?.sum_all()?.item::<i64>()?, 255_000);
+    Ok(())
+}
+
+#[test]
+fn very_large_work_is_split_rightly() -> Result<()> {
+    let ramp = Tensor::arange(34_000_000)?.cast(DType::F32)?;
+    let doubled = values(&(&ramp + &ramp)?);
+    assert!(doubled.iter().enumerate().all(|(i, &value)| value == 2.0 * i as f32));
+    let tiny = ramp.slice(0, ..70_000)?.reshape([70_000, 1, 1])?;
+    assert_eq!(values(&tiny.matmul(&(ones([70_000, 1, 1]) * 2)?)?), doubled[..70_000]);
+    Ok(())
+}
+
+#[test]
+fn extremes_keep_nan() -> Result<()> {
+    let x = vector(&[1.0, f32::NAN, 3.0]);
+    for result in
+        [x.max(0), x.min(0), x.maximum(2)?.sum(0), ones([]).minimum(&x)?.sum(0), x.relu()?.sum(0)]
+    {
+        assert!(result?.item::<f32>()?.is_nan());
+    }
+    Ok(())
+}
+
+#[test]
+fn random_numbers_have_their_distributions_and_follow_the_seed() -> Result<()> {
+    let draw = |seed| Generator::new(seed).scope(|| random::normal([100_000], DType::F32));
+    let x = draw(1)?;
+    assert!(values(&x) == values(&draw(1)?) && values(&x) != values(&draw(2)?));
+    for (power, moment, tolerance) in [(1, 0.0, 0.02), (2, 1.0, 0.03), (4, 3.0, 0.15)] {
+        assert_near(&x.pow(power)?.mean(0)?, &[moment], tolerance);
+    }
+    let mut counts = std::collections::BTreeMap::new();
+    Generator::new(1).scope(|| {
+        (0..6000).try_for_each(|_| {
+            random::permutation(3)?.to_vec::<i64>().map(|p| *counts.entry(p).or_insert(0) += 1)
+        })
+    })?;
+    assert!(
+        counts.len() == 6 && counts.values().all(|count| (880..1120).contains(count)),
+        "{counts:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn dropout_drops_only_in_training_and_alike_on_every_device() -> Result<()> {
+    let (layer, x) = (nn::Dropout(0.75), ones([20_000]));
+    assert_eq!(values(&layer.forward(&x)?), values(&x));
+    let [cpu, toy] = devices()
+        .map(|device| Generator::new(5).scope(|| training(|| layer.forward(&x.to(&device)?))));
+    let (cpu, toy) = (cpu?, toy?);
+    assert!(values(&cpu) == values(&toy) && values(&cpu).iter().all(|&y| y == 0.0 || y == 4.0));
+    assert_near(&cpu.mean(0)?, &[1.0], 0.05);
+    let slope =
+        Generator::new(5).scope(|| training(|| grad(&x, |x| layer.forward(x)?.sum_all())))?;
+    assert_eq!(values(&slope), values(&cpu));
+    assert_eq!(values(&ops::dropout(&x, 1.0)?.max(0)?), [0.0]);
+    Ok(())
+}
