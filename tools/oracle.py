@@ -4,9 +4,9 @@ Run it from the repository's root, in the benchmark's environment:
 
     bench/.venv/bin/python tools/oracle.py
 
-Case NAME has the tensors `NAME/input0`…, `NAME/output` and, if it is differentiable, `NAME/weights`,
-the gradients `NAME/first0`… of `sum(output² * weights) + sum(output * weights)`, and the gradients
-`NAME/second0`… of the sum of their squares. All floats are f64.
+Case NAME has the tensors `NAME/input0`…, `NAME/output` and, if it is differentiable,
+`NAME/weights`, the gradients `NAME/first0`… of `sum((output² + output) * weights)`, and the
+gradients `NAME/second0`… of the sum of their squares. All floats are f64.
 """
 
 from collections.abc import Callable

@@ -10,6 +10,17 @@ use crate::error::ensure;
 /// One number for each axis. Up to five need no allocation.
 pub(crate) type Dims = SmallVec<[usize; 5]>;
 
+/// A copy of `sizes`. A call to `memcpy` for so few would take a tenth of a small op's time.
+#[inline(always)]
+pub(crate) fn dims(sizes: &[usize]) -> Dims {
+    match sizes.len() {
+        len @ ..=5 => {
+            Dims::from_buf_and_len(std::array::from_fn(|i| sizes.get(i).map_or(0, |&n| n)), len)
+        }
+        _ => Dims::from_slice(sizes),
+    }
+}
+
 /// The number of elements. Once a shape has passed, no product of its sizes overflows, even in bytes.
 #[inline]
 pub(crate) fn count(shape: &[usize]) -> Result<usize> {
@@ -23,7 +34,7 @@ pub(crate) fn count(shape: &[usize]) -> Result<usize> {
 #[inline]
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = dims(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         ensure!(
             *size == other || *size == 1 || other == 1,
@@ -39,7 +50,7 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Dims> {
 
 /// `shape` with another size along one axis.
 pub(crate) fn resized(shape: &[usize], axis: usize, size: usize) -> Dims {
-    let mut shape = Dims::from_slice(shape);
+    let mut shape = dims(shape);
     shape[axis] = size;
     shape
 }
@@ -66,12 +77,12 @@ impl Layout {
     /// No gaps, with the axes stored in `order`, outermost first.
     #[inline]
     pub(crate) fn dense(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Self {
-        let (mut strides, mut stride) = (Dims::from_slice(shape), 1);
+        let (mut strides, mut stride) = (dims(shape), 1);
         for axis in order.rev() {
             strides[axis] = stride;
             stride *= shape[axis].max(1);
         }
-        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
+        Self { shape: dims(shape), strides, offset: 0 }
     }
 
     #[inline]

@@ -23,8 +23,18 @@ use crate::{DType, Device, Element, Result, cpu};
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
-    view: Arc<(Storage, Layout)>,
+    storage: Storage,
+    pub(crate) view: Arc<View>,
     pub(crate) attachments: Attachments,
+}
+
+/// A layout, with what every op asks of it worked out once. A result shares its input's if it can.
+#[derive(Debug)]
+pub(crate) struct View {
+    pub(crate) layout: Layout,
+    len: usize,
+    /// Whether the elements are the first of their storage, in row-major order.
+    pub(crate) is_slice: bool,
 }
 
 impl Tensor {
@@ -90,7 +100,7 @@ impl Tensor {
     /// The number of elements, over all axes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.layout().len()
+        self.view.len
     }
 
     /// Whether some axis has size 0.
@@ -113,7 +123,7 @@ impl Tensor {
     /// For back ends: the memory that this tensor is a view of.
     #[inline]
     pub fn storage(&self) -> &Storage {
-        &self.view.0
+        &self.storage
     }
 
     /// For back ends: the elements of storage between neighbours along each axis. Which strides an
@@ -129,20 +139,35 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn new(storage: Storage, mut layout: Layout) -> Self {
-        if layout.len() == 0 {
+        let len = layout.len();
+        if len == 0 {
             layout.offset = 0;
         }
-        Self { view: Arc::new((storage, layout)), attachments: Attachments::default() }
+        let view = View { len, is_slice: layout.offset == 0 && layout.is_row_major(), layout };
+        Self { storage, view: Arc::new(view), attachments: Attachments::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_shape(&self, shape: &[usize]) -> bool {
+        // For so few numbers, a loop is quicker than the call to `memcmp` that `==` makes.
+        let own = self.shape();
+        own.len() == shape.len() && own.iter().zip(shape).all(|(a, b)| a == b)
+    }
+
+    /// The same view of another storage.
+    #[inline]
+    pub(crate) fn with_storage(&self, storage: Storage) -> Self {
+        Self { storage, view: Arc::clone(&self.view), attachments: Attachments::default() }
     }
 
     #[inline]
     pub(crate) fn layout(&self) -> &Layout {
-        &self.view.1
+        &self.view.layout
     }
 
     /// Another handle on the same view.
     pub(crate) fn with_attachments(&self, attachments: Attachments) -> Self {
-        Self { view: Arc::clone(&self.view), attachments }
+        Self { attachments, ..self.with_storage(self.storage.clone()) }
     }
 
     /// A handle that carries no context's data.

@@ -31,21 +31,22 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-enum Memory {
-    Inline([Word; INLINE_WORDS]),
-    Heap(Vec<Word>),
+/// The inline words are in use if there are none on the heap.
+#[derive(Default)]
+struct Memory {
+    inline: [Word; INLINE_WORDS],
+    heap: Vec<Word>,
 }
 
 impl<T: Number> Buffer<T> {
     /// Reserves `len` elements, or reports that the system can't.
-    #[inline]
+    #[inline(always)]
     pub fn new(len: usize) -> Result<Self> {
         let bytes = len as u128 * size_of::<T>() as u128;
-        let memory = if bytes <= (INLINE_WORDS * WORD) as u128 {
-            Memory::Inline([0; INLINE_WORDS])
-        } else {
-            Memory::Heap(allocate(bytes).ok_or(Error::OutOfMemory { bytes })?)
-        };
+        let mut memory = Memory::default();
+        if bytes > size_of_val(&memory.inline) as u128 {
+            memory.heap = allocate(bytes).ok_or(Error::OutOfMemory { bytes })?;
+        }
         let buffer = Self { memory, len, element: PhantomData };
         #[cfg(test)]
         let buffer = crate::tests::poisoned(buffer);
@@ -61,7 +62,7 @@ impl<T: Number> Buffer<T> {
     }
 
     /// The same memory as bytes, which stay aligned for every element type.
-    #[inline]
+    #[inline(always)]
     pub fn into_bytes(self) -> Buffer<u8> {
         Buffer { memory: self.memory, len: self.len * size_of::<T>(), element: PhantomData }
     }
@@ -69,7 +70,7 @@ impl<T: Number> Buffer<T> {
 
 impl<T> Default for Buffer<T> {
     fn default() -> Self {
-        Self { memory: Memory::Inline([0; INLINE_WORDS]), len: 0, element: PhantomData }
+        Self { memory: Memory::default(), len: 0, element: PhantomData }
     }
 }
 
@@ -82,43 +83,35 @@ impl<T> std::fmt::Debug for Buffer<T> {
 impl<T: Number> Deref for Buffer<T> {
     type Target = [T];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[T] {
-        let words = match &self.memory {
-            Memory::Inline(words) => words,
-            Memory::Heap(words) => &words[first_line(words)..],
-        };
+        let Memory { inline, heap } = &self.memory;
+        let words = if heap.is_empty() { inline } else { &heap[first_line(heap)..] };
         &bytemuck::cast_slice(words)[..self.len]
     }
 }
 
 impl<T: Number> DerefMut for Buffer<T> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        let words = match &mut self.memory {
-            Memory::Inline(words) => words,
-            Memory::Heap(words) => {
-                let start = first_line(words);
-                &mut words[start..]
-            }
-        };
+        let Memory { inline, heap } = &mut self.memory;
+        let start = first_line(heap);
+        let words = if heap.is_empty() { inline } else { &mut heap[start..] };
         &mut bytemuck::cast_slice_mut(words)[..self.len]
     }
 }
 
 impl Drop for Memory {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Self::Heap(words) = self
-            && words.len() >= MIN_CACHED_WORDS
-        {
-            cache().put(std::mem::take(words));
+        if self.heap.len() >= MIN_CACHED_WORDS {
+            cache().put(std::mem::take(&mut self.heap));
         }
     }
 }
 
 /// The index of the first word that starts a cache line.
-#[inline]
+#[inline(always)]
 fn first_line(words: &[Word]) -> usize {
     words.as_ptr().addr().wrapping_neg() % LINE / WORD
 }

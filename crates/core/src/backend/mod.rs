@@ -69,7 +69,8 @@ impl<'a> Task<'a> {
     #[inline]
     pub fn take_buffer(&mut self, output: usize) -> Option<Storage> {
         let (buffer, spec) = (self.buffers.get_mut(output)?.take()?, self.specs.get(output)?);
-        let fits = buffer.dtype() == spec.dtype() && buffer.len() >= spec.shape().iter().product();
+        let fits = buffer.dtype() == spec.dtype()
+            && buffer.len() >= spec.shape().iter().product::<usize>().max(1);
         (fits && buffer.device() == spec.device()).then_some(buffer)
     }
 }

@@ -22,7 +22,7 @@ struct Block<D: ?Sized> {
 #[expect(clippy::len_without_is_empty, reason = "nothing asks that of storage")]
 impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
-    #[inline]
+    #[inline(always)]
     pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
         Self(Arc::new(Block { device: device.clone(), dtype, len, data }))
     }

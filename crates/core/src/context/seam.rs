@@ -8,7 +8,7 @@ use super::stack::{self, Frame, Line, attributed_to, with_contexts};
 use crate::backend::{Storage, Task};
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec};
-use crate::{Error, ErrorKind, Result, Tensor, layout};
+use crate::{Error, ErrorKind, Result, Tensor};
 
 /// Validates an op, and runs it under the current contexts.
 #[inline]
@@ -26,22 +26,22 @@ pub fn apply_into(
     buffers: &mut [Option<Storage>],
 ) -> Result<Outputs> {
     let line = stack::caller();
-    let specs = validate(op, inputs).map_err(|error| error.in_op_at(op.name(), inputs, line))?;
-    let outputs = Request { op, inputs, specs: &specs, line }.dispatch(buffers);
-    outputs.map_err(|error| error.in_op_at(op.name(), inputs, line))
+    let mut run = || {
+        check_devices(inputs)?;
+        let specs = op.infer(inputs)?;
+        specs.iter().try_for_each(Spec::check)?;
+        Request { op, inputs, specs: &specs, line }.dispatch(buffers)
+    };
+    run().map_err(|error| error.in_op_at(op.name(), inputs, line))
 }
 
 #[inline]
-fn validate(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+fn check_devices(inputs: &[&Tensor]) -> Result<()> {
     for pair in inputs.windows(2) {
         let (a, b) = (pair[0].device(), pair[1].device());
         ensure!(a == b, Device, "the inputs are on both {a} and {b}; move them with `to`");
     }
-    let specs = op.infer(inputs)?;
-    for spec in specs.iter() {
-        layout::count(spec.shape())?;
-    }
-    Ok(specs)
+    Ok(())
 }
 
 /// An op that has been validated.
@@ -55,7 +55,7 @@ struct Request<'a> {
 
 impl Request<'_> {
     /// Hands the op to the innermost active context, which is inactive while it holds it.
-    #[inline]
+    #[inline(always)]
     fn dispatch(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
         let outputs = match stack::contexts() {
             None => self.execute(buffers),
@@ -67,7 +67,7 @@ impl Request<'_> {
                 })
             }),
         }?;
-        let fits = |(output, spec): (&Tensor, &Spec)| output.shape().iter().eq(spec.shape());
+        let fits = |(output, spec): (&Tensor, &Spec)| spec.fits(output);
         ensure!(
             outputs.len() == self.specs.len() && outputs.iter().zip(self.specs).all(fits),
             Context,
@@ -79,7 +79,7 @@ impl Request<'_> {
     }
 
     /// Runs the op beneath all contexts. Its results carry no context's data.
-    #[inline]
+    #[inline(always)]
     fn execute(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
         let Self { op, inputs, specs, .. } = self;
         ensure!(

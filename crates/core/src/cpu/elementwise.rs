@@ -2,56 +2,45 @@
 
 use overdub_kernels::{Float, Number, Strided, elementwise as kernels, optim, random};
 
-use super::memory::{Unwritten, data, dense, read, row_major, strided};
+use super::memory::{Unwritten, allocate, dense, elements, read, row_major, storage, strided};
 use super::typed;
 use crate::backend::Task;
-use crate::layout::{Dims, Layout};
+use crate::layout::{Dims, Layout, dims};
 use crate::op::*;
 use crate::{Result, Scalar, Tensor};
 
-/// How to walk the inputs of an element-wise op, so that its result is stored as they are.
-struct Traversal<'a> {
-    shape: &'a [usize],
-    /// `None` is row-major.
-    order: Option<Dims>,
+/// The order to store an element-wise result in: that of the first input that isn't broadcast.
+fn leading_order(task: &Task<'_>) -> Dims {
+    let shape = task.specs()[0].shape();
+    let mut layouts = task.inputs().iter().map(|x| x.layout());
+    let lead = layouts.find(|layout| layout.shape[..] == *shape && !layout.repeats());
+    lead.map_or_else(|| row_major(shape.len()), Layout::order)
 }
 
-impl<'a> Traversal<'a> {
-    /// Follows the first input that isn't broadcast.
-    #[inline]
-    fn new(task: &Task<'a>) -> Self {
-        let shape = task.specs()[0].shape();
-        let mut layouts = task.inputs().iter().map(|x| x.layout());
-        let lead = layouts.find(|layout| layout.shape.iter().eq(shape) && !layout.repeats());
-        Self { shape, order: lead.filter(|lead| !lead.is_row_major()).map(Layout::order) }
-    }
-
-    #[inline]
-    fn input<'x, T: Number>(&self, x: &'x Tensor) -> Result<Strided<'x, T>> {
-        match &self.order {
-            None if x.shape().iter().eq(self.shape) && x.layout().is_row_major() => {
-                Ok(data(x)?[..x.len()].into())
-            }
-            None => strided(x, self.shape, &row_major(self.shape.len())),
-            Some(order) => strided(x, self.shape, order),
-        }
-    }
-
-    #[inline]
-    fn output(&self, task: &mut Task<'_>) -> Result<Unwritten> {
-        match &self.order {
-            None => Unwritten::with_layout(task, 0, Layout::row_major(self.shape)),
-            Some(order) => Unwritten::new(task, 0, order),
-        }
-    }
+/// Whether the inputs all start their storage and lie row-major in one shape. They are then plain
+/// slices, and the result can share their layout.
+#[inline(always)]
+fn are_slices<const N: usize>(inputs: &[&Tensor; N]) -> bool {
+    let is_alike = |x: &&Tensor| x.view.is_slice && x.has_shape(inputs[0].shape());
+    inputs[0].view.is_slice && inputs[1..].iter().all(is_alike)
 }
 
 /// `map!(task, |a, b => out| kernel)` binds the inputs as views and `out` as the result's elements.
 macro_rules! map {
     ($task:ident, |$($input:ident),* => $out:ident| $kernel:expr) => {{
-        let (walk, [$($input),*]) = (Traversal::new($task), exactly($task.inputs())?);
-        $(let $input = &walk.input($input)?;)*
-        walk.output($task)?.write(|$out| $kernel)
+        let inputs @ [$($input),*] = exactly($task.inputs())?;
+        if are_slices(&inputs) {
+            let (len, dtype) = (inputs[0].len(), $task.specs()[0].dtype());
+            $(let $input = &Strided::from(&elements($input.storage())?[..len]);)*
+            let mut bytes = allocate($task, 0, len)?;
+            let $out = &mut bytemuck::cast_slice_mut(&mut bytes)[..len];
+            $kernel?;
+            Ok(inputs[0].with_storage(storage(dtype, bytes)).into())
+        } else {
+            let (shape, order) = ($task.specs()[0].shape(), leading_order($task));
+            $(let $input = &strided($input, shape, &order)?;)*
+            Unwritten::new($task, 0, &order)?.write(|$out| $kernel)
+        }
     }};
 }
 
@@ -63,6 +52,7 @@ pub(super) fn math<T: Float>(op: &Math, task: &mut Task<'_>) -> Result<Outputs> 
     map!(task, |x => out| kernels::math::<T>(op.kernel(), x, out))
 }
 
+#[inline(always)]
 pub(super) fn binary<T: Number>(op: &Binary, task: &mut Task<'_>) -> Result<Outputs> {
     map!(task, |a, b => out| kernels::binary::<T>(op.kernel(), a, b, out))
 }
@@ -81,22 +71,20 @@ pub(super) fn cast<T: Number>(op: &Cast, task: &mut Task<'_>) -> Result<Outputs>
 
 pub(super) fn contiguous<T: Number>(_: &Contiguous, task: &mut Task<'_>) -> Result<Outputs> {
     let x = task.inputs()[0];
-    let walk = Traversal { shape: x.shape(), order: None };
-    let x = walk.input::<T>(x)?;
-    walk.output(task)?.write(|out| kernels::copy(&x, out))
+    let order = row_major(x.rank());
+    let x = strided::<T>(x, x.shape(), &order)?;
+    Unwritten::new(task, 0, &order)?.write(|out| kernels::copy(&x, out))
 }
 
 pub(super) fn full<T: Number>(op: &Full, task: &mut Task<'_>) -> Result<Outputs> {
-    let mut one = Unwritten::with_layout(task, 0, Layout::row_major(&[]))?;
-    one.elements()[0] = match op.value {
+    let mut bytes = allocate(task, 0, 1)?;
+    bytemuck::cast_slice_mut(&mut bytes)[0] = match op.value {
         Scalar::Float(value) => T::from_f64(value),
         Scalar::Int(value) => T::from_i64(value),
     };
-    let (one, shape) = (one.finish(), op.spec.shape());
-    if shape.is_empty() {
-        return Ok(one.into());
-    }
-    Ok(one.storage().clone().into_view(shape, &Dims::from_elem(0, shape.len()), 0)?.into())
+    let shape = op.spec.shape();
+    let layout = Layout { shape: dims(shape), strides: Dims::from_elem(0, shape.len()), offset: 0 };
+    Ok(Tensor::new(storage(op.spec.dtype(), bytes), layout).into())
 }
 
 pub(super) fn uniform<T: Float>(op: &Uniform, task: &mut Task<'_>) -> Result<Outputs> {
@@ -109,7 +97,7 @@ pub(super) fn uniform<T: Float>(op: &Uniform, task: &mut Task<'_>) -> Result<Out
 /// The results are stored as the gradient is, so from the second step on nothing is rearranged, and
 /// the weights lie as the kernels that made the gradient like them.
 pub(super) fn adam<T: Float>(op: &AdamStep, task: &mut Task<'_>) -> Result<Outputs> {
-    let order = Traversal::new(task).order.unwrap_or_else(|| row_major(task.inputs()[0].rank()));
+    let order = leading_order(task);
     let [gradient, weights, mean, square] = exactly(task.inputs())?.map(|x| dense::<T>(x, &order));
     let [a, b, c] = [0, 1, 2].map(|index| Unwritten::new(task, index, &order));
     let mut new = [a?, b?, c?];

@@ -17,8 +17,9 @@ pub(super) struct Memory {
     bytes: Buffer<u8>,
 }
 
-fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
-    Storage::new(&Device::cpu(), dtype, bytes.len() / dtype.size(), Memory { bytes })
+#[inline(always)]
+pub(super) fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
+    Storage::new(&Device::cpu(), dtype, bytes.len() >> dtype.size().ilog2(), Memory { bytes })
 }
 
 pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
@@ -27,7 +28,7 @@ pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
     Ok(storage(dtype, buffer))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     match storage.data::<Memory>() {
         Some(memory) => Ok(bytemuck::cast_slice(&memory.bytes)),
@@ -36,7 +37,7 @@ pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
 }
 
 /// A tensor's storage from its first element on.
-#[inline]
+#[inline(always)]
 pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
     Ok(&elements(x.storage())?[x.offset()..])
 }
@@ -83,6 +84,15 @@ pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
     (0..rank).collect()
 }
 
+/// Memory for at least `len` elements of one of the task's results.
+#[inline(always)]
+pub(super) fn allocate(task: &mut Task<'_>, index: usize, len: usize) -> Result<Buffer<u8>> {
+    match task.take_buffer(index).as_mut().and_then(Storage::data_mut::<Memory>) {
+        Some(memory) => Ok(std::mem::take(&mut memory.bytes)),
+        _ => Ok(Buffer::new(len * task.specs()[index].dtype().size())?),
+    }
+}
+
 /// A result that a kernel is yet to write.
 pub(super) struct Unwritten {
     dtype: DType,
@@ -94,32 +104,22 @@ impl Unwritten {
     /// One of the task's results, to be stored with its axes in `order`.
     pub(super) fn new(task: &mut Task<'_>, index: usize, order: &[usize]) -> Result<Self> {
         let layout = Layout::dense(task.specs()[index].shape(), order.iter().copied());
-        Self::with_layout(task, index, layout)
+        let bytes = allocate(task, index, layout.len())?;
+        Ok(Self { dtype: task.specs()[index].dtype(), bytes, layout })
     }
 
-    #[inline]
-    pub(super) fn with_layout(task: &mut Task<'_>, index: usize, layout: Layout) -> Result<Self> {
-        let (dtype, mut offered) = (task.specs()[index].dtype(), task.take_buffer(index));
-        let len = layout.len() * dtype.size();
-        let bytes = match offered.as_mut().and_then(Storage::data_mut::<Memory>) {
-            Some(memory) => std::mem::take(&mut memory.bytes),
-            None => Buffer::new(len)?,
-        };
-        Ok(Self { dtype, bytes, layout })
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(super) fn elements<T: Number>(&mut self) -> &mut [T] {
         &mut bytemuck::cast_slice_mut(&mut self.bytes)[..self.layout.len()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self) -> Tensor {
         Tensor::new(storage(self.dtype, self.bytes), self.layout)
     }
 
     /// Runs the kernel of an op that has only this result.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write<T: Number>(
         mut self,
         kernel: impl FnOnce(&mut [T]) -> overdub_kernels::Result<()>,

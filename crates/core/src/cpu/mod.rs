@@ -75,7 +75,7 @@ impl Backend for Cpu {
         macro_rules! kernels {
             ($($op:ty: $kind:ident $dtype:ident => $module:ident::$kernel:ident,)*) => {$(
                 if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() {
-                    return typed!($kind, $dtype, T => $module::$kernel::<T>(op, task)).map(Some);
+                    return typed!($kind, $dtype, T => $module::$kernel::<T>(op, task).map(Some));
                 }
             )*};
         }

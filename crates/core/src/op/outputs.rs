@@ -1,26 +1,39 @@
 //! An op's results, and their description before they exist.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use crate::layout::Dims;
+use crate::layout;
+use crate::tensor::View;
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// One item for each of an op's results. Make it with `into` or `collect`, and read it as a slice.
 #[derive(Clone, Debug)]
-pub struct Outputs<T = Tensor>(SmallVec<[T; 1]>);
+pub struct Outputs<T = Tensor>(Items<T>);
+
+#[derive(Clone, Debug)]
+enum Items<T> {
+    One(T),
+    Many(Vec<T>),
+}
 
 impl<T> Outputs<T> {
     /// The only result. It is an error if there are more, or none.
     #[inline]
     pub fn one(self) -> Result<T> {
-        self.0.into_inner().map(|[only]| only).or_else(|many| Self(many).array().map(|[only]| only))
+        match self.0 {
+            Items::One(only) => Ok(only),
+            many => Self(many).array().map(|[only]| only),
+        }
     }
 
     /// The results as an array. It is an error if there aren't `N`.
     pub fn array<const N: usize>(self) -> Result<[T; N]> {
-        self.0.into_vec().try_into().map_err(|all: Vec<T>| {
+        let all = match self.0 {
+            Items::One(only) => vec![only],
+            Items::Many(all) => all,
+        };
+        all.try_into().map_err(|all: Vec<T>| {
             Error::new(ErrorKind::Invalid, format!("expected {N} results, not {}", all.len()))
         })
     }
@@ -28,7 +41,7 @@ impl<T> Outputs<T> {
 
 impl<T> Default for Outputs<T> {
     fn default() -> Self {
-        Self(SmallVec::new())
+        Self(Items::Many(Vec::new()))
     }
 }
 
@@ -37,14 +50,17 @@ impl<T> Deref for Outputs<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        &self.0
+        match &self.0 {
+            Items::One(only) => std::slice::from_ref(only),
+            Items::Many(all) => all,
+        }
     }
 }
 
 impl<T> From<T> for Outputs<T> {
     #[inline]
     fn from(only: T) -> Self {
-        Self(SmallVec::from_buf([only]))
+        Self(Items::One(only))
     }
 }
 
@@ -56,30 +72,52 @@ impl<T, const N: usize> From<[T; N]> for Outputs<T> {
 
 impl<T> FromIterator<T> for Outputs<T> {
     fn from_iter<I: IntoIterator<Item = T>>(all: I) -> Self {
-        Self(all.into_iter().collect())
+        let mut all = all.into_iter().fuse();
+        match (all.next(), all.next()) {
+            (Some(only), None) => only.into(),
+            (first, second) => {
+                Self(Items::Many(first.into_iter().chain(second).chain(all).collect()))
+            }
+        }
     }
 }
 
 /// The shape, element type and device of a result.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Spec {
-    shape: Dims,
+    shape: Shape,
     dtype: DType,
     device: Device,
 }
+
+#[derive(Clone, Debug)]
+enum Shape {
+    /// That of an existing tensor, which needs neither copying nor checking.
+    Of(Arc<View>),
+    New(Box<[usize]>),
+}
+
+impl PartialEq for Spec {
+    fn eq(&self, other: &Self) -> bool {
+        (self.shape(), self.dtype, &self.device) == (other.shape(), other.dtype, &other.device)
+    }
+}
+
+impl Eq for Spec {}
 
 impl Spec {
     /// From its parts.
     #[inline]
     pub fn new(shape: &[usize], dtype: DType, device: &Device) -> Self {
-        Self { shape: Dims::from_slice(shape), dtype, device: device.clone() }
+        Self { shape: Shape::New(shape.into()), dtype, device: device.clone() }
     }
 
     /// That of an existing tensor.
     #[inline]
     pub fn like(tensor: &Tensor) -> Self {
-        Self::shaped(tensor.shape(), tensor)
+        let shape = Shape::Of(Arc::clone(&tensor.view));
+        Self { shape, dtype: tensor.dtype(), device: tensor.device().clone() }
     }
 
     /// A shape, with the element type and device of an existing tensor.
@@ -91,7 +129,23 @@ impl Spec {
     /// The size along each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        match &self.shape {
+            Shape::Of(view) => &view.layout.shape,
+            Shape::New(shape) => shape,
+        }
+    }
+
+    /// Checks that the sizes don't overflow.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Shape::New(shape) = &self.shape { layout::count(shape).map(drop) } else { Ok(()) }
+    }
+
+    /// Whether `tensor` has this shape.
+    #[inline]
+    pub(crate) fn fits(&self, tensor: &Tensor) -> bool {
+        matches!(&self.shape, Shape::Of(view) if Arc::ptr_eq(view, &tensor.view))
+            || tensor.has_shape(self.shape())
     }
 
     /// The type of the elements.

@@ -77,6 +77,9 @@ impl Op for Binary {
             Self::Maximum | Self::Minimum => {}
             _ => expect_numbers(a)?,
         }
+        if a.has_shape(b.shape()) {
+            return Ok(Spec::like(a).into());
+        }
         Ok(Spec::shaped(&layout::broadcast(a.shape(), b.shape())?, a).into())
     }
 

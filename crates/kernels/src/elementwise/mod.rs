@@ -86,25 +86,28 @@ pub enum Compare {
     Le,
 }
 
-/// `map!(out, |a, b| expression)` evaluates the expression for the elements of `a` and `b`.
+/// `map!(out, |a: T, b: T| expression)` evaluates the expression for the elements of `a` and `b`.
 macro_rules! map {
-    ($out:ident, |$($operand:ident),*| $value:expr) => {{
+    ($out:ident, |$($operand:ident: $type:ty),*| $value:expr) => {{
         $($operand.check_len($out.len())?;)*
-        in_parallel($out, &|first, out| {
-            $(let mut $operand = (&$operand, Vec::new());)*
-            let block = if $($operand.0.as_slice().is_some())&&* { GRAIN } else { BLOCK };
-            for (start, out) in (first..).step_by(block).zip(out.chunks_mut(block)) {
-                $(let $operand = $operand.0.read(start, out.len(), &mut $operand.1);)*
-                vectorized!({
-                    let out = &mut *out;
-                    $(let $operand = &$operand[..out.len()];)*
-                    for (i, out) in out.iter_mut().enumerate() {
-                        $(let $operand = $operand[i];)*
-                        *out = $value;
-                    }
-                });
-            }
-        });
+        let apply = |$($operand: &[$type],)* out: &mut [_]| {
+            vectorized!({
+                $(let $operand = &$operand[..out.len()];)*
+                for (i, out) in out.iter_mut().enumerate() {
+                    $(let $operand = $operand[i];)*
+                    *out = $value;
+                }
+            })
+        };
+        match ($($operand.as_slice(),)*) {
+            ($(Some($operand),)*) if $out.len() <= GRAIN => apply($($operand,)* $out),
+            _ => in_parallel($out, &|first, out| {
+                $(let mut $operand = (&$operand, Vec::new());)*
+                for (start, out) in (first..).step_by(BLOCK).zip(out.chunks_mut(BLOCK)) {
+                    apply($($operand.0.read(start, out.len(), &mut $operand.1),)* out);
+                }
+            }),
+        }
         Ok(())
     }};
 }
@@ -122,10 +125,10 @@ precompiled!(
     pub fn unary<T: Number>(function: Unary, x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
         let unit = |holds: bool| if holds { T::ONE } else { T::ZERO };
         match function {
-            Unary::Neg => map!(out, |x| x.times(T::ZERO.minus(T::ONE))),
-            Unary::Abs => map!(out, |x| if x <= T::ZERO { T::ZERO.minus(x) } else { x }),
-            Unary::Sign => map!(out, |x| unit(x > T::ZERO).minus(unit(x < T::ZERO))),
-            Unary::Relu => map!(out, |x| if x < T::ZERO { T::ZERO } else { x }),
+            Unary::Neg => map!(out, |x: T| x.times(T::ZERO.minus(T::ONE))),
+            Unary::Abs => map!(out, |x: T| if x <= T::ZERO { T::ZERO.minus(x) } else { x }),
+            Unary::Sign => map!(out, |x: T| unit(x > T::ZERO).minus(unit(x < T::ZERO))),
+            Unary::Relu => map!(out, |x: T| if x < T::ZERO { T::ZERO } else { x }),
         }
     }
 );
@@ -134,13 +137,13 @@ precompiled!(
     /// Applies `function` to every element.
     pub fn math<T: Float>(function: Math, x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
         match function {
-            Math::Exp => map!(out, |x| T::from_f64(x.to_f64().exp())),
-            Math::Log => map!(out, |x| T::from_f64(x.to_f64().ln())),
-            Math::Sqrt => map!(out, |x| x.square_root()),
-            Math::Sin => map!(out, |x| T::from_f64(x.to_f64().sin())),
-            Math::Cos => map!(out, |x| T::from_f64(x.to_f64().cos())),
-            Math::Tanh => map!(out, |x| T::from_f64(x.to_f64().tanh())),
-            Math::Floor => map!(out, |x| T::from_f64(x.to_f64().floor())),
+            Math::Exp => map!(out, |x: T| T::from_f64(x.to_f64().exp())),
+            Math::Log => map!(out, |x: T| T::from_f64(x.to_f64().ln())),
+            Math::Sqrt => map!(out, |x: T| x.square_root()),
+            Math::Sin => map!(out, |x: T| T::from_f64(x.to_f64().sin())),
+            Math::Cos => map!(out, |x: T| T::from_f64(x.to_f64().cos())),
+            Math::Tanh => map!(out, |x: T| T::from_f64(x.to_f64().tanh())),
+            Math::Floor => map!(out, |x: T| T::from_f64(x.to_f64().floor())),
         }
     }
 );
@@ -154,18 +157,20 @@ precompiled!(
         out: &mut [T],
     ) -> Result<()> {
         match function {
-            Binary::Add => map!(out, |a, b| a.plus(b)),
-            Binary::Sub => map!(out, |a, b| a.minus(b)),
-            Binary::Mul => map!(out, |a, b| a.times(b)),
+            Binary::Add => map!(out, |a: T, b: T| a.plus(b)),
+            Binary::Sub => map!(out, |a: T, b: T| a.minus(b)),
+            Binary::Mul => map!(out, |a: T, b: T| a.times(b)),
             // A quotient of two `f32`s rounds the same through `f64`, and compiles to one division.
-            Binary::Div if T::IS_FLOAT => map!(out, |a, b| T::from_f64(a.to_f64() / b.to_f64())),
+            Binary::Div if T::IS_FLOAT => {
+                map!(out, |a: T, b: T| T::from_f64(a.to_f64() / b.to_f64()))
+            }
             Binary::Pow if T::IS_FLOAT => {
-                map!(out, |a, b| T::from_f64(a.to_f64().powf(b.to_f64())))
+                map!(out, |a: T, b: T| T::from_f64(a.to_f64().powf(b.to_f64())))
             }
             Binary::Div | Binary::Pow => Err(Error::Invalid(format!("{function:?} needs floats"))),
-            Binary::Maximum => map!(out, |a, b| a.larger(b)),
-            Binary::Minimum => map!(out, |a, b| a.smaller(b)),
-            Binary::Gate => map!(out, |a, b| if b <= T::ZERO { T::ZERO } else { a }),
+            Binary::Maximum => map!(out, |a: T, b: T| a.larger(b)),
+            Binary::Minimum => map!(out, |a: T, b: T| a.smaller(b)),
+            Binary::Gate => map!(out, |a: T, b: T| if b <= T::ZERO { T::ZERO } else { a }),
         }
     }
 );
@@ -179,10 +184,10 @@ precompiled!(
         out: &mut [u8],
     ) -> Result<()> {
         match comparison {
-            Compare::Eq => map!(out, |a, b| u8::from(a == b)),
-            Compare::Ne => map!(out, |a, b| u8::from(a != b)),
-            Compare::Lt => map!(out, |a, b| u8::from(a < b)),
-            Compare::Le => map!(out, |a, b| u8::from(a <= b)),
+            Compare::Eq => map!(out, |a: T, b: T| u8::from(a == b)),
+            Compare::Ne => map!(out, |a: T, b: T| u8::from(a != b)),
+            Compare::Lt => map!(out, |a: T, b: T| u8::from(a < b)),
+            Compare::Le => map!(out, |a: T, b: T| u8::from(a <= b)),
         }
     }
 );
@@ -195,7 +200,7 @@ precompiled!(
         b: &Strided<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
-        map!(out, |mask, a, b| if mask != 0 { a } else { b })
+        map!(out, |mask: u8, a: T, b: T| if mask != 0 { a } else { b })
     }
 );
 
@@ -206,7 +211,7 @@ pub fn convert<T: Number, U: Number>(x: &Strided<'_, T>, out: &mut [U]) -> Resul
         fn to<T: Number>(x: &Strided<'_, T>, index: usize, out: &mut [u8]) -> Result<()> {
             fn typed<T: Number, U: Number>(x: &Strided<'_, T>, out: &mut [u8]) -> Result<()> {
                 let out: &mut [U] = bytemuck::cast_slice_mut(out);
-                map!(out, |x| x.convert())
+                map!(out, |x: T| x.convert())
             }
             match index {
                 _ if index == T::INDEX => copy(x, bytemuck::cast_slice_mut(out)),

@@ -43,10 +43,9 @@ impl<L: Layer> FromIterator<L> for Sequential {
 impl Layer for Sequential {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let step = |x: Tensor, (index, layer): (usize, &Box<dyn Layer>)| {
-            region(index, || (**layer).forward(&x))
-        };
-        container(self, || self.0.iter().enumerate().try_fold(x.clone(), step))
+        let step =
+            |x: Tensor, (index, layer): (usize, &dyn Layer)| region(index, || layer.forward(&x));
+        container(self, || self.0.iter().map(Box::as_ref).enumerate().try_fold(x.clone(), step))
     }
 }
 
