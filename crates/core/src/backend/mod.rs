@@ -64,7 +64,7 @@ impl<'a> Task<'a> {
         self.specs
     }
 
-    /// Storage that the caller of [`apply_into`](crate::op::apply_into) gave up for one result. It is
+    /// Storage that the caller of [`apply_into`] gave up for one result. It is
     /// on this device, of the result's element type, and long enough. A back end is free to ignore it.
     #[inline]
     pub fn take_buffer(&mut self, output: usize) -> Option<Storage> {
