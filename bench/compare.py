@@ -1,141 +1,131 @@
-"""Times Overdub and its peers in turns on the same inputs, checks that they agree, prints a table.
-
-Each contestant is a process that answers one line of JSON with another. All but the one being
-timed are stopped, so that no idle thread pool spins on a core that another needs.
-"""
+"""Compares Overdub with its peers, and prints the tables of docs/performance.md."""
 
 import argparse
-import json
 import os
 import re
-import signal
 import statistics
-import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
 
-import numpy as np
 import workloads
-from safetensors.numpy import load_file
-from workloads import Row
+from arena import Arena, take_turns
+from workloads import LAYOUTS, Row
 
-
-class Worker:
-    def __init__(self, command: list[str]) -> None:
-        # Settings that would hold OpenBLAS back from its best kernels are left out.
-        env = {
-            name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")
-        }
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
-        self.description: str = self.ask("describe")["text"]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def ask(self, action: str, **arguments: object) -> dict[str, Any]:
-        assert self.process.stdin and self.process.stdout
-        self.process.send_signal(signal.SIGCONT)
-        print(json.dumps({"do": action, **arguments}), file=self.process.stdin, flush=True)
-        line = self.process.stdout.readline()
-        if not line:
-            sys.exit(f"{self.process.args!r} failed at {action} {arguments}")
-        self.process.send_signal(signal.SIGSTOP)
-        reply: dict[str, Any] = json.loads(line)
-        return reply
-
-
-@dataclass
-class Timing:
-    """Median seconds for each layout of the inputs."""
-
-    ours: dict[str, float]
-    peer: dict[str, float]
-    error: float
-
-    @property
-    def ratio(self) -> float:
-        return min(self.peer.values()) / min(self.ours.values())
-
-
-def disagreement(ours: Path, theirs: Path) -> float:
-    """The largest relative error of any result."""
-    expected, found = load_file(theirs), load_file(ours)
-    errors = [np.linalg.norm(found[name] - y) / np.linalg.norm(y) for name, y in expected.items()]
-    return float(np.max(errors))
-
-
-class Arena:
-    """One worker for each side and layout, and a folder for their files."""
-
-    def __init__(self, stack: ExitStack, options: argparse.Namespace) -> None:
-        threads, peer = str(options.threads), str(Path(__file__).with_name("peer.py"))
-        commands = {"ours": [options.worker, threads], "peer": [sys.executable, peer, threads]}
-        self.options = options
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.workers = {
-            (side, layout): stack.enter_context(Worker(command))
-            for layout in ("planar", "channels_last")
-            for side, command in commands.items()
-        }
-
-    def measure(self, row: Row) -> Timing:
-        inputs = str(self.folder / "inputs")
-        self.workers["peer", "planar"].ask("make", work=row.work, inputs=inputs)
-        workers = {key: worker for key, worker in self.workers.items() if key[1] in row.layouts}
-        for (side, layout), worker in workers.items():
-            outputs = str(self.folder / f"{side}-{layout}")
-            worker.ask("load", work=row.work, layout=layout, inputs=inputs, outputs=outputs)
-        theirs = self.folder / "peer-planar"
-        errors = [disagreement(self.folder / f"ours-{layout}", theirs) for layout in row.layouts]
-        if not all(error <= row.tolerance for error in errors):
-            sys.exit(f"{row.name}: our results differ from {row.peer}'s by {errors}")
-
-        times: dict[tuple[str, str], list[float]] = {key: [] for key in workers}
-        for _ in range(self.options.rounds):
-            for key, worker in workers.items():
-                times[key] += worker.ask("time", seconds=self.options.seconds)["times"]
-        repeats = row.work.get("repeats", 1)
-        ours, peer = (
-            {layout: statistics.median(times[side, layout]) / repeats for layout in row.layouts}
-            for side in ("ours", "peer")
-        )
-        return Timing(ours, peer, max(errors))
+Table = Iterator[list[str]]
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e9:.0f} ns" if seconds < 1e-5 else f"{seconds * 1e3:.2f} ms"
+    if seconds < 1e-5:
+        return f"{seconds * 1e9:.0f} ns"
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f} ms"
+
+
+class Report:
+    """Each table is a method that yields its heading, and then its rows."""
+
+    def __init__(self, arena: Arena, options: argparse.Namespace) -> None:
+        self.arena, self.options = arena, options
+        self.ours = arena.workers["ours", "channels_last"]
+        self.peak: float = max(self.ours.ask("peak")["operations"] for _ in range(10))
+
+    def chosen(self, rows: list[Row]) -> list[Row]:
+        return [row for row in rows if re.search(self.options.only, row.name)]
+
+    def share(self, row: Row, seconds: float) -> str:
+        return f"{row.operations / seconds / self.peak:.0%}" if row.operations else ""
+
+    def peers(self) -> Table:
+        yield ["Work", "Peer", "Ours", "Ratio", "Of peak", "Ours from planar", "Difference"]
+        for row in self.chosen(workloads.main_rows()):
+            timing = self.arena.compare(row, self.options.rounds, self.options.seconds)
+            peer, ours = min(timing.peer.values()), min(timing.ours.values())
+            name = row.name if row.peer == "PyTorch" else f"{row.name}, against {row.peer}"
+            planar = duration(timing.ours["planar"]) if len(row.layouts) > 1 else ""
+            cells = [name, duration(peer), duration(ours), f"**{timing.ratio:.2f}×**"]
+            yield [*cells, self.share(row, ours), planar, f"{timing.error:.0e}"]
+
+    def shapes(self) -> Table:
+        yield ["100 random layers", "Geometric mean", "Least", "Greatest", "The least is"]
+        for name, gradients in [("Forward", False), ("Both", True)]:
+            ratios = {}
+            layers = workloads.random_layers(self.options.seed)
+            for row in self.chosen([layer.row(gradients) for layer in layers]):
+                timing = self.arena.compare(row, self.options.rounds, self.options.seconds / 20)
+                ratios[row.name] = timing.ratio
+                ours = duration(min(timing.ours.values()))
+                print(f"{timing.ratio:5.2f}× {ours:>9}  {row.name}", file=sys.stderr)
+            if ratios:
+                summary = [f(ratios.values()) for f in (statistics.geometric_mean, min, max)]
+                worst = min(ratios, key=ratios.__getitem__).partition(":")[0]
+                yield [name, *(f"{ratio:.2f}×" for ratio in summary), worst]
+
+    def memory(self) -> Table:
+        yield ["Peak memory", "PyTorch", "Ours"]
+        for row in self.chosen(workloads.training_rows()):
+            self.arena.make_inputs(row)
+            peaks = [min(self.growth(row, side, x) for x in LAYOUTS) for side in ("peer", "ours")]
+            yield [row.name, *(f"{peak / 2**20:.0f} MiB" for peak in peaks)]
+
+    def growth(self, row: Row, side: str, layout: str) -> int:
+        """What a few steps add to the memory of a process that has already started up."""
+        worker = self.arena.start(side)
+        before = worker.peak_bytes()
+        self.arena.load(worker, row, layout)
+        take_turns([worker], 2, self.options.seconds)
+        peak = worker.peak_bytes()
+        worker.close()
+        return peak - before
+
+    def threads(self) -> Table:
+        yield ["Scaling", "1 thread", f"{self.arena.threads} threads", "Ratio"]
+        workers = [self.arena.start("ours", 1), self.ours]
+        for row in self.chosen(workloads.training_rows()):
+            self.arena.make_inputs(row)
+            for worker in workers:
+                self.arena.load(worker, row, "planar")
+            one, many = take_turns(workers, self.options.rounds, self.options.seconds)
+            yield [row.name, duration(one), duration(many), f"{one / many:.2f}×"]
+
+    def algorithms(self) -> Table:
+        yield ["Work", "Chosen", "Over tuned", "Plain GEMM", "Best", "Ratio", "Of peak"]
+        for row in self.chosen(workloads.convolution_rows() + workloads.classic_rows()):
+            self.arena.make_inputs(row)
+            self.arena.load(self.ours, row, "channels_last")
+            passes = self.ours.ask("algorithms")["passes"]
+            best = sum(min(each["times"].values()) for each in passes)
+            gemm = sum(each["times"]["gemm"] for each in passes)
+            chosen = sum(each["times"].get(each["default"], float("inf")) for each in passes)
+            names = ", ".join(dict.fromkeys(each["default"] for each in passes))
+            cells = [row.name, names, f"+{chosen / best - 1:.0%}", duration(gemm), duration(best)]
+            yield [*cells, f"{gemm / best:.1f}×", self.share(row, best)]
+
+
+TABLES = [Report.peers, Report.shapes, Report.memory, Report.threads, Report.algorithms]
 
 
 def main() -> None:
+    names = [table.__name__ for table in TABLES]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("--worker", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--tables", nargs="+", choices=names, default=names)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by name")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every side")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side takes")
-    parser.add_argument("--seconds", type=float, default=0.2, help="the least length of a turn")
+    parser.add_argument("--seconds", type=float, default=0.1, help="the least length of a turn")
+    parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     options = parser.parse_args()
 
     with ExitStack() as stack:
-        arena = Arena(stack, options)
-        print("; ".join(arena.workers[side, "planar"].description for side in ("ours", "peer")))
-        print("\n| Work | Peer | Peer's time | Ours | Ratio | Ours from planar | Difference |")
-        print("|---|---|--:|--:|--:|--:|--:|")
-        for row in workloads.main_rows():
-            if re.search(options.only, row.name):
-                timing = arena.measure(row)
-                peer, ours = (duration(min(side.values())) for side in (timing.peer, timing.ours))
-                planar = duration(timing.ours["planar"]) if len(row.layouts) > 1 else ""
-                cells = [row.name, row.peer, peer, ours, f"{timing.ratio:.2f}×", planar]
-                print("|", " | ".join([*cells, f"{timing.error:.0e}"]), "|", flush=True)
+        arena = Arena(stack, options.worker, options.threads)
+        report = Report(arena, options)
+        sides = "; ".join(arena.workers[side, "planar"].description for side in ("ours", "peer"))
+        print(f"{sides}. The FMA peak is {report.peak / 1e9:.0f} GFLOP/s.")
+        for table in (table(report) for table in TABLES if table.__name__ in options.tables):
+            heading = next(table)
+            print(f"\n| {' | '.join(heading)} |\n|---|{'--:|' * (len(heading) - 1)}")
+            for cells in table:
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,42 +1,21 @@
-"""The peers' side of the benchmark: PyTorch and OpenBLAS, behind the protocol of `compare.py`."""
+"""The peers' side of the benchmark: PyTorch and OpenBLAS, behind the protocol of `arena.py`."""
 
 import json
 import sys
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 
 import numpy as np
 import threadpoolctl
 import torch
+from networks import NETWORKS
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from workloads import Work
 
 Tensors = dict[str, Tensor]
 Step = Callable[[], Tensors]
-
-
-def small_cnn(classes: int) -> nn.Module:
-    layers: list[tuple[str, nn.Module]] = []
-    for stage, (inputs, outputs) in enumerate([(1, 32), (32, 64)], start=1):
-        layers += [
-            (f"conv{stage}", nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)),
-            (f"bn{stage}", nn.BatchNorm2d(outputs)),
-            (f"relu{stage}", nn.ReLU(inplace=True)),
-            (f"pool{stage}", nn.MaxPool2d(2)),
-        ]
-    layers += [
-        ("flatten", nn.Flatten()),
-        ("fc1", nn.Linear(3136, 128)),
-        ("relu3", nn.ReLU(inplace=True)),
-        ("fc2", nn.Linear(128, classes)),
-    ]
-    return nn.Sequential(OrderedDict(layers))
-
-
-NETWORKS = {"small_cnn": small_cnn}
 
 
 def make_inputs(work: Work) -> Tensors:
@@ -46,6 +25,10 @@ def make_inputs(work: Work) -> Tensors:
             return {"a": torch.randn(4), "b": torch.randn(4)}
         case "gemm":
             return {name: torch.randn(work["size"], work["size"]) for name in "ab"}
+        case "conv":
+            return {name: torch.randn(shape) for name, shape in work["shapes"].items()}
+        case "max_pool":
+            return {"x": torch.randn(work["input"])}
         case "train":
             weights = NETWORKS[work["network"]](work["classes"]).state_dict()
             labels = torch.randint(work["classes"], work["input"][:1])
@@ -82,6 +65,24 @@ def gemm(work: Work, inputs: Tensors) -> Step:
     return lambda: {"y": torch.from_numpy(np.matmul(a, b, out=product))}
 
 
+def conv(work: Work, inputs: Tensors) -> Step:
+    x, w = (inputs[name].requires_grad_(work["gradients"]) for name in "xw")
+    convolve = getattr(functional, f"conv{x.dim() - 2}d")
+
+    def step() -> Tensors:
+        y = convolve(x, w, None, work["stride"], work["padding"], 1, work["groups"])
+        if not work["gradients"]:
+            return {"y": y}
+        dx, dw = torch.autograd.grad(y, (x, w), inputs["dy"])
+        return {"y": y, "dx": dx, "dw": dw}
+
+    return step
+
+
+def max_pool(work: Work, inputs: Tensors) -> Step:
+    return lambda: {"y": functional.max_pool2d(inputs["x"], 2)}
+
+
 def train(work: Work, inputs: Tensors) -> Step:
     x, labels = inputs.pop("x"), inputs.pop("labels")
     network = NETWORKS[work["network"]](work["classes"])
@@ -99,7 +100,7 @@ def train(work: Work, inputs: Tensors) -> Step:
     return step
 
 
-STEPS = {"add": add, "gemm": gemm, "train": train}
+STEPS = {"add": add, "gemm": gemm, "conv": conv, "max_pool": max_pool, "train": train}
 
 
 def describe() -> str:
@@ -130,10 +131,10 @@ def serve(threads: int) -> None:
                     name: laid_out(x.clone(), request["layout"]) for name, x in inputs.items()
                 }
                 step = STEPS[request["work"]["kind"]](request["work"], inputs)
-                save_file(
-                    {name: y.detach().contiguous() for name, y in step().items()},
-                    request["outputs"],
-                )
+                del inputs
+                if request["outputs"]:
+                    results = {name: y.detach().contiguous() for name, y in step().items()}
+                    save_file(results, request["outputs"])
             case "time":
                 step()
                 times: list[float] = []

@@ -58,7 +58,7 @@ def elementwise() -> None:
     for name in ["neg", "abs", "sign", "relu"]:
         case(name, getattr(torch, name), tied(3, 5))
         case(f"{name}_i32", getattr(torch, name), tied(7).int())
-    for name in ["exp", "sin", "cos", "tanh", "floor"]:
+    for name in ["exp", "sin", "cos", "tanh", "erf", "floor"]:
         case(name, getattr(torch, name), any_(3, 5))
     for name in ["log", "sqrt"]:
         case(name, getattr(torch, name), positive(3, 5))
@@ -134,6 +134,10 @@ def convolution_and_pooling() -> None:
     case("conv2d_uneven_flipped", lambda x, w: f.conv2d(f.pad(x, (2, 0, 0, 1)), w.flip(2, 3)), x, w)
     case(
         "conv3d", lambda x, w: f.conv3d(x, w, None, 2, 1), any_(1, 2, 4, 3, 5), any_(3, 2, 2, 3, 2)
+    )
+    x, w = any_(2, 4, 3, 4), any_(4, 3, 3, 2)
+    case(
+        "conv_transpose", lambda x, w: f.conv_transpose2d(x, w, None, (2, 3), 1, (1, 2), 2, 2), x, w
     )
     case("max_pool1d", lambda x: f.max_pool1d(x, 3, 2, 1, 2), any_(2, 3, 10))
     case("max_pool2d", lambda x: f.max_pool2d(x, 3, 2, 1, ceil_mode=True), tied(2, 5, 6, 7))

@@ -1,12 +1,15 @@
-//! Our side of the benchmark. It answers the requests of `compare.py`, one line of JSON each.
+//! Our side of the benchmark. It answers the requests of `arena.py`, one line of JSON each.
 #![forbid(unsafe_code)]
 
+mod peak;
 mod work;
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::PathBuf;
 
 use overdub::checkpoint::{self, Reader};
+use overdub::tuning;
 use serde::Deserialize;
 use serde_json::json;
 use work::{Layout, Step, Work};
@@ -15,12 +18,15 @@ use work::{Layout, Step, Work};
 #[serde(tag = "do", rename_all = "snake_case")]
 enum Request {
     Describe,
-    /// Prepares some work, does it once, and writes its results.
+    Peak,
+    /// Times every algorithm on each pass of convolution in the loaded work.
+    Algorithms,
+    /// Prepares some work, and if asked does it once and writes its results.
     Load {
         work: Work,
         layout: Layout,
         inputs: PathBuf,
-        outputs: PathBuf,
+        outputs: Option<PathBuf>,
     },
     /// Does it once more to warm up, and then until this much time has been measured.
     Time {
@@ -36,9 +42,18 @@ fn main() -> Result<(), Box<dyn Error>> {
             Request::Describe => {
                 json!({ "text": format!("Overdub on {}", overdub::best_device().description()) })
             }
+            Request::Peak => json!({ "operations": peak::operations_a_second() }),
+            Request::Algorithms => {
+                let passes = tuning::measure(loaded.as_mut().ok_or("nothing is loaded")?, |_| {})?;
+                let passes = passes.iter().map(|pass| {
+                    let times = pass.times.iter().map(|(name, time)| (name.to_string(), time.as_secs_f64()));
+                    json!({ "default": pass.default.to_string(), "times": BTreeMap::from_iter(times) })
+                });
+                json!({ "passes": Vec::from_iter(passes) })
+            }
             Request::Load { work, layout, inputs, outputs } => {
                 let step = loaded.insert(work.prepare(Reader::open(inputs)?.tensors()?, layout)?);
-                checkpoint::save(outputs, &step()?.1)?;
+                outputs.map(|path| checkpoint::save(path, &step()?.1)).transpose()?;
                 json!({})
             }
             Request::Time { seconds } => {

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use overdub::op::{self, Forward, Op, Outputs, Pullback, Spec};
+use overdub::ops::{Conv, Pool};
 use overdub::prelude::*;
-use overdub::vision::networks::SmallCnn;
+use overdub::vision::networks::{ResNet, SmallCnn};
 use overdub::{ops, optim};
 use serde::Deserialize;
 
@@ -19,6 +21,8 @@ pub(crate) type Step = Box<dyn FnMut() -> Result<(Duration, Tensors)>>;
 pub(crate) enum Work {
     Add { repeats: usize },
     Gemm,
+    Conv { stride: usize, padding: usize, groups: usize, gradients: bool },
+    MaxPool,
     Train { network: Network, input: [usize; 4], classes: usize },
 }
 
@@ -26,6 +30,7 @@ pub(crate) enum Work {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Network {
     SmallCnn,
+    Resnet18,
 }
 
 /// How the inputs are stored.
@@ -34,13 +39,17 @@ pub(crate) enum Network {
 pub(crate) enum Layout {
     /// Row-major, as `from_vec` and a checkpoint give them.
     Planar,
-    /// As an earlier layer leaves them.
+    /// Images as an earlier layer leaves them, and weights as an optimiser does.
     ChannelsLast,
 }
 
 impl Layout {
     fn image(self, x: &Tensor) -> Result<Tensor> {
         self.stored(x, [0].into_iter().chain(2..x.rank()).chain([1]).collect())
+    }
+
+    fn weights(self, w: &Tensor) -> Result<Tensor> {
+        self.stored(w, (2..w.rank()).chain([1, 0]).collect())
     }
 
     fn stored(self, x: &Tensor, order: Vec<usize>) -> Result<Tensor> {
@@ -75,14 +84,65 @@ impl Work {
                 a + b
             }),
             Self::Gemm => simple(move || inputs["a"].matmul(&inputs["b"])),
+            Self::Conv { stride, padding, groups, gradients } => {
+                let options = Conv::new().stride(stride).padding(padding).groups(groups);
+                let (x, w) = (layout.image(&inputs["x"])?, layout.weights(&inputs["w"])?);
+                match gradients {
+                    true => conv_with_gradients([x, w, layout.image(&inputs["dy"])?], options),
+                    false => simple(move || ops::conv(&x, &w, &options)),
+                }
+            }
+            Self::MaxPool => {
+                let x = layout.image(&inputs["x"])?;
+                simple(move || ops::max_pool(&x, &Pool::new(2)))
+            }
             Self::Train { network, input: [_, image @ ..], classes } => {
                 inputs.insert("x".into(), layout.image(&inputs["x"])?);
                 match network {
                     Network::SmallCnn => train(&SmallCnn::new(image, classes)?, &inputs)?,
+                    Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs)?,
                 }
             }
         })
     }
+}
+
+/// A loss that costs nothing, and whose gradient at its first input is its second.
+#[derive(Clone, Debug)]
+struct Seed;
+
+impl Op for Seed {
+    fn name(&self) -> &str {
+        "seed"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        Ok(Spec::shaped(&[], op::exactly::<2>(inputs)?[0]).into())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(Some(Tensor::zeros([], inputs[0].dtype())?.into()))
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let [_, gradient] = forward.inputs()?;
+        Ok(Some(Pullback::new().input(0, move |_| Ok(gradient.clone()))))
+    }
+}
+
+fn conv_with_gradients([x, w, dy]: [Tensor; 3], options: Conv) -> Step {
+    Box::new(move || {
+        // New weights each time, as in training, so that no packed form of them is reused.
+        let (at, mut results) = ((x.clone(), (&w * 1)?), Tensors::new());
+        let (time, (dx, dw)) = timed(|| {
+            grad(&at, |(x, w)| {
+                let y = results.entry("y".into()).or_insert(ops::conv(x, w, &options)?);
+                op::apply(&Seed, &[y, &dy])?.one()
+            })
+        })?;
+        results.extend([("dx".into(), dx), ("dw".into(), dw)]);
+        Ok((time, results))
+    })
 }
 
 /// The forward pass, the backward pass and Adam. The results are the loss and the gradients.

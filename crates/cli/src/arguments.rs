@@ -59,6 +59,8 @@ pub(crate) enum Command {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<PathBuf>,
     },
+    /// Time this CPU's convolution algorithms on the built-in networks, and remember the winners
+    Tune,
 }
 
 #[derive(Args)]

@@ -14,7 +14,8 @@ use arguments::{Arguments, Command, Training};
 use clap::Parser;
 use overdub::checkpoint;
 use overdub::prelude::*;
-use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, Trainer};
+use overdub::tuning::Timings;
+use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, Trainer, networks};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -41,6 +42,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Evaluate { model, data } => {
             job.report(job.load(&model)?.evaluate(&Dataset::open_test(data)?)?)?;
         }
+        Command::Tune => job.tune()?,
         Command::Predict { model, images } => return job.predict(&job.load(&model)?, &images),
     }
     Ok(ExitCode::SUCCESS)
@@ -84,6 +86,23 @@ impl Job {
                 "no test split to score on",
             ),
         }
+    }
+
+    fn tune(&self) -> Result<()> {
+        note(format_args!("Tuning {}", Device::cpu().description()));
+        let mut winners = Vec::new();
+        let file = networks::tune(|Timings { run, default, times, .. }| {
+            let each = times.iter().map(|(algorithm, time)| format!("{algorithm} {time:.2?}"));
+            note(format_args!("{run}: {}", each.collect::<Vec<_>>().join(", ")));
+            winners.extend(times.first().map(|(best, time)| {
+                let [run, best, default] = [run.to_string(), best.to_string(), default.to_string()];
+                json!({ "convolution": run, "algorithm": best, "default": default, "median_ms": 1e3 * time.as_secs_f64() })
+            }));
+        })?;
+        self.print(
+            &json!({ "file": file.to_string_lossy(), "winners": winners }),
+            format_args!("{} winners are remembered in {}", winners.len(), file.display()),
+        )
     }
 
     fn load(&self, model: &Path) -> Result<Classifier> {

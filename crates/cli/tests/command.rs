@@ -91,7 +91,12 @@ impl Project {
     }
 
     fn execute(&self, command: &mut Command) -> Outcome {
-        let output = command.current_dir(&self.0).env_remove("OVERDUB_THREADS").output().unwrap();
+        let output = command
+            .current_dir(&self.0)
+            .env_remove("OVERDUB_THREADS")
+            .env("OVERDUB_CACHE_DIR", self.0.path().join("cache"))
+            .output()
+            .unwrap();
         let [out, err] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Outcome { status: output.status.code(), out, err }
@@ -130,6 +135,28 @@ fn two_epochs_of_fashion_mnist_reach_90_and_a_half_percent() {
         result["accuracy"].as_f64().unwrap() >= 0.905 && result["images"] == 10_000,
         "{result}"
     );
+}
+
+#[test]
+#[ignore = "times every algorithm on some fifty passes, which takes half a minute"]
+fn tune_remembers_a_winner_for_each_pass() {
+    let project = Project::new();
+    let result = project.run("tune --json").json();
+    let remembered = fs::read_to_string(result["file"].as_str().unwrap()).unwrap();
+    let winners = result["winners"].as_array().unwrap();
+    assert!(winners.len() > 40 && project.0.path().join("cache").is_dir());
+    for winner in winners {
+        let [algorithm, convolution] =
+            ["algorithm", "convolution"].map(|key| winner[key].as_str().unwrap());
+        assert!(remembered.contains(&format!("\n{algorithm}\t{convolution}\n")), "{winner}");
+    }
+}
+
+#[test]
+fn tune_refuses_a_cache_folder_that_it_can_not_make() {
+    let project = Project::new();
+    project.write("cache", b"a file");
+    project.run("tune").assert_refused("cache", "OVERDUB_CACHE_DIR");
 }
 
 #[test]

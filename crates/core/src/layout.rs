@@ -61,7 +61,7 @@ pub(crate) fn around(shape: &[usize], axis: usize) -> [usize; 3] {
 }
 
 /// Element `index` of a view is element `offset + Σ index[a] × strides[a]` of its storage.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout {
     pub(crate) shape: Dims,
     pub(crate) strides: Dims,

@@ -17,6 +17,7 @@ pub mod op;
 pub mod ops;
 pub mod random;
 mod tensor;
+pub mod tuning;
 
 pub use adapt::{Adapt, Frozen, State, Tied};
 pub use axes::{Axes, Axis, Keep};

@@ -2,7 +2,7 @@
 //!
 //! Every function is safe and checks its sizes. The instruction set (AVX-512, AVX2, NEON or a
 //! portable fallback) is chosen at run time, so no `target-cpu` flag is needed. A kernel overwrites
-//! all of its output and never depends on what was there. For one instruction set and thread count,
+//! all of its output and never depends on what was there. For one instruction set, thread count and tuning,
 //! the same input always gives the same bits.
 //!
 //! Images are *channels-last*: `[batch, depth, height, width, channels]`, less any unused axis.
@@ -31,6 +31,7 @@ pub mod pool;
 pub mod random;
 pub mod reduce;
 mod simd;
+pub mod softmax;
 mod strided;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,8 @@ use std::ops::{Add, Mul, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
+use crate::elementwise::functions::{erf, exp, tanh};
+
 /// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
 pub trait Number: Arithmetic {}
 
@@ -59,7 +61,9 @@ mod sealed {
         /// 512 bits, however many registers that takes.
         type Wide<S: Simd>: SimdFloat<S, Element = Self>;
         fn square_root(self) -> Self;
-        fn magnitude(self) -> Self;
+        fn exponential(self) -> Self;
+        fn hyperbolic_tangent(self) -> Self;
+        fn error_function(self) -> Self;
     }
 }
 
@@ -112,7 +116,7 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($type:ty, $index:literal, $native:ident, $wide:ident) => {
+    ($type:ty, $index:literal, $native:ident, $wide:ident, [$($name:ident = $function:path),*]) => {
         number!(
             $type,
             $index,
@@ -124,20 +128,35 @@ macro_rules! float {
         impl Real for $type {
             type Register<S: Simd> = S::$native;
             type Wide<S: Simd> = $wide<S>;
-            #[inline(always)]
-            fn square_root(self) -> Self {
-                self.sqrt()
-            }
-            #[inline(always)]
-            fn magnitude(self) -> Self {
-                self.abs()
-            }
+            $(
+                #[inline(always)]
+                fn $name(self) -> Self {
+                    $function(self)
+                }
+            )*
         }
     };
 }
 
-float!(f32, 0, f32s, f32x16);
-float!(f64, 1, f64s, f64x8);
+float!(
+    f32,
+    0,
+    f32s,
+    f32x16,
+    [square_root = f32::sqrt, exponential = exp, hyperbolic_tangent = tanh, error_function = erf]
+);
+float!(
+    f64,
+    1,
+    f64s,
+    f64x8,
+    [
+        square_root = f64::sqrt,
+        exponential = f64::exp,
+        hyperbolic_tangent = f64::tanh,
+        error_function = libm::erf
+    ]
+);
 integer!(i64, 2);
 integer!(i32, 3);
 integer!(u8, 4);

@@ -1,10 +1,8 @@
 //! An optimiser's whole update, in one pass over memory.
 
-use fearless_simd::SimdFloat;
-
 use crate::error::check_len;
 use crate::number::precompiled;
-use crate::simd::{Simd, flushing_subnormals, for_lanes, vectorized};
+use crate::simd::{flushing_subnormals, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
@@ -21,46 +19,91 @@ precompiled!(
     /// the normal range become zero on x86, as in [`gemm`](crate::gemm).
     pub fn adam<T: Float>(
         betas: [f64; 2],
-        rate: T,
-        epsilon: T,
+        rate: f64,
+        epsilon: f64,
         gradient: &[T],
         old: [&[T]; 3],
         new: [&mut [T]; 3],
     ) -> Result<()> {
-        for len in old.iter().map(|old| old.len()).chain(new.iter().map(|new| new.len())) {
-            check_len("an array of Adam's", len, &[gradient.len()])?;
-        }
-        let step = GRAIN / 4;
-        let [weights, mean, square] = new.map(|new| new.chunks_mut(step));
-        threads::for_each(weights.zip(mean).zip(square).enumerate(), |(task, ((w, m), s))| {
-            let part = task * step..task * step + w.len();
-            let (gradient, old) = (&gradient[part.clone()], old.map(|old| &old[part.clone()]));
-            flushing_subnormals(|| {
-                vectorized!(simd => update(simd, betas, rate, epsilon, gradient, old, [w, m, s]));
-            });
-        });
-        Ok(())
+        let (keep, take) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
+        let (rate, epsilon) = (T::from_f64(rate), T::from_f64(epsilon));
+        step(
+            gradient,
+            old,
+            new,
+            #[inline(always)]
+            move |g, [weight, mean, square]| {
+                let (mean, square) =
+                    (mean * keep[0] + g * take[0], square * keep[1] + g * take[1] * g);
+                [weight - mean * rate / (square.square_root() + epsilon), mean, square]
+            },
+        )
     }
 );
 
-#[inline(always)]
-fn update<T: Float, S: Simd<T>>(
-    simd: S,
-    betas: [f64; 2],
-    rate: T,
-    epsilon: T,
+precompiled!(
+    /// One step of descent with momentum. `old` and `new` are each `[weights, velocity]`.
+    ///
+    /// ```text
+    /// velocity' = momentum × velocity + gradient
+    /// weights'  = weights - rate × velocity'
+    /// ```
+    pub fn sgd<T: Float>(
+        momentum: f64,
+        rate: f64,
+        gradient: &[T],
+        old: [&[T]; 2],
+        new: [&mut [T]; 2],
+    ) -> Result<()> {
+        let (momentum, rate) = (T::from_f64(momentum), T::from_f64(rate));
+        step(
+            gradient,
+            old,
+            new,
+            #[inline(always)]
+            move |g, [weight, velocity]| {
+                let velocity = velocity * momentum + g;
+                [weight - velocity * rate, velocity]
+            },
+        )
+    }
+);
+
+/// Applies `rule` to each element of the gradient, with those of the old arrays.
+fn step<T: Float, const N: usize>(
     gradient: &[T],
-    [weights, mean, square]: [&[T]; 3],
-    [new_weights, new_mean, new_square]: [&mut [T]; 3],
-) {
-    let (keep, take) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
-    for_lanes!(S::LANES, gradient.len(), |lanes| {
-        let g = simd.load_some(&gradient[lanes()]);
-        let m = simd.load_some(&mean[lanes()]).mul_add(keep[0], g * take[0]);
-        let s = simd.load_some(&square[lanes()]).mul_add(keep[1], g * take[1] * g);
-        let w = simd.load_some(&weights[lanes()]) - m * rate / (s.sqrt() + epsilon);
-        simd.store_some(m, &mut new_mean[lanes()]);
-        simd.store_some(s, &mut new_square[lanes()]);
-        simd.store_some(w, &mut new_weights[lanes()]);
+    old: [&[T]; N],
+    new: [&mut [T]; N],
+    rule: impl Fn(T, [T; N]) -> [T; N] + Copy + Sync,
+) -> Result<()> {
+    const TASK: usize = GRAIN / 2;
+    for len in old.iter().map(|old| old.len()).chain(new.iter().map(|new| new.len())) {
+        check_len("an array of the optimiser's", len, &[gradient.len()])?;
+    }
+    let mut new = new.map(|new| new.chunks_mut(TASK));
+    let tasks = gradient.chunks(TASK).enumerate().map(|(task, gradient)| {
+        (
+            gradient,
+            old.map(|old| &old[task * TASK..]),
+            new.each_mut().map(|new| new.next().unwrap_or_default()),
+        )
     });
+    threads::for_each(tasks, |(gradient, mut old, mut new)| {
+        flushing_subnormals(|| {
+            vectorized!({
+                // With every length known to be the same, the loop has no bounds checks.
+                let (rule, len) = (rule, gradient.len());
+                for (old, new) in old.iter_mut().zip(&mut new) {
+                    (*old, *new) = (&old[..len], &mut std::mem::take(new)[..len]);
+                }
+                let (old, mut new) = (old, new);
+                for (i, &g) in gradient.iter().enumerate() {
+                    for (new, value) in new.iter_mut().zip(rule(g, old.map(|old| old[i]))) {
+                        new[i] = value;
+                    }
+                }
+            })
+        });
+    });
+    Ok(())
 }

@@ -122,7 +122,7 @@ fn fold<T: Number>(
 }
 
 #[inline(always)]
-fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+pub(crate) fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (chunks, rest) = x.as_chunks::<ACCUMULATORS>();
     let rest = rest.iter().fold(identity, |result, &x| combine(result, x));
     let Some((&(mut results), chunks)) = chunks.split_first() else { return rest };

@@ -119,7 +119,10 @@ impl Axis {
     #[inline]
     pub(crate) fn taps(&self, output: usize, within: Range<isize>) -> Range<usize> {
         let first = self.source(output, 0);
-        let reaching = |at: isize| ((at - first).max(0) as usize).div_ceil(self.dilation);
+        let reaching = |at: isize| match (at - first).max(0) as usize {
+            distance if self.dilation == 1 => distance,
+            distance => distance.div_ceil(self.dilation),
+        };
         reaching(within.start).min(self.size)..reaching(within.end).min(self.size)
     }
 

@@ -1,7 +1,7 @@
-//! Reductions, indexing and matrix products.
+//! Reductions, softmax, indexing and matrix products.
 
 use overdub_kernels::gemm::{self, Matrix};
-use overdub_kernels::{Buffer, Float, Number, index, reduce as kernels};
+use overdub_kernels::{Buffer, Float, Number, index, reduce as kernels, softmax};
 
 use super::memory::{Dense, Unwritten, data, dense, row_major};
 use crate::backend::Task;
@@ -93,4 +93,13 @@ fn matrix<T: Number>(x: &Tensor, mut position: usize) -> Result<Matrix<'_, T>> {
         [shape[last - 1], shape[last]],
         [strides[last - 1], strides[last]],
     )?)
+}
+
+/// Stores the result with the softmax's axis innermost.
+pub(super) fn softmax<T: Float>(op: &Softmax, task: &mut Task<'_>) -> Result<Outputs> {
+    let x = task.inputs()[0];
+    let order: Dims =
+        x.layout().order().into_iter().filter(|&axis| axis != op.axis).chain([op.axis]).collect();
+    let (values, len) = (dense::<T>(x, &order)?, x.shape()[op.axis]);
+    Unwritten::new(task, 0, &order)?.write(|out| softmax::softmax(&values, len, op.log, out))
 }

@@ -94,15 +94,30 @@ pub(super) fn uniform<T: Float>(op: &Uniform, task: &mut Task<'_>) -> Result<Out
     Ok(out.finish().into())
 }
 
+pub(super) fn adam<T: Float>(op: &AdamStep, task: &mut Task<'_>) -> Result<Outputs> {
+    step(task, |gradient, old, new| {
+        optim::adam::<T>(op.betas, op.rate, op.epsilon, gradient, old, new)
+    })
+}
+
+pub(super) fn sgd<T: Float>(op: &SgdStep, task: &mut Task<'_>) -> Result<Outputs> {
+    step(task, |gradient, old, new| optim::sgd::<T>(op.momentum, op.rate, gradient, old, new))
+}
+
 /// The results are stored as the gradient is, so from the second step on nothing is rearranged, and
 /// the weights lie as the kernels that made the gradient like them.
-pub(super) fn adam<T: Float>(op: &AdamStep, task: &mut Task<'_>) -> Result<Outputs> {
+fn step<T: Float, const N: usize>(
+    task: &mut Task<'_>,
+    kernel: impl FnOnce(&[T], [&[T]; N], [&mut [T]; N]) -> overdub_kernels::Result<()>,
+) -> Result<Outputs> {
     let order = leading_order(task);
-    let [gradient, weights, mean, square] = exactly(task.inputs())?.map(|x| dense::<T>(x, &order));
-    let [a, b, c] = [0, 1, 2].map(|index| Unwritten::new(task, index, &order));
-    let mut new = [a?, b?, c?];
-    let (rate, epsilon) = (T::from_f64(op.rate), T::from_f64(op.epsilon));
-    let old = [&*weights?, &*mean?, &*square?];
-    optim::adam(op.betas, rate, epsilon, &gradient?, old, new.each_mut().map(Unwritten::elements))?;
+    let old = task.inputs().iter().map(|x| dense(x, &order)).collect::<Result<Vec<_>>>()?;
+    let new = (0..N).map(|index| Unwritten::new(task, index, &order));
+    let mut new: [_; N] = new.collect::<Result<Outputs<_>>>()?.array()?;
+    kernel(
+        &old[0],
+        std::array::from_fn(|i| &*old[i + 1]),
+        new.each_mut().map(Unwritten::elements),
+    )?;
     Ok(new.map(Unwritten::finish).into())
 }

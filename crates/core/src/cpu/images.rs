@@ -2,13 +2,16 @@
 //!
 //! Results stay channels-last, and element-wise ops keep that, so a network converts only its input.
 
+use overdub_kernels::conv::{self, Pass};
 use overdub_kernels::norm::{self, Norm};
-use overdub_kernels::{Float, conv, pool};
+use overdub_kernels::{Float, pool};
 
+use super::filters::with_filter;
 use super::memory::{Dense, Unwritten, dense, row_major};
 use crate::backend::Task;
 use crate::layout::Dims;
 use crate::op::*;
+use crate::tuning::supervise;
 use crate::{Result, Tensor};
 
 fn channels_last(rank: usize) -> Dims {
@@ -29,18 +32,24 @@ fn vector<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
 }
 
 pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Result<Outputs> {
-    let (problem, inputs) = (&op.problem()?.0, task.inputs());
-    let (first, rank) = (image::<T>(inputs[0])?, inputs[0].rank());
-    if op.pass == ConvPass::WeightGrad {
-        let (dy, dw) = (image(inputs[1])?, Unwritten::new(task, 0, &weight_order(rank))?);
-        return dw.write(|dw| conv::weight_gradient(problem, &first, &dy, dw));
-    }
-    let weights = dense(inputs[1], &weight_order(rank))?;
-    let bias = inputs.get(2).map(|bias| vector(bias)).transpose()?;
-    Unwritten::new(task, 0, &channels_last(rank))?.write(|out| match op.pass {
-        ConvPass::Forward => conv::forward(problem, &first, &weights, bias.as_deref(), out),
-        _ => conv::input_gradient(problem, &first, &weights, out),
-    })
+    let (inputs, rank) = (task.inputs(), op.input.len());
+    let (pass, order) = match op.pass {
+        ConvPass::Forward => (Pass::Forward, channels_last(rank)),
+        ConvPass::InputGrad => (Pass::InputGradient, channels_last(rank)),
+        ConvPass::WeightGrad => (Pass::WeightGradient, weight_order(rank)),
+    };
+    let (first, mut result) = (image::<T>(inputs[0])?, Unwritten::new(task, 0, &order)?);
+    let (bias, out) = (inputs.get(2).map(|bias| vector(bias)).transpose()?, result.elements());
+    supervise(op.problem()?.0, pass, inputs[0].dtype(), |problem| match pass {
+        Pass::WeightGradient => {
+            Ok(conv::weight_gradient(problem, &first, &image(inputs[1])?, out)?)
+        }
+        _ => with_filter(inputs[1], &weight_order(rank), op.pass, |filter| match pass {
+            Pass::Forward => Ok(conv::forward(problem, &first, filter, bias.as_deref(), out)?),
+            _ => Ok(conv::input_gradient(problem, &first, filter, out)?),
+        }),
+    })?;
+    Ok(result.finish().into())
 }
 
 pub(super) fn pooling<T: Float>(op: &Pooling, task: &mut Task<'_>) -> Result<Outputs> {

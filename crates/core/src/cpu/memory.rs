@@ -1,10 +1,12 @@
 //! CPU tensors as slices, and slices as CPU tensors.
 
 use std::ops::Deref;
+use std::sync::OnceLock;
 
 use overdub_kernels::elementwise::copy;
 use overdub_kernels::{Buffer, Number, Strided};
 
+use super::filters::Filters;
 use super::typed;
 use crate::backend::{Storage, Task};
 use crate::layout::Layout;
@@ -15,11 +17,17 @@ use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 /// What a CPU [`Storage`] holds.
 pub(super) struct Memory {
     bytes: Buffer<u8>,
+    filters: OnceLock<Box<Filters>>,
 }
 
 #[inline(always)]
 pub(super) fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
-    Storage::new(&Device::cpu(), dtype, bytes.len() >> dtype.size().ilog2(), Memory { bytes })
+    Storage::new(
+        &Device::cpu(),
+        dtype,
+        bytes.len() >> dtype.size().ilog2(),
+        Memory { bytes, filters: OnceLock::new() },
+    )
 }
 
 pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
@@ -29,11 +37,17 @@ pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
 }
 
 #[inline(always)]
+fn memory(storage: &Storage) -> Result<&Memory> {
+    storage.data().ok_or_else(|| Error::new(ErrorKind::Device, "the CPU didn't make this storage"))
+}
+
+#[inline(always)]
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
-    match storage.data::<Memory>() {
-        Some(memory) => Ok(bytemuck::cast_slice(&memory.bytes)),
-        None => Err(Error::new(ErrorKind::Device, "the CPU didn't make this storage")),
-    }
+    Ok(bytemuck::cast_slice(&memory(storage)?.bytes))
+}
+
+pub(super) fn filters_of(storage: &Storage) -> Result<&Filters> {
+    Ok(memory(storage)?.filters.get_or_init(Box::default))
 }
 
 /// A tensor's storage from its first element on.

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod elementwise;
+mod filters;
 mod images;
 mod memory;
 
@@ -39,7 +40,7 @@ macro_rules! typed {
         $body
     }};
 }
-use typed;
+pub(crate) use typed;
 
 impl Backend for Cpu {
     fn name(&self) -> &str {
@@ -89,9 +90,11 @@ impl Backend for Cpu {
             Full: Number result => elementwise::full,
             Contiguous: Number input => elementwise::contiguous,
             AdamStep: Float input => elementwise::adam,
+            SgdStep: Float input => elementwise::sgd,
             Uniform: Float result => elementwise::uniform,
             Reduce: Number input => arrays::reduce,
             Locate: Number input => arrays::locate,
+            Softmax: Float input => arrays::softmax,
             Gather: Number input => arrays::gather,
             Scatter: Number input => arrays::scatter,
             MatMul: Float input => arrays::matmul,

@@ -58,6 +58,8 @@ families! {
         Cos = "cos",
         /// The hyperbolic tangent.
         Tanh = "tanh",
+        /// The error function.
+        Erf = "erf",
         /// Rounds down.
         Floor = "floor",
     }

@@ -55,7 +55,7 @@ pub use crate::ops::elementwise::{Cast, Select};
 pub use crate::ops::index::{Gather, Scatter};
 pub use crate::ops::matmul::MatMul;
 pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
-pub use crate::ops::optim::AdamStep;
+pub use crate::ops::optim::{AdamStep, SgdStep};
 pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
 pub use crate::ops::reduce::{Locate, Reduce};
 pub use crate::ops::softmax::{CrossEntropy, Softmax};

@@ -3,7 +3,7 @@
 use overdub_kernels::conv::Problem;
 
 use super::window::{PerAxis, Slide, Steps, step_setters, total};
-use crate::error::ensure;
+use crate::error::{InOp, ensure};
 use crate::grad::pull_back;
 use crate::layout::Dims;
 use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
@@ -72,18 +72,64 @@ pub fn conv_with_bias(
     bias: Option<&Tensor>,
     options: &Conv,
 ) -> Result<Tensor> {
-    let flipped = if options.flip { 2..weight.rank() } else { 0..0 };
-    let weight = &weight.flip(flipped.collect::<Vec<_>>())?;
-    let op = Convolution {
-        pass: ConvPass::Forward,
-        options: options.clone().flip(false),
-        input: x.shape().to_vec(),
-        weight: weight.shape().to_vec(),
-    };
+    let (op, weight) = Convolution::new(ConvPass::Forward, x.shape(), weight, options)?;
     match bias {
-        Some(bias) => run(&op, &[x, weight, bias]),
-        None => run(&op, &[x, weight]),
+        Some(bias) => run(&op, &[x, &weight, bias]),
+        None => run(&op, &[x, &weight]),
     }
+}
+
+/// The transposed convolution of `x` with `weight` of `[in_channels, out_channels / groups, …]`.
+///
+/// It is the input gradient of a [`conv`] with these options. With a stride, several sizes of input
+/// give one size of output: `output_padding`, below the stride, is added to the smallest of them.
+#[track_caller]
+pub fn conv_transpose(
+    x: &Tensor,
+    weight: &Tensor,
+    options: &Conv,
+    output_padding: impl Into<PerAxis>,
+) -> Result<Tensor> {
+    let shape = transposed_shape(x.shape(), weight.shape(), options, &output_padding.into());
+    let (op, weight) = Convolution::new(
+        ConvPass::InputGrad,
+        &shape.in_op("conv_transpose", &[x, weight])?,
+        weight,
+        options,
+    )?;
+    run(&op, &[x, &weight])
+}
+
+fn transposed_shape(
+    x: &[usize],
+    weight: &[usize],
+    options: &Conv,
+    extra: &PerAxis,
+) -> Result<Vec<usize>> {
+    let fits = x.len() >= 3 && x.len() == weight.len() && x[1] == weight[0];
+    ensure!(fits, Invalid, "an input of [batch, channels, …] needs a weight of [channels, _, …]");
+    let [stride, dilation, before, after] =
+        options.steps().map(|setting| setting.for_axes(x.len() - 2));
+    let (stride, dilation, before, after, extra) =
+        (stride?, dilation?, before?, after?, extra.for_axes(x.len() - 2)?);
+    let mut shape = vec![x[0], weight[1].saturating_mul(options.groups)];
+    for (a, (&len, &taps)) in x[2..].iter().zip(&weight[2..]).enumerate() {
+        ensure!(
+            extra[a] < stride[a],
+            Invalid,
+            "the output padding {} must be below the stride {}",
+            extra[a],
+            stride[a]
+        );
+        let reach = |count: usize, step: usize| count.saturating_sub(1).saturating_mul(step);
+        let full = reach(len, stride[a])
+            .saturating_add(reach(taps, dilation[a]))
+            .saturating_add(extra[a] + 1);
+        let size = full.saturating_sub(before[a].saturating_add(after[a]));
+        ensure!(size > 0, Invalid, "the padding leaves nothing of an output of {full}");
+        shape.push(size);
+    }
+    Ok(shape)
 }
 
 /// Which of a convolution's three tensors is computed from the other two.
@@ -112,6 +158,24 @@ pub struct Convolution {
 }
 
 impl Convolution {
+    /// The op, and the weight that it takes, which is flipped if the options say so.
+    #[track_caller]
+    fn new(
+        pass: ConvPass,
+        input: &[usize],
+        weight: &Tensor,
+        options: &Conv,
+    ) -> Result<(Self, Tensor)> {
+        let flipped: Vec<_> = (2..weight.rank()).filter(|_| options.flip).collect();
+        let op = Self {
+            pass,
+            options: options.clone().flip(false),
+            input: input.to_vec(),
+            weight: weight.shape().to_vec(),
+        };
+        Ok((op, weight.flip(flipped)?))
+    }
+
     fn slides(&self) -> Result<Vec<Slide>> {
         let (input, weight, groups) = (&self.input, &self.weight, self.options.groups);
         ensure!(

@@ -1,5 +1,6 @@
 //! Element-wise ops, with their broadcasting and their derivatives.
 
+use std::f64::consts::FRAC_2_SQRT_PI;
 use std::ops::Neg;
 
 use crate::error::ensure;
@@ -58,6 +59,7 @@ impl Op for Math {
             Self::Sin => rule.input(0, move |dy| dy * x.cos()),
             Self::Cos => rule.input(0, move |dy| dy * x.sin()?.neg()),
             Self::Tanh => rule.input(0, move |dy| dy * (1.0 - (&y * &y)?)),
+            Self::Erf => rule.input(0, move |dy| dy * ((&x * &x)?.neg()?.exp()? * FRAC_2_SQRT_PI)),
             Self::Floor => rule,
         }))
     }
@@ -257,6 +259,8 @@ impl Tensor {
         cos = Math::Cos;
         /// The hyperbolic tangent.
         tanh = Math::Tanh;
+        /// The error function.
+        erf = Math::Erf;
         /// Rounds down. Its gradient is 0.
         floor = Math::Floor;
     }

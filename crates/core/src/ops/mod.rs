@@ -18,7 +18,7 @@ pub(crate) mod transfer;
 pub(crate) mod view;
 mod window;
 
-pub use conv::{Conv, conv, conv_with_bias};
+pub use conv::{Conv, conv, conv_transpose, conv_with_bias};
 pub use matmul::linear;
 pub use pool::{Pool, avg_pool, max_pool};
 pub use softmax::{IGNORED_CLASS, cross_entropy};

@@ -30,12 +30,7 @@ impl Op for AdamStep {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [gradient, weights, mean, square] = exactly(inputs)?;
-        weights.expect_float()?;
-        gradient.expect("the gradient", weights.shape(), weights)?;
-        mean.expect("the running mean", weights.shape(), weights)?;
-        square.expect("the running square", weights.shape(), weights)?;
-        Ok([weights; 3].map(Spec::like).into())
+        updated(&exactly::<4>(inputs)?)
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -45,4 +40,46 @@ impl Op for AdamStep {
         let weights = (weights - (&mean * self.rate)? / (square.sqrt()? + self.epsilon))?;
         Ok(Some([weights, mean, square].into()))
     }
+}
+
+/// One step of descent with momentum: a composite of a gradient, the weights and a velocity. Its
+/// results are the last two, updated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SgdStep {
+    /// How much of the velocity is kept, before the gradient is added to it.
+    pub momentum: f64,
+    /// The weights move by `rate × velocity`.
+    pub rate: f64,
+}
+
+impl SgdStep {
+    /// From its parts.
+    pub fn new(rate: f64, momentum: f64) -> Self {
+        Self { momentum, rate }
+    }
+}
+
+impl Op for SgdStep {
+    fn name(&self) -> &str {
+        "sgd_step"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        updated(&exactly::<3>(inputs)?)
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [gradient, weights, velocity] = exactly(inputs)?;
+        let velocity = (gradient + velocity * self.momentum)?;
+        Ok(Some([(weights - &velocity * self.rate)?, velocity].into()))
+    }
+}
+
+/// The results of a step from a gradient, the weights and their state, which must all be alike.
+fn updated(inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+    let weights = inputs[1];
+    weights.expect_float()?;
+    inputs.iter().try_for_each(|input| input.expect("every input", weights.shape(), weights))?;
+    Ok(inputs[1..].iter().map(|input| Spec::like(input)).collect())
 }

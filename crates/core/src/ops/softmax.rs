@@ -1,7 +1,7 @@
 //! Softmax and cross-entropy, in forms that large logits can't overflow.
 
 use crate::error::ensure;
-use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
 use crate::{Axis, DType, Keep, Result, Tensor};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
@@ -38,6 +38,14 @@ impl Op for Softmax {
         let weights = shifted.exp()?;
         let total = weights.sum(Keep(self.axis))?;
         Ok(Some(if self.log { shifted - total.log() } else { weights / total }?.into()))
+    }
+
+    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+        let (y, Self { axis, log }) = (forward.output(0)?, *self);
+        Ok(Some(Pullback::new().input(0, move |dy| match log {
+            true => dy - y.exp()? * dy.sum(Keep(axis)),
+            false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
+        })))
     }
 }
 

@@ -6,13 +6,18 @@
 //! The input gradient of a strided convolution falls into *phases*. Pixels whose position has the
 //! same remainder by the stride see the same taps, so each phase is an unstrided convolution of the
 //! output gradient with some of the taps. The forward pass is the case of one phase.
+//!
+//! A depthwise convolution has the same offsets, and differs only in the kernel that they go to.
 
 use std::ops::Range;
 
-use super::Problem;
 use super::patch::{Images, signed};
+use super::{Algorithm, Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
-use crate::gemm::{Gathered, Matrix, Onto, Output, Packed, Piece, multiply, panel_width};
+use crate::gemm::{
+    Ahead, Gathered, Matrix, Onto, Output, Packing, Piece, multiply, multiply_lanewise,
+};
+use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::window::Axis;
 use crate::{Buffer, Float, Result};
@@ -23,53 +28,37 @@ const BLOCK_BYTES: usize = 192 << 10;
 /// The fewest pixels in a block that repay fetching the weights into that cache.
 const MIN_BLOCK_PIXELS: usize = 96;
 
-pub(super) fn forward<T: Float>(
-    problem: &Problem,
-    input: &[T],
-    weights: &[T],
-    bias: Option<&[T]>,
-    output: &mut [T],
-) -> Result<()> {
-    let (depth, width) = (problem.taps() * problem.group_in(), problem.group_out());
-    let weights = Matrix::with_pitch(weights, depth, problem.out_channels, problem.out_channels);
-    let weights = Packed::new([problem.groups, depth, width], |group, columns, panel, pitch| {
-        let first = group * width;
-        weights.block(0..depth, first + columns.start..first + columns.end).copy_to(panel, pitch);
-    })?;
-    let routes = problem.axes.map(Route::forward);
-    let source = problem.input(input);
-    Pass { problem, routes, source, weights, bias, width }.run(problem.output_extent(), output)
-}
-
-pub(super) fn input_gradient<T: Float>(
-    problem: &Problem,
-    output_grad: &[T],
-    weights: &[T],
-    input_grad: &mut [T],
-) -> Result<()> {
-    let routes = problem.axes.map(Route::backward);
+pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
+    let Job { problem, pass, .. } = *job;
+    let (routes, extent) = match pass {
+        Pass::InputGradient => (problem.axes.map(Route::backward), problem.input_extent()),
+        _ => (problem.axes.map(Route::forward), problem.output_extent()),
+    };
     let [_, height, width] = problem.axes.map(|axis| axis.size);
-    let taps = phases(&routes).flat_map(taps);
-    let taps: Vec<_> =
-        taps.map(|[d, h, w]| (d.index * height + h.index) * width + w.index).collect();
-    let (terms, width) = (problem.group_out(), problem.group_in());
-    let weights = Matrix::with_pitch(
-        weights,
-        problem.taps() * width,
-        problem.out_channels,
-        problem.out_channels,
-    );
-    let size = [problem.groups, taps.len() * terms, width];
-    let weights = Packed::new(size, |group, columns, panel, pitch| {
-        for (tap, rows) in taps.iter().zip(panel.chunks_mut(terms * pitch)) {
-            let channels = tap * width + columns.start..tap * width + columns.end;
-            let block = weights.block(channels, group * terms..(group + 1) * terms);
-            block.transposed().copy_to(rows, pitch);
+    let order = phases(&routes)
+        .flat_map(taps)
+        .map(|[d, h, w]| (d.index * height + h.index) * width + w.index);
+    let order: Vec<_> = order.collect();
+    let ([terms, width], weights) = (problem.group_channels(pass), job.filter.weights());
+    let packing = Packing::new::<T>(order.len() * terms, width);
+    let weights = job.packed(|| {
+        if job.algorithm == Algorithm::Depthwise {
+            let mut rows = Buffer::new(order.len() * problem.groups)?;
+            for (tap, row) in order.iter().zip(rows.chunks_mut(problem.groups)) {
+                row.copy_from_slice(&weights[tap * row.len()..][..row.len()]);
+            }
+            return Ok(rows);
         }
+        packing.pack(problem.groups, |group, columns, panel| {
+            for (&tap, rows) in order.iter().zip(panel.chunks_mut(terms * packing.pitch)) {
+                let tap = problem.tap(weights, group, tap);
+                let tap = if pass == Pass::InputGradient { tap.transposed() } else { tap };
+                tap.block(0..terms, columns.clone()).copy_to(rows, packing.pitch);
+            }
+        })
     })?;
-    let source = problem.output(output_grad);
-    Pass { problem, routes, source, weights, bias: None, width }
-        .run(problem.input_extent(), input_grad)
+    Convolution { job, routes, source: job.images(), weights: &weights, packing }
+        .run(extent, destination)
 }
 
 /// How one axis of the destination reads the source. The `j`th pixel of phase `p` lies at
@@ -147,15 +136,14 @@ fn taps(phase: [&Phase; 3]) -> impl Iterator<Item = [&Tap; 3]> {
     triples(phase.map(|phase| &phase.taps[..]))
 }
 
-struct Pass<'a, T> {
-    problem: &'a Problem,
+struct Convolution<'a, T> {
+    job: &'a Job<'a, T>,
     routes: [Route; 3],
     source: Images<'a, T>,
-    /// For each group, `[phase][tap][source channel] × destination channel`.
-    weights: Packed<T>,
-    bias: Option<&'a [T]>,
-    /// The destination channels of one group.
-    width: usize,
+    /// For each group, `[phase][tap][source channel] × destination channel`. If it is depthwise,
+    /// there is one unpacked matrix of `[phase][tap] × group` instead.
+    weights: &'a [T],
+    packing: Packing,
 }
 
 #[derive(Default)]
@@ -166,37 +154,61 @@ struct Scratch<T> {
     places: Vec<usize>,
 }
 
-impl<T: Float> Pass<'_, T> {
+impl<T: Float> Convolution<'_, T> {
     fn run(&self, extent: Extent, destination: &mut [T]) -> Result<()> {
-        let channels = self.problem.groups * self.width;
+        let channels = self.job.problem.groups * self.packing.width;
         let pixels: usize = extent.iter().product();
-        let tasks = threads::tasks_for(self.problem.multiplies());
+        let tasks = threads::tasks_for(self.job.problem.multiplies());
         let phases = phases(&self.routes).count();
         let pixel_bytes = (self.source.data.len() / pixels + channels) * size_of::<T>();
         let cached = (BLOCK_BYTES / pixel_bytes).max(2 * MIN_BLOCK_PIXELS * phases);
         let blocks = blocks(extent, (pixels / tasks).clamp(MIN_BLOCK_PIXELS * phases, cached));
 
         // Too few blocks for the threads are cut across the channels as well.
-        let unit = if self.problem.groups > 1 { self.width } else { panel_width::<T>() };
-        let pieces = Output::new(destination, channels).grid(
+        let unit = self.job.problem.channel_unit::<T>(self.packing.width);
+        let mut pieces = Output::new(destination, channels).grid(
             blocks.iter().map(|block| block.pixels.clone()),
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
-        threads::try_for_each(pieces.into_iter(), |scratch, piece| {
-            self.piece(&blocks[piece.band], piece, scratch)
+        // A task is a run of pieces, so that each can fetch the source of the next.
+        let per_task = pieces.len().div_ceil(tasks);
+        threads::try_for_each(pieces.chunks_mut(per_task), |scratch, pieces| {
+            let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
+            let (first, last) = (pieces[0].band, pieces[pieces.len() - 1].band);
+            pieces.iter_mut().try_for_each(|piece| {
+                let band = piece.band;
+                let fetched = [
+                    (band == first).then(|| source(band)),
+                    (band < last).then(|| source(band + 1)),
+                ];
+                let mut ahead =
+                    Ahead::new(fetched.map(|stretch| stretch.unwrap_or([].as_ptr_range())));
+                flushing_subnormals(|| self.piece(&blocks[band], piece, &mut ahead, scratch))
+            })
         })
     }
 
-    fn piece(&self, block: &Block, piece: Piece<'_, T>, scratch: &mut Scratch<T>) -> Result<()> {
-        let Piece { columns, mut output, .. } = piece;
-        let [images, ranges @ ..] = &block.ranges;
-        let routes = &self.routes;
-        let [d, h, w] = [0, 1, 2].map(|a| routes[a].span(&ranges[a]));
-        let spans = [signed(images), d, h, w];
-        let terms = self.source.channels / self.problem.groups;
-        let groups = columns.start / self.width..columns.end.div_ceil(self.width);
+    /// The box of the source that a block reads.
+    fn spans(&self, block: &Block) -> [Range<isize>; 4] {
+        let [d, h, w] = [0, 1, 2].map(|a| self.routes[a].span(&block.ranges[a + 1]));
+        [signed(&block.ranges[0]), d, h, w]
+    }
+
+    fn piece(
+        &self,
+        block: &Block,
+        piece: &mut Piece<'_, T>,
+        ahead: &mut Ahead,
+        scratch: &mut Scratch<T>,
+    ) -> Result<()> {
+        let Piece { columns, output, .. } = piece;
+        let ([images, ranges @ ..], routes, spans) =
+            (&block.ranges, &self.routes, self.spans(block));
+        let terms = self.source.channels / self.job.problem.groups;
+        let groups = columns.start / self.packing.width..columns.end.div_ceil(self.packing.width);
         let channels = groups.start * terms..groups.end * terms;
-        let patch = self.source.patch(&spans, channels, &mut scratch.patch)?;
+        let depthwise = self.job.algorithm == Algorithm::Depthwise;
+        let patch = self.source.patch(&spans, channels, depthwise, &mut scratch.patch)?;
         let (from, to) = (patch.pitches, pitches(block.ranges.clone().map(|r| r.len()), 1));
 
         let mut depth = 0..0;
@@ -217,6 +229,12 @@ impl<T: Float> Pass<'_, T> {
             let pixels = lattice(&mut scratch.pixels, 0, counts, source_steps);
             let places = (pixels.len() < output.rows())
                 .then(|| lattice(&mut scratch.places, first_place, counts, steps));
+            if depth.is_empty() {
+                // No tap reaches this phase of an input gradient.
+                (0..pixels.len())
+                    .for_each(|i| output.row(places.map_or(i, |places| places[i])).fill(T::ZERO));
+                continue;
+            }
             scratch.terms.clear();
             for tap in taps(phase) {
                 let along = |a: usize| {
@@ -227,19 +245,33 @@ impl<T: Float> Pass<'_, T> {
                 scratch.terms.extend(first..first + terms);
             }
 
+            if depthwise {
+                let pitch = self.source.channels;
+                let weights = &self.weights[depth.start * pitch + columns.start..];
+                multiply_lanewise(
+                    Gathered { data: patch.data, rows: pixels, columns: &scratch.terms },
+                    Matrix::with_pitch(weights, depth.len(), columns.len(), pitch),
+                    self.job.bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[columns.clone()])),
+                    output.part(0..output.rows(), 0..columns.len()),
+                    places,
+                    ahead,
+                );
+                continue;
+            }
             for group in groups.clone() {
-                let first = group * self.width;
-                let own = columns.start.max(first)..columns.end.min(first + self.width);
+                let first = group * self.packing.width;
+                let own = columns.start.max(first)..columns.end.min(first + self.packing.width);
                 let data = &patch.data[(group - groups.start) * terms..];
                 multiply(
                     Gathered { data, rows: pixels, columns: &scratch.terms },
-                    self.weights
-                        .matrix(group)
+                    self.packing
+                        .view(&self.weights[group * self.packing.len()..])
                         .part(depth.clone(), own.start - first..own.end - first),
-                    self.bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[own.clone()])),
+                    self.job.bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[own.clone()])),
                     output
                         .part(0..output.rows(), own.start - columns.start..own.end - columns.start),
                     places,
+                    ahead,
                 );
             }
         }

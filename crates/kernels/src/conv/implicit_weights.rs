@@ -3,14 +3,16 @@
 //! Each (tap, input channel) is a row of the product and each output pixel a term of its sum, so
 //! the left operand is the forward pass's matrix of patches with its two offset tables swapped.
 
-use super::Problem;
+use std::ops::Range;
+
 use super::patch::signed;
+use super::{Algorithm, Problem, sum_of_shares};
 use crate::block::{Block, blocks, lattice};
-use crate::error::volume;
 use crate::gemm::{
-    BLOCK_DEPTH, Gathered, Matrix, Onto, Output, Panels, Piece, TILE_ROWS, multiply, panel_width,
+    Ahead, BLOCK_DEPTH, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply,
+    multiply_lanewise,
 };
-use crate::reduce::{Reduction, reduce};
+use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -27,8 +29,8 @@ struct Scratch<T> {
 
 pub(super) fn weight_gradient<T: Float>(
     problem: &Problem,
-    input: &[T],
-    output_grad: &[T],
+    algorithm: Algorithm,
+    images: [&[T]; 2],
     weight_grad: &mut [T],
 ) -> Result<()> {
     let blocks = blocks(problem.output_extent(), BLOCK_DEPTH / 2);
@@ -38,10 +40,10 @@ pub(super) fn weight_gradient<T: Float>(
     // Small gradients are summed in several copies, each over some of the pixels. Large ones are
     // cut up instead, and each piece visits every pixel.
     let shares: Vec<_> = split(blocks.len(), 1, tasks.min(MAX_PARTIAL_SUMS / len)).collect();
-    let unit = if problem.groups > 1 { problem.group_out() } else { panel_width::<T>() };
+    let unit = problem.channel_unit::<T>(problem.group_out());
     let columns = split(channels, unit, tasks.div_ceil(shares.len()));
     let rows = split(len / channels, TILE_ROWS, tasks.div_ceil(shares.len() * columns.len()));
-    let sum_into = |copies: &mut [T]| {
+    sum_of_shares(shares.len(), weight_grad, |copies| {
         let mut pieces = Vec::new();
         for (share, copy) in shares.iter().zip(copies.chunks_mut(len)) {
             let grid = Output::new(copy, channels).grid(rows.clone(), columns.clone());
@@ -50,34 +52,45 @@ pub(super) fn weight_gradient<T: Float>(
         threads::try_for_each(pieces.into_iter(), |scratch, (blocks, mut piece)| {
             blocks.iter().enumerate().try_for_each(|(index, block)| {
                 let onto = if index == 0 { Onto::Zero } else { Onto::Output };
-                add_block(problem, [input, output_grad], block, onto, &mut piece, scratch)
+                let next = blocks.get(index + 1).map(|next| {
+                    let pixels = next.ranges.each_ref().map(signed);
+                    let [x, dy] = [problem.input(images[0]), problem.output(images[1])];
+                    Ahead::new([x.stretch(&spans(problem, next)), dy.stretch(&pixels)])
+                });
+                let to = (onto, &mut piece, &mut next.unwrap_or_default());
+                flushing_subnormals(|| add_block(problem, algorithm, images, block, to, scratch))
             })
         })
-    };
-    if shares.len() == 1 {
-        return sum_into(weight_grad);
-    }
-    let mut copies = Buffer::new(volume(&[shares.len(), len])?)?;
-    sum_into(&mut copies)?;
-    reduce(Reduction::Sum, &copies, [1, shares.len(), len], weight_grad)
+    })
+}
+
+/// The box of the input that a block of output pixels reads.
+fn spans(problem: &Problem, Block { ranges, .. }: &Block) -> [Range<isize>; 4] {
+    let [d, h, w] = problem.axes;
+    [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])]
 }
 
 /// Adds what one block of output pixels contributes to a piece of the gradient.
 fn add_block<T: Float>(
     problem: &Problem,
+    algorithm: Algorithm,
     [input, output_grad]: [&[T]; 2],
     block: &Block,
-    onto: Onto<'_, T>,
-    piece: &mut Piece<'_, T>,
+    (onto, piece, ahead): (Onto<'_, T>, &mut Piece<'_, T>, &mut Ahead),
     scratch: &mut Scratch<T>,
 ) -> Result<()> {
     let Piece { rows, columns, output, .. } = piece;
     let (group_in, group_out) = (problem.group_in(), problem.group_out());
     let groups = columns.start / group_out..columns.end.div_ceil(group_out);
     let ([d, h, w], ranges) = (problem.axes, &block.ranges);
-    let spans = [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])];
     let channels = groups.start * group_in..groups.end * group_in;
-    let patch = problem.input(input).patch(&spans, channels, &mut scratch.patch)?;
+    let depthwise = algorithm == Algorithm::Depthwise;
+    let patch = problem.input(input).patch(
+        &spans(problem, block),
+        channels,
+        depthwise,
+        &mut scratch.patch,
+    )?;
 
     let [image, plane, line, pixel] = patch.pitches;
     let steps = [d.dilation * plane, h.dilation * line, w.dilation * pixel, 1];
@@ -87,8 +100,20 @@ fn add_block<T: Float>(
     let steps = steps.map(|(stride, pitch)| pitch.saturating_mul(stride));
     let pixels = lattice(&mut scratch.pixels, 0, ranges.clone().map(|r| r.len()), steps);
 
-    let all = problem.out_channels;
-    let output_grad = Matrix::with_pitch(output_grad, output_grad.len() / all, all, all);
+    let output_grad = problem.output(output_grad).as_matrix();
+    if depthwise {
+        let patches = Gathered { data: patch.data, rows: &taps[rows.clone()], columns: pixels };
+        let all = output.part(0..rows.len(), 0..columns.len());
+        multiply_lanewise(
+            patches,
+            output_grad.block(block.pixels.clone(), columns.clone()),
+            onto,
+            all,
+            None,
+            ahead,
+        );
+        return Ok(());
+    }
     for group in groups.clone() {
         let own = columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
         let data = &patch.data[(group - groups.start) * group_in..];
@@ -101,6 +126,7 @@ fn add_block<T: Float>(
             onto,
             output.part(0..rows.len(), own.start - columns.start..own.end - columns.start),
             None,
+            ahead,
         );
     }
     Ok(())

@@ -1,47 +1,57 @@
 //! Convolution in one to three dimensions, and its two gradients.
 //!
-//! Images are channels-last. Weights are `[depth, height, width, in_channels / groups,
-//! out_channels]`, less any unused axis. As in PyTorch, the kernel is not flipped.
+//! Images are channels-last, and weights are a [`Filter`]. As in PyTorch, the kernel isn't flipped.
+//! Each function returns the [`Algorithm`] that produced its result.
 //!
 //! ```
-//! use overdub_kernels::{Window, conv};
+//! use overdub_kernels::Window;
+//! use overdub_kernels::conv::{self, Filter, Problem};
 //!
 //! // One signal of four samples, with one channel in and out, and a kernel of two taps.
-//! let problem = conv::Problem::new(1, [1, 1], 1, &[Window::new(4, 2)])?;
+//! let problem = Problem::new(1, [1, 1], 1, &[Window::new(4, 2)])?;
 //! let mut differences = [0.0f32; 3];
-//! conv::forward(&problem, &[1.0, 4.0, 9.0, 16.0], &[-1.0, 1.0], None, &mut differences)?;
+//! conv::forward(&problem, &[1.0, 4.0, 9.0, 16.0], &Filter::new(&[-1.0, 1.0]), None, &mut differences)?;
 //! assert_eq!(differences, [3.0, 5.0, 7.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
 
+mod algorithm;
+mod cost;
+mod filter;
 mod implicit;
 mod implicit_weights;
 mod patch;
 mod problem;
+mod stem;
+mod tiled;
+pub mod tuning;
 
-pub use problem::Problem;
+use std::sync::Arc;
 
-use crate::error::check_len;
+pub use algorithm::Algorithm;
+pub use filter::Filter;
+pub use problem::{Pass, Problem};
+
+use crate::error::{check_len, volume};
+use crate::gemm::{Matrix, matmul_onto};
 use crate::number::precompiled;
-use crate::{Float, Result};
+use crate::reduce::{Reduction, reduce};
+use crate::{Buffer, Float, Result};
 
 precompiled!(
-    /// Convolves `input` with `weights`, and adds one `bias` for each output channel.
+    /// Convolves `input` with `filter`, and adds one `bias` for each output channel.
     pub fn forward<T: Float>(
         problem: &Problem,
         input: &[T],
-        weights: &[T],
+        filter: &Filter<'_, T>,
         bias: Option<&[T]>,
         output: &mut [T],
-    ) -> Result<()> {
-        problem.check(input.len(), weights.len(), output.len())?;
+    ) -> Result<Algorithm> {
+        problem.check(input.len(), filter.weights().len(), output.len())?;
         if let Some(bias) = bias {
             check_len("the bias", bias.len(), &[problem.out_channels])?;
         }
-        if output.is_empty() {
-            return Ok(());
-        }
-        implicit::forward(problem, input, weights, bias, output)
+        Job::new(problem, Pass::Forward, input, filter, bias).run(output)
     }
 );
 
@@ -51,14 +61,11 @@ precompiled!(
     pub fn input_gradient<T: Float>(
         problem: &Problem,
         output_grad: &[T],
-        weights: &[T],
+        filter: &Filter<'_, T>,
         input_grad: &mut [T],
-    ) -> Result<()> {
-        problem.check(input_grad.len(), weights.len(), output_grad.len())?;
-        if input_grad.is_empty() {
-            return Ok(());
-        }
-        implicit::input_gradient(problem, output_grad, weights, input_grad)
+    ) -> Result<Algorithm> {
+        problem.check(input_grad.len(), filter.weights().len(), output_grad.len())?;
+        Job::new(problem, Pass::InputGradient, output_grad, filter, None).run(input_grad)
     }
 );
 
@@ -69,12 +76,95 @@ precompiled!(
         input: &[T],
         output_grad: &[T],
         weight_grad: &mut [T],
-    ) -> Result<()> {
+    ) -> Result<Algorithm> {
         problem.check(input.len(), weight_grad.len(), output_grad.len())?;
+        let (mut algorithm, images) =
+            (problem.algorithm::<T>(Pass::WeightGradient), [input, output_grad]);
         if input.is_empty() {
             weight_grad.fill(T::ZERO);
-            return Ok(());
+            return Ok(algorithm);
         }
-        implicit_weights::weight_gradient(problem, input, output_grad, weight_grad)
+        if let Some(tiling) = algorithm.tiling(problem, Pass::WeightGradient) {
+            if tiled::weight_gradient(problem, tiling, images, weight_grad)? {
+                return Ok(algorithm);
+            }
+            algorithm = Algorithm::Gemm;
+        }
+        if algorithm == Algorithm::Pointwise {
+            let (x, dy) =
+                (problem.input(input).as_matrix(), problem.output(output_grad).as_matrix());
+            matmul_onto(&[(x.transposed(), dy)], None, weight_grad)?;
+        } else {
+            implicit_weights::weight_gradient(problem, algorithm, images, weight_grad)?;
+        }
+        Ok(algorithm)
     }
 );
+
+/// A forward pass or an input gradient, both of which take weights from one image to another.
+#[derive(Clone, Copy)]
+struct Job<'a, T> {
+    problem: &'a Problem,
+    pass: Pass,
+    algorithm: Algorithm,
+    source: &'a [T],
+    filter: &'a Filter<'a, T>,
+    bias: Option<&'a [T]>,
+}
+
+impl<'a, T: Float> Job<'a, T> {
+    fn new(
+        problem: &'a Problem,
+        pass: Pass,
+        source: &'a [T],
+        filter: &'a Filter<'a, T>,
+        bias: Option<&'a [T]>,
+    ) -> Self {
+        Self { problem, pass, algorithm: problem.algorithm::<T>(pass), source, filter, bias }
+    }
+
+    fn run(self, destination: &mut [T]) -> Result<Algorithm> {
+        match (self.algorithm.tiling(self.problem, self.pass), self.algorithm, self.pass) {
+            _ if destination.is_empty() => {}
+            (Some(tiling), ..) => {
+                if !tiled::convolve(&self, tiling, destination)? {
+                    return Self { algorithm: Algorithm::Gemm, ..self }.run(destination);
+                }
+            }
+            (_, Algorithm::Pointwise, pass) => {
+                let weights: Matrix<'_, T> = self.problem.tap(self.filter.weights(), 0, 0);
+                let weights = if pass == Pass::Forward { weights } else { weights.transposed() };
+                matmul_onto(&[(self.images().as_matrix(), weights)], self.bias, destination)?;
+            }
+            (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
+            _ => implicit::convolve(&self, destination)?,
+        }
+        Ok(self.algorithm)
+    }
+
+    fn images(&self) -> patch::Images<'a, T> {
+        match self.pass {
+            Pass::InputGradient => self.problem.output(self.source),
+            _ => self.problem.input(self.source),
+        }
+    }
+
+    /// The weights as this job's algorithm packs them: those that the filter kept, or new ones.
+    fn packed(&self, pack: impl FnOnce() -> Result<Buffer<T>>) -> Result<Arc<Buffer<T>>> {
+        self.filter.packed(filter::Form::new(self.problem, self.pass, self.algorithm), pack)
+    }
+}
+
+/// Has `fill` write `shares` partial results one after another, and leaves their sum in `total`.
+fn sum_of_shares<T: Float>(
+    shares: usize,
+    total: &mut [T],
+    fill: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<()> {
+    if shares == 1 {
+        return fill(total);
+    }
+    let mut partial = Buffer::new(volume(&[shares, total.len()])?)?;
+    fill(&mut partial)?;
+    reduce(Reduction::Sum, &partial, [1, shares, total.len()], total)
+}

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::block::{Extent, pitches};
 use crate::error::volume;
-use crate::gemm::Matrix;
+use crate::gemm::{Matrix, stretch};
+use crate::simd::lanes;
 use crate::{Buffer, Float, Result};
 
 /// A batch of channels-last images.
@@ -22,14 +23,39 @@ pub(super) struct Patch<'a, T> {
 }
 
 impl<'a, T: Float> Images<'a, T> {
+    /// One row for each pixel.
+    pub(super) fn as_matrix(self) -> Matrix<'a, T> {
+        Matrix::with_pitch(self.data, self.data.len() / self.channels, self.channels, self.channels)
+    }
+
+    /// The memory from the first pixel of a box to its last, for prefetching.
+    pub(super) fn stretch(self, ranges: &[Range<isize>; 4]) -> Range<*const T> {
+        let from = pitches(self.extent, self.channels);
+        let corner = |at: fn(&Range<isize>) -> isize| -> usize {
+            (0..4)
+                .map(|a| at(&ranges[a]).clamp(0, self.extent[a] as isize - 1) as usize * from[a])
+                .sum()
+        };
+        let (first, last) = (corner(|range| range.start), corner(|range| range.end - 1));
+        // A box that spans planes would take in everything between them.
+        let len = ranges.iter().fold(self.channels, |len, range| len.saturating_mul(range.len()));
+        stretch(
+            self.data,
+            first,
+            if last - first < len.saturating_mul(2) { last - first } else { 0 },
+        )
+    }
+
     /// The given channels of a non-empty box, which may reach outside the images.
     ///
     /// A box that is all inside is read where it lies. Any other is copied to `scratch` with zeros
     /// around it, which costs little because the copy is used while it is still in cache.
+    /// With `aligned`, which suits kernels that load whole vectors of it, every pixel starts a vector.
     pub(super) fn patch(
         self,
         ranges: &[Range<isize>; 4],
         channels: Range<usize>,
+        aligned: bool,
         scratch: &'a mut Buffer<T>,
     ) -> Result<Patch<'a, T>> {
         let inside: [Range<isize>; 4] = std::array::from_fn(|a| {
@@ -41,11 +67,13 @@ impl<'a, T: Float> Images<'a, T> {
             let first: usize = at.iter().zip(from).map(|(&at, pitch)| at as usize * pitch).sum();
             &self.data[first + channels.start..]
         };
-        if inside == *ranges {
+        let unit = if aligned { lanes::<T>() } else { 1 };
+        if inside == *ranges && self.channels.is_multiple_of(unit) {
             return Ok(Patch { data: source(inside.map(|range| range.start)), pitches: from });
         }
 
-        let (extent, pixel) = (ranges.clone().map(|range| range.len()), channels.len());
+        let (extent, pixel) =
+            (ranges.clone().map(|range| range.len()), channels.len().next_multiple_of(unit));
         let data = scratch.resized(volume(&[volume(&extent)?, pixel])?)?;
         let mut lines = data.chunks_exact_mut(extent[3] * pixel);
         let width = inside[3].len();
@@ -61,10 +89,10 @@ impl<'a, T: Float> Images<'a, T> {
                     let (middle, after) = rest.split_at_mut(width * pixel);
                     before.fill(T::ZERO);
                     let from = source([n, d, h, inside[3].start]);
-                    if pixel == self.channels {
+                    if pixel == self.channels && pixel == channels.len() {
                         middle.copy_from_slice(&from[..middle.len()]);
                     } else {
-                        Matrix::with_pitch(from, width, pixel, self.channels)
+                        Matrix::with_pitch(from, width, channels.len(), self.channels)
                             .copy_to(middle, pixel);
                     }
                     after.fill(T::ZERO);

@@ -1,10 +1,35 @@
 //! The checked sizes of a convolution.
 
+use std::fmt;
+
 use super::patch::Images;
+use super::{Algorithm, cost, tuning};
 use crate::block::Extent;
 use crate::error::{check_len, ensure, volume};
+use crate::gemm::{Matrix, panel_width};
 use crate::window::Axis;
-use crate::{Result, Window};
+use crate::{Float, Result, Window};
+
+/// Which of a convolution's three arrays is computed from the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// The output.
+    Forward,
+    /// The gradient at the input.
+    InputGradient,
+    /// The gradient at the weights.
+    WeightGradient,
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Forward => "forward pass",
+            Self::InputGradient => "input gradient",
+            Self::WeightGradient => "weight gradient",
+        })
+    }
+}
 
 /// The sizes of a convolution, known to be consistent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +39,34 @@ pub struct Problem {
     pub(super) out_channels: usize,
     pub(super) groups: usize,
     pub(super) axes: [Axis; 3],
+    forced: Option<Algorithm>,
+}
+
+/// Every size that isn't the default, such as `16×56×56, 64→64, kernel 3×3, padding 1×1`.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_unused =
+            |axis: &&Axis| [axis.input, axis.size] == [1, 1] && axis.before + axis.after == 0;
+        let axes = &self.axes[self.axes[..2].iter().take_while(is_unused).count()..];
+        let each = |of: fn(&Axis) -> usize| {
+            axes.iter().map(|axis| of(axis).to_string()).collect::<Vec<_>>().join("×")
+        };
+        let Self { batch, in_channels, out_channels, groups, .. } = self;
+        write!(
+            f,
+            "{batch}×{}, {in_channels}→{out_channels}, kernel {}",
+            each(|a| a.input),
+            each(|a| a.size)
+        )?;
+        let mut option = |name: &str, of: fn(&Axis) -> usize, is_default: fn(&Axis) -> bool| {
+            if axes.iter().all(is_default) { Ok(()) } else { write!(f, "{name} {}", each(of)) }
+        };
+        option(", stride", |a| a.stride, |a| a.stride == 1)?;
+        option(", dilation", |a| a.dilation, |a| a.dilation == 1)?;
+        option(", padding", |a| a.before, |a| a.before + a.after == 0)?;
+        option(" and", |a| a.after, |a| a.before == a.after)?;
+        if *groups == 1 { Ok(()) } else { write!(f, ", {groups} groups") }
+    }
 }
 
 impl Problem {
@@ -33,15 +86,36 @@ impl Problem {
              must both be positive multiples of the {groups} groups"
         );
         let axes = Axis::three(windows)?;
-        let problem = Self { batch, in_channels, out_channels, groups, axes };
+        let problem = Self { batch, in_channels, out_channels, groups, axes, forced: None };
         for shape in problem.shapes() {
             volume(&shape)?;
         }
         Ok(problem)
     }
 
-    /// The shapes of the input, the weights and the output.
-    fn shapes(&self) -> [[usize; 5]; 3] {
+    /// Makes every pass use this algorithm. It is an error if that doesn't accept the problem.
+    pub fn force(self, algorithm: Algorithm) -> Result<Self> {
+        ensure!(algorithm.accepts(&self), "{algorithm} doesn't accept {self}");
+        Ok(Self { forced: Some(algorithm), ..self })
+    }
+
+    /// The algorithm that a pass starts with: the forced one, or else the winner of
+    /// [`tuning`], or else [`Self::cheapest`].
+    pub fn algorithm<T: Float>(&self, pass: Pass) -> Algorithm {
+        let tuned = || {
+            tuning::remembered(|| tuning::Key::new::<T>(self, pass))
+                .filter(|tuned| tuned.accepts(self))
+        };
+        self.forced.or_else(tuned).unwrap_or_else(|| self.cheapest::<T>(pass))
+    }
+
+    /// The cost model's choice. It depends only on the sizes and the instruction set.
+    pub fn cheapest<T: Float>(&self, pass: Pass) -> Algorithm {
+        cost::cheapest::<T>(self, pass)
+    }
+
+    /// The shapes of the input, the weights and the output, with any unused axis as 1.
+    pub fn shapes(&self) -> [[usize; 5]; 3] {
         let [d, h, w] = self.axes;
         [
             [self.batch, d.input, h.input, w.input, self.in_channels],
@@ -65,6 +139,25 @@ impl Problem {
     /// The output channels of one group.
     pub(super) fn group_out(&self) -> usize {
         self.out_channels / self.groups
+    }
+
+    /// The channels of one group that a pass reads from an image, and those that it writes.
+    pub(super) fn group_channels(&self, pass: Pass) -> [usize; 2] {
+        let (inputs, outputs) = (self.group_in(), self.group_out());
+        if pass == Pass::InputGradient { [outputs, inputs] } else { [inputs, outputs] }
+    }
+
+    /// One group's `input channel × output channel` weights at one tap.
+    pub(super) fn tap<'a, T>(&self, weights: &'a [T], group: usize, tap: usize) -> Matrix<'a, T> {
+        let (inputs, outputs) = (self.group_in(), self.group_out());
+        let data = &weights[tap * inputs * self.out_channels + group * outputs..];
+        Matrix::with_pitch(data, inputs, outputs, self.out_channels)
+    }
+
+    /// The channels that a task may be cut at multiples of, when each group has `width` of them:
+    /// whole panels, or whole groups that come to a panel at least.
+    pub(super) fn channel_unit<T: Float>(&self, width: usize) -> usize {
+        panel_width::<T>().next_multiple_of(if self.groups > 1 { width } else { 1 })
     }
 
     pub(super) fn taps(&self) -> usize {

@@ -5,6 +5,7 @@
 //! gathered into one a block at a time, so strides and broadcasts cost no further loops.
 
 mod copy;
+pub(crate) mod functions;
 
 pub use copy::copy;
 
@@ -34,7 +35,7 @@ pub enum Unary {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Math {
-    /// `eˣ`.
+    /// `eˣ`. In `f32`, it is within 1.5 units in the last place.
     Exp,
     /// The natural logarithm.
     Log,
@@ -44,8 +45,10 @@ pub enum Math {
     Sin,
     /// The cosine.
     Cos,
-    /// The hyperbolic tangent.
+    /// The hyperbolic tangent. In `f32`, it is within 2 units in the last place.
     Tanh,
+    /// The error function. In `f32`, it is within 2 units in the last place.
+    Erf,
     /// The largest whole number that is at most `x`.
     Floor,
 }
@@ -137,12 +140,13 @@ precompiled!(
     /// Applies `function` to every element.
     pub fn math<T: Float>(function: Math, x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
         match function {
-            Math::Exp => map!(out, |x: T| T::from_f64(x.to_f64().exp())),
+            Math::Exp => map!(out, |x: T| x.exponential()),
             Math::Log => map!(out, |x: T| T::from_f64(x.to_f64().ln())),
             Math::Sqrt => map!(out, |x: T| x.square_root()),
             Math::Sin => map!(out, |x: T| T::from_f64(x.to_f64().sin())),
             Math::Cos => map!(out, |x: T| T::from_f64(x.to_f64().cos())),
-            Math::Tanh => map!(out, |x: T| T::from_f64(x.to_f64().tanh())),
+            Math::Tanh => map!(out, |x: T| x.hyperbolic_tangent()),
+            Math::Erf => map!(out, |x: T| x.error_function()),
             Math::Floor => map!(out, |x: T| T::from_f64(x.to_f64().floor())),
         }
     }

@@ -3,7 +3,7 @@
 use fearless_simd::SimdBase;
 
 use crate::error::{check_len, ensure};
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Simd, for_lanes, vectorized};
 use crate::{Float, Result};
 use std::ops::Range;
 
@@ -75,9 +75,9 @@ impl<T: Float> Matrix<'_, T> {
         for i in 0..self.rows {
             let from = &self.data[i * self.strides[0]..][..self.columns];
             let to = &mut to[i * pitch..][..self.columns];
-            for (from, to) in from.chunks(S::LANES).zip(to.chunks_mut(S::LANES)) {
-                simd.store_some(simd.load_some(from), to);
-            }
+            for_lanes!(S::LANES, self.columns, |lanes| {
+                simd.store_some(simd.load_some(&from[lanes()]), &mut to[lanes()]);
+            });
         }
     }
 

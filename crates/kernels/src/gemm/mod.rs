@@ -3,64 +3,81 @@
 //! On x86, subnormal inputs and results count as zero here and in convolutions, because many of
 //! those CPUs are a hundred times slower on them. The caller's floating-point mode is unchanged.
 
+mod ahead;
+mod lanewise;
 mod matrix;
 mod output;
 mod panels;
 mod tile;
 
+pub(crate) use ahead::{Ahead, share, stretch};
+pub(crate) use lanewise::multiply_lanewise;
 pub use matrix::Matrix;
 pub(crate) use output::{Output, Piece};
-pub(crate) use panels::{Packed, Panels};
+pub(crate) use panels::{Packing, Panels};
 pub(crate) use tile::{BLOCK_DEPTH, Gathered, Onto, TILE_ROWS, multiply, panel_width};
 
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
+use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
-/// The rows of a transposed left operand that are copied to row-major order at a time.
-const COPIED_ROWS: usize = 8 * TILE_ROWS;
+/// The rows of the left operand that are copied to row-major order, or fetched ahead, at a time.
+const ROW_BLOCK: usize = 8 * TILE_ROWS;
 
 precompiled!(
     /// Multiplies each pair, and writes the row-major products one after another.
     ///
     /// All pairs must have the same sizes. Strides don't affect a single bit of the result.
     pub fn matmul<T: Float>(pairs: &[(Matrix<'_, T>, Matrix<'_, T>)], out: &mut [T]) -> Result<()> {
-        let (rows, depth, columns) =
-            pairs.first().map_or((0, 0, 0), |(a, b)| (a.rows, a.columns, b.columns));
-        for (a, b) in pairs {
-            let found = [a.rows, a.columns, b.rows, b.columns];
-            let expected = [rows, depth, depth, columns];
-            ensure!(found == expected, "the factors' sizes are {found:?}, not {expected:?}");
-        }
-        check_len("the output", out.len(), &[pairs.len(), rows, columns])?;
-        if out.is_empty() || depth == 0 {
-            out.fill(T::ZERO);
-            return Ok(());
-        }
-
-        // Vectors run along the output's rows, so one column is computed as one row.
-        let swapped = columns == 1;
-        let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
-        let tasks = threads::tasks_for(out.len().saturating_mul(depth));
-        let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
-        let mut pieces = Vec::new();
-        for (&(a, b), out) in pairs.iter().zip(out.chunks_mut(rows * columns)) {
-            let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
-            let grid = Output::new(out, columns).grid(
-                split(rows, TILE_ROWS, row_parts),
-                split(columns, panel_width::<T>(), column_parts),
-            );
-            pieces.extend(grid.into_iter().map(|piece| {
-                (a.block(piece.rows, 0..depth), b.block(0..depth, piece.columns), piece.output)
-            }));
-        }
-        let per_task = (pieces.len() / tasks).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
-            pieces.iter_mut().try_for_each(|(a, b, c)| scratch.product(*a, *b, c))
-        })
+        matmul_onto(pairs, None, out)
     }
 );
+
+/// [`matmul`], plus a `bias` for each column. With one, the inner size must not be zero.
+pub(crate) fn matmul_onto<T: Float>(
+    pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
+    bias: Option<&[T]>,
+    out: &mut [T],
+) -> Result<()> {
+    let (rows, depth, columns) =
+        pairs.first().map_or((0, 0, 0), |(a, b)| (a.rows, a.columns, b.columns));
+    for (a, b) in pairs {
+        let found = [a.rows, a.columns, b.rows, b.columns];
+        let expected = [rows, depth, depth, columns];
+        ensure!(found == expected, "the factors' sizes are {found:?}, not {expected:?}");
+    }
+    check_len("the output", out.len(), &[pairs.len(), rows, columns])?;
+    if out.is_empty() || depth == 0 {
+        out.fill(T::ZERO);
+        return Ok(());
+    }
+
+    // Vectors run along the output's rows, so one column is computed as one row.
+    let swapped = columns == 1 && bias.is_none();
+    let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
+    let tasks = threads::tasks_for(out.len().saturating_mul(depth));
+    let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
+    let mut pieces = Vec::new();
+    for (&(a, b), out) in pairs.iter().zip(out.chunks_mut(rows * columns)) {
+        let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
+        let grid = Output::new(out, columns).grid(
+            split(rows, TILE_ROWS, row_parts),
+            split(columns, panel_width::<T>(), column_parts),
+        );
+        pieces.extend(grid.into_iter().map(|piece| {
+            let onto = bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[piece.columns.clone()]));
+            (a.block(piece.rows, 0..depth), b.block(0..depth, piece.columns), onto, piece.output)
+        }));
+    }
+    let per_task = (pieces.len() / tasks).max(1);
+    threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
+        flushing_subnormals(|| {
+            pieces.iter_mut().try_for_each(|(a, b, onto, c)| scratch.product(*a, *b, *onto, c))
+        })
+    })
+}
 
 /// How many ways to cut the rows and the columns for about `tasks` pieces. Each piece packs its own
 /// columns of the right operand, so cutting rows repeats work, and pieces are kept tall.
@@ -88,12 +105,16 @@ struct Scratch<T> {
 }
 
 impl<T: Float> Scratch<T> {
-    fn product(&mut self, a: Matrix<'_, T>, b: Matrix<'_, T>, c: &mut Output<'_, T>) -> Result<()> {
+    fn product(
+        &mut self,
+        a: Matrix<'_, T>,
+        b: Matrix<'_, T>,
+        onto: Onto<'_, T>,
+        c: &mut Output<'_, T>,
+    ) -> Result<()> {
         // A left operand that is read down its columns would touch a cache line for each term.
         let copy_a = a.strides[1] > 1 && a.rows > 1;
-        let row_step = if copy_a { COPIED_ROWS } else { a.rows };
         for depth in split(a.columns, 1, a.columns.div_ceil(BLOCK_DEPTH)) {
-            let onto = if depth.start == 0 { Onto::Zero } else { Onto::Output };
             let width = tile::block_width::<T>(depth.len());
             for columns in split(b.columns, width, usize::MAX) {
                 let b = b.block(depth.clone(), columns.clone());
@@ -101,7 +122,14 @@ impl<T: Float> Scratch<T> {
                     Some(read_once) if a.rows <= TILE_ROWS => read_once,
                     _ => Panels::pack(b, &mut self.b)?,
                 };
-                for rows in split(a.rows, row_step, usize::MAX) {
+                for rows in split(a.rows, ROW_BLOCK, usize::MAX) {
+                    // Whole rows lie together, so those of the next block are one stretch.
+                    let is_whole = a.strides == [depth.len(), 1];
+                    let next = stretch(
+                        a.data,
+                        rows.end * depth.len(),
+                        usize::from(is_whole) * ROW_BLOCK * depth.len(),
+                    );
                     let mut a = a.block(rows.clone(), depth.clone());
                     if copy_a {
                         let copy = self.a.resized(a.rows * a.columns)?;
@@ -113,7 +141,14 @@ impl<T: Float> Scratch<T> {
                         rows: multiples(&mut self.rows, a.rows, a.strides[0]),
                         columns: multiples(&mut self.columns, a.columns, a.strides[1]),
                     };
-                    multiply(a, b, onto, c.part(rows, columns.clone()), None);
+                    multiply(
+                        a,
+                        b,
+                        onto.part(&depth, &columns),
+                        c.part(rows, columns.clone()),
+                        None,
+                        &mut Ahead::new([next]),
+                    );
                 }
             }
         }

@@ -46,6 +46,18 @@ impl<'a, T> Output<'a, T> {
         self.alias(rows, columns)
     }
 
+    /// Narrows the rectangle to a part.
+    #[inline(always)]
+    pub(crate) fn into_part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        self.alias(rows, columns)
+    }
+
+    /// The first element, and the distance between rows.
+    #[inline(always)]
+    pub(crate) fn as_raw(&mut self) -> (*mut T, usize) {
+        (self.start, self.pitch)
+    }
+
     /// Cuts the rectangle along both axes, and returns each piece with its columns, row by row.
     /// The ranges of each axis must ascend without overlapping.
     pub(crate) fn grid(

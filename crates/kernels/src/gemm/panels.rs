@@ -29,16 +29,15 @@ impl<'a, T: Float> Panels<'a, T> {
 
     /// Copies `matrix` into `scratch`, unless it is laid out as one panel already.
     pub(crate) fn pack(matrix: Matrix<'a, T>, scratch: &'a mut Buffer<T>) -> Result<Self> {
-        let Matrix { rows: depth, columns: width, .. } = matrix;
-        let pitch = packed_pitch::<T>(width);
+        let packing @ Packing { depth, pitch, .. } = Packing::new::<T>(matrix.rows, matrix.columns);
         if let Some(panels) = Self::in_place(matrix).filter(|panels| panels.pitch == pitch) {
             return Ok(panels);
         }
-        let data = scratch.resized(width.div_ceil(pitch) * depth * pitch)?;
-        for (panel, start) in data.chunks_mut(depth * pitch).zip((0..width).step_by(pitch)) {
-            matrix.block(0..depth, start..width.min(start + pitch)).copy_to(panel, pitch);
+        let data = scratch.resized(packing.len())?;
+        for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
+            matrix.block(0..depth, columns).copy_to(panel, pitch);
         }
-        Ok(Self { data, depth, width, pitch, panel_step: depth * pitch })
+        Ok(packing.view(data))
     }
 
     /// Some rows, and some columns from the start of a panel on.
@@ -48,43 +47,57 @@ impl<'a, T: Float> Panels<'a, T> {
     }
 }
 
-/// The row length of packed panels: a tile's width, or less if one narrow panel holds everything.
-/// Lanes past the matrix's last column hold anything, because their sums are never stored.
-fn packed_pitch<T: Float>(width: usize) -> usize {
-    width.next_multiple_of(lanes::<T>()).min(panel_width::<T>())
+/// How a `depth × width` matrix lies once it is packed: as `[panel][depth][pitch]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Packing {
+    pub(crate) depth: usize,
+    pub(crate) width: usize,
+    /// A tile's width, or less if one narrow panel holds everything. Lanes past the matrix's last
+    /// column hold anything, because their sums are never stored.
+    pub(crate) pitch: usize,
 }
 
-/// Several matrices of one size, packed as `[matrix][panel][depth][pitch]`.
-pub(crate) struct Packed<T> {
-    data: Buffer<T>,
-    depth: usize,
-    width: usize,
-    pitch: usize,
-}
+impl Packing {
+    pub(crate) fn new<T: Float>(depth: usize, width: usize) -> Self {
+        Self { depth, width, pitch: width.next_multiple_of(lanes::<T>()).min(panel_width::<T>()) }
+    }
 
-impl<T: Float> Packed<T> {
-    /// Packs `count` matrices in parallel. `fill(matrix, columns, panel, pitch)` writes one panel.
-    pub(crate) fn new(
-        [count, depth, width]: [usize; 3],
-        fill: impl Fn(usize, Range<usize>, &mut [T], usize) + Sync,
-    ) -> Result<Self> {
-        let pitch = packed_pitch::<T>(width);
+    pub(crate) fn len(self) -> usize {
+        self.width.next_multiple_of(self.pitch) * self.depth
+    }
+
+    /// The columns of each panel.
+    pub(crate) fn panels(self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+        threads::split(self.width, self.pitch, usize::MAX)
+    }
+
+    /// Where a row starts, in the panel that starts at `column`.
+    pub(crate) fn offset(self, row: usize, column: usize) -> usize {
+        column * self.depth + row * self.pitch
+    }
+
+    pub(crate) fn view<T>(self, data: &[T]) -> Panels<'_, T> {
+        let Self { depth, width, pitch } = self;
+        Panels { data, depth, width, pitch, panel_step: depth * pitch }
+    }
+
+    /// Packs `count` matrices in parallel, one after another. `fill(matrix, columns, panel)` writes
+    /// one panel.
+    pub(crate) fn pack<T: Float>(
+        self,
+        count: usize,
+        fill: impl Fn(usize, Range<usize>, &mut [T]) + Sync,
+    ) -> Result<Buffer<T>> {
+        let Self { depth, width, pitch } = self;
         let (panels, panel_len) = (width.div_ceil(pitch), (depth * pitch).max(1));
         let mut data = Buffer::new(volume(&[count, panels, depth, pitch])?)?;
         let per_task = threads::GRAIN.div_ceil(panel_len);
         threads::for_each(data.chunks_mut(per_task * panel_len).enumerate(), |(task, data)| {
             for (index, panel) in (task * per_task..).zip(data.chunks_mut(panel_len)) {
                 let start = index % panels * pitch;
-                fill(index / panels, start..width.min(start + pitch), panel, pitch);
+                fill(index / panels, start..width.min(start + pitch), panel);
             }
         });
-        Ok(Self { data, depth, width, pitch })
-    }
-
-    pub(crate) fn matrix(&self, index: usize) -> Panels<'_, T> {
-        let Self { depth, width, pitch, .. } = *self;
-        let panel_step = depth * pitch;
-        let data = &self.data[index * width.div_ceil(pitch) * panel_step..];
-        Panels { data, depth, width, pitch, panel_step }
+        Ok(data)
     }
 }

@@ -5,10 +5,13 @@
 //! products and every pass of a convolution, and neither needs its left operand rearranged.
 #![expect(unsafe_code, reason = "bounds are checked once for each product, not for each multiply")]
 
+use std::ops::Range;
+
 use fearless_simd::SimdFloat;
 
-use super::{Output, Panels};
-use crate::simd::{Simd, flushing_subnormals, with_simd};
+use super::ahead::{LINE, lines_a_term};
+use super::{Ahead, Output, Panels};
+use crate::simd::{Native, Simd, Token, prefetch, with_simd};
 use crate::{Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
@@ -49,6 +52,17 @@ pub(crate) struct Gathered<'a, T> {
     pub(crate) columns: &'a [usize],
 }
 
+impl<T> Gathered<'_, T> {
+    /// Checks that `run` elements can be read at every offset.
+    #[inline(always)]
+    pub(super) fn assert_inside(&self, run: usize) {
+        let largest =
+            |offsets: &[usize]| offsets.iter().fold(0, |largest, &offset| offset.max(largest));
+        let end = largest(self.rows).saturating_add(largest(self.columns)).saturating_add(run);
+        assert!(self.rows.is_empty() || self.columns.is_empty() || end <= self.data.len());
+    }
+}
+
 /// What a product is added to.
 #[derive(Clone, Copy)]
 pub(crate) enum Onto<'a, T> {
@@ -59,17 +73,32 @@ pub(crate) enum Onto<'a, T> {
     Output,
 }
 
+impl<T> Onto<'_, T> {
+    /// What some terms of some columns are added to.
+    #[inline(always)]
+    pub(super) fn part(self, terms: &Range<usize>, columns: &Range<usize>) -> Self {
+        match self {
+            _ if terms.start > 0 => Self::Output,
+            Self::Bias(bias) => Self::Bias(&bias[columns.clone()]),
+            other => other,
+        }
+    }
+}
+
 /// Writes `onto + a × b`. Row `i` goes to row `places[i]` of `c`, or to row `i` without `places`.
+///
+/// It fetches from `ahead` as it goes. Callers run it inside `flushing_subnormals`.
 pub(crate) fn multiply<T: Float>(
     a: Gathered<'_, T>,
     b: Panels<'_, T>,
     onto: Onto<'_, T>,
     mut c: Output<'_, T>,
     places: Option<&[usize]>,
+    ahead: &mut Ahead,
 ) {
     assert_eq!((a.columns.len(), b.width), (b.depth, c.columns()));
     assert_eq!(a.rows.len(), places.map_or(c.rows(), <[usize]>::len));
-    flushing_subnormals(|| with_simd!(simd => blocks(simd, a, b, onto, &mut c, places)));
+    with_simd!(simd => blocks(simd, a, b, onto, &mut c, places, ahead));
 }
 
 fn blocks<T: Float, S: Simd<T>>(
@@ -79,16 +108,20 @@ fn blocks<T: Float, S: Simd<T>>(
     onto: Onto<'_, T>,
     c: &mut Output<'_, T>,
     places: Option<&[usize]>,
+    ahead: &mut Ahead,
 ) {
     let panel = tile_vectors::<T, S>() * S::LANES;
-    if let (Some(&row), Some(&column)) = (a.rows.iter().max(), a.columns.iter().max()) {
-        assert!(row.checked_add(column).is_some_and(|last| last < a.data.len()));
-    }
+    simd.enter(
+        #[inline(always)]
+        || a.assert_inside(1),
+    );
     let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
         let block = block_width::<T>(depth.len());
         for first_column in (0..b.width).step_by(block) {
-            for (first_row, rows) in (0..).step_by(TILE_ROWS).zip(a.rows.chunks(TILE_ROWS)) {
+            // Tiles of nearly equal height, since one of a row or two would wait on its loads.
+            for rows in threads::split(a.rows.len(), 1, a.rows.len().div_ceil(TILE_ROWS)) {
+                let (first_row, rows) = (rows.start, &a.rows[rows]);
                 let a = Gathered { data: a.data, rows, columns: &a.columns[depth.clone()] };
                 let places = std::array::from_fn(|i| {
                     let row = first_row + i.min(rows.len() - 1);
@@ -96,15 +129,13 @@ fn blocks<T: Float, S: Simd<T>>(
                 });
                 for start in (first_column..b.width.min(first_column + block)).step_by(panel) {
                     let columns = start..b.width.min(start + panel);
-                    let onto = match onto {
-                        _ if depth.start > 0 => Onto::Output,
-                        Onto::Bias(bias) => Onto::Bias(&bias[columns.clone()]),
-                        other => other,
-                    };
+                    let onto = onto.part(&depth, &columns);
                     let panel = &b.data[start / panel * b.panel_step + depth.start * b.pitch..];
                     let c = c.part(0..c.rows(), columns);
+                    let lines = depth.len() * lines_a_term(c.columns().div_ceil(S::LANES));
+                    let ahead = ahead.take(lines).unwrap_or(panel.as_ptr().addr());
                     // SAFETY: the largest offsets of `a` were checked above.
-                    unsafe { Tile { a, panel, pitch: b.pitch, onto, c, places }.run(simd) };
+                    unsafe { Tile { a, panel, pitch: b.pitch, onto, c, places, ahead }.run(simd) };
                 }
             }
         }
@@ -119,6 +150,8 @@ struct Tile<'a, T> {
     onto: Onto<'a, T>,
     c: Output<'a, T>,
     places: [usize; TILE_ROWS],
+    /// The address to prefetch from.
+    ahead: usize,
 }
 
 impl<T: Float> Tile<'_, T> {
@@ -129,10 +162,18 @@ impl<T: Float> Tile<'_, T> {
     /// Every element of `self.a` must lie inside its data.
     #[inline(always)]
     unsafe fn run<S: Simd<T>>(&mut self, simd: S) {
+        // Some CPUs work on half a vector twice as fast as on a whole one.
+        type Half<T, S> = Native<<<S as Simd<T>>::Token as Token>::Half>;
+        let is_narrow = self.c.columns() <= <Half<T, S> as Simd<T>>::LANES;
         macro_rules! sized {
             ($($rows:literal)*) => {
                 match (self.a.rows.len(), self.c.columns().div_ceil(S::LANES)) {
                     $(
+                        ($rows, 1) if is_narrow => simd.enter(
+                            #[inline(always)]
+                            // SAFETY: the caller's promise.
+                            || unsafe { self.kernel::<Half<T, S>, $rows, 1>(Native(simd.token().half())) },
+                        ),
                         ($rows, 1) => sized!(@ $rows, 1),
                         ($rows, 2) => sized!(@ $rows, 2),
                         ($rows, 3) if const { tile_vectors::<T, S>() >= 3 } => sized!(@ $rows, 3),
@@ -157,12 +198,19 @@ impl<T: Float> Tile<'_, T> {
     /// As for [`Self::run`].
     #[inline(always)]
     unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S) {
-        let Self { a, panel, pitch, .. } = *self;
+        let Self { a, panel, pitch, mut ahead, .. } = *self;
         let width = VECTORS * S::LANES;
         assert!(a.columns.is_empty() || (a.columns.len() - 1) * pitch + width <= panel.len());
         let mut rows = [a.data.as_ptr(); ROWS];
         for (row, &offset) in rows.iter_mut().zip(&a.rows[..ROWS]) {
             *row = row.wrapping_add(offset);
+        }
+
+        let (c, c_pitch) = self.c.as_raw();
+        for place in &self.places[..ROWS] {
+            for byte in (0..width * size_of::<T>()).step_by(LINE) {
+                prefetch(c.wrapping_add(place * c_pitch).addr() + byte);
+            }
         }
 
         let mut sums = [[simd.zero(); VECTORS]; ROWS];
@@ -171,6 +219,10 @@ impl<T: Float> Tile<'_, T> {
             // SAFETY: the assertion above covers the panel's last row.
             let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
             panel_row = panel_row.wrapping_add(pitch);
+            for _ in 0..lines_a_term(VECTORS) {
+                prefetch(ahead);
+                ahead += LINE;
+            }
             let mut b = [simd.zero(); VECTORS];
             for (v, b) in b.iter_mut().enumerate() {
                 *b = simd.load(&values[v * S::LANES..]);

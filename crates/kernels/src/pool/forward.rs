@@ -8,7 +8,7 @@ use fearless_simd::{Select, SimdBase, SimdFloat};
 use super::{Divisor, Position, Problem};
 use crate::block::{Block, blocks, pitches, with_data};
 use crate::error::volume;
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{Simd, for_lanes, prefetch, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Result};
 
@@ -63,6 +63,10 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         let padding = if MAX { T::LOWEST } else { T::ZERO };
         let columns = &self.positions[2][block.ranges[3].clone()];
 
+        // The processor loses track of lines that are read side by side, so later ones are fetched.
+        let next_line = self.problem.axes[1].stride.saturating_mul(pitches[2] * size_of::<T>());
+        let lead = 2048usize.next_multiple_of(next_line);
+
         let mut sources = Vec::new();
         for ([n, d, h], out) in block.lines().zip(output.chunks_mut(columns.len() * channels)) {
             let (d, h) = (&self.positions[0][d], &self.positions[1][h]);
@@ -75,6 +79,9 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
             line[right..].fill(padding);
             let merged = &mut line[left..right];
             for_lanes!(S::LANES, merged.len(), |lanes| {
+                for source in &sources {
+                    prefetch(source.as_ptr().wrapping_add(lanes().start).addr().wrapping_add(lead));
+                }
                 let mut value = simd.load_some(&sources[0][lanes()]);
                 for source in &sources[1..] {
                     value = Self::merge::<S>(value, simd.load_some(&source[lanes()]));

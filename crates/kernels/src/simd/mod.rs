@@ -4,6 +4,7 @@
 //! function and closure between that call and the arithmetic is `#[inline(always)]`.
 
 mod partial;
+mod prefetch;
 mod subnormal;
 
 use std::sync::LazyLock;
@@ -14,6 +15,7 @@ use fearless_simd::{Level, SimdBase, SimdFloat};
 
 use crate::Float;
 pub(crate) use partial::Token;
+pub(crate) use prefetch::prefetch;
 pub(crate) use subnormal::flushing_subnormals;
 
 /// The instruction set that every CPU of the target has.

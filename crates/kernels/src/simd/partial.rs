@@ -7,6 +7,10 @@ use crate::Float;
 /// What an instruction set adds to `fearless_simd`'s token.
 pub(crate) trait Token: fearless_simd::Simd {
     const REGISTERS: usize;
+    /// One with vectors half as long, or else this one.
+    type Half: Token;
+
+    fn half(self) -> Self::Half;
 
     /// Copies `from` to the start of `lanes`, which is one whole vector of zeros, and longer.
     #[inline(always)]
@@ -23,6 +27,12 @@ pub(crate) trait Token: fearless_simd::Simd {
 
 impl Token for Baseline {
     const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+    type Half = Self;
+
+    #[inline(always)]
+    fn half(self) -> Self {
+        self
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -53,6 +63,12 @@ mod x86 {
 
     impl Token for Avx512 {
         const REGISTERS: usize = 32;
+        type Half = Avx2;
+
+        #[inline(always)]
+        fn half(self) -> Avx2 {
+            fearless_simd::Level::Avx512(self).as_avx2().expect("AVX-512 includes AVX2")
+        }
 
         #[inline(always)]
         fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
@@ -71,6 +87,12 @@ mod x86 {
 
     impl Token for Avx2 {
         const REGISTERS: usize = 16;
+        type Half = Self;
+
+        #[inline(always)]
+        fn half(self) -> Self {
+            self
+        }
 
         #[inline(always)]
         fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {

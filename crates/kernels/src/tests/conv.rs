@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use super::*;
-use crate::conv::{self, Problem};
+use crate::conv::{self, Algorithm, Filter, Problem};
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -77,10 +77,34 @@ impl Case {
 
     fn compare<T: Float>(&self, arrays: &Arrays, bias: &[f64], [dx, dw, y]: &Arrays) {
         let ([x, w, dy], bias) = (arrays.each_ref().map(|array| narrow::<T>(array)), narrow(bias));
-        let problem = &self.problem();
-        assert_close(&written(y.len(), |y| conv::forward(problem, &x, &w, Some(&bias), y)), y);
-        assert_close(&written(dx.len(), |dx| conv::input_gradient(problem, &dy, &w, dx)), dx);
-        assert_close(&written(dw.len(), |dw| conv::weight_gradient(problem, &x, &dy, dw)), dw);
+        let kept = Filter::kept(&w).unwrap();
+        for algorithm in Algorithm::candidates(&self.problem()) {
+            // Shown only with a failure.
+            println!("{algorithm}");
+            let problem = &self.problem().force(algorithm).unwrap();
+            // A tiled algorithm hands over only when it meets a value that isn't finite.
+            let ran = |ran: Algorithm| {
+                assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))
+            };
+            for filter in [&Filter::new(&w), &kept] {
+                assert_close(
+                    &written(y.len(), |y| {
+                        conv::forward(problem, &x, filter, Some(&bias), y).map(ran)
+                    }),
+                    y,
+                );
+                assert_close(
+                    &written(dx.len(), |dx| {
+                        conv::input_gradient(problem, &dy, filter, dx).map(ran)
+                    }),
+                    dx,
+                );
+            }
+            assert_close(
+                &written(dw.len(), |dw| conv::weight_gradient(problem, &x, &dy, dw).map(ran)),
+                dw,
+            );
+        }
     }
 }
 
@@ -89,7 +113,7 @@ fn channels() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(config(200))]
+    #![proptest_config(config(60))]
 
     #[test]
     fn every_pass_matches_a_naive_loop(
@@ -99,6 +123,19 @@ proptest! {
         axes in Slide::axes(400, 4),
         threads in thread_counts(),
     ) {
+        let case = Case { batch, groups, channels, axes };
+        case.check(&case.noise(), threads);
+    }
+
+    #[test]
+    fn unstrided_passes_match_a_naive_loop(
+        batch in 1..3usize,
+        groups in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        channels in [channels(), channels()],
+        axes in prop_oneof![4 => Slide::axes(300, 3), 2 => Slide::axes(200, 7), 1 => Slide::axes(30, 1)],
+        threads in thread_counts(),
+    ) {
+        let axes = axes.iter().map(|&axis| Slide { stride: 1, dilation: 1, ..axis }).collect();
         let case = Case { batch, groups, channels, axes };
         case.check(&case.noise(), threads);
     }
@@ -123,6 +160,10 @@ fn layers_that_span_many_blocks_match_a_naive_loop() {
         Case::plain(3, [200, 300], &[Slide::new(7, 3, 1, 1); 2]),
         Case::plain(1, [5, 7], &[Slide::new(20_000, 9, 4, 4)]),
         Case::plain(1, [4, 6], &[Slide::new(24, 3, 2, 1); 3]),
+        Case::plain(3, [20, 70], &[Slide::new(45, 3, 1, 1); 2]),
+        Case::plain(2, [17, 18], &[Slide::new(32, 11, 1, 5); 2]),
+        Case::plain(1, [3, 5], &[Slide::new(5000, 25, 1, 12)]),
+        Case::plain(2, [130, 70], &[Slide::new(25, 1, 1, 0); 2]),
     ];
     for case in cases {
         for threads in [1, 64] {
@@ -141,11 +182,23 @@ fn one_nan_reaches_only_the_nine_outputs_around_it() {
 }
 
 #[test]
+fn an_infinity_stays_one_under_every_algorithm() {
+    let case = Case::plain(1, [3, 20], &[Slide::new(9, 3, 1, 1); 2]);
+    let mut arrays = case.noise();
+    (arrays[0][40 * 3], arrays[2][40 * 20 + 17]) = (f64::INFINITY, f64::NEG_INFINITY);
+    case.check(&arrays, 2);
+}
+
+#[test]
 fn subnormal_weights_leave_the_floating_point_mode_as_it_was() {
     let problem = Case::plain(1, [8, 8], &[Slide::new(8, 3, 1, 1); 2]).problem();
-    let y = written(512, |y| conv::forward(&problem, &[1.0; 512], &[1e-40f32; 576], None, y));
-    assert!(y.iter().all(|y| (0.0..1e-38).contains(y)));
-    assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
+    for algorithm in Algorithm::candidates(&problem) {
+        let (problem, filter) =
+            (problem.clone().force(algorithm).unwrap(), Filter::new(&[1e-40f32; 576]));
+        let y = written(512, |y| conv::forward(&problem, &[1.0; 512], &filter, None, y).map(drop));
+        assert!(y.iter().all(|y| y.abs() < 1e-38));
+        assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
+    }
 }
 
 #[test]
@@ -161,5 +214,8 @@ fn impossible_sizes_are_refused() {
     assert!(problem(1, [2, 2], 0, fine).is_err());
     assert!(problem(1, [4, 3], 2, fine).is_err());
     let valid = problem(1, [1, 1], 1, fine).unwrap();
-    assert!(conv::forward(&valid, &[0.0f32; 9], &[0.0; 8], None, &mut [0.0]).is_err());
+    assert!(
+        conv::forward(&valid, &[0.0f32; 9], &Filter::new(&[0.0; 8]), None, &mut [0.0]).is_err()
+    );
+    assert!(valid.force(Algorithm::Pointwise).is_err());
 }

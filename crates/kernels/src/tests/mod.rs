@@ -6,6 +6,7 @@
 
 mod conv;
 mod elementwise;
+mod functions;
 mod gemm;
 mod norm;
 mod pool;
@@ -91,7 +92,7 @@ fn written<T: Number>(len: usize, kernel: impl FnOnce(&mut [T]) -> crate::Result
     out.to_vec()
 }
 
-/// Checks ‖ours − reference‖ / ‖reference‖, and that both are non-finite in the same places.
+/// Checks ‖ours − reference‖ / ‖reference‖, or ‖ours‖ if that is zero, and that both are non-finite in the same places.
 #[track_caller]
 fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
     let tolerance = if size_of::<T>() == 4 { 2e-5 } else { 1e-12 };
@@ -109,7 +110,11 @@ fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
         }
     }
     let (error, norm) = (f64::sqrt(error), f64::sqrt(norm));
-    assert!(error <= tolerance * norm, "relative error {:e} on {machine:?}", error / norm);
+    assert!(
+        error <= tolerance * if norm > 0.0 { norm } else { 1.0 },
+        "relative error {:e} on {machine:?}",
+        error / norm
+    );
 }
 
 /// One axis of a sliding window, with its geometry worked out the slow way.

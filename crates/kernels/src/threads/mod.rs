@@ -57,7 +57,8 @@ pub(crate) fn split(
 ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let units = len.div_ceil(unit);
     let parts = parts.max(1).min(units);
-    let bound = move |part: usize| (part * (units / parts) + part.min(units % parts)) * unit;
+    let (each, extra) = (units / parts.max(1), units % parts.max(1));
+    let bound = move |part: usize| (part * each + part.min(extra)) * unit;
     (0..parts).map(move |part| bound(part)..bound(part + 1).min(len))
 }
 

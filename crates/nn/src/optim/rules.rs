@@ -1,6 +1,6 @@
 //! How each optimiser updates one parameter. The formulas and defaults are PyTorch's.
 
-use overdub_core::op::{self, AdamStep};
+use overdub_core::op::{self, AdamStep, Op, SgdStep};
 use overdub_core::{Result, Tensor};
 
 use super::{Optimizer, check_setting};
@@ -54,15 +54,11 @@ impl Rule for Sgd {
         _: u64,
     ) -> Result<Tensor> {
         check_setting("momentum", self.momentum, 0.0..1.0)?;
-        let direction = match slots {
-            [velocity] => {
-                *velocity = (gradient + &*velocity * self.momentum)?;
-                velocity
-            }
-            _ => gradient,
-        };
-        // With the direction first, the weights come to be stored as the kernels made the gradient.
-        (direction * -rate) + weights
+        if !slots.is_empty() {
+            return fused(&SgdStep::new(rate, self.momentum), weights, gradient, slots);
+        }
+        // With the gradient first, the weights come to be stored as the kernels made it.
+        (gradient * -rate) + weights
     }
 }
 
@@ -109,11 +105,14 @@ impl Rule for Adam {
     ) -> Result<Tensor> {
         self.betas.iter().try_for_each(|&beta| check_setting("beta", beta, 0.0..1.0))?;
         check_setting("epsilon", self.epsilon, 0.0..f64::INFINITY)?;
-        let inputs: Vec<_> = [gradient, weights].into_iter().chain(&*slots).collect();
-        let [weights, moments @ ..] =
-            op::apply(&AdamStep::new(step, rate, self.betas, self.epsilon), &inputs)?
-                .array::<3>()?;
-        slots.clone_from_slice(&moments);
-        Ok(weights)
+        fused(&AdamStep::new(step, rate, self.betas, self.epsilon), weights, gradient, slots)
     }
+}
+
+/// Applies an op whose results are the new weights and the new slots.
+fn fused(op: &dyn Op, weights: &Tensor, gradient: &Tensor, slots: &mut [Tensor]) -> Result<Tensor> {
+    let inputs: Vec<_> = [gradient, weights].into_iter().chain(&*slots).collect();
+    let results = op::apply(op, &inputs)?;
+    slots.clone_from_slice(&results[1..]);
+    Ok(results[0].clone())
 }

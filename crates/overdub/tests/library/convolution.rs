@@ -1,15 +1,32 @@
 //! Edge cases of convolution and pooling that other libraries have got wrong.
 
 use overdub::ops::{self, Conv, Pool};
+use overdub::tuning::{self, Algorithm};
 use overdub::{ErrorKind, nn, random};
 
 use crate::*;
 
-/// The output, and the gradients of its sum.
+/// The output, and the gradients of its sum, after checking that forcing each algorithm gives the
+/// same within rounding, and NaN in the same places.
 fn passes(x: &Tensor, w: &Tensor, conv: &Conv, device: &Device) -> Result<[Tensor; 3]> {
     let at = (x.clone(), w.clone()).to(device)?;
-    let (dx, dw) = grad(&at, |(x, w)| ops::conv(x, w, conv)?.sum_all())?;
-    Ok([ops::conv(&at.0, &at.1, conv)?, dx, dw])
+    let run = || -> Result<[Tensor; 3]> {
+        let (dx, dw) = grad(&at, |(x, w)| ops::conv(x, w, conv)?.sum_all())?;
+        Ok([ops::conv(&at.0, &at.1, conv)?, dx, dw])
+    };
+    let direct = tuning::force(Algorithm::Gemm, run)?;
+    for &algorithm in Algorithm::ALL.iter().filter(|_| *device == Device::cpu()) {
+        for (ours, direct) in
+            tuning::force(algorithm, run)?.iter().map(values).zip(direct.iter().map(values))
+        {
+            let tolerance =
+                1e-4 * direct.iter().fold(1.0f32, |scale, value| scale.max(value.abs()));
+            let agree =
+                |(a, b): (&f32, &f32)| (a - b).abs() <= tolerance || (a.is_nan() && b.is_nan());
+            assert!(ours.iter().zip(&direct).all(agree), "{algorithm}");
+        }
+    }
+    Ok(direct)
 }
 
 /// A signal's max pooling, and the gradient of its sum.
@@ -216,7 +233,9 @@ fn max_pool_keeps_a_nan_from_any_place_in_the_window() -> Result<()> {
 fn convolutions_inside_a_parallel_loop_give_the_same_bits() -> Result<()> {
     let (x, w) =
         (random::normal([4, 16, 30, 30], DType::F32)?, random::normal([24, 16, 3, 3], DType::F32)?);
-    let run = || passes(&x, &w, &Conv::new(), &Device::cpu()).unwrap().each_ref().map(values);
+    let at = (x, w);
+    let gradients = || grad(&at, |(x, w)| ops::conv(x, w, &Conv::new())?.pow(2)?.sum_all());
+    let run = || <[Tensor; 2]>::from(gradients().unwrap()).each_ref().map(values);
     let alone = run();
     std::thread::scope(|scope| {
         for _ in 0..4 {

@@ -36,6 +36,11 @@ fn wrong_shapes_and_axes_are_refused() {
     refused!(x.item::<f32>(), Invalid, "item of f32[2, 3]");
     refused!(Tensor::from_vec(vec![1.0; 5], [2, 3]), Invalid, "tensor: the shape [2, 3] needs 6");
     refused!(ops::conv(&x, &x, &Conv::new()), Invalid, "conv of f32[2, 3], f32[2, 3]");
+    refused!(
+        ops::conv_transpose(&ones([1, 1, 2]), &ones([1, 1, 2]), &Conv::new(), 1),
+        Invalid,
+        "conv_transpose"
+    );
     refused!(ops::max_pool(&v, &Pool::new(2)), Invalid, "max_pool of f32[4]");
     refused!(grad(&x, |x| x.exp()), Invalid, "grad of f32[2, 3]");
 }

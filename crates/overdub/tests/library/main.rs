@@ -1,6 +1,7 @@
 //! The library as its users see it. One binary holds every test, so that it is linked once.
 
 mod adapt;
+mod algorithms;
 mod checkpoint;
 mod contexts;
 mod convolution;

@@ -12,7 +12,7 @@ use crate::networks::SmallCnn;
 use crate::{Picture, Split};
 
 /// The images of one step, in training and in evaluation.
-const BATCH: usize = 128;
+pub(crate) const BATCH: usize = 128;
 
 /// A network, with everything else that it needs to name the class of an image.
 #[derive(Clone, Debug, Adapt)]

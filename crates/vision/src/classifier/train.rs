@@ -14,7 +14,7 @@ const PEAK_RATE: f64 = 0.002;
 
 /// How to train a [`Classifier`]: a [`SmallCnn`], with Adam on a one-cycle schedule.
 ///
-/// The same data, settings, instruction set and thread count always give the same bits.
+/// The same data, settings, instruction set, thread count and tuning always give the same bits.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Trainer {

@@ -1,0 +1,47 @@
+"""The benchmark's networks in PyTorch, with the parameter names that ours have."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+
+
+def small_cnn(classes: int) -> nn.Module:
+    layers = OrderedDict[str, nn.Module]()
+    for stage, (inputs, outputs) in enumerate([(1, 32), (32, 64)], start=1):
+        layers[f"conv{stage}"] = conv(inputs, outputs, 3)
+        layers[f"bn{stage}"] = nn.BatchNorm2d(outputs)
+        layers[f"relu{stage}"] = nn.ReLU(inplace=True)
+        layers[f"pool{stage}"] = nn.MaxPool2d(2)
+    layers.update(flatten=nn.Flatten(), fc1=nn.Linear(3136, 128), relu=nn.ReLU(inplace=True))
+    layers.update(fc2=nn.Linear(128, classes))
+    return nn.Sequential(layers)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1, self.bn1 = conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = conv(outputs, outputs, 3), nn.BatchNorm2d(outputs)
+        shortcut = [conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*(shortcut if stride > 1 else []))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def resnet18(classes: int) -> nn.Module:
+    layers = OrderedDict[str, nn.Module](conv1=conv(3, 64, 7, 2), bn1=nn.BatchNorm2d(64))
+    layers.update(relu=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
+    for stage, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        layers[f"layer{stage}"] = nn.Sequential(Block(inputs, width), Block(width, width))
+    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, classes))
+    return nn.Sequential(layers)
+
+
+NETWORKS = {"small_cnn": small_cnn, "resnet18": resnet18}

@@ -1,0 +1,125 @@
+//! The default choice of algorithm: an estimate of each one's time, from the sizes alone.
+//!
+//! The unit is the time of one vector multiply-add. Loads, stores and caches keep roughly the same
+//! pace beside that on every CPU, so one set of constants serves. They were fitted to the timings
+//! of `tuning::measure` on thirty layers, which include the benchmark's.
+
+use super::tiled::{Scheme, Tiling};
+use super::{Algorithm, Pass, Problem};
+use crate::Float;
+use crate::simd::lanes;
+
+/// Starting and storing one vector of a product's sums.
+const FINISH: f64 = 6.0;
+/// Calling the micro-kernel for one tile of a product.
+const CALL: f64 = 72.0;
+/// One vector that a sweep over an image writes, for Winograd and for FFT, with its reads.
+const WINOGRAD_STORE: f64 = 10.0;
+const FOURIER_STORE: f64 = 22.0;
+/// One vector that packing or transforming the weights writes, in long runs.
+const WEIGHT_STORE: f64 = 1.15;
+/// Setting up the transform of one tile.
+const TILE: f64 = 310.0;
+/// Moving a vector to and from beyond the second-level cache, and that cache's usual size.
+const FAR: f64 = 10.5;
+const NEAR_BYTES: f64 = (1 << 20) as f64;
+
+pub(super) fn cheapest<T: Float>(problem: &Problem, pass: Pass) -> Algorithm {
+    let model =
+        Model { problem, pass, lanes: lanes::<T>(), vector_bytes: lanes::<T>() * size_of::<T>() };
+    let costs = Algorithm::candidates(problem).map(|algorithm| (model.cost(algorithm), algorithm));
+    costs.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Algorithm::Gemm, |(_, algorithm)| algorithm)
+}
+
+struct Model<'a> {
+    problem: &'a Problem,
+    pass: Pass,
+    lanes: usize,
+    vector_bytes: usize,
+}
+
+impl Model<'_> {
+    fn cost(&self, algorithm: Algorithm) -> f64 {
+        let problem = self.problem;
+        let (pixels, taps) =
+            (problem.output_extent().iter().product::<usize>() as f64, problem.taps() as f64);
+        let [sources, destinations] = problem.group_channels(self.pass);
+        let direct = match self.pass {
+            Pass::WeightGradient => self.product(taps * sources as f64, pixels, destinations),
+            _ => self.product(pixels, taps * sources as f64, destinations),
+        };
+        let weights = taps * sources as f64 * self.vectors(destinations) * problem.groups as f64;
+        let direct =
+            direct * problem.groups as f64 + weights * (WEIGHT_STORE + self.traffic(weights));
+        match (algorithm, algorithm.tiling(problem, self.pass)) {
+            (_, Some(tiling)) => self.tiled(tiling),
+            (Algorithm::Depthwise, _) => {
+                pixels * self.vectors(problem.groups) * (1.5 * taps + FINISH)
+            }
+            (Algorithm::Stem, _) if self.pass == Pass::InputGradient => {
+                let (width, channels) = (problem.axes[2].size, problem.group_in());
+                let folds = taps / width as f64 * (8.0 + 4.0 * self.vectors(width * channels));
+                let product = self.product(pixels, sources as f64, problem.taps() * channels);
+                problem.groups as f64 * (product + pixels * (folds + 20.0))
+            }
+            // It packs the weights task by task, in cache, but has to transpose the input for their gradient.
+            (Algorithm::Pointwise, _) => {
+                direct * if self.pass == Pass::WeightGradient { 1.2 } else { 0.99 }
+            }
+            _ => direct,
+        }
+    }
+
+    fn vectors(&self, channels: usize) -> f64 {
+        channels.div_ceil(self.lanes) as f64
+    }
+
+    fn product(&self, rows: f64, depth: f64, columns: usize) -> f64 {
+        // A tile of few sums waits on its loads.
+        let vectors = self.vectors(columns);
+        let row = if 2 * columns <= self.lanes { 0.8 } else { vectors.max(1.2) };
+        let step = rows.max(4.0) * row;
+        depth * step + rows * vectors * FINISH + (rows / 6.0).ceil() * (vectors / 4.0).ceil() * CALL
+    }
+
+    fn tiled(&self, tiling: Tiling) -> f64 {
+        let problem = self.problem;
+        let [sources, destinations] = problem.group_channels(self.pass);
+        let (tiles, points, groups) =
+            (tiling.tiles() as f64, tiling.points() as f64, problem.groups as f64);
+        let [planes, _, width] = problem.axes.map(|axis| axis.size as f64);
+        let terms = planes * sources as f64;
+        let product = match self.pass {
+            Pass::WeightGradient => self.product(terms, tiles, destinations),
+            _ => self.product(tiles, terms, destinations),
+        };
+
+        // A transform to or from a grid `across` wide writes that many lines of points, and then all.
+        let [down, along] = tiling.schemes;
+        let is_fourier = [down, along].iter().any(|scheme| matches!(scheme, Scheme::Fourier(_)));
+        let store = if is_fourier { FOURIER_STORE } else { WINOGRAD_STORE };
+        let both = if down == Scheme::Plain || along == Scheme::Plain {
+            0.0
+        } else {
+            down.points() as f64
+        };
+        let stores = |across: f64| both * across + points;
+        let samples = along.samples() as f64;
+        let data =
+            planes * (self.vectors(problem.groups * sources) * store * stores(samples) + TILE);
+        let results =
+            groups * self.vectors(destinations) * store * stores(samples + 1.0 - width) + TILE;
+        let kernels = groups * terms * self.vectors(destinations);
+        let weights =
+            kernels * (stores(width) * WEIGHT_STORE + points * self.traffic(kernels * points));
+
+        let tile = points * groups * (planes * self.vectors(sources) + self.vectors(destinations));
+        let block = tile * self.traffic(tiles.min(24.0) * tile);
+        groups * points * (product + CALL) + tiles * (data + results + block) + weights
+    }
+
+    /// The cost, for each vector, of a working set of this many that overflows the cache.
+    fn traffic(&self, vectors: f64) -> f64 {
+        (1.0 - NEAR_BYTES / (vectors * self.vector_bytes as f64)).max(0.0) * FAR
+    }
+}

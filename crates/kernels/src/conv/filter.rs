@@ -1,0 +1,83 @@
+//! A convolution's weights, and the packed forms of them that are kept between calls.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{Algorithm, Pass, Problem};
+use crate::{Buffer, Float, Result};
+
+/// The packed forms that one filter keeps. A further one replaces the oldest.
+const MAX_FORMS: usize = 4;
+
+/// The weights of a convolution: `[depth, height, width, in_channels / groups, out_channels]`, less
+/// any unused axis.
+#[derive(Debug)]
+pub struct Filter<'a, T>(Weights<'a, T>);
+
+#[derive(Debug)]
+enum Weights<'a, T> {
+    Borrowed(&'a [T]),
+    Kept(Buffer<T>, Mutex<Vec<(Form, Arc<Buffer<T>>)>>),
+}
+
+/// Everything that a packed form depends on. The batch and the images' size are not among it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Form {
+    pass: Pass,
+    algorithm: Algorithm,
+    channels: [usize; 3],
+    axes: [[usize; 5]; 3],
+}
+
+impl Form {
+    pub(super) fn new(problem: &Problem, pass: Pass, algorithm: Algorithm) -> Self {
+        let axes =
+            problem.axes.map(|a| [a.size, a.stride, a.dilation, a.before, a.stride.min(a.input)]);
+        Self {
+            pass,
+            algorithm,
+            channels: [problem.in_channels, problem.out_channels, problem.groups],
+            axes,
+        }
+    }
+}
+
+impl<'a, T: Float> Filter<'a, T> {
+    /// Weights that each call packs or transforms anew. This suits training, where they change.
+    pub fn new(weights: &'a [T]) -> Self {
+        Self(Weights::Borrowed(weights))
+    }
+
+    /// A copy of the weights that keeps what the first call makes of them, for later calls.
+    pub fn kept(weights: &[T]) -> Result<Self> {
+        let mut copy = Buffer::new(weights.len())?;
+        copy.copy_from_slice(weights);
+        Ok(Self(Weights::Kept(copy, Mutex::default())))
+    }
+
+    pub(super) fn weights(&self) -> &[T] {
+        match &self.0 {
+            Weights::Borrowed(weights) => weights,
+            Weights::Kept(weights, _) => weights,
+        }
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        matches!(self.0, Weights::Kept(..))
+    }
+
+    pub(super) fn packed(
+        &self,
+        form: Form,
+        pack: impl FnOnce() -> Result<Buffer<T>>,
+    ) -> Result<Arc<Buffer<T>>> {
+        let Weights::Kept(_, forms) = &self.0 else { return pack().map(Arc::new) };
+        let mut forms = forms.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, packed)) = forms.iter().find(|(kept, _)| *kept == form) {
+            return Ok(Arc::clone(packed));
+        }
+        let packed = Arc::new(pack()?);
+        forms.truncate(MAX_FORMS - 1);
+        forms.insert(0, (form, Arc::clone(&packed)));
+        Ok(packed)
+    }
+}
