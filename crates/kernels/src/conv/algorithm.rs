@@ -3,12 +3,12 @@
 use std::fmt;
 
 use super::tiled::{Scheme, Tiling};
-use super::{Pass, Problem};
+use super::{Pass, Problem, mirror};
 
 /// A way to compute a convolution. Each has all three passes.
 ///
 /// The tiled ones need stride 1 and dilation 1, and a kernel whose height and width are smaller
-/// than their tile and not both 1. Any depth, padding and groups will do.
+/// than their tile and not both 1. The padding must be narrower than the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
@@ -22,6 +22,9 @@ pub enum Algorithm {
     /// fill a vector, so the input gradient is computed by taps and then folded. The other passes
     /// gather taps and channels alike, as `Gemm` does.
     Stem,
+    /// For up to 16 output channels in each group, with stride 1 and padding narrower than the
+    /// kernel: `Stem`, on the convolution from the output back to the input.
+    Head,
     /// Winograd on tiles of 4, such as F(2×2, 3×3).
     Winograd4,
     /// Winograd on tiles of 6, such as F(4×4, 3×3) and F(2×2, 5×5).
@@ -43,6 +46,7 @@ impl Algorithm {
         Self::Pointwise,
         Self::Depthwise,
         Self::Stem,
+        Self::Head,
         Self::Winograd4,
         Self::Winograd6,
         Self::Winograd7,
@@ -64,8 +68,15 @@ impl Algorithm {
                     && problem.taps() == 1
                     && problem.axes.iter().all(is_plain)
             }
-            Self::Depthwise => problem.group_in() == 1 && problem.group_out() == 1,
+            Self::Depthwise => {
+                // Its offsets wrap around, and must not come back into a line.
+                let crate::window::Axis { input, stride, before, after, .. } = problem.axes[2];
+                let reach = (input + before + after + stride).checked_mul(problem.groups);
+                let is_short = reach.is_some_and(|reach| reach <= usize::MAX >> 8);
+                problem.group_in() == 1 && problem.group_out() == 1 && is_short
+            }
             Self::Stem => problem.group_in() <= 16 && problem.axes[2].dilation == 1,
+            Self::Head => self.mirror(problem).is_some_and(|mirror| Self::Stem.accepts(&mirror)),
             _ => self.tiling(problem, Pass::Forward).is_some(),
         }
     }
@@ -75,9 +86,14 @@ impl Algorithm {
         Self::ALL.iter().copied().filter(|algorithm| algorithm.accepts(problem))
     }
 
+    /// The problem that it solves in place of this one, if any.
+    pub(super) fn mirror(self, problem: &Problem) -> Option<Problem> {
+        mirror::of(problem).filter(|_| self == Self::Head)
+    }
+
     pub(super) fn tiling(self, problem: &Problem, pass: Pass) -> Option<Tiling> {
         let scheme = match self {
-            Self::Gemm | Self::Pointwise | Self::Depthwise | Self::Stem => return None,
+            Self::Gemm | Self::Pointwise | Self::Depthwise | Self::Stem | Self::Head => return None,
             Self::Winograd4 => Scheme::Winograd(4),
             Self::Winograd6 => Scheme::Winograd(6),
             Self::Winograd7 => Scheme::Winograd(7),

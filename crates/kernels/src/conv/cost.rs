@@ -41,6 +41,11 @@ struct Model<'a> {
 impl Model<'_> {
     fn cost(&self, algorithm: Algorithm) -> f64 {
         let problem = self.problem;
+        if let Some(problem) = &algorithm.mirror(problem) && self.pass != Pass::InputGradient {
+            let pass = if self.pass == Pass::Forward { Pass::InputGradient } else { self.pass };
+            let reflecting = problem.shapes()[1].iter().product::<usize>() as f64;
+            return 1.1 * Model { problem, pass, ..*self }.cost(Algorithm::Stem) + reflecting;
+        }
         let (pixels, taps) =
             (problem.output_extent().iter().product::<usize>() as f64, problem.taps() as f64);
         let [sources, destinations] = problem.group_channels(self.pass);
@@ -54,7 +59,8 @@ impl Model<'_> {
         match (algorithm, algorithm.tiling(problem, self.pass)) {
             (_, Some(tiling)) => self.tiled(tiling),
             (Algorithm::Depthwise, _) => {
-                pixels * self.vectors(problem.groups) * (1.5 * taps + FINISH)
+                let tap = if self.pass == Pass::WeightGradient { 1.5 } else { 1.2 };
+                pixels * self.vectors(problem.groups) * (tap * taps + FINISH)
             }
             (Algorithm::Stem, _) if self.pass == Pass::InputGradient => {
                 let (width, channels) = (problem.axes[2].size, problem.group_in());
@@ -77,7 +83,8 @@ impl Model<'_> {
     fn product(&self, rows: f64, depth: f64, columns: usize) -> f64 {
         // A tile of few sums waits on its loads.
         let vectors = self.vectors(columns);
-        let row = if 2 * columns <= self.lanes { 0.8 } else { vectors.max(1.2) };
+        let is_half = self.vector_bytes == 64 && 2 * columns <= self.lanes;
+        let row = if is_half { 0.8 } else { vectors.max(1.2) };
         let step = rows.max(4.0) * row;
         depth * step + rows * vectors * FINISH + (rows / 6.0).ceil() * (vectors / 4.0).ceil() * CALL
     }

@@ -2,24 +2,18 @@
 //!
 //! Each destination pixel is a row of the product, and each (tap, channel) a term of its sum. The
 //! matrix of patches is never built: the micro-kernel gathers it from the image through offsets.
-//!
-//! The input gradient of a strided convolution falls into *phases*. Pixels whose position has the
-//! same remainder by the stride see the same taps, so each phase is an unstrided convolution of the
-//! output gradient with some of the taps. The forward pass is the case of one phase.
-//!
-//! A depthwise convolution has the same offsets, and differs only in the kernel that they go to.
 
 use std::ops::Range;
 
 use super::patch::{Images, signed};
-use super::{Algorithm, Job, Pass};
+use super::route::{Phase, Route, Tap};
+use super::{Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
 use crate::gemm::{
-    Ahead, Gathered, Matrix, Onto, Output, Packing, Piece, multiply, multiply_lanewise,
+    Ahead, Gathered, Onto, Output, Packing, Piece, multiply,
 };
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
-use crate::window::Axis;
 use crate::{Buffer, Float, Result};
 
 /// The bytes of source and destination pixels in a block, which share the second-level cache with
@@ -30,10 +24,7 @@ const MIN_BLOCK_PIXELS: usize = 96;
 
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
     let Job { problem, pass, .. } = *job;
-    let (routes, extent) = match pass {
-        Pass::InputGradient => (problem.axes.map(Route::backward), problem.input_extent()),
-        _ => (problem.axes.map(Route::forward), problem.output_extent()),
-    };
+    let (routes, extent) = Route::of(problem, pass);
     let [_, height, width] = problem.axes.map(|axis| axis.size);
     let order = phases(&routes)
         .flat_map(taps)
@@ -42,13 +33,6 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Res
     let ([terms, width], weights) = (problem.group_channels(pass), job.filter.weights());
     let packing = Packing::new::<T>(order.len() * terms, width);
     let weights = job.packed(|| {
-        if job.algorithm == Algorithm::Depthwise {
-            let mut rows = Buffer::new(order.len() * problem.groups)?;
-            for (tap, row) in order.iter().zip(rows.chunks_mut(problem.groups)) {
-                row.copy_from_slice(&weights[tap * row.len()..][..row.len()]);
-            }
-            return Ok(rows);
-        }
         packing.pack(problem.groups, |group, columns, panel| {
             for (&tap, rows) in order.iter().zip(panel.chunks_mut(terms * packing.pitch)) {
                 let tap = problem.tap(weights, group, tap);
@@ -59,68 +43,6 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Res
     })?;
     Convolution { job, routes, source: job.images(), weights: &weights, packing }
         .run(extent, destination)
-}
-
-/// How one axis of the destination reads the source. The `j`th pixel of phase `p` lies at
-/// `p + j * period`, and for each of the phase's taps it reads `j * stride + tap.offset`.
-struct Route {
-    period: usize,
-    stride: usize,
-    phases: Vec<Phase>,
-}
-
-struct Phase {
-    remainder: usize,
-    /// In ascending order of offset.
-    taps: Vec<Tap>,
-}
-
-#[derive(Clone, Copy)]
-struct Tap {
-    /// The position in the kernel.
-    index: usize,
-    offset: isize,
-}
-
-impl Route {
-    fn forward(axis: Axis) -> Self {
-        let taps = (0..axis.size).map(|index| Tap { index, offset: axis.source(0, index) });
-        Self {
-            period: 1,
-            stride: axis.stride,
-            phases: vec![Phase { remainder: 0, taps: taps.collect() }],
-        }
-    }
-
-    fn backward(axis: Axis) -> Self {
-        let stride = axis.stride as isize;
-        let phase = |remainder: usize| {
-            let taps = (0..axis.size).rev().filter_map(|index| {
-                let distance = remainder as isize - axis.source(0, index);
-                (distance % stride == 0).then_some(Tap { index, offset: distance / stride })
-            });
-            Phase { remainder, taps: taps.collect() }
-        };
-        let phases = (0..axis.stride.min(axis.input)).map(phase).collect();
-        Self { period: axis.stride, stride: 1, phases }
-    }
-
-    /// The `j` of a phase's pixels within a range of the destination.
-    fn members(&self, phase: &Phase, range: &Range<usize>) -> Range<usize> {
-        let before = |at: usize| at.saturating_sub(phase.remainder).div_ceil(self.period);
-        before(range.start)..before(range.end)
-    }
-
-    /// The source positions that a range of the destination reads, or any one if it reads none.
-    fn span(&self, range: &Range<usize>) -> Range<isize> {
-        let spans = self.phases.iter().filter_map(|phase| {
-            let mut members = self.members(phase, range).map(|j| (j * self.stride) as isize);
-            let first = members.next()?;
-            let last = members.next_back().unwrap_or(first);
-            Some(first + phase.taps.first()?.offset..last + phase.taps.last()?.offset + 1)
-        });
-        spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..1)
-    }
 }
 
 /// Every choice of one element from each slice, the last running fastest.
@@ -140,8 +62,7 @@ struct Convolution<'a, T> {
     job: &'a Job<'a, T>,
     routes: [Route; 3],
     source: Images<'a, T>,
-    /// For each group, `[phase][tap][source channel] × destination channel`. If it is depthwise,
-    /// there is one unpacked matrix of `[phase][tap] × group` instead.
+    /// For each group, `[phase][tap][source channel] × destination channel`.
     weights: &'a [T],
     packing: Packing,
 }
@@ -207,9 +128,10 @@ impl<T: Float> Convolution<'_, T> {
         let terms = self.source.channels / self.job.problem.groups;
         let groups = columns.start / self.packing.width..columns.end.div_ceil(self.packing.width);
         let channels = groups.start * terms..groups.end * terms;
-        let depthwise = self.job.algorithm == Algorithm::Depthwise;
-        let patch = self.source.patch(&spans, channels, depthwise, &mut scratch.patch)?;
+        let patch = self.source.patch(&spans, channels, false, &mut scratch.patch)?;
         let (from, to) = (patch.pitches, pitches(block.ranges.clone().map(|r| r.len()), 1));
+
+        ahead.spread_over(groups.len());
 
         let mut depth = 0..0;
         for phase in phases(routes) {
@@ -245,19 +167,6 @@ impl<T: Float> Convolution<'_, T> {
                 scratch.terms.extend(first..first + terms);
             }
 
-            if depthwise {
-                let pitch = self.source.channels;
-                let weights = &self.weights[depth.start * pitch + columns.start..];
-                multiply_lanewise(
-                    Gathered { data: patch.data, rows: pixels, columns: &scratch.terms },
-                    Matrix::with_pitch(weights, depth.len(), columns.len(), pitch),
-                    self.job.bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[columns.clone()])),
-                    output.part(0..output.rows(), 0..columns.len()),
-                    places,
-                    ahead,
-                );
-                continue;
-            }
             for group in groups.clone() {
                 let first = group * self.packing.width;
                 let own = columns.start.max(first)..columns.end.min(first + self.packing.width);

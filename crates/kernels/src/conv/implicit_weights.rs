@@ -109,11 +109,11 @@ fn add_block<T: Float>(
             output_grad.block(block.pixels.clone(), columns.clone()),
             onto,
             all,
-            None,
             ahead,
         );
         return Ok(());
     }
+    ahead.spread_over(groups.len());
     for group in groups.clone() {
         let own = columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
         let data = &patch.data[(group - groups.start) * group_in..];

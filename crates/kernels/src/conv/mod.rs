@@ -17,11 +17,14 @@
 
 mod algorithm;
 mod cost;
+mod depthwise;
 mod filter;
 mod implicit;
 mod implicit_weights;
+mod mirror;
 mod patch;
 mod problem;
+mod route;
 mod stem;
 mod tiled;
 pub mod tuning;
@@ -94,6 +97,8 @@ precompiled!(
             let (x, dy) =
                 (problem.input(input).as_matrix(), problem.output(output_grad).as_matrix());
             matmul_onto(&[(x.transposed(), dy)], None, weight_grad)?;
+        } else if let Some(mirror) = algorithm.mirror(problem) {
+            mirror::weight_gradient(&mirror, images, weight_grad)?;
         } else {
             implicit_weights::weight_gradient(problem, algorithm, images, weight_grad)?;
         }
@@ -136,8 +141,12 @@ impl<'a, T: Float> Job<'a, T> {
                 let weights = if pass == Pass::Forward { weights } else { weights.transposed() };
                 matmul_onto(&[(self.images().as_matrix(), weights)], self.bias, destination)?;
             }
+            (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination),
             (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
-            _ => implicit::convolve(&self, destination)?,
+            (_, algorithm, pass) => match algorithm.mirror(self.problem) {
+                Some(mirror) if pass == Pass::Forward => mirror::forward(&self, &mirror, destination)?,
+                _ => implicit::convolve(&self, destination)?,
+            },
         }
         Ok(self.algorithm)
     }

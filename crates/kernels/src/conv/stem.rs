@@ -51,6 +51,13 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
     threads::try_for_each(blocks, |(scratch, apart): &mut (Scratch<T>, Buffer<T>), (block, dx)| {
         let mut fold = |group: usize, dx: &mut [T]| {
             let weights = packing.view(&weights[group * packing.len()..]);
+            match job.bias {
+                Some(bias) => {
+                    let bias = &bias[group * channels..][..channels];
+                    dx.chunks_exact_mut(channels).for_each(|pixel| pixel.copy_from_slice(bias));
+                }
+                None => dx.fill(T::ZERO),
+            }
             flushing_subnormals(|| {
                 fold(problem, &job.source[group * outputs..], weights, &block, dx, scratch)
             })
@@ -69,7 +76,7 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
     })
 }
 
-/// One group's gradient in one block. `output_grad` starts at that group's first channel.
+/// Adds one group's gradient in one block. `output_grad` starts at that group's first channel.
 fn fold<T: Float>(
     problem: &Problem,
     output_grad: &[T],
@@ -84,7 +91,6 @@ fn fold<T: Float>(
     let from = pitches(problem.output_extent(), problem.out_channels);
     let to = pitches(block.ranges.clone().map(|range| range.len()), channels);
     multiples(&mut scratch.terms, problem.group_out(), 1);
-    dx.fill(T::ZERO);
 
     for [n, z, y] in (Block { ranges: [images.clone(), d, h, w.clone()], pixels: 0..0 }).lines() {
         scratch.lines.clear();

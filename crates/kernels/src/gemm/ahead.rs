@@ -2,37 +2,78 @@
 //!
 //! The micro-kernel leaves the memory system idle, while transforms and the first tile of a product
 //! wait on it. So each step of the kernel also asks for cache lines that will be needed next.
+//! It asks evenly over the whole product, because a burst would stall it as a miss does.
 
 use std::ops::Range;
 
-pub(super) const LINE: usize = 64;
+use crate::simd::{LINE, prefetch};
 
-/// The cache lines that each term of a tile asks for. A narrow tile has less time to spare.
-pub(super) const fn lines_a_term(vectors: usize) -> usize {
-    vectors.div_ceil(2)
-}
+/// The terms of a product between one round of prefetches and the next.
+pub(super) const ROUND: usize = 4;
 
 /// Stretches of memory, in the order that they are to be fetched.
 #[derive(Clone, Default)]
-pub(crate) struct Ahead([Range<usize>; 3]);
+pub(crate) struct Ahead {
+    stretches: [Range<usize>; 3],
+    /// The products that are yet to share them, if that is more than one.
+    products: usize,
+    /// The pace of the current product.
+    pace: Pace,
+}
+
+/// The prefetches of one tile: `count` in each round, `step` bytes apart.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pace {
+    address: usize,
+    step: usize,
+    count: usize,
+}
+
+impl Pace {
+    #[inline(always)]
+    pub(super) fn round(&mut self) {
+        let end = self.address + self.count * self.step;
+        while self.address < end {
+            prefetch(self.address);
+            self.address += self.step;
+        }
+    }
+}
 
 impl Ahead {
     /// A stretch may be empty. Nothing is ever read through these addresses.
     pub(crate) fn new<T, const N: usize>(stretches: [Range<*const T>; N]) -> Self {
         let mut all = Self::default();
-        for (own, stretch) in all.0[..N].iter_mut().zip(stretches) {
+        for (own, stretch) in all.stretches[..N].iter_mut().zip(stretches) {
             *own = stretch.start.addr()..stretch.end.addr();
         }
         all
     }
 
-    /// The address from which a tile fetches its `lines`, if anything is left.
+    /// Shares what is left among this many products.
+    pub(crate) fn spread_over(&mut self, products: usize) {
+        self.products = products;
+    }
+
+    /// Sets the pace for a product of this many rounds, so as to finish a little early. A round has
+    /// time for one line for each term and pair of `vectors`.
     #[inline(always)]
-    pub(super) fn take(&mut self, lines: usize) -> Option<usize> {
-        let stretch = self.0.iter_mut().find(|stretch| stretch.start < stretch.end)?;
-        let start = stretch.start;
-        stretch.start += lines * LINE;
-        Some(start)
+    pub(super) fn start(&mut self, rounds: usize, vectors: usize) {
+        let left: usize = self.stretches.iter().map(Range::len).sum();
+        let bytes = (left + left / 3).div_ceil(rounds.saturating_mul(self.products.max(1)).max(1));
+        let count = bytes.div_ceil(LINE).min(ROUND * vectors.div_ceil(2));
+        self.pace = Pace { address: 0, step: bytes.div_ceil(count.max(1)).min(LINE), count };
+        self.products = self.products.saturating_sub(1);
+    }
+
+    /// The prefetches for a tile of this many rounds.
+    #[inline(always)]
+    pub(super) fn take(&mut self, rounds: usize) -> Pace {
+        let left = self.stretches.iter_mut().find(|stretch| stretch.start < stretch.end);
+        let Some(stretch) = left else { return Pace::default() };
+        let pace = Pace { address: stretch.start, ..self.pace };
+        stretch.start += rounds * pace.count * pace.step;
+        pace
     }
 }
 

@@ -1,12 +1,11 @@
-//! A product in which every column has a left operand of its own, as in a depthwise convolution.
+//! A product in which every column has a left operand of its own, as in a depthwise weight gradient.
 #![expect(unsafe_code, reason = "bounds are checked once for each product, not for each multiply")]
 
 use fearless_simd::SimdFloat;
 
-use super::ahead::LINE;
 use super::{Ahead, Gathered, Matrix, Onto, Output};
 use crate::Float;
-use crate::simd::{Simd, for_lanes, prefetch, vectorized};
+use crate::simd::{Simd, for_lanes, vectorized};
 
 /// The rows that share each load of the right operand. Five hide a multiply-add's latency, and
 /// waste little on the 9, 25 or 49 rows of a weight gradient.
@@ -19,10 +18,9 @@ pub(crate) fn multiply_lanewise<T: Float>(
     b: Matrix<'_, T>,
     onto: Onto<'_, T>,
     mut c: Output<'_, T>,
-    places: Option<&[usize]>,
     ahead: &mut Ahead,
 ) {
-    vectorized!(simd => kernel(simd, a, b, onto, &mut c, places, ahead));
+    vectorized!(simd => kernel(simd, a, b, onto, &mut c, ahead));
 }
 
 #[inline(always)]
@@ -32,12 +30,13 @@ fn kernel<T: Float, S: Simd<T>>(
     b: Matrix<'_, T>,
     onto: Onto<'_, T>,
     c: &mut Output<'_, T>,
-    places: Option<&[usize]>,
     ahead: &mut Ahead,
 ) {
     let width = c.columns();
     a.assert_inside(width);
     assert!(a.columns.is_empty() || (a.columns.len() - 1) * b.strides[0] + width <= b.data.len());
+    let rounds = a.columns.len();
+    ahead.start(a.rows.len().div_ceil(ROWS) * width.div_ceil(S::LANES) * rounds, 1);
     for (first, rows) in (0..).step_by(ROWS).zip(a.rows.chunks(ROWS)) {
         let mut starts = [a.data.as_ptr(); ROWS];
         for (i, start) in starts.iter_mut().enumerate() {
@@ -46,10 +45,9 @@ fn kernel<T: Float, S: Simd<T>>(
         for_lanes!(S::LANES, width, |lanes| {
             let (mut sums, len) = ([simd.zero(); ROWS], lanes().end - lanes().start);
             let mut b_row = b.data.as_ptr().wrapping_add(lanes().start);
-            let mut next = ahead.take(a.columns.len()).unwrap_or(b_row.addr());
+            let mut pace = ahead.take(rounds);
             for &column in a.columns {
-                prefetch(next);
-                next += LINE;
+                pace.round();
                 // SAFETY: the assertions above cover the last row of `b`.
                 let factor = simd.load_some(unsafe { std::slice::from_raw_parts(b_row, len) });
                 b_row = b_row.wrapping_add(b.strides[0]);
@@ -63,7 +61,7 @@ fn kernel<T: Float, S: Simd<T>>(
             for (i, sum) in sums.into_iter().enumerate() {
                 if i < rows.len() {
                     let to =
-                        &mut c.row(places.map_or(first + i, |places| places[first + i]))[lanes()];
+                        &mut c.row(first + i)[lanes()];
                     let base = match onto {
                         Onto::Zero => simd.zero(),
                         Onto::Bias(bias) => simd.load_some(&bias[lanes()]),

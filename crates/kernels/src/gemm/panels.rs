@@ -8,6 +8,9 @@ use crate::error::volume;
 use crate::simd::lanes;
 use crate::{Buffer, Float, Result, threads};
 
+/// The rows that are packed together: few enough streams for the processor to prefetch.
+const BAND: usize = 8;
+
 /// A `depth × width` matrix. With `w` for [`panel_width`], element `(k, j)` is at
 /// `(j / w) * panel_step + k * pitch + j % w`, and every row can be read in whole vectors.
 #[derive(Clone, Copy)]
@@ -34,8 +37,12 @@ impl<'a, T: Float> Panels<'a, T> {
             return Ok(panels);
         }
         let data = scratch.resized(packing.len())?;
-        for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
-            matrix.block(0..depth, columns).copy_to(panel, pitch);
+        // Rows that are contiguous are read along their length, a few at a time.
+        let band = if matrix.strides[1] == 1 { BAND } else { depth };
+        for rows in threads::split(depth, band.max(1), usize::MAX) {
+            for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
+                matrix.block(rows.clone(), columns).copy_to(&mut panel[rows.start * pitch..], pitch);
+            }
         }
         Ok(packing.view(data))
     }

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use fearless_simd::SimdFloat;
 
-use super::ahead::{LINE, lines_a_term};
+use super::ahead::{Pace, ROUND};
 use super::{Ahead, Output, Panels};
-use crate::simd::{Native, Simd, Token, prefetch, with_simd};
+use crate::simd::{LINE, Native, Simd, Token, prefetch, with_simd};
 use crate::{Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
@@ -115,12 +115,14 @@ fn blocks<T: Float, S: Simd<T>>(
         #[inline(always)]
         || a.assert_inside(1),
     );
+    let tiles = a.rows.len().div_ceil(TILE_ROWS);
+    ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
     let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
         let block = block_width::<T>(depth.len());
         for first_column in (0..b.width).step_by(block) {
             // Tiles of nearly equal height, since one of a row or two would wait on its loads.
-            for rows in threads::split(a.rows.len(), 1, a.rows.len().div_ceil(TILE_ROWS)) {
+            for rows in threads::split(a.rows.len(), 1, tiles) {
                 let (first_row, rows) = (rows.start, &a.rows[rows]);
                 let a = Gathered { data: a.data, rows, columns: &a.columns[depth.clone()] };
                 let places = std::array::from_fn(|i| {
@@ -132,8 +134,7 @@ fn blocks<T: Float, S: Simd<T>>(
                     let onto = onto.part(&depth, &columns);
                     let panel = &b.data[start / panel * b.panel_step + depth.start * b.pitch..];
                     let c = c.part(0..c.rows(), columns);
-                    let lines = depth.len() * lines_a_term(c.columns().div_ceil(S::LANES));
-                    let ahead = ahead.take(lines).unwrap_or(panel.as_ptr().addr());
+                    let ahead = ahead.take(depth.len() / ROUND);
                     // SAFETY: the largest offsets of `a` were checked above.
                     unsafe { Tile { a, panel, pitch: b.pitch, onto, c, places, ahead }.run(simd) };
                 }
@@ -150,8 +151,7 @@ struct Tile<'a, T> {
     onto: Onto<'a, T>,
     c: Output<'a, T>,
     places: [usize; TILE_ROWS],
-    /// The address to prefetch from.
-    ahead: usize,
+    ahead: Pace,
 }
 
 impl<T: Float> Tile<'_, T> {
@@ -215,25 +215,33 @@ impl<T: Float> Tile<'_, T> {
 
         let mut sums = [[simd.zero(); VECTORS]; ROWS];
         let mut panel_row = panel.as_ptr();
-        for &column in a.columns {
-            // SAFETY: the assertion above covers the panel's last row.
-            let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
-            panel_row = panel_row.wrapping_add(pitch);
-            for _ in 0..lines_a_term(VECTORS) {
-                prefetch(ahead);
-                ahead += LINE;
-            }
-            let mut b = [simd.zero(); VECTORS];
-            for (v, b) in b.iter_mut().enumerate() {
-                *b = simd.load(&values[v * S::LANES..]);
-            }
-            for (sums, row) in sums.iter_mut().zip(rows) {
-                // SAFETY: the caller's promise.
-                let a = simd.splat(unsafe { *row.add(column) });
-                for (sum, b) in sums.iter_mut().zip(b) {
-                    *sum = a.mul_add(b, *sum);
+        macro_rules! add_term {
+            ($column:expr) => {
+                // SAFETY: the assertion above covers the panel's last row.
+                let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
+                panel_row = panel_row.wrapping_add(pitch);
+                let mut b = [simd.zero(); VECTORS];
+                for (v, b) in b.iter_mut().enumerate() {
+                    *b = simd.load(&values[v * S::LANES..]);
                 }
+                for (sums, row) in sums.iter_mut().zip(rows) {
+                    // SAFETY: the caller's promise.
+                    let a = simd.splat(unsafe { *row.add($column) });
+                    for (sum, b) in sums.iter_mut().zip(b) {
+                        *sum = a.mul_add(b, *sum);
+                    }
+                }
+            };
+        }
+        let (rounds, rest) = a.columns.as_chunks::<ROUND>();
+        for round in rounds {
+            ahead.round();
+            for &column in round {
+                add_term!(column);
             }
+        }
+        for &column in rest {
+            add_term!(column);
         }
 
         // Indexing `sums` with anything but a constant would move it from registers to the stack.

@@ -15,7 +15,7 @@ use fearless_simd::{Level, SimdBase, SimdFloat};
 
 use crate::Float;
 pub(crate) use partial::Token;
-pub(crate) use prefetch::prefetch;
+pub(crate) use prefetch::{LINE, prefetch};
 pub(crate) use subnormal::flushing_subnormals;
 
 /// The instruction set that every CPU of the target has.

@@ -39,7 +39,7 @@ impl Token for Baseline {
 mod x86 {
     use std::arch::x86_64::*;
 
-    use bytemuck::{bytes_of, cast_slice, pod_read_unaligned};
+    use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
     use fearless_simd::{Avx2, Avx512};
 
     use super::{Float, Token};
@@ -101,11 +101,21 @@ mod x86 {
             lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
         }
 
+        /// In pieces, because a masked store takes some twenty cycles on AMD's CPUs.
         #[inline(always)]
         fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
-            let (vector, mask) = (pod_read_unaligned(cast_slice(lanes)), avx2_mask(to));
-            // SAFETY: the token proves the feature, and the mask covers only `to`.
-            unsafe { _mm256_maskstore_ps(to.as_mut_ptr().cast(), mask, vector) }
+            let [mut rest, high]: [[u32; 4]; 2] = pod_read_unaligned(cast_slice(lanes));
+            let mut to: &mut [u32] = cast_slice_mut(to);
+            if let Some((four, _)) = to.split_first_chunk_mut() {
+                (*four, rest) = (rest, high);
+                to = &mut to[4..];
+            }
+            match to {
+                [a] => *a = rest[0],
+                [a, b] => [*a, *b] = [rest[0], rest[1]],
+                [a, b, c] => [*a, *b, *c] = [rest[0], rest[1], rest[2]],
+                _ => {}
+            }
         }
     }
 }

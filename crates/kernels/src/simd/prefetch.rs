@@ -4,6 +4,9 @@
     expect(unsafe_code, reason = "intrinsics")
 )]
 
+/// The bytes of a cache line.
+pub(crate) const LINE: usize = 64;
+
 /// Starts to bring a cache line into the second-level cache.
 #[inline(always)]
 pub(crate) fn prefetch(address: usize) {

@@ -299,6 +299,7 @@ impl<T: Float> Products<'_, T> {
                 self.data.stretch(point + 1, 0..read),
                 share(&self.images[point / half], point % half, half),
             ]);
+            ahead.spread_over(terms.len().div_ceil(self.run));
             for run in split(terms.len(), self.run, usize::MAX) {
                 let offsets = &self.terms[terms.start..][run.clone()];
                 multiply(

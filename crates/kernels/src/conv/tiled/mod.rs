@@ -52,7 +52,9 @@ impl Tiling {
     pub(super) fn new(problem: &Problem, pass: Pass, scheme: Scheme) -> Option<Self> {
         let taps @ [_, height, width] = problem.axes.map(|axis| axis.size);
         let is_dense = problem.axes.iter().all(|axis| axis.stride == 1 && axis.dilation == 1);
-        if !is_dense || !(2..scheme.samples()).contains(&height.max(width)) {
+        // A window of nothing but padding would get its neighbours' rounding instead of a zero.
+        let sees_input = problem.axes.iter().all(|axis| axis.before.max(axis.after) < axis.size);
+        if !is_dense || !sees_input || !(2..scheme.samples()).contains(&height.max(width)) {
             return None;
         }
         let schemes = [height, width].map(|taps| if taps == 1 { Scheme::Plain } else { scheme });
