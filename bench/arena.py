@@ -54,15 +54,20 @@ class Worker:
 
 @dataclass
 class Timing:
-    """Median seconds for each layout of the inputs."""
+    """For each layout of the inputs, the time in each round."""
 
-    ours: dict[str, float]
-    peer: dict[str, float]
+    ours: dict[str, list[float]]
+    peer: dict[str, list[float]]
     error: float
 
-    @property
-    def ratio(self) -> float:
-        return min(self.peer.values()) / min(self.ours.values())
+    def best(self) -> list[list[float]]:
+        """The peer's rounds and ours, each in its better layout."""
+        return [min(side.values(), key=statistics.median) for side in (self.peer, self.ours)]
+
+
+def ratio(slow: list[float], fast: list[float]) -> float:
+    """The median over the rounds, within each of which the machine's speed drifts little."""
+    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
 
 
 def disagreement(ours: Path, theirs: Path) -> float:
@@ -109,18 +114,19 @@ class Arena:
         if not all(error <= row.tolerance for error in errors):
             sys.exit(f"{row.name}: our results differ from {row.peer}'s by {errors}")
 
-        medians = dict(zip(workers, take_turns([*workers.values()], rounds, seconds), strict=True))
+        times = dict(zip(workers, take_turns([*workers.values()], rounds, seconds), strict=True))
+        repeats = row.work.get("repeats", 1)
         ours, peer = (
-            {layout: medians[side, layout] / row.work.get("repeats", 1) for layout in row.layouts}
+            {layout: [time / repeats for time in times[side, layout]] for layout in row.layouts}
             for side in ("ours", "peer")
         )
         return Timing(ours, peer, max(errors))
 
 
-def take_turns(workers: list[Worker], rounds: int, seconds: float) -> list[float]:
-    """Each one's median time for the work that it has loaded."""
+def take_turns(workers: list[Worker], rounds: int, seconds: float) -> list[list[float]]:
+    """Each one's median time in each round, for the work that it has loaded."""
     times: list[list[float]] = [[] for _ in workers]
     for _ in range(rounds):
         for worker, own in zip(workers, times, strict=True):
-            own += worker.ask("time", seconds=seconds)["times"]
-    return [statistics.median(own) for own in times]
+            own.append(statistics.median(worker.ask("time", seconds=seconds)["times"]))
+    return times

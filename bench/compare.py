@@ -3,13 +3,14 @@
 import argparse
 import os
 import re
-import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from statistics import geometric_mean, median
 
 import workloads
-from arena import Arena, take_turns
+from arena import Arena, ratio, take_turns
 from workloads import LAYOUTS, Row
 
 Table = Iterator[list[str]]
@@ -27,7 +28,7 @@ class Report:
     def __init__(self, arena: Arena, options: argparse.Namespace) -> None:
         self.arena, self.options = arena, options
         self.ours = arena.workers["ours", "channels_last"]
-        self.peak: float = max(self.ours.ask("peak")["operations"] for _ in range(10))
+        self.peak: float = max(self.ours.ask("peak")["operations"] for _ in range(100))
 
     def chosen(self, rows: list[Row]) -> list[Row]:
         return [row for row in rows if re.search(self.options.only, row.name)]
@@ -39,10 +40,10 @@ class Report:
         yield ["Work", "Peer", "Ours", "Ratio", "Of peak", "Ours from planar", "Difference"]
         for row in self.chosen(workloads.main_rows()):
             timing = self.arena.compare(row, self.options.rounds, self.options.seconds)
-            peer, ours = min(timing.peer.values()), min(timing.ours.values())
+            peer, ours = map(median, timing.best())
             name = row.name if row.peer == "PyTorch" else f"{row.name}, against {row.peer}"
-            planar = duration(timing.ours["planar"]) if len(row.layouts) > 1 else ""
-            cells = [name, duration(peer), duration(ours), f"**{timing.ratio:.2f}×**"]
+            planar = duration(median(timing.ours["planar"])) if len(row.layouts) > 1 else ""
+            cells = [name, duration(peer), duration(ours), f"**{ratio(*timing.best()):.2f}×**"]
             yield [*cells, self.share(row, ours), planar, f"{timing.error:.0e}"]
 
     def shapes(self) -> Table:
@@ -51,14 +52,14 @@ class Report:
             ratios = {}
             layers = workloads.random_layers(self.options.seed)
             for row in self.chosen([layer.row(gradients) for layer in layers]):
-                timing = self.arena.compare(row, self.options.rounds, self.options.seconds / 20)
-                ratios[row.name] = timing.ratio
-                ours = duration(min(timing.ours.values()))
-                print(f"{timing.ratio:5.2f}× {ours:>9}  {row.name}", file=sys.stderr)
+                timing = self.arena.compare(row, self.options.rounds, self.options.seconds / 4)
+                ratios[row.name] = ratio(*timing.best())
+                ours = duration(median(timing.best()[1]))
+                print(f"{ratios[row.name]:5.2f}× {ours:>9}  {row.name}", file=sys.stderr)
             if ratios:
-                summary = [f(ratios.values()) for f in (statistics.geometric_mean, min, max)]
+                summary = [f(ratios.values()) for f in (geometric_mean, min, max)]
                 worst = min(ratios, key=ratios.__getitem__).partition(":")[0]
-                yield [name, *(f"{ratio:.2f}×" for ratio in summary), worst]
+                yield [name, *(f"{value:.2f}×" for value in summary), worst]
 
     def memory(self) -> Table:
         yield ["Peak memory", "PyTorch", "Ours"]
@@ -85,7 +86,21 @@ class Report:
             for worker in workers:
                 self.arena.load(worker, row, "planar")
             one, many = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [row.name, duration(one), duration(many), f"{one / many:.2f}×"]
+            yield [
+                row.name,
+                *(duration(median(x)) for x in (one, many)),
+                f"{ratio(one, many):.2f}×",
+            ]
+
+    def subnormals(self) -> Table:
+        yield ["Our time", "Ordinary weights", "Weights near 1e-40"]
+        workers = [self.ours, self.arena.workers["ours", "planar"]]
+        for row in self.chosen(workloads.convolution_rows()[:1]):
+            for worker, scale in zip(workers, [1, 1e-40], strict=True):
+                self.arena.make_inputs(replace(row, work=row.work | {"weight_scale": scale}))
+                self.arena.load(worker, row, "channels_last")
+            times = take_turns(workers, self.options.rounds, self.options.seconds)
+            yield [row.name, *(duration(median(own)) for own in times)]
 
     def algorithms(self) -> Table:
         yield ["Work", "Chosen", "Over tuned", "Plain GEMM", "Best", "Ratio", "Of peak"]
@@ -101,18 +116,17 @@ class Report:
             yield [*cells, f"{gemm / best:.1f}×", self.share(row, best)]
 
 
-TABLES = [Report.peers, Report.shapes, Report.memory, Report.threads, Report.algorithms]
+TABLES = ["peers", "shapes", "memory", "threads", "subnormals", "algorithms"]
 
 
 def main() -> None:
-    names = [table.__name__ for table in TABLES]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("--worker", required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--tables", nargs="+", choices=names, default=names)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by name")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every side")
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each side takes")
-    parser.add_argument("--seconds", type=float, default=0.1, help="the least length of a turn")
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each side takes")
+    parser.add_argument("--seconds", type=float, default=0.03, help="the least length of a turn")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     options = parser.parse_args()
 
@@ -121,7 +135,7 @@ def main() -> None:
         report = Report(arena, options)
         sides = "; ".join(arena.workers[side, "planar"].description for side in ("ours", "peer"))
         print(f"{sides}. The FMA peak is {report.peak / 1e9:.0f} GFLOP/s.")
-        for table in (table(report) for table in TABLES if table.__name__ in options.tables):
+        for table in (getattr(report, name)() for name in options.tables):
             heading = next(table)
             print(f"\n| {' | '.join(heading)} |\n|---|{'--:|' * (len(heading) - 1)}")
             for cells in table:

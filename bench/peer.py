@@ -26,7 +26,8 @@ def make_inputs(work: Work) -> Tensors:
         case "gemm":
             return {name: torch.randn(work["size"], work["size"]) for name in "ab"}
         case "conv":
-            return {name: torch.randn(shape) for name, shape in work["shapes"].items()}
+            inputs = {name: torch.randn(shape) for name, shape in work["shapes"].items()}
+            return inputs | {"w": inputs["w"] * work.get("weight_scale", 1)}
         case "max_pool":
             return {"x": torch.randn(work["input"])}
         case "train":

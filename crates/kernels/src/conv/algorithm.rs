@@ -93,7 +93,9 @@ impl Algorithm {
 
     pub(super) fn tiling(self, problem: &Problem, pass: Pass) -> Option<Tiling> {
         let scheme = match self {
-            Self::Gemm | Self::Pointwise | Self::Depthwise | Self::Stem | Self::Head => return None,
+            Self::Gemm | Self::Pointwise | Self::Depthwise | Self::Stem | Self::Head => {
+                return None;
+            }
             Self::Winograd4 => Scheme::Winograd(4),
             Self::Winograd6 => Scheme::Winograd(6),
             Self::Winograd7 => Scheme::Winograd(7),

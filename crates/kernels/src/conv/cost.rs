@@ -41,7 +41,9 @@ struct Model<'a> {
 impl Model<'_> {
     fn cost(&self, algorithm: Algorithm) -> f64 {
         let problem = self.problem;
-        if let Some(problem) = &algorithm.mirror(problem) && self.pass != Pass::InputGradient {
+        if let Some(problem) = &algorithm.mirror(problem)
+            && self.pass != Pass::InputGradient
+        {
             let pass = if self.pass == Pass::Forward { Pass::InputGradient } else { self.pass };
             let reflecting = problem.shapes()[1].iter().product::<usize>() as f64;
             return 1.1 * Model { problem, pass, ..*self }.cost(Algorithm::Stem) + reflecting;

@@ -44,7 +44,8 @@ fn runs(route: &Route, phase: &Phase, channels: usize) -> Vec<Run> {
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) {
     let (channels, (routes, extent)) = (job.problem.groups, Route::of(job.problem, job.pass));
     let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase, channels)).collect();
-    let pixels = (destination.len() / channels).div_ceil(threads::tasks_for(job.problem.multiplies()));
+    let pixels =
+        (destination.len() / channels).div_ceil(threads::tasks_for(job.problem.multiplies()));
     let convolution = Convolution { job, routes, runs };
     threads::for_each(with_data(blocks(extent, pixels), channels, destination), |(block, out)| {
         flushing_subnormals(|| vectorized!(simd => convolution.block(simd, &block, out)));
@@ -95,7 +96,9 @@ impl<T: Float> Convolution<'_, T> {
                         out_step: width.period.min(columns.len()) * channels,
                     };
                     for channel in (0..channels).step_by(S::LANES) {
-                        for (at, bytes) in ahead.iter_mut().zip([pace, STRIP * size_of::<S::Vector>()]) {
+                        for (at, bytes) in
+                            ahead.iter_mut().zip([pace, STRIP * size_of::<S::Vector>()])
+                        {
                             (*at..*at + bytes).step_by(LINE).for_each(prefetch);
                             *at += bytes;
                         }
@@ -135,7 +138,8 @@ impl<T: Float> Strip<'_, T> {
             for run in self.runs {
                 // A pixel before the line wraps around to an index past its end.
                 let pixel = self.first.wrapping_add_signed(run.offset);
-                let from = (pixels, pixel.wrapping_mul(self.channels).wrapping_add(channel), self.step);
+                let from =
+                    (pixels, pixel.wrapping_mul(self.channels).wrapping_add(channel), self.step);
                 let taps = (&weights[channel..], &run.weights[..]);
                 match run.weights.len() {
                     1 => add_run::<T, S, 1>(simd, from, taps, len, &mut sums),

@@ -9,9 +9,7 @@ use super::patch::{Images, signed};
 use super::route::{Phase, Route, Tap};
 use super::{Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
-use crate::gemm::{
-    Ahead, Gathered, Onto, Output, Packing, Piece, multiply,
-};
+use crate::gemm::{Ahead, Gathered, Onto, Output, Packing, Piece, multiply};
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
@@ -92,7 +90,7 @@ impl<T: Float> Convolution<'_, T> {
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
         // A task is a run of pieces, so that each can fetch the source of the next.
-        let per_task = pieces.len().div_ceil(tasks);
+        let per_task = (pieces.len() / tasks).max(1);
         threads::try_for_each(pieces.chunks_mut(per_task), |scratch, pieces| {
             let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
             let (first, last) = (pieces[0].band, pieces[pieces.len() - 1].band);

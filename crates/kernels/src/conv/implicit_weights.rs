@@ -9,13 +9,14 @@ use super::patch::signed;
 use super::{Algorithm, Problem, sum_of_shares};
 use crate::block::{Block, blocks, lattice};
 use crate::gemm::{
-    Ahead, BLOCK_DEPTH, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply,
-    multiply_lanewise,
+    Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply, multiply_lanewise,
 };
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
+/// The output pixels whose gradients are packed at a time.
+const BLOCK_PIXELS: usize = 256;
 /// The elements of partial gradients that are worth holding so that more threads have work.
 const MAX_PARTIAL_SUMS: usize = 1 << 19;
 
@@ -33,7 +34,7 @@ pub(super) fn weight_gradient<T: Float>(
     images: [&[T]; 2],
     weight_grad: &mut [T],
 ) -> Result<()> {
-    let blocks = blocks(problem.output_extent(), BLOCK_DEPTH / 2);
+    let blocks = blocks(problem.output_extent(), BLOCK_PIXELS);
     let (len, channels) = (weight_grad.len(), problem.out_channels);
     let tasks = threads::tasks_for(problem.multiplies());
 

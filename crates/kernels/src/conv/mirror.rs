@@ -32,11 +32,18 @@ fn reflect<T: Float>(problem: &Problem, weights: &[T], reflected: &mut [T]) {
     }
 }
 
-pub(super) fn forward<T: Float>(job: &Job<'_, T>, mirror: &Problem, output: &mut [T]) -> Result<()> {
+pub(super) fn forward<T: Float>(
+    job: &Job<'_, T>,
+    mirror: &Problem,
+    output: &mut [T],
+) -> Result<()> {
     let mut weights = Buffer::new(job.filter.weights().len())?;
     reflect(job.problem, job.filter.weights(), &mut weights);
     let filter = &Filter::new(&weights);
-    stem::input_gradient(&Job { problem: mirror, pass: Pass::InputGradient, filter, ..*job }, output)
+    stem::input_gradient(
+        &Job { problem: mirror, pass: Pass::InputGradient, filter, ..*job },
+        output,
+    )
 }
 
 pub(super) fn weight_gradient<T: Float>(
@@ -45,7 +52,12 @@ pub(super) fn weight_gradient<T: Float>(
     weight_grad: &mut [T],
 ) -> Result<()> {
     let mut reflected = Buffer::new(weight_grad.len())?;
-    implicit_weights::weight_gradient(mirror, Algorithm::Gemm, [output_grad, input], &mut reflected)?;
+    implicit_weights::weight_gradient(
+        mirror,
+        Algorithm::Gemm,
+        [output_grad, input],
+        &mut reflected,
+    )?;
     reflect(mirror, &reflected, weight_grad);
     Ok(())
 }

@@ -144,7 +144,9 @@ impl<'a, T: Float> Job<'a, T> {
             (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination),
             (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
             (_, algorithm, pass) => match algorithm.mirror(self.problem) {
-                Some(mirror) if pass == Pass::Forward => mirror::forward(&self, &mirror, destination)?,
+                Some(mirror) if pass == Pass::Forward => {
+                    mirror::forward(&self, &mirror, destination)?
+                }
                 _ => implicit::convolve(&self, destination)?,
             },
         }

@@ -87,4 +87,3 @@ impl Route {
         spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..1)
     }
 }
-

@@ -60,8 +60,7 @@ fn kernel<T: Float, S: Simd<T>>(
             }
             for (i, sum) in sums.into_iter().enumerate() {
                 if i < rows.len() {
-                    let to =
-                        &mut c.row(first + i)[lanes()];
+                    let to = &mut c.row(first + i)[lanes()];
                     let base = match onto {
                         Onto::Zero => simd.zero(),
                         Onto::Bias(bias) => simd.load_some(&bias[lanes()]),

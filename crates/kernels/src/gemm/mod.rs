@@ -15,7 +15,9 @@ pub(crate) use lanewise::multiply_lanewise;
 pub use matrix::Matrix;
 pub(crate) use output::{Output, Piece};
 pub(crate) use panels::{Packing, Panels};
-pub(crate) use tile::{BLOCK_DEPTH, Gathered, Onto, TILE_ROWS, multiply, panel_width};
+pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_width};
+
+use tile::block_width;
 
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
@@ -59,6 +61,8 @@ pub(crate) fn matmul_onto<T: Float>(
     let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
     let tasks = threads::tasks_for(out.len().saturating_mul(depth));
     let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
+    // Blocks of columns are packed apart anyway, so it costs nothing to share them out one by one.
+    let column_parts = column_parts.max(columns / block_width::<T>(depth.min(block_depth::<T>())));
     let mut pieces = Vec::new();
     for (&(a, b), out) in pairs.iter().zip(out.chunks_mut(rows * columns)) {
         let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
@@ -71,7 +75,7 @@ pub(crate) fn matmul_onto<T: Float>(
             (a.block(piece.rows, 0..depth), b.block(0..depth, piece.columns), onto, piece.output)
         }));
     }
-    let per_task = (pieces.len() / tasks).max(1);
+    let per_task = (pieces.len() / (4 * tasks)).max(1);
     threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
         flushing_subnormals(|| {
             pieces.iter_mut().try_for_each(|(a, b, onto, c)| scratch.product(*a, *b, *onto, c))
@@ -114,8 +118,8 @@ impl<T: Float> Scratch<T> {
     ) -> Result<()> {
         // A left operand that is read down its columns would touch a cache line for each term.
         let copy_a = a.strides[1] > 1 && a.rows > 1;
-        for depth in split(a.columns, 1, a.columns.div_ceil(BLOCK_DEPTH)) {
-            let width = tile::block_width::<T>(depth.len());
+        for depth in split(a.columns, 1, a.columns.div_ceil(block_depth::<T>())) {
+            let width = block_width::<T>(depth.len());
             for columns in split(b.columns, width, usize::MAX) {
                 let b = b.block(depth.clone(), columns.clone());
                 let b = match Panels::in_place(b) {

@@ -41,7 +41,9 @@ impl<'a, T: Float> Panels<'a, T> {
         let band = if matrix.strides[1] == 1 { BAND } else { depth };
         for rows in threads::split(depth, band.max(1), usize::MAX) {
             for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
-                matrix.block(rows.clone(), columns).copy_to(&mut panel[rows.start * pitch..], pitch);
+                matrix
+                    .block(rows.clone(), columns)
+                    .copy_to(&mut panel[rows.start * pitch..], pitch);
             }
         }
         Ok(packing.view(data))

@@ -18,10 +18,6 @@ use crate::{Float, threads};
 /// quarters of the registers, and the rest hold a row of the panel and one broadcast.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// The most terms summed before a tile is stored. Six rows of them and their offsets take half of
-/// a 32 KiB first-level cache, where they stay while panels stream past.
-pub(crate) const BLOCK_DEPTH: usize = 512;
-
 /// The bytes of panels that every tile of rows revisits: half of a small second-level cache.
 const BLOCK_BYTES: usize = 256 << 10;
 
@@ -36,6 +32,12 @@ pub(crate) fn panel_width<T: Float>() -> usize {
         tile_vectors::<T, S>() * S::LANES
     }
     with_simd!(simd => of::<T, _>(simd))
+}
+
+/// The most terms summed before a tile is stored. Six rows of them stay in a 32 KiB first-level
+/// cache while panels stream past, and a narrow tile needs more of them to repay its start.
+pub(crate) fn block_depth<T: Float>() -> usize {
+    if panel_width::<T>() * size_of::<T>() <= LINE { 1024 } else { 512 }
 }
 
 /// The columns of a right operand of `depth` rows that fit the second-level cache.
@@ -117,7 +119,7 @@ fn blocks<T: Float, S: Simd<T>>(
     );
     let tiles = a.rows.len().div_ceil(TILE_ROWS);
     ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
-    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
+    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(block_depth::<T>()));
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
         let block = block_width::<T>(depth.len());
         for first_column in (0..b.width).step_by(block) {

@@ -55,7 +55,8 @@ fn a_deep_layer_on_few_pixels_gives_the_same_bits_on_every_call() -> Result<()> 
     let (x, w) = (draw([1, 150, 7, 7])?, draw([150, 150, 3, 3])?);
     for &algorithm in Algorithm::ALL {
         let w = (&w * 1)?;
-        let call = || values(&tuning::force(algorithm, || ops::conv(&x, &w, &Conv::new())).unwrap());
+        let call =
+            || values(&tuning::force(algorithm, || ops::conv(&x, &w, &Conv::new())).unwrap());
         assert!(call() == call(), "{algorithm}");
     }
     Ok(())

@@ -14,7 +14,7 @@ use super::{Points, Tiling, staggered};
 use crate::conv::{Problem, sum_of_shares};
 use crate::error::volume;
 use crate::gemm::{
-    Ahead, BLOCK_DEPTH, Gathered, Onto, Output, Packing, multiples, multiply, share,
+    Ahead, Gathered, Onto, Output, Packing, block_depth, multiples, multiply, share,
 };
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, GRAIN, split};
@@ -110,7 +110,7 @@ impl<T: Float> Sum<'_, T> {
         for block in split(
             all.len(),
             1,
-            all.len().div_ceil(if self.all.is_some() { BLOCK_DEPTH } else { BLOCK }),
+            all.len().div_ceil(if self.all.is_some() { block_depth::<T>() } else { BLOCK }),
         ) {
             let tiles = all.start + block.start..all.start + block.end;
             let step = staggered::<T>(tiles.len() * pitch);
