@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by name")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every side")
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each side takes")
+    parser.add_argument("--rounds", type=int, default=11, help="turns that each side takes")
     parser.add_argument("--seconds", type=float, default=0.03, help="the least length of a turn")
     parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     options = parser.parse_args()

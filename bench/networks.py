@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+WIDTH = 256
+
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
@@ -44,4 +46,32 @@ def resnet18(classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
-NETWORKS = {"small_cnn": small_cnn, "resnet18": resnet18}
+class Causal(nn.TransformerEncoderLayer):
+    def __init__(self) -> None:
+        super().__init__(WIDTH, 4, 4 * WIDTH, 0, "gelu", batch_first=True, norm_first=True)
+
+    def forward(self, src: Tensor, *_: object, **__: object) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(src.shape[1])
+        return super().forward(src, mask, is_causal=True)
+
+
+class Outputs(nn.LSTM):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+def language_model(classes: int, *body: nn.Module) -> nn.Module:
+    return nn.Sequential(
+        nn.Embedding(classes, WIDTH), *body, nn.Linear(WIDTH, classes), nn.Flatten(0, 1)
+    )
+
+
+def transformer(classes: int) -> nn.Module:
+    return language_model(classes, *(Causal() for _ in range(4)), nn.LayerNorm(WIDTH))
+
+
+def lstm(classes: int) -> nn.Module:
+    return language_model(classes, Outputs(WIDTH, WIDTH, 2, batch_first=True))
+
+
+NETWORKS = {"small_cnn": small_cnn, "resnet18": resnet18, "transformer": transformer, "lstm": lstm}

@@ -32,8 +32,10 @@ def make_inputs(work: Work) -> Tensors:
             return {"x": torch.randn(work["input"])}
         case "train":
             weights = NETWORKS[work["network"]](work["classes"]).state_dict()
-            labels = torch.randint(work["classes"], work["input"][:1])
-            return {"x": torch.rand(work["input"]), "labels": labels, **weights}
+            is_text, shape = len(work["input"]) == 2, work["input"]
+            x = torch.randint(work["classes"], shape) if is_text else torch.rand(shape)
+            labels = torch.randint(work["classes"], [x.numel() if is_text else len(x)])
+            return {"x": x, "labels": labels, **weights}
     raise ValueError(f"unknown work {work}")
 
 
@@ -113,6 +115,15 @@ def describe() -> str:
     )
 
 
+def times_of(step: Step, seconds: float) -> list[float]:
+    times: list[float] = []
+    while sum(times) < seconds:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return times
+
+
 def serve(threads: int) -> None:
     torch.set_num_threads(threads)
     threadpoolctl.threadpool_limits(threads, user_api="blas")
@@ -137,13 +148,8 @@ def serve(threads: int) -> None:
                     results = {name: y.detach().contiguous() for name, y in step().items()}
                     save_file(results, request["outputs"])
             case "time":
-                step()
-                times: list[float] = []
-                while sum(times) < request["seconds"]:
-                    start = time.perf_counter()
-                    step()
-                    times.append(time.perf_counter() - start)
-                reply["times"] = times
+                times_of(step, request["seconds"])
+                reply["times"] = times_of(step, request["seconds"])
         print(json.dumps(reply), flush=True)
 
 

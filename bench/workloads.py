@@ -86,10 +86,21 @@ def training_rows() -> list[Row]:
     ]
 
 
+def language_rows() -> list[Row]:
+    work = {"kind": "train", "input": [16, 128], "classes": 256}
+    names = {"transformer": "Transformer of 4 layers", "lstm": "LSTM of 2 layers"}
+    size = "training step, width 256, batch 16, 128 tokens"
+    return [
+        Row(f"{name}, {size}", work | {"network": network}, layouts=("planar",))
+        for network, name in names.items()
+    ]
+
+
 def main_rows() -> list[Row]:
     plain, gemm = ("planar",), {"kind": "gemm", "size": 1024}
     return [
         *training_rows(),
+        *language_rows(),
         *convolution_rows(),
         Row("2×2 max pool of 100×10×100×100", {"kind": "max_pool", "input": [100, 10, 100, 100]}),
         Row("GEMM, 1024³", gemm, peer="OpenBLAS", layouts=plain, operations=2 * 1024**3),

@@ -28,10 +28,18 @@ enum Request {
         inputs: PathBuf,
         outputs: Option<PathBuf>,
     },
-    /// Does it once more to warm up, and then until this much time has been measured.
+    /// Does it for this long to warm up, and then for as long again.
     Time {
         seconds: f64,
     },
+}
+
+fn times_of(step: &mut Step, seconds: f64) -> overdub::Result<Vec<f64>> {
+    let mut times = Vec::new();
+    while times.iter().sum::<f64>() < seconds {
+        times.push(step()?.0.as_secs_f64());
+    }
+    Ok(times)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -57,12 +65,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                 json!({})
             }
             Request::Time { seconds } => {
-                let (step, mut times) = (loaded.as_mut().ok_or("nothing is loaded")?, Vec::new());
-                step()?;
-                while times.iter().sum::<f64>() < seconds {
-                    times.push(step()?.0.as_secs_f64());
-                }
-                json!({ "times": times })
+                let step = loaded.as_mut().ok_or("nothing is loaded")?;
+                times_of(step, seconds)?;
+                json!({ "times": times_of(step, seconds)? })
             }
         };
         println!("{reply}");

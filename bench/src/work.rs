@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use overdub::op::{self, Forward, Op, Outputs, Pullback, Spec};
+use overdub::nn::{self, Sequential};
+use overdub::op::{self, Derivative, Forward, Op, Outputs, Spec};
 use overdub::ops::{Conv, Pool};
 use overdub::prelude::*;
 use overdub::vision::networks::{ResNet, SmallCnn};
 use overdub::{ops, optim};
 use serde::Deserialize;
+
+/// The features of the language models.
+const WIDTH: usize = 256;
 
 type Tensors = BTreeMap<String, Tensor>;
 
@@ -23,7 +27,7 @@ pub(crate) enum Work {
     Gemm,
     Conv { stride: usize, padding: usize, groups: usize, gradients: bool },
     MaxPool,
-    Train { network: Network, input: [usize; 4], classes: usize },
+    Train { network: Network, input: Vec<usize>, classes: usize },
 }
 
 #[derive(Deserialize)]
@@ -31,6 +35,8 @@ pub(crate) enum Work {
 pub(crate) enum Network {
     SmallCnn,
     Resnet18,
+    Transformer,
+    Lstm,
 }
 
 /// How the inputs are stored.
@@ -96,15 +102,41 @@ impl Work {
                 let x = layout.image(&inputs["x"])?;
                 simple(move || ops::max_pool(&x, &Pool::new(2)))
             }
-            Self::Train { network, input: [_, image @ ..], classes } => {
+            Self::Train { network, input, classes } => {
                 inputs.insert("x".into(), layout.image(&inputs["x"])?);
                 match network {
-                    Network::SmallCnn => train(&SmallCnn::new(image, classes)?, &inputs)?,
+                    Network::SmallCnn => {
+                        train(&SmallCnn::new([input[1], input[2], input[3]], classes)?, &inputs)?
+                    }
                     Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs)?,
+                    Network::Transformer => {
+                        let block = nn::TransformerBlock::new(WIDTH, 4, 4 * WIDTH)?.dropout(0.0);
+                        let block = block.causal().norm_first().activation(Tensor::gelu);
+                        let body = |net| {
+                            Ok(vec![block; 4]
+                                .into_iter()
+                                .fold(net, Sequential::then)
+                                .then(nn::LayerNorm::new(WIDTH)?))
+                        };
+                        train(&language_model(classes, body)?, &inputs)?
+                    }
+                    Network::Lstm => {
+                        let lstm = nn::Lstm::new(WIDTH, WIDTH, nn::Recurrent::new().layers(2))?;
+                        train(&language_model(classes, |net| Ok(net.then(lstm)))?, &inputs)?
+                    }
                 }
             }
         })
     }
+}
+
+fn language_model(
+    classes: usize,
+    body: impl FnOnce(Sequential) -> Result<Sequential>,
+) -> Result<Sequential> {
+    let features = body(Sequential::new().then(nn::Embedding::new(classes, WIDTH)?))?;
+    let by_token = nn::Apply(|y| y.reshape([y.size(0)? * y.size(1)?, y.size(2)?]));
+    Ok(features.then(nn::Linear::new(WIDTH, classes)?).then(by_token))
 }
 
 /// A loss that costs nothing, and whose gradient at its first input is its second.
@@ -124,9 +156,9 @@ impl Op for Seed {
         Ok(Some(Tensor::zeros([], inputs[0].dtype())?.into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [_, gradient] = forward.inputs()?;
-        Ok(Some(Pullback::new().input(0, move |_| Ok(gradient.clone()))))
+        Ok(Some(Derivative::new().input(0, move |_| Ok(gradient.clone()))))
     }
 }
 

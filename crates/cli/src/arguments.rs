@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
-use overdub::vision::Trainer;
 
 /// Trains and runs image classifiers.
 #[derive(Parser)]
@@ -41,6 +40,9 @@ pub(crate) enum Command {
         /// Where to save the model, as one safetensors file
         #[arg(long, value_name = "MODEL")]
         out: PathBuf,
+        /// Go on from MODEL, with its epochs and seed unless others are given
+        #[arg(long)]
+        resume: bool,
         #[command(flatten)]
         training: Training,
     },
@@ -65,11 +67,11 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Training {
-    /// The number of passes over the training images
-    #[arg(long, value_name = "N", default_value_t = Trainer::DEFAULT_EPOCHS)]
+    /// The number of passes over the training images [default: 5]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1_000_000))]
-    pub(crate) epochs: usize,
-    /// The seed of the first weights and of the order of the images
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub(crate) seed: u64,
+    pub(crate) epochs: Option<usize>,
+    /// The seed of the first weights and of the order of the images [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
 }

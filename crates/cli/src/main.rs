@@ -3,6 +3,7 @@
 
 mod arguments;
 mod progress;
+mod train;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -10,19 +11,22 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use arguments::{Arguments, Command, Training};
+use arguments::{Arguments, Command};
 use clap::Parser;
-use overdub::checkpoint;
+use overdub::ErrorKind;
 use overdub::prelude::*;
 use overdub::tuning::Timings;
-use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, Trainer, networks};
+use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, networks};
 use serde::{Serialize, Serializer};
 use serde_json::json;
+
+/// The exit status that shells give a process which Ctrl-C has ended.
+const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     run(Arguments::parse()).unwrap_or_else(|error| {
         note(format_args!("error: {error}"));
-        ExitCode::FAILURE
+        if error.kind() == ErrorKind::Interrupted { INTERRUPTED.into() } else { ExitCode::FAILURE }
     })
 }
 
@@ -34,10 +38,10 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.command {
         Command::Demo { out, training } => {
             note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
-            job.train(Dataset::fashion_mnist_sample, out.as_deref(), &training)?;
+            job.train(Dataset::fashion_mnist_sample, out.as_deref(), false, &training)?;
         }
-        Command::Train { data, out, training } => {
-            job.train(|| Dataset::open(data), Some(&out), &training)?
+        Command::Train { data, out, resume, training } => {
+            job.train(|| Dataset::open(data), Some(&out), resume, &training)?
         }
         Command::Evaluate { model, data } => {
             job.report(job.load(&model)?.evaluate(&Dataset::open_test(data)?)?)?;
@@ -55,39 +59,6 @@ struct Job {
 }
 
 impl Job {
-    fn train(
-        &self,
-        open: impl FnOnce() -> Result<Dataset>,
-        out: Option<&Path>,
-        training: &Training,
-    ) -> Result<()> {
-        out.map(checkpoint::check_writable).transpose()?;
-        let data = open()?;
-        let (images, [height, width], classes) =
-            (data.train().len(), data.train().size(), data.classes().len());
-        let tests = data.test().map_or("no".to_owned(), |test| test.len().to_string());
-        note(format_args!(
-            "{images} training and {tests} test images of {width}×{height}, in {classes} classes"
-        ));
-        note(format_args!("Training on {}", self.device.description()));
-
-        let display = progress::Display::new(training.epochs, images);
-        let trainer =
-            Trainer::new().epochs(training.epochs).seed(training.seed).device(&self.device);
-        let classifier = trainer.train(&data, move |progress| display.update(progress))?;
-        if let Some(out) = out {
-            classifier.save(out)?;
-            note(format_args!("Saved {}", out.display()));
-        }
-        match data.test() {
-            Some(test) => self.report(classifier.evaluate(test)?),
-            None => self.print(
-                &json!({ "accuracy": null, "correct": 0, "images": 0 }),
-                "no test split to score on",
-            ),
-        }
-    }
-
     fn tune(&self) -> Result<()> {
         note(format_args!("Tuning {}", Device::cpu().description()));
         let mut winners = Vec::new();

@@ -10,6 +10,11 @@ pub enum DType {
     F32,
     /// `f64`.
     F64,
+    /// IEEE 754's 16-bit float, which reaches 65,504 with 11 bits of precision. Rust has no such
+    /// type, so values get in and out through [`cast`](crate::Tensor::cast).
+    F16,
+    /// The upper 16 bits of an `f32`: the same range, with 8 bits of precision.
+    BF16,
     /// `i64`.
     I64,
     /// `i32`.
@@ -26,13 +31,19 @@ impl DType {
         match self {
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::BF16 => 2,
             Self::U8 | Self::Bool => 1,
         }
     }
 
     /// Whether this is a floating-point type. Only those have gradients.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
+        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether this is a floating-point type of 16 bits. Ops on those compute in `f32`, and round once.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
     }
 }
 
@@ -62,10 +73,17 @@ impl fmt::Display for Scalar {
 }
 
 impl Scalar {
+    pub(crate) fn to_f64(self) -> f64 {
+        match self {
+            Self::Float(value) => value,
+            Self::Int(value) => value as f64,
+        }
+    }
+
     /// Whether `dtype` can hold the value. A float may round, but an integer must be exact.
     pub(crate) fn fits(self, dtype: DType) -> bool {
         let range = match dtype {
-            DType::F32 | DType::F64 => return true,
+            DType::F32 | DType::F64 | DType::F16 | DType::BF16 => return true,
             DType::I64 => i64::MIN..=i64::MAX,
             DType::I32 => i32::MIN.into()..=i32::MAX.into(),
             DType::U8 => 0..=255,

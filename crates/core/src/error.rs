@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Io,
     /// A file's contents are damaged, or aren't what was expected.
     Format,
+    /// A long job stopped because it was asked to.
+    Interrupted,
 }
 
 /// What went wrong, and where. It prints as one line.
@@ -84,6 +86,11 @@ impl Error {
     #[track_caller]
     pub fn in_op(self, name: &str, inputs: &[&Tensor]) -> Self {
         self.in_op_at(name, inputs, context::caller())
+    }
+
+    /// [`in_op`](Self::in_op), unless it names an op already.
+    pub(crate) fn or_in_op(self, name: &str) -> Self {
+        if self.0.subject.is_some() { self } else { self.in_op(name, &[]) }
     }
 
     /// Names the file that was being read or written.
@@ -154,6 +161,15 @@ impl From<overdub_kernels::Error> for Error {
 }
 
 /// Returns an error of a kind, with a formatted message, unless the condition holds.
+///
+/// ```
+/// fn check(rate: f64) -> overdub::Result<()> {
+///     overdub::ensure!(rate > 0.0, Invalid, "the rate is {rate}, but must be positive");
+///     Ok(())
+/// }
+/// assert!(check(-1.0).is_err());
+/// ```
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $kind:ident, $($message:tt)+) => {
         let holds: bool = $condition;
@@ -162,7 +178,7 @@ macro_rules! ensure {
         }
     };
 }
-pub(crate) use ensure;
+pub(crate) use crate::ensure;
 
 /// Names the function that a check belongs to, when the check runs before any op is made.
 pub(crate) trait InOp<T> {

@@ -114,7 +114,7 @@ impl Layout {
     /// The axes as they are stored, outermost first. It is row-major if the view repeats elements.
     pub(crate) fn order(&self) -> Dims {
         let mut order: Dims = (0..self.shape.len()).collect();
-        if !self.repeats() {
+        if !self.repeats() && !self.is_row_major() {
             order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
         }
         order

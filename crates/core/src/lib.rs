@@ -1,7 +1,7 @@
 //! Tensors, ops, contexts and differentiation. Use them through the `overdub` crate.
 //!
 //! To learn the core, read [`op`] for what an op is, then `context/seam.rs` for the path that every
-//! op takes, then `grad/tape.rs` for a context that does real work.
+//! op takes, then `derivatives/tape.rs` for a context that does real work.
 #![forbid(unsafe_code)]
 
 pub mod adapt;
@@ -9,12 +9,13 @@ mod axes;
 pub mod backend;
 pub mod context;
 mod cpu;
+mod derivatives;
 mod dtype;
 mod error;
-mod grad;
 mod layout;
 pub mod op;
 pub mod ops;
+mod print;
 pub mod random;
 mod tensor;
 pub mod tuning;
@@ -23,9 +24,11 @@ pub use adapt::{Adapt, Frozen, State, Tied};
 pub use axes::{Axes, Axis, Keep};
 pub use backend::Device;
 pub use context::{is_training, training, within};
+pub use derivatives::{
+    Pullback, grad, hessian, hvp, jacobian, jvp, recompute, value_and_grad, vjp,
+};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
-pub use grad::{grad, value_and_grad};
 pub use ops::operators::Operand;
 pub use overdub_derive::Adapt;
 pub use overdub_kernels::release_cached_memory;

@@ -42,6 +42,11 @@ impl Generator {
         Self(Arc::new(Counter { seed, drawn: AtomicU64::new(position) }))
     }
 
+    /// The seed that it was made with.
+    pub fn seed(&self) -> u64 {
+        self.0.seed
+    }
+
     /// The number of keys drawn so far.
     pub fn position(&self) -> u64 {
         self.0.drawn.load(Ordering::Relaxed)
@@ -81,7 +86,7 @@ impl Op for NextKey {
     }
 }
 
-fn check_key(key: &Tensor) -> Result<()> {
+pub(crate) fn check_key(key: &Tensor) -> Result<()> {
     ensure!(key.shape() == [2] && key.dtype() == DType::I64, Invalid, "a key is two i64s");
     Ok(())
 }
@@ -95,7 +100,7 @@ fn check_key(key: &Tensor) -> Result<()> {
 pub struct Uniform {
     /// The result's shape.
     pub shape: Vec<usize>,
-    /// The result's type.
+    /// The result's type: `f32` or `f64`.
     pub dtype: DType,
 }
 
@@ -107,7 +112,12 @@ impl Op for Uniform {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [key] = exactly(inputs)?;
         check_key(key)?;
-        ensure!(self.dtype.is_float(), DType, "random numbers are floats, not {}", self.dtype);
+        let dtype = self.dtype;
+        ensure!(
+            dtype.is_float() && !dtype.is_half(),
+            DType,
+            "random numbers are floats, not {dtype}"
+        );
         Ok(Spec::new(&self.shape, self.dtype, key.device()).into())
     }
 }
@@ -115,12 +125,20 @@ impl Op for Uniform {
 /// Uniform floats in `[0, 1)`, on the CPU.
 #[track_caller]
 pub fn uniform(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    if dtype.is_half() {
+        // Rounding to the nearest could give 1.
+        let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
+        return ((uniform(shape, DType::F32)? * steps)?.floor()? / steps)?.cast(dtype);
+    }
     run(&Uniform { shape: shape.as_ref().to_vec(), dtype }, &[&run(&NextKey, &[])?])
 }
 
 /// Normal floats of mean 0 and variance 1, on the CPU.
 #[track_caller]
 pub fn normal(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    if dtype.is_half() {
+        return normal(shape, DType::F32)?.cast(dtype);
+    }
     // Box and Muller's transform. `1 - u` is never 0.
     let radius = ((1.0 - uniform(&shape, dtype)?)?.log()? * -2)?.sqrt()?;
     radius * (uniform(&shape, dtype)? * std::f64::consts::TAU)?.cos()

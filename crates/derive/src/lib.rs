@@ -42,6 +42,7 @@ fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
         #[automatically_derived]
         impl #parameters #root::Adapt for #name #arguments #bounds {
             fn rebuild(&self, __walk: &mut #root::adapt::Walk<'_>) -> #root::Result<Self> {
+                __walk.named(::core::stringify!(#name));
                 match *self { #(#arms)* }
             }
         }

@@ -3,7 +3,8 @@
 //! A fresh large allocation pays a page fault every 4 KiB, which costs more than most kernels that
 //! fill it. A training step asks for the same sizes as the step before, so they are kept.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,8 +22,6 @@ const INLINE_WORDS: usize = 4;
 const MIN_CACHED_WORDS: usize = (16 << 10) / WORD;
 /// The most that the cache ever holds.
 const MAX_IDLE_WORDS: usize = (1 << 30) / WORD * 2;
-/// The most blocks that it holds, which bounds the time of a search.
-const MAX_IDLE_BLOCKS: usize = 1024;
 
 /// Memory for `len` elements, whose values are unspecified until they are written.
 pub struct Buffer<T> {
@@ -146,9 +145,12 @@ fn cache() -> MutexGuard<'static, Cache> {
     CACHE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Idle blocks, oldest first. All counts are in words.
+/// Idle blocks. All counts are in words.
 struct Cache {
-    blocks: VecDeque<Vec<Word>>,
+    /// By length, and then from the newest.
+    blocks: BTreeMap<(usize, Reverse<u64>), Vec<Word>>,
+    /// Each one's length, from the oldest.
+    ages: BTreeMap<u64, usize>,
     idle: usize,
     live: usize,
     /// The most that `live` has been.
@@ -157,16 +159,16 @@ struct Cache {
 
 impl Cache {
     const fn new() -> Self {
-        Self { blocks: VecDeque::new(), idle: 0, live: 0, peak: 0 }
+        Self { blocks: BTreeMap::new(), ages: BTreeMap::new(), idle: 0, live: 0, peak: 0 }
     }
 
     /// The tightest block that wastes at most a quarter. Among equals it is the newest, which is
     /// the likeliest to be in the processor's caches still.
     fn take(&mut self, words: usize) -> Option<Vec<Word>> {
-        let fits = |block: &Vec<Word>| (words..=words + words / 4).contains(&block.len());
-        let candidates = self.blocks.iter().enumerate().rev().filter(|(_, block)| fits(block));
-        let (index, _) = candidates.min_by_key(|(_, block)| block.len())?;
-        let block = self.blocks.remove(index)?;
+        let fitting = (words, Reverse(u64::MAX))..=(words + words / 4, Reverse(0));
+        let (&key @ (_, Reverse(age)), _) = self.blocks.range(fitting).next()?;
+        self.ages.remove(&age);
+        let block = self.blocks.remove(&key)?;
         self.idle -= block.len();
         self.live += block.len();
         self.peak = self.peak.max(self.live);
@@ -183,15 +185,18 @@ impl Cache {
     fn put(&mut self, block: Vec<Word>) {
         self.live -= block.len();
         self.idle += block.len();
-        self.blocks.push_back(block);
+        let age = self.ages.last_key_value().map_or(0, |(newest, _)| newest + 1);
+        self.ages.insert(age, block.len());
+        self.blocks.insert((block.len(), Reverse(age)), block);
         self.evict_down_to(MAX_IDLE_WORDS);
     }
 
     fn evict_down_to(&mut self, words: usize) {
-        while (self.idle > words || self.blocks.len() > MAX_IDLE_BLOCKS)
-            && let Some(block) = self.blocks.pop_front()
+        while self.idle > words
+            && let Some((age, len)) = self.ages.pop_first()
         {
-            self.idle -= block.len();
+            self.blocks.remove(&(len, Reverse(age)));
+            self.idle -= len;
         }
     }
 }
@@ -249,6 +254,6 @@ mod tests {
             cache.admit(words);
             cache.put(vec![0; words]);
         }
-        assert!(cache.blocks.iter().map(Vec::len).sum::<usize>() <= 3000);
+        assert!(cache.blocks.values().map(Vec::len).sum::<usize>() <= 3000);
     }
 }

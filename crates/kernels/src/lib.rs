@@ -23,7 +23,10 @@ pub mod conv;
 pub mod elementwise;
 mod error;
 pub mod gemm;
+pub mod half;
 pub mod index;
+pub mod layer_norm;
+pub mod lstm;
 pub mod norm;
 mod number;
 pub mod optim;
@@ -32,6 +35,7 @@ pub mod random;
 pub mod reduce;
 mod simd;
 pub mod softmax;
+pub mod sort;
 mod strided;
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
-use crate::elementwise::functions::{erf, exp, tanh};
+use crate::elementwise::functions::{erf, exp, normal, normal_f64, tanh};
 
 /// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
 pub trait Number: Arithmetic {}
@@ -64,6 +64,7 @@ mod sealed {
         fn exponential(self) -> Self;
         fn hyperbolic_tangent(self) -> Self;
         fn error_function(self) -> Self;
+        fn normal_distribution(self) -> [Self; 2];
     }
 }
 
@@ -116,7 +117,7 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($type:ty, $index:literal, $native:ident, $wide:ident, [$($name:ident = $function:path),*]) => {
+    ($type:ty, $index:literal, $native:ident, $wide:ident, $normal:ident, [$($name:ident = $function:path),*]) => {
         number!(
             $type,
             $index,
@@ -128,6 +129,10 @@ macro_rules! float {
         impl Real for $type {
             type Register<S: Simd> = S::$native;
             type Wide<S: Simd> = $wide<S>;
+            #[inline(always)]
+            fn normal_distribution(self) -> [Self; 2] {
+                $normal(self)
+            }
             $(
                 #[inline(always)]
                 fn $name(self) -> Self {
@@ -143,6 +148,7 @@ float!(
     0,
     f32s,
     f32x16,
+    normal,
     [square_root = f32::sqrt, exponential = exp, hyperbolic_tangent = tanh, error_function = erf]
 );
 float!(
@@ -150,6 +156,7 @@ float!(
     1,
     f64s,
     f64x8,
+    normal_f64,
     [
         square_root = f64::sqrt,
         exponential = f64::exp,

@@ -3,11 +3,13 @@
 //! Long axes are reduced in runs of a fixed length, and the runs' results are reduced in turn. So
 //! rounding error grows with the logarithm of the length, and the thread count changes no bit.
 
+use fearless_simd::SimdBase;
+
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
-use crate::simd::vectorized;
+use crate::simd::{Simd, for_lanes, vectorized};
 use crate::threads::{self, GRAIN};
-use crate::{Buffer, Number, Result};
+use crate::{Buffer, Float, Number, Result};
 
 /// The most terms that one accumulator takes.
 const RUN: usize = 128;
@@ -122,7 +124,7 @@ fn fold<T: Number>(
 }
 
 #[inline(always)]
-pub(crate) fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     let (chunks, rest) = x.as_chunks::<ACCUMULATORS>();
     let rest = rest.iter().fold(identity, |result, &x| combine(result, x));
     let Some((&(mut results), chunks)) = chunks.split_first() else { return rest };
@@ -137,6 +139,30 @@ pub(crate) fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T)
         }
     }
     combine(results[0], rest)
+}
+
+/// The sum of `a × b`, or of `a` alone, for a row that is in cache.
+#[inline(always)]
+pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<&[T]>) -> f64 {
+    // Each lane sums this many terms before the sum moves to `f64`.
+    let (run, mut total) = (32 * S::LANES, 0.0);
+    for (start, a) in (0..).step_by(run).zip(a.chunks(run)) {
+        let mut sum = simd.zero();
+        for_lanes!(S::LANES, a.len(), |lanes| {
+            sum += match (simd.load_some(&a[lanes()]), b) {
+                (a, Some(b)) => a * simd.load_some(&b[start..][lanes()]),
+                (a, None) => a,
+            };
+        });
+        let lanes = sum.as_mut_slice();
+        for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
+            for lane in 0..half {
+                lanes[lane] += lanes[lane + half];
+            }
+        }
+        total += lanes[0].to_f64();
+    }
+    total
 }
 
 /// Combines the starts of rows that lie `pitch` apart.

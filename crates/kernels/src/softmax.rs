@@ -1,27 +1,28 @@
 //! Softmax over contiguous rows, each of which stays in cache for its three steps.
 
+use fearless_simd::SimdBase;
+
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
-use crate::reduce::fold_slice;
-use crate::simd::vectorized;
+use crate::reduce::sum_of_products;
+use crate::simd::{Simd, flushing_subnormals, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
-
-/// The terms that are summed in `T` before the sum moves to `f64`.
-const RUN: usize = 1024;
 
 precompiled!(
     /// `exp(x) / Σ exp(x)` over each row of `len` elements, or with `log` its logarithm.
     ///
     /// In `f32`, a probability's relative error is under `(8 + d) × 2⁻²³`, where `d` is how far its
-    /// logit lies below the row's largest.
+    /// logit lies below the row's largest. On x86, one that would be subnormal is 0.
     pub fn softmax<T: Float>(x: &[T], len: usize, log: bool, out: &mut [T]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
         ensure!(x.len().is_multiple_of(len), "{} elements aren't whole rows of {len}", x.len());
         let task = (GRAIN / 4).next_multiple_of(len.max(1));
         threads::for_each(x.chunks(task).zip(out.chunks_mut(task)), |(x, out)| {
-            vectorized!(for (x, out) in x.chunks(len).zip(out.chunks_mut(len)) {
-                row(x, log, out);
+            flushing_subnormals(|| {
+                vectorized!(simd => for (x, out) in x.chunks(len).zip(out.chunks_mut(len)) {
+                    row(simd, x, log, out);
+                });
             });
         });
         Ok(())
@@ -29,14 +30,19 @@ precompiled!(
 );
 
 #[inline(always)]
-fn row<T: Float>(x: &[T], log: bool, out: &mut [T]) {
-    let (largest, mut total) = (fold_slice(x, T::LOWEST, T::larger), 0.0);
-    for (x, out) in x.chunks(RUN).zip(out.chunks_mut(RUN)) {
-        for (out, &x) in out.iter_mut().zip(x) {
-            *out = (x - largest).exponential();
-        }
-        total += fold_slice(out, T::ZERO, T::plus).to_f64();
+fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
+    // This may pass over a NaN, which still reaches every result through the total.
+    let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
+    let mut tops = simd.splat(T::LOWEST);
+    for lanes in whole.chunks_exact(S::LANES) {
+        tops = tops.max(simd.load(lanes));
     }
+    let largest =
+        tops.as_slice().iter().chain(rest).fold(T::LOWEST, |top, &x| if x > top { x } else { top });
+    for (out, &x) in out.iter_mut().zip(x) {
+        *out = (x - largest).exponential();
+    }
+    let total = sum_of_products(simd, out, None);
     if log {
         let log_total = T::from_f64(total.ln());
         for (out, &x) in out.iter_mut().zip(x) {

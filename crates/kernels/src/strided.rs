@@ -52,6 +52,10 @@ impl<'a, T: Number> Strided<'a, T> {
         })
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
     /// Checks that the view has as many elements as the output.
     #[inline]
     pub(crate) fn check_len(&self, len: usize) -> Result<()> {

@@ -1,9 +1,14 @@
-//! Layers, optimisers and checkpoints. Use them through the `overdub` crate.
+//! Layers, losses, optimisers, data loading and checkpoints. Use them through the `overdub` crate.
 #![forbid(unsafe_code)]
 
 pub mod checkpoint;
+pub mod data;
+#[cfg(feature = "hub")]
+pub mod hub;
+pub mod init;
 mod layer;
 pub mod layers;
+pub mod loss;
 pub mod optim;
 
 pub use layer::Layer;

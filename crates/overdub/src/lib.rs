@@ -18,6 +18,8 @@
 //! let (dx, dw) = grad(&(x, w), |(x, w)| ops::conv(x, w, &conv)?.sum_all())?;
 //! assert_eq!(dx.shape(), [2, 3, 8, 8]);
 //! assert_eq!(dw.max(..)?.item::<f32>()?, 32.0);
+//! let (square, slope) = jvp(&dx, &dx, |x| x * x)?;
+//! assert_eq!(slope.to_vec::<f32>()?, (square * 2.0)?.to_vec::<f32>()?);
 //! # Ok::<(), overdub::Error>(())
 //! ```
 //!
@@ -77,14 +79,16 @@ mod devices;
 
 pub use devices::{best_device, device};
 pub use overdub_core::*;
-pub use overdub_nn::{Layer, checkpoint, layers as nn, optim};
+#[cfg(feature = "hub")]
+pub use overdub_nn::hub;
+pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
 #[cfg(feature = "vision")]
 pub use overdub_vision as vision;
 
 /// What nearly every program uses.
 pub mod prelude {
     pub use crate::{
-        Adapt, DType, Device, Frozen, Keep, Layer, Result, Tensor, Tied, grad, training,
+        Adapt, DType, Device, Frozen, Keep, Layer, Result, Tensor, Tied, grad, jvp, training,
         value_and_grad, within,
     };
 }

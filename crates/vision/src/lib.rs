@@ -17,7 +17,7 @@ mod data;
 pub mod networks;
 mod picture;
 
-pub use classifier::{Classifier, Evaluation, Prediction, Progress, Trainer};
+pub use classifier::{Classifier, Evaluation, Prediction, Progress, Stage, Trainer};
 pub use data::{Dataset, Split};
 pub use picture::Picture;
 

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
 
 use super::Walk;
-use crate::ops::{Conv, Pool};
+use crate::ops::{Attend, Conv, Padding, PerAxis, Pool, Resize};
 use crate::{Adapt, DType, Device, Result};
 
 macro_rules! plain {
@@ -19,7 +19,19 @@ macro_rules! plain {
     )*};
 }
 plain!(f32, f64, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize, bool, char, ());
-plain!(String, &str, std::path::PathBuf, DType, Device, Conv, Pool);
+plain!(
+    String,
+    &str,
+    std::path::PathBuf,
+    DType,
+    Device,
+    Attend,
+    Conv,
+    Padding,
+    PerAxis,
+    Pool,
+    Resize
+);
 
 impl<T: ?Sized> Adapt for PhantomData<T> {
     fn rebuild(&self, _: &mut Walk<'_>) -> Result<Self> {

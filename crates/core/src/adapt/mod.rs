@@ -34,14 +34,16 @@
 
 mod containers;
 pub(crate) mod state;
+mod summary;
 mod walk;
 mod wrappers;
 
 use std::collections::BTreeMap;
 
 pub use state::State;
-pub(crate) use walk::{FieldPaths, field_paths, lend};
-pub use walk::{Leaf, Role, Walk};
+pub use summary::Summary;
+pub(crate) use walk::{FieldPaths, field_paths};
+pub use walk::{Leaf, Role, Walk, lend};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};
@@ -76,6 +78,15 @@ pub trait Adapt: Sized {
             Ok(leaf.tensor().clone())
         })?;
         Ok(tensors)
+    }
+
+    /// Its structure and sizes, which print as a tree.
+    fn summary(&self) -> Result<Summary> {
+        let mut adaptor = walk::unchanged;
+        let mut walk = Walk::new(&mut adaptor);
+        walk.summary = Some(Summary::new());
+        walk.inner(self)?;
+        Ok(walk.summary.unwrap_or_else(Summary::new))
     }
 
     /// A copy on `device`. Views of one storage stay views of one copy of it.

@@ -4,6 +4,7 @@ use std::any::{Any, type_name};
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
 
+use super::Summary;
 use crate::{Adapt, Result, Tensor};
 
 /// What a tensor is to its model.
@@ -67,12 +68,22 @@ pub struct Walk<'a> {
     /// By the address of each tie met so far: whether it was frozen, and its rebuilt form.
     pub(super) ties: HashMap<usize, (bool, Box<dyn Any>)>,
     fields: Option<FieldPaths>,
+    pub(super) summary: Option<Summary>,
 }
 
 impl<'a> Walk<'a> {
     pub(super) fn new(adaptor: &'a mut Adaptor<'a>) -> Self {
         let (path, ties) = (String::new(), HashMap::new());
-        Self { adaptor, path, cells: Cells::Copy, frozen: false, tied: false, ties, fields: None }
+        Self {
+            adaptor,
+            path,
+            cells: Cells::Copy,
+            frozen: false,
+            tied: false,
+            ties,
+            fields: None,
+            summary: None,
+        }
     }
 
     /// Rebuilds a part that adds `name` to the path.
@@ -95,6 +106,13 @@ impl<'a> Walk<'a> {
         value.rebuild(self)
     }
 
+    /// Gives the value that is being rebuilt a line of this name in a [`Summary`].
+    pub fn named(&mut self, name: &str) {
+        if let Some(summary) = &mut self.summary {
+            summary.add_part(&self.path, name);
+        }
+    }
+
     pub(super) fn leaf(&mut self, tensor: &Tensor, is_state: bool) -> Result<Tensor> {
         let role = match () {
             () if is_state => Role::State,
@@ -102,7 +120,11 @@ impl<'a> Walk<'a> {
             () if self.frozen => Role::Frozen,
             () => Role::Parameter,
         };
-        (self.adaptor)(Leaf { tensor, path: &self.path, role })
+        let leaf = Leaf { tensor, path: &self.path, role };
+        if let Some(summary) = &mut self.summary {
+            summary.add_leaf(leaf);
+        }
+        (self.adaptor)(leaf)
     }
 }
 
@@ -110,9 +132,10 @@ pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
     Ok(leaf.tensor.clone())
 }
 
-/// Like [`Adapt::adapt`], but the result shares its running state with `model`.
-pub(crate) fn lend<'a, T: Adapt>(model: &T, adaptor: &'a mut Adaptor<'a>) -> Result<T> {
-    Walk { cells: Cells::Share, ..Walk::new(adaptor) }.inner(model)
+/// Like [`Adapt::adapt`], but the result shares its running state with `model`, so that using it
+/// updates the original's. The adaptor doesn't meet that state.
+pub fn lend<T: Adapt>(model: &T, mut adaptor: impl FnMut(Leaf<'_>) -> Result<Tensor>) -> Result<T> {
+    Walk { cells: Cells::Share, ..Walk::new(&mut adaptor) }.inner(model)
 }
 
 /// The path of every part of a model that is still borrowed, by where that part lies.

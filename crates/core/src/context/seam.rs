@@ -108,7 +108,16 @@ impl Request<'_> {
     }
 
     fn decompose(self) -> Result<Option<Outputs>> {
-        attributed_to(self.line, || self.op.decompose(self.inputs))
+        attributed_to(self.line, || {
+            if !self.op.accumulates() || !self.inputs.iter().any(|x| x.dtype().is_half()) {
+                return self.op.decompose(self.inputs);
+            }
+            let wide = self.inputs.iter().map(|x| x.promoted()).collect::<Result<Vec<_>>>()?;
+            let round = |outputs: Outputs| {
+                outputs.iter().zip(self.specs).map(|(y, spec)| y.cast(spec.dtype())).collect()
+            };
+            self.op.decompose(&Vec::from_iter(&wide))?.map(round).transpose()
+        })
     }
 }
 

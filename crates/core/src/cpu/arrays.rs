@@ -1,11 +1,10 @@
-//! Reductions, softmax, indexing and matrix products.
+//! Reductions, indexing and joining.
 
-use overdub_kernels::gemm::{self, Matrix};
-use overdub_kernels::{Buffer, Float, Number, index, reduce as kernels, softmax};
+use overdub_kernels::{Buffer, Number, elementwise, index, reduce as kernels};
 
-use super::memory::{Dense, Unwritten, data, dense, row_major};
+use super::memory::{Dense, Unwritten, dense, row_major, strided};
 use crate::backend::Task;
-use crate::layout::{Dims, Layout, around};
+use crate::layout::{Dims, around};
 use crate::op::*;
 use crate::{Result, Tensor};
 
@@ -42,64 +41,51 @@ pub(super) fn locate<T: Number>(op: &Locate, task: &mut Task<'_>) -> Result<Outp
         .write(|out| kernels::locate(op.extreme.kernel(), &values, shape, out))
 }
 
-/// Indices that don't vary after `axis` lose those axes, and then pick whole rows.
-fn compact(indices: &Tensor, axis: usize) -> Tensor {
-    let Layout { shape, strides, offset } = indices.layout();
-    let constant = (axis + 1..shape.len()).all(|axis| strides[axis] == 0 || shape[axis] == 1);
-    let rank = if constant && !indices.is_empty() { axis + 1 } else { shape.len() };
-    let layout =
-        Layout { shape: shape[..rank].into(), strides: strides[..rank].into(), offset: *offset };
-    Tensor::new(indices.storage().clone(), layout)
+/// Where `axis` stands in `order`, and the elements before, along and after it.
+fn stored_around(shape: &[usize], order: &[usize], axis: usize) -> (usize, [usize; 3]) {
+    let place = order.iter().position(|&other| other == axis).unwrap_or_default();
+    (place, around(&order.iter().map(|&axis| shape[axis]).collect::<Dims>(), place))
 }
 
+/// Indices in `order`. Those that don't vary after `place` lose those axes, and then pick whole rows.
+fn compact<'a>(indices: &'a Tensor, order: &[usize], place: usize) -> Result<Dense<'a, i64>> {
+    let is_constant = |&axis: &usize| indices.strides()[axis] == 0 || indices.shape()[axis] == 1;
+    if indices.is_empty() || !order[place + 1..].iter().all(is_constant) {
+        return dense(indices, order);
+    }
+    let mut rows =
+        Buffer::new(order[..=place].iter().map(|&axis| indices.shape()[axis]).product())?;
+    elementwise::copy(&strided(indices, indices.shape(), &order[..=place])?, &mut rows)?;
+    Ok(Dense::Copy(rows))
+}
+
+/// Works in the order that the table is stored in, so that images stay channels-last.
 pub(super) fn gather<T: Number>(op: &Gather, task: &mut Task<'_>) -> Result<Outputs> {
-    let (table, indices) = (task.inputs()[0], compact(task.inputs()[1], op.axis));
-    let (order, shape) = (row_major(table.rank()), around(table.shape(), op.axis));
-    let (table, indices) = (dense::<T>(table, &order)?, dense(&indices, &order[..indices.rank()])?);
+    let [table, indices] = exactly(task.inputs())?;
+    let order = table.layout().order();
+    let (place, shape) = stored_around(table.shape(), &order, op.axis);
+    let (table, indices) = (dense::<T>(table, &order)?, compact(indices, &order, place)?);
     Unwritten::new(task, 0, &order)?.write(|out| index::gather(&table, shape, &indices, out))
 }
 
 pub(super) fn scatter<T: Number>(op: &Scatter, task: &mut Task<'_>) -> Result<Outputs> {
-    let (values, indices) = (task.inputs()[0], compact(task.inputs()[1], op.axis));
-    let (order, shape) = (row_major(values.rank()), around(task.specs()[0].shape(), op.axis));
-    let (values, indices) =
-        (dense::<T>(values, &order)?, dense(&indices, &order[..indices.rank()])?);
+    let [values, indices] = exactly(task.inputs())?;
+    let order = values.layout().order();
+    let (place, shape) = stored_around(task.specs()[0].shape(), &order, op.axis);
+    let (values, indices) = (dense::<T>(values, &order)?, compact(indices, &order, place)?);
     Unwritten::new(task, 0, &order)?.write(|out| index::scatter(&values, &indices, shape, out))
 }
 
-pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
-    let [a, b] = exactly(task.inputs())?;
-    let mut out = Unwritten::new(task, 0, &row_major(a.rank()))?;
-    if a.is_empty() || b.is_empty() {
-        out.elements().fill(T::ZERO);
-        return Ok(out.finish().into());
-    }
-    let count = a.shape()[..a.rank() - 2].iter().product();
-    let pairs: Result<Vec<_>> = (0..count).map(|i| Ok((matrix(a, i)?, matrix(b, i)?))).collect();
-    let pairs = pairs?;
-    out.write::<T>(|out| gemm::matmul(&pairs, out))
-}
-
-/// One matrix of a batch, by its row-major position.
-fn matrix<T: Number>(x: &Tensor, mut position: usize) -> Result<Matrix<'_, T>> {
-    let (shape, strides, last) = (x.shape(), x.strides(), x.rank() - 1);
-    let mut offset = 0;
-    for axis in (0..last - 1).rev() {
-        offset += position % shape[axis] * strides[axis];
-        position /= shape[axis];
-    }
-    Ok(Matrix::new(
-        &data(x)?[offset..],
-        [shape[last - 1], shape[last]],
-        [strides[last - 1], strides[last]],
-    )?)
-}
-
-/// Stores the result with the softmax's axis innermost.
-pub(super) fn softmax<T: Float>(op: &Softmax, task: &mut Task<'_>) -> Result<Outputs> {
-    let x = task.inputs()[0];
-    let order: Dims =
-        x.layout().order().into_iter().filter(|&axis| axis != op.axis).chain([op.axis]).collect();
-    let (values, len) = (dense::<T>(x, &order)?, x.shape()[op.axis]);
-    Unwritten::new(task, 0, &order)?.write(|out| softmax::softmax(&values, len, op.log, out))
+/// The result is stored as the largest part is.
+pub(super) fn concat<T: Number>(op: &Concat, task: &mut Task<'_>) -> Result<Outputs> {
+    let (inputs, shape) = (task.inputs(), task.specs()[0].shape());
+    let lead = inputs.iter().filter(|x| !x.layout().repeats()).max_by_key(|x| x.len());
+    let order = match lead {
+        Some(lead) if lead.shape()[op.axis] > 1 => lead.layout().order(),
+        _ => row_major(shape.len()),
+    };
+    let (_, [rows, ..]) = stored_around(shape, &order, op.axis);
+    let parts =
+        inputs.iter().map(|x| strided::<T>(x, x.shape(), &order)).collect::<Result<Vec<_>>>()?;
+    Unwritten::new(task, 0, &order)?.write(|out| elementwise::concat(&parts, rows, out))
 }

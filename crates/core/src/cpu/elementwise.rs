@@ -57,6 +57,19 @@ pub(super) fn binary<T: Number>(op: &Binary, task: &mut Task<'_>) -> Result<Outp
     map!(task, |a, b => out| kernels::binary::<T>(op.kernel(), a, b, out))
 }
 
+pub(super) fn activation<T: Float>(op: &Activation, task: &mut Task<'_>) -> Result<Outputs> {
+    let function = op.kernel()?;
+    map!(task, |x => out| kernels::activation::activate::<T>(function, x, out))
+}
+
+pub(super) fn activation_grad<T: Float>(
+    op: &ActivationGrad,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let function = op.activation.kernel()?;
+    map!(task, |x, dy => out| kernels::activation::gradient::<T>(function, x, dy, out))
+}
+
 pub(super) fn compare<T: Number>(op: &Compare, task: &mut Task<'_>) -> Result<Outputs> {
     map!(task, |a, b => out| kernels::compare::<T>(op.kernel(), a, b, out))
 }

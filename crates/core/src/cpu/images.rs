@@ -2,12 +2,12 @@
 //!
 //! Results stay channels-last, and element-wise ops keep that, so a network converts only its input.
 
-use overdub_kernels::conv::{self, Pass};
+use overdub_kernels::conv::{self, Filter, Pass};
 use overdub_kernels::norm::{self, Norm};
 use overdub_kernels::{Float, pool};
 
-use super::filters::with_filter;
 use super::memory::{Dense, Unwritten, dense, row_major};
+use super::packed::{Purpose, kept};
 use crate::backend::Task;
 use crate::layout::Dims;
 use crate::op::*;
@@ -44,12 +44,26 @@ pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Re
         Pass::WeightGradient => {
             Ok(conv::weight_gradient(problem, &first, &image(inputs[1])?, out)?)
         }
-        _ => with_filter(inputs[1], &weight_order(rank), op.pass, |filter| match pass {
+        _ => with_filter(inputs[1], op.pass, |filter| match pass {
             Pass::Forward => Ok(conv::forward(problem, &first, filter, bias.as_deref(), out)?),
             _ => Ok(conv::input_gradient(problem, &first, filter, out)?),
         }),
     })?;
     Ok(result.finish().into())
+}
+
+fn with_filter<T: Float, R>(
+    weights: &Tensor,
+    pass: ConvPass,
+    kernel: impl FnOnce(&Filter<'_, T>) -> Result<R>,
+) -> Result<R> {
+    let elements = || dense::<T>(weights, &weight_order(weights.rank()));
+    match kept(weights, Purpose::Convolution(pass), || {
+        Ok(Filter::<'static, T>::kept(&elements()?)?)
+    })? {
+        Some(filter) => kernel(&filter),
+        None => kernel(&Filter::new(&elements()?)),
+    }
 }
 
 pub(super) fn pooling<T: Float>(op: &Pooling, task: &mut Task<'_>) -> Result<Outputs> {

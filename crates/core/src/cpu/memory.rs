@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use overdub_kernels::elementwise::copy;
 use overdub_kernels::{Buffer, Number, Strided};
 
-use super::filters::Filters;
+use super::packed::Uses;
 use super::typed;
 use crate::backend::{Storage, Task};
 use crate::layout::Layout;
@@ -17,7 +17,7 @@ use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 /// What a CPU [`Storage`] holds.
 pub(super) struct Memory {
     bytes: Buffer<u8>,
-    filters: OnceLock<Box<Filters>>,
+    uses: OnceLock<Box<Uses>>,
 }
 
 #[inline(always)]
@@ -26,7 +26,7 @@ pub(super) fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
         &Device::cpu(),
         dtype,
         bytes.len() >> dtype.size().ilog2(),
-        Memory { bytes, filters: OnceLock::new() },
+        Memory { bytes, uses: OnceLock::new() },
     )
 }
 
@@ -46,8 +46,8 @@ pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     Ok(bytemuck::cast_slice(&memory(storage)?.bytes))
 }
 
-pub(super) fn filters_of(storage: &Storage) -> Result<&Filters> {
-    Ok(memory(storage)?.filters.get_or_init(Box::default))
+pub(super) fn uses_of(storage: &Storage) -> Result<&Uses> {
+    Ok(memory(storage)?.uses.get_or_init(Box::default))
 }
 
 /// A tensor's storage from its first element on.
@@ -154,8 +154,24 @@ pub(crate) fn read<T: Number>(x: &Tensor) -> Result<Vec<T>> {
 }
 
 pub(crate) fn read_bytes(x: &Tensor) -> Result<Vec<u8>> {
+    if *x.device() != Device::cpu() {
+        return read_bytes(&transfer::copy(&[x], &Device::cpu())?.one()?);
+    }
     let mut bytes = zeroed(x.len() * x.dtype().size())?;
-    typed!(Number, x.dtype(), T => bytes.copy_from_slice(bytemuck::cast_slice(&read::<T>(x)?)));
+    bytes.copy_from_slice(&bytes_in_order(x, &row_major(x.rank()))?);
+    Ok(bytes)
+}
+
+/// The bytes of a tensor of any type, with the axes taken in `order`.
+pub(super) fn bytes_in_order(x: &Tensor, order: &[usize]) -> Result<Buffer<u8>> {
+    let mut bytes = Buffer::new(x.len() * x.dtype().size())?;
+    if x.dtype().is_half() {
+        let axes =
+            order.iter().map(|&axis| (x.shape()[axis], 2 * x.strides()[axis])).chain([(2, 1)]);
+        copy(&Strided::new(&elements(x.storage())?[2 * x.offset()..], axes)?, &mut bytes)?;
+    } else {
+        typed!(Number, x.dtype(), T => copy::<T>(&strided(x, x.shape(), order)?, bytemuck::cast_slice_mut(&mut bytes))?);
+    }
     Ok(bytes)
 }
 

@@ -2,9 +2,12 @@
 
 mod arrays;
 mod elementwise;
-mod filters;
+mod half;
 mod images;
 mod memory;
+mod packed;
+mod products;
+mod rows;
 
 use std::ops::Range;
 
@@ -13,6 +16,7 @@ use overdub_kernels::{instruction_set, threads};
 use crate::backend::{Backend, Storage, Task};
 use crate::op::*;
 use crate::{DType, Device, Result};
+pub(crate) use half::half_format;
 pub(crate) use memory::{read, read_bytes};
 
 pub(crate) struct Cpu;
@@ -26,6 +30,7 @@ macro_rules! typed {
             $crate::DType::I64 => typed!(@ $T = i64, $body),
             $crate::DType::I32 => typed!(@ $T = i32, $body),
             $crate::DType::U8 | $crate::DType::Bool => typed!(@ $T = u8, $body),
+            half => unreachable!("{half} is widened before any kernel sees it"),
         }
     };
     (Float, $dtype:expr, $T:ident => $body:expr) => {
@@ -72,10 +77,14 @@ impl Backend for Cpu {
         let op: &dyn std::any::Any = task.op();
         let (id, result) = (op.type_id(), task.specs()[0].dtype());
         let input = task.inputs().first().map_or(result, |input| input.dtype());
-        // Each row is an op, the kind of type that its kernel takes, whose type that is, and the kernel.
+        // Each row is an op, the kind of type that its kernel takes, whose type that is, any
+        // condition, and the kernel.
         macro_rules! kernels {
-            ($($op:ty: $kind:ident $dtype:ident => $module:ident::$kernel:ident,)*) => {$(
-                if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() {
+            ($($op:ty: $kind:ident $dtype:ident $(if $accepts:path)? => $module:ident::$kernel:ident,)*) => {$(
+                if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() $(&& $accepts(op))? {
+                    if task.inputs().iter().any(|x| x.dtype().is_half()) || result.is_half() {
+                        return half::run_widened(task).map(Some);
+                    }
                     return typed!($kind, $dtype, T => $module::$kernel::<T>(op, task).map(Some));
                 }
             )*};
@@ -92,12 +101,21 @@ impl Backend for Cpu {
             AdamStep: Float input => elementwise::adam,
             SgdStep: Float input => elementwise::sgd,
             Uniform: Float result => elementwise::uniform,
+            Activation: Float input if Activation::has_kernel => elementwise::activation,
+            ActivationGrad: Float input => elementwise::activation_grad,
+            Concat: Number input => arrays::concat,
+            ArgSort: Number input => rows::argsort,
+            LayerNorm: Float input => rows::layer_norm,
+            LayerNormGrad: Float input => rows::layer_norm_grad,
+            LstmStep: Float input => rows::lstm_step,
+            LstmStepGrad: Float input => rows::lstm_step_grad,
             Reduce: Number input => arrays::reduce,
             Locate: Number input => arrays::locate,
-            Softmax: Float input => arrays::softmax,
+            Softmax: Float input => rows::softmax,
             Gather: Number input => arrays::gather,
             Scatter: Number input => arrays::scatter,
-            MatMul: Float input => arrays::matmul,
+            MatMul: Float input => products::matmul,
+            Affine: Float input => products::affine,
             Convolution: Float input => images::convolution,
             Pooling: Float input => images::pooling,
             PoolingGrad: Float input => images::pooling_grad,

@@ -50,6 +50,10 @@ families! {
         Exp = "exp",
         /// The natural logarithm.
         Log = "log",
+        /// `eˣ - 1`.
+        Expm1 = "expm1",
+        /// `log(1 + x)`.
+        Log1p = "log1p",
         /// The square root.
         Sqrt = "sqrt",
         /// The sine.

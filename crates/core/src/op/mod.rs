@@ -4,7 +4,7 @@
 //! An op of your own makes a function visible to contexts, and can give it a derivative:
 //!
 //! ```
-//! use overdub::op::{self, Forward, Op, Outputs, Pullback, Spec};
+//! use overdub::op::{self, Forward, Op, Outputs, Derivative, Spec};
 //! use overdub::prelude::*;
 //!
 //! /// Rounds down, but passes gradients through as if it hadn't.
@@ -25,8 +25,8 @@
 //!         Ok(Some(inputs[0].floor()?.into()))
 //!     }
 //!
-//!     fn pullback(&self, _: &mut Forward<'_>) -> Result<Option<Pullback>> {
-//!         Ok(Some(Pullback::new().input(0, |dy| Ok(dy.clone()))))
+//!     fn derivative(&self, _: &mut Forward<'_>) -> Result<Option<Derivative>> {
+//!         Ok(Some(Derivative::new().elementwise(0, |dy| Ok(dy.clone()))))
 //!     }
 //! }
 //!
@@ -36,26 +36,33 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
+pub(crate) mod derivative;
 mod functions;
 mod outputs;
-pub(crate) mod pullback;
 
 use std::any::Any;
 use std::fmt::Debug;
 
+pub use derivative::{Derivative, Forward};
 pub use functions::{Binary, Compare, Extreme, Math, Reduction, Unary};
 pub use outputs::{Outputs, Spec};
-pub use pullback::{Forward, Pullback};
 
 pub use crate::adapt::state::{ReadState, WriteState};
 pub use crate::context::seam::{apply, apply_into};
+use crate::context::{attributed_to, caller};
+pub use crate::ops::activation::{Activation, ActivationGrad};
+pub use crate::ops::attention::Attention;
 pub use crate::ops::conv::{ConvPass, Convolution};
 pub use crate::ops::create::Full;
 pub use crate::ops::elementwise::{Cast, Select};
 pub use crate::ops::index::{Gather, Scatter};
-pub use crate::ops::matmul::MatMul;
+pub use crate::ops::join::{Concat, Split};
+pub use crate::ops::layer_norm::{LayerNorm, LayerNormGrad};
+pub use crate::ops::lstm::{LstmStep, LstmStepGrad};
+pub use crate::ops::matmul::{Affine, MatMul};
 pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
 pub use crate::ops::optim::{AdamStep, SgdStep};
+pub use crate::ops::order::ArgSort;
 pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
 pub use crate::ops::reduce::{Locate, Reduce};
 pub use crate::ops::softmax::{CrossEntropy, Softmax};
@@ -67,7 +74,7 @@ use crate::{Error, ErrorKind, Result, Tensor};
 /// An operation on tensors, as a value. It holds parameters, but never tensors.
 ///
 /// An op must be `Clone`. It needs a kernel in the back end, or [`decompose`](Self::decompose), or
-/// [`evaluate`](Self::evaluate). To be differentiated it needs [`pullback`](Self::pullback) or
+/// [`evaluate`](Self::evaluate). To be differentiated it needs [`derivative`](Self::derivative) or
 /// `decompose`. Those three are only called with inputs that [`infer`](Self::infer) accepted.
 pub trait Op: erased::Value + Debug + Send + Sync {
     /// A name for people, in lower case.
@@ -87,10 +94,16 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         Ok(None)
     }
 
-    /// The rule for gradients, written in ops so that it can be differentiated in turn. Without
-    /// one, the op is decomposed.
-    fn pullback(&self, _forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    /// The rule for gradients and tangents, written in ops so that it can be differentiated in turn.
+    /// Without one, the op is decomposed.
+    fn derivative(&self, _forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         Ok(None)
+    }
+
+    /// Whether its parts would round too much in 16 bits. They then get such inputs as `f32`, and
+    /// the results are rounded once.
+    fn accumulates(&self) -> bool {
+        false
     }
 
     /// Whether it reads or changes something besides its inputs, so that it must not be cached,
@@ -142,6 +155,14 @@ pub fn exactly<'a, const N: usize>(inputs: &[&'a Tensor]) -> Result<[&'a Tensor;
     inputs.try_into().map_err(|_| {
         Error::new(ErrorKind::Invalid, format!("expected {N} inputs, not {}", inputs.len()))
     })
+}
+
+/// Runs a function that is written in ops, so that they have its caller's line, and so that an error
+/// in it names the function and its inputs.
+#[track_caller]
+pub fn function<R>(name: &str, inputs: &[&Tensor], body: impl FnOnce() -> Result<R>) -> Result<R> {
+    let line = caller();
+    attributed_to(line, body).map_err(|error| error.in_op_at(name, inputs, line))
 }
 
 /// Applies an op that has one result.

@@ -148,6 +148,24 @@ impl Spec {
             || tensor.has_shape(self.shape())
     }
 
+    /// Checks that a gradient or a tangent was given for the tensor at `path`, and is like it.
+    pub(crate) fn matching(&self, path: &str, given: Option<Tensor>) -> Result<Tensor> {
+        given.clone().filter(|given| Self::like(given) == *self).ok_or_else(|| {
+            let (dtype, shape, device) = (self.dtype, self.shape(), &self.device);
+            let name = if path.is_empty() { "the vector".into() } else { format!("`{path}`") };
+            let found = given.map_or("missing".into(), |given| format!("{given:?}"));
+            Error::new(
+                ErrorKind::Invalid,
+                format!("{name} must be {dtype}{shape:?} on {device}, but is {found}"),
+            )
+        })
+    }
+
+    /// Zeros of this shape and type, on this device.
+    pub(crate) fn zeros(&self) -> Result<Tensor> {
+        super::run(&super::Full { value: 0.into(), spec: self.clone() }, &[])
+    }
+
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {

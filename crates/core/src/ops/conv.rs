@@ -3,17 +3,17 @@
 use overdub_kernels::conv::Problem;
 
 use super::window::{PerAxis, Slide, Steps, step_setters, total};
+use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
-use crate::grad::pull_back;
 use crate::layout::Dims;
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
 /// The options of a convolution. The default has stride 1, no padding and one group.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Conv {
-    steps: Steps,
+    pub(super) steps: Steps,
     groups: usize,
     flip: bool,
 }
@@ -215,10 +215,7 @@ impl Convolution {
     /// The forward pass as one matrix product for each tap.
     fn by_taps(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         let (slides, groups) = (self.slides()?, self.options.groups);
-        let mut taps = vec![x.clone()];
-        for (axis, slide) in (2..).zip(&slides) {
-            taps = taps.iter().map(|x| slide.taps(x, axis)).collect::<Result<Vec<_>>>()?.concat();
-        }
+        let taps = Slide::all_taps(&slides, x)?;
         let shape = Slide::output_shape(&slides, self.input[0], self.weight[0]);
         let (inputs, pixels) = (self.weight[1], shape[2..].iter().product());
         let weight = weight.reshape([groups, shape[1] / groups, inputs, taps.len()])?;
@@ -237,6 +234,10 @@ impl Op for Convolution {
             ConvPass::InputGrad => "conv_input_grad",
             ConvPass::WeightGrad => "conv_weight_grad",
         }
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
@@ -274,14 +275,19 @@ impl Op for Convolution {
         Ok(Some(result?.into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         use ConvPass::{Forward, InputGrad, WeightGrad};
-        let [a, b] = [0, 1].map(|index| Some(forward.call.inputs()[index].clone()));
+        let [a, b] = [0, 1].map(|index| Some(forward.inputs[index].clone()));
         let (for_a, for_b) = match self.pass {
             Forward => (self.rule(InputGrad, [None, b]), self.rule(WeightGrad, [a, None])),
             InputGrad => (self.rule(Forward, [None, b]), self.rule(WeightGrad, [None, a])),
             WeightGrad => (self.rule(InputGrad, [b, None]), self.rule(Forward, [a, None])),
         };
-        Ok(Some(Pullback::new().input(0, for_a).input(1, for_b).input(2, Tensor::channel_sums)))
+        let rule = Derivative::new().input(0, for_a).input(1, for_b);
+        Ok(Some(if forward.inputs.len() == 2 {
+            rule.bilinear()
+        } else {
+            rule.input(2, Tensor::channel_sums)
+        }))
     }
 }

@@ -1,8 +1,10 @@
 //! Constant tensors.
 
+use overdub_kernels::{Buffer, Number};
+
 use crate::error::{InOp, ensure};
 use crate::op::{Op, Outputs, Spec, exactly, run};
-use crate::{DType, Device, Result, Scalar, Tensor, layout};
+use crate::{DType, Device, Element, Result, Scalar, Tensor, layout};
 
 /// The primitive that makes a tensor of one value. It has no input.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +67,19 @@ impl Tensor {
         positions(len, |i| i, &Device::cpu())
     }
 
+    /// The identity matrix, on the CPU.
+    #[track_caller]
+    pub fn eye(size: usize, dtype: DType) -> Result<Self> {
+        Self::arange(size)?.one_hot(size, dtype)
+    }
+
+    /// `count` evenly spaced floats from `first` to `last`, on the CPU.
+    #[track_caller]
+    pub fn linspace(first: f64, last: f64, count: usize, dtype: DType) -> Result<Self> {
+        let shares = (Self::arange(count)?.cast(DType::F64)? / (count.max(2) - 1) as f64)?;
+        (((1.0 - &shares)? * first)? + shares * last)?.cast(dtype)
+    }
+
     /// `value` with no axes, and this tensor's element type and device.
     #[track_caller]
     pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Result<Self> {
@@ -79,10 +94,16 @@ pub(crate) fn positions(
     position: impl Fn(usize) -> usize,
     device: &Device,
 ) -> Result<Tensor> {
-    let make = || {
-        let mut values = overdub_kernels::Buffer::<i64>::new(layout::count(&[len])?)?;
-        values.iter_mut().enumerate().for_each(|(i, value)| *value = position(i) as i64);
-        device.upload(DType::I64, bytemuck::cast_slice(&values))?.into_tensor(&[len])
-    };
-    make().in_op("arange", &[])
+    table(len, |i| position(i) as i64, device).in_op("arange", &[])
+}
+
+/// `entry(i)` for each `i` below `len`.
+pub(crate) fn table<T: Element + Number>(
+    len: usize,
+    entry: impl Fn(usize) -> T,
+    device: &Device,
+) -> Result<Tensor> {
+    let mut values = Buffer::<T>::new(layout::count(&[len])?)?;
+    values.iter_mut().enumerate().for_each(|(i, value)| *value = entry(i));
+    device.upload(T::DTYPE, bytemuck::cast_slice(&values))?.into_tensor(&[len])
 }

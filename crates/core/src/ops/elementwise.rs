@@ -4,7 +4,9 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use std::ops::Neg;
 
 use crate::error::ensure;
-use crate::op::{Binary, Compare, Forward, Math, Op, Outputs, Pullback, Spec, Unary, exactly, run};
+use crate::op::{
+    Binary, Compare, Derivative, Forward, Math, Op, Outputs, Spec, Unary, exactly, run,
+};
 use crate::{DType, Operand, Result, Tensor, layout};
 
 fn expect_numbers(x: &Tensor) -> Result<()> {
@@ -28,13 +30,13 @@ impl Op for Unary {
         Ok(if *self == Self::Relu { Some(gate(x, x)?.into()) } else { None })
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Pullback::new());
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Derivative::new());
         Ok(Some(match self {
-            Self::Neg => rule.input(0, |dy| -dy),
-            Self::Abs => rule.input(0, move |dy| dy * x.sign()),
+            Self::Neg => rule.elementwise(0, |dy| -dy),
+            Self::Abs => rule.elementwise(0, move |dy| dy * x.sign()),
             Self::Sign => rule,
-            Self::Relu => rule.input(0, move |dy| run(&Binary::Gate, &[dy, &y])),
+            Self::Relu => rule.elementwise(0, move |dy| run(&Binary::Gate, &[dy, &y])),
         }))
     }
 }
@@ -50,16 +52,20 @@ impl Op for Math {
         Ok(Spec::like(x).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Pullback::new());
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Derivative::new());
         Ok(Some(match self {
-            Self::Exp => rule.input(0, move |dy| dy * &y),
-            Self::Log => rule.input(0, move |dy| dy / &x),
-            Self::Sqrt => rule.input(0, move |dy| dy / (&y * 2)),
-            Self::Sin => rule.input(0, move |dy| dy * x.cos()),
-            Self::Cos => rule.input(0, move |dy| dy * x.sin()?.neg()),
-            Self::Tanh => rule.input(0, move |dy| dy * (1.0 - (&y * &y)?)),
-            Self::Erf => rule.input(0, move |dy| dy * ((&x * &x)?.neg()?.exp()? * FRAC_2_SQRT_PI)),
+            Self::Exp => rule.elementwise(0, move |dy| dy * &y),
+            Self::Log => rule.elementwise(0, move |dy| dy / &x),
+            Self::Expm1 => rule.elementwise(0, move |dy| dy * x.exp()),
+            Self::Log1p => rule.elementwise(0, move |dy| dy / (&x + 1)),
+            Self::Sqrt => rule.elementwise(0, move |dy| dy / (&y * 2)),
+            Self::Sin => rule.elementwise(0, move |dy| dy * x.cos()),
+            Self::Cos => rule.elementwise(0, move |dy| dy * x.sin()?.neg()),
+            Self::Tanh => rule.elementwise(0, move |dy| dy * (1.0 - (&y * &y)?)),
+            Self::Erf => {
+                rule.elementwise(0, move |dy| dy * ((&x * &x)?.neg()?.exp()? * FRAC_2_SQRT_PI))
+            }
             Self::Floor => rule,
         }))
     }
@@ -90,27 +96,31 @@ impl Op for Binary {
         Ok(if *self == Self::Gate { Some(gate(a, b)?.into()) } else { None })
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([a, b], y) = (forward.inputs()?, forward.output(0)?);
         let (a2, b2) = (a.clone(), b.clone());
-        let rule = Broadcasting::new(&[&a, &b]);
+        let rule = Derivative::new();
         let rule = match self {
-            Self::Add => rule.input(0, |dy| Ok(dy.clone())).input(1, |dy| Ok(dy.clone())),
-            Self::Sub => rule.input(0, |dy| Ok(dy.clone())).input(1, |dy| -dy),
-            Self::Mul => rule.input(0, move |dy| dy * &b).input(1, move |dy| dy * &a),
-            Self::Div => rule.input(0, move |dy| dy / &b).input(1, move |dy| -dy * (&y / &b2)?),
+            Self::Add => {
+                rule.elementwise(0, |dy| Ok(dy.clone())).elementwise(1, |dy| Ok(dy.clone()))
+            }
+            Self::Sub => rule.elementwise(0, |dy| Ok(dy.clone())).elementwise(1, |dy| -dy),
+            Self::Mul => rule.elementwise(0, move |dy| dy * &b).elementwise(1, move |dy| dy * &a),
+            Self::Div => {
+                rule.elementwise(0, move |dy| dy / &b).elementwise(1, move |dy| -dy * (&y / &b2)?)
+            }
             Self::Pow => rule
-                .input(0, move |dy| dy * power_slope(&a, &b))
-                .input(1, move |dy| (dy * &y)? * flat_base(&a2, b2.ge(0)?)?.log()),
+                .elementwise(0, move |dy| dy * power_slope(&a, &b))
+                .elementwise(1, move |dy| (dy * &y)? * flat_base(&a2, b2.ge(0)?)?.log()),
             Self::Maximum => rule
-                .input(0, move |dy| winner_share(dy, &a, &b))
-                .input(1, move |dy| winner_share(dy, &b2, &a2)),
+                .elementwise(0, move |dy| winner_share(dy, &a, &b))
+                .elementwise(1, move |dy| winner_share(dy, &b2, &a2)),
             Self::Minimum => rule
-                .input(0, move |dy| winner_share(dy, &b, &a))
-                .input(1, move |dy| winner_share(dy, &a2, &b2)),
-            Self::Gate => rule.input(0, move |dy| run(&Self::Gate, &[dy, &b])),
+                .elementwise(0, move |dy| winner_share(dy, &b, &a))
+                .elementwise(1, move |dy| winner_share(dy, &a2, &b2)),
+            Self::Gate => rule.elementwise(0, move |dy| run(&Self::Gate, &[dy, &b])),
         };
-        Ok(Some(rule.pullback))
+        Ok(Some(rule))
     }
 }
 
@@ -131,30 +141,6 @@ fn power_slope(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
 /// All of `dy` where `high` is above `low`, half where they tie, and none where it is below.
 fn winner_share(dy: &Tensor, high: &Tensor, low: &Tensor) -> Result<Tensor> {
     high.lt(low)?.select(&dy.scalar(0)?, high.eq(low)?.select(&(dy * 0.5)?, dy))
-}
-
-/// A pullback that sums each input's gradient over the axes that the input was broadcast along.
-struct Broadcasting {
-    shapes: smallvec::SmallVec<[layout::Dims; 3]>,
-    pullback: Pullback,
-}
-
-impl Broadcasting {
-    fn new(inputs: &[&Tensor]) -> Self {
-        Self {
-            shapes: inputs.iter().map(|x| x.shape().into()).collect(),
-            pullback: Pullback::new(),
-        }
-    }
-
-    fn input(
-        self,
-        index: usize,
-        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-    ) -> Self {
-        let shape = self.shapes[index].clone();
-        Self { pullback: self.pullback.input(index, move |dy| rule(dy)?.sum_to(&shape)), ..self }
-    }
 }
 
 impl Op for Compare {
@@ -187,11 +173,11 @@ impl Op for Select {
         Ok(Spec::shaped(&shape, a).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let [mask, a, b] = forward.inputs()?;
-        let (rule, same_mask) = (Broadcasting::new(&[&mask, &a, &b]), mask.clone());
-        let rule = rule.input(1, move |dy| mask.select(dy, 0));
-        Ok(Some(rule.input(2, move |dy| same_mask.select(&dy.scalar(0)?, dy)).pullback))
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let [mask, ..] = forward.inputs::<3>()?;
+        let (rule, same_mask) = (Derivative::new(), mask.clone());
+        let rule = rule.elementwise(1, move |dy| mask.select(dy, 0));
+        Ok(Some(rule.elementwise(2, move |dy| same_mask.select(&dy.scalar(0)?, dy))))
     }
 }
 
@@ -214,9 +200,9 @@ impl Op for Cast {
         Ok(Spec::new(x.shape(), self.dtype, x.device()).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [dtype] = forward.inputs()?.map(|x| x.dtype());
-        Ok(Some(Pullback::new().input(0, move |dy| dy.cast(dtype))))
+        Ok(Some(Derivative::new().input(0, move |dy| dy.cast(dtype)).linear()))
     }
 }
 
@@ -251,6 +237,10 @@ impl Tensor {
         exp = Math::Exp;
         /// The natural logarithm.
         log = Math::Log;
+        /// `eˣ - 1`, which is accurate near 0.
+        expm1 = Math::Expm1;
+        /// `log(1 + x)`, which is accurate near 0.
+        log1p = Math::Log1p;
         /// The square root.
         sqrt = Math::Sqrt;
         /// The sine.
@@ -290,6 +280,12 @@ impl Tensor {
     #[track_caller]
     pub fn select(&self, if_true: &Self, if_false: impl Operand) -> Result<Self> {
         run(&Select, &[self, if_true, &*if_false.beside(if_true)?])
+    }
+
+    /// The same values as `f32` if they have 16 bits, for a formula that should round only once.
+    #[track_caller]
+    pub fn promoted(&self) -> Result<Self> {
+        self.cast(if self.dtype().is_half() { DType::F32 } else { self.dtype() })
     }
 
     /// Converts the elements as Rust's `as` does, so a float that becomes an integer is truncated

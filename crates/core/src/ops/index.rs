@@ -2,7 +2,7 @@
 
 use super::create::positions;
 use crate::error::{InOp, ensure};
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axes, Axis, DType, Result, Tensor, layout};
 
 /// The primitive behind [`Tensor::gather`], of a table and `i64` indices.
@@ -31,10 +31,10 @@ impl Op for Gather {
         Ok(Spec::shaped(indices.shape(), table).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [table, indices] = forward.inputs()?;
         let (axis, size) = (self.axis, table.shape()[self.axis]);
-        Ok(Some(Pullback::new().input(0, move |dy| dy.scatter(axis, &indices, size))))
+        Ok(Some(Derivative::new().input(0, move |dy| dy.scatter(axis, &indices, size)).linear()))
     }
 }
 
@@ -62,9 +62,9 @@ impl Op for Scatter {
         Ok(Spec::shaped(&layout::resized(values.shape(), self.axis, self.size), values).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([_, indices], axis) = (forward.inputs()?, self.axis);
-        Ok(Some(Pullback::new().input(0, move |dy| dy.gather(axis, &indices))))
+        Ok(Some(Derivative::new().input(0, move |dy| dy.gather(axis, &indices)).linear()))
     }
 }
 
@@ -83,6 +83,39 @@ impl Tensor {
     pub fn scatter(&self, axis: impl Axis, indices: &Self, size: usize) -> Result<Self> {
         let op = Scatter { axis: self.axis("scatter", axis)?, size };
         run(&op, &[self, &indices.as_indices("scatter")?])
+    }
+
+    /// A copy with each of `values` added at its index along `axis`.
+    #[track_caller]
+    pub fn scatter_add(&self, axis: impl Axis, indices: &Self, values: &Self) -> Result<Self> {
+        function("scatter_add", &[self, indices, values], || {
+            let sums = values.scatter(axis, indices, self.size(axis)?)?;
+            sums.expect("the scattered values", self.shape(), self)?;
+            self + sums
+        })
+    }
+
+    /// A copy with each of `values` put at its index along `axis`: PyTorch's `scatter`. Values whose
+    /// index repeats are summed, so that the result never depends on an order.
+    #[track_caller]
+    pub fn scatter_set(&self, axis: impl Axis, indices: &Self, values: &Self) -> Result<Self> {
+        function("scatter_set", &[self, indices, values], || {
+            let size = self.size(axis)?;
+            let sums = values.scatter(axis, indices, size)?;
+            sums.expect("the scattered values", self.shape(), self)?;
+            let hits = indices.cast(DType::I64)?.full_like(1)?.scatter(axis, indices, size)?;
+            hits.ne(0)?.select(&sums, self)
+        })
+    }
+
+    /// For integer classes, a new last axis with 1 at each one's position and 0 elsewhere.
+    #[track_caller]
+    pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Self> {
+        function("one_hot", &[self], || {
+            let indices = self.as_indices("one_hot")?.unsqueeze(-1)?;
+            let ones = indices.full_like(1)?.cast(DType::U8)?;
+            ones.scatter(-1, &indices, classes)?.cast(dtype)
+        })
     }
 
     /// Picks whole slices along `axis`. The axes of `indices` take that axis's place.

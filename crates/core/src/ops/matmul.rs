@@ -2,7 +2,7 @@
 
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims};
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
 /// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
@@ -24,11 +24,14 @@ impl Op for MatMul {
         Ok(Spec::shaped(&layout::resized(a.shape(), a.rank() - 1, b.size(-1)?), a).into())
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let [a, b] = forward.inputs()?;
-        let rule = Pullback::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
-        Ok(Some(rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))))
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        Ok(Some(of_product(forward.inputs()?).bilinear()))
     }
+}
+
+fn of_product([a, b]: [Tensor; 2]) -> Derivative {
+    let rule = Derivative::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
+    rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))
 }
 
 /// Checks two factors, and returns the leading axes that theirs broadcast to.
@@ -77,9 +80,39 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
         bias.map_or(Ok(()), |bias| bias.expect("the bias", &weight.shape()[..1], x))
     };
     check().in_op("linear", &[x, weight])?;
-    let product = x.matmul(&weight.transpose(0, 1)?)?;
-    match bias {
-        Some(bias) => product + bias,
-        None => Ok(product),
+    let (weight, leading) = (weight.transpose(0, 1)?, &x.shape()[..x.rank() - 1]);
+    let Some(bias) = bias else { return x.matmul(&weight) };
+    let rows = x.reshape([leading.iter().product(), weight.shape()[0]])?;
+    run(&Affine, &[&rows, &weight, bias])?.reshape([leading, bias.shape()].concat())
+}
+
+/// The product of `[m, k]` and `[k, n]`, plus a bias of `[n]`: a composite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Affine;
+
+impl Op for Affine {
+    fn name(&self) -> &str {
+        "affine"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [a, b, bias] = exactly(inputs)?;
+        ensure!(a.rank() == 2, Invalid, "both factors must be matrices");
+        bias.expect("the bias", &[b.size(1)?], a)?;
+        MatMul.infer(&[a, b])
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(Some((inputs[0].matmul(inputs[1]) + inputs[2])?.into()))
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let [a, b, _] = forward.inputs()?;
+        Ok((!forward.pushes_forward()).then(|| of_product([a, b]).input(2, |dy| dy.sum(0))))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::error::ensure;
 use crate::layout;
-use crate::op::{Binary, Forward, Op, Outputs, Pullback, Spec, apply, exactly, run};
+use crate::op::{Binary, Derivative, Forward, Op, Outputs, Spec, apply, exactly, run};
 use crate::{Result, Tensor};
 
 /// `(x - mean) / √(variance + epsilon) × weight + bias` for each channel: a composite of those five
@@ -45,6 +45,10 @@ impl Op for Normalize {
         "normalize"
     }
 
+    fn accumulates(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, per_channel @ ..] = exactly::<5>(inputs)?;
         self.check(x, &per_channel)?;
@@ -80,6 +84,10 @@ impl Op for BatchNorm {
         "batch_norm"
     }
 
+    fn accumulates(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, weight, bias] = exactly(inputs)?;
         self.normalize.check(x, &[weight, bias])?;
@@ -97,14 +105,14 @@ impl Op for BatchNorm {
         Ok(Some([y, mean, variance].into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [x, weight, bias] = forward.inputs()?;
         if x.is_empty() {
-            return Ok(Some(Pullback::new()));
+            return Ok(Some(Derivative::new()));
         }
         let (mean, variance) = (forward.output(1)?, forward.output(2)?);
         let op = BatchNormGrad { normalize: self.normalize };
-        Ok(Some(Pullback::joint(move |at_outputs| {
+        Ok(Some(Derivative::joint(move |at_outputs| {
             let dy = at_outputs[0].clone().map_or_else(|| x.full_like(0), Ok)?;
             let [mut dx, dw, db] =
                 apply(&op, &[&x, &mean, &variance, &weight, &bias, &dy])?.array()?;
@@ -133,6 +141,10 @@ pub struct BatchNormGrad {
 impl Op for BatchNormGrad {
     fn name(&self) -> &str {
         "batch_norm_grad"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

@@ -29,6 +29,10 @@ impl Op for AdamStep {
         "adam_step"
     }
 
+    fn accumulates(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         updated(&exactly::<4>(inputs)?)
     }
@@ -63,6 +67,10 @@ impl SgdStep {
 impl Op for SgdStep {
     fn name(&self) -> &str {
         "sgd_step"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

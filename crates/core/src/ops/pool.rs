@@ -1,12 +1,13 @@
-//! Max and average pooling.
+//! Max, average and Lp pooling.
 
 use overdub_kernels::pool::{Divisor, Problem};
 
 use super::create::positions;
 use super::window::{PerAxis, Slide, Steps, step_setters, total};
-use crate::grad::pull_back;
+use crate::derivatives::pull_back;
+use crate::error::ensure;
 use crate::layout::Dims;
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
 /// The options of a pooling. By default windows don't overlap, and there is no padding.
@@ -68,6 +69,18 @@ pub fn max_pool(x: &Tensor, options: &Pool) -> Result<Tensor> {
 #[track_caller]
 pub fn avg_pool(x: &Tensor, options: &Pool) -> Result<Tensor> {
     run(&Pooling { kind: PoolKind::Average, options: options.clone() }, &[x])
+}
+
+/// `(Σ |x|ᵖ)^(1/p)` over each window, for a positive `p`. The gradient of a window of zeros is zero.
+/// PyTorch leaves out the absolute value, which only matters for a negative `x` and an odd `p`.
+#[track_caller]
+pub fn lp_pool(x: &Tensor, p: f64, options: &Pool) -> Result<Tensor> {
+    x.formula("lp_pool", |x| {
+        ensure!(p > 0.0 && p.is_finite(), Invalid, "the power is {p}, but must be positive");
+        let mean = avg_pool(&x.abs()?.pow(p)?, &options.clone().count_padding(true))?;
+        let taps = options.size.for_axes(x.rank() - 2)?.into_iter().map(|size| size as f64);
+        (mean * taps.product::<f64>())?.root(p)
+    })
 }
 
 /// How a window is summarised.
@@ -145,6 +158,10 @@ impl Op for Pooling {
         if self.kind == PoolKind::Max { "max_pool" } else { "avg_pool" }
     }
 
+    fn accumulates(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         x.expect_float()?;
@@ -155,11 +172,11 @@ impl Op for Pooling {
         Ok(Some(self.by_axes(inputs[0])?.into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([x], op) = (forward.inputs()?, PoolingGrad { pooling: self.clone() });
         // An average's gradient needs only the input's shape, so the input itself can be freed.
         let x = if self.kind == PoolKind::Max { x } else { x.full_like(0)? };
-        Ok(Some(Pullback::new().input(0, move |dy| run(&op, &[&x, dy]))))
+        Ok(Some(Derivative::new().input(0, move |dy| run(&op, &[&x, dy]))))
     }
 }
 
@@ -174,6 +191,10 @@ pub struct PoolingGrad {
 impl Op for PoolingGrad {
     fn name(&self) -> &str {
         if self.pooling.kind == PoolKind::Max { "max_pool_grad" } else { "avg_pool_grad" }
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

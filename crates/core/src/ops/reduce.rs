@@ -2,8 +2,10 @@
 
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims};
-use crate::op::{Extreme, Forward, Op, Outputs, Pullback, Reduction, Spec, exactly, run};
-use crate::{Axes, Axis, DType, Result, Tensor};
+use crate::op::{
+    Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
+};
+use crate::{Axes, Axis, DType, Keep, Result, Tensor};
 
 /// Reduces some axes of one input to size 1. `Prod` is a composite, and the rest are primitives.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +20,10 @@ pub struct Reduce {
 impl Op for Reduce {
     fn name(&self) -> &str {
         self.reduction.label()
+    }
+
+    fn accumulates(&self) -> bool {
+        self.reduction == Reduction::Prod
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
@@ -51,19 +57,20 @@ impl Op for Reduce {
         Ok(Some(x.into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let ([x], rule) = (forward.inputs()?, Pullback::new());
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let ([x], rule) = (forward.inputs()?, Derivative::new());
         Ok(match self.reduction {
             Reduction::Prod => None,
             Reduction::Sum => {
                 let shape = Dims::from(x.shape());
-                Some(rule.input(0, move |dy| dy.broadcast_to(&shape)))
+                Some(rule.input(0, move |dy| dy.broadcast_to(&shape)).linear())
             }
             Reduction::Max | Reduction::Min => {
                 let y = forward.output(0)?;
                 Some(rule.input(0, move |dy| {
-                    let winners = x.eq(&y)?.cast(x.dtype())?;
-                    dy / winners.sum_to(y.shape()) * winners
+                    let (winners, share) = (x.eq(&y)?, dy.promoted()?);
+                    let winners = winners.cast(share.dtype())?;
+                    (share / winners.sum_to(y.shape()) * winners)?.cast(dy.dtype())
                 }))
             }
         })
@@ -115,19 +122,52 @@ impl Tensor {
     /// The mean of floats. That of no elements is NaN.
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Result<Self> {
-        self.expect_float().and_then(|()| axes.resolve_all(self.rank())).in_op("mean", &[self])?;
-        let sum = self.sum(axes)?;
-        let count = self.len() / sum.len().max(1);
-        sum / count as f64
+        self.formula("mean", |x| {
+            let sum = x.sum(axes)?;
+            &sum / (x.len() / sum.len().max(1)) as f64
+        })
     }
 
-    /// The largest element, or NaN if there is one. Ties share the gradient equally.
+    /// The variance of floats: their squared distances from the mean, summed, over their count less
+    /// `correction`. PyTorch's default for that is 1, and NumPy's is 0.
+    #[track_caller]
+    pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
+        self.formula("var", |x| {
+            let centred = (x - x.mean(Keep(axes.resolve_all(x.rank())?.to_vec())))?;
+            let sum = (&centred * &centred)?.sum(axes)?;
+            &sum / (x.len() / sum.len().max(1)).saturating_sub(correction) as f64
+        })
+    }
+
+    /// The square root of [`var`](Self::var). Its gradient at zero is zero.
+    #[track_caller]
+    pub fn std(&self, axes: impl Axes, correction: usize) -> Result<Self> {
+        self.formula("std", |x| x.var(axes, correction)?.root(2.0))
+    }
+
+    /// `log Σ exp(x)`, which large values can't overflow.
+    #[track_caller]
+    pub fn logsumexp(&self, axes: impl Axes) -> Result<Self> {
+        self.formula("logsumexp", |x| {
+            if x.is_empty() {
+                return x.sum(axes)?.log();
+            }
+            let top = x.stop_gradient()?.max(Keep(axes.resolve_all(x.rank())?.to_vec()))?;
+            let top = top.is_finite()?.select(&top, 0)?;
+            let sum = (x - &top)?.exp()?.sum(axes)?;
+            sum.log() + top.reshape(sum.shape())?
+        })
+    }
+
+    /// The largest element, or NaN if there is one. Ties share the gradient equally. For bools this
+    /// is *any*.
     #[track_caller]
     pub fn max(&self, axes: impl Axes) -> Result<Self> {
         self.reduce(Reduction::Max, &axes)
     }
 
-    /// The smallest element, or NaN if there is one. Ties share the gradient equally.
+    /// The smallest element, or NaN if there is one. Ties share the gradient equally. For bools this
+    /// is *all*.
     #[track_caller]
     pub fn min(&self, axes: impl Axes) -> Result<Self> {
         self.reduce(Reduction::Min, &axes)
@@ -136,10 +176,7 @@ impl Tensor {
     /// The Euclidean norm of floats. Its gradient at zero is zero.
     #[track_caller]
     pub fn norm(&self, axes: impl Axes) -> Result<Self> {
-        self.expect_float().and_then(|()| axes.resolve_all(self.rank())).in_op("norm", &[self])?;
-        let square = (self * self)?.sum(axes)?;
-        let moving = square.ne(0)?;
-        moving.select(&moving.select(&square, 1)?.sqrt()?, 0)
+        self.formula("norm", |x| (x * x)?.sum(axes)?.root(2.0))
     }
 
     /// The position of the first NaN along an axis, or else of the first largest element.
@@ -154,6 +191,26 @@ impl Tensor {
     pub fn argmin(&self, axis: impl Axis) -> Result<Self> {
         let axis = self.axis("argmin", axis)?;
         run(&Locate { extreme: Extreme::Min, axis }, &[self])?.squeeze(axis)
+    }
+
+    /// The `degree`th root, with a gradient of zero at zero.
+    pub(crate) fn root(&self, degree: f64) -> Result<Self> {
+        let moving = self.ne(0)?;
+        let base = moving.select(self, 1)?;
+        moving.select(&if degree == 2.0 { base.sqrt() } else { base.pow(degree.recip()) }?, 0)
+    }
+
+    /// Runs a function of floats called `name`, in `f32` at least, and rounds its result once.
+    #[track_caller]
+    pub(crate) fn formula(
+        &self,
+        name: &str,
+        body: impl FnOnce(&Self) -> Result<Self>,
+    ) -> Result<Self> {
+        function(name, &[self], || {
+            self.expect_float()?;
+            body(&self.promoted()?)?.cast(self.dtype())
+        })
     }
 
     /// The transpose of broadcasting from `shape`.

@@ -1,7 +1,7 @@
 //! Softmax and cross-entropy, in forms that large logits can't overflow.
 
 use crate::error::ensure;
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Axis, DType, Keep, Result, Tensor};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
@@ -22,6 +22,10 @@ impl Op for Softmax {
         if self.log { "log_softmax" } else { "softmax" }
     }
 
+    fn accumulates(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         x.expect_float()?;
@@ -40,9 +44,9 @@ impl Op for Softmax {
         Ok(Some(if self.log { shifted - total.log() } else { weights / total }?.into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let (y, Self { axis, log }) = (forward.output(0)?, *self);
-        Ok(Some(Pullback::new().input(0, move |dy| match log {
+        Ok(Some(Derivative::new().input(0, move |dy| match log {
             true => dy - y.exp()? * dy.sum(Keep(axis)),
             false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
         })))
@@ -71,6 +75,10 @@ pub struct CrossEntropy;
 impl Op for CrossEntropy {
     fn name(&self) -> &str {
         "cross_entropy"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

@@ -6,7 +6,7 @@ use overdub_kernels::Buffer;
 
 use crate::error::ensure;
 use crate::layout::Layout;
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, apply};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::{Adapt, Device, Result, Tensor};
 
 /// Copies its inputs to a device, with one result for each. Views of one storage share one copy.
@@ -37,9 +37,9 @@ impl Op for Transfer {
         Ok(Some(copies))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let source = forward.call.inputs()[0].device().clone();
-        Ok(Some(Pullback::joint(move |at_outputs| at_outputs.to_vec().to(&source))))
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let source = forward.inputs[0].device().clone();
+        Ok(Some(Derivative::joint(move |at_outputs| at_outputs.to_vec().to(&source)).linear()))
     }
 }
 

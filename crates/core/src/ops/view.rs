@@ -1,11 +1,11 @@
 //! Views, which rearrange a tensor without copying it.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 use super::create::positions;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims, Layout};
-use crate::op::{Forward, Op, Outputs, Pullback, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Axes, Axis, Result, Tensor};
 
 /// A rearrangement of one input. The core runs these itself, for every device.
@@ -77,6 +77,7 @@ impl Op for View {
             }
             Self::Slice { axis, start, len, step } => {
                 let size = x.size(axis)?;
+                ensure!(step > 0, Invalid, "the step must be at least 1");
                 let end =
                     (len as u128 * step as u128).saturating_sub(step as u128 - 1) + start as u128;
                 ensure!(end <= size as u128, Invalid, "axis {axis} ends at {size}, before {end}");
@@ -117,9 +118,9 @@ impl Op for View {
         Ok(Some(Tensor::new(x.storage().clone(), new).into()))
     }
 
-    fn pullback(&self, forward: &mut Forward<'_>) -> Result<Option<Pullback>> {
-        let ([shape], rule) = (forward.inputs()?.map(|x| Dims::from(x.shape())), Pullback::new());
-        Ok(Some(match *self {
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let ([shape], rule) = (forward.inputs()?.map(|x| Dims::from(x.shape())), Derivative::new());
+        let rule = match *self {
             Self::Reshape { .. } => rule.input(0, move |dy| dy.reshape(&shape)),
             Self::Permute { ref axes } => {
                 let mut inverse: Vec<_> = (0..axes.len()).collect();
@@ -130,8 +131,9 @@ impl Op for View {
             Self::Slice { axis, start, step, .. } => {
                 rule.input(0, move |dy| dy.spread(axis, start, step, shape[axis]))
             }
-            Self::StopGradient => rule,
-        }))
+            Self::StopGradient => return Ok(Some(rule)),
+        };
+        Ok(Some(rule.linear()))
     }
 }
 
@@ -149,6 +151,22 @@ impl Op for Contiguous {
         let [x] = exactly(inputs)?;
         Ok(Spec::like(x).into())
     }
+}
+
+/// A range of the positions of an axis of this size.
+pub(super) fn within(range: impl RangeBounds<usize>, size: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => size,
+    };
+    ensure!(start <= end && end <= size, Invalid, "{start}..{end} isn't within 0..{size}");
+    Ok(start..end)
 }
 
 /// Views. They share the tensor's storage.
@@ -219,6 +237,12 @@ impl Tensor {
         self.slice_by(axis, range, 1)
     }
 
+    /// One position along an axis, without that axis: PyTorch's `select`.
+    #[track_caller]
+    pub fn at(&self, axis: impl Axis, position: usize) -> Result<Self> {
+        self.slice(axis, position..=position)?.squeeze(axis)
+    }
+
     /// Every `step`th position of a range along one axis.
     #[track_caller]
     pub fn slice_by(
@@ -229,18 +253,7 @@ impl Tensor {
     ) -> Result<Self> {
         let view = || {
             let axis = axis.resolve(self.rank())?;
-            let size = self.shape()[axis];
-            let start = match range.start_bound() {
-                Bound::Included(&start) => start,
-                Bound::Excluded(&before) => before.saturating_add(1),
-                Bound::Unbounded => 0,
-            };
-            let end = match range.end_bound() {
-                Bound::Included(&last) => last.saturating_add(1),
-                Bound::Excluded(&end) => end,
-                Bound::Unbounded => size,
-            };
-            ensure!(start <= end && end <= size, Invalid, "{start}..{end} isn't within 0..{size}");
+            let Range { start, end } = within(range, self.shape()[axis])?;
             ensure!(step > 0, Invalid, "the step must be at least 1");
             Ok(View::Slice { axis, start, len: (end - start).div_ceil(step), step })
         };
@@ -264,6 +277,9 @@ impl Tensor {
         let len = self.shape()[axis];
         if len == size {
             return Ok(self.clone());
+        }
+        if step == 1 {
+            return self.bordered(axis, [start, size - start - len], 0.into());
         }
         let places = positions(len, |i| start + i * step, self.device())?;
         self.scatter(axis, &places.along(axis, self.shape())?, size)

@@ -100,6 +100,13 @@ impl Slide {
         output * self.stride + tap * self.dilation
     }
 
+    /// [`Self::taps`] along every spatial axis, in row-major order of the taps.
+    pub(super) fn all_taps(slides: &[Self], x: &Tensor) -> Result<Vec<Tensor>> {
+        (2..).zip(slides).try_fold(vec![x.clone()], |taps, (axis, slide)| {
+            Ok(taps.iter().map(|x| slide.taps(x, axis)).collect::<Result<Vec<_>>>()?.concat())
+        })
+    }
+
     /// What each tap reads from `x` at every position along `axis`, with zeros for padding.
     pub(super) fn taps(&self, x: &Tensor, axis: usize) -> Result<Vec<Tensor>> {
         let last = self.output - 1;
@@ -110,6 +117,22 @@ impl Slide {
         };
         (0..self.size).map(tap).collect()
     }
+}
+
+/// Each spatial axis of images, from the last, with the size that it is to get. No size may be 0.
+pub(super) fn spatial_axes(
+    x: &Tensor,
+    sizes: &PerAxis,
+) -> Result<impl Iterator<Item = (usize, usize)> + use<>> {
+    let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
+    ensure!((3..=5).contains(&x.rank()), Invalid, "{expected}");
+    let sizes = sizes.for_axes(x.rank() - 2)?;
+    ensure!(
+        !sizes.contains(&0) && !x.shape()[2..].contains(&0),
+        Invalid,
+        "an image can't have a size of 0"
+    );
+    Ok((2..x.rank()).zip(sizes).rev())
 }
 
 /// The sum of one or more tensors.

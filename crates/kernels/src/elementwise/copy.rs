@@ -1,6 +1,7 @@
-//! Copying a strided view into dense order, with SIMD transposes where axes change places.
+//! Copying strided views into dense order, with SIMD transposes where axes change places.
 
 use super::in_parallel;
+use crate::error::{check_len, ensure};
 use crate::gemm::Matrix;
 use crate::number::precompiled;
 use crate::threads::{self, GRAIN};
@@ -17,6 +18,30 @@ precompiled!(
             (Some(inner), 8) => transpose::<T, f64>(x, inner, out),
             _ => in_parallel(out, &|start, out| x.copy_to(start, out)),
         }
+        Ok(())
+    }
+);
+
+precompiled!(
+    /// Lays views side by side: each of the output's `rows` has that row of every part in turn.
+    pub fn concat<T: Number>(parts: &[Strided<'_, T>], rows: usize, out: &mut [T]) -> Result<()> {
+        let mut starts = vec![0usize];
+        for len in parts.iter().map(Strided::len) {
+            ensure!(len.is_multiple_of(rows), "{len} elements aren't {rows} whole rows");
+            starts.push(starts[starts.len() - 1].saturating_add(len / rows.max(1)));
+        }
+        let width = starts[parts.len()];
+        check_len("the output", out.len(), &[rows, width])?;
+        in_parallel(out, &|mut at, mut out| {
+            while !out.is_empty() {
+                let (row, column) = (at / width, at % width);
+                let part = starts.partition_point(|&start| start <= column) - 1;
+                let (start, end) = (starts[part], starts[part + 1]);
+                let (to, rest) = out.split_at_mut(out.len().min(end - column));
+                parts[part].copy_to(row * (end - start) + column - start, to);
+                (at, out) = (at + to.len(), rest);
+            }
+        });
         Ok(())
     }
 );

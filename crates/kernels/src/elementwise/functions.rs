@@ -1,4 +1,4 @@
-//! `exp`, `tanh` and `erf` of an `f32`, without branches or tables, so that loops over them vectorise.
+//! Elementary functions of an `f32`, without branches or tables, so that loops over them vectorise.
 //!
 //! They use only operations that round the same everywhere, so every instruction set gives the same
 //! bits. The polynomials are minimax fits on the stated ranges.
@@ -43,6 +43,33 @@ pub(crate) fn tanh(x: f32) -> f32 {
     );
     let (near, far) = (a + a * square * tail, 1.0 - 2.0 / (exp(2.0 * a) + 1.0));
     if a < 0.625 { near } else { far }.copysign(x)
+}
+
+/// The standard normal distribution function and its density, from one exponential. The relative
+/// error of each is under `(8 + x²) × 2⁻²³`, even far below the mean.
+#[inline(always)]
+pub(crate) fn normal(x: f32) -> [f32; 2] {
+    /// `Φ(-|x|) / (t exp(-x² / 2))`, for `|x|` up to 14.5, beyond which the exponential is 0.
+    const TAIL: [f32; 8] = [
+        0.124_662_325,
+        0.124_903_776,
+        0.109_668_94,
+        0.105_416_045,
+        -0.004_554_354_6,
+        0.140_396_55,
+        -0.135_828_02,
+        0.035_334_85,
+    ];
+    let (bell, t) = (exp(-0.5 * x * x), 1.0 / (1.0 + 0.3125 * x.abs()));
+    let tail = bell * t * polynomial(t, TAIL);
+    [if x < 0.0 { tail } else { 1.0 - tail }, bell * DENSITY_AT_0 as f32]
+}
+
+const DENSITY_AT_0: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::FRAC_1_SQRT_2 / 2.0;
+
+/// [`normal`] in `f64`.
+pub(crate) fn normal_f64(x: f64) -> [f64; 2] {
+    [0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2), (-0.5 * x * x).exp() * DENSITY_AT_0]
 }
 
 /// Within 2 units in the last place.

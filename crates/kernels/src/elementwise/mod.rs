@@ -4,10 +4,11 @@
 //! which the compiler vectorises for every instruction set. An operand that isn't a slice is
 //! gathered into one a block at a time, so strides and broadcasts cost no further loops.
 
+pub mod activation;
 mod copy;
 pub(crate) mod functions;
 
-pub use copy::copy;
+pub use copy::{concat, copy};
 
 use crate::number::{Arithmetic, precompiled};
 use crate::simd::vectorized;
@@ -39,6 +40,10 @@ pub enum Math {
     Exp,
     /// The natural logarithm.
     Log,
+    /// `eˣ - 1`, which is accurate near 0.
+    Expm1,
+    /// `log(1 + x)`, which is accurate near 0.
+    Log1p,
     /// The square root.
     Sqrt,
     /// The sine.
@@ -115,6 +120,8 @@ macro_rules! map {
     }};
 }
 
+use map;
+
 /// Calls `task` with each part of `out` and the position that it starts at.
 fn in_parallel<U: Send>(out: &mut [U], task: &(dyn Fn(usize, &mut [U]) + Sync)) {
     if out.len() <= GRAIN {
@@ -142,6 +149,8 @@ precompiled!(
         match function {
             Math::Exp => map!(out, |x: T| x.exponential()),
             Math::Log => map!(out, |x: T| T::from_f64(x.to_f64().ln())),
+            Math::Expm1 => map!(out, |x: T| T::from_f64(x.to_f64().exp_m1())),
+            Math::Log1p => map!(out, |x: T| T::from_f64(x.to_f64().ln_1p())),
             Math::Sqrt => map!(out, |x: T| x.square_root()),
             Math::Sin => map!(out, |x: T| T::from_f64(x.to_f64().sin())),
             Math::Cos => map!(out, |x: T| T::from_f64(x.to_f64().cos())),

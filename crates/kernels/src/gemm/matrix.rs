@@ -3,7 +3,7 @@
 use fearless_simd::SimdBase;
 
 use crate::error::{check_len, ensure};
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{LINE, Simd, Token, for_lanes, prefetch, vectorized};
 use crate::{Float, Result};
 use std::ops::Range;
 
@@ -47,6 +47,11 @@ impl<'a, T> Matrix<'a, T> {
         Self { data: self.data, rows: self.columns, columns: self.rows, strides: [column, row] }
     }
 
+    /// Whether reading along its rows would touch a cache line for each element.
+    pub(crate) fn is_by_columns(&self) -> bool {
+        self.strides[1] > 1 && self.rows > 1
+    }
+
     /// A part of the matrix, which must not be empty.
     pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = &self.data[rows.start * self.strides[0] + columns.start * self.strides[1]..];
@@ -84,16 +89,23 @@ impl<T: Float> Matrix<'_, T> {
     /// Transposes squares of `LANES × LANES` in registers.
     #[inline(always)]
     fn copy_columns<S: Simd<T>>(self, simd: S, to: &mut [T], pitch: usize) {
-        for j in (0..self.columns).step_by(S::LANES) {
+        // Rows a power of two apart evict each other, so each cache line is written whole.
+        let (line, step) = (LINE / size_of::<T>(), self.strides[1]);
+        for first in (0..self.columns).step_by(line) {
             for i in (0..self.rows).step_by(S::LANES) {
-                let from = &self.data[j * self.strides[1] + i..];
-                let to = &mut to[i * pitch + j..];
-                let size = [self.rows - i, self.columns - j];
-                if size[0] >= S::LANES && size[1] >= S::LANES {
-                    transpose(simd, from, self.strides[1], to, pitch, [S::LANES; 2]);
-                } else {
-                    let size = [size[0].min(S::LANES), size[1].min(S::LANES)];
-                    transpose(simd, from, self.strides[1], to, pitch, size);
+                for j in (first..self.columns.min(first + line)).step_by(S::LANES) {
+                    let (from, to) = (&self.data[j * step + i..], &mut to[i * pitch + j..]);
+                    if i.is_multiple_of(line) {
+                        (2 * line..2 * line + S::LANES).for_each(|later| {
+                            prefetch(from.as_ptr().wrapping_add(later.wrapping_mul(step)).addr())
+                        });
+                    }
+                    let size = [self.rows - i, self.columns - j];
+                    if size[0] < S::LANES || size[1] < S::LANES {
+                        transpose(simd, from, step, to, pitch, size.map(|len| len.min(S::LANES)));
+                    } else if !simd.token().transpose_square(S::LANES, from, step, to, pitch) {
+                        transpose(simd, from, step, to, pitch, [S::LANES; 2]);
+                    }
                 }
             }
         }

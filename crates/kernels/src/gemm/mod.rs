@@ -7,6 +7,7 @@ mod ahead;
 mod lanewise;
 mod matrix;
 mod output;
+mod packed;
 mod panels;
 mod tile;
 
@@ -14,19 +15,23 @@ pub(crate) use ahead::{Ahead, share, stretch};
 pub(crate) use lanewise::multiply_lanewise;
 pub use matrix::Matrix;
 pub(crate) use output::{Output, Piece};
+pub use packed::{Packed, matmul_packed, pack};
 pub(crate) use panels::{Packing, Panels};
 pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_width};
 
 use tile::block_width;
 
+use crate::elementwise::copy;
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
-use crate::{Buffer, Float, Result};
+use crate::{Buffer, Float, Result, Strided};
 
 /// The rows of the left operand that are copied to row-major order, or fetched ahead, at a time.
 const ROW_BLOCK: usize = 8 * TILE_ROWS;
+/// The most elements that are copied to row-major order as a whole.
+const MAX_TRANSPOSED: usize = 1 << 24;
 
 precompiled!(
     /// Multiplies each pair, and writes the row-major products one after another.
@@ -37,7 +42,19 @@ precompiled!(
     }
 );
 
-/// [`matmul`], plus a `bias` for each column. With one, the inner size must not be zero.
+precompiled!(
+    /// Writes the row-major product, plus a `bias` for each column.
+    pub fn affine<T: Float>(
+        a: Matrix<'_, T>,
+        b: Matrix<'_, T>,
+        bias: &[T],
+        out: &mut [T],
+    ) -> Result<()> {
+        check_len("the bias", bias.len(), &[b.columns])?;
+        matmul_onto(&[(a, b)], Some(bias), out)
+    }
+);
+
 pub(crate) fn matmul_onto<T: Float>(
     pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
     bias: Option<&[T]>,
@@ -52,8 +69,25 @@ pub(crate) fn matmul_onto<T: Float>(
     }
     check_len("the output", out.len(), &[pairs.len(), rows, columns])?;
     if out.is_empty() || depth == 0 {
-        out.fill(T::ZERO);
+        match bias {
+            Some(bias) => {
+                out.iter_mut().zip(bias.iter().cycle()).for_each(|(out, bias)| *out = *bias)
+            }
+            None => out.fill(T::ZERO),
+        }
         return Ok(());
+    }
+
+    let block = block_width::<T>(depth.min(block_depth::<T>()));
+    // Each block of columns would transpose the left operand again, so that is done once beforehand.
+    if let [(a, b)] = *pairs
+        && a.is_by_columns()
+        && columns > block
+        && rows.saturating_mul(depth) <= MAX_TRANSPOSED
+    {
+        let mut by_rows = Buffer::new(rows * depth)?;
+        copy(&Strided::new(a.data, [rows, depth].into_iter().zip(a.strides))?, &mut by_rows)?;
+        return matmul_onto(&[(Matrix::row_major(&by_rows, rows, depth)?, b)], bias, out);
     }
 
     // Vectors run along the output's rows, so one column is computed as one row.
@@ -62,7 +96,7 @@ pub(crate) fn matmul_onto<T: Float>(
     let tasks = threads::tasks_for(out.len().saturating_mul(depth));
     let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
     // Blocks of columns are packed apart anyway, so it costs nothing to share them out one by one.
-    let column_parts = column_parts.max(columns / block_width::<T>(depth.min(block_depth::<T>())));
+    let column_parts = column_parts.max(columns / block);
     let mut pieces = Vec::new();
     for (&(a, b), out) in pairs.iter().zip(out.chunks_mut(rows * columns)) {
         let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
@@ -116,8 +150,7 @@ impl<T: Float> Scratch<T> {
         onto: Onto<'_, T>,
         c: &mut Output<'_, T>,
     ) -> Result<()> {
-        // A left operand that is read down its columns would touch a cache line for each term.
-        let copy_a = a.strides[1] > 1 && a.rows > 1;
+        let copy_a = a.is_by_columns();
         for depth in split(a.columns, 1, a.columns.div_ceil(block_depth::<T>())) {
             let width = block_width::<T>(depth.len());
             for columns in split(b.columns, width, usize::MAX) {

@@ -57,7 +57,7 @@ impl<'a, T: Float> Panels<'a, T> {
 }
 
 /// How a `depth × width` matrix lies once it is packed: as `[panel][depth][pitch]`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Packing {
     pub(crate) depth: usize,
     pub(crate) width: usize,

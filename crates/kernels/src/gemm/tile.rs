@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use fearless_simd::SimdFloat;
 
-use super::ahead::{Pace, ROUND};
+use super::ahead::ROUND;
 use super::{Ahead, Output, Panels};
 use crate::simd::{LINE, Native, Simd, Token, prefetch, with_simd};
 use crate::{Float, threads};
@@ -131,33 +131,36 @@ fn blocks<T: Float, S: Simd<T>>(
                     let row = first_row + i.min(rows.len() - 1);
                     places.map_or(row, |places| places[row])
                 });
-                for start in (first_column..b.width.min(first_column + block)).step_by(panel) {
-                    let columns = start..b.width.min(start + panel);
+                // Whole panels go in one call, and a narrower last one in another.
+                let end = b.width.min(first_column + block);
+                let whole = end - end % panel;
+                for columns in
+                    [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty())
+                {
                     let onto = onto.part(&depth, &columns);
-                    let panel = &b.data[start / panel * b.panel_step + depth.start * b.pitch..];
-                    let c = c.part(0..c.rows(), columns);
-                    let ahead = ahead.take(depth.len() / ROUND);
+                    let data =
+                        &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
+                    let (b, c) = (Panels { data, ..b }, c.part(0..c.rows(), columns));
                     // SAFETY: the largest offsets of `a` were checked above.
-                    unsafe { Tile { a, panel, pitch: b.pitch, onto, c, places, ahead }.run(simd) };
+                    unsafe { Tiles { a, b, onto, c, places, ahead }.run(simd) };
                 }
             }
         }
     }
 }
 
-/// Up to [`TILE_ROWS`] rows of a product, one panel wide.
-struct Tile<'a, T> {
+/// Up to [`TILE_ROWS`] rows of a product, across whole panels or across one narrower panel.
+struct Tiles<'a, T> {
     a: Gathered<'a, T>,
-    panel: &'a [T],
-    pitch: usize,
+    b: Panels<'a, T>,
     onto: Onto<'a, T>,
     c: Output<'a, T>,
     places: [usize; TILE_ROWS],
-    ahead: Pace,
+    ahead: &'a mut Ahead,
 }
 
-impl<T: Float> Tile<'_, T> {
-    /// Runs the kernel that is unrolled for this tile's size.
+impl<T: Float> Tiles<'_, T> {
+    /// Runs the kernel that is unrolled for these tiles' size.
     ///
     /// # Safety
     ///
@@ -169,7 +172,7 @@ impl<T: Float> Tile<'_, T> {
         let is_narrow = self.c.columns() <= <Half<T, S> as Simd<T>>::LANES;
         macro_rules! sized {
             ($($rows:literal)*) => {
-                match (self.a.rows.len(), self.c.columns().div_ceil(S::LANES)) {
+                match (self.a.rows.len(), self.c.columns().div_ceil(S::LANES).min(tile_vectors::<T, S>())) {
                     $(
                         ($rows, 1) if is_narrow => simd.enter(
                             #[inline(always)]
@@ -200,85 +203,99 @@ impl<T: Float> Tile<'_, T> {
     /// As for [`Self::run`].
     #[inline(always)]
     unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S) {
-        let Self { a, panel, pitch, mut ahead, .. } = *self;
-        let width = VECTORS * S::LANES;
-        assert!(a.columns.is_empty() || (a.columns.len() - 1) * pitch + width <= panel.len());
-        let mut rows = [a.data.as_ptr(); ROWS];
-        for (row, &offset) in rows.iter_mut().zip(&a.rows[..ROWS]) {
-            *row = row.wrapping_add(offset);
+        let Self { a, b, onto, .. } = *self;
+        let (width, columns) = (VECTORS * S::LANES, self.c.columns());
+        let last =
+            (columns - 1) / width * b.panel_step + a.columns.len().saturating_sub(1) * b.pitch;
+        assert!(a.columns.is_empty() || last + width <= b.data.len());
+        // The lanes of a tile's last vector.
+        let tail = columns.min(width) - (VECTORS - 1) * S::LANES;
+        assert!(tail <= S::LANES && (columns < width || columns.is_multiple_of(width)));
+        let (mut rows, mut outputs) = ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
+        for (i, (row, output)) in rows.iter_mut().zip(&mut outputs).enumerate() {
+            (*row, *output) =
+                (row.wrapping_add(a.rows[i]), self.c.row(self.places[i]).as_mut_ptr());
         }
 
-        let (c, c_pitch) = self.c.as_raw();
-        for place in &self.places[..ROWS] {
-            for byte in (0..width * size_of::<T>()).step_by(LINE) {
-                prefetch(c.wrapping_add(place * c_pitch).addr() + byte);
-            }
-        }
-
-        let mut sums = [[simd.zero(); VECTORS]; ROWS];
-        let mut panel_row = panel.as_ptr();
-        macro_rules! add_term {
-            ($column:expr) => {
-                // SAFETY: the assertion above covers the panel's last row.
-                let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
-                panel_row = panel_row.wrapping_add(pitch);
-                let mut b = [simd.zero(); VECTORS];
-                for (v, b) in b.iter_mut().enumerate() {
-                    *b = simd.load(&values[v * S::LANES..]);
-                }
-                for (sums, row) in sums.iter_mut().zip(rows) {
-                    // SAFETY: the caller's promise.
-                    let a = simd.splat(unsafe { *row.add($column) });
-                    for (sum, b) in sums.iter_mut().zip(b) {
-                        *sum = a.mul_add(b, *sum);
-                    }
-                }
-            };
-        }
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
-        for round in rounds {
-            ahead.round();
-            for &column in round {
+        let (mut panel, mut first) = (b.data.as_ptr(), 0);
+        while first < columns {
+            for output in outputs {
+                for byte in (0..width * size_of::<T>()).step_by(LINE) {
+                    prefetch(output.wrapping_add(first).addr() + byte);
+                }
+            }
+            let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
+            macro_rules! add_term {
+                ($column:expr) => {
+                    // SAFETY: the first assertion covers the last row of the last panel.
+                    let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
+                    panel_row = panel_row.wrapping_add(b.pitch);
+                    let mut right = [simd.zero(); VECTORS];
+                    for (v, right) in right.iter_mut().enumerate() {
+                        *right = simd.load(&values[v * S::LANES..]);
+                    }
+                    for (sums, row) in sums.iter_mut().zip(rows) {
+                        // SAFETY: the caller's promise.
+                        let left = simd.splat(unsafe { *row.add($column) });
+                        for (sum, right) in sums.iter_mut().zip(right) {
+                            *sum = left.mul_add(right, *sum);
+                        }
+                    }
+                };
+            }
+            let mut pace = self.ahead.take(rounds.len());
+            for round in rounds {
+                pace.round();
+                for &column in round {
+                    add_term!(column);
+                }
+            }
+            for &column in rest {
                 add_term!(column);
             }
-        }
-        for &column in rest {
-            add_term!(column);
-        }
 
-        // Indexing `sums` with anything but a constant would move it from registers to the stack.
-        macro_rules! store {
-            ($($row:literal)*) => {$(
-                if let Some(&sums) = sums.get($row) {
-                    self.store::<S, VECTORS>(simd, $row, sums);
-                }
-            )*};
-        }
-        store!(0 1 2 3 4 5);
-    }
-
-    #[inline(always)]
-    fn store<S: Simd<T>, const VECTORS: usize>(
-        &mut self,
-        simd: S,
-        row: usize,
-        mut sums: [S::Vector; VECTORS],
-    ) {
-        let row = self.c.row(self.places[row]);
-        let last = (VECTORS - 1) * S::LANES;
-        assert!(row.len() > last);
-        let onto = match self.onto {
-            Onto::Zero => None,
-            Onto::Bias(bias) => Some(&bias[..row.len()]),
-            Onto::Output => Some(&*row),
-        };
-        if let Some(onto) = onto {
-            for (v, sum) in sums.iter_mut().enumerate() {
-                *sum += simd.load_some(&onto[v * S::LANES..]);
+            // Indexing `sums` with anything but a constant would move it from registers to the stack.
+            macro_rules! store {
+                ($len:expr, $onto:expr) => {
+                    store!($len, $onto, 0 1 2 3 4 5)
+                };
+                ($len:expr, $onto:expr, $($row:literal)*) => {{$(
+                    if let (Some(&sums), Some(output)) = (sums.get($row), outputs.get($row)) {
+                        // SAFETY: the second assertion keeps the tile inside this row of the output.
+                        let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
+                        store_row(simd, sums, $onto, to);
+                    }
+                )*}};
             }
+            match onto {
+                Onto::Zero if tail == S::LANES => store!(width, Onto::Zero),
+                Onto::Output if tail == S::LANES => store!(width, Onto::Output),
+                onto => store!(width - S::LANES + tail, onto.part(&(0..0), &(first..columns))),
+            }
+            (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
         }
-        for (v, sum) in sums.into_iter().enumerate() {
-            simd.store_some(sum, &mut row[v * S::LANES..]);
+    }
+}
+
+#[inline(always)]
+fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
+    simd: S,
+    mut sums: [S::Vector; VECTORS],
+    onto: Onto<'_, T>,
+    row: &mut [T],
+) {
+    let onto = match onto {
+        Onto::Zero => None,
+        Onto::Bias(bias) => Some(&bias[..row.len()]),
+        Onto::Output => Some(&*row),
+    };
+    if let Some(onto) = onto {
+        for (v, sum) in sums.iter_mut().enumerate() {
+            *sum += simd.load_some(&onto[v * S::LANES..]);
         }
+    }
+    for (v, sum) in sums.into_iter().enumerate() {
+        simd.store_some(sum, &mut row[v * S::LANES..]);
     }
 }

@@ -3,9 +3,9 @@
 //! Code only gets an instruction set's features by being inlined into [`Simd::enter`]. So every
 //! function and closure between that call and the arithmetic is `#[inline(always)]`.
 
-mod partial;
 mod prefetch;
 mod subnormal;
+mod token;
 
 use std::sync::LazyLock;
 
@@ -14,9 +14,9 @@ use fearless_simd::{Avx2, Avx512};
 use fearless_simd::{Level, SimdBase, SimdFloat};
 
 use crate::Float;
-pub(crate) use partial::Token;
 pub(crate) use prefetch::{LINE, prefetch};
 pub(crate) use subnormal::flushing_subnormals;
+pub(crate) use token::Token;
 
 /// The instruction set that every CPU of the target has.
 #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,7 @@
-//! The stated errors of `exp`, `tanh`, `erf` and softmax.
+//! The stated errors of `exp`, `tanh`, `erf`, GELU and softmax.
 
 use super::*;
+use crate::elementwise::activation::{Activation, activate};
 use crate::elementwise::{Math, math};
 use crate::softmax::softmax;
 
@@ -32,6 +33,36 @@ fn exp_tanh_and_erf_are_within_their_stated_errors_over_all_of_f32() {
                     "{function:?}({x:e}) is {ours:e}, not {exact:e}"
                 );
             }
+        });
+    }
+}
+
+#[test]
+fn gelu_is_within_its_stated_error_even_far_below_zero() {
+    let x: Vec<_> =
+        (-12_000..12_000).map(|step| step as f32 / 1000.0).filter(|&x| x != 0.0).collect();
+    Machine::each(2, || {
+        for (ours, &x) in
+            written(x.len(), |y| activate(Activation::Gelu, &x[..].into(), y)).into_iter().zip(&x)
+        {
+            let x = f64::from(x);
+            let exact = x * libm::erfc(-x / 2f64.sqrt()) / 2.0;
+            assert!(
+                (f64::from(ours) / exact - 1.0).abs() < (8.0 + x * x) * f64::from(f32::EPSILON),
+                "at {x}"
+            );
+        }
+    });
+}
+
+#[test]
+fn softmax_of_a_row_with_a_nan_anywhere_is_all_nan() {
+    for place in 0..40 {
+        let x: Vec<_> = (0..40).map(|i| if i == place { f32::NAN } else { i as f32 }).collect();
+        Machine::each(1, || {
+            let mut y = [0.0; 40];
+            softmax(&x, 40, place % 2 == 0, &mut y).unwrap();
+            assert!(y.iter().all(|y| y.is_nan()));
         });
     }
 }

@@ -1,7 +1,7 @@
 //! Matrix products of any sizes and strides.
 
 use super::*;
-use crate::gemm::{Matrix, matmul};
+use crate::gemm::{Matrix, matmul, matmul_packed, pack};
 
 /// Row-major, column-major, padded, stepped and broadcast layouts.
 fn strides(kind: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
@@ -24,7 +24,13 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
     };
     let pairs: Vec<_> = (0..pairs).map(pair).collect();
     Machine::each(threads, || {
-        assert_close(&written(expected.len(), |out| matmul(&pairs, out)), &expected);
+        let products = written(expected.len(), |out| matmul(&pairs, out));
+        assert_close(&products, &expected);
+        if let Ok(b) = pack(pairs[0].1) {
+            assert!(
+                written(m * n, |out| matmul_packed(pairs[0].0, &b, None, out)) == products[..m * n]
+            );
+        }
     });
 }
 

@@ -11,6 +11,7 @@ mod gemm;
 mod norm;
 mod pool;
 mod reduce;
+mod rows;
 mod threads;
 
 use std::cell::Cell;

@@ -1,20 +1,10 @@
-//! Layers that apply a weight and add a bias.
+//! Layers that apply a weight to features.
 
-use overdub_core::ops::{self, Conv, PerAxis};
-use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, random};
+use overdub_core::op::function;
+use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
-use crate::Layer;
 use crate::layer::scoped;
-
-/// A weight of this shape and its bias, uniform within `±1 / √fan_in`.
-#[track_caller]
-fn initial(shape: &[usize]) -> Result<(Tensor, Option<Tensor>)> {
-    let (weight, bias) =
-        (random::uniform(shape, DType::F32)?, random::uniform(&shape[..1], DType::F32)?);
-    let bound = (shape[1..].iter().product::<usize>().max(1) as f64).sqrt().recip();
-    let centre = |unit: Tensor| (unit * (2.0 * bound))? - bound;
-    Ok((centre(weight)?, Some(centre(bias)?)))
-}
+use crate::{Layer, init};
 
 /// `x × weightᵀ + bias`, over the last axis.
 #[derive(Clone, Debug, Adapt)]
@@ -31,8 +21,8 @@ impl Linear {
     /// A layer with random weights and a bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Result<Self> {
-        let (weight, bias) = initial(&[outputs, inputs])?;
-        Ok(Self { weight, bias })
+        let weight = init::default(&[outputs, inputs], inputs as f64)?;
+        Ok(Self { weight, bias: Some(init::default(&[outputs], inputs as f64)?) })
     }
 
     /// Drops the bias.
@@ -49,54 +39,111 @@ impl Layer for Linear {
     }
 }
 
-/// A convolution of `[batch, channels, height, width]`.
+/// `aᵀ × weight[k] × b + bias[k]` for each output `k`, over the last axes. As a [`Layer`], it takes
+/// its one input for both.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 #[non_exhaustive]
-pub struct Conv2d {
-    /// `[outputs, inputs / groups, height, width]`.
+pub struct Bilinear {
+    /// `[outputs, first inputs, second inputs]`.
     pub weight: Tensor,
     /// `[outputs]`.
     pub bias: Option<Tensor>,
-    /// The stride, padding, dilation and groups.
-    pub options: Conv,
 }
 
-impl Conv2d {
-    /// A layer from `inputs` channels to `outputs`, with random weights and a bias.
+impl Bilinear {
+    /// A layer with random weights and a bias.
     #[track_caller]
-    pub fn new(
-        inputs: usize,
-        outputs: usize,
-        kernel: impl Into<PerAxis>,
-        options: Conv,
-    ) -> Result<Self> {
-        let groups = options.group_count();
-        let shape = kernel.into().for_axes(2).and_then(|kernel| {
-            if groups == 0 || !inputs.is_multiple_of(groups) || !outputs.is_multiple_of(groups) {
-                let message =
-                    format!("{groups} groups don't divide {inputs} and {outputs} channels");
-                return Err(Error::new(ErrorKind::Invalid, message));
-            }
-            Ok([outputs, inputs / groups, kernel[0], kernel[1]])
-        });
-        let (weight, bias) = match shape {
-            Ok(shape) => initial(&shape)?,
-            Err(error) => return Err(error.in_op("Conv2d", &[])),
-        };
-        Ok(Self { weight, bias, options })
+    pub fn new([first, second]: [usize; 2], outputs: usize) -> Result<Self> {
+        let weight = init::default(&[outputs, first, second], first as f64)?;
+        Ok(Self { weight, bias: Some(init::default(&[outputs], first as f64)?) })
     }
 
-    /// Drops the bias, which a following batch norm would cancel.
-    #[must_use]
-    pub fn without_bias(self) -> Self {
-        Self { bias: None, ..self }
+    /// Applies it to two inputs whose leading axes are the same.
+    #[track_caller]
+    pub fn combine(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let body = || {
+            let leading = &a.shape()[..a.rank().saturating_sub(1)];
+            let fits =
+                |x: &Tensor, axis| Ok(x.shape() == [leading, &[self.weight.size(axis)?]].concat());
+            let both: Result<bool> = fits(a, 1).and_then(|first| Ok(first && fits(b, 2)?));
+            ensure!(
+                both?,
+                Invalid,
+                "the inputs need the same leading axes, and then the weight's last two"
+            );
+            let product = ops::einsum("...i,oij,...j->...o", [a, &self.weight, b])?;
+            self.bias.iter().try_fold(product, |product, bias| product + bias)
+        };
+        scoped(self, || function("bilinear", &[a, b, &self.weight], body))
     }
 }
 
-impl Layer for Conv2d {
+impl Layer for Bilinear {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        scoped(self, || ops::conv_with_bias(x, &self.weight, self.bias.as_ref(), &self.options))
+        self.combine(x, x)
+    }
+}
+
+/// A table of vectors. It takes integers of any shape, and adds an axis of features.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Embedding {
+    /// `[entries, features]`.
+    pub weight: Tensor,
+    padding: Option<i64>,
+}
+
+impl Embedding {
+    /// A table of normal values.
+    #[track_caller]
+    pub fn new(entries: usize, features: usize) -> Result<Self> {
+        Ok(Self { weight: init::normal([entries, features], 1.0)?, padding: None })
+    }
+
+    /// Zeroes one entry, and gives it no gradient.
+    #[track_caller]
+    pub fn padding(self, entry: usize) -> Result<Self> {
+        Ok(Self {
+            weight: self.weight.with_slice(0, entry..=entry, 0)?,
+            padding: Some(entry as i64),
+        })
+    }
+}
+
+impl Layer for Embedding {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let body = || {
+            let rows = self.weight.index_select(0, x)?;
+            let Some(padding) = self.padding else { return Ok(rows) };
+            x.cast(DType::I64)?.ne(padding)?.unsqueeze(-1)?.select(&rows, rows.stop_gradient())
+        };
+        scoped(self, || function("embedding", &[x, &self.weight], body))
+    }
+}
+
+/// [`Tensor::prelu`], with slopes that are learnt.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+#[non_exhaustive]
+pub struct Prelu {
+    /// One slope for each channel, or one for all.
+    pub weight: Tensor,
+}
+
+impl Prelu {
+    /// A layer whose slopes start at 0.25.
+    #[track_caller]
+    pub fn new(slopes: usize) -> Result<Self> {
+        Ok(Self { weight: Tensor::full([slopes], 0.25, DType::F32)? })
+    }
+}
+
+impl Layer for Prelu {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        scoped(self, || x.prelu(&self.weight))
     }
 }

@@ -1,6 +1,7 @@
-//! Batch normalisation.
+//! Normalisation layers.
 
 use overdub_core::op::{self, Normalize};
+use overdub_core::ops;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, is_training};
 
 use crate::Layer;
@@ -9,7 +10,7 @@ use crate::layer::scoped;
 /// Normalises each channel of `[batch, channels, …]`, then scales and shifts it.
 ///
 /// In training it uses the batch's statistics, and moves the running ones towards them. Otherwise,
-/// and whenever it is frozen, it uses the running ones.
+/// and whenever it is frozen, it uses the running ones. Those may stay `f32` beside a 16-bit input.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct BatchNorm {
@@ -62,13 +63,12 @@ impl BatchNorm {
         self
     }
 
-    fn train(&self, x: &Tensor) -> Result<Tensor> {
+    fn train(&self, [x, weight, bias]: [&Tensor; 3]) -> Result<Tensor> {
         if !(0.0..=1.0).contains(&self.momentum) {
             let message = format!("the momentum {} isn't between 0 and 1", self.momentum);
             return Err(Error::new(ErrorKind::Invalid, message).in_op("batch_norm", &[x]));
         }
-        let results =
-            op::apply(&op::BatchNorm::new(self.normalize), &[x, &self.weight, &self.bias])?;
+        let results = op::apply(&op::BatchNorm::new(self.normalize), &[x, weight, bias])?;
         let [y, mean, variance] = results.array()?;
         if !x.is_empty() {
             let count = (x.len() / mean.len()) as f64;
@@ -80,7 +80,8 @@ impl BatchNorm {
 
     fn follow(&self, running: &State, batch: &Tensor, correction: f64) -> Result<()> {
         let taken = batch.stop_gradient()? * (self.momentum * correction);
-        running.set(&((running.get()? * (1.0 - self.momentum))? + taken)?)
+        let old = running.get()?;
+        running.set(&((old.promoted()? * (1.0 - self.momentum))? + taken)?.cast(old.dtype())?)
     }
 }
 
@@ -88,11 +89,122 @@ impl Layer for BatchNorm {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         scoped(self, || {
+            let (wide, weight, bias) =
+                (x.promoted()?, self.weight.promoted()?, self.bias.promoted()?);
             if is_training() && !self.running_mean.is_frozen() {
-                return self.train(x);
+                return self.train([&wide, &weight, &bias])?.cast(x.dtype());
             }
-            let (mean, variance) = (self.running_mean.get()?, self.running_var.get()?);
-            op::apply(&self.normalize, &[x, &mean, &variance, &self.weight, &self.bias])?.one()
+            let (mean, variance) =
+                (self.running_mean.get()?.promoted()?, self.running_var.get()?.promoted()?);
+            op::apply(&self.normalize, &[&wide, &mean, &variance, &weight, &bias])?
+                .one()?
+                .cast(x.dtype())
         })
     }
+}
+
+/// [`ops::layer_norm`] over the last axis, or over more if the weight is given more.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct LayerNorm {
+    /// The scale of each feature.
+    pub weight: Tensor,
+    /// The shift of each feature.
+    pub bias: Option<Tensor>,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    /// A layer with epsilon 10⁻⁵.
+    #[track_caller]
+    pub fn new(features: usize) -> Result<Self> {
+        let weight = Tensor::ones([features], DType::F32)?;
+        Ok(Self { bias: Some(weight.full_like(0)?), weight, epsilon: 1e-5 })
+    }
+}
+
+/// [`ops::rms_norm`] over the last axis, or over more if the weight is given more.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct RmsNorm {
+    /// The scale of each feature.
+    pub weight: Tensor,
+    epsilon: f64,
+}
+
+impl RmsNorm {
+    /// A layer whose epsilon is `f32::EPSILON`.
+    #[track_caller]
+    pub fn new(features: usize) -> Result<Self> {
+        Ok(Self { weight: Tensor::ones([features], DType::F32)?, epsilon: f32::EPSILON.into() })
+    }
+}
+
+/// [`ops::group_norm`] of `[batch, channels, …]`.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct GroupNorm {
+    /// The scale of each channel.
+    pub weight: Tensor,
+    /// The shift of each channel.
+    pub bias: Tensor,
+    groups: usize,
+    epsilon: f64,
+}
+
+impl GroupNorm {
+    /// A layer with epsilon 10⁻⁵.
+    #[track_caller]
+    pub fn new(groups: usize, channels: usize) -> Result<Self> {
+        let weight = Tensor::ones([channels], DType::F32)?;
+        Ok(Self { bias: weight.full_like(0)?, weight, groups, epsilon: 1e-5 })
+    }
+}
+
+/// [`ops::instance_norm`], without parameters. With them, it is a [`GroupNorm`] of one channel a group.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct InstanceNorm {
+    epsilon: f64,
+}
+
+impl InstanceNorm {
+    /// A layer with epsilon 10⁻⁵.
+    pub fn new() -> Self {
+        Self { epsilon: 1e-5 }
+    }
+}
+
+impl Default for InstanceNorm {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+macro_rules! norms {
+    ($($name:ident: |$norm:ident, $x:ident| $body:expr;)*) => {$(
+        impl $name {
+            /// What is added to the mean square.
+            #[must_use]
+            pub fn epsilon(mut self, epsilon: f64) -> Self {
+                self.epsilon = epsilon;
+                self
+            }
+        }
+
+        impl Layer for $name {
+            #[track_caller]
+            fn forward(&self, $x: &Tensor) -> Result<Tensor> {
+                let $norm = self;
+                scoped(self, || $body)
+            }
+        }
+    )*};
+}
+
+norms! {
+    LayerNorm: |norm, x| ops::layer_norm(x, &norm.weight, norm.bias.as_ref(), norm.epsilon);
+    RmsNorm: |norm, x| ops::rms_norm(x, &norm.weight, norm.epsilon);
+    GroupNorm: |norm, x| ops::group_norm(x, norm.groups, Some([&norm.weight, &norm.bias]), norm.epsilon);
+    InstanceNorm: |norm, x| ops::instance_norm(x, None, norm.epsilon);
 }

@@ -33,5 +33,23 @@ layers! {
     /// [`ops::avg_pool`].
     AvgPool(Pool): |AvgPool(options), x| ops::avg_pool(x, options);
     /// [`ops::dropout`] with this probability in training, and nothing otherwise.
-    Dropout(f64): |&Dropout(chance), x| if is_training() { ops::dropout(x, chance) } else { Ok(x.clone()) };
+    Dropout(f64): |&Dropout(chance), x| if is_training() && chance != 0.0 { ops::dropout(x, chance) } else { Ok(x.clone()) };
+    /// [`Dropout`] of whole channels of `[batch, channels, …]`.
+    ChannelDropout(f64): |&ChannelDropout(chance), x| {
+        let shape = [&[x.size(0)?, x.size(1)?][..], &vec![1; x.rank() - 2]].concat();
+        let ones = Tensor::ones(shape, x.dtype())?.to(x.device())?;
+        x * Dropout(chance).forward(&ones)
+    };
+}
+
+/// Any function without parameters, such as `Apply(Tensor::gelu)` or `Apply(|x| x.leaky_relu(0.2))`.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Apply(#[adapt(skip)] pub fn(&Tensor) -> Result<Tensor>);
+
+impl Layer for Apply {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        scoped(self, || self.0(x))
+    }
 }

@@ -1,43 +1,95 @@
-//! Optimisers and learning-rate schedules.
+//! Optimisers, learning-rate schedules and mixed precision.
+//!
+//! Clipping, accumulation, averaging and groups are settings of [`Optimizer`], so they go with any rule.
 //!
 //! ```
-//! use overdub::optim::Sgd;
+//! use overdub::optim::{AdamW, Group, Schedule};
 //! use overdub::prelude::*;
 //!
-//! let mut w = Tensor::from_vec(vec![1.0f64], [])?;
-//! let gradient = grad(&w, |w| w * w)?;
-//! Sgd::new(0.25).step(&mut w, &gradient)?;
-//! assert_eq!(w.item::<f64>()?, 0.5);
+//! let mut layer = overdub::nn::Linear::new(4, 1)?;
+//! let mut optimizer = AdamW::new(Schedule::cosine(1e-3, 0.0, 1000).warmup(50))
+//!     .group("*bias", Group::new().weight_decay(0.0))
+//!     .clip_norm(1.0);
+//! let gradients = grad(&layer, |layer| layer.forward(&Tensor::ones([4], DType::F32)?))?;
+//! optimizer.step(&mut layer, &gradients)?;
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
+mod groups;
+mod mixed;
 pub mod rules;
 mod schedule;
+mod state;
+mod step;
 
 use std::collections::BTreeMap;
 
-use overdub_core::adapt::{Leaf, Role};
-use overdub_core::context::{attributed_to, caller, region};
-use overdub_core::{Adapt, Error, ErrorKind, Result, Tensor};
+pub use groups::Group;
+use groups::Groups;
+pub use mixed::MixedPrecision;
+use overdub_core::{Result, Tensor, ensure};
 use rules::Rule;
-pub use schedule::OneCycle;
+pub use schedule::Schedule;
 
 /// Stochastic gradient descent.
 pub type Sgd = Optimizer<rules::Sgd>;
 /// Adam (Kingma and Ba, 2015).
 pub type Adam = Optimizer<rules::Adam>;
+/// Adam, with weight decay that bypasses the moments (Loshchilov and Hutter, 2019).
+pub type AdamW = Optimizer<rules::AdamW>;
+/// Adam with Nesterov's momentum (Dozat, 2016).
+pub type NAdam = Optimizer<rules::NAdam>;
+/// Adam with rectified early steps (Liu and others, 2020).
+pub type RAdam = Optimizer<rules::RAdam>;
+/// RMSProp (Tieleman and Hinton, 2012).
+pub type RmsProp = Optimizer<rules::RmsProp>;
+/// AdaGrad (Duchi, Hazan and Singer, 2011).
+pub type AdaGrad = Optimizer<rules::AdaGrad>;
+/// AdaDelta (Zeiler, 2012).
+pub type AdaDelta = Optimizer<rules::AdaDelta>;
+/// Lion (Chen and others, 2023).
+pub type Lion = Optimizer<rules::Lion>;
 
 /// Applies a [`Rule`] to every parameter of a model.
 ///
-/// What it remembers is keyed by field path, so it follows a model to another device or process.
+/// What it remembers is keyed by field path, so it follows a model to another device or process. For
+/// 16-bit weights that is `f32`, but small updates still round away: see [`MixedPrecision`].
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Optimizer<R> {
     rule: R,
-    rate: f64,
+    schedule: Schedule,
+    weight_decay: f64,
+    groups: Groups,
+    max_value: Option<f64>,
+    max_norm: Option<f64>,
+    batches: u64,
+    average: Option<Average>,
+    progress: Progress,
+}
+
+/// How [`Optimizer::averaged`] weighs the model's past.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Average {
+    /// Each update keeps this share of the average, such as 0.999.
+    Exponential(f64),
+    /// All updates count alike, after this many have been left out.
+    Uniform(u64),
+}
+
+/// Everything that a step changes.
+#[derive(Clone, Debug, Default)]
+struct Progress {
+    updates: u64,
+    /// The gradients that are in `sums`.
+    pending: u64,
+    sums: BTreeMap<String, Tensor>,
+    averages: BTreeMap<String, Tensor>,
     memories: BTreeMap<String, Memory>,
 }
 
-/// What is kept for one parameter.
+/// What the rule keeps for one parameter.
 #[derive(Clone, Debug)]
 struct Memory {
     steps: u64,
@@ -46,98 +98,70 @@ struct Memory {
 
 impl<R: Rule> Optimizer<R> {
     /// An optimiser with a rule of your own.
-    pub fn with_rule(rule: R, rate: f64) -> Self {
-        Self { rule, rate, memories: BTreeMap::new() }
-    }
-
-    /// Changes the learning rate, as a schedule does before each step.
-    pub fn set_rate(&mut self, rate: f64) {
-        self.rate = rate;
-    }
-
-    /// Moves each parameter of `model` against its gradient. After an error, nothing has changed.
-    #[track_caller]
-    pub fn step<M: Adapt>(&mut self, model: &mut M, gradients: &M) -> Result<()> {
-        attributed_to(caller(), || {
-            check_setting("learning rate", self.rate, 0.0..f64::INFINITY)?;
-            let (mut gradients, mut memories) = (gradients.tensors()?, Vec::new());
-            *model = model.adapt(|leaf| {
-                if leaf.role() != Role::Parameter {
-                    return Ok(leaf.tensor().clone());
-                }
-                let gradient = gradients.remove(leaf.path());
-                let (weights, memory) = region(leaf.path(), || self.update(leaf, gradient))?;
-                memories.push((leaf.path().to_owned(), memory));
-                Ok(weights)
-            })?;
-            self.memories.extend(memories);
-            Ok(())
-        })
-    }
-
-    fn update(&self, leaf: Leaf<'_>, gradient: Option<Tensor>) -> Result<(Tensor, Memory)> {
-        let weights = leaf.tensor();
-        let invalid =
-            |message: String| Error::new(ErrorKind::Invalid, message).in_op("step", &[weights]);
-        let gradient =
-            gradient.ok_or_else(|| invalid("the gradients lack this parameter".into()))?;
-        let Memory { steps, slots } = match self.memories.get(leaf.path()) {
-            Some(Memory { steps, slots }) => Memory {
-                steps: *steps,
-                slots: slots.to(weights.device())?.cast_floats(weights.dtype())?,
-            },
-            None => {
-                Memory { steps: 0, slots: vec![weights.full_like(0)?; self.rule.slots().len()] }
-            }
-        };
-        if let Some(other) = slots.iter().chain([&gradient]).find(|x| x.shape() != weights.shape())
-        {
-            return Err(invalid(format!(
-                "its gradient or its state has the shape {:?}",
-                other.shape()
-            )));
+    pub fn with_rule(rule: R, rate: impl Into<Schedule>) -> Self {
+        Self {
+            rule,
+            schedule: rate.into(),
+            weight_decay: 0.0,
+            groups: Groups::default(),
+            max_value: None,
+            max_norm: None,
+            batches: 1,
+            average: None,
+            progress: Progress::default(),
         }
-        let mut memory = Memory { steps: steps + 1, slots };
-        let weights =
-            self.rule.update(weights, &gradient, &mut memory.slots, self.rate, memory.steps)?;
-        Ok((weights, memory))
     }
 
-    /// Everything that it remembers, for a checkpoint: `PATH.step`, and `PATH.SLOT` for each slot.
-    pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
-        let mut state = BTreeMap::new();
-        for (path, Memory { steps, slots }) in &self.memories {
-            state.insert(format!("{path}.step"), Tensor::from_vec(vec![*steps as i64], [])?);
-            let names = self.rule.slots().iter().map(|name| format!("{path}.{name}"));
-            state.extend(names.zip(slots.iter().cloned()));
-        }
-        Ok(state)
+    /// Pulls the weights towards zero. [`AdamW`] and [`Lion`] shrink them by `rate × decay` at each
+    /// update, and the others add `decay × weights` to the gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
     }
 
-    /// Goes on from the [`state`](Self::state) of an optimiser with the same rule.
-    pub fn restore(&mut self, state: &BTreeMap<String, Tensor>) -> Result<()> {
-        let foreign =
-            || Error::new(ErrorKind::Format, "this is the state of another kind of optimiser");
-        let mut memories = BTreeMap::new();
-        for (name, steps) in state {
-            let Some(path) = name.strip_suffix(".step") else { continue };
-            let slot = |name| state.get(&format!("{path}.{name}")).cloned().ok_or_else(foreign);
-            let slots = self.rule.slots().iter().map(slot).collect::<Result<_>>()?;
-            let steps = steps.item::<i64>()?.try_into().map_err(|_| foreign())?;
-            memories.insert(path.to_owned(), Memory { steps, slots });
-        }
-        if state.len() != memories.len() * (1 + self.rule.slots().len()) {
-            return Err(foreign());
-        }
-        self.memories = memories;
-        Ok(())
+    /// Changes settings for the parameters at a path or inside it, such as `layer1` or `*.bias`. A `*`
+    /// stands for any text. Later groups override earlier ones, and one that matches nothing is an error.
+    pub fn group(mut self, pattern: &str, group: Group) -> Self {
+        self.groups.0.push((pattern.to_owned(), group));
+        self
+    }
+
+    /// Holds each element of the gradients within `±max`.
+    pub fn clip_value(self, max: f64) -> Self {
+        Self { max_value: Some(max), ..self }
+    }
+
+    /// Scales the gradients down whenever the norm of them all together is above `max`.
+    pub fn clip_norm(self, max: f64) -> Self {
+        Self { max_norm: Some(max), ..self }
+    }
+
+    /// Updates only at every so many steps, with the mean of their gradients.
+    pub fn accumulate(self, batches: u64) -> Self {
+        Self { batches, ..self }
+    }
+
+    /// Keeps an average of the weights, for [`averaged`](Self::averaged).
+    pub fn average(self, average: Average) -> Self {
+        Self { average: Some(average), ..self }
+    }
+
+    /// Replaces the learning rate or its schedule. The count of updates goes on.
+    pub fn set_rate(&mut self, rate: impl Into<Schedule>) {
+        self.schedule = rate.into();
+    }
+
+    /// The learning rate of the next update.
+    pub fn rate(&self) -> f64 {
+        self.schedule.rate(self.progress.updates)
     }
 }
 
 fn check_setting(name: &str, value: f64, range: std::ops::Range<f64>) -> Result<()> {
-    if range.contains(&value) {
-        return Ok(());
-    }
-    let message = format!("the {name} is {value}, but must be in {range:?}");
-    Err(Error::new(ErrorKind::Invalid, message).in_op("step", &[]))
+    ensure!(range.contains(&value), Invalid, "the {name} is {value}, but must be in {range:?}");
+    Ok(())
+}
+
+/// Checks a setting that may be any size, but not negative.
+fn check_size(name: &str, value: f64) -> Result<()> {
+    check_setting(name, value, 0.0..f64::INFINITY)
 }

@@ -1,9 +1,9 @@
 //! How each optimiser updates one parameter. The formulas and defaults are PyTorch's.
 
 use overdub_core::op::{self, AdamStep, Op, SgdStep};
-use overdub_core::{Result, Tensor};
+use overdub_core::{Result, Tensor, ensure};
 
-use super::{Optimizer, check_setting};
+use super::{Optimizer, Schedule, check_setting, check_size};
 
 /// How to update one parameter.
 pub trait Rule {
@@ -19,25 +19,118 @@ pub trait Rule {
         rate: f64,
         step: u64,
     ) -> Result<Tensor>;
+
+    /// Whether weight decay shrinks the weights beforehand, instead of being added to the gradient.
+    fn decouples_decay(&self) -> bool {
+        false
+    }
 }
 
-/// The rule of [`Sgd`](super::Sgd).
-#[derive(Clone, Debug)]
-pub struct Sgd {
-    momentum: f64,
+/// Each entry is a rule with its settings: their types, their defaults and what they mean.
+macro_rules! rules {
+    ($($rule:ident $(decaying $decay:literal)? { $(#[doc = $doc:literal] $setting:ident: $type:ty = $default:expr,)* })*) => {$(
+        #[doc = concat!("The rule of [`", stringify!($rule), "`](super::", stringify!($rule), ").")]
+        #[derive(Clone, Debug)]
+        pub struct $rule {
+            $($setting: $type,)*
+        }
+
+        impl Optimizer<$rule> {
+            /// The optimiser at this learning rate, or on this schedule.
+            $(#[doc = concat!("Its weight decay is ", $decay, ".")])?
+            pub fn new(rate: impl Into<Schedule>) -> Self {
+                Self::with_rule($rule { $($setting: $default),* }, rate)$(.weight_decay($decay))?
+            }
+
+            $(
+                #[doc = concat!($doc, " The default is `", stringify!($default), "`.")]
+                pub fn $setting(mut self, $setting: $type) -> Self {
+                    self.rule.$setting = $setting;
+                    self
+                }
+            )*
+        }
+    )*};
 }
 
-impl Optimizer<Sgd> {
-    /// Plain descent at this learning rate.
-    pub fn new(rate: f64) -> Self {
-        Self::with_rule(Sgd { momentum: 0.0 }, rate)
+rules! {
+    Sgd {
+        /// The share of the velocity that each step keeps.
+        momentum: f64 = 0.0,
+        /// Whether a step looks ahead along the velocity, which needs momentum.
+        nesterov: bool = false,
     }
+    Adam {
+        /// The shares of the gradient's running mean and running square that each step keeps.
+        betas: [f64; 2] = [0.9, 0.999],
+        /// What is added to the root of the running square.
+        epsilon: f64 = 1e-8,
+    }
+    AdamW decaying 0.01 {
+        /// As for Adam.
+        betas: [f64; 2] = [0.9, 0.999],
+        /// As for Adam.
+        epsilon: f64 = 1e-8,
+    }
+    NAdam {
+        /// As for Adam.
+        betas: [f64; 2] = [0.9, 0.999],
+        /// As for Adam.
+        epsilon: f64 = 1e-8,
+    }
+    RAdam {
+        /// As for Adam.
+        betas: [f64; 2] = [0.9, 0.999],
+        /// As for Adam.
+        epsilon: f64 = 1e-8,
+    }
+    RmsProp {
+        /// The share of the running square that each step keeps.
+        alpha: f64 = 0.99,
+        /// What is added to its root.
+        epsilon: f64 = 1e-8,
+        /// The share of the velocity that each step keeps.
+        momentum: f64 = 0.0,
+    }
+    AdaGrad {
+        /// What is added to the root of the summed squares.
+        epsilon: f64 = 1e-10,
+    }
+    AdaDelta {
+        /// The share of the running squares that each step keeps.
+        rho: f64 = 0.9,
+        /// What is added to them.
+        epsilon: f64 = 1e-6,
+    }
+    Lion {
+        /// The shares of the running mean in a step's direction, and in the next running mean.
+        betas: [f64; 2] = [0.9, 0.99],
+    }
+}
 
-    /// The share of the last step's velocity that is kept. Setting it starts afresh.
-    #[must_use]
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self::with_rule(Sgd { momentum }, self.rate)
-    }
+/// Moves a running average towards `new`, and returns it.
+fn follow(average: &mut Tensor, new: &Tensor, kept: f64) -> Result<Tensor> {
+    check_setting("share that a step keeps", kept, 0.0..1.0)?;
+    *average = ((new * (1.0 - kept))? + &*average * kept)?;
+    Ok(average.clone())
+}
+
+fn root(square: &Tensor, epsilon: f64) -> Result<Tensor> {
+    check_size("epsilon", epsilon)?;
+    square.sqrt()? + epsilon
+}
+
+/// With the direction first, the weights come to be stored as the kernels made their gradient.
+fn descend(weights: &Tensor, direction: Result<Tensor>, rate: f64) -> Result<Tensor> {
+    (direction? * -rate) + weights
+}
+
+/// Applies an op whose results are the new weights and the new slots.
+fn fused(op: &dyn Op, weights: &Tensor, gradient: &Tensor, slots: &mut [Tensor]) -> Result<Tensor> {
+    let inputs: Vec<_> = [gradient, weights].into_iter().chain(&*slots).collect();
+    let results = op::apply(op, &inputs)?;
+    slots.clone_from_slice(&results[1..]);
+    Ok(results[0].clone())
 }
 
 impl Rule for Sgd {
@@ -54,45 +147,23 @@ impl Rule for Sgd {
         _: u64,
     ) -> Result<Tensor> {
         check_setting("momentum", self.momentum, 0.0..1.0)?;
-        if !slots.is_empty() {
-            return fused(&SgdStep::new(rate, self.momentum), weights, gradient, slots);
+        ensure!(!self.nesterov || self.momentum > 0.0, Invalid, "Nesterov's method needs momentum");
+        match slots {
+            [] => descend(weights, Ok(gradient.clone()), rate),
+            [velocity] if self.nesterov => {
+                *velocity = (gradient + &*velocity * self.momentum)?;
+                descend(weights, gradient + &*velocity * self.momentum, rate)
+            }
+            _ => fused(&SgdStep::new(rate, self.momentum), weights, gradient, slots),
         }
-        // With the gradient first, the weights come to be stored as the kernels made it.
-        (gradient * -rate) + weights
     }
 }
 
-/// The rule of [`Adam`](super::Adam).
-#[derive(Clone, Debug)]
-pub struct Adam {
-    betas: [f64; 2],
-    epsilon: f64,
-}
-
-impl Optimizer<Adam> {
-    /// Adam at this learning rate, with betas 0.9 and 0.999 and epsilon 10⁻⁸.
-    pub fn new(rate: f64) -> Self {
-        Self::with_rule(Adam { betas: [0.9, 0.999], epsilon: 1e-8 }, rate)
-    }
-
-    /// The shares of the gradient's running mean and running square that each step keeps.
-    #[must_use]
-    pub fn betas(mut self, mean: f64, square: f64) -> Self {
-        self.rule.betas = [mean, square];
-        self
-    }
-
-    /// What is added to the root of the running square.
-    #[must_use]
-    pub fn epsilon(mut self, epsilon: f64) -> Self {
-        self.rule.epsilon = epsilon;
-        self
-    }
-}
+const MOMENTS: &[&str] = &["mean", "square"];
 
 impl Rule for Adam {
     fn slots(&self) -> &[&str] {
-        &["mean", "square"]
+        MOMENTS
     }
 
     fn update(
@@ -104,15 +175,183 @@ impl Rule for Adam {
         step: u64,
     ) -> Result<Tensor> {
         self.betas.iter().try_for_each(|&beta| check_setting("beta", beta, 0.0..1.0))?;
-        check_setting("epsilon", self.epsilon, 0.0..f64::INFINITY)?;
+        check_size("epsilon", self.epsilon)?;
         fused(&AdamStep::new(step, rate, self.betas, self.epsilon), weights, gradient, slots)
     }
 }
 
-/// Applies an op whose results are the new weights and the new slots.
-fn fused(op: &dyn Op, weights: &Tensor, gradient: &Tensor, slots: &mut [Tensor]) -> Result<Tensor> {
-    let inputs: Vec<_> = [gradient, weights].into_iter().chain(&*slots).collect();
-    let results = op::apply(op, &inputs)?;
-    slots.clone_from_slice(&results[1..]);
-    Ok(results[0].clone())
+impl Rule for AdamW {
+    fn slots(&self) -> &[&str] {
+        MOMENTS
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        step: u64,
+    ) -> Result<Tensor> {
+        Adam { betas: self.betas, epsilon: self.epsilon }
+            .update(weights, gradient, slots, rate, step)
+    }
+
+    fn decouples_decay(&self) -> bool {
+        true
+    }
+}
+
+impl Rule for NAdam {
+    fn slots(&self) -> &[&str] {
+        MOMENTS
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        step: u64,
+    ) -> Result<Tensor> {
+        let [first, second] = self.betas;
+        let (mean, square) = (
+            follow(&mut slots[0], gradient, first)?,
+            follow(&mut slots[1], &gradient.square()?, second)?,
+        );
+        let momentum = |step: u64| first * (1.0 - 0.5 * 0.96f64.powf(0.004 * step as f64));
+        // The first hundred factors are each near a half, so no later one changes `1 - product`.
+        let product: f64 = (1..=step.min(100)).map(momentum).product();
+        let (now, next) = (momentum(step), momentum(step + 1));
+        let blend =
+            (gradient * ((1.0 - now) / (1.0 - product)))? + mean * (next / (1.0 - product * next));
+        descend(
+            weights,
+            blend? / root(&(square / (1.0 - second.powf(step as f64)))?, self.epsilon),
+            rate,
+        )
+    }
+}
+
+impl Rule for RAdam {
+    fn slots(&self) -> &[&str] {
+        MOMENTS
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        step: u64,
+    ) -> Result<Tensor> {
+        let ([first, second], step) = (self.betas, step as f64);
+        let (mean, square) = (
+            follow(&mut slots[0], gradient, first)?,
+            follow(&mut slots[1], &gradient.square()?, second)?,
+        );
+        let (rate, unseen) = (rate / (1.0 - first.powf(step)), second.powf(step));
+        // The number of gradients that the running square amounts to, in the end and now.
+        let limit = 2.0 / (1.0 - second) - 1.0;
+        let length = limit - 2.0 * step * unseen / (1.0 - unseen);
+        if length <= 5.0 {
+            return descend(weights, Ok(mean), rate);
+        }
+        let trust = |length: f64| (length - 4.0) * (length - 2.0) / length;
+        descend(
+            weights,
+            mean / root(&square, self.epsilon),
+            rate * ((1.0 - unseen) * trust(length) / trust(limit)).sqrt(),
+        )
+    }
+}
+
+impl Rule for RmsProp {
+    fn slots(&self) -> &[&str] {
+        if self.momentum == 0.0 { &["square"] } else { &["square", "velocity"] }
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        step: u64,
+    ) -> Result<Tensor> {
+        let scaled = (gradient
+            / root(&follow(&mut slots[0], &gradient.square()?, self.alpha)?, self.epsilon))?;
+        Sgd { momentum: self.momentum, nesterov: false }.update(
+            weights,
+            &scaled,
+            &mut slots[1..],
+            rate,
+            step,
+        )
+    }
+}
+
+impl Rule for AdaGrad {
+    fn slots(&self) -> &[&str] {
+        &["squares"]
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        _: u64,
+    ) -> Result<Tensor> {
+        slots[0] = (gradient.square() + &slots[0])?;
+        descend(weights, gradient / root(&slots[0], self.epsilon), rate)
+    }
+}
+
+impl Rule for AdaDelta {
+    fn slots(&self) -> &[&str] {
+        &["square", "step_square"]
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        _: u64,
+    ) -> Result<Tensor> {
+        check_size("epsilon", self.epsilon)?;
+        let square = follow(&mut slots[0], &gradient.square()?, self.rho)?;
+        let change = (gradient * ((&slots[1] + self.epsilon)? / (square + self.epsilon))?.sqrt())?;
+        follow(&mut slots[1], &change.square()?, self.rho)?;
+        descend(weights, Ok(change), rate)
+    }
+}
+
+impl Rule for Lion {
+    fn slots(&self) -> &[&str] {
+        &["mean"]
+    }
+
+    fn update(
+        &self,
+        weights: &Tensor,
+        gradient: &Tensor,
+        slots: &mut [Tensor],
+        rate: f64,
+        _: u64,
+    ) -> Result<Tensor> {
+        let blend = follow(&mut slots[0].clone(), gradient, self.betas[0])?;
+        follow(&mut slots[0], gradient, self.betas[1])?;
+        // A sign would turn NaN into 0, and hide that training has diverged.
+        descend(weights, blend.is_nan()?.select(&blend, blend.sign()), rate)
+    }
+
+    fn decouples_decay(&self) -> bool {
+        true
+    }
 }

@@ -1,32 +1,144 @@
-//! Learning rates as functions of the step, which leaves nothing to save.
+//! Learning rates as functions of the number of updates so far.
 
+use std::collections::BTreeMap;
 use std::f64::consts::PI;
+use std::fmt;
+use std::sync::Arc;
 
-/// The one-cycle schedule (Smith and Topin, 2018), with PyTorch's defaults for the rate.
+use overdub_core::{Result, Tensor};
+
+/// The learning rate at each update, counted from 0. A number converts to a constant one.
 ///
-/// It climbs from 1/25 of the peak over the first 30% of the steps, then falls to 1/250,000 of it,
-/// each along half a cosine.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OneCycle {
-    peak: f64,
-    steps: u64,
+/// ```
+/// use overdub::optim::Schedule;
+///
+/// let schedule = Schedule::linear(1.0, 0.0, 10).warmup(4);
+/// assert_eq!([0, 3, 4, 9, 99].map(|step| schedule.rate(step)), [0.25, 1.0, 1.0, 0.5, 0.0]);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Schedule {
+    curve: Curve,
+    warmup: u64,
 }
 
-impl OneCycle {
-    /// A cycle of this many steps.
-    pub fn new(peak: f64, steps: u64) -> Self {
-        Self { peak, steps }
+#[derive(Clone)]
+enum Curve {
+    /// A position in [`FORMULAS`], and its settings.
+    Formula(usize, [f64; 3]),
+    Custom(Arc<dyn Fn(u64) -> f64 + Send + Sync>),
+}
+
+type Formula = fn([f64; 3], f64) -> f64;
+
+/// The names are stored in checkpoints.
+const FORMULAS: [(&str, Formula); 5] = [
+    ("steps", |[first, factor, every], step| first * factor.powf((step / every).floor())),
+    ("linear", |[first, last, steps], step| first + (last - first) * (step / steps).min(1.0)),
+    ("cosine", |[first, last, steps], step| ease(first, last, (step / steps).min(1.0))),
+    ("cosine_restarts", |[first, last, period], step| ease(first, last, step % period / period)),
+    ("one_cycle", |[peak, _, steps], step| {
+        let (start, top) = (peak / 25.0, (0.3 * steps - 1.0).max(0.0));
+        match step - top {
+            ..0.0 => ease(start, peak, step / top),
+            past => ease(peak, start / 1e4, (past / (steps - 1.0 - top).max(1.0)).min(1.0)),
+        }
+    }),
+];
+
+/// Half a cosine.
+fn ease(from: f64, to: f64, share: f64) -> f64 {
+    to + (from - to) * (1.0 + (PI * share).cos()) / 2.0
+}
+
+impl Schedule {
+    fn formula(index: usize, [a, b]: [f64; 2], steps: u64) -> Self {
+        Self { curve: Curve::Formula(index, [a, b, steps.max(1) as f64]), warmup: 0 }
     }
 
-    /// The rate at a step, counted from 0. After the last it stays the same.
+    /// Starts at `first`, and is multiplied by `factor` every so many updates. With 1, it is exponential.
+    pub fn steps(first: f64, factor: f64, every: u64) -> Self {
+        Self::formula(0, [first, factor], every)
+    }
+
+    /// Goes straight from `first` to `last`, and stays there.
+    pub fn linear(first: f64, last: f64, steps: u64) -> Self {
+        Self::formula(1, [first, last], steps)
+    }
+
+    /// Goes from `first` to `last` along half a cosine, and stays there.
+    pub fn cosine(first: f64, last: f64, steps: u64) -> Self {
+        Self::formula(2, [first, last], steps)
+    }
+
+    /// [`cosine`](Self::cosine), which starts again every `period` updates.
+    pub fn cosine_restarts(first: f64, last: f64, period: u64) -> Self {
+        Self::formula(3, [first, last], period)
+    }
+
+    /// One cycle (Smith and Topin, 2018). It climbs from 1/25 of the peak over the first 30% of the
+    /// updates, and then falls to 1/250,000 of it, each along half a cosine.
+    pub fn one_cycle(peak: f64, steps: u64) -> Self {
+        Self::formula(4, [peak, 0.0], steps)
+    }
+
+    /// Any function. A checkpoint can't hold it, so give it again when you resume.
+    pub fn from_fn(rate: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
+        Self { curve: Curve::Custom(Arc::new(rate)), warmup: 0 }
+    }
+
+    /// First climbs to its first rate in this many equal steps.
+    pub fn warmup(self, warmup: u64) -> Self {
+        Self { warmup, ..self }
+    }
+
+    /// The rate at an update.
     pub fn rate(&self, step: u64) -> f64 {
-        let ease =
-            |from: f64, to: f64, share: f64| to + (from - to) * (1.0 + (PI * share).cos()) / 2.0;
-        let (step, steps) = (step as f64, self.steps as f64);
-        let (start, top) = (self.peak / 25.0, (0.3 * steps - 1.0).max(0.0));
-        match step - top {
-            ..0.0 => ease(start, self.peak, step / top),
-            past => ease(self.peak, start / 1e4, (past / (steps - 1.0 - top).max(1.0)).min(1.0)),
+        let share = if step < self.warmup { (step + 1) as f64 / self.warmup as f64 } else { 1.0 };
+        share
+            * match (&self.curve, step.saturating_sub(self.warmup)) {
+                (&Curve::Formula(index, settings), step) => {
+                    FORMULAS[index].1(settings, step as f64)
+                }
+                (Curve::Custom(rate), step) => rate(step),
+            }
+    }
+
+    /// Adds `schedule/NAME`, which holds its settings and its warm-up.
+    pub(super) fn store(&self, state: &mut BTreeMap<String, Tensor>) -> Result<()> {
+        if let Curve::Formula(index, [a, b, steps]) = self.curve {
+            let settings = Tensor::from_vec(vec![a, b, steps, self.warmup as f64], [4])?;
+            state.insert(format!("schedule/{}", FORMULAS[index].0), settings);
+        }
+        Ok(())
+    }
+
+    /// Takes out what [`store`](Self::store) added, if anything.
+    pub(super) fn take(state: &mut BTreeMap<String, Tensor>) -> Result<Option<Self>> {
+        for (index, (name, _)) in FORMULAS.iter().enumerate() {
+            if let Some(settings) = state.remove(&format!("schedule/{name}")) {
+                let all = settings.reshape([4])?.to_vec::<f64>()?;
+                return Ok(Some(Self {
+                    curve: Curve::Formula(index, [all[0], all[1], all[2]]),
+                    warmup: all[3] as u64,
+                }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl From<f64> for Schedule {
+    fn from(rate: f64) -> Self {
+        Self::steps(rate, 1.0, 1)
+    }
+}
+
+impl fmt::Debug for Curve {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Formula(index, settings) => write!(f, "{}{settings:?}", FORMULAS[*index].0),
+            Self::Custom(_) => f.write_str("custom"),
         }
     }
 }

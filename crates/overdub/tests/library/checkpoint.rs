@@ -17,7 +17,16 @@ fn file(header: &str, data: &[u8]) -> Vec<u8> {
 fn every_type_and_view_comes_back_and_the_bytes_never_vary() -> Result<()> {
     let (folder, ramp) =
         (tempfile::tempdir()?, Tensor::arange(6)?.reshape([2, 3])?.transpose(0, 1)?);
-    let types = [DType::F32, DType::F64, DType::I64, DType::I32, DType::U8, DType::Bool];
+    let types = [
+        DType::F32,
+        DType::F64,
+        DType::F16,
+        DType::BF16,
+        DType::I64,
+        DType::I32,
+        DType::U8,
+        DType::Bool,
+    ];
     let model = (types.map(|dtype| ramp.cast(dtype).unwrap()), ones([0, 2]), ones([]));
     let notes = BTreeMap::from(["a", "b", "c"].map(|key| (key.to_owned(), "é\"\n".to_owned())));
     let paths = ["first", "second"].map(|name| folder.path().join(name));
@@ -51,7 +60,8 @@ fn damaged_files_are_refused_by_name() -> Result<()> {
         file(&entry("F32", "[1000000000000]", 4_000_000_000_000u64), &[0; 8]),
         file(&entry("F32", "[4294967296,4294967296,2]", 0), &[]),
         file(&entry("F32", "[5]", 8), &[0; 8]),
-        file(&entry("F16", "[5]", 10), &[0; 10]),
+        file(&entry("I16", "[5]", 10), &[0; 10]),
+        file(&entry("F64", "[5]", 40), &[0; 40]),
         file(r#"{"__metadata__":{"overdub":"{\"version\":2}"}}"#, &[]),
     ]);
     for bytes in files {

@@ -1,8 +1,8 @@
 //! Bad input is an error that names the op, the sizes and the caller's line.
 
 use overdub::ErrorKind::{DType as Type, Device as Place, Index, Invalid, OutOfMemory};
-use overdub::ops::{self, Conv, Pool};
-use overdub::{nn, optim, random};
+use overdub::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
+use overdub::{loss, nn, optim, random};
 
 use crate::*;
 
@@ -65,6 +65,54 @@ fn wrong_types_devices_and_parameters_are_refused() -> Result<()> {
     refused!(optim::Sgd::new(0.1).step(&mut x, &ones([1])), Invalid, "step of f32[2]");
     assert_eq!(overdub::device("cuda:0").unwrap_err().kind(), Place);
     assert_eq!(overdub::device("cpu")?, overdub::best_device());
+    Ok(())
+}
+
+#[test]
+fn functions_layers_and_losses_refuse_by_their_own_name() -> Result<()> {
+    let (x, image, classes) = (ones([2, 3]), ones([1, 4, 3, 3]), Tensor::arange(2)?);
+    refused!(ops::concat([&x, &image], 0), Invalid, "concat of f32[2, 3], f32[1, 4, 3, 3]");
+    refused!(ops::stack(Vec::<Tensor>::new(), 0), Invalid, "stack: there is nothing");
+    refused!(x.split(1, [1, 1]), Invalid, "split of f32[2, 3]: the sizes [1, 1] don't add up to 3");
+    refused!(x.glu(1), Invalid, "glu of f32[2, 3]: 3 doesn't divide");
+    refused!(x.with_slice(0, 1..3, 0), Invalid, "with_slice of f32[2, 3]");
+    refused!(x.top_k(1, 4), Invalid, "top_k of f32[2, 3]");
+    refused!(x.clamp(1, 0), Invalid, "clamp of f32[2, 3]");
+    refused!(x.celu(0.0), Invalid, "celu of f32[2, 3]");
+    refused!(x.repeat(0, usize::MAX), Invalid, "repeat of f32[2, 3]");
+    refused!(classes.one_hot(1, DType::F32), Index, "one_hot of i64[2]");
+    refused!(ops::pad(&x, [[3, 0]], Padding::Reflect), Invalid, "pad of f32[2, 3]");
+    refused!(ops::pad(&x, [[usize::MAX, 1]], Padding::Replicate), Invalid, "pad of");
+    refused!(ops::resize(&image, 0, Resize::linear()), Invalid, "resize of");
+    refused!(ops::adaptive_avg_pool(&image, usize::MAX), Invalid, "adaptive_avg_pool of");
+    refused!(ops::pixel_shuffle(&image, 3), Invalid, "pixel_shuffle of");
+    refused!(ops::fold(&ones([1, 5, 4]), [3, 3], 2, &Conv::new()), Invalid, "fold of");
+    refused!(ops::grid_sample(&image, &image, Resize::linear(), Outside::Zeros), Invalid, "grid");
+    refused!(ops::group_norm(&image, 3, None, 0.1), Invalid, "group_norm of");
+    refused!(ops::attention(&x, &x, &x, Some(&x), &Attend::new()), Invalid, "attention of");
+    for equation in ["ij,jk", "ij,ij->ii", "ij,ij->z", "i,ij", "ij", "i.j,ij", "ij,ij->i->j"] {
+        refused!(ops::einsum(equation, [&x, &x]), Invalid, "einsum of f32[2, 3], f32[2, 3]");
+    }
+    refused!(jvp(&x, &image, |x| x.exp()), Invalid, "jvp: the vector must be f32[2, 3]");
+    refused!(overdub::vjp(&x, |x| x.exp())?.1.apply(&image), Invalid, "vjp: the vector");
+    refused!(loss::mse(&ones([3, 1]), &ones([3])), Invalid, "mse of f32[3, 1], f32[3]");
+    refused!(loss::CrossEntropy::new().of(&x, &(&classes * 3)?), Index, "cross_entropy of");
+    refused!(loss::ctc(&ones([1, 2, 3]), &[2], &[[0]], 0), Index, "ctc of");
+    refused!(nn::MultiHeadAttention::new(8, 3), Invalid, "MultiHeadAttention: 3 heads");
+    refused!(nn::Embedding::new(1, 2)?.forward(&classes), Index, "embedding of i64[2]");
+    refused!(nn::Lstm::new(3, 2, nn::Recurrent::new())?.forward(&x), Invalid, "Lstm of f32[2, 3]");
+    refused!(nn::GruCell::new(3, 2)?.step(&x, Some(&ones([1, 2]))), Invalid, "GruCell of");
+    refused!(
+        nn::Skip::sum(nn::Linear::new(3, 1)?).forward(&x),
+        Invalid,
+        "sum of f32[2, 3], f32[2, 1]"
+    );
+    let mut misspelt = optim::Sgd::new(0.1).group("wieght", optim::Group::new());
+    refused!(
+        misspelt.step(&mut x.clone(), &x),
+        Invalid,
+        "step: no parameter's path matches `wieght`"
+    );
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Inputs on which a naive formula loses its digits.
 
 use overdub::random::{self, Generator};
-use overdub::{ErrorKind, nn, ops};
+use overdub::{ErrorKind, loss, nn, ops, optim};
 
 use crate::*;
 
@@ -115,5 +115,98 @@ fn dropout_drops_only_in_training_and_alike_on_every_device() -> Result<()> {
         Generator::new(5).scope(|| training(|| grad(&x, |x| layer.forward(x)?.sum_all())))?;
     assert_eq!(values(&slope), values(&cpu));
     assert_eq!(values(&ops::dropout(&x, 1.0)?.max(0)?), [0.0]);
+    Ok(())
+}
+
+#[test]
+fn layer_norm_far_from_zero_and_losses_at_extreme_logits_stay_accurate() -> Result<()> {
+    for device in &devices() {
+        let x = tensor(&[40000.0, 40001.0, 40002.0, 40003.0], [1, 4]).to(device)?;
+        assert_near(
+            &nn::LayerNorm::new(4)?.to(device)?.forward(&x)?,
+            &[-1.3416, -0.4472, 0.4472, 1.3416],
+            1e-3,
+        );
+
+        let logits = vector(&[100.0, -100.0, 0.0]).to(device)?;
+        let losses = |logits: &Tensor| loss::binary_cross_entropy(logits, &logits.full_like(0)?);
+        assert_near(&losses(&logits)?.each(), &[100.0, 0.0, std::f32::consts::LN_2], 1e-5);
+        assert_near(&grad(&logits, |logits| losses(logits)?.sum())?, &[1.0, 0.0, 0.5], 1e-6);
+
+        let smooth = [
+            Tensor::sigmoid,
+            Tensor::log_sigmoid,
+            Tensor::softplus,
+            Tensor::silu,
+            Tensor::mish,
+            Tensor::gelu,
+            Tensor::gelu_tanh,
+            Tensor::selu,
+        ];
+        for activation in smooth {
+            let x = vector(&[-1e4, -200.0, 200.0, 1e4]).to(device)?;
+            let (y, slope) = value_and_grad(&x, |x| activation(x)?.sum_all())?;
+            assert!(values(&y).iter().chain(&values(&slope)).all(|value| value.is_finite()));
+            assert!(values(&activation(&scalar(f32::NAN).to(device)?)?)[0].is_nan());
+        }
+
+        let nothing = vector(&[f32::NEG_INFINITY; 2]).to(device)?;
+        assert_eq!(values(&nothing.logsumexp(0)?), [f32::NEG_INFINITY]);
+        let too_short = |logits: &Tensor| loss::ctc(logits, &[2], &[[1, 1]], 0)?.mean();
+        let (loss, slope) = value_and_grad(&ones([1, 2, 2]).to(device)?, too_short)?;
+        assert_eq!((values(&loss), values(&slope)), (vec![f32::INFINITY], vec![0.0; 4]));
+    }
+    Ok(())
+}
+
+#[test]
+fn sixteen_bit_floats_round_to_even_and_accumulate_in_f32() -> Result<()> {
+    let wide = |x: Result<Tensor>| x?.cast(DType::F32)?.to_vec::<f32>();
+    for device in &devices() {
+        let x = vector(&[2049.0, 2051.0, 65519.0, 65520.0, 257.0, 259.0]).to(device)?;
+        assert_eq!(
+            wide(x.cast(DType::F16))?,
+            [2048.0, 2052.0, 65504.0, f32::INFINITY, 257.0, 259.0]
+        );
+        assert_eq!(wide(x.cast(DType::BF16)?.slice_by(0, .., 2))?, [2048.0, 65536.0, 256.0]);
+        let many = Tensor::ones([70_000], DType::F16)?.to(device)?;
+        assert_eq!(wide(many.mean(0))?, [1.0]);
+        assert_eq!(wide(many.slice(0, ..4096)?.matmul(&many.slice(0, ..4096)?))?, [4096.0]);
+        assert_eq!(wide(many.softmax(0)?.sum(0).and_then(|sum| (sum * 100)?.round()))?, [100.0]);
+
+        let (mut weights, gradient) =
+            (vector(&[1.0, 1.0]), vector(&[0.0, 1e-4])).cast_floats(DType::F16)?.to(device)?;
+        optim::Adam::new(0.01).step(&mut weights, &gradient)?;
+        assert_eq!(weights.dtype(), DType::F16);
+        assert_near(&weights.cast(DType::F32)?, &[1.0, 0.99], 3e-4);
+    }
+    let indices = Tensor::from_vec(vec![2049i64, 16_777_217], [2])?;
+    let (weights, indices, mask) =
+        (ones([2]), indices.clone(), indices.gt(3000)?).cast_floats(DType::F16)?;
+    assert_eq!(
+        (weights.dtype(), indices.to_vec::<i64>()?, mask.to_vec()?),
+        (DType::F16, vec![2049, 16_777_217], vec![false, true])
+    );
+    assert!(wide(random::uniform([50_000], DType::BF16)?.max(0))?[0] < 1.0);
+    Ok(())
+}
+
+#[test]
+fn mixed_precision_keeps_small_gradients_and_skips_a_batch_that_overflows() -> Result<()> {
+    let (mut mixed, weight) = (optim::MixedPrecision::new(DType::F16), scalar(1.0));
+    // 2⁻³⁰ is below every `f16`.
+    let tiny = |weight: &Tensor| weight.cast(DType::F32)? * 2f64.powi(-30);
+    assert_eq!(values(&mixed.value_and_grad(&weight, tiny)?.1.unwrap()), [2f32.powi(-30)]);
+    let steep = |weight: &Tensor| weight * 3;
+    assert!(mixed.value_and_grad(&weight, steep)?.1.is_none() && mixed.scale() == 16384.0);
+    assert_eq!(values(&mixed.value_and_grad(&weight, steep)?.1.unwrap()), [3.0]);
+    assert!((0..30).any(|_| mixed.value_and_grad(&weight, |weight| weight / 0).is_err()));
+
+    let (norm, x) = (nn::BatchNorm::new(1)?, tensor(&[1.0, 3.0], [2, 1]).cast(DType::BF16)?);
+    training(|| {
+        optim::MixedPrecision::new(DType::BF16)
+            .value_and_grad(&norm, |norm| norm.forward(&x)?.sum_all())
+    })?;
+    assert_near(&norm.running_mean.get()?, &[0.2], 1e-7);
     Ok(())
 }

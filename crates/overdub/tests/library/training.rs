@@ -1,113 +1,101 @@
 //! Whole training loops.
 
-use std::ops::Range;
-use std::path::Path;
 use std::process::Command;
 
-use overdub::checkpoint::{self, Reader};
+use overdub::checkpoint::{self, Run};
+use overdub::data::Loader;
 use overdub::nn;
 use overdub::ops::{self, Conv, Pool};
-use overdub::optim::{Adam, OneCycle, Sgd};
+use overdub::optim::{Adam, Average, MixedPrecision, Schedule, Sgd, rules};
 use overdub::random::{self, Generator};
 
 use crate::*;
 
-const SEED: u64 = 11;
+type Job = Run<nn::Sequential, rules::Adam>;
 
-/// Everything that a run needs to go on. The task is to tell which half of an image is brighter.
-struct Run {
-    net: nn::Sequential,
-    adam: Adam,
-    generator: Generator,
-    images: Tensor,
-    labels: Tensor,
+/// A run, and data whose task is to tell which half of an image is brighter.
+fn start(adam: Adam, device: &Device) -> Result<(Job, (Tensor, Tensor))> {
+    let (net, images) = Generator::new(11).scope(|| {
+        let net = nn::Sequential::new().then(nn::Conv2d::new(1, 8, 3, Conv::new().padding(1))?);
+        let net = net.then(nn::BatchNorm::new(8)?.relu()).then(nn::MaxPool(Pool::new(2)));
+        let net = net.then(nn::Flatten).then(nn::Dropout(0.1)).then(nn::Linear::new(32, 2)?);
+        (net, random::normal([64, 1, 4, 4], DType::F32)?).to(device)
+    })?;
+    let labels = images.reshape([64, 2, 8])?.sum(2)?.argmax(1)?;
+    Ok((Run::new(net, adam, 12), (images, labels)))
 }
 
-impl Run {
-    fn new(device: &Device) -> Result<Self> {
-        let generator = Generator::new(SEED);
-        let (net, images) = generator.scope(|| {
-            let net = nn::Sequential::new().then(nn::Conv2d::new(1, 8, 3, Conv::new().padding(1))?);
-            let net = net.then(nn::BatchNorm::new(8)?.relu()).then(nn::MaxPool(Pool::new(2)));
-            let net = net.then(nn::Flatten).then(nn::Dropout(0.1)).then(nn::Linear::new(32, 2)?);
-            (net, random::normal([64, 1, 4, 4], DType::F32)?).to(device)
+fn train(run: &mut Job, data: &(Tensor, Tensor), end: u64) -> Result<()> {
+    for batch in Loader::new(data.clone(), 32)?.shuffle(13).batches(run.position..end) {
+        let (x, labels) = batch?;
+        let loss = |net: &nn::Sequential, dtype| {
+            ops::cross_entropy(&net.forward(&x.cast(dtype)?)?, &labels)
+        };
+        let gradients = run.generator.scope(|| {
+            training(|| match &mut run.precision {
+                Some(mixed) => {
+                    mixed.value_and_grad(&run.model, |net| loss(net, DType::F16)).map(|both| both.1)
+                }
+                None => grad(&run.model, |net| loss(net, DType::F32)).map(Some),
+            })
         })?;
-        let labels = images.reshape([64, 2, 8])?.sum(2)?.argmax(1)?;
-        Ok(Self { net, adam: Adam::new(0.0), generator, images, labels })
+        gradients.iter().try_for_each(|gradients| run.optimizer.step(&mut run.model, gradients))?;
+        run.position += 1;
     }
-
-    fn train(&mut self, steps: Range<u64>, of: u64) -> Result<()> {
-        self.generator.scope(|| {
-            for step in steps {
-                let picked = random::permutation(64)?.slice(0, ..32)?.to(self.images.device())?;
-                let (x, labels) =
-                    (self.images.index_select(0, &picked)?, self.labels.index_select(0, &picked)?);
-                let gradients = training(|| {
-                    grad(&self.net, |net| ops::cross_entropy(&net.forward(&x)?, &labels))
-                })?;
-                self.adam.set_rate(OneCycle::new(0.05, of).rate(step));
-                self.adam.step(&mut self.net, &gradients)?;
-            }
-            Ok(())
-        })
-    }
-
-    fn save(&self, folder: &Path) -> Result<()> {
-        let position = Tensor::from_vec(vec![self.generator.position() as i64], [])?;
-        checkpoint::save(folder.join("model"), &(self.net.clone(), position))?;
-        checkpoint::save(folder.join("adam"), &self.adam.state()?)
-    }
-
-    fn restore(&mut self, folder: &Path) -> Result<()> {
-        let (net, position) = checkpoint::load(
-            folder.join("model"),
-            &(self.net.clone(), Tensor::zeros([], DType::I64)?),
-        )?;
-        (self.net, self.generator) = (net, Generator::resume(SEED, position.item::<i64>()? as u64));
-        self.adam.restore(&Reader::open(folder.join("adam"))?.tensors()?)
-    }
+    Ok(())
 }
 
 #[test]
-fn a_network_learns_on_a_back_end_of_primitives_as_on_the_cpu() -> Result<()> {
+fn a_network_learns_on_every_back_end_and_in_mixed_precision() -> Result<()> {
     for device in &devices() {
-        let mut run = Run::new(device)?;
-        run.train(0..100, 100)?;
-        let hits = run.net.forward(&run.images)?.argmax(1)?.eq(&run.labels)?.sum_all()?;
-        assert!(hits.item::<i64>()? >= 62, "{:?} on {device}", hits.item::<i64>());
+        for precision in [None, Some(MixedPrecision::new(DType::F16))] {
+            let (mut run, data) = start(Adam::new(Schedule::one_cycle(0.05, 100)), device)?;
+            run.precision = precision;
+            train(&mut run, &data, 100)?;
+            let hits =
+                run.model.forward(&data.0)?.argmax(1)?.eq(&data.1)?.sum_all()?.item::<i64>()?;
+            assert!(hits >= 62, "{hits} on {device}");
+        }
     }
     Ok(())
 }
 
 #[test]
 fn five_steps_and_five_more_in_a_new_process_give_the_bits_of_ten() -> Result<()> {
-    const FOLDER: &str = "OVERDUB_TEST_RESUME_FROM";
-    let mut run = Run::new(&Device::cpu())?;
-    if let Some(folder) = std::env::var_os(FOLDER) {
-        run.restore(folder.as_ref())?;
-        run.train(5..10, 10)?;
-        return run.save(folder.as_ref());
+    const FILE: &str = "OVERDUB_TEST_RESUME_FROM";
+    // The new process has the wrong schedule until it has read the file.
+    let resumed = std::env::var_os(FILE);
+    let schedule =
+        if resumed.is_some() { 1.0.into() } else { Schedule::cosine(0.05, 0.0, 4).warmup(1) };
+    let (mut run, data) =
+        start(Adam::new(schedule).accumulate(2).average(Average::Uniform(0)), &Device::cpu())?;
+    run.precision = Some(MixedPrecision::new(DType::F16));
+    if let Some(file) = resumed {
+        run.resume(&file)?;
+        return train(&mut run, &data, 10).and_then(|()| run.save(file));
     }
-    let (resumed, straight) = (tempfile::tempdir()?, tempfile::tempdir()?);
-    run.train(0..5, 10)?;
-    run.save(resumed.path())?;
+    let folder = tempfile::tempdir()?;
+    let [resumed, straight] = ["resumed", "straight"].map(|name| folder.path().join(name));
+    train(&mut run, &data, 5).and_then(|()| run.save(&resumed))?;
     let mut this_test = Command::new(std::env::current_exe()?);
     assert!(
-        this_test
-            .arg("five_steps_and_five_more")
-            .env(FOLDER, resumed.path())
-            .output()?
-            .status
-            .success()
+        this_test.arg("five_steps_and_five_more").env(FILE, &resumed).output()?.status.success()
     );
-    run.train(5..10, 10)?;
-    run.save(straight.path())?;
-    for name in ["model", "adam"] {
-        assert!(
-            std::fs::read(resumed.path().join(name))? == std::fs::read(straight.path().join(name))?,
-            "{name}"
-        );
-    }
+    train(&mut run, &data, 10).and_then(|()| run.save(&straight))?;
+    assert!(std::fs::read(&resumed)? == std::fs::read(&straight)?);
+
+    checkpoint::save(&straight, &checkpoint::load(&resumed, &run.model)?)?;
+    assert!(run.resume(&straight).unwrap_err().to_string().contains("no run to resume"));
+    Ok(())
+}
+
+#[test]
+fn flushing_applies_the_mean_of_what_has_accumulated() -> Result<()> {
+    let (mut weight, mut sgd) = (scalar(0.0), Sgd::new(1.0).accumulate(3));
+    [1.0, 3.0].iter().try_for_each(|&gradient| sgd.step(&mut weight, &scalar(gradient)))?;
+    assert_eq!(values(&weight), [0.0]);
+    sgd.flush(&mut weight).and_then(|()| sgd.flush(&mut weight))?;
+    assert_eq!(values(&weight), [-2.0]);
     Ok(())
 }
 

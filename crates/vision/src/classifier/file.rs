@@ -13,6 +13,45 @@ use crate::malformed;
 use crate::networks::SmallCnn;
 
 const NOTE: &str = "classifier";
+const STAGE_NOTE: &str = "training";
+
+/// How far the training of a saved model has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stage {
+    pub(super) epochs: usize,
+    pub(super) seed: u64,
+    pub(super) steps_an_epoch: u64,
+    pub(super) steps_done: u64,
+    /// The checksum of the training split.
+    pub(super) data: u32,
+}
+
+impl Stage {
+    /// That of a file which a [`Trainer`](super::Trainer) saved.
+    pub fn of(path: impl AsRef<Path>) -> Result<Self> {
+        let reader = Reader::open(&path)?;
+        let stage = reader.notes().get(STAGE_NOTE).and_then(|note| serde_json::from_str(note).ok());
+        stage.ok_or_else(|| {
+            malformed("it has no record of its training; start a new model").in_file(path)
+        })
+    }
+
+    /// The steps that have been taken.
+    pub fn steps_done(&self) -> u64 {
+        self.steps_done
+    }
+
+    /// The steps of the whole run.
+    pub fn steps(&self) -> u64 {
+        self.steps_an_epoch.saturating_mul(self.epochs as u64)
+    }
+
+    /// Whether every step has been taken.
+    pub fn is_finished(&self) -> bool {
+        self.steps_done >= self.steps()
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,15 +72,21 @@ enum Network {
 impl Classifier {
     /// Writes one file that holds everything needed to predict. If that fails, what was there is intact.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let [height, width] = self.size;
-        let description = Description {
+        checkpoint::save_with_notes(path, &self.network, &self.notes(None)?)
+    }
+
+    pub(super) fn notes(&self, stage: Option<Stage>) -> Result<BTreeMap<String, String>> {
+        let ([height, width], classes) = (self.size, self.classes.clone());
+        let description = serde_json::to_string(&Description {
             network: Network::SmallCnn,
             height,
             width,
-            classes: self.classes.clone(),
-        };
-        let note = serde_json::to_string(&description).map_err(malformed)?;
-        checkpoint::save_with_notes(path, &self.network, &BTreeMap::from([(NOTE.to_owned(), note)]))
+            classes,
+        });
+        let notes = [(NOTE, description)]
+            .into_iter()
+            .chain(stage.map(|stage| (STAGE_NOTE, serde_json::to_string(&stage))));
+        notes.map(|(name, note)| Ok((name.to_owned(), note.map_err(malformed)?))).collect()
     }
 
     /// Reads a file that [`save`](Self::save) wrote, onto the CPU.

@@ -6,6 +6,7 @@ mod train;
 use overdub_core::{Adapt, DType, Device, Error, ErrorKind, Result, Tensor};
 use overdub_nn::Layer;
 
+pub use file::Stage;
 pub use train::{Progress, Trainer};
 
 use crate::networks::SmallCnn;
@@ -32,7 +33,8 @@ impl Classifier {
 
     /// How likely each class is. The picture is made grey and stretched to the training images' size.
     pub fn predict(&self, picture: &Picture) -> Result<Prediction<'_>> {
-        let logits = self.logits(&picture.grey(self.size)?.unsqueeze(0)?.to(&self.device()?)?)?;
+        let logits =
+            logits(&self.network, &picture.grey(self.size)?.unsqueeze(0)?.to(&self.device()?)?)?;
         check_finite(&logits)?;
         let (scores, best) =
             (logits.softmax(1)?.to_vec()?, logits.argmax(1)?.item::<i64>()? as usize);
@@ -46,7 +48,7 @@ impl Classifier {
         for start in (0..split.len()).step_by(BATCH) {
             let batch =
                 |all: &Tensor| all.slice(0, start..split.len().min(start + BATCH))?.to(&device);
-            let logits = self.logits(&batch(&split.images)?)?;
+            let logits = logits(&self.network, &batch(&split.images)?)?;
             check_finite(&logits)?;
             let hits = logits.argmax(1)?.eq(batch(&split.labels)?.cast(DType::I64))?;
             correct += hits.sum_all()?.item::<i64>()? as usize;
@@ -54,14 +56,14 @@ impl Classifier {
         Ok(Evaluation { correct, images: split.len() })
     }
 
-    /// From `u8` images.
-    fn logits(&self, images: &Tensor) -> Result<Tensor> {
-        self.network.forward(&(images.cast(DType::F32)? / 255)?)
-    }
-
     fn device(&self) -> Result<Device> {
         Ok(self.network.tensors()?.values().next().map(Tensor::device).cloned().unwrap_or_default())
     }
+}
+
+/// From `u8` images.
+fn logits(network: &SmallCnn, images: &Tensor) -> Result<Tensor> {
+    network.forward(&(images.cast(DType::F32)? / 255)?)
 }
 
 fn check_finite(values: &Tensor) -> Result<()> {

@@ -35,6 +35,17 @@ impl Split {
         [self.images.shape()[2], self.images.shape()[3]]
     }
 
+    /// The CRC-32 of the images and the labels.
+    pub(crate) fn checksum(&self) -> Result<u32> {
+        const IMAGES: usize = 1024;
+        let mut crc = flate2::Crc::new();
+        for start in (0..self.len()).step_by(IMAGES) {
+            crc.update(&self.images.slice(0, start..self.len().min(start + IMAGES))?.to_bytes()?);
+        }
+        crc.update(&self.labels.to_bytes()?);
+        Ok(crc.sum())
+    }
+
     fn read([images, labels]: [Source; 2]) -> Result<Self> {
         let (images, labels) = (Idx::open(images, 3)?, Idx::open(labels, 1)?);
         let (image_file, label_file) = (images.path().to_owned(), labels.path().to_owned());

@@ -1,0 +1,61 @@
+//! 16-bit floats, which the CPU stores as they are and computes with as `f32`.
+
+use overdub_kernels::Buffer;
+use overdub_kernels::half::{Format, narrow, widen};
+
+use super::memory::{bytes_in_order, elements, storage};
+use crate::backend::Task;
+use crate::layout::Layout;
+use crate::op::{Cast, Full, Outputs, Spec, apply};
+use crate::{DType, Result, Tensor};
+
+pub(crate) fn half_format(dtype: DType) -> Format {
+    if dtype == DType::F16 { Format::F16 } else { Format::BF16 }
+}
+
+/// Runs an op on its inputs as `f32`, and rounds the results that should have 16 bits.
+pub(super) fn run_widened(task: &Task<'_>) -> Result<Outputs> {
+    let inputs = task.inputs().iter().map(|x| widened(x)).collect::<Result<Vec<_>>>()?;
+    let (op, spec) = (task.op(), &task.specs()[0]);
+    let outputs = if let Some(&Full { value, .. }) = op.downcast_ref() {
+        apply(&Full { value, spec: Spec::new(spec.shape(), DType::F32, spec.device()) }, &[])?
+    } else if op.downcast_ref::<Cast>().is_some() {
+        inputs[0].cast(if spec.dtype().is_half() { DType::F32 } else { spec.dtype() })?.into()
+    } else {
+        apply(op, &Vec::from_iter(&inputs))?
+    };
+    let round = |(y, spec): (&Tensor, &Spec)| match spec.dtype() {
+        dtype if dtype.is_half() => converted(y, dtype, |from, to| {
+            narrow(half_format(dtype), bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to))
+        }),
+        _ => Ok(y.clone()),
+    };
+    outputs.iter().zip(task.specs()).map(round).collect()
+}
+
+fn widened(x: &Tensor) -> Result<Tensor> {
+    match x.dtype() {
+        dtype if dtype.is_half() => converted(x, DType::F32, |from, to| {
+            widen(half_format(dtype), bytemuck::cast_slice(from), bytemuck::cast_slice_mut(to))
+        }),
+        _ => Ok(x.clone()),
+    }
+}
+
+/// The same view of converted storage, without any gaps that the view has.
+fn converted(
+    x: &Tensor,
+    dtype: DType,
+    convert: impl FnOnce(&[u8], &mut [u8]) -> overdub_kernels::Result<()>,
+) -> Result<Tensor> {
+    let (span, size, order) = (x.layout().span(), x.dtype().size(), x.layout().order());
+    let mut bytes = Buffer::new(span.len().min(x.len()) * dtype.size())?;
+    let layout = if span.len() <= x.len() {
+        convert(&elements(x.storage())?[span.start * size..span.end * size], &mut bytes)?;
+        Layout { offset: 0, ..x.layout().clone() }
+    } else {
+        convert(&bytes_in_order(x, &order)?, &mut bytes)?;
+        Layout::dense(x.shape(), order.into_iter())
+    };
+    Ok(Tensor::new(storage(dtype, bytes), layout))
+}

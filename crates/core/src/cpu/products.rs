@@ -1,0 +1,79 @@
+//! Matrix products.
+
+use std::sync::Arc;
+
+use overdub_kernels::gemm::{self, Matrix};
+use overdub_kernels::{Float, Number};
+
+use super::memory::{Unwritten, data, dense, row_major};
+use super::packed::{Purpose, kept};
+use crate::backend::Task;
+use crate::op::*;
+use crate::{Result, Tensor};
+
+/// Up to this many rows, packing the right operand is a fair part of a product, so its packed form is
+/// kept, unless it is too small to matter.
+const FEW_ROWS: usize = 64;
+const MIN_PACKED: usize = 1 << 12;
+
+pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
+    let [a, b] = exactly(task.inputs())?;
+    // The kernel must transpose a left operand that is stored by columns. The transposed product has
+    // the same bits, so it is taken if its left operand needs less of that.
+    let last = a.rank() - 1;
+    let cost = |x: &Tensor, along: usize| if x.strides()[along] > 1 { x.len() } else { 0 };
+    let (is_swapped, mut order) =
+        (a.shape()[last - 1] > FEW_ROWS && cost(b, last - 1) < cost(a, last), row_major(a.rank()));
+    if is_swapped {
+        order.swap(last - 1, last);
+    }
+    let mut out = Unwritten::new(task, 0, &order)?;
+    if a.is_empty() || b.is_empty() {
+        out.elements().fill(T::ZERO);
+        return Ok(out.finish().into());
+    }
+    if let Some(b) = kept_for(a, b)? {
+        let a = matrix(a, 0)?;
+        return out.write::<T>(|out| gemm::matmul_packed(a, &b, None, out));
+    }
+    let count = a.shape()[..a.rank() - 2].iter().product();
+    let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
+        (a, b) if is_swapped => Ok((b.transposed(), a.transposed())),
+        pair => Ok(pair),
+    };
+    let pairs = (0..count).map(pair).collect::<Result<Vec<_>>>()?;
+    out.write::<T>(|out| gemm::matmul(&pairs, out))
+}
+
+pub(super) fn affine<T: Float>(_: &Affine, task: &mut Task<'_>) -> Result<Outputs> {
+    let [a, b, bias] = exactly(task.inputs())?;
+    let (packed, bias) = (kept_for::<T>(a, b)?, dense(bias, &[0])?);
+    let (a, b) = (matrix(a, 0)?, matrix(b, 0)?);
+    Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
+        Some(b) => gemm::matmul_packed(a, &b, Some(&bias), out),
+        None => gemm::affine(a, b, &bias, out),
+    })
+}
+
+/// The packed form of `b`, if it is worth keeping for a product with `a`.
+fn kept_for<T: Float>(a: &Tensor, b: &Tensor) -> Result<Option<Arc<gemm::Packed<T>>>> {
+    if a.rank() > 2 || !(1..=FEW_ROWS).contains(&a.shape()[0]) || b.len() < MIN_PACKED {
+        return Ok(None);
+    }
+    kept(b, Purpose::Product, || Ok(gemm::pack(matrix(b, 0)?)?))
+}
+
+/// One matrix of a batch, by its row-major position.
+fn matrix<T: Number>(x: &Tensor, mut position: usize) -> Result<Matrix<'_, T>> {
+    let (shape, strides, last) = (x.shape(), x.strides(), x.rank() - 1);
+    let mut offset = 0;
+    for axis in (0..last - 1).rev() {
+        offset += position % shape[axis] * strides[axis];
+        position /= shape[axis];
+    }
+    Ok(Matrix::new(
+        &data(x)?[offset..],
+        [shape[last - 1], shape[last]],
+        [strides[last - 1], strides[last]],
+    )?)
+}

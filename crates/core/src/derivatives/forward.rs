@@ -1,0 +1,136 @@
+//! Forward mode: a context that carries a tangent beside each tensor.
+
+use std::sync::Arc;
+
+use super::tape::transposed;
+use super::{lend, through_parts};
+use crate::context::{Call, Context, Key, attributed_to, caller, with_paths};
+use crate::error::ensure;
+use crate::op::derivative::{Changes, Forwards};
+use crate::op::{Derivative, Forward, Outputs, Spec, function};
+use crate::{Adapt, Result, Tensor, within};
+
+/// The value of `function` at `at`, and how fast it changes as `at` moves along `direction`.
+///
+/// It takes one pass and keeps no activation, so it suits few inputs and many outputs. Both may be
+/// any [`Adapt`] values, and only the parameters of `at` move.
+///
+/// ```
+/// use overdub::prelude::*;
+///
+/// let x = Tensor::from_vec(vec![3.0f32], [])?;
+/// let (square, slope) = jvp(&x, &x.full_like(1)?, |x| x * x)?;
+/// assert_eq!((square.item::<f32>()?, slope.item::<f32>()?), (9.0, 6.0));
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[track_caller]
+pub fn jvp<T: Adapt, U: Adapt>(
+    at: &T,
+    direction: &T,
+    body: impl FnOnce(&T) -> Result<U>,
+) -> Result<(U, U)> {
+    let (context, mut direction) = (Arc::new(Tangents(Key::new())), direction.tensors()?);
+    let key = &context.0;
+    let lent = function("jvp", &[], || {
+        lend(at, |leaf| {
+            let tangent =
+                Spec::like(leaf.tensor()).matching(leaf.path(), direction.remove(leaf.path()))?;
+            Ok(key.attach(leaf.tensor(), tangent))
+        })
+    })?;
+    let run = || within(Arc::clone(&context), || with_paths(&lent, || body(&lent)));
+    let output = key.requiring(run)?;
+    let tangent = |y: &Tensor| key.get(y).cloned().map_or_else(|| y.full_like(0), Ok);
+    let tangents = attributed_to(caller(), || output.adapt(|leaf| tangent(leaf.tensor())))?;
+    Ok((output.adapt(|leaf| Ok(key.strip(leaf.tensor())))?, tangents))
+}
+
+struct Tangents(Key<Tensor>);
+
+impl Context for Tangents {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let tangents: Changes = call.inputs().iter().map(|x| self.0.get(x).cloned()).collect();
+        let wanted: Vec<_> = tangents.iter().map(Option::is_some).collect();
+        if !wanted.contains(&true) {
+            return call.proceed();
+        }
+        let plain: Vec<_> = call.inputs().iter().map(|x| self.0.strip(x)).collect();
+        let plain = Vec::from_iter(&plain);
+        let mut forward = Forward::new(call.with_handles(&plain), &wanted, true);
+        if !call.specs().iter().any(|spec| spec.dtype().is_float()) {
+            return forward.finish();
+        }
+        let Some(derivative) = call.op().derivative(&mut forward)? else {
+            return through_parts(call);
+        };
+        let outputs = forward.finish()?;
+        let push = || push_forward(derivative, call.with_handles(&plain), &tangents);
+        let mut results = attributed_to(call.location(), push)?.into_iter();
+        let attach = |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_float()) {
+            Some(tangent) => {
+                let (found, shape) = (tangent.shape(), y.shape());
+                ensure!(
+                    found == shape,
+                    Invalid,
+                    "a rule gave a tangent of {found:?} for the shape {shape:?}"
+                );
+                Ok(self.0.attach(y, tangent))
+            }
+            None => Ok(y.clone()),
+        };
+        outputs.iter().map(attach).collect()
+    }
+}
+
+fn push_forward(
+    mut derivative: Derivative,
+    call: Call<'_>,
+    tangents: &[Option<Tensor>],
+) -> Result<Changes> {
+    let (inputs, specs) = (call.inputs(), call.specs());
+    let total = |terms: &mut dyn Iterator<Item = Result<Tensor>>| {
+        let sum = terms.reduce(|sum, term| sum? + term);
+        Ok(vec![sum.map(|sum| sum?.broadcast_to(specs[0].shape())).transpose()?])
+    };
+    match &derivative.forwards {
+        Some(Forwards::Rule(rule)) => rule(tangents),
+        Some(Forwards::Linear) => {
+            let change = |(x, tangent): (&&Tensor, &Option<Tensor>)| match tangent {
+                None if x.dtype().is_float() => x.full_like(0),
+                _ => Ok(tangent.as_ref().unwrap_or(x).clone()),
+            };
+            let changes = inputs.iter().zip(tangents).map(change).collect::<Result<Vec<_>>>()?;
+            Ok(call.proceed_with(&Vec::from_iter(&changes))?.iter().cloned().map(Some).collect())
+        }
+        Some(Forwards::Bilinear) => total(&mut (0..inputs.len()).filter_map(|index| {
+            let mut changed = inputs.to_vec();
+            changed[index] = tangents[index].as_ref()?;
+            Some(call.proceed_with(&changed).and_then(Outputs::one))
+        })),
+        None => {
+            if let Some(slopes) = derivative.slopes().filter(|_| specs.len() == 1) {
+                return total(
+                    &mut slopes
+                        .filter_map(|(index, rule)| Some(rule(tangents.get(index)?.as_ref()?))),
+                );
+            }
+            derivative.keep(&Vec::from_iter(tangents.iter().map(Option::is_some)));
+            if !derivative.has_backward_rule() {
+                return Ok(Vec::new());
+            }
+            let pull_back = |at_outputs: &[Option<Tensor>]| {
+                let mut gradients: Changes = vec![None; inputs.len()];
+                let shape = |index: usize| tangents.get(index)?.as_ref().map(Tensor::shape);
+                derivative.pull_back(at_outputs, shape, |index, gradient| {
+                    let earlier = gradients[index].take();
+                    gradients[index] =
+                        Some(earlier.map_or(Ok(gradient.clone()), |sum| sum + gradient)?);
+                    Ok(())
+                })?;
+                Ok(gradients)
+            };
+            let floats = specs.iter().map(|spec| spec.dtype().is_float().then(|| spec.clone()));
+            transposed(&Vec::from_iter(floats), pull_back, tangents)
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The context that records how tensors were computed, and the backward pass over that record.
+//!
+//! The record is a graph that hangs off the tensors. It owns nothing but each op's derivative, so a
+//! branch that is dropped frees its activations at once, and the backward pass frees them as it goes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::recompute::{Deferred, Replays, Scope};
+use super::through_parts;
+use crate::context::{Backward, Call, Context, Key, Origin, Shared, marked};
+use crate::op::derivative::{Changes, Forwards};
+use crate::op::{Derivative, Forward, Outputs, Spec};
+use crate::{Result, Tensor, within};
+
+pub(super) struct Tape {
+    key: Key<Edge>,
+    nodes: AtomicU64,
+    /// A `recompute` that began before this tape did, and so doesn't concern it.
+    outer_scope: Option<Scope>,
+}
+
+/// Which result of which node a tensor is.
+#[derive(Clone)]
+pub(super) struct Edge {
+    node: Shared<Node>,
+    output: usize,
+}
+
+struct Node {
+    /// Greater than that of every node it depends on.
+    id: u64,
+    specs: Outputs<Spec>,
+    /// A leaf has none.
+    step: Option<Step>,
+}
+
+struct Step {
+    rule: Rule,
+    inputs: SmallVec<[Option<Edge>; 2]>,
+    origin: Origin,
+}
+
+enum Rule {
+    Kept(Derivative),
+    Deferred(Deferred),
+}
+
+impl Context for Tape {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let inputs: SmallVec<_> = call.inputs().iter().map(|x| self.edge(x)).collect();
+        let scope = Scope::current().filter(|scope| Some(scope) != self.outer_scope.as_ref());
+        let segment =
+            scope.filter(|_| !call.op().is_effect()).and_then(|scope| scope.segment(self));
+        if segment.is_none() && inputs.iter().all(Option::is_none) {
+            return call.proceed();
+        }
+        // What goes outwards or into a rule is off this tape, though it may be on an outer one.
+        let plain: SmallVec<[_; 4]> = call.inputs().iter().map(|x| self.forget(x)).collect();
+        let plain: SmallVec<[_; 4]> = plain.iter().collect();
+        let has_floats = call.specs().iter().any(|spec| spec.dtype().is_float());
+        let wanted: SmallVec<[_; 8]> = inputs.iter().map(|x| has_floats && x.is_some()).collect();
+        let mut forward = Forward::new(call.with_handles(&plain), &wanted, false);
+        let Some(derivative) = backward_rule(&mut forward)? else { return through_parts(call) };
+        let (mut outputs, is_constant) = (forward.finish()?, !derivative.has_backward_rule());
+        let rule = match segment {
+            Some(segment) => Rule::Deferred(segment.log(&forward, call.location(), &mut outputs)),
+            None => Rule::Kept(derivative),
+        };
+        if is_constant {
+            return Ok(outputs);
+        }
+        let step = Step { rule, inputs, origin: Origin::new(call.location()) };
+        Ok(self.add_node(&outputs, Some(step)))
+    }
+}
+
+/// The op's derivative, with nothing in it but backward rules for the inputs that are wanted.
+pub(super) fn backward_rule(forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+    if !forward.wanted.contains(&true) {
+        return Ok(Some(Derivative::new()));
+    }
+    let Some(mut derivative) = forward.op.derivative(forward)? else { return Ok(None) };
+    if let Some(Forwards::Rule(rule)) = derivative.forwards.take()
+        && !derivative.has_backward_rule()
+    {
+        let inputs = forward.inputs.iter().zip(forward.wanted);
+        let specs: Vec<_> = inputs.map(|(x, wanted)| wanted.then(|| Spec::like(x))).collect();
+        derivative = Derivative::joint(move |at_outputs| transposed(&specs, &rule, at_outputs));
+    }
+    derivative.keep(forward.wanted);
+    Ok(Some(derivative))
+}
+
+/// Applies the transpose of a linear `map` to `seeds`. The map takes tensors like `specs`.
+pub(super) fn transposed(
+    specs: &[Option<Spec>],
+    map: impl FnOnce(&[Option<Tensor>]) -> Result<Changes>,
+    seeds: &[Option<Tensor>],
+) -> Result<Changes> {
+    // A linear map has the same derivative everywhere, so it is taken at zero.
+    let tape = Tape::new();
+    let zero = |spec: &Spec| Ok(tape.watch(&spec.zeros()?));
+    let zeros = specs.iter().map(|spec| spec.as_ref().map(zero).transpose());
+    let zeros = zeros.collect::<Result<Changes>>()?;
+    let seed =
+        |(y, seed): (Option<Tensor>, &Option<Tensor>)| Some((tape.edge(&y?)?, seed.clone()?));
+    let results = tape.record(|| map(&zeros))?;
+    let gradients = tape.pull_back(results.into_iter().zip(seeds).filter_map(seed).collect())?;
+    Ok(zeros.iter().map(|zero| gradients.at(zero.as_ref()?)).collect())
+}
+
+impl Tape {
+    pub(super) fn new() -> Arc<Self> {
+        Arc::new(Self { key: Key::new(), nodes: AtomicU64::new(0), outer_scope: Scope::current() })
+    }
+
+    /// A handle on `tensor` whose gradient can be asked for.
+    pub(super) fn watch(&self, tensor: &Tensor) -> Tensor {
+        self.add_node(std::slice::from_ref(tensor), None)[0].clone()
+    }
+
+    /// A handle on `tensor` that is off this tape.
+    pub(super) fn forget(&self, tensor: &Tensor) -> Tensor {
+        self.key.strip(tensor)
+    }
+
+    /// Where `tensor` is on this tape, if it depends on one that is watched.
+    pub(super) fn edge(&self, tensor: &Tensor) -> Option<Edge> {
+        self.key.get(tensor).cloned()
+    }
+
+    pub(super) fn record<R>(self: &Arc<Self>, body: impl FnOnce() -> R) -> R {
+        self.key.requiring(|| within(Arc::clone(self), body))
+    }
+
+    fn add_node(&self, outputs: &[Tensor], step: Option<Step>) -> Outputs {
+        let id = self.nodes.fetch_add(1, Ordering::Relaxed);
+        let node = Shared::new(Node { id, specs: outputs.iter().map(Spec::like).collect(), step });
+        let track = |(output, tensor): (usize, &Tensor)| match tensor.dtype().is_float() {
+            true => self.key.attach(tensor, Edge { node: node.clone(), output }),
+            false => tensor.clone(),
+        };
+        outputs.iter().enumerate().map(track).collect()
+    }
+
+    /// Runs the backward pass from some results, each with its gradient.
+    pub(super) fn pull_back(&self, seeds: Vec<(Edge, Tensor)>) -> Result<Gradients<'_>> {
+        let (mut pending, mut replays) = (Pending::default(), Replays::default());
+        seeds.into_iter().try_for_each(|(edge, seed)| pending.add(&edge, seed))?;
+        let mut leaves = BTreeMap::new();
+        // Every use of a node has a greater id, so its gradient is complete when its turn comes.
+        while let Some((id, (node, mut gradients))) = pending.0.pop_last() {
+            let Some(Step { rule, inputs, origin }) = &node.step else {
+                leaves.extend(gradients[0].take().map(|gradient| (id, gradient)));
+                continue;
+            };
+            let derivative = match rule {
+                Rule::Kept(derivative) => derivative,
+                Rule::Deferred(deferred) => &replays.take(deferred)?,
+            };
+            let edge = |input: usize| inputs.get(input).and_then(Option::as_ref);
+            let shape = |input| edge(input).map(|edge| edge.node.specs[edge.output].shape());
+            let add =
+                |input, gradient| edge(input).map_or(Ok(()), |edge| pending.add(edge, gradient));
+            let run = || {
+                derivative.pull_back(&gradients, shape, add).map_err(|error| error.or_in_op("grad"))
+            };
+            origin.revisit(|| marked(Backward, run))?;
+        }
+        Ok(Gradients { tape: self, leaves })
+    }
+}
+
+/// The gradient so far at each result of a node.
+type Sums = SmallVec<[Option<Tensor>; 1]>;
+
+/// The nodes that have been reached but not yet passed, by id.
+#[derive(Default)]
+struct Pending(BTreeMap<u64, (Shared<Node>, Sums)>);
+
+impl Pending {
+    fn add(&mut self, Edge { node, output }: &Edge, gradient: Tensor) -> Result<()> {
+        let new = || (node.clone(), smallvec![None; node.specs.len()]);
+        let sum = &mut self.0.entry(node.id).or_insert_with(new).1[*output];
+        *sum = Some(match sum.take() {
+            Some(earlier) => (earlier + gradient)?,
+            None => gradient,
+        });
+        Ok(())
+    }
+}
+
+pub(super) struct Gradients<'a> {
+    tape: &'a Tape,
+    leaves: BTreeMap<u64, Tensor>,
+}
+
+impl Gradients<'_> {
+    /// The gradient at a watched tensor, unless it is zero.
+    pub(super) fn at(&self, leaf: &Tensor) -> Option<Tensor> {
+        self.leaves.get(&self.tape.key.get(leaf)?.node.id).cloned()
+    }
+}

@@ -1,0 +1,201 @@
+//! How an op states its derivative: as closures that keep only what they need.
+
+use smallvec::SmallVec;
+
+use super::{Op, Outputs, apply};
+use crate::context::Call;
+use crate::error::ensure;
+use crate::{Error, ErrorKind, Result, Tensor};
+
+/// The call that a derivative rule is asked about.
+pub struct Forward<'a> {
+    pub(crate) op: &'a dyn Op,
+    pub(crate) inputs: &'a [&'a Tensor],
+    /// There is none when the op is being recomputed.
+    pub(crate) call: Option<Call<'a>>,
+    pub(crate) wanted: &'a [bool],
+    pub(crate) pushes_forward: bool,
+    pub(crate) outputs: Option<Outputs>,
+}
+
+impl<'a> Forward<'a> {
+    pub(crate) fn new(call: Call<'a>, wanted: &'a [bool], pushes_forward: bool) -> Self {
+        let (op, inputs) = (call.op(), call.inputs());
+        Self { op, inputs, call: Some(call), wanted, pushes_forward, outputs: None }
+    }
+
+    /// The inputs, or an error if there aren't `N`.
+    pub fn inputs<const N: usize>(&self) -> Result<[Tensor; N]> {
+        Ok(super::exactly(self.inputs)?.map(Tensor::clone))
+    }
+
+    /// The inputs, however many there are.
+    pub fn all_inputs(&self) -> Vec<Tensor> {
+        self.inputs.iter().copied().cloned().collect()
+    }
+
+    /// Whether this input is being differentiated. A joint rule may leave the others out.
+    pub fn wants(&self, index: usize) -> bool {
+        self.wanted.get(index) == Some(&true)
+    }
+
+    /// Whether it is [`jvp`](crate::jvp) that asks. A rule that only saves memory or time in the
+    /// backward pass can then return `None`, so that the op's parts are used.
+    pub fn pushes_forward(&self) -> bool {
+        self.pushes_forward
+    }
+
+    /// One of the results. The op runs once, when the first is asked for.
+    pub fn output(&mut self, index: usize) -> Result<Tensor> {
+        let outputs = self.finish()?;
+        let output = self.outputs.insert(outputs).get(index).cloned();
+        output.ok_or_else(|| Error::new(ErrorKind::Invalid, format!("there is no result {index}")))
+    }
+
+    /// Supplies the results, for a rule that has computed them in a way of its own.
+    pub fn provide(&mut self, outputs: Outputs) {
+        self.outputs = Some(outputs);
+    }
+
+    /// The results, for which the op is run if it hasn't been.
+    pub(crate) fn finish(&mut self) -> Result<Outputs> {
+        match (self.outputs.take(), self.call) {
+            (Some(outputs), _) => Ok(outputs),
+            (None, Some(call)) => call.proceed(),
+            (None, None) => apply(self.op, self.inputs),
+        }
+    }
+}
+
+/// A gradient or a tangent for each input or each result, where `None` is zero.
+pub(crate) type Changes = Vec<Option<Tensor>>;
+type InputRule = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+type JointRule = Box<dyn Fn(&[Option<Tensor>]) -> Result<Changes> + Send + Sync>;
+
+/// The linear map between small changes at an op's inputs and at its results.
+///
+/// State it backwards, forwards or both: the one that is missing is found by transposing the other.
+/// Whatever the closures capture stays in memory until the backward pass has used them, and nothing
+/// else of the forward pass does.
+#[must_use]
+#[derive(Default)]
+pub struct Derivative {
+    inputs: SmallVec<[Input; 2]>,
+    joint: Option<JointRule>,
+    pub(crate) forwards: Option<Forwards>,
+}
+
+struct Input {
+    index: usize,
+    is_elementwise: bool,
+    rule: InputRule,
+}
+
+/// How tangents pass through an op.
+pub(crate) enum Forwards {
+    Linear,
+    Bilinear,
+    Rule(JointRule),
+}
+
+impl Derivative {
+    /// That of an op whose results don't change with its inputs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the backward rule for one input, from the gradient at the first result. It is dropped at
+    /// once if that input's gradient isn't wanted.
+    pub fn input(
+        mut self,
+        index: usize,
+        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.inputs.push(Input { index, is_elementwise: false, rule: Box::new(rule) });
+        self
+    }
+
+    /// Adds the rule for one input of an element-wise op, which multiplies a change by the slope.
+    /// That serves in both directions, and broadcasting is taken care of.
+    pub fn elementwise(
+        mut self,
+        index: usize,
+        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.inputs.push(Input { index, is_elementwise: true, rule: Box::new(rule) });
+        self
+    }
+
+    /// One backward rule, from the gradients at all results to those at all inputs. `None` is zero.
+    pub fn joint(
+        rule: impl Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { joint: Some(Box::new(rule)), ..Self::new() }
+    }
+
+    /// Adds the forward rule, from the tangents at all inputs to those at all results. `None` is zero.
+    pub fn pushforward(
+        self,
+        rule: impl Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { forwards: Some(Forwards::Rule(Box::new(rule))), ..self }
+    }
+
+    /// Says that the op is linear in its float inputs together, so that tangents pass through it.
+    pub(crate) fn linear(self) -> Self {
+        Self { forwards: Some(Forwards::Linear), ..self }
+    }
+
+    /// Says that the op is linear in each input while the others stay as they are.
+    pub(crate) fn bilinear(self) -> Self {
+        Self { forwards: Some(Forwards::Bilinear), ..self }
+    }
+
+    pub(crate) fn has_backward_rule(&self) -> bool {
+        self.joint.is_some() || !self.inputs.is_empty()
+    }
+
+    /// Drops the backward rules of inputs that aren't wanted.
+    pub(crate) fn keep(&mut self, wanted: &[bool]) {
+        self.inputs.retain(|input| wanted.get(input.index) == Some(&true));
+    }
+
+    /// Each input's position and rule, if they are all element-wise.
+    pub(crate) fn slopes(&self) -> Option<impl Iterator<Item = (usize, &InputRule)>> {
+        let all = self.joint.is_none() && self.inputs.iter().all(|input| input.is_elementwise);
+        all.then(|| self.inputs.iter().map(|input| (input.index, &input.rule)))
+    }
+
+    /// Calls `add` with the position and gradient of each input that `shape` knows.
+    pub(crate) fn pull_back<'s>(
+        &self,
+        at_outputs: &[Option<Tensor>],
+        shape: impl Fn(usize) -> Option<&'s [usize]>,
+        mut add: impl FnMut(usize, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let mut add = |index: usize, gradient: Tensor, is_elementwise: bool| {
+            let Some(shape) = shape(index) else { return Ok(()) };
+            let is_broadcast = is_elementwise && gradient.rank() >= shape.len();
+            let gradient = if is_broadcast { gradient.sum_to(shape)? } else { gradient };
+            let found = gradient.shape();
+            ensure!(
+                found == shape,
+                Invalid,
+                "a rule gave a gradient of {found:?} for the shape {shape:?}"
+            );
+            add(index, gradient)
+        };
+        if let Some(rule) = &self.joint {
+            for (index, gradient) in rule(at_outputs)?.into_iter().enumerate() {
+                gradient.map_or(Ok(()), |gradient| add(index, gradient, false))?;
+            }
+        } else {
+            let message = "a result other than the first changes, which needs `Derivative::joint`";
+            ensure!(at_outputs[1..].iter().all(Option::is_none), Unsupported, "{message}");
+        }
+        let Some(first) = &at_outputs[0] else { return Ok(()) };
+        self.inputs
+            .iter()
+            .try_for_each(|input| add(input.index, (input.rule)(first)?, input.is_elementwise))
+    }
+}

@@ -1,0 +1,82 @@
+//! Pooling to a given size. Of `new` windows on `old` pixels, window `i` runs from `⌊i × old / new⌋`
+//! up to `⌈(i + 1) × old / new⌉`.
+
+use std::ops::Range;
+
+use super::create::positions;
+use super::window::spatial_axes;
+use super::{PerAxis, Pool, avg_pool, max_pool};
+use crate::op::function;
+use crate::{Result, Tensor, layout};
+
+/// The mean of each of `size` windows along each spatial axis.
+#[track_caller]
+pub fn adaptive_avg_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor> {
+    x.formula("adaptive_avg_pool", |x| {
+        adaptive(x, &size.into(), avg_pool, |windows, axis, counts| {
+            let taps = positions(windows.shape()[axis + 1], |tap| tap, x.device())?;
+            let is_real =
+                taps.along(axis + 1, windows.shape())?.lt(counts.along(axis, windows.shape()))?;
+            let sums = is_real.select(windows, 0)?.sum(axis + 1)?;
+            &sums / counts.cast(x.dtype())?.along(axis, sums.shape())
+        })
+    })
+}
+
+/// The largest value of each of `size` windows along each spatial axis, or NaN if it holds one. The
+/// gradient goes to the first of equal values, in row-major order.
+#[track_caller]
+pub fn adaptive_max_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor> {
+    x.formula("adaptive_max_pool", |x| {
+        adaptive(x, &size.into(), max_pool, |windows, axis, _| {
+            let first = windows.argmax(axis + 1)?.unsqueeze(axis + 1)?;
+            windows.gather(axis + 1, &first)?.squeeze(axis + 1)
+        })
+    })
+}
+
+/// The mean of each channel of each image, as `[batch, channels]`.
+#[track_caller]
+pub fn global_avg_pool(x: &Tensor) -> Result<Tensor> {
+    function("global_avg_pool", &[x], || {
+        x.mean(Vec::from_iter(spatial_axes(x, &1.into())?.map(|(axis, _)| axis)))
+    })
+}
+
+/// [`adaptive_max_pool`] of each whole image, as `[batch, channels]`.
+#[track_caller]
+pub fn global_max_pool(x: &Tensor) -> Result<Tensor> {
+    function("global_max_pool", &[x], || adaptive_max_pool(x, 1)?.reshape(&x.shape()[..2]))
+}
+
+/// Uses `even` if the windows are all alike. Otherwise `uneven(windows, axis, counts)` reduces each
+/// axis's windows, whose taps lie along the axis after it. A short window repeats its last tap.
+fn adaptive(
+    x: &Tensor,
+    size: &PerAxis,
+    even: fn(&Tensor, &Pool) -> Result<Tensor>,
+    uneven: impl Fn(&Tensor, usize, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let axes: Vec<_> = spatial_axes(x, size)?.collect();
+    if axes.iter().all(|&(axis, new)| x.shape()[axis].is_multiple_of(new)) {
+        let windows: Vec<_> = axes.iter().rev().map(|&(axis, new)| x.shape()[axis] / new).collect();
+        return even(x, &Pool::new(&windows[..]));
+    }
+    axes.into_iter().try_fold(x.clone(), |x, (axis, new)| {
+        let old = x.shape()[axis];
+        let window = |i: usize| -> Range<usize> {
+            let edge = |i: usize| i as u128 * old as u128;
+            (edge(i) / new as u128) as usize..edge(i + 1).div_ceil(new as u128) as usize
+        };
+        let taps = old.div_ceil(new) + 1;
+        let source =
+            |at: usize| (window(at / taps).start + at % taps).min(window(at / taps).end - 1);
+        let sources =
+            positions(layout::count(&[new, taps])?, source, x.device())?.reshape([new, taps])?;
+        uneven(
+            &x.index_select(axis, &sources)?,
+            axis,
+            &positions(new, |i| window(i).len(), x.device())?,
+        )
+    })
+}

@@ -1,0 +1,235 @@
+//! Joining tensors along an axis, and cutting them apart.
+
+use std::borrow::Borrow;
+use std::ops::RangeBounds;
+
+use super::create::positions;
+use super::view::within;
+use crate::error::{InOp, ensure};
+use crate::layout::resized;
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
+use crate::{Axis, Result, Scalar, Tensor};
+
+/// The composite behind [`concat`](fn@concat), of one input or more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Concat {
+    /// The axis that they are joined along.
+    pub axis: usize,
+}
+
+impl Op for Concat {
+    fn name(&self) -> &str {
+        "concat"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        ensure!(!inputs.is_empty(), Invalid, "there is nothing to join");
+        let (first, mut total) = (inputs[0], 0usize);
+        first.size(self.axis)?;
+        for x in inputs {
+            let size = x.size(self.axis)?;
+            x.expect("each part", &resized(first.shape(), self.axis, size), first)?;
+            total = total.saturating_add(size);
+        }
+        Ok(Spec::shaped(&resized(first.shape(), self.axis, total), first).into())
+    }
+
+    /// Halves are stretched to the whole length and chosen between, which is exact for every type.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let axis = self.axis;
+        let parts: Vec<_> = inputs.iter().copied().filter(|x| x.shape()[axis] > 0).collect();
+        if parts.len() < 2 {
+            return Ok(Some((*parts.first().unwrap_or(&inputs[0])).clone().into()));
+        }
+        let (left, right) = parts.split_at(parts.len() / 2);
+        let (left, right) = (run(self, left)?, run(self, right)?);
+        let (cut, device) = (left.shape()[axis], left.device());
+        let len = cut + right.shape()[axis];
+        let left = left.index_select(axis, &positions(len, |i| i.min(cut - 1), device)?)?;
+        let right =
+            right.index_select(axis, &positions(len, |i| i.saturating_sub(cut), device)?)?;
+        let is_left = positions(len, |i| i, device)?.lt(cut as i64)?.along(axis, left.shape())?;
+        Ok(Some(is_left.select(&left, right)?.into()))
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let sizes = forward.inputs.iter().map(|x| x.shape()[self.axis]).collect();
+        let split = Split { axis: self.axis, sizes };
+        let rule = move |at_outputs: &[Option<Tensor>]| {
+            let parts = at_outputs[0].as_ref().map(|dy| apply(&split, &[dy])).transpose()?;
+            Ok(parts.unwrap_or_default().iter().cloned().map(Some).collect())
+        };
+        Ok(Some(Derivative::joint(rule).linear()))
+    }
+}
+
+/// The composite behind [`Tensor::split`]. Its gradient is one copy, where slices would need one each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Split {
+    /// The axis that is cut.
+    pub axis: usize,
+    /// Each result's size along it.
+    pub sizes: Vec<usize>,
+}
+
+impl Op for Split {
+    fn name(&self) -> &str {
+        "split"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let ([x], sizes) = (exactly(inputs)?, &self.sizes);
+        let (size, total) = (x.size(self.axis)?, sizes.iter().map(|&n| n as u128).sum::<u128>());
+        ensure!(total == size as u128, Invalid, "the sizes {sizes:?} don't add up to {size}");
+        Ok(sizes
+            .iter()
+            .map(|&size| Spec::shaped(&resized(x.shape(), self.axis, size), x))
+            .collect())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let mut end = 0;
+        let part = |&size: &usize| {
+            end += size;
+            inputs[0].slice(self.axis, end - size..end)
+        };
+        self.sizes.iter().map(part).collect::<Result<_>>().map(Some)
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let (specs, axis) = (self.infer(forward.inputs)?, self.axis);
+        let rule = move |at_outputs: &[Option<Tensor>]| {
+            let part =
+                |(dy, spec): (&Option<Tensor>, &Spec)| dy.clone().map_or_else(|| spec.zeros(), Ok);
+            let parts =
+                at_outputs.iter().zip(specs.iter()).map(part).collect::<Result<Vec<_>>>()?;
+            Ok(vec![Some(concat(parts, axis)?)])
+        };
+        Ok(Some(Derivative::joint(rule).linear()))
+    }
+}
+
+/// Joins tensors along an axis that they have. Their other sizes must agree.
+///
+/// ```
+/// use overdub::prelude::*;
+///
+/// let (a, b) = (Tensor::ones([2, 3], DType::F32)?, Tensor::zeros([2, 1], DType::F32)?);
+/// assert_eq!(overdub::ops::concat([&a, &b], -1)?.shape(), [2, 4]);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[track_caller]
+pub fn concat(parts: impl IntoIterator<Item: Borrow<Tensor>>, axis: impl Axis) -> Result<Tensor> {
+    let parts: Vec<_> = parts.into_iter().collect();
+    let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
+    let axis =
+        parts.first().map_or(Ok(0), |first| axis.resolve(first.rank())).in_op("concat", &parts)?;
+    if let [only] = parts[..] { Ok(only.clone()) } else { run(&Concat { axis }, &parts) }
+}
+
+/// Joins tensors of one shape along a new axis, which is the result's `axis`.
+#[track_caller]
+pub fn stack(parts: impl IntoIterator<Item: Borrow<Tensor>>, axis: impl Axis) -> Result<Tensor> {
+    let parts: Vec<_> = parts.into_iter().collect();
+    let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
+    function("stack", &parts, || {
+        let lifted = |x: &&Tensor| {
+            x.expect("each part", parts[0].shape(), parts[0]).and_then(|()| x.unsqueeze(axis))
+        };
+        concat(parts.iter().map(lifted).collect::<Result<Vec<_>>>()?, axis)
+    })
+}
+
+/// Cutting apart, which gives views, and copies with a part changed or repeated.
+impl Tensor {
+    /// Consecutive parts along an axis, whose sizes must add up to its own.
+    #[track_caller]
+    pub fn split(&self, axis: impl Axis, sizes: impl AsRef<[usize]>) -> Result<Vec<Self>> {
+        let op = Split { axis: self.axis("split", axis)?, sizes: sizes.as_ref().to_vec() };
+        Ok(apply(&op, &[self])?.to_vec())
+    }
+
+    /// `N` equal parts along an axis: `let [query, key, value] = x.chunk(-1)?`.
+    #[track_caller]
+    pub fn chunk<const N: usize>(&self, axis: impl Axis) -> Result<[Self; N]> {
+        function("chunk", &[self], || {
+            let (axis, size) = (axis.resolve(self.rank())?, self.size(axis)?);
+            ensure!(
+                N > 0 && size.is_multiple_of(N),
+                Invalid,
+                "{size} doesn't divide into {N} equal parts"
+            );
+            apply(&Split { axis, sizes: vec![size / N; N] }, &[self])?.array()
+        })
+    }
+
+    /// Each position along an axis, without that axis: the inverse of [`stack`].
+    #[track_caller]
+    pub fn unstack(&self, axis: impl Axis) -> Result<Vec<Self>> {
+        function("unstack", &[self], || {
+            // A broadcast axis can be longer than any list.
+            let (mut sizes, size) = (Vec::new(), self.size(axis)?);
+            ensure!(sizes.try_reserve(size).is_ok(), OutOfMemory, "there are too many parts");
+            sizes.resize(size, 1);
+            self.split(axis, sizes)?.iter().map(|part| part.squeeze(axis)).collect()
+        })
+    }
+
+    /// A copy with a range along one axis replaced by `values`, which broadcast to it.
+    #[track_caller]
+    pub fn with_slice(
+        &self,
+        axis: impl Axis,
+        range: impl RangeBounds<usize>,
+        values: impl crate::Operand,
+    ) -> Result<Self> {
+        let values = values.beside(self)?;
+        function("with_slice", &[self, &values], || {
+            let (size, range) = (self.size(axis)?, within(range, self.size(axis)?)?);
+            let mut parts = self.split(axis, [range.start, range.len(), size - range.end])?;
+            parts[1] = values.broadcast_to(parts[1].shape())?;
+            concat(parts, axis)
+        })
+    }
+
+    /// This many copies one after another along an axis.
+    #[track_caller]
+    pub fn repeat(&self, axis: impl Axis, times: usize) -> Result<Self> {
+        function("repeat", &[self], || self.repeated(axis.resolve(self.rank())?, 0, times))
+    }
+
+    /// Each position along an axis this many times in a row.
+    #[track_caller]
+    pub fn repeat_interleave(&self, axis: impl Axis, times: usize) -> Result<Self> {
+        function("repeat_interleave", &[self], || {
+            self.repeated(axis.resolve(self.rank())?, 1, times)
+        })
+    }
+
+    /// Moves every element `shift` positions up an axis. Those that pass an end come in at the other.
+    #[track_caller]
+    pub fn roll(&self, axis: impl Axis, shift: isize) -> Result<Self> {
+        function("roll", &[self], || {
+            let size = self.size(axis)?;
+            let shift = shift.rem_euclid(size.max(1) as isize) as usize;
+            concat(self.split(axis, [size - shift, shift])?.iter().rev(), axis)
+        })
+    }
+
+    /// Repeats along a new axis, `after` places past `axis`, and merges the two.
+    fn repeated(&self, axis: usize, after: usize, times: usize) -> Result<Self> {
+        let lifted = self.unsqueeze(axis + after)?;
+        let copies = lifted.broadcast_to(resized(lifted.shape(), axis + after, times))?;
+        copies.reshape(resized(self.shape(), axis, self.shape()[axis] * times))
+    }
+
+    /// With this many positions of `value` before and after, along one axis.
+    pub(crate) fn bordered(&self, axis: usize, widths: [usize; 2], value: Scalar) -> Result<Self> {
+        let value = self.scalar(value)?;
+        let [before, after] =
+            widths.map(|width| value.broadcast_to(resized(self.shape(), axis, width)));
+        concat([&before?, self, &after?], axis)
+    }
+}

@@ -1,0 +1,101 @@
+//! Sorting and running sums along an axis.
+
+use super::create::{positions, table};
+use crate::error::ensure;
+use crate::op::{Op, Outputs, Spec, exactly, function, run};
+use crate::{Axis, DType, Result, Tensor};
+
+/// The composite behind [`Tensor::argsort`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ArgSort {
+    /// The axis.
+    pub axis: usize,
+    /// Whether the largest comes first.
+    pub descending: bool,
+}
+
+impl ArgSort {
+    /// Puts each position in order with the one whose index differs by the bits of `mask`.
+    fn exchange(self, [values, places]: [Tensor; 2], mask: usize) -> Result<[Tensor; 2]> {
+        let (axis, len, device) = (self.axis, values.shape()[self.axis], values.device());
+        let partner = |i: usize| if i ^ mask < len { i ^ mask } else { i };
+        let partners = positions(len, partner, device)?;
+        let (other, other_places) =
+            (values.index_select(axis, &partners)?, places.index_select(axis, &partners)?);
+        let below = |a: &Tensor, b: &Tensor| a.lt(b)?.maximum(a.is_nan()?.lt(b.is_nan()));
+        let (low, high) = if self.descending { (&other, &values) } else { (&values, &other) };
+        let is_tie_won = below(high, low)?.not()?.minimum(places.lt(&other_places))?;
+        let comes_first = below(low, high)?.maximum(is_tie_won)?;
+        let stands_first = table(len, |i| u8::from(i < partner(i)), device)?.ne(0)?;
+        let stays = comes_first.eq(stands_first.along(axis, values.shape()))?;
+        Ok([stays.select(&values, other)?, stays.select(&places, other_places)?])
+    }
+}
+
+impl Op for ArgSort {
+    fn name(&self) -> &str {
+        "argsort"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.size(self.axis)?;
+        Ok(Spec::new(x.shape(), DType::I64, x.device()).into())
+    }
+
+    /// A bitonic network whose exchanges all point one way, so that it serves any length.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (x, len) = (inputs[0], inputs[0].shape()[self.axis]);
+        let mut sorted =
+            [x.clone(), positions(len, |i| i, x.device())?.along(self.axis, x.shape())?];
+        for level in 0..len.next_power_of_two().ilog2() {
+            sorted = self.exchange(sorted, (2 << level) - 1)?;
+            sorted = (0..level).try_rfold(sorted, |sorted, bit| self.exchange(sorted, 1 << bit))?;
+        }
+        let [_, places] = sorted;
+        Ok(Some(places.into()))
+    }
+}
+
+/// Order along an axis. Equal elements keep their order, and NaN counts as the largest.
+impl Tensor {
+    /// The positions of the elements, from the smallest or from the largest.
+    #[track_caller]
+    pub fn argsort(&self, axis: impl Axis, descending: bool) -> Result<Self> {
+        run(&ArgSort { axis: self.axis("argsort", axis)?, descending }, &[self])
+    }
+
+    /// The elements in order, and where each came from. Gradients go back to those positions.
+    #[track_caller]
+    pub fn sort(&self, axis: impl Axis, descending: bool) -> Result<(Self, Self)> {
+        let places = self.argsort(axis, descending)?;
+        Ok((self.gather(axis, &places)?, places))
+    }
+
+    /// The `k` largest elements, from the largest, and where each came from.
+    #[track_caller]
+    pub fn top_k(&self, axis: impl Axis, k: usize) -> Result<(Self, Self)> {
+        function("top_k", &[self], || {
+            let size = self.size(axis)?;
+            ensure!(k <= size, Invalid, "there are only {size} elements to take {k} from");
+            let places = self.argsort(axis, true)?.slice(axis, ..k)?;
+            Ok((self.gather(axis, &places)?, places))
+        })
+    }
+
+    /// The sum of each element and all before it. Integers and bools are summed as `i64`.
+    #[track_caller]
+    pub fn cumsum(&self, axis: impl Axis) -> Result<Self> {
+        function("cumsum", &[self], || {
+            let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
+            let (axis, mut sums) = (axis.resolve(self.rank())?, self.cast(dtype)?.promoted()?);
+            let len = self.shape()[axis];
+            // Each round doubles the elements that a sum covers, so rounding grows with their logarithm.
+            for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1 << round) {
+                sums = (&sums + sums.slice(axis, ..len - shift)?.spread(axis, shift, 1, len))?;
+            }
+            sums.cast(dtype)
+        })
+    }
+}

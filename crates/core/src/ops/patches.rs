@@ -1,0 +1,91 @@
+//! Rearranging images into patches or channels, and back.
+
+use super::window::{Slide, spatial_axes};
+use super::{Conv, PerAxis, stack};
+use crate::derivatives::pull_back;
+use crate::error::ensure;
+use crate::op::function;
+use crate::{Result, Tensor, layout};
+
+/// The patches that a convolution with this kernel and these options would read, from
+/// `[batch, channels, …]` to `[batch, channels × taps, patches]`. Groups and flipping play no part.
+#[track_caller]
+pub fn unfold(x: &Tensor, kernel: impl Into<PerAxis>, options: &Conv) -> Result<Tensor> {
+    function("unfold", &[x], || {
+        let slides = options.steps.slides(x.shape(), &kernel.into())?;
+        let taps = stack(Slide::all_taps(&slides, x)?, 2)?;
+        let (shape, patches) = (taps.shape(), taps.shape()[3..].iter().product());
+        taps.reshape([shape[0], shape[1] * shape[2], patches])
+    })
+}
+
+/// The transpose of [`unfold`]: adds patches up into images of `size`, which has one entry an axis.
+#[track_caller]
+pub fn fold(
+    patches: &Tensor,
+    size: impl AsRef<[usize]>,
+    kernel: impl Into<PerAxis>,
+    options: &Conv,
+) -> Result<Tensor> {
+    let (size, kernel) = (size.as_ref(), kernel.into());
+    patches.formula("fold", |patches| {
+        ensure!(patches.rank() == 3, Invalid, "patches must be [batch, channels × taps, patches]");
+        let taps = layout::count(&kernel.for_axes(size.len())?)?;
+        let shape = [&[patches.shape()[0], patches.shape()[1] / taps.max(1)], size].concat();
+        let count = options
+            .steps
+            .slides(&shape, &kernel)?
+            .iter()
+            .map(|slide| slide.output)
+            .collect::<Vec<_>>();
+        patches.expect(
+            "the patches",
+            &[shape[0], shape[1] * taps, layout::count(&count)?],
+            patches,
+        )?;
+        pull_back(&patches.scalar(0)?.broadcast_to(shape)?, patches, |x| unfold(x, kernel, options))
+    })
+}
+
+/// Moves channels into space: each spatial axis grows by `factor`, and the channels shrink to match.
+#[track_caller]
+pub fn pixel_shuffle(x: &Tensor, factor: usize) -> Result<Tensor> {
+    function("pixel_shuffle", &[x], || {
+        let axes = spatial_axes(x, &factor.into())?.count();
+        let (factors, size) = (vec![factor; axes], &x.shape()[2..]);
+        let (batch, channels, block) = (x.shape()[0], x.shape()[1], layout::count(&factors)?);
+        ensure!(
+            channels.is_multiple_of(block),
+            Invalid,
+            "the channels must be a multiple of {block}"
+        );
+        let cut = x.reshape([&[batch, channels / block], &factors[..], size].concat())?;
+        let order = [0, 1].into_iter().chain((2..2 + axes).flat_map(|axis| [axis + axes, axis]));
+        let shape =
+            [batch, channels / block].into_iter().chain(size.iter().map(|size| size * factor));
+        cut.permute(Vec::from_iter(order))?.reshape(Vec::from_iter(shape))
+    })
+}
+
+/// The inverse of [`pixel_shuffle`].
+#[track_caller]
+pub fn pixel_unshuffle(x: &Tensor, factor: usize) -> Result<Tensor> {
+    function("pixel_unshuffle", &[x], || {
+        let (axes, size) = (spatial_axes(x, &factor.into())?.count(), &x.shape()[2..]);
+        let divides = size.iter().all(|size| size.is_multiple_of(factor));
+        ensure!(divides, Invalid, "each spatial size must be a multiple of {factor}");
+        let (batch, channels) = (x.shape()[0], x.shape()[1]);
+        let cut = [batch, channels]
+            .into_iter()
+            .chain(size.iter().flat_map(|size| [size / factor, factor]));
+        let order = [0, 1]
+            .into_iter()
+            .chain([3, 2].into_iter().flat_map(|first| (first..).step_by(2).take(axes)));
+        let shape = [batch, channels * factor.pow(axes as u32)]
+            .into_iter()
+            .chain(size.iter().map(|size| size / factor));
+        x.reshape(Vec::from_iter(cut))?
+            .permute(Vec::from_iter(order))?
+            .reshape(Vec::from_iter(shape))
+    })
+}

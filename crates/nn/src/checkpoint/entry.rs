@@ -1,0 +1,49 @@
+//! What every format tells of a tensor before it is read.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::io::Read;
+
+use overdub_core::{DType, Error, ErrorKind, Result, ensure};
+
+pub(super) type Entries = BTreeMap<String, Entry>;
+pub(super) type Notes = BTreeMap<String, String>;
+
+/// One tensor of a file.
+#[derive(Debug)]
+pub(super) struct Entry {
+    /// Its name in the file.
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    /// Its type, or the name of one that tensors can't hold.
+    pub(super) dtype: Result<DType, String>,
+}
+
+impl Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}{:?}",
+            self.dtype.clone().map_or_else(|name| name, |dtype| dtype.to_string()),
+            self.shape
+        )
+    }
+}
+
+pub(super) fn malformed(message: impl Display) -> Error {
+    Error::new(ErrorKind::Format, message)
+}
+
+/// The bytes of a shape's elements, saturating.
+pub(super) fn byte_count(shape: &[usize], size: usize) -> usize {
+    shape.iter().fold(size, |bytes, &len| bytes.saturating_mul(len))
+}
+
+/// Reads the elements of a shape. Memory is only touched as they arrive.
+pub(super) fn read_bytes(from: impl Read, shape: &[usize], size: usize) -> Result<Vec<u8>> {
+    let (mut bytes, len) = (Vec::new(), byte_count(shape, size));
+    bytes.try_reserve_exact(len).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+    from.take(len as u64).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() == len, Format, "it is cut short; copy it again");
+    Ok(bytes)
+}

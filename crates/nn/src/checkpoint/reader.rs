@@ -1,0 +1,170 @@
+//! Reading a file of any format, and fitting its tensors to a model.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+
+use overdub_core::{Adapt, DType, Result, Tensor, ensure};
+
+use super::entry::{Entries, Entry, Notes, malformed};
+use super::{npy, npz, run, safetensors};
+
+/// A safetensors, `.npy` or `.npz` file whose headers have been checked, and none of whose tensors
+/// has been read. NumPy's narrow integers are read as the next wider type that tensors hold.
+#[derive(Debug)]
+pub struct Reader {
+    path: PathBuf,
+    source: Source,
+    entries: Entries,
+    notes: Notes,
+}
+
+#[derive(Debug)]
+enum Source {
+    Safetensors(safetensors::File),
+    Npy(File),
+    Npz(npz::Archive),
+}
+
+impl Source {
+    fn open(path: &Path) -> Result<(Self, Entries, Notes)> {
+        let (mut file, mut start) = (File::open(path)?, Vec::new());
+        (&file).take(9).read_to_end(&mut start)?;
+        file.rewind()?;
+        if start.starts_with(npy::MAGIC) {
+            let entry = npy::Header::read(&mut &file, file.metadata()?.len())?.entry("");
+            Ok((Self::Npy(file), Entries::from([(String::new(), entry)]), Notes::new()))
+        } else if start.starts_with(b"PK") && start.get(8) != Some(&b'{') {
+            npz::Archive::open(file)
+                .map(|(archive, entries)| (Self::Npz(archive), entries, Notes::new()))
+        } else {
+            safetensors::File::open(file)
+                .map(|(file, entries, notes)| (Self::Safetensors(file), entries, notes))
+        }
+    }
+
+    fn read(&mut self, entry: &Entry) -> Result<Tensor> {
+        let unsupported =
+            |_| malformed(format!("`{}` is {entry}, a type that tensors can't hold", entry.name));
+        match (self, entry.dtype.clone().map_err(unsupported)?) {
+            (Self::Safetensors(file), dtype) => file.read(entry, dtype),
+            (Self::Npz(archive), _) => archive.read(entry),
+            (Self::Npy(file), _) => {
+                file.rewind()?;
+                npy::Header::read(&mut &*file, file.metadata()?.len())?.tensor(file)
+            }
+        }
+    }
+}
+
+impl Reader {
+    /// Opens a file that we or anyone else wrote. One that is cut short is refused here.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref().to_owned();
+        let (source, entries, notes) = Source::open(&path).map_err(|error| error.in_file(&path))?;
+        Ok(Self { path, source, entries, notes })
+    }
+
+    /// The text that was saved with the tensors.
+    pub fn notes(&self) -> &BTreeMap<String, String> {
+        &self.notes
+    }
+
+    /// The shape of one tensor, if the file has it.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entries.get(name).map(|entry| &entry.shape[..])
+    }
+
+    /// Gives each tensor the name that `rename` returns, or leaves it out for `None`.
+    pub fn renamed(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
+        let mut entries = Entries::new();
+        for (name, entry) in
+            self.entries.into_iter().filter_map(|(name, entry)| Some((rename(&name)?, entry)))
+        {
+            if entries.insert(name.clone(), entry).is_some() {
+                return Err(malformed(format!("two tensors were both renamed `{name}`"))
+                    .in_file(&self.path));
+            }
+        }
+        Ok(Self { entries, ..self })
+    }
+
+    /// Every tensor, on the CPU.
+    pub fn tensors(mut self) -> Result<BTreeMap<String, Tensor>> {
+        let read =
+            self.entries.into_iter().map(|(name, entry)| Ok((name, self.source.read(&entry)?)));
+        read.collect::<Result<_>>().map_err(|error| error.in_file(&self.path))
+    }
+
+    /// The file's only tensor, on the CPU.
+    pub fn tensor(self) -> Result<Tensor> {
+        let (path, count) = (self.path.clone(), self.entries.len());
+        let only = if count == 1 { self.tensors()?.into_values().next() } else { None };
+        only.ok_or_else(|| malformed(format!("it holds {count} tensors, not 1")).in_file(path))
+    }
+
+    /// A copy of `like` with each tensor replaced by the file's, on the same device as before.
+    ///
+    /// The names, shapes and element types must all agree, though floats may be widened. That is
+    /// checked before anything is read, and the error lists what is missing, misshapen or unexpected.
+    /// PyTorch's `num_batches_tracked` and a [`Run`](super::Run)'s state are never unexpected.
+    pub fn load<M: Adapt>(self, like: &M) -> Result<M> {
+        /// The most faults of each kind that the error lists.
+        const SHOWN: usize = 8;
+        let summary = |mut faults: Vec<String>| {
+            let more = faults.drain(SHOWN.min(faults.len())..).count();
+            faults.into_iter().chain((more > 0).then(|| format!("and {more} more like that")))
+        };
+        let faults: Vec<_> = self.faults(&like.tensors()?).into_iter().flat_map(summary).collect();
+        let check = || {
+            ensure!(faults.is_empty(), Format, "it doesn't fit the model: {}", faults.join("; "));
+            Ok(())
+        };
+        check().map_err(|error: overdub_core::Error| error.in_file(&self.path))?;
+        Ok(self.load_what_fits(like)?.0)
+    }
+
+    /// [`load`](Self::load), but a tensor that the file lacks or has in another shape stays as it is,
+    /// as a new head should in fine-tuning. It also returns a line for each difference.
+    pub fn load_what_fits<M: Adapt>(mut self, like: &M) -> Result<(M, Vec<String>)> {
+        let loaded = like.adapt(|leaf| {
+            let old = leaf.tensor();
+            match self.entries.get(leaf.path()).filter(|entry| fits(entry, old)) {
+                Some(entry) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
+                None => Ok(old.clone()),
+            }
+        });
+        Ok((
+            loaded.map_err(|error| error.in_file(&self.path))?,
+            self.faults(&like.tensors()?).concat(),
+        ))
+    }
+
+    /// What is missing, what is misshapen, and what is unexpected.
+    fn faults(&self, wanted: &BTreeMap<String, Tensor>) -> [Vec<String>; 3] {
+        let missing = wanted.keys().filter(|name| !self.entries.contains_key(*name));
+        let misshapen = wanted.iter().filter_map(|(name, x)| {
+            let found = self.entries.get(name).filter(|entry| !fits(entry, x))?;
+            Some(format!("`{name}` is {found}, not {}{:?}", x.dtype(), x.shape()))
+        });
+        let is_known = |name: &str| {
+            wanted.contains_key(name)
+                || name.ends_with("num_batches_tracked")
+                || name.starts_with(run::PREFIX)
+        };
+        let unexpected = self.entries.keys().filter(|name| !is_known(name));
+        [
+            missing.map(|name| format!("`{name}` is missing")).collect(),
+            misshapen.collect(),
+            unexpected.map(|name| format!("`{name}` is unexpected")).collect(),
+        ]
+    }
+}
+
+fn fits(entry: &Entry, wanted: &Tensor) -> bool {
+    let to = wanted.dtype();
+    let converts =
+        |from: &DType| *from == to || (from.is_float() && to.is_float() && from.size() < to.size());
+    entry.shape == wanted.shape() && entry.dtype.as_ref().is_ok_and(converts)
+}

@@ -1,0 +1,136 @@
+//! First values for weights: `f32` on the CPU, drawn from the current
+//! [`Generator`](overdub_core::random::Generator).
+//!
+//! A weight is `[outputs, inputs, …]`. Its *fan-in* is its inputs times the further sizes, and its
+//! *fan-out* is its outputs times those. For a ReLU the `gain` is √2, and for no activation it is 1.
+//!
+//! ```
+//! use overdub::{init, nn};
+//!
+//! let mut layer = nn::Linear::new(64, 32)?;
+//! layer.weight = init::kaiming_normal(layer.weight.shape(), 2f64.sqrt())?;
+//! # Ok::<(), overdub::Error>(())
+//! ```
+
+use overdub_core::op::function;
+use overdub_core::{DType, Result, Tensor, ensure, random};
+
+/// Uniform between `low` and `high`.
+#[track_caller]
+pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64) -> Result<Tensor> {
+    function("uniform", &[], || {
+        ensure!(
+            low <= high && (high - low).is_finite(),
+            Invalid,
+            "{low} to {high} isn't a finite range"
+        );
+        (random::uniform(shape, DType::F32)? * (high - low))? + low
+    })
+}
+
+/// Normal around 0.
+#[track_caller]
+pub fn normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
+    function("normal", &[], || {
+        check_deviation(deviation)?;
+        random::normal(shape, DType::F32)? * deviation
+    })
+}
+
+/// Normal around 0, with each value drawn again until it is within two deviations.
+#[track_caller]
+pub fn truncated_normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
+    function("truncated_normal", &[], || {
+        check_deviation(deviation)?;
+        let mut values = random::normal(&shape, DType::F32)?;
+        loop {
+            let is_far = values.abs()?.gt(2)?;
+            if is_far.sum_all()?.item::<i64>()? == 0 {
+                return values * deviation;
+            }
+            values = is_far.select(&random::normal(&shape, DType::F32)?, values)?;
+        }
+    })
+}
+
+/// Uniform, with a deviation of `gain × √(2 / (fan-in + fan-out))` (Glorot and Bengio, 2010).
+#[track_caller]
+pub fn xavier_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    let [fan_in, fan_out] = fans(shape.as_ref())?;
+    centred(shape, gain * (6.0 / (fan_in + fan_out)).sqrt())
+}
+
+/// Normal, with the deviation of [`xavier_uniform`].
+#[track_caller]
+pub fn xavier_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    let [fan_in, fan_out] = fans(shape.as_ref())?;
+    normal(shape, gain * (2.0 / (fan_in + fan_out)).sqrt())
+}
+
+/// Uniform, with a deviation of `gain / √fan-in` (He, Zhang, Ren and Sun, 2015).
+#[track_caller]
+pub fn kaiming_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    let [fan_in, _] = fans(shape.as_ref())?;
+    centred(shape, gain * (3.0 / fan_in).sqrt())
+}
+
+/// Normal, with the deviation of [`kaiming_uniform`].
+#[track_caller]
+pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    let [fan_in, _] = fans(shape.as_ref())?;
+    normal(shape, gain / fan_in.sqrt())
+}
+
+/// As a matrix of `[outputs, fan-in]`, orthogonal rows of length `gain`, or columns if those are fewer.
+#[track_caller]
+pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    fans(shape.as_ref())?;
+    function("orthogonal", &[], || {
+        let draws = random::normal(&shape, DType::F64)?.flatten(1)?;
+        let is_tall = draws.shape()[0] > draws.shape()[1];
+        let upright = |x: Tensor| if is_tall { x.transpose(0, 1) } else { Ok(x) };
+        let draws = upright(draws)?;
+        let (mut rows, len) = (draws.to_vec::<f64>()?, draws.shape()[1].max(1));
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        // The modified Gram-Schmidt process.
+        for start in (0..rows.len()).step_by(len) {
+            let (row, later) = rows[start..].split_at_mut(len);
+            let norm = dot(row, row).sqrt();
+            row.iter_mut().for_each(|value| *value /= norm);
+            for other in later.chunks_mut(len) {
+                let overlap = dot(row, other);
+                other.iter_mut().zip(&*row).for_each(|(value, along)| *value -= overlap * along);
+            }
+        }
+        (upright(Tensor::from_vec(rows, draws.shape())?)? * gain)?.cast(DType::F32)?.reshape(&shape)
+    })
+}
+
+/// What layers start with: uniform within `±1 / √fan_in`.
+#[track_caller]
+pub(crate) fn default(shape: &[usize], fan_in: f64) -> Result<Tensor> {
+    centred(shape, fan_in.max(1.0).sqrt().recip())
+}
+
+#[track_caller]
+fn centred(shape: impl AsRef<[usize]>, bound: f64) -> Result<Tensor> {
+    uniform(shape, -bound, bound)
+}
+
+#[track_caller]
+pub(crate) fn fans(shape: &[usize]) -> Result<[f64; 2]> {
+    function("init", &[], || {
+        ensure!(shape.len() >= 2, Invalid, "a weight needs [outputs, inputs, …], not {shape:?}");
+        let taps: f64 = shape[2..].iter().map(|&size| size as f64).product();
+        Ok([shape[1], shape[0]].map(|size| (size as f64 * taps).max(1.0)))
+    })
+}
+
+fn check_deviation(deviation: f64) -> Result<()> {
+    ensure!(
+        (0.0..f64::INFINITY).contains(&deviation),
+        Invalid,
+        "the deviation can't be {deviation}"
+    );
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! Layers that are made of other layers.
+
+use overdub_core::adapt::Walk;
+use overdub_core::context::region;
+use overdub_core::op::function;
+use overdub_core::{Adapt, Result, Tensor, ensure, ops};
+
+use crate::Layer;
+use crate::layer::{container, scoped};
+
+/// Layers applied one after another. Each one's position is its name in paths and errors.
+///
+/// ```
+/// use overdub::nn::{Linear, Relu, Sequential};
+/// use overdub::prelude::*;
+///
+/// let net = Sequential::new().then(Linear::new(8, 4)?).then(Relu).then(Linear::new(4, 2)?);
+/// assert!(net.tensors()?.keys().eq(["0.bias", "0.weight", "2.bias", "2.weight"]));
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[derive(Clone, Default, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Sequential(Vec<Box<dyn Layer>>);
+
+impl Sequential {
+    /// An empty chain, which returns its input.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a layer at the end.
+    #[must_use]
+    pub fn then(mut self, layer: impl Layer) -> Self {
+        self.0.push(Box::new(layer));
+        self
+    }
+}
+
+impl<L: Layer> FromIterator<L> for Sequential {
+    fn from_iter<I: IntoIterator<Item = L>>(layers: I) -> Self {
+        layers.into_iter().fold(Self::new(), Self::then)
+    }
+}
+
+impl Layer for Sequential {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let step =
+            |x: Tensor, (index, layer): (usize, &dyn Layer)| region(index, || layer.forward(&x));
+        container(self, || self.0.iter().map(Box::as_ref).enumerate().try_fold(x.clone(), step))
+    }
+}
+
+impl std::fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Sequential({} layers)", self.0.len())
+    }
+}
+
+/// How the results of several branches become one.
+#[derive(Clone, Copy, Debug)]
+enum Merge {
+    Sum,
+    Concat(isize),
+}
+
+impl Merge {
+    fn apply(self, results: &[Tensor]) -> Result<Tensor> {
+        let Self::Concat(axis) = self else {
+            return function("sum", &Vec::from_iter(results), || {
+                let agree =
+                    !results.is_empty() && results.iter().all(|y| y.shape() == results[0].shape());
+                ensure!(agree, Invalid, "there must be branches, with results of one shape");
+                results[1..].iter().try_fold(results[0].clone(), |sum, y| sum + y)
+            });
+        };
+        ops::concat(results, axis)
+    }
+}
+
+/// Layers that all take the same input. Each one's position is its name in paths and errors.
+#[derive(Clone, Debug)]
+pub struct Parallel {
+    branches: Sequential,
+    merge: Merge,
+}
+
+impl Adapt for Parallel {
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        walk.named("Parallel");
+        Ok(Self { branches: walk.inner(&self.branches)?, ..*self })
+    }
+}
+
+impl Parallel {
+    /// Branches whose results are added up.
+    pub fn sum() -> Self {
+        Self { branches: Sequential::new(), merge: Merge::Sum }
+    }
+
+    /// Branches whose results are joined along an axis.
+    pub fn concat(axis: isize) -> Self {
+        Self { branches: Sequential::new(), merge: Merge::Concat(axis) }
+    }
+
+    /// Adds a branch.
+    #[must_use]
+    pub fn and(self, layer: impl Layer) -> Self {
+        Self { branches: self.branches.then(layer), ..self }
+    }
+}
+
+impl Layer for Parallel {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let Self { branches: Sequential(layers), merge } = self;
+        let branch = |(index, layer): (usize, &dyn Layer)| region(index, || layer.forward(x));
+        let results: Result<Vec<_>> =
+            container(self, || layers.iter().map(Box::as_ref).enumerate().map(branch).collect());
+        scoped(self, || merge.apply(&results?))
+    }
+}
+
+/// A layer beside a shortcut from its input.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Skip<L> {
+    /// The layer.
+    pub layer: L,
+    #[adapt(skip)]
+    merge: Merge,
+}
+
+impl<L> Skip<L> {
+    /// `x + layer(x)`.
+    pub fn sum(layer: L) -> Self {
+        Self { layer, merge: Merge::Sum }
+    }
+
+    /// `x` and then `layer(x)`, joined along an axis.
+    pub fn concat(layer: L, axis: isize) -> Self {
+        Self { layer, merge: Merge::Concat(axis) }
+    }
+}
+
+impl<L: Layer + Adapt + Clone> Layer for Skip<L> {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let y = container(self, || self.layer.forward(x))?;
+        scoped(self, || self.merge.apply(&[x.clone(), y]))
+    }
+}

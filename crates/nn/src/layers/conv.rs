@@ -1,0 +1,119 @@
+//! Convolutions and transposed convolutions, in one to three dimensions.
+
+use overdub_core::ops::{self, Conv, PerAxis};
+use overdub_core::{Adapt, Result, Tensor, ensure};
+
+use super::building;
+use crate::layer::scoped;
+use crate::{Layer, init};
+
+/// A weight of `[whole, grouped / groups, …]`, and a bias of `outputs`.
+fn initial(
+    [whole, grouped]: [usize; 2],
+    outputs: usize,
+    kernel: &[usize],
+    options: &Conv,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let groups = options.group_count();
+    let divides = groups > 0 && whole.is_multiple_of(groups) && grouped.is_multiple_of(groups);
+    ensure!(divides, Invalid, "{groups} groups don't divide {grouped} and {whole} channels");
+    let shape = [&[whole, grouped / groups], kernel].concat();
+    let [fan_in, _] = init::fans(&shape)?;
+    Ok((init::default(&shape, fan_in)?, Some(init::default(&[outputs], fan_in)?)))
+}
+
+macro_rules! layers {
+    ($($plain:ident $transposed:ident $axes:literal $names:literal,)*) => {$(
+        #[doc = concat!("A convolution of `[batch, channels, ", $names, "]`.")]
+        #[derive(Clone, Debug, Adapt)]
+        #[adapt(crate = "overdub_core")]
+        #[non_exhaustive]
+        pub struct $plain {
+            #[doc = concat!("`[outputs, inputs / groups, ", $names, "]`.")]
+            pub weight: Tensor,
+            /// `[outputs]`.
+            pub bias: Option<Tensor>,
+            /// The stride, padding, dilation and groups.
+            pub options: Conv,
+        }
+
+        impl $plain {
+            /// A layer from `inputs` channels to `outputs`, with random weights and a bias.
+            #[track_caller]
+            pub fn new(inputs: usize, outputs: usize, kernel: impl Into<PerAxis>, options: Conv) -> Result<Self> {
+                building(stringify!($plain), || {
+                    let kernel = kernel.into().for_axes($axes)?;
+                    let (weight, bias) = initial([outputs, inputs], outputs, &kernel, &options)?;
+                    Ok(Self { weight, bias, options })
+                })
+            }
+
+            /// Drops the bias, which a following batch norm would cancel.
+            #[must_use]
+            pub fn without_bias(self) -> Self {
+                Self { bias: None, ..self }
+            }
+        }
+
+        impl Layer for $plain {
+            #[track_caller]
+            fn forward(&self, x: &Tensor) -> Result<Tensor> {
+                scoped(self, || ops::conv_with_bias(x, &self.weight, self.bias.as_ref(), &self.options))
+            }
+        }
+
+        #[doc = concat!("[`ops::conv_transpose`] of `[batch, channels, ", $names, "]`.")]
+        #[derive(Clone, Debug, Adapt)]
+        #[adapt(crate = "overdub_core")]
+        pub struct $transposed {
+            #[doc = concat!("`[inputs, outputs / groups, ", $names, "]`.")]
+            pub weight: Tensor,
+            /// `[outputs]`.
+            pub bias: Option<Tensor>,
+            /// The stride, padding, dilation and groups.
+            pub options: Conv,
+            output_padding: PerAxis,
+        }
+
+        impl $transposed {
+            /// A layer from `inputs` channels to `outputs`, with random weights and a bias.
+            #[track_caller]
+            pub fn new(inputs: usize, outputs: usize, kernel: impl Into<PerAxis>, options: Conv) -> Result<Self> {
+                building(stringify!($transposed), || {
+                    let kernel = kernel.into().for_axes($axes)?;
+                    let (weight, bias) = initial([inputs, outputs], outputs, &kernel, &options)?;
+                    Ok(Self { weight, bias, options, output_padding: 0.into() })
+                })
+            }
+
+            /// What is added to the output's size. It must be below the stride, and is 0 by default.
+            #[must_use]
+            pub fn output_padding(self, padding: impl Into<PerAxis>) -> Self {
+                Self { output_padding: padding.into(), ..self }
+            }
+
+            /// Drops the bias, which a following batch norm would cancel.
+            #[must_use]
+            pub fn without_bias(self) -> Self {
+                Self { bias: None, ..self }
+            }
+        }
+
+        impl Layer for $transposed {
+            #[track_caller]
+            fn forward(&self, x: &Tensor) -> Result<Tensor> {
+                scoped(self, || {
+                    let y = ops::conv_transpose(x, &self.weight, &self.options, self.output_padding.clone())?;
+                    let shape = [&y.shape()[1..2], &[1; $axes]].concat();
+                    self.bias.iter().try_fold(y, |y, bias| y + bias.reshape(&shape))
+                })
+            }
+        }
+    )*};
+}
+
+layers! {
+    Conv1d ConvTranspose1d 1 "length",
+    Conv2d ConvTranspose2d 2 "height, width",
+    Conv3d ConvTranspose3d 3 "depth, height, width",
+}

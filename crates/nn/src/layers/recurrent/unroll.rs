@@ -1,0 +1,164 @@
+//! One direction of one recurrent layer over a whole sequence, as an op.
+//!
+//! Differentiated step by step, it would form a whole gradient of the weight at every step. Its rule
+//! finds only the gradient at each step's gates, and the weight's is then one product.
+
+use overdub_core::op::{self, Derivative, Forward, Op, Outputs, Spec};
+use overdub_core::{Result, Tensor, ensure, ops, vjp};
+
+/// What a step does with its gates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Tanh,
+    Relu,
+    Lstm,
+    Gru,
+}
+
+impl Kind {
+    pub(super) fn gates(self) -> usize {
+        match self {
+            Self::Tanh | Self::Relu => 1,
+            Self::Gru => 3,
+            Self::Lstm => 4,
+        }
+    }
+
+    /// The tensors of its state. The first is its output.
+    pub(super) fn states(self) -> usize {
+        if self == Self::Lstm { 2 } else { 1 }
+    }
+
+    /// The next state. `inputs` starts with what is added to the product with the weight.
+    fn step(self, product: Tensor, inputs: &[&Tensor], state: &[Tensor]) -> Result<Vec<Tensor>> {
+        let gates = (product + inputs[0])?;
+        Ok(match self {
+            Self::Tanh => vec![gates.tanh()?],
+            Self::Relu => vec![gates.relu()?],
+            Self::Lstm => op::apply(&op::LstmStep::default(), &[&gates, &state[1]])?.to_vec(),
+            Self::Gru => {
+                let [reset, update, recalled] = gates.chunk(-1)?;
+                let new = (reset.sigmoid() * recalled + inputs[1])?.tanh()?;
+                vec![((&state[0] - &new)? * update.sigmoid() + new)?]
+            }
+        })
+    }
+}
+
+/// A composite of the weight of `[gates × hidden, hidden]`, the first state, and sequences of
+/// `[time, batch, _]`: what is added to each product, and for a GRU the input's part of the new gate.
+/// Its results are the outputs of `[time, batch, hidden]`, and the last state.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Unroll {
+    pub(super) kind: Kind,
+    pub(super) is_reversed: bool,
+}
+
+impl Unroll {
+    pub(super) fn apply(
+        self,
+        weight: &Tensor,
+        state: &[Tensor],
+        sequences: &[Tensor],
+    ) -> Result<Outputs> {
+        op::apply(&self, &Vec::from_iter([weight].into_iter().chain(state).chain(sequences)))
+    }
+
+    /// `inputs` are the state and the sequences.
+    fn run(self, weight: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (state, sequences) = inputs.split_at(self.kind.states());
+        let steps =
+            sequences.iter().map(|sequence| sequence.unstack(0)).collect::<Result<Vec<_>>>()?;
+        let (weight, mut state, mut outputs) =
+            (weight.transpose(0, 1)?, state.to_vec(), steps[0].clone());
+        for done in 0..outputs.len() {
+            let time = if self.is_reversed { outputs.len() - 1 - done } else { done };
+            let inputs = Vec::from_iter(steps.iter().map(|steps| &steps[time]));
+            state = self.kind.step(state[0].matmul(&weight)?, &inputs, &state)?;
+            outputs[time] = state[0].clone();
+        }
+        Ok([vec![ops::stack(outputs, 0)?], state].concat())
+    }
+
+    /// The output that each step starts from.
+    fn before_each_step(self, first: &Tensor, outputs: &Tensor) -> Result<Tensor> {
+        let (first, steps) = (first.unsqueeze(0)?, outputs.shape()[0]);
+        match self.is_reversed {
+            false => ops::concat([first, outputs.slice(0, ..steps - 1)?], 0),
+            true => ops::concat([outputs.slice(0, 1..)?, first], 0),
+        }
+    }
+}
+
+impl Op for Unroll {
+    fn name(&self) -> &str {
+        match self.kind {
+            Kind::Tanh | Kind::Relu => "rnn",
+            Kind::Lstm => "lstm",
+            Kind::Gru => "gru",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let (states, count) =
+            (self.kind.states(), 2 + self.kind.states() + usize::from(self.kind == Kind::Gru));
+        ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());
+        let (weight, gates) = (inputs[0], inputs[1 + states]);
+        let (steps, batch, hidden) = (gates.size(0)?, gates.size(1)?, weight.size(1)?);
+        ensure!(steps > 0, Invalid, "the sequence is empty");
+        let (width, output) = (self.kind.gates().saturating_mul(hidden), [steps, batch, hidden]);
+        for (index, x) in inputs.iter().enumerate() {
+            let (name, shape): (_, &[usize]) = match index {
+                0 => ("the hidden weight", &[width, hidden]),
+                _ if index <= states => ("the state", &output[1..]),
+                _ if index == states + 1 => ("the gates", &[steps, batch, width]),
+                _ => ("the new gate", &output),
+            };
+            ensure!(
+                x.shape() == shape,
+                Invalid,
+                "{name} must have the shape {shape:?}, not {:?}",
+                x.shape()
+            );
+            ensure!(x.dtype() == weight.dtype(), DType, "{name} must be {}", weight.dtype());
+        }
+        Ok([Spec::shaped(&output, weight)]
+            .into_iter()
+            .chain(inputs[1..=states].iter().map(|x| Spec::like(x)))
+            .collect())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let rest: Vec<_> = inputs[1..].iter().copied().cloned().collect();
+        Ok(Some(self.run(inputs[0], &rest)?.into_iter().collect()))
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        if forward.pushes_forward() {
+            return Ok(None);
+        }
+        let (op, mut inputs, wants_weight) = (*self, forward.all_inputs(), forward.wants(0));
+        let weight = inputs.remove(0);
+        let (results, pullback) = vjp(&inputs, |inputs| op.run(&weight, inputs))?;
+        forward.provide(results.iter().cloned().collect());
+        let first = inputs[0].clone();
+        Ok(Some(Derivative::joint(move |at_results| {
+            let or_zeros =
+                |(dy, y): (&Option<Tensor>, &Tensor)| dy.clone().map_or_else(|| y.full_like(0), Ok);
+            let gradients = pullback
+                .apply(&at_results.iter().zip(&results).map(or_zeros).collect::<Result<_>>()?)?;
+            let rows = |x: &Tensor| x.reshape([x.shape()[0] * x.shape()[1], x.shape()[2]]);
+            let at_weight = wants_weight.then(|| {
+                let earlier = rows(&op.before_each_step(&first, &results[0])?)?;
+                earlier
+                    .transpose(0, 1)?
+                    .matmul(&rows(&gradients[op.kind.states()])?)?
+                    .transpose(0, 1)
+            });
+            Ok([at_weight.transpose()?]
+                .into_iter()
+                .chain(gradients.into_iter().map(Some))
+                .collect())
+        })))
+    }
+}

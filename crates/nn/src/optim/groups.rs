@@ -1,0 +1,76 @@
+//! Settings for the parameters whose paths match a pattern.
+
+use overdub_core::{Result, ensure};
+
+/// What differs for some parameters: see [`Optimizer::group`](super::Optimizer::group).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Group {
+    pub(super) rate_factor: Option<f64>,
+    pub(super) weight_decay: Option<f64>,
+    pub(super) is_frozen: Option<bool>,
+}
+
+impl Group {
+    /// A group that changes nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What the learning rate is multiplied by.
+    pub fn rate_factor(self, factor: f64) -> Self {
+        Self { rate_factor: Some(factor), ..self }
+    }
+
+    /// The weight decay, in place of the optimiser's.
+    pub fn weight_decay(self, decay: f64) -> Self {
+        Self { weight_decay: Some(decay), ..self }
+    }
+
+    /// Whether the parameters stay as they are. Their gradients are still computed, and running state
+    /// still moves: [`Frozen`](overdub_core::Frozen) stops both.
+    pub fn frozen(self, is_frozen: bool) -> Self {
+        Self { is_frozen: Some(is_frozen), ..self }
+    }
+}
+
+/// Patterns with their groups, of which later ones override earlier ones.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Groups(pub(super) Vec<(String, Group)>);
+
+impl Groups {
+    pub(super) fn of(&self, path: &str) -> Group {
+        let own = self.0.iter().filter(|(pattern, _)| matches(pattern, path));
+        own.fold(Group::new(), |earlier, (_, later)| Group {
+            rate_factor: later.rate_factor.or(earlier.rate_factor),
+            weight_decay: later.weight_decay.or(earlier.weight_decay),
+            is_frozen: later.is_frozen.or(earlier.is_frozen),
+        })
+    }
+
+    /// A pattern that matches nothing is most likely misspelt.
+    pub(super) fn check<'a>(&self, paths: impl Iterator<Item = &'a String> + Clone) -> Result<()> {
+        for (pattern, _) in &self.0 {
+            ensure!(
+                paths.clone().any(|path| matches(pattern, path)),
+                Invalid,
+                "no parameter's path matches `{pattern}`"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Whether the pattern matches the path, or the path of a part that holds it.
+fn matches(pattern: &str, path: &str) -> bool {
+    match pattern.split_once('*') {
+        None => {
+            path.strip_prefix(pattern).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        }
+        Some((start, pattern)) => path.strip_prefix(start).is_some_and(|rest| {
+            (0..=rest.len())
+                .filter_map(|skipped| rest.get(skipped..))
+                .any(|rest| matches(pattern, rest))
+        }),
+    }
+}

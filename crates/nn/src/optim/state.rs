@@ -1,0 +1,79 @@
+//! What an optimiser remembers, as tensors by name.
+
+use std::collections::BTreeMap;
+
+use overdub_core::{Error, ErrorKind, Result, Tensor};
+
+use super::rules::Rule;
+use super::{Memory, Optimizer, Progress, Schedule};
+
+fn count(value: u64) -> Result<Tensor> {
+    Tensor::from_vec(vec![value as i64], [])
+}
+
+impl<R: Rule> Optimizer<R> {
+    /// Everything that it remembers, and its schedule. [`Run`](crate::checkpoint::Run) saves this.
+    ///
+    /// The names are `updates`, `pending` and `schedule/KIND`, and for each parameter `steps/PATH`,
+    /// `slot/NAME/PATH`, `sum/PATH` and `average/PATH`.
+    pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
+        let Progress { updates, pending, sums, averages, memories } = &self.progress;
+        let mut state = BTreeMap::from([
+            ("updates".into(), count(*updates)?),
+            ("pending".into(), count(*pending)?),
+        ]);
+        self.schedule.store(&mut state)?;
+        for (kind, tensors) in [("sum", sums), ("average", averages)] {
+            state.extend(tensors.iter().map(|(path, x)| (format!("{kind}/{path}"), x.clone())));
+        }
+        for (path, Memory { steps, slots }) in memories {
+            state.insert(format!("steps/{path}"), count(*steps)?);
+            let names = self.rule.slots().iter().map(|name| format!("slot/{name}/{path}"));
+            state.extend(names.zip(slots.iter().cloned()));
+        }
+        Ok(state)
+    }
+
+    /// Goes on from the [`state`](Self::state) of an optimiser with the same rule. That brings its
+    /// schedule, but no other setting.
+    pub fn restore(&mut self, state: &BTreeMap<String, Tensor>) -> Result<()> {
+        let foreign =
+            || Error::new(ErrorKind::Format, "this is the state of another kind of optimiser");
+        let number = |x: &Tensor| u64::try_from(x.item::<i64>()?).map_err(|_| foreign());
+        let under = |kind: &str| -> BTreeMap<String, Tensor> {
+            state
+                .iter()
+                .filter_map(|(name, x)| Some((name.strip_prefix(kind)?.to_owned(), x.clone())))
+                .collect()
+        };
+        let mut rest = state.clone();
+        let schedule = Schedule::take(&mut rest)?;
+        let mut take = |name: String| rest.remove(&name).ok_or_else(foreign);
+        let (updates, pending) =
+            (number(&take("updates".into())?)?, number(&take("pending".into())?)?);
+        let mut progress = Progress {
+            updates,
+            pending,
+            sums: under("sum/"),
+            averages: under("average/"),
+            memories: BTreeMap::new(),
+        };
+        for (path, steps) in under("steps/") {
+            let slots = self
+                .rule
+                .slots()
+                .iter()
+                .map(|name| take(format!("slot/{name}/{path}")))
+                .collect::<Result<_>>()?;
+            progress.memories.insert(path, Memory { steps: number(&steps)?, slots });
+        }
+        if rest.len() != progress.sums.len() + progress.averages.len() + progress.memories.len() {
+            return Err(foreign());
+        }
+        self.progress = progress;
+        if let Some(schedule) = schedule {
+            self.schedule = schedule;
+        }
+        Ok(())
+    }
+}

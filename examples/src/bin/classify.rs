@@ -1,0 +1,65 @@
+//! Names what a photo shows, with a ResNet that was trained on ImageNet.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Parser;
+use overdub::prelude::*;
+use overdub::vision::Picture;
+use overdub::vision::networks::ResNet;
+use overdub::{checkpoint, hub, ops};
+use overdub_examples::{Failure, exit};
+use serde::Deserialize;
+
+/// Names what a photo shows, with ResNet-18.
+#[derive(Parser)]
+struct Arguments {
+    /// A PNG or JPEG file
+    photo: PathBuf,
+    /// A model on huggingface.co, or a folder
+    #[arg(long, default_value = "timm/resnet18.a1_in1k")]
+    model: String,
+    /// A model or a folder whose config.json names the classes
+    #[arg(long, default_value = "microsoft/resnet-50")]
+    labels: String,
+}
+
+#[derive(Deserialize)]
+struct Labels {
+    id2label: HashMap<i64, String>,
+}
+
+fn main() -> ExitCode {
+    exit(run(&Arguments::parse()))
+}
+
+fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let input = prepare(&arguments.photo)?;
+    let labels: Labels =
+        serde_json::from_slice(&std::fs::read(hub::file(&arguments.labels, "config.json")?)?)?;
+    let network = checkpoint::load(
+        hub::file(&arguments.model, "model.safetensors")?,
+        &ResNet::resnet18(1000)?,
+    )?;
+    let (chances, classes) = network.forward(&input)?.softmax(1)?.top_k(1, 5)?;
+    for (chance, class) in chances.to_vec::<f32>()?.into_iter().zip(classes.to_vec::<i64>()?) {
+        println!(
+            "{:5.1}%  {}",
+            100.0 * chance,
+            labels.id2label.get(&class).unwrap_or(&class.to_string())
+        );
+    }
+    Ok(())
+}
+
+/// The middle square at 224×224, scaled by ImageNet's mean and deviation.
+fn prepare(photo: &Path) -> Result<Tensor> {
+    let pixels = Picture::open(photo)?.pixels()?.unsqueeze(0)?;
+    let (height, width) = (pixels.size(2)?, pixels.size(3)?);
+    let middle = |size: usize| (size - height.min(width)) / 2..(size + height.min(width)) / 2;
+    let square = pixels.slice(2, middle(height))?.slice(3, middle(width))?.cast(DType::F32)?;
+    let by_channel = |values: [f32; 3]| Tensor::from_vec(values.to_vec(), [3, 1, 1]);
+    ((ops::adaptive_avg_pool(&square, 224)? / 255)? - by_channel([0.485, 0.456, 0.406]))?
+        / by_channel([0.229, 0.224, 0.225])
+}

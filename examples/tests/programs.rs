@@ -1,0 +1,89 @@
+//! The examples, run as a user runs them, and pretrained models against PyTorch's logits.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use overdub::checkpoint::{self, Reader};
+use overdub::hub;
+use overdub::prelude::*;
+use overdub::vision::networks::ResNet;
+use overdub_examples::Failure;
+use overdub_examples::gpt2::{Cache, Gpt2};
+
+#[track_caller]
+fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// From `tools/pretrained.py`.
+fn pytorch() -> Result<BTreeMap<String, Tensor>> {
+    Reader::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pretrained.safetensors"))?.tensors()
+}
+
+#[track_caller]
+fn assert_within_a_thousandth(name: &str, ours: &Tensor, theirs: &Tensor) -> Result<()> {
+    let difference = (ours - theirs)?.abs()?.max(..)?.item::<f32>()?;
+    println!("{name}: {difference:e}");
+    assert!(ours.shape() == theirs.shape() && difference < 1e-3, "{name} differs by {difference}");
+    Ok(())
+}
+
+#[test]
+fn the_oscillator_is_solved_to_a_hundredth() {
+    let table = output(&mut Command::new(env!("CARGO_BIN_EXE_oscillator")));
+    let rows: Vec<Vec<f64>> = table
+        .lines()
+        .skip(1)
+        .map(|line| line.split_whitespace().map(|x| x.parse().unwrap()).collect())
+        .collect();
+    assert!(rows.len() == 13 && rows.iter().all(|row| (row[1] - row[2]).abs() < 0.01), "{table}");
+}
+
+#[test]
+fn the_lstm_learns_a_repeated_sentence() -> Result<()> {
+    let (file, sentence) = (tempfile::NamedTempFile::new()?, "Ein Café für zwölf, bitte. ");
+    std::fs::write(&file, sentence.repeat(20))?;
+    let options = ["--steps", "150", "--width", "32", "--temperature", "0"];
+    let written =
+        output(Command::new(env!("CARGO_BIN_EXE_characters")).arg(file.path()).args(options));
+    assert!(written.contains(&sentence.repeat(10)), "{written}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 150 MB from huggingface.co"]
+fn timms_resnets_give_pytorchs_logits() -> Result<()> {
+    let images = (Tensor::arange(2 * 3 * 224 * 224)?.cast(DType::F64)?.pow(1.5)? / 9000)?.sin()?;
+    let images = images.cast(DType::F32)?.reshape([2, 3, 224, 224])?;
+    for (name, blank) in
+        [("resnet18", ResNet::resnet18(1000)?), ("resnet50", ResNet::resnet50(1000)?)]
+    {
+        let network = checkpoint::load(
+            hub::file(format!("timm/{name}.a1_in1k"), "model.safetensors")?,
+            &blank,
+        )?;
+        assert_within_a_thousandth(name, &network.forward(&images)?, &pytorch()?[name])?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 350 MB from huggingface.co"]
+fn distilgpt2_gives_pytorchs_logits_and_text_with_and_without_a_cache() -> Result<(), Failure> {
+    let (model, expected) = (Gpt2::load("distilbert/distilgpt2")?, pytorch()?);
+    let tokens = expected["tokens"].to_vec::<i64>()?;
+    for run in [tokens.len(), 2, 1] {
+        let mut cache = Cache::default();
+        let parts: Result<Vec<_>> =
+            tokens.chunks(run).map(|part| model.forward(part, &mut cache)).collect();
+        let logits = overdub::ops::concat(parts?, 0)?;
+        let step = logits.size(1)?.div_ceil(expected["gpt2"].size(1)?);
+        assert_within_a_thousandth("gpt2", &logits.slice_by(1, .., step)?, &expected["gpt2"])?;
+    }
+    let options = ["The capital of France is", "--tokens", "20", "--temperature", "0"];
+    let text = output(Command::new(env!("CARGO_BIN_EXE_generate")).args(options));
+    assert_eq!(text, String::from_utf8(expected["greedy_text"].to_bytes()?)? + "\n");
+    Ok(())
+}
