@@ -136,14 +136,13 @@ impl Request<'_> {
             Io,
             "`{name}` isn't in the cache, and HF_HUB_OFFLINE is set"
         );
-        // The commit is named by the first answer, which for a large file is a redirection.
+        // The commit is named by the first answer to a HEAD, which for a large file is a redirection.
         let first = self.ask(&self.known_commit(), false)?;
         let commit = first.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
         let commit = commit
             .filter(|commit| is_plain(commit))
             .map_or_else(|| self.known_commit(), str::to_owned);
-        let body = if first.status().is_redirection() { self.ask(&commit, true)? } else { first }
-            .into_body();
+        let body = self.ask(&commit, true)?.into_body();
 
         let style =
             ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}  {eta} left");
@@ -163,14 +162,14 @@ impl Request<'_> {
         Ok(target)
     }
 
-    fn ask(&self, revision: &str, follows: bool) -> Result<Response<Body>> {
+    fn ask(&self, revision: &str, wants_body: bool) -> Result<Response<Body>> {
         let (Self { repository, name, .. }, patience) = (self, Some(Duration::from_secs(300)));
         let endpoint =
             setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
-            .max_redirects(if follows { 10 } else { 0 })
+            .max_redirects(if wants_body { 10 } else { 0 })
             .timeout_connect(Some(Duration::from_secs(30)))
             .timeout_recv_response(patience);
         let address = format!(
@@ -178,7 +177,8 @@ impl Request<'_> {
             endpoint.trim_end_matches('/'),
             revision.replace('/', "%2F")
         );
-        let mut request = Agent::from(config.build()).get(address);
+        let agent = Agent::from(config.build());
+        let mut request = if wants_body { agent.get(address) } else { agent.head(address) };
         if let Some(token) =
             setting("HF_TOKEN").or_else(|| fs::read_to_string(home()?.join("token")).ok())
         {

@@ -26,9 +26,16 @@ fn serve() -> (String, Receiver<String>) {
                 "cut" => "200 OK\r\nContent-Length: 99\r\n\r\nwei",
                 _ => "404 Not Found\r\nContent-Length: 0\r\n\r\n",
             };
+            // As some mirrors do, it names the commit only to a HEAD.
+            let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+            let rest = match request.starts_with("HEAD") {
+                true => format!("X-Repo-Commit: {COMMIT}\r\n\r\n"),
+                false => format!("\r\n{body}"),
+            };
             sender.send(request).unwrap();
-            let headers = format!("\r\nConnection: close\r\nX-Repo-Commit: {COMMIT}\r\n");
-            write!(stream, "HTTP/1.1 {}", reply.replacen("\r\n", &headers, 1)).unwrap();
+            stream
+                .write_all(format!("HTTP/1.1 {head}\r\nConnection: close\r\n{rest}").as_bytes())
+                .unwrap();
         }
     });
     (address, requests)
@@ -63,11 +70,11 @@ fn files_are_fetched_once_into_the_standard_cache_and_never_in_part() -> std::io
     assert_eq!(fetch("me/net small", &[("HF_TOKEN", "secret")]), "{}");
     let first = requests.try_recv().unwrap();
     assert!(
-        first.starts_with("GET /me/net/resolve/main/small ") && first.contains("Bearer secret"),
+        first.starts_with("HEAD /me/net/resolve/main/small ") && first.contains("Bearer secret"),
         "{first}"
     );
     assert_eq!(fetch("me/net large", &[]), "weights");
-    assert!(requests.try_iter().next().unwrap().contains(COMMIT));
+    assert!(requests.try_iter().all(|line| !line.contains("/main/")));
     let model = home.path().join("hub/models--me--net");
     assert_eq!(fs::read_to_string(model.join("refs/main"))?, COMMIT);
 
