@@ -1,13 +1,14 @@
 //! One step of an LSTM after its matrix products, and the gradient of that, each in one pass.
 //!
-//! A row of gates is `[input, forget, new, output]`, each as long as a row of the cell.
+//! A row of gates is `[input, forget, new, output]`, each as long as a row of the cell. The gates come
+//! as two terms, from the input and from the hidden values, so that adding them takes no pass of its own.
 
 use crate::elementwise::activation::sigmoid;
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::simd::vectorized;
 use crate::threads::{self, GRAIN};
-use crate::{Float, Result};
+use crate::{Buffer, Float, Result};
 
 /// The units of one task. Each takes five exponentials.
 const TASK: usize = GRAIN / 16;
@@ -19,22 +20,23 @@ precompiled!(
     /// cell'  = σ(forget) cell + σ(input) tanh(new)
     /// hidden = σ(output) tanh(cell')
     /// ```
-    pub fn step<T: Float>(units: usize, gates: &[T], cell: &[T], out: [&mut [T]; 2]) -> Result<()> {
+    pub fn step<T: Float>(
+        units: usize,
+        terms: [&[T]; 2],
+        cell: &[T],
+        out: [&mut [T]; 2],
+    ) -> Result<()> {
         let [hidden, next] = out;
-        let task = check(units, [gates; 2], &[cell, hidden, next])?;
+        let task = check(units, &terms, &[cell, hidden, next])?;
         let results = hidden.chunks_mut(task).zip(next.chunks_mut(task));
-        threads::for_each(results.enumerate(), |(index, (hidden, next))| {
+        threads::try_for_each(results.enumerate(), |sums, (index, (hidden, next))| {
             let rows = hidden.chunks_mut(units).zip(next.chunks_mut(units));
             for (start, (hidden, next)) in (index * task..).step_by(units).zip(rows) {
-                vectorized!(step_row(
-                    quarters(&gates[4 * start..], units),
-                    &cell[start..],
-                    hidden,
-                    next
-                ));
+                let gates = gates(terms, start, units, sums)?;
+                vectorized!(step_row(gates, &cell[start..], hidden, next));
             }
-        });
-        Ok(())
+            Ok(())
+        })
     }
 );
 
@@ -42,31 +44,35 @@ precompiled!(
     /// The gradients `[gates, cell]` of [`step`], from those at its `[hidden, cell]`.
     pub fn gradient<T: Float>(
         units: usize,
-        gates: &[T],
+        terms: [&[T]; 2],
         cell: &[T],
         out_grads: [&[T]; 2],
         gradients: [&mut [T]; 2],
     ) -> Result<()> {
         let [at_gates, at_cell] = gradients;
-        let task = check(units, [gates, at_gates], &[cell, out_grads[0], out_grads[1], at_cell])?;
+        let task = check(
+            units,
+            &[terms[0], terms[1], at_gates],
+            &[cell, out_grads[0], out_grads[1], at_cell],
+        )?;
         let results = at_gates.chunks_mut(4 * task).zip(at_cell.chunks_mut(task));
-        threads::for_each(results.enumerate(), |(index, (at_gates, at_cell))| {
+        threads::try_for_each(results.enumerate(), |sums, (index, (at_gates, at_cell))| {
             let rows = at_gates.chunks_mut(4 * units).zip(at_cell.chunks_mut(units));
             for (start, (at_gates, at_cell)) in (index * task..).step_by(units).zip(rows) {
                 let given = [cell, out_grads[0], out_grads[1]].map(|all| &all[start..]);
                 let (first, second) = at_gates.split_at_mut(2 * units);
                 let ((input, forget), (new, output)) =
                     (first.split_at_mut(units), second.split_at_mut(units));
-                let gates = quarters(&gates[4 * start..], units);
+                let gates = gates(terms, start, units, sums)?;
                 vectorized!(gradient_row(gates, given, input, forget, new, output, at_cell));
             }
-        });
-        Ok(())
+            Ok(())
+        })
     }
 );
 
 /// Returns the units of a task, in whole rows.
-fn check<T>(units: usize, gates: [&[T]; 2], cells: &[&[T]]) -> Result<usize> {
+fn check<T>(units: usize, gates: &[&[T]], cells: &[&[T]]) -> Result<usize> {
     let len = cells[0].len();
     ensure!(len.is_multiple_of(units), "{len} elements aren't whole rows of {units}");
     gates.iter().try_for_each(|gates| check_len("the gates", gates.len(), &[4, len]))?;
@@ -74,8 +80,18 @@ fn check<T>(units: usize, gates: [&[T]; 2], cells: &[&[T]]) -> Result<usize> {
     Ok(TASK.next_multiple_of(units.max(1)))
 }
 
-fn quarters<T>(gates: &[T], units: usize) -> [&[T]; 4] {
-    [0, 1, 2, 3].map(|gate| &gates[gate * units..])
+/// The gates of the row whose cell starts at `start`, summed in `sums`.
+fn gates<'a, T: Float>(
+    terms: [&[T]; 2],
+    start: usize,
+    units: usize,
+    sums: &'a mut Buffer<T>,
+) -> Result<[&'a [T]; 4]> {
+    let (sums, [a, b]) = (sums.resized(4 * units)?, terms.map(|term| &term[4 * start..]));
+    vectorized!(for ((sum, &a), &b) in sums.iter_mut().zip(a).zip(b) {
+        *sum = a + b;
+    });
+    Ok([0, 1, 2, 3].map(|gate| &sums[gate * units..]))
 }
 
 /// The four gates' values, and then the new cell's.

@@ -58,14 +58,14 @@ pub(super) fn layer_norm_grad<T: Float>(
 }
 
 pub(super) fn lstm_step<T: Float>(_: &LstmStep, task: &mut Task<'_>) -> Result<Outputs> {
-    let [gates, cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
-    pair(task, |units, results| Ok(lstm::step(units, &gates?, &cell?, results)?))
+    let [a, b, cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
+    pair(task, |units, results| Ok(lstm::step(units, [&a?, &b?], &cell?, results)?))
 }
 
 pub(super) fn lstm_step_grad<T: Float>(_: &LstmStepGrad, task: &mut Task<'_>) -> Result<Outputs> {
-    let [gates, cell, at_hidden, at_cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
+    let [a, b, cell, at_hidden, at_cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
     pair(task, |units, results| {
-        Ok(lstm::gradient(units, &gates?, &cell?, [&at_hidden?, &at_cell?], results)?)
+        Ok(lstm::gradient(units, [&a?, &b?], &cell?, [&at_hidden?, &at_cell?], results)?)
     })
 }
 

@@ -5,8 +5,8 @@ use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
 use crate::{Result, Tensor};
 
-/// A composite of the gates, as `[batch, 4 × units]` in the order input, forget, new and output, and
-/// of the cell. Its results are the hidden values and the next cell, which are `[batch, units]`.
+/// A composite of two terms that add up to the gates, and of the cell. The gates are `[batch, 4 × units]`
+/// in the order input, forget, new and output. The results are the hidden values and the next cell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LstmStep;
@@ -27,33 +27,34 @@ impl Op for LstmStep {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [gates, cell] = exactly(inputs)?;
+        let [a, b, cell] = exactly(inputs)?;
         cell.expect_float()?;
         ensure!(cell.rank() == 2, Invalid, "the cell must be [batch, units]");
-        gates.expect("the gates", &[cell.shape()[0], 4 * cell.shape()[1]], cell)?;
+        a.expect("the gates", &[cell.shape()[0], 4 * cell.shape()[1]], cell)?;
+        b.expect("the gates", a.shape(), cell)?;
         Ok([cell, cell].map(Spec::like).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        Ok(Some(parts(exactly(inputs)?)?.into()))
+        let [a, b, cell] = exactly(inputs)?;
+        Ok(Some(parts([&(a + b)?, cell])?.into()))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let [gates, cell] = forward.inputs()?;
+        let [a, b, cell] = forward.inputs()?;
         let rule = move |at_outputs: &[Option<Tensor>]| {
             let given =
                 |index: usize| at_outputs[index].clone().map_or_else(|| cell.full_like(0), Ok);
-            Ok(apply(&LstmStepGrad, &[&gates, &cell, &given(0)?, &given(1)?])?
-                .iter()
-                .cloned()
-                .map(Some)
-                .collect())
+            let [at_gates, at_cell] =
+                apply(&LstmStepGrad, &[&a, &b, &cell, &given(0)?, &given(1)?])?.array()?;
+            Ok(vec![Some(at_gates.clone()), Some(at_gates), Some(at_cell)])
         };
         Ok((!forward.pushes_forward()).then(|| Derivative::joint(rule)))
     }
 }
 
-/// The gradients at the inputs of an [`LstmStep`]: a composite of those, and the gradients at its results.
+/// The gradients at the gates and the cell of an [`LstmStep`]: a composite of its inputs, and the
+/// gradients at its results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LstmStepGrad;
@@ -68,8 +69,8 @@ impl Op for LstmStepGrad {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [gates, cell, at_outputs @ ..] = exactly::<4>(inputs)?;
-        LstmStep.infer(&[gates, cell])?;
+        let [gates, other, cell, at_outputs @ ..] = exactly::<5>(inputs)?;
+        LstmStep.infer(&[gates, other, cell])?;
         at_outputs
             .iter()
             .try_for_each(|dy| dy.expect("each result's gradient", cell.shape(), cell))?;
@@ -77,8 +78,8 @@ impl Op for LstmStepGrad {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let [gates, cell, at_hidden, at_cell] = exactly(inputs)?.map(Tensor::clone);
-        let (_, pullback) = vjp(&[gates, cell], |at| parts(at.each_ref()))?;
+        let [a, b, cell, at_hidden, at_cell] = exactly(inputs)?.map(Tensor::clone);
+        let (_, pullback) = vjp(&[(a + b)?, cell], |at| parts(at.each_ref()))?;
         Ok(Some(pullback.apply_once(&[at_hidden, at_cell])?.into()))
     }
 }

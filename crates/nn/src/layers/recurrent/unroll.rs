@@ -31,13 +31,15 @@ impl Kind {
 
     /// The next state. `inputs` starts with what is added to the product with the weight.
     fn step(self, product: Tensor, inputs: &[&Tensor], state: &[Tensor]) -> Result<Vec<Tensor>> {
-        let gates = (product + inputs[0])?;
+        let gates = || &product + inputs[0];
         Ok(match self {
-            Self::Tanh => vec![gates.tanh()?],
-            Self::Relu => vec![gates.relu()?],
-            Self::Lstm => op::apply(&op::LstmStep::default(), &[&gates, &state[1]])?.to_vec(),
+            Self::Tanh => vec![gates()?.tanh()?],
+            Self::Relu => vec![gates()?.relu()?],
+            Self::Lstm => {
+                op::apply(&op::LstmStep::default(), &[&product, inputs[0], &state[1]])?.to_vec()
+            }
             Self::Gru => {
-                let [reset, update, recalled] = gates.chunk(-1)?;
+                let [reset, update, recalled] = gates()?.chunk(-1)?;
                 let new = (reset.sigmoid() * recalled + inputs[1])?.tanh()?;
                 vec![((&state[0] - &new)? * update.sigmoid() + new)?]
             }
