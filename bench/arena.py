@@ -104,15 +104,19 @@ class Arena:
         path = outputs and str(self.folder / outputs)
         worker.ask("load", work=row.work, layout=layout, inputs=self.inputs, outputs=path)
 
+    def check(self, row: Row, ours: str, theirs: str) -> float:
+        """How far two files of results differ. If that is too far, the benchmark ends."""
+        error = disagreement(self.folder / ours, self.folder / theirs)
+        if not error <= row.tolerance:
+            sys.exit(f"{row.name}: our results differ from the peer's by {error}")
+        return error
+
     def compare(self, row: Row, rounds: int, seconds: float) -> Timing:
         self.make_inputs(row)
         workers = {key: worker for key, worker in self.workers.items() if key[1] in row.layouts}
         for (side, layout), worker in workers.items():
             self.load(worker, row, layout, f"{side}-{layout}")
-        theirs = self.folder / "peer-planar"
-        errors = [disagreement(self.folder / f"ours-{layout}", theirs) for layout in row.layouts]
-        if not all(error <= row.tolerance for error in errors):
-            sys.exit(f"{row.name}: our results differ from {row.peer}'s by {errors}")
+        errors = [self.check(row, f"ours-{layout}", "peer-planar") for layout in row.layouts]
 
         times = dict(zip(workers, take_turns([*workers.values()], rounds, seconds), strict=True))
         repeats = row.work.get("repeats", 1)

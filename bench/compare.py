@@ -46,6 +46,58 @@ class Report:
             cells = [name, duration(peer), duration(ours), f"**{ratio(*timing.best()):.2f}×**"]
             yield [*cells, self.share(row, ours), planar, f"{timing.error:.0e}"]
 
+    def inference(self) -> Table:
+        runtimes = ["ONNX Runtime", "OpenVINO"]
+        yield ["Model", *runtimes, "Ours", "Ratio", "Difference"]
+        peers = [self.arena.workers["peer", layout] for layout in LAYOUTS]
+        for row in self.chosen(workloads.inference_rows()):
+            work = row.work | peers[0].ask("model", name=row.work["model"])
+            self.arena.make_inputs(row)
+            for worker, side in zip([*peers, self.ours], [*runtimes, "ours"], strict=True):
+                self.arena.load(worker, replace(row, work=work | {"runtime": side}), "planar", side)
+            error = self.arena.check(row, "ours", runtimes[0])
+            *theirs, ours = take_turns(
+                [*peers, self.ours], self.options.rounds, 4 * self.options.seconds
+            )
+            times = [duration(median(own)) for own in [*theirs, ours]]
+            yield [
+                row.name,
+                *times,
+                f"**{ratio(min(theirs, key=median), ours):.2f}×**",
+                f"{error:.0e}",
+            ]
+
+    def compiling(self) -> Table:
+        yield ["Compiling", "1,000 ops", "10,000 ops", "Ratio"]
+        for shape in ["deep", "wide", "gradient"]:
+            few, many = zip(
+                *(
+                    [
+                        self.ours.ask("compile", shape=shape, ops=ops)["seconds"]
+                        for ops in (1000, 10_000)
+                    ]
+                    for _ in range(self.options.rounds)
+                ),
+                strict=True,
+            )
+            yield [
+                shape.capitalize(),
+                *(duration(median(x)) for x in (few, many)),
+                f"{ratio([*many], [*few]):.1f}×",
+            ]
+
+    def compiled(self) -> Table:
+        yield ["Our time", "Eager", "Compiled", "Ratio"]
+        workers = [self.ours, self.arena.workers["ours", "planar"]]
+        for row in self.chosen(workloads.training_rows() + workloads.language_rows()):
+            self.arena.make_inputs(row)
+            for worker, compiled in zip(workers, [False, True], strict=True):
+                self.arena.load(
+                    worker, replace(row, work=row.work | {"compiled": compiled}), "planar"
+                )
+            times = take_turns(workers, self.options.rounds, self.options.seconds)
+            yield [row.name, *(duration(median(own)) for own in times), f"{ratio(*times):.2f}×"]
+
     def shapes(self) -> Table:
         yield ["100 random layers", "Geometric mean", "Least", "Greatest", "The least is"]
         for name, gradients in [("Forward", False), ("Both", True)]:
@@ -116,7 +168,17 @@ class Report:
             yield [*cells, f"{gemm / best:.1f}×", self.share(row, best)]
 
 
-TABLES = ["peers", "shapes", "memory", "threads", "subnormals", "algorithms"]
+TABLES = [
+    "peers",
+    "inference",
+    "compiling",
+    "compiled",
+    "shapes",
+    "memory",
+    "threads",
+    "subnormals",
+    "algorithms",
+]
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
-"""The peers' side of the benchmark: PyTorch and OpenBLAS, behind the protocol of `arena.py`."""
+"""The peers' side of the benchmark: PyTorch and the others, behind the protocol of `arena.py`."""
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 
 import numpy as np
+import runtimes
 import threadpoolctl
 import torch
 from networks import NETWORKS
@@ -30,6 +32,8 @@ def make_inputs(work: Work) -> Tensors:
             return inputs | {"w": inputs["w"] * work.get("weight_scale", 1)}
         case "max_pool":
             return {"x": torch.randn(work["input"])}
+        case "onnx":
+            return runtimes.make_inputs(work)
         case "train":
             weights = NETWORKS[work["network"]](work["classes"]).state_dict()
             is_text, shape = len(work["input"]) == 2, work["input"]
@@ -103,16 +107,22 @@ def train(work: Work, inputs: Tensors) -> Step:
     return step
 
 
-STEPS = {"add": add, "gemm": gemm, "conv": conv, "max_pool": max_pool, "train": train}
+def onnx(work: Work, inputs: Tensors) -> Step:
+    arrays = {name: x.numpy() for name, x in inputs.items()}
+    run = runtimes.RUNTIMES[work["runtime"]](work["file"], arrays, torch.get_num_threads())
+    return lambda: {name: torch.from_numpy(y) for name, y in run().items()}
+
+
+STEPS = {step.__name__: step for step in (add, gemm, conv, max_pool, train, onnx)}
 
 
 def describe() -> str:
     blas = next(
         pool for pool in threadpoolctl.threadpool_info() if pool["internal_api"] == "openblas"
     )
-    return (
-        f"PyTorch {torch.__version__}; OpenBLAS {blas['version']} ({blas['architecture']} kernels)"
-    )
+    others = f"ONNX Runtime {version('onnxruntime')}; OpenVINO {version('openvino')}"
+    openblas = f"OpenBLAS {blas['version']} ({blas['architecture']} kernels)"
+    return f"PyTorch {torch.__version__}; {openblas}; {others}"
 
 
 def times_of(step: Step, seconds: float) -> list[float]:
@@ -135,6 +145,8 @@ def serve(threads: int) -> None:
         match request["do"]:
             case "describe":
                 reply["text"] = describe()
+            case "model":
+                reply["file"] = str(runtimes.model_file(request["name"]))
             case "make":
                 save_file(make_inputs(request["work"]), request["inputs"])
             case "load":

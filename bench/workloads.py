@@ -108,6 +108,22 @@ def main_rows() -> list[Row]:
     ]
 
 
+def inference_rows() -> list[Row]:
+    image = [3, 224, 224]
+    models = [
+        ("ResNet-18", "resnet18", image),
+        ("ResNet-50", "resnet50", image),
+        ("MobileNetV2", "mobilenet_v2", image),
+        ("MiniLM, 128 tokens", "Xenova/all-MiniLM-L6-v2", [128]),
+        ("ViT-B/32", "vit_b_32", image),
+    ]
+    return [
+        Row(f"{name}, batch {batch}", {"kind": "onnx", "model": model, "input": [batch, *shape]})
+        for name, model, shape in models
+        for batch in (1, 16)
+    ]
+
+
 def random_layers(seed: int) -> list[Layer]:
     """A hundred layers of 1 to 3 dimensions, each of 10 million to 2 billion operations."""
     draw, layers = random.Random(seed), list[Layer]()

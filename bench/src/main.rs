@@ -1,6 +1,7 @@
 //! Our side of the benchmark. It answers the requests of `arena.py`, one line of JSON each.
 #![forbid(unsafe_code)]
 
+mod compiling;
 mod peak;
 mod work;
 
@@ -19,6 +20,10 @@ use work::{Layout, Step, Work};
 enum Request {
     Describe,
     Peak,
+    Compile {
+        shape: compiling::Shape,
+        ops: usize,
+    },
     /// Times every algorithm on each pass of convolution in the loaded work.
     Algorithms,
     /// Prepares some work, and if asked does it once and writes its results.
@@ -51,6 +56,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                 json!({ "text": format!("Overdub on {}", overdub::best_device().description()) })
             }
             Request::Peak => json!({ "operations": peak::operations_a_second() }),
+            Request::Compile { shape, ops } => {
+                json!({ "seconds": shape.compile(ops)?.as_secs_f64() })
+            }
             Request::Algorithms => {
                 let passes = tuning::measure(loaded.as_mut().ok_or("nothing is loaded")?, |_| {})?;
                 let passes = passes.iter().map(|pass| {

@@ -1,10 +1,11 @@
 //! The workloads, written on the public API as any program would be.
 
-use std::collections::BTreeMap;
 use std::hint::black_box;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use overdub::nn::{self, Sequential};
+use overdub::onnx::{Model, Tensors};
 use overdub::op::{self, Derivative, Forward, Op, Outputs, Spec};
 use overdub::ops::{Conv, Pool};
 use overdub::prelude::*;
@@ -15,19 +16,33 @@ use serde::Deserialize;
 /// The features of the language models.
 const WIDTH: usize = 256;
 
-type Tensors = BTreeMap<String, Tensor>;
-
 /// Does the work once, and returns how long that took and its results.
 pub(crate) type Step = Box<dyn FnMut() -> Result<(Duration, Tensors)>>;
 
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(crate) enum Work {
-    Add { repeats: usize },
+    Add {
+        repeats: usize,
+    },
     Gemm,
-    Conv { stride: usize, padding: usize, groups: usize, gradients: bool },
+    Conv {
+        stride: usize,
+        padding: usize,
+        groups: usize,
+        gradients: bool,
+    },
     MaxPool,
-    Train { network: Network, input: Vec<usize>, classes: usize },
+    Train {
+        network: Network,
+        input: Vec<usize>,
+        classes: usize,
+        #[serde(default)]
+        compiled: bool,
+    },
+    Onnx {
+        file: PathBuf,
+    },
 }
 
 #[derive(Deserialize)]
@@ -102,13 +117,20 @@ impl Work {
                 let x = layout.image(&inputs["x"])?;
                 simple(move || ops::max_pool(&x, &Pool::new(2)))
             }
-            Self::Train { network, input, classes } => {
+            Self::Onnx { file } => {
+                let model = Model::open(file)?;
+                let compiled = overdub::compile(move |inputs| model.run(inputs));
+                Box::new(move || timed(|| compiled.call(&inputs)))
+            }
+            Self::Train { network, input, classes, compiled } => {
                 inputs.insert("x".into(), layout.image(&inputs["x"])?);
                 match network {
-                    Network::SmallCnn => {
-                        train(&SmallCnn::new([input[1], input[2], input[3]], classes)?, &inputs)?
-                    }
-                    Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs)?,
+                    Network::SmallCnn => train(
+                        &SmallCnn::new([input[1], input[2], input[3]], classes)?,
+                        &inputs,
+                        compiled,
+                    )?,
+                    Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs, compiled)?,
                     Network::Transformer => {
                         let block = nn::TransformerBlock::new(WIDTH, 4, 4 * WIDTH)?.dropout(0.0);
                         let block = block.causal().norm_first().activation(Tensor::gelu);
@@ -118,11 +140,15 @@ impl Work {
                                 .fold(net, Sequential::then)
                                 .then(nn::LayerNorm::new(WIDTH)?))
                         };
-                        train(&language_model(classes, body)?, &inputs)?
+                        train(&language_model(classes, body)?, &inputs, compiled)?
                     }
                     Network::Lstm => {
                         let lstm = nn::Lstm::new(WIDTH, WIDTH, nn::Recurrent::new().layers(2))?;
-                        train(&language_model(classes, |net| Ok(net.then(lstm)))?, &inputs)?
+                        train(
+                            &language_model(classes, |net| Ok(net.then(lstm)))?,
+                            &inputs,
+                            compiled,
+                        )?
                     }
                 }
             }
@@ -178,15 +204,21 @@ fn conv_with_gradients([x, w, dy]: [Tensor; 3], options: Conv) -> Step {
 }
 
 /// The forward pass, the backward pass and Adam. The results are the loss and the gradients.
-fn train<N: Layer + Adapt>(blank: &N, inputs: &Tensors) -> Result<Step> {
-    let mut network = blank.adapt(|leaf| Ok(inputs[leaf.path()].clone()))?;
-    let (x, labels, mut adam) =
-        (inputs["x"].clone(), inputs["labels"].clone(), optim::Adam::new(1e-3));
+fn train<N: Layer + Adapt>(blank: &N, inputs: &Tensors, is_compiled: bool) -> Result<Step> {
+    fn gradients<N: Layer + Adapt>(
+        (network, x, labels): &(N, Tensor, Tensor),
+    ) -> Result<(Tensor, N)> {
+        training(|| {
+            value_and_grad(network, |network| ops::cross_entropy(&network.forward(x)?, labels))
+        })
+    }
+    let network = blank.adapt(|leaf| Ok(inputs[leaf.path()].clone()))?;
+    let mut at = (network, inputs["x"].clone(), inputs["labels"].clone());
+    let (mut adam, compiled) = (optim::Adam::new(1e-3), overdub::compile(gradients));
     Ok(Box::new(move || {
         let (time, (loss, gradients)) = timed(|| {
-            let loss = |network: &N| ops::cross_entropy(&network.forward(&x)?, &labels);
-            let (loss, gradients) = training(|| value_and_grad(&network, loss))?;
-            adam.step(&mut network, &gradients)?;
+            let (loss, gradients) = if is_compiled { compiled.call(&at) } else { gradients(&at) }?;
+            adam.step(&mut at.0, &gradients)?;
             Ok((loss, gradients))
         })?;
         let mut results = gradients.tensors()?;

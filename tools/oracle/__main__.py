@@ -9,6 +9,7 @@ Case NAME has the tensors `NAME/input0`…, `NAME/output` and, if it is differen
 gradients `NAME/second0`… of the sum of their squares. All floats are f64.
 """
 
+import compiled
 import functions
 import layers
 import tensors
@@ -19,7 +20,7 @@ from cases import tensors as recorded
 from safetensors.torch import save_file
 
 torch.manual_seed(0)
-for module in (tensors, functions, layers, training):
+for module in (tensors, functions, layers, training, compiled):
     module.record()
 save_file(recorded, FIXTURES / "oracle.safetensors")
 for fixture in FIXTURES.iterdir():

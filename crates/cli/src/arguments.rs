@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 
-/// Trains and runs image classifiers.
+/// Trains image classifiers, and runs those and ONNX models.
 #[derive(Parser)]
 #[command(name = "overdub", version)]
 pub(crate) struct Arguments {
@@ -61,8 +61,60 @@ pub(crate) enum Command {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<PathBuf>,
     },
-    /// Time this CPU's convolution algorithms on the built-in networks, and remember the winners
-    Tune,
+    /// Write a model in a format that other programs run
+    Export {
+        /// A file that `train` or `demo` saved
+        model: PathBuf,
+        /// Where to write it: a name that ends in .onnx
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Run an ONNX model
+    Run {
+        /// The model
+        #[arg(value_name = "FILE.onnx")]
+        model: PathBuf,
+        /// Its inputs by name, as .npz or .safetensors. A model of one input takes a .npy too
+        #[arg(long, value_name = "FILE")]
+        inputs: Option<PathBuf>,
+        /// Where to write its outputs, in the same formats
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Time an ONNX model
+    Bench {
+        /// The model
+        #[arg(value_name = "FILE.onnx")]
+        model: PathBuf,
+        #[command(flatten)]
+        sample: Sample,
+    },
+    /// Time this CPU's convolution algorithms, and remember the winners
+    Tune {
+        /// The model to tune for [default: the built-in networks]
+        #[arg(value_name = "FILE.onnx")]
+        model: Option<PathBuf>,
+        #[command(flatten)]
+        sample: Sample,
+    },
+}
+
+/// What an ONNX model is timed on.
+#[derive(Args)]
+pub(crate) struct Sample {
+    /// Its inputs, as for `run` [default: made up]
+    #[arg(long, value_name = "FILE", requires = "model", conflicts_with = "sizes")]
+    pub(crate) inputs: Option<PathBuf>,
+    /// The size of a free axis of the made-up inputs, such as batch=16 [default: 1 for a first axis,
+    /// and 128 for any other]
+    #[arg(long = "size", value_name = "NAME=N", value_parser = named_size, requires = "model")]
+    pub(crate) sizes: Vec<(String, usize)>,
+}
+
+fn named_size(text: &str) -> Result<(String, usize), String> {
+    let parsed =
+        text.rsplit_once('=').and_then(|(name, size)| Some((name.to_owned(), size.parse().ok()?)));
+    parsed.ok_or_else(|| "give a name and a whole number, such as batch=16".to_owned())
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod onnx;
 mod progress;
 mod train;
 
@@ -25,8 +26,9 @@ const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     run(Arguments::parse()).unwrap_or_else(|error| {
-        note(format_args!("error: {error}"));
-        if error.kind() == ErrorKind::Interrupted { INTERRUPTED.into() } else { ExitCode::FAILURE }
+        let status = if error.kind() == ErrorKind::Interrupted { INTERRUPTED } else { 1 };
+        note(format_args!("error: {}", error.without_location()));
+        status.into()
     })
 }
 
@@ -46,7 +48,11 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Evaluate { model, data } => {
             job.report(job.load(&model)?.evaluate(&Dataset::open_test(data)?)?)?;
         }
-        Command::Tune => job.tune()?,
+        Command::Export { model, out } => job.export(&model, &out)?,
+        Command::Run { model, inputs, out } => job.run_onnx(&model, inputs.as_deref(), &out)?,
+        Command::Bench { model, sample } => job.bench(&model, &sample)?,
+        Command::Tune { model: Some(model), sample } => job.tune_onnx(&model, &sample)?,
+        Command::Tune { model: None, .. } => job.tune(|report| networks::tune(report))?,
         Command::Predict { model, images } => return job.predict(&job.load(&model)?, &images),
     }
     Ok(ExitCode::SUCCESS)
@@ -59,10 +65,10 @@ struct Job {
 }
 
 impl Job {
-    fn tune(&self) -> Result<()> {
+    fn tune(&self, tune: impl FnOnce(&mut dyn FnMut(&Timings)) -> Result<PathBuf>) -> Result<()> {
         note(format_args!("Tuning {}", Device::cpu().description()));
         let mut winners = Vec::new();
-        let file = networks::tune(|Timings { run, default, times, .. }| {
+        let file = tune(&mut |Timings { run, default, times, .. }| {
             let each = times.iter().map(|(algorithm, time)| format!("{algorithm} {time:.2?}"));
             note(format_args!("{run}: {}", each.collect::<Vec<_>>().join(", ")));
             winners.extend(times.first().map(|(best, time)| {

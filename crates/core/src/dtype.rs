@@ -73,7 +73,8 @@ impl fmt::Display for Scalar {
 }
 
 impl Scalar {
-    pub(crate) fn to_f64(self) -> f64 {
+    /// The nearest `f64`.
+    pub fn to_f64(self) -> f64 {
         match self {
             Self::Float(value) => value,
             Self::Int(value) => value as f64,

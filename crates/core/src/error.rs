@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Unsupported,
     /// A tensor was used outside a context that it needs, or a context broke its contract.
     Context,
+    /// A value was needed while its function was being captured, and so didn't exist.
+    Captured,
     /// A file could not be read or written.
     Io,
     /// A file's contents are damaged, or aren't what was expected.
@@ -80,6 +82,13 @@ impl Error {
         self.0.location
     }
 
+    /// The same error without its line, for people who didn't write the program.
+    #[must_use]
+    pub fn without_location(mut self) -> Self {
+        self.0.location = None;
+        self
+    }
+
     /// Names the function that failed, its inputs, the current region and the caller's line.
     #[cold]
     #[must_use]
@@ -96,9 +105,16 @@ impl Error {
     /// Names the file that was being read or written.
     #[cold]
     #[must_use]
-    pub fn in_file(mut self, path: impl AsRef<Path>) -> Self {
+    pub fn in_file(self, path: impl AsRef<Path>) -> Self {
+        self.in_part(path.as_ref().display())
+    }
+
+    /// Names the part of a larger whole that failed, such as a node of a model.
+    #[cold]
+    #[must_use]
+    pub fn in_part(mut self, part: impl Display) -> Self {
         let inner = self.0.subject.take().map_or(String::new(), |inner| format!(": {inner}"));
-        self.0.subject = Some(format!("{}{inner}", path.as_ref().display()));
+        self.0.subject = Some(format!("{part}{inner}"));
         self
     }
 

@@ -67,6 +67,7 @@ fn shown(size: usize, elements: usize) -> Vec<Option<usize>> {
 impl Tensor {
     /// One element of the storage, read without an op, so that no context sees it.
     fn element(&self, offset: usize) -> Result<Scalar> {
+        self.storage().expect_elements()?;
         let mut word = [0u64];
         let bytes = &mut bytemuck::cast_slice_mut(&mut word)[..self.dtype().size()];
         self.device().backend().download(self.storage(), offset..offset + 1, bytes)?;

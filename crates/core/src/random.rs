@@ -16,7 +16,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use crate::context::{marked, marker};
+use crate::context::{Rehearsal, marked, marker};
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, exactly, run};
 use crate::{Adapt, DType, Device, Result, Tensor};
@@ -29,6 +29,23 @@ pub struct Generator(Arc<Counter>);
 struct Counter {
     seed: u64,
     drawn: AtomicU64,
+    /// The rehearsal that made it, to which its keys are constants.
+    owner: Option<Rehearsal>,
+}
+
+impl Counter {
+    fn draw(&self) -> Result<Tensor> {
+        let key = [self.seed, self.drawn.fetch_add(1, Ordering::Relaxed)];
+        Tensor::from_bytes(bytemuck::cast_slice(&key), DType::I64, [2])
+    }
+}
+
+#[track_caller]
+pub(crate) fn next_key() -> Result<Tensor> {
+    match marker::<Arc<Counter>>() {
+        Some(counter) if counter.owner.is_some_and(Rehearsal::is_current) => counter.draw(),
+        _ => run(&NextKey, &[]),
+    }
 }
 
 impl Generator {
@@ -39,7 +56,11 @@ impl Generator {
 
     /// A generator that goes on from another's [`position`](Self::position).
     pub fn resume(seed: u64, position: u64) -> Self {
-        Self(Arc::new(Counter { seed, drawn: AtomicU64::new(position) }))
+        Self(Arc::new(Counter {
+            seed,
+            drawn: AtomicU64::new(position),
+            owner: Rehearsal::current(),
+        }))
     }
 
     /// The seed that it was made with.
@@ -76,9 +97,7 @@ impl Op for NextKey {
     fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
         static UNSEEDED: LazyLock<Generator> =
             LazyLock::new(|| Generator::new(RandomState::new().hash_one(())));
-        let counter = marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0));
-        let key = [counter.seed, counter.drawn.fetch_add(1, Ordering::Relaxed)];
-        Ok(Some(Tensor::from_bytes(bytemuck::cast_slice(&key), DType::I64, [2])?.into()))
+        Ok(Some(marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0)).draw()?.into()))
     }
 
     fn is_effect(&self) -> bool {
@@ -130,7 +149,7 @@ pub fn uniform(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
         let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
         return ((uniform(shape, DType::F32)? * steps)?.floor()? / steps)?.cast(dtype);
     }
-    run(&Uniform { shape: shape.as_ref().to_vec(), dtype }, &[&run(&NextKey, &[])?])
+    run(&Uniform { shape: shape.as_ref().to_vec(), dtype }, &[&next_key()?])
 }
 
 /// Normal floats of mean 0 and variance 1, on the CPU.
@@ -187,5 +206,5 @@ impl Op for Dropout {
 /// It does so in any mode: it is the layer that asks whether this is training.
 #[track_caller]
 pub fn dropout(x: &Tensor, probability: f64) -> Result<Tensor> {
-    run(&Dropout { probability }, &[x, &run(&NextKey, &[])?.to(x.device())?])
+    run(&Dropout { probability }, &[x, &next_key()?.to(x.device())?])
 }

@@ -1,12 +1,14 @@
 //! The tensor: a view of some storage, and whatever contexts have attached to this handle.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use crate::backend::Storage;
 use crate::context::Attachments;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Layout};
+use crate::op::Spec;
 use crate::{DType, Device, Element, Result, cpu};
 
 /// An immutable array whose rank, element type and device are run-time values.
@@ -137,6 +139,12 @@ impl Tensor {
         self.layout().offset
     }
 
+    /// A key for caches, which is equal for the same view of the same storage. A tensor that carries
+    /// a context's data has none, because caches must skip it.
+    pub fn identity(&self) -> Option<Identity> {
+        self.attachments.is_empty().then(|| Identity(self.clone()))
+    }
+
     #[inline]
     pub(crate) fn new(storage: Storage, mut layout: Layout) -> Self {
         let len = layout.len();
@@ -203,6 +211,24 @@ impl Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({}{:?} on {})", self.dtype(), self.shape(), self.device())
+        write!(f, "Tensor({:?})", Spec::like(self))
+    }
+}
+
+/// What [`Tensor::identity`] returns. It keeps the storage alive.
+#[derive(Clone, Debug)]
+pub struct Identity(Tensor);
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.storage.is(&other.0.storage) && self.0.layout() == other.0.layout()
+    }
+}
+
+impl Eq for Identity {}
+
+impl Hash for Identity {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.0.storage.address(), self.0.offset(), self.0.shape()).hash(state);
     }
 }

@@ -74,7 +74,13 @@ fn arm(
         let name = name.trim_start_matches("r#");
         let walk = format_ident!("__walk");
         values.push(match fields {
-            _ if skip => quote_spanned!(ty.span()=> ::core::clone::Clone::clone(#binding)),
+            _ if skip => {
+                let tell = quote! {
+                    use #root::adapt::skipped::Opaque as _;
+                    #root::adapt::skipped::Field(#binding).tell(#walk);
+                };
+                quote_spanned!(ty.span()=> { #tell ::core::clone::Clone::clone(#binding) })
+            }
             Fields::Unnamed(_) if fields.len() == 1 => {
                 quote_spanned!(ty.span()=> #walk.inner::<#ty>(#binding)?)
             }
@@ -83,6 +89,7 @@ fn arm(
     }
     Ok(quote! {
         #constructor { #(#members: ref #bindings),* } => {
+            __walk.setting(&::core::stringify!(#constructor));
             ::core::result::Result::Ok(#constructor { #(#members: #values),* })
         }
     })

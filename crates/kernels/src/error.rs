@@ -63,3 +63,9 @@ pub(crate) fn check_len(name: &str, len: usize, shape: &[usize]) -> Result<()> {
     ensure!(len == needed, "{name} has {len} elements, but its shape {shape:?} needs {needed}");
     Ok(())
 }
+
+/// Checks that `len` elements are rows of `row`.
+pub(crate) fn check_rows(len: usize, row: usize) -> Result<()> {
+    ensure!(len.is_multiple_of(row), "{len} elements aren't whole rows of {row}");
+    Ok(())
+}

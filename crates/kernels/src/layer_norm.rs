@@ -1,6 +1,6 @@
 //! Layer and RMS normalisation of contiguous rows, each of which stays in cache for all its steps.
 
-use crate::error::{check_len, ensure};
+use crate::error::{check_len, check_rows, ensure};
 use crate::number::precompiled;
 use crate::reduce::{Reduction, reduce, sum_of_products};
 use crate::simd::{Simd, vectorized};
@@ -77,11 +77,8 @@ precompiled!(
 /// Returns the length of a row.
 fn check<T>(x: &[T], weight: &[T], like_x: &[&[T]]) -> Result<usize> {
     let len = weight.len();
-    ensure!(
-        len > 0 && x.len().is_multiple_of(len),
-        "{} elements aren't whole rows of {len}",
-        x.len()
-    );
+    ensure!(len > 0, "there is nothing to normalise over");
+    check_rows(x.len(), len)?;
     like_x.iter().try_for_each(|other| check_len("an array", other.len(), &[x.len()]))?;
     Ok(len)
 }

@@ -8,20 +8,23 @@
 //! Images are *channels-last*: `[batch, depth, height, width, channels]`, less any unused axis.
 //!
 //! ```
+//! use overdub_kernels::Finish;
 //! use overdub_kernels::gemm::{Matrix, matmul};
 //!
 //! let a = Matrix::row_major(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
 //! let mut product = [0.0; 4];
-//! matmul(&[(a, a.transposed())], &mut product)?;
+//! matmul(&[(a, a.transposed())], Finish::default(), &mut product)?;
 //! assert_eq!(product, [5.0, 11.0, 11.0, 25.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
 
+pub mod attention;
 mod block;
 mod buffer;
 pub mod conv;
 pub mod elementwise;
 mod error;
+mod finish;
 pub mod gemm;
 pub mod half;
 pub mod index;
@@ -44,6 +47,7 @@ mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
 pub use error::{Error, Result};
+pub use finish::Finish;
 pub use number::{Float, Number};
 pub use simd::instruction_set;
 pub use strided::Strided;

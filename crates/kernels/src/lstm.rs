@@ -4,7 +4,7 @@
 //! as two terms, from the input and from the hidden values, so that adding them takes no pass of its own.
 
 use crate::elementwise::activation::sigmoid;
-use crate::error::{check_len, ensure};
+use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::simd::vectorized;
 use crate::threads::{self, GRAIN};
@@ -74,7 +74,7 @@ precompiled!(
 /// Returns the units of a task, in whole rows.
 fn check<T>(units: usize, gates: &[&[T]], cells: &[&[T]]) -> Result<usize> {
     let len = cells[0].len();
-    ensure!(len.is_multiple_of(units), "{len} elements aren't whole rows of {units}");
+    check_rows(len, units)?;
     gates.iter().try_for_each(|gates| check_len("the gates", gates.len(), &[4, len]))?;
     cells.iter().try_for_each(|cell| check_len("a state", cell.len(), &[len]))?;
     Ok(TASK.next_multiple_of(units.max(1)))

@@ -1,7 +1,7 @@
 //! The element types that kernels work on, and how generic entry points stay precompiled.
 
 use std::fmt::Debug;
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Mul, Rem, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
@@ -18,7 +18,7 @@ pub(crate) use sealed::{Arithmetic, Real};
 mod sealed {
     use super::*;
 
-    /// Scalar arithmetic that never panics: integers wrap, and conversions act as `as` does.
+    /// Scalar arithmetic in which integers wrap, and conversions act as `as` does.
     pub trait Arithmetic: bytemuck::Pod + PartialOrd + Debug + Send + Sync {
         /// The position of this type in the tables of `precompiled!`.
         const INDEX: usize;
@@ -30,6 +30,9 @@ mod sealed {
         fn plus(self, other: Self) -> Self;
         fn minus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
+        /// Rounded towards zero. For this and the remainder, an integer `other` must not be 0.
+        fn quotient(self, other: Self) -> Self;
+        fn remainder(self, other: Self) -> Self;
         fn from_f64(value: f64) -> Self;
         fn from_i64(value: i64) -> Self;
         fn to_f64(self) -> f64;
@@ -96,10 +99,11 @@ macro_rules! number {
             }
         }
     };
-    (@arithmetic [$($name:ident = $method:ident),*]) => {$(
+    (@arithmetic [$($name:ident = $function:expr),*]) => {$(
         #[inline(always)]
         fn $name(self, other: Self) -> Self {
-            self.$method(other)
+            let function: fn(Self, Self) -> Self = $function;
+            function(self, other)
         }
     )*};
 }
@@ -111,7 +115,13 @@ macro_rules! integer {
             $index,
             from_i64,
             [MIN, MAX],
-            [plus = wrapping_add, minus = wrapping_sub, times = wrapping_mul]
+            [
+                plus = Self::wrapping_add,
+                minus = Self::wrapping_sub,
+                times = Self::wrapping_mul,
+                quotient = Self::wrapping_div,
+                remainder = Self::wrapping_rem
+            ]
         );
     };
 }
@@ -123,7 +133,7 @@ macro_rules! float {
             $index,
             from_f64,
             [NEG_INFINITY, INFINITY],
-            [plus = add, minus = sub, times = mul]
+            [plus = Add::add, minus = Sub::sub, times = Mul::mul, quotient = |a, b| (a / b).trunc(), remainder = Rem::rem]
         );
         impl Float for $type {}
         impl Real for $type {

@@ -3,8 +3,6 @@
 //! Long axes are reduced in runs of a fixed length, and the runs' results are reduced in turn. So
 //! rounding error grows with the logarithm of the length, and the thread count changes no bit.
 
-use fearless_simd::SimdBase;
-
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::simd::{Simd, for_lanes, vectorized};
@@ -154,13 +152,7 @@ pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<
                 (a, None) => a,
             };
         });
-        let lanes = sum.as_mut_slice();
-        for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
-            for lane in 0..half {
-                lanes[lane] += lanes[lane + half];
-            }
-        }
-        total += lanes[0].to_f64();
+        total += simd.fold(sum, |a, b| a + b).to_f64();
     }
     total
 }

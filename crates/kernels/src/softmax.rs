@@ -2,7 +2,7 @@
 
 use fearless_simd::SimdBase;
 
-use crate::error::{check_len, ensure};
+use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::reduce::sum_of_products;
 use crate::simd::{Simd, flushing_subnormals, vectorized};
@@ -16,7 +16,7 @@ precompiled!(
     /// logit lies below the row's largest. On x86, one that would be subnormal is 0.
     pub fn softmax<T: Float>(x: &[T], len: usize, log: bool, out: &mut [T]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
-        ensure!(x.len().is_multiple_of(len), "{} elements aren't whole rows of {len}", x.len());
+        check_rows(x.len(), len)?;
         let task = (GRAIN / 4).next_multiple_of(len.max(1));
         threads::for_each(x.chunks(task).zip(out.chunks_mut(task)), |(x, out)| {
             flushing_subnormals(|| {
@@ -30,15 +30,15 @@ precompiled!(
 );
 
 #[inline(always)]
-fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
+pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
     // This may pass over a NaN, which still reaches every result through the total.
     let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
     let mut tops = simd.splat(T::LOWEST);
     for lanes in whole.chunks_exact(S::LANES) {
         tops = tops.max(simd.load(lanes));
     }
-    let largest =
-        tops.as_slice().iter().chain(rest).fold(T::LOWEST, |top, &x| if x > top { x } else { top });
+    let larger = |a: T, b: T| if b > a { b } else { a };
+    let largest = rest.iter().copied().fold(simd.fold(tops, larger), larger);
     for (out, &x) in out.iter_mut().zip(x) {
         *out = (x - largest).exponential();
     }

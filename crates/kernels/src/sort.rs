@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use crate::error::{check_len, ensure};
+use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::threads::{self, GRAIN};
 use crate::{Number, Result};
@@ -12,7 +12,7 @@ precompiled!(
     /// counts as the largest.
     pub fn order<T: Number>(x: &[T], len: usize, descending: bool, out: &mut [i64]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
-        ensure!(x.len().is_multiple_of(len), "{} elements aren't whole rows of {len}", x.len());
+        check_rows(x.len(), len)?;
         let compare = |a: T, b: T| -> Ordering {
             a.partial_cmp(&b).unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()))
         };

@@ -63,6 +63,14 @@ impl<'a, T: Number> Strided<'a, T> {
         Ok(())
     }
 
+    pub(crate) fn contains(&self, value: T) -> bool {
+        const RUN: usize = 1024;
+        let mut scratch = Vec::new();
+        let mut starts = (0..self.len).step_by(RUN);
+        starts
+            .any(|start| self.read(start, RUN.min(self.len - start), &mut scratch).contains(&value))
+    }
+
     /// The elements, if they lie in order in memory.
     #[inline]
     pub(crate) fn as_slice(&self) -> Option<&'a [T]> {

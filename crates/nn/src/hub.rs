@@ -193,15 +193,7 @@ impl Request<'_> {
     }
 }
 
-/// Writes a file whole or not at all.
-fn store(path: &Path, mut contents: impl io::Read) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder)?;
-    let mut draft = tempfile::Builder::new()
-        .suffix(".incomplete")
-        .make_in(folder, |path| fs::File::create_new(path))?;
-    io::copy(&mut contents, &mut draft)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
-    Ok(())
+fn store(path: &Path, contents: impl io::Read) -> Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    crate::checkpoint::write_whole(path, contents)
 }

@@ -79,9 +79,12 @@ mod devices;
 
 pub use devices::{best_device, device};
 pub use overdub_core::*;
+pub use overdub_graph::{self as graph, compile};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
 pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
+#[cfg(feature = "onnx")]
+pub use overdub_onnx as onnx;
 #[cfg(feature = "vision")]
 pub use overdub_vision as vision;
 

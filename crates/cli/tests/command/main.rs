@@ -1,5 +1,6 @@
 //! The `overdub` command, run as a user runs it.
 
+mod onnx;
 #[cfg(unix)]
 mod resume;
 

@@ -12,7 +12,8 @@ use crate::{Adapt, DType, Device, Result};
 macro_rules! plain {
     ($($type:ty),*) => {$(
         impl Adapt for $type {
-            fn rebuild(&self, _: &mut Walk<'_>) -> Result<Self> {
+            fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+                walk.setting(self);
                 Ok(Clone::clone(self))
             }
         }

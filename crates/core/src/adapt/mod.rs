@@ -43,7 +43,7 @@ use std::collections::BTreeMap;
 pub use state::State;
 pub use summary::Summary;
 pub(crate) use walk::{FieldPaths, field_paths};
-pub use walk::{Leaf, Role, Walk, lend};
+pub use walk::{Leaf, Role, Walk, lend, outline, skipped};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};
@@ -120,6 +120,6 @@ pub trait Adapt: Sized {
 
 impl Adapt for Tensor {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        walk.leaf(self, false)
+        walk.leaf(self, None)
     }
 }

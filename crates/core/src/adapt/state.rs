@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::walk::{Cells, Walk};
+use crate::context::Rehearsal;
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
 use crate::{Adapt, Result, Tensor};
@@ -20,11 +21,17 @@ struct Cell(Arc<Mutex<Contents>>);
 struct Contents {
     value: Tensor,
     frozen: bool,
+    /// The rehearsal that made it, to which it is a plain variable.
+    owner: Option<Rehearsal>,
 }
 
 impl Cell {
     fn new(value: &Tensor, frozen: bool) -> Self {
-        Self(Arc::new(Mutex::new(Contents { value: value.bare(), frozen })))
+        Self(Arc::new(Mutex::new(Contents {
+            value: value.bare(),
+            frozen,
+            owner: Rehearsal::current(),
+        })))
     }
 
     fn lock(&self) -> MutexGuard<'_, Contents> {
@@ -33,6 +40,10 @@ impl Cell {
 
     fn value(&self) -> Tensor {
         self.lock().value.clone()
+    }
+
+    fn is_local(&self) -> bool {
+        self.lock().owner.is_some_and(Rehearsal::is_current)
     }
 }
 
@@ -45,16 +56,25 @@ impl State {
     /// The current value.
     #[track_caller]
     pub fn get(&self) -> Result<Tensor> {
-        run(&ReadState(self.0.clone()), &[])
+        if self.0.is_local() { Ok(self.0.value()) } else { run(&ReadState(self.0.clone()), &[]) }
     }
 
     /// Replaces the value with one of the same shape, type and device. Frozen state ignores this.
     #[track_caller]
     pub fn set(&self, value: &Tensor) -> Result<()> {
-        if !self.is_frozen() {
-            apply(&WriteState(self.0.clone()), &[value])?;
+        let write = WriteState(self.0.clone());
+        match () {
+            () if self.is_frozen() => Ok(()),
+            () if self.0.is_local() => {
+                write.infer(&[value]).and_then(|_| write.evaluate(&[value])).map(drop)
+            }
+            () => apply(&write, &[value]).map(drop),
         }
-        Ok(())
+    }
+
+    /// The value for a copy. In a rehearsal, that must follow the writes that were recorded before it.
+    fn copied(&self) -> Result<Tensor> {
+        if Rehearsal::current().is_some() { self.get() } else { Ok(self.0.value()) }
     }
 
     /// Whether it is inside a [`Frozen`](super::Frozen).
@@ -65,7 +85,7 @@ impl State {
 
 impl Clone for State {
     fn clone(&self) -> Self {
-        Self(Cell::new(&self.0.value(), self.is_frozen()))
+        Self(Cell::new(&self.copied().unwrap_or_else(|_| self.0.value()), self.is_frozen()))
     }
 }
 
@@ -77,11 +97,12 @@ impl Adapt for State {
             Invalid,
             "`{path}` is running state, which can't be tied; call one layer twice"
         );
+        walk.setting(&self.is_frozen());
         if walk.cells == Cells::Mark {
             self.0.lock().frozen = walk.frozen;
         }
         Ok(Self(match walk.cells {
-            Cells::Copy => Cell::new(&walk.leaf(&self.0.value(), true)?, self.is_frozen()),
+            Cells::Copy => Cell::new(&walk.leaf(&self.copied()?, Some(self))?, self.is_frozen()),
             Cells::Share | Cells::Mark => self.0.clone(),
         }))
     }

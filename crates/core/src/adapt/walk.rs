@@ -2,9 +2,9 @@
 
 use std::any::{Any, type_name};
 use std::collections::HashMap;
-use std::fmt::{Display, Write};
+use std::fmt::{Debug, Display, Write};
 
-use super::Summary;
+use super::{State, Summary};
 use crate::{Adapt, Result, Tensor};
 
 /// What a tensor is to its model.
@@ -27,6 +27,7 @@ pub struct Leaf<'a> {
     tensor: &'a Tensor,
     path: &'a str,
     role: Role,
+    state: Option<&'a State>,
 }
 
 impl<'a> Leaf<'a> {
@@ -44,6 +45,11 @@ impl<'a> Leaf<'a> {
     /// What it is to the model.
     pub fn role(&self) -> Role {
         self.role
+    }
+
+    /// The cell that holds it, if it is running state.
+    pub fn state(&self) -> Option<&'a State> {
+        self.state
     }
 }
 
@@ -65,8 +71,9 @@ pub struct Walk<'a> {
     pub(super) cells: Cells,
     pub(super) frozen: bool,
     pub(super) tied: bool,
-    /// By the address of each tie met so far: whether it was frozen, and its rebuilt form.
-    pub(super) ties: HashMap<usize, (bool, Box<dyn Any>)>,
+    /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
+    pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
+    outline: Option<String>,
     fields: Option<FieldPaths>,
     pub(super) summary: Option<Summary>,
 }
@@ -81,6 +88,7 @@ impl<'a> Walk<'a> {
             frozen: false,
             tied: false,
             ties,
+            outline: None,
             fields: None,
             summary: None,
         }
@@ -103,7 +111,17 @@ impl<'a> Walk<'a> {
         {
             fields.0.entry(identity(value)).or_insert_with(|| self.path.clone());
         }
+        if let Some(outline) = &mut self.outline {
+            outline.extend([&self.path, ":", type_name::<T>(), ";"]);
+        }
         value.rebuild(self)
+    }
+
+    /// Tells of a part that holds no tensor but affects what the value does, for its [`outline`].
+    pub fn setting(&mut self, value: &dyn Debug) {
+        if let Some(outline) = &mut self.outline {
+            _ = write!(outline, "{value:?};");
+        }
     }
 
     /// Gives the value that is being rebuilt a line of this name in a [`Summary`].
@@ -113,14 +131,15 @@ impl<'a> Walk<'a> {
         }
     }
 
-    pub(super) fn leaf(&mut self, tensor: &Tensor, is_state: bool) -> Result<Tensor> {
+    pub(super) fn leaf(&mut self, tensor: &Tensor, state: Option<&State>) -> Result<Tensor> {
+        self.setting(tensor);
         let role = match () {
-            () if is_state => Role::State,
+            () if state.is_some() => Role::State,
             () if !tensor.dtype().is_float() => Role::Discrete,
             () if self.frozen => Role::Frozen,
             () => Role::Parameter,
         };
-        let leaf = Leaf { tensor, path: &self.path, role };
+        let leaf = Leaf { tensor, path: &self.path, role, state };
         if let Some(summary) = &mut self.summary {
             summary.add_leaf(leaf);
         }
@@ -136,6 +155,35 @@ pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
 /// updates the original's. The adaptor doesn't meet that state.
 pub fn lend<T: Adapt>(model: &T, mut adaptor: impl FnMut(Leaf<'_>) -> Result<Tensor>) -> Result<T> {
     Walk { cells: Cells::Share, ..Walk::new(&mut adaptor) }.inner(model)
+}
+
+/// Text that tells two values apart by anything but their tensors' elements: by structure, sizes,
+/// types and plain data. A field with `#[adapt(skip)]` counts only if it is `Debug`.
+pub fn outline(value: &impl Adapt) -> Result<String> {
+    let mut adaptor = unchanged;
+    let mut walk = Walk { outline: Some(String::new()), ..Walk::new(&mut adaptor) };
+    walk.inner(value)?;
+    Ok(walk.outline.unwrap_or_default())
+}
+
+/// Lets derived code pass a skipped field to [`Walk::setting`] if it is `Debug`, and do nothing if not.
+#[doc(hidden)]
+pub mod skipped {
+    use super::{Debug, Walk};
+
+    pub struct Field<'a, T>(pub &'a T);
+
+    impl<T: Debug> Field<'_, T> {
+        pub fn tell(&self, walk: &mut Walk<'_>) {
+            walk.setting(self.0);
+        }
+    }
+
+    pub trait Opaque {
+        fn tell(&self, _: &mut Walk<'_>) {}
+    }
+
+    impl<T> Opaque for Field<'_, T> {}
 }
 
 /// The path of every part of a model that is still borrowed, by where that part lies.

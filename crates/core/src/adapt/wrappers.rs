@@ -47,21 +47,22 @@ impl<T> Deref for Tied<T> {
 impl<T: Adapt + 'static> Adapt for Tied<T> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         let address = Arc::as_ptr(&self.0).addr();
-        if let Some((frozen, rebuilt)) = walk.ties.get(&address)
-            && let Some(rebuilt) = rebuilt.downcast_ref::<Self>()
+        if let Some(&(frozen, number, ref rebuilt)) = walk.ties.get(&address)
+            && let Some(rebuilt) = rebuilt.downcast_ref::<Self>().cloned()
         {
             let path = &walk.path;
             ensure!(
-                *frozen == walk.frozen,
+                frozen == walk.frozen,
                 Invalid,
                 "`{path}` is frozen in only some of its tied places"
             );
-            return Ok(rebuilt.clone());
+            walk.setting(&number);
+            return Ok(rebuilt);
         }
         let outer = std::mem::replace(&mut walk.tied, true);
         let rebuilt = Self::new(walk.inner(&*self.0)?);
         walk.tied = outer;
-        walk.ties.insert(address, (walk.frozen, Box::new(rebuilt.clone())));
+        walk.ties.insert(address, (walk.frozen, walk.ties.len(), Box::new(rebuilt.clone())));
         Ok(rebuilt)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::error::ensure;
 use crate::layout::{self, Layout};
+use crate::op::Spec;
 use crate::{DType, Device, Result, Tensor};
 
 /// A flat array of elements on a device, in whatever form its back end keeps them.
@@ -16,6 +17,7 @@ struct Block<D: ?Sized> {
     device: Device,
     dtype: DType,
     len: usize,
+    is_placeholder: bool,
     data: D,
 }
 
@@ -24,7 +26,32 @@ impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
     #[inline(always)]
     pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
-        Self(Arc::new(Block { device: device.clone(), dtype, len, data }))
+        Self(Arc::new(Block { device: device.clone(), dtype, len, is_placeholder: false, data }))
+    }
+
+    /// Stands for a result that hasn't been computed. A context knows it by `data`, and it is an error
+    /// for it to be read or to reach a back end.
+    pub fn placeholder(spec: &Spec, data: impl Any + Send + Sync) -> Result<Tensor> {
+        let (device, dtype, len) =
+            (spec.device().clone(), spec.dtype(), layout::count(spec.shape())?);
+        Self(Arc::new(Block { device, dtype, len, is_placeholder: true, data }))
+            .into_tensor(spec.shape())
+    }
+
+    /// Whether it is a [`placeholder`](Self::placeholder).
+    #[inline]
+    pub fn is_placeholder(&self) -> bool {
+        self.0.is_placeholder
+    }
+
+    #[inline]
+    pub(crate) fn expect_elements(&self) -> Result<()> {
+        ensure!(
+            !self.is_placeholder(),
+            Captured,
+            "a tensor has no value while its function is being captured; return it and read it afterwards"
+        );
+        Ok(())
     }
 
     /// The back end's data, if it is a `D`.

@@ -52,6 +52,10 @@ impl Attachments {
         std::iter::successors(self.0.as_deref(), |link| link.rest.0.as_deref())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     #[inline]
     pub(crate) fn any_required(&self) -> bool {
         self.links().any(|link| link.slot.required.load(Ordering::Relaxed))

@@ -29,6 +29,7 @@
 
 mod attach;
 mod region;
+mod rehearsal;
 pub(crate) mod seam;
 mod stack;
 
@@ -37,12 +38,15 @@ use std::sync::Arc;
 pub use attach::Key;
 pub(crate) use attach::{Attachments, Shared};
 pub use region::{as_field, is_training, marked, marker, path, region, training, with_paths};
+pub(crate) use rehearsal::Rehearsal;
+pub use rehearsal::{Site, rehearse};
 pub use seam::Call;
 pub(crate) use stack::Origin;
-pub use stack::{Handle, attributed_to, caller, within};
+pub use stack::{Handle, attributed_to, caller, is_intercepted, within, without_contexts};
 
 use crate::Result;
 pub use crate::op::Outputs;
+pub use crate::tensor::Identity;
 
 /// Something that every op inside [`within`] passes through.
 pub trait Context: Send + Sync + 'static {

@@ -12,16 +12,25 @@ pub(super) struct Region {
     outer: Option<Arc<Region>>,
 }
 
-enum Label {
+#[derive(Clone)]
+pub(super) enum Label {
     /// One more part of the path.
-    Name(String),
+    Name(Arc<str>),
     /// The whole path, whatever is outside.
-    Path(String),
-    Marker(Box<dyn Any + Send + Sync>),
+    Path(Arc<str>),
+    Marker(Arc<dyn Any + Send + Sync>),
 }
 
-fn labelled<R>(label: Label, body: impl FnOnce() -> R) -> R {
-    with_regions(Some(Arc::new(Region { label, outer: regions() })), body)
+/// Runs `body` inside some labels, of which the last is the innermost.
+pub(super) fn labelled<R>(labels: impl IntoIterator<Item = Label>, body: impl FnOnce() -> R) -> R {
+    let enter = |outer, label| Some(Arc::new(Region { label, outer }));
+    with_regions(labels.into_iter().fold(regions(), enter), body)
+}
+
+/// The labels since the innermost marker of type `M`, from the innermost.
+pub(super) fn labels_inside<M: 'static>() -> Vec<Label> {
+    let is_inside = |label: &&Label| !matches!(label, Label::Marker(marker) if marker.is::<M>());
+    outwards(regions().as_deref()).take_while(is_inside).cloned().collect()
 }
 
 fn outwards(innermost: Option<&Region>) -> impl Iterator<Item = &Label> {
@@ -36,15 +45,20 @@ fn outwards(innermost: Option<&Region>) -> impl Iterator<Item = &Label> {
 /// assert_eq!(region("encoder", || region(3, path)), "encoder.3");
 /// ```
 pub fn region<R>(name: impl ToString, body: impl FnOnce() -> R) -> R {
-    labelled(Label::Name(name.to_string()), body)
+    labelled([Label::Name(name.to_string().into())], body)
 }
 
 /// The names of the enclosing regions, outermost first, joined by dots.
 pub fn path() -> String {
-    let (regions, mut names) = (regions(), Vec::new());
-    for label in outwards(regions.as_deref()) {
+    joined(outwards(regions().as_deref()))
+}
+
+/// The path that labels make, which are given from the innermost.
+pub(super) fn joined<'a>(labels: impl Iterator<Item = &'a Label>) -> String {
+    let mut names = Vec::new();
+    for label in labels {
         match label {
-            Label::Name(name) => names.push(name.as_str()),
+            Label::Name(name) => names.push(&**name),
             Label::Path(path) => {
                 names.push(path);
                 break;
@@ -58,7 +72,7 @@ pub fn path() -> String {
 
 /// Runs `body` with a value that [`marker`] finds by its type.
 pub fn marked<M: Clone + Send + Sync + 'static, R>(marker: M, body: impl FnOnce() -> R) -> R {
-    labelled(Label::Marker(Box::new(marker)), body)
+    labelled([Label::Marker(Arc::new(marker))], body)
 }
 
 /// The innermost marker of type `M`.
@@ -95,8 +109,8 @@ pub fn with_paths<R>(model: &impl Adapt, body: impl FnOnce() -> Result<R>) -> Re
 /// Runs `body` with the [`path`] that `field` has in the model given to [`with_paths`], if any.
 /// Every built-in layer calls this on itself, and so can yours.
 pub fn as_field<T, R>(field: &T, body: impl FnOnce() -> R) -> R {
-    match marker::<Arc<FieldPaths>>().and_then(|paths| paths.of(field).map(str::to_owned)) {
-        Some(path) => labelled(Label::Path(path), body),
+    match marker::<Arc<FieldPaths>>().and_then(|paths| paths.of(field).map(Arc::from)) {
+        Some(path) => labelled([Label::Path(path)], body),
         None => body(),
     }
 }

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::Site;
 use super::stack::{self, Frame, Line, attributed_to, with_contexts};
 use crate::backend::{Storage, Task};
 use crate::error::ensure;
@@ -88,6 +89,7 @@ impl Request<'_> {
             "an input is being differentiated, but not on this thread or at this depth of contexts; \
              carry the contexts to another thread with `context::Handle`"
         );
+        inputs.iter().try_for_each(|input| input.storage().expect_elements())?;
         let bare = |outputs: Outputs| outputs.iter().map(Tensor::bare).collect();
         if let Some(outputs) = op.evaluate(inputs)? {
             return Ok(bare(outputs));
@@ -154,6 +156,11 @@ impl<'a> Call<'a> {
     /// The names of the regions around it, joined by dots: see [`path`](super::path).
     pub fn path(&self) -> String {
         super::path()
+    }
+
+    /// Its line, regions and markers, for running it later.
+    pub fn site(&self) -> Site {
+        Site::new(self.request.line)
     }
 
     /// The innermost marker of this type around it: see [`marked`](super::marked).

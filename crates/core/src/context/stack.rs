@@ -73,6 +73,17 @@ pub fn within<R>(context: impl Context, body: impl FnOnce() -> R) -> R {
     with_contexts(Some(Arc::new(Frame { outer: contexts(), context })), body)
 }
 
+/// Whether an op made here would pass through any context.
+pub fn is_intercepted() -> bool {
+    contexts().is_some()
+}
+
+/// Runs `body` with its ops going straight to their back end. That is for sums on sizes and other
+/// constants, which are no part of what contexts should see.
+pub fn without_contexts<R>(body: impl FnOnce() -> R) -> R {
+    with_contexts(None, body)
+}
+
 /// Runs `body` with its ops and errors reporting `line`, instead of a line inside it.
 ///
 /// A closure stops `#[track_caller]`, so a function that makes ops inside one passes [`caller`] here.

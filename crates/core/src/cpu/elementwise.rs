@@ -1,5 +1,6 @@
 //! Ops whose every result depends on one position of the inputs.
 
+use overdub_kernels::elementwise::chain::Input;
 use overdub_kernels::{Float, Number, Strided, elementwise as kernels, optim, random};
 
 use super::memory::{Unwritten, allocate, dense, elements, read, row_major, storage, strided};
@@ -7,7 +8,7 @@ use super::typed;
 use crate::backend::Task;
 use crate::layout::{Dims, Layout, dims};
 use crate::op::*;
-use crate::{Result, Scalar, Tensor};
+use crate::{DType, Result, Scalar, Tensor};
 
 /// The order to store an element-wise result in: that of the first input that isn't broadcast.
 fn leading_order(task: &Task<'_>) -> Dims {
@@ -58,7 +59,7 @@ pub(super) fn binary<T: Number>(op: &Binary, task: &mut Task<'_>) -> Result<Outp
 }
 
 pub(super) fn activation<T: Float>(op: &Activation, task: &mut Task<'_>) -> Result<Outputs> {
-    let function = op.kernel()?;
+    let function = op.kernel().expect("the table asks for one");
     map!(task, |x => out| kernels::activation::activate::<T>(function, x, out))
 }
 
@@ -66,8 +67,19 @@ pub(super) fn activation_grad<T: Float>(
     op: &ActivationGrad,
     task: &mut Task<'_>,
 ) -> Result<Outputs> {
-    let function = op.activation.kernel()?;
+    let function = op.activation.kernel().expect("only an activation with a kernel makes this op");
     map!(task, |x, dy => out| kernels::activation::gradient::<T>(function, x, dy, out))
+}
+
+pub(super) fn chain<T: Float>(op: &Chain, task: &mut Task<'_>) -> Result<Outputs> {
+    let (shape, order) = (task.specs()[0].shape(), leading_order(task));
+    let inputs = task.inputs().iter().map(|x| match x.dtype() {
+        DType::Bool => strided(x, shape, &order).map(Input::Mask),
+        _ => strided::<T>(x, shape, &order).map(Input::Numbers),
+    });
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    Unwritten::new(task, 0, &order)?
+        .write(|out| kernels::chain::evaluate(op.kernel(), &inputs, out))
 }
 
 pub(super) fn compare<T: Number>(op: &Compare, task: &mut Task<'_>) -> Result<Outputs> {

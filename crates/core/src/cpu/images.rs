@@ -4,7 +4,7 @@
 
 use overdub_kernels::conv::{self, Filter, Pass};
 use overdub_kernels::norm::{self, Norm};
-use overdub_kernels::{Float, pool};
+use overdub_kernels::{Finish, Float, pool};
 
 use super::memory::{Dense, Unwritten, dense, row_major};
 use super::packed::{Purpose, kept};
@@ -23,7 +23,7 @@ fn weight_order(rank: usize) -> Dims {
     (2..rank).chain([1, 0]).collect()
 }
 
-fn image<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
+pub(super) fn image<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
     dense(x, &channels_last(x.rank()))
 }
 
@@ -32,6 +32,16 @@ fn vector<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
 }
 
 pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Result<Outputs> {
+    let bias = task.inputs().get(2).map(|bias| vector::<T>(bias)).transpose()?;
+    finished(op, Finish { bias: bias.as_deref(), ..Finish::default() }, task)
+}
+
+/// One pass over the first two inputs. Only the forward pass has a finish.
+pub(super) fn finished<T: Float>(
+    op: &Convolution,
+    finish: Finish<'_, T>,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
     let (inputs, rank) = (task.inputs(), op.input.len());
     let (pass, order) = match op.pass {
         ConvPass::Forward => (Pass::Forward, channels_last(rank)),
@@ -39,13 +49,13 @@ pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Re
         ConvPass::WeightGrad => (Pass::WeightGradient, weight_order(rank)),
     };
     let (first, mut result) = (image::<T>(inputs[0])?, Unwritten::new(task, 0, &order)?);
-    let (bias, out) = (inputs.get(2).map(|bias| vector(bias)).transpose()?, result.elements());
+    let out = result.elements();
     supervise(op.problem()?.0, pass, inputs[0].dtype(), |problem| match pass {
         Pass::WeightGradient => {
             Ok(conv::weight_gradient(problem, &first, &image(inputs[1])?, out)?)
         }
         _ => with_filter(inputs[1], op.pass, |filter| match pass {
-            Pass::Forward => Ok(conv::forward(problem, &first, filter, bias.as_deref(), out)?),
+            Pass::Forward => Ok(conv::forward(problem, &first, filter, finish, out)?),
             _ => Ok(conv::input_gradient(problem, &first, filter, out)?),
         }),
     })?;

@@ -145,6 +145,7 @@ impl Unwritten {
 
 /// The elements of a tensor on any device, in row-major order.
 pub(crate) fn read<T: Number>(x: &Tensor) -> Result<Vec<T>> {
+    x.storage().expect_elements()?;
     if *x.device() != Device::cpu() {
         return read(&transfer::copy(&[x], &Device::cpu())?.one()?);
     }
@@ -154,6 +155,7 @@ pub(crate) fn read<T: Number>(x: &Tensor) -> Result<Vec<T>> {
 }
 
 pub(crate) fn read_bytes(x: &Tensor) -> Result<Vec<u8>> {
+    x.storage().expect_elements()?;
     if *x.device() != Device::cpu() {
         return read_bytes(&transfer::copy(&[x], &Device::cpu())?.one()?);
     }

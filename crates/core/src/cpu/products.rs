@@ -1,15 +1,18 @@
-//! Matrix products.
+//! Matrix products, and attention.
 
 use std::sync::Arc;
 
+use overdub_kernels::attention::{Head, attend};
 use overdub_kernels::gemm::{self, Matrix};
-use overdub_kernels::{Float, Number};
+use overdub_kernels::{Finish, Float, Number};
 
+use super::images;
 use super::memory::{Unwritten, data, dense, row_major};
 use super::packed::{Purpose, kept};
 use crate::backend::Task;
+use crate::layout::resized;
 use crate::op::*;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Up to this many rows, packing the right operand is a fair part of a product, so its packed form is
 /// kept, unless it is too small to matter.
@@ -32,9 +35,9 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
         out.elements().fill(T::ZERO);
         return Ok(out.finish().into());
     }
-    if let Some(b) = kept_for(a, b)? {
+    if let Some(b) = kept_for(a, b, FEW_ROWS)? {
         let a = matrix(a, 0)?;
-        return out.write::<T>(|out| gemm::matmul_packed(a, &b, None, out));
+        return out.write::<T>(|out| gemm::matmul_packed(a, &b, Finish::default(), out));
     }
     let count = a.shape()[..a.rank() - 2].iter().product();
     let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
@@ -42,22 +45,83 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
         pair => Ok(pair),
     };
     let pairs = (0..count).map(pair).collect::<Result<Vec<_>>>()?;
-    out.write::<T>(|out| gemm::matmul(&pairs, out))
+    out.write::<T>(|out| gemm::matmul(&pairs, Finish::default(), out))
 }
 
 pub(super) fn affine<T: Float>(_: &Affine, task: &mut Task<'_>) -> Result<Outputs> {
-    let [a, b, bias] = exactly(task.inputs())?;
-    let (packed, bias) = (kept_for::<T>(a, b)?, dense(bias, &[0])?);
-    let (a, b) = (matrix(a, 0)?, matrix(b, 0)?);
+    let bias = dense::<T>(task.inputs()[2], &[0])?;
+    finished(Finish { bias: Some(&bias), ..Finish::default() }, FEW_ROWS, task)
+}
+
+pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs> {
+    let [bias, residual] = op.terms(task.inputs());
+    let bias = bias.map(|bias| dense::<T>(bias, &[0])).transpose()?;
+    let residual = residual.map(images::image).transpose()?;
+    let (bias, residual) = (bias.as_deref(), residual.as_deref());
+    let finish = Finish { bias, residual, activation: op.activation_kernel() };
+    match op.convolution() {
+        Some(convolution) => images::finished(convolution, finish, task),
+        None => finished(finish, usize::MAX, task),
+    }
+}
+
+/// The product of the first two inputs, which are matrices.
+fn finished<T: Float>(
+    finish: Finish<'_, T>,
+    max_rows: usize,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let (a, b) = (task.inputs()[0], task.inputs()[1]);
+    let (packed, a, b) = (kept_for::<T>(a, b, max_rows)?, matrix(a, 0)?, matrix(b, 0)?);
     Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
-        Some(b) => gemm::matmul_packed(a, &b, Some(&bias), out),
-        None => gemm::affine(a, b, &bias, out),
+        Some(b) => gemm::matmul_packed(a, &b, finish, out),
+        None => gemm::matmul(&[(a, b)], finish, out),
     })
 }
 
+pub(super) fn attention<T: Float>(op: &Attention, task: &mut Task<'_>) -> Result<Outputs> {
+    let inputs = task.inputs();
+    if inputs.iter().any(|x| x.is_empty()) {
+        return Ok(op.decompose(inputs)?.unwrap_or_default());
+    }
+    let (query, key, value, axis) = (inputs[0], inputs[1], inputs[2], inputs[0].rank() - 2);
+    let added = |mask: &&Tensor| {
+        let terms = match mask.dtype() {
+            DType::Bool => mask.select(&query.scalar(0)?, f64::NEG_INFINITY)?,
+            _ => (*mask).clone(),
+        };
+        terms.broadcast_to(resized(query.shape(), axis + 1, key.shape()[axis]))
+    };
+    let mask = inputs.get(3).map(added).transpose()?;
+    let head = |index: usize| {
+        let [query, key, value] = [query, key, value].map(|x| matrix::<T>(x, index));
+        let mask = mask.as_ref().map(|mask| matrix(mask, index)).transpose()?;
+        Ok(Head { query: query?, key: key?, value: value?, mask })
+    };
+    let heads =
+        (0..query.shape()[..axis].iter().product()).map(head).collect::<Result<Vec<_>>>()?;
+
+    // Heads that were cut from one row are stored side by side again, so joining them copies nothing.
+    let (mut order, mut side_by_side) = (row_major(query.rank()), 1);
+    if axis > 0 && query.strides()[axis - 1] < query.strides()[axis] {
+        order.swap(axis - 1, axis);
+        side_by_side = query.shape()[axis - 1];
+    }
+    Unwritten::new(task, 0, &order)?
+        .write(|out| attend(&heads, op.weighing(query), side_by_side, out))
+}
+
 /// The packed form of `b`, if it is worth keeping for a product with `a`.
-fn kept_for<T: Float>(a: &Tensor, b: &Tensor) -> Result<Option<Arc<gemm::Packed<T>>>> {
-    if a.rank() > 2 || !(1..=FEW_ROWS).contains(&a.shape()[0]) || b.len() < MIN_PACKED {
+fn kept_for<T: Float>(
+    a: &Tensor,
+    b: &Tensor,
+    max_rows: usize,
+) -> Result<Option<Arc<gemm::Packed<T>>>> {
+    if a.rank() > 2
+        || !(1..=max_rows).contains(&a.shape()[0])
+        || b.len() < MIN_PACKED
+        || b.shape()[1] == 1
+    {
         return Ok(None);
     }
     kept(b, Purpose::Product, || Ok(gemm::pack(matrix(b, 0)?)?))

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Op, Outputs, apply};
+use super::{Op, Outputs, Spec, apply};
 use crate::context::Call;
 use crate::error::ensure;
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -131,6 +131,20 @@ impl Derivative {
         rule: impl Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Self {
         Self { joint: Some(Box::new(rule)), ..Self::new() }
+    }
+
+    /// [`joint`](Self::joint), for a rule that wants zeros where a result has no gradient.
+    pub fn dense<G: Into<Option<Tensor>>>(
+        forward: &Forward<'_>,
+        rule: impl Fn(Vec<Tensor>) -> Result<Vec<G>> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let specs = forward.op.infer(forward.inputs)?;
+        Ok(Self::joint(move |at_outputs| {
+            let or_zeros =
+                |(dy, spec): (&Option<Tensor>, &Spec)| dy.clone().map_or_else(|| spec.zeros(), Ok);
+            let all = at_outputs.iter().zip(specs.iter()).map(or_zeros).collect::<Result<_>>()?;
+            Ok(rule(all)?.into_iter().map(Into::into).collect())
+        }))
     }
 
     /// Adds the forward rule, from the tangents at all inputs to those at all results. `None` is zero.

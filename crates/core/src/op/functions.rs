@@ -80,6 +80,10 @@ families! {
         Div = "div",
         /// `aᵇ`, of floats.
         Pow = "pow",
+        /// `a / b`, rounded towards zero. An integer divisor of 0 is an error.
+        Quotient = "quotient",
+        /// What that leaves, which has the sign of `a`. An integer divisor of 0 is an error.
+        Rem = "rem",
         /// The larger, or NaN if either is.
         Maximum = "maximum",
         /// The smaller, or NaN if either is.

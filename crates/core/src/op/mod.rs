@@ -40,7 +40,7 @@ pub(crate) mod derivative;
 mod functions;
 mod outputs;
 
-use std::any::Any;
+use std::any::{Any, type_name};
 use std::fmt::Debug;
 
 pub use derivative::{Derivative, Forward};
@@ -52,9 +52,11 @@ pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
 pub use crate::ops::activation::{Activation, ActivationGrad};
 pub use crate::ops::attention::Attention;
+pub use crate::ops::chain::Chain;
 pub use crate::ops::conv::{ConvPass, Convolution};
 pub use crate::ops::create::Full;
 pub use crate::ops::elementwise::{Cast, Select};
+pub use crate::ops::fused::Fused;
 pub use crate::ops::index::{Gather, Scatter};
 pub use crate::ops::join::{Concat, Split};
 pub use crate::ops::layer_norm::{LayerNorm, LayerNormGrad};
@@ -110,6 +112,14 @@ pub trait Op: erased::Value + Debug + Send + Sync {
     /// repeated or dropped.
     fn is_effect(&self) -> bool {
         false
+    }
+
+    /// Text that is equal only for ops that do the same, so that a repeated call can be left out.
+    /// The built-in ops have their `Debug` form. Yours has none unless you give it one.
+    fn signature(&self) -> Option<String> {
+        let is_built_in =
+            ["overdub_core::", "overdub_nn::"].map(|name| type_name::<Self>().starts_with(name));
+        (is_built_in.contains(&true) && !self.is_effect()).then(|| format!("{self:?}"))
     }
 }
 

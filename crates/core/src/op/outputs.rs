@@ -1,5 +1,6 @@
 //! An op's results, and their description before they exist.
 
+use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -83,7 +84,7 @@ impl<T> FromIterator<T> for Outputs<T> {
 }
 
 /// The shape, element type and device of a result.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Spec {
     shape: Shape,
@@ -91,7 +92,7 @@ pub struct Spec {
     device: Device,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 enum Shape {
     /// That of an existing tensor, which needs neither copying nor checking.
     Of(Arc<View>),
@@ -105,6 +106,13 @@ impl PartialEq for Spec {
 }
 
 impl Eq for Spec {}
+
+/// As in `f32[2, 3] on cpu`.
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {}", self.dtype, self.shape(), self.device)
+    }
+}
 
 impl Spec {
     /// From its parts.
@@ -148,16 +156,12 @@ impl Spec {
             || tensor.has_shape(self.shape())
     }
 
-    /// Checks that a gradient or a tangent was given for the tensor at `path`, and is like it.
-    pub(crate) fn matching(&self, path: &str, given: Option<Tensor>) -> Result<Tensor> {
+    /// Checks that a tensor was given for the field at `path`, and is like this.
+    pub fn matching(&self, path: &str, given: Option<Tensor>) -> Result<Tensor> {
         given.clone().filter(|given| Self::like(given) == *self).ok_or_else(|| {
-            let (dtype, shape, device) = (self.dtype, self.shape(), &self.device);
-            let name = if path.is_empty() { "the vector".into() } else { format!("`{path}`") };
+            let name = if path.is_empty() { "the tensor".into() } else { format!("`{path}`") };
             let found = given.map_or("missing".into(), |given| format!("{given:?}"));
-            Error::new(
-                ErrorKind::Invalid,
-                format!("{name} must be {dtype}{shape:?} on {device}, but is {found}"),
-            )
+            Error::new(ErrorKind::Invalid, format!("{name} must be {self:?}, but is {found}"))
         })
     }
 

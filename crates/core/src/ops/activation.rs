@@ -7,7 +7,7 @@ use overdub_kernels::elementwise::activation as kernels;
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
-use crate::{Adapt, Axis, Error, ErrorKind, Result, Tensor, random};
+use crate::{Adapt, Axis, Result, Tensor, random};
 
 /// Each entry is a variant of the op, the method that applies it, and its parts.
 macro_rules! activations {
@@ -108,16 +108,21 @@ fn down_to_zero(x: &Tensor) -> Result<Tensor> {
 
 impl Activation {
     pub(crate) fn has_kernel(&self) -> bool {
-        matches!(self, Self::Sigmoid {} | Self::Silu {} | Self::Gelu {} | Self::GeluTanh {})
+        self.kernel().is_some()
     }
 
-    pub(crate) fn kernel(self) -> Result<kernels::Activation> {
-        Ok(match self {
+    pub(crate) fn kernel(self) -> Option<kernels::Activation> {
+        Some(match self {
             Self::Sigmoid {} => kernels::Activation::Sigmoid,
             Self::Silu {} => kernels::Activation::Silu,
             Self::Gelu {} => kernels::Activation::Gelu,
             Self::GeluTanh {} => kernels::Activation::GeluTanh,
-            _ => return Err(Error::new(ErrorKind::Unsupported, "it has no kernel")),
+            Self::LeakyRelu { slope } => kernels::Activation::LeakyRelu(slope),
+            Self::HardTanh { low, high } => kernels::Activation::Clamp([low, high]),
+            Self::Relu6 {} => kernels::Activation::Clamp([0.0, 6.0]),
+            Self::HardSigmoid {} => kernels::Activation::HardSigmoid,
+            Self::HardSwish {} => kernels::Activation::HardSwish,
+            _ => return None,
         })
     }
 }

@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 
+use overdub_kernels::attention::Weighing;
+
 use super::concat;
 use super::create::table;
 use crate::derivatives::vjp;
 use crate::error::ensure;
-use crate::op::{Derivative, Dropout, Forward, NextKey, Op, Outputs, Spec, function, run};
-use crate::random::check_key;
+use crate::op::{Derivative, Dropout, Forward, Op, Outputs, Spec, function, run};
+use crate::random::{check_key, next_key};
 use crate::{Adapt, DType, Keep, Result, Tensor, layout};
 
 /// The queries of a block: enough to repay packing the keys for them.
@@ -23,6 +25,7 @@ pub struct Attend {
     first_position: Option<usize>,
     scale: Option<f64>,
     dropout: f64,
+    keeps_nan: bool,
 }
 
 impl Attend {
@@ -51,9 +54,19 @@ impl Attend {
         Self { dropout, ..self }
     }
 
-    /// For contexts and back ends: the last key that the first query sees, the scale, and the dropout.
-    pub fn settings(&self) -> (Option<usize>, Option<f64>, f64) {
-        (self.first_position, self.scale, self.dropout)
+    /// Gives a query that may look nowhere NaN, as a plain softmax does, in place of zeros.
+    pub fn plain_softmax(self) -> Self {
+        Self { keeps_nan: true, ..self }
+    }
+
+    /// For contexts and back ends: the last key that the first query sees, the scale, the dropout,
+    /// and whether the softmax is plain.
+    pub fn settings(&self) -> (Option<usize>, Option<f64>, f64, bool) {
+        (self.first_position, self.scale, self.dropout, self.keeps_nan)
+    }
+
+    fn scale_for(&self, query: &Tensor) -> f64 {
+        self.scale.unwrap_or((query.shape()[query.rank() - 1].max(1) as f64).sqrt().recip())
     }
 }
 
@@ -95,7 +108,7 @@ pub fn attention(
             inputs.push(mask.reshape([&leading, mask.shape()].concat())?);
         }
         if options.dropout != 0.0 {
-            inputs.push(run(&NextKey, &[])?.to(query.device())?);
+            inputs.push(next_key()?.to(query.device())?);
         }
         run(&Attention { options: *options, has_mask: mask.is_some() }, &Vec::from_iter(&inputs))
     })
@@ -116,6 +129,16 @@ pub struct Attention {
 type Sources = (Tensor, Tensor, Option<Tensor>);
 
 impl Attention {
+    pub(crate) fn has_kernel(&self) -> bool {
+        self.options.dropout == 0.0
+    }
+
+    pub(crate) fn weighing(self, query: &Tensor) -> Weighing {
+        let Attend { first_position, keeps_nan, .. } = self.options;
+        let last_seen = first_position.unwrap_or(usize::MAX);
+        Weighing { scale: self.options.scale_for(query), last_seen, zeroes_blind: !keeps_nan }
+    }
+
     /// Each block's queries, and the number of keys that they see.
     fn blocks(self, inputs: &[Tensor]) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         let [queries, keys] = [0, 1].map(|i| inputs[i].shape()[inputs[i].rank() - 2]);
@@ -145,9 +168,8 @@ impl Attention {
         start: usize,
         random_key: &Tensor,
     ) -> Result<Tensor> {
-        let Attend { first_position, scale, dropout } = self.options;
-        let scale = scale.unwrap_or((query.size(-1)?.max(1) as f64).sqrt().recip());
-        let scores = (query * scale)?.matmul(&key.transpose(-1, -2)?)?;
+        let Attend { first_position, dropout, keeps_nan, .. } = self.options;
+        let scores = (query * self.options.scale_for(query))?.matmul(&key.transpose(-1, -2)?)?;
         let (open, shut) = (scores.scalar(0)?, f64::NEG_INFINITY);
         let mut bias = match mask {
             Some(mask) if mask.dtype() == DType::Bool => Some(mask.select(&open, shut)?),
@@ -161,7 +183,7 @@ impl Attention {
             bias = Some(is_past.select(bias.as_ref().unwrap_or(&open), shut)?);
         }
         let weights = match bias {
-            Some(bias) if mask.is_some() && !scores.is_empty() => {
+            Some(bias) if mask.is_some() && !keeps_nan && !scores.is_empty() => {
                 let can_look = bias.ne(shut)?.max(Keep(-1))?;
                 can_look.select(&(scores + can_look.select(&bias, 0))?.softmax(-1)?, 0)?
             }
@@ -273,11 +295,10 @@ impl Op for Attention {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let (op, inputs, learnt) = (*self, forward.all_inputs(), self.has_mask && forward.wants(3));
-        let rule = move |at_outputs: &[Option<Tensor>]| {
-            let Some(dy) = &at_outputs[0] else { return Ok(Vec::new()) };
+        let rule = move |dy: Vec<Tensor>| {
             let wide = inputs.iter().map(Tensor::promoted).collect::<Result<Vec<_>>>()?;
-            op.gradients(&wide, &dy.promoted()?, learnt)?.cast_floats(dy.dtype())
+            op.gradients(&wide, &dy[0].promoted()?, learnt)?.cast_floats(dy[0].dtype())
         };
-        Ok((!forward.pushes_forward()).then(|| Derivative::joint(rule)))
+        (!forward.pushes_forward()).then(|| Derivative::dense(forward, rule)).transpose()
     }
 }

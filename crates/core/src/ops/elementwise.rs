@@ -112,6 +112,10 @@ impl Op for Binary {
             Self::Pow => rule
                 .elementwise(0, move |dy| dy * power_slope(&a, &b))
                 .elementwise(1, move |dy| (dy * &y)? * flat_base(&a2, b2.ge(0)?)?.log()),
+            Self::Quotient => rule,
+            Self::Rem => rule
+                .elementwise(0, |dy| Ok(dy.clone()))
+                .elementwise(1, move |dy| -dy * a.quotient(&b)?),
             Self::Maximum => rule
                 .elementwise(0, move |dy| winner_share(dy, &a, &b))
                 .elementwise(1, move |dy| winner_share(dy, &b2, &a2)),
@@ -258,6 +262,10 @@ impl Tensor {
     methods! { binary:
         /// Raises floats to a power. The gradient of `x⁰` at 0 is 0.
         pow = Binary::Pow, [0, 1];
+        /// Divides, and rounds towards zero. Its gradient is 0. An integer divisor of 0 is an error.
+        quotient = Binary::Quotient, [0, 1];
+        /// What [`quotient`](Self::quotient) leaves, with this tensor's sign: Rust's `%`, and PyTorch's `fmod`.
+        fmod = Binary::Rem, [0, 1];
         /// The larger, or NaN if either is. For bools this is *or*. A tie gives each half the gradient.
         maximum = Binary::Maximum, [0, 1];
         /// The smaller, or NaN if either is. For bools this is *and*. A tie gives each half the gradient.

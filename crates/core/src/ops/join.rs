@@ -56,11 +56,9 @@ impl Op for Concat {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let sizes = forward.inputs.iter().map(|x| x.shape()[self.axis]).collect();
         let split = Split { axis: self.axis, sizes };
-        let rule = move |at_outputs: &[Option<Tensor>]| {
-            let parts = at_outputs[0].as_ref().map(|dy| apply(&split, &[dy])).transpose()?;
-            Ok(parts.unwrap_or_default().iter().cloned().map(Some).collect())
-        };
-        Ok(Some(Derivative::joint(rule).linear()))
+        Ok(Some(
+            Derivative::dense(forward, move |dy| Ok(apply(&split, &[&dy[0]])?.to_vec()))?.linear(),
+        ))
     }
 }
 
@@ -99,15 +97,8 @@ impl Op for Split {
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let (specs, axis) = (self.infer(forward.inputs)?, self.axis);
-        let rule = move |at_outputs: &[Option<Tensor>]| {
-            let part =
-                |(dy, spec): (&Option<Tensor>, &Spec)| dy.clone().map_or_else(|| spec.zeros(), Ok);
-            let parts =
-                at_outputs.iter().zip(specs.iter()).map(part).collect::<Result<Vec<_>>>()?;
-            Ok(vec![Some(concat(parts, axis)?)])
-        };
-        Ok(Some(Derivative::joint(rule).linear()))
+        let axis = self.axis;
+        Ok(Some(Derivative::dense(forward, move |parts| Ok(vec![concat(parts, axis)?]))?.linear()))
     }
 }
 

@@ -69,12 +69,8 @@ impl Op for LayerNorm {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([x, weight, _], op) = (forward.inputs()?, LayerNormGrad { norm: *self });
-        let rule = move |at_outputs: &[Option<Tensor>]| {
-            let gradients =
-                at_outputs[0].as_ref().map(|dy| apply(&op, &[&x, &weight, dy])).transpose()?;
-            Ok(gradients.unwrap_or_default().iter().cloned().map(Some).collect())
-        };
-        Ok((!forward.pushes_forward()).then(|| Derivative::joint(rule)))
+        let rule = move |dy: Vec<Tensor>| Ok(apply(&op, &[&x, &weight, &dy[0]])?.to_vec());
+        (!forward.pushes_forward()).then(|| Derivative::dense(forward, rule)).transpose()
     }
 }
 

@@ -42,14 +42,12 @@ impl Op for LstmStep {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [a, b, cell] = forward.inputs()?;
-        let rule = move |at_outputs: &[Option<Tensor>]| {
-            let given =
-                |index: usize| at_outputs[index].clone().map_or_else(|| cell.full_like(0), Ok);
+        let rule = move |dy: Vec<Tensor>| {
             let [at_gates, at_cell] =
-                apply(&LstmStepGrad, &[&a, &b, &cell, &given(0)?, &given(1)?])?.array()?;
-            Ok(vec![Some(at_gates.clone()), Some(at_gates), Some(at_cell)])
+                apply(&LstmStepGrad, &[&a, &b, &cell, &dy[0], &dy[1]])?.array()?;
+            Ok(vec![at_gates.clone(), at_gates, at_cell])
         };
-        Ok((!forward.pushes_forward()).then(|| Derivative::joint(rule)))
+        (!forward.pushes_forward()).then(|| Derivative::dense(forward, rule)).transpose()
     }
 }
 

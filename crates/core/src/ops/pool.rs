@@ -44,6 +44,11 @@ impl Pool {
         &self.size
     }
 
+    /// Whether a last, partial window is kept.
+    pub fn is_ceil_mode(&self) -> bool {
+        self.steps.ceil
+    }
+
     /// Whether an average counts padding.
     pub fn counts_padding(&self) -> bool {
         self.divisor == Divisor::Padded

@@ -68,7 +68,7 @@ impl Tensor {
 }
 
 /// The composite behind [`cross_entropy`], of logits and `i64` classes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CrossEntropy;
 

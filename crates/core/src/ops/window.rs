@@ -21,6 +21,13 @@ impl PerAxis {
         );
         Ok(given.iter().copied().cycle().take(count).collect())
     }
+
+    /// The setting for each spatial axis of images of this shape.
+    fn for_images(&self, shape: &[usize]) -> Result<Vec<usize>> {
+        let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
+        ensure!((3..=5).contains(&shape.len()), Invalid, "{expected}");
+        self.for_axes(shape.len() - 2)
+    }
 }
 
 impl From<usize> for PerAxis {
@@ -68,9 +75,7 @@ impl Steps {
 
     /// The slide along each spatial axis of images of this shape.
     pub(super) fn slides(&self, images: &[usize], sizes: &PerAxis) -> Result<Vec<Slide>> {
-        let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
-        ensure!((3..=5).contains(&images.len()), Invalid, "{expected}");
-        let each = |setting: &PerAxis| setting.for_axes(images.len() - 2);
+        let each = |setting: &PerAxis| setting.for_images(images);
         let (sizes, strides, dilations) =
             (each(sizes)?, each(&self.stride)?, each(&self.dilation)?);
         let (before, after) = (each(&self.padding[0])?, each(&self.padding[1])?);
@@ -124,9 +129,7 @@ pub(super) fn spatial_axes(
     x: &Tensor,
     sizes: &PerAxis,
 ) -> Result<impl Iterator<Item = (usize, usize)> + use<>> {
-    let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
-    ensure!((3..=5).contains(&x.rank()), Invalid, "{expected}");
-    let sizes = sizes.for_axes(x.rank() - 2)?;
+    let sizes = sizes.for_images(x.shape())?;
     ensure!(
         !sizes.contains(&0) && !x.shape()[2..].contains(&0),
         Invalid,

@@ -9,8 +9,9 @@ use fearless_simd::SimdFloat;
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
+use crate::finish::clamp;
 use crate::simd::{LINE, Simd, flushing_subnormals, prefetch, vectorized};
-use crate::{Float, threads};
+use crate::{Finish, Float, threads};
 
 /// The pixels of a strip, and the most taps of a run. With one source pixel, they fill 16 registers.
 const STRIP: usize = 8;
@@ -67,8 +68,13 @@ impl<T: Float> Convolution<'_, T> {
         let ([_, rows, taps], columns) = (self.job.problem.axes.map(|a| a.size), &block.ranges[3]);
         // The source bytes that are new for each vector of a strip.
         let pace = STRIP * size_of::<S::Vector>() * (height.stride * width.stride).min(9);
-        let mut lines = Vec::new();
-        for ([n, d, h], out) in block.lines().zip(out.chunks_mut(columns.len() * channels)) {
+        let (mut lines, finish) = (Vec::new(), self.job.finish);
+        let places = block
+            .pixels
+            .clone()
+            .step_by(columns.len())
+            .zip(out.chunks_mut(columns.len() * channels));
+        for ([n, d, h], (pixel, out)) in block.lines().zip(places) {
             lines.clear();
             for (i, z) in depth.reads(d, source.extent[1]) {
                 lines.extend(height.reads(h, source.extent[2]).map(|(j, y)| {
@@ -91,7 +97,10 @@ impl<T: Float> Convolution<'_, T> {
                         first: first * width.stride,
                         channels,
                         step: width.stride.wrapping_mul(channels),
-                        bias: self.job.bias,
+                        finish: &Finish {
+                            residual: finish.residual.map(|all| &all[(pixel + place) * channels..]),
+                            ..finish
+                        },
                         out: &mut out[place * channels..],
                         out_step: width.period.min(columns.len()) * channels,
                     };
@@ -110,6 +119,7 @@ impl<T: Float> Convolution<'_, T> {
                     }
                 }
             }
+            finish.curve().inspect(|curve| curve.apply(out));
         }
     }
 }
@@ -125,7 +135,8 @@ struct Strip<'a, T> {
     /// The elements from one window to the next in the source, and from pixel to pixel in `out`.
     step: usize,
     out_step: usize,
-    bias: Option<&'a [T]>,
+    /// Its residual starts where `out` does.
+    finish: &'a Finish<'a, T>,
     out: &'a mut [T],
 }
 
@@ -152,16 +163,24 @@ impl<T: Float> Strip<'_, T> {
                 }
             }
         }
-        let bias = match self.bias {
+        let bias = match self.finish.bias {
             Some(bias) => simd.load_some(&bias[channel..][..len]),
             None => simd.zero(),
         };
+        let (residual, bounds) = (self.finish.residual, self.finish.bounds());
         // Indexing `sums` with anything but a constant would move it from registers to the stack.
         macro_rules! store {
             ($($pixel:literal)*) => {$(
                 let start = $pixel * self.out_step + channel;
                 if let Some(to) = self.out.get_mut(start..start + len) {
-                    simd.store_some(sums[$pixel] + bias, to);
+                    let mut sum = sums[$pixel] + bias;
+                    if let Some(residual) = residual {
+                        sum += simd.load_some(&residual[start..start + len]);
+                    }
+                    if let Some(bounds) = bounds {
+                        sum = clamp(simd, sum, bounds);
+                    }
+                    simd.store_some(sum, to);
                 }
             )*};
         }

@@ -9,7 +9,7 @@ use super::patch::{Images, signed};
 use super::route::{Phase, Route, Tap};
 use super::{Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
-use crate::gemm::{Ahead, Gathered, Onto, Output, Packing, Piece, multiply};
+use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiply};
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
@@ -85,7 +85,7 @@ impl<T: Float> Convolution<'_, T> {
 
         // Too few blocks for the threads are cut across the channels as well.
         let unit = self.job.problem.channel_unit::<T>(self.packing.width);
-        let mut pieces = Output::new(destination, channels).grid(
+        let mut pieces = self.job.output(destination).grid(
             blocks.iter().map(|block| block.pixels.clone()),
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
@@ -174,7 +174,7 @@ impl<T: Float> Convolution<'_, T> {
                     self.packing
                         .view(&self.weights[group * self.packing.len()..])
                         .part(depth.clone(), own.start - first..own.end - first),
-                    self.job.bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[own.clone()])),
+                    Onto::Zero,
                     output
                         .part(0..output.rows(), own.start - columns.start..own.end - columns.start),
                     places,

@@ -77,7 +77,7 @@ fn add_block<T: Float>(
     algorithm: Algorithm,
     [input, output_grad]: [&[T]; 2],
     block: &Block,
-    (onto, piece, ahead): (Onto<'_, T>, &mut Piece<'_, T>, &mut Ahead),
+    (onto, piece, ahead): (Onto, &mut Piece<'_, T>, &mut Ahead),
     scratch: &mut Scratch<T>,
 ) -> Result<()> {
     let Piece { rows, columns, output, .. } = piece;

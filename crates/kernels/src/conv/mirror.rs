@@ -6,6 +6,7 @@
 
 use super::{Algorithm, Filter, Job, Pass, Problem, implicit_weights, stem};
 use crate::gemm::Matrix;
+use crate::threads::{self, GRAIN, split};
 use crate::window::Axis;
 use crate::{Buffer, Float, Result};
 
@@ -43,7 +44,14 @@ pub(super) fn forward<T: Float>(
     stem::input_gradient(
         &Job { problem: mirror, pass: Pass::InputGradient, filter, ..*job },
         output,
-    )
+    )?;
+    if !job.finish.is_nothing() {
+        let (all, parts) = (output.len() / mirror.in_channels, output.len() / GRAIN);
+        let pieces =
+            job.output(output).grid(split(all, 1, parts), std::iter::once(0..mirror.in_channels));
+        threads::for_each(pieces.into_iter(), |mut piece| piece.output.finish_in_place());
+    }
+    Ok(())
 }
 
 pub(super) fn weight_gradient<T: Float>(

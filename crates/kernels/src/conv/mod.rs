@@ -4,13 +4,14 @@
 //! Each function returns the [`Algorithm`] that produced its result.
 //!
 //! ```
-//! use overdub_kernels::Window;
+//! use overdub_kernels::{Finish, Window};
 //! use overdub_kernels::conv::{self, Filter, Problem};
 //!
 //! // One signal of four samples, with one channel in and out, and a kernel of two taps.
 //! let problem = Problem::new(1, [1, 1], 1, &[Window::new(4, 2)])?;
 //! let mut differences = [0.0f32; 3];
-//! conv::forward(&problem, &[1.0, 4.0, 9.0, 16.0], &Filter::new(&[-1.0, 1.0]), None, &mut differences)?;
+//! let (signal, filter) = ([1.0, 4.0, 9.0, 16.0], Filter::new(&[-1.0, 1.0]));
+//! conv::forward(&problem, &signal, &filter, Finish::default(), &mut differences)?;
 //! assert_eq!(differences, [3.0, 5.0, 7.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
@@ -35,26 +36,24 @@ pub use algorithm::Algorithm;
 pub use filter::Filter;
 pub use problem::{Pass, Problem};
 
-use crate::error::{check_len, volume};
-use crate::gemm::{Matrix, matmul_onto};
+use crate::error::volume;
+use crate::gemm::{Output, Packing, matmul, multiply_packed};
 use crate::number::precompiled;
 use crate::reduce::{Reduction, reduce};
-use crate::{Buffer, Float, Result};
+use crate::{Buffer, Finish, Float, Result};
 
 precompiled!(
-    /// Convolves `input` with `filter`, and adds one `bias` for each output channel.
+    /// Convolves `input` with `filter`, and finishes the sums.
     pub fn forward<T: Float>(
         problem: &Problem,
         input: &[T],
         filter: &Filter<'_, T>,
-        bias: Option<&[T]>,
+        finish: Finish<'_, T>,
         output: &mut [T],
     ) -> Result<Algorithm> {
         problem.check(input.len(), filter.weights().len(), output.len())?;
-        if let Some(bias) = bias {
-            check_len("the bias", bias.len(), &[problem.out_channels])?;
-        }
-        Job::new(problem, Pass::Forward, input, filter, bias).run(output)
+        finish.check(problem.out_channels, output.len())?;
+        Job::new(problem, Pass::Forward, input, filter, finish).run(output)
     }
 );
 
@@ -68,7 +67,8 @@ precompiled!(
         input_grad: &mut [T],
     ) -> Result<Algorithm> {
         problem.check(input_grad.len(), filter.weights().len(), output_grad.len())?;
-        Job::new(problem, Pass::InputGradient, output_grad, filter, None).run(input_grad)
+        Job::new(problem, Pass::InputGradient, output_grad, filter, Finish::default())
+            .run(input_grad)
     }
 );
 
@@ -96,7 +96,7 @@ precompiled!(
         if algorithm == Algorithm::Pointwise {
             let (x, dy) =
                 (problem.input(input).as_matrix(), problem.output(output_grad).as_matrix());
-            matmul_onto(&[(x.transposed(), dy)], None, weight_grad)?;
+            matmul(&[(x.transposed(), dy)], Finish::default(), weight_grad)?;
         } else if let Some(mirror) = algorithm.mirror(problem) {
             mirror::weight_gradient(&mirror, images, weight_grad)?;
         } else {
@@ -114,7 +114,7 @@ struct Job<'a, T> {
     algorithm: Algorithm,
     source: &'a [T],
     filter: &'a Filter<'a, T>,
-    bias: Option<&'a [T]>,
+    finish: Finish<'a, T>,
 }
 
 impl<'a, T: Float> Job<'a, T> {
@@ -123,9 +123,9 @@ impl<'a, T: Float> Job<'a, T> {
         pass: Pass,
         source: &'a [T],
         filter: &'a Filter<'a, T>,
-        bias: Option<&'a [T]>,
+        finish: Finish<'a, T>,
     ) -> Self {
-        Self { problem, pass, algorithm: problem.algorithm::<T>(pass), source, filter, bias }
+        Self { problem, pass, algorithm: problem.algorithm::<T>(pass), source, filter, finish }
     }
 
     fn run(self, destination: &mut [T]) -> Result<Algorithm> {
@@ -136,11 +136,7 @@ impl<'a, T: Float> Job<'a, T> {
                     return Self { algorithm: Algorithm::Gemm, ..self }.run(destination);
                 }
             }
-            (_, Algorithm::Pointwise, pass) => {
-                let weights: Matrix<'_, T> = self.problem.tap(self.filter.weights(), 0, 0);
-                let weights = if pass == Pass::Forward { weights } else { weights.transposed() };
-                matmul_onto(&[(self.images().as_matrix(), weights)], self.bias, destination)?;
-            }
+            (_, Algorithm::Pointwise, _) => self.pointwise(destination)?,
             (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination),
             (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
             (_, algorithm, pass) => match algorithm.mirror(self.problem) {
@@ -151,6 +147,24 @@ impl<'a, T: Float> Job<'a, T> {
             },
         }
         Ok(self.algorithm)
+    }
+
+    fn pointwise(&self, destination: &mut [T]) -> Result<()> {
+        let (pixels, weights) =
+            (self.images().as_matrix(), self.problem.tap(self.filter.weights(), 0, 0));
+        let weights = if self.pass == Pass::Forward { weights } else { weights.transposed() };
+        if !self.filter.is_kept() {
+            return matmul(&[(pixels, weights)], self.finish, destination);
+        }
+        let packing = Packing::new::<T>(weights.rows, weights.columns);
+        let packed = self.packed(|| packing.pack_matrix(weights))?;
+        multiply_packed(pixels, packing.view(&packed), self.output(destination))
+    }
+
+    /// One row for each pixel.
+    fn output<'b>(&'b self, destination: &'b mut [T]) -> Output<'b, T> {
+        let channels = self.problem.groups * self.problem.group_channels(self.pass)[1];
+        Output::finished(destination, channels, &self.finish)
     }
 
     fn images(&self) -> patch::Images<'a, T> {

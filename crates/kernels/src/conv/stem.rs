@@ -51,13 +51,7 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
     threads::try_for_each(blocks, |(scratch, apart): &mut (Scratch<T>, Buffer<T>), (block, dx)| {
         let mut fold = |group: usize, dx: &mut [T]| {
             let weights = packing.view(&weights[group * packing.len()..]);
-            match job.bias {
-                Some(bias) => {
-                    let bias = &bias[group * channels..][..channels];
-                    dx.chunks_exact_mut(channels).for_each(|pixel| pixel.copy_from_slice(bias));
-                }
-                None => dx.fill(T::ZERO),
-            }
+            dx.fill(T::ZERO);
             flushing_subnormals(|| {
                 fold(problem, &job.source[group * outputs..], weights, &block, dx, scratch)
             })

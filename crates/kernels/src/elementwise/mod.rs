@@ -5,6 +5,7 @@
 //! gathered into one a block at a time, so strides and broadcasts cost no further loops.
 
 pub mod activation;
+pub mod chain;
 mod copy;
 pub(crate) mod functions;
 
@@ -72,6 +73,10 @@ pub enum Binary {
     Div,
     /// `aᵇ`, for floats only.
     Pow,
+    /// `a / b`, rounded towards zero. An integer divisor of 0 is an error.
+    Quotient,
+    /// What that leaves, which has the sign of `a`. An integer divisor of 0 is an error.
+    Rem,
     /// The larger, or NaN if either is.
     Maximum,
     /// The smaller, or NaN if either is.
@@ -181,6 +186,11 @@ precompiled!(
                 map!(out, |a: T, b: T| T::from_f64(a.to_f64().powf(b.to_f64())))
             }
             Binary::Div | Binary::Pow => Err(Error::Invalid(format!("{function:?} needs floats"))),
+            Binary::Quotient | Binary::Rem if !T::IS_FLOAT && b.contains(T::ZERO) => {
+                Err(Error::Invalid("an integer was divided by zero".into()))
+            }
+            Binary::Quotient => map!(out, |a: T, b: T| a.quotient(b)),
+            Binary::Rem => map!(out, |a: T, b: T| a.remainder(b)),
             Binary::Maximum => map!(out, |a: T, b: T| a.larger(b)),
             Binary::Minimum => map!(out, |a: T, b: T| a.smaller(b)),
             Binary::Gate => map!(out, |a: T, b: T| if b <= T::ZERO { T::ZERO } else { a }),

@@ -17,8 +17,22 @@ pub(crate) struct Ahead {
     stretches: [Range<usize>; 3],
     /// The products that are yet to share them, if that is more than one.
     products: usize,
-    /// The pace of the current product.
+    /// The product's own next block of panels, which comes before them.
+    first: Runs,
+    /// The bytes of the stretches that each round should fetch, and the most lines that it can.
+    bytes: usize,
+    lines: usize,
     pace: Pace,
+}
+
+/// Stretches of memory that are equally long and equally far apart.
+#[derive(Clone, Default)]
+pub(super) struct Runs {
+    /// What is left of the first.
+    pub(super) current: Range<usize>,
+    pub(super) len: usize,
+    pub(super) step: usize,
+    pub(super) further: usize,
 }
 
 /// The prefetches of one tile: `count` in each round, `step` bytes apart.
@@ -55,26 +69,52 @@ impl Ahead {
         self.products = products;
     }
 
-    /// Sets the pace for a product of this many rounds, so as to finish a little early. A round has
-    /// time for one line for each term and pair of `vectors`.
+    /// Sets the pace for a product of this many rounds. A round has time for one line for each term
+    /// and pair of `vectors`.
     #[inline(always)]
     pub(super) fn start(&mut self, rounds: usize, vectors: usize) {
         let left: usize = self.stretches.iter().map(Range::len).sum();
-        let bytes = (left + left / 3).div_ceil(rounds.saturating_mul(self.products.max(1)).max(1));
-        let count = bytes.div_ceil(LINE).min(ROUND * vectors.div_ceil(2));
-        self.pace = Pace { address: 0, step: bytes.div_ceil(count.max(1)).min(LINE), count };
+        self.bytes = early(left, rounds.saturating_mul(self.products.max(1)));
+        self.lines = ROUND * vectors.div_ceil(2);
         self.products = self.products.saturating_sub(1);
+        self.set_pace(self.bytes);
+    }
+
+    /// Adds memory that is needed after this many of the product's rounds.
+    #[inline(always)]
+    pub(super) fn put_first(&mut self, runs: Runs, rounds: usize) {
+        if runs.len + self.first.len > 0 {
+            self.set_pace(self.bytes + early(runs.len * (runs.further + 1), rounds));
+            self.first = runs;
+        }
+    }
+
+    #[inline(always)]
+    fn set_pace(&mut self, bytes: usize) {
+        let count = bytes.div_ceil(LINE).min(self.lines);
+        self.pace = Pace { address: 0, step: bytes.div_ceil(count.max(1)).min(LINE), count };
     }
 
     /// The prefetches for a tile of this many rounds.
     #[inline(always)]
     pub(super) fn take(&mut self, rounds: usize) -> Pace {
-        let left = self.stretches.iter_mut().find(|stretch| stretch.start < stretch.end);
+        let Runs { current, len, step, further } = &mut self.first;
+        if current.start >= current.end && *further > 0 {
+            (*current, *further) = (current.end + *step - *len..current.end + *step, *further - 1);
+        }
+        let mut all = std::iter::once(current).chain(&mut self.stretches);
+        let left = all.find(|stretch| stretch.start < stretch.end);
         let Some(stretch) = left else { return Pace::default() };
         let pace = Pace { address: stretch.start, ..self.pace };
         stretch.start += rounds * pace.count * pace.step;
         pace
     }
+}
+
+/// The bytes that each of some rounds must fetch, so as to finish a little early.
+#[inline(always)]
+fn early(bytes: usize, rounds: usize) -> usize {
+    (bytes + bytes / 3).div_ceil(rounds.max(1))
 }
 
 /// The addresses of a range of `data`, as far as it is inside.

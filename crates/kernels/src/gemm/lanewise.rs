@@ -16,7 +16,7 @@ const ROWS: usize = 5;
 pub(crate) fn multiply_lanewise<T: Float>(
     a: Gathered<'_, T>,
     b: Matrix<'_, T>,
-    onto: Onto<'_, T>,
+    onto: Onto,
     mut c: Output<'_, T>,
     ahead: &mut Ahead,
 ) {
@@ -28,7 +28,7 @@ fn kernel<T: Float, S: Simd<T>>(
     simd: S,
     a: Gathered<'_, T>,
     b: Matrix<'_, T>,
-    onto: Onto<'_, T>,
+    onto: Onto,
     c: &mut Output<'_, T>,
     ahead: &mut Ahead,
 ) {
@@ -63,7 +63,7 @@ fn kernel<T: Float, S: Simd<T>>(
                     let to = &mut c.row(first + i)[lanes()];
                     let base = match onto {
                         Onto::Zero => simd.zero(),
-                        Onto::Bias(bias) => simd.load_some(&bias[lanes()]),
+
                         Onto::Output => simd.load_some(to),
                     };
                     simd.store_some(base + sum, to);

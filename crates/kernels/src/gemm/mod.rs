@@ -15,6 +15,7 @@ pub(crate) use ahead::{Ahead, share, stretch};
 pub(crate) use lanewise::multiply_lanewise;
 pub use matrix::Matrix;
 pub(crate) use output::{Output, Piece};
+pub(crate) use packed::multiply_packed;
 pub use packed::{Packed, matmul_packed, pack};
 pub(crate) use panels::{Packing, Panels};
 pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_width};
@@ -22,11 +23,11 @@ pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_wi
 use tile::block_width;
 
 use crate::elementwise::copy;
-use crate::error::{check_len, ensure};
+use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
-use crate::{Buffer, Float, Result, Strided};
+use crate::{Buffer, Finish, Float, Result, Strided};
 
 /// The rows of the left operand that are copied to row-major order, or fetched ahead, at a time.
 const ROW_BLOCK: usize = 8 * TILE_ROWS;
@@ -34,87 +35,74 @@ const ROW_BLOCK: usize = 8 * TILE_ROWS;
 const MAX_TRANSPOSED: usize = 1 << 24;
 
 precompiled!(
-    /// Multiplies each pair, and writes the row-major products one after another.
+    /// Multiplies each pair, and writes the finished row-major products one after another.
     ///
     /// All pairs must have the same sizes. Strides don't affect a single bit of the result.
-    pub fn matmul<T: Float>(pairs: &[(Matrix<'_, T>, Matrix<'_, T>)], out: &mut [T]) -> Result<()> {
-        matmul_onto(pairs, None, out)
-    }
-);
-
-precompiled!(
-    /// Writes the row-major product, plus a `bias` for each column.
-    pub fn affine<T: Float>(
-        a: Matrix<'_, T>,
-        b: Matrix<'_, T>,
-        bias: &[T],
+    pub fn matmul<T: Float>(
+        pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
+        finish: Finish<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
-        check_len("the bias", bias.len(), &[b.columns])?;
-        matmul_onto(&[(a, b)], Some(bias), out)
+        let (rows, depth, columns) =
+            pairs.first().map_or((0, 0, 0), |(a, b)| (a.rows, a.columns, b.columns));
+        for (a, b) in pairs {
+            let found = [a.rows, a.columns, b.rows, b.columns];
+            let expected = [rows, depth, depth, columns];
+            ensure!(found == expected, "the factors' sizes are {found:?}, not {expected:?}");
+        }
+        check_len("the output", out.len(), &[pairs.len(), rows, columns])?;
+        if out.is_empty() {
+            return Ok(());
+        }
+        finish.check(columns, out.len())?;
+        if depth == 0 {
+            out.fill(T::ZERO);
+            Output::finished(out, columns, &finish).finish_in_place();
+            return Ok(());
+        }
+
+        let block = block_width::<T>(depth.min(block_depth::<T>()));
+        // Each block of columns would transpose the left operand again, so that is done once beforehand.
+        if let [(a, b)] = *pairs
+            && a.is_by_columns()
+            && columns > block
+            && rows.saturating_mul(depth) <= MAX_TRANSPOSED
+        {
+            return matmul(&[(Matrix::row_major(&by_rows(a)?, rows, depth)?, b)], finish, out);
+        }
+
+        // Vectors run along the output's rows, so one column is computed as one row.
+        let swapped = columns == 1 && finish.bias.is_none();
+        let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
+        let tasks = threads::tasks_for(out.len().saturating_mul(depth));
+        let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
+        // Blocks of columns are packed apart anyway, so it costs nothing to share them out one by one.
+        let column_parts = column_parts.max(columns / block);
+        let bands = (0..pairs.len()).flat_map(|pair| {
+            split(rows, TILE_ROWS, row_parts)
+                .map(move |own| pair * rows + own.start..pair * rows + own.end)
+        });
+        let mut pieces = Output::finished(out, columns, &finish)
+            .grid(bands, split(columns, panel_width::<T>(), column_parts));
+        let per_task = (pieces.len() / (4 * tasks)).max(1);
+        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
+            flushing_subnormals(|| {
+                pieces.iter_mut().try_for_each(|piece| {
+                    let ((a, b), first) = (pairs[piece.rows.start / rows], piece.rows.start % rows);
+                    let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
+                    let a = a.block(first..first + piece.rows.len(), 0..depth);
+                    scratch.product(a, b.block(0..depth, piece.columns.clone()), &mut piece.output)
+                })
+            })
+        })
     }
 );
 
-pub(crate) fn matmul_onto<T: Float>(
-    pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
-    bias: Option<&[T]>,
-    out: &mut [T],
-) -> Result<()> {
-    let (rows, depth, columns) =
-        pairs.first().map_or((0, 0, 0), |(a, b)| (a.rows, a.columns, b.columns));
-    for (a, b) in pairs {
-        let found = [a.rows, a.columns, b.rows, b.columns];
-        let expected = [rows, depth, depth, columns];
-        ensure!(found == expected, "the factors' sizes are {found:?}, not {expected:?}");
-    }
-    check_len("the output", out.len(), &[pairs.len(), rows, columns])?;
-    if out.is_empty() || depth == 0 {
-        match bias {
-            Some(bias) => {
-                out.iter_mut().zip(bias.iter().cycle()).for_each(|(out, bias)| *out = *bias)
-            }
-            None => out.fill(T::ZERO),
-        }
-        return Ok(());
-    }
-
-    let block = block_width::<T>(depth.min(block_depth::<T>()));
-    // Each block of columns would transpose the left operand again, so that is done once beforehand.
-    if let [(a, b)] = *pairs
-        && a.is_by_columns()
-        && columns > block
-        && rows.saturating_mul(depth) <= MAX_TRANSPOSED
-    {
-        let mut by_rows = Buffer::new(rows * depth)?;
-        copy(&Strided::new(a.data, [rows, depth].into_iter().zip(a.strides))?, &mut by_rows)?;
-        return matmul_onto(&[(Matrix::row_major(&by_rows, rows, depth)?, b)], bias, out);
-    }
-
-    // Vectors run along the output's rows, so one column is computed as one row.
-    let swapped = columns == 1 && bias.is_none();
-    let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
-    let tasks = threads::tasks_for(out.len().saturating_mul(depth));
-    let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
-    // Blocks of columns are packed apart anyway, so it costs nothing to share them out one by one.
-    let column_parts = column_parts.max(columns / block);
-    let mut pieces = Vec::new();
-    for (&(a, b), out) in pairs.iter().zip(out.chunks_mut(rows * columns)) {
-        let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
-        let grid = Output::new(out, columns).grid(
-            split(rows, TILE_ROWS, row_parts),
-            split(columns, panel_width::<T>(), column_parts),
-        );
-        pieces.extend(grid.into_iter().map(|piece| {
-            let onto = bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[piece.columns.clone()]));
-            (a.block(piece.rows, 0..depth), b.block(0..depth, piece.columns), onto, piece.output)
-        }));
-    }
-    let per_task = (pieces.len() / (4 * tasks)).max(1);
-    threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
-        flushing_subnormals(|| {
-            pieces.iter_mut().try_for_each(|(a, b, onto, c)| scratch.product(*a, *b, *onto, c))
-        })
-    })
+/// A row-major copy.
+fn by_rows<T: Float>(a: Matrix<'_, T>) -> Result<Buffer<T>> {
+    let mut elements = Buffer::new(volume(&[a.rows, a.columns])?)?;
+    copy(&Strided::new(a.data, [a.rows, a.columns].into_iter().zip(a.strides))?, &mut elements)?;
+    Ok(elements)
 }
 
 /// How many ways to cut the rows and the columns for about `tasks` pieces. Each piece packs its own
@@ -143,14 +131,8 @@ struct Scratch<T> {
 }
 
 impl<T: Float> Scratch<T> {
-    fn product(
-        &mut self,
-        a: Matrix<'_, T>,
-        b: Matrix<'_, T>,
-        onto: Onto<'_, T>,
-        c: &mut Output<'_, T>,
-    ) -> Result<()> {
-        let copy_a = a.is_by_columns();
+    fn product(&mut self, a: Matrix<'_, T>, b: Matrix<'_, T>, c: &mut Output<'_, T>) -> Result<()> {
+        let (copy_a, terms) = (a.is_by_columns(), a.columns);
         for depth in split(a.columns, 1, a.columns.div_ceil(block_depth::<T>())) {
             let width = block_width::<T>(depth.len());
             for columns in split(b.columns, width, usize::MAX) {
@@ -181,8 +163,8 @@ impl<T: Float> Scratch<T> {
                     multiply(
                         a,
                         b,
-                        onto.part(&depth, &columns),
-                        c.part(rows, columns.clone()),
+                        Onto::Zero.part(&depth),
+                        c.part(rows, columns.clone()).finished_if(depth.end == terms),
                         None,
                         &mut Ahead::new([next]),
                     );

@@ -4,23 +4,31 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::simd::vectorized;
+use crate::{Finish, Float};
+
 /// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
+///
+/// It can carry a [`Finish`] for whoever writes it, and its parts then know their share of that.
 pub(crate) struct Output<'a, T> {
     start: *mut T,
     rows: usize,
     columns: usize,
     pitch: usize,
+    finish: Option<&'a Finish<'a, T>>,
+    /// The row and the column of the whole at which it starts.
+    corner: [usize; 2],
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it is a set of `&mut [T]`, one for each row.
-unsafe impl<T: Send> Send for Output<'_, T> {}
+// SAFETY: it is a set of `&mut [T]`, one for each row, and some `&[T]`.
+unsafe impl<T: Send + Sync> Send for Output<'_, T> {}
 
 impl<'a, T> Output<'a, T> {
     /// All of `data`, as rows of `columns` elements. `columns` must not be zero.
     pub(crate) fn new(data: &'a mut [T], columns: usize) -> Self {
-        let rows = data.len() / columns;
-        Self { start: data.as_mut_ptr(), rows, columns, pitch: columns, borrow: PhantomData }
+        let (start, rows, pitch) = (data.as_mut_ptr(), data.len() / columns, columns);
+        Self { start, rows, columns, pitch, finish: None, corner: [0, 0], borrow: PhantomData }
     }
 
     #[inline(always)]
@@ -85,7 +93,57 @@ impl<'a, T> Output<'a, T> {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         assert!(columns.start <= columns.end && columns.end <= self.columns);
         let start = self.start.wrapping_add(rows.start * self.pitch + columns.start);
-        Self { start, rows: rows.len(), columns: columns.len(), ..*self }
+        let corner = [self.corner[0] + rows.start, self.corner[1] + columns.start];
+        Self { start, rows: rows.len(), columns: columns.len(), corner, ..*self }
+    }
+}
+
+impl<'a, T: Float> Output<'a, T> {
+    /// [`Self::new`], to be finished as it is written.
+    pub(crate) fn finished(data: &'a mut [T], columns: usize, finish: &'a Finish<'a, T>) -> Self {
+        Self {
+            finish: Some(finish).filter(|finish| !finish.is_nothing()),
+            ..Self::new(data, columns)
+        }
+    }
+
+    /// Drops the finish unless these are the last terms of the sums.
+    #[inline(always)]
+    pub(crate) fn finished_if(self, is_last: bool) -> Self {
+        Self { finish: self.finish.filter(|_| is_last), ..self }
+    }
+
+    /// The finish from this part's first element on. The residual's rows are a pitch apart.
+    #[inline(always)]
+    pub(crate) fn finish(&self) -> Option<Finish<'a, T>> {
+        let (whole, [row, column]) = (self.finish?, self.corner);
+        let first = row * self.pitch + column;
+        Some(Finish {
+            bias: whole.bias.map(|bias| &bias[column..]),
+            residual: whole.residual.map(|all| all.get(first..).unwrap_or_default()),
+            activation: whole.activation,
+        })
+    }
+
+    /// Applies what is left of the finish to rows that a kernel has just stored.
+    #[inline(always)]
+    pub(crate) fn bend(&mut self, rows: impl IntoIterator<Item = usize>) {
+        if let Some(curve) = self.finish.and_then(Finish::curve) {
+            rows.into_iter().for_each(|row| curve.apply(self.row(row)));
+        }
+    }
+
+    /// Applies all of the finish, to plain sums.
+    pub(crate) fn finish_in_place(&mut self) {
+        let Some(Finish { bias, residual, activation }) = self.finish() else { return };
+        for index in 0..self.rows {
+            let residual = residual.map(|all| &all[index * self.pitch..]);
+            let row = self.row(index);
+            for terms in bias.into_iter().chain(residual) {
+                vectorized!(row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term));
+            }
+            activation.inspect(|activation| activation.apply(row));
+        }
     }
 }
 

@@ -1,15 +1,23 @@
-//! A right operand that is packed once, for many products with few rows.
+//! A right operand that is packed once, for many products.
 
-use super::tile::panel_width;
-use super::{Ahead, Gathered, Matrix, Onto, Output, Packing, multiples, multiply};
+use super::tile::{block_width, panel_width};
+use super::{
+    Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, ROW_BLOCK, TILE_ROWS, by_rows,
+    multiples, multiply, stretch,
+};
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
-use crate::{Buffer, Float, Result};
+use crate::{Buffer, Finish, Float, Result};
+
+/// The fewest rows that repay reading the right operand from the second-level cache, and from beyond.
+const MIN_ROWS: [usize; 2] = [4 * TILE_ROWS, 2 * ROW_BLOCK];
+/// The bytes of the left operand that are multiplied while as many more are fetched.
+const BAND_BYTES: usize = 96 << 10;
 
 /// A matrix in the order that products read it. Packing takes as long as multiplying by some ten
-/// rows, so this suits a recurrent layer, or a model that makes one token at a time.
+/// rows, so this suits weights that stay as they are.
 #[derive(Debug)]
 pub struct Packed<T> {
     data: Buffer<T>,
@@ -21,41 +29,66 @@ precompiled!(
     pub fn pack<T: Float>(b: Matrix<'_, T>) -> Result<Packed<T>> {
         ensure!(b.rows > 0 && b.columns > 0, "an empty matrix can't be packed");
         let packing = Packing::new::<T>(b.rows, b.columns);
-        let data = packing.pack(1, |_, columns, panel| {
-            b.block(0..b.rows, columns).copy_to(panel, packing.pitch);
-        })?;
-        Ok(Packed { data, packing })
+        Ok(Packed { data: packing.pack_matrix(b)?, packing })
     }
 );
 
 precompiled!(
-    /// Writes the row-major product, plus any `bias` for each column. Packing changes no bit of it.
+    /// Writes the finished row-major product. Packing changes no bit of it.
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
-        bias: Option<&[T]>,
+        finish: Finish<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
         let Packing { depth, width, .. } = b.packing;
         ensure!(a.columns == depth, "the inner sizes {} and {depth} differ", a.columns);
         check_len("the output", out.len(), &[a.rows, width])?;
-        check_len("the bias", bias.map_or(width, <[T]>::len), &[width])?;
-        let (mut rows, mut columns) = (Vec::new(), Vec::new());
-        let left = Gathered {
-            data: a.data,
-            rows: multiples(&mut rows, a.rows, a.strides[0]),
-            columns: multiples(&mut columns, depth, a.strides[1]),
-        };
-        // With fewer rows than this, the time goes on reading `b`.
-        let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
-        let parts = split(width, panel_width::<T>(), tasks);
-        let pieces = Output::new(out, width).grid(std::iter::once(0..a.rows), parts);
-        threads::for_each(pieces.into_iter(), |piece| {
-            let onto = bias.map_or(Onto::Zero, |bias| Onto::Bias(&bias[piece.columns.clone()]));
-            let right = b.packing.view(&b.data).part(0..depth, piece.columns);
-            let ahead = &mut Ahead::default();
-            flushing_subnormals(|| multiply(left, right, onto, piece.output, None, ahead));
-        });
-        Ok(())
+        finish.check(width, out.len())?;
+        let copy = (a.is_by_columns() && a.rows > ROW_BLOCK).then(|| by_rows(a)).transpose()?;
+        let a = copy.as_deref().map_or(a, |copy| Matrix::with_pitch(copy, a.rows, depth, depth));
+        multiply_packed(a, b.packing.view(&b.data), Output::finished(out, width, &finish))
     }
 );
+
+/// Shares a product among the threads.
+pub(crate) fn multiply_packed<T: Float>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T>,
+    c: Output<'_, T>,
+) -> Result<()> {
+    let (depth, width) = (b.depth, b.width);
+    let least = MIN_ROWS[usize::from(width > block_width::<T>(depth))];
+    // With fewer rows than eight, the time goes on reading `b`.
+    let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
+    let bands = (a.rows / least).clamp(1, tasks);
+    let columns = split(width, panel_width::<T>(), tasks.div_ceil(bands));
+    let pieces = c.grid(split(a.rows, TILE_ROWS, bands), columns);
+    let height = (BAND_BYTES / (depth * size_of::<T>())).max(least);
+    let mut terms = Vec::new();
+    multiples(&mut terms, depth, a.strides[1]);
+
+    threads::try_for_each(pieces.into_iter(), |offsets, mut piece| {
+        let right = b.part(0..depth, piece.columns.clone());
+        for own in split(piece.rows.len(), TILE_ROWS, piece.rows.len() / height) {
+            let first = (piece.rows.start + own.start) * a.strides[0];
+            let rows = multiples(offsets, own.len(), a.strides[0]);
+            let left = Gathered { data: &a.data[first..], rows, columns: &terms };
+            // This thread is likely to go on to the next columns, or else to the next rows.
+            let len = if a.strides == [depth, 1] { own.len() * depth } else { 0 };
+            let next = match own.end == piece.rows.len() && piece.columns.end < width {
+                true => stretch(
+                    b.data,
+                    piece.columns.end * depth,
+                    (depth * b.pitch).min(BAND_BYTES / 2),
+                ),
+                false => stretch(a.data, first + len, len),
+            };
+            let to = piece.output.part(own, 0..piece.columns.len());
+            flushing_subnormals(|| {
+                multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]))
+            });
+        }
+        Ok(())
+    })
+}

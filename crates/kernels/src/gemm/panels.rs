@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Matrix;
+use super::ahead::Runs;
 use super::tile::panel_width;
 use crate::error::volume;
 use crate::simd::lanes;
@@ -54,6 +55,20 @@ impl<'a, T: Float> Panels<'a, T> {
         let first = columns.start / panel_width::<T>() * self.panel_step + rows.start * self.pitch;
         Self { data: &self.data[first..], depth: rows.len(), width: columns.len(), ..self }
     }
+
+    /// The memory of such a part, as far as it is inside. There is none unless the rows are packed.
+    #[inline(always)]
+    pub(super) fn runs(self, rows: Range<usize>, columns: Range<usize>) -> Runs {
+        let count = rows.end.min(self.depth).saturating_sub(rows.start);
+        if count == 0 || self.pitch > self.panel_step {
+            return Runs::default();
+        }
+        let (panel, size) = (panel_width::<T>(), size_of::<T>());
+        let first = columns.start / panel * self.panel_step + rows.start * self.pitch;
+        let (start, len) = (self.data.as_ptr().addr() + first * size, count * self.pitch * size);
+        let further = (columns.end.min(self.width) - columns.start - 1) / panel;
+        Runs { current: start..start + len, len, step: self.panel_step * size, further }
+    }
 }
 
 /// How a `depth × width` matrix lies once it is packed: as `[panel][depth][pitch]`.
@@ -88,6 +103,13 @@ impl Packing {
     pub(crate) fn view<T>(self, data: &[T]) -> Panels<'_, T> {
         let Self { depth, width, pitch } = self;
         Panels { data, depth, width, pitch, panel_step: depth * pitch }
+    }
+
+    /// Packs one matrix of this size.
+    pub(crate) fn pack_matrix<T: Float>(self, matrix: Matrix<'_, T>) -> Result<Buffer<T>> {
+        self.pack(1, |_, columns, panel| {
+            matrix.block(0..self.depth, columns).copy_to(panel, self.pitch)
+        })
     }
 
     /// Packs `count` matrices in parallel, one after another. `fill(matrix, columns, panel)` writes

@@ -11,8 +11,9 @@ use fearless_simd::SimdFloat;
 
 use super::ahead::ROUND;
 use super::{Ahead, Output, Panels};
+use crate::finish::clamp;
 use crate::simd::{LINE, Native, Simd, Token, prefetch, with_simd};
-use crate::{Float, threads};
+use crate::{Finish, Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
 /// quarters of the registers, and the rest hold a row of the panel and one broadcast.
@@ -66,34 +67,29 @@ impl<T> Gathered<'_, T> {
 }
 
 /// What a product is added to.
-#[derive(Clone, Copy)]
-pub(crate) enum Onto<'a, T> {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Onto {
     Zero,
-    /// One value for each column.
-    Bias(&'a [T]),
     /// What the output holds.
     Output,
 }
 
-impl<T> Onto<'_, T> {
-    /// What some terms of some columns are added to.
+impl Onto {
+    /// What some of the terms are added to.
     #[inline(always)]
-    pub(super) fn part(self, terms: &Range<usize>, columns: &Range<usize>) -> Self {
-        match self {
-            _ if terms.start > 0 => Self::Output,
-            Self::Bias(bias) => Self::Bias(&bias[columns.clone()]),
-            other => other,
-        }
+    pub(super) fn part(self, terms: &Range<usize>) -> Self {
+        if terms.start > 0 { Self::Output } else { self }
     }
 }
 
-/// Writes `onto + a × b`. Row `i` goes to row `places[i]` of `c`, or to row `i` without `places`.
+/// Writes `onto + a × b`, finished as `c` says. Row `i` goes to row `places[i]` of `c`, or to row
+/// `i` without `places`.
 ///
 /// It fetches from `ahead` as it goes. Callers run it inside `flushing_subnormals`.
 pub(crate) fn multiply<T: Float>(
     a: Gathered<'_, T>,
     b: Panels<'_, T>,
-    onto: Onto<'_, T>,
+    onto: Onto,
     mut c: Output<'_, T>,
     places: Option<&[usize]>,
     ahead: &mut Ahead,
@@ -107,7 +103,7 @@ fn blocks<T: Float, S: Simd<T>>(
     simd: S,
     a: Gathered<'_, T>,
     b: Panels<'_, T>,
-    onto: Onto<'_, T>,
+    onto: Onto,
     c: &mut Output<'_, T>,
     places: Option<&[usize]>,
     ahead: &mut Ahead,
@@ -123,6 +119,15 @@ fn blocks<T: Float, S: Simd<T>>(
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
         let block = block_width::<T>(depth.len());
         for first_column in (0..b.width).step_by(block) {
+            let end = b.width.min(first_column + block);
+            let next = match end < b.width {
+                true => b.runs(depth.clone(), end..end + block),
+                false => b.runs(depth.end..depth.end + depth.len(), 0..block),
+            };
+            ahead.put_first(
+                next,
+                tiles * (end - first_column).div_ceil(panel) * (depth.len() / ROUND),
+            );
             // Tiles of nearly equal height, since one of a row or two would wait on its loads.
             for rows in threads::split(a.rows.len(), 1, tiles) {
                 let (first_row, rows) = (rows.start, &a.rows[rows]);
@@ -132,17 +137,18 @@ fn blocks<T: Float, S: Simd<T>>(
                     places.map_or(row, |places| places[row])
                 });
                 // Whole panels go in one call, and a narrower last one in another.
-                let end = b.width.min(first_column + block);
                 let whole = end - end % panel;
                 for columns in
                     [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty())
                 {
-                    let onto = onto.part(&depth, &columns);
+                    let onto = onto.part(&depth);
                     let data =
                         &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
-                    let (b, c) = (Panels { data, ..b }, c.part(0..c.rows(), columns));
+                    let c = c.part(0..c.rows(), columns).finished_if(depth.end == b.depth);
+                    let mut tiles = Tiles { a, b: Panels { data, ..b }, onto, c, places, ahead };
                     // SAFETY: the largest offsets of `a` were checked above.
-                    unsafe { Tiles { a, b, onto, c, places, ahead }.run(simd) };
+                    unsafe { tiles.run(simd) };
+                    tiles.c.bend(places[..rows.len()].iter().copied());
                 }
             }
         }
@@ -153,7 +159,7 @@ fn blocks<T: Float, S: Simd<T>>(
 struct Tiles<'a, T> {
     a: Gathered<'a, T>,
     b: Panels<'a, T>,
-    onto: Onto<'a, T>,
+    onto: Onto,
     c: Output<'a, T>,
     places: [usize; TILE_ROWS],
     ahead: &'a mut Ahead,
@@ -217,13 +223,22 @@ impl<T: Float> Tiles<'_, T> {
                 (row.wrapping_add(a.rows[i]), self.c.row(self.places[i]).as_mut_ptr());
         }
 
+        let (finish, (start, _)) = (self.c.finish(), self.c.as_raw());
+        let is_plain = finish.is_none() && onto == Onto::Zero;
+        let finish = finish.unwrap_or_default();
+        let position = |output: *mut T| (output.addr() - start.addr()) / size_of::<T>();
+
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
         let (mut panel, mut first) = (b.data.as_ptr(), 0);
         while first < columns {
             for output in outputs {
-                for byte in (0..width * size_of::<T>()).step_by(LINE) {
-                    prefetch(output.wrapping_add(first).addr() + byte);
-                }
+                let fetch = |row: *const T| {
+                    for byte in (0..width * size_of::<T>()).step_by(LINE) {
+                        prefetch(row.wrapping_add(first).addr() + byte);
+                    }
+                };
+                fetch(output);
+                finish.residual.inspect(|all| fetch(all.as_ptr().wrapping_add(position(output))));
             }
             let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
             macro_rules! add_term {
@@ -257,42 +272,56 @@ impl<T: Float> Tiles<'_, T> {
 
             // Indexing `sums` with anything but a constant would move it from registers to the stack.
             macro_rules! store {
-                ($len:expr, $onto:expr) => {
-                    store!($len, $onto, 0 1 2 3 4 5)
+                ($len:expr, $onto:expr, $finish:expr) => {
+                    store!($len, $onto, $finish, 0 1 2 3 4 5)
                 };
-                ($len:expr, $onto:expr, $($row:literal)*) => {{$(
-                    if let (Some(&sums), Some(output)) = (sums.get($row), outputs.get($row)) {
+                ($len:expr, $onto:expr, $finish:expr, $($row:literal)*) => {{$(
+                    if let (Some(&sums), Some(&output)) = (sums.get($row), outputs.get($row)) {
                         // SAFETY: the second assertion keeps the tile inside this row of the output.
                         let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
-                        store_row(simd, sums, $onto, to);
+                        store_row(simd, sums, $onto, ($finish, first, position(output) + first), to);
                     }
                 )*}};
             }
-            match onto {
-                Onto::Zero if tail == S::LANES => store!(width, Onto::Zero),
-                Onto::Output if tail == S::LANES => store!(width, Onto::Output),
-                onto => store!(width - S::LANES + tail, onto.part(&(0..0), &(first..columns))),
+            match tail == S::LANES {
+                true if is_plain => store!(width, Onto::Zero, &Finish::default()),
+                true => store!(width, onto, &finish),
+                false => store!(width - S::LANES + tail, onto, &finish),
             }
             (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
         }
     }
 }
 
+/// The row starts at `column` of the finish's bias, and at `position` of its residual.
 #[inline(always)]
 fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     simd: S,
     mut sums: [S::Vector; VECTORS],
-    onto: Onto<'_, T>,
+    onto: Onto,
+    (finish, column, position): (&Finish<'_, T>, usize, usize),
     row: &mut [T],
 ) {
-    let onto = match onto {
-        Onto::Zero => None,
-        Onto::Bias(bias) => Some(&bias[..row.len()]),
-        Onto::Output => Some(&*row),
-    };
-    if let Some(onto) = onto {
-        for (v, sum) in sums.iter_mut().enumerate() {
-            *sum += simd.load_some(&onto[v * S::LANES..]);
+    macro_rules! add {
+        ($terms:expr) => {{
+            let terms = &$terms[..row.len()];
+            for (v, sum) in sums.iter_mut().enumerate() {
+                *sum += simd.load_some(&terms[v * S::LANES..]);
+            }
+        }};
+    }
+    if onto == Onto::Output {
+        add!(row);
+    }
+    if let Some(bias) = finish.bias {
+        add!(bias[column..]);
+    }
+    if let Some(residual) = finish.residual {
+        add!(residual[position..]);
+    }
+    if let Some(bounds) = finish.bounds() {
+        for sum in &mut sums {
+            *sum = clamp(simd, *sum, bounds);
         }
     }
     for (v, sum) in sums.into_iter().enumerate() {

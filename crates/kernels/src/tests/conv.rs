@@ -44,7 +44,7 @@ impl Case {
         [noise(x, 1), noise(w, 2), noise(dy, 3)]
     }
 
-    fn reference(&self, [x, w, dy]: &Arrays, bias: &[f64]) -> Arrays {
+    fn reference(&self, [x, w, dy]: &Arrays) -> Arrays {
         let [mut dx, mut dw, mut y] = self.lens().map(|len| vec![0.0; len]);
         let [inputs, outputs] = self.channels;
         let (all_in, all_out) = (inputs * self.groups, outputs * self.groups);
@@ -52,7 +52,6 @@ impl Case {
         for (at, y) in y.iter_mut().enumerate() {
             let (pixel, out) = (at / all_out, at % all_out);
             let image = pixel / windows.len() * (x.len() / self.batch);
-            *y = bias[out];
             for &(tap, source) in &windows[pixel % windows.len()] {
                 for channel in 0..inputs {
                     let from = image + source * all_in + out / outputs * inputs + channel;
@@ -67,16 +66,15 @@ impl Case {
     }
 
     fn check(&self, arrays: &Arrays, threads: usize) {
-        let bias = noise(self.groups * self.channels[1], 4);
-        let expected = self.reference(arrays, &bias);
+        let expected = self.reference(arrays);
         Machine::each(threads, || {
-            self.compare::<f32>(arrays, &bias, &expected);
-            self.compare::<f64>(arrays, &bias, &expected);
+            self.compare::<f32>(arrays, &expected);
+            self.compare::<f64>(arrays, &expected);
         });
     }
 
-    fn compare<T: Float>(&self, arrays: &Arrays, bias: &[f64], [dx, dw, y]: &Arrays) {
-        let ([x, w, dy], bias) = (arrays.each_ref().map(|array| narrow::<T>(array)), narrow(bias));
+    fn compare<T: Float>(&self, arrays: &Arrays, [dx, dw, y]: &Arrays) {
+        let [x, w, dy] = arrays.each_ref().map(|array| narrow::<T>(array));
         let kept = Filter::kept(&w).unwrap();
         for algorithm in Algorithm::candidates(&self.problem()) {
             // Shown only with a failure.
@@ -87,12 +85,9 @@ impl Case {
                 assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))
             };
             for filter in [&Filter::new(&w), &kept] {
-                assert_close(
-                    &written(y.len(), |y| {
-                        conv::forward(problem, &x, filter, Some(&bias), y).map(ran)
-                    }),
-                    y,
-                );
+                assert_finishes(y, self.groups * self.channels[1], |finish, y| {
+                    conv::forward(problem, &x, filter, finish, y).map(ran)
+                });
                 assert_close(
                     &written(dx.len(), |dx| {
                         conv::input_gradient(problem, &dy, filter, dx).map(ran)
@@ -177,7 +172,7 @@ fn one_nan_reaches_only_the_nine_outputs_around_it() {
     let case = Case::plain(1, [1, 1], &[Slide::new(8, 3, 1, 1); 2]);
     let mut arrays = [vec![0.0; 64], vec![1.0; 9], vec![1.0; 64]];
     arrays[0][3 * 8 + 3] = f64::NAN;
-    assert_eq!(case.reference(&arrays, &[0.0])[2].iter().filter(|y| y.is_nan()).count(), 9);
+    assert_eq!(case.reference(&arrays)[2].iter().filter(|y| y.is_nan()).count(), 9);
     case.check(&arrays, 2);
 }
 
@@ -195,7 +190,9 @@ fn subnormal_weights_leave_the_floating_point_mode_as_it_was() {
     for algorithm in Algorithm::candidates(&problem) {
         let (problem, filter) =
             (problem.clone().force(algorithm).unwrap(), Filter::new(&[1e-40f32; 576]));
-        let y = written(512, |y| conv::forward(&problem, &[1.0; 512], &filter, None, y).map(drop));
+        let y = written(512, |y| {
+            conv::forward(&problem, &[1.0; 512], &filter, Finish::default(), y).map(drop)
+        });
         assert!(y.iter().all(|y| y.abs() < 1e-38));
         assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
     }
@@ -215,7 +212,8 @@ fn impossible_sizes_are_refused() {
     assert!(problem(1, [4, 3], 2, fine).is_err());
     let valid = problem(1, [1, 1], 1, fine).unwrap();
     assert!(
-        conv::forward(&valid, &[0.0f32; 9], &Filter::new(&[0.0; 8]), None, &mut [0.0]).is_err()
+        conv::forward(&valid, &[0.0f32; 9], &Filter::new(&[0.0; 8]), Finish::default(), &mut [0.0])
+            .is_err()
     );
     assert!(valid.force(Algorithm::Pointwise).is_err());
 }

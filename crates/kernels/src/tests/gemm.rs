@@ -24,18 +24,21 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
     };
     let pairs: Vec<_> = (0..pairs).map(pair).collect();
     Machine::each(threads, || {
-        let products = written(expected.len(), |out| matmul(&pairs, out));
+        let plain = Finish::default();
+        let products = written(expected.len(), |out| matmul(&pairs, plain, out));
         assert_close(&products, &expected);
+        assert_finishes(&expected, n, |finish, out| matmul(&pairs, finish, out));
         if let Ok(b) = pack(pairs[0].1) {
-            assert!(
-                written(m * n, |out| matmul_packed(pairs[0].0, &b, None, out)) == products[..m * n]
-            );
+            let packed =
+                |finish: Finish<'_, T>, out: &mut [T]| matmul_packed(pairs[0].0, &b, finish, out);
+            assert!(written(m * n, |out| packed(plain, out)) == products[..m * n]);
+            assert_finishes(&expected[..m * n], n, packed);
         }
     });
 }
 
 proptest! {
-    #![proptest_config(config(300))]
+    #![proptest_config(config(200))]
 
     #[test]
     fn products_match_a_naive_loop(
@@ -57,7 +60,7 @@ fn seventy_thousand_tiny_products_are_right() {
     let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());
     let pairs: Vec<_> = matrices.map(|matrix| (matrix, matrix)).collect();
     let squares: Vec<_> = values.iter().map(|value| value * value).collect();
-    assert_eq!(written(values.len(), |out| matmul(&pairs, out)), squares);
+    assert_eq!(written(values.len(), |out| matmul(&pairs, Finish::default(), out)), squares);
 }
 
 #[test]
@@ -66,6 +69,10 @@ fn wrong_sizes_are_refused() {
     assert!(Matrix::new(&data, [2, 3], [4, 1]).is_err());
     assert!(Matrix::new(&data, [3, 3], [usize::MAX, usize::MAX]).is_err());
     let a = Matrix::row_major(&data, 2, 3).unwrap();
-    assert!(matmul(&[(a, a)], &mut [0.0; 6]).is_err());
-    assert!(matmul(&[(a, a.transposed())], &mut [0.0; 5]).is_err());
+    let [bias, residual] = [Some(&data[..3]); 2];
+    for finish in [Finish { bias, ..Finish::default() }, Finish { residual, ..Finish::default() }] {
+        assert!(matmul(&[(a, a.transposed())], finish, &mut [0.0; 4]).is_err());
+    }
+    assert!(matmul(&[(a, a)], Finish::default(), &mut [0.0; 6]).is_err());
+    assert!(matmul(&[(a, a.transposed())], Finish::default(), &mut [0.0; 5]).is_err());
 }

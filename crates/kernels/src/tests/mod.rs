@@ -4,6 +4,7 @@
 //! that this CPU has, AVX-512's width even where it has none, and several thread counts. Every new
 //! buffer starts out full of NaNs here, so reading scratch that wasn't written fails a test.
 
+mod attention;
 mod conv;
 mod elementwise;
 mod functions;
@@ -19,8 +20,9 @@ use std::cell::Cell;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::elementwise::activation::Activation;
 use crate::simd::Isa;
-use crate::{Buffer, Float, Number, Window};
+use crate::{Buffer, Finish, Float, Number, Window};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
@@ -36,11 +38,11 @@ impl Machine {
     }
 
     /// Makes `work` see this thread's simulated machine on whichever thread it runs.
-    pub(crate) fn carried(work: impl Fn() + Sync) -> impl Fn() + Sync {
+    pub(crate) fn carried(work: impl Fn(usize) + Sync) -> impl Fn(usize) + Sync {
         let machine = SIMULATED.get();
-        move || {
+        move |thread| {
             SIMULATED.set(machine);
-            work();
+            work(thread);
         }
     }
 
@@ -116,6 +118,30 @@ fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
         "relative error {:e} on {machine:?}",
         error / norm
     );
+}
+
+/// Checks a kernel under a plain finish, one that stays in registers, and one that doesn't.
+#[track_caller]
+fn assert_finishes<T: Float>(
+    sums: &[f64],
+    columns: usize,
+    kernel: impl Fn(Finish<'_, T>, &mut [T]) -> crate::Result<()>,
+) {
+    let (bias, residual) = (noise(columns, 4), noise(sums.len(), 5));
+    let (own_bias, own_residual) = (narrow(&bias), narrow(&residual));
+    let check = |has_residual: bool, activation, function: fn(f64) -> f64| {
+        let finish = Finish {
+            bias: Some(&own_bias),
+            residual: has_residual.then_some(&own_residual),
+            activation,
+        };
+        let added = |i: usize| bias[i % columns] + if has_residual { residual[i] } else { 0.0 };
+        let expected = sums.iter().enumerate().map(|(i, sum)| function(sum + added(i)));
+        assert_close(&written(sums.len(), |out| kernel(finish, out)), &Vec::from_iter(expected));
+    };
+    check(false, None, |x| x);
+    check(true, Some(Activation::Clamp([-1.0, 40.0])), |x| x.clamp(-1.0, 40.0));
+    check(true, Some(Activation::LeakyRelu(0.5)), |x| if x > 0.0 { x } else { 0.5 * x });
 }
 
 /// One axis of a sliding window, with its geometry worked out the slow way.

@@ -2,10 +2,11 @@
 
 mod pool;
 
+use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::Result;
 
@@ -62,10 +63,11 @@ pub(crate) fn split(
     (0..parts).map(move |part| bound(part)..bound(part + 1).min(len))
 }
 
-/// Runs `task` on every item, on as many threads as are free.
-pub(crate) fn for_each<I>(items: I, task: impl Fn(I::Item) + Sync)
+/// Runs `task` on every item, on as many threads as are free. Kernels that it calls then stay on
+/// the thread that calls them.
+pub fn for_each<I>(items: I, task: impl Fn(I::Item) + Sync)
 where
-    I: ExactSizeIterator + Send,
+    I: ExactSizeIterator<Item: Send>,
 {
     let done = try_for_each(items, |(): &mut (), item| {
         task(item);
@@ -74,35 +76,49 @@ where
     debug_assert!(done.is_ok());
 }
 
+/// The items that one thread starts with, on cache lines of their own.
+#[repr(align(128))]
+struct Share<T>(Mutex<VecDeque<T>>);
+
 /// Runs `task` on every item, lending it scratch that each thread keeps from one item to the next.
 ///
-/// Which thread takes an item is left to chance, so no result may depend on it.
+/// Each thread works through its own run of the items, so it mostly reads what it wrote in the
+/// kernel before, and then helps from the end of the others'. No result may depend on who takes what.
 pub(crate) fn try_for_each<I, Scratch: Default>(
     mut items: I,
     task: impl Fn(&mut Scratch, I::Item) -> Result<()> + Sync,
 ) -> Result<()>
 where
-    I: ExactSizeIterator + Send,
+    I: ExactSizeIterator<Item: Send>,
 {
-    let helpers = items.len().min(count()).saturating_sub(1);
-    if helpers == 0 {
+    let threads = items.len().min(count());
+    if threads <= 1 {
         let mut scratch = Scratch::default();
         return items.try_for_each(|item| task(&mut scratch, item));
     }
-    let queue = Mutex::new((items, Ok(())));
-    let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
-    let next = || lock().0.next();
-    let drain = || {
+    let runs = split(items.len(), 1, threads);
+    let share = |own: Range<usize>| Share(Mutex::new(items.by_ref().take(own.len()).collect()));
+    let (shares, outcome) = (Vec::from_iter(runs.map(share)), Mutex::new(Ok(())));
+    let drain = |own: usize| {
         let mut scratch = Scratch::default();
-        while let Some(item) = next() {
-            if let Err(error) = task(&mut scratch, item) {
-                lock().1 = Err(error);
-                break;
+        for other in (own..threads).chain(0..own) {
+            let next = || match (other == own, &mut *lock(&shares[other].0)) {
+                (true, items) => VecDeque::pop_front(items),
+                (false, items) => items.pop_back(),
+            };
+            if let Err(error) =
+                std::iter::from_fn(next).try_for_each(|item| task(&mut scratch, item))
+            {
+                return *lock(&outcome) = Err(error);
             }
         }
     };
     #[cfg(test)]
     let drain = crate::tests::Machine::carried(drain);
-    pool::run(helpers, &drain);
-    std::mem::replace(&mut lock().1, Ok(()))
+    pool::run(threads - 1, &drain);
+    std::mem::replace(&mut lock(&outcome), Ok(()))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -19,14 +19,14 @@ const OFFERED: u8 = 1;
 const WORKING: u8 = 2;
 
 struct Job<'a> {
-    work: &'a (dyn Fn() + Sync),
+    work: &'a (dyn Fn(usize) + Sync),
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
-    fn work(&self) {
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(self.work)) {
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+    fn work(&self, thread: usize) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| (self.work)(thread))) {
+            *super::lock(&self.panic) = Some(payload);
         }
     }
 }
@@ -45,7 +45,7 @@ impl Mailbox {
             && self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }
 
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         loop {
             let idle_since = Instant::now();
             let mut backoff = Backoff::default();
@@ -56,7 +56,7 @@ impl Mailbox {
             }
             // SAFETY: `run` stored the pointer before it made the offer, and keeps the job alive
             // until this mailbox has left the `WORKING` state.
-            unsafe { &*self.job.load(Ordering::Relaxed) }.work();
+            unsafe { &*self.job.load(Ordering::Relaxed) }.work(thread);
             self.state.store(IDLE, Ordering::Release);
         }
     }
@@ -79,18 +79,19 @@ impl Backoff {
     }
 }
 
-/// Calls `work` on this thread, and at the same time on up to `helpers` others.
+/// Calls `work` on this thread, and at the same time on up to `helpers` others, each with
+/// its own number from 0 on.
 ///
 /// The caller may be the only one to run it: when the pool is busy, as it is in a nested or
 /// concurrent call, or when it finishes before a worker wakes. So nothing ever waits for a turn.
-pub(super) fn run(helpers: usize, work: &(dyn Fn() + Sync)) {
+pub(super) fn run(helpers: usize, work: &(dyn Fn(usize) + Sync)) {
     static WORKERS: Mutex<Vec<(Arc<Mailbox>, Thread)>> = Mutex::new(Vec::new());
-    let Ok(mut workers) = WORKERS.try_lock() else { return work() };
+    let Ok(mut workers) = WORKERS.try_lock() else { return work(0) };
     while workers.len() < helpers {
         let mailbox = Arc::new(Mailbox::default());
-        let served = Arc::clone(&mailbox);
-        let builder = thread::Builder::new().name(format!("overdub-{}", workers.len() + 1));
-        let Ok(handle) = builder.spawn(move || served.serve()) else { break };
+        let (served, number) = (Arc::clone(&mailbox), workers.len() + 1);
+        let builder = thread::Builder::new().name(format!("overdub-{number}"));
+        let Ok(handle) = builder.spawn(move || served.serve(number)) else { break };
         workers.push((mailbox, handle.thread().clone()));
     }
 
@@ -100,7 +101,7 @@ pub(super) fn run(helpers: usize, work: &(dyn Fn() + Sync)) {
         mailbox.state.store(OFFERED, Ordering::Release);
         thread.unpark();
     }
-    job.work();
+    job.work(0);
     for (mailbox, _) in workers.iter().take(helpers) {
         let mut backoff = Backoff::default();
         while !mailbox.advance(OFFERED, IDLE) && mailbox.state.load(Ordering::Acquire) != IDLE {

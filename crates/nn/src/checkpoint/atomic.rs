@@ -1,6 +1,6 @@
 //! Replacing a file all at once, or not at all.
 
-use std::io::Write;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use overdub_core::{Error, ErrorKind, Result};
@@ -11,13 +11,17 @@ pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
     draft(path.as_ref()).map(drop).map_err(|error| error.in_file(&path))
 }
 
-pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let (draft, target) = draft(path)?;
-    draft.as_file().write_all(bytes)?;
-    // Without this, a crash could keep the rename and lose the bytes.
-    draft.as_file().sync_all()?;
-    draft.persist(target).map_err(|failure| failure.error)?;
-    Ok(())
+/// Writes any file. If that fails or is killed, what was there is intact.
+pub fn write_whole(path: impl AsRef<Path>, mut contents: impl Read) -> Result<()> {
+    let mut write = || {
+        let (draft, target) = draft(path.as_ref())?;
+        io::copy(&mut contents, &mut draft.as_file())?;
+        // Without this, a crash could keep the rename and lose the bytes.
+        draft.as_file().sync_all()?;
+        draft.persist(target).map_err(|failure| failure.error)?;
+        Ok(())
+    };
+    write().map_err(|error: Error| error.in_file(&path))
 }
 
 /// An empty file beside the one that `path` leads to, and that one's path.

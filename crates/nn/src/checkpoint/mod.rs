@@ -27,7 +27,7 @@ mod safetensors;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use atomic::check_writable;
+pub use atomic::{check_writable, write_whole};
 use overdub_core::{Adapt, Result, Tensor, ensure};
 pub use reader::Reader;
 pub use run::Run;
@@ -43,8 +43,8 @@ pub fn save_with_notes(
     value: &impl Adapt,
     notes: &BTreeMap<String, String>,
 ) -> Result<()> {
-    let write = || atomic::write(path.as_ref(), &encode(path.as_ref(), &value.tensors()?, notes)?);
-    write().map_err(|error| error.in_file(&path))
+    let bytes = value.tensors().and_then(|tensors| encode(path.as_ref(), &tensors, notes));
+    write_whole(&path, &bytes.map_err(|error| error.in_file(&path))?[..])
 }
 
 /// A copy of `like` with its tensors read from a file: see [`Reader::load`].

@@ -88,6 +88,7 @@ pub struct Parallel {
 impl Adapt for Parallel {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         walk.named("Parallel");
+        walk.setting(&self.merge);
         Ok(Self { branches: walk.inner(&self.branches)?, ..*self })
     }
 }

@@ -1,6 +1,6 @@
 //! Losses over classes along axis 1.
 
-use overdub_core::op::function;
+use overdub_core::op::{self, Op, function};
 use overdub_core::ops::IGNORED_CLASS;
 use overdub_core::{DType, Result, Tensor, ensure};
 
@@ -105,11 +105,9 @@ impl CrossEntropy {
 
 /// Which examples count, and indices that gather each one's class.
 fn places(logits: &Tensor, classes: &Tensor, ignored: i64) -> Result<(Tensor, Tensor)> {
-    let dtype = classes.dtype();
-    ensure!(!dtype.is_float() && dtype != DType::Bool, DType, "classes must be integers");
-    let fits = matches!(logits.shape(), [batch, _, rest @ ..] if [&[*batch], rest].concat() == classes.shape());
-    ensure!(fits, Invalid, "logits of [batch, classes, …] need classes of [batch, …]");
+    ensure!(classes.dtype() != DType::Bool, DType, "classes must be integers");
     let classes = classes.cast(DType::I64)?;
+    op::CrossEntropy::default().infer(&[logits, &classes])?;
     let counted = classes.ne(ignored)?;
     let places = counted.select(&classes, 0)?.unsqueeze(1)?;
     Ok((counted, places))

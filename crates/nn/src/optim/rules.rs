@@ -115,6 +115,18 @@ fn follow(average: &mut Tensor, new: &Tensor, kept: f64) -> Result<Tensor> {
     Ok(average.clone())
 }
 
+/// Moves the running mean and square towards a gradient's, and returns them.
+fn moments(
+    slots: &mut [Tensor],
+    gradient: &Tensor,
+    [first, second]: [f64; 2],
+) -> Result<[Tensor; 2]> {
+    Ok([
+        follow(&mut slots[0], gradient, first)?,
+        follow(&mut slots[1], &gradient.square()?, second)?,
+    ])
+}
+
 fn root(square: &Tensor, epsilon: f64) -> Result<Tensor> {
     check_size("epsilon", epsilon)?;
     square.sqrt()? + epsilon
@@ -216,10 +228,7 @@ impl Rule for NAdam {
         step: u64,
     ) -> Result<Tensor> {
         let [first, second] = self.betas;
-        let (mean, square) = (
-            follow(&mut slots[0], gradient, first)?,
-            follow(&mut slots[1], &gradient.square()?, second)?,
-        );
+        let [mean, square] = moments(slots, gradient, self.betas)?;
         let momentum = |step: u64| first * (1.0 - 0.5 * 0.96f64.powf(0.004 * step as f64));
         // The first hundred factors are each near a half, so no later one changes `1 - product`.
         let product: f64 = (1..=step.min(100)).map(momentum).product();
@@ -248,10 +257,7 @@ impl Rule for RAdam {
         step: u64,
     ) -> Result<Tensor> {
         let ([first, second], step) = (self.betas, step as f64);
-        let (mean, square) = (
-            follow(&mut slots[0], gradient, first)?,
-            follow(&mut slots[1], &gradient.square()?, second)?,
-        );
+        let [mean, square] = moments(slots, gradient, self.betas)?;
         let (rate, unseen) = (rate / (1.0 - first.powf(step)), second.powf(step));
         // The number of gradients that the running square amounts to, in the end and now.
         let limit = 2.0 / (1.0 - second) - 1.0;

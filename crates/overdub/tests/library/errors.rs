@@ -93,8 +93,8 @@ fn functions_layers_and_losses_refuse_by_their_own_name() -> Result<()> {
     for equation in ["ij,jk", "ij,ij->ii", "ij,ij->z", "i,ij", "ij", "i.j,ij", "ij,ij->i->j"] {
         refused!(ops::einsum(equation, [&x, &x]), Invalid, "einsum of f32[2, 3], f32[2, 3]");
     }
-    refused!(jvp(&x, &image, |x| x.exp()), Invalid, "jvp: the vector must be f32[2, 3]");
-    refused!(overdub::vjp(&x, |x| x.exp())?.1.apply(&image), Invalid, "vjp: the vector");
+    refused!(jvp(&x, &image, |x| x.exp()), Invalid, "jvp: the tensor must be f32[2, 3]");
+    refused!(overdub::vjp(&x, |x| x.exp())?.1.apply(&image), Invalid, "vjp: the tensor");
     refused!(loss::mse(&ones([3, 1]), &ones([3])), Invalid, "mse of f32[3, 1], f32[3]");
     refused!(loss::CrossEntropy::new().of(&x, &(&classes * 3)?), Index, "cross_entropy of");
     refused!(loss::ctc(&ones([1, 2, 3]), &[2], &[[0]], 0), Index, "ctc of");

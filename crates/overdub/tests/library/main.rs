@@ -3,6 +3,7 @@
 mod adapt;
 mod algorithms;
 mod checkpoint;
+mod compile;
 mod contexts;
 mod convolution;
 mod data;
@@ -12,7 +13,11 @@ mod formats;
 mod models;
 mod modes;
 mod numerics;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod oracle;
+mod passes;
+mod programs;
 mod toy_backend;
 mod training;
 mod views;

@@ -119,6 +119,6 @@ impl Classifier {
         // A generator of its own, so that loading leaves the caller's random numbers as they were.
         let network =
             Generator::new(0).scope(|| SmallCnn::new([1, height, width], classes.len()))?;
-        Ok(Self { network, size, classes })
+        Ok(Self::new(network, size, classes))
     }
 }

@@ -167,9 +167,11 @@ impl Trainer {
         let mut stage =
             Stage { epochs, seed, steps_an_epoch, steps_done: 0, data: data.train().checksum()? };
         let earlier = self.out.as_ref().filter(|out| self.resumes && out.exists());
+        let mut unfinished = None;
         let start = match earlier {
             Some(out) => {
                 let (classifier, saved) = (Classifier::load(out)?, Stage::of(out)?);
+                unfinished = Some(out).filter(|_| !saved.is_finished());
                 stage = self.resumed(saved, stage).map_err(|error| error.in_file(out))?;
                 classifier
             }
@@ -178,17 +180,17 @@ impl Trainer {
                     (data.train().size(), data.classes().to_vec());
                 let network =
                     Generator::new(seed).scope(|| SmallCnn::new([1, height, width], classes.len()));
-                Classifier {
-                    network: network.map_err(|error| error.in_file(&data.train().image_file))?,
+                Classifier::new(
+                    network.map_err(|error| error.in_file(&data.train().image_file))?,
                     size,
                     classes,
-                }
+                )
             }
         };
         let mut run = Run::new(start.network.to(&self.device)?, Adam::new(0.0), stage.seed);
-        match earlier {
-            Some(out) if !Stage::of(out)?.is_finished() => run.resume(out)?,
-            _ => run.position = stage.steps_done,
+        match unfinished {
+            Some(out) => run.resume(out)?,
+            None => run.position = stage.steps_done,
         }
         Ok(Job { run, start, stage })
     }

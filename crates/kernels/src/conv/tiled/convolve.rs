@@ -43,7 +43,7 @@ pub(in crate::conv) fn convolve<T: Float>(
     tiling: Tiling,
     destination: &mut [T],
 ) -> Result<bool> {
-    let Job { problem, pass, filter, bias, .. } = *job;
+    let Job { problem, pass, filter, .. } = *job;
     let kernels = Kernels { problem, pass, tiling, weights: filter.weights() };
     let (source, packing, points, tiles) =
         (job.images(), kernels.packing(), tiling.points(), tiling.tiles());
@@ -71,12 +71,11 @@ pub(in crate::conv) fn convolve<T: Float>(
     let weights = (!as_it_goes).then(|| job.packed(|| kernels.transform_all())).transpose()?;
     let data = few_tiles.then(|| transform_all_data(&tiling, source, pitch)).transpose()?;
     let finite = AtomicBool::new(true);
-    let convolution =
-        Convolution { kernels, source, bias, pitch, chunk, block, weights, data, finite };
+    let convolution = Convolution { kernels, source, pitch, chunk, block, weights, data, finite };
 
     let pixels =
         bands.iter().map(|band| tiling.first_pixel(band.start)..tiling.first_pixel(band.end));
-    let pieces = Output::new(destination, channels).grid(pixels, columns);
+    let pieces = job.output(destination).grid(pixels, columns);
     threads::try_for_each(pieces.into_iter(), |scratch, piece| {
         flushing_subnormals(|| convolution.piece(bands[piece.band].clone(), piece, scratch))
     })?;
@@ -105,7 +104,6 @@ fn transform_all_data<T: Float>(
 struct Convolution<'a, T> {
     kernels: Kernels<'a, T>,
     source: Images<'a, T>,
-    bias: Option<&'a [T]>,
     /// The elements of one tile at one point of the transformed data.
     pitch: usize,
     /// The destination channels, and the tiles, that go through the steps together.
@@ -184,7 +182,6 @@ impl<T: Float> Convolution<'_, T> {
                         output: piece.output.part(pixels, own.clone()),
                         size: tiling.inside(tile),
                         row_step: tiling.extent[3],
-                        bias: self.bias.map(|bias| &bias[columns.clone()]),
                     };
                     let from = tiling.points_at(&sums[row * own.len()..], step);
                     if !scratch.kernels.transformer.apply(

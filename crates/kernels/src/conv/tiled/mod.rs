@@ -126,7 +126,7 @@ impl Tiling {
     /// A grid of points, each of which is a row of `output`.
     fn to_points<'a, T>(self, output: Output<'a, T>) -> Target<'a, T> {
         let size = self.schemes.map(Scheme::points);
-        Target { output, size, row_step: size[1], bias: None }
+        Target { output, size, row_step: size[1] }
     }
 
     /// A grid of points that start `step` apart.

@@ -7,6 +7,7 @@ use std::ops::Range;
 use fearless_simd::{SimdFloat, SimdMask};
 
 use crate::Float;
+use crate::finish::clamp;
 use crate::gemm::Output;
 use crate::simd::{Simd, for_lanes, prefetch};
 
@@ -47,8 +48,6 @@ pub(super) struct Sweep<'a, T> {
     pub(super) wanted: usize,
     /// The rows of `to` between elements and between lines.
     pub(super) to_steps: [usize; 2],
-    /// What [`Line::finish`] adds to each channel.
-    pub(super) bias: Option<&'a [T]>,
 }
 
 impl<T: Float> Sweep<'_, T> {
@@ -78,7 +77,7 @@ impl<T: Float> Sweep<'_, T> {
 
     #[inline(always)]
     fn each_line<S: Simd<T>>(&mut self, simd: S, formula: impl Fn(&mut Line<'_, T, S>)) -> bool {
-        let Self { lines, from, from_steps, wanted, to_steps, bias, .. } = *self;
+        let Self { lines, from, from_steps, wanted, to_steps, .. } = *self;
         let (present, channels) = (self.present.clone(), self.to.columns());
         if lines == 0 || wanted == 0 {
             return true;
@@ -87,7 +86,7 @@ impl<T: Float> Sweep<'_, T> {
             |count: usize, [element, line]: [usize; 2]| (count - 1) * element + (lines - 1) * line;
         assert!(present.is_empty() || last(present.len(), from_steps) + channels <= from.len());
         assert!(present.end < 64 && last(wanted, to_steps) < self.to.rows());
-        let (to, pitch) = self.to.as_raw();
+        let ((to, pitch), finish) = (self.to.as_raw(), self.to.finish().unwrap_or_default());
         let from = from.as_ptr().wrapping_sub(present.start * from_steps[0]);
 
         let mut line = Line {
@@ -100,15 +99,19 @@ impl<T: Float> Sweep<'_, T> {
             wanted,
             lanes: 0,
             bias: simd.zero(),
+            residual: None,
+            bounds: finish.bounds(),
             poison: simd.zero(),
             borrow: PhantomData,
         };
         for index in 0..lines {
             for_lanes!(S::LANES, channels, |lanes| {
                 line.from = from.wrapping_add(index * from_steps[1] + lanes().start);
-                line.to = to.wrapping_add(index * to_steps[1] * pitch + lanes().start);
+                let first = index * to_steps[1] * pitch + lanes().start;
+                line.to = to.wrapping_add(first);
+                line.residual = finish.residual.map(|all| all.get(first..).unwrap_or_default());
                 line.lanes = lanes().end - lanes().start;
-                if let Some(bias) = bias {
+                if let Some(bias) = finish.bias {
                     line.bias = simd.load_some(&bias[lanes()]);
                 }
                 formula(&mut line);
@@ -130,6 +133,8 @@ pub(super) struct Line<'a, T: Float, S: Simd<T>> {
     wanted: usize,
     lanes: usize,
     bias: S::Vector,
+    residual: Option<&'a [T]>,
+    bounds: Option<[T; 2]>,
     /// Zero times every result: NaN once one of them wasn't finite.
     poison: S::Vector,
     borrow: PhantomData<&'a mut [T]>,
@@ -170,10 +175,19 @@ impl<T: Float, S: Simd<T>> Line<'_, T, S> {
         self.simd.store_some(vector, unsafe { std::slice::from_raw_parts_mut(start, self.lanes) });
     }
 
-    /// Stores a result of the convolution, with the bias.
+    /// Stores a result of the convolution, as the output wants it finished.
     #[inline(always)]
     pub(super) fn finish(&mut self, index: usize, vector: S::Vector) {
         self.poison += vector * T::ZERO;
-        self.store(index, vector + self.bias);
+        let mut sum = vector + self.bias;
+        if let Some(residual) = self.residual {
+            let terms = &residual[index * self.to_step..][..self.lanes];
+            prefetch(terms.as_ptr().addr() + LEAD);
+            sum += self.simd.load_some(terms);
+        }
+        if let Some(bounds) = self.bounds {
+            sum = clamp(self.simd, sum, bounds);
+        }
+        self.store(index, sum);
     }
 }

@@ -59,7 +59,6 @@ pub(super) struct Target<'a, T> {
     pub(super) output: Output<'a, T>,
     pub(super) size: [usize; 2],
     pub(super) row_step: usize,
-    pub(super) bias: Option<&'a [T]>,
 }
 
 /// Transforms tiles, and keeps the scratch for that.
@@ -74,9 +73,12 @@ impl<T: Float> Transformer<T> {
         &mut self,
         axes: [(Scheme, Map); 2],
         from: Source<'_, T>,
-        to: Target<'_, T>,
+        mut to: Target<'_, T>,
     ) -> Result<bool> {
-        with_simd!(simd => self.apply_with(simd, axes, from, to))
+        let finite = with_simd!(simd => self.apply_with(simd, axes, from, &mut to))?;
+        let Target { size, row_step, .. } = to;
+        to.output.bend((0..size[0]).flat_map(|i| i * row_step..i * row_step + size[1]));
+        Ok(finite)
     }
 
     fn apply_with<S: Simd<T>>(
@@ -84,7 +86,7 @@ impl<T: Float> Transformer<T> {
         simd: S,
         [(down, down_map), (along, along_map)]: [(Scheme, Map); 2],
         Source { data, present: [rows, columns], steps }: Source<'_, T>,
-        Target { mut output, size, row_step, bias }: Target<'_, T>,
+        &mut Target { ref mut output, size, row_step }: &mut Target<'_, T>,
     ) -> Result<bool> {
         if down == Scheme::Plain || along == Scheme::Plain {
             let (scheme, map, present, across, axis) = match down {
@@ -96,10 +98,9 @@ impl<T: Float> Transformer<T> {
                 from: data,
                 present: if across.is_empty() { 0..0 } else { present },
                 from_steps: [steps[axis], 0],
-                to: output,
+                to: output.part(0..output.rows(), 0..output.columns()),
                 wanted: size[axis],
                 to_steps: [[row_step, 1][axis], 0],
-                bias,
             };
             return Ok(scheme.sweep(simd, map, sweep));
         }
@@ -119,7 +120,6 @@ impl<T: Float> Transformer<T> {
                 to: Output::new(between, chunk).into_part(0..pixels, 0..own.len()),
                 wanted: size[0],
                 to_steps: [width, 1],
-                bias: None,
             };
             down.sweep(simd, down_map, first);
             let second = Sweep {
@@ -127,10 +127,9 @@ impl<T: Float> Transformer<T> {
                 from: between,
                 present: columns.clone(),
                 from_steps: [chunk, width * chunk],
-                to: output.part(0..output.rows(), own.clone()),
+                to: output.part(0..output.rows(), own),
                 wanted: size[1],
                 to_steps: [1, row_step],
-                bias: bias.map(|bias| &bias[own]),
             };
             finite &= along.sweep(simd, along_map, second);
         }

@@ -161,7 +161,7 @@ impl<T: Float> Sum<'_, T> {
         for plane in 0..planes {
             let from = tiling.points_at(&sums[plane * inputs.len() * outputs..], sum_step);
             let output = taps.part(plane * height * width..taps.rows(), 0..taps.columns());
-            let to = Target { output, size: [height, width], row_step: width, bias: None };
+            let to = Target { output, size: [height, width], row_step: width };
             finite &=
                 transformer.apply(tiling.maps(|a| Map::Collect(tiling.taps[a + 1])), from, to)?;
         }

@@ -152,6 +152,7 @@ macro_rules! layers {
         impl Adapt for $cell {
             fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
                 walk.named(stringify!($cell));
+                walk.setting(&self.0);
                 Ok(Self(self.0, self.1.rebuild(walk, "")?))
             }
         }

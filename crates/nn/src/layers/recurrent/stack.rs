@@ -90,6 +90,7 @@ impl Stack {
     }
 
     pub(super) fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        walk.setting(&(self.kind, self.options));
         let directions = self.options.directions;
         let suffix = |index: usize| {
             format!("_l{}{}", index / directions, ["", "_reverse"][index % directions])

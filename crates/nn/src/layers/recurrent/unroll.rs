@@ -144,11 +144,8 @@ impl Op for Unroll {
         let (results, pullback) = vjp(&inputs, |inputs| op.run(&weight, inputs))?;
         forward.provide(results.iter().cloned().collect());
         let first = inputs[0].clone();
-        Ok(Some(Derivative::joint(move |at_results| {
-            let or_zeros =
-                |(dy, y): (&Option<Tensor>, &Tensor)| dy.clone().map_or_else(|| y.full_like(0), Ok);
-            let gradients = pullback
-                .apply(&at_results.iter().zip(&results).map(or_zeros).collect::<Result<_>>()?)?;
+        let rule = move |at_results| {
+            let gradients = pullback.apply(&at_results)?;
             let rows = |x: &Tensor| x.reshape([x.shape()[0] * x.shape()[1], x.shape()[2]]);
             let at_weight = wants_weight.then(|| {
                 let earlier = rows(&op.before_each_step(&first, &results[0])?)?;
@@ -157,10 +154,9 @@ impl Op for Unroll {
                     .matmul(&rows(&gradients[op.kind.states()])?)?
                     .transpose(0, 1)
             });
-            Ok([at_weight.transpose()?]
-                .into_iter()
-                .chain(gradients.into_iter().map(Some))
-                .collect())
-        })))
+            let rest = gradients.into_iter().map(Some);
+            Ok(Vec::from_iter([at_weight.transpose()?].into_iter().chain(rest)))
+        };
+        Derivative::dense(forward, rule).map(Some)
     }
 }

@@ -1,5 +1,6 @@
 //! Every op, layer, loss and optimiser against PyTorch's values and derivatives, from `tools/oracle`.
 
+mod compiled;
 mod functions;
 mod layers;
 mod rules;
@@ -25,7 +26,8 @@ fn cases() -> Result<Vec<(String, Function, Named)>> {
         let (case, name) = key.split_once('/').unwrap();
         stored.entry(case.to_owned()).or_default().insert(name.to_owned(), tensor);
     }
-    let table = [tensors::CASES, functions::CASES, layers::CASES, training::CASES].concat();
+    let table = [tensors::CASES, functions::CASES, layers::CASES, training::CASES, compiled::CASES]
+        .concat();
     let table = table
         .into_iter()
         .flat_map(|(names, function)| names.split(' ').map(move |name| (name, function)));

@@ -1,0 +1,114 @@
+//! `export`, `run` and `bench`, and `tune` for a file.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use overdub::checkpoint::{self, Reader};
+use overdub::onnx::{Model, Runner, Tensors};
+use overdub::{Adapt, Error, ErrorKind, Result, tuning};
+use serde_json::{Value, json};
+
+use crate::arguments::Sample;
+use crate::{Job, note};
+
+/// How long `bench` times a model for.
+const BENCH_TIME: Duration = Duration::from_secs(2);
+
+impl Job {
+    pub(crate) fn export(&self, model: &Path, out: &Path) -> Result<()> {
+        if !has_extension(out, "onnx") {
+            return Err(
+                Error::new(ErrorKind::Format, "its format isn't known; name it .onnx").in_file(out)
+            );
+        }
+        check_output(out, &[model])?;
+        self.load(model)?.export_onnx(out)?;
+        self.print(
+            &json!({ "file": out.to_string_lossy() }),
+            format_args!("Wrote {}", out.display()),
+        )
+    }
+
+    pub(crate) fn run_onnx(&self, path: &Path, inputs: Option<&Path>, out: &Path) -> Result<()> {
+        check_output(out, &Vec::from_iter(inputs.into_iter().chain([path])))?;
+        let model = Model::open(path)?.to(&self.device)?;
+        let inputs = inputs.map(|file| read_inputs(&model, file)).transpose()?.unwrap_or_default();
+        let outputs = Runner::new(&model)
+            .run(&inputs.to(&self.device)?)
+            .map_err(|error| error.in_file(path))?;
+        match Vec::from_iter(outputs.values())[..] {
+            [only] if has_extension(out, "npy") => checkpoint::save(out, only),
+            _ => checkpoint::save(out, &outputs),
+        }?;
+        let (json, text) = describe(&outputs);
+        self.print(
+            &json!({ "file": out.to_string_lossy(), "outputs": json }),
+            format_args!("Wrote {text} to {}", out.display()),
+        )
+    }
+
+    pub(crate) fn bench(&self, path: &Path, sample: &Sample) -> Result<()> {
+        let (model, inputs) = self.sampled(path, sample)?;
+        let (shapes, text) = describe(&inputs);
+        note(format_args!("Timing {text} on {}", self.device.description()));
+        let runner = Runner::new(&model);
+        let times = runner.time(&inputs, BENCH_TIME).map_err(|error| error.in_file(path))?;
+        let [least, median] = [0, times.len() / 2].map(|place| 1e3 * times[place].as_secs_f64());
+        let runs = times.len();
+        self.print(
+            &json!({ "median_ms": median, "min_ms": least, "runs": runs, "inputs": shapes, "compiled": runner.is_compiled() }),
+            format_args!("median {median:.3} ms, and {least:.3} ms at best, of {runs} runs"),
+        )
+    }
+
+    pub(crate) fn tune_onnx(&self, path: &Path, sample: &Sample) -> Result<()> {
+        let (model, inputs) = self.sampled(path, sample)?;
+        self.tune(|report| {
+            tuning::tune(|| model.run(&inputs).map_err(|error| error.in_file(path)), report)
+        })
+    }
+
+    fn sampled(&self, path: &Path, sample: &Sample) -> Result<(Model, Tensors)> {
+        let model = Model::open(path)?;
+        let inputs = match &sample.inputs {
+            Some(file) => read_inputs(&model, file)?,
+            None => model
+                .sample_inputs(&BTreeMap::from_iter(sample.sizes.clone()))
+                .map_err(|error| error.in_file(path))?,
+        };
+        (model, inputs).to(&self.device)
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+/// Checks that a result can be written, and wouldn't replace what it is made from.
+fn check_output(out: &Path, sources: &[&Path]) -> Result<()> {
+    let target = out.canonicalize().ok();
+    if target.is_some() && sources.iter().any(|source| source.canonicalize().ok() == target) {
+        return Err(Error::new(ErrorKind::Io, "it is also read; give another name for the result")
+            .in_file(out));
+    }
+    checkpoint::check_writable(out)
+}
+
+/// A `.npy` has no name for its tensor, so that goes to a model's only input.
+fn read_inputs(model: &Model, file: &Path) -> Result<Tensors> {
+    let name = |own: &str| match model.inputs() {
+        [only] if own.is_empty() => Some(only.name().to_owned()),
+        _ => Some(own.to_owned()),
+    };
+    Reader::open(file)?.renamed(name)?.tensors()
+}
+
+/// Each tensor's type and shape by name, as JSON and as text.
+fn describe(tensors: &Tensors) -> (Value, String) {
+    let json = tensors.iter().map(|(name, x)| {
+        (name.clone(), json!({ "dtype": x.dtype().to_string(), "shape": x.shape() }))
+    });
+    let text = tensors.iter().map(|(name, x)| format!("`{name}` of {}{:?}", x.dtype(), x.shape()));
+    (json.collect(), Vec::from_iter(text).join(", "))
+}

@@ -1,0 +1,61 @@
+//! What a context needs in order to record ops now and run them later, as graph capture does.
+
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::region::{self, Label, marked, marker};
+use super::stack::{Line, attributed_to};
+
+/// The marker of one call of [`rehearse`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rehearsal(u64);
+
+impl Rehearsal {
+    /// The innermost one, which owns whatever is made now.
+    pub(crate) fn current() -> Option<Self> {
+        marker()
+    }
+
+    pub(crate) fn is_current(self) -> bool {
+        Self::current() == Some(self)
+    }
+}
+
+/// Runs `body` as a function whose ops are being recorded, to be repeated many times.
+///
+/// Each repeat must find afresh any [`State`](crate::State) or
+/// [`Generator`](crate::random::Generator) that `body` makes, so using those is no effect in here.
+/// Copying other state is one.
+pub fn rehearse<R>(body: impl FnOnce() -> R) -> R {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    marked(Rehearsal(NEXT.fetch_add(1, Ordering::Relaxed)), body)
+}
+
+/// Where an op stands inside [`rehearse`]: its line, and the regions and markers around it.
+#[derive(Clone)]
+pub struct Site {
+    line: Line,
+    /// From the innermost.
+    labels: Vec<Label>,
+}
+
+impl Site {
+    pub(super) fn new(line: Line) -> Self {
+        Self { line, labels: region::labels_inside::<Rehearsal>() }
+    }
+
+    /// The line of the program.
+    pub fn location(&self) -> &'static Location<'static> {
+        self.line
+    }
+
+    /// The names of the regions, joined by dots.
+    pub fn path(&self) -> String {
+        region::joined(self.labels.iter())
+    }
+
+    /// Runs `body` as if it stood there, inside the current regions and contexts.
+    pub fn revisit<R>(&self, body: impl FnOnce() -> R) -> R {
+        region::labelled(self.labels.iter().rev().cloned(), || attributed_to(self.line, body))
+    }
+}

@@ -1,0 +1,93 @@
+//! Several element-wise ops as one, so that a back end can make one pass over memory.
+
+use overdub_kernels::elementwise::chain::Step;
+
+use crate::error::ensure;
+use crate::op::{Activation, Binary, Compare, Math, Op, Outputs, Select, Spec, Unary, run};
+use crate::{DType, Error, ErrorKind, Result, Tensor, layout};
+
+/// A composite of floats of one type and of masks, which all broadcast. Its result is its last step's.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Chain {
+    steps: Vec<(Box<dyn Op>, Vec<usize>)>,
+    kernel: Vec<Step>,
+}
+
+impl Chain {
+    /// A chain with no steps yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether an op can be a step, if all its inputs are floats but the mask of a `Select`.
+    pub fn accepts(op: &dyn Op) -> bool {
+        (1..=3).any(|count| step(op, &[0; 3][..count]).is_some())
+    }
+
+    /// Adds a step. Its `operands` are positions among the inputs followed by the earlier steps.
+    pub fn then(mut self, op: &dyn Op, operands: &[usize]) -> Result<Self> {
+        let refusal =
+            || Error::new(ErrorKind::Unsupported, format!("{} can't be chained", op.name()));
+        self.kernel.push(step(op, operands).ok_or_else(refusal)?);
+        self.steps.push((op.to_owned(), operands.to_vec()));
+        Ok(self)
+    }
+
+    /// Each step's op and operands.
+    pub fn steps(&self) -> impl Iterator<Item = (&dyn Op, &[usize])> {
+        self.steps.iter().map(|(op, operands)| (&**op, &operands[..]))
+    }
+
+    pub(crate) fn kernel(&self) -> &[Step] {
+        &self.kernel
+    }
+}
+
+fn step(op: &dyn Op, operands: &[usize]) -> Option<Step> {
+    match *operands {
+        [x] => (op.downcast_ref().map(|op: &Unary| Step::Unary(op.kernel(), [x])))
+            .or_else(|| op.downcast_ref().map(|op: &Math| Step::Math(op.kernel(), [x])))
+            .or_else(|| Some(Step::Activation(op.downcast_ref::<Activation>()?.kernel()?, [x]))),
+        [a, b] => (op.downcast_ref().map(|op: &Binary| Step::Binary(op.kernel(), [a, b])))
+            .or_else(|| op.downcast_ref().map(|op: &Compare| Step::Compare(op.kernel(), [a, b]))),
+        [mask, a, b] => op.downcast_ref().map(|Select| Step::Select([mask, a, b])),
+        _ => None,
+    }
+}
+
+impl Op for Chain {
+    fn name(&self) -> &str {
+        "chain"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let numbers = Vec::from_iter(inputs.iter().filter(|x| x.dtype() != DType::Bool));
+        ensure!(
+            !numbers.is_empty() && !self.steps.is_empty(),
+            Invalid,
+            "there is nothing to compute"
+        );
+        numbers[0].expect_float()?;
+        numbers.iter().try_for_each(|x| x.expect_dtype(numbers[0].dtype()))?;
+        for (count, (_, operands)) in (inputs.len()..).zip(self.steps()) {
+            ensure!(operands.iter().all(|&x| x < count), Invalid, "a step reads a later one");
+        }
+        let shape = inputs
+            .iter()
+            .try_fold(layout::dims(&[]), |all, x| layout::broadcast(&all, x.shape()))?;
+        Ok(Spec::shaped(&shape, numbers[0]).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let mut values = Vec::from_iter(inputs.iter().copied().cloned());
+        for (op, operands) in self.steps() {
+            values.push(run(op, &Vec::from_iter(operands.iter().map(|&x| &values[x])))?);
+        }
+        Ok(Some(values[values.len() - 1].broadcast_to(self.infer(inputs)?[0].shape())?.into()))
+    }
+}

@@ -1,0 +1,256 @@
+//! A program as data, and handles for walking it.
+
+use std::ops::Range;
+
+use overdub_core::Tensor;
+use overdub_core::context::{Identity, Site};
+use overdub_core::op::{Op, ReadState, Spec};
+
+/// The ops of a function, for inputs of fixed shapes. Each comes after those that it reads, and is
+/// either needed for a result or an effect.
+///
+/// It prints as one line for each op.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub(crate) values: Vec<ValueData>,
+    pub(crate) nodes: Vec<NodeData>,
+    /// By field path, in the order that adaptors meet them.
+    pub(crate) inputs: Vec<(String, usize)>,
+    pub(crate) outputs: Vec<(String, usize)>,
+    /// Running state among the inputs that has changed: its position there, and its new value.
+    pub(crate) updates: Vec<(usize, usize)>,
+    /// Running state that has been taken as a constant, and what it was.
+    pub(crate) assumptions: Vec<(ReadState, Option<Identity>)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct ValueData {
+    pub(crate) spec: Spec,
+    pub(crate) source: Source,
+    /// A node for each time that it is an input.
+    pub(crate) readers: Vec<usize>,
+    pub(crate) is_result: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    Input,
+    Constant(Tensor),
+    Node(usize),
+}
+
+#[derive(Clone)]
+pub(crate) struct NodeData {
+    pub(crate) op: Box<dyn Op>,
+    pub(crate) inputs: Vec<usize>,
+    pub(crate) outputs: Range<usize>,
+    pub(crate) site: Site,
+}
+
+impl Graph {
+    /// The ops, in an order that they can run in.
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node<'_>> + DoubleEndedIterator {
+        (0..self.nodes.len()).map(|index| self.node(index))
+    }
+
+    /// Each tensor of the function's argument, with its field path.
+    pub fn inputs(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
+        self.inputs.iter().map(|(path, index)| (path.as_str(), self.value(*index)))
+    }
+
+    /// Each tensor of the function's result, with its field path.
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
+        self.outputs.iter().map(|(path, index)| (path.as_str(), self.value(*index)))
+    }
+
+    /// Each piece of running state in the argument that the function changes, with its new value.
+    pub fn updates(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
+        self.updates
+            .iter()
+            .map(|&(input, index)| (self.inputs[input].0.as_str(), self.value(index)))
+    }
+
+    pub(crate) fn node(&self, index: usize) -> Node<'_> {
+        Node { graph: self, index }
+    }
+
+    pub(crate) fn value(&self, index: usize) -> Value<'_> {
+        Value { graph: self, index }
+    }
+
+    pub(crate) fn add_value(&mut self, spec: Spec, source: Source) -> usize {
+        self.values.push(ValueData { spec, source, readers: Vec::new(), is_result: false });
+        self.values.len() - 1
+    }
+
+    fn results(&mut self) -> impl Iterator<Item = &mut usize> {
+        let outputs = self.outputs.iter_mut().map(|(_, value)| value);
+        outputs.chain(self.updates.iter_mut().map(|(_, value)| value))
+    }
+
+    /// Drops dead code, and notes who reads each value.
+    pub(crate) fn pruned(mut self) -> Self {
+        let mut is_needed =
+            Vec::from_iter(self.values.iter().map(|v| matches!(v.source, Source::Input)));
+        self.results().for_each(|value| is_needed[*value] = true);
+        let mut nodes = Vec::new();
+        for node in std::mem::take(&mut self.nodes).into_iter().rev() {
+            let must_run = node.op.is_effect() && node.op.downcast_ref::<ReadState>().is_none();
+            if must_run || is_needed[node.outputs.clone()].contains(&true) {
+                node.inputs
+                    .iter()
+                    .copied()
+                    .chain(node.outputs.clone())
+                    .for_each(|v| is_needed[v] = true);
+                nodes.push(node);
+            }
+        }
+
+        let mut places = Vec::new();
+        for (value, is_needed) in std::mem::take(&mut self.values).into_iter().zip(is_needed) {
+            places.push(self.values.len());
+            self.values.extend(is_needed.then_some(value));
+        }
+        for (index, mut node) in nodes.into_iter().rev().enumerate() {
+            for input in &mut node.inputs {
+                *input = places[*input];
+                self.values[*input].readers.push(index);
+            }
+            let first = places.get(node.outputs.start).copied().unwrap_or_default();
+            node.outputs = first..first + node.outputs.len();
+            self.values[node.outputs.clone()]
+                .iter_mut()
+                .for_each(|v| v.source = Source::Node(index));
+            self.nodes.push(node);
+        }
+        self.inputs.iter_mut().for_each(|(_, value)| *value = places[*value]);
+        self.results().for_each(|value| *value = places[*value]);
+        for value in Vec::from_iter(self.results().map(|value| *value)) {
+            self.values[value].is_result = true;
+        }
+        self
+    }
+}
+
+/// One op of a [`Graph`].
+#[derive(Clone, Copy)]
+pub struct Node<'a> {
+    graph: &'a Graph,
+    index: usize,
+}
+
+impl<'a> Node<'a> {
+    /// Its position among [`Graph::nodes`].
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// The op.
+    pub fn op(self) -> &'a dyn Op {
+        &*self.data().op
+    }
+
+    /// What it reads.
+    pub fn inputs(self) -> impl ExactSizeIterator<Item = Value<'a>> + Clone {
+        self.data().inputs.iter().map(|&index| self.graph.value(index))
+    }
+
+    /// What it makes.
+    pub fn outputs(self) -> impl ExactSizeIterator<Item = Value<'a>> + Clone {
+        self.data().outputs.clone().map(|index| self.graph.value(index))
+    }
+
+    /// The op and its inputs, if it is a `T` and has `N` of them.
+    pub fn matching<T: Op, const N: usize>(self) -> Option<(&'a T, [Value<'a>; N])> {
+        let (op, inputs) =
+            (self.op().downcast_ref()?, <[usize; N]>::try_from(&self.data().inputs[..]));
+        Some((op, inputs.ok()?.map(|index| self.graph.value(index))))
+    }
+
+    /// The line and the regions that it comes from.
+    pub fn site(self) -> &'a Site {
+        &self.data().site
+    }
+
+    /// Another node of its graph.
+    pub(crate) fn sibling(self, index: usize) -> Self {
+        Self { index, ..self }
+    }
+
+    fn data(self) -> &'a NodeData {
+        &self.graph.nodes[self.index]
+    }
+}
+
+/// One tensor of a [`Graph`]: an input, a constant, or a result of an op.
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    graph: &'a Graph,
+    index: usize,
+}
+
+impl PartialEq for Value<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index && std::ptr::eq(self.graph, other.graph)
+    }
+}
+
+impl<'a> Value<'a> {
+    /// A number that no other value of its graph has.
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// Its shape, element type and device.
+    pub fn spec(self) -> &'a Spec {
+        &self.data().spec
+    }
+
+    /// The size along each axis.
+    pub fn shape(self) -> &'a [usize] {
+        self.spec().shape()
+    }
+
+    /// The op that makes it.
+    pub fn maker(self) -> Option<Node<'a>> {
+        if let Source::Node(index) = self.data().source {
+            Some(self.graph.node(index))
+        } else {
+            None
+        }
+    }
+
+    /// [`Node::matching`] on its maker.
+    pub fn made_by<T: Op, const N: usize>(self) -> Option<(&'a T, [Value<'a>; N])> {
+        self.maker()?.matching()
+    }
+
+    /// Its elements, if they are known and no context follows them.
+    pub fn constant(self) -> Option<&'a Tensor> {
+        let Source::Constant(tensor) = &self.data().source else { return None };
+        is_plain(tensor).then_some(tensor)
+    }
+
+    /// The ops that read it, once for each time that they do.
+    pub fn readers(self) -> impl ExactSizeIterator<Item = Node<'a>> {
+        self.data().readers.iter().map(|&index| self.graph.node(index))
+    }
+
+    /// Whether it is needed after the graph has run.
+    pub fn is_result(self) -> bool {
+        self.data().is_result
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.shape().iter().product()
+    }
+
+    fn data(self) -> &'a ValueData {
+        &self.graph.values[self.index]
+    }
+}
+
+/// Whether a tensor has elements, and no context follows it.
+pub(crate) fn is_plain(tensor: &Tensor) -> bool {
+    !tensor.storage().is_placeholder() && tensor.identity().is_some()
+}

@@ -1,0 +1,34 @@
+//! Compiling a function over tensors: capturing it as a graph, rewriting that, and planning its run.
+//!
+//! ```
+//! use overdub::prelude::*;
+//! use overdub::{nn, random};
+//!
+//! let net = nn::Sequential::new().then(nn::Linear::new(4, 8)?).then(nn::Relu);
+//! let fast = overdub::compile(|x| net.forward(x));
+//! let x = random::normal([2, 4], DType::F32)?;
+//! assert_eq!(fast.call(&x)?.to_vec::<f32>()?, net.forward(&x)?.to_vec::<f32>()?);
+//! assert_eq!(fast.plan(&x)?.graph().nodes().len(), 1);
+//! # Ok::<(), overdub::Error>(())
+//! ```
+//!
+//! [`compile`] is [`capture`], then [`Graph::frozen`], [`Graph::optimized`] and [`Graph::plan`].
+#![forbid(unsafe_code)]
+
+mod capture;
+mod compile;
+mod graph;
+pub mod passes;
+mod plan;
+mod print;
+mod rewrite;
+
+pub use capture::capture;
+pub use compile::{Compiled, compile};
+pub use graph::{Graph, Node, Value};
+pub use plan::Plan;
+pub use rewrite::{Pass, Values};
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

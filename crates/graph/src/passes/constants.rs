@@ -1,0 +1,46 @@
+//! Doing beforehand what doesn't depend on the inputs.
+
+use overdub_core::context::{Outputs, without_contexts};
+use overdub_core::op::{ReadState, WriteState, apply};
+use overdub_core::{Result, Tensor};
+
+use crate::graph::is_plain;
+use crate::{Graph, Node, Pass, Values};
+
+/// Runs every op that isn't an effect and whose inputs are all constants.
+pub fn fold_constants() -> impl Pass {
+    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let inputs = new.inputs(node);
+        let is_known = !node.op().is_effect() && inputs.iter().all(|x| is_plain(x));
+        is_known.then(|| without_contexts(|| apply(node.op(), &inputs))).transpose()
+    }
+}
+
+fn read(state: &ReadState) -> Result<Tensor> {
+    without_contexts(|| apply(state, &[]))?.one()
+}
+
+impl Graph {
+    /// The graph with the running state that it reads as constants, unless it also writes some.
+    /// Running it after that state has changed is an error.
+    pub fn frozen(&self) -> Result<Self> {
+        if self.nodes().any(|node| node.op().downcast_ref::<WriteState>().is_some()) {
+            return Ok(self.clone());
+        }
+        let mut assumptions = self.assumptions.clone();
+        let graph = self.rewritten(|node: Node<'_>, _: &Values| {
+            let Some((state, [])) = node.matching::<ReadState, 0>() else { return Ok(None) };
+            let value = read(state)?;
+            assumptions.push((state.clone(), value.identity()));
+            Ok(Some(value.into()))
+        })?;
+        Ok(Self { assumptions, ..graph })
+    }
+
+    pub(crate) fn is_up_to_date(&self) -> Result<bool> {
+        let mut all = self.assumptions.iter();
+        all.try_fold(true, |holds, (state, assumed)| {
+            Ok(holds && read(state)?.identity() == *assumed)
+        })
+    }
+}

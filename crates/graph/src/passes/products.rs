@@ -1,0 +1,118 @@
+//! Taking the ops that follow a convolution or a matrix product into it.
+
+use overdub_core::context::Outputs;
+use overdub_core::op::{Affine, Binary, Convolution, Fused, MatMul, Normalize, View, apply};
+use overdub_core::{Result, Tensor};
+
+use super::pattern::{either, is_private};
+use crate::{Node, Pass, Value, Values};
+
+/// A product, and what has been found to be added to it.
+#[derive(Clone)]
+struct Product<'a> {
+    op: Fused,
+    factors: [Value<'a>; 2],
+    shape: &'a [usize],
+    bias: Option<Value<'a>>,
+    residual: Option<Value<'a>>,
+}
+
+impl<'a> Product<'a> {
+    /// The most sums and reshapes that are looked through.
+    const REACH: usize = 4;
+
+    /// The product that makes this value itself.
+    fn making(y: Value<'a>) -> Option<Self> {
+        let node = y.maker()?;
+        let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
+        let is_matmul =
+            op.downcast_ref::<Affine>().is_some() || op.downcast_ref::<MatMul>().is_some();
+        let op = match op.downcast_ref::<Convolution>() {
+            Some(convolution) => Fused::conv(convolution)?,
+            None => (is_matmul && y.shape().len() == 2).then(Fused::matmul)?,
+        };
+        let (factors, bias) = ([inputs[0], inputs[1]], inputs.get(2).copied());
+        Some(Self { op, factors, shape: y.shape(), bias, residual: None })
+    }
+
+    /// The product that this value holds, through sums and reshapes that nothing else reads.
+    fn behind(y: Value<'a>, reach: usize) -> Option<Self> {
+        let inner = |x| Self::behind(Some(x).filter(|&x| is_private(x))?, reach.checked_sub(1)?);
+        if let Some((View::Reshape { .. }, [x])) = y.made_by() {
+            return inner(x).filter(|product| product.op.convolution().is_none());
+        }
+        either(y, Binary::Add, |x, term| inner(x)?.plus(term, y.shape()))
+            .or_else(|| Self::making(y))
+    }
+
+    /// With a further term, which is added to the product as it lies in `shape`.
+    fn plus(self, term: Value<'a>, shape: &[usize]) -> Option<Self> {
+        // The channels' axis, counted from the last.
+        let (channels, place) = (self.shape[1], self.shape.len() - 2);
+        let is_there = |shape: &[usize]| shape.iter().rev().nth(place) == Some(&channels);
+        if self.bias.is_none()
+            && term.len() == channels
+            && is_there(term.shape())
+            && is_there(shape)
+        {
+            return Some(Self { bias: Some(term), ..self });
+        }
+        (self.residual.is_none() && term.shape() == shape)
+            .then(|| Self { residual: Some(term), ..self })
+    }
+
+    fn apply(&self, new: &Values) -> Result<Tensor> {
+        let bias = self.bias.map(|bias| new[bias].reshape([self.shape[1]])).transpose()?;
+        let residual =
+            self.residual.map(|residual| new[residual].reshape(self.shape)).transpose()?;
+        let inputs = self.factors.iter().map(|&factor| &new[factor]).chain(&bias).chain(&residual);
+        let op = self.op.clone().adding(bias.is_some(), residual.is_some());
+        apply(&op, &Vec::from_iter(inputs))?.one()
+    }
+}
+
+/// Fuses a bias, a residual and an activation into the convolution or the matrix product before them.
+pub fn fuse_products() -> impl Pass {
+    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let Some(y) = node.outputs().next() else { return Ok(None) };
+        let activated = || {
+            let x = node.inputs().next().filter(|&x| node.inputs().len() == 1 && is_private(x))?;
+            let product = Product::behind(x, Product::REACH)?;
+            Some(Product { op: product.op.clone().ending_with(node.op())?, ..product })
+        };
+        // A product alone still gains if its weights are constant, because they then stay packed.
+        let gains = |product: &Product<'_>| {
+            product.bias.or(product.residual).is_some() || product.factors[1].constant().is_some()
+        };
+        let product = Product::behind(y, Product::REACH).filter(gains).or_else(activated);
+        product.map(|product| Ok(product.apply(new)?.reshape(y.shape())?.into())).transpose()
+    }
+}
+
+/// Folds an evaluating batch norm into the constant weights of the layer before it.
+pub fn fold_batch_norm() -> impl Pass {
+    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let Some((norm, [x, rest @ ..])) = node.matching::<Normalize, 5>() else { return Ok(None) };
+        let Some(Product { op, factors: [input, weights], bias, .. }) = Product::making(x) else {
+            return Ok(None);
+        };
+        let is_constant =
+            rest.iter().chain([&weights]).chain(&bias).all(|x| x.constant().is_some());
+        if !is_constant || !is_private(x) || x.spec().dtype().is_half() {
+            return Ok(None);
+        }
+        let [mean, variance, scale, shift] = rest.map(|value| &new[value]);
+        let scale = (scale / (variance + norm.epsilon)?.sqrt())?;
+        let bias = (bias.map_or_else(|| -mean, |bias| &new[bias] - mean) * &scale + shift)?;
+        let (input, weights) = (&new[input], &new[weights]);
+        let y = match op.convolution() {
+            Some(convolution) => {
+                let by_output =
+                    scale.reshape([&[scale.len()], &vec![1; weights.rank() - 1][..]].concat());
+                apply(convolution, &[input, &(weights * by_output)?, &bias])?.one()?
+            }
+            None => (input.matmul(&(weights * scale)?) + bias)?,
+        };
+        Ok(Some(if norm.relu { y.relu()? } else { y }.into()))
+    }
+}

@@ -1,0 +1,202 @@
+//! Finding attention, layer norm and the gated activations where they were written out in parts.
+
+use std::f64::consts::{FRAC_1_SQRT_2, PI};
+
+use overdub_core::context::Outputs;
+use overdub_core::op::{Activation, Binary, MatMul, Math, Reduce, Reduction, Softmax};
+use overdub_core::ops::{self, Attend};
+use overdub_core::{Adapt, Result, Tensor};
+
+use super::pattern::{binary, either, is_near, is_private, math, number, scaled};
+use crate::{Node, Pass, Value, Values};
+
+/// Replaces the parts of attention, layer norm, RMS norm, both GELUs, SiLU and hard swish with the op.
+pub fn recognize() -> impl Pass {
+    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let Some(y) = node.outputs().next() else { return Ok(None) };
+        let whole = attention(y, new).or_else(|| norm(y, new)).or_else(|| gated(y, new));
+        Ok(whole.transpose()?.map(Outputs::from))
+    }
+}
+
+/// `softmax(query × keyᵀ × scale + mask) × value`, where either factor may carry some of the scale.
+fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    fn unscaled(x: Value<'_>) -> (Value<'_>, f64) {
+        scaled(x).filter(|_| is_private(x)).unwrap_or((x, 1.0))
+    }
+    fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
+        let (raw, scale) = unscaled(scores);
+        let (MatMul { .. }, factors) =
+            raw.made_by().filter(|_| is_private(scores) && is_private(raw))?;
+        let [(query, first), (keys, second)] = factors.map(unscaled);
+        Some(([query, keys], scale * first * second)).filter(|(_, scale)| scale.is_finite())
+    }
+
+    let (MatMul { .. }, [weights, value]) = y.made_by()?;
+    let (&Softmax { axis, log: false, .. }, [scores]) = weights.made_by()? else { return None };
+    if axis + 1 != y.shape().len() || !is_private(weights) || !is_private(scores) {
+        return None;
+    }
+    let masked =
+        either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(&new[mask]))));
+    let (([query, keys], scale), mask) = masked.or_else(|| Some((product(scores)?, None)))?;
+    let options = Attend::new().scale(scale).plain_softmax();
+    Some(
+        new[keys]
+            .transpose(-1, -2)
+            .and_then(|key| ops::attention(&new[query], &key, &new[value], mask, &options)),
+    )
+}
+
+/// What this is the mean of, along the last axis.
+fn mean(y: Value<'_>) -> Option<Value<'_>> {
+    let (sum, factor) = scaled(y)?;
+    let (Reduce { reduction: Reduction::Sum, axes, .. }, [x]) = sum.made_by()? else { return None };
+    let (&len, leading) = x.shape().split_last()?;
+    (axes[..] == [leading.len()] && is_near(factor * len as f64, 1.0, y)).then_some(x)
+}
+
+/// `x` and `epsilon`, if this is `x / √(mean(x²) + epsilon)`.
+fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
+    let by_reciprocal = |x, factor| {
+        let [one, root] = binary(factor, Binary::Div)?;
+        (number(one)? == 1.0).then_some([x, root])
+    };
+    let [x, root] = binary(y, Binary::Div).or_else(|| either(y, Binary::Mul, by_reciprocal))?;
+    either(math(root, Math::Sqrt)?, Binary::Add, |square, epsilon| {
+        let is_own = binary(mean(square)?, Binary::Mul)? == [x, x] && x.shape() == y.shape();
+        Some((x, number(epsilon)?)).filter(|&(_, epsilon)| is_own && epsilon >= 0.0)
+    })
+}
+
+/// [`unit`], perhaps of centred values, then perhaps times a weight, and then perhaps plus a bias.
+fn norm(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    let len = *y.shape().last()?;
+    let row = |value| {
+        Some(value)
+            .filter(|value: &Value<'_>| value.len() == len && value.shape().last() == Some(&len))
+    };
+    let weighted = |y| {
+        let found = either(y, Binary::Mul, |x, weight| {
+            Some((unit(x).filter(|_| is_private(x))?, Some(row(weight)?)))
+        });
+        found.or_else(|| Some((unit(y)?, None)))
+    };
+    let shifted = either(y, Binary::Add, |x, bias| {
+        Some((weighted(x).filter(|_| is_private(x))?, Some(row(bias)?)))
+    });
+    let (((x, epsilon), weight), bias) = shifted.or_else(|| Some((weighted(y)?, None)))?;
+    let uncentred = binary(x, Binary::Sub).filter(|&[x, centre]| mean(centre) == Some(x));
+    if uncentred.is_none() && bias.is_some() {
+        return None;
+    }
+    let apply = || {
+        let [weight, bias] = [weight, bias].map(|row| row.map(|row| new[row].reshape([len])));
+        let weight = weight
+            .unwrap_or_else(|| Tensor::ones([len], y.spec().dtype())?.to(y.spec().device()))?;
+        match uncentred {
+            Some([x, _]) => ops::layer_norm(&new[x], &weight, bias.transpose()?.as_ref(), epsilon),
+            None => ops::rms_norm(&new[x], &weight, epsilon),
+        }
+    };
+    Some(apply())
+}
+
+/// The most products and sums that are looked through.
+const REACH: usize = 5;
+
+/// `x × gate(x)`, however its factors are grouped.
+fn gated(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    let mut candidates = vec![y];
+    for index in 0..2 * REACH {
+        let factors =
+            candidates.get(index).and_then(|&x| binary(x, Binary::Mul).or(binary(x, Binary::Div)));
+        candidates.extend(factors.into_iter().flatten());
+    }
+    candidates.into_iter().skip(1).filter(|x| x.shape() == y.shape()).find_map(|x| {
+        let Term { factor, power: 1, gate: Some(gate) } = Term::of(y, x, REACH)? else {
+            return None;
+        };
+        let is = |argument: Option<Value<'_>>, [linear, cubic]: [f64; 2]| {
+            let found = argument.and_then(|argument| polynomial(argument, x, REACH));
+            found.is_some_and(|found| {
+                found.iter().zip([0.0, linear, 0.0, cubic]).all(|(&a, b)| is_near(a, b, y))
+            })
+        };
+        let bend = |scale: f64| [1.0, 0.044715].map(|term| term * scale * (2.0 / PI).sqrt());
+        let raised = |function| {
+            either(gate, Binary::Add, |odd, one| {
+                math(odd, function).filter(|_| number(one) == Some(1.0))
+            })
+        };
+        let x = &new[x];
+        Some(match (gate.made_by(), factor) {
+            (Some((Activation::Sigmoid { .. }, [inner])), 1.0) if is(Some(inner), [1.0, 0.0]) => {
+                x.silu()
+            }
+            (Some((Activation::Sigmoid { .. }, [inner])), 1.0) if is(Some(inner), bend(2.0)) => {
+                x.gelu_tanh()
+            }
+            (Some((Activation::HardSigmoid { .. }, [inner])), 1.0)
+                if is(Some(inner), [1.0, 0.0]) =>
+            {
+                x.hard_swish()
+            }
+            (_, 0.5) if is(raised(Math::Erf), [FRAC_1_SQRT_2, 0.0]) => x.gelu(),
+            (_, 0.5) if is(raised(Math::Tanh), bend(1.0)) => x.gelu_tanh(),
+            _ => return None,
+        })
+    })
+}
+
+/// `factor × xᵖᵒʷᵉʳ × gate`.
+struct Term<'a> {
+    factor: f64,
+    power: usize,
+    gate: Option<Value<'a>>,
+}
+
+impl<'a> Term<'a> {
+    fn of(y: Value<'a>, x: Value<'a>, reach: usize) -> Option<Self> {
+        let part = |y| Self::of(y, x, reach.checked_sub(1)?);
+        Some(match (number(y), scaled(y), binary(y, Binary::Mul)) {
+            _ if y == x => Self { factor: 1.0, power: 1, gate: None },
+            (Some(factor), ..) => Self { factor, power: 0, gate: None },
+            (_, Some((inner, factor)), _) => {
+                part(inner).map(|term| Self { factor: term.factor * factor, ..term })?
+            }
+            (.., Some([a, b])) => {
+                let (a, b) = (part(a)?, part(b)?);
+                let gate = (a.gate.is_none() || b.gate.is_none()).then(|| a.gate.or(b.gate))?;
+                Self { factor: a.factor * b.factor, power: a.power + b.power, gate }
+            }
+            _ => Self { factor: 1.0, power: 0, gate: Some(y) },
+        })
+    }
+}
+
+/// The coefficients of `y` as a cubic in `x`, from the constant on.
+fn polynomial(y: Value<'_>, x: Value<'_>, reach: usize) -> Option<[f64; 4]> {
+    if y == x {
+        return Some([0.0, 1.0, 0.0, 0.0]);
+    }
+    if let Some(constant) = number(y) {
+        return Some([constant, 0.0, 0.0, 0.0]);
+    }
+    let part = |y| polynomial(y, x, reach.checked_sub(1)?);
+    match y.made_by()? {
+        (Binary::Pow, [base, power]) if base == x && number(power)? == 3.0 => {
+            Some([0.0, 0.0, 0.0, 1.0])
+        }
+        (Binary::Div, [a, b]) => number(b).zip(part(a)).map(|(b, a)| a.map(|a| a / b)),
+        (Binary::Add, [a, b]) => {
+            part(a).zip(part(b)).map(|(a, b)| std::array::from_fn(|i| a[i] + b[i]))
+        }
+        (Binary::Mul, [a, b]) => {
+            let (a, b, mut product) = (part(a)?, part(b)?, [0.0; 7]);
+            (0..16).for_each(|i| product[i / 4 + i % 4] += a[i / 4] * b[i % 4]);
+            product.first_chunk().copied().filter(|_| product[4..] == [0.0; 3])
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,73 @@
+//! Leaving out work that is repeated or that cancels.
+
+use std::collections::HashMap;
+
+use overdub_core::context::Outputs;
+use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View, apply};
+use overdub_core::{Result, Tensor};
+
+use super::pattern::{number, scaled};
+use crate::{Node, Pass, Value, Values};
+
+/// Runs an op only once for the same inputs, if it has a [`signature`](overdub_core::op::Op::signature).
+pub fn merge_repeats() -> impl Pass {
+    let mut earlier = HashMap::new();
+    move |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let (op, inputs) = (node.op(), new.inputs(node));
+        let identities: Option<Vec<_>> = inputs.iter().map(|x| x.identity()).collect();
+        let Some(key) = op.signature().filter(|_| !op.is_effect()).zip(identities) else {
+            return Ok(None);
+        };
+        let is_alike = |known: &&Outputs| {
+            known.iter().map(Tensor::device).eq(node.outputs().map(|value| value.spec().device()))
+        };
+        let outputs =
+            earlier.get(&key).filter(is_alike).cloned().map_or_else(|| apply(op, &inputs), Ok)?;
+        earlier.insert(key, outputs.clone());
+        Ok(Some(outputs))
+    }
+}
+
+/// Merges views of views, drops arithmetic that changes nothing, and breaks up the composites whose
+/// parts can be planned or fused better than they can whole.
+pub fn simplify() -> impl Pass {
+    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+        let op = node.op();
+        let Some(y) = node.outputs().next() else { return Ok(None) };
+        let is_slow = op.downcast_ref::<Activation>().is_some() && !Chain::accepts(op);
+        let is_loose = is_slow || op.downcast_ref::<Dropout>().is_some();
+        if op.downcast_ref::<Split>().is_some() || (is_loose && !y.spec().dtype().is_half()) {
+            return op.decompose(&new.inputs(node));
+        }
+        Ok(view(y, new).or_else(|| arithmetic(y, new)).transpose()?.map(Outputs::from))
+    }
+}
+
+fn view(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    let (op, [x]) = y.made_by::<View, 1>()?;
+    Some(match (op, x.made_by::<View, 1>()) {
+        (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
+            new[source].reshape(y.shape())
+        }
+        (View::Permute { axes, .. }, inner) => {
+            let (source, axes) = match inner {
+                Some((View::Permute { axes: first, .. }, [source])) => {
+                    (source, axes.iter().map(|&axis| first[axis]).collect())
+                }
+                _ => (x, axes.clone()),
+            };
+            if axes.is_sorted() { Ok(new[source].clone()) } else { new[source].permute(axes) }
+        }
+        (View::Slice { .. }, _) if x.shape() == y.shape() => Ok(new[x].clone()),
+        _ => return None,
+    })
+}
+
+fn arithmetic(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    match y.made_by()? {
+        (Binary::Pow, [x, power]) if number(power) == Some(2.0) && x.shape() == y.shape() => {
+            Some(new[x].square())
+        }
+        _ => scaled(y).filter(|&(_, factor)| factor == 1.0).map(|(x, _)| Ok(new[x].clone())),
+    }
+}

@@ -1,0 +1,57 @@
+//! What a product or a convolution does to its sums while they are still in registers or in cache.
+
+use fearless_simd::{Select, SimdBase};
+
+use crate::elementwise::activation::Activation;
+use crate::error::check_len;
+use crate::simd::Simd;
+use crate::{Float, Result};
+
+/// Makes each result `activation(sum + bias + residual)`. The default leaves the sums as they are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Finish<'a, T> {
+    /// One value for each column or channel.
+    pub bias: Option<&'a [T]>,
+    /// One value for each result, laid out as the output is.
+    pub residual: Option<&'a [T]>,
+    /// What is applied last.
+    pub activation: Option<Activation>,
+}
+
+impl<T: Float> Finish<'_, T> {
+    pub(crate) fn check(&self, columns: usize, results: usize) -> Result<()> {
+        self.bias.map_or(Ok(()), |bias| check_len("the bias", bias.len(), &[columns]))?;
+        self.residual.map_or(Ok(()), |all| check_len("the residual", all.len(), &[results]))
+    }
+
+    pub(crate) fn is_nothing(&self) -> bool {
+        self.bias.is_none() && self.residual.is_none() && self.activation.is_none()
+    }
+
+    /// The bounds of an activation that is cheap enough to apply in registers.
+    #[inline(always)]
+    pub(crate) fn bounds(&self) -> Option<[T; 2]> {
+        match self.activation {
+            Some(Activation::Clamp(bounds)) => Some(bounds.map(T::from_f64)),
+            _ => None,
+        }
+    }
+
+    /// Any other activation. It is applied to results that have just been stored.
+    #[inline(always)]
+    pub(crate) fn curve(&self) -> Option<Activation> {
+        self.activation.filter(|activation| !matches!(activation, Activation::Clamp(_)))
+    }
+}
+
+/// Holds each lane between two bounds, and keeps NaN.
+#[inline(always)]
+pub(crate) fn clamp<T: Float, S: Simd<T>>(
+    simd: S,
+    values: S::Vector,
+    [low, high]: [T; 2],
+) -> S::Vector {
+    let (low, high) = (simd.splat(low), simd.splat(high));
+    let raised = low.simd_gt(values).select(low, values);
+    high.simd_lt(raised).select(high, raised)
+}

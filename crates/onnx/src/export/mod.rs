@@ -1,0 +1,146 @@
+//! Writing a function over tensors as an ONNX file.
+
+mod batch;
+mod lower;
+mod nodes;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io::Read;
+use std::path::Path;
+
+use nodes::Draft;
+use overdub_core::context::Identity;
+use overdub_core::{Adapt, Result, Tensor, ensure, within};
+use overdub_graph::capture;
+use overdub_nn::checkpoint::write_whole;
+use prost::Message;
+use prost::bytes::Bytes;
+
+use crate::{proto, tensor};
+
+/// The oldest that has everything that is written, so that old runtimes can read the file.
+const OPSET: i64 = 19;
+const IR_VERSION: i64 = 9;
+/// Weights beyond this go to a file of their own, since a protocol buffer holds 2 GiB.
+const MAX_INLINE_BYTES: usize = 1900 << 20;
+
+/// How to write a function as ONNX. By default the first axis of its inputs is free.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Export {
+    is_fixed: bool,
+    names: HashMap<Identity, String>,
+    notes: BTreeMap<String, String>,
+}
+
+impl Export {
+    /// The default options.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps every size as it is in the example.
+    pub fn fixed_batch(self) -> Self {
+        Self { is_fixed: true, ..self }
+    }
+
+    /// Names the weights by their field paths in `model`.
+    pub fn names_from(mut self, model: &impl Adapt) -> Result<Self> {
+        self.names.extend(
+            model.tensors()?.into_iter().filter_map(|(path, x)| Some((x.identity()?, path))),
+        );
+        Ok(self)
+    }
+
+    /// Adds some text by name to the file's metadata.
+    pub fn note(mut self, name: &str, text: &str) -> Self {
+        self.notes.insert(name.to_owned(), text.to_owned());
+        self
+    }
+
+    /// Writes `function`, for inputs like `example`. Inputs and outputs are named by their field paths,
+    /// or else `input` and `output`. If that fails, what was at `path` is intact.
+    ///
+    /// The function is captured at three batch sizes, and must run the same ops at each, with sizes
+    /// that grow in step. An input whose first size differs from that of the first input stays fixed.
+    pub fn save<T: Adapt, U: Adapt>(
+        &self,
+        path: impl AsRef<Path>,
+        example: &T,
+        function: impl Fn(&T) -> Result<U>,
+    ) -> Result<()> {
+        let draft = |example: &T| {
+            let graph = capture(example, |x| within(lower::Lower, || function(x)))?.frozen()?;
+            ensure!(
+                graph.updates().len() == 0,
+                Unsupported,
+                "ONNX can't hold a change to running state"
+            );
+            Draft::of(&graph, &self.names)
+        };
+        let path = path.as_ref();
+        let drafted = || {
+            // What fails for the example itself has nothing to do with the batch.
+            let fixed = draft(example)?;
+            if self.is_fixed { Ok(fixed) } else { batch::with_free_batch(example, draft) }
+        };
+        self.write(path, drafted().map_err(|error| error.in_file(path))?)
+    }
+
+    fn write(&self, path: &Path, Draft { mut graph, constants, .. }: Draft) -> Result<()> {
+        graph.initializers =
+            constants.iter().map(|(name, x)| tensor::encode(name, x)).collect::<Result<_>>()?;
+        if constants.iter().map(|(_, x): &(_, Tensor)| x.len() * x.dtype().size()).sum::<usize>()
+            > MAX_INLINE_BYTES
+        {
+            move_out(&mut graph.initializers, path)?;
+        }
+        let model = proto::Model {
+            ir_version: IR_VERSION,
+            producer_name: "overdub".into(),
+            producer_version: env!("CARGO_PKG_VERSION").into(),
+            graph: Some(graph),
+            opsets: vec![proto::Opset { domain: Some(String::new()), version: OPSET }],
+            metadata: self
+                .notes
+                .clone()
+                .into_iter()
+                .map(|(key, value)| proto::Entry { key, value })
+                .collect(),
+        };
+        write_whole(path, &model.encode_to_vec()[..])
+    }
+}
+
+/// Writes the large tensors' elements to a file with `.data` after the model's name.
+fn move_out(tensors: &mut [proto::Tensor], model: &Path) -> Result<()> {
+    let name = format!("{}.data", model.file_name().unwrap_or_default().to_string_lossy());
+    let (mut parts, mut offset) = (VecDeque::new(), 0);
+    for tensor in tensors {
+        let Some(bytes) = tensor.raw.take_if(|bytes| bytes.len() > 1024) else { continue };
+        let entries = [
+            ("location", name.clone()),
+            ("offset", offset.to_string()),
+            ("length", bytes.len().to_string()),
+        ];
+        (tensor.location, tensor.external) =
+            (1, entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into());
+        offset += bytes.len();
+        parts.push_back(bytes);
+    }
+    write_whole(model.with_file_name(name), InTurn(parts))
+}
+
+/// Several runs of bytes as one.
+struct InTurn(VecDeque<Bytes>);
+
+impl Read for InTurn {
+    fn read(&mut self, to: &mut [u8]) -> std::io::Result<usize> {
+        let Some(mut first) = self.0.pop_front() else { return Ok(0) };
+        let count = (&first[..]).read(to)?;
+        if count < first.len() {
+            self.0.push_front(first.split_off(count));
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,389 @@
+//! One ONNX node, or a few, for each op of a graph.
+//!
+//! Every size that a node needs is a constant input, and never an attribute, so that it can be
+//! replaced by one that follows the batch.
+
+use std::collections::{HashMap, HashSet};
+
+use overdub_core::context::Identity;
+use overdub_core::op::*;
+use overdub_core::ops::PerAxis;
+use overdub_core::{DType, Error, ErrorKind, Result, Scalar, Tensor, ensure};
+use overdub_graph::{Graph, Node, Value};
+
+use crate::proto::{self, kind};
+use crate::tensor::{self, signed};
+
+/// A graph whose initialisers are still tensors.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) graph: proto::Graph,
+    pub(super) constants: Vec<(String, Tensor)>,
+    taken: HashSet<String>,
+    /// By the index of each value of the graph that is being written.
+    names: HashMap<usize, String>,
+}
+
+/// An attribute's value.
+pub(super) enum Setting {
+    Int(i64),
+    Float(f64),
+    Ints(Vec<i64>),
+    Text(&'static str),
+}
+use Setting::{Float, Int, Ints, Text};
+
+/// Whether a composite has an operator of its own. Any other is written as its parts.
+pub(super) fn is_writable(op: &dyn Op) -> bool {
+    macro_rules! is {
+        ($($type:ty $(: $pattern:pat)?),*) => { $(matches!(op.downcast_ref::<$type>(), Some(is!(@ $($pattern)?))))||* };
+        (@) => { _ };
+        (@ $pattern:pat) => { $pattern };
+    }
+    op.downcast_ref().is_some_and(|&op| activation(op).is_some())
+        || is!(Affine, ArgSort, Concat, Normalize, Pooling, Reduce, Softmax, Unary, LayerNorm: LayerNorm { centred: true, .. })
+        || is!(Convolution: Convolution { pass: ConvPass::Forward | ConvPass::InputGrad, .. })
+}
+
+type Settings = Vec<(&'static str, Setting)>;
+
+/// The operator, its attributes, and its further inputs.
+fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
+    Some(match op {
+        Activation::Sigmoid { .. } => ("Sigmoid", vec![], vec![]),
+        Activation::Softplus { .. } => ("Softplus", vec![], vec![]),
+        Activation::HardSwish { .. } => ("HardSwish", vec![], vec![]),
+        Activation::HardSigmoid { .. } => {
+            ("HardSigmoid", vec![("alpha", Float(1.0 / 6.0))], vec![])
+        }
+        Activation::LeakyRelu { slope, .. } => ("LeakyRelu", vec![("alpha", Float(slope))], vec![]),
+        Activation::Elu { alpha, .. } => ("Elu", vec![("alpha", Float(alpha))], vec![]),
+        Activation::HardTanh { low, high, .. } => ("Clip", vec![], vec![low, high]),
+        Activation::Relu6 { .. } => ("Clip", vec![], vec![0.0, 6.0]),
+        _ => return None,
+    })
+}
+
+/// The operator for an op that needs no settings.
+fn plain(op: &dyn Op, dtype: DType) -> Option<&'static str> {
+    const NAMES: [&str; 18] = [
+        "Neg", "Abs", "Sign", "Relu", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Erf", "Floor",
+        "Add", "Sub", "Mul", "Div", "Pow", "MatMul",
+    ];
+    let is_mask = dtype == DType::Bool;
+    match (op.downcast_ref(), op.downcast_ref()) {
+        (Some(Binary::Quotient), _) => Some("Div"),
+        (Some(Binary::Maximum), _) => Some(if is_mask { "Or" } else { "Max" }),
+        (Some(Binary::Minimum), _) => Some(if is_mask { "And" } else { "Min" }),
+        (_, Some(Compare::Eq)) => Some("Equal"),
+        (_, Some(Compare::Lt)) => Some("Less"),
+        (_, Some(Compare::Le)) => Some("LessOrEqual"),
+        _ if op.downcast_ref::<Select>().is_some() => Some("Where"),
+        _ if op.downcast_ref::<Transfer>().is_some() => Some("Identity"),
+        _ => {
+            let is_ours =
+                op.downcast_ref::<Unary>().is_some() || op.downcast_ref::<Math>().is_some();
+            let is_ours = is_ours
+                || op.downcast_ref::<Binary>().is_some()
+                || op.downcast_ref::<MatMul>().is_some();
+            NAMES.into_iter().find(|name| is_ours && name.eq_ignore_ascii_case(op.name()))
+        }
+    }
+}
+
+fn windows([stride, dilation, before, after]: [&PerAxis; 4], kernel: &[usize]) -> Result<Settings> {
+    let each = |setting: &PerAxis| setting.for_axes(kernel.len()).map(|sizes| signed(&sizes));
+    let pads = [each(before)?, each(after)?].concat();
+    Ok(vec![
+        ("kernel_shape", Ints(signed(kernel))),
+        ("strides", Ints(each(stride)?)),
+        ("dilations", Ints(each(dilation)?)),
+        ("pads", Ints(pads)),
+    ])
+}
+
+impl Draft {
+    pub(super) fn of(graph: &Graph, weights: &HashMap<Identity, String>) -> Result<Self> {
+        let mut draft = Self::default();
+        draft.graph.name = "main".into();
+        for (path, value) in graph.inputs() {
+            let port = draft.port("input", path, value);
+            draft.names.insert(value.index(), port.name.clone());
+            draft.graph.inputs.push(port);
+        }
+        let outputs =
+            Vec::from_iter(graph.outputs().map(|(path, value)| draft.port("output", path, value)));
+        let read =
+            graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, value)| value));
+        for (value, tensor) in read.filter_map(|value| Some((value, value.constant()?))) {
+            if !draft.names.contains_key(&value.index()) {
+                let path = tensor.identity().and_then(|identity| weights.get(&identity));
+                let name = draft.constant(path.map_or("constant", |path| path), tensor.clone());
+                draft.names.insert(value.index(), name);
+            }
+        }
+        for node in graph.nodes() {
+            let (name, line) = (node.op().name(), node.site().location());
+            let advice = "export it outside `training`, and with no random numbers";
+            ensure!(
+                !node.op().is_effect(),
+                Unsupported,
+                "ONNX can't hold the effect {name}, at {line}; {advice}"
+            );
+            for (position, y) in node.outputs().enumerate() {
+                let name = draft.node(node, position, y)?;
+                draft.names.insert(y.index(), name);
+            }
+        }
+        for (port, (_, value)) in outputs.into_iter().zip(graph.outputs()) {
+            draft.add("Identity", &[&draft.name(value)?], vec![]);
+            draft.rename_last(&port.name);
+            draft.graph.outputs.push(port);
+        }
+        Ok(draft)
+    }
+
+    fn port(&mut self, role: &str, path: &str, value: Value<'_>) -> proto::ValueInfo {
+        let name = match path.chars().next() {
+            None => role.to_owned(),
+            Some(first) if first.is_ascii_digit() => format!("{role}_{path}"),
+            Some(_) => path.to_owned(),
+        };
+        let dims = signed(value.shape())
+            .into_iter()
+            .map(|size| proto::Dimension { size: Some(size), name: None });
+        let shape = Some(proto::Shape { dims: dims.collect() });
+        let tensor =
+            Some(proto::TensorType { data_type: tensor::code(value.spec().dtype()), shape });
+        proto::ValueInfo { name: self.unique(&name), kind: Some(proto::Type { tensor }) }
+    }
+
+    fn unique(&mut self, wanted: &str) -> String {
+        let numbered = (self.taken.len()..).map(|number| format!("{wanted}_{number}"));
+        let name =
+            [wanted.to_owned()].into_iter().chain(numbered).find(|name| !self.taken.contains(name));
+        let name = name.unwrap_or_default();
+        self.taken.insert(name.clone());
+        name
+    }
+
+    fn name(&self, value: Value<'_>) -> Result<String> {
+        let message =
+            "it uses a tensor that is being differentiated or captured; export it outside that";
+        self.names
+            .get(&value.index())
+            .cloned()
+            .ok_or_else(|| Error::new(ErrorKind::Context, message))
+    }
+
+    pub(super) fn constant(&mut self, name: &str, tensor: Tensor) -> String {
+        let name = self.unique(name);
+        self.constants.push((name.clone(), tensor));
+        name
+    }
+
+    fn sizes(&mut self, sizes: &[usize]) -> Result<String> {
+        Ok(self.constant("sizes", tensor::ints(signed(sizes))?))
+    }
+
+    pub(super) fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> Result<String> {
+        Ok(self.constant("scalar", Tensor::full([], value, dtype)?))
+    }
+
+    /// Adds a node, and returns the name of its output.
+    pub(super) fn add(&mut self, op_type: &str, inputs: &[&String], settings: Settings) -> String {
+        let attribute = |(name, setting): (&str, Setting)| {
+            let blank = proto::Attribute { name: name.into(), ..Default::default() };
+            match setting {
+                Int(value) => proto::Attribute { kind: kind::INT, int: Some(value), ..blank },
+                Float(value) => {
+                    proto::Attribute { kind: kind::FLOAT, float: Some(value as f32), ..blank }
+                }
+                Ints(ints) => proto::Attribute { kind: kind::INTS, ints, ..blank },
+                Text(text) => {
+                    proto::Attribute { kind: kind::STRING, string: Some(text.into()), ..blank }
+                }
+            }
+        };
+        let name = self.unique(&op_type.to_lowercase());
+        self.graph.nodes.push(proto::Node {
+            inputs: inputs.iter().map(|&name| name.clone()).collect(),
+            outputs: vec![name.clone()],
+            name: name.clone(),
+            op_type: op_type.into(),
+            attributes: settings.into_iter().map(attribute).collect(),
+            domain: String::new(),
+        });
+        name
+    }
+
+    /// Gives the output of the newest node this name.
+    pub(super) fn rename_last(&mut self, name: &str) {
+        self.graph
+            .nodes
+            .last_mut()
+            .into_iter()
+            .for_each(|node| node.outputs = vec![name.to_owned()]);
+    }
+
+    fn expand(&mut self, x: &String, shape: &[usize]) -> Result<String> {
+        let sizes = self.sizes(shape)?;
+        Ok(self.add("Expand", &[x, &sizes], vec![]))
+    }
+
+    /// Writes the nodes that make one of an op's results.
+    fn node(&mut self, node: Node<'_>, position: usize, y: Value<'_>) -> Result<String> {
+        let names = node.inputs().map(|value| self.name(value)).collect::<Result<Vec<_>>>()?;
+        let (op, x, dtype) = (node.op(), Vec::from_iter(&names), y.spec().dtype());
+        let axis = |axis: usize| ("axis", Int(axis as i64));
+        if let Some(name) = plain(op, dtype) {
+            return Ok(self.add(
+                name,
+                if name == "Identity" { &x[position..=position] } else { &x },
+                vec![],
+            ));
+        }
+        macro_rules! by_op {
+            ($($pattern:pat => $body:expr,)*) => {$(
+                if let Some($pattern) = op.downcast_ref() {
+                    return Ok($body);
+                }
+            )*};
+        }
+        by_op! {
+            Compare::Ne => {
+                let equal = self.add("Equal", &x, vec![]);
+                self.add("Not", &[&equal], vec![])
+            },
+            Binary::Rem => self.add("Mod", &x, vec![("fmod", Int(1))]),
+            Cast { .. } => self.add("Cast", &x, vec![("to", Int(tensor::code(dtype).into()))]),
+            &Full { value, .. } => {
+                let scalar = self.scalar(value, dtype)?;
+                if y.shape().is_empty() { scalar } else { self.expand(&scalar, y.shape())? }
+            },
+            Affine { .. } => self.add("Gemm", &x, vec![]),
+            &Concat { axis: along, .. } => self.add("Concat", &x, vec![axis(along)]),
+            &Softmax { axis: along, log, .. } => self.add(if log { "LogSoftmax" } else { "Softmax" }, &x, vec![axis(along)]),
+            &LayerNorm { epsilon, .. } => self.add("LayerNormalization", &x, vec![("epsilon", Float(epsilon))]),
+            &Normalize { epsilon, relu, .. } => {
+                let y = self.add("BatchNormalization", &[x[0], x[3], x[4], x[1], x[2]], vec![("epsilon", Float(epsilon))]);
+                if relu { self.add("Relu", &[&y], vec![]) } else { y }
+            },
+            &Locate { extreme, axis: along, .. } => {
+                self.add(if extreme == Extreme::Max { "ArgMax" } else { "ArgMin" }, &x, vec![axis(along)])
+            },
+            Reduce { reduction, axes, .. } => {
+                let names = [(Reduction::Prod, "ReduceProd"), (Reduction::Max, "ReduceMax"), (Reduction::Min, "ReduceMin")];
+                let name = names.iter().find(|(own, _)| own == reduction).map_or("ReduceSum", |(_, name)| name);
+                let axes = self.sizes(axes)?;
+                self.add(name, &[x[0], &axes], vec![("noop_with_empty_axes", Int(1))])
+            },
+            &ArgSort { axis: along, descending, .. } => {
+                let (count, places) = (self.sizes(&y.shape()[along..=along])?, self.unique("places"));
+                self.add("TopK", &[x[0], &count], vec![axis(along), ("largest", Int(descending.into()))]);
+                self.graph.nodes.last_mut().into_iter().for_each(|node| node.outputs.push(places.clone()));
+                places
+            },
+            &Gather { axis: along, .. } => match node.inputs().nth(1).and_then(|indices| line(indices, along)) {
+                Some(line) => {
+                    let (line, all) = (self.name(line)?, self.sizes(&y.shape()[along..=along])?);
+                    let line = self.add("Reshape", &[&line, &all], vec![]);
+                    self.add("Gather", &[x[0], &line], vec![axis(along)])
+                }
+                None => self.add("GatherElements", &x, vec![axis(along)]),
+            },
+            &Scatter { axis: along, .. } => {
+                let zeros = self.scalar(0, dtype).and_then(|zero| self.expand(&zero, y.shape()))?;
+                self.add("ScatterElements", &[&zeros, x[1], x[0]], vec![axis(along), ("reduction", Text("add"))])
+            },
+        }
+        if let Some((name, settings, bounds)) = op.downcast_ref().and_then(|&op| activation(op)) {
+            let bounds = bounds
+                .into_iter()
+                .map(|bound| self.scalar(bound, dtype))
+                .collect::<Result<Vec<_>>>()?;
+            return Ok(self.add(name, &[x, Vec::from_iter(&bounds)].concat(), settings));
+        }
+        match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+            (Some(view), ..) => self.view(view, x[0], y.shape()),
+            (_, Some(convolution), _) => self.convolution(convolution, node, &x),
+            (.., Some(pooling)) => self.pooling(pooling, x[0], y.shape().len() - 2),
+            _ => {
+                let message = format!(
+                    "ONNX has nothing for {} or its parts, at {}",
+                    op.name(),
+                    node.site().location()
+                );
+                Err(Error::new(ErrorKind::Unsupported, message))
+            }
+        }
+    }
+
+    fn view(&mut self, view: &View, x: &String, shape: &[usize]) -> Result<String> {
+        Ok(match *view {
+            View::Reshape { .. } => {
+                let sizes = self.sizes(shape)?;
+                self.add(
+                    "Reshape",
+                    &[x, &sizes],
+                    Vec::from_iter(shape.contains(&0).then_some(("allowzero", Int(1)))),
+                )
+            }
+            View::Permute { ref axes, .. } if !axes.is_empty() => {
+                self.add("Transpose", &[x], vec![("perm", Ints(signed(axes)))])
+            }
+            View::Broadcast { .. } => self.expand(x, shape)?,
+            View::Slice { axis, start, len, step, .. } => {
+                let end = start + (len * step).saturating_sub(step - 1);
+                let settings = [start, end, axis, step].map(|setting| self.sizes(&[setting]));
+                let settings = settings.into_iter().collect::<Result<Vec<_>>>()?;
+                self.add("Slice", &Vec::from_iter([x].into_iter().chain(&settings)), vec![])
+            }
+            _ => x.clone(),
+        })
+    }
+
+    fn convolution(&mut self, op: &Convolution, node: Node<'_>, x: &[&String]) -> Result<String> {
+        let mut settings = windows(op.options.steps(), &op.weight[2..])?;
+        settings.push(("group", Int(op.options.group_count() as i64)));
+        if op.pass == ConvPass::Forward {
+            return Ok(self.add("Conv", x, settings));
+        }
+        // What the stride leaves over at the end of each axis.
+        let [stride, dilation, before, after] =
+            op.options.steps().map(|setting| setting.for_axes(op.input.len() - 2));
+        let (stride, dilation, before, after) = (stride?, dilation?, before?, after?);
+        let given = node.inputs().next().map(Value::shape).unwrap_or_default();
+        let extra = (0..stride.len()).map(|a| {
+            op.input[a + 2] + before[a] + after[a]
+                - (given[a + 2] - 1) * stride[a]
+                - (op.weight[a + 2] - 1) * dilation[a]
+                - 1
+        });
+        settings.push(("output_padding", Ints(signed(&Vec::from_iter(extra)))));
+        Ok(self.add("ConvTranspose", x, settings))
+    }
+
+    fn pooling(
+        &mut self,
+        Pooling { kind, options, .. }: &Pooling,
+        x: &String,
+        axes: usize,
+    ) -> Result<String> {
+        let mut settings = windows(options.steps(), &options.size().for_axes(axes)?)?;
+        settings.push(("ceil_mode", Int(options.is_ceil_mode().into())));
+        if *kind == PoolKind::Max {
+            return Ok(self.add("MaxPool", &[x], settings));
+        }
+        settings.push(("count_include_pad", Int(options.counts_padding().into())));
+        Ok(self.add("AveragePool", &[x], settings))
+    }
+}
+
+/// What indices were broadcast from, if they only vary along this axis, and so pick whole slices.
+fn line(indices: Value<'_>, axis: usize) -> Option<Value<'_>> {
+    let (View::Broadcast { .. }, [line]) = indices.made_by()? else { return None };
+    let len = indices.shape()[axis];
+    let is_along = line.shape().len() == indices.shape().len() && line.shape()[axis] == len;
+    (is_along && len > 0 && line.shape().iter().product::<usize>() == len).then_some(line)
+}

@@ -1,0 +1,94 @@
+//! Elements that lie in other files beside a model.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Component, Path, PathBuf};
+
+use overdub_core::{Error, Result, Tensor, ensure};
+
+use crate::{malformed, proto, tensor};
+
+/// How often a file may be read over. That allows for shared tensors, and still bounds the memory.
+const MAX_READINGS: u64 = 4;
+
+/// Reads the tensors of one model.
+pub(crate) struct Store {
+    /// The model's folder, and that of the file that it links to, as in a cache of downloads.
+    folders: [PathBuf; 2],
+    /// The bytes that have been taken from each file.
+    taken: HashMap<PathBuf, u64>,
+}
+
+impl Store {
+    pub(super) fn beside(model: &Path) -> Result<Self> {
+        let folder = |file: PathBuf| file.parent().unwrap_or(&file).canonicalize();
+        let folders = [
+            folder(std::path::absolute(model)?)?,
+            folder(model.canonicalize().unwrap_or(std::path::absolute(model)?))?,
+        ];
+        Ok(Self { folders, taken: HashMap::new() })
+    }
+
+    pub(crate) fn read(&mut self, stored: &proto::Tensor) -> Result<Tensor> {
+        if stored.location == 0 {
+            return tensor::decode(stored, stored.raw.as_deref());
+        }
+        let entry = |key: &str| {
+            stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+        };
+        let name =
+            entry("location").ok_or_else(|| malformed("its external data has no location"))?;
+        let number = |key: &str| {
+            let parse = |text: &String| {
+                text.parse::<u64>().map_err(|_| malformed(format!("its {key} is `{text}`")))
+            };
+            entry(key).map(parse).transpose()
+        };
+        let (needed, offset) = (tensor::describe(stored)?.2 as u64, number("offset")?.unwrap_or(0));
+        let length = number("length")?.unwrap_or(needed);
+        ensure!(length == needed, Format, "it has {length} bytes, but its shape needs {needed}");
+        let bytes = self
+            .bytes(name, offset, length)
+            .map_err(|error| error.in_part(format_args!("its data in `{name}`")))?;
+        tensor::decode(stored, Some(&bytes))
+    }
+
+    fn bytes(&mut self, name: &str, offset: u64, length: u64) -> Result<Vec<u8>> {
+        const OUTSIDE: &str = "that is outside the model's folder, and so isn't read";
+        let stays = Path::new(name)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(stays, Format, "{OUTSIDE}");
+        let missing = |error| {
+            Error::new(overdub_core::ErrorKind::Io, format!("{error}; put it beside the model"))
+        };
+        let path = self.folders[0].join(name).canonicalize().map_err(missing)?;
+        ensure!(
+            path.starts_with(&self.folders[0]) || path.parent() == Some(&self.folders[1]),
+            Format,
+            "{OUTSIDE}"
+        );
+        ensure!(path.is_file(), Format, "that isn't a plain file");
+
+        let mut file = File::open(&path)?;
+        let (size, taken) = (file.metadata()?.len(), self.taken.entry(path).or_default());
+        let fits = offset.checked_add(length).is_some_and(|end| end <= size);
+        ensure!(
+            fits,
+            Format,
+            "{length} bytes from {offset} on are needed, but it has {size}; copy it again"
+        );
+        *taken += length;
+        ensure!(*taken / MAX_READINGS <= size, Format, "too many tensors share its bytes");
+        let mut bytes = Vec::new();
+        ensure!(
+            bytes.try_reserve_exact(length as usize).is_ok(),
+            OutOfMemory,
+            "could not allocate {length} bytes"
+        );
+        file.seek(SeekFrom::Start(offset))?;
+        file.take(length).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}

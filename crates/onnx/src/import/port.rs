@@ -1,0 +1,106 @@
+//! What a model says of its inputs and outputs, and checking inputs against that.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use overdub_core::{DType, Result, ensure};
+
+use crate::{Tensors, proto, tensor};
+
+/// One input or output of a model. It prints as in `` `image`, f32[batch, 3, 224, 224] ``.
+#[derive(Clone, Debug)]
+pub struct Port {
+    name: String,
+    dtype: DType,
+    /// There is none if any rank will do.
+    shape: Option<Vec<Size>>,
+    /// Its position among the program's values.
+    pub(super) value: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Size {
+    Fixed(usize),
+    /// Axes of one name have one size.
+    Named(String),
+    Any,
+}
+
+impl Port {
+    /// Or words for what isn't supported.
+    pub(super) fn new(info: &proto::ValueInfo, value: usize) -> Result<Self, String> {
+        let kind = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
+        let kind = kind.ok_or("an input or output that isn't a tensor")?;
+        let size =
+            |dim: &proto::Dimension| match (dim.size.map(usize::try_from), dim.name.as_deref()) {
+                (Some(Ok(size)), _) => Size::Fixed(size),
+                // Converters write these for sizes that have nothing to do with each other.
+                (_, None | Some("" | "?" | "-1" | "None" | "unk")) => Size::Any,
+                (_, Some(name)) => Size::Named(name.to_owned()),
+            };
+        let shape = kind.shape.as_ref().map(|shape| shape.dims.iter().map(size).collect());
+        Ok(Self { name: info.name.clone(), dtype: tensor::dtype(kind.data_type)?, shape, value })
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its element type in the file.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its shape, if it has a rank. `free` gives the size of a free axis, from its position and name.
+    pub fn shape(&self, mut free: impl FnMut(usize, Option<&str>) -> usize) -> Option<Vec<usize>> {
+        let sizes = self.shape.as_ref()?.iter().enumerate().map(|(axis, size)| match size {
+            Size::Fixed(size) => *size,
+            Size::Named(name) => free(axis, Some(name)),
+            Size::Any => free(axis, None),
+        });
+        Some(sizes.collect())
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |size: &Size| match size {
+            Size::Fixed(size) => size.to_string(),
+            Size::Named(name) => name.clone(),
+            Size::Any => "_".to_owned(),
+        };
+        let sizes =
+            self.shape.as_ref().map(|sizes| Vec::from_iter(sizes.iter().map(text)).join(", "));
+        write!(f, "`{}`, {}[{}]", self.name, self.dtype, sizes.as_deref().unwrap_or("…"))
+    }
+}
+
+/// `floats` is the type that the model has been cast to, if it has been.
+pub(super) fn check(ports: &[Port], given: &Tensors, floats: Option<DType>) -> Result<()> {
+    let all = || Vec::from_iter(ports.iter().map(Port::to_string)).join("; ");
+    for name in given.keys() {
+        let is_known = ports.iter().any(|port| port.name == *name);
+        ensure!(is_known, Invalid, "the model has no input `{name}`; it takes {}", all());
+    }
+    let mut named = BTreeMap::new();
+    for port in ports {
+        let port = Port {
+            dtype: floats.filter(|_| port.dtype.is_float()).unwrap_or(port.dtype),
+            ..port.clone()
+        };
+        ensure!(given.contains_key(&port.name), Invalid, "the input {port} is missing");
+        let (dtype, shape) = (given[&port.name].dtype(), given[&port.name].shape());
+        ensure!(dtype == port.dtype, DType, "the input {port} was given as {dtype}{shape:?}");
+        let expected = port.shape(|axis, _| shape.get(axis).copied().unwrap_or_default());
+        let fits = expected.is_none_or(|expected| expected == shape);
+        ensure!(fits, Invalid, "the input {port} was given as {dtype}{shape:?}");
+        for (size, &found) in port.shape.iter().flatten().zip(shape) {
+            let Size::Named(name) = size else { continue };
+            let (earlier, source) = named.entry(name.clone()).or_insert((found, port.name.clone()));
+            let message = format_args!("the input {port} was given as {dtype}{shape:?}");
+            ensure!(*earlier == found, Invalid, "{message}, but {name} is {earlier} in `{source}`");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! What a kernel is given, and small steps that many kernels share.
+
+use std::collections::BTreeSet;
+use std::ops::Index;
+
+use overdub_core::{Adapt, DType, Device, Element, Error, ErrorKind, Result, Tensor, ensure};
+
+use crate::tensor;
+
+/// The most entries of a list that a node reads as a setting, or builds from its settings.
+const MAX_ENTRIES: usize = 1 << 26;
+
+#[derive(Clone)]
+pub(crate) struct Operand {
+    pub(crate) tensor: Tensor,
+    /// Whether it follows from constants and sizes alone.
+    pub(crate) is_known: bool,
+}
+
+/// One run of a node. Indexing gives an input that its operator requires.
+pub(crate) struct Call<'a> {
+    pub(crate) operands: Vec<Option<&'a Operand>>,
+    /// The operands, on the model's device and with its type of float.
+    pub(crate) tensors: Vec<Option<Tensor>>,
+    pub(crate) outputs: usize,
+    pub(crate) device: &'a Device,
+    /// The type that the model's floats have been cast to, if they have been.
+    pub(crate) floats: Option<DType>,
+}
+
+impl Index<usize> for Call<'_> {
+    type Output = Tensor;
+
+    fn index(&self, input: usize) -> &Tensor {
+        self.get(input).expect("loading checked that the required inputs are there")
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn get(&self, input: usize) -> Option<&Tensor> {
+        self.tensors.get(input)?.as_ref()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Tensor> {
+        self.tensors.iter().flatten()
+    }
+
+    /// Whether an input is left out, or can be read without losing its gradient or ending a capture.
+    pub(super) fn is_known(&self, input: usize) -> bool {
+        self.operands.get(input).copied().flatten().is_none_or(|operand| operand.is_known)
+    }
+
+    /// The elements of an input that is a setting.
+    pub(super) fn list<T: Element>(&self, input: usize) -> Result<Option<Vec<T>>> {
+        let Some(Operand { tensor, .. }) = self.operands.get(input).copied().flatten() else {
+            return Ok(None);
+        };
+        check_entries(tensor.len())?;
+        ensure!(
+            T::DTYPE.is_float() || !tensor.dtype().is_float(),
+            DType,
+            "input {input} must hold integers"
+        );
+        tensor::read(tensor).map(Some)
+    }
+
+    /// Those of a setting that is an input in newer opsets, and was an attribute before.
+    pub(super) fn list_or(
+        &self,
+        input: usize,
+        attribute: &Option<Vec<i64>>,
+    ) -> Result<Option<Vec<i64>>> {
+        Ok(self.list(input)?.or_else(|| attribute.clone()))
+    }
+
+    pub(super) fn scalar<T: Element>(&self, input: usize) -> Result<Option<T>> {
+        let Some(all) = self.list(input)? else { return Ok(None) };
+        ensure!(all.len() == 1, Invalid, "input {input} must be one number, not {}", all.len());
+        Ok(Some(all[0]))
+    }
+
+    /// `entry(i)` for each `i` below `len`, on the model's device.
+    pub(super) fn table<T: Element>(
+        &self,
+        len: usize,
+        entry: impl Fn(usize) -> T,
+    ) -> Result<Tensor> {
+        check_entries(len)?;
+        self.place(&Tensor::from_vec((0..len).map(entry).collect(), [len])?)
+    }
+
+    /// A tensor on the model's device, and with its type of float.
+    pub(super) fn place(&self, x: &Tensor) -> Result<Tensor> {
+        x.cast(self.floats.filter(|_| x.dtype().is_float()).unwrap_or(x.dtype()))?.to(self.device)
+    }
+}
+
+pub(super) fn check_entries(len: usize) -> Result<()> {
+    ensure!(
+        len <= MAX_ENTRIES,
+        Invalid,
+        "it would need a list of {len} entries, and the limit is {MAX_ENTRIES}"
+    );
+    Ok(())
+}
+
+pub(super) fn invalid(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+/// An axis that may count from the end.
+pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let position = if axis < 0 { axis + rank as i64 } else { axis };
+    usize::try_from(position)
+        .ok()
+        .filter(|&at| at < rank)
+        .ok_or_else(|| invalid(format!("there is no axis {axis} among {rank}")))
+}
+
+/// Axes that must all differ.
+pub(super) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let axes =
+        given.iter().take(rank + 1).map(|&own| axis(own, rank)).collect::<Result<Vec<_>>>()?;
+    ensure!(BTreeSet::from_iter(&axes).len() == given.len(), Invalid, "the axes {given:?} repeat");
+    Ok(axes)
+}
+
+pub(super) fn sizes(given: &[i64]) -> Result<Vec<usize>> {
+    let sizes: Option<_> = given.iter().map(|&size| size.try_into().ok()).collect();
+    sizes.ok_or_else(|| invalid(format!("the sizes {given:?} can't be negative")))
+}
+
+/// `shape` with another size along one axis.
+pub(super) fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
+    [&shape[..axis], &[size], &shape[axis + 1..]].concat()
+}
+
+/// A vector that lies along one axis of a tensor of this rank.
+pub(super) fn along(vector: &Tensor, axis: usize, rank: usize) -> Result<Tensor> {
+    ensure!(axis < rank, Invalid, "the input has no axis {axis}");
+    vector.reshape(resized(&vec![1; rank], axis, vector.len()))
+}
+
+/// Runs a function of floats on any numbers, and converts its result back.
+pub(super) fn as_floats(
+    x: &Tensor,
+    function: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    function(&x.cast(if x.dtype().is_float() { x.dtype() } else { DType::F64 })?)?.cast(x.dtype())
+}

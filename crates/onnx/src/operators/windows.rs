@@ -1,0 +1,266 @@
+//! Convolution and pooling.
+
+use overdub_core::ops::{self, Conv, Padding, Pool};
+use overdub_core::{DType, Keep, Result, Tensor, ensure};
+
+use super::call::{along, as_floats};
+use super::{Call, Kernel, Operator, Setup, one, op};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    op("Conv", 1, 2..=3, |node| {
+        let (windows, groups) = (Windows::of(node), node.count("group").unwrap_or(1));
+        one(move |x| {
+            let slides = windows.over(&x[0], Some(&x[1]))?;
+            ops::conv_with_bias(&x[0], &x[1], x.get(2), &slides.conv().groups(groups))
+        })
+    }),
+    op("ConvTranspose", 1, 2..=3, conv_transpose),
+    op("MaxPool", 1, 1..=1, max_pool).outputs(2),
+    op("AveragePool", 1, 1..=1, |node| {
+        let (windows, counts_padding) =
+            (Windows::pooling(node), node.flag("count_include_pad", false));
+        one(move |x| {
+            ops::avg_pool(&x[0], &windows.over(&x[0], None)?.pool().count_padding(counts_padding))
+        })
+    }),
+    op("LpPool", 2, 1..=1, |node| {
+        let (windows, power) = (Windows::pooling(node), node.count("p").unwrap_or(2));
+        one(move |x| {
+            // With the zeros made real, a window that hangs over the end is summed like any other.
+            let slides = windows.over(&x[0], None)?.whole(&x[0]);
+            let widths =
+                Vec::from_iter(slides.before.iter().zip(&slides.after).map(|(&a, &b)| [a, b]));
+            ops::lp_pool(
+                &ops::pad(&x[0], widths, Padding::Constant(0.0))?,
+                power as f64,
+                &slides.pool().padding(0),
+            )
+        })
+    }),
+    op("GlobalAveragePool", 1, 1..=1, |_| one(|x| x[0].mean(spatial(&x[0])))),
+    op("GlobalMaxPool", 1, 1..=1, |_| one(|x| x[0].max(spatial(&x[0])))),
+];
+
+fn spatial(x: &Tensor) -> Keep<Vec<usize>> {
+    Keep((2..x.rank()).collect())
+}
+
+/// How the padding is chosen.
+#[derive(Clone, Copy, PartialEq)]
+enum Auto {
+    Given,
+    Valid,
+    /// So as to keep the size but for the stride, with any odd position after, or before.
+    SameUpper,
+    SameLower,
+}
+
+/// A node's attributes. A list that is left out is empty.
+struct Windows {
+    auto: Auto,
+    kernel: Vec<usize>,
+    strides: Vec<usize>,
+    dilations: Vec<usize>,
+    pads: Vec<usize>,
+    ceil: bool,
+}
+
+/// Those for one input, with an entry for each spatial axis.
+struct Slides {
+    kernel: Vec<usize>,
+    strides: Vec<usize>,
+    dilations: Vec<usize>,
+    before: Vec<usize>,
+    after: Vec<usize>,
+    ceil: bool,
+}
+
+impl Windows {
+    fn of(node: &mut Setup<'_>) -> Self {
+        use Auto::*;
+        let auto = node.choice(
+            "auto_pad",
+            &[
+                ("NOTSET", Given),
+                ("", Given),
+                ("VALID", Valid),
+                ("SAME_UPPER", SameUpper),
+                ("SAME_LOWER", SameLower),
+            ],
+        );
+        let [kernel, strides, dilations] = ["kernel_shape", "strides", "dilations"]
+            .map(|name| node.sizes(name, 1).unwrap_or_default());
+        let pads = node.sizes("pads", 0).unwrap_or_default();
+        if auto != Given && pads.iter().any(|&width| width > 0) {
+            node.refuse("both `auto_pad` and `pads`");
+        }
+        if kernel.len() > 3 {
+            node.refuse("more than three spatial axes");
+        }
+        Self { auto, kernel, strides, dilations, pads, ceil: false }
+    }
+
+    fn pooling(node: &mut Setup<'_>) -> Self {
+        let windows = Self::of(node);
+        if windows.kernel.is_empty() {
+            node.refuse("no `kernel_shape`");
+        }
+        // Automatic padding gives the same windows in either mode.
+        Self { ceil: node.flag("ceil_mode", false) && windows.auto == Auto::Given, ..windows }
+    }
+
+    /// With the padding as it is given.
+    fn given(&self, x: &Tensor, weight: Option<&Tensor>) -> Result<Slides> {
+        let axes = x.rank().saturating_sub(2);
+        let kernel = weight
+            .map_or(&self.kernel[..], |weight| weight.shape().get(2..).unwrap_or_default())
+            .to_vec();
+        let filled = |given: &[usize], len, default| {
+            if given.is_empty() { vec![default; len] } else { given.to_vec() }
+        };
+        let (strides, dilations) =
+            (filled(&self.strides, axes, 1), filled(&self.dilations, axes, 1));
+        let mut before = filled(&self.pads, 2 * axes, 0);
+        let fits =
+            [kernel.len(), strides.len(), dilations.len()] == [axes; 3] && before.len() == 2 * axes;
+        ensure!(
+            fits,
+            Invalid,
+            "its kernel, strides, dilations and pads don't all fit an input of {:?}",
+            x.shape()
+        );
+        ensure!(
+            self.kernel.is_empty() || self.kernel == kernel,
+            Invalid,
+            "its weight's kernel isn't {:?}",
+            self.kernel
+        );
+        Ok(Slides {
+            kernel,
+            strides,
+            dilations,
+            after: before.split_off(axes),
+            before,
+            ceil: self.ceil,
+        })
+    }
+
+    fn over(&self, x: &Tensor, weight: Option<&Tensor>) -> Result<Slides> {
+        let mut slides = self.given(x, weight)?;
+        for (a, &size) in x.shape().iter().skip(2).enumerate().filter(|_| self.keeps_size()) {
+            let total = slides.reach(a, size.div_ceil(slides.strides[a])).saturating_sub(size);
+            [slides.before[a], slides.after[a]] =
+                self.share(total as i64).map(|width| width as usize);
+        }
+        Ok(slides)
+    }
+
+    fn keeps_size(&self) -> bool {
+        matches!(self.auto, Auto::SameUpper | Auto::SameLower)
+    }
+
+    /// The padding before and after, from its total.
+    fn share(&self, total: i64) -> [i64; 2] {
+        let half = total.div_euclid(2);
+        if self.auto == Auto::SameUpper { [half, total - half] } else { [total - half, half] }
+    }
+}
+
+impl Slides {
+    /// The positions from the start of the first window to the end of the last.
+    fn reach(&self, a: usize, windows: usize) -> usize {
+        let span = |count: usize, step: usize| count.saturating_sub(1).saturating_mul(step);
+        let reach =
+            span(windows, self.strides[a]).saturating_add(span(self.kernel[a], self.dilations[a]));
+        reach.min(i64::MAX as usize / 2) + 1
+    }
+
+    fn conv(&self) -> Conv {
+        Conv::new()
+            .stride(&self.strides[..])
+            .dilation(&self.dilations[..])
+            .uneven_padding(&self.before[..], &self.after[..])
+    }
+
+    fn pool(&self) -> Pool {
+        let pool =
+            Pool::new(&self.kernel[..]).stride(&self.strides[..]).dilation(&self.dilations[..]);
+        pool.uneven_padding(&self.before[..], &self.after[..]).ceil_mode(self.ceil)
+    }
+
+    /// The same windows, with padding under any that ceil mode lets hang over the end.
+    fn whole(mut self, x: &Tensor) -> Self {
+        for (a, &size) in x.shape().iter().skip(2).enumerate().filter(|_| self.ceil) {
+            let (start, stride) = (self.before[a] + size, self.strides[a]);
+            let windows =
+                (start + self.after[a]).saturating_sub(self.reach(a, 1)).div_ceil(stride) + 1;
+            let windows = windows - usize::from((windows - 1) * stride >= start);
+            self.after[a] = self.after[a].max(self.reach(a, windows).saturating_sub(start));
+        }
+        Self { ceil: false, ..self }
+    }
+}
+
+fn conv_transpose(node: &mut Setup<'_>) -> Kernel {
+    let (windows, groups) = (Windows::of(node), node.count("group").unwrap_or(1));
+    let (extra, wanted) = (node.sizes("output_padding", 0), node.sizes("output_shape", 1));
+    one(move |x| {
+        let mut slides = windows.given(&x[0], Some(&x[1]))?;
+        let axes = slides.kernel.len();
+        let fits = extra.iter().chain(&wanted).all(|given| given.len() == axes);
+        ensure!(fits, Invalid, "its output's padding and shape need {axes} sizes");
+        let mut zeros = Vec::new();
+        for (a, &size) in x[0].shape().iter().skip(2).enumerate() {
+            let extra = extra.as_ref().map_or(0, |extra| extra[a] as i64);
+            let same = windows
+                .keeps_size()
+                .then(|| size.saturating_mul(slides.strides[a]).min(i64::MAX as usize));
+            let [before, after] = match wanted.as_ref().map(|wanted| wanted[a]).or(same) {
+                Some(wanted) => windows.share(slides.reach(a, size) as i64 + extra - wanted as i64),
+                None => [slides.before[a], slides.after[a]].map(|width| width as i64),
+            };
+            // Padding is cut from the output, so a negative width adds zeros to it.
+            let cuts = [before.max(0), after + before.min(0) - extra];
+            [slides.before[a], slides.after[a]] = cuts.map(|cut| cut.max(0) as usize);
+            zeros.push(cuts.map(|cut| cut.min(0).unsigned_abs() as usize));
+        }
+        let y = ops::conv_transpose(&x[0], &x[1], &slides.conv().groups(groups), 0)?;
+        let y = ops::pad(&y, zeros, Padding::Constant(0.0))?;
+        x.get(2).into_iter().try_fold(y, |y, bias| &y + along(bias, 1, y.rank()))
+    })
+}
+
+fn max_pool(node: &mut Setup<'_>) -> Kernel {
+    let (windows, is_by_columns) = (Windows::pooling(node), node.flag("storage_order", false));
+    Box::new(move |x| {
+        let slides = windows.over(&x[0], None)?;
+        let y = as_floats(&x[0], |x| ops::max_pool(x, &slides.pool()))?;
+        let places = (x.outputs > 1).then(|| winners(x, &y, slides.whole(&x[0]), is_by_columns));
+        Ok([y].into_iter().chain(places.transpose()?).collect())
+    })
+}
+
+/// The position in the whole input of each window's first largest value.
+fn winners(x: &Call<'_>, y: &Tensor, slides: Slides, is_by_columns: bool) -> Result<Tensor> {
+    let mut order = Vec::from_iter(0..y.rank());
+    order[2..]
+        .iter_mut()
+        .zip((2..y.rank()).rev())
+        .filter(|_| is_by_columns)
+        .for_each(|(own, axis)| *own = axis);
+    let stored = Vec::from_iter(order.iter().map(|&axis| x[0].shape()[axis]));
+    // They count from 1, so that the padding's zeros stand out.
+    let positions =
+        (x.place(&Tensor::arange(x[0].len())?)? + 1)?.reshape(stored)?.permute(order)?;
+    let (planes, pixels) = (y.shape()[0] * y.shape()[1], y.shape()[2..].iter().product());
+    let [positions, values] = [&positions, &x[0]].map(|all| {
+        let taps = ops::unfold(all, &slides.kernel[..], &slides.conv())?;
+        taps.reshape([planes, slides.kernel.iter().product(), pixels])
+    });
+    let (positions, values) = (positions?, values?);
+    let wins = values
+        .eq(y.reshape([planes, 1, pixels]))?
+        .maximum(values.is_nan())?
+        .minimum(positions.ne(0))?;
+    (positions.gather(1, &wins.cast(DType::U8)?.argmax(1)?.unsqueeze(1)?)? - 1)?.reshape(y.shape())
+}

@@ -1,0 +1,97 @@
+//! Running a model many times, and timing that.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use overdub_core::random::{self, Generator};
+use overdub_core::{Adapt, Device, ErrorKind, Result, Tensor, ensure};
+use overdub_graph::{Compiled, compile};
+
+use crate::{Model, Tensors};
+
+/// A [`Model`] that is compiled for each shape of its inputs. If some size in it depends on the
+/// inputs' values, as after non-maximum suppression, it runs node by node instead.
+#[derive(Debug)]
+pub struct Runner<'a> {
+    model: &'a Model,
+    compiled: Compiled<'a, Tensors, Tensors>,
+    is_compiled: AtomicBool,
+}
+
+impl<'a> Runner<'a> {
+    /// Nothing is compiled until it runs.
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, compiled: compile(|inputs| model.run(inputs)), is_compiled: true.into() }
+    }
+
+    /// As [`Model::run`].
+    pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
+        if self.is_compiled() {
+            match self.compiled.call(inputs) {
+                Err(error) if error.kind() == ErrorKind::Captured => {
+                    self.is_compiled.store(false, Ordering::Relaxed)
+                }
+                outcome => return outcome,
+            }
+        }
+        self.model.run(inputs)
+    }
+
+    /// Whether it hasn't had to fall back on running node by node.
+    pub fn is_compiled(&self) -> bool {
+        self.is_compiled.load(Ordering::Relaxed)
+    }
+
+    /// Warms up, and then runs at least three times and for about this long. The times are in order.
+    pub fn time(&self, inputs: &Tensors, duration: Duration) -> Result<Vec<Duration>> {
+        let timed = |duration: Duration| {
+            let (start, mut times) = (Instant::now(), Vec::new());
+            while times.len() < 3 || start.elapsed() < duration {
+                let start = Instant::now();
+                // Fetching the outputs waits for a device that works in the background.
+                self.run(inputs)?.to(&Device::cpu())?;
+                times.push(start.elapsed());
+            }
+            times.sort();
+            Ok(times)
+        };
+        timed(duration / 4).and_then(|_| timed(duration))
+    }
+}
+
+impl Model {
+    /// The size of a free axis in [`sample_inputs`](Self::sample_inputs), unless it is the first.
+    pub const SAMPLE_SIZE: usize = 128;
+
+    /// Inputs to time it on, on the CPU: floats from 0 to 1, and ones of any other type. A free axis has
+    /// the size that `sizes` has for its name, or else 1 if it is the first.
+    pub fn sample_inputs(&self, sizes: &BTreeMap<String, usize>) -> Result<Tensors> {
+        let (mut chosen, mut inputs) = (BTreeMap::new(), Tensors::new());
+        for port in self.inputs() {
+            let shape = port.shape(|axis, name| {
+                let usual = if axis == 0 { 1 } else { Self::SAMPLE_SIZE };
+                let size = |name| {
+                    *chosen.entry(String::from(name)).or_insert(*sizes.get(name).unwrap_or(&usual))
+                };
+                name.map_or(usual, size)
+            });
+            ensure!(shape.is_some(), Invalid, "the input {port} has no shape; give the inputs");
+            let (shape, dtype) = (shape.unwrap_or_default(), port.dtype());
+            let sample = match dtype.is_float() {
+                true => Generator::new(0).scope(|| random::uniform(shape, dtype)),
+                false => Tensor::ones(shape, dtype),
+            };
+            inputs.insert(port.name().to_owned(), sample?);
+        }
+        let free = Vec::from_iter(chosen.keys());
+        for name in sizes.keys() {
+            ensure!(
+                free.contains(&name),
+                Invalid,
+                "no axis is named `{name}`; the named ones are {free:?}"
+            );
+        }
+        Ok(inputs)
+    }
+}

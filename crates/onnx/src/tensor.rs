@@ -1,0 +1,115 @@
+//! Tensors and their element types, as ONNX stores them.
+
+use std::borrow::Cow;
+
+use overdub_core::context::without_contexts;
+use overdub_core::{DType, Element, Result, Tensor, ensure};
+use prost::bytes::Bytes;
+
+use crate::{malformed, proto};
+
+const CODES: [(i32, DType); 8] = [
+    (1, DType::F32),
+    (2, DType::U8),
+    (6, DType::I32),
+    (7, DType::I64),
+    (9, DType::Bool),
+    (10, DType::F16),
+    (11, DType::F64),
+    (16, DType::BF16),
+];
+
+/// The element type with this code, or else words for it.
+pub(crate) fn dtype(code: i32) -> Result<DType, String> {
+    let name = match code {
+        3 => "int8",
+        4 => "uint16",
+        5 => "int16",
+        8 => "string",
+        12 => "uint32",
+        13 => "uint64",
+        14 | 15 => "complex",
+        17..=20 | 24 => "float8",
+        21 | 22 => "4-bit integer",
+        23 => "float4",
+        25 | 26 => "2-bit integer",
+        27 | 28 => "float6",
+        _ => &format!("number {code}"),
+    };
+    let known = CODES.iter().find(|(known, _)| *known == code);
+    known.map(|&(_, dtype)| dtype).ok_or_else(|| format!("the element type {name}"))
+}
+
+pub(crate) fn code(dtype: DType) -> i32 {
+    CODES.iter().find(|(_, known)| *known == dtype).map_or(0, |&(code, _)| code)
+}
+
+/// A tensor's type, its shape, and the bytes that those need.
+pub(crate) fn describe(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
+    let dtype = dtype(tensor.data_type).map_err(|name| malformed(format!("it has {name}")))?;
+    ensure!(tensor.segment.is_none(), Format, "it is stored in segments");
+    let shape: Option<Vec<usize>> = tensor.dims.iter().map(|&size| size.try_into().ok()).collect();
+    let bytes = |shape: Vec<usize>| {
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size))?;
+        Some((dtype, shape, bytes))
+    };
+    shape
+        .and_then(bytes)
+        .ok_or_else(|| malformed(format!("its shape {:?} is impossible", tensor.dims)))
+}
+
+/// The tensor, from these bytes if it has any, or else from its list of numbers.
+pub(crate) fn decode(tensor: &proto::Tensor, raw: Option<&[u8]>) -> Result<Tensor> {
+    let (dtype, shape, needed) = describe(tensor)?;
+    let listed = || -> Vec<u8> {
+        match dtype {
+            DType::F32 => tensor.floats.iter().flat_map(|x| x.to_le_bytes()).collect(),
+            DType::F64 => tensor.doubles.iter().flat_map(|x| x.to_le_bytes()).collect(),
+            DType::I64 => tensor.int64s.iter().flat_map(|x| x.to_le_bytes()).collect(),
+            _ => tensor
+                .int32s
+                .iter()
+                .flat_map(|x| x.to_le_bytes().into_iter().take(dtype.size()))
+                .collect(),
+        }
+    };
+    let mut bytes =
+        raw.filter(|raw| !raw.is_empty()).map_or_else(|| Cow::Owned(listed()), Cow::Borrowed);
+    let found = bytes.len();
+    ensure!(found == needed, Format, "it has {found} bytes, but {dtype}{shape:?} needs {needed}");
+    if cfg!(target_endian = "big") {
+        bytes.to_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+    Tensor::from_bytes(&bytes, dtype, shape)
+}
+
+pub(crate) fn encode(name: &str, tensor: &Tensor) -> Result<proto::Tensor> {
+    let mut bytes = tensor.to_bytes()?;
+    if cfg!(target_endian = "big") {
+        bytes.chunks_mut(tensor.dtype().size()).for_each(<[u8]>::reverse);
+    }
+    Ok(proto::Tensor {
+        name: name.to_owned(),
+        dims: signed(tensor.shape()),
+        data_type: code(tensor.dtype()),
+        raw: Some(Bytes::from(bytes)),
+        ..Default::default()
+    })
+}
+
+pub(crate) fn signed(sizes: &[usize]) -> Vec<i64> {
+    sizes.iter().map(|&size| size as i64).collect()
+}
+
+/// A vector of `i64`s.
+pub(crate) fn ints(values: Vec<i64>) -> Result<Tensor> {
+    let len = values.len();
+    Tensor::from_vec(values, [len])
+}
+
+/// The elements of a tensor of any type, which no context sees being read.
+pub(crate) fn read<T: Element>(tensor: &Tensor) -> Result<Vec<T>> {
+    // A copy of the bytes is free of anything that a derivative has attached.
+    let plain = Tensor::from_bytes(&tensor.to_bytes()?, tensor.dtype(), tensor.shape())?;
+    without_contexts(|| plain.cast(T::DTYPE)?.to_vec())
+}

@@ -1,0 +1,162 @@
+//! Files that are odd, unsupported or damaged.
+
+use std::fs;
+
+use super::wire::*;
+use super::*;
+
+fn open(bytes: &[u8]) -> Result<Model> {
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join("m.onnx"), bytes)?;
+    Model::open(folder.path().join("m.onnx"))
+}
+
+#[track_caller]
+fn assert_refused(outcome: Result<impl std::fmt::Debug>, causes: &[&str]) {
+    let message = outcome.unwrap_err().to_string();
+    assert!(causes.iter().all(|cause| message.contains(cause)), "{message}");
+}
+
+fn sizes(name: &str, values: &[i64]) -> Message {
+    values
+        .iter()
+        .fold(stored(name, INT64, &[values.len() as i64]), |tensor, &value| tensor.int(7, value))
+}
+
+#[test]
+fn everything_that_is_unsupported_is_listed_at_once() {
+    let nodes = [
+        node("Loop", &["x"], "a"),
+        node("Gelu", &["a"], "b").bytes(7, "com.microsoft"),
+        node("Relu", &["b"], "c").with_int("leak", 1),
+        node("Pad", &["c", "w"], "d").with_text("mode", "mirror"),
+        node("Cast", &["d"], "e").with_int("to", 5),
+        node("Softmax", &["e"], "f").with_text("axis", "last"),
+        node("Mish", &["f"], "g"),
+        node("Add", &["g"], "y"),
+    ];
+    let causes = [
+        "m.onnx: ",
+        "the operator Loop",
+        "the operator com.microsoft.Gelu",
+        "Relu with the attribute `leak`",
+        "Pad with `mode` \"mirror\"",
+        "the element type int16",
+        "the element type int8",
+        "Softmax with `axis` of the wrong type",
+        "Mish with opset 13 (it needs 18 or later)",
+        "Add with 1 inputs",
+    ];
+    assert_refused(open(&model(13, &nodes, &[stored("w", 3, &[0])])), &causes);
+    assert_refused(open(&model(99, &[node("Relu", &["x"], "y")], &[])), &["opset 99"]);
+}
+
+#[test]
+fn an_older_opset_keeps_its_own_meaning() -> Result<()> {
+    for (opset, share) in [(11, 1.0 / 6.0), (13, 0.5)] {
+        let softmax =
+            open(&model(opset, &[node("Softmax", &["x"], "y").with_int("axis", 1)], &[]))?;
+        assert_near(&softmax.forward(&ones([1, 2, 3]))?, &[share; 6], 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn nodes_may_come_in_any_order_but_not_in_a_cycle() -> Result<()> {
+    let unsorted = open(&model(13, &[node("Neg", &["a"], "y"), node("Abs", &["x"], "a")], &[]))?;
+    assert_eq!(values(&unsorted.forward(&vector(&[2.0, -3.0]))?), [-2.0, -3.0]);
+    assert_refused(
+        open(&model(13, &[node("Add", &["x", "a"], "y"), node("Abs", &["y"], "a")], &[])),
+        &["cycle"],
+    );
+    assert_refused(
+        open(&model(13, &[node("Abs", &["z"], "y")], &[])),
+        &["`z`, which nothing defines"],
+    );
+    assert_refused(
+        open(&model(13, &vec![node("Abs", &["x"], "y"); 2], &[])),
+        &["defines `y` twice"],
+    );
+    Ok(())
+}
+
+#[test]
+fn absurd_sizes_are_refused_before_memory_is_taken() -> Result<()> {
+    let with = |tensor: Message| open(&model(13, &[node("Add", &["x", "w"], "y")], &[tensor]));
+    assert_refused(
+        with(stored("w", FLOAT, &[1 << 40]).bytes(9, [0; 4])),
+        &["`w`", "it has 4 bytes"],
+    );
+    assert_refused(with(stored("w", FLOAT, &[1 << 40, 1 << 40])), &["impossible"]);
+    assert_refused(with(stored("w", FLOAT, &[-1])), &["impossible"]);
+    for (op_type, sizes) in [
+        ("Tile", sizes("w", &[1 << 50])),
+        ("Pad", sizes("w", &[1 << 50, i64::MAX])),
+        ("Reshape", sizes("w", &[-1, -1])),
+    ] {
+        let model = open(&model(13, &[node(op_type, &["x", "w"], "y")], &[sizes]))?;
+        assert_refused(model.forward(&ones([2])).and_then(|y| y.to_bytes()), &[]);
+    }
+    Ok(())
+}
+
+#[test]
+fn external_data_is_read_only_from_the_models_folder() -> Result<()> {
+    let root = tempfile::tempdir()?;
+    let (folder, secret) = (root.path().join("model"), root.path().join("secret"));
+    fs::create_dir_all(folder.join("weights"))?;
+    let bytes = [1f32, 2.0, 3.0].map(f32::to_le_bytes).concat();
+    [&secret, &folder.join("weights/w")].iter().try_for_each(|path| fs::write(path, &bytes))?;
+    let open = |entries: &[(&str, &str)]| {
+        let weight = external(stored("w", FLOAT, &[2]), entries);
+        fs::write(folder.join("m.onnx"), model(13, &[node("Add", &["x", "w"], "y")], &[weight]))?;
+        Model::open(folder.join("m.onnx"))
+    };
+    assert_eq!(
+        values(&open(&[("location", "weights/w"), ("offset", "4")])?.forward(&scalar(0.0))?),
+        [2.0, 3.0]
+    );
+    assert_refused(open(&[("location", "weights/w"), ("offset", "8")]), &["but it has 12"]);
+    assert_refused(open(&[("location", "weights/w"), ("length", "12")]), &["needs 8"]);
+    assert_refused(open(&[("location", "absent")]), &["`absent`", "beside the model"]);
+    assert_refused(open(&[("location", "../secret")]), &["outside the model's folder"]);
+    assert_refused(
+        open(&[("location", secret.to_str().unwrap())]),
+        &["outside the model's folder"],
+    );
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink(&secret, folder.join("link"))?;
+        assert_refused(open(&[("location", "link")]), &["outside the model's folder"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_size_that_depends_on_values_falls_back_on_running_node_by_node() -> Result<()> {
+    let nodes = [node("Cast", &["x"], "n").with_int("to", INT64), node("Tile", &["x", "n"], "y")];
+    let model = open(&model(13, &nodes, &[]))?;
+    let runner = Runner::new(&model);
+    for count in [2u8, 3] {
+        let y = runner.run(&Tensors::from([("x".into(), vector(&[count.into()]))]))?;
+        assert_eq!(values(&y["y"]), vec![f32::from(count); count.into()]);
+    }
+    assert!(!runner.is_compiled());
+    Ok(())
+}
+
+#[test]
+fn no_cut_loads_and_no_changed_byte_panics() -> Result<()> {
+    let (folder, net) = (tempfile::tempdir()?, net()?);
+    Export::new().save(folder.path().join("m.onnx"), &images(1)?, |x| net.forward(x))?;
+    let whole = fs::read(folder.path().join("m.onnx"))?;
+    for at in 0..whole.len() {
+        assert_refused(open(&whole[..at]), &["m.onnx: "]);
+        for change in [1, 0x7f] {
+            let mut bytes = whole.clone();
+            bytes[at] ^= change;
+            _ = open(&bytes).and_then(|model| model.forward(&images(2)?));
+        }
+    }
+    Ok(())
+}
