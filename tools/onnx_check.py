@@ -94,7 +94,7 @@ class Case:
         return is_known and is_plain and self.arrays([*self.inputs, *self.outputs]) is not None
 
     def run(self, command: str) -> tuple[str, str]:
-        """Whether it was `passed`, `refused` or `wrong`, and why."""
+        """Whether it was `passed`, `refused`, `rounded` differently or `wrong`, and why."""
         graph = self.model.graph
         inputs = dict(
             zip((x.name for x in graph.input), self.arrays(self.inputs) or [], strict=False)
@@ -113,7 +113,9 @@ class Case:
             found = load(out)
         for port, expected in zip(graph.output, self.arrays(self.outputs) or [], strict=True):
             if fault := difference(found[port.name], expected, self.rtol, self.atol):
-                return "wrong", f"{port.name}: {fault}"
+                # The reference rounds to 16 bits inside an operator too, and we only at its end.
+                is_rounding = expected.dtype == np.float16 and not difference(found[port.name], expected, 2 * self.rtol, self.atol)
+                return "rounded" if is_rounding else "wrong", f"{port.name}: {fault}"
         return "passed", ""
 
 
@@ -159,16 +161,16 @@ def check_runs(command: str, only: str) -> bool:
         for case, (outcome, reason) in zip(cases, outcomes, strict=True):
             kind = group if case.is_promised(operators) else "other node tests"
             counts[kind, outcome] += 1
-            if outcome == "wrong" or (outcome, kind) == ("refused", group):
+            if outcome != "passed" and (outcome != "refused" or kind == group):
                 print(f"{outcome}: {case.name}: {reason}")
     for (kind, outcome), count in sorted(counts.items()):
         print(f"{kind}: {count} {outcome}")
-    passed, refused = counts["node tests", "passed"], counts["node tests", "refused"]
+    promised = sum(count for (kind, _), count in counts.items() if kind == "node tests")
     faults = [count for (_, outcome), count in counts.items() if outcome == "wrong"]
     return (
         not faults
         and not counts["further tests", "refused"]
-        and passed >= LEAST_SHARE * (passed + refused)
+        and counts["node tests", "passed"] >= LEAST_SHARE * promised
     )
 
 

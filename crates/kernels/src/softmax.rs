@@ -42,14 +42,19 @@ pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [
     for (out, &x) in out.iter_mut().zip(x) {
         *out = (x - largest).exponential();
     }
-    let total = sum_of_products(simd, out, None);
     if log {
-        let log_total = T::from_f64(total.ln());
+        // The ones are counted apart, so that they can't round away what the others add.
+        let mut ones = 0u64;
+        for out in &mut *out {
+            let is_one = *out == T::ONE;
+            (*out, ones) = (if is_one { T::ZERO } else { *out }, ones + u64::from(is_one));
+        }
+        let log_total = T::from_f64((ones as f64 - 1.0 + sum_of_products(simd, out, None)).ln_1p());
         for (out, &x) in out.iter_mut().zip(x) {
             *out = x - largest - log_total;
         }
     } else {
-        let scale = T::from_f64(total.recip());
+        let scale = T::from_f64(sum_of_products(simd, out, None).recip());
         for out in out {
             *out *= scale;
         }

@@ -40,8 +40,13 @@ impl Op for Softmax {
         }
         let shifted = (x - x.stop_gradient()?.max(Keep(self.axis)))?;
         let weights = shifted.exp()?;
-        let total = weights.sum(Keep(self.axis))?;
-        Ok(Some(if self.log { shifted - total.log() } else { weights / total }?.into()))
+        if !self.log {
+            return Ok(Some((&weights / weights.sum(Keep(self.axis)))?.into()));
+        }
+        // The largest's 1 is counted apart, so that it can't round away what the others add.
+        let ones = shifted.eq(0)?.cast(x.dtype())?;
+        let rest = (weights - &ones)?.sum(Keep(self.axis)) + (ones.sum(Keep(self.axis))? - 1)?;
+        Ok(Some((shifted - rest?.log1p())?.into()))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {

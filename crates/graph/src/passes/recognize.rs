@@ -1,4 +1,4 @@
-//! Finding attention, layer norm and the gated activations where they were written out in parts.
+//! Finding attention, softmax, layer norm and the gated activations where they were written out in parts.
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
@@ -10,11 +10,12 @@ use overdub_core::{Adapt, Result, Tensor};
 use super::pattern::{binary, either, is_near, is_private, math, number, scaled};
 use crate::{Node, Pass, Value, Values};
 
-/// Replaces the parts of attention, layer norm, RMS norm, both GELUs, SiLU and hard swish with the op.
+/// Replaces the parts of attention, softmax and its logarithm, layer and RMS norm, both GELUs, SiLU and
+/// hard swish with the op.
 pub fn recognize() -> impl Pass {
     |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
         let Some(y) = node.outputs().next() else { return Ok(None) };
-        let whole = attention(y, new).or_else(|| norm(y, new)).or_else(|| gated(y, new));
+        let whole = [attention, softmax, norm, gated].into_iter().find_map(|find| find(y, new));
         Ok(whole.transpose()?.map(Outputs::from))
     }
 }
@@ -48,12 +49,31 @@ fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     )
 }
 
+/// What this is a reduction of, and along which one axis.
+fn reduced(y: Value<'_>, wanted: Reduction) -> Option<(Value<'_>, usize)> {
+    let (Reduce { reduction, axes, .. }, [x]) = y.made_by()?;
+    Some((x, *axes.first()?)).filter(|_| *reduction == wanted && axes.len() == 1)
+}
+
+/// `exp(s) / Σ exp(s)` or `s - log Σ exp(s)`, where `s` is `x - max(x)`.
+fn softmax(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+    let logarithmic =
+        || binary(y, Binary::Sub).and_then(|[own, all]| Some([own, math(all, Math::Log)?]));
+    let plain =
+        binary(y, Binary::Div).and_then(|[own, total]| Some([math(own, Math::Exp)?, total]));
+    let [shifted, total] = plain.or_else(logarithmic)?;
+    let ((weights, axis), [x, largest]) =
+        (reduced(total, Reduction::Sum)?, binary(shifted, Binary::Sub)?);
+    let fits =
+        math(weights, Math::Exp)? == shifted && reduced(largest, Reduction::Max)? == (x, axis);
+    fits.then(|| if plain.is_some() { new[x].softmax(axis) } else { new[x].log_softmax(axis) })
+}
+
 /// What this is the mean of, along the last axis.
 fn mean(y: Value<'_>) -> Option<Value<'_>> {
     let (sum, factor) = scaled(y)?;
-    let (Reduce { reduction: Reduction::Sum, axes, .. }, [x]) = sum.made_by()? else { return None };
-    let (&len, leading) = x.shape().split_last()?;
-    (axes[..] == [leading.len()] && is_near(factor * len as f64, 1.0, y)).then_some(x)
+    let (x, axis) = reduced(sum, Reduction::Sum)?;
+    (axis + 1 == x.shape().len() && is_near(factor * x.shape()[axis] as f64, 1.0, y)).then_some(x)
 }
 
 /// `x` and `epsilon`, if this is `x / √(mean(x²) + epsilon)`.

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use overdub_core::context::{region, without_contexts};
+use overdub_core::op::function;
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure};
 
 use super::port::{self, Port};
@@ -79,10 +80,7 @@ impl Program {
             values[value] = Some(Operand { tensor: tensor.clone(), is_known: false });
         }
         for node in &self.nodes {
-            let run = || node.run(&mut values, &place);
-            region(&node.name, run).map_err(|error| {
-                error.in_part(format_args!("the {} `{}`", node.operator.name, node.name))
-            })?;
+            region(&node.name, || node.run(&mut values, &place))?;
         }
         let output = |port: &Port| {
             let operand =
@@ -102,11 +100,9 @@ impl Node {
         let placed = operands.iter().map(|operand| operand.map(|x| here.receive(x)).transpose());
         let (tensors, outputs) = (placed.collect::<Result<_>>()?, self.outputs.len());
         let call = Call { operands, tensors, outputs, device: &here.device, floats: here.floats };
-        let results = if is_known {
-            without_contexts(|| (self.kernel)(&call))
-        } else {
-            (self.kernel)(&call)
-        }?;
+        let run =
+            || function(self.operator.name, &Vec::from_iter(call.all()), || (self.kernel)(&call));
+        let results = if is_known { without_contexts(run) } else { run() }?;
         ensure!(
             results.len() >= outputs,
             Invalid,

@@ -41,7 +41,7 @@ impl Call<'_> {
         self.tensors.get(input)?.as_ref()
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.iter().flatten()
     }
 

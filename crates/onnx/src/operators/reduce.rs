@@ -147,8 +147,11 @@ fn gemm(node: &mut Setup<'_>) -> Kernel {
     let [alpha, beta] = ["alpha", "beta"].map(|name| node.float_or(name, 1.0));
     let transposes = ["transA", "transB"].map(|name| node.flag(name, false));
     one(move |x| {
-        let [a, b] =
-            [0, 1].map(|input| x[input].permute(if transposes[input] { [1, 0] } else { [0, 1] }));
+        ensure!(x[1].rank() == 2, Invalid, "the second factor must be a matrix");
+        let [a, b] = [0, 1].map(|input| match transposes[input] && x[input].rank() > 1 {
+            true => x[input].transpose(-1, -2),
+            false => Ok(x[input].clone()),
+        });
         let times =
             |x: &Tensor, factor: f64| if factor == 1.0 { Ok(x.clone()) } else { x * factor };
         let y = times(&matmul(&a?, &b?)?, alpha)?;

@@ -221,10 +221,9 @@ impl Resize {
         let Line { axis, old, new, .. } = line;
         let inside = |at: f64| at.clamp(0.0, (old - 1) as f64);
         if self.mode == Mode::Nearest || new == 0 {
-            return x.index_select(
-                axis,
-                &call.table(new, |i| inside((self.round)(self.position(line, i))) as i64)?,
-            );
+            // As an `f32`, a tie stays one although its scale has been rounded.
+            let source = |i| inside((self.round)((self.position(line, i) as f32).into())) as i64;
+            return x.index_select(axis, &call.table(new, source)?);
         }
         // Against aliasing, the filter is widened by as much as the image shrinks.
         let narrowing = if self.antialias { line.scale.min(1.0) } else { 1.0 };

@@ -286,16 +286,14 @@ fn pad(node: &mut Setup<'_>) -> Kernel {
             let both = [widths[i], widths[axes.len() + i]];
             let ([head, tail], [before, after]) =
                 (both.map(|n| n.min(0).unsigned_abs() as usize), both.map(|n| n.max(0) as usize));
-            let y = y.slice(axis, head..y.shape()[axis].saturating_sub(tail))?;
-            let (size, border) =
-                (y.shape()[axis], |width| filling.broadcast_to(resized(y.shape(), axis, width)));
+            let cut = |y: &Tensor| y.slice(axis, head..y.shape()[axis].saturating_sub(tail));
+            let border = |width| filling.broadcast_to(resized(y.shape(), axis, width));
             match source {
-                _ if [before, after] == [0, 0] => Ok(y),
-                None => ops::concat([&border(before)?, &y, &border(after)?], axis),
-                Some(_) if size == 0 => {
-                    Err(invalid("an empty axis can only be padded with a constant"))
-                }
+                _ if [before, after] == [0, 0] => cut(&y),
+                None => cut(&ops::concat([&border(before)?, &y, &border(after)?], axis)?),
                 Some(source) => {
+                    let (y, size) = cut(&y).map(|y| (y.clone(), y.shape()[axis]))?;
+                    ensure!(size > 0, Invalid, "an empty axis can only be padded with a constant");
                     let len = size.saturating_add(before).saturating_add(after);
                     y.index_select(
                         axis,

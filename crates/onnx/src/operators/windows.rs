@@ -16,13 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("ConvTranspose", 1, 2..=3, conv_transpose),
     op("MaxPool", 1, 1..=1, max_pool).outputs(2),
-    op("AveragePool", 1, 1..=1, |node| {
-        let (windows, counts_padding) =
-            (Windows::pooling(node), node.flag("count_include_pad", false));
-        one(move |x| {
-            ops::avg_pool(&x[0], &windows.over(&x[0], None)?.pool().count_padding(counts_padding))
-        })
-    }),
+    op("AveragePool", 1, 1..=1, average_pool),
     op("LpPool", 2, 1..=1, |node| {
         let (windows, power) = (Windows::pooling(node), node.count("p").unwrap_or(2));
         one(move |x| {
@@ -227,6 +221,22 @@ fn conv_transpose(node: &mut Setup<'_>) -> Kernel {
         let y = ops::conv_transpose(&x[0], &x[1], &slides.conv().groups(groups), 0)?;
         let y = ops::pad(&y, zeros, Padding::Constant(0.0))?;
         x.get(2).into_iter().try_fold(y, |y, bias| &y + along(bias, 1, y.rank()))
+    })
+}
+
+fn average_pool(node: &mut Setup<'_>) -> Kernel {
+    let (windows, counts_padding) = (Windows::pooling(node), node.flag("count_include_pad", false));
+    one(move |x| {
+        let slides = windows.over(&x[0], None)?;
+        let pool = slides.pool().count_padding(counts_padding);
+        // ONNX's reference then counts the overhang as padding, and ONNX Runtime doesn't.
+        let is_disputed = counts_padding
+            && windows.pads.is_empty()
+            && slides.ceil
+            && slides.whole(&x[0]).after.iter().any(|&width| width > 0);
+        let message = "runtimes disagree on a window that hangs over the end, with `count_include_pad` and no `pads`";
+        ensure!(!is_disputed, Unsupported, "{message}; set `pads`");
+        ops::avg_pool(&x[0], &pool)
     })
 }
 

@@ -210,3 +210,13 @@ fn mixed_precision_keeps_small_gradients_and_skips_a_batch_that_overflows() -> R
     assert_near(&norm.running_mean.get()?, &[0.2], 1e-7);
     Ok(())
 }
+
+/// `-log(1 + 2 exp(-18))` is `-2 exp(-18)` to fifteen digits.
+#[test]
+fn the_log_of_a_near_certainty_keeps_its_digits() -> Result<()> {
+    for device in devices() {
+        let logs = vector(&[-18.0, 0.0, -18.0]).to(&device)?.log_softmax(0)?;
+        assert_near(&logs.slice(0, 1..2)?, &[-2.0 * (-18f32).exp()], 1e-13);
+    }
+    Ok(())
+}

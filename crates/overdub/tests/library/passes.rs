@@ -101,6 +101,12 @@ fn activations_norms_and_attention_are_found_in_their_parts() {
     assert_eq!(ops_of(&[6], |x| x.sigmoid() * x), "silu");
     assert!(ops_of(&[6], |x| (x * ((x / 1.41)?.erf()? + 1))? * 0.5).starts_with("chain"));
 
+    let shifted = |x: &Tensor, axis: i32| x - x.max(Keep(axis));
+    let total = |x: &Tensor| shifted(x, 0)?.exp()?.sum(Keep(0));
+    assert_eq!(ops_of(&[3, 3], |x| shifted(x, 0)?.exp() / total(x)?), "softmax");
+    assert_eq!(ops_of(&[3, 3], |x| shifted(x, 0)? - total(x)?.log()), "log_softmax");
+    assert!(!ops_of(&[3, 3], |x| shifted(x, 1)?.exp() / total(x)?).contains("softmax"));
+
     let unit = |x: &Tensor, axis: i32| x / (x.pow(2)?.mean(Keep(axis))? + 1e-5)?.sqrt();
     let layer_norm = |x: &Tensor, axis: i32| unit(&(x - x.mean(Keep(axis)))?, axis) * &w + &b;
     assert_eq!(ops_of(&[4, 6], |x| layer_norm(x, -1)), "layer_norm");

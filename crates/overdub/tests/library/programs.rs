@@ -70,7 +70,8 @@ fn step(kind: usize, [a, b]: [&Tensor; 2], variant: usize) -> Result<Tensor> {
         12 => a.tanh()?.matmul(b),
         13 => a.transpose(axis, variant / 2),
         14 => a.reshape([SIDE * SIDE; 2])?.transpose(0, variant % 2)?.reshape(SHAPE),
-        15 => a.softmax(axis),
+        15 if variant < 3 => a.softmax(axis),
+        15 => (a - a.max(Keep(axis)))?.exp().and_then(|y| &y / y.sum(Keep(axis.max(1)))),
         16 => (a * ((a / SQRT_2)?.erf()? + 1))? * [0.5, 0.5, 0.5, 0.4][axis],
         17 => a * [a, a, a, b][axis].sigmoid(),
         18 => {
