@@ -27,7 +27,7 @@ precompiled!(
     ) -> Result<()> {
         let len = check(x, weight, &[out])?;
         check_len("the bias", bias.len(), &[len])?;
-        let task = (GRAIN / 2).next_multiple_of(len);
+        let task = (GRAIN / 4).next_multiple_of(len);
         threads::for_each(x.chunks(task).zip(out.chunks_mut(task)), |(x, out)| {
             vectorized!(simd => for (x, out) in x.chunks(len).zip(out.chunks_mut(len)) {
                 let scale = scaling.centre(simd, x, out);

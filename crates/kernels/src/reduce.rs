@@ -3,6 +3,8 @@
 //! Long axes are reduced in runs of a fixed length, and the runs' results are reduced in turn. So
 //! rounding error grows with the logarithm of the length, and the thread count changes no bit.
 
+use fearless_simd::SimdBase;
+
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::simd::{Simd, for_lanes, vectorized};
@@ -152,7 +154,7 @@ pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<
                 (a, None) => a,
             };
         });
-        total += simd.fold(sum, |a, b| a + b).to_f64();
+        total += sum.reduce_sum().to_f64();
     }
     total
 }

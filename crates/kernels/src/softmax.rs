@@ -38,7 +38,7 @@ pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [
         tops = tops.max(simd.load(lanes));
     }
     let larger = |a: T, b: T| if b > a { b } else { a };
-    let largest = rest.iter().copied().fold(simd.fold(tops, larger), larger);
+    let largest = rest.iter().copied().fold(tops.reduce_max(), larger);
     for (out, &x) in out.iter_mut().zip(x) {
         *out = (x - largest).exponential();
     }

@@ -18,6 +18,10 @@ const STRIP: usize = 8;
 const MAX_RUN: usize = 7;
 /// How far ahead of the strip the images are prefetched, in bytes.
 const LEAD: usize = 4 << 10;
+/// Images up to this size are still in the second-level caches, and aren't prefetched.
+const NEAR_BYTES: usize = 768 << 10;
+/// How much longer a multiply-add takes here than in a matrix product.
+const SLOWNESS: usize = 4;
 
 /// Taps along the width that lie as far apart in the source as neighbouring windows do.
 struct Run {
@@ -46,7 +50,7 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) {
     let (channels, (routes, extent)) = (job.problem.groups, Route::of(job.problem, job.pass));
     let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase, channels)).collect();
     let pixels =
-        (destination.len() / channels).div_ceil(threads::tasks_for(job.problem.multiplies()));
+        (destination.len() / channels).div_ceil(threads::tasks_for(job.problem.multiplies().saturating_mul(SLOWNESS)));
     let convolution = Convolution { job, routes, runs };
     threads::for_each(with_data(blocks(extent, pixels), channels, destination), |(block, out)| {
         flushing_subnormals(|| vectorized!(simd => convolution.block(simd, &block, out)));
@@ -68,6 +72,8 @@ impl<T: Float> Convolution<'_, T> {
         let ([_, rows, taps], columns) = (self.job.problem.axes.map(|a| a.size), &block.ranges[3]);
         // The source bytes that are new for each vector of a strip.
         let pace = STRIP * size_of::<S::Vector>() * (height.stride * width.stride).min(9);
+        let paces = [pace, STRIP * size_of::<S::Vector>()];
+        let paces = &paces[..if size_of_val(source.data) > NEAR_BYTES { 2 } else { 0 }];
         let (mut lines, finish) = (Vec::new(), self.job.finish);
         let places = block
             .pixels
@@ -105,8 +111,7 @@ impl<T: Float> Convolution<'_, T> {
                         out_step: width.period.min(columns.len()) * channels,
                     };
                     for channel in (0..channels).step_by(S::LANES) {
-                        for (at, bytes) in
-                            ahead.iter_mut().zip([pace, STRIP * size_of::<S::Vector>()])
+                        for (at, &bytes) in ahead.iter_mut().zip(paces)
                         {
                             (*at..*at + bytes).step_by(LINE).for_each(prefetch);
                             *at += bytes;

@@ -13,6 +13,8 @@ use crate::{Buffer, Finish, Float, Result};
 
 /// The fewest rows that repay reading the right operand from the second-level cache, and from beyond.
 const MIN_ROWS: [usize; 2] = [4 * TILE_ROWS, 2 * ROW_BLOCK];
+/// The size beyond which the right operand is likely to come from memory.
+const SHARED_BYTES: usize = 1280 << 10;
 /// The bytes of the left operand that are multiplied while as many more are fetched.
 const BAND_BYTES: usize = 96 << 10;
 
@@ -61,7 +63,10 @@ pub(crate) fn multiply_packed<T: Float>(
     let least = MIN_ROWS[usize::from(width > block_width::<T>(depth))];
     // With fewer rows than eight, the time goes on reading `b`.
     let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
-    let bands = (a.rows / least).clamp(1, tasks);
+    // With rows of its own, a thread reads what it wrote in the layer before. It must then read all of `b`.
+    let own_rows = MIN_ROWS[0] * if size_of_val(b.data) > SHARED_BYTES { 2 } else { 1 };
+    let threads = threads::count().min(a.rows / own_rows).clamp(1, tasks);
+    let bands = ((a.rows / least).min(tasks) / threads).max(1) * threads;
     let columns = split(width, panel_width::<T>(), tasks.div_ceil(bands));
     let pieces = c.grid(split(a.rows, TILE_ROWS, bands), columns);
     let height = (BAND_BYTES / (depth * size_of::<T>())).max(least);

@@ -114,6 +114,9 @@ fn blocks<T: Float, S: Simd<T>>(
         || a.assert_inside(1),
     );
     let tiles = a.rows.len().div_ceil(TILE_ROWS);
+    // Tiles of nearly equal height, since one of a row or two would wait on its loads.
+    let (low, taller) = (a.rows.len() / tiles.max(1), a.rows.len() % tiles.max(1));
+    let heights = [(0..taller * (low + 1), low + 1), (taller * (low + 1)..a.rows.len(), low)];
     ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
     let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(block_depth::<T>()));
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
@@ -128,62 +131,56 @@ fn blocks<T: Float, S: Simd<T>>(
                 next,
                 tiles * (end - first_column).div_ceil(panel) * (depth.len() / ROUND),
             );
-            // Tiles of nearly equal height, since one of a row or two would wait on its loads.
-            for rows in threads::split(a.rows.len(), 1, tiles) {
-                let (first_row, rows) = (rows.start, &a.rows[rows]);
-                let a = Gathered { data: a.data, rows, columns: &a.columns[depth.clone()] };
-                let places = std::array::from_fn(|i| {
-                    let row = first_row + i.min(rows.len() - 1);
-                    places.map_or(row, |places| places[row])
-                });
-                // Whole panels go in one call, and a narrower last one in another.
-                let whole = end - end % panel;
-                for columns in
-                    [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty())
-                {
-                    let onto = onto.part(&depth);
-                    let data =
-                        &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
-                    let c = c.part(0..c.rows(), columns).finished_if(depth.end == b.depth);
-                    let mut tiles = Tiles { a, b: Panels { data, ..b }, onto, c, places, ahead };
+            // Whole panels go in one call, and a narrower last one in another.
+            let whole = end - end % panel;
+            for columns in [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty()) {
+                let data = &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
+                let mut tiles = Tiles {
+                    a: Gathered { columns: &a.columns[depth.clone()], ..a },
+                    b: Panels { data, ..b },
+                    onto: onto.part(&depth),
+                    c: c.part(0..c.rows(), columns).finished_if(depth.end == b.depth),
+                    places,
+                    ahead,
+                };
+                for (rows, height) in heights.clone().into_iter().filter(|(rows, _)| !rows.is_empty()) {
                     // SAFETY: the largest offsets of `a` were checked above.
-                    unsafe { tiles.run(simd) };
-                    tiles.c.bend(places[..rows.len()].iter().copied());
+                    unsafe { tiles.run(simd, rows, height) };
                 }
             }
         }
     }
 }
 
-/// Up to [`TILE_ROWS`] rows of a product, across whole panels or across one narrower panel.
+/// A product across whole panels, or across one narrower panel.
 struct Tiles<'a, T> {
     a: Gathered<'a, T>,
     b: Panels<'a, T>,
     onto: Onto,
     c: Output<'a, T>,
-    places: [usize; TILE_ROWS],
+    places: Option<&'a [usize]>,
     ahead: &'a mut Ahead,
 }
 
 impl<T: Float> Tiles<'_, T> {
-    /// Runs the kernel that is unrolled for these tiles' size.
+    /// Computes some rows, with the kernel that is unrolled for tiles of this height.
     ///
     /// # Safety
     ///
     /// Every element of `self.a` must lie inside its data.
     #[inline(always)]
-    unsafe fn run<S: Simd<T>>(&mut self, simd: S) {
+    unsafe fn run<S: Simd<T>>(&mut self, simd: S, rows: Range<usize>, height: usize) {
         // Some CPUs work on half a vector twice as fast as on a whole one.
         type Half<T, S> = Native<<<S as Simd<T>>::Token as Token>::Half>;
         let is_narrow = self.c.columns() <= <Half<T, S> as Simd<T>>::LANES;
         macro_rules! sized {
             ($($rows:literal)*) => {
-                match (self.a.rows.len(), self.c.columns().div_ceil(S::LANES).min(tile_vectors::<T, S>())) {
+                match (height, self.c.columns().div_ceil(S::LANES).min(tile_vectors::<T, S>())) {
                     $(
                         ($rows, 1) if is_narrow => simd.enter(
                             #[inline(always)]
                             // SAFETY: the caller's promise.
-                            || unsafe { self.kernel::<Half<T, S>, $rows, 1>(Native(simd.token().half())) },
+                            || unsafe { self.kernel::<Half<T, S>, $rows, 1>(Native(simd.token().half()), rows) },
                         ),
                         ($rows, 1) => sized!(@ $rows, 1),
                         ($rows, 2) => sized!(@ $rows, 2),
@@ -197,7 +194,7 @@ impl<T: Float> Tiles<'_, T> {
                 simd.enter(
                     #[inline(always)]
                     // SAFETY: the caller's promise.
-                    || unsafe { self.kernel::<S, $rows, $vectors>(simd) },
+                    || unsafe { self.kernel::<S, $rows, $vectors>(simd, rows) },
                 )
             };
         }
@@ -208,8 +205,8 @@ impl<T: Float> Tiles<'_, T> {
     ///
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S) {
-        let Self { a, b, onto, .. } = *self;
+    unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S, all: Range<usize>) {
+        let Self { a, b, onto, places, .. } = *self;
         let (width, columns) = (VECTORS * S::LANES, self.c.columns());
         let last =
             (columns - 1) / width * b.panel_step + a.columns.len().saturating_sub(1) * b.pitch;
@@ -217,18 +214,18 @@ impl<T: Float> Tiles<'_, T> {
         // The lanes of a tile's last vector.
         let tail = columns.min(width) - (VECTORS - 1) * S::LANES;
         assert!(tail <= S::LANES && (columns < width || columns.is_multiple_of(width)));
-        let (mut rows, mut outputs) = ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
-        for (i, (row, output)) in rows.iter_mut().zip(&mut outputs).enumerate() {
-            (*row, *output) =
-                (row.wrapping_add(a.rows[i]), self.c.row(self.places[i]).as_mut_ptr());
-        }
-
         let (finish, (start, _)) = (self.c.finish(), self.c.as_raw());
         let is_plain = finish.is_none() && onto == Onto::Zero;
         let finish = finish.unwrap_or_default();
         let position = |output: *mut T| (output.addr() - start.addr()) / size_of::<T>();
 
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
+        for top in all.step_by(ROWS) {
+        let (mut rows, mut outputs) = ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
+        let place = |i: usize| places.map_or(i, |places| places[i]);
+        for (i, (row, output)) in (top..).zip(rows.iter_mut().zip(&mut outputs)) {
+            (*row, *output) = (row.wrapping_add(a.rows[i]), self.c.row(place(i)).as_mut_ptr());
+        }
         let (mut panel, mut first) = (b.data.as_ptr(), 0);
         while first < columns {
             for output in outputs {
@@ -289,6 +286,8 @@ impl<T: Float> Tiles<'_, T> {
                 false => store!(width - S::LANES + tail, onto, &finish),
             }
             (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
+        }
+        self.c.bend((top..top + ROWS).map(place));
         }
     }
 }

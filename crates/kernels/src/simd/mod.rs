@@ -149,18 +149,6 @@ pub(crate) trait Simd<T: Float>: Copy {
         }
     }
 
-    /// Combines the lanes, half with half.
-    #[inline(always)]
-    fn fold(self, mut vector: Self::Vector, combine: impl Fn(T, T) -> T) -> T {
-        let lanes = vector.as_mut_slice();
-        for half in (0..Self::LANES.ilog2()).rev().map(|level| 1 << level) {
-            for lane in 0..half {
-                lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-            }
-        }
-        lanes[0]
-    }
-
     /// Adds as many lanes as fit.
     #[inline(always)]
     fn add_some(self, vector: Self::Vector, to: &mut [T]) {
