@@ -4,6 +4,7 @@ mod arrays;
 mod elementwise;
 mod half;
 mod images;
+mod lstm;
 mod memory;
 mod packed;
 mod products;
@@ -108,8 +109,8 @@ impl Backend for Cpu {
             ArgSort: Number input => rows::argsort,
             LayerNorm: Float input => rows::layer_norm,
             LayerNormGrad: Float input => rows::layer_norm_grad,
-            LstmStep: Float input => rows::lstm_step,
-            LstmStepGrad: Float input => rows::lstm_step_grad,
+            Lstm: Float input => lstm::forward,
+            LstmGrad: Float input => lstm::gradient,
             Reduce: Number input => arrays::reduce,
             Locate: Number input => arrays::locate,
             Softmax: Float input => rows::softmax,

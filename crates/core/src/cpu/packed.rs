@@ -28,6 +28,7 @@ struct Use {
 pub(super) enum Purpose {
     Convolution(ConvPass),
     Product,
+    Lstm { for_gradient: bool },
 }
 
 /// What `pack` makes of `weights`, unless this is the first time that they serve this purpose.

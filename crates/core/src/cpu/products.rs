@@ -128,7 +128,7 @@ fn kept_for<T: Float>(
 }
 
 /// One matrix of a batch, by its row-major position.
-fn matrix<T: Number>(x: &Tensor, mut position: usize) -> Result<Matrix<'_, T>> {
+pub(super) fn matrix<T: Number>(x: &Tensor, mut position: usize) -> Result<Matrix<'_, T>> {
     let (shape, strides, last) = (x.shape(), x.strides(), x.rank() - 1);
     let mut offset = 0;
     for axis in (0..last - 1).rev() {

@@ -1,6 +1,6 @@
-//! Ops whose kernels take contiguous rows: softmax, sorting, layer norm and the LSTM's step.
+//! Ops whose kernels take contiguous rows: softmax, sorting and layer norm.
 
-use overdub_kernels::{Float, Number, layer_norm, lstm, softmax, sort};
+use overdub_kernels::{Float, Number, layer_norm, softmax, sort};
 
 use super::memory::{Unwritten, dense};
 use crate::backend::Task;
@@ -54,27 +54,5 @@ pub(super) fn layer_norm_grad<T: Float>(
         &dy,
         results.each_mut().map(Unwritten::elements),
     )?;
-    Ok(results.map(Unwritten::finish).into())
-}
-
-pub(super) fn lstm_step<T: Float>(_: &LstmStep, task: &mut Task<'_>) -> Result<Outputs> {
-    let [a, b, cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
-    pair(task, |units, results| Ok(lstm::step(units, [&a?, &b?], &cell?, results)?))
-}
-
-pub(super) fn lstm_step_grad<T: Float>(_: &LstmStepGrad, task: &mut Task<'_>) -> Result<Outputs> {
-    let [a, b, cell, at_hidden, at_cell] = exactly(task.inputs())?.map(|x| dense::<T>(x, &[0, 1]));
-    pair(task, |units, results| {
-        Ok(lstm::gradient(units, [&a?, &b?], &cell?, [&at_hidden?, &at_cell?], results)?)
-    })
-}
-
-/// Has `kernel` write two row-major matrices. It is also given the second one's width.
-fn pair<T: Float>(
-    task: &mut Task<'_>,
-    kernel: impl FnOnce(usize, [&mut [T]; 2]) -> Result<()>,
-) -> Result<Outputs> {
-    let mut results = [Unwritten::new(task, 0, &[0, 1])?, Unwritten::new(task, 1, &[0, 1])?];
-    kernel(task.specs()[1].shape()[1], results.each_mut().map(Unwritten::elements))?;
     Ok(results.map(Unwritten::finish).into())
 }

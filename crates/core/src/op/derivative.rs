@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Op, Outputs, Spec, apply};
+use super::{Op, Outputs, apply};
 use crate::context::Call;
 use crate::error::ensure;
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -140,9 +140,11 @@ impl Derivative {
     ) -> Result<Self> {
         let specs = forward.op.infer(forward.inputs)?;
         Ok(Self::joint(move |at_outputs| {
-            let or_zeros =
-                |(dy, spec): (&Option<Tensor>, &Spec)| dy.clone().map_or_else(|| spec.zeros(), Ok);
-            let all = at_outputs.iter().zip(specs.iter()).map(or_zeros).collect::<Result<_>>()?;
+            let all = specs
+                .iter()
+                .zip(at_outputs)
+                .map(|(spec, dy)| spec.or_zeros(dy))
+                .collect::<Result<_>>()?;
             Ok(rule(all)?.into_iter().map(Into::into).collect())
         }))
     }

@@ -60,7 +60,7 @@ pub use crate::ops::fused::Fused;
 pub use crate::ops::index::{Gather, Scatter};
 pub use crate::ops::join::{Concat, Split};
 pub use crate::ops::layer_norm::{LayerNorm, LayerNormGrad};
-pub use crate::ops::lstm::{LstmStep, LstmStepGrad};
+pub use crate::ops::lstm::{Lstm, LstmGrad};
 pub use crate::ops::matmul::{Affine, MatMul};
 pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
 pub use crate::ops::optim::{AdamStep, SgdStep};

@@ -165,6 +165,11 @@ impl Spec {
         })
     }
 
+    /// A gradient or a tangent of this kind, where `None` is zero.
+    pub(crate) fn or_zeros(&self, change: &Option<Tensor>) -> Result<Tensor> {
+        change.clone().map_or_else(|| self.zeros(), Ok)
+    }
+
     /// Zeros of this shape and type, on this device.
     pub(crate) fn zeros(&self) -> Result<Tensor> {
         super::run(&super::Full { value: 0.into(), spec: self.clone() }, &[])

@@ -1,65 +1,61 @@
-//! One step of an LSTM after its matrix products, as one op.
+//! An LSTM over a whole sequence, after the product with its inputs, as one op.
 
+use super::stack;
 use crate::derivatives::vjp;
 use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
 use crate::{Result, Tensor};
 
-/// A composite of two terms that add up to the gates, and of the cell. The gates are `[batch, 4 × units]`
-/// in the order input, forget, new and output. The results are the hidden values and the next cell.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// A composite of the weight of `[4 × units, units]`, the first hidden values and cell of
+/// `[batch, units]`, and what is added to each step's product, of `[time, batch, 4 × units]`. The gates
+/// are in the order input, forget, new and output.
+///
+/// Its results are each step's hidden values, the last of those, and the last cell, and then what its
+/// gradient needs: the cell before each step, and each step's gates before their activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct LstmStep;
+pub struct Lstm {
+    /// Whether it runs from the last step to the first.
+    pub is_reversed: bool,
+}
 
-fn parts([gates, cell]: [&Tensor; 2]) -> Result<[Tensor; 2]> {
+/// The hidden values and the next cell.
+fn step([gates, cell]: &[Tensor; 2]) -> Result<[Tensor; 2]> {
     let [input, forget, new, output] = gates.chunk(1)?;
     let cell = ((forget.sigmoid() * cell)? + input.sigmoid()? * new.tanh())?;
     Ok([(output.sigmoid() * cell.tanh()?)?, cell])
 }
 
-impl Op for LstmStep {
-    fn name(&self) -> &str {
-        "lstm_step"
+impl Lstm {
+    /// In one direction.
+    pub fn new(is_reversed: bool) -> Self {
+        Self { is_reversed }
     }
 
-    fn accumulates(&self) -> bool {
-        true
+    /// The times of the steps, as they are taken.
+    fn times(self, steps: usize) -> impl DoubleEndedIterator<Item = usize> {
+        (0..steps).map(move |done| if self.is_reversed { steps - 1 - done } else { done })
     }
 
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [a, b, cell] = exactly(inputs)?;
-        cell.expect_float()?;
-        ensure!(cell.rank() == 2, Invalid, "the cell must be [batch, units]");
-        a.expect("the gates", &[cell.shape()[0], 4 * cell.shape()[1]], cell)?;
-        b.expect("the gates", a.shape(), cell)?;
-        Ok([cell, cell].map(Spec::like).into())
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let [a, b, cell] = exactly(inputs)?;
-        Ok(Some(parts([&(a + b)?, cell])?.into()))
-    }
-
-    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let [a, b, cell] = forward.inputs()?;
-        let rule = move |dy: Vec<Tensor>| {
-            let [at_gates, at_cell] =
-                apply(&LstmStepGrad, &[&a, &b, &cell, &dy[0], &dy[1]])?.array()?;
-            Ok(vec![at_gates.clone(), at_gates, at_cell])
-        };
-        (!forward.pushes_forward()).then(|| Derivative::dense(forward, rule)).transpose()
+    fn parts(self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (weight, mut state) =
+            (inputs[0].transpose(0, 1)?, [inputs[1].clone(), inputs[2].clone()]);
+        let mut gates = inputs[3].unstack(0)?;
+        let (mut hiddens, mut cells) = (gates.clone(), gates.clone());
+        for time in self.times(gates.len()) {
+            (gates[time], cells[time]) =
+                ((state[0].matmul(&weight) + &gates[time])?, state[1].clone());
+            state = step(&[gates[time].clone(), state[1].clone()])?;
+            hiddens[time] = state[0].clone();
+        }
+        let [hidden, cell] = state;
+        Ok(vec![stack(hiddens, 0)?, hidden, cell, stack(cells, 0)?, stack(gates, 0)?])
     }
 }
 
-/// The gradients at the gates and the cell of an [`LstmStep`]: a composite of its inputs, and the
-/// gradients at its results.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LstmStepGrad;
-
-impl Op for LstmStepGrad {
+impl Op for Lstm {
     fn name(&self) -> &str {
-        "lstm_step_grad"
+        "lstm_steps"
     }
 
     fn accumulates(&self) -> bool {
@@ -67,17 +63,93 @@ impl Op for LstmStepGrad {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [gates, other, cell, at_outputs @ ..] = exactly::<5>(inputs)?;
-        LstmStep.infer(&[gates, other, cell])?;
-        at_outputs
+        let [weight, hidden, cell, terms] = exactly(inputs)?;
+        let (steps, batch, units) = (terms.size(0)?, cell.size(0)?, cell.size(1)?);
+        cell.expect_float()?;
+        ensure!(steps > 0, Invalid, "the sequence is empty");
+        weight.expect("the weight", &[4 * units, units], cell)?;
+        [hidden, cell]
             .iter()
-            .try_for_each(|dy| dy.expect("each result's gradient", cell.shape(), cell))?;
-        Ok([gates, cell].map(Spec::like).into())
+            .try_for_each(|state| state.expect("the state", &[batch, units], cell))?;
+        terms.expect("the gates", &[steps, batch, 4 * units], cell)?;
+        let sequence = Spec::shaped(&[steps, batch, units], cell);
+        Ok([sequence.clone(), Spec::like(cell), Spec::like(cell), sequence, Spec::like(terms)]
+            .into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let [a, b, cell, at_hidden, at_cell] = exactly(inputs)?.map(Tensor::clone);
-        let (_, pullback) = vjp(&[(a + b)?, cell], |at| parts(at.each_ref()))?;
-        Ok(Some(pullback.apply_once(&[at_hidden, at_cell])?.into()))
+        Ok(Some(
+            self.parts(&Vec::from_iter(inputs.iter().copied().cloned()))?.into_iter().collect(),
+        ))
+    }
+
+    /// The weight's gradient is one product, which the layer forms from the gradient at the gates.
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        if forward.pushes_forward() || forward.wants(0) {
+            return Ok(None);
+        }
+        let (lstm, weight, specs) = (*self, forward.inputs[0].clone(), self.infer(forward.inputs)?);
+        let (cells, gates, inputs) = (forward.output(3)?, forward.output(4)?, forward.all_inputs());
+        Ok(Some(Derivative::joint(move |at_outputs| {
+            let dy = |count: usize| {
+                specs
+                    .iter()
+                    .zip(&at_outputs[..count])
+                    .map(|(spec, dy)| spec.or_zeros(dy))
+                    .collect::<Result<Vec<_>>>()
+            };
+            // What is kept only has a gradient of its own in a higher derivative.
+            if at_outputs[3..].iter().any(Option::is_some) {
+                let (_, pullback) = vjp(&inputs, |inputs| lstm.parts(inputs))?;
+                return Ok(pullback.apply_once(&dy(5)?)?.into_iter().map(Some).collect());
+            }
+            let dy = dy(3)?;
+            let [at_terms, at_hidden, at_cell] =
+                apply(&LstmGrad { lstm }, &[&weight, &cells, &gates, &dy[0], &dy[1], &dy[2]])?
+                    .array()?;
+            Ok(vec![None, Some(at_hidden), Some(at_cell), Some(at_terms)])
+        })))
+    }
+}
+
+/// The gradients at an [`Lstm`]'s terms, first hidden values and first cell: a composite of its weight,
+/// its last two results, and the gradients at its first three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LstmGrad {
+    /// The forward op.
+    pub lstm: Lstm,
+}
+
+impl Op for LstmGrad {
+    fn name(&self) -> &str {
+        "lstm_steps_grad"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [weight, cells, gates, at_hiddens, at_hidden, at_cell] = exactly(inputs)?;
+        let specs = self.lstm.infer(&[weight, at_hidden, at_cell, gates])?;
+        [cells, at_hiddens]
+            .iter()
+            .try_for_each(|x| x.expect("each sequence", specs[0].shape(), gates))?;
+        Ok([gates, at_cell, at_cell].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [weight, cells, gates, at_hiddens, at_hidden, at_cell] = exactly(inputs)?;
+        let (cells, mut gates, at_hiddens) =
+            (cells.unstack(0)?, gates.unstack(0)?, at_hiddens.unstack(0)?);
+        let (mut at_hidden, mut at_cell) = (at_hidden.clone(), at_cell.clone());
+        for time in self.lstm.times(gates.len()).rev() {
+            let (_, pullback) = vjp(&[gates[time].clone(), cells[time].clone()], step)?;
+            [gates[time], at_cell] =
+                pullback.apply_once(&[(at_hidden + &at_hiddens[time])?, at_cell])?;
+            at_hidden = gates[time].matmul(weight)?;
+        }
+        Ok(Some([stack(gates, 0)?, at_hidden, at_cell].into()))
     }
 }

@@ -49,8 +49,8 @@ fn runs(route: &Route, phase: &Phase, channels: usize) -> Vec<Run> {
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) {
     let (channels, (routes, extent)) = (job.problem.groups, Route::of(job.problem, job.pass));
     let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase, channels)).collect();
-    let pixels =
-        (destination.len() / channels).div_ceil(threads::tasks_for(job.problem.multiplies().saturating_mul(SLOWNESS)));
+    let pixels = (destination.len() / channels)
+        .div_ceil(threads::tasks_for(job.problem.multiplies().saturating_mul(SLOWNESS)));
     let convolution = Convolution { job, routes, runs };
     threads::for_each(with_data(blocks(extent, pixels), channels, destination), |(block, out)| {
         flushing_subnormals(|| vectorized!(simd => convolution.block(simd, &block, out)));
@@ -111,8 +111,7 @@ impl<T: Float> Convolution<'_, T> {
                         out_step: width.period.min(columns.len()) * channels,
                     };
                     for channel in (0..channels).step_by(S::LANES) {
-                        for (at, &bytes) in ahead.iter_mut().zip(paces)
-                        {
+                        for (at, &bytes) in ahead.iter_mut().zip(paces) {
                             (*at..*at + bytes).step_by(LINE).for_each(prefetch);
                             *at += bytes;
                         }

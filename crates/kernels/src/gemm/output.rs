@@ -48,6 +48,16 @@ impl<'a, T> Output<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.columns) }
     }
 
+    /// Four rows from `first` on, all at once.
+    #[inline(always)]
+    pub(crate) fn four_rows(&mut self, first: usize) -> [&mut [T]; 4] {
+        assert!(first + 4 <= self.rows);
+        // SAFETY: as for `row`, and rows don't overlap.
+        [0, 1, 2, 3].map(|i| unsafe {
+            std::slice::from_raw_parts_mut(self.start.add((first + i) * self.pitch), self.columns)
+        })
+    }
+
     /// Lends a part of the rectangle.
     #[inline(always)]
     pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Output<'_, T> {

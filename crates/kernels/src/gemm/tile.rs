@@ -133,7 +133,9 @@ fn blocks<T: Float, S: Simd<T>>(
             );
             // Whole panels go in one call, and a narrower last one in another.
             let whole = end - end % panel;
-            for columns in [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty()) {
+            for columns in
+                [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty())
+            {
                 let data = &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
                 let mut tiles = Tiles {
                     a: Gathered { columns: &a.columns[depth.clone()], ..a },
@@ -143,7 +145,9 @@ fn blocks<T: Float, S: Simd<T>>(
                     places,
                     ahead,
                 };
-                for (rows, height) in heights.clone().into_iter().filter(|(rows, _)| !rows.is_empty()) {
+                for (rows, height) in
+                    heights.clone().into_iter().filter(|(rows, _)| !rows.is_empty())
+                {
                     // SAFETY: the largest offsets of `a` were checked above.
                     unsafe { tiles.run(simd, rows, height) };
                 }
@@ -205,7 +209,11 @@ impl<T: Float> Tiles<'_, T> {
     ///
     /// As for [`Self::run`].
     #[inline(always)]
-    unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S, all: Range<usize>) {
+    unsafe fn kernel<S: Simd<T>, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        all: Range<usize>,
+    ) {
         let Self { a, b, onto, places, .. } = *self;
         let (width, columns) = (VECTORS * S::LANES, self.c.columns());
         let last =
@@ -221,54 +229,57 @@ impl<T: Float> Tiles<'_, T> {
 
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
         for top in all.step_by(ROWS) {
-        let (mut rows, mut outputs) = ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
-        let place = |i: usize| places.map_or(i, |places| places[i]);
-        for (i, (row, output)) in (top..).zip(rows.iter_mut().zip(&mut outputs)) {
-            (*row, *output) = (row.wrapping_add(a.rows[i]), self.c.row(place(i)).as_mut_ptr());
-        }
-        let (mut panel, mut first) = (b.data.as_ptr(), 0);
-        while first < columns {
-            for output in outputs {
-                let fetch = |row: *const T| {
-                    for byte in (0..width * size_of::<T>()).step_by(LINE) {
-                        prefetch(row.wrapping_add(first).addr() + byte);
-                    }
-                };
-                fetch(output);
-                finish.residual.inspect(|all| fetch(all.as_ptr().wrapping_add(position(output))));
+            let (mut rows, mut outputs) =
+                ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
+            let place = |i: usize| places.map_or(i, |places| places[i]);
+            for (i, (row, output)) in (top..).zip(rows.iter_mut().zip(&mut outputs)) {
+                (*row, *output) = (row.wrapping_add(a.rows[i]), self.c.row(place(i)).as_mut_ptr());
             }
-            let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
-            macro_rules! add_term {
-                ($column:expr) => {
-                    // SAFETY: the first assertion covers the last row of the last panel.
-                    let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
-                    panel_row = panel_row.wrapping_add(b.pitch);
-                    let mut right = [simd.zero(); VECTORS];
-                    for (v, right) in right.iter_mut().enumerate() {
-                        *right = simd.load(&values[v * S::LANES..]);
-                    }
-                    for (sums, row) in sums.iter_mut().zip(rows) {
-                        // SAFETY: the caller's promise.
-                        let left = simd.splat(unsafe { *row.add($column) });
-                        for (sum, right) in sums.iter_mut().zip(right) {
-                            *sum = left.mul_add(right, *sum);
+            let (mut panel, mut first) = (b.data.as_ptr(), 0);
+            while first < columns {
+                for output in outputs {
+                    let fetch = |row: *const T| {
+                        for byte in (0..width * size_of::<T>()).step_by(LINE) {
+                            prefetch(row.wrapping_add(first).addr() + byte);
                         }
+                    };
+                    fetch(output);
+                    finish
+                        .residual
+                        .inspect(|all| fetch(all.as_ptr().wrapping_add(position(output))));
+                }
+                let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
+                macro_rules! add_term {
+                    ($column:expr) => {
+                        // SAFETY: the first assertion covers the last row of the last panel.
+                        let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
+                        panel_row = panel_row.wrapping_add(b.pitch);
+                        let mut right = [simd.zero(); VECTORS];
+                        for (v, right) in right.iter_mut().enumerate() {
+                            *right = simd.load(&values[v * S::LANES..]);
+                        }
+                        for (sums, row) in sums.iter_mut().zip(rows) {
+                            // SAFETY: the caller's promise.
+                            let left = simd.splat(unsafe { *row.add($column) });
+                            for (sum, right) in sums.iter_mut().zip(right) {
+                                *sum = left.mul_add(right, *sum);
+                            }
+                        }
+                    };
+                }
+                let mut pace = self.ahead.take(rounds.len());
+                for round in rounds {
+                    pace.round();
+                    for &column in round {
+                        add_term!(column);
                     }
-                };
-            }
-            let mut pace = self.ahead.take(rounds.len());
-            for round in rounds {
-                pace.round();
-                for &column in round {
+                }
+                for &column in rest {
                     add_term!(column);
                 }
-            }
-            for &column in rest {
-                add_term!(column);
-            }
 
-            // Indexing `sums` with anything but a constant would move it from registers to the stack.
-            macro_rules! store {
+                // Indexing `sums` with anything but a constant would move it from registers to the stack.
+                macro_rules! store {
                 ($len:expr, $onto:expr, $finish:expr) => {
                     store!($len, $onto, $finish, 0 1 2 3 4 5)
                 };
@@ -280,14 +291,14 @@ impl<T: Float> Tiles<'_, T> {
                     }
                 )*}};
             }
-            match tail == S::LANES {
-                true if is_plain => store!(width, Onto::Zero, &Finish::default()),
-                true => store!(width, onto, &finish),
-                false => store!(width - S::LANES + tail, onto, &finish),
+                match tail == S::LANES {
+                    true if is_plain => store!(width, Onto::Zero, &Finish::default()),
+                    true => store!(width, onto, &finish),
+                    false => store!(width - S::LANES + tail, onto, &finish),
+                }
+                (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
             }
-            (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
-        }
-        self.c.bend((top..top + ROWS).map(place));
+            self.c.bend((top..top + ROWS).map(place));
         }
     }
 }

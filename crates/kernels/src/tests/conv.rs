@@ -84,8 +84,10 @@ impl Case {
             let ran = |ran: Algorithm| {
                 assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))
             };
-            for filter in [&Filter::new(&w), &kept] {
-                assert_finishes(y, self.groups * self.channels[1], |finish, y| {
+            for (filter, ending) in
+                [&Filter::new(&w), &kept].into_iter().zip(&ENDINGS[self.batch % 2..])
+            {
+                assert_finishes(*ending, y, self.groups * self.channels[1], |finish, y| {
                     conv::forward(problem, &x, filter, finish, y).map(ran)
                 });
                 assert_close(

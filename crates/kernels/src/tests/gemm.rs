@@ -27,12 +27,13 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
         let plain = Finish::default();
         let products = written(expected.len(), |out| matmul(&pairs, plain, out));
         assert_close(&products, &expected);
-        assert_finishes(&expected, n, |finish, out| matmul(&pairs, finish, out));
+        let ending = ENDINGS[(m + k + n) % 3];
+        assert_finishes(ending, &expected, n, |finish, out| matmul(&pairs, finish, out));
         if let Ok(b) = pack(pairs[0].1) {
             let packed =
                 |finish: Finish<'_, T>, out: &mut [T]| matmul_packed(pairs[0].0, &b, finish, out);
             assert!(written(m * n, |out| packed(plain, out)) == products[..m * n]);
-            assert_finishes(&expected[..m * n], n, packed);
+            assert_finishes(ending, &expected[..m * n], n, packed);
         }
     });
 }

@@ -9,6 +9,7 @@ mod conv;
 mod elementwise;
 mod functions;
 mod gemm;
+mod lstm;
 mod norm;
 mod pool;
 mod reduce;
@@ -46,10 +47,14 @@ impl Machine {
         }
     }
 
-    /// Runs `check` on every instruction set, with `threads` threads.
+    /// Runs `check` with `threads` threads on every instruction set, or on the one that `OVERDUB_SIMD` names.
     fn each(threads: usize, mut check: impl FnMut()) {
         let mut sets = Isa::available();
-        if let Some(&Isa::Baseline(token)) = sets.last() {
+        if std::env::var_os("OVERDUB_SIMD").is_some() {
+            sets = vec![Isa::current()];
+        } else if let Some(&Isa::Baseline(token)) = sets.last()
+            && crate::instruction_set() != "AVX-512"
+        {
             sets.push(Isa::Wide(token));
         }
         for isa in sets {
@@ -120,28 +125,34 @@ fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
     );
 }
 
-/// Checks a kernel under a plain finish, one that stays in registers, and one that doesn't.
+/// Whether there is a residual, an activation, and that activation written out.
+type Ending = (bool, Option<Activation>, fn(f64) -> f64);
+
+/// None, one that stays in registers, and one that doesn't.
+const ENDINGS: [Ending; 3] = [
+    (false, None, |x| x),
+    (true, Some(Activation::Clamp([-1.0, 40.0])), |x| x.clamp(-1.0, 40.0)),
+    (true, Some(Activation::LeakyRelu(0.5)), |x| if x > 0.0 { x } else { 0.5 * x }),
+];
+
+/// Checks a kernel with a bias, and then an ending.
 #[track_caller]
 fn assert_finishes<T: Float>(
+    (has_residual, activation, function): Ending,
     sums: &[f64],
     columns: usize,
-    kernel: impl Fn(Finish<'_, T>, &mut [T]) -> crate::Result<()>,
+    kernel: impl FnOnce(Finish<'_, T>, &mut [T]) -> crate::Result<()>,
 ) {
     let (bias, residual) = (noise(columns, 4), noise(sums.len(), 5));
     let (own_bias, own_residual) = (narrow(&bias), narrow(&residual));
-    let check = |has_residual: bool, activation, function: fn(f64) -> f64| {
-        let finish = Finish {
-            bias: Some(&own_bias),
-            residual: has_residual.then_some(&own_residual),
-            activation,
-        };
-        let added = |i: usize| bias[i % columns] + if has_residual { residual[i] } else { 0.0 };
-        let expected = sums.iter().enumerate().map(|(i, sum)| function(sum + added(i)));
-        assert_close(&written(sums.len(), |out| kernel(finish, out)), &Vec::from_iter(expected));
+    let finish = Finish {
+        bias: Some(&own_bias),
+        residual: has_residual.then_some(&own_residual),
+        activation,
     };
-    check(false, None, |x| x);
-    check(true, Some(Activation::Clamp([-1.0, 40.0])), |x| x.clamp(-1.0, 40.0));
-    check(true, Some(Activation::LeakyRelu(0.5)), |x| if x > 0.0 { x } else { 0.5 * x });
+    let added = |i: usize| bias[i % columns] + if has_residual { residual[i] } else { 0.0 };
+    let expected = sums.iter().enumerate().map(|(i, sum)| function(sum + added(i)));
+    assert_close(&written(sums.len(), |out| kernel(finish, out)), &Vec::from_iter(expected));
 }
 
 /// One axis of a sliding window, with its geometry worked out the slow way.

@@ -29,21 +29,15 @@ impl Kind {
         if self == Self::Lstm { 2 } else { 1 }
     }
 
-    /// The next state. `inputs` starts with what is added to the product with the weight.
-    fn step(self, product: Tensor, inputs: &[&Tensor], state: &[Tensor]) -> Result<Vec<Tensor>> {
-        let gates = || &product + inputs[0];
-        Ok(match self {
-            Self::Tanh => vec![gates()?.tanh()?],
-            Self::Relu => vec![gates()?.relu()?],
-            Self::Lstm => {
-                op::apply(&op::LstmStep::default(), &[&product, inputs[0], &state[1]])?.to_vec()
-            }
-            Self::Gru => {
-                let [reset, update, recalled] = gates()?.chunk(-1)?;
-                let new = (reset.sigmoid() * recalled + inputs[1])?.tanh()?;
-                vec![((&state[0] - &new)? * update.sigmoid() + new)?]
-            }
-        })
+    /// The next output, of any kind but an LSTM. `inputs` starts with what is added to the product.
+    fn step(self, product: Tensor, inputs: &[&Tensor], hidden: &Tensor) -> Result<Tensor> {
+        let gates = (product + inputs[0])?;
+        if self != Self::Gru {
+            return if self == Self::Relu { gates.relu() } else { gates.tanh() };
+        }
+        let [reset, update, recalled] = gates.chunk(-1)?;
+        let new = (reset.sigmoid() * recalled + inputs[1])?.tanh()?;
+        (hidden - &new)? * update.sigmoid() + new
     }
 }
 
@@ -68,18 +62,21 @@ impl Unroll {
 
     /// `inputs` are the state and the sequences.
     fn run(self, weight: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (state, sequences) = inputs.split_at(self.kind.states());
+        if self.kind == Kind::Lstm {
+            let inputs = Vec::from_iter([weight].into_iter().chain(inputs));
+            return Ok(op::apply(&op::Lstm::new(self.is_reversed), &inputs)?[..3].to_vec());
+        }
         let steps =
-            sequences.iter().map(|sequence| sequence.unstack(0)).collect::<Result<Vec<_>>>()?;
-        let (weight, mut state, mut outputs) =
-            (weight.transpose(0, 1)?, state.to_vec(), steps[0].clone());
+            inputs[1..].iter().map(|sequence| sequence.unstack(0)).collect::<Result<Vec<_>>>()?;
+        let (weight, mut hidden, mut outputs) =
+            (weight.transpose(0, 1)?, inputs[0].clone(), steps[0].clone());
         for done in 0..outputs.len() {
             let time = if self.is_reversed { outputs.len() - 1 - done } else { done };
             let inputs = Vec::from_iter(steps.iter().map(|steps| &steps[time]));
-            state = self.kind.step(state[0].matmul(&weight)?, &inputs, &state)?;
-            outputs[time] = state[0].clone();
+            hidden = self.kind.step(hidden.matmul(&weight)?, &inputs, &hidden)?;
+            outputs[time] = hidden.clone();
         }
-        Ok([vec![ops::stack(outputs, 0)?], state].concat())
+        Ok(vec![ops::stack(outputs, 0)?, hidden])
     }
 
     /// The output that each step starts from.
