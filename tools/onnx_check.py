@@ -114,7 +114,9 @@ class Case:
         for port, expected in zip(graph.output, self.arrays(self.outputs) or [], strict=True):
             if fault := difference(found[port.name], expected, self.rtol, self.atol):
                 # The reference rounds to 16 bits inside an operator too, and we only at its end.
-                is_rounding = expected.dtype == np.float16 and not difference(found[port.name], expected, 2 * self.rtol, self.atol)
+                is_rounding = expected.dtype == np.float16 and not difference(
+                    found[port.name], expected, 2 * self.rtol, self.atol
+                )
                 return "rounded" if is_rounding else "wrong", f"{port.name}: {fault}"
         return "passed", ""
 
@@ -139,7 +141,7 @@ def node_cases() -> Iterator[Case]:
         yield Case(test.name, test.model, *test.data_sets[0], test.rtol, test.atol)
 
 
-def session(model: onnx.ModelProto) -> Any:
+def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     onnxruntime.set_default_logger_severity(4)
     return onnxruntime.InferenceSession(model.SerializeToString())
 

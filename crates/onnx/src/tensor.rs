@@ -19,6 +19,18 @@ const CODES: [(i32, DType); 8] = [
     (16, DType::BF16),
 ];
 
+/// Some ops take time that grows with the square of the rank.
+const MAX_RANK: usize = 64;
+
+pub(crate) fn check_rank(rank: usize) -> Result<()> {
+    ensure!(
+        rank <= MAX_RANK,
+        Invalid,
+        "a tensor would have {rank} axes, and the limit is {MAX_RANK}"
+    );
+    Ok(())
+}
+
 /// The element type with this code, or else words for it.
 pub(crate) fn dtype(code: i32) -> Result<DType, String> {
     let name = match code {
@@ -48,6 +60,7 @@ pub(crate) fn code(dtype: DType) -> i32 {
 pub(crate) fn describe(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
     let dtype = dtype(tensor.data_type).map_err(|name| malformed(format!("it has {name}")))?;
     ensure!(tensor.segment.is_none(), Format, "it is stored in segments");
+    check_rank(tensor.dims.len())?;
     let shape: Option<Vec<usize>> = tensor.dims.iter().map(|&size| size.try_into().ok()).collect();
     let bytes = |shape: Vec<usize>| {
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size))?;

@@ -19,7 +19,7 @@ pub(super) fn run_widened(task: &Task<'_>) -> Result<Outputs> {
     let (op, spec) = (task.op(), &task.specs()[0]);
     let outputs = if let Some(&Full { value, .. }) = op.downcast_ref() {
         apply(&Full { value, spec: Spec::new(spec.shape(), DType::F32, spec.device()) }, &[])?
-    } else if op.downcast_ref::<Cast>().is_some() {
+    } else if op.is::<Cast>() {
         inputs[0].cast(if spec.dtype().is_half() { DType::F32 } else { spec.dtype() })?.into()
     } else {
         apply(op, &Vec::from_iter(&inputs))?

@@ -138,6 +138,11 @@ mod erased {
 }
 
 impl dyn Op {
+    /// Whether the op is a `T`.
+    pub fn is<T: Op>(&self) -> bool {
+        self.downcast_ref::<T>().is_some()
+    }
+
     /// The op, if it is a `T`.
     #[inline]
     pub fn downcast_ref<T: Op>(&self) -> Option<&T> {

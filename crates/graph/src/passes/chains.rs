@@ -19,7 +19,7 @@ struct Chains(Vec<Vec<usize>>);
 
 /// The node's result and the type that it computes in, if it can be a step.
 fn step(node: Node<'_>) -> Option<(Value<'_>, DType)> {
-    let numbers = node.inputs().nth(usize::from(node.op().downcast_ref::<Select>().is_some()))?;
+    let numbers = node.inputs().nth(usize::from(node.op().is::<Select>()))?;
     let dtype = numbers.spec().dtype();
     let fits = Chain::accepts(node.op()) && dtype.is_float() && !dtype.is_half();
     node.outputs().next().filter(|_| fits).map(|y| (y, dtype))

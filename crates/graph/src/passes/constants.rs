@@ -24,7 +24,7 @@ impl Graph {
     /// The graph with the running state that it reads as constants, unless it also writes some.
     /// Running it after that state has changed is an error.
     pub fn frozen(&self) -> Result<Self> {
-        if self.nodes().any(|node| node.op().downcast_ref::<WriteState>().is_some()) {
+        if self.nodes().any(|node| node.op().is::<WriteState>()) {
             return Ok(self.clone());
         }
         let mut assumptions = self.assumptions.clone();

@@ -25,8 +25,7 @@ impl<'a> Product<'a> {
     fn making(y: Value<'a>) -> Option<Self> {
         let node = y.maker()?;
         let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
-        let is_matmul =
-            op.downcast_ref::<Affine>().is_some() || op.downcast_ref::<MatMul>().is_some();
+        let is_matmul = op.is::<Affine>() || op.is::<MatMul>();
         let op = match op.downcast_ref::<Convolution>() {
             Some(convolution) => Fused::conv(convolution)?,
             None => (is_matmul && y.shape().len() == 2).then(Fused::matmul)?,

@@ -34,9 +34,9 @@ pub fn simplify() -> impl Pass {
     |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
         let op = node.op();
         let Some(y) = node.outputs().next() else { return Ok(None) };
-        let is_slow = op.downcast_ref::<Activation>().is_some() && !Chain::accepts(op);
-        let is_loose = is_slow || op.downcast_ref::<Dropout>().is_some();
-        if op.downcast_ref::<Split>().is_some() || (is_loose && !y.spec().dtype().is_half()) {
+        let is_slow = op.is::<Activation>() && !Chain::accepts(op);
+        let is_loose = is_slow || op.is::<Dropout>();
+        if op.is::<Split>() || (is_loose && !y.spec().dtype().is_half()) {
             return op.decompose(&new.inputs(node));
         }
         Ok(view(y, new).or_else(|| arithmetic(y, new)).transpose()?.map(Outputs::from))

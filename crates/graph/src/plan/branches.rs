@@ -35,13 +35,10 @@ fn work(node: Node<'_>) -> usize {
         return pixels.saturating_mul(convolution.weight.iter().product());
     }
     match () {
-        () if op.downcast_ref::<View>().is_some() => 0,
-        () if op.downcast_ref::<Attention>().is_some() => (inputs[0].len() + results)
+        () if op.is::<View>() => 0,
+        () if op.is::<Attention>() => (inputs[0].len() + results)
             .saturating_mul(inputs[1].shape()[inputs[1].shape().len() - 2]),
-        () if fused.is_some()
-            || op.downcast_ref::<MatMul>().is_some()
-            || op.downcast_ref::<Affine>().is_some() =>
-        {
+        () if fused.is_some() || op.is::<MatMul>() || op.is::<Affine>() => {
             results.saturating_mul(last(inputs[0])).max(inputs[1].len().saturating_mul(ELEMENT))
         }
         () => inputs.iter().map(|x| x.len()).fold(results, usize::max).saturating_mul(ELEMENT),

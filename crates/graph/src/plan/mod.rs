@@ -171,21 +171,25 @@ impl Run<'_> {
     /// A back end writes a buffer only if nothing else holds it, so a wrong plan could only be slow.
     fn node(&self, node: Node<'_>) -> Result<()> {
         let inputs = Vec::from_iter(node.inputs().map(|value| self.get(value.index())));
-        let places = node
-            .outputs()
-            .map(|value| Some(&self.buffers[self.plan.assignment.buffers[value.index()]?]));
+        let places = node.outputs().map(|value| {
+            Some(&self.buffers[self.plan.assignment.buffers[value.index()]?])
+                .filter(|_| !is_intercepted())
+        });
         let mut offered = Vec::from_iter(places.clone().map(|place| lock(place?).take()));
         let outputs = node.site().revisit(|| apply_into(node.op(), &inputs, &mut offered))?;
-        for (((value, y), place), unused) in
-            node.outputs().zip(outputs.iter()).zip(places).zip(offered)
-        {
-            if let Some(place) = place {
-                let is_new =
-                    !inputs.iter().any(|x| x.storage().is(y.storage())) && !is_intercepted();
-                *lock(place) = unused.or_else(|| is_new.then(|| y.storage().clone()));
-            }
-            _ = self.values[value.index()].set(y.clone());
+        let known = inputs.iter().copied().chain(outputs.iter());
+        for (index, (place, unused)) in places.zip(offered).enumerate() {
+            // A view of an input or of another result must not hold on to that one's buffer.
+            let storage = outputs[index].storage();
+            let is_own =
+                || !known.clone().take(inputs.len() + index).any(|x| x.storage().is(storage));
+            place.inspect(|place| {
+                *lock(place) = unused.or_else(|| is_own().then(|| storage.clone()))
+            });
         }
+        node.outputs()
+            .zip(outputs.iter())
+            .for_each(|(value, y)| _ = self.values[value.index()].set(y.clone()));
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor};
 
-use super::nodes::{Draft, Setting};
+use super::draft::{Draft, Setting};
 use crate::{proto, tensor};
 
 /// Two fix a line, and the third checks it. Few models have these sizes along any other axis.

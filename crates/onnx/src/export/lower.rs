@@ -13,10 +13,10 @@ impl Context for Lower {
         let (op, inputs) = (call.op(), call.inputs());
         let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::U8 | DType::Bool);
         let needs_wide = matches!(op.downcast_ref(), Some(Compare::Lt | Compare::Le))
-            || [op.downcast_ref::<Unary>().is_some(), op.downcast_ref::<Reduce>().is_some()]
-                .contains(&true)
-            || [op.downcast_ref::<Locate>().is_some(), op.downcast_ref::<Scatter>().is_some()]
-                .contains(&true);
+            || op.is::<Unary>()
+            || op.is::<Reduce>()
+            || op.is::<Locate>()
+            || op.is::<Scatter>();
         if needs_wide && inputs.iter().any(is_narrow) {
             let wide =
                 inputs.iter().map(|x| x.cast(if is_narrow(x) { DType::I32 } else { x.dtype() }));
@@ -41,7 +41,7 @@ fn formula(call: Call<'_>) -> Option<Result<Tensor>> {
         (a, &[b]) if op.downcast_ref() == Some(&Binary::Quotient) && a.dtype().is_float() => {
             (a / b).and_then(|ratio| ratio.abs()?.floor() * ratio.sign()?)
         }
-        (mask, &[a, b]) if op.downcast_ref::<Select>().is_some() && a.dtype() == DType::Bool => {
+        (mask, &[a, b]) if op.is::<Select>() && a.dtype() == DType::Bool => {
             mask.not().and_then(|other| mask.minimum(a)?.maximum(other.minimum(b)))
         }
         _ => return None,

@@ -1,6 +1,7 @@
 //! Writing a function over tensors as an ONNX file.
 
 mod batch;
+mod draft;
 mod lower;
 mod nodes;
 
@@ -8,7 +9,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Read;
 use std::path::Path;
 
-use nodes::Draft;
+use draft::Draft;
 use overdub_core::context::Identity;
 use overdub_core::{Adapt, Result, Tensor, ensure, within};
 use overdub_graph::capture;

@@ -3,49 +3,29 @@
 //! Every size that a node needs is a constant input, and never an attribute, so that it can be
 //! replaced by one that follows the batch.
 
-use std::collections::{HashMap, HashSet};
-
-use overdub_core::context::Identity;
 use overdub_core::op::*;
 use overdub_core::ops::PerAxis;
-use overdub_core::{DType, Error, ErrorKind, Result, Scalar, Tensor, ensure};
-use overdub_graph::{Graph, Node, Value};
+use overdub_core::{DType, Error, ErrorKind, Result};
+use overdub_graph::{Node, Value};
 
-use crate::proto::{self, kind};
+use super::draft::Setting::{Float, Int, Ints, Text};
+use super::draft::{Draft, Settings};
 use crate::tensor::{self, signed};
-
-/// A graph whose initialisers are still tensors.
-#[derive(Default)]
-pub(super) struct Draft {
-    pub(super) graph: proto::Graph,
-    pub(super) constants: Vec<(String, Tensor)>,
-    taken: HashSet<String>,
-    /// By the index of each value of the graph that is being written.
-    names: HashMap<usize, String>,
-}
-
-/// An attribute's value.
-pub(super) enum Setting {
-    Int(i64),
-    Float(f64),
-    Ints(Vec<i64>),
-    Text(&'static str),
-}
-use Setting::{Float, Int, Ints, Text};
 
 /// Whether a composite has an operator of its own. Any other is written as its parts.
 pub(super) fn is_writable(op: &dyn Op) -> bool {
-    macro_rules! is {
-        ($($type:ty $(: $pattern:pat)?),*) => { $(matches!(op.downcast_ref::<$type>(), Some(is!(@ $($pattern)?))))||* };
-        (@) => { _ };
-        (@ $pattern:pat) => { $pattern };
-    }
-    op.downcast_ref().is_some_and(|&op| activation(op).is_some())
-        || is!(Affine, ArgSort, Concat, Normalize, Pooling, Reduce, Softmax, Unary, LayerNorm: LayerNorm { centred: true, .. })
-        || is!(Convolution: Convolution { pass: ConvPass::Forward | ConvPass::InputGrad, .. })
+    op.is::<Affine>()
+        || op.is::<ArgSort>()
+        || op.is::<Concat>()
+        || op.is::<Normalize>()
+        || op.is::<Pooling>()
+        || op.is::<Reduce>()
+        || op.is::<Softmax>()
+        || op.is::<Unary>()
+        || op.downcast_ref().is_some_and(|&op| activation(op).is_some())
+        || op.downcast_ref().is_some_and(|op: &LayerNorm| op.centred)
+        || op.downcast_ref().is_some_and(|op: &Convolution| op.pass != ConvPass::WeightGrad)
 }
-
-type Settings = Vec<(&'static str, Setting)>;
 
 /// The operator, its attributes, and its further inputs.
 fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
@@ -78,14 +58,11 @@ fn plain(op: &dyn Op, dtype: DType) -> Option<&'static str> {
         (_, Some(Compare::Eq)) => Some("Equal"),
         (_, Some(Compare::Lt)) => Some("Less"),
         (_, Some(Compare::Le)) => Some("LessOrEqual"),
-        _ if op.downcast_ref::<Select>().is_some() => Some("Where"),
-        _ if op.downcast_ref::<Transfer>().is_some() => Some("Identity"),
+        _ if op.is::<Select>() => Some("Where"),
+        _ if op.is::<Transfer>() => Some("Identity"),
         _ => {
-            let is_ours =
-                op.downcast_ref::<Unary>().is_some() || op.downcast_ref::<Math>().is_some();
-            let is_ours = is_ours
-                || op.downcast_ref::<Binary>().is_some()
-                || op.downcast_ref::<MatMul>().is_some();
+            let is_ours = op.is::<Unary>() || op.is::<Math>();
+            let is_ours = is_ours || op.is::<Binary>() || op.is::<MatMul>();
             NAMES.into_iter().find(|name| is_ours && name.eq_ignore_ascii_case(op.name()))
         }
     }
@@ -103,136 +80,13 @@ fn windows([stride, dilation, before, after]: [&PerAxis; 4], kernel: &[usize]) -
 }
 
 impl Draft {
-    pub(super) fn of(graph: &Graph, weights: &HashMap<Identity, String>) -> Result<Self> {
-        let mut draft = Self::default();
-        draft.graph.name = "main".into();
-        for (path, value) in graph.inputs() {
-            let port = draft.port("input", path, value);
-            draft.names.insert(value.index(), port.name.clone());
-            draft.graph.inputs.push(port);
-        }
-        let outputs =
-            Vec::from_iter(graph.outputs().map(|(path, value)| draft.port("output", path, value)));
-        let read =
-            graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, value)| value));
-        for (value, tensor) in read.filter_map(|value| Some((value, value.constant()?))) {
-            if !draft.names.contains_key(&value.index()) {
-                let path = tensor.identity().and_then(|identity| weights.get(&identity));
-                let name = draft.constant(path.map_or("constant", |path| path), tensor.clone());
-                draft.names.insert(value.index(), name);
-            }
-        }
-        for node in graph.nodes() {
-            let (name, line) = (node.op().name(), node.site().location());
-            let advice = "export it outside `training`, and with no random numbers";
-            ensure!(
-                !node.op().is_effect(),
-                Unsupported,
-                "ONNX can't hold the effect {name}, at {line}; {advice}"
-            );
-            for (position, y) in node.outputs().enumerate() {
-                let name = draft.node(node, position, y)?;
-                draft.names.insert(y.index(), name);
-            }
-        }
-        for (port, (_, value)) in outputs.into_iter().zip(graph.outputs()) {
-            draft.add("Identity", &[&draft.name(value)?], vec![]);
-            draft.rename_last(&port.name);
-            draft.graph.outputs.push(port);
-        }
-        Ok(draft)
-    }
-
-    fn port(&mut self, role: &str, path: &str, value: Value<'_>) -> proto::ValueInfo {
-        let name = match path.chars().next() {
-            None => role.to_owned(),
-            Some(first) if first.is_ascii_digit() => format!("{role}_{path}"),
-            Some(_) => path.to_owned(),
-        };
-        let dims = signed(value.shape())
-            .into_iter()
-            .map(|size| proto::Dimension { size: Some(size), name: None });
-        let shape = Some(proto::Shape { dims: dims.collect() });
-        let tensor =
-            Some(proto::TensorType { data_type: tensor::code(value.spec().dtype()), shape });
-        proto::ValueInfo { name: self.unique(&name), kind: Some(proto::Type { tensor }) }
-    }
-
-    fn unique(&mut self, wanted: &str) -> String {
-        let numbered = (self.taken.len()..).map(|number| format!("{wanted}_{number}"));
-        let name =
-            [wanted.to_owned()].into_iter().chain(numbered).find(|name| !self.taken.contains(name));
-        let name = name.unwrap_or_default();
-        self.taken.insert(name.clone());
-        name
-    }
-
-    fn name(&self, value: Value<'_>) -> Result<String> {
-        let message =
-            "it uses a tensor that is being differentiated or captured; export it outside that";
-        self.names
-            .get(&value.index())
-            .cloned()
-            .ok_or_else(|| Error::new(ErrorKind::Context, message))
-    }
-
-    pub(super) fn constant(&mut self, name: &str, tensor: Tensor) -> String {
-        let name = self.unique(name);
-        self.constants.push((name.clone(), tensor));
-        name
-    }
-
-    fn sizes(&mut self, sizes: &[usize]) -> Result<String> {
-        Ok(self.constant("sizes", tensor::ints(signed(sizes))?))
-    }
-
-    pub(super) fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> Result<String> {
-        Ok(self.constant("scalar", Tensor::full([], value, dtype)?))
-    }
-
-    /// Adds a node, and returns the name of its output.
-    pub(super) fn add(&mut self, op_type: &str, inputs: &[&String], settings: Settings) -> String {
-        let attribute = |(name, setting): (&str, Setting)| {
-            let blank = proto::Attribute { name: name.into(), ..Default::default() };
-            match setting {
-                Int(value) => proto::Attribute { kind: kind::INT, int: Some(value), ..blank },
-                Float(value) => {
-                    proto::Attribute { kind: kind::FLOAT, float: Some(value as f32), ..blank }
-                }
-                Ints(ints) => proto::Attribute { kind: kind::INTS, ints, ..blank },
-                Text(text) => {
-                    proto::Attribute { kind: kind::STRING, string: Some(text.into()), ..blank }
-                }
-            }
-        };
-        let name = self.unique(&op_type.to_lowercase());
-        self.graph.nodes.push(proto::Node {
-            inputs: inputs.iter().map(|&name| name.clone()).collect(),
-            outputs: vec![name.clone()],
-            name: name.clone(),
-            op_type: op_type.into(),
-            attributes: settings.into_iter().map(attribute).collect(),
-            domain: String::new(),
-        });
-        name
-    }
-
-    /// Gives the output of the newest node this name.
-    pub(super) fn rename_last(&mut self, name: &str) {
-        self.graph
-            .nodes
-            .last_mut()
-            .into_iter()
-            .for_each(|node| node.outputs = vec![name.to_owned()]);
-    }
-
     fn expand(&mut self, x: &String, shape: &[usize]) -> Result<String> {
         let sizes = self.sizes(shape)?;
         Ok(self.add("Expand", &[x, &sizes], vec![]))
     }
 
     /// Writes the nodes that make one of an op's results.
-    fn node(&mut self, node: Node<'_>, position: usize, y: Value<'_>) -> Result<String> {
+    pub(super) fn node(&mut self, node: Node<'_>, position: usize, y: Value<'_>) -> Result<String> {
         let names = node.inputs().map(|value| self.name(value)).collect::<Result<Vec<_>>>()?;
         let (op, x, dtype) = (node.op(), Vec::from_iter(&names), y.spec().dtype());
         let axis = |axis: usize| ("axis", Int(axis as i64));

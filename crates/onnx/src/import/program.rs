@@ -109,6 +109,7 @@ impl Node {
             "it gives {} outputs, not {outputs}",
             results.len()
         );
+        results.iter().try_for_each(|y| crate::tensor::check_rank(y.rank()))?;
         for (value, tensor) in self.outputs.iter().zip(results) {
             value.inspect(|&value| values[value] = Some(Operand { tensor, is_known }));
         }

@@ -58,10 +58,12 @@ enum Mapping {
     Crop,
 }
 
+type Rounding = fn(f64) -> f64;
+
 struct Resize {
     mode: Mode,
     mapping: Mapping,
-    round: fn(f64) -> f64,
+    round: Rounding,
     /// Picks one scale for all axes, from two.
     common_scale: Option<fn(f64, f64) -> f64>,
     axes: Option<Vec<i64>>,
@@ -93,7 +95,7 @@ impl Resize {
             ("asymmetric", Asymmetric),
             ("tf_crop_and_resize", Crop),
         ];
-        let roundings: [(_, fn(f64) -> f64); 4] = [
+        let roundings: [(_, Rounding); 4] = [
             ("round_prefer_floor", |at| (at - 0.5).ceil()),
             ("round_prefer_ceil", |at| (at + 0.5).floor()),
             ("floor", f64::floor),

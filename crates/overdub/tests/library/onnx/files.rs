@@ -89,13 +89,16 @@ fn absurd_sizes_are_refused_before_memory_is_taken() -> Result<()> {
     );
     assert_refused(with(stored("w", FLOAT, &[1 << 40, 1 << 40])), &["impossible"]);
     assert_refused(with(stored("w", FLOAT, &[-1])), &["impossible"]);
-    for (op_type, sizes) in [
-        ("Tile", sizes("w", &[1 << 50])),
-        ("Pad", sizes("w", &[1 << 50, i64::MAX])),
-        ("Reshape", sizes("w", &[-1, -1])),
-    ] {
-        let model = open(&model(13, &[node(op_type, &["x", "w"], "y")], &[sizes]))?;
-        assert_refused(model.forward(&ones([2])).and_then(|y| y.to_bytes()), &[]);
+    assert_refused(with(stored("w", FLOAT, &[1; 65]).bytes(9, [0; 4])), &["65 axes"]);
+    let cases = [
+        ("Tile", vec![1 << 50], "could not allocate"),
+        ("Pad", vec![1 << 50, i64::MAX], "overflow"),
+        ("Reshape", vec![-1, -1], "can't take the shape"),
+        ("Unsqueeze", (0..100_000).collect(), "the limit is 64"),
+    ];
+    for (op_type, setting, cause) in cases {
+        let model = open(&model(13, &[node(op_type, &["x", "w"], "y")], &[sizes("w", &setting)]))?;
+        assert_refused(model.forward(&ones([2])), &[op_type, cause]);
     }
     Ok(())
 }

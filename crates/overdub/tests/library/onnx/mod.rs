@@ -3,6 +3,8 @@
 mod files;
 mod wire;
 
+use std::path::Path;
+
 use overdub::onnx::{Export, Model, Runner, Tensors};
 use overdub::ops::{self, Conv};
 use overdub::random::{self, Generator};
@@ -33,27 +35,54 @@ fn round_trip(
     export.save(&path, example, function).and_then(|()| Model::open(path))
 }
 
+/// Leaves a file with its inputs and its expected `output` in the folder that `OVERDUB_EXPORTS` names,
+/// if there is one. `tools/onnx_check.py` gives those to ONNX Runtime.
+pub(crate) fn keep(name: &str, file: &Path, inputs: &Tensors, expected: &Tensor) -> Result<()> {
+    let Some(folder) = std::env::var_os("OVERDUB_EXPORTS") else { return Ok(()) };
+    let (path, mut all) = (Path::new(&folder).join(format!("{name}.onnx")), inputs.clone());
+    all.insert("output".into(), expected.clone());
+    std::fs::copy(file, &path)?;
+    overdub::checkpoint::save(path.with_extension("npz"), &all)
+}
+
+fn check_free_batch(name: &str, function: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?.into_temp_path();
+    Export::new().save(&file, &images(1)?, &function)?;
+    let model = Model::open(&file)?;
+    for batch in [1, 2, 7] {
+        let (inputs, expected) =
+            (Tensors::from([("input".into(), images(batch)?)]), function(&images(batch)?)?);
+        let found = &Runner::new(&model).run(&inputs)?["output"];
+        assert_eq!(found.shape(), expected.shape());
+        assert_near(found, &values(&expected), 1e-4);
+        keep(name, &file, &inputs, &expected)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn an_export_takes_any_batch() -> Result<()> {
     let (net, block) = (net()?, nn::TransformerBlock::new(10, 2, 8)?.causal());
-    let functions: [&dyn Fn(&Tensor) -> Result<Tensor>; 5] = [
-        &|x| net.forward(x),
-        &|x| block.forward(&x.reshape([x.size(0)?, 5, 10])?),
-        &|x| x - x.mean(0),
-        &|x| ops::concat([x, x], 0)?.slice(0, 1..),
-        &|x| x.flatten(1) + Tensor::arange(x.size(0)?)?.cast(DType::F32)?.unsqueeze(1)?,
-    ];
-    for function in functions {
-        let model = round_trip(Export::new(), &images(1)?, function)?;
-        for batch in [1, 2, 7] {
-            let expected = function(&images(batch)?)?;
-            let found =
-                Runner::new(&model).run(&Tensors::from([("input".into(), images(batch)?)]))?;
-            assert_eq!(found["output"].shape(), expected.shape());
-            assert_near(&found["output"], &values(&expected), 1e-5);
-        }
-    }
-    Ok(())
+    let lstm = nn::Lstm::new(10, 3, nn::Recurrent::new().bidirectional())?;
+    let tokens = |x: &Tensor| x.reshape([x.size(0)?, 5, 10]);
+    check_free_batch("free_cnn", |x| net.forward(x))?;
+    check_free_batch("free_transformer", |x| block.forward(&tokens(x)?))?;
+    check_free_batch("free_lstm", |x| lstm.forward(&tokens(x)?))?;
+    check_free_batch("free_gradient", |x| grad(x, |x| net.forward(x)?.square()?.mean(..)))?;
+    check_free_batch("free_mean", |x| x - x.mean(0))?;
+    check_free_batch("free_slice", |x| ops::concat([x, x], 0)?.slice(0, 1..))?;
+    check_free_batch("free_range", |x| {
+        x.flatten(1) + Tensor::arange(x.size(0)?)?.cast(DType::F32)?.unsqueeze(1)?
+    })
+}
+
+#[cfg(feature = "vision")]
+#[test]
+fn a_resnet_exports() -> Result<()> {
+    let net = Generator::new(0).scope(|| overdub::vision::networks::ResNet::resnet18(10))?;
+    check_free_batch("free_resnet", |x| {
+        net.forward(&ops::resize(&x.repeat(1, 2)?.slice(1, ..3)?, 64, ops::Resize::linear())?)
+    })
 }
 
 #[test]

@@ -51,32 +51,23 @@ fn compiling_changes_no_value_or_derivative() -> Result<()> {
     })
 }
 
-/// With `OVERDUB_EXPORTS` set, the files stay in that folder for `tools/onnx_check.py`.
 #[cfg(feature = "onnx")]
 #[test]
 fn exporting_and_importing_changes_no_value() -> Result<()> {
     use overdub::onnx::{Export, Model, Tensors};
 
-    let temporary = tempfile::tempdir()?;
-    let folder =
-        std::env::var_os("OVERDUB_EXPORTS").map_or(temporary.path().to_owned(), Into::into);
-    let mut faults = Vec::new();
+    let (file, mut faults) = (tempfile::NamedTempFile::new()?.into_temp_path(), Vec::new());
     for (name, function, stored) in cases()? {
-        let (path, given) =
-            (folder.join(format!("{name}.onnx")), inputs(&stored.cast_floats(DType::F32)?));
+        let given = inputs(&stored.cast_floats(DType::F32)?);
         let named = Tensors::from_iter(
             given.iter().enumerate().map(|(i, x)| (format!("input_{i}"), x.clone())),
         );
         let round_trip = || {
             // Some cases make a layer, whose random weights they then replace.
             let seeded = |x: &Vec<Tensor>| overdub::random::Generator::new(0).scope(|| function(x));
-            Export::new().fixed_batch().save(&path, &given, seeded)?;
-            let expected = [("output".to_owned(), stored["output"].clone())];
-            overdub::checkpoint::save(
-                path.with_extension("npz"),
-                &Tensors::from_iter(named.clone().into_iter().chain(expected)),
-            )?;
-            Ok(difference(&Model::open(&path)?.run(&named)?["output"], &stored["output"], 5e-5))
+            Export::new().fixed_batch().save(&file, &given, seeded)?;
+            crate::onnx::keep(&name, &file, &named, &stored["output"])?;
+            Ok(difference(&Model::open(&file)?.run(&named)?["output"], &stored["output"], 5e-5))
         };
         let fault = round_trip().unwrap_or_else(|error: overdub::Error| Some(error.to_string()));
         faults.extend(fault.map(|fault| format!("{name}: {fault}")));
