@@ -16,7 +16,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use crate::context::{Rehearsal, marked, marker};
+use crate::context::{Birthplace, marked, marker};
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, exactly, run};
 use crate::{Adapt, DType, Device, Result, Tensor};
@@ -29,8 +29,7 @@ pub struct Generator(Arc<Counter>);
 struct Counter {
     seed: u64,
     drawn: AtomicU64,
-    /// The rehearsal that made it, to which its keys are constants.
-    owner: Option<Rehearsal>,
+    birthplace: Birthplace,
 }
 
 impl Counter {
@@ -43,7 +42,7 @@ impl Counter {
 #[track_caller]
 pub(crate) fn next_key() -> Result<Tensor> {
     match marker::<Arc<Counter>>() {
-        Some(counter) if counter.owner.is_some_and(Rehearsal::is_current) => counter.draw(),
+        Some(counter) if counter.birthplace.is_inside() => counter.draw(),
         _ => run(&NextKey, &[]),
     }
 }
@@ -59,7 +58,7 @@ impl Generator {
         Self(Arc::new(Counter {
             seed,
             drawn: AtomicU64::new(position),
-            owner: Rehearsal::current(),
+            birthplace: Birthplace::default(),
         }))
     }
 

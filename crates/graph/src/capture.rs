@@ -62,7 +62,7 @@ pub(crate) fn with_blank_result<T: Adapt, U: Adapt>(
     ensure!(
         Arc::strong_count(&recorder.token) == 1,
         Captured,
-        "the function kept a tensor that it made, as an optimiser does, which a graph can't repeat; \
+        "the function kept a tensor that it made, which a graph can't repeat; \
          return that tensor, or do that part outside"
     );
     Ok((graph, result))

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::walk::{Cells, Walk};
-use crate::context::Rehearsal;
+use crate::context::Birthplace;
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
 use crate::{Adapt, Result, Tensor};
@@ -21,8 +21,7 @@ struct Cell(Arc<Mutex<Contents>>);
 struct Contents {
     value: Tensor,
     frozen: bool,
-    /// The rehearsal that made it, to which it is a plain variable.
-    owner: Option<Rehearsal>,
+    birthplace: Birthplace,
 }
 
 impl Cell {
@@ -30,7 +29,7 @@ impl Cell {
         Self(Arc::new(Mutex::new(Contents {
             value: value.bare(),
             frozen,
-            owner: Rehearsal::current(),
+            birthplace: Birthplace::default(),
         })))
     }
 
@@ -43,7 +42,7 @@ impl Cell {
     }
 
     fn is_local(&self) -> bool {
-        self.lock().owner.is_some_and(Rehearsal::is_current)
+        self.lock().birthplace.is_inside()
     }
 }
 
@@ -74,7 +73,8 @@ impl State {
 
     /// The value for a copy. In a rehearsal, that must follow the writes that were recorded before it.
     fn copied(&self) -> Result<Tensor> {
-        if Rehearsal::current().is_some() { self.get() } else { Ok(self.0.value()) }
+        let is_outside = self.0.lock().birthplace.is_outside();
+        if is_outside { self.get() } else { Ok(self.0.value()) }
     }
 
     /// Whether it is inside a [`Frozen`](super::Frozen).

@@ -8,16 +8,34 @@ use super::stack::{Line, attributed_to};
 
 /// The marker of one call of [`rehearse`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Rehearsal(u64);
+struct Rehearsal(u64);
 
-impl Rehearsal {
-    /// The innermost one, which owns whatever is made now.
-    pub(crate) fn current() -> Option<Self> {
-        marker()
+/// A field for a value that changes as it is used. It knows the rehearsal that the value was made
+/// or cloned in, if any.
+#[derive(Debug)]
+pub struct Birthplace(Option<Rehearsal>);
+
+impl Birthplace {
+    /// Whether a rehearsal is going on that the value was made in. Each repeat then has a new one.
+    pub fn is_inside(&self) -> bool {
+        self.0.is_some() && self.0 == marker()
     }
 
-    pub(crate) fn is_current(self) -> bool {
-        Self::current() == Some(self)
+    /// Whether a rehearsal is going on that the value is older than. Only effects may then change it.
+    pub fn is_outside(&self) -> bool {
+        marker().is_some_and(|current| self.0 != Some(current))
+    }
+}
+
+impl Default for Birthplace {
+    fn default() -> Self {
+        Self(marker())
+    }
+}
+
+impl Clone for Birthplace {
+    fn clone(&self) -> Self {
+        Self::default()
     }
 }
 

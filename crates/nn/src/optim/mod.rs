@@ -27,6 +27,7 @@ use std::collections::BTreeMap;
 pub use groups::Group;
 use groups::Groups;
 pub use mixed::MixedPrecision;
+use overdub_core::context::Birthplace;
 use overdub_core::{Result, Tensor, ensure};
 use rules::Rule;
 pub use schedule::Schedule;
@@ -66,6 +67,7 @@ pub struct Optimizer<R> {
     batches: u64,
     average: Option<Average>,
     progress: Progress,
+    birthplace: Birthplace,
 }
 
 /// How [`Optimizer::averaged`] weighs the model's past.
@@ -109,6 +111,7 @@ impl<R: Rule> Optimizer<R> {
             batches: 1,
             average: None,
             progress: Progress::default(),
+            birthplace: Birthplace::default(),
         }
     }
 

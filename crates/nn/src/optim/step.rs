@@ -79,6 +79,12 @@ impl<R: Rule> Optimizer<R> {
 
     /// Checks the settings, and returns the parameters that aren't frozen, as `f32` at least.
     fn trained(&self, model: &impl Adapt) -> Result<ByPath> {
+        let advice = "step it outside the function, or a clone of it inside";
+        ensure!(
+            !self.birthplace.is_outside(),
+            Captured,
+            "a graph can't advance an optimiser; {advice}"
+        );
         check_size("learning rate", self.rate())?;
         self.max_value
             .iter()

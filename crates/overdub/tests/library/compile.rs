@@ -86,12 +86,23 @@ fn reading_or_keeping_a_captured_tensor_is_an_error() -> Result<()> {
         |x: &Tensor| std::thread::scope(|scope| scope.spawn(|| x.exp()).join().unwrap());
     assert_eq!(capture(&x, elsewhere).unwrap_err().kind(), ErrorKind::Captured);
 
-    let adam = Mutex::new(optim::Adam::new(0.1));
-    let step = compile(|x: &Tensor| {
-        let mut moved = x.clone();
-        adam.lock().unwrap().step(&mut moved, x).map(|()| moved)
-    });
-    assert!(step.call(&x).unwrap_err().to_string().contains("kept a tensor"));
+    let mut kept = None;
+    let error = capture(&x, |x| x.exp().inspect(|y| kept = Some(y.clone()))).unwrap_err();
+    assert!(error.to_string().contains("kept a tensor"), "{error}");
+    Ok(())
+}
+
+/// Its count of steps and its schedule would stand still in the graph.
+#[test]
+fn only_a_clone_of_an_optimiser_can_be_captured() -> Result<()> {
+    let (mut adam, mut x) = (optim::Adam::new(0.25), scalar(1.0));
+    let error = capture(&scalar(3.0), |gradient| adam.step(&mut x, gradient)).unwrap_err();
+    assert!(error.to_string().contains("step it outside"), "{error}");
+    let moved = |(x, gradient): &(Tensor, Tensor)| {
+        let mut x = x.clone();
+        adam.clone().step(&mut x, gradient).map(|()| x)
+    };
+    assert_near(&compile(moved).call(&(x, scalar(3.0)))?, &[0.75], 1e-6);
     Ok(())
 }
 
