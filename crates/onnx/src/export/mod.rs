@@ -60,7 +60,7 @@ impl Export {
     }
 
     /// Writes `function`, for inputs like `example`. Inputs and outputs are named by their field paths,
-    /// or else `input` and `output`. If that fails, what was at `path` is intact.
+    /// or else `input` and `output`. If that fails, the file at `path` is intact.
     ///
     /// The function is captured at three batch sizes, and must run the same ops at each, with sizes
     /// that grow in step. An input whose first size differs from that of the first input stays fixed.
