@@ -57,7 +57,7 @@ pub(crate) enum Command {
     Predict {
         /// A file that `train` or `demo` saved
         model: PathBuf,
-        /// PNG or JPEG files
+        /// JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC files
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<PathBuf>,
     },

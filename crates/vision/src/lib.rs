@@ -10,7 +10,6 @@
 //! assert!(evaluation.accuracy() > 0.7);
 //! # Ok::<(), overdub_core::Error>(())
 //! ```
-#![forbid(unsafe_code)]
 
 mod classifier;
 mod data;

@@ -6,6 +6,10 @@ use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, GrayImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, RgbaImage};
 use overdub_vision::Picture;
 
+fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
 fn png(image: impl Into<DynamicImage>) -> Vec<u8> {
     let mut bytes = Cursor::new(Vec::new());
     image.into().write_to(&mut bytes, ImageFormat::Png).unwrap();
@@ -84,16 +88,57 @@ fn a_file_cut_anywhere_in_its_pixels_is_refused() {
     for whole in [&jpeg[..], &png[..png.len() - 24]] {
         assert!((0..whole.len()).all(|len| Picture::decode(&whole[..len]).is_err()));
     }
-    assert!(Picture::decode(b"GIF89a").unwrap_err().to_string().contains("isn't a PNG or JPEG"));
+}
+
+#[test]
+fn another_format_is_refused_with_the_list_of_ours() {
+    for bytes in [&b"%PDF-1.7"[..], b"\0\0\0\x14ftypisom\0\0\0\0mp41heic"] {
+        assert!(Picture::decode(bytes).unwrap_err().to_string().contains("isn't a JPEG, PNG"));
+    }
+}
+
+#[test]
+fn too_many_pixels_are_refused_from_the_header() {
+    let mut bytes = fixture("squares/animated.gif");
+    bytes[6..10].copy_from_slice([22_361u16.to_le_bytes(); 2].as_flattened());
+    let error = Picture::decode(&bytes).unwrap_err().to_string();
+    assert!(error.contains("22361×22361") && error.contains("500 megapixels"), "{error}");
+}
+
+/// Checks a file of `tools/pictures.py`, and that it is refused when most of it is missing.
+fn assert_shows_the_squares(name: &str, tolerance: u8) {
+    let expected = [[200, 30, 30], [30, 200, 30], [30, 30, 200], [0; 3], [128; 3], [255; 3]];
+    let bytes = fixture(&format!("squares/{name}"));
+    assert_eq!(Picture::decode(&bytes).unwrap().pixels().unwrap().shape(), [3, 44, 66], "{name}");
+    let found = colours(&bytes, 22);
+    let mut pairs = found.as_flattened().iter().zip(expected.as_flattened());
+    assert!(pairs.all(|(a, b)| a.abs_diff(*b) <= tolerance), "{name}: {found:?}");
+    assert!((0..bytes.len() / 3).all(|len| Picture::decode(&bytes[..len]).is_err()), "{name}");
+}
+
+#[test]
+fn webp_bmp_tiff_and_gif_come_out_upright_and_over_white() {
+    let webp = ["sideways.webp", "exif-header.webp", "clear.webp"];
+    let tiff = ["cmyk.tif", "big.tif", "sideways.tif", "premultiplied.tif"];
+    for name in [&["palette.bmp", "animated.gif"][..], &webp, &tiff].concat() {
+        assert_shows_the_squares(name, 0);
+    }
+    assert_shows_the_squares("lossy.webp", 4);
+}
+
+#[test]
+#[ignore = "needs the system's libheif"]
+fn heic_comes_out_upright_and_over_white() {
+    for name in ["sideways.heic", "clear.heic", "premultiplied.heic", "10-bit.heic"] {
+        assert_shows_the_squares(name, 4);
+    }
 }
 
 #[test]
 fn cmyk_and_ycck_have_libjpegs_colours() {
     for name in ["cmyk", "ycck"] {
-        let [ours, libjpeg] = ["jpg", "png"].map(|extension| {
-            let path = format!("{}/tests/fixtures/{name}.{extension}", env!("CARGO_MANIFEST_DIR"));
-            colours(&std::fs::read(path).unwrap(), 1).concat()
-        });
+        let [ours, libjpeg] = ["jpg", "png"]
+            .map(|extension| colours(&fixture(&format!("{name}.{extension}")), 1).concat());
         assert!(
             ours.len() == 768 && ours.iter().zip(libjpeg).all(|(a, b)| a.abs_diff(b) <= 3),
             "{name}"

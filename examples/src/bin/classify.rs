@@ -15,7 +15,7 @@ use serde::Deserialize;
 /// Names what a photo shows, with ResNet-18.
 #[derive(Parser)]
 struct Arguments {
-    /// A PNG or JPEG file
+    /// An image file
     photo: PathBuf,
     /// A model on huggingface.co, or a folder
     #[arg(long, default_value = "timm/resnet18.a1_in1k")]

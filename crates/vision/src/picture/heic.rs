@@ -1,0 +1,175 @@
+//! Decoding HEIC with the system's libheif, which is loaded when it is first needed.
+//!
+//! The declarations follow `libheif/heif.h` 1.15, whose ABI later versions keep.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::LazyLock;
+
+use image::{RgbImage, RgbaImage};
+use libloading::Library;
+use overdub_core::{Error, ErrorKind, Result};
+
+use super::decode::{check_size, over_white, undecodable};
+
+const NAMES: &[&str] = if cfg!(windows) {
+    &["heif.dll", "libheif.dll"]
+} else if cfg!(target_os = "macos") {
+    &["libheif.1.dylib", "/opt/homebrew/lib/libheif.1.dylib", "/usr/local/lib/libheif.1.dylib"]
+} else {
+    &["libheif.so.1"]
+};
+const MISSING: &str = "HEIC needs libheif 1.12 or later; install it with `apt install libheif1`, \
+    `brew install libheif` or `conda install libheif`, or convert the photo to JPEG";
+
+const COLORSPACE_RGB: c_int = 1;
+const CHROMA_INTERLEAVED_RGBA: c_int = 11;
+const CHANNEL_INTERLEAVED: c_int = 10;
+
+/// Whether the file's first box names one of the brands of HEIF with HEVC.
+pub(super) fn is_heic(bytes: &[u8]) -> bool {
+    let ([size, kind, brands @ ..], _) = bytes.as_chunks::<4>() else { return false };
+    let mut brands = brands.iter().take((u32::from_be_bytes(*size) as usize / 4).saturating_sub(2));
+    kind == b"ftyp" && brands.any(|brand| matches!(brand, b"heic" | b"heix" | b"heim" | b"heis"))
+}
+
+/// The primary image. libheif applies the file's rotation, mirroring and crop, which in this format
+/// take the place of the EXIF orientation.
+pub(super) fn decode(bytes: &[u8]) -> Result<RgbImage> {
+    static HEIF: LazyLock<Option<Heif>> =
+        LazyLock::new(|| NAMES.iter().copied().find_map(Heif::load));
+    HEIF.as_ref().ok_or_else(|| Error::new(ErrorKind::Unsupported, MISSING))?.decode(bytes)
+}
+
+type Object = *mut c_void;
+
+#[repr(C)]
+struct Status {
+    code: c_int,
+    subcode: c_int,
+    message: *const c_char,
+}
+
+impl Status {
+    /// # Safety
+    ///
+    /// The object that the failed call was made on must still exist, because it holds the message.
+    unsafe fn check(self) -> Result<()> {
+        match self.code {
+            0 => Ok(()),
+            code if self.message.is_null() => Err(undecodable(format!("libheif's error {code}"))),
+            // SAFETY: libheif ends a message with a zero, and the caller keeps it alive.
+            _ => Err(undecodable(unsafe { CStr::from_ptr(self.message) }.to_string_lossy())),
+        }
+    }
+}
+
+/// An object of libheif's, or null, with the function that releases it.
+struct Owned(Object, unsafe extern "C" fn(Object));
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the object is ours alone, and this is the function for its kind.
+            unsafe { self.1(self.0) }
+        }
+    }
+}
+
+struct Heif {
+    context_alloc: unsafe extern "C" fn() -> Object,
+    context_free: unsafe extern "C" fn(Object),
+    read: unsafe extern "C" fn(Object, *const u8, usize, *const c_void) -> Status,
+    primary: unsafe extern "C" fn(Object, *mut Object) -> Status,
+    handle_width: unsafe extern "C" fn(Object) -> c_int,
+    handle_height: unsafe extern "C" fn(Object) -> c_int,
+    is_premultiplied: unsafe extern "C" fn(Object) -> c_int,
+    handle_release: unsafe extern "C" fn(Object),
+    decode: unsafe extern "C" fn(Object, *mut Object, c_int, c_int, *const c_void) -> Status,
+    width: unsafe extern "C" fn(Object, c_int) -> c_int,
+    height: unsafe extern "C" fn(Object, c_int) -> c_int,
+    bits: unsafe extern "C" fn(Object, c_int) -> c_int,
+    plane: unsafe extern "C" fn(Object, c_int, *mut c_int) -> *const u8,
+    release: unsafe extern "C" fn(Object),
+    /// Keeps those functions loaded.
+    _library: Library,
+}
+
+impl Heif {
+    fn load(name: &str) -> Option<Self> {
+        // SAFETY: loading libheif only registers its decoders, and each type is that of its header.
+        unsafe {
+            let library = Library::new(name).ok()?;
+            // This loads the plug-ins. Before 1.13 there were none, and no such function.
+            if let Ok(init) = library.get::<unsafe extern "C" fn(Object) -> Status>("heif_init") {
+                init(null_mut());
+            }
+            Some(Self {
+                context_alloc: *library.get("heif_context_alloc").ok()?,
+                context_free: *library.get("heif_context_free").ok()?,
+                read: *library.get("heif_context_read_from_memory_without_copy").ok()?,
+                primary: *library.get("heif_context_get_primary_image_handle").ok()?,
+                handle_width: *library.get("heif_image_handle_get_width").ok()?,
+                handle_height: *library.get("heif_image_handle_get_height").ok()?,
+                is_premultiplied: *library.get("heif_image_handle_is_premultiplied_alpha").ok()?,
+                handle_release: *library.get("heif_image_handle_release").ok()?,
+                decode: *library.get("heif_decode_image").ok()?,
+                width: *library.get("heif_image_get_width").ok()?,
+                height: *library.get("heif_image_get_height").ok()?,
+                bits: *library.get("heif_image_get_bits_per_pixel").ok()?,
+                plane: *library.get("heif_image_get_plane_readonly").ok()?,
+                release: *library.get("heif_image_release").ok()?,
+                _library: library,
+            })
+        }
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<RgbImage> {
+        // SAFETY: an object is used only after the call that makes it has succeeded. They are dropped
+        // in reverse order, and `bytes`, which the context borrows, outlives them all.
+        unsafe {
+            let context = Owned((self.context_alloc)(), self.context_free);
+            (self.read)(context.0, bytes.as_ptr(), bytes.len(), null()).check()?;
+            let mut handle = Owned(null_mut(), self.handle_release);
+            (self.primary)(context.0, &raw mut handle.0).check()?;
+            let size = [self.handle_width, self.handle_height].map(|of| of(handle.0) as u32);
+            check_size(size.into())?;
+            let mut image = Owned(null_mut(), self.release);
+            (self.decode)(
+                handle.0,
+                &raw mut image.0,
+                COLORSPACE_RGB,
+                CHROMA_INTERLEAVED_RGBA,
+                null(),
+            )
+            .check()?;
+            let pixels = self.pixels(&image).ok_or_else(|| undecodable("it has no 8-bit form"))?;
+            Ok(over_white(pixels.into(), (self.is_premultiplied)(handle.0) != 0))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `image` must be a decoded image.
+    unsafe fn pixels(&self, image: &Owned) -> Option<RgbaImage> {
+        let mut stride = 0;
+        // SAFETY: these only read the image, and give -1 or null if it lacks the channel.
+        let ([width, height, bits], plane) = unsafe {
+            let sizes =
+                [self.width, self.height, self.bits].map(|of| of(image.0, CHANNEL_INTERLEAVED));
+            (sizes, (self.plane)(image.0, CHANNEL_INTERLEAVED, &raw mut stride))
+        };
+        if plane.is_null() || bits != 32 || width < 1 || height < 1 || stride / 4 < width {
+            return None;
+        }
+        let mut pixels = RgbaImage::new(width as u32, height as u32);
+        for (y, row) in pixels.chunks_exact_mut(4 * width as usize).enumerate() {
+            // SAFETY: the plane has `height` rows, `stride` bytes apart, of `width` 4-byte pixels.
+            row.copy_from_slice(unsafe {
+                std::slice::from_raw_parts(plane.add(y * stride as usize), row.len())
+            });
+        }
+        Some(pixels)
+    }
+}
