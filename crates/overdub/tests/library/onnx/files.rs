@@ -98,7 +98,7 @@ fn absurd_sizes_are_refused_before_memory_is_taken() -> Result<()> {
     ];
     for (op_type, setting, cause) in cases {
         let model = open(&model(13, &[node(op_type, &["x", "w"], "y")], &[sizes("w", &setting)]))?;
-        assert_refused(model.forward(&ones([2])), &[op_type, cause]);
+        assert_refused(model.forward(&vector(&[1.0, 2.0])), &[op_type, cause]);
     }
     Ok(())
 }
