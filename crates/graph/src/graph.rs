@@ -95,7 +95,7 @@ impl Graph {
         self.results().for_each(|value| is_needed[*value] = true);
         let mut nodes = Vec::new();
         for node in std::mem::take(&mut self.nodes).into_iter().rev() {
-            let must_run = node.op.is_effect() && node.op.downcast_ref::<ReadState>().is_none();
+            let must_run = node.op.is_effect() && !node.op.is::<ReadState>();
             if must_run || is_needed[node.outputs.clone()].contains(&true) {
                 node.inputs
                     .iter()

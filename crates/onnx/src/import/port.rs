@@ -91,14 +91,14 @@ pub(super) fn check(ports: &[Port], given: &Tensors, floats: Option<DType>) -> R
         };
         ensure!(given.contains_key(&port.name), Invalid, "the input {port} is missing");
         let (dtype, shape) = (given[&port.name].dtype(), given[&port.name].shape());
-        ensure!(dtype == port.dtype, DType, "the input {port} was given as {dtype}{shape:?}");
+        let message = format_args!("the input {port} was given as {dtype}{shape:?}");
+        ensure!(dtype == port.dtype, DType, "{message}");
         let expected = port.shape(|axis, _| shape.get(axis).copied().unwrap_or_default());
         let fits = expected.is_none_or(|expected| expected == shape);
-        ensure!(fits, Invalid, "the input {port} was given as {dtype}{shape:?}");
+        ensure!(fits, Invalid, "{message}");
         for (size, &found) in port.shape.iter().flatten().zip(shape) {
             let Size::Named(name) = size else { continue };
             let (earlier, source) = named.entry(name.clone()).or_insert((found, port.name.clone()));
-            let message = format_args!("the input {port} was given as {dtype}{shape:?}");
             ensure!(*earlier == found, Invalid, "{message}, but {name} is {earlier} in `{source}`");
         }
     }

@@ -126,6 +126,15 @@ pub(super) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(axes)
 }
 
+/// The axes that a setting lists, or else the first `count`.
+pub(super) fn listed_axes(
+    given: Option<Vec<i64>>,
+    count: usize,
+    rank: usize,
+) -> Result<Vec<usize>> {
+    axes(&given.unwrap_or_else(|| (0..count as i64).collect()), rank)
+}
+
 pub(super) fn sizes(given: &[i64]) -> Result<Vec<usize>> {
     let sizes: Option<_> = given.iter().map(|&size| size.try_into().ok()).collect();
     sizes.ok_or_else(|| invalid(format!("the sizes {given:?} can't be negative")))

@@ -94,7 +94,7 @@ fn mask(x: &Tensor) -> Result<&Tensor> {
 }
 
 /// Integers round towards zero.
-pub(super) fn divide(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+fn divide(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.dtype().is_float() { a / b } else { a.quotient(b) }
 }
 

@@ -40,7 +40,7 @@ fn reduction(
     moved: i64,
     reduce: fn(&Tensor, Axes<'_>) -> Result<Tensor>,
 ) -> Kernel {
-    let fixed = if node.opset < moved { node.ints("axes") } else { None };
+    let fixed = node.ints_before(moved, "axes");
     let (keeps, none_is_none) =
         (node.flag("keepdims", true), node.flag("noop_with_empty_axes", false));
     one(move |x| {

@@ -150,10 +150,7 @@ impl Resize {
 
     fn lines(&self, x: &Call<'_>) -> Result<Vec<Line>> {
         let shape = x[0].shape();
-        let axes = self
-            .axes
-            .as_ref()
-            .map_or_else(|| Ok((0..shape.len()).collect()), |axes| call::axes(axes, shape.len()))?;
+        let axes = call::listed_axes(self.axes.clone(), shape.len(), shape.len())?;
         let (mut scales, sizes) =
             (x.list::<f64>(2)?.unwrap_or_default(), call::sizes(&x.list(3)?.unwrap_or_default())?);
         let crops = if self.mapping == Mapping::Crop {

@@ -99,6 +99,11 @@ impl<'a> Setup<'a> {
         self.take(name, kind::INTS).map(|attribute| attribute.ints.clone())
     }
 
+    /// A list that is an attribute before an opset, and an input from then on.
+    pub(super) fn ints_before(&mut self, opset: i64, name: &str) -> Option<Vec<i64>> {
+        if self.opset < opset { self.ints(name) } else { None }
+    }
+
     pub(super) fn float(&mut self, name: &str) -> Option<f64> {
         self.take(name, kind::FLOAT).map(|attribute| attribute.float().into())
     }

@@ -2,7 +2,7 @@
 
 use overdub_core::{DType, Result, Tensor, ensure, ops};
 
-use super::call::{self, invalid, resized};
+use super::call::{self, invalid, listed_axes, resized};
 use super::{Call, Kernel, MANY, Operator, Setup, one, op};
 use crate::tensor::{ints, signed};
 
@@ -149,13 +149,8 @@ fn reshape(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// A list that is an attribute before an opset, and an input from then on.
-fn before(node: &mut Setup<'_>, opset: i64, name: &str) -> Option<Vec<i64>> {
-    if node.opset < opset { node.ints(name) } else { None }
-}
-
 fn squeeze(node: &mut Setup<'_>) -> Kernel {
-    let fixed = before(node, 13, "axes");
+    let fixed = node.ints_before(13, "axes");
     one(move |x| {
         let shape = x[0].shape();
         let axes = match x.list_or(1, &fixed)? {
@@ -174,7 +169,7 @@ fn squeeze(node: &mut Setup<'_>) -> Kernel {
 }
 
 fn unsqueeze(node: &mut Setup<'_>) -> Kernel {
-    let fixed = before(node, 13, "axes");
+    let fixed = node.ints_before(13, "axes");
     one(move |x| {
         let (given, mut shape) = (
             x.list_or(1, &fixed)?.ok_or_else(|| invalid("it has no axes"))?,
@@ -198,7 +193,7 @@ fn expand(x: &Call<'_>) -> Result<Tensor> {
 
 fn split(node: &mut Setup<'_>) -> Kernel {
     let (fixed, axis, count) =
-        (before(node, 13, "split"), node.int("axis").unwrap_or(0), node.outputs());
+        (node.ints_before(13, "split"), node.int("axis").unwrap_or(0), node.outputs());
     let may_be_uneven = node.count("num_outputs").is_some_and(|given| {
         if given != count {
             node.refuse("`num_outputs` that isn't its number of outputs");
@@ -220,13 +215,8 @@ fn split(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The axes that a setting lists, or else the first `count`.
-fn listed_axes(given: Option<Vec<i64>>, count: usize, rank: usize) -> Result<Vec<usize>> {
-    call::axes(&given.unwrap_or_else(|| (0..count as i64).collect()), rank)
-}
-
 fn slice(node: &mut Setup<'_>) -> Kernel {
-    let [starts, ends, axes] = ["starts", "ends", "axes"].map(|name| before(node, 10, name));
+    let [starts, ends, axes] = ["starts", "ends", "axes"].map(|name| node.ints_before(10, name));
     one(move |x| {
         let given = x.list_or(1, &starts)?.zip(x.list_or(2, &ends)?);
         let (starts, ends) = given.ok_or_else(|| invalid("it needs starts and ends"))?;
@@ -264,7 +254,7 @@ fn pad(node: &mut Setup<'_>) -> Kernel {
             Some(|at, size| size - 1 - (size - 1 - at.rem_euclid((2 * size - 2).max(1))).abs()),
         ),
     ];
-    let (source, fixed) = (node.choice("mode", &modes), before(node, 11, "pads"));
+    let (source, fixed) = (node.choice("mode", &modes), node.ints_before(11, "pads"));
     let value = if node.opset < 11 { node.float_or("value", 0.0) } else { 0.0 };
     one(move |x| {
         let (widths, axes) = (
