@@ -2,11 +2,13 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
+use overdub::vision::{Dataset, Layout, Method, Model, OpenOptions, Trainer};
 
-/// Trains image classifiers, and runs those and ONNX models.
+/// Trains image classifiers and object detectors, and runs those and ONNX models.
 #[derive(Parser)]
 #[command(name = "overdub", version)]
 pub(crate) struct Arguments {
@@ -33,16 +35,18 @@ pub(crate) enum Command {
         #[command(flatten)]
         training: Training,
     },
-    /// Train a classifier
+    /// Train a classifier or a detector, whichever the data is labelled for
     Train {
-        /// A folder of IDX files, plain or gzipped, named as MNIST's are
-        data: PathBuf,
+        #[command(flatten)]
+        data: Data,
         /// Where to save the model, as one safetensors file
         #[arg(long, value_name = "MODEL")]
         out: PathBuf,
-        /// Go on from MODEL, with its epochs and seed unless others are given
+        /// Go on from MODEL, with its settings unless others are given
         #[arg(long)]
         resume: bool,
+        #[command(flatten)]
+        network: Network,
         #[command(flatten)]
         training: Training,
     },
@@ -50,22 +54,28 @@ pub(crate) enum Command {
     Evaluate {
         /// A file that `train` or `demo` saved
         model: PathBuf,
-        /// A folder of IDX files
-        data: PathBuf,
+        #[command(flatten)]
+        data: Data,
+        /// Also write a page with the training curves, the scores and the worst mistakes
+        #[arg(long, value_name = "FILE.html")]
+        report: Option<PathBuf>,
     },
-    /// Name the class of each image
+    /// Name the class of each image, or find the objects in it
     Predict {
-        /// A file that `train` or `demo` saved
-        model: PathBuf,
-        /// JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC files
+        #[command(flatten)]
+        model: Trained,
+        /// JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC files, or folders of them
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<PathBuf>,
+        /// Also save each picture in this folder, with its labelled boxes or its class
+        #[arg(long, value_name = "FOLDER")]
+        draw: Option<PathBuf>,
     },
     /// Write a model in a format that other programs run
     Export {
-        /// A file that `train` or `demo` saved
-        model: PathBuf,
-        /// Where to write it: a name that ends in .onnx
+        #[command(flatten)]
+        model: Trained,
+        /// Where to write it: a name that ends in .onnx, or in .mlmodel for Core ML
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
@@ -118,12 +128,121 @@ fn named_size(text: &str) -> Result<(String, usize), String> {
 }
 
 #[derive(Args)]
+pub(crate) struct Trained {
+    /// A file that `train` or `demo` saved
+    #[arg(value_name = "MODEL")]
+    pub(crate) file: PathBuf,
+    /// The score, from 0 to 1, that a detector's boxes must pass
+    #[arg(long, value_name = "SCORE", default_value_t = Model::DEFAULT_THRESHOLD, value_parser = share)]
+    pub(crate) threshold: f32,
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("give a number from 0 to 1")
+}
+
+#[derive(Args)]
+pub(crate) struct Data {
+    /// A folder of photos with their labels, or a file of labels in such a folder
+    #[arg(value_name = "DATA")]
+    pub(crate) path: PathBuf,
+    /// The form of labels to read: folders, csv, voc, coco, yolo, createml or idx [default: the one
+    /// that is there]
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    layout: Option<Layout>,
+    /// Read labels only from this file or folder. It may be given several times
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    labels: Vec<PathBuf>,
+}
+
+impl Data {
+    pub(crate) fn options(&self) -> OpenOptions {
+        let options = self.layout.into_iter().fold(Dataset::options(), OpenOptions::layout);
+        self.labels.iter().fold(options, OpenOptions::labels)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+pub(crate) struct Network {
+    /// Train a classifier's whole network, and not just its head
+    #[arg(long)]
+    fine_tune: bool,
+    /// Start from random weights, which needs no download
+    #[arg(long, conflicts_with = "fine_tune")]
+    from_scratch: bool,
+    /// resnet18, resnet34, resnet50, mobilenetv3 or mobilenetv3-small; or one of those by its name on
+    /// huggingface.co, or by its folder [default: resnet18]
+    #[arg(long, value_name = "NAME")]
+    backbone: Option<PathBuf>,
+    /// The longer side of the network's input, rounded to a multiple of 32 [default: to fit the data]
+    #[arg(long, value_name = "PIXELS", value_parser = clap::value_parser!(u32).range(32..=2048))]
+    resolution: Option<u32>,
+    /// Never mirror a photo, for classes that have a left and a right
+    #[arg(long)]
+    no_flip: bool,
+}
+
+impl Network {
+    pub(crate) fn trainer(&self) -> Trainer {
+        let method = self
+            .fine_tune
+            .then_some(Method::FineTune)
+            .or(self.from_scratch.then_some(Method::FromScratch));
+        let trainer = method.into_iter().fold(Trainer::new(), Trainer::method);
+        let trainer = self.backbone.iter().fold(trainer, Trainer::backbone);
+        let trainer = self.resolution.into_iter().fold(trainer, Trainer::resolution);
+        if self.no_flip { trainer.flip(false) } else { trainer }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Training")]
 pub(crate) struct Training {
-    /// The number of passes over the training images [default: 5]
+    /// The most passes over the training images [default: to fit the data]
     #[arg(long, value_name = "N")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1_000_000))]
-    pub(crate) epochs: Option<usize>,
-    /// The seed of the first weights and of the order of the images [default: 0]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
+    epochs: Option<usize>,
+    /// Stop after this many epochs without a better validation score, or never for 0 [default: half of
+    /// the epochs]
     #[arg(long, value_name = "N")]
-    pub(crate) seed: Option<u64>,
+    patience: Option<usize>,
+    /// Finish within about this long, such as 90s, 20m or 1h30m. A bare number is seconds
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) time_limit: Option<Duration>,
+    /// The seed of the first weights, the order of the images and their augmentation [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Also write a page with the training curves, the scores and the worst mistakes
+    #[arg(long, value_name = "FILE.html")]
+    pub(crate) report: Option<PathBuf>,
+}
+
+impl Training {
+    /// With everything but the time limit, which opening the data has used some of.
+    pub(crate) fn apply(&self, trainer: Trainer) -> Trainer {
+        let trainer = self.epochs.into_iter().fold(trainer, Trainer::epochs);
+        let trainer = self.patience.into_iter().fold(trainer, Trainer::patience);
+        self.seed.into_iter().fold(trainer, Trainer::seed)
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let (mut rest, mut seconds) = (text.trim(), 0.0);
+    let wrong = "give a time such as 90s, 20m or 1h30m";
+    while !rest.is_empty() {
+        let (number, after) = rest.split_at(rest.find(char::is_alphabetic).unwrap_or(rest.len()));
+        let (unit, after) =
+            after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
+        let unit = match &*unit.to_lowercase() {
+            "" if seconds == 0.0 => 1.0,
+            "s" | "sec" | "second" | "seconds" => 1.0,
+            "m" | "min" | "minute" | "minutes" => 60.0,
+            "h" | "hour" | "hours" => 3600.0,
+            _ => return Err(wrong),
+        };
+        (rest, seconds) =
+            (after, seconds + unit * number.trim().parse::<f64>().map_err(|_| wrong)?);
+    }
+    Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero()).ok_or(wrong)
 }

@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod evaluate;
 mod onnx;
+mod predict;
 mod progress;
 mod train;
 
@@ -12,13 +14,13 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Command, Trained};
 use clap::Parser;
-use overdub::ErrorKind;
 use overdub::prelude::*;
 use overdub::tuning::Timings;
-use overdub::vision::{Classifier, Dataset, Evaluation, Picture, Prediction, networks};
-use serde::{Serialize, Serializer};
+use overdub::vision::{Dataset, Model, Trainer, networks, printable};
+use overdub::{Error, ErrorKind, checkpoint};
+use serde::Serialize;
 use serde_json::json;
 
 /// The exit status that shells give a process which Ctrl-C has ended.
@@ -40,20 +42,40 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.command {
         Command::Demo { out, training } => {
             note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
-            job.train(Dataset::fashion_mnist_sample, out.as_deref(), false, &training)?;
+            job.train(Dataset::fashion_mnist_sample, out.as_deref(), Trainer::new(), &training)?;
         }
-        Command::Train { data, out, resume, training } => {
-            job.train(|| Dataset::open(data), Some(&out), resume, &training)?
+        Command::Train { data, out, resume, network, training } => {
+            job.train(
+                || data.options().open(&data.path),
+                Some(&out),
+                network.trainer().resume(resume),
+                &training,
+            )?;
         }
-        Command::Evaluate { model, data } => {
-            job.report(job.load(&model)?.evaluate(&Dataset::open_test(data)?)?)?;
+        Command::Evaluate { model, data, report } => {
+            report.iter().try_for_each(|report| check_output(report, &[&model, &data.path]))?;
+            let (model, data) = (
+                Model::load(model)?.to(&job.device)?,
+                data.options().for_scoring().open(&data.path)?,
+            );
+            note_lines(&data);
+            job.evaluate(&model, data.scored(), report.as_deref())?;
         }
-        Command::Export { model, out } => job.export(&model, &out)?,
+        Command::Export { model, out } => {
+            check_output(&out, &[&model.file])?;
+            job.load(&model)?.export(&out)?;
+            job.print(
+                &json!({ "file": out.to_string_lossy() }),
+                format_args!("Wrote {}", out.display()),
+            )?;
+        }
         Command::Run { model, inputs, out } => job.run_onnx(&model, inputs.as_deref(), &out)?,
         Command::Bench { model, sample } => job.bench(&model, &sample)?,
         Command::Tune { model: Some(model), sample } => job.tune_onnx(&model, &sample)?,
         Command::Tune { model: None, .. } => job.tune(|report| networks::tune(report))?,
-        Command::Predict { model, images } => return job.predict(&job.load(&model)?, &images),
+        Command::Predict { model, images, draw } => {
+            return job.predict(&job.load(&model)?, &images, draw.as_deref());
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -82,44 +104,16 @@ impl Job {
         )
     }
 
-    fn load(&self, model: &Path) -> Result<Classifier> {
-        Classifier::load(model)?.to(&self.device)
+    fn load(&self, model: &Trained) -> Result<Model> {
+        Model::load(&model.file)?.threshold(model.threshold)?.to(&self.device)
     }
 
-    fn report(&self, evaluation: Evaluation) -> Result<()> {
-        let (Evaluation { correct, images, .. }, accuracy) = (evaluation, evaluation.accuracy());
-        self.print(
-            &json!({ "accuracy": accuracy, "correct": correct, "images": images }),
-            format_args!("accuracy {:.2}% ({correct} of {images} images)", 100.0 * accuracy),
-        )
-    }
-
-    /// A file that fails is reported, and the rest are still classified.
-    fn predict(&self, classifier: &Classifier, files: &[PathBuf]) -> Result<ExitCode> {
-        let mut status = ExitCode::SUCCESS;
-        for file in files {
-            let predict =
-                |picture| classifier.predict(&picture).map_err(|error| error.in_file(file));
-            match Picture::open(file).and_then(predict) {
-                Ok(scores) => {
-                    let (file, label) = (&file.to_string_lossy(), scores.label());
-                    let percent =
-                        100.0 * scores.scores().map(|(_, score)| score).fold(0.0, f32::max);
-                    self.print(
-                        &Line { file, label, scores },
-                        format_args!("{file}: {label} ({percent:.1}%)"),
-                    )?;
-                }
-                Err(error) => {
-                    note(format_args!("error: {error}"));
-                    status = ExitCode::FAILURE;
-                }
-            }
-        }
-        Ok(status)
-    }
-
+    /// Prints a result of one line.
     fn print(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
+        self.print_lines(json, printable(text))
+    }
+
+    fn print_lines(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
         let line = if self.json {
             serde_json::to_string(json).map_err(io::Error::from)?
         } else {
@@ -128,27 +122,27 @@ impl Job {
         match writeln!(io::stdout(), "{line}") {
             // The reader, such as `head`, has all that it wants.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => {
-                written.map_err(|error| overdub::Error::from(error).in_file("standard output"))
-            }
+            written => written.map_err(|error| Error::from(error).in_file("standard output")),
         }
     }
 }
 
-/// One line of `predict --json`.
-#[derive(Serialize)]
-struct Line<'a> {
-    file: &'a str,
-    label: &'a str,
-    #[serde(serialize_with = "by_class")]
-    scores: Prediction<'a>,
+/// Checks that a result can be written, and wouldn't replace what it is made from.
+fn check_output(out: &Path, sources: &[&Path]) -> Result<()> {
+    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    if sources.iter().any(|source| place(source) == place(out)) {
+        return Err(Error::new(ErrorKind::Io, "it is also read; give another name for the result")
+            .in_file(out));
+    }
+    checkpoint::check_writable(out)
 }
 
-fn by_class<S: Serializer>(prediction: &Prediction<'_>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(prediction.scores())
-}
-
-/// Writes a line to standard error. If nobody is reading, the work goes on.
+/// Writes one line to standard error, whatever the names in it hold.
 fn note(line: impl Display) {
-    _ = writeln!(io::stderr(), "{line}");
+    note_lines(printable(line));
+}
+
+/// If nobody is reading, the work goes on.
+fn note_lines(lines: impl Display) {
+    _ = writeln!(io::stderr(), "{lines}");
 }

@@ -1,4 +1,4 @@
-//! `export`, `run` and `bench`, and `tune` for a file.
+//! `run` and `bench`, and `tune` for a file.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,30 +6,16 @@ use std::time::Duration;
 
 use overdub::checkpoint::{self, Reader};
 use overdub::onnx::{Model, Runner, Tensors};
-use overdub::{Adapt, Error, ErrorKind, Result, tuning};
+use overdub::{Adapt, Result, tuning};
 use serde_json::{Value, json};
 
 use crate::arguments::Sample;
-use crate::{Job, note};
+use crate::{Job, check_output, note};
 
 /// How long `bench` times a model for.
 const BENCH_TIME: Duration = Duration::from_secs(2);
 
 impl Job {
-    pub(crate) fn export(&self, model: &Path, out: &Path) -> Result<()> {
-        if !has_extension(out, "onnx") {
-            return Err(
-                Error::new(ErrorKind::Format, "its format isn't known; name it .onnx").in_file(out)
-            );
-        }
-        check_output(out, &[model])?;
-        self.load(model)?.export_onnx(out)?;
-        self.print(
-            &json!({ "file": out.to_string_lossy() }),
-            format_args!("Wrote {}", out.display()),
-        )
-    }
-
     pub(crate) fn run_onnx(&self, path: &Path, inputs: Option<&Path>, out: &Path) -> Result<()> {
         check_output(out, &Vec::from_iter(inputs.into_iter().chain([path])))?;
         let model = Model::open(path)?.to(&self.device)?;
@@ -83,16 +69,6 @@ impl Job {
 
 fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
-}
-
-/// Checks that a result can be written, and wouldn't replace what it is made from.
-fn check_output(out: &Path, sources: &[&Path]) -> Result<()> {
-    let target = out.canonicalize().ok();
-    if target.is_some() && sources.iter().any(|source| source.canonicalize().ok() == target) {
-        return Err(Error::new(ErrorKind::Io, "it is also read; give another name for the result")
-            .in_file(out));
-    }
-    checkpoint::check_writable(out)
 }
 
 /// A `.npy` has no name for its tensor, so that goes to a model's only input.

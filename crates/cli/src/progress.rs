@@ -1,41 +1,61 @@
 //! Showing how training goes, on standard error.
 
-use std::time::Instant;
-
 use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
-use overdub::vision::Progress;
+use overdub::vision::{Event, Progress};
+
+/// The bar's length.
+const TICKS: f64 = 1000.0;
 
 /// A bar on a terminal, and a line for each epoch anywhere.
 pub(crate) struct Display {
     bar: ProgressBar,
-    start: Instant,
+    has_stepped: bool,
 }
 
 impl Display {
     pub(crate) fn new() -> Self {
         let style =
             ProgressStyle::with_template("{wide_bar} {msg}").expect("the template is valid");
-        Self { bar: ProgressBar::new(1).with_style(style), start: Instant::now() }
+        Self { bar: ProgressBar::new(TICKS as u64).with_style(style), has_stepped: false }
     }
 
-    pub(crate) fn update(&self, progress: Progress) {
-        let Progress { epoch, epochs, images, images_left, loss, .. } = progress;
-        let elapsed = self.start.elapsed();
-        let speed = images as f64 / elapsed.as_secs_f64();
-        let left = FormattedDuration(elapsed.mul_f64(images_left as f64 / images as f64));
-        let line =
-            format!("epoch {epoch}/{epochs}  loss {loss:.4}  {speed:.0} images/s  {left} left");
-        if progress.ends_epoch {
-            self.bar.suspend(|| crate::note(&line));
+    pub(crate) fn update(&mut self, event: Event<'_>) {
+        match event {
+            Event::Note(line) => self.say(line),
+            Event::Skipped(notice) => self.say(notice),
+            Event::Read { photos, of, .. } => {
+                self.show(photos as f64 / of as f64, format!("read {photos} of {of} photos"))
+            }
+            Event::Step(Progress {
+                epoch, epochs, loss, speed, share, time_left, ended, ..
+            }) => {
+                let start = format!("epoch {epoch}/{epochs}  loss {loss:.4}");
+                let end = format!("{speed:.0} images/s  {} left", FormattedDuration(time_left));
+                if let Some(ended) = ended {
+                    let scores = ended
+                        .validation
+                        .map_or(String::new(), |scores| format!("validation {scores}  "));
+                    self.say(format_args!("{start}  {scores}{end}"));
+                }
+                self.show(share, format!("{start}  {end}"));
+                self.has_stepped = true;
+            }
+            _ => {}
         }
-        self.bar.set_message(line);
-        self.bar.set_length(images + images_left);
-        self.bar.set_position(images);
     }
-}
 
-impl Drop for Display {
-    fn drop(&mut self) {
+    /// Clears the bar, and returns whether any step was taken.
+    pub(crate) fn finish(self) -> bool {
         self.bar.finish_and_clear();
+        self.has_stepped
+    }
+
+    fn say(&self, line: impl std::fmt::Display) {
+        self.bar.suspend(|| crate::note(line));
+    }
+
+    fn show(&self, share: f64, message: String) {
+        self.bar.set_message(message);
+        self.bar.set_position((share * TICKS) as u64);
     }
 }

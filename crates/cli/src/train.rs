@@ -3,80 +3,68 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
-use overdub::vision::{Dataset, Stage, Trainer};
+use overdub::vision::{Dataset, Task, Trainer};
 use overdub::{Error, ErrorKind, Result, checkpoint};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
 use crate::arguments::Training;
-use crate::{INTERRUPTED, Job, note, progress};
+use crate::{INTERRUPTED, Job, check_output, note, note_lines, progress};
 
 impl Job {
     pub(crate) fn train(
         &self,
         open: impl FnOnce() -> Result<Dataset>,
         out: Option<&Path>,
-        resume: bool,
+        trainer: Trainer,
         training: &Training,
     ) -> Result<()> {
+        let (start, report) = (Instant::now(), training.report.as_deref());
         out.map(checkpoint::check_writable).transpose()?;
+        report.map(|report| check_output(report, out.as_slice())).transpose()?;
         let data = open()?;
-        let (images, [height, width], classes) =
-            (data.train().len(), data.train().size(), data.classes().len());
-        let tests = data.test().map_or("no".to_owned(), |test| test.len().to_string());
-        note(format_args!(
-            "{images} training and {tests} test images of {width}×{height}, in {classes} classes"
-        ));
-        note(format_args!("Training on {}", self.device.description()));
+        note_lines(&data);
 
-        let trainer = Trainer::new().device(&self.device).resume(resume);
-        let trainer = training.epochs.into_iter().fold(trainer, Trainer::epochs);
-        let mut trainer = training.seed.into_iter().fold(trainer, Trainer::seed);
+        let time_left = training.time_limit.map(|limit| limit.saturating_sub(start.elapsed()));
+        let mut trainer = time_left
+            .into_iter()
+            .fold(training.apply(trainer), Trainer::time_limit)
+            .device(&self.device);
         if let Some(out) = out {
-            describe(out, resume);
             trainer = trainer.out(out).stop_on(first_signal()?);
         }
-        let display = progress::Display::new();
-        let classifier =
-            trainer.train(&data, move |progress| display.update(progress)).map_err(|error| {
-                match out {
-                    Some(out) if error.kind() == ErrorKind::Interrupted => {
-                        let advice =
-                            "the model can be used as it is, and `overdub train --resume` goes on";
-                        Error::new(error.kind(), format!("{error}; {advice}")).in_file(out)
-                    }
-                    _ => error,
-                }
-            })?;
+        let mut display = progress::Display::new();
+        let trained = trainer.train(&data, |event| display.update(event));
+        let is_saved = display.finish();
+        let model = trained.map_err(|error| match out {
+            Some(out) if error.kind() == ErrorKind::Interrupted && is_saved => {
+                let advice = "the model can be used as it is, and `overdub train --resume` goes on";
+                Error::new(error.kind(), format!("{error}; {advice}")).in_file(out)
+            }
+            _ => error,
+        })?;
         out.inspect(|out| note(format_args!("Saved {}", out.display())));
-        match data.test() {
-            Some(test) => self.report(classifier.evaluate(test)?),
-            None => self.print(
-                &json!({ "accuracy": null, "correct": 0, "images": 0 }),
-                "no test split to score on",
-            ),
-        }
-    }
-}
 
-/// Says what becomes of a run that the file holds already.
-fn describe(out: &Path, resume: bool) {
-    let name = out.display();
-    match Stage::of(out) {
-        Ok(stage) if resume => note(format_args!(
-            "Resuming {name} after {} of {} steps",
-            stage.steps_done(),
-            stage.steps()
-        )),
-        Ok(stage) if !stage.is_finished() => note(format_args!(
-            "Starting again over the unfinished run in {name}; `--resume` would go on with it"
-        )),
-        Err(_) if resume && !out.exists() => {
-            note(format_args!("There is no {name} to resume, so training starts anew"))
+        // The model is safe by now, so a split that it can't be scored on is no failure of training.
+        let scored = match (data.test(), report) {
+            (None, None) => Err("there is no test split to score on".to_owned()),
+            (_, Some(_)) => return self.evaluate(&model, data.scored(), report),
+            (Some(test), None) => model
+                .evaluate(test)
+                .map_err(|error| format!("the test split can't be scored: {error}")),
+        };
+        match (scored, model.task()) {
+            (Ok(evaluation), _) => self.show(&evaluation),
+            (Err(reason), Task::Detection) => {
+                self.print(&json!({ "map50": null, "map": null, "images": 0 }), reason)
+            }
+            (Err(reason), _) => {
+                self.print(&json!({ "accuracy": null, "correct": 0, "images": 0 }), reason)
+            }
         }
-        _ => {}
     }
 }
 

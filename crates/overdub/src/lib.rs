@@ -79,6 +79,8 @@ mod devices;
 
 pub use devices::{best_device, device};
 pub use overdub_core::*;
+#[cfg(feature = "coreml")]
+pub use overdub_coreml as coreml;
 pub use overdub_graph::{self as graph, compile};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;

@@ -1,27 +1,52 @@
-//! Image data sets, networks, and a classifier that trains in a few lines.
-//! Use them through the `overdub` crate, with its `vision` feature.
+//! From a folder of photos to a classifier or an object detector. Use it through the `overdub` crate,
+//! with its `vision` feature.
 //!
-//! ```
-//! use overdub_vision::{Dataset, Trainer};
+//! ```no_run
+//! use overdub_vision::{Dataset, Picture, Trainer};
 //!
-//! let data = Dataset::fashion_mnist_sample()?;
-//! let classifier = Trainer::new().epochs(1).train(&data, |_| {})?;
-//! let evaluation = classifier.evaluate(data.test().expect("the sample has a test split"))?;
-//! assert!(evaluation.accuracy() > 0.7);
+//! let data = Dataset::open("photos")?;
+//! let model = Trainer::new().train(&data, |_| {})?;
+//! println!("{}", model.evaluate(data.scored())?);
+//! println!("{}", model.predict(&Picture::open("new.jpg")?)?);
+//! model.export("model.mlmodel")?;
 //! # Ok::<(), overdub_core::Error>(())
 //! ```
 
-mod classifier;
 mod data;
+mod evaluation;
+mod geometry;
+mod model;
 pub mod networks;
+mod parallel;
 mod picture;
+mod report;
+mod train;
 
-pub use classifier::{Classifier, Evaluation, Prediction, Progress, Stage, Trainer};
-pub use data::{Dataset, Split};
-pub use picture::Picture;
-
+pub use data::{Dataset, Example, Layout, Notice, OpenOptions, Split, Task, photos_in};
+pub use evaluation::{BoxScores, ClassScores, Evaluation};
+pub use geometry::Bounds;
+pub use model::{Detection, Model, Prediction, Scores};
 use overdub_core::{Error, ErrorKind};
+pub use picture::Picture;
+pub use train::{Epoch, Event, Method, Progress, Summary, Trainer};
 
 fn malformed(message: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Format, message)
+}
+
+/// Text that stays on its line and can't steer a terminal, for the names of classes and files.
+pub fn printable(text: impl std::fmt::Display) -> String {
+    let mut plain = String::new();
+    for c in text.to_string().chars() {
+        // Those after the controls break lines or reorder them.
+        match c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            true => plain.extend(c.escape_default()),
+            false => plain.push(c),
+        }
+    }
+    plain
+}
+
+pub(crate) fn knob(name: &str, default: f64) -> f64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }

@@ -1,6 +1,7 @@
 //! The `overdub` command, run as a user runs it.
 
 mod onnx;
+mod photos;
 #[cfg(unix)]
 mod resume;
 
@@ -75,7 +76,6 @@ impl Project {
     fn new() -> Self {
         let project = Self(tempfile::tempdir().unwrap());
         fs::create_dir(project.0.path().join("data")).unwrap();
-        // One more image than whole batches hold, so a naive last batch would have just one.
         project.write("data/train-images-idx3-ubyte.gz", &gzipped(&images(513)));
         project.write("data/train-labels-idx1-ubyte", &labels(513));
         project.write("data/t10k-images.idx3-ubyte", &images(30));
@@ -171,7 +171,12 @@ fn a_trained_model_evaluates_and_predicts_and_a_bad_image_spoils_no_other() {
     let trained = project.run("train data --out model --epochs 8 --json").json();
     assert_eq!((&trained["accuracy"], &trained["images"]), (&1.0.into(), &30.into()));
     assert_eq!(project.run("evaluate model data --json").json(), trained);
-    assert_eq!(project.run("evaluate model data").out, "accuracy 100.00% (30 of 30 images)\n");
+    assert!(
+        project
+            .run("evaluate model data")
+            .out
+            .ends_with("\naccuracy 100.00% (balanced 100.00%), on 30 images\n")
+    );
 
     for (class, name) in [(2, "low.png"), (0, "high.jpg")] {
         let picture =
@@ -259,7 +264,7 @@ fn bad_models_are_refused_by_name() {
         (labels(30), "isn't a safetensors"),
         (edited(r#"height\\\":9"#, r#"height\\\":4000000000"#), "needs a tensor `fc1.weight`"),
         (edited("small_cnn", "other"), "newer release"),
-        (edited("classifier", "other"), "isn't a classifier"),
+        (edited(r#""model\""#, r#""other\""#), "isn't a classifier"),
         (edited("bn1.bias", "bn9.bias"), "`bn1.bias` is missing"),
     ];
     for (bytes, cause) in cases {
@@ -271,7 +276,17 @@ fn bad_models_are_refused_by_name() {
 #[test]
 fn wrong_usage_is_status_2_and_a_missing_device_is_status_1() {
     let project = Project::new();
-    for arguments in ["", "train data", "demo --epochs 0", "demo --threads 0", "predict model"] {
+    for arguments in [
+        "",
+        "train data",
+        "demo --epochs 0",
+        "demo --threads 0",
+        "predict model",
+        "demo --time-limit 1x",
+        "demo --time-limit 1h30",
+        "train data --out m --layout xml",
+        "train data --out m --fine-tune --from-scratch",
+    ] {
         assert_eq!(project.run(arguments).status, Some(2), "{arguments}");
     }
     let outcome = project.run("demo --device cuda:0");

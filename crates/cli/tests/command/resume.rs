@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use crate::*;
 
-const TRAIN: &str = "train data --seed 3 --epochs 150 --json --out";
+const TRAIN: &str = "train data --seed 3 --epochs 150 --patience 0 --json --out";
 
 /// Starts training, sends it a signal after its first epoch, and returns its status and messages.
 fn stopped_by(project: &Project, signal: &str, arguments: &str) -> (Option<i32>, String) {
@@ -45,7 +45,7 @@ fn resuming_starts_anew_goes_further_or_refuses_another_run() {
     assert!(resume("--epochs 2").err.contains("starts anew"));
     let finished = project.read("model");
     let again = resume("");
-    assert!(again.json()["images"] == 30 && !again.err.contains("epoch"), "{}", again.err);
+    assert!(again.json()["images"] == 30 && !again.err.contains("\nepoch"), "{}", again.err);
 
     resume("--seed 1").assert_refused("model", "the seed 0");
     resume("--epochs 1").assert_refused("model", "reached epoch 2");

@@ -67,6 +67,7 @@ pub use crate::ops::optim::{AdamStep, SgdStep};
 pub use crate::ops::order::ArgSort;
 pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
 pub use crate::ops::reduce::{Locate, Reduce};
+pub use crate::ops::resize::Enlarge;
 pub use crate::ops::softmax::{CrossEntropy, Softmax};
 pub use crate::ops::transfer::Transfer;
 pub use crate::ops::view::{Contiguous, View};

@@ -28,7 +28,7 @@ mod pad;
 mod patches;
 pub(crate) mod pool;
 pub(crate) mod reduce;
-mod resize;
+pub(crate) mod resize;
 pub(crate) mod softmax;
 pub(crate) mod transfer;
 pub(crate) mod view;

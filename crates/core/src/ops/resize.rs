@@ -4,7 +4,7 @@ use super::PerAxis;
 use super::create::{positions, table};
 use super::window::{spatial_axes, total};
 use crate::error::ensure;
-use crate::op::function;
+use crate::op::{Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, Device, Result, Tensor};
 
 /// How values between pixels are found, for [`resize`] and [`grid_sample`](super::grid_sample).
@@ -90,10 +90,66 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
         if !is_nearest {
             x.expect_float()?;
         }
-        let mut changed =
-            spatial_axes(x, &size.into())?.filter(|&(axis, size)| size != x.shape()[axis]);
-        changed
+        let sizes = Vec::from_iter(spatial_axes(x, &size.into())?);
+        let factor = |&(axis, size): &(usize, usize)| {
+            size.is_multiple_of(x.shape()[axis]).then(|| size / x.shape()[axis])
+        };
+        if let Some(factors) =
+            sizes.iter().map(factor).collect::<Option<_>>().filter(|_| is_nearest)
+        {
+            return run(&Enlarge { factors }, &[x]);
+        }
+        sizes
+            .into_iter()
+            .filter(|&(axis, size)| size != x.shape()[axis])
             .try_fold(x.promoted()?, |x, (axis, size)| method.along(&x, axis, size))?
             .cast(x.dtype())
     })
+}
+
+/// [`resize`] to whole multiples with the nearest pixel, which repeats each.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Enlarge {
+    /// How many times, along each spatial axis.
+    pub factors: Vec<usize>,
+}
+
+impl Op for Enlarge {
+    fn name(&self) -> &str {
+        "enlarge"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        ensure!(
+            x.rank() == 2 + self.factors.len(),
+            Invalid,
+            "it needs a factor for each spatial axis"
+        );
+        let factors = [1, 1].iter().chain(&self.factors);
+        let shape =
+            x.shape().iter().zip(factors).map(|(size, &factor)| size.saturating_mul(factor));
+        Ok(Spec::shaped(&Vec::from_iter(shape), x).into())
+    }
+
+    /// With the channels last, the one copy moves whole pixels, and lies as convolutions like it.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x] = exactly(inputs)?;
+        let (&[batch, channels, ref sizes @ ..], last) = (x.shape(), x.rank().saturating_sub(1))
+        else {
+            return Ok(None);
+        };
+        let framed = |sizes: &[usize]| [&[batch], sizes, &[channels]].concat();
+        let axes = || sizes.iter().zip(&self.factors);
+        let spaced = Vec::from_iter(axes().flat_map(|(&size, _)| [size, 1]));
+        let repeated = Vec::from_iter(axes().flat_map(|(&size, &factor)| [size, factor]));
+        let merged = Vec::from_iter(axes().map(|(size, factor)| size * factor));
+        let pixels = x.permute(Vec::from_iter([0].into_iter().chain(2..=last).chain([1])))?;
+        let y = pixels
+            .reshape(framed(&spaced))?
+            .broadcast_to(framed(&repeated))?
+            .reshape(framed(&merged))?;
+        Ok(Some(y.permute(Vec::from_iter([0, last].into_iter().chain(1..last)))?.into()))
+    }
 }

@@ -1,7 +1,7 @@
 //! The context that leaves only ops which ONNX has, on types that its runtimes have them for.
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Binary, Compare, Locate, Math, Reduce, Scatter, Select, Unary};
+use overdub_core::op::{Binary, Compare, Enlarge, Locate, Math, Reduce, Scatter, Select, Unary};
 use overdub_core::{DType, Result, Tensor};
 
 use super::nodes::is_writable;
@@ -14,6 +14,7 @@ impl Context for Lower {
         let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::U8 | DType::Bool);
         let needs_wide = matches!(op.downcast_ref(), Some(Compare::Lt | Compare::Le))
             || op.is::<Unary>()
+            || op.is::<Enlarge>()
             || op.is::<Reduce>()
             || op.is::<Locate>()
             || op.is::<Scatter>();

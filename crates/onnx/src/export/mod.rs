@@ -4,6 +4,7 @@ mod batch;
 mod draft;
 mod lower;
 mod nodes;
+mod suppress;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Read;
@@ -16,6 +17,7 @@ use overdub_graph::capture;
 use overdub_nn::checkpoint::write_whole;
 use prost::Message;
 use prost::bytes::Bytes;
+use suppress::Suppression;
 
 use crate::{proto, tensor};
 
@@ -32,6 +34,7 @@ pub struct Export {
     is_fixed: bool,
     names: HashMap<Identity, String>,
     notes: BTreeMap<String, String>,
+    suppression: Option<Suppression>,
 }
 
 impl Export {
@@ -59,6 +62,15 @@ impl Export {
         self
     }
 
+    /// Ends a detector in non-maximum suppression, class by class. The function must give `boxes` of
+    /// `f32[batch, count, 4]` as two corners, and `scores` of `f32[batch, count, classes]`.
+    ///
+    /// The file then gives `boxes`, `scores`, `labels` and `images`, with a row for each box that is kept.
+    /// The last two are its class and its position in the batch.
+    pub fn suppress(self, max_iou: f32, min_score: f32, max_per_class: usize) -> Self {
+        Self { suppression: Some(Suppression { max_iou, min_score, max_per_class }), ..self }
+    }
+
     /// Writes `function`, for inputs like `example`. Inputs and outputs are named by their field paths,
     /// or else `input` and `output`. If that fails, the file at `path` is intact.
     ///
@@ -83,7 +95,12 @@ impl Export {
         let drafted = || {
             // What fails for the example itself has nothing to do with the batch.
             let fixed = draft(example)?;
-            if self.is_fixed { Ok(fixed) } else { batch::with_free_batch(example, draft) }
+            let mut draft =
+                if self.is_fixed { fixed } else { batch::with_free_batch(example, draft)? };
+            self.suppression
+                .into_iter()
+                .try_for_each(|suppression| draft.suppress(suppression))
+                .map(|()| draft)
         };
         self.write(path, drafted().map_err(|error| error.in_file(path))?)
     }

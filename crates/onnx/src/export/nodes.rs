@@ -5,7 +5,7 @@
 
 use overdub_core::op::*;
 use overdub_core::ops::PerAxis;
-use overdub_core::{DType, Error, ErrorKind, Result};
+use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 use overdub_graph::{Node, Value};
 
 use super::draft::Setting::{Float, Int, Ints, Text};
@@ -17,6 +17,7 @@ pub(super) fn is_writable(op: &dyn Op) -> bool {
     op.is::<Affine>()
         || op.is::<ArgSort>()
         || op.is::<Concat>()
+        || op.is::<Enlarge>()
         || op.is::<Normalize>()
         || op.is::<Pooling>()
         || op.is::<Reduce>()
@@ -114,6 +115,12 @@ impl Draft {
             &Full { value, .. } => {
                 let scalar = self.scalar(value, dtype)?;
                 if y.shape().is_empty() { scalar } else { self.expand(&scalar, y.shape())? }
+            },
+            Enlarge { factors, .. } => {
+                let scales = Vec::from_iter([1, 1].iter().chain(factors).map(|&factor| factor as f32));
+                let scales = self.constant("scales", Tensor::from_vec(scales, [y.shape().len()])?);
+                let rounding = vec![("coordinate_transformation_mode", Text("asymmetric")), ("nearest_mode", Text("floor"))];
+                self.add("Resize", &[x[0], &String::new(), &scales], rounding)
             },
             Affine { .. } => self.add("Gemm", &x, vec![]),
             &Concat { axis: along, .. } => self.add("Concat", &x, vec![axis(along)]),

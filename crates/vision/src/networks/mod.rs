@@ -1,13 +1,25 @@
 //! Networks for images.
 
+mod backbone;
+mod classifier;
+mod detector;
+mod mobilenet;
+mod pretrained;
 mod resnet;
 mod small_cnn;
 
 use std::path::PathBuf;
 
+pub(crate) use backbone::{Architecture, Backbone};
+pub(crate) use classifier::Classifier;
+pub(crate) use detector::{Anchor, Detector, Raw};
+pub use mobilenet::MobileNetV3;
+use overdub_core::ops::Conv;
 use overdub_core::tuning::{self, Timings};
 use overdub_core::{Adapt, DType, Result, Tensor, grad, training};
 use overdub_nn::Layer;
+use overdub_nn::layers::Conv2d;
+pub(crate) use pretrained::Source;
 pub use resnet::ResNet;
 pub use small_cnn::SmallCnn;
 
@@ -21,11 +33,17 @@ pub fn tune(mut report: impl FnMut(&Timings)) -> Result<PathBuf> {
     }
     let (small, resnet) = (SmallCnn::new([1, 28, 28], 10)?, ResNet::resnet18(1000)?);
     // An epoch's batches differ in size by one.
-    let batch = crate::classifier::BATCH;
+    let batch = SmallCnn::BATCH;
     tuning::tune(
         || step(&small, [batch, 1, 28, 28]).and(step(&small, [batch - 1, 1, 28, 28])),
         &mut report,
     )?;
     tuning::tune(|| step(&resnet, [16, 3, 224, 224]), &mut report)?;
     tuning::tune(|| resnet.forward(&Tensor::ones([1, 3, 224, 224], DType::F32)?), report)
+}
+
+/// A square convolution that keeps the size but for its stride, and that a batch norm will follow.
+fn conv(inputs: usize, outputs: usize, kernel: usize, stride: usize) -> Result<Conv2d> {
+    Ok(Conv2d::new(inputs, outputs, kernel, Conv::new().stride(stride).padding(kernel / 2))?
+        .without_bias())
 }

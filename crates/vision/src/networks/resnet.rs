@@ -1,10 +1,12 @@
 //! Residual networks (He, Zhang, Ren and Sun, 2015), with the stride on a bottleneck's 3×3 layer.
 
 use overdub_core::context::region;
-use overdub_core::ops::{self, Conv, Pool};
+use overdub_core::ops::{self, Pool};
 use overdub_core::{Adapt, Result, Tensor};
 use overdub_nn::Layer;
-use overdub_nn::layers::{BatchNorm, Conv2d, Linear, Sequential};
+use overdub_nn::layers::{BatchNorm, Conv2d, Linear, MaxPool, Sequential};
+
+use super::{Backbone, conv};
 
 /// A ResNet for colour images of any size. Its tensors have the names that timm's have.
 ///
@@ -41,7 +43,7 @@ impl ResNet {
         Self::new([3, 4, 6, 3], true, classes)
     }
 
-    fn new(depths: [usize; 4], bottleneck: bool, classes: usize) -> Result<Self> {
+    pub(super) fn new(depths: [usize; 4], bottleneck: bool, classes: usize) -> Result<Self> {
         let mut channels = 64;
         let mut stage = |index: usize| -> Result<Sequential> {
             let width = 64 << index;
@@ -63,12 +65,22 @@ impl ResNet {
             fc: Linear::new(channels, classes)?,
         })
     }
+
+    pub(super) fn into_backbone(self) -> Result<Backbone> {
+        let stem = Sequential::new()
+            .then(self.conv1)
+            .then(self.bn1)
+            .then(MaxPool(pool()))
+            .then(self.layer1);
+        let width = self.fc.weight.size(1)?;
+        Backbone::new(stem, [self.layer2, self.layer3, self.layer4], [width / 4, width / 2, width])
+    }
 }
 
 impl Layer for ResNet {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let x = self.bn1.forward(&self.conv1.forward(x)?)?;
-        let mut x = ops::max_pool(&x, &Pool::new(3).stride(2).padding(1))?;
+        let mut x = ops::max_pool(&x, &pool())?;
         for (number, stage) in (1..).zip([&self.layer1, &self.layer2, &self.layer3, &self.layer4]) {
             x = region(format_args!("layer{number}"), || stage.forward(&x))?;
         }
@@ -76,9 +88,8 @@ impl Layer for ResNet {
     }
 }
 
-fn conv(inputs: usize, outputs: usize, kernel: usize, stride: usize) -> Result<Conv2d> {
-    Ok(Conv2d::new(inputs, outputs, kernel, Conv::new().stride(stride).padding(kernel / 2))?
-        .without_bias())
+fn pool() -> Pool {
+    Pool::new(3).stride(2).padding(1)
 }
 
 /// Two 3×3 layers, or a bottleneck of 1×1, 3×3 and 1×1, beside a shortcut.

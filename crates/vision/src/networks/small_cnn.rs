@@ -20,6 +20,8 @@ pub struct SmallCnn {
 
 impl SmallCnn {
     const HIDDEN: usize = 128;
+    /// The images of one step.
+    pub(crate) const BATCH: usize = 128;
 
     /// A network with random weights, for images of `[channels, height, width]`.
     pub fn new([channels, height, width]: [usize; 3], classes: usize) -> Result<Self> {

@@ -1,17 +1,28 @@
 //! An image file's pixels, as a person would see them.
 
 mod decode;
+mod draw;
 mod heic;
 
+use std::io::Cursor;
 use std::path::Path;
 
-use image::imageops::{self, FilterType};
-use image::{GrayImage, Luma, RgbImage};
-use overdub_core::{DType, Error, Result, Tensor};
+pub(crate) use decode::{FOREIGN, Header, inspect, is_image};
+pub(crate) use draw::colour;
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use image::codecs::jpeg::JpegEncoder;
+use image::{ImageFormat, RgbImage};
+use overdub_core::{DType, Error, Result, Tensor, ensure};
+use overdub_nn::checkpoint::write_whole;
+
+use crate::geometry::{Bounds, Size};
+use crate::malformed;
 
 /// A decoded image: upright, with 8 bits a colour, and laid over white where it was transparent.
 #[derive(Clone, Debug)]
-pub struct Picture(RgbImage);
+pub struct Picture(pub(crate) RgbImage);
 
 impl Picture {
     /// Reads a JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC file of up to 500 megapixels. The format is told
@@ -23,23 +34,95 @@ impl Picture {
 
     /// Decodes the bytes of such a file.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        decode::upright(bytes).map(Self)
+        Ok(Self(decode::upright(bytes)?.0))
+    }
+
+    /// A picture of `u8[3, height, width]`, such as a camera's frame.
+    pub fn from_pixels(pixels: &Tensor) -> Result<Self> {
+        let fits = pixels.dtype() == DType::U8 && matches!(pixels.shape(), [3, _, _]);
+        ensure!(
+            fits,
+            Invalid,
+            "a picture needs u8[3, height, width], not {}{:?}",
+            pixels.dtype(),
+            pixels.shape()
+        );
+        let [height, width] =
+            [1, 2].map(|axis| u32::try_from(pixels.shape()[axis]).unwrap_or(u32::MAX));
+        decode::check_size((width, height))?;
+        Self::from_bytes(Size::new(width, height), pixels.permute([1, 2, 0])?.to_bytes()?)
+    }
+
+    fn from_bytes(size: Size, bytes: Vec<u8>) -> Result<Self> {
+        let image = RgbImage::from_raw(size.width, size.height, bytes);
+        image.map(Self).ok_or_else(|| malformed(format!("it has too few pixels for {size}")))
     }
 
     /// The pixels, as `u8[3, height, width]` in the order red, green, blue.
     pub fn pixels(&self) -> Result<Tensor> {
-        let shape = [self.0.height() as usize, self.0.width() as usize, 3];
-        Tensor::from_bytes(&self.0, DType::U8, shape)?.permute([2, 0, 1])
+        let [height, width] = self.size().axes();
+        Tensor::from_bytes(&self.0, DType::U8, [height, width, 3])?.permute([2, 0, 1])
     }
 
-    /// The brightness, stretched to `u8[1, height, width]`.
-    pub(crate) fn grey(&self, [height, width]: [usize; 2]) -> Result<Tensor> {
-        // The weights are those of ITU-R BT.601, as in JPEG and Pillow.
-        let grey = GrayImage::from_fn(self.0.width(), self.0.height(), |x, y| {
-            let [red, green, blue] = self.0.get_pixel(x, y).0.map(u32::from);
-            Luma([((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8])
-        });
-        let grey = imageops::resize(&grey, width as u32, height as u32, FilterType::Triangle);
-        Tensor::from_bytes(&grey, DType::U8, [1, height, width])
+    /// Writes it as a PNG or a JPEG, whichever the name ends in.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let bytes = match ImageFormat::from_path(&path) {
+            Ok(ImageFormat::Jpeg) => self.jpeg(92),
+            Ok(ImageFormat::Png) => {
+                let mut bytes = Cursor::new(Vec::new());
+                self.0
+                    .write_to(&mut bytes, ImageFormat::Png)
+                    .map_err(malformed)
+                    .map(|()| bytes.into_inner())
+            }
+            _ => Err(malformed("its format isn't known; name it .png or .jpg")),
+        };
+        write_whole(&path, &bytes.map_err(|error| error.in_file(&path))?[..])
     }
+
+    pub(crate) fn jpeg(&self, quality: u8) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        JpegEncoder::new_with_quality(&mut bytes, quality)
+            .encode_image(&self.0)
+            .map_err(malformed)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn size(&self) -> Size {
+        Size::new(self.0.width(), self.0.height())
+    }
+
+    pub(crate) fn stretched(&self, size: Size) -> Result<Self> {
+        self.part(self.size().bounds(), size)
+    }
+
+    /// A region of it, stretched to a size with Pillow's bilinear filter, which blurs as it shrinks.
+    pub(crate) fn part(&self, region: Bounds, size: Size) -> Result<Self> {
+        let [left, top, right, bottom] = region.within(self.size().bounds()).edges().map(f64::from);
+        let options = ResizeOptions::new()
+            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
+            .crop(left, top, right - left, bottom - top);
+        let mut bytes = vec![0; 3 * size.axes().iter().product::<usize>()];
+        let from = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
+        let to = TypedImage::from_buffer(size.width, size.height, &mut bytes);
+        let (from, mut to) = (from.map_err(malformed)?, to.map_err(malformed)?);
+        Resizer::new().resize_typed(&from, &mut to, &options).map_err(malformed)?;
+        Self::from_bytes(size, bytes)
+    }
+}
+
+/// Pictures of one size as `u8[count, 3, height, width]`, which lies with its channels last.
+pub(crate) fn stack<'a>(
+    pictures: impl IntoIterator<Item = &'a Picture>,
+    size: Size,
+) -> Result<Tensor> {
+    let parts = Vec::from_iter(pictures.into_iter().map(|picture| &picture.0.as_raw()[..]));
+    let [height, width] = size.axes();
+    Tensor::from_vec(parts.concat(), [parts.len(), height, width, 3])?.permute([0, 3, 1, 2])
+}
+
+/// With the weights of ITU-R BT.601, as in JPEG and Pillow.
+pub(crate) fn brightness(pixel: [u8; 3]) -> u8 {
+    let [red, green, blue] = pixel.map(u32::from);
+    ((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8
 }

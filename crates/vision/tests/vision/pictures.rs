@@ -17,7 +17,7 @@ fn png(image: impl Into<DynamicImage>) -> Vec<u8> {
 }
 
 /// Three by two squares of 8 pixels, of brightness 0, 40, … 200, with an EXIF orientation.
-fn jpeg(orientation: u8) -> Vec<u8> {
+pub(crate) fn jpeg(orientation: u8) -> Vec<u8> {
     let image = GrayImage::from_fn(24, 16, |x, y| Luma([(y / 8 * 3 + x / 8) as u8 * 40]));
     // The last two bytes would end a thumbnail, which must not pass for the end of the file.
     let exif = [

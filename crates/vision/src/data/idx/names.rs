@@ -5,14 +5,8 @@ use std::path::{Path, PathBuf};
 
 use overdub_core::{Error, Result};
 
-use super::idx::Source;
+use super::format::Source;
 use crate::malformed;
-
-/// The images and the labels of each split that there is.
-pub(super) struct Found {
-    pub(super) train: Option<[Source; 2]>,
-    pub(super) test: Option<[Source; 2]>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Part {
@@ -33,7 +27,8 @@ fn classify(path: &Path) -> Option<(Part, String)> {
         .then(|| (part, words.join("-")))
 }
 
-pub(super) fn find(folder: &Path) -> Result<Found> {
+/// The images and the labels for training, and those for testing.
+pub(super) fn find(folder: &Path) -> Result<[Option<[Source; 2]>; 2]> {
     let list =
         || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
     let mut paths = list().map_err(|error| Error::from(error).in_file(folder))?;
@@ -51,9 +46,6 @@ pub(super) fn find(folder: &Path) -> Result<Found> {
             return Err(malformed(message).in_file(path));
         }
     }
-    if parts.is_empty() {
-        return Err(super::no_data(folder));
-    }
     let mut split =
         |is_test| match [false, true].map(|is_labels| parts.remove(&Part { is_test, is_labels })) {
             [Some((_, images)), Some((_, labels))] => Ok(Some([images, labels].map(Source::File))),
@@ -65,5 +57,5 @@ pub(super) fn find(folder: &Path) -> Result<Found> {
             }
             [None, None] => Ok(None),
         };
-    Ok(Found { train: split(false)?, test: split(true)? })
+    Ok([split(false)?, split(true)?])
 }

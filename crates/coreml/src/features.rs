@@ -1,0 +1,78 @@
+//! The inputs and outputs that Apple's Vision framework looks for.
+
+use crate::proto::{self, Array, Empty, Feature, Type};
+
+pub(crate) const IMAGE: &str = "image";
+pub(crate) const LABEL: &str = "label";
+pub(crate) const SCORES: &str = "scores";
+pub(crate) const MAX_IOU: &str = "iouThreshold";
+pub(crate) const MIN_CONFIDENCE: &str = "confidenceThreshold";
+pub(crate) const CONFIDENCE: &str = "confidence";
+pub(crate) const COORDINATES: &str = "coordinates";
+/// Those two before suppression.
+pub(crate) const RAW: [&str; 2] = ["raw_confidence", "raw_coordinates"];
+
+fn feature(name: &str, summary: &str, kind: Type) -> Feature {
+    Feature { name: name.into(), summary: summary.into(), kind: Some(kind) }
+}
+
+pub(crate) fn image([channels, height, width]: [usize; 3]) -> Feature {
+    let colours = if channels == 1 { proto::GREY } else { proto::RGB };
+    let image = proto::Image { width: width as i64, height: height as i64, colours };
+    feature(IMAGE, "The photo", Type { image: Some(image), ..Type::default() })
+}
+
+pub(crate) fn label() -> Feature {
+    feature(LABEL, "The likeliest class", Type { string: Some(Empty {}), ..Type::default() })
+}
+
+pub(crate) fn scores() -> Feature {
+    let dictionary = Some(proto::Dictionary { string_keys: Some(Empty {}) });
+    feature(SCORES, "The probability of each class", Type { dictionary, ..Type::default() })
+}
+
+pub(crate) fn thresholds(max_iou: f32, min_confidence: f32) -> Vec<Feature> {
+    let optional = || Type { double: Some(Empty {}), is_optional: true, ..Type::default() };
+    vec![
+        feature(
+            MAX_IOU,
+            &format!("The most that two boxes of a class may overlap (default {max_iou})"),
+            optional(),
+        ),
+        feature(
+            MIN_CONFIDENCE,
+            &format!("The least confidence of a box (default {min_confidence})"),
+            optional(),
+        ),
+    ]
+}
+
+fn boxes(names: [&str; 2], classes: usize, rows: impl Fn(i64) -> Array) -> Vec<Feature> {
+    let table = |columns: usize| Type {
+        array: Some(Array { element: proto::DOUBLE, ..rows(columns as i64) }),
+        ..Type::default()
+    };
+    vec![
+        feature(names[0], "For each box, the confidence in each class", table(classes)),
+        feature(
+            names[1],
+            "For each box, its centre's x and y, its width and its height, as shares of the image's sides",
+            table(4),
+        ),
+    ]
+}
+
+pub(crate) fn raw_boxes(count: usize, classes: usize) -> Vec<Feature> {
+    boxes(RAW, classes, |columns| Array { shape: vec![count as i64, columns], ..Array::default() })
+}
+
+/// There may be any number of them.
+pub(crate) fn kept_boxes(classes: usize) -> Vec<Feature> {
+    boxes([CONFIDENCE, COORDINATES], classes, |columns| {
+        let axes = vec![
+            proto::Range { least: 0, most: -1 },
+            proto::Range { least: columns as u64, most: columns },
+        ];
+        Array { ranges: Some(proto::Ranges { axes }), ..Array::default() }
+    })
+}

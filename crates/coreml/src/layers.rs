@@ -1,0 +1,337 @@
+//! One layer, or a few, for each op of a graph.
+
+use overdub_core::context::{Call, Context, Outputs};
+use overdub_core::op::*;
+use overdub_core::ops::{PerAxis, Pool};
+use overdub_core::{Result, Tensor, ensure};
+use overdub_graph::{Node, Value};
+
+use crate::blobs::{Blobs, blob_shape, refusal, sizes, weights};
+use crate::proto::Empty;
+use crate::proto::layer::{self, Curve, Kind, Line, Sizes};
+
+/// The context that takes apart the composites which have no layers of their own.
+pub(crate) struct Lower;
+
+impl Context for Lower {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let op = call.op();
+        let is_whole = [
+            op.is::<Affine>(),
+            op.is::<Concat>(),
+            op.is::<Convolution>(),
+            op.is::<Enlarge>(),
+            op.is::<Normalize>(),
+            op.is::<Pooling>(),
+            op.is::<Softmax>(),
+        ];
+        if is_whole.contains(&true) || op.is::<Activation>() || op.is::<Unary>() {
+            call.proceed()
+        } else {
+            call.recurse()
+        }
+    }
+}
+
+fn constant<'a>(value: Value<'a>) -> Result<&'a Tensor> {
+    value.constant().ok_or_else(|| refusal("its weights depend on the image"))
+}
+
+fn unary(function: i32) -> Kind {
+    Kind::Unary(layer::Unary { function, epsilon: f32::MIN_POSITIVE, scale: 1.0 })
+}
+
+/// The stride, the dilation and the padding.
+fn windows(steps: [&PerAxis; 4]) -> Result<(Vec<u64>, Vec<u64>, Option<layer::Padding>)> {
+    let [stride, dilation, before, after] =
+        steps.map(|setting| setting.for_axes(2).map(|own| sizes(&own)));
+    let axes = before?
+        .into_iter()
+        .zip(after?)
+        .map(|(before, after)| layer::Border { before, after })
+        .collect();
+    Ok((stride?, dilation?, Some(layer::Padding { borders: Some(layer::Borders { axes }) })))
+}
+
+impl Blobs {
+    /// Writes the layers for an op. Returns its result, and the blob that holds that.
+    pub(crate) fn node<'a>(&mut self, node: Node<'a>) -> Result<(Value<'a>, String)> {
+        let (op, inputs, outputs) =
+            (node.op(), Vec::from_iter(node.inputs()), Vec::from_iter(node.outputs()));
+        let (&[x, ..], &[y], false) = (&inputs[..], &outputs[..], op.is_effect()) else {
+            return Err(refusal("it has no such layer"));
+        };
+        ensure!(y.spec().dtype() == x.spec().dtype(), Unsupported, "it has only floats");
+        let (shape, blob) = (y.shape(), blob_shape(y.shape())?);
+        macro_rules! by_op {
+            ($($pattern:pat => $body:expr,)*) => {$(
+                if let Some($pattern) = op.downcast_ref() {
+                    return Ok((y, $body));
+                }
+            )*};
+        }
+        by_op! {
+            fused @ Fused { .. } => self.fused(fused, &inputs, shape)?,
+            convolution @ Convolution { .. } => self.convolution(convolution, &inputs, None)?,
+            Affine { .. } => self.inner_product(&inputs, inputs.get(2).copied())?,
+            MatMul { .. } => self.inner_product(&inputs, None)?,
+            pooling @ Pooling { .. } => self.pooling(pooling, x)?,
+            reduce @ Reduce { .. } => self.reduce(reduce, x)?,
+            &Normalize { epsilon, relu, .. } => self.normalize(&inputs, epsilon, relu)?,
+            &Softmax { axis: axis @ 1.., log: false, .. } => self.softmax(&self.name(x)?, axis, shape),
+            &Concat { axis: axis @ 1.., .. } => self.concat(&inputs, axis)?,
+            &binary @ (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div) => self.binary(binary, x, inputs[1], shape)?,
+            View::Reshape { .. } => match blob_shape(x.shape())? == blob {
+                true => self.name(x)?,
+                false => self.add(Kind::Reshape(Sizes { values: sizes(&[&[1], &blob[..]].concat()) }), &[&self.name(x)?]),
+            },
+            View::Permute { axes, .. } => {
+                ensure!(axes[0] == 0, Unsupported, "the batch must stay first");
+                self.permute(&self.name(x)?, std::array::from_fn(|axis| axes.get(axis).copied().unwrap_or(axis)))
+            },
+            Enlarge { factors, .. } => {
+                ensure!(factors.len() == 2, Unsupported, "it needs two spatial axes");
+                self.add(Kind::Upsample(Sizes { values: sizes(factors) }), &[&self.name(x)?])
+            },
+        }
+        Ok((y, self.activation(op, &self.name(x)?)?))
+    }
+
+    fn activation(&mut self, op: &dyn Op, x: &String) -> Result<String> {
+        let hard_sigmoid = || Curve::HardSigmoid(Line { slope: 1.0 / 6.0, intercept: 0.5 });
+        let mut gated = |curve| {
+            let gate = self.curve(x, curve);
+            Ok(self.add(Kind::Multiply(Empty {}), &[x, &gate]))
+        };
+        let curve = match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+            (Some(Unary::Relu), ..) => Curve::Relu(Empty {}),
+            (Some(Unary::Neg), ..) => Curve::Linear(Line { slope: -1.0, intercept: 0.0 }),
+            (_, Some(Math::Tanh), _) => Curve::Tanh(Empty {}),
+            (_, Some(Math::Exp), _) => return Ok(self.add(unary(layer::EXP), &[x])),
+            (.., Some(Activation::Sigmoid { .. })) => Curve::Sigmoid(Empty {}),
+            (.., Some(Activation::HardSigmoid { .. })) => hard_sigmoid(),
+            (.., Some(&Activation::LeakyRelu { slope, .. })) => {
+                Curve::LeakyRelu(Line { slope: slope as f32, intercept: 0.0 })
+            }
+            (.., Some(Activation::HardSwish { .. })) => return gated(hard_sigmoid()),
+            (.., Some(Activation::Silu { .. })) => return gated(Curve::Sigmoid(Empty {})),
+            (.., Some(Activation::Relu6 { .. })) => return Ok(self.clamp(x, 0.0, 6.0)),
+            (.., Some(&Activation::HardTanh { low, high, .. })) if (high - low).is_normal() => {
+                return Ok(self.clamp(x, low as f32, high as f32));
+            }
+            _ => return Err(refusal("it has no such layer")),
+        };
+        Ok(self.curve(x, curve))
+    }
+
+    fn clamp(&mut self, x: &String, low: f32, high: f32) -> String {
+        let share = self.curve(
+            x,
+            Curve::HardSigmoid(Line { slope: 1.0 / (high - low), intercept: -low / (high - low) }),
+        );
+        if (low, high) == (0.0, 1.0) { share } else { self.line(&share, high - low, low) }
+    }
+
+    fn binary(
+        &mut self,
+        op: Binary,
+        a: Value<'_>,
+        b: Value<'_>,
+        shape: &[usize],
+    ) -> Result<String> {
+        let is_product = matches!(op, Binary::Mul | Binary::Div);
+        let mut operand = |x: Value<'_>, is_second: bool| match (self.name(x)?, op) {
+            (x, Binary::Sub) if is_second => Ok(self.line(&x, -1.0, 0.0)),
+            (_, Binary::Div) if is_second => Err(refusal("it divides only by constants")),
+            (x, _) => Ok(x),
+        };
+        let (x, own, constant) = match (a.constant(), b.constant(), op) {
+            (_, Some(b), Binary::Sub) => (operand(a, false)?, a, (-b)?),
+            (_, Some(b), Binary::Div) => (operand(a, false)?, a, (1.0 / b)?),
+            (_, Some(b), _) => (operand(a, false)?, a, b.clone()),
+            (Some(a), None, _) => (operand(b, true)?, b, a.clone()),
+            (None, None, _) => {
+                let names = [operand(a, false)?, operand(b, true)?];
+                return self.combine(
+                    is_product,
+                    [(&names[0], a.shape()), (&names[1], b.shape())],
+                    shape,
+                );
+            }
+        };
+        ensure!(
+            own.shape() == shape,
+            Unsupported,
+            "it can't broadcast {:?} to a constant's {shape:?}",
+            own.shape()
+        );
+        if is_product
+            && constant.len() == 1
+            && matches!(own.made_by(), Some((Reduce { .. }, [_])))
+            && own.readers().count() == 1
+            && !own.is_result()
+            && self.steepen(&x, constant.item()?)
+        {
+            return Ok(x);
+        }
+        self.adjust(is_product, &x, shape, &constant)
+    }
+
+    fn fused(&mut self, op: &Fused, inputs: &[Value<'_>], shape: &[usize]) -> Result<String> {
+        let [bias, residual] = op.terms(inputs);
+        let mut y = match op.convolution() {
+            Some(convolution) => self.convolution(convolution, inputs, bias)?,
+            None => self.inner_product(inputs, bias)?,
+        };
+        y = match residual.map(|term| (term, term.constant())) {
+            Some((_, Some(term))) => self.adjust(false, &y, shape, term)?,
+            Some((term, None)) => {
+                self.combine(false, [(&y, shape), (&self.name(term)?, term.shape())], shape)?
+            }
+            None => y,
+        };
+        op.activation().into_iter().try_fold(y, |y, activation| self.activation(activation, &y))
+    }
+
+    fn convolution(
+        &mut self,
+        op: &Convolution,
+        inputs: &[Value<'_>],
+        bias: Option<Value<'_>>,
+    ) -> Result<String> {
+        let (ConvPass::Forward, &[outputs, inputs_a_group, height, width]) =
+            (op.pass, &op.weight[..])
+        else {
+            return Err(refusal("it has only plain 2-D convolutions"));
+        };
+        let (stride, dilation, padding) = windows(op.options.steps())?;
+        let layer = layer::Convolution {
+            outputs: outputs as u64,
+            inputs_a_group: inputs_a_group as u64,
+            groups: op.options.group_count() as u64,
+            kernel: sizes(&[height, width]),
+            stride,
+            dilation,
+            padding,
+            has_bias: bias.is_some(),
+            weights: weights(constant(inputs[1])?)?,
+            bias: bias.map_or(Ok(None), |bias| weights(constant(bias)?))?,
+        };
+        Ok(self.add(Kind::Convolution(layer), &[&self.name(inputs[0])?]))
+    }
+
+    fn inner_product(&mut self, factors: &[Value<'_>], bias: Option<Value<'_>>) -> Result<String> {
+        let (&[1, _], &[inputs, outputs]) = (factors[0].shape(), factors[1].shape()) else {
+            return Err(refusal("it multiplies only one row by a matrix"));
+        };
+        let layer = layer::InnerProduct {
+            inputs: inputs as u64,
+            outputs: outputs as u64,
+            has_bias: bias.is_some(),
+            weights: weights(&constant(factors[1])?.transpose(0, 1)?)?,
+            bias: bias.map_or(Ok(None), |bias| weights(constant(bias)?))?,
+        };
+        Ok(self.add(Kind::InnerProduct(layer), &[&self.name(factors[0])?]))
+    }
+
+    fn pooling(&mut self, Pooling { kind, options, .. }: &Pooling, x: Value<'_>) -> Result<String> {
+        let ((stride, dilation, padding), kernel) =
+            (windows(options.steps())?, options.size().for_axes(2)?);
+        let is_plain = x.shape().len() == 4 && dilation == [1, 1] && !options.is_ceil_mode();
+        ensure!(is_plain, Unsupported, "it pools only in 2-D, with no dilation and rounding down");
+        let is_padded =
+            options.steps()[2..].iter().any(|own| own.for_axes(2).is_ok_and(|own| own != [0, 0]));
+        let layer = layer::Pooling {
+            is_average: *kind != PoolKind::Max,
+            is_global: kernel == x.shape()[2..] && !is_padded,
+            kernel: sizes(&kernel),
+            stride,
+            padding,
+            excludes_padding: !options.counts_padding(),
+        };
+        Ok(self.add(Kind::Pooling(layer), &[&self.name(x)?]))
+    }
+
+    /// Over all spatial axes.
+    fn reduce(&mut self, Reduce { reduction, axes, .. }: &Reduce, x: Value<'_>) -> Result<String> {
+        let is_spatial = axes.len() + 2 == x.shape().len() && axes.iter().all(|&axis| axis >= 2);
+        let is_average = *reduction == Reduction::Sum;
+        ensure!(
+            is_spatial && (is_average || *reduction == Reduction::Max),
+            Unsupported,
+            "it has only sums and maxima over whole images"
+        );
+        let (stride, _, padding) = windows(Pool::new(1).steps())?;
+        let layer = layer::Pooling {
+            is_average,
+            is_global: true,
+            kernel: vec![1; 2],
+            stride,
+            padding,
+            excludes_padding: true,
+        };
+        let y = self.add(Kind::Pooling(layer), &[&self.name(x)?]);
+        Ok(if is_average {
+            self.line(&y, x.shape()[2..].iter().product::<usize>() as f32, 0.0)
+        } else {
+            y
+        })
+    }
+
+    fn normalize(&mut self, inputs: &[Value<'_>], epsilon: f64, relu: bool) -> Result<String> {
+        let (x, shape) = (self.name(inputs[0])?, inputs[0].shape());
+        let by_channel = [&shape[..2], &vec![1; shape.len() - 2]].concat();
+        let [mean, variance, weight, bias] =
+            [1, 2, 3, 4].map(|input| constant(inputs[input])?.reshape(&by_channel));
+        let scale = (weight? / (variance? + epsilon)?.sqrt())?;
+        let scaled = self.adjust(true, &x, shape, &scale)?;
+        let y = self.adjust(false, &scaled, shape, &(bias? - mean * &scale)?)?;
+        Ok(if relu { self.curve(&y, Curve::Relu(Empty {})) } else { y })
+    }
+
+    /// Core ML's own works along the channels. But other programs that read the format take it over the
+    /// whole blob, so it serves only where that is the same.
+    fn softmax(&mut self, x: &String, axis: usize, shape: &[usize]) -> String {
+        if axis == 1 && shape[2..].iter().all(|&size| size == 1) {
+            return self.add(Kind::Softmax(Empty {}), &[x]);
+        }
+        // Only a reduction over the channels broadcasts back whatever the other sizes are.
+        let x = self.swap(x, axis);
+        let reduce = |mode| Kind::Reduce(layer::Reduce { mode, axis: 2 });
+        let highest = self.add(reduce(layer::MAX), &[&x]);
+        let shift = self.line(&highest, -1.0, 0.0);
+        let shifted = self.add(Kind::Add(Empty {}), &[&x, &shift]);
+        let powers = self.add(unary(layer::EXP), &[&shifted]);
+        let sum = self.add(reduce(layer::SUM), &[&powers]);
+        let inverse = self.add(unary(layer::INVERSE), &[&sum]);
+        let shares = self.add(Kind::Multiply(Empty {}), &[&powers, &inverse]);
+        self.swap(&shares, axis)
+    }
+
+    fn concat(&mut self, parts: &[Value<'_>], axis: usize) -> Result<String> {
+        if let &[only] = parts {
+            return self.name(only);
+        }
+        let parts: Vec<_> = parts
+            .iter()
+            .map(|&part| Ok(self.swap(&self.name(part)?, axis)))
+            .collect::<Result<_>>()?;
+        let joined = self.add(Kind::Concat(Empty {}), &Vec::from_iter(&parts));
+        Ok(self.swap(&joined, axis))
+    }
+
+    /// Makes the channels and an axis change places.
+    fn swap(&mut self, x: &String, axis: usize) -> String {
+        let mut axes = [0, 1, 2, 3];
+        axes.swap(1, axis);
+        self.permute(x, axes)
+    }
+
+    fn permute(&mut self, x: &String, axes: [usize; 4]) -> String {
+        if axes.is_sorted() {
+            x.clone()
+        } else {
+            self.add(Kind::Permute(Sizes { values: sizes(&axes) }), &[x])
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! MNIST's layout: a file of grey images and a file of labels for each split, held in memory.
+
+mod format;
+mod names;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use format::{Idx, Source};
+use overdub_core::Result;
+
+use super::parts::Part;
+use super::{Item, Layout, OpenOptions, Split, Task, Truth, check};
+use crate::geometry::Size;
+use crate::malformed;
+
+/// By [`Part`], if the path is a folder with such files.
+pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Option<[Option<Split>; 3]>> {
+    if !path.is_dir()
+        || !options.labels.is_empty()
+        || options.layout.is_some_and(|layout| layout != Layout::Idx)
+    {
+        return Ok(None);
+    }
+    match names::find(path)? {
+        [None, None] => Ok(None),
+        [_, test @ Some(_)] if options.is_for_scoring => splits([None, test], None).map(Some),
+        found => splits(found, None).map(Some),
+    }
+}
+
+pub(super) fn fashion_mnist_sample() -> Result<[Option<Split>; 3]> {
+    macro_rules! built_in {
+        ($($name:literal),*) => {
+            Some([$(Source::BuiltIn($name, include_bytes!(concat!("../../../data/fashion-mnist/", $name)))),*])
+        };
+    }
+    let train = built_in!("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz");
+    let test = built_in!("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz");
+    splits(
+        [train, test],
+        Some("T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"),
+    )
+}
+
+/// Without `names`, a class's name is its number.
+fn splits(
+    [train, test]: [Option<[Source; 2]>; 2],
+    names: Option<&str>,
+) -> Result<[Option<Split>; 3]> {
+    let train = train.map(|sources| split(Part::Train, sources)).transpose()?;
+    let test = test.map(|sources| split(Part::Test, sources)).transpose()?;
+    if let (Some(train), Some(test)) = (&train, &test) {
+        let [own, other] = [test, train].map(|split| split.items[0].size);
+        if own != other {
+            return Err(malformed(format!(
+                "its images are {own}, but those for training are {other}"
+            ))
+            .in_file(test.file(&test.items[0])));
+        }
+    }
+    let items = train.iter().chain(&test).flat_map(|split| split.items.iter());
+    let highest = items.filter_map(|item| item.truth.class()).max().unwrap_or(0);
+    let classes: Arc<[String]> = match names {
+        Some(names) => names.split(',').map(str::to_owned).collect(),
+        None => (0..=highest).map(|class| class.to_string()).collect(),
+    };
+    Ok([train, None, test].map(|split| Some(Split { classes: classes.clone(), ..split? })))
+}
+
+/// It has no classes yet.
+fn split(part: Part, [images, labels]: [Source; 2]) -> Result<Split> {
+    let (images, labels) = (Idx::open(images, 3)?, Idx::open(labels, 1)?);
+    let (count, label_count) = (images.shape()[0], labels.shape()[0]);
+    if count != label_count {
+        let message = format!(
+            "it has {label_count} labels, but {} has {count} images",
+            images.path().display()
+        );
+        return Err(malformed(message).in_file(labels.path()));
+    }
+    let (pixels, size) =
+        (images.read()?, Size::new(images.shape()[2] as u32, images.shape()[1] as u32));
+    let item = |(row, label): (usize, u8)| {
+        let checksum = check::checksum(&pixels.at(0, row)?.to_bytes()?);
+        Ok(Item { file: None, row, size, checksum, truth: Truth::Class(label.into()) })
+    };
+    Ok(Split {
+        part,
+        task: Task::Classification,
+        classes: Arc::default(),
+        items: labels.read()?.to_vec()?.into_iter().enumerate().map(item).collect::<Result<_>>()?,
+        source: labels.path().to_owned(),
+        grey: Some((pixels.unsqueeze(1)?, images.path().to_owned())),
+    })
+}

@@ -1,0 +1,258 @@
+//! Images that have passed their checks, with what is in each.
+
+use std::fmt::{Display, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use image::{Rgb, RgbImage};
+use overdub_core::{Result, Tensor};
+
+use super::parts::Part;
+use super::{Notice, Task};
+use crate::geometry::{Bounds, Size};
+use crate::{Picture, malformed};
+
+/// The labelled images for one purpose: training, validation or testing. A clone shares them.
+#[derive(Clone, Debug)]
+pub struct Split {
+    pub(super) part: Part,
+    pub(crate) task: Task,
+    /// What the items' numbers stand for. All splits of a data set have the same list.
+    pub(crate) classes: Arc<[String]>,
+    pub(crate) items: Arc<[Item]>,
+    /// Where errors about its labels point.
+    pub(crate) source: PathBuf,
+    /// The images of an IDX file, as `u8[count, 1, height, width]`, and its path.
+    pub(crate) grey: Option<(Tensor, PathBuf)>,
+}
+
+/// One image of a split.
+#[derive(Clone, Debug)]
+pub(crate) struct Item {
+    /// Its file. One of an IDX file has none, but a row.
+    pub(crate) file: Option<Arc<Path>>,
+    pub(crate) row: usize,
+    pub(crate) size: Size,
+    /// The CRC-32 of its bytes.
+    pub(crate) checksum: u32,
+    pub(crate) truth: Truth,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Truth {
+    Class(usize),
+    Objects(Vec<Object>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Object {
+    pub(crate) class: usize,
+    pub(crate) bounds: Bounds,
+    /// Whether it holds many that aren't marked one by one, which COCO neither asks for nor punishes.
+    pub(crate) is_crowd: bool,
+}
+
+impl Item {
+    /// With their boxes as shares of its sides.
+    pub(crate) fn objects_in_shares(&self) -> Vec<Object> {
+        let in_shares = |object: &Object| Object {
+            bounds: object.bounds.carried(self.size.bounds(), Bounds::UNIT),
+            ..*object
+        };
+        self.truth.objects().iter().map(in_shares).collect()
+    }
+}
+
+impl Truth {
+    pub(crate) fn class(&self) -> Option<usize> {
+        match *self {
+            Self::Class(class) => Some(class),
+            Self::Objects(_) => None,
+        }
+    }
+
+    pub(crate) fn objects(&self) -> &[Object] {
+        match self {
+            Self::Class(_) => &[],
+            Self::Objects(objects) => objects,
+        }
+    }
+
+    /// Its class, or that of each box which isn't a crowd.
+    pub(crate) fn classes(&self) -> impl Iterator<Item = usize> {
+        let single = self.objects().iter().filter(|object| !object.is_crowd);
+        self.class().into_iter().chain(single.map(|object| object.class))
+    }
+
+    pub(crate) fn renumbered(&self, numbers: &[usize]) -> Self {
+        let object = |object: &Object| Object { class: numbers[object.class], ..*object };
+        match self {
+            Self::Class(class) => Self::Class(numbers[*class]),
+            Self::Objects(objects) => Self::Objects(objects.iter().map(object).collect()),
+        }
+    }
+}
+
+#[expect(clippy::len_without_is_empty, reason = "a split with no images is left out")]
+impl Split {
+    /// The number of images.
+    pub fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    /// What its labels teach.
+    pub fn task(&self) -> Task {
+        self.task
+    }
+
+    /// Each image with its labels.
+    pub fn examples(&self) -> impl ExactSizeIterator<Item = Example<'_>> {
+        self.items.iter().map(|item| Example { split: self, item })
+    }
+
+    pub(crate) fn with_items(&self, items: impl IntoIterator<Item = Item>) -> Self {
+        Self { items: items.into_iter().collect(), ..self.clone() }
+    }
+
+    /// The images or the boxes of each class.
+    pub(crate) fn counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.classes.len()];
+        self.items
+            .iter()
+            .flat_map(|item| item.truth.classes())
+            .for_each(|class| counts[class] += 1);
+        counts
+    }
+
+    /// Of the images and their labels, whatever their names. That of two splits together is the sum.
+    pub(crate) fn checksum(&self) -> u32 {
+        let of = |item: &Item| {
+            let mut text = item.checksum.to_string();
+            item.truth.classes().for_each(|class| _ = write!(text, "{:?}", self.classes[class]));
+            item.truth.objects().iter().for_each(|object| {
+                _ = write!(text, "{:?}", object.bounds.edges().map(f32::to_bits))
+            });
+            super::check::checksum(text.as_bytes())
+        };
+        self.items.iter().map(of).fold(0, u32::wrapping_add)
+    }
+
+    /// It with a model's classes first in its list, and then any others that it has. They are matched
+    /// by name, but IDX files have only positions.
+    pub(crate) fn numbered_as(&self, known: &[String]) -> Result<Self> {
+        let counts = self.counts();
+        if self.grey.is_some() {
+            if let Some(label) =
+                counts.iter().rposition(|&count| count > 0).filter(|&label| label >= known.len())
+            {
+                let message = format!(
+                    "it has the label {label}, but the model's classes are 0 to {}",
+                    known.len() - 1
+                );
+                return Err(malformed(message).in_file(&self.source));
+            }
+            return Ok(Self { classes: known.into(), ..self.clone() });
+        }
+        let mut classes = known.to_vec();
+        let number = |name: &String| {
+            known.iter().position(|own| own == name).unwrap_or_else(|| {
+                classes.push(name.clone());
+                classes.len() - 1
+            })
+        };
+        let numbers = Vec::from_iter(self.classes.iter().map(number));
+        let items = self
+            .items
+            .iter()
+            .map(|item| Item { truth: item.truth.renumbered(&numbers), ..item.clone() });
+        Ok(Self { classes: classes.into(), ..self.with_items(items) })
+    }
+
+    /// The name of its purpose, such as `test`.
+    pub(crate) fn part(&self) -> impl Display {
+        self.part
+    }
+
+    /// The items whose results are there, with those. The others get a notice.
+    pub(crate) fn readable<'a, T>(
+        &self,
+        items: &'a [Item],
+        results: Vec<Result<T>>,
+        notices: &mut Vec<Notice>,
+    ) -> (Vec<&'a Item>, Vec<T>) {
+        let keep = |(item, result): (&'a Item, Result<T>)| {
+            Some((
+                item,
+                result
+                    .inspect_err(|error| notices.push(Notice::skipped(self.file(item), error)))
+                    .ok()?,
+            ))
+        };
+        items.iter().zip(results).filter_map(keep).unzip()
+    }
+
+    /// Some of an IDX file's images.
+    pub(crate) fn rows<'a>(
+        images: &Tensor,
+        items: impl IntoIterator<Item = &'a Item>,
+    ) -> Result<Tensor> {
+        let rows = Vec::from_iter(items.into_iter().map(|item| item.row as i64));
+        let count = rows.len();
+        images.index_select(0, &Tensor::from_vec(rows, [count])?)
+    }
+
+    pub(crate) fn picture(&self, item: &Item) -> Result<Picture> {
+        let Some((images, _)) = &self.grey else { return Picture::decode(&self.bytes(item)?) };
+        let (values, Size { width, height }) = (images.at(0, item.row)?.to_bytes()?, item.size);
+        Ok(Picture(RgbImage::from_fn(width, height, |x, y| {
+            Rgb([values[(y * width + x) as usize]; 3])
+        })))
+    }
+
+    /// Those of a photo's file, if it is still what was checked. An error doesn't name it.
+    pub(crate) fn bytes(&self, item: &Item) -> Result<Vec<u8>> {
+        let bytes = std::fs::read(self.file(item))?;
+        let is_same = super::check::checksum(&bytes) == item.checksum;
+        if is_same { Ok(bytes) } else { Err(malformed("it changed after the data was opened")) }
+    }
+
+    pub(crate) fn file<'a>(&'a self, item: &'a Item) -> &'a Path {
+        item.file
+            .as_deref()
+            .or(self.grey.as_ref().map(|(_, file)| file.as_path()))
+            .unwrap_or(&self.source)
+    }
+}
+
+/// One image of a [`Split`], with its labels.
+#[derive(Clone, Copy, Debug)]
+pub struct Example<'a> {
+    split: &'a Split,
+    item: &'a Item,
+}
+
+impl<'a> Example<'a> {
+    /// The file that holds it.
+    pub fn file(&self) -> &'a Path {
+        self.split.file(self.item)
+    }
+
+    /// Decodes it.
+    pub fn picture(&self) -> Result<Picture> {
+        self.split.picture(self.item).map_err(|error| error.in_file(self.file()))
+    }
+
+    /// Its class, in data for a classifier.
+    pub fn label(&self) -> Option<&'a str> {
+        Some(&self.split.classes[self.item.truth.class()?])
+    }
+
+    /// Each box with its class, in data for a detector. COCO's crowds aren't among them.
+    pub fn boxes(&self) -> impl Iterator<Item = (&'a str, Bounds)> + use<'a> {
+        let (classes, objects) = (&self.split.classes, self.item.truth.objects());
+        objects
+            .iter()
+            .filter(|object| !object.is_crowd)
+            .map(|object| (&*classes[object.class], object.bounds))
+    }
+}

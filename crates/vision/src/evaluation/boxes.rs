@@ -1,0 +1,181 @@
+//! Average precision, as COCO defines it: at ten overlaps, over 101 recalls, with each image's hundred
+//! surest boxes of a class.
+
+use crate::Summary;
+use crate::data::Object;
+use crate::model::Found;
+
+/// 0.5, 0.55 and so on to 0.95.
+const OVERLAPS: usize = 10;
+const RECALLS: usize = 101;
+const MAX_PER_IMAGE: usize = 100;
+
+/// How a detector did on one class.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct BoxScores<'a> {
+    /// The class.
+    pub label: &'a str,
+    /// Its true boxes.
+    pub boxes: usize,
+    /// The average precision, when a box must overlap the true one by half.
+    pub ap50: f64,
+    /// The mean of that over the overlaps from 0.5 to 0.95.
+    pub ap: f64,
+}
+
+/// What became of the boxes of each class.
+#[derive(Clone, Debug)]
+pub(crate) struct Matches(Vec<Class>);
+
+#[derive(Clone, Debug, Default)]
+struct Class {
+    truths: usize,
+    /// Each box's score, and its fate at each overlap.
+    found: Vec<(f32, [Fate; OVERLAPS])>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Hit,
+    Miss,
+    /// It lies in a crowd, and doesn't count.
+    Ignored,
+}
+
+/// What a box that is shown, or should have been, turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    Right,
+    Wrong,
+    Missed,
+}
+
+/// Each box in turn takes the free true box that it overlaps most. It also returns those that stay free.
+fn fates<'a>(truths: &[&'a Object], found: &[&Found], least: f32) -> (Vec<Fate>, Vec<&'a Object>) {
+    let mut free = Vec::from_iter(truths.iter().copied().filter(|truth| !truth.is_crowd));
+    let fate = |&&Found { bounds, .. }| {
+        let overlaps = free.iter().map(|truth| truth.bounds.iou(bounds)).enumerate();
+        let is_in = |crowd: &&Object| {
+            crowd.is_crowd && bounds.within(crowd.bounds).area() / bounds.area() >= least
+        };
+        match overlaps.filter(|&(_, iou)| iou >= least).max_by(|a, b| a.1.total_cmp(&b.1)) {
+            Some((taken, _)) => {
+                free.remove(taken);
+                Fate::Hit
+            }
+            None if truths.iter().any(is_in) => Fate::Ignored,
+            None => Fate::Miss,
+        }
+    };
+    (found.iter().map(fate).collect(), free)
+}
+
+impl Matches {
+    pub(super) fn new(classes: usize) -> Self {
+        Self(vec![Class::default(); classes])
+    }
+
+    /// Adds an image, whose boxes come surest first. Returns the verdicts if only those above
+    /// `threshold` are shown.
+    pub(super) fn add(
+        &mut self,
+        truths: &[Object],
+        found: &[Found],
+        threshold: f32,
+    ) -> Vec<(Verdict, Found)> {
+        let mut verdicts = Vec::new();
+        for (number, class) in self.0.iter_mut().enumerate() {
+            let truths = Vec::from_iter(truths.iter().filter(|truth| truth.class == number));
+            let found = Vec::from_iter(found.iter().filter(|found| found.class == number));
+            let counted = &found[..found.len().min(MAX_PER_IMAGE)];
+            let all: [_; OVERLAPS] =
+                std::array::from_fn(|step| fates(&truths, counted, 0.5 + 0.05 * step as f32).0);
+            class.truths += truths.iter().filter(|truth| !truth.is_crowd).count();
+            class.found.extend(
+                counted
+                    .iter()
+                    .enumerate()
+                    .map(|(rank, found)| (found.score, all.each_ref().map(|fates| fates[rank]))),
+            );
+
+            let (shown, missed) = fates(
+                &truths,
+                &found[..found.partition_point(|found| found.score > threshold)],
+                0.5,
+            );
+            let verdict = |(fate, &&found)| {
+                (if fate == Fate::Miss { Verdict::Wrong } else { Verdict::Right }, found)
+            };
+            verdicts.extend(shown.into_iter().zip(&found).map(verdict));
+            verdicts.extend(missed.iter().map(|truth| {
+                (Verdict::Missed, Found { class: number, score: 0.0, bounds: truth.bounds })
+            }));
+        }
+        verdicts
+    }
+
+    /// For each class that has true boxes, its number and its precisions at an overlap of a half.
+    pub(crate) fn curves(&self) -> impl Iterator<Item = (usize, [f64; RECALLS])> {
+        self.present().map(|(number, class)| (number, class.curves()[0]))
+    }
+
+    fn present(&self) -> impl Iterator<Item = (usize, &Class)> {
+        self.0.iter().enumerate().filter(|(_, class)| class.truths > 0)
+    }
+
+    pub(super) fn scores<'a>(&self, names: &'a [String]) -> Vec<BoxScores<'a>> {
+        let scores = |(number, class): (usize, &Class)| {
+            let [ap50, ap] = class.averages();
+            BoxScores { label: &names[number], boxes: class.truths, ap50, ap }
+        };
+        self.present().map(scores).collect()
+    }
+
+    pub(super) fn summary(&self) -> Summary {
+        let averages = Vec::from_iter(self.present().map(|(_, class)| class.averages()));
+        let [map50, map] =
+            [0, 1].map(|which| mean(&Vec::from_iter(averages.iter().map(|own| own[which]))));
+        Summary::Boxes { map50, map }
+    }
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |sum, value| sum + value) / values.len().max(1) as f64
+}
+
+impl Class {
+    /// At an overlap of a half, and over all.
+    fn averages(&self) -> [f64; 2] {
+        let averages = self.curves().map(|curve| mean(&curve));
+        [averages[0], mean(&averages)]
+    }
+
+    /// For each overlap and each recall, the best precision at that recall or more.
+    fn curves(&self) -> [[f64; RECALLS]; OVERLAPS] {
+        let mut found = self.found.clone();
+        found.sort_by(|a, b| b.0.total_cmp(&a.0));
+        std::array::from_fn(|overlap| {
+            let counted =
+                found.iter().map(|(_, fates)| fates[overlap]).filter(|&fate| fate != Fate::Ignored);
+            let ranks =
+                counted.zip(1u32..).filter(|&(fate, _)| fate == Fate::Hit).map(|(_, rank)| rank);
+            // The precision when each hit is made.
+            let mut precisions = Vec::from_iter(
+                ranks.zip(1u32..).map(|(rank, hits)| f64::from(hits) / f64::from(rank)),
+            );
+            (1..precisions.len())
+                .rev()
+                .for_each(|hit| precisions[hit - 1] = precisions[hit - 1].max(precisions[hit]));
+            let recalls =
+                Vec::from_iter((1..=precisions.len()).map(|hits| hits as f64 / self.truths as f64));
+            // A product and not a quotient, since it must round as COCO's own tool has it.
+            std::array::from_fn(|step| {
+                precisions
+                    .get(recalls.partition_point(|&recall| recall < step as f64 * 0.01))
+                    .copied()
+                    .unwrap_or(0.0)
+            })
+        })
+    }
+}

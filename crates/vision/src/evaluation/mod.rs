@@ -1,0 +1,258 @@
+//! Scoring a model on labelled images.
+
+mod boxes;
+mod classes;
+
+use std::fmt::{self, Display};
+
+pub use boxes::BoxScores;
+pub(crate) use boxes::{Matches, Verdict};
+pub use classes::ClassScores;
+pub(crate) use classes::Confusion;
+use overdub_core::{Result, Tensor};
+
+use crate::data::{Findings, Item};
+use crate::geometry::Bounds;
+use crate::model::{BATCH, Found, Kind, Output, best};
+use crate::networks::SmallCnn;
+use crate::{Model, Notice, Split, Summary, Task, malformed, parallel, printable};
+
+/// Average precision counts boxes down to this score.
+pub(crate) const MIN_SCORE: f32 = 0.001;
+/// The images that are kept to be shown.
+const MISTAKES: usize = 24;
+
+/// How a model did on a split. It prints as a table by class.
+#[derive(Clone, Debug)]
+pub struct Evaluation {
+    pub(crate) tally: Tally,
+    /// With the model's classes first.
+    pub(crate) split: Split,
+    /// The worst first.
+    pub(crate) mistakes: Vec<Mistake>,
+    images: usize,
+    notices: Vec<Notice>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Tally {
+    Classes(Confusion),
+    Boxes(Matches),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mistake {
+    pub(crate) item: Item,
+    /// For each box, or else for the whole image.
+    pub(crate) verdicts: Vec<(Verdict, Found)>,
+    /// How sure a classifier was of the wrong class, or how many boxes were missed or made up.
+    badness: f32,
+}
+
+impl Model {
+    /// Scores it on a split, whose classes are matched to its own by name. What is of a class that it
+    /// doesn't know counts as missed. A photo that can't be decoded is left out, with a notice.
+    pub fn evaluate(&self, split: &Split) -> Result<Evaluation> {
+        let mut evaluation = Evaluation::new(self.fitted(split)?);
+        let split = evaluation.split.clone();
+        let batch =
+            if self.description.network == Kind::SmallCnn { SmallCnn::BATCH } else { BATCH };
+        for items in split.items.chunks(batch) {
+            let (items, inputs) = self.inputs(&split, items, &mut evaluation.notices)?;
+            for (item, output) in items.into_iter().zip(self.outputs(&inputs, MIN_SCORE)?) {
+                evaluation.add(item, output, self.threshold);
+            }
+        }
+        if evaluation.images == 0 {
+            let message =
+                format!("none of its photos can be decoded{}", Findings::hint(&evaluation.notices));
+            return Err(malformed(message).in_file(&split.source));
+        }
+        let remarks = self.remarks(&split);
+        evaluation
+            .notices
+            .extend(remarks.iter().map(|remark| Notice::remark(&split.source, remark)));
+        Ok(evaluation)
+    }
+
+    /// The split with this model's numbers for its classes, if they go together.
+    fn fitted(&self, split: &Split) -> Result<Split> {
+        let refuse = |message: &str| Err(malformed(message).in_file(&split.source));
+        match (self.task(), split.task) {
+            (Task::Classification, Task::Detection) => {
+                return refuse("it has boxes, but the model is a classifier");
+            }
+            (Task::Detection, Task::Classification) => {
+                return refuse("it has no boxes, but the model is a detector");
+            }
+            _ => {}
+        }
+        let (own, size) = (split.items[0].size, self.description.size);
+        if split.grey.is_some() && self.description.network == Kind::SmallCnn && own != size {
+            return Err(malformed(format!("its images are {own}, but the model's are {size}"))
+                .in_file(split.file(&split.items[0])));
+        }
+        let split = split.numbered_as(self.classes())?;
+        match split.counts().iter().position(|&count| count > 0) {
+            None => refuse(&format!("its {} split has no boxes to score on", split.part())),
+            Some(first) if first >= self.classes().len() => refuse(&format!(
+                "none of its classes, such as `{}`, is one of the model's, such as `{}`",
+                split.classes[first],
+                self.classes()[0]
+            )),
+            Some(_) => Ok(split),
+        }
+    }
+
+    /// What could make the score mislead.
+    fn remarks(&self, split: &Split) -> Vec<String> {
+        let strangers = split
+            .classes
+            .iter()
+            .zip(split.counts())
+            .skip(self.classes().len())
+            .filter(|&(_, count)| count > 0);
+        let strangers = strangers.map(|(name, count)| {
+            format!("the model doesn't know the class `{name}`, so its {count} count as missed")
+        });
+        let is_seen = self.record.as_ref().is_some_and(|record| record.data == split.checksum());
+        strangers
+            .chain(is_seen.then(|| {
+                "the model was trained on these very images, so the score flatters it".into()
+            }))
+            .collect()
+    }
+
+    /// Those of the items that can be read, and the network's input for them.
+    fn inputs<'a>(
+        &self,
+        split: &Split,
+        items: &'a [Item],
+        notices: &mut Vec<Notice>,
+    ) -> Result<(Vec<&'a Item>, Tensor)> {
+        if let (Some((images, _)), Kind::SmallCnn) = (&split.grey, self.description.network) {
+            return Ok((items.iter().collect(), Split::rows(images, items)?));
+        }
+        let framed = parallel::map(items, |item| self.description.framed(&split.picture(item)?));
+        let (items, pictures) = split.readable(items, framed, notices);
+        Ok((items, self.description.stack(&pictures)?))
+    }
+}
+
+impl Evaluation {
+    pub(crate) fn new(split: Split) -> Self {
+        let tally = match split.task {
+            Task::Classification => Tally::Classes(Confusion::new(split.classes.len())),
+            Task::Detection => Tally::Boxes(Matches::new(split.classes.len())),
+        };
+        Self { tally, split, mistakes: Vec::new(), images: 0, notices: Vec::new() }
+    }
+
+    /// Only boxes above `threshold` can be mistakes.
+    pub(crate) fn add(&mut self, item: &Item, output: Output, threshold: f32) {
+        let (verdicts, badness) = match (&mut self.tally, output, item.truth.class()) {
+            (Tally::Classes(confusion), Output::Scores(scores), Some(class)) => {
+                let called = Found {
+                    class: best(&scores),
+                    score: scores[best(&scores)],
+                    bounds: Bounds::UNIT,
+                };
+                confusion.add(class, called.class);
+                (
+                    vec![(Verdict::Wrong, called)],
+                    if called.class == class { 0.0 } else { called.score },
+                )
+            }
+            (Tally::Boxes(matches), Output::Boxes(found), _) => {
+                let verdicts = matches.add(&item.objects_in_shares(), &found, threshold);
+                let errors =
+                    verdicts.iter().filter(|(verdict, _)| *verdict != Verdict::Right).count();
+                (verdicts, errors as f32)
+            }
+            _ => return,
+        };
+        self.images += 1;
+        let place = self.mistakes.partition_point(|worse| worse.badness >= badness);
+        if badness > 0.0 && place < MISTAKES {
+            self.mistakes.insert(place, Mistake { item: item.clone(), verdicts, badness });
+            self.mistakes.truncate(MISTAKES);
+        }
+    }
+
+    /// The images that were scored.
+    pub fn images(&self) -> usize {
+        self.images
+    }
+
+    /// A classifier's scores.
+    pub fn classes(&self) -> Option<Vec<ClassScores<'_>>> {
+        let Tally::Classes(confusion) = &self.tally else { return None };
+        Some(confusion.scores(&self.split.classes))
+    }
+
+    /// A detector's scores, for each class that has boxes here.
+    pub fn boxes(&self) -> Option<Vec<BoxScores<'_>>> {
+        let Tally::Boxes(matches) = &self.tally else { return None };
+        Some(matches.scores(&self.split.classes))
+    }
+
+    /// Its headline figures.
+    pub fn summary(&self) -> Summary {
+        match &self.tally {
+            Tally::Classes(confusion) => confusion.summary(),
+            Tally::Boxes(matches) => matches.summary(),
+        }
+    }
+
+    /// The photos that were left out, and anything that makes the score mislead.
+    pub fn notices(&self) -> &[Notice] {
+        &self.notices
+    }
+
+    /// Headings, and then a row for each class.
+    pub(crate) fn table(&self) -> Vec<Vec<String>> {
+        let share = |value: f64| format!("{value:.3}");
+        let row = |name: &str, count: usize, shares: &[f64]| {
+            [name.to_owned(), count.to_string()]
+                .into_iter()
+                .chain(shares.iter().copied().map(share))
+                .collect()
+        };
+        let (headings, rows): (&[_], Vec<_>) = match &self.tally {
+            Tally::Classes(confusion) => (
+                &["class", "images", "precision", "recall", "F1"],
+                confusion
+                    .scores(&self.split.classes)
+                    .iter()
+                    .map(|own| row(own.label, own.images, &[own.precision, own.recall, own.f1]))
+                    .collect(),
+            ),
+            Tally::Boxes(matches) => (
+                &["class", "boxes", "AP@0.5", "AP@0.5:0.95"],
+                matches
+                    .scores(&self.split.classes)
+                    .iter()
+                    .map(|own| row(own.label, own.boxes, &[own.ap50, own.ap]))
+                    .collect(),
+            ),
+        };
+        [headings.iter().map(|&heading| heading.to_owned()).collect()]
+            .into_iter()
+            .chain(rows)
+            .collect()
+    }
+}
+
+impl Display for Evaluation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let table = self.table();
+        let width =
+            table.iter().map(|row| printable(&row[0]).chars().count()).fold(0, usize::max).min(40);
+        for row in table {
+            write!(f, "{:width$}", printable(&row[0]))?;
+            row[1..].iter().try_for_each(|cell| write!(f, "{cell:>13}"))?;
+            writeln!(f)?;
+        }
+        write!(f, "{}, on {} images", self.summary(), self.images)
+    }
+}

@@ -1,0 +1,99 @@
+//! A model as one safetensors file: the network's tensors, and notes that describe the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use overdub_core::Result;
+use overdub_core::random::Generator;
+use overdub_nn::checkpoint::{self, Reader};
+
+use super::{Description, Kind, Model};
+use crate::malformed;
+use crate::networks::SmallCnn;
+use crate::train::{Record, SIDES};
+
+/// What the names start with of the tensors that only an unfinished run needs.
+pub(crate) const TRAINING_PREFIX: &str = "training/";
+const DESCRIPTION_NOTE: &str = "model";
+const RECORD_NOTE: &str = "training";
+
+impl Model {
+    /// Writes one file that holds everything needed to predict. If that fails, what was there is intact.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::save_with_notes(
+            path,
+            &self.network,
+            &self.description.notes(self.record.as_deref())?,
+        )
+    }
+
+    /// Reads a file that [`save`](Self::save) or a [`Trainer`](crate::Trainer) wrote, onto the CPU.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let reader = Reader::open(&path)?
+            .renamed(|name| (!name.starts_with(TRAINING_PREFIX)).then(|| name.to_owned()))?;
+        let blank = Self::described_by(&reader).map_err(|error| error.in_file(&path))?;
+        Ok(Self { network: reader.load(&blank.network)?, ..blank })
+    }
+
+    /// An untrained model, made only once the file is known to hold that much.
+    fn described_by(reader: &Reader) -> Result<Self> {
+        let foreign =
+            || malformed("it isn't a classifier or a detector; make one with `overdub train`");
+        let unreadable = |error| {
+            malformed(format!("its description is damaged or from a newer release ({error})"))
+        };
+        let notes = reader.notes();
+        let description: Description =
+            serde_json::from_str(notes.get(DESCRIPTION_NOTE).ok_or_else(foreign)?)
+                .map_err(unreadable)?;
+        let record = notes
+            .get(RECORD_NOTE)
+            .map(|note| serde_json::from_str(note))
+            .transpose()
+            .map_err(unreadable)?;
+        description.check(reader)?;
+        // A generator of its own, so that loading leaves the caller's random numbers as they were.
+        let network = Generator::new(0).scope(|| {
+            description.network(description.backbone.map(|own| own.backbone(None)).transpose()?)
+        })?;
+        Ok(Self::new(network, description.into(), record))
+    }
+}
+
+impl Description {
+    pub(crate) fn notes(&self, record: Option<&Record>) -> Result<BTreeMap<String, String>> {
+        let record = record.map(|record| (RECORD_NOTE, serde_json::to_string(record)));
+        let notes = [(DESCRIPTION_NOTE, serde_json::to_string(self))].into_iter().chain(record);
+        notes.map(|(name, note)| Ok((name.to_owned(), note.map_err(malformed)?))).collect()
+    }
+
+    fn check(&self, reader: &Reader) -> Result<()> {
+        let (Self { size, classes, .. }, count) = (self, self.classes.len());
+        let has_sound_sides = [size.width, size.height]
+            .iter()
+            .all(|side| SIDES.contains(side) && side % SIDES.start() == 0);
+        let large = match (self.network, self.backbone) {
+            (Kind::SmallCnn, None) => SmallCnn::large_weights(size.axes(), count)
+                .map(|(name, shape)| (name, shape.to_vec()))
+                .to_vec(),
+            (Kind::Classifier, Some(_)) if has_sound_sides => vec![("head.bias", vec![count])],
+            (Kind::Detector, Some(_)) if has_sound_sides => vec![("classes.bias", vec![count])],
+            _ => {
+                return Err(malformed(format!(
+                    "its description has a backbone or a size ({size}) that doesn't suit its network"
+                )));
+            }
+        };
+        if let Some((name, shape)) =
+            large.iter().find(|(name, shape)| reader.shape(name) != Some(shape))
+        {
+            return Err(malformed(format!(
+                "its description needs a tensor `{name}` of {shape:?}, which it lacks"
+            )));
+        }
+        if classes.is_empty() || BTreeSet::from_iter(classes).len() < count {
+            return Err(malformed("its list of classes is empty or repeats a name"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! A trained classifier or detector, and running it on pictures.
+
+mod export;
+mod file;
+mod network;
+mod prediction;
+mod suppress;
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use file::TRAINING_PREFIX;
+pub(crate) use network::{Description, Kind, Network, check_finite};
+use overdub_core::adapt::Walk;
+use overdub_core::{Adapt, Error, Result, Tensor, ensure};
+use overdub_graph::{Compiled, compile};
+pub use prediction::{Detection, Prediction, Scores};
+pub(crate) use prediction::{Found, Output, best};
+
+use crate::train::Record;
+use crate::{Epoch, Picture, Task, parallel};
+
+/// The photos that are decoded and run at once.
+pub(crate) const BATCH: usize = 16;
+
+/// A classifier or a detector, with everything that it needs to predict.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Model {
+    pub(crate) network: Network,
+    #[adapt(skip)]
+    pub(crate) description: Arc<Description>,
+    #[adapt(skip)]
+    pub(crate) record: Option<Arc<Record>>,
+    pub(crate) threshold: f32,
+    compiled: Cached,
+}
+
+/// The network, compiled at its first use. A copy starts without it, since its weights may differ.
+#[derive(Debug, Default)]
+struct Cached(OnceLock<Compiled<'static, Tensor, Vec<Tensor>>>);
+
+impl Clone for Cached {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl Adapt for Cached {
+    fn rebuild(&self, _: &mut Walk<'_>) -> Result<Self> {
+        Ok(Self::default())
+    }
+}
+
+impl Model {
+    /// The score that a detector's boxes must pass, unless another is set.
+    pub const DEFAULT_THRESHOLD: f32 = 0.3;
+
+    pub(crate) fn new(
+        network: Network,
+        description: Arc<Description>,
+        record: Option<Record>,
+    ) -> Self {
+        let (record, threshold) = (record.map(Arc::new), Self::DEFAULT_THRESHOLD);
+        Self { network, description, record, threshold, compiled: Cached::default() }
+    }
+
+    /// What it does.
+    pub fn task(&self) -> Task {
+        if self.description.network == Kind::Detector {
+            Task::Detection
+        } else {
+            Task::Classification
+        }
+    }
+
+    /// The names of its classes.
+    pub fn classes(&self) -> &[String] {
+        &self.description.classes
+    }
+
+    /// How each epoch of its training went.
+    pub fn history(&self) -> &[Epoch] {
+        self.record.as_ref().map_or(&[], |record| &record.history)
+    }
+
+    /// Sets the score, from 0 to 1, that a detector's boxes must pass in predictions and exports.
+    pub fn threshold(self, threshold: f32) -> Result<Self> {
+        ensure!(
+            (0.0..=1.0).contains(&threshold),
+            Invalid,
+            "the threshold is {threshold}, but must be from 0 to 1"
+        );
+        Ok(Self { threshold, ..self })
+    }
+
+    /// What it makes of a picture. A classifier looks at the square in its middle, and a detector at
+    /// all of it.
+    pub fn predict(&self, picture: &Picture) -> Result<Prediction<'_>> {
+        let input = self.description.stack([&self.description.framed(picture)?])?;
+        Ok(self
+            .outputs(&input, self.threshold)?
+            .swap_remove(0)
+            .named(self.classes(), picture.size()))
+    }
+
+    /// [`predict`](Self::predict) on each file in turn, which are decoded on several threads and run in
+    /// batches. One that can't be read is an error in its place.
+    pub fn predict_files<P: AsRef<Path> + Sync>(
+        &self,
+        files: &[P],
+    ) -> impl Iterator<Item = Result<Prediction<'_>>> {
+        files.chunks(BATCH).flat_map(move |files| {
+            let framed = parallel::map(files, |file| {
+                let picture = Picture::open(file)?;
+                Ok::<_, Error>((self.description.framed(&picture)?, picture.size()))
+            });
+            let inputs =
+                self.description.stack(framed.iter().flatten().map(|(picture, _)| picture));
+            let mut outputs =
+                inputs.and_then(|inputs| self.outputs(&inputs, self.threshold)).map(Vec::into_iter);
+            framed.into_iter().zip(files).filter_map(move |(framed, file)| {
+                match (framed, &mut outputs) {
+                    (Ok((_, size)), Ok(outputs)) => {
+                        Some(Ok(outputs.next()?.named(self.classes(), size)))
+                    }
+                    (Ok(_), Err(error)) => {
+                        Some(Err(Error::new(error.kind(), &*error).in_file(file)))
+                    }
+                    (Err(error), _) => Some(Err(error)),
+                }
+            })
+        })
+    }
+
+    /// For a batch of inputs that is on any device.
+    pub(crate) fn outputs(&self, inputs: &Tensor, threshold: f32) -> Result<Vec<Output>> {
+        if inputs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let compiled = self.compiled.0.get_or_init(|| {
+            let network = self.network.clone();
+            compile(move |images| network.infer(images))
+        });
+        Output::each_of(&compiled.call(&inputs.to(&self.network.device()?)?)?, threshold)
+    }
+}

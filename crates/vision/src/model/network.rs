@@ -1,0 +1,135 @@
+//! The kinds of network that a model has, and how a picture becomes their input.
+
+use std::fmt::{self, Display};
+
+use image::Rgb;
+use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, ops};
+use overdub_nn::Layer;
+use serde::{Deserialize, Serialize};
+
+use crate::geometry::{Bounds, Size};
+use crate::networks::{Architecture, Backbone, Classifier, Detector, SmallCnn};
+use crate::{Picture, picture};
+
+/// A kind's name fixes its layers, and how its input is prepared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    SmallCnn,
+    Classifier,
+    Detector,
+}
+
+/// Everything about a model but its weights.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Description {
+    pub(crate) network: Kind,
+    pub(crate) backbone: Option<Architecture>,
+    /// That of the network's input.
+    pub(crate) size: Size,
+    pub(crate) classes: Vec<String>,
+}
+
+impl Description {
+    /// An untrained one, on this backbone if it has one.
+    pub(crate) fn network(&self, backbone: Option<Backbone>) -> Result<Network> {
+        let (classes, [height, width]) = (self.classes.len(), self.size.axes());
+        Ok(match backbone {
+            None => Network::Small(SmallCnn::new([1, height, width], classes)?.into()),
+            Some(backbone) if self.network == Kind::Detector => {
+                Network::Detector(Detector::new(backbone, classes)?.into())
+            }
+            Some(backbone) => Network::Classifier(Classifier::new(backbone, classes)?.into()),
+        })
+    }
+
+    /// The part of a picture that the network is shown.
+    pub(crate) fn region(&self, picture: Size) -> Bounds {
+        let side = picture.width.min(picture.height) as f32;
+        match self.network {
+            Kind::Classifier => Bounds::from_centre(picture.bounds().centre(), [side; 2]),
+            Kind::SmallCnn | Kind::Detector => picture.bounds(),
+        }
+    }
+
+    /// A picture at the network's size.
+    pub(crate) fn framed(&self, picture: &Picture) -> Result<Picture> {
+        let mut framed = picture.part(self.region(picture.size()), self.size)?;
+        if self.network == Kind::SmallCnn {
+            framed.0.pixels_mut().for_each(|pixel| *pixel = Rgb([picture::brightness(pixel.0); 3]));
+        }
+        Ok(framed)
+    }
+
+    /// The input for [`framed`](Self::framed) pictures.
+    pub(crate) fn stack<'a>(
+        &self,
+        pictures: impl IntoIterator<Item = &'a Picture>,
+    ) -> Result<Tensor> {
+        picture::stack(pictures, self.size)?.slice(1, ..self.channels())
+    }
+
+    pub(crate) fn channels(&self) -> usize {
+        if self.network == Kind::SmallCnn { 1 } else { 3 }
+    }
+}
+
+impl Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let task = if self.network == Kind::Detector { "detector" } else { "classifier" };
+        write!(
+            f,
+            "a {} {task} at {}",
+            self.backbone.map_or("small CNN", Architecture::title),
+            self.size
+        )
+    }
+}
+
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub(crate) enum Network {
+    Small(Box<SmallCnn>),
+    Classifier(Box<Classifier>),
+    Detector(Box<Detector>),
+}
+
+impl Network {
+    /// From pixels of 0 to 255, a classifier's probabilities, or a detector's confidences and its boxes
+    /// as `[images, cells, 4]`.
+    pub(crate) fn infer(&self, images: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(match self {
+            Self::Detector(detector) => {
+                let (confidences, corners) = detector.detect(images)?;
+                vec![confidences, ops::concat(corners, 2)?]
+            }
+            _ => vec![self.logits(images)?.softmax(1)?],
+        })
+    }
+
+    /// A classifier's, from pixels of 0 to 255.
+    pub(crate) fn logits(&self, images: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Small(network) => network.forward(&(images.cast(DType::F32)? / 255)?),
+            Self::Classifier(classifier) => classifier.logits(&classifier.features(images)?),
+            Self::Detector(detector) => {
+                Ok(detector.forward(&detector.backbone.stem(images)?)?.classes)
+            }
+        }
+    }
+
+    pub(crate) fn device(&self) -> Result<Device> {
+        Ok(self.tensors()?.values().next().map(Tensor::device).cloned().unwrap_or_default())
+    }
+}
+
+pub(crate) fn check_finite(values: &[f32]) -> Result<()> {
+    let is_finite = values.iter().all(|value| value.is_finite());
+    ensure!(
+        is_finite,
+        Invalid,
+        "the model's output isn't finite; its weights are damaged or diverged"
+    );
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! What a model makes of one picture.
+
+use std::fmt::{self, Display};
+
+use overdub_core::{Result, Tensor};
+
+use super::check_finite;
+use super::suppress::suppress;
+use crate::geometry::{Bounds, Size};
+use crate::printable;
+
+/// A prediction with its classes as numbers, and its boxes as shares of the picture's sides.
+pub(crate) enum Output {
+    Scores(Vec<f32>),
+    Boxes(Vec<Found>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Found {
+    pub(crate) class: usize,
+    pub(crate) score: f32,
+    pub(crate) bounds: Bounds,
+}
+
+/// The position of the highest, or of the first of several.
+pub(crate) fn best(scores: &[f32]) -> usize {
+    (0..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
+}
+
+impl Output {
+    /// One for each image, from what `Network::infer` gives.
+    pub(crate) fn each_of(tensors: &[Tensor], threshold: f32) -> Result<Vec<Self>> {
+        let values: Vec<Vec<f32>> = tensors.iter().map(Tensor::to_vec).collect::<Result<_>>()?;
+        values.iter().try_for_each(|values| check_finite(values))?;
+        let (images, classes) = (tensors[0].size(0)?, tensors[0].size(-1)?);
+        let scores = values[0].chunks(values[0].len() / images);
+        let Some(boxes) = values.get(1) else {
+            return Ok(scores.map(|scores| Self::Scores(scores.to_vec())).collect());
+        };
+        let of_image = |(scores, boxes): (&[f32], &[f32])| {
+            let found = scores.chunks(classes).zip(boxes.as_chunks().0).map(|(scores, &edges)| {
+                let class = best(scores);
+                Found { class, score: scores[class], bounds: Bounds::new(edges) }
+            });
+            Self::Boxes(suppress(found.filter(|found| found.score > threshold).collect()))
+        };
+        Ok(scores.zip(boxes.chunks(boxes.len() / images)).map(of_image).collect())
+    }
+
+    pub(crate) fn named(self, classes: &[String], picture: Size) -> Prediction<'_> {
+        let detection = |Found { class, score, bounds }| Detection {
+            label: &classes[class],
+            score,
+            bounds: bounds.carried(Bounds::UNIT, picture.bounds()),
+            class,
+        };
+        match self {
+            Self::Scores(scores) => Prediction::Class(Scores { classes, scores }),
+            Self::Boxes(found) => Prediction::Boxes(found.into_iter().map(detection).collect()),
+        }
+    }
+}
+
+/// What a model makes of one picture. It prints as one line.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prediction<'a> {
+    /// A classifier's.
+    Class(Scores<'a>),
+    /// A detector's, surest first.
+    Boxes(Vec<Detection<'a>>),
+}
+
+/// How likely each class is.
+#[derive(Clone, Debug)]
+pub struct Scores<'a> {
+    classes: &'a [String],
+    scores: Vec<f32>,
+}
+
+impl<'a> Scores<'a> {
+    /// The likeliest class.
+    pub fn label(&self) -> &'a str {
+        &self.classes[best(&self.scores)]
+    }
+
+    /// The probability of the likeliest class.
+    pub fn score(&self) -> f32 {
+        self.scores[best(&self.scores)]
+    }
+
+    /// Each class with its probability, in the order of [`Model::classes`](super::Model::classes).
+    pub fn iter(&self) -> impl Iterator<Item = (&'a str, f32)> {
+        self.classes.iter().map(String::as_str).zip(self.scores.iter().copied())
+    }
+}
+
+/// An object that a detector has found.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Detection<'a> {
+    /// Its class's name.
+    pub label: &'a str,
+    /// Its class's position in [`Model::classes`](super::Model::classes).
+    pub class: usize,
+    /// How sure the detector is, from 0 to 1.
+    pub score: f32,
+    /// Where it is.
+    pub bounds: Bounds,
+}
+
+impl Display for Prediction<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scored =
+            |label: &str, score: f32| format!("{} ({:.1}%)", printable(label), 100.0 * score);
+        let placed =
+            |&Detection { label, score, bounds: Bounds { xmin, ymin, xmax, ymax }, .. }| {
+                format!("{} from {xmin:.0},{ymin:.0} to {xmax:.0},{ymax:.0}", scored(label, score))
+            };
+        match self {
+            Self::Class(scores) => f.write_str(&scored(scores.label(), scores.score())),
+            Self::Boxes(found) if found.is_empty() => f.write_str("no objects"),
+            Self::Boxes(found) => f.write_str(&Vec::from_iter(found.iter().map(placed)).join("; ")),
+        }
+    }
+}

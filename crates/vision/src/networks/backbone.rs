@@ -1,0 +1,107 @@
+//! A network without its head, as stages that a classifier or a detector reads.
+
+use overdub_core::{Adapt, DType, Frozen, Result, State, Tensor};
+use overdub_nn::Layer;
+use overdub_nn::checkpoint::Reader;
+use overdub_nn::layers::{BatchNorm, Sequential};
+use serde::{Deserialize, Serialize};
+
+use super::{MobileNetV3, ResNet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Architecture {
+    Resnet18,
+    Resnet34,
+    Resnet50,
+    Mobilenetv3Small,
+    Mobilenetv3Large,
+}
+
+impl Architecture {
+    pub(crate) fn title(self) -> &'static str {
+        ["ResNet-18", "ResNet-34", "ResNet-50", "MobileNetV3-Small", "MobileNetV3-Large"]
+            [self as usize]
+    }
+
+    /// With the weights of one of timm's classifiers, or else with random ones.
+    pub(crate) fn backbone(self, weights: Option<Reader>) -> Result<Backbone> {
+        fn loaded<N: Adapt>(
+            weights: Option<Reader>,
+            head: &str,
+            new: impl Fn(usize) -> Result<N>,
+        ) -> Result<N> {
+            let Some(weights) = weights else { return new(1) };
+            let classes = weights.shape(head).and_then(|shape| shape.first().copied());
+            weights.load(&new(classes.unwrap_or(1))?)
+        }
+        let resnet = |weights, depths, bottleneck| {
+            loaded(weights, "fc.bias", |classes| ResNet::new(depths, bottleneck, classes))?
+                .into_backbone()
+        };
+        match self {
+            Self::Resnet18 => resnet(weights, [2, 2, 2, 2], false),
+            Self::Resnet34 => resnet(weights, [3, 4, 6, 3], false),
+            Self::Resnet50 => resnet(weights, [3, 4, 6, 3], true),
+            Self::Mobilenetv3Small => {
+                loaded(weights, "classifier.bias", MobileNetV3::small)?.into_backbone()
+            }
+            Self::Mobilenetv3Large => {
+                loaded(weights, "classifier.bias", MobileNetV3::large)?.into_backbone()
+            }
+        }
+    }
+}
+
+/// From pixels of 0 to 255 to features at strides 8, 16 and 32.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub(crate) struct Backbone {
+    /// It standardises each colour.
+    pixels: Frozen<BatchNorm>,
+    /// Everything down to stride 4.
+    stem: Sequential,
+    stages: [Sequential; 3],
+    /// The channels of each stage.
+    pub(super) widths: [usize; 3],
+}
+
+impl Backbone {
+    pub(crate) const STRIDES: [u32; 3] = [8, 16, 32];
+
+    /// For ImageNet's colours.
+    pub(super) fn new(
+        stem: Sequential,
+        stages: [Sequential; 3],
+        widths: [usize; 3],
+    ) -> Result<Self> {
+        let pixels = Frozen::new(BatchNorm::new(3)?);
+        Self { pixels, stem, stages, widths }
+            .for_colours([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    }
+
+    /// With each colour's mean and deviation, on a scale of 0 to 1.
+    pub(super) fn for_colours(self, mean: [f32; 3], deviation: [f32; 3]) -> Result<Self> {
+        let mut norm = BatchNorm::new(3)?;
+        norm.running_mean =
+            State::new(Tensor::from_vec(mean.map(|mean| 255.0 * mean).into(), [3])?);
+        norm.running_var = State::new(Tensor::from_vec(
+            deviation.map(|deviation| (255.0 * deviation).powi(2)).into(),
+            [3],
+        )?);
+        Ok(Self { pixels: Frozen::new(norm), ..self })
+    }
+
+    /// The first part, which a detector leaves as it was pretrained.
+    pub(crate) fn stem(&self, images: &Tensor) -> Result<Tensor> {
+        self.stem.forward(&self.pixels.forward(&images.cast(DType::F32)?)?)
+    }
+
+    /// What each stage makes of the [`stem`](Self::stem)'s result.
+    pub(super) fn stages(&self, x: &Tensor) -> Result<[Tensor; 3]> {
+        let fine = self.stages[0].forward(x)?;
+        let middle = self.stages[1].forward(&fine)?;
+        let coarse = self.stages[2].forward(&middle)?;
+        Ok([fine, middle, coarse])
+    }
+}

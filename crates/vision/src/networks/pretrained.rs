@@ -1,0 +1,99 @@
+//! Finding a backbone by its name or its folder.
+
+use std::path::{Path, PathBuf};
+
+use overdub_core::{Error, ErrorKind, Result};
+use overdub_nn::checkpoint::Reader;
+use overdub_nn::hub;
+use serde::Deserialize;
+
+use super::{Architecture, Backbone};
+use crate::malformed;
+
+/// Each with its short name, timm's name for it, and the tag of the weights that those stand for.
+const KNOWN: [(Architecture, &str, &str, &str); 5] = [
+    (Architecture::Resnet18, "resnet18", "resnet18", "a1_in1k"),
+    (Architecture::Resnet34, "resnet34", "resnet34", "a1_in1k"),
+    (Architecture::Resnet50, "resnet50", "resnet50", "a1_in1k"),
+    (Architecture::Mobilenetv3Large, "mobilenetv3", "mobilenetv3_large_100", "ra_in1k"),
+    (Architecture::Mobilenetv3Small, "mobilenetv3-small", "mobilenetv3_small_100", "lamb_in1k"),
+];
+
+/// A model in timm's format, on the hub or in a folder.
+pub(crate) struct Source(PathBuf);
+
+/// What matters in timm's `config.json`.
+#[derive(Deserialize)]
+struct Config {
+    architecture: String,
+    pretrained_cfg: Option<Colours>,
+}
+
+#[derive(Deserialize)]
+struct Colours {
+    mean: [f32; 3],
+    std: [f32; 3],
+}
+
+impl Source {
+    pub(crate) fn new(name: Option<&Path>) -> Self {
+        let name = name.unwrap_or(Path::new(KNOWN[0].1));
+        let known = KNOWN.iter().find(|(_, short, full, _)| {
+            !name.is_dir() && [short, full].iter().any(|own| name == Path::new(own))
+        });
+        Self(known.map_or(name.to_owned(), |(_, _, full, tag)| format!("timm/{full}.{tag}").into()))
+    }
+
+    /// It downloads nothing if the name tells.
+    pub(crate) fn architecture(&self) -> Result<Architecture> {
+        let name = self
+            .0
+            .to_str()
+            .filter(|_| !self.0.is_dir())
+            .and_then(|name| name.strip_prefix("timm/"));
+        match name.and_then(|name| name.split(['.', '@']).next()) {
+            Some(name) => self.called(name),
+            None => self.called(&self.config()?.architecture),
+        }
+    }
+
+    pub(crate) fn load(&self) -> Result<Backbone> {
+        self.architecture()?;
+        let Config { architecture, pretrained_cfg } = self.config()?;
+        let backbone = self
+            .called(&architecture)?
+            .backbone(Some(Reader::open(self.file("model.safetensors")?)?))?;
+        pretrained_cfg
+            .into_iter()
+            .try_fold(backbone, |backbone, Colours { mean, std }| backbone.for_colours(mean, std))
+    }
+
+    fn called(&self, name: &str) -> Result<Architecture> {
+        let found = KNOWN.iter().find(|(_, _, full, _)| *full == name);
+        found
+            .map(|(architecture, ..)| *architecture)
+            .ok_or_else(|| self.foreign(format_args!("it is a {name}")))
+    }
+
+    fn foreign(&self, cause: impl std::fmt::Display) -> Error {
+        let names = KNOWN.map(|(_, name, ..)| name).join(", ");
+        malformed(format!("{cause}; a backbone must be one of timm's {names}")).in_file(&self.0)
+    }
+
+    fn config(&self) -> Result<Config> {
+        let path = self.file("config.json")?;
+        let text =
+            std::fs::read_to_string(&path).map_err(|error| Error::from(error).in_file(&path))?;
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| self.foreign(format_args!("its config.json isn't timm's ({error})")))
+    }
+
+    fn file(&self, name: &str) -> Result<PathBuf> {
+        hub::file(&self.0, name).map_err(|error| match error.kind() {
+            ErrorKind::Io => Error::new(ErrorKind::Io, format!(
+                "{error}. Without a download, give --backbone a folder with its config.json and model.safetensors, or use --from-scratch"
+            )),
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Drawing a prediction on its picture.
+
+use image::{Rgb, RgbImage};
+use noto_sans_mono_bitmap::{FontWeight, RasterHeight, get_raster, get_raster_width};
+
+use super::Picture;
+use crate::Prediction;
+use crate::geometry::Bounds;
+
+/// A class's colour. Each is dark enough for white text.
+pub(crate) fn colour(class: usize) -> [u8; 3] {
+    const COLOURS: [u32; 12] = [
+        0x1668c4, 0xc8480c, 0x12804a, 0xa832a8, 0x8a6d00, 0x007f8f, 0xc41e4f, 0x5b47d0, 0x587a10,
+        0x8c4a2f, 0x4a5a70, 0x0a3d80,
+    ];
+    let [_, rgb @ ..] = COLOURS[class % COLOURS.len()].to_be_bytes();
+    rgb
+}
+
+impl Picture {
+    /// A copy with each box drawn and labelled, or with the class's name in its corner.
+    pub fn annotated(&self, prediction: &Prediction<'_>) -> Self {
+        let longest = self.0.width().max(self.0.height());
+        let (font, zoom) = if longest < 1500 {
+            (RasterHeight::Size16, 1)
+        } else {
+            (RasterHeight::Size32, 1 + longest / 4000)
+        };
+        let mut pen = Pen { image: self.0.clone(), font, zoom };
+        let caption = |label: &str, score: f32| format!("{label} {:.0}%", 100.0 * score);
+        match prediction {
+            Prediction::Class(scores) => {
+                pen.label([0, 0], &caption(scores.label(), scores.score()), colour(0))
+            }
+            Prediction::Boxes(found) => {
+                found.iter().for_each(|object| pen.outline(object.bounds, colour(object.class)));
+                // The surest come first in the list, and last here so that they lie on top.
+                for object in found.iter().rev() {
+                    let corner = [object.bounds.xmin, object.bounds.ymin].map(|edge| edge as u32);
+                    pen.label(corner, &caption(object.label, object.score), colour(object.class));
+                }
+            }
+        }
+        Self(pen.image)
+    }
+}
+
+struct Pen {
+    image: RgbImage,
+    font: RasterHeight,
+    zoom: u32,
+}
+
+impl Pen {
+    fn fill(&mut self, [left, top, right, bottom]: [u32; 4], colour: [u8; 3]) {
+        for y in top..bottom.min(self.image.height()) {
+            (left..right.min(self.image.width()))
+                .for_each(|x| self.image.put_pixel(x, y, Rgb(colour)));
+        }
+    }
+
+    fn line_height(&self) -> u32 {
+        self.font.val() as u32 * self.zoom
+    }
+
+    fn outline(&mut self, bounds: Bounds, colour: [u8; 3]) {
+        let ([left, top, right, bottom], thick) =
+            (bounds.edges().map(|edge| edge.round() as u32), self.line_height() / 8);
+        self.fill([left, top, right, top + thick], colour);
+        self.fill([left, bottom.saturating_sub(thick), right, bottom], colour);
+        self.fill([left, top, left + thick, bottom], colour);
+        self.fill([right.saturating_sub(thick), top, right, bottom], colour);
+    }
+
+    /// White text on a tag that stands on a point, and moves as little as keeps it in the picture.
+    fn label(&mut self, [x, y]: [u32; 2], text: &str, colour: [u8; 3]) {
+        let (zoom, advance) =
+            (self.zoom, get_raster_width(FontWeight::Regular, self.font) as u32 * self.zoom);
+        let letters =
+            Vec::from_iter(text.chars().take((self.image.width() / advance + 1) as usize));
+        let left = x.min(self.image.width().saturating_sub(advance * letters.len() as u32));
+        let top = y.saturating_sub(self.line_height());
+        for (letter, left) in letters.into_iter().zip((left..).step_by(advance as usize)) {
+            let glyph = [letter, '?']
+                .into_iter()
+                .find_map(|letter| get_raster(letter, FontWeight::Regular, self.font));
+            for (row, y) in
+                glyph.iter().flat_map(|glyph| glyph.rows()).zip((top..).step_by(zoom as usize))
+            {
+                for (&ink, x) in row.iter().zip((left..).step_by(zoom as usize)) {
+                    let blend =
+                        |value: u8| value + (u16::from(255 - value) * u16::from(ink) / 255) as u8;
+                    self.fill([x, y, x + zoom, y + zoom], colour.map(blend));
+                }
+            }
+        }
+    }
+}

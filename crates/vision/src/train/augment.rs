@@ -1,0 +1,143 @@
+//! Varying a photo at random, with its boxes.
+
+use fastrand::Rng;
+use image::{Rgb, RgbImage, imageops};
+use overdub_core::Result;
+
+use crate::data::Object;
+use crate::geometry::{Bounds, Size};
+use crate::{Picture, knob, picture};
+
+/// An object with less of its area in view is neither asked for nor held against the detector.
+const MIN_VISIBLE: f32 = 0.4;
+const BLANK: Rgb<u8> = Rgb([118; 3]);
+
+pub(super) struct Augmenter {
+    pub(super) rng: Rng,
+    pub(super) size: Size,
+    pub(super) flips: bool,
+}
+
+/// A photo, and its boxes as shares of its sides.
+pub(super) type Scene = (Picture, Vec<Object>);
+
+impl Augmenter {
+    fn between(&mut self, low: f32, high: f32) -> f32 {
+        low + (high - low) * self.rng.f32()
+    }
+
+    /// A factor that is as likely to be `most` as its reciprocal.
+    fn factor(&mut self, most: f32) -> f32 {
+        most.powf(self.between(-1.0, 1.0))
+    }
+
+    /// A part of a photo, for a classifier.
+    pub(super) fn crop(&mut self, photo: &Picture) -> Result<Picture> {
+        let [width, height] = photo.size().extent();
+        let (side, stretch) =
+            (width.min(height) * self.between(knob("CROP", 0.6) as f32, 1.1), self.factor(1.15));
+        let extent = [(side * stretch).min(width), (side / stretch).min(height)];
+        let corner = [self.between(0.0, width - extent[0]), self.between(0.0, height - extent[1])];
+        let mut part = photo.part(Bounds::from_corner(corner, extent), self.size)?;
+        self.flip(&mut part, &mut []);
+        self.recolour(&mut part);
+        Ok(part)
+    }
+
+    /// One photo, moved and zoomed a little, as the detector will meet it. Boxes are in pixels.
+    pub(super) fn single(&mut self, scene: Scene) -> Result<(Picture, Vec<Object>)> {
+        let (whole, mut objects) = (self.size.bounds(), Vec::new());
+        let mut canvas = RgbImage::from_pixel(self.size.width, self.size.height, BLANK);
+        let centre = whole.centre().map(|middle| middle * self.between(0.85, 1.15));
+        let place = Bounds::from_centre(centre, self.zoomed(1.15));
+        self.paste(scene, place, whole, &mut canvas, &mut objects)?;
+        Ok((Picture(canvas), objects))
+    }
+
+    /// Four photos around a point, each filling its corner (Bochkovskiy, Wang and Liao, 2020).
+    pub(super) fn mosaic(&mut self, scenes: [Scene; 4]) -> Result<(Picture, Vec<Object>)> {
+        let ([width, height], mut objects) = (self.size.extent(), Vec::new());
+        let mut canvas = RgbImage::from_pixel(self.size.width, self.size.height, BLANK);
+        let [x, y] = [width, height].map(|side| (side * self.between(0.25, 0.75)).round());
+        let tiles =
+            [[0.0, 0.0, x, y], [x, 0.0, width, y], [0.0, y, x, height], [x, y, width, height]];
+        for (scene, tile) in scenes.into_iter().zip(tiles.map(Bounds::new)) {
+            let (extent, room) = (self.zoomed(knob("ZOOM", 1.4) as f32), tile.extent());
+            // The tile is put on one of the photo's objects, so that few are mere background.
+            let focus = self.rng.choice(&scene.1).map_or([0.5; 2], |object| object.bounds.centre());
+            let corner = [0, 1].map(|axis| {
+                let (start, slack) = (tile.edges()[axis], room[axis] - extent[axis]);
+                let wanted = room[axis] * self.between(0.2, 0.8) - focus[axis] * extent[axis];
+                start + wanted.clamp(slack.min(0.0), slack.max(0.0))
+            });
+            self.paste(
+                scene,
+                Bounds::from_corner(corner, extent),
+                tile,
+                &mut canvas,
+                &mut objects,
+            )?;
+        }
+        Ok((Picture(canvas), objects))
+    }
+
+    /// The width and the height that a whole photo gets.
+    fn zoomed(&mut self, most: f32) -> [f32; 2] {
+        let ([width, height], zoom, stretch) =
+            (self.size.extent(), self.factor(most), self.factor(1.08));
+        [width * zoom * stretch, height * zoom / stretch]
+    }
+
+    /// Stretches a photo onto `place`, and draws what of it lies in `tile`.
+    fn paste(
+        &mut self,
+        (photo, own): Scene,
+        place: Bounds,
+        tile: Bounds,
+        canvas: &mut RgbImage,
+        objects: &mut Vec<Object>,
+    ) -> Result<()> {
+        let place = Bounds::new(place.edges().map(f32::round));
+        let shown = place.within(tile);
+        let [width, height] = shown.extent();
+        let size = Size::new(width as u32, height as u32);
+        let mut part = photo.part(shown.carried(place, photo.size().bounds()), size)?;
+        let in_part = place.carried(shown, size.bounds());
+        let in_view = |object: &Object| {
+            let whole = object.bounds.carried(Bounds::UNIT, in_part);
+            let bounds = whole.within(size.bounds());
+            let is_crowd = object.is_crowd || bounds.area() < MIN_VISIBLE * whole.area();
+            (bounds.area() > 0.0).then_some(Object { bounds, is_crowd, ..*object })
+        };
+        let mut own = Vec::from_iter(own.iter().filter_map(in_view));
+        self.flip(&mut part, &mut own);
+        self.recolour(&mut part);
+        imageops::replace(canvas, &part.0, shown.xmin as i64, shown.ymin as i64);
+        objects.extend(own.into_iter().map(|object| Object {
+            bounds: object.bounds.carried(size.bounds(), shown),
+            ..object
+        }));
+        Ok(())
+    }
+
+    fn flip(&mut self, picture: &mut Picture, objects: &mut [Object]) {
+        if self.rng.bool() && self.flips {
+            imageops::flip_horizontal_in_place(&mut picture.0);
+            objects.iter_mut().for_each(|object| {
+                object.bounds = object.bounds.mirrored(picture.0.width() as f32)
+            });
+        }
+    }
+
+    /// Changes the brightness, the contrast and the saturation. Hues stay, since a class may be one.
+    fn recolour(&mut self, picture: &mut Picture) {
+        let [brightness, contrast, saturation] = [1.25, 1.25, 1.3].map(|most| self.factor(most));
+        let [own, grey, lift] =
+            [contrast * saturation, contrast * (1.0 - saturation), 128.0 * (1.0 - contrast)]
+                .map(|weight| brightness * weight);
+        for Rgb(pixel) in picture.0.pixels_mut() {
+            let base = grey * f32::from(picture::brightness(*pixel)) + lift + 0.5;
+            *pixel = pixel.map(|value| (own * f32::from(value) + base) as u8);
+        }
+    }
+}

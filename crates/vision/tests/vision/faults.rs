@@ -1,0 +1,194 @@
+//! Bad photos and bad labels: each is named, and none spoils another.
+
+use crate::*;
+
+#[test]
+fn bad_photos_are_named_and_clutter_is_not() {
+    let (folder, jpeg) = (Folder::new(), pictures::jpeg(1));
+    folder.photos("cat/a.png, dog/b.bmp");
+    folder
+        .write("cat/png.JPG", fs::read(folder.path("cat/a.png")).unwrap())
+        .write("dog/no extension", &jpeg);
+    folder
+        .write("cat/half.jpg", &jpeg[..jpeg.len() / 2])
+        .write("cat/empty.jpg", "")
+        .write("dog/film.mov", "film")
+        .write("dog/raw.jpg", "II raw");
+    for clutter in [
+        ".DS_Store",
+        "cat/._a.jpg",
+        "__MACOSX/cat/a.jpg",
+        "cat/.ipynb_checkpoints/a.jpg",
+        "dog/Thumbs.db",
+        "README",
+        "dog/README.md",
+    ] {
+        folder.write(clutter, &jpeg);
+    }
+    assert_eq!(
+        folder.read(),
+        ["cat/a.png cat", "cat/png.JPG cat", "dog/b.bmp dog", "dog/no extension dog"]
+    );
+    let data = folder.open();
+    assert_notices(
+        &data,
+        &[
+            ("half.jpg", "cut short"),
+            ("empty.jpg", "empty"),
+            ("film.mov", "isn't a JPEG"),
+            ("raw.jpg", "isn't a JPEG"),
+        ],
+    );
+    assert!(data.to_string().contains("2 files, each skipped: it isn't a JPEG"), "{data}");
+}
+
+#[test]
+fn a_box_is_clipped_or_reported_and_its_photo_is_kept() {
+    let folder = Folder::new();
+    RgbImage::new(100, 100).save(folder.path("a.png")).unwrap();
+    folder.write(
+        "a.xml",
+        voc(
+            [100, 100],
+            &[("x", [90., 10., 104., 30.]), ("x", [150., 10., 160., 30.]), ("x", [5., 5., 5., 9.])],
+        ),
+    );
+    assert_eq!(folder.read(), ["a.png x 90 10 100 30"]);
+    assert_notices(
+        &folder.open(),
+        &[("a.png", "clipped"), ("a.png", "a.xml is outside"), ("a.png", "a.xml has no area")],
+    );
+}
+
+#[test]
+fn a_photo_without_sound_labels_is_never_background() {
+    let folder = Folder::new();
+    folder
+        .photos("a.jpg, unlisted.jpg, words.jpg, pixels.jpg, class.jpg")
+        .write("classes.txt", "cat")
+        .write("a.txt", "0 .5 .5 .1 .2");
+    folder
+        .write("words.txt", "0 .5 .5 .1 .2\ncat")
+        .write("pixels.txt", "0 50 50 10 20")
+        .write("class.txt", "1 .5 .5 .1 .2")
+        .write("gone.txt", "0 .5 .5 .1 .2");
+    assert_eq!(folder.read(), ["a.jpg cat 90 40 110 60"]);
+    let causes = [
+        ("unlisted.jpg", "no label"),
+        ("words.jpg", "line 2"),
+        ("pixels.jpg", "in pixels"),
+        ("class.jpg", "class 1"),
+        ("gone.txt", "no such photo"),
+    ];
+    assert_notices(&folder.open(), &causes);
+
+    let (folder, sound) = (Folder::new(), voc([200, 100], &[("cat", [1., 2., 3., 4.])]));
+    folder
+        .photos("a.jpg, cut.jpg, nan.jpg, deep.jpg")
+        .write("a.xml", &sound)
+        .write("cut.xml", &sound[..sound.len() - 13])
+        .write("nan.xml", sound.replace(">3<", ">NaN<"));
+    folder
+        .write("deep.xml", "<annotation>".repeat(100_000))
+        .write("bad.json", "[".repeat(100_000))
+        .write("bad.csv", "x,y\n1,2");
+    assert_eq!(folder.read(), ["a.jpg cat 1 2 3 4"]);
+    let causes = [
+        ("cut.jpg", "cut short"),
+        ("nan.jpg", "four numbers"),
+        ("deep.jpg", "cut short"),
+        ("bad.json", "skipped"),
+        ("bad.csv", "none of its columns"),
+    ];
+    assert_notices(&folder.open(), &causes);
+
+    let folder = Folder::new();
+    folder.photos("a.jpg, both.jpg, none.jpg, comma.jpg").write(
+        "l.csv",
+        "file,label\na.jpg,cat\nboth.jpg,cat\nboth.jpg,dog\nnone.jpg,\ncomma.jpg,big, red\n,cat",
+    );
+    assert_eq!(folder.read(), ["a.jpg cat"]);
+    assert_notices(
+        &folder.open(),
+        &[
+            ("both.jpg", "two classes"),
+            ("none.jpg", "line 5"),
+            ("comma.jpg", "more cells"),
+            ("l.csv", "line 7"),
+        ],
+    );
+}
+
+/// The stored image is 24×16, and only the square at its top left is black.
+#[test]
+fn the_declared_size_tells_which_way_up_the_boxes_are() {
+    for orientation in 1..=8 {
+        let folder = Folder::new();
+        folder.write("a.jpg", pictures::jpeg(orientation));
+        let pixels = overdub_vision::Picture::open(folder.path("a.jpg"))
+            .unwrap()
+            .pixels()
+            .unwrap()
+            .at(0, 0)
+            .unwrap();
+        let (width, height) = (pixels.shape()[1], pixels.shape()[0]);
+        let black = pixels.to_vec::<u8>().unwrap().iter().position(|&value| value < 10).unwrap();
+        let (x, y) = ((black % width) as f32, (black / width) as f32);
+        let expected = [format!("a.jpg black {x} {y} {} {}", x + 8.0, y + 8.0)];
+        assert_eq!(
+            folder
+                .write(
+                    "a.xml",
+                    voc([width as u32, height as u32], &[("black", [x, y, x + 8., y + 8.])])
+                )
+                .read(),
+            expected
+        );
+        if orientation >= 5 {
+            assert_eq!(
+                folder.write("a.xml", voc([24, 16], &[("black", [0., 0., 8., 8.])])).read(),
+                expected
+            );
+            assert_eq!(
+                folder.write("a.xml", voc([240, 160], &[("black", [0., 0., 80., 80.])])).read(),
+                expected
+            );
+            assert_notices(&folder.open(), &[("a.jpg", "another size")]);
+        }
+    }
+    Folder::new()
+        .photos("a.jpg")
+        .write("a.xml", voc([100, 200], &[("x", [1., 2., 3., 4.])]))
+        .assert_refused("it is 200×100, but its boxes are for an image of 100×200");
+}
+
+#[test]
+fn a_folder_with_nothing_to_learn_from_says_what_it_needs() {
+    Folder::new().assert_refused("holds no photos");
+    Folder::new().photos("a.jpg").assert_refused("put each class in a folder");
+    Folder::new()
+        .photos("a.jpg")
+        .write("labels.json", "{\"images\": [")
+        .assert_refused("labels.json: skipped: the JSON is damaged");
+    Folder::new()
+        .photos("images/a.jpg")
+        .write("labels.json", "{\"images\": [")
+        .assert_refused("labels.json: skipped: the JSON is damaged");
+    Folder::new().write("cat/a.jpg", "").assert_refused("it is empty");
+}
+
+#[cfg(unix)]
+#[test]
+fn links_are_followed_but_not_in_circles_and_names_stay_on_their_line() {
+    let folder = Folder::new();
+    folder.photos("cat/a.jpg, \u{1b}[2J\ndog/b.jpg");
+    for (target, link) in
+        [("a.jpg", "cat/link.jpg"), ("nowhere", "cat/broken.jpg"), ("..", "cat/up")]
+    {
+        std::os::unix::fs::symlink(target, folder.path(link)).unwrap();
+    }
+    let data = folder.open();
+    assert_eq!(data.train().unwrap().len(), 3);
+    assert_notices(&data, &[("broken.jpg", "skipped"), ("up", "links to a folder that holds it")]);
+    assert!(data.to_string().contains(r"\u{1b}[2J\ndog"), "{data}");
+}

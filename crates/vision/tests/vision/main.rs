@@ -1,0 +1,108 @@
+//! From folders of photos to models, through the public API.
+
+mod faults;
+mod layouts;
+mod networks;
+mod pictures;
+mod splits;
+mod training;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use image::{Rgb, RgbImage};
+use overdub_vision::{Bounds, Dataset, Split};
+use tempfile::TempDir;
+
+/// A folder of data that a test writes.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn root(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// The folders on the way to it are made.
+    fn path(&self, name: &str) -> PathBuf {
+        let path = self.root().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> &Self {
+        fs::write(self.path(name), bytes).unwrap();
+        self
+    }
+
+    /// Grey ones of 200×100, whose names are separated by commas.
+    fn photos(&self, names: &str) -> &Self {
+        names.split(", ").for_each(|name| {
+            RgbImage::from_pixel(200, 100, Rgb([128; 3])).save(self.path(name)).unwrap()
+        });
+        self
+    }
+
+    #[track_caller]
+    fn open(&self) -> Dataset {
+        Dataset::open(self.root()).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, cause: &str) {
+        let message = Dataset::open(self.root()).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+
+    /// Each image of a split as a line, such as `a.jpg cat 10 20 30 40`.
+    fn lines(&self, split: Option<&Split>) -> Vec<String> {
+        let line = |example: overdub_vision::Example<'_>| {
+            let name = example
+                .file()
+                .strip_prefix(self.root())
+                .unwrap()
+                .to_string_lossy()
+                .replace('\\', "/");
+            let boxes = example.boxes().map(|(label, Bounds { xmin, ymin, xmax, ymax })| {
+                format!("{label} {xmin:.0} {ymin:.0} {xmax:.0} {ymax:.0}")
+            });
+            Vec::from_iter(
+                [name].into_iter().chain(example.label().map(str::to_owned)).chain(boxes),
+            )
+            .join(" ")
+        };
+        split.into_iter().flat_map(Split::examples).map(line).collect()
+    }
+
+    /// The lines of all splits, in the order of the files' names.
+    #[track_caller]
+    fn read(&self) -> Vec<String> {
+        let data = self.open();
+        let mut lines =
+            [data.train(), data.validation(), data.test()].map(|split| self.lines(split)).concat();
+        lines.sort();
+        lines
+    }
+}
+
+/// Checks that there are just these notices, each as a file's name and some of its reason.
+#[track_caller]
+fn assert_notices(data: &Dataset, expected: &[(&str, &str)]) {
+    let has = |&(file, reason): &(&str, &str)| {
+        data.notices().iter().any(|own| own.file().ends_with(file) && own.reason().contains(reason))
+    };
+    assert!(data.notices().len() == expected.len() && expected.iter().all(has), "{data}");
+}
+
+/// A Pascal VOC file for an image of a size.
+fn voc([width, height]: [u32; 2], objects: &[(&str, [f32; 4])]) -> String {
+    let objects = String::from_iter(objects.iter().map(|(name, [xmin, ymin, xmax, ymax])| {
+        format!("<object><name>{name}</name><bndbox><xmin>{xmin}</xmin><ymin>{ymin}</ymin><xmax>{xmax}</xmax><ymax>{ymax}</ymax></bndbox></object>")
+    }));
+    format!(
+        "<annotation><size><width>{width}</width><height>{height}</height></size>{objects}</annotation>"
+    )
+}
