@@ -48,11 +48,18 @@ def write_boxes(folder: Path) -> Path:
                 box = draw(photo, name, left, dice)
                 is_crowd = split == "test" and dice.random() < 0.1
                 ids = {"id": len(annotations) + 1, "image_id": number, "category_id": CLASSES[name]}
-                annotations.append({**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": int(is_crowd)})
+                annotations.append(
+                    {**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": int(is_crowd)}
+                )
             photo.save(folder / split / f"{number}.jpg")
             images.append({"id": number, "file_name": f"{number}.jpg", "width": 200, "height": 100})
         categories = [{"id": key, "name": name} for name, key in CLASSES.items()]
-        labels = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+        labels = {
+            "info": {},
+            "images": images,
+            "annotations": annotations,
+            "categories": categories,
+        }
         (folder / split / "labels.json").write_text(json.dumps(labels))
     return folder
 
@@ -64,6 +71,8 @@ def write_idx(folder: Path) -> Path:
         draw(photo, list(CLASSES)[label], 50, dice)
         pixels += photo.convert("L").resize((20, 12)).tobytes()
     folder.mkdir()
-    (folder / "images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, len(labels), 12, 20) + pixels)
+    (folder / "images-idx3-ubyte").write_bytes(
+        struct.pack(">4I", 0x803, len(labels), 12, 20) + pixels
+    )
     (folder / "labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, len(labels)) + labels)
     return folder

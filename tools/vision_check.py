@@ -74,7 +74,12 @@ class Exported:
         found = self.suppressed(out) if self.suppression else out
         corners = found["boxes"] * (photo.size * 2)
         rows = zip(found["labels"], found["scores"], corners, strict=True)
-        return {"boxes": [{"label": classes[label], "score": score, **dict(zip(EDGES, box, strict=True))} for label, score, box in rows]}
+        return {
+            "boxes": [
+                {"label": classes[label], "score": score, **dict(zip(EDGES, box, strict=True))}
+                for label, score, box in rows
+            ]
+        }
 
     def suppressed(self, out: dict[str, Array]) -> dict[str, Array]:
         stage = self.suppression
@@ -134,12 +139,21 @@ def gaps(ours: Line, theirs: Line, size: tuple[int, int]) -> list[float]:
     if "boxes" not in ours:
         assert ours["scores"].keys() == theirs["scores"].keys()
         lead = ours["scores"][ours["label"]] - ours["scores"][theirs["label"]]
-        return [lead, *(abs(score - theirs["scores"][name]) for name, score in ours["scores"].items())]
+        return [
+            lead,
+            *(abs(score - theirs["scores"][name]) for name, score in ours["scores"].items()),
+        ]
 
     def gap(box: Line, others: list[Line]) -> float:
         scales = dict(zip([*EDGES, "score"], [*size, *size, 1], strict=True))
         alike = [other for other in others if other["label"] == box["label"]]
-        return min((max(abs(box[key] - other[key]) / scale for key, scale in scales.items()) for other in alike), default=1.0)
+        return min(
+            (
+                max(abs(box[key] - other[key]) / scale for key, scale in scales.items())
+                for other in alike
+            ),
+            default=1.0,
+        )
 
     return [gap(box, b["boxes"]) for a, b in [(ours, theirs), (theirs, ours)] for box in a["boxes"]]
 
@@ -148,16 +162,32 @@ def check_exports(overdub: Overdub, model: Path, photos: Path, folder: Path) -> 
     for suffix, load in [(".onnx", from_onnx), (".mlmodel", from_core_ml)]:
         overdub("export", model, "--out", folder / f"exported{suffix}")
         exported = load(folder / f"exported{suffix}")
-        originals, framed = overdub("predict", model, photos)[:40], Path(tempfile.mkdtemp(dir=folder))
+        originals, framed = (
+            overdub("predict", model, photos)[:40],
+            Path(tempfile.mkdtemp(dir=folder)),
+        )
         for number, line in enumerate(originals):
-            exported.framed(ImageOps.exif_transpose(Image.open(line["file"]))).save(framed / f"{number}.png")
-        for (name, tolerance), lines in zip(TOLERANCES.items(), [overdub("predict", model, framed), originals], strict=True):
+            exported.framed(ImageOps.exif_transpose(Image.open(line["file"]))).save(
+                framed / f"{number}.png"
+            )
+        for (name, tolerance), lines in zip(
+            TOLERANCES.items(), [overdub("predict", model, framed), originals], strict=True
+        ):
             pictures = [ImageOps.exif_transpose(Image.open(line["file"])) for line in lines]
-            found = np.concatenate([gaps(line, exported.predict(own), own.size) for line, own in zip(lines, pictures, strict=True)])
+            found = np.concatenate(
+                [
+                    gaps(line, exported.predict(own), own.size)
+                    for line, own in zip(lines, pictures, strict=True)
+                ]
+            )
             off = (found > tolerance).sum()
-            print(f"{model.name} as {suffix}, on {name}: {off} of {len(found)} are off by over {tolerance}; the median is {np.median(found):.1e}")
+            print(
+                f"{model.name} as {suffix}, on {name}: {off} of {len(found)} are off by over {tolerance}; the median is {np.median(found):.1e}"
+            )
             # With other pixels, a box that is near a threshold may fall on its other side.
-            assert len(found) >= 10 and off <= (0 if name == "the same pixels" else 0.1 * len(found))
+            assert len(found) >= 10 and off <= (
+                0 if name == "the same pixels" else 0.1 * len(found)
+            )
 
 
 def check_map(overdub: Overdub, model: Path, labels: Path) -> None:
@@ -166,13 +196,20 @@ def check_map(overdub: Overdub, model: Path, labels: Path) -> None:
         truth = COCO(labels)
         images = {image["file_name"]: key for key, image in truth.imgs.items()}
         classes = {category["name"]: key for key, category in truth.cats.items()}
-        lines = overdub("predict", model, "--threshold", "0.001", *(labels.parent / name for name in images))
+        lines = overdub(
+            "predict", model, "--threshold", "0.001", *(labels.parent / name for name in images)
+        )
         results = [
             {
                 "image_id": image,
                 "category_id": classes[box["label"]],
                 "score": box["score"],
-                "bbox": [box["xmin"], box["ymin"], box["xmax"] - box["xmin"], box["ymax"] - box["ymin"]],
+                "bbox": [
+                    box["xmin"],
+                    box["ymin"],
+                    box["xmax"] - box["xmin"],
+                    box["ymax"] - box["ymin"],
+                ],
             }
             for image, line in zip(images.values(), lines, strict=True)
             for box in line["boxes"]
@@ -194,7 +231,12 @@ def check_shapes(overdub: Overdub, folder: Path) -> None:
         ("resnet-classifier", classes, classes, [*scratch, "resnet18", "--epochs", "6"]),
         ("mobilenet-classifier", classes, classes, [*scratch, "mobilenetv3", "--epochs", "6"]),
         ("resnet-detector", boxes, boxes / "test", [*scratch, "resnet18", "--epochs", "12"]),
-        ("mobilenet-detector", boxes, boxes / "test", [*scratch, "mobilenetv3-small", "--epochs", "20"]),
+        (
+            "mobilenet-detector",
+            boxes,
+            boxes / "test",
+            [*scratch, "mobilenetv3-small", "--epochs", "20"],
+        ),
     ]:
         overdub("train", data, "--out", folder / name, *options)
         check_exports(overdub, folder / name, photos, folder)

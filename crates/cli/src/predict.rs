@@ -19,9 +19,14 @@ impl Job {
         paths: &[PathBuf],
         draw: Option<&Path>,
     ) -> Result<ExitCode> {
-        let mut status = ExitCode::SUCCESS;
+        let (mut status, mut advised) = (ExitCode::SUCCESS, HashSet::new());
         let mut fail = |error: Error| {
-            note(format_args!("error: {error}"));
+            // How to install a decoder is said once, however many photos need it.
+            let (text, is_lack) = (error.to_string(), error.kind() == ErrorKind::Unsupported);
+            let repeat = text
+                .rsplit_once("; ")
+                .filter(|(_, how)| is_lack && !advised.insert(how.to_string()));
+            note(format_args!("error: {}", repeat.map_or(&*text, |(cause, _)| cause)));
             status = ExitCode::FAILURE;
         };
         let (mut files, mut names) = (Vec::new(), Vec::new());

@@ -46,7 +46,3 @@ pub fn printable(text: impl std::fmt::Display) -> String {
     }
     plain
 }
-
-pub(crate) fn knob(name: &str, default: f64) -> f64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}

@@ -150,3 +150,22 @@ fn a_folder_of_classes_needs_no_other_flag() {
     project.photo("new.jpg", [180, 20, 20], 15);
     assert_eq!(project.run("predict model new.jpg --json").json()["label"], "red");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn without_libheif_each_photo_is_named_and_the_way_to_install_it_is_said_once() {
+    let project = Project::with_classes();
+    // The loader gives up at a file of the right name that isn't a library.
+    project.write("libheif.so.1", b"no library");
+    for name in ["photos/red/first.heic", "photos/red/second.heic"] {
+        project.write(name, include_bytes!("../../../vision/tests/fixtures/squares/clear.heic"));
+    }
+    let train = format!("train photos --out model --epochs 1 {TINY}");
+    for (line, status) in [(&*train, 0), ("predict model photos/red", 1)] {
+        let mut command = Command::new(OVERDUB);
+        command.args(line.split(' ')).env("LD_LIBRARY_PATH", project.0.path());
+        let Outcome { status: own, err, .. } = project.execute(&mut command);
+        assert!(own == Some(status) && err.matches("apt install libheif1").count() == 1, "{err}");
+        assert!(err.contains("first.heic") && err.contains("second.heic"), "{err}");
+    }
+}

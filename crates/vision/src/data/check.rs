@@ -169,7 +169,9 @@ pub(super) fn placement(
             (own.bounds(), orientation)
         }
         Frame::Declared(own) => {
-            return Err(malformed(format!("it is {size}, but its boxes are for an image of {own}")));
+            return Err(malformed(format!(
+                "it is {size}, but its boxes are for an image of {own}"
+            )));
         }
     };
     Ok(move |bounds: Bounds| {

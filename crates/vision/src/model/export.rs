@@ -31,7 +31,7 @@ impl Model {
 
     /// How a photo is brought to the input's size, by our name and by that of Apple's Vision framework.
     fn resizing(&self) -> [&'static str; 2] {
-        if self.description.network == Kind::Classifier {
+        if self.description.crops() {
             ["center_crop", "centerCrop"]
         } else {
             ["stretch", "scaleFill"]

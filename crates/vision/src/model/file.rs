@@ -76,7 +76,9 @@ impl Description {
             (Kind::SmallCnn, None) => SmallCnn::large_weights(size.axes(), count)
                 .map(|(name, shape)| (name, shape.to_vec()))
                 .to_vec(),
-            (Kind::Classifier, Some(_)) if has_sound_sides => vec![("head.bias", vec![count])],
+            (Kind::Probe | Kind::Classifier, Some(_)) if has_sound_sides => {
+                vec![("head.bias", vec![count])]
+            }
             (Kind::Detector, Some(_)) if has_sound_sides => vec![("classes.bias", vec![count])],
             _ => {
                 return Err(malformed(format!(

@@ -16,6 +16,8 @@ use crate::{Picture, picture};
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     SmallCnn,
+    /// A classifier whose head reads every stage of a backbone that isn't trained.
+    Probe,
     Classifier,
     Detector,
 }
@@ -40,17 +42,25 @@ impl Description {
             Some(backbone) if self.network == Kind::Detector => {
                 Network::Detector(Detector::new(backbone, classes)?.into())
             }
-            Some(backbone) => Network::Classifier(Classifier::new(backbone, classes)?.into()),
+            Some(backbone) => {
+                let is_probe = self.network == Kind::Probe;
+                Network::Classifier(Classifier::new(backbone, classes, is_probe)?.into())
+            }
         })
     }
 
     /// The part of a picture that the network is shown.
     pub(crate) fn region(&self, picture: Size) -> Bounds {
         let side = picture.width.min(picture.height) as f32;
-        match self.network {
-            Kind::Classifier => Bounds::from_centre(picture.bounds().centre(), [side; 2]),
-            Kind::SmallCnn | Kind::Detector => picture.bounds(),
+        match self.crops() {
+            true => Bounds::from_centre(picture.bounds().centre(), [side; 2]),
+            false => picture.bounds(),
         }
+    }
+
+    /// Whether that is the square in its middle, and not all of it.
+    pub(crate) fn crops(&self) -> bool {
+        matches!(self.network, Kind::Probe | Kind::Classifier)
     }
 
     /// A picture at the network's size.

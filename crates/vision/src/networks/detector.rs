@@ -9,6 +9,8 @@ use overdub_nn::layers::{BatchNorm, Conv2d, Sequential};
 use super::{Backbone, conv};
 use crate::geometry::Size;
 
+/// The channels of the pyramid and of the head.
+const WIDTH: usize = 96;
 /// The side of an untrained box, in cells.
 const FIRST_SIDE: f32 = 4.0;
 /// The logit of an untrained cell, which is 1%, so that the many empty ones don't swamp the first steps.
@@ -30,30 +32,23 @@ pub(crate) struct Detector {
     sizes: Conv2d,
 }
 
-/// Layers whose filters all levels share, so that each learns from objects of every size.
+/// A layer whose filters all levels share, so that each learns from objects of every size.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 struct Tower {
-    convs: Vec<Conv2d>,
-    /// By level, then by layer.
-    norms: Vec<Vec<BatchNorm>>,
+    conv: Conv2d,
+    /// By level.
+    norms: Vec<BatchNorm>,
 }
 
 impl Tower {
-    fn new(width: usize) -> Result<Self> {
-        let depth = crate::knob("DEPTH", 1.0) as usize;
-        let convs = (0..depth).map(|_| conv(width, width, 3, 1)).collect::<Result<_>>()?;
-        Ok(Self {
-            convs,
-            norms: vec![vec![BatchNorm::new(width)?.relu(); depth]; Backbone::STRIDES.len()],
-        })
+    fn new() -> Result<Self> {
+        let norms = vec![BatchNorm::new(WIDTH)?.relu(); Backbone::STRIDES.len()];
+        Ok(Self { conv: conv(WIDTH, WIDTH, 3, 1)?, norms })
     }
 
     fn forward(&self, level: usize, x: &Tensor) -> Result<Tensor> {
-        self.convs
-            .iter()
-            .zip(&self.norms[level])
-            .try_fold(x.clone(), |x, (conv, norm)| norm.forward(&conv.forward(&x)?))
+        self.norms[level].forward(&self.conv.forward(x)?)
     }
 }
 
@@ -93,17 +88,16 @@ pub(crate) struct Raw {
 
 impl Detector {
     pub(crate) fn new(backbone: Backbone, classes: usize) -> Result<Self> {
-        let width = crate::knob("WIDTH", 96.0) as usize;
         let lateral = |channels| {
-            Ok(Sequential::new().then(conv(channels, width, 1, 1)?).then(BatchNorm::new(width)?))
+            Ok(Sequential::new().then(conv(channels, WIDTH, 1, 1)?).then(BatchNorm::new(WIDTH)?))
         };
         let blend = |_| {
             Ok(Sequential::new()
-                .then(conv(width, width, 3, 1)?)
-                .then(BatchNorm::new(width)?.relu()))
+                .then(conv(WIDTH, WIDTH, 3, 1)?)
+                .then(BatchNorm::new(WIDTH)?.relu()))
         };
         let output = |channels, bias: f64| {
-            let mut layer = Conv2d::new(width, channels, 1, Conv::new())?;
+            let mut layer = Conv2d::new(WIDTH, channels, 1, Conv::new())?;
             layer.weight = (&layer.weight * 0.1)?;
             layer.bias = layer.bias.map(|own| own.full_like(bias)).transpose()?;
             Result::<_>::Ok(layer)
@@ -112,8 +106,8 @@ impl Detector {
             laterals: backbone.widths.into_iter().map(lateral).collect::<Result<_>>()?,
             blends: backbone.widths.into_iter().map(blend).collect::<Result<_>>()?,
             backbone,
-            class_tower: Tower::new(width)?,
-            box_tower: Tower::new(width)?,
+            class_tower: Tower::new()?,
+            box_tower: Tower::new()?,
             objectness: output(1, FIRST_OBJECTNESS)?,
             classes: output(classes, 0.0)?,
             offsets: output(2, 0.0)?,

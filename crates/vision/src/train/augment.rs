@@ -6,7 +6,7 @@ use overdub_core::Result;
 
 use crate::data::Object;
 use crate::geometry::{Bounds, Size};
-use crate::{Picture, knob, picture};
+use crate::{Picture, picture};
 
 /// An object with less of its area in view is neither asked for nor held against the detector.
 const MIN_VISIBLE: f32 = 0.4;
@@ -34,8 +34,7 @@ impl Augmenter {
     /// A part of a photo, for a classifier.
     pub(super) fn crop(&mut self, photo: &Picture) -> Result<Picture> {
         let [width, height] = photo.size().extent();
-        let (side, stretch) =
-            (width.min(height) * self.between(knob("CROP", 0.6) as f32, 1.1), self.factor(1.15));
+        let (side, stretch) = (width.min(height) * self.between(0.8, 1.1), self.factor(1.15));
         let extent = [(side * stretch).min(width), (side / stretch).min(height)];
         let corner = [self.between(0.0, width - extent[0]), self.between(0.0, height - extent[1])];
         let mut part = photo.part(Bounds::from_corner(corner, extent), self.size)?;
@@ -62,7 +61,7 @@ impl Augmenter {
         let tiles =
             [[0.0, 0.0, x, y], [x, 0.0, width, y], [0.0, y, x, height], [x, y, width, height]];
         for (scene, tile) in scenes.into_iter().zip(tiles.map(Bounds::new)) {
-            let (extent, room) = (self.zoomed(knob("ZOOM", 1.4) as f32), tile.extent());
+            let (extent, room) = (self.zoomed(1.4), tile.extent());
             // The tile is put on one of the photo's objects, so that few are mere background.
             let focus = self.rng.choice(&scene.1).map_or([0.5; 2], |object| object.bounds.centre());
             let corner = [0, 1].map(|axis| {

@@ -1,10 +1,8 @@
 //! The steps of a run: training, validating, keeping the best and saving.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use overdub_core::adapt::Walk;
 use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, training, value_and_grad};
 use overdub_graph::{Compiled, compile};
 use overdub_nn::checkpoint::{self, Run};
@@ -13,39 +11,24 @@ use overdub_nn::optim::rules;
 
 use super::feed::Feed;
 use super::pace::Pace;
-use super::plan::{Plan, Recipe};
+use super::plan::Plan;
+use super::recipe::Recipe;
 use super::stock::{self, Form, Stock};
+use super::weights::Weights;
 use super::{Epoch, Event, Method, Progress, Record, Summary, Watch, loss};
 use crate::data::Truth;
 use crate::evaluation::MIN_SCORE;
-use crate::model::{Description, Network, Output, TRAINING_PREFIX, check_finite};
-use crate::{Evaluation, Model, knob};
+use crate::model::{Description, Network, Output, check_finite};
+use crate::{Evaluation, Model};
 
 /// The most work that a kill loses.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// An epoch's end is saved too, unless saving would then take more than one part in this many.
 const SAVE_SHARE: u32 = 40;
-/// The steps between updates of the average, which reads every weight.
-const AVERAGE_EVERY: u64 = 4;
+/// Of a detector's training images.
+const MOSAIC_SHARE: f32 = 0.5;
 /// The last share of a run has no mosaics, so that a detector ends on photos as they really are.
 const CALM_SHARE: f64 = 0.15;
-
-/// A run's weights. In its file, only the best have their plain names, so it loads as a model.
-struct Weights {
-    best: Network,
-    current: Network,
-    average: Option<Network>,
-}
-
-impl Adapt for Weights {
-    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        Ok(Self {
-            best: walk.inner(&self.best)?,
-            current: walk.field(&format_args!("{TRAINING_PREFIX}current"), &self.current)?,
-            average: walk.field(&format_args!("{TRAINING_PREFIX}average"), &self.average)?,
-        })
-    }
-}
 
 pub(super) struct Job {
     run: Run<Weights, rules::AdamW>,
@@ -82,11 +65,7 @@ impl Job {
             }
             _ => None,
         };
-        let weights = Weights {
-            best: network.clone(),
-            average: recipe.averages.then(|| network.clone()),
-            current: network,
-        };
+        let weights = Weights::new(network, recipe.averages());
         let mut run = Run::new(weights, recipe.optimizer(), record.seed);
         watch.trainer.out.iter().filter(|_| is_under_way).try_for_each(|out| run.resume(out))?;
         let class_weights = loss::balancing(&train.split.counts());
@@ -166,7 +145,7 @@ impl Job {
         let feed = Feed {
             stock: self.train.clone(),
             flips: self.record.flips,
-            mosaics: if is_calm { 0.0 } else { knob("MOSAIC", 0.5) as f32 },
+            mosaics: if is_calm { 0.0 } else { MOSAIC_SHARE },
         };
         // Only beside another device is there a core free to work ahead.
         let workers = usize::from(*device != Device::cpu());
@@ -191,38 +170,19 @@ impl Job {
             }),
             _ => of_classes(training(|| network.logits(inputs))?),
         };
-        let Run { model: Weights { current, average, .. }, optimizer, generator, .. } =
-            &mut self.run;
-        let untouched = (self.record.steps_done == 0).then(|| current.tensors()).transpose()?;
-        let (loss, gradients) = generator.scope(|| value_and_grad(&*current, loss))?;
+        let Run { model: weights, optimizer, generator, .. } = &mut self.run;
+        let (loss, gradients) = generator.scope(|| value_and_grad(&weights.current, loss))?;
         let (loss, steps) = (loss.item::<f32>()?, self.record.steps());
         check_finite(&[loss])?;
-        if let Some(untouched) = untouched {
-            *current = with_batch_statistics(current, &untouched)?;
-        }
         optimizer.set_rate(self.recipe.schedule(steps).rate((share * steps as f64).round() as u64));
-        optimizer.step(current, &gradients)?;
+        optimizer.step(&mut weights.current, &gradients)?;
         self.record.steps_done += 1;
         self.record.losses += f64::from(loss);
-        if let Some(average) =
-            average.as_mut().filter(|_| self.record.steps_done.is_multiple_of(AVERAGE_EVERY))
-        {
-            // It looks back over about the last tenth of the steps so far, so the first weights soon fade.
-            let (share, new) = (
-                (knob("EMA", 10.0) * AVERAGE_EVERY as f64 / self.record.steps_done as f64).min(1.0),
-                current.tensors()?,
-            );
-            *average = average
-                .adapt(|leaf| leaf.tensor() + (&new[leaf.path()] - leaf.tensor())? * share)?;
-        }
-        Ok(())
+        weights.settle(self.record.steps_done)
     }
 
-    /// The weights that the model would have now.
     fn candidate(&self) -> &Network {
-        let Weights { current, average, .. } = &self.run.model;
-        // Over the first steps the average is a copy, and one that lags.
-        average.as_ref().filter(|_| self.record.steps_done > 10 * AVERAGE_EVERY).unwrap_or(current)
+        self.run.model.candidate(self.record.steps_done)
     }
 
     /// Validates, and keeps the weights if they are the best. Only a whole epoch enters the history.
@@ -291,14 +251,4 @@ impl Job {
             ),
         }
     }
-}
-
-/// After its first batch, a network whose batch norms have that batch's statistics, and not just a
-/// tenth of them. A short run would otherwise end before their first values had faded.
-fn with_batch_statistics(network: &Network, before: &BTreeMap<String, Tensor>) -> Result<Network> {
-    const MOMENTUM: f64 = 0.1;
-    network.adapt(|leaf| match (leaf.state(), &before[leaf.path()]) {
-        (Some(_), before) => before + (leaf.tensor() - before)? / MOMENTUM,
-        (None, _) => Ok(leaf.tensor().clone()),
-    })
 }

@@ -6,8 +6,12 @@ use overdub_nn::loss::{CrossEntropy, binary_cross_entropy};
 use super::assign::{Guesses, assign, is_inside};
 use crate::data::Truth;
 use crate::geometry::{Bounds, Size};
-use crate::knob;
 use crate::networks::{Anchor, Raw};
+
+/// How much a box's fit counts, beside its class and its objectness.
+const BOX_WEIGHT: f64 = 2.0;
+/// A detector's classes are balanced only in part, since a rare one's few boxes are soon learnt by heart.
+const RARITY_POWER: f32 = 0.25;
 
 /// A weight for each class that makes it count as much as any other, with a mean of 1 over the images.
 pub(super) fn balancing(counts: &[usize]) -> Vec<f32> {
@@ -41,7 +45,7 @@ pub(super) fn of_classes(
 struct Targets {
     /// For each cell: how well its box fits its object, or 0 if it has none.
     objectness: Vec<f32>,
-    /// For each cell: 0 if it lies in a crowd and has no object, and otherwise 1.
+    /// For each cell: its weight, which is 0 if it lies in a crowd and has no object.
     counts: Vec<f32>,
     /// The cells that have an object, and for each its class, its weight, and its box as shares.
     cells: Vec<i64>,
@@ -77,26 +81,18 @@ impl Targets {
                     .into_iter()
                     .zip(&anchors)
             {
+                let stress = duty.map_or(1.0, |duty| rarity[duty.object.class].powf(RARITY_POWER));
                 if let Some(duty) = duty {
                     let edges = duty.object.bounds.carried(size.bounds(), Bounds::UNIT).edges();
                     targets.cells.push(targets.objectness.len() as i64);
                     targets.classes.push(duty.object.class as i64);
-                    targets.weights.push(
-                        duty.iou.max(0.1)
-                            * rarity[duty.object.class].powf(knob("RARE", 0.0) as f32),
-                    );
+                    targets.weights.push(duty.iou.max(0.1) * stress);
                     targets.low.extend(&edges[..2]);
                     targets.high.extend(&edges[2..]);
                 }
                 let is_excused = duty.is_none()
                     && crowds.iter().any(|crowd| is_inside(anchor.centre, crowd.bounds));
-                targets.counts.push(if is_excused {
-                    0.0
-                } else {
-                    duty.map_or(1.0, |duty| {
-                        rarity[duty.object.class].powf(knob("RARE", 0.0) as f32)
-                    })
-                });
+                targets.counts.push(if is_excused { 0.0 } else { stress });
                 targets.objectness.push(duty.map_or(0.0, |duty| duty.iou));
             }
         }
@@ -124,7 +120,7 @@ pub(super) fn of_boxes(raw: &Raw, truths: &[Truth], size: Size, rarity: &[f32]) 
         let classes = CrossEntropy::new()
             .of(&chosen(&raw.classes)?, &rows(targets.classes, 1, &logits)?)?
             .each();
-        let each = (((1.0 - overlaps)? * knob("BOX", 2.0))? + classes * knob("CLS", 1.0))?;
+        let each = (((1.0 - overlaps)? * BOX_WEIGHT)? + classes)?;
         loss = (loss + (each * rows(targets.weights, 1, &logits)?)?.sum_all())?;
     }
     loss / f64::from(total)

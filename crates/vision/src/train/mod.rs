@@ -10,9 +10,12 @@ mod job;
 mod loss;
 mod pace;
 mod plan;
+mod recipe;
 mod record;
+mod resolution;
 mod shelf;
 mod stock;
+mod weights;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,9 +24,9 @@ use std::time::{Duration, Instant};
 
 use overdub_core::{Device, Result, ensure};
 use overdub_nn::checkpoint;
-pub(crate) use plan::SIDES;
 pub(crate) use record::Record;
 pub use record::{Epoch, Method, Summary};
+pub(crate) use resolution::SIDES;
 
 use crate::{Dataset, Model, Notice};
 

@@ -1,86 +1,17 @@
 //! Settling what to train: from the options and the data, or from a run that is resumed.
 
-use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, Device, Result, ensure};
-use overdub_nn::optim::{AdamW, Group, Schedule};
 
+use super::recipe::Recipe;
+use super::resolution::{self, side};
 use super::{Method, Record, Trainer, Watch};
-use crate::geometry::Size;
 use crate::model::{Description, Kind, Network};
-use crate::networks::{SmallCnn, Source};
-use crate::{Dataset, Model, Split, Task, knob, malformed};
-
-/// The sides that a backbone's input may have. Each is a multiple of the least, its coarsest stride.
-pub(crate) const SIDES: RangeInclusive<u32> = 32..=2048;
-
-/// The settings that go with a kind of network and a method. They were chosen on validation splits.
-#[derive(Clone, Copy)]
-pub(super) struct Recipe {
-    pub(super) batch: usize,
-    rate: f64,
-    weight_decay: f64,
-    pub(super) smoothing: f64,
-    /// The epochs are as many as show this many images, within the limits.
-    showings: usize,
-    epochs: [usize; 2],
-    /// Whether the model is a moving average of the weights that are trained.
-    pub(super) averages: bool,
-    kind: Kind,
-    method: Method,
-}
-
-impl Recipe {
-    fn of(kind: Kind, method: Method) -> Self {
-        let (batch, rate, weight_decay, smoothing, showings, epochs) = match (kind, method) {
-            (Kind::SmallCnn, _) => (SmallCnn::BATCH, 2e-3, 0.0, 0.0, 0, [5, 5]),
-            (Kind::Classifier, Method::Head) => (32, 1e-3, 1.0, 0.0, 15_000, [10, 100]),
-            (Kind::Classifier, Method::FineTune) => (16, 5e-4, 0.05, 0.1, 8_000, [8, 30]),
-            (Kind::Classifier, Method::FromScratch) => (32, 2e-3, 0.05, 0.1, 40_000, [20, 100]),
-            (Kind::Detector, Method::FromScratch) => (8, 2e-3, 0.05, 0.0, 40_000, [30, 300]),
-            (Kind::Detector, _) => (8, 1e-3, 0.05, 0.0, 11_000, [10, 150]),
-        };
-        let (batch, rate, weight_decay, smoothing) = (
-            knob("BATCH", batch as f64) as usize,
-            knob("LR", rate),
-            knob("WD", weight_decay),
-            knob("SMOOTH", smoothing),
-        );
-        let averages = kind != Kind::SmallCnn && method != Method::Head;
-        Self { batch, rate, weight_decay, smoothing, showings, epochs, averages, kind, method }
-    }
-
-    /// Whether the backbone's stem stays as it was pretrained, which saves a quarter of each step.
-    pub(super) fn freezes_stem(self) -> bool {
-        (self.kind, self.method) == (Kind::Detector, Method::FineTune) && knob("FREEZE", 1.0) > 0.0
-    }
-
-    pub(super) fn schedule(self, steps: u64) -> Schedule {
-        let warmup = (steps / 20).min(500);
-        match self.kind {
-            Kind::SmallCnn => Schedule::one_cycle(self.rate, steps),
-            _ => Schedule::cosine(self.rate, self.rate / 100.0, steps - warmup).warmup(warmup),
-        }
-    }
-
-    pub(super) fn optimizer(self) -> AdamW {
-        let optimizer = AdamW::new(0.0)
-            .weight_decay(self.weight_decay)
-            .group("*bias", Group::new().weight_decay(0.0));
-        let frozen = Group::new().frozen(true);
-        match (self.kind, self.method) {
-            (Kind::SmallCnn, _) => optimizer,
-            (_, Method::Head) => optimizer.group("backbone", frozen).group("norm", frozen),
-            _ if self.freezes_stem() => optimizer
-                .group("backbone", Group::new().rate_factor(knob("BF", 1.0)))
-                .group("backbone.stem", frozen),
-            _ => optimizer.group("backbone", Group::new().rate_factor(knob("BF", 1.0))),
-        }
-    }
-}
+use crate::networks::Source;
+use crate::{Dataset, Model, Split, Task, malformed};
 
 pub(super) struct Plan {
     pub(super) description: Arc<Description>,
@@ -180,7 +111,10 @@ impl Trainer {
         let (kind, usual) = match train.task {
             Task::Detection => (Kind::Detector, Method::FineTune),
             _ if train.grey.is_some() && !wants_backbone => (Kind::SmallCnn, Method::FromScratch),
-            _ => (Kind::Classifier, Method::Head),
+            _ => match self.method {
+                None | Some(Method::Head) => (Kind::Probe, Method::Head),
+                Some(method) => (Kind::Classifier, method),
+            },
         };
         let (method, seed) = (self.method.unwrap_or(usual), self.seed.unwrap_or(0));
         ensure!(
@@ -192,7 +126,7 @@ impl Trainer {
         let description = Description {
             network: kind,
             classes: classes(train)?,
-            size: self.size(kind, method, train)?,
+            size: resolution::size(self.resolution, kind, method, train)?,
             backbone: source.as_ref().map(Source::architecture).transpose()?,
         };
         let network = Generator::new(seed).scope(|| {
@@ -204,12 +138,11 @@ impl Trainer {
                 .network(backbone.transpose()?)
                 .map_err(|error| error.in_file(train.file(&train.items[0])))
         })?;
-        let Recipe { showings, epochs: [least, most], .. } = Recipe::of(kind, method);
         let record = Record {
             method,
             flips: self.flips.unwrap_or(true) && train.grey.is_none(),
             seed,
-            epochs: self.epochs.unwrap_or((showings / train.len()).clamp(least, most)),
+            epochs: self.epochs.unwrap_or(Recipe::of(kind, method).epochs_for(train.len())),
             patience: self.patience,
             data,
             steps_an_epoch: 0,
@@ -267,66 +200,6 @@ impl Trainer {
         let stale = if epochs > saved.epochs { 0 } else { saved.stale };
         Ok(Record { epochs, patience: self.patience.or(saved.patience), stale, ..saved.clone() })
     }
-
-    /// A classifier's input is square. A detector's has the photos' usual shape.
-    fn size(&self, kind: Kind, method: Method, train: &Split) -> Result<Size> {
-        if let Some(pixels) = self.resolution {
-            ensure!(
-                SIDES.contains(&pixels),
-                Invalid,
-                "the resolution is {pixels}, but must be from {} to {}",
-                SIDES.start(),
-                SIDES.end()
-            );
-        }
-        let (wanted, sizes) = (
-            self.resolution.map(|pixels| pixels as f32),
-            train.items.iter().map(|item| item.size.extent()),
-        );
-        let square =
-            |pixels| Size::new(side(wanted.unwrap_or(pixels)), side(wanted.unwrap_or(pixels)));
-        Ok(match (kind, method) {
-            (Kind::SmallCnn, _) => train.items[0].size,
-            (Kind::Classifier, Method::FromScratch) => {
-                square(quantile(sizes.map(|[width, height]| width.min(height)), 0.5).min(128.0))
-            }
-            (Kind::Classifier, _) => square(224.0),
-            (Kind::Detector, _) => {
-                let aspect =
-                    quantile(sizes.map(|[width, height]| width / height), 0.5).clamp(0.25, 4.0);
-                let [wide, tall] = [aspect.sqrt(), aspect.sqrt().recip()];
-                let scale =
-                    wanted.map_or_else(|| detector_side(train), |longer| longer / wide.max(tall));
-                // Batch norm needs more than one cell, even in a batch of one.
-                let [width, height] = [wide, tall].map(|share| side(scale * share));
-                Size::new(width.max(if height > 32 { 32 } else { 64 }), height)
-            }
-        })
-    }
-}
-
-fn side(pixels: f32) -> u32 {
-    ((pixels / *SIDES.start() as f32).round() as u32 * SIDES.start())
-        .clamp(*SIDES.start(), *SIDES.end())
-}
-
-fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f32::total_cmp);
-    values.get((values.len() as f32 * share) as usize).copied().unwrap_or(1.0)
-}
-
-/// The side of a square with the area of a detector's input. It is 320, or up to twice that if a tenth
-/// of the boxes would be under 12 pixels, but no more than twice the photos' own.
-fn detector_side(train: &Split) -> f32 {
-    let shares = train.items.iter().flat_map(|item| {
-        item.truth
-            .objects()
-            .iter()
-            .map(|object| (object.bounds.area() / item.size.bounds().area()).sqrt())
-    });
-    let own = quantile(train.items.iter().map(|item| item.size.bounds().area().sqrt()), 0.5);
-    (12.0 / quantile(shares, 0.1)).clamp(320.0, 640.0).min(2.0 * own)
 }
 
 /// Those that there is something to learn from.

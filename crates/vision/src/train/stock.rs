@@ -8,7 +8,7 @@ use overdub_graph::{Compiled, compile};
 
 use super::plan::Plan;
 use super::shelf::Shelf;
-use super::{Event, Method, Watch};
+use super::{Event, Watch};
 use crate::data::{Findings, Item};
 use crate::model::{BATCH, Description, Kind, Network};
 use crate::{Picture, Split, malformed, parallel, picture};
@@ -38,7 +38,7 @@ pub(super) enum Form {
 /// Of the training split, and of any validation split.
 pub(super) fn read(plan: &Plan, watch: &mut Watch<'_>) -> Result<(Stock, Option<Stock>)> {
     let features = match &plan.network {
-        Network::Classifier(classifier) if plan.record.method == Method::Head => {
+        Network::Classifier(classifier) if plan.description.network == Kind::Probe => {
             Some(compile(|images| classifier.features(images)))
         }
         _ => None,
@@ -194,6 +194,6 @@ impl Stock {
         let mean = mean_of(&Ok)?;
         let variance = mean_of(&|features| (features - &mean)?.square())?;
         // A feature that barely varies here would be blown up by any photo in which it does.
-        Ok([mean, (&variance + variance.mean(..)? * crate::knob("FLOOR", 0.001))?])
+        Ok([mean, (&variance + variance.mean(..)? * 0.001)?])
     }
 }
