@@ -2,9 +2,9 @@
 
     tools/vision_check.py OVERDUB [MODEL [--photos FOLDER] [--coco FILE]]
 
-Without a model, it trains small ones on drawn shapes. It needs .ci/vision-requirements.txt, installed
-with --no-deps. A Core ML file is turned into ONNX by onnxmltools, which has no suppression, so that is
-done here as the format describes it.
+Without a model, it trains small ones on drawn shapes. It needs .ci/vision-requirements.txt,
+installed with --no-deps. A Core ML file is turned into ONNX by onnxmltools, which has no
+suppression, so that is done here as the format describes it.
 """
 
 import argparse
@@ -182,7 +182,8 @@ def check_exports(overdub: Overdub, model: Path, photos: Path, folder: Path) -> 
             )
             off = (found > tolerance).sum()
             print(
-                f"{model.name} as {suffix}, on {name}: {off} of {len(found)} are off by over {tolerance}; the median is {np.median(found):.1e}"
+                f"{model.name} as {suffix}, on {name}: {off} of {len(found)} are off by over "
+                f"{tolerance}; the median is {np.median(found):.1e}"
             )
             # With other pixels, a box that is near a threshold may fall on its other side.
             assert len(found) >= 10 and off <= (

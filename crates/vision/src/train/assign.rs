@@ -1,77 +1,127 @@
 //! Choosing the cells that should find each object.
 //!
 //! An object takes the cells that already describe it best, and more of them the better they do, as in
-//! OTA (Ge and others, 2021), with the soft costs of RTMDet (Lyu and others, 2022).
+//! OTA (Ge and others, 2021), with the soft costs of RTMDet (Lyu and others, 2022). The host lists the
+//! pairs that geometry allows, and the device chooses among them, so nothing is read back.
 
-use crate::data::Object;
-use crate::geometry::Bounds;
+use overdub_core::{Adapt, DType, Keep, Result, Tensor};
+
+use super::loss::overlap;
+use crate::data::{Object, Truth};
+use crate::geometry::{Bounds, Size};
 use crate::networks::Anchor;
 
+/// The cells that an object chooses among, which are the nearest to its centre.
+const CANDIDATES: usize = 64;
 /// An object gets as many cells as the sum of its best overlaps, of which this many count.
-const CANDIDATES: usize = 13;
+const COUNTED: usize = 13;
 /// The cells from an object's centre at which distance starts to cost more than a poor box.
 const RADIUS: f32 = 3.0;
 
-/// What the detector makes of one image now.
-pub(super) struct Guesses<'a> {
-    pub(super) anchors: &'a [Anchor],
-    /// For each cell, in pixels.
-    pub(super) boxes: &'a [Bounds],
-    /// For each cell and class.
-    pub(super) confidences: &'a [f32],
+/// What is asked of each cell of a batch. Only `has_object` means anything for a cell that has none.
+pub(super) struct Duties {
+    pub(super) has_object: Tensor,
+    pub(super) classes: Tensor,
+    /// The object's top left and bottom right, as shares of the image's sides.
+    pub(super) corners: [Tensor; 2],
+    /// How well the cell's box fits it now.
+    pub(super) iou: Tensor,
 }
 
-/// A cell's task.
-#[derive(Clone, Copy)]
-pub(super) struct Duty<'a> {
-    pub(super) object: &'a Object,
-    /// How well its box does that now.
-    pub(super) iou: f32,
-    cost: f32,
+/// Each object with its candidates.
+#[derive(Adapt)]
+#[adapt(crate = "overdub_core")]
+struct Pairs {
+    /// `[objects]`, and `[objects, 4]` as shares.
+    classes: Tensor,
+    edges: Tensor,
+    /// `[objects, CANDIDATES]`: a cell of the batch, and what its distance costs. That is infinite where
+    /// an object has run out of candidates.
+    cells: Tensor,
+    penalties: Tensor,
+    /// `[cells, most]`: the pairs that each cell is in, filled up with the first.
+    rivals: Tensor,
+}
+
+impl Pairs {
+    /// The first object is a blank with no candidates.
+    fn new(truths: &[Truth], size: Size) -> Result<Self> {
+        let (anchors, blank) = (Anchor::all(size), (0, f32::INFINITY));
+        let (mut classes, mut edges, mut pairs) = (vec![0], vec![0.0; 4], vec![blank; CANDIDATES]);
+        let mut rivals = vec![Vec::new(); truths.len() * anchors.len()];
+        for (image, truth) in truths.iter().enumerate() {
+            for object in truth.objects().iter().filter(|object| !object.is_crowd) {
+                for (cell, distance) in candidates(object, &anchors) {
+                    let cell = image * anchors.len() + cell;
+                    rivals[cell].push(pairs.len() as i64);
+                    pairs.push((cell as i64, 10f32.powf(distance - RADIUS)));
+                }
+                classes.push(object.class as i64);
+                edges.extend(object.bounds.carried(size.bounds(), Bounds::UNIT).edges());
+                pairs.resize(classes.len() * CANDIDATES, blank);
+            }
+        }
+        let (count, most) = (classes.len(), rivals.iter().map(Vec::len).fold(1, usize::max));
+        let (cells, penalties): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        rivals.iter_mut().for_each(|own| own.resize(most, 0));
+        Ok(Self {
+            classes: Tensor::from_vec(classes, [count])?,
+            edges: Tensor::from_vec(edges, [count, 4])?,
+            cells: Tensor::from_vec(cells, [count, CANDIDATES])?,
+            penalties: Tensor::from_vec(penalties, [count, CANDIDATES])?,
+            rivals: Tensor::from_vec(rivals.concat(), [rivals.len(), most])?,
+        })
+    }
 }
 
 pub(super) fn is_inside([x, y]: [f32; 2], bounds: Bounds) -> bool {
     (bounds.xmin..=bounds.xmax).contains(&x) && (bounds.ymin..=bounds.ymax).contains(&y)
 }
 
-/// For each cell. One that two objects want goes to the one that it suits better.
-pub(super) fn assign<'a>(objects: &'a [Object], guesses: &Guesses<'_>) -> Vec<Option<Duty<'a>>> {
-    let mut duties = vec![None::<Duty<'a>>; guesses.anchors.len()];
-    for object in objects.iter().filter(|object| !object.is_crowd) {
-        let mut candidates = Vec::from_iter(
-            (0..duties.len()).filter_map(|cell| Some((cell, duty(object, cell, guesses)?))),
-        );
-        candidates.sort_by(|a, b| b.1.iou.total_cmp(&a.1.iou));
-        let count =
-            candidates.iter().take(CANDIDATES).map(|(_, duty)| duty.iou).sum::<f32>().max(1.0);
-        candidates.sort_by(|a, b| a.1.cost.total_cmp(&b.1.cost));
-        for (cell, duty) in candidates.into_iter().take(count as usize) {
-            if duties[cell].is_none_or(|other| duty.cost < other.cost) {
-                duties[cell] = Some(duty);
-            }
-        }
-    }
-    duties
+/// The cells in an object, or next to the centre of one that is too small to hold any, each with its
+/// distance from that centre in cells.
+fn candidates(object: &Object, anchors: &[Anchor]) -> Vec<(usize, f32)> {
+    let (middle, extent) = (object.bounds.centre(), object.bounds.extent());
+    let distance = |(cell, &Anchor { centre, stride })| {
+        is_inside(centre, Bounds::from_centre(middle, extent.map(|side| side.max(stride))))
+            .then(|| (cell, (centre[0] - middle[0]).hypot(centre[1] - middle[1]) / stride))
+    };
+    let mut near = Vec::from_iter(anchors.iter().enumerate().filter_map(distance));
+    near.sort_by(|a, b| a.1.total_cmp(&b.1));
+    near.truncate(CANDIDATES);
+    near
 }
 
-/// If the cell is in the object, or next to the centre of one that is too small to hold a cell.
-fn duty<'a>(
-    object: &'a Object,
-    cell: usize,
-    Guesses { anchors, boxes, confidences }: &Guesses<'_>,
-) -> Option<Duty<'a>> {
-    let (Anchor { centre, stride }, middle) = (anchors[cell], object.bounds.centre());
-    if !is_inside(
-        centre,
-        Bounds::from_centre(middle, object.bounds.extent().map(|side| side.max(stride))),
-    ) {
-        return None;
-    }
-    let (iou, classes) = (boxes[cell].iou(object.bounds), confidences.len() / anchors.len());
-    let confidence = confidences[cell * classes + object.class].clamp(1e-6, 1.0 - 1e-6);
-    let surprise = -(iou * confidence.ln() + (1.0 - iou) * (1.0 - confidence).ln());
-    let distance = (centre[0] - middle[0]).hypot(centre[1] - middle[1]) / stride;
-    let cost = surprise * (iou - confidence).powi(2) - 3.0 * (iou + 1e-7).ln()
-        + 10f32.powf(distance - RADIUS);
-    Some(Duty { object, iou, cost })
+/// From each cell's corners, of `[cells, 2]`, and its confidences, of `[cells, classes]`. A cell that two
+/// objects want goes to the one that it suits better.
+pub(super) fn assign(
+    truths: &[Truth],
+    size: Size,
+    corners: &[Tensor; 2],
+    confidences: &Tensor,
+) -> Result<Duties> {
+    let Pairs { classes, edges, cells, penalties, rivals } =
+        Pairs::new(truths, size)?.to(confidences.device())?;
+    let guess = |x: &Tensor, places: &Tensor| x.stop_gradient()?.index_select(0, places);
+    let guessed = [guess(&corners[0], &cells)?, guess(&corners[1], &cells)?];
+    let [iou, _] = overlap(&guessed, &edges.unsqueeze(1)?.chunk(2)?)?;
+    let iou = penalties.is_finite()?.select(&iou, 0)?;
+    let places = ((&cells * confidences.size(1)? as i64)? + classes.unsqueeze(1))?;
+    let confidence = guess(&confidences.flatten(0)?, &places)?.clamp(1e-6, 1.0 - 1e-6)?;
+
+    let likelihood = ((&iou * confidence.log())? + (1.0 - &iou)? * (1.0 - &confidence)?.log())?;
+    let misfit = ((likelihood * (&iou - &confidence)?.square())? + (&iou + 1e-7)?.log()? * 3)?;
+    let costs = (penalties - misfit)?;
+    let counts = iou.top_k(1, COUNTED)?.0.sum(Keep(1))?.maximum(1)?.cast(DType::I64)?;
+    let is_taken = costs.argsort(1, false)?.argsort(1, false)?.lt(counts)?;
+
+    let bids = is_taken.select(&costs, f64::INFINITY)?.flatten(0)?.index_select(0, &rivals)?;
+    let winners = rivals.gather(1, &bids.argmin(1)?.unsqueeze(1)?)?.squeeze(1)?;
+    let objects = winners.quotient(CANDIDATES as i64)?;
+    Ok(Duties {
+        has_object: bids.min(1)?.is_finite()?,
+        classes: classes.index_select(0, &objects)?,
+        corners: edges.index_select(0, &objects)?.chunk(1)?,
+        iou: iou.flatten(0)?.index_select(0, &winners)?,
+    })
 }
