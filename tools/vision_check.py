@@ -195,6 +195,10 @@ def check_map(overdub: Overdub, model: Path, labels: Path) -> None:
     [ours] = overdub("evaluate", model, labels)
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(labels)
+        # pycocotools takes a match with the id 0 for no match, and some files count from there.
+        for number, annotation in enumerate(truth.dataset["annotations"], 1):
+            annotation["id"] = number
+        truth.createIndex()
         images = {image["file_name"]: key for key, image in truth.imgs.items()}
         classes = {category["name"]: key for key, category in truth.cats.items()}
         lines = overdub(

@@ -95,6 +95,7 @@ def resampling() -> None:
     case("global_avg_pool", lambda x: x.mean((2, 3)), any_(2, 3, 2, 4))
     case("global_max_pool", lambda x: f.adaptive_max_pool2d(x, 1).flatten(1), tied(2, 3, 2, 4))
     case("resize_nearest", lambda x: f.interpolate(x, (7, 3)), any_(1, 2, 3, 5))
+    case("enlarge", lambda x: f.interpolate(x, (6, 15)), any_(2, 3, 3, 5))
     case("resize_linear1d", lambda x: f.interpolate(x, 7, mode="linear"), any_(1, 2, 3))
     case("resize_linear3d", lambda x: f.interpolate(x, 3, mode="trilinear"), any_(1, 1, 2, 3, 5))
     for aligned in (False, True):

@@ -21,6 +21,7 @@
 pub mod attention;
 mod block;
 mod buffer;
+mod cache;
 pub mod conv;
 pub mod elementwise;
 mod error;
@@ -46,6 +47,7 @@ pub mod threads;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
+pub use cache::cache_folder;
 pub use error::{Error, Result};
 pub use finish::Finish;
 pub use number::{Float, Number};

@@ -102,3 +102,7 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "vision"))]
+#[doc = include_str!("../../../docs/training.md")]
+struct Training;

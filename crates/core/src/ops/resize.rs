@@ -95,7 +95,7 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
             size.is_multiple_of(x.shape()[axis]).then(|| size / x.shape()[axis])
         };
         if let Some(factors) =
-            sizes.iter().map(factor).collect::<Option<_>>().filter(|_| is_nearest)
+            sizes.iter().rev().map(factor).collect::<Option<_>>().filter(|_| is_nearest)
         {
             return run(&Enlarge { factors }, &[x]);
         }

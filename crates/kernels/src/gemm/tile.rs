@@ -280,17 +280,17 @@ impl<T: Float> Tiles<'_, T> {
 
                 // Indexing `sums` with anything but a constant would move it from registers to the stack.
                 macro_rules! store {
-                ($len:expr, $onto:expr, $finish:expr) => {
-                    store!($len, $onto, $finish, 0 1 2 3 4 5)
-                };
-                ($len:expr, $onto:expr, $finish:expr, $($row:literal)*) => {{$(
-                    if let (Some(&sums), Some(&output)) = (sums.get($row), outputs.get($row)) {
-                        // SAFETY: the second assertion keeps the tile inside this row of the output.
-                        let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
-                        store_row(simd, sums, $onto, ($finish, first, position(output) + first), to);
-                    }
-                )*}};
-            }
+                    ($len:expr, $onto:expr, $finish:expr) => {
+                        store!($len, $onto, $finish, 0 1 2 3 4 5)
+                    };
+                    ($len:expr, $onto:expr, $finish:expr, $($row:literal)*) => {{$(
+                        if let (Some(&sums), Some(&output)) = (sums.get($row), outputs.get($row)) {
+                            // SAFETY: the second assertion keeps the tile inside this row of the output.
+                            let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
+                            store_row(simd, sums, $onto, ($finish, first, position(output) + first), to);
+                        }
+                    )*}};
+                }
                 match tail == S::LANES {
                     true if is_plain => store!(width, Onto::Zero, &Finish::default()),
                     true => store!(width, onto, &finish),

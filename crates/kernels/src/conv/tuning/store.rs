@@ -12,7 +12,7 @@ use std::{env, fs, io};
 
 use super::Key;
 use crate::conv::Algorithm;
-use crate::{instruction_set, threads};
+use crate::{cache_folder, instruction_set, threads};
 
 /// A file this large isn't one of ours.
 const MAX_BYTES: u64 = 16 << 20;
@@ -30,17 +30,17 @@ pub(in crate::conv) fn remembered(key: impl Fn() -> Key) -> Option<Algorithm> {
     if let Some(winners) = LOADED.read().unwrap_or_else(PoisonError::into_inner).get(&threads) {
         return find(winners);
     }
-    let file = folder().filter(|folder| folder.is_dir()).map(File::within);
+    let file = cache_folder().filter(|folder| folder.is_dir()).map(File::within);
     let winners = file.and_then(|file| file.read()).unwrap_or_default();
     find(LOADED.write().unwrap_or_else(PoisonError::into_inner).entry(threads).or_insert(winners))
 }
 
 /// Makes this process and later ones use these algorithms, and returns the file that holds them.
 ///
-/// It is in `OVERDUB_CACHE_DIR`, or else in the folder `overdub` of the user's cache folder. Winners
-/// hold for this release, CPU model, instruction set and thread count only.
+/// It is in the [`cache_folder`]. Winners hold for this release, CPU model, instruction set and thread
+/// count only.
 pub fn remember(winners: impl IntoIterator<Item = (Key, Algorithm)>) -> io::Result<PathBuf> {
-    let folder = folder()
+    let folder = cache_folder()
         .ok_or_else(|| io::Error::other("there is no cache folder; set OVERDUB_CACHE_DIR"))?;
     let file = File::within(folder.clone());
     let mut loaded = LOADED.write().unwrap_or_else(PoisonError::into_inner);
@@ -54,16 +54,6 @@ pub fn remember(winners: impl IntoIterator<Item = (Key, Algorithm)>) -> io::Resu
     })?;
     loaded.insert(threads::count(), all);
     Ok(file.path)
-}
-
-fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let users = || match env::consts::OS {
-        "windows" => variable("LOCALAPPDATA"),
-        "macos" => Some(variable("HOME")?.join("Library/Caches")),
-        _ => variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache"))),
-    };
-    variable("OVERDUB_CACHE_DIR").or_else(|| Some(users()?.join("overdub")))
 }
 
 fn cpu_model() -> String {

@@ -61,6 +61,7 @@ pub(super) const CASES: &[(&str, Function)] = &[
     ("adaptive_max_pool3d", |x| ops::adaptive_max_pool(&x[0], [2, 1, 3])),
     ("global_avg_pool", |x| ops::global_avg_pool(&x[0])),
     ("global_max_pool", |x| ops::global_max_pool(&x[0])),
+    ("enlarge", |x| ops::resize(&x[0], [6, 15], Resize::nearest())),
     ("resize_nearest", |x| ops::resize(&x[0], [7, 3], Resize::nearest())),
     ("resize_linear1d", |x| ops::resize(&x[0], 7, Resize::linear())),
     ("resize_linear3d", |x| ops::resize(&x[0], 3, Resize::linear())),
