@@ -42,6 +42,19 @@ fn the_oscillator_is_solved_to_a_hundredth() {
 }
 
 #[test]
+fn a_kernel_over_wrappers_is_trained_to_the_sums_that_are_wanted() {
+    let sums = output(&mut Command::new(env!("CARGO_BIN_EXE_wrappers")));
+    assert!(sums.starts_with("[1.00, 4.00, 9.00]"), "{sums}");
+}
+
+/// The integral from 0 is `sin 1 - Ci 1`, and the part below 0.002 is under 10⁻⁵.
+#[test]
+fn child_kernels_find_the_area_under_the_curve() {
+    let text = output(&mut Command::new(env!("CARGO_BIN_EXE_children")));
+    assert!(text.starts_with("The area is 0.5041,") && text.contains("from 1 to 33"), "{text}");
+}
+
+#[test]
 fn the_lstm_learns_a_repeated_sentence() -> Result<()> {
     let (file, sentence) = (tempfile::NamedTempFile::new()?, "Ein Café für zwölf, bitte. ");
     std::fs::write(&file, sentence.repeat(20))?;

@@ -17,7 +17,7 @@ pub(crate) struct Arguments {
     /// Print results as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
-    /// The device to run on [default: the best there is]
+    /// The device to run on, such as cpu or wgpu:0 [default: the best there is]
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) device: Option<String>,
     /// The number of CPU threads [default: as many as the process may use]
@@ -106,6 +106,12 @@ pub(crate) enum Command {
         model: Option<PathBuf>,
         #[command(flatten)]
         sample: Sample,
+    },
+    /// List the devices, and why any can't be used
+    Devices {
+        /// Also check each GPU, or the one that --device names, against the CPU, and time it
+        #[arg(long)]
+        check: bool,
     },
 }
 

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod devices;
 mod evaluate;
 mod onnx;
 mod predict;
@@ -36,8 +37,14 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
     overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
-    let device =
-        arguments.device.as_deref().map_or_else(|| Ok(overdub::best_device()), overdub::device)?;
+    let device = match (&arguments.device, &arguments.command) {
+        (Some(name), _) => overdub::device(name)?,
+        // These do nothing that a GPU is for.
+        (None, Command::Devices { .. } | Command::Export { .. } | Command::Tune { .. }) => {
+            Device::cpu()
+        }
+        (None, _) => overdub::best_device(),
+    };
     let job = Job { device, json: arguments.json };
     match arguments.command {
         Command::Demo { out, training } => {
@@ -73,6 +80,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Command::Bench { model, sample } => job.bench(&model, &sample)?,
         Command::Tune { model: Some(model), sample } => job.tune_onnx(&model, &sample)?,
         Command::Tune { model: None, .. } => job.tune(|report| networks::tune(report))?,
+        Command::Devices { check } => return job.devices(arguments.device.as_deref(), check),
         Command::Predict { model, images, draw } => {
             return job.predict(&job.load(&model)?, &images, draw.as_deref());
         }

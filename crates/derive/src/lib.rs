@@ -1,6 +1,9 @@
 //! The procedural macros of Overdub. Use them through the `overdub` crate.
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "kernel")]
+mod kernel;
+
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
@@ -18,6 +21,37 @@ use syn::{
 pub fn derive_adapt(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     let input = syn::parse_macro_input!(input as DeriveInput);
     expand(&input).unwrap_or_else(Error::into_compile_error).into()
+}
+
+/// Makes a function, or each in an `impl`, part of a GPU kernel. Such functions call each other as usual.
+///
+/// It runs on the host at each launch, with a `Value` for each number that only a thread will know. Every
+/// operator gives a `Value`, and anything else, such as `x.shape()` or a `match`, is plain Rust on the host.
+///
+/// | Rust | In a kernel |
+/// |---|---|
+/// | Operators, `as`, and literals | As in Rust, on `bool`, `i32`, `u32`, `i64`, `f32` and `f64`. Integers wrap, and `usize` is `i32`. |
+/// | `x[i]`, `x[[i, j]]` | An element of a tensor by its row-major index, or by its axes. It is checked. |
+/// | `let mut x`, `let mut x = [0.0; 8]` | A thread's own variable or array |
+/// | `if`, `&&`, <code>\|\|</code> | A branch. If the host knows the condition, only one arm is compiled. |
+/// | `for` over a range, `step_by`, `while`, `loop`, `break`, `continue` | A loop on the device |
+/// | `#[unroll] for`, and `for` over anything else | A copy of the body for each item |
+/// | `return` | At the end of an outermost `if` that has no `else` |
+/// | `unsafe { … }` | Indices and divisors in it aren't checked, and must be sound |
+///
+/// Macros, labels, `?` and assignments to fields are compile errors. `#[kernel(crate = "path")]` replaces
+/// `::overdub::gpu` in the generated code.
+#[cfg(feature = "kernel")]
+#[proc_macro_attribute]
+pub fn kernel(
+    options: proc_macro::TokenStream,
+    item: proc_macro::TokenStream,
+) -> proc_macro::TokenStream {
+    let mut root = parse_quote!(::overdub::gpu);
+    let parser = syn::meta::parser(|meta| read_crate(&meta, &mut root));
+    syn::parse_macro_input!(options with parser);
+    let item = syn::parse_macro_input!(item as syn::Item);
+    kernel::expand(&root, item).unwrap_or_else(Error::into_compile_error).into()
 }
 
 fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
@@ -106,15 +140,17 @@ fn mentions(tokens: TokenStream, name: &Ident) -> bool {
 fn crate_path(attributes: &[Attribute]) -> syn::Result<Path> {
     let mut path = parse_quote!(::overdub);
     for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("adapt")) {
-        attribute.parse_nested_meta(|meta| {
-            if !meta.path.is_ident("crate") {
-                return Err(meta.error("a type takes only `#[adapt(crate = \"path\")]`"));
-            }
-            path = meta.value()?.parse::<LitStr>()?.parse()?;
-            Ok(())
-        })?;
+        attribute.parse_nested_meta(|meta| read_crate(&meta, &mut path))?;
     }
     Ok(path)
+}
+
+fn read_crate(meta: &syn::meta::ParseNestedMeta<'_>, path: &mut Path) -> syn::Result<()> {
+    if !meta.path.is_ident("crate") {
+        return Err(meta.error("the only option here is `crate = \"path\"`"));
+    }
+    *path = meta.value()?.parse::<LitStr>()?.parse()?;
+    Ok(())
 }
 
 fn is_skipped(attributes: &[Attribute]) -> syn::Result<bool> {

@@ -77,10 +77,14 @@
 
 mod devices;
 
-pub use devices::{best_device, device};
+pub use devices::{DeviceInfo, best_device, device, devices};
+#[cfg(feature = "conformance")]
+pub use overdub_conformance as conformance;
 pub use overdub_core::*;
 #[cfg(feature = "coreml")]
 pub use overdub_coreml as coreml;
+#[cfg(feature = "gpu")]
+pub use overdub_gpu as gpu;
 pub use overdub_graph::{self as graph, compile};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
@@ -106,3 +110,7 @@ struct Readme;
 #[cfg(all(doctest, feature = "vision"))]
 #[doc = include_str!("../../../docs/training.md")]
 struct Training;
+
+#[cfg(all(doctest, feature = "gpu"))]
+#[doc = include_str!("../../../docs/kernels.md")]
+struct Kernels;

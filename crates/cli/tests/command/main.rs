@@ -1,5 +1,7 @@
 //! The `overdub` command, run as a user runs it.
 
+#[cfg(feature = "wgpu")]
+mod devices;
 mod onnx;
 mod photos;
 #[cfg(unix)]
@@ -98,6 +100,8 @@ impl Project {
         command
             .current_dir(&self.0)
             .env_remove("OVERDUB_THREADS")
+            // Mesa complains on standard error without it.
+            .env("XDG_RUNTIME_DIR", self.0.path())
             .env("OVERDUB_CACHE_DIR", self.0.path().join("cache"))
     }
 
@@ -121,7 +125,7 @@ impl Project {
 
 #[test]
 fn the_demo_reaches_87_percent() {
-    let outcome = Project::new().run("demo --json");
+    let outcome = Project::new().run("demo --json --device cpu");
     let result = outcome.json();
     assert!(result["accuracy"].as_f64().unwrap() >= 0.87 && result["images"] == 1000, "{result}");
     for shown in ["Zalando", "Training on cpu (", "epoch 5/5", "loss", "images/s", "left"] {

@@ -51,7 +51,15 @@ fn assert_near(x: &Tensor, expected: &[f32], tolerance: f32) {
     assert!(near && found.len() == expected.len(), "{found:?} isn't {expected:?}");
 }
 
-/// The CPU's kernels, and a back end that has only the primitives.
-fn devices() -> [Device; 2] {
-    [Device::cpu(), toy_backend::device()]
+/// The CPU's kernels, a back end that has only the primitives, and the GPUs' kernels. Those run on the
+/// interpreter, or on the device that `OVERDUB_TEST_DEVICE` names.
+fn devices() -> Vec<Device> {
+    let named =
+        std::env::var("OVERDUB_TEST_DEVICE").ok().map(|name| overdub::device(&name).unwrap());
+    #[cfg(feature = "gpu")]
+    let named = named.or_else(|| {
+        use overdub::gpu::driver;
+        Some(driver::device(driver::Interpreter::default()))
+    });
+    [Device::cpu(), toy_backend::device()].into_iter().chain(named).collect()
 }

@@ -41,9 +41,11 @@ fn cross_entropy_survives_huge_logits_and_refuses_a_class_out_of_range() -> Resu
         let (value, gradient) = loss(0)?;
         assert_eq!((values(&value), values(&gradient)), (vec![858.0], vec![-1.0, 0.0, 1.0]));
         for class in [3, -1] {
-            let error = loss(class).unwrap_err();
+            // A GPU tells when the loss is read.
+            let error = loss(class).and_then(|(loss, _)| loss.item::<f32>()).unwrap_err();
+            let start = if *device == Device::cpu() { "cross_entropy" } else { "" };
             assert!(
-                error.kind() == ErrorKind::Index && error.to_string().starts_with("cross_entropy"),
+                error.kind() == ErrorKind::Index && error.to_string().starts_with(start),
                 "{error}"
             );
         }
@@ -106,10 +108,13 @@ fn random_numbers_have_their_distributions_and_follow_the_seed() -> Result<()> {
 fn dropout_drops_only_in_training_and_alike_on_every_device() -> Result<()> {
     let (layer, x) = (nn::Dropout(0.75), ones([20_000]));
     assert_eq!(values(&layer.forward(&x)?), values(&x));
-    let [cpu, toy] = devices()
-        .map(|device| Generator::new(5).scope(|| training(|| layer.forward(&x.to(&device)?))));
-    let (cpu, toy) = (cpu?, toy?);
-    assert!(values(&cpu) == values(&toy) && values(&cpu).iter().all(|&y| y == 0.0 || y == 4.0));
+    let dropped =
+        |device: &Device| Generator::new(5).scope(|| training(|| layer.forward(&x.to(device)?)));
+    let cpu = dropped(&Device::cpu())?;
+    assert!(values(&cpu).iter().all(|&y| y == 0.0 || y == 4.0));
+    for device in &devices() {
+        assert_eq!(values(&dropped(device)?), values(&cpu));
+    }
     assert_near(&cpu.mean(0)?, &[1.0], 0.05);
     let slope =
         Generator::new(5).scope(|| training(|| grad(&x, |x| layer.forward(x)?.sum_all())))?;

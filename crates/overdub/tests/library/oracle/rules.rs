@@ -163,3 +163,60 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
     );
     Ok(())
 }
+
+#[cfg(feature = "conformance")]
+#[test]
+fn the_conformance_suite_has_every_op_and_passes_a_back_end_with_only_the_primitives() {
+    use overdub::conformance::{Verdict, run};
+
+    /// Notes the words that each op and each of its parts starts with.
+    #[derive(Default)]
+    struct Words(Mutex<BTreeSet<String>>);
+
+    impl Context for Words {
+        fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+            let text = format!("{:?}", call.op());
+            let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+            self.0.lock().unwrap().extend(words.take(3).map(str::to_owned));
+            call.proceed()
+        }
+    }
+
+    let (words, mut untested) = (Arc::new(Words::default()), BTreeSet::new());
+    for outcome in within(words.clone(), || Vec::from_iter(run(&crate::toy_backend::device()))) {
+        assert!(outcome.verdict == Verdict::Passed, "{outcome}");
+    }
+    declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/src"), &mut untested);
+    untested.retain(|name| !words.0.lock().unwrap().contains(name));
+    // Families print as their members, and a `Contiguous` is made beneath any context.
+    let unseen = ["Activation", "Binary", "Compare", "Contiguous", "Math", "Unary", "View"];
+    assert!(untested.iter().all(|name| unseen.contains(&&**name)), "never called: {untested:?}");
+}
+
+#[cfg(feature = "conformance")]
+#[test]
+fn the_conformance_suite_fails_a_wrong_kernel_and_nothing_else() {
+    use overdub::conformance::{Verdict, run};
+
+    struct Swap;
+
+    impl Context for Swap {
+        fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+            let is_hit =
+                call.op().name() == "max_pool_grad" && call.inputs()[0].device().name() == "toy";
+            if is_hit { Ok((call.proceed()?.one()? * 1.2)?.into()) } else { call.proceed() }
+        }
+    }
+
+    let is_pooling = |own: &overdub::conformance::Outcome| {
+        own.name.contains("pooling") && !own.name.contains("special")
+    };
+    let toy = crate::toy_backend::device();
+    for outcome in
+        within(Swap, || Vec::from_iter(run(&toy).take_while(|own| own.name != "batch_norm")))
+    {
+        let is_caught =
+            matches!(&outcome.verdict, Verdict::Failed(reason) if reason.starts_with("gradient 0"));
+        assert!(is_caught == is_pooling(&outcome), "{outcome}");
+    }
+}

@@ -1,0 +1,65 @@
+//! `devices`.
+
+use std::process::ExitCode;
+
+use overdub::conformance::{self, Timing, Verdict};
+use overdub::{Device, DeviceInfo, Result};
+use serde_json::{Value, json};
+
+use crate::{Job, note};
+
+impl Job {
+    /// `only` is the one device to list. A check is otherwise of the GPUs, and fails if one of them does.
+    pub(crate) fn devices(&self, only: Option<&str>, checks: bool) -> Result<ExitCode> {
+        let is_wanted =
+            |own: &DeviceInfo| only.is_none_or(|name| own.name.eq_ignore_ascii_case(name));
+        let (mut entries, mut lines, mut status) = (Vec::new(), Vec::new(), ExitCode::SUCCESS);
+        for DeviceInfo { name, description, is_software, reason, .. } in
+            overdub::devices().into_iter().filter(is_wanted)
+        {
+            let mut entry = json!({
+                "name": name, "usable": reason.is_none(), "reason": reason, "description": description, "software": is_software
+            });
+            lines.push(match (&reason, is_software) {
+                (Some(reason), _) => format!("{name} can't be used: {reason}"),
+                (None, true) => format!("{description}: software, so it is used only by name"),
+                (None, false) => description,
+            });
+            if checks && reason.is_none() && (name != "cpu" || only.is_some()) {
+                entry["check"] = check(&overdub::device(&name)?, &mut lines);
+                if entry["check"]["failed"] != json!([]) {
+                    status = ExitCode::FAILURE;
+                }
+            }
+            entries.push(entry);
+        }
+        self.print_lines(&entries, lines.join("\n")).map(|()| status)
+    }
+}
+
+fn check(device: &Device, lines: &mut Vec<String>) -> Value {
+    note(format_args!("Checking {device} against the CPU, which takes a minute or two"));
+    let (mut passed, mut lacking, mut failed) = (0, Vec::new(), Vec::new());
+    for outcome in conformance::run(device) {
+        match outcome.verdict {
+            Verdict::Passed => passed += 1,
+            Verdict::Lacking => lacking.push(outcome.dtype.to_string()),
+            _ => failed.push(outcome.to_string()),
+        }
+    }
+    lacking.sort();
+    lacking.dedup();
+    let timings = conformance::timings(device)
+        .inspect_err(|error| failed.push(error.to_string()))
+        .unwrap_or_default();
+    lines.push(format!("  {passed} cases passed, and {} failed", failed.len()));
+    lines.extend(lacking.iter().map(|dtype| format!("  It has no {dtype}")));
+    lines.extend(failed.iter().map(|failure| format!("  {failure}")));
+    lines.extend(timings.iter().map(|Timing { name, time, cpu, .. }| {
+        format!("  {name}: {time:.2?}, and {cpu:.2?} on the CPU")
+    }));
+    let timings = timings.iter().map(|Timing { name, time, cpu, .. }| {
+        json!({ "name": name, "ms": 1e3 * time.as_secs_f64(), "cpu_ms": 1e3 * cpu.as_secs_f64() })
+    });
+    json!({ "passed": passed, "lacking": lacking, "failed": failed, "timings": Vec::from_iter(timings) })
+}

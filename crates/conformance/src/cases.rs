@@ -1,0 +1,221 @@
+//! Every op, as a function of some inputs.
+
+use overdub_core::op::{self, AdamStep, BatchNorm, Lstm, Normalize, Op, SgdStep};
+use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
+use overdub_core::{DType, Keep, Result, State, Tensor};
+use overdub_graph::capture;
+
+use crate::inputs::Input::{self, Any, Column, Indices, Positive, Row, Ties};
+
+type Function = fn(&[Tensor]) -> Result<Tensor>;
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    pub(crate) dtypes: &'static [DType],
+    pub(crate) inputs: &'static [Input],
+    pub(crate) function: Function,
+}
+
+const ALL: &[DType] = &[
+    DType::Bool,
+    DType::U8,
+    DType::I32,
+    DType::I64,
+    DType::F16,
+    DType::BF16,
+    DType::F64,
+    DType::F32,
+];
+const NUMBERS: &[DType] = ALL.split_at(1).1;
+const FLOATS: &[DType] = ALL.split_at(4).1;
+const WIDE: &[DType] = ALL.split_at(6).1;
+/// For a further shape of what another case has in every type.
+const F32: &[DType] = &[DType::F32];
+
+macro_rules! cases {
+    ($($name:literal: $dtypes:ident, $inputs:expr, $function:expr;)*) => {
+        &[$(Case { name: $name, dtypes: $dtypes, inputs: &$inputs, function: $function },)*]
+    };
+}
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
+    [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS].into_iter().flatten()
+}
+
+/// Several results as one.
+fn joined(parts: impl IntoIterator<Item = Result<Tensor>>) -> Result<Tensor> {
+    ops::concat(parts.into_iter().map(|part| part?.flatten(0)).collect::<Result<Vec<_>>>()?, 0)
+}
+
+fn applied(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
+    joined(op::apply(op, &Vec::from_iter(x))?.iter().cloned().map(Ok))
+}
+
+/// The function as the graph compiler rewrites it, with its ops fused.
+fn compiled(x: &[Tensor], function: Function) -> Result<Tensor> {
+    let x = x.to_vec();
+    Ok(capture(&x, |x| function(x))?.optimized()?.plan().run(&x)?.swap_remove(0))
+}
+
+fn arithmetic(x: &[Tensor]) -> Result<Tensor> {
+    joined([&x[0] + &x[1], &x[0] - &x[1], &x[0] * &x[1], x[0].maximum(&x[1]), x[0].minimum(&x[1])])
+}
+
+fn comparisons(x: &[Tensor]) -> Result<Tensor> {
+    joined([Tensor::eq, Tensor::ne, Tensor::lt, Tensor::le].map(|compare| compare(&x[0], &x[1])))
+}
+
+fn signs(x: &[Tensor]) -> Result<Tensor> {
+    joined([-&x[0], x[0].abs(), x[0].sign(), x[0].relu()])
+}
+
+fn functions(x: &[Tensor]) -> Result<Tensor> {
+    joined(
+        [
+            Tensor::exp,
+            Tensor::expm1,
+            Tensor::sin,
+            Tensor::cos,
+            Tensor::tanh,
+            Tensor::erf,
+            Tensor::floor,
+        ]
+        .map(|own| own(&x[0])),
+    )
+}
+
+fn roots(x: &[Tensor]) -> Result<Tensor> {
+    joined([x[0].log(), x[0].log1p(), x[0].sqrt()])
+}
+
+fn casts(x: &[Tensor]) -> Result<Tensor> {
+    let others =
+        [DType::Bool, DType::U8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32];
+    joined(others.map(|dtype| x[0].cast(dtype)?.cast(x[0].dtype())))
+}
+
+fn extremes(x: &[Tensor]) -> Result<Tensor> {
+    joined([x[0].max(0), x[0].min(-1), x[0].max(..)?.unsqueeze(0)])
+}
+
+fn places(x: &[Tensor]) -> Result<Tensor> {
+    joined([x[0].argmax(0), x[0].argmin(-1), x[0].argsort(-1, false), x[0].argsort(0, true)])
+}
+
+fn conv(x: &[Tensor], options: Conv) -> Result<Tensor> {
+    ops::conv_with_bias(&x[0], &x[1], x.get(2), &options)
+}
+
+fn pools(x: &[Tensor], options: Pool) -> Result<Tensor> {
+    joined([
+        ops::max_pool(&x[0], &options),
+        ops::avg_pool(&x[0], &options),
+        ops::avg_pool(&x[0], &options.count_padding(false)),
+    ])
+}
+
+fn with_relu(mut normalize: Normalize) -> Normalize {
+    normalize.relu = true;
+    normalize
+}
+
+#[rustfmt::skip]
+const ELEMENTS: &[Case] = cases! {
+    "arithmetic": NUMBERS, [Any(&[3, 1, 101]), Any(&[5, 1])], arithmetic;
+    "arithmetic on ties": F32, [Ties(&[40]), Ties(&[40])], arithmetic;
+    "comparisons": ALL, [Ties(&[7, 9]), Ties(&[9])], comparisons;
+    "signs": NUMBERS, [Any(&[7, 9])], signs;
+    "div": FLOATS, [Any(&[7, 9]), Positive(&[7, 1])], |x| &x[0] / &x[1];
+    "pow": FLOATS, [Positive(&[7, 9]), Any(&[9])], |x| x[0].pow(&x[1]);
+    "quotient and fmod": NUMBERS, [Any(&[7, 9]), Positive(&[9])], |x| joined([x[0].quotient(&x[1]), x[0].fmod(&x[1])]);
+    "functions": FLOATS, [Any(&[300])], functions;
+    "logarithms and roots": FLOATS, [Positive(&[300])], roots;
+    "select": ALL, [Any(&[7, 9]), Any(&[9])], |x| x[0].gt(&x[1])?.select(&x[0], &x[1]);
+    "casts": ALL, [Any(&[7, 9])], casts;
+    "wide integers": F32, [Indices(&[50], 1 << 62), Indices(&[50], 1 << 31)], |x| joined([&x[0] * &x[1], x[0].quotient(&x[1]), x[0].cast(DType::I32)?.cast(DType::I64)]);
+    "full": ALL, [Any(&[2, 3])], |x| x[0].full_like(1);
+    "state": F32, [Any(&[3])], |x| { let state = State::new(x[0].full_like(0)?); state.set(&x[0])?; state.get() * &x[0] };
+    "smooth activations": FLOATS, [Any(&[300])], |x| joined([Tensor::sigmoid, Tensor::silu, Tensor::gelu, Tensor::gelu_tanh].map(|own| own(&x[0])));
+    "piecewise activations": WIDE, [Ties(&[300])], |x| { let x = (&x[0] * 1.5)?; joined([x.leaky_relu(0.1), x.hard_tanh(-1.5, 2.0), x.relu6(), x.hard_sigmoid(), x.hard_swish()]) };
+    "exponential activations": F32, [Any(&[99])], |x| joined([x[0].log_sigmoid(), x[0].softplus(), x[0].mish(), x[0].elu(0.7), x[0].celu(0.7), x[0].selu()]);
+    "other activations": F32, [Any(&[99])], |x| joined([x[0].softsign(), x[0].lisht(), x[0].threshold_relu(0.5), x[0].hard_shrink(0.5), x[0].soft_shrink(0.5), x[0].tanh_shrink()]);
+    "a fused chain": WIDE, [Any(&[7, 9]), Any(&[9])], |x| compiled(x, |x| x[0].lt(&x[1])?.select(&(&x[0] * &x[1])?.silu()?, x[0].exp()? + 1));
+    "dropout": FLOATS, [Any(&[7, 41])], |x| ops::dropout(&x[0], 0.3);
+    "adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9])], |x| applied(&AdamStep::new(3, 0.1, [0.9, 0.999], 1e-8), x);
+    "a step of descent": WIDE, [Any(&[7, 9]); 3], |x| applied(&SgdStep::new(0.1, 0.9), x);
+};
+
+#[rustfmt::skip]
+const SPECIAL: &[Case] = cases! {
+    "special arithmetic": WIDE, [Row, Column], arithmetic;
+    "special comparisons": WIDE, [Row, Column], comparisons;
+    "special signs": WIDE, [Row], signs;
+    "special quotients": WIDE, [Row, Column], |x| joined([&x[0] / &x[1], x[0].fmod(&x[1])]);
+    "special powers": WIDE, [Row, Column], |x| x[0].pow(&x[1]);
+    "special functions": WIDE, [Row], functions;
+    "special roots": WIDE, [Row], roots;
+    "special casts": FLOATS, [Row, Column], |x| casts(&[(&x[0] * &x[1])?]);
+    "special extremes": F32, [Row, Column], |x| extremes(&[(&x[0] * &x[1])?.slice(0, ..16)?.slice(1, ..16)?]);
+    "special places": F32, [Row, Column], |x| places(&[(&x[0] * &x[1])?.slice(0, ..16)?.slice(1, ..16)?]);
+    "special softmax": F32, [Row, Column], |x| { let pairs = ops::stack([x[0].broadcast_to([17, 17])?, x[1].broadcast_to([17, 17])?], 2)?; joined([pairs.softmax(2), pairs.log_softmax(2)]) };
+    "special pooling": F32, [Row, Column], |x| ops::max_pool(&(&x[0] * &x[1])?.reshape([1, 1, 17, 17])?, &Pool::new(2).padding(1));
+};
+
+#[rustfmt::skip]
+const ARRAYS: &[Case] = cases! {
+    "views": ALL, [Any(&[4, 5, 6])], |x| x[0].permute([2, 0, 1])?.slice_by(0, 1.., 2)?.reshape([12, 1, 5])?.broadcast_to([12, 2, 5]);
+    "stop_gradient": F32, [Any(&[5])], |x| &x[0] * x[0].stop_gradient();
+    "concat and split": ALL, [Any(&[3, 5]), Any(&[3, 0]), Any(&[3, 2])], |x| ops::concat(ops::concat(x, 1)?.split(1, [3, 4])?.iter().rev(), 1);
+    "sums": NUMBERS, [Any(&[3, 37, 5])], |x| joined([x[0].sum(1), x[0].sum([0, 2]), x[0].sum(Keep(-1))]);
+    "long sums": F32, [Any(&[3, 70_001])], |x| joined([x[0].sum(1), x[0].sum(0), x[0].reshape([70_001, 3])?.sum(0)]);
+    "products": WIDE, [Ties(&[7, 5])], |x| x[0].prod(1);
+    "extremes": ALL, [Ties(&[19, 7])], extremes;
+    "places": ALL, [Ties(&[19, 7])], places;
+    "long extremes": F32, [Ties(&[2, 70_001])], |x| joined([x[0].max(1), x[0].argmax(1)?.cast(DType::F32), x[0].argmin(1)?.cast(DType::F32)]);
+    "a long sort": F32, [Ties(&[5000])], |x| x[0].argsort(0, true);
+    "cumsum": F32, [Any(&[3, 9])], |x| x[0].cumsum(1);
+    "gather": ALL, [Any(&[4, 5, 6]), Indices(&[4, 9, 6], 5)], |x| x[0].gather(1, &x[1]);
+    "scatter": NUMBERS, [Any(&[4, 9, 6]), Indices(&[4, 9, 6], 5)], |x| x[0].scatter(1, &x[1], 5);
+    "a long scatter": WIDE, [Any(&[20_000]), Indices(&[20_000], 50)], |x| x[0].scatter(0, &x[1], 50);
+    "index_select": F32, [Any(&[11, 6]), Indices(&[3, 4], 11)], |x| x[0].index_select(0, &x[1]);
+    "padding": F32, [Any(&[2, 4, 5])], |x| joined([Padding::Constant(2.0), Padding::Reflect].map(|own| ops::pad(&x[0], [[1, 2], [3, 0]], own)));
+    "empty tensors": F32, [Any(&[0, 3]), Any(&[3, 4])], |x| joined([x[0].exp(), x[0].sum(0), x[0].matmul(&x[1]), x[0].transpose(0, 1)?.matmul(&x[0]), x[0].softmax(1), x[0].argmax(1)?.cast(DType::F32)]);
+};
+
+#[rustfmt::skip]
+const PRODUCTS: &[Case] = cases! {
+    "matmul": FLOATS, [Any(&[13, 19]), Any(&[19, 11])], |x| x[0].matmul(&x[1]);
+    "a large matmul": F32, [Any(&[131, 70]), Any(&[70, 133])], |x| x[0].matmul(&x[1]);
+    "a deep matmul": F32, [Any(&[9, 5000]), Any(&[5000, 7])], |x| x[0].matmul(&x[1]);
+    "a batched matmul": F32, [Any(&[2, 3, 9, 17]), Any(&[3, 17, 8])], |x| x[0].matmul(&x[1]);
+    "a thin matmul": FLOATS, [Any(&[3, 700]), Any(&[700])], |x| x[0].matmul(&x[1]);
+    "linear": F32, [Any(&[9, 600]), Any(&[12, 600]), Any(&[12])], |x| ops::linear(&x[0], &x[1], Some(&x[2]));
+    "a fused matmul": F32, [Any(&[9, 14]), Any(&[12, 14]), Any(&[12]), Any(&[9, 12])], |x| compiled(x, |x| (ops::linear(&x[0], &x[1], Some(&x[2])) + &x[3])?.gelu());
+    "conv": FLOATS, [Any(&[2, 7, 9, 8]), Any(&[10, 7, 3, 3]), Any(&[10])], |x| conv(x, Conv::new().padding(1));
+    "a strided conv": F32, [Any(&[2, 6, 10, 9]), Any(&[8, 6, 3, 2])], |x| conv(x, Conv::new().stride([2, 3]).uneven_padding([1, 0], [0, 2]));
+    "a dilated conv": F32, [Any(&[2, 4, 23]), Any(&[6, 2, 4])], |x| conv(x, Conv::new().stride(4).dilation(2).padding(5).groups(2).flip(true));
+    "a pointwise conv": F32, [Any(&[3, 20, 5, 5]), Any(&[18, 10, 1, 1])], |x| conv(x, Conv::new().groups(2));
+    "a depthwise conv": F32, [Any(&[4, 5, 30, 30]), Any(&[5, 1, 3, 3]), Any(&[5])], |x| conv(x, Conv::new().groups(5).stride(2).padding(1));
+    "a conv in three axes": F32, [Any(&[1, 2, 4, 5, 6]), Any(&[3, 2, 2, 3, 2])], |x| conv(x, Conv::new().padding([0, 1, 1]));
+    "a conv of no images": F32, [Any(&[0, 2, 5]), Any(&[3, 2, 2])], |x| conv(x, Conv::new());
+    "conv_transpose": F32, [Any(&[2, 3, 5]), Any(&[3, 4, 3])], |x| ops::conv_transpose(&x[0], &x[1], &Conv::new().stride(2), 1);
+    "a fused conv": F32, [Any(&[2, 7, 6, 6]), Any(&[7, 7, 3, 3]), Any(&[7])], |x| compiled(x, |x| (conv(x, Conv::new().padding(1)) + &x[0])?.relu());
+};
+
+#[rustfmt::skip]
+const LAYERS: &[Case] = cases! {
+    "pooling": FLOATS, [Ties(&[2, 3, 8, 9])], |x| pools(x, Pool::new(3).stride(2).padding(1));
+    "uneven pooling": F32, [Any(&[2, 3, 11])], |x| pools(x, Pool::new(3).stride(3).dilation(2).uneven_padding(1, 0).ceil_mode(true));
+    "pooling in three axes": F32, [Any(&[1, 2, 4, 5, 6])], |x| pools(x, Pool::new([2, 1, 3]));
+    "batch_norm": FLOATS, [Any(&[4, 3, 5, 6]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(Normalize::new(1e-5)), x);
+    "batch_norm with relu": F32, [Any(&[40, 3]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(with_relu(Normalize::new(1e-5))), x);
+    "normalize": F32, [Any(&[4, 3, 5]), Any(&[3]), Positive(&[3]), Any(&[3]), Any(&[3])], |x| applied(&with_relu(Normalize::new(1e-5)), x);
+    "layer_norm": FLOATS, [Any(&[3, 4, 37]), Any(&[37]), Any(&[37])], |x| ops::layer_norm(&x[0], &x[1], Some(&x[2]), 1e-5);
+    "rms_norm": F32, [Any(&[37]), Any(&[37])], |x| ops::rms_norm(&x[0], &x[1], 1e-5);
+    "softmax": FLOATS, [Any(&[5, 37, 3])], |x| joined([x[0].softmax(1), x[0].log_softmax(1)]);
+    "cross_entropy": WIDE, [Any(&[9, 5]), Indices(&[9], 5)], |x| ops::cross_entropy(&x[0], &x[1]);
+    "attention": F32, [Any(&[2, 9, 8]); 3], |x| ops::attention(&x[0], &x[1], &x[2], None, &Attend::new().causal());
+    "lstm": F32, [Any(&[12, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| Ok(op::apply(&Lstm::new(false), &[&x[0].stop_gradient()?, &x[1], &x[2], &x[3]])?[0].clone());
+    "resize": F32, [Any(&[1, 2, 4, 5])], |x| joined([ops::resize(&x[0], [8, 10], Resize::nearest()), ops::resize(&x[0], [7, 3], Resize::linear())]);
+    "grid_sample": F32, [Any(&[1, 2, 4, 5]), Any(&[1, 3, 3, 2])], |x| ops::grid_sample(&x[0], &x[1], Resize::linear(), Outside::Zeros);
+};

@@ -1,0 +1,534 @@
+//! `#[kernel]`: rewriting a function's operators and control flow as calls that record them.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::visit_mut::{self, VisitMut};
+use syn::{
+    BinOp, Block, Error, Expr, ExprForLoop, ExprIf, FnArg, Ident, ImplItem, Item, Lit, Local, Pat,
+    PatIdent, Path, RangeLimits, ReturnType, Signature, Stmt, Type, UnOp, parse_quote,
+    parse_quote_spanned,
+};
+
+pub(crate) fn expand(root: &Path, mut item: Item) -> syn::Result<TokenStream> {
+    let syntax = parse_quote!(#root::syntax);
+    let mut rewriter = Rewriter { syntax, names: Vec::new(), can_jump: false, errors: Vec::new() };
+    match &mut item {
+        Item::Fn(function) => rewriter.function(&mut function.sig, &mut function.block),
+        Item::Impl(block) => block.items.iter_mut().for_each(|item| {
+            if let ImplItem::Fn(function) = item {
+                rewriter.function(&mut function.sig, &mut function.block);
+            }
+        }),
+        other => return Err(Error::new_spanned(other, "`#[kernel]` goes on a `fn` or an `impl`")),
+    }
+    let errors = rewriter.errors.into_iter().map(Error::into_compile_error);
+    Ok(quote! {
+        #(#errors)*
+        #[allow(unused_braces, unused_parens, clippy::let_unit_value, clippy::unit_arg)]
+        #item
+    })
+}
+
+struct Rewriter {
+    /// The module of the functions that are called.
+    syntax: Path,
+    /// Those in scope, each with whether it is `mut`, and so a variable on the device.
+    names: Vec<(Ident, bool)>,
+    /// Whether the innermost loop runs on the device.
+    can_jump: bool,
+    errors: Vec<Error>,
+}
+
+/// A name that the function's own code can't see.
+fn hidden(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
+}
+
+/// The `Kind` of a type of number. Indices are `i32`s.
+fn kind(ty: &Type) -> Option<Ident> {
+    let name = match &*ty.to_token_stream().to_string() {
+        "usize" | "isize" => "I32".to_owned(),
+        name @ ("i32" | "u32" | "i64" | "f32" | "f64") => name.to_uppercase(),
+        _ => return None,
+    };
+    Some(Ident::new(&name, ty.span()))
+}
+
+/// Whether it is a literal, or is named like a `const`.
+fn is_constant(expression: &Expr) -> bool {
+    match expression {
+        Expr::Lit(_) => true,
+        Expr::Unary(unary) => {
+            matches!(unary.op, UnOp::Neg(_)) && matches!(*unary.expr, Expr::Lit(_))
+        }
+        Expr::Path(path) => path
+            .path
+            .segments
+            .last()
+            .is_some_and(|last| !last.ident.to_string().contains(char::is_lowercase)),
+        _ => false,
+    }
+}
+
+/// Turns `if c { …; return a; } rest` into `if c { …; a } else { rest }`, and a last `return a` into `a`.
+fn unfold_returns(block: &mut Block) {
+    if let Some(Stmt::Expr(Expr::Return(last), _)) = block.stmts.last_mut() {
+        let value = last.expr.take();
+        block.stmts.pop();
+        block.stmts.extend(value.map(|value| Stmt::Expr(*value, None)));
+    }
+    let ends_in_return =
+        |block: &Block| matches!(block.stmts.last(), Some(Stmt::Expr(Expr::Return(_), _)));
+    let is_guard = |statement: &Stmt| matches!(statement, Stmt::Expr(Expr::If(own), _) if own.else_branch.is_none() && ends_in_return(&own.then_branch));
+    if let Some(position) = block.stmts.iter().position(is_guard) {
+        let mut rest = Block { stmts: block.stmts.split_off(position + 1), ..block.clone() };
+        unfold_returns(&mut rest);
+        if let Stmt::Expr(Expr::If(guard), semicolon) = &mut block.stmts[position] {
+            unfold_returns(&mut guard.then_branch);
+            (guard.else_branch, *semicolon) =
+                (Some((parse_quote!(else), parse_quote!(#rest))), None);
+        }
+    }
+}
+
+impl Rewriter {
+    fn refuse(&mut self, at: impl ToTokens, message: &str) -> Expr {
+        self.errors.push(Error::new_spanned(at, message));
+        parse_quote!(::core::unreachable!())
+    }
+
+    /// A call that has the line of what it stands for.
+    fn call(&self, span: Span, function: &str, arguments: TokenStream) -> Expr {
+        let (syntax, function) = (self.syntax(span), Ident::new(function, span));
+        parse_quote_spanned!(span=> #syntax::#function(#arguments))
+    }
+
+    fn syntax(&self, span: Span) -> TokenStream {
+        let tokens = self.syntax.to_token_stream().into_iter();
+        TokenStream::from_iter(tokens.map(|mut token| {
+            token.set_span(span);
+            token
+        }))
+    }
+
+    fn function(&mut self, signature: &mut Signature, body: &mut Block) {
+        if let Some(token) = signature.asyncness {
+            self.refuse(token, "a kernel can't be `async`");
+        }
+        self.names.clear();
+        let mut declarations = Vec::new();
+        for argument in &mut signature.inputs {
+            if let FnArg::Typed(argument) = argument {
+                declarations.extend(self.bind(&mut argument.pat));
+            }
+        }
+        unfold_returns(body);
+        self.visit_block_mut(body);
+        let syntax = &self.syntax;
+        let gives_value = matches!(&signature.output, ReturnType::Type(_, ty) if ty.to_token_stream().to_string() == "Value");
+        let result = if gives_value { quote!(#syntax::value(#body)) } else { quote!(#body) };
+        *body = parse_quote!({
+            #[allow(unused_imports)]
+            use #syntax::{Declare as _, Load as _, Store as _};
+            #(#declarations)*
+            #result
+        });
+    }
+
+    /// Brings a pattern's names into scope, and returns what makes variables of those that are `mut`.
+    fn bind(&mut self, pattern: &mut Pat) -> Vec<Stmt> {
+        struct Names(Vec<(Ident, bool)>);
+
+        impl VisitMut for Names {
+            fn visit_pat_ident_mut(&mut self, name: &mut PatIdent) {
+                self.0.push((name.ident.clone(), name.mutability.take().is_some()));
+                visit_mut::visit_pat_ident_mut(self, name);
+            }
+        }
+
+        let mut names = Names(Vec::new());
+        names.visit_pat_mut(pattern);
+        let variables = names.0.iter().filter(|(_, is_variable)| *is_variable);
+        let declarations = variables
+            .map(|(name, _)| parse_quote_spanned!(name.span()=> let #name = #name.declare();));
+        let declarations = declarations.collect();
+        self.names.extend(names.0);
+        declarations
+    }
+
+    /// Rewrites a body that has the names of some patterns.
+    fn scoped<'a>(&mut self, patterns: impl IntoIterator<Item = &'a mut Pat>, body: &mut Expr) {
+        let outer = self.names.len();
+        let declarations =
+            Vec::from_iter(patterns.into_iter().flat_map(|pattern| self.bind(pattern)));
+        self.visit_expr_mut(body);
+        if !declarations.is_empty() {
+            *body = parse_quote!({ #(#declarations)* #body });
+        }
+        self.names.truncate(outer);
+    }
+
+    fn jumping<R>(&mut self, can_jump: bool, body: impl FnOnce(&mut Self) -> R) -> R {
+        let outer = std::mem::replace(&mut self.can_jump, can_jump);
+        let result = body(self);
+        self.can_jump = outer;
+        result
+    }
+
+    fn variable(&self, expression: &Expr) -> Option<Ident> {
+        let Expr::Path(path) = expression else { return None };
+        let name = path.path.get_ident()?;
+        let (_, is_variable) = self.names.iter().rfind(|(own, _)| own == name)?;
+        is_variable.then(|| name.clone())
+    }
+
+    fn rewritten(&mut self, expression: &Expr) -> Expr {
+        let mut expression = expression.clone();
+        self.visit_expr_mut(&mut expression);
+        expression
+    }
+
+    /// Something that is computed with. A constant becomes part of the kernel's code.
+    fn operand(&mut self, expression: &Expr) -> Expr {
+        let span = expression.span();
+        match expression {
+            Expr::Paren(inner) => self.operand(&inner.expr),
+            Expr::Unary(minus) if is_constant(expression) => {
+                let (syntax, magnitude) = (self.syntax(span), self.operand(&minus.expr));
+                self.call(span, "unary", quote!(#syntax::Unary::Neg, #magnitude))
+            }
+            Expr::Lit(literal) => {
+                let (digits, suffix, widest) = match &literal.lit {
+                    Lit::Int(own) if !own.suffix().starts_with('f') => {
+                        (own.base10_digits(), own.suffix(), "i64")
+                    }
+                    Lit::Int(own) => (own.base10_digits(), own.suffix(), "f64"),
+                    Lit::Float(own) => (own.base10_digits(), own.suffix(), "f64"),
+                    _ => return self.call(span, "constant", quote!(#literal)),
+                };
+                let number: Option<Lit> = syn::parse_str(&format!("{digits}{widest}")).ok();
+                let constant = self.call(span, "constant", quote!(#number));
+                match syn::parse_str(suffix) {
+                    Ok(ty) => self.converted("typed", constant, &ty),
+                    Err(_) => constant,
+                }
+            }
+            _ if is_constant(expression) => self.call(span, "constant", quote!(#expression)),
+            _ => self.rewritten(expression),
+        }
+    }
+
+    fn converted(&mut self, function: &str, value: Expr, ty: &Type) -> Expr {
+        let syntax = self.syntax(value.span());
+        match kind(ty) {
+            Some(kind) => self.call(value.span(), function, quote!(#value, #syntax::Kind::#kind)),
+            None => self.refuse(value, "a kernel's numbers are i32, u32, i64, f32 and f64"),
+        }
+    }
+
+    /// What is indexed, borrowed or has a method called on it.
+    fn place(&mut self, expression: &Expr) -> Expr {
+        match self.variable(expression) {
+            Some(name) => parse_quote_spanned!(name.span()=> #name.place()),
+            None => self.rewritten(expression),
+        }
+    }
+
+    fn position(&mut self, index: &Expr) -> Expr {
+        let span = index.span();
+        let axes = match index {
+            Expr::Array(array) => &array.elems,
+            Expr::Tuple(tuple) => &tuple.elems,
+            _ => {
+                let index = self.operand(index);
+                return self.call(span, "position", quote!(#index));
+            }
+        };
+        let axes = Vec::from_iter(axes.iter().map(|axis| self.operand(axis)));
+        let syntax = self.syntax(span);
+        self.call(span, "position", quote!([#(#syntax::value(#axes)),*]))
+    }
+
+    /// `new` makes the value from an expression for the old one, and from the right side.
+    fn assignment(
+        &mut self,
+        left: &Expr,
+        right: &Expr,
+        new: impl Fn(&Self, Expr, &Ident) -> Expr,
+    ) -> Expr {
+        let (span, right, [value, at]) =
+            (left.span(), self.operand(right), ["value", "at"].map(hidden));
+        if let Some(name) = self.variable(left) {
+            let new = new(self, parse_quote_spanned!(span=> #name.get()), &value);
+            return parse_quote_spanned!(span=> { let #value = #right; #name.set(#new) });
+        }
+        let Expr::Index(element) = left else {
+            return self
+                .refuse(left, "a kernel assigns only to a `let mut` variable, or to an element");
+        };
+        let (array, position) = (self.place(&element.expr), self.position(&element.index));
+        let new = new(self, parse_quote_spanned!(span=> #array.load_at(&#at)), &value);
+        parse_quote_spanned!(span=> {
+            let (#value, #at) = (#right, #position);
+            let #value = #new;
+            #array.store_at(&#at, #value)
+        })
+    }
+
+    fn binary(&mut self, left: &Expr, op: BinOp, right: &Expr) -> Expr {
+        let (span, symbol) = (op.span(), op.to_token_stream().to_string());
+        match op {
+            BinOp::And(_) => {
+                return self
+                    .branch(&parse_quote_spanned!(span=> if #left { #right } else { false }));
+            }
+            BinOp::Or(_) => {
+                return self
+                    .branch(&parse_quote_spanned!(span=> if #left { true } else { #right }));
+            }
+            _ => {}
+        }
+        const NAMES: [(&str, &str); 16] = [
+            ("==", "Eq"),
+            ("!=", "Eq"),
+            ("<", "Lt"),
+            (">", "Lt"),
+            ("<=", "Le"),
+            (">=", "Le"),
+            ("+", "Add"),
+            ("-", "Sub"),
+            ("*", "Mul"),
+            ("/", "Div"),
+            ("%", "Rem"),
+            ("&", "And"),
+            ("|", "Or"),
+            ("^", "Xor"),
+            ("<<", "Shl"),
+            (">>", "Shr"),
+        ];
+        let syntax = self.syntax(span);
+        let named = |symbol: &str| {
+            let name = Ident::new(NAMES.iter().find(|(own, _)| *own == symbol)?.1, span);
+            Some(quote_spanned!(span=> #syntax::Binary::#name))
+        };
+        let Some(name) = named(&symbol) else {
+            let name = named(symbol.trim_end_matches('='));
+            return self.assignment(left, right, |this, old, value| {
+                this.call(span, "binary", quote!(#name, #old, #value))
+            });
+        };
+        let (a, b) = (self.operand(left), self.operand(right));
+        let function = if matches!(op, BinOp::Gt(_) | BinOp::Ge(_)) { "swapped" } else { "binary" };
+        let result = self.call(span, function, quote!(#name, #a, #b));
+        match op {
+            BinOp::Ne(_) => self.call(span, "unary", quote!(#syntax::Unary::Not, #result)),
+            _ => result,
+        }
+    }
+
+    /// A block whose value is computed with.
+    fn arm(&mut self, mut block: Block) -> Block {
+        let is_constant =
+            matches!(block.stmts.last(), Some(Stmt::Expr(last, None)) if is_constant(last));
+        let last = is_constant.then(|| block.stmts.pop()).flatten();
+        self.visit_block_mut(&mut block);
+        if let Some(Stmt::Expr(last, _)) = last {
+            block.stmts.push(Stmt::Expr(self.operand(&last), None));
+        }
+        block
+    }
+
+    fn branch(&mut self, own: &ExprIf) -> Expr {
+        let (span, then) = (own.cond.span(), &own.then_branch);
+        let otherwise: Block = match own.else_branch.as_ref().map(|(_, own)| &**own) {
+            Some(Expr::Block(otherwise)) => otherwise.block.clone(),
+            otherwise => parse_quote!({ #otherwise }),
+        };
+        if let Expr::Let(test) = &*own.cond {
+            let (pattern, value) = (&test.pat, &test.expr);
+            return self
+                .rewritten(&parse_quote!(match #value { #pattern => #then, _ => #otherwise }));
+        }
+        let (syntax, condition) = (self.syntax(span), self.operand(&own.cond));
+        let [then, otherwise] = [then.clone(), otherwise].map(|block| self.arm(block));
+        let [fork, a, b] = ["fork", "a", "b"].map(hidden);
+        let [then, otherwise] = [then, otherwise].map(|block| {
+            quote!(match #fork.enter() {
+                true => ::core::option::Option::Some(#syntax::Arm::settle(#block)),
+                false => ::core::option::Option::None,
+            })
+        });
+        parse_quote_spanned!(span=> ({
+            let mut #fork = #syntax::Fork::new(#condition);
+            let #a = #then;
+            let #b = #otherwise;
+            #fork.join(#a, #b)
+        }))
+    }
+
+    /// A loop over a range runs on the device, unless it has `#[unroll]`. Any other is unrolled.
+    fn each(&mut self, own: &ExprForLoop) -> Expr {
+        let (span, mut pattern, body) = (own.expr.span(), (*own.pat).clone(), &own.body);
+        let (mut items, mut step) = (&*own.expr, parse_quote!(1));
+        if let Expr::MethodCall(call) = items
+            && let (Expr::Paren(inner), Some(first), true) =
+                (&*call.receiver, call.args.first(), call.method == "step_by")
+        {
+            (items, step) = (&inner.expr, first.clone());
+        }
+        let range = match items {
+            Expr::Range(range) => {
+                let (Some(start), Some(end)) = (&range.start, &range.end) else {
+                    return self.refuse(range, "a kernel's range needs both of its ends");
+                };
+                let end = match range.limits {
+                    RangeLimits::Closed(_) => parse_quote_spanned!(span=> (#end) + 1),
+                    RangeLimits::HalfOpen(_) => (**end).clone(),
+                };
+                let [start, end, step] = [&**start, &end, &step].map(|own| self.operand(own));
+                Some(quote!(#start, #end, #step))
+            }
+            _ => None,
+        };
+        let is_unrolled = own.attrs.iter().any(|attribute| attribute.path().is_ident("unroll"));
+        let (mut body, on_device) = (parse_quote!(#body), range.is_some() && !is_unrolled);
+        let items = match range {
+            Some(range) => self.call(span, if on_device { "range" } else { "unrolled" }, range),
+            None => self.rewritten(&own.expr),
+        };
+        self.jumping(on_device, |this| this.scoped([&mut pattern], &mut body));
+        parse_quote_spanned!(span=> for #pattern in #items { #body; })
+    }
+
+    fn local(&mut self, mut local: Local) -> Vec<Stmt> {
+        let Some(init) = local.init.as_mut().filter(|init| init.diverge.is_none()) else {
+            let refusal =
+                self.refuse(&local, "a kernel's `let` needs a value, and can't have an `else`");
+            return vec![parse_quote!(#refusal;)];
+        };
+        let value = match (&local.pat, &*init.expr) {
+            (Pat::Type(typed), value) if kind(&typed.ty).is_some() => {
+                let (value, pattern) = (self.operand(value), (*typed.pat).clone());
+                let value = self.converted("typed", value, &typed.ty);
+                local.pat = pattern;
+                value
+            }
+            (Pat::Ident(name), Expr::Repeat(array)) if name.mutability.is_some() => {
+                let (first, len) = (self.operand(&array.expr), self.operand(&array.len));
+                self.call(array.span(), "repeated", quote!(#first, #len))
+            }
+            (Pat::Ident(name), value) if name.mutability.is_some() => self.operand(value),
+            (_, value) => self.rewritten(value),
+        };
+        *init.expr = value;
+        let declarations = self.bind(&mut local.pat);
+        [Stmt::Local(local)].into_iter().chain(declarations).collect()
+    }
+}
+
+impl VisitMut for Rewriter {
+    fn visit_type_mut(&mut self, _: &mut Type) {}
+
+    fn visit_item_mut(&mut self, _: &mut Item) {}
+
+    fn visit_macro_mut(&mut self, own: &mut syn::Macro) {
+        if !own.path.is_ident("matches") {
+            self.refuse(&own.path, "a kernel has no macros but `matches!`");
+        }
+    }
+
+    fn visit_field_value_mut(&mut self, field: &mut syn::FieldValue) {
+        if self.variable(&field.expr).is_some() {
+            field.colon_token = Some(Default::default());
+        }
+        self.visit_expr_mut(&mut field.expr);
+    }
+
+    fn visit_block_mut(&mut self, block: &mut Block) {
+        let outer = self.names.len();
+        for statement in std::mem::take(&mut block.stmts) {
+            // What needed no semicolon as a block may need one now.
+            if let Some(Stmt::Expr(_, end @ None)) = block.stmts.last_mut() {
+                *end = Some(Default::default());
+            }
+            match statement {
+                Stmt::Local(local) => block.stmts.extend(self.local(local)),
+                mut other => {
+                    self.visit_stmt_mut(&mut other);
+                    block.stmts.push(other);
+                }
+            }
+        }
+        self.names.truncate(outer);
+    }
+
+    fn visit_expr_mut(&mut self, expression: &mut Expr) {
+        let span = expression.span();
+        let syntax = self.syntax(span);
+        if let Some(name) = self.variable(expression) {
+            return *expression = parse_quote_spanned!(span=> #name.get());
+        }
+        *expression = match expression {
+            _ if is_constant(expression) => return,
+            Expr::Binary(own) => self.binary(&own.left, own.op, &own.right),
+            Expr::Unary(own) if !matches!(own.op, UnOp::Deref(_)) => {
+                let name = if matches!(own.op, UnOp::Neg(_)) { quote!(Neg) } else { quote!(Not) };
+                let operand = self.operand(&own.expr);
+                self.call(span, "unary", quote!(#syntax::Unary::#name, #operand))
+            }
+            Expr::Cast(own) => {
+                let operand = self.operand(&own.expr);
+                self.converted("cast", operand, &own.ty)
+            }
+            Expr::Assign(own) => self.assignment(&own.left, &own.right, |_, _, value| parse_quote!(#value)),
+            Expr::Index(own) if !matches!(*own.index, Expr::Range(_)) => {
+                let (array, position) = (self.place(&own.expr), self.position(&own.index));
+                parse_quote_spanned!(span=> #array.load_at(&#position))
+            }
+            Expr::Reference(own) => match (self.variable(&own.expr), own.mutability) {
+                (Some(name), Some(_)) => parse_quote_spanned!(span=> &mut #name.lend()),
+                _ => return *own.expr = self.place(&own.expr),
+            },
+            Expr::MethodCall(own) => {
+                *own.receiver = self.place(&own.receiver);
+                return own.args.iter_mut().for_each(|argument| self.visit_expr_mut(argument));
+            }
+            Expr::Repeat(own) => return self.visit_expr_mut(&mut own.expr),
+            Expr::If(own) => self.branch(own),
+            Expr::ForLoop(own) if own.label.is_none() => self.each(own),
+            Expr::While(own) if own.label.is_none() && !matches!(*own.cond, Expr::Let(_)) => {
+                let (condition, body) = (&own.cond, &own.body);
+                self.rewritten(&parse_quote_spanned!(span=> loop { if !(#condition) { break; } #body }))
+            }
+            Expr::Loop(own) if own.label.is_none() => {
+                let (forever, mut body) = (self.call(span, "forever", quote!()), own.body.clone());
+                self.jumping(true, |this| this.visit_block_mut(&mut body));
+                parse_quote_spanned!(span=> for _ in #forever #body)
+            }
+            Expr::Break(own) if self.can_jump && own.label.is_none() && own.expr.is_none() => self.call(span, "leave", quote!()),
+            Expr::Continue(own) if self.can_jump && own.label.is_none() => self.call(span, "skip", quote!()),
+            Expr::Match(own) => {
+                self.visit_expr_mut(&mut own.expr);
+                return own.arms.iter_mut().for_each(|arm| {
+                    self.scoped([&mut arm.pat], &mut arm.body);
+                    arm.comma = Some(Default::default());
+                });
+            }
+            Expr::Closure(own) => {
+                return self.jumping(false, |this| this.scoped(&mut own.inputs, &mut own.body));
+            }
+            Expr::Unsafe(own) => {
+                self.visit_block_mut(&mut own.block);
+                let (guard, body) = (hidden("_unchecked"), &own.block);
+                return own.block = parse_quote!({ let #guard = #syntax::unchecked(); #body });
+            }
+            Expr::Const(_) => return,
+            Expr::Break(_) | Expr::Continue(_) => self.refuse(&expression, "a kernel can only leave the innermost loop, with no value, and not if that is unrolled"),
+            Expr::ForLoop(_) | Expr::While(_) | Expr::Loop(_) => self.refuse(&expression, "a kernel's loops have no labels and no `while let`"),
+            Expr::Return(_) => self.refuse(&expression, "a kernel can only return from the end of an outermost `if` that has no `else`"),
+            Expr::Try(_) | Expr::Await(_) | Expr::Async(_) | Expr::Let(_) => self.refuse(&expression, "a kernel has no `?`, no `async` and no chain of `let`s"),
+            _ => return visit_mut::visit_expr_mut(self, expression),
+        };
+    }
+}

@@ -1,0 +1,150 @@
+//! A program as CUDA C that needs no header.
+
+use super::scalar::Bits;
+use super::{
+    Binary, Dialect, Element, Expression, Kind, Operand, Program, Source, Space, Statement, Text,
+    Unary,
+};
+
+/// A butterfly if the whole warp is there, and otherwise one member at a time.
+const SUBGROUP_SUM: &str = "\
+template <typename T> __device__ T subgroup_sum(T x) {
+  unsigned members = __activemask();
+  T sum = members == ~0u ? x : T(0);
+  if (members == ~0u) for (int bit = 16; bit; bit /= 2) sum += __shfl_xor_sync(members, sum, bit);
+  else for (unsigned rest = members; rest; rest &= rest - 1) sum += __shfl_sync(members, x, __ffs(rest) - 1);
+  return sum;
+}";
+
+impl Program {
+    /// A source with the function `kernel`. That takes the parameters as one struct of words, and then a
+    /// pointer for each of the [`bindings`](Self::bindings). Its grid has one dimension.
+    pub fn cuda_c(&self) -> String {
+        let mut text = Text::default();
+        text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
+        if self.has(|own| matches!(own, Statement::Let(.., Expression::SubgroupSum(_)))) {
+            text.line(SUBGROUP_SUM);
+        }
+        let arrays = || self.arrays.iter().enumerate();
+        let pointers = arrays().filter(|(_, array)| matches!(array.space, Space::Buffer(_)));
+        let pointers = String::from_iter(pointers.map(|(number, array)| {
+            let access = if array.is_written { "" } else { "const " };
+            format!(", {access}{}* __restrict__ a{number}", element(array.element))
+        }));
+        text.line(format_args!(
+            "extern \"C\" __global__ void __launch_bounds__({}) kernel(Parameters p{pointers}) {{",
+            self.group_size
+        ));
+        for (number, array) in arrays() {
+            let name = element(array.element);
+            match array.space {
+                Space::Local(len) => text.line(format_args!("{name} a{number}[{len}] = {{}};")),
+                Space::Shared(len) => {
+                    text.line(format_args!("__shared__ {name} a{number}[{len}];"))
+                }
+                Space::Buffer(_) => {}
+            }
+        }
+        text.block(&self.body, &Cuda);
+        text.line("}");
+        text.text
+    }
+}
+
+fn name(kind: Kind) -> &'static str {
+    ["bool", "int", "unsigned", "long long", "float", "double"][kind as usize]
+}
+
+fn element(element: Element) -> &'static str {
+    match element {
+        Element::Narrow(8) => "unsigned char",
+        Element::Narrow(_) => "unsigned short",
+        Element::Whole(kind) => name(kind),
+    }
+}
+
+/// The same bits as a type whose overflow C defines.
+fn unsigned(kind: Kind, value: &str) -> String {
+    format!("(unsigned{}){value}", if kind == Kind::I64 { " long long" } else { "" })
+}
+
+fn bitcast(from: Kind, to: Kind, value: &str) -> String {
+    match (from, to) {
+        (Kind::F32, _) => format!("__float_as_int({value})"),
+        (Kind::F64, _) => format!("__double_as_longlong({value})"),
+        (_, Kind::F32) => format!("__int_as_float({value})"),
+        (_, Kind::F64) => format!("__longlong_as_double({value})"),
+        _ => format!("({})({value})", name(to)),
+    }
+}
+
+struct Cuda;
+
+impl Dialect for Cuda {
+    fn operand(&self, Operand { kind, source }: Operand) -> String {
+        match source {
+            Source::Register(register) => format!("r{register}"),
+            Source::Constant(bits) => match kind {
+                Kind::F32 => format!("({:e}f)", f32::of(bits)),
+                Kind::F64 => format!("({:e})", f64::of(bits)),
+                _ => format!("({}){bits}ull", name(kind)),
+            },
+            Source::Parameter(at) if kind.bits() == 64 => {
+                let words =
+                    format!("(unsigned long long)p.words[{}] << 32 | p.words[{at}]", at + 1);
+                bitcast(Kind::I64, kind, &words)
+            }
+            Source::Parameter(at) => bitcast(Kind::U32, kind, &format!("p.words[{at}]")),
+        }
+    }
+
+    fn define(&self, register: u32, kind: Kind, expression: Expression) -> String {
+        let (of, suffix) =
+            (|operand| self.operand(operand), if kind == Kind::F32 { "f" } else { "" });
+        let value = match expression {
+            Expression::Place(place) => {
+                ["blockIdx.x", "threadIdx.x", "threadIdx.x % 32"][place as usize].into()
+            }
+            Expression::Unary(op, x) => match (op, of(x)) {
+                (Unary::Neg, x) if kind.is_float() => format!("-{x}"),
+                (Unary::Neg, x) => format!("0 - {}", unsigned(kind, &x)),
+                (Unary::Not, x) => format!("{}{x}", if kind == Kind::Bool { "!" } else { "~" }),
+                (Unary::Abs, x) if kind.is_float() => format!("fabs{suffix}({x})"),
+                (Unary::Abs, x) => {
+                    format!("{x} > 0 || {} ? {x} : 0 - {}", kind == Kind::U32, unsigned(kind, &x))
+                }
+                (Unary::IsNan, x) => format!("{x} != {x}"),
+                (_, x) => format!("{}{suffix}({x})", format!("{op:?}").to_lowercase()),
+            },
+            Expression::Binary(op, a, b) => match (op, of(a), op.symbol(), of(b)) {
+                (Binary::Pow, x, _, y) => format!("pow{suffix}({x}, {y})"),
+                (Binary::Rem, x, _, y) if kind.is_float() => format!("fmod{suffix}({x}, {y})"),
+                (Binary::Add | Binary::Sub | Binary::Mul, x, symbol, y) if kind.is_integer() => {
+                    format!("{} {symbol} {}", unsigned(kind, &x), unsigned(kind, &y))
+                }
+                (Binary::Shl, x, _, y) => {
+                    format!("{} << ({y} & {})", unsigned(kind, &x), kind.bits() - 1)
+                }
+                (Binary::Shr, x, _, y) => format!("{x} >> ({y} & {})", kind.bits() - 1),
+                (_, x, symbol, y) => format!("{x} {symbol} {y}"),
+            },
+            Expression::Select([holds, a, b]) => format!("{} ? {} : {}", of(holds), of(a), of(b)),
+            Expression::Convert(x) => of(x),
+            Expression::Bitcast(x) => bitcast(x.kind, kind, &of(x)),
+            Expression::Load(array, index) => format!("a{array}[{}]", of(index)),
+            Expression::Atomic(op, array, index, x) => {
+                format!("atomic{op:?}(&a{array}[{}], {})", of(index), of(x))
+            }
+            Expression::SubgroupSum(x) => format!("subgroup_sum({})", of(x)),
+        };
+        format!("const {} r{register} = {value};", name(kind))
+    }
+
+    fn store(&self, array: u32, index: &str, value: &str) -> String {
+        format!("a{array}[{index}] = {value};")
+    }
+
+    fn barrier(&self) -> &'static str {
+        "__syncthreads();"
+    }
+}

@@ -1,0 +1,239 @@
+//! Running a program on the CPU. A group's threads take each statement together, so a barrier has
+//! nothing to wait for.
+
+use overdub_core::{Error, ErrorKind, Result, ensure};
+
+use super::scalar::{self, Bits};
+use super::{Atomic, Binary, Expression, Kind, Operand, Place, Program, Source, Space, Statement};
+
+const SUBGROUP: usize = 32;
+
+/// `buffers` are the launch's, in order.
+pub(crate) fn run(program: &Program, buffers: Vec<&mut [u8]>, parameters: &[u32]) -> Result<()> {
+    let (threads, mut buffers) = (program.group_size as usize, buffers.into_iter());
+    let arrays = program.arrays.iter().map(|array| match array.space {
+        Space::Local(len) => Memory::Local(vec![0; len as usize * threads], len as usize),
+        Space::Shared(len) => Memory::Shared(vec![0; len as usize]),
+        Space::Buffer(_) => {
+            Memory::Buffer(buffers.next().unwrap_or_default(), array.element.bytes())
+        }
+    });
+    let registers = vec![0; program.registers as usize * threads];
+    let mut group = Group { number: 0, threads, parameters, registers, arrays: arrays.collect() };
+    for number in 0..parameters[0] {
+        group.number = number;
+        for array in &mut group.arrays {
+            match array {
+                Memory::Local(values, _) => values.fill(0),
+                // As on a GPU, nothing can be relied on here.
+                Memory::Shared(values) => values.fill(f32::NAN.bits()),
+                Memory::Buffer(..) => {}
+            }
+        }
+        group.block(&program.body, &mut Vec::from_iter(0..threads), &mut Jumps::default())?;
+    }
+    Ok(())
+}
+
+enum Memory<'a> {
+    /// Each thread's values, and how many it has.
+    Local(Vec<u64>, usize),
+    Shared(Vec<u64>),
+    /// With the bytes of an element.
+    Buffer(&'a mut [u8], usize),
+}
+
+impl Memory<'_> {
+    fn load(&self, thread: usize, index: usize) -> Option<u64> {
+        match self {
+            Self::Local(values, len) => values[thread * len..][..*len].get(index).copied(),
+            Self::Shared(values) => values.get(index).copied(),
+            Self::Buffer(bytes, size) => {
+                let own = bytes.get(index * size..(index + 1) * size)?;
+                Some(own.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte)))
+            }
+        }
+    }
+
+    fn store(&mut self, thread: usize, index: usize, bits: u64) -> Option<()> {
+        match self {
+            Self::Local(values, len) => *values[thread * *len..][..*len].get_mut(index)? = bits,
+            Self::Shared(values) => *values.get_mut(index)? = bits,
+            Self::Buffer(bytes, size) => bytes
+                .get_mut(index * *size..(index + 1) * *size)?
+                .copy_from_slice(&bits.to_le_bytes()[..*size]),
+        }
+        Some(())
+    }
+}
+
+fn stray() -> Error {
+    Error::new(ErrorKind::Index, "an unchecked index is out of range; find it with `gpu::checked`")
+}
+
+/// The threads that have left the innermost loop, and those that wait for its next round.
+#[derive(Default)]
+struct Jumps {
+    broken: Vec<usize>,
+    continued: Vec<usize>,
+}
+
+/// An operand, for any thread.
+#[derive(Clone, Copy)]
+enum Reader {
+    Same(u64),
+    /// Where the threads' values start among the registers.
+    Each(usize),
+}
+
+struct Group<'a> {
+    number: u32,
+    threads: usize,
+    parameters: &'a [u32],
+    registers: Vec<u64>,
+    arrays: Vec<Memory<'a>>,
+}
+
+impl Group<'_> {
+    fn reader(&self, Operand { kind, source }: Operand) -> Reader {
+        match source {
+            Source::Constant(bits) => Reader::Same(bits),
+            Source::Register(register) => Reader::Each(register as usize * self.threads),
+            Source::Parameter(first) => {
+                let words = &self.parameters[first as usize..][..kind.bits() as usize / 32];
+                Reader::Same(words.iter().rfold(0, |bits, &word| bits << 32 | u64::from(word)))
+            }
+        }
+    }
+
+    fn read(&self, reader: Reader, thread: usize) -> u64 {
+        match reader {
+            Reader::Same(bits) => bits,
+            Reader::Each(start) => self.registers[start + thread],
+        }
+    }
+
+    /// `active` is left with the threads that reach the block's end.
+    fn block(
+        &mut self,
+        block: &[Statement],
+        active: &mut Vec<usize>,
+        jumps: &mut Jumps,
+    ) -> Result<()> {
+        for statement in block {
+            match *statement {
+                _ if active.is_empty() => break,
+                Statement::Let(register, kind, expression) => {
+                    self.define(register, kind, expression, active).ok_or_else(stray)?;
+                }
+                Statement::Store(array, index, value) => {
+                    let readers = [index, value].map(|own| self.reader(own));
+                    for &thread in &*active {
+                        let [index, value] = readers.map(|reader| self.read(reader, thread));
+                        let array = &mut self.arrays[array as usize];
+                        array.store(thread, index as usize, value).ok_or_else(stray)?;
+                    }
+                }
+                Statement::If(condition, ref then, ref otherwise) => {
+                    let condition = self.reader(condition);
+                    let fails = |thread: &mut usize| self.read(condition, *thread) == 0;
+                    let mut others = Vec::from_iter(active.extract_if(.., fails));
+                    self.block(then, active, jumps)?;
+                    self.block(otherwise, &mut others, jumps)?;
+                    rejoin(active, &mut others);
+                }
+                Statement::Loop(ref body) => {
+                    let mut own = Jumps::default();
+                    while !active.is_empty() {
+                        self.block(body, active, &mut own)?;
+                        rejoin(active, &mut own.continued);
+                    }
+                    rejoin(active, &mut own.broken);
+                }
+                Statement::Break => jumps.broken.append(active),
+                Statement::Continue => jumps.continued.append(active),
+                Statement::Barrier => {
+                    let (some, all) = (active.len(), self.threads);
+                    ensure!(
+                        some == all,
+                        Invalid,
+                        "only {some} of a group's {all} threads reach a barrier"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if an index is out of range.
+    fn define(
+        &mut self,
+        register: u32,
+        kind: Kind,
+        expression: Expression,
+        active: &[usize],
+    ) -> Option<()> {
+        let start = register as usize * self.threads;
+        macro_rules! each {
+            ($thread:ident, [$($operand:ident),*] => $value:expr) => {{
+                $(let $operand = self.reader($operand);)*
+                for &$thread in active {
+                    $(let $operand = self.read($operand, $thread);)*
+                    self.registers[start + $thread] = $value;
+                }
+            }};
+        }
+        match expression {
+            Expression::Place(place) => each!(thread, [] => match place {
+                Place::Group => self.number.into(),
+                Place::ThreadInGroup => thread as u64,
+                Place::ThreadInSubgroup => (thread % SUBGROUP) as u64,
+            }),
+            Expression::Unary(op, x) => {
+                let function = scalar::unary(op, x.kind)?;
+                each!(thread, [x] => function(x));
+            }
+            Expression::Binary(op, a, b) => {
+                let function = scalar::binary(op, a.kind)?;
+                each!(thread, [a, b] => function(a, b));
+            }
+            Expression::Select([holds, a, b]) => {
+                each!(thread, [holds, a, b] => if holds != 0 { a } else { b });
+            }
+            Expression::Convert(x) => {
+                let function = scalar::convert(x.kind, kind);
+                each!(thread, [x] => function(x));
+            }
+            Expression::Bitcast(x) => each!(thread, [x] => x),
+            Expression::Load(array, index) => {
+                each!(thread, [index] => self.arrays[array as usize].load(thread, index as usize)?);
+            }
+            Expression::Atomic(op, array, index, value) => each!(thread, [index, value] => {
+                let array = &mut self.arrays[array as usize];
+                let old = array.load(thread, index as usize)?;
+                let new = match op {
+                    Atomic::Add => scalar::binary(Binary::Add, kind)?(old, value),
+                    Atomic::Min => i32::of(old).min(i32::of(value)).bits(),
+                    Atomic::Max => i32::of(old).max(i32::of(value)).bits(),
+                };
+                array.store(thread, index as usize, new)?;
+                old
+            }),
+            Expression::SubgroupSum(x) => {
+                let (x, add) = (self.reader(x), scalar::binary(Binary::Add, kind)?);
+                for members in active.chunk_by(|a, b| a / SUBGROUP == b / SUBGROUP) {
+                    let sum = members.iter().fold(0, |sum, &thread| add(sum, self.read(x, thread)));
+                    members.iter().for_each(|thread| self.registers[start + thread] = sum);
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+fn rejoin(active: &mut Vec<usize>, others: &mut Vec<usize>) {
+    if !others.is_empty() {
+        active.append(others);
+        active.sort();
+    }
+}

@@ -1,0 +1,252 @@
+//! A program as WGSL.
+
+use super::scalar::Bits;
+use super::{
+    Array, Atomic, Binary, Dialect, Element, Expression, Kind, Operand, Place, Program, Source,
+    Space, Statement, Text, Unary,
+};
+
+impl Program {
+    /// A module with the entry point `main`, in `naga`'s dialect for 64-bit types and subgroups.
+    ///
+    /// Binding 0 is the parameters, as a uniform buffer that is padded to 16 bytes, and the pieces of the
+    /// [`bindings`](Self::bindings) follow. The groups may be dispatched in rows, with some to spare.
+    pub fn wgsl(&self) -> String {
+        let (mut text, mut binding) = (Text::default(), 0);
+        let declares =
+            |wanted| self.has(|own| matches!(*own, Statement::Let(_, kind, _) if kind == wanted));
+        let has_f64 =
+            declares(Kind::F64) || self.arrays.iter().any(|own| own.element.kind() == Kind::F64);
+        if has_f64 {
+            text.line("enable wgpu_f64;");
+            text.line("fn nan_f64(x: f64) -> bool { return bitcast<i64>(abs(x)) > 0x7ff0000000000000li; }");
+        }
+        // A shader compiler may assume that there are no NaNs, so they are told by their bits.
+        text.line(
+            "fn nan_f32(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }",
+        );
+        let rows = self.parameters.div_ceil(4);
+        text.line(format_args!("@group(0) @binding(0) var<uniform> p: array<vec4<u32>, {rows}>;"));
+        for (number, &array) in self.arrays.iter().enumerate() {
+            Accessors { number, array, piece_bytes: self.piece_bytes }
+                .write(&mut text, &mut binding);
+        }
+        text.line(format_args!("@compute @workgroup_size({})", self.group_size));
+        text.line("fn main(");
+        text.line("  @builtin(workgroup_id) id: vec3<u32>,");
+        text.line("  @builtin(num_workgroups) count: vec3<u32>,");
+        text.line("  @builtin(local_invocation_index) thread: u32,");
+        if self.has(|own| {
+            matches!(own, Statement::Let(.., Expression::Place(Place::ThreadInSubgroup)))
+        }) {
+            text.line("  @builtin(subgroup_invocation_id) lane: u32,");
+        }
+        text.line(") {");
+        text.line("let group = id.y * count.x + id.x;");
+        text.line("if (group >= p[0].x) { return; }");
+        for (number, array) in self.arrays.iter().enumerate() {
+            match (array.space, array.element.kind()) {
+                (Space::Local(1), kind) => text.line(format_args!("var a{number}: {kind};")),
+                (Space::Local(len), kind) => {
+                    text.line(format_args!("var a{number}: array<{kind}, {len}>;"))
+                }
+                _ => {}
+            }
+        }
+        text.block(&self.body, &Wgsl(self));
+        text.line("}");
+        text.text
+    }
+}
+
+/// The declaration of a shared array or a buffer, and the functions that it is used through.
+///
+/// WGSL has no type under 32 bits, so narrow elements are changed atomically within their word. Its
+/// atomics have no floats, so those are kept as bits.
+struct Accessors {
+    number: usize,
+    array: Array,
+    piece_bytes: u64,
+}
+
+impl Accessors {
+    fn is_atomic(&self) -> bool {
+        self.array.is_atomic
+            || self.array.is_written && matches!(self.array.element, Element::Narrow(_))
+    }
+
+    fn write(&self, text: &mut Text, binding: &mut usize) {
+        let (Array { space, element, is_written, is_atomic }, n) = (self.array, self.number);
+        let kind = element.kind();
+        let word = if self.is_atomic() { "atomic<i32>".into() } else { kind.to_string() };
+        match space {
+            Space::Local(_) => return,
+            Space::Shared(len) => text.line(format_args!("var<workgroup> a{n}_0: array<{word}, {len}>;")),
+            Space::Buffer(pieces) => (0..pieces).for_each(|piece| {
+                let access = if is_written { "read_write" } else { "read" };
+                *binding += 1;
+                text.line(format_args!(
+                    "@group(0) @binding({binding}) var<storage, {access}> a{n}_{piece}: array<{word}>;"
+                ));
+            }),
+        }
+        let read = |word: &str| match self.is_atomic() {
+            true => format!("bitcast<{kind}>(atomicLoad(&{word}))"),
+            false => word.to_owned(),
+        };
+        self.function(text, format!("load{n}(i: i32) -> {kind}"), |word| match element {
+            Element::Narrow(_) => format!("return ({} >> shift) & mask;", read(word)),
+            Element::Whole(_) => format!("return {};", read(word)),
+        });
+        if is_written {
+            self.function(text, format!("store{n}(i: i32, x: {kind})"), |word| match element {
+                Element::Narrow(_) => format!(
+                    "atomicAnd(&{word}, i32(~(mask << shift))); atomicOr(&{word}, i32((x & mask) << shift));"
+                ),
+                Element::Whole(_) if is_atomic => format!("atomicStore(&{word}, bitcast<i32>(x));"),
+                Element::Whole(_) => format!("{word} = x;"),
+            });
+        }
+        let ops = [Atomic::Add, Atomic::Min, Atomic::Max];
+        for op in
+            ops.into_iter().filter(|&op| is_atomic && (kind == Kind::I32 || op == Atomic::Add))
+        {
+            self.function(text, format!("atomic{op:?}{n}(i: i32, x: {kind}) -> {kind}"), |word| match kind {
+                Kind::I32 => format!("return atomic{op:?}(&{word}, x);"),
+                _ => format!(
+                    "var old = atomicLoad(&{word}); loop {{ \
+                     let seen = atomicCompareExchangeWeak(&{word}, old, bitcast<i32>(bitcast<f32>(old) + x)); \
+                     if (seen.exchanged) {{ break; }} old = seen.old_value; }} return bitcast<f32>(old);"
+                ),
+            });
+        }
+    }
+
+    /// `body` is given the word that holds element `i`, in each piece where that may be.
+    fn function(&self, text: &mut Text, signature: String, body: impl Fn(&str) -> String) {
+        let (Array { space, element, .. }, n) = (self.array, self.number);
+        text.line(format_args!("fn {signature} {{"));
+        text.line(match element {
+            Element::Narrow(bits) => format!(
+                "let at = u32(i) / {0}u; let shift = u32(i) % {0}u * {bits}u; let mask = {1}u;",
+                32 / bits,
+                (1 << bits) - 1
+            ),
+            Element::Whole(_) => "let at = u32(i);".into(),
+        });
+        let words = self.piece_bytes / element.bytes().max(4) as u64;
+        let pieces = if let Space::Buffer(pieces) = space { u64::from(pieces) } else { 1 };
+        for piece in (1..pieces).rev() {
+            let own = body(&format!("a{n}_{piece}[at - {}u]", piece * words));
+            text.line(format_args!("if (at >= {}u) {{ {own} }} else", piece * words));
+        }
+        text.line(format_args!("{{ {} }}", body(&format!("a{n}_0[at]"))));
+        text.line("}");
+    }
+}
+
+/// A `u32` as an `i64`. For Vulkan, `naga` would extend its top bit as a sign.
+fn widened(word: &str) -> String {
+    format!("(i64({word}) & 0xffffffffli)")
+}
+
+struct Wgsl<'a>(&'a Program);
+
+impl Wgsl<'_> {
+    /// An element of a thread's own array.
+    fn local(&self, array: u32, index: &str) -> Option<String> {
+        match self.0.arrays[array as usize].space {
+            Space::Local(1) => Some(format!("a{array}")),
+            Space::Local(_) => Some(format!("a{array}[{index}]")),
+            _ => None,
+        }
+    }
+
+    fn binary(&self, op: Binary, a: Operand, b: Operand) -> String {
+        let (x, y, symbol) = (self.operand(a), self.operand(b), op.symbol());
+        match op {
+            Binary::Pow => format!("pow({x}, {y})"),
+            Binary::Shl | Binary::Shr => match (b.source, u64::from(a.kind.bits() - 1)) {
+                (Source::Constant(bits), mask) => format!("{x} {symbol} {}u", bits & mask),
+                (_, mask) => format!("{x} {symbol} (u32({y}) & {mask}u)"),
+            },
+            Binary::Xor if a.kind == Kind::Bool => format!("{x} != {y}"),
+            _ if op.compares() && a.kind.is_float() => {
+                let unknown = [(a, &x), (b, &y)]
+                    .into_iter()
+                    .filter(|(own, _)| !matches!(own.source, Source::Constant(_)));
+                let guards = unknown.map(|(own, name)| format!(" & !nan_{}({name})", own.kind));
+                format!("({x} {symbol} {y}){}", String::from_iter(guards))
+            }
+            _ => format!("{x} {symbol} {y}"),
+        }
+    }
+}
+
+impl Dialect for Wgsl<'_> {
+    fn operand(&self, Operand { kind, source }: Operand) -> String {
+        match source {
+            Source::Register(register) => format!("r{register}"),
+            Source::Constant(bits) => match kind {
+                Kind::Bool => bool::of(bits).to_string(),
+                Kind::I32 => format!("i32({})", i32::of(bits)),
+                Kind::U32 => format!("{bits}u"),
+                Kind::I64 if i64::of(bits) == i64::MIN => format!("({}li - 1li)", -i64::MAX),
+                Kind::I64 => format!("({}li)", i64::of(bits)),
+                Kind::F32 => format!("({:e}f)", f32::of(bits)),
+                Kind::F64 => format!("({:e}lf)", f64::of(bits)),
+            },
+            Source::Parameter(first) => {
+                let word = |at: u32| format!("p[{}][{}]", at / 4, at % 4);
+                let wide =
+                    || format!("(i64({}) << 32u) | {}", word(first + 1), widened(&word(first)));
+                match kind {
+                    Kind::Bool => format!("({} != 0u)", word(first)),
+                    Kind::I64 | Kind::F64 => format!("bitcast<{kind}>({})", wide()),
+                    _ => format!("bitcast<{kind}>({})", word(first)),
+                }
+            }
+        }
+    }
+
+    fn define(&self, register: u32, kind: Kind, expression: Expression) -> String {
+        let of = |operand| self.operand(operand);
+        let value = match expression {
+            Expression::Place(place) => {
+                format!("i32({})", ["group", "thread", "lane"][place as usize])
+            }
+            Expression::Unary(Unary::Neg, x) if kind == Kind::U32 => format!("0u - {}", of(x)),
+            Expression::Unary(Unary::Neg, x) => format!("-{}", of(x)),
+            Expression::Unary(Unary::Not, x) if kind == Kind::Bool => format!("!{}", of(x)),
+            Expression::Unary(Unary::Not, x) => format!("~{}", of(x)),
+            Expression::Unary(Unary::IsNan, x) => format!("nan_{}({})", x.kind, of(x)),
+            Expression::Unary(op, x) => format!("{}({})", format!("{op:?}").to_lowercase(), of(x)),
+            Expression::Binary(op, a, b) => self.binary(op, a, b),
+            Expression::Select([holds, a, b]) => {
+                format!("select({}, {}, {})", of(b), of(a), of(holds))
+            }
+            Expression::Convert(x) if (x.kind, kind) == (Kind::U32, Kind::I64) => widened(&of(x)),
+            Expression::Convert(x) => format!("{kind}({})", of(x)),
+            Expression::Bitcast(x) => format!("bitcast<{kind}>({})", of(x)),
+            Expression::Load(array, index) => self
+                .local(array, &of(index))
+                .unwrap_or_else(|| format!("load{array}({})", of(index))),
+            Expression::Atomic(op, array, index, x) => {
+                format!("atomic{op:?}{array}({}, {})", of(index), of(x))
+            }
+            Expression::SubgroupSum(x) => format!("subgroupAdd({})", of(x)),
+        };
+        format!("let r{register} = {value};")
+    }
+
+    fn store(&self, array: u32, index: &str, value: &str) -> String {
+        match self.local(array, index) {
+            Some(element) => format!("{element} = {value};"),
+            None => format!("store{array}({index}, {value});"),
+        }
+    }
+
+    fn barrier(&self) -> &'static str {
+        "workgroupBarrier();"
+    }
+}

@@ -1,0 +1,317 @@
+//! Indexing, and the memory that a kernel declares.
+
+use overdub_core::{DType, ErrorKind};
+use smallvec::{SmallVec, smallvec};
+
+use super::flow::{range, when};
+use super::threads::{barrier, expect_groups, group_size, thread_in_group};
+use super::trace::{self, define, emit, fail};
+use super::value::{Value, constant};
+use super::{checks, kind_of, select};
+use crate::ir::{Atomic, Element, Expression, Kind, Space, Statement};
+
+/// The elements of a thread's own array, which must fit its registers or its stack.
+const MAX_LOCAL: usize = 4096;
+
+/// One index for all the elements, or one for each axis.
+#[derive(Debug)]
+pub struct Position(pub(super) SmallVec<[Value; 5]>);
+
+/// What stands in square brackets.
+pub fn position(index: impl Into<Position>) -> Position {
+    index.into()
+}
+
+impl<T: Into<Value>> From<T> for Position {
+    fn from(index: T) -> Self {
+        Self(smallvec![index.into()])
+    }
+}
+
+impl<const N: usize> From<[Value; N]> for Position {
+    fn from(axes: [Value; N]) -> Self {
+        axes[..].into()
+    }
+}
+
+impl From<&[Value]> for Position {
+    fn from(axes: &[Value]) -> Self {
+        Self(axes.into())
+    }
+}
+
+impl From<&Vec<Value>> for Position {
+    fn from(axes: &Vec<Value>) -> Self {
+        axes[..].into()
+    }
+}
+
+/// `array[position]`.
+pub trait Load {
+    /// What it holds.
+    type Item;
+
+    /// Reads one.
+    #[track_caller]
+    fn load_at(&self, position: &Position) -> Self::Item;
+}
+
+/// `array[position] = value`.
+pub trait Store {
+    /// Writes one.
+    #[track_caller]
+    fn store_at(&mut self, position: &Position, value: impl Into<Value>);
+}
+
+/// The host's own lists. As in any Rust, an index past the end panics.
+impl<T: Clone> Load for [T] {
+    type Item = T;
+
+    fn load_at(&self, position: &Position) -> T {
+        self[position.single().count("an index into a list of the host's")].clone()
+    }
+}
+
+impl Position {
+    #[track_caller]
+    fn single(&self) -> Value {
+        if self.0.len() != 1 {
+            fail(ErrorKind::Invalid, format_args!("expected one index, not {}", self.0.len()));
+        }
+        self.0.first().copied().unwrap_or(constant(0))
+    }
+}
+
+/// An element that has been looked up.
+#[derive(Clone, Copy)]
+pub struct Spot {
+    pub(super) array: Array,
+    /// It is 0 if the position was out of range.
+    pub(super) index: Value,
+    pub(super) is_inside: Value,
+}
+
+impl Spot {
+    #[track_caller]
+    pub(super) fn store(self, value: Value) {
+        let value = value.typed(self.array.kind);
+        when(self.is_inside, || self.array.store(self.index, value));
+    }
+}
+
+/// What a kernel can write to: one of its outputs, or an [`Array`].
+pub trait Memory {
+    #[doc(hidden)]
+    #[track_caller]
+    fn writable(&self, position: &Position) -> Spot;
+}
+
+/// Memory that a group shares, or that a thread has to itself. It is indexed with square brackets, and a
+/// copy of it is the same memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Array {
+    number: u32,
+    /// The number of the program that it is in.
+    frame: u64,
+    pub(super) kind: Kind,
+    len: usize,
+}
+
+impl Array {
+    pub(super) fn new(space: Space, kind: Kind) -> Self {
+        trace::expect_kind(kind);
+        Self::in_frame(space, Element::Whole(kind), None)
+    }
+
+    /// One of the trace's buffers, which is never checked as a whole.
+    pub(super) fn buffer(buffer: usize, element: Element) -> Self {
+        Self::in_frame(Space::Buffer(1), element, Some(buffer))
+    }
+
+    fn in_frame(space: Space, element: Element, buffer: Option<usize>) -> Self {
+        let (Space::Local(len) | Space::Shared(len) | Space::Buffer(len)) = space;
+        trace::with(|trace| {
+            let frame = trace.frame();
+            let number = frame.array(space, element, buffer);
+            Self { number, frame: frame.number(), kind: element.kind(), len: len as usize }
+        })
+    }
+
+    /// Its number, having noted how it is used.
+    #[track_caller]
+    fn used(self, is_written: bool, is_atomic: bool) -> u32 {
+        let is_here = trace::with(|trace| {
+            let frame = Some(trace.frame()).filter(|frame| frame.number() == self.frame)?;
+            let array = &mut frame.stage.program.arrays[self.number as usize];
+            array.is_written |= is_written;
+            array.is_atomic |= is_atomic;
+            Some(!is_atomic || !matches!(array.space, Space::Local(_)))
+        });
+        match is_here {
+            None => fail(
+                ErrorKind::Invalid,
+                "a child can't use its parent's variables; copy one with `let` first",
+            ),
+            Some(false) => fail(ErrorKind::Invalid, "a thread's own array has no atomics"),
+            Some(true) => {}
+        }
+        self.number
+    }
+
+    #[track_caller]
+    pub(super) fn load(self, index: Value) -> Value {
+        define(self.kind, Expression::Load(self.used(false, false), index.operand()))
+    }
+
+    #[track_caller]
+    pub(super) fn store(self, index: Value, value: Value) {
+        emit(Statement::Store(
+            self.used(true, false),
+            index.operand(),
+            value.typed(self.kind).operand(),
+        ));
+    }
+
+    #[track_caller]
+    pub(super) fn atomic(self, op: Atomic, index: Value, value: Value) -> Value {
+        let (index, value) = (index.operand(), value.typed(self.kind).operand());
+        define(self.kind, Expression::Atomic(op, self.used(true, true), index, value))
+    }
+
+    #[doc(hidden)]
+    pub fn get(&self) -> Self {
+        *self
+    }
+
+    #[doc(hidden)]
+    pub fn place(&self) -> Self {
+        *self
+    }
+
+    #[doc(hidden)]
+    pub fn lend(&self) -> Self {
+        *self
+    }
+}
+
+impl Memory for Array {
+    fn writable(&self, position: &Position) -> Spot {
+        // Only a constant index lets a compiler keep an array in registers.
+        let (index, is_inside) = checks::index(constant(position.single()), constant(self.len));
+        Spot { array: *self, index: select(is_inside, index, constant(0)), is_inside }
+    }
+}
+
+impl Load for Array {
+    type Item = Value;
+
+    fn load_at(&self, position: &Position) -> Value {
+        self.load(self.writable(position).index)
+    }
+}
+
+impl Store for Array {
+    fn store_at(&mut self, position: &Position, value: impl Into<Value>) {
+        self.writable(position).store(value.into());
+    }
+}
+
+/// What `let mut values = [first; len]` is. It has no `get`, since a copy wouldn't be one.
+#[derive(Debug)]
+pub struct Local(Array);
+
+impl Local {
+    /// For indexing.
+    pub fn place(&self) -> Array {
+        self.0
+    }
+
+    /// For `&mut`.
+    pub fn lend(&self) -> Array {
+        self.0
+    }
+}
+
+/// `[first; len]`.
+#[track_caller]
+pub fn repeated(first: impl Into<Value>, len: impl Into<Value>) -> Local {
+    let (first, len) = (first.into().settled(), checked_len(len.into(), MAX_LOCAL));
+    let array = Array::new(Space::Local(len), first.kind());
+    (0..len).for_each(|index| array.store(constant(index), first));
+    Local(array)
+}
+
+#[track_caller]
+fn checked_len(len: Value, most: usize) -> u32 {
+    let len = len.count("an array's length");
+    if !(1..=most).contains(&len) {
+        fail(
+            ErrorKind::Invalid,
+            format_args!("this array may have 1 to {most} elements, not {len}"),
+        );
+    }
+    len.clamp(1, most) as u32
+}
+
+/// An array that a group's threads share, which holds zeros when the kernel starts. One thread sees what
+/// another wrote only after a [`barrier`].
+#[track_caller]
+pub fn shared(len: impl Into<Value>, dtype: DType) -> Array {
+    let array = unfilled(len, dtype);
+    trace::with(|trace| trace.frame().zeroed.push(array));
+    array
+}
+
+/// [`shared`], for a kernel that writes each element before it reads it.
+#[track_caller]
+pub(crate) fn unfilled(len: impl Into<Value>, dtype: DType) -> Array {
+    expect_groups("shared memory");
+    let most =
+        trace::with(|trace| trace.target.max_shared_bytes) / (kind_of(dtype).bits() as usize / 8);
+    Array::new(Space::Shared(checked_len(len.into(), most)), kind_of(dtype))
+}
+
+pub(super) fn zero(arrays: Vec<Array>) {
+    for array in &arrays {
+        for index in range(thread_in_group(), constant(array.len), group_size()) {
+            array.store(index, Value::zero(array.kind));
+        }
+    }
+    if !arrays.is_empty() {
+        barrier();
+    }
+}
+
+#[track_caller]
+fn atomic(op: Atomic, spot: Spot, value: Value) -> Value {
+    let kind = spot.array.kind;
+    if kind != Kind::I32 && (kind, op) != (Kind::F32, Atomic::Add) {
+        fail(ErrorKind::DType, "atomics are for i32, and `atomic_add` for f32 too");
+        return Value::zero(kind);
+    }
+    // A sum of floats may be tried again for each thread of a subgroup.
+    checks::count_rounds(if kind == Kind::F32 { 8 } else { 0 });
+    let (old, value) = (super::Variable::new(Value::zero(kind)), value.typed(kind));
+    when(spot.is_inside, || old.set(spot.array.atomic(op, spot.index, value)));
+    old.get()
+}
+
+macro_rules! atomics {
+    ($($(#[$doc:meta])* $name:ident = $op:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(memory: &mut impl Memory, index: impl Into<Position>, value: impl Into<Value>) -> Value {
+            atomic(Atomic::$op, memory.writable(&index.into()), value.into())
+        }
+    )*};
+}
+
+atomics! {
+    /// Adds to an `i32` or an `f32` in one step, and returns what it was. Threads come in any order, so a
+    /// sum of floats may round differently each time.
+    atomic_add = Add;
+    /// Lowers an `i32` to `value` in one step, and returns what it was.
+    atomic_min = Min;
+    /// Raises an `i32` to `value` in one step, and returns what it was.
+    atomic_max = Max;
+}

@@ -1,0 +1,251 @@
+//! Operators, conversions and the methods of values. What the host can compute, it does.
+
+use overdub_core::{DType, ErrorKind};
+
+use super::trace::{self, define, fail};
+use super::value::{Known, Value, constant};
+use super::{checks, kind_of, math};
+use crate::ir::{Binary, Expression, Kind, Unary, scalar};
+use crate::kernel;
+
+/// `op x`.
+#[track_caller]
+pub fn unary(op: Unary, x: impl Into<Value>) -> Value {
+    let x = x.into();
+    let kind = if op == Unary::IsNan { Kind::Bool } else { x.kind() };
+    let Some(function) = scalar::unary(op, x.kind()) else {
+        fail(ErrorKind::DType, format_args!("{x:?} has no {op:?}"));
+        return Value::zero(kind);
+    };
+    match x.known() {
+        Some(known) => {
+            let is_weak = known.is_weak && kind != Kind::Bool;
+            Known { kind, bits: function(known.bits), is_weak, ..known }.into()
+        }
+        None => math::substitute(op, x).unwrap_or_else(|| native(op, x)),
+    }
+}
+
+#[track_caller]
+pub(super) fn native(op: Unary, x: Value) -> Value {
+    define(
+        if op == Unary::IsNan { Kind::Bool } else { x.kind() },
+        Expression::Unary(op, x.operand()),
+    )
+}
+
+/// `a op b`.
+#[track_caller]
+pub fn binary(op: Binary, a: impl Into<Value>, b: impl Into<Value>) -> Value {
+    binary_of_values(op, a.into(), b.into())
+}
+
+/// `b op a`.
+#[track_caller]
+pub fn swapped(op: Binary, a: impl Into<Value>, b: impl Into<Value>) -> Value {
+    binary_of_values(op, b.into(), a.into())
+}
+
+#[track_caller]
+fn binary_of_values(op: Binary, a: Value, b: Value) -> Value {
+    let shifts = matches!(op, Binary::Shl | Binary::Shr) && !b.is_weak() && b.kind().is_integer();
+    let [a, mut b] = if shifts { [a.settled(), cast(b, a.settled().kind())] } else { a.unified(b) };
+    let kind = if op.compares() { Kind::Bool } else { a.kind() };
+    let Some(function) = scalar::binary(op, a.kind()) else {
+        fail(ErrorKind::DType, format_args!("{a:?} has no `{}`", op.symbol()));
+        return Value::zero(kind);
+    };
+    if matches!(op, Binary::Div | Binary::Rem) && kind.is_integer() {
+        b = checks::divisor(b);
+    }
+    match [a, b].map(Value::known) {
+        [Some(a), Some(b)] => Value::from(Known {
+            kind,
+            bits: function(a.bits, b.bits),
+            is_weak: a.is_weak && kind != Kind::Bool,
+            is_constant: a.is_constant && b.is_constant,
+        }),
+        [Some(own), None] if is_neutral(op, own) => b,
+        [None, Some(own)] if is_neutral(op, own) => a,
+        _ => match math::substitute_binary(op, a, b) {
+            Some(result) => result,
+            None => define(kind, Expression::Binary(op, a.operand(), b.operand())),
+        },
+    }
+}
+
+/// Whether it leaves the other operand as it is, as much of the arithmetic on indices does.
+fn is_neutral(op: Binary, Known { kind, bits, is_constant, .. }: Known) -> bool {
+    let is_exact = is_constant && !kind.is_float();
+    is_exact
+        && matches!(
+            (op, bits, kind),
+            (Binary::Add, 0, _) | (Binary::Mul, 1, _) | (Binary::And, 1, Kind::Bool)
+        )
+}
+
+/// `if_true` where the condition holds, and `if_false` elsewhere. Unlike `if`, it computes both.
+#[track_caller]
+pub fn select(
+    condition: impl Into<Value>,
+    if_true: impl Into<Value>,
+    if_false: impl Into<Value>,
+) -> Value {
+    let (condition, [a, b]) =
+        (condition.into().typed(Kind::Bool), if_true.into().unified(if_false.into()));
+    match condition.known() {
+        Some(known) => [b, a][known.bits as usize],
+        None => {
+            let (a, b) = (a.settled(), b.settled().typed(a.settled().kind()));
+            define(a.kind(), Expression::Select([condition.operand(), a.operand(), b.operand()]))
+        }
+    }
+}
+
+/// `let x: kind`.
+#[track_caller]
+pub fn typed(x: impl Into<Value>, kind: Kind) -> Value {
+    x.into().typed(kind)
+}
+
+/// `x as kind`.
+#[track_caller]
+pub fn cast(x: impl Into<Value>, kind: Kind) -> Value {
+    let x = x.into();
+    match (x.known(), x.kind()) {
+        (Some(known), _) => known.converted(kind).into(),
+        (_, own) if own == kind => x,
+        (_, Kind::Bool) => select(x, constant(1).typed(kind), Value::zero(kind)),
+        (_, own) if own.is_float() && kind.is_integer() => saturated(x, kind),
+        _ => convert(x, kind),
+    }
+}
+
+/// A cast of a number that is known to be in range.
+#[track_caller]
+pub(super) fn convert(x: Value, kind: Kind) -> Value {
+    define(kind, Expression::Convert(x.operand()))
+}
+
+#[kernel(crate = "crate")]
+fn saturated(x: Value, kind: Kind) -> Value {
+    let (least, most) = match kind {
+        Kind::I32 => (constant(i32::MIN), constant(i32::MAX)),
+        Kind::U32 => (constant(0), constant(u32::MAX)),
+        _ => (constant(i64::MIN), constant(i64::MAX)),
+    };
+    let [below, above] = [x <= least, x >= most];
+    let within = convert(select(below | above | x.is_nan(), constant(0), x), kind);
+    select(below, least, select(above, most, within))
+}
+
+/// The same bits as another kind of their size.
+#[track_caller]
+pub(super) fn bitcast(x: Value, kind: Kind) -> Value {
+    match x.settled().known() {
+        _ if x.settled().kind() == kind => x.settled(),
+        Some(known) => Known { kind, ..known }.into(),
+        None => define(kind, Expression::Bitcast(x.operand())),
+    }
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident = $op:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(self) -> Self {
+            unary(Unary::$op, self)
+        }
+    )*};
+}
+
+/// The methods of Rust's numbers. Each is the device's own, if that has it.
+impl Value {
+    functions! {
+        /// `|x|`.
+        abs = Abs;
+        /// Whether a float is NaN.
+        is_nan = IsNan;
+        /// Rounds down.
+        floor = Floor;
+        /// The square root.
+        sqrt = Sqrt;
+        /// `eˣ`.
+        exp = Exp;
+        /// The natural logarithm.
+        ln = Log;
+        /// `eˣ - 1`, which is accurate near 0.
+        exp_m1 = Expm1;
+        /// `ln(1 + x)`, which is accurate near 0.
+        ln_1p = Log1p;
+        /// The sine.
+        sin = Sin;
+        /// The cosine.
+        cos = Cos;
+        /// The hyperbolic tangent.
+        tanh = Tanh;
+        /// The error function.
+        erf = Erf;
+    }
+
+    /// Raises a float to a power.
+    #[track_caller]
+    pub fn powf(self, exponent: impl Into<Self>) -> Self {
+        binary(Binary::Pow, self, exponent)
+    }
+
+    /// The smaller, or the one that isn't NaN.
+    #[track_caller]
+    pub fn min(self, other: impl Into<Self>) -> Self {
+        let [a, b] = self.unified(other.into());
+        select(binary(Binary::Or, binary(Binary::Lt, b, a), a.is_no_number()), b, a)
+    }
+
+    /// The larger, or the one that isn't NaN.
+    #[track_caller]
+    pub fn max(self, other: impl Into<Self>) -> Self {
+        let [a, b] = self.unified(other.into());
+        select(binary(Binary::Or, binary(Binary::Lt, a, b), a.is_no_number()), b, a)
+    }
+
+    /// Converts as `as` does, to what an element of this type is computed as: an `f32` for 16 bits, and an
+    /// `i32` for a `u8`. Whatever isn't 0 becomes `true`.
+    #[track_caller]
+    pub fn cast(self, dtype: DType) -> Self {
+        match (dtype, self.kind()) {
+            (DType::Bool, Kind::Bool) => self,
+            (DType::Bool, _) => unary(Unary::Not, binary(Binary::Eq, self, constant(0))),
+            (DType::U8, own) if own.is_float() => {
+                cast(self, Kind::I32).max(constant(0)).min(constant(255))
+            }
+            (DType::U8, _) => binary(Binary::And, cast(self, Kind::I32), constant(255)),
+            _ => cast(self, kind_of(dtype)),
+        }
+    }
+
+    /// A number as a constant of this value's type, for code that serves several.
+    #[track_caller]
+    pub fn like(self, number: impl Into<Self>) -> Self {
+        constant(number).typed(self.settled().kind())
+    }
+
+    /// Whether its type is `f32` or `f64`.
+    pub fn is_float(self) -> bool {
+        self.kind().is_float()
+    }
+
+    /// [`is_nan`](Self::is_nan), for any type.
+    pub(crate) fn is_no_number(self) -> Self {
+        if self.is_float() { self.is_nan() } else { constant(false) }
+    }
+
+    /// A bool as 0 or 1, and a number as it is.
+    pub(crate) fn numeric(self) -> Self {
+        if self.kind() == Kind::Bool { cast(self, Kind::I32) } else { self }
+    }
+}
+
+/// Whether the target is given WGSL, which lacks much of C's library.
+pub(super) fn is_wgsl() -> bool {
+    trace::with(|trace| trace.target.language == crate::Language::Wgsl)
+}

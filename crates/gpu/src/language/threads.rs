@@ -1,0 +1,82 @@
+//! What a thread knows of its place, and how threads work together.
+
+use overdub_core::ErrorKind;
+
+use super::flow::when;
+use super::operators::binary;
+use super::trace::{self, define, emit, fail};
+use super::value::{Value, constant};
+use crate::ir::{Binary, Expression, Kind, Place, Statement};
+use crate::{Grid, Target};
+
+/// What the kernel is being built for. An `if` or a `match` on it leaves only one arm in the code.
+pub fn target() -> Target {
+    trace::with(|trace| trace.target)
+}
+
+/// This thread's number among all of its launch.
+pub fn thread() -> Value {
+    trace::with(|trace| trace.frame().thread).unwrap_or(constant(0))
+}
+
+/// The number of this thread's group.
+pub fn group() -> Value {
+    define(Kind::I32, Expression::Place(Place::Group))
+}
+
+/// This thread's number in its group.
+pub fn thread_in_group() -> Value {
+    define(Kind::I32, Expression::Place(Place::ThreadInGroup))
+}
+
+/// The threads in a group, which the host knows.
+pub fn group_size() -> Value {
+    constant(trace::with(|trace| trace.frame().stage.program.group_size))
+}
+
+/// Waits for the whole group, and makes its writes to shared memory visible. Every thread of the group
+/// must reach the same call: on the CPU that is checked, and on a GPU it may hang.
+#[track_caller]
+pub fn barrier() {
+    expect_groups("a barrier");
+    emit(Statement::Barrier);
+}
+
+/// This thread's number in its subgroup, which is the threads that a GPU runs in step. A device without
+/// subgroups has one for each thread.
+pub fn thread_in_subgroup() -> Value {
+    match target().has_subgroups {
+        true => define(Kind::I32, Expression::Place(Place::ThreadInSubgroup)),
+        false => constant(0),
+    }
+}
+
+/// The sum of an `i32`, a `u32` or an `f32`, over those threads of the subgroup that get here.
+#[track_caller]
+pub fn subgroup_sum(value: impl Into<Value>) -> Value {
+    let value = value.into().settled();
+    if !matches!(value.kind(), Kind::I32 | Kind::U32 | Kind::F32) {
+        fail(ErrorKind::DType, format_args!("a subgroup can't sum {value:?}"));
+    }
+    match target().has_subgroups {
+        true => define(value.kind(), Expression::SubgroupSum(value.operand())),
+        false => value,
+    }
+}
+
+#[track_caller]
+pub(super) fn expect_groups(what: &str) {
+    if !trace::with(|trace| trace.frame().has_groups) {
+        fail(ErrorKind::Invalid, format_args!("{what} needs a launch over `Grid::groups`"));
+    }
+}
+
+/// Traces `body` for the threads that the grid asks for, which may not fill its last group.
+pub(super) fn within(grid: Grid, body: impl FnOnce()) {
+    let own = binary(Binary::Add, binary(Binary::Mul, group(), group_size()), thread_in_group());
+    trace::with(|trace| trace.frame().thread = Some(own));
+    match grid.has_groups() {
+        true => body(),
+        false => when(binary(Binary::Lt, own, grid.thread_count()), body),
+    }
+}

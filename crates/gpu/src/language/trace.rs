@@ -1,0 +1,298 @@
+//! Recording what a kernel does, as a program for it and one for each place where it has children.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use overdub_core::backend::Storage;
+use overdub_core::{Error, ErrorKind, Result, Tensor, ensure};
+
+use super::value::{Computed, Value};
+use super::{Site, arrays, checks, threads};
+use crate::ir::{self, Element, Expression, Kind, Operand, Program, Source, Space, Statement};
+use crate::{Grid, Target};
+
+thread_local! {
+    static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
+}
+
+/// What is to be traced.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) name: &'static str,
+    pub(crate) grid: Grid,
+    pub(crate) writes: &'a [&'a Tensor],
+    pub(crate) reads: &'a [&'a Tensor],
+    /// Whether indices are checked where the kernel doesn't say.
+    pub(crate) is_checked: bool,
+}
+
+/// What a program's buffer is.
+pub(crate) enum Buffer {
+    Tensor {
+        storage: Storage,
+        is_writable: bool,
+    },
+    /// The device's records of failed checks.
+    Faults,
+    /// Scratch memory of so many words, of which the first must be 0.
+    Queue(usize),
+}
+
+impl Buffer {
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Tensor { storage, .. } => storage.len() * storage.dtype().size(),
+            Self::Faults => crate::runtime::FAULT_BYTES,
+            Self::Queue(words) => 4 * words,
+        }
+    }
+}
+
+/// A program, and what it is launched with.
+pub(crate) struct Stage {
+    pub(crate) program: Program,
+    pub(crate) parameters: Vec<u32>,
+    /// Each array's position among the trace's buffers, if it is one.
+    pub(crate) buffers: Vec<Option<usize>>,
+    /// The parameter that tells which record a failed check goes to.
+    pub(crate) fault_slot: Option<usize>,
+}
+
+pub(crate) struct Traced {
+    /// In the order that they run in.
+    pub(crate) stages: Vec<Stage>,
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) sites: Vec<Site>,
+}
+
+/// Statements that are being added to. Its number is unlike any other's.
+pub(super) struct Block {
+    pub(super) number: u64,
+    pub(super) statements: Vec<Statement>,
+}
+
+impl Block {
+    pub(super) fn new() -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self { number: COUNT.fetch_add(1, Ordering::Relaxed), statements: Vec::new() }
+    }
+}
+
+/// A program that is being written.
+pub(super) struct Frame {
+    pub(super) stage: Stage,
+    /// Those that are open, from the outermost.
+    pub(super) blocks: Vec<Block>,
+    /// Its place among the stages.
+    position: usize,
+    /// Whether every thread of a group runs, so that they can work together.
+    pub(super) has_groups: bool,
+    pub(super) thread: Option<Value>,
+    /// The shared arrays that must start as zeros.
+    pub(super) zeroed: Vec<arrays::Array>,
+    pub(super) ledger: checks::Ledger,
+    pub(super) inheritance: Option<super::children::Inheritance>,
+}
+
+pub(super) struct Trace {
+    pub(super) target: Target,
+    pub(super) grid: Grid,
+    name: &'static str,
+    /// The kernel's, and then that of each child that is being traced.
+    pub(super) frames: Vec<Frame>,
+    stages: Vec<Option<Stage>>,
+    pub(super) buffers: Vec<Buffer>,
+    pub(super) sites: Vec<Site>,
+    pub(super) is_checked: bool,
+    /// Whether `unsafe` is overruled.
+    pub(super) is_forced: bool,
+    error: Option<Error>,
+}
+
+/// Calls `body` with the trace that is under way. `body` must not come back here.
+pub(super) fn with<R>(body: impl FnOnce(&mut Trace) -> R) -> R {
+    TRACE.with_borrow_mut(|trace| {
+        body(trace.as_mut().expect("a kernel can only be called by a launch"))
+    })
+}
+
+/// Ends the launch with an error about the caller's line. The trace goes on, so that the kernel needs no `?`.
+#[track_caller]
+pub(super) fn fail(kind: ErrorKind, message: impl Display) {
+    let error = Error::new(kind, format_args!("{message}, at {}", Location::caller()));
+    with(|trace| _ = trace.error.get_or_insert(error));
+}
+
+#[track_caller]
+pub(super) fn define(kind: Kind, expression: Expression) -> Value {
+    expect_kind(kind);
+    with(|trace| {
+        let frame = trace.frame();
+        let register = frame.stage.program.registers;
+        frame.stage.program.registers += 1;
+        let block = frame.block();
+        block.statements.push(Statement::Let(register, kind, expression));
+        Computed { kind, register, block: block.number }.into()
+    })
+}
+
+pub(super) fn emit(statement: Statement) {
+    with(|trace| trace.frame().block().statements.push(statement));
+}
+
+#[track_caller]
+pub(super) fn expect_kind(kind: Kind) {
+    let has = |Target { has_f64, has_i64, .. }| if kind == Kind::F64 { has_f64 } else { has_i64 };
+    if kind.bits() == 64 && !has(threads::target()) {
+        fail(ErrorKind::Unsupported, format_args!("the device has no {kind}"));
+    }
+}
+
+pub(super) fn open(block: Block) {
+    with(|trace| trace.frame().blocks.push(block));
+}
+
+pub(super) fn close() -> Block {
+    with(|trace| trace.frame().blocks.pop()).unwrap_or_else(Block::new)
+}
+
+impl Frame {
+    fn block(&mut self) -> &mut Block {
+        self.blocks.last_mut().expect("a frame's first block is open until it ends")
+    }
+
+    /// The number of its outermost block, which stands for it.
+    pub(super) fn number(&self) -> u64 {
+        self.blocks[0].number
+    }
+
+    pub(super) fn parameter(&mut self, kind: Kind, bits: u64) -> Operand {
+        let parameters = &mut self.stage.parameters;
+        let source = Source::Parameter(parameters.len() as u32);
+        parameters.extend(&[bits as u32, (bits >> 32) as u32][..kind.bits() as usize / 32]);
+        Operand { kind, source }
+    }
+
+    /// Its position among the arrays. A buffer is added only once.
+    pub(super) fn array(&mut self, space: Space, element: Element, buffer: Option<usize>) -> u32 {
+        let Stage { program, buffers, .. } = &mut self.stage;
+        let known = buffers.iter().position(|own| own.is_some() && *own == buffer);
+        known.unwrap_or_else(|| {
+            program.arrays.push(ir::Array { space, element, is_written: false, is_atomic: false });
+            buffers.push(buffer);
+            buffers.len() - 1
+        }) as u32
+    }
+}
+
+impl Trace {
+    pub(super) fn frame(&mut self) -> &mut Frame {
+        self.frames.last_mut().expect("a kernel is traced within a frame")
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    fn finish(self) -> Result<Traced> {
+        let Self { target, buffers, sites, stages, error, .. } = self;
+        error.map_or(Ok(()), Err)?;
+        let mut stages = Vec::from_iter(stages.into_iter().flatten());
+        for Stage { program, buffers: own, .. } in &mut stages {
+            let (mut bindings, mut shared) = (0, 0);
+            for (array, buffer) in program.arrays.iter_mut().zip(own) {
+                if let Some(buffer) = *buffer {
+                    let pieces = target.pieces(buffers[buffer].bytes());
+                    (array.space, bindings) = (Space::Buffer(pieces as u32), bindings + pieces);
+                } else if let Space::Shared(len) = array.space {
+                    shared += len as usize * array.element.bytes();
+                }
+            }
+            for (what, needed, most) in [
+                ("bindings for its tensors", bindings, target.max_bindings),
+                ("bytes of shared memory", shared, target.max_shared_bytes),
+                ("threads in a group", program.group_size(), target.max_group_size),
+            ] {
+                ensure!(
+                    needed <= most,
+                    Unsupported,
+                    "it needs {needed} {what}, but the device has {most}"
+                );
+            }
+        }
+        Ok(Traced { stages, buffers, sites })
+    }
+}
+
+/// Traces one program.
+pub(super) fn stage(grid: Grid, body: impl FnOnce()) {
+    with(|trace| {
+        let program = Program {
+            name: trace.name,
+            group_size: grid.group_size() as u32,
+            parameters: 0,
+            registers: 0,
+            piece_bytes: trace.target.piece_bytes() as u64,
+            arrays: Vec::new(),
+            body: Vec::new(),
+        };
+        let parameters = vec![grid.group_count() as u32];
+        trace.frames.push(Frame {
+            stage: Stage { program, parameters, buffers: Vec::new(), fault_slot: None },
+            blocks: vec![Block::new()],
+            position: trace.stages.len(),
+            has_groups: grid.has_groups(),
+            thread: None,
+            zeroed: Vec::new(),
+            ledger: checks::Ledger::default(),
+            inheritance: None,
+        });
+        trace.stages.push(None);
+    });
+    threads::within(grid, body);
+    checks::report();
+    let rest = with(|trace| std::mem::take(&mut trace.frame().block().statements));
+    arrays::zero(with(|trace| std::mem::take(&mut trace.frame().zeroed)));
+    let mut body = close().statements;
+    body.extend(rest);
+    with(|trace| {
+        if let Some(Frame { mut stage, position, .. }) = trace.frames.pop() {
+            (stage.program.body, stage.program.parameters) = (body, stage.parameters.len() as u32);
+            trace.stages[position] = Some(stage);
+        }
+    });
+}
+
+/// Puts back the trace that was under way, even after a panic.
+struct Restore(Option<Trace>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        TRACE.set(self.0.take());
+    }
+}
+
+pub(crate) fn trace(target: Target, request: Request<'_>, kernel: &dyn Fn()) -> Result<Traced> {
+    let Request { name, grid, writes, reads, is_checked } = request;
+    grid.check()?;
+    let tensors = writes.iter().map(|x| (x, true)).chain(reads.iter().map(|x| (x, false)));
+    let buffers = tensors
+        .map(|(x, is_writable)| Buffer::Tensor { storage: x.storage().clone(), is_writable });
+    let is_forced = crate::launch::is_checked();
+    let _restore = Restore(TRACE.replace(Some(Trace {
+        target,
+        grid,
+        name,
+        frames: Vec::new(),
+        stages: Vec::new(),
+        buffers: buffers.collect(),
+        sites: Vec::new(),
+        is_checked: is_checked || is_forced,
+        is_forced,
+        error: None,
+    })));
+    stage(grid, kernel);
+    TRACE.take().expect("it was put there above").finish()
+}

@@ -1,0 +1,260 @@
+//! `c[batch, row, column] = Σ a[batch, row, depth] × b[batch, column, depth]`, where each of the four
+//! indices stands for any number of strided axes.
+//!
+//! A matrix product is the plain case. In a convolution, `a` is an image that is zero outside its bounds,
+//! and some axes move its window. So one pair of kernels serves products and all three passes.
+
+use overdub_core::{Result, Tensor};
+
+use super::fold::Fold;
+use super::tiles::Tiling;
+use super::{Job, wide};
+use crate::language::unravel;
+use crate::{Grid, Value, constant, kernel, select, thread};
+
+/// The depth that one thread takes at most, so that rounding stays small and no kernel runs for long.
+const MAX_DEPTH: usize = 16_384;
+/// The least depth that is worth a launch's own slice.
+const MIN_DEPTH: usize = 256;
+/// The threads that fill a large GPU.
+const FULL: usize = 1 << 16;
+
+pub(super) const A: usize = 0;
+pub(super) const B: usize = 1;
+pub(super) const C: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    pub(super) size: usize,
+    /// In the storage of `a`, `b` and `c`.
+    pub(super) strides: [isize; 3],
+    /// Which of the image's axes it moves along, and by how much.
+    pub(super) window: Option<(usize, isize)>,
+    /// Whether its size is part of the code, as is worth it for a filter's.
+    pub(super) is_constant: bool,
+}
+
+impl Axis {
+    pub(super) fn new(size: usize, strides: [usize; 3]) -> Self {
+        Self {
+            size,
+            strides: strides.map(|stride| stride as isize),
+            window: None,
+            is_constant: false,
+        }
+    }
+}
+
+/// Some axes as one index, in row-major order.
+#[derive(Clone)]
+pub(super) struct Index(Vec<Axis>);
+
+impl Index {
+    /// Axes are merged where they can be, which saves a division each.
+    pub(super) fn new(axes: impl IntoIterator<Item = Axis>) -> Self {
+        let mut merged = Vec::<Axis>::new();
+        for axis in axes.into_iter().filter(|axis| axis.size != 1) {
+            let follows = |outer: &Axis| {
+                outer.window.or(axis.window).is_none()
+                    && outer.strides == axis.strides.map(|own| own * axis.size as isize)
+            };
+            match merged.last_mut().filter(|outer| follows(outer)) {
+                Some(outer) => {
+                    *outer = Axis { size: outer.size * axis.size, is_constant: false, ..axis }
+                }
+                None => merged.push(axis),
+            }
+        }
+        Self(merged)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.iter().map(|axis| axis.size).product()
+    }
+
+    /// How far one tensor's neighbouring elements are along it.
+    pub(super) fn step(&self, tensor: usize) -> usize {
+        self.0.last().map_or(usize::MAX, |axis| axis.strides[tensor].unsigned_abs())
+    }
+}
+
+/// What some of the indices add to a position in each tensor, and in the image.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub(super) offsets: [Value; 3],
+    window: Vec<Value>,
+    /// Whether they are all in range.
+    pub(super) is_real: Value,
+}
+
+/// What is done to a sum before it is stored, given its position in the storage of `c`.
+pub(super) type Finish<'a> = &'a dyn Fn(Value, Value) -> Value;
+
+pub(super) struct Contraction {
+    /// The whole storage of `a` and of `b`.
+    pub(super) factors: [Tensor; 2],
+    /// Where each tensor starts. That of an image may be in its padding.
+    pub(super) starts: [isize; 3],
+    /// For each of the image's axes that has padding: where the window starts, and the size.
+    pub(super) bounds: Vec<Option<(isize, usize)>>,
+    pub(super) batch: Index,
+    pub(super) rows: Index,
+    pub(super) columns: Index,
+    pub(super) depth: Index,
+}
+
+/// The depth in slices, each of which has a copy of the output to itself.
+#[derive(Clone, Copy)]
+pub(super) struct Slices {
+    pub(super) count: usize,
+    pub(super) depth: usize,
+}
+
+pub(super) fn flat(x: &Tensor) -> Result<Tensor> {
+    x.storage().clone().into_tensor(&[x.storage().len()])
+}
+
+#[kernel(crate = "crate")]
+impl Contraction {
+    pub(super) fn origin(&self) -> Place {
+        let window =
+            self.bounds.iter().map(|own| own.map_or(constant(0), |(start, _)| start.into()));
+        Place {
+            offsets: self.starts.map(Value::from),
+            window: window.collect(),
+            is_real: constant(true),
+        }
+    }
+
+    /// `from`, moved to a position along an index.
+    pub(super) fn moved(
+        &self,
+        from: &Place,
+        Index(axes): &Index,
+        position: Value,
+        is_real: Value,
+    ) -> Place {
+        let sizes = Vec::from_iter(axes.iter().map(|own| match own.is_constant {
+            true => constant(own.size),
+            false => own.size.into(),
+        }));
+        let places = unravel(position, &sizes);
+        let along = |start: Value, step: &dyn Fn(&Axis) -> isize| {
+            axes.iter().zip(&places).fold(start, |sum, (axis, place)| match step(axis) {
+                0 => sum,
+                1 => sum + place,
+                step => sum + place * step,
+            })
+        };
+        let window =
+            from.window.iter().zip(&self.bounds).enumerate().map(|(own, (start, bounds))| {
+                along(*start, &|axis| {
+                    axis.window
+                        .filter(|(moved, _)| moved.eq(&own))
+                        .zip(*bounds)
+                        .map_or(0, |((_, step), _)| step)
+                })
+            });
+        Place {
+            offsets: [A, B, C]
+                .map(|tensor| along(from.offsets[tensor], &|axis| axis.strides[tensor])),
+            window: window.collect(),
+            is_real: from.is_real & is_real,
+        }
+    }
+
+    pub(super) fn nowhere(&self) -> Place {
+        let window = self.bounds.iter().map(|_| constant(0)).collect();
+        Place { offsets: [constant(0); 3], window, is_real: constant(true) }
+    }
+
+    /// The element of a factor at the sum of two places, or 0 if there is none.
+    pub(super) fn load(&self, factor: usize, line: &Place, step: &Place) -> Value {
+        let bounds = self
+            .bounds
+            .iter()
+            .zip(line.window.iter().zip(&step.window))
+            .filter(|_| matches!(factor, A));
+        let is_real =
+            bounds.fold(line.is_real & step.is_real, |all, (bounds, (line, step))| match bounds {
+                Some((_, size)) => all & (((line + step) as u32) < size),
+                None => all,
+            });
+        let at = select(is_real, line.offsets[factor] + step.offsets[factor], constant(0));
+        select(is_real, self.factors[factor][at], constant(0))
+    }
+
+    pub(super) fn zero(&self) -> Value {
+        constant(0).cast(wide(self.factors[A].dtype()))
+    }
+
+    /// A thread for each result, for products that are too thin for tiles.
+    fn directly(&self, c: &mut Tensor, slices: Slices, is_tall: bool, finish: Finish<'_>) {
+        let [inner, outer] = match is_tall {
+            true => [&self.rows, &self.columns],
+            false => [&self.columns, &self.rows],
+        };
+        let at = unravel(thread(), &[slices.count, self.batch.len(), outer.len(), inner.len()]);
+        let indices = [&self.batch, outer, inner].into_iter().zip(&at[1..]);
+        let line = indices.fold(self.origin(), |place, (index, at)| {
+            self.moved(&place, index, *at, constant(true))
+        });
+        let (first, mut sum) = (at[0] * slices.depth, self.zero());
+        for k in first..(first + slices.depth).min(self.depth.len()) {
+            let step = self.moved(&self.nowhere(), &self.depth, k, constant(true));
+            sum += self.load(A, &line, &step) * self.load(B, &line, &step);
+        }
+        c[at[0] * (c.len() / slices.count) + line.offsets[C]] = finish(sum, line.offsets[C]);
+    }
+}
+
+#[kernel(crate = "crate")]
+fn finish_all(c: &mut Tensor, sums: &Tensor, finish: Finish<'_>) {
+    c[thread()] = finish(sums[thread()], thread());
+}
+
+impl Contraction {
+    /// Fills `c`, which is row-major. `finish` may read `extras`. If `is_whole`, this contraction is all of
+    /// `c`, and so its depth can be sliced.
+    pub(super) fn run(
+        &self,
+        job: Job<'_>,
+        c: &Tensor,
+        is_whole: bool,
+        extras: &[&Tensor],
+        finish: Finish<'_>,
+    ) -> Result<()> {
+        let (tiling, depth) = (Tiling::new(self, job.target()), self.depth.len());
+        let results = self.batch.len() * self.rows.len() * self.columns.len();
+        let threads = tiling.map_or(results, |tiling| tiling.threads(self));
+        let wanted = (FULL / threads.max(1)).min(depth / MIN_DEPTH).max(depth.div_ceil(MAX_DEPTH));
+        let own = depth
+            .div_ceil(if is_whole { wanted.max(1) } else { 1 })
+            .max(1)
+            .next_multiple_of(Tiling::DEPTH);
+        let slices = Slices { count: depth.div_ceil(own).max(1), depth: own };
+        let launch = |out: &Tensor, extras: &[&Tensor], finish: Finish<'_>| {
+            let (reads, out) = ([&self.factors.each_ref()[..], extras].concat(), flat(out)?);
+            let grid = tiling
+                .map_or(Grid::threads(threads * slices.count), |tiling| tiling.grid(self, slices));
+            job.launch(grid, &[&out], &reads, || match tiling {
+                Some(tiling) => tiling.multiply(self, &mut out.clone(), slices, finish),
+                None => self.directly(
+                    &mut out.clone(),
+                    slices,
+                    self.rows.step(C) < self.columns.step(C),
+                    finish,
+                ),
+            })
+        };
+        if slices.count == 1 {
+            return launch(c, extras, finish);
+        }
+        let parts = job.blank(&[slices.count, c.len()], wide(c.dtype()))?;
+        launch(&parts, &[], &|sum, _| sum)?;
+        let [sums] = job.fold(&[&parts], &[0], &|x, _| [x[0]], Fold::sums(parts.dtype()))?;
+        job.launch(Grid::threads(c.len()), &[c], &[&[&sums], extras].concat(), || {
+            finish_all(&mut c.clone(), &sums, finish)
+        })
+    }
+}

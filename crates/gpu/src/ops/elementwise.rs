@@ -1,0 +1,256 @@
+//! Element-wise ops, alone or as a chain in one kernel, and the optimisers' steps.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use overdub_core::op::*;
+use overdub_core::{Result, Scalar, Tensor};
+
+use super::Job;
+use crate::language::nonzero;
+use crate::{Value, constant, kernel, select};
+
+/// `√(8 / π)`, and the weight of the cube, in GELU's approximation.
+const GELU_SCALE: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const GELU_CUBE: f64 = 0.044715;
+
+pub(super) type Function = Box<dyn Fn(&[Value]) -> Value>;
+
+fn one(function: impl Fn(Value) -> Value + 'static) -> Option<Function> {
+    Some(Box::new(move |x| function(x[0])))
+}
+
+/// Bools take part as 0 and 1.
+fn two(function: impl Fn(Value, Value) -> Value + 'static) -> Option<Function> {
+    Some(Box::new(move |x| function(x[0].numeric(), x[1].numeric())))
+}
+
+/// What an op does to one position, if it is element-wise and has a kernel.
+pub(super) fn function(op: &dyn Op) -> Option<Function> {
+    (op.downcast_ref().and_then(binary))
+        .or_else(|| op.downcast_ref().and_then(unary))
+        .or_else(|| op.downcast_ref().and_then(math))
+        .or_else(|| op.downcast_ref().and_then(compare))
+        .or_else(|| op.downcast_ref().and_then(activation))
+        .or_else(|| op.downcast_ref().and_then(|own: &ActivationGrad| slope(&own.activation)))
+        .or_else(|| {
+            op.is::<Select>().then(|| Box::new(|x: &[Value]| select(x[0], x[1], x[2])) as Function)
+        })
+}
+
+#[kernel(crate = "crate")]
+fn unary(op: &Unary) -> Option<Function> {
+    match op {
+        Unary::Neg => one(|x| -x),
+        Unary::Abs => one(Value::abs),
+        Unary::Sign => one(|x| select(x > 0, x.like(1), select(x < 0, x.like(-1), x.like(0)))),
+        Unary::Relu => one(relu),
+        _ => None,
+    }
+}
+
+fn math(op: &Math) -> Option<Function> {
+    one(match op {
+        Math::Exp => Value::exp,
+        Math::Log => Value::ln,
+        Math::Expm1 => Value::exp_m1,
+        Math::Log1p => Value::ln_1p,
+        Math::Sqrt => Value::sqrt,
+        Math::Sin => Value::sin,
+        Math::Cos => Value::cos,
+        Math::Tanh => Value::tanh,
+        Math::Erf => Value::erf,
+        Math::Floor => Value::floor,
+        _ => return None,
+    })
+}
+
+#[kernel(crate = "crate")]
+fn binary(op: &Binary) -> Option<Function> {
+    match op {
+        Binary::Add => two(|a, b| a + b),
+        Binary::Sub => two(|a, b| a - b),
+        Binary::Mul => two(|a, b| a * b),
+        Binary::Div => two(|a, b| a / b),
+        Binary::Pow => two(Value::powf),
+        Binary::Quotient => two(quotient),
+        Binary::Rem => two(|a, b| if a.is_float() { a % b } else { a - quotient(a, b) * b }),
+        Binary::Maximum => two(maximum),
+        Binary::Minimum => two(minimum),
+        Binary::Gate => two(gate),
+        _ => None,
+    }
+}
+
+#[kernel(crate = "crate")]
+fn compare(op: &Compare) -> Option<Function> {
+    match op {
+        Compare::Eq => two(|a, b| a == b),
+        Compare::Ne => two(|a, b| a != b),
+        Compare::Lt => two(|a, b| a < b),
+        Compare::Le => two(|a, b| a <= b),
+        _ => None,
+    }
+}
+
+#[kernel(crate = "crate")]
+fn quotient(a: Value, b: Value) -> Value {
+    if a.is_float() {
+        let size = (a / b).abs().floor();
+        return select(a / b < 0, -size, size);
+    }
+    // The least integer over -1 wraps, which C leaves undefined.
+    select(b == -1, -a, a / select(b == -1, b.like(1), nonzero(b)))
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn maximum(a: Value, b: Value) -> Value {
+    select((b > a) | b.is_no_number(), b, a)
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn minimum(a: Value, b: Value) -> Value {
+    select((b < a) | b.is_no_number(), b, a)
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn relu(x: Value) -> Value {
+    select(x < 0, x.like(0), x)
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn gate(value: Value, by: Value) -> Value {
+    select(by <= 0, value.like(0), value)
+}
+
+#[kernel(crate = "crate")]
+fn clamp(x: Value, low: f64, high: f64) -> Value {
+    select(x <= low, low, select(x >= high, high, x))
+}
+
+/// `σ(x)` and its slope, in forms that neither overflow nor lose small values.
+#[kernel(crate = "crate")]
+fn sigmoid(x: Value) -> (Value, Value) {
+    let small = (-x.abs()).exp();
+    let large = 1 / (1 + small);
+    (select(x > 0, large, small * large), small * large * large)
+}
+
+#[kernel(crate = "crate")]
+fn normal_share(x: Value) -> Value {
+    0.5 * (1 + (x * FRAC_1_SQRT_2).erf())
+}
+
+#[kernel(crate = "crate")]
+fn gelu_gate(x: Value) -> (Value, Value) {
+    sigmoid(GELU_SCALE * (x + GELU_CUBE * x * x * x))
+}
+
+#[kernel(crate = "crate")]
+fn activation(op: &Activation) -> Option<Function> {
+    match *op {
+        Activation::Sigmoid { .. } => one(|x| sigmoid(x).0),
+        Activation::Silu { .. } => one(|x| x * sigmoid(x).0),
+        Activation::Gelu { .. } => one(|x| x * normal_share(x)),
+        Activation::GeluTanh { .. } => one(|x| x * gelu_gate(x).0),
+        Activation::LeakyRelu { slope, .. } => one(move |x| select(x > 0, x, x * slope)),
+        Activation::HardTanh { low, high, .. } => one(move |x| clamp(x, low, high)),
+        Activation::Relu6 { .. } => one(|x| clamp(x, 0.0, 6.0)),
+        Activation::HardSigmoid { .. } => one(|x| (clamp(x, -3.0, 3.0) + 3) / 6),
+        Activation::HardSwish { .. } => one(|x| x * ((clamp(x, -3.0, 3.0) + 3) / 6)),
+        _ => None,
+    }
+}
+
+#[kernel(crate = "crate")]
+fn within(x: Value, low: f64, high: f64, gradient: Value) -> Value {
+    select((x <= low) | (x >= high), constant(0), gradient)
+}
+
+/// From an activation's input, and the gradient at its output.
+#[kernel(crate = "crate")]
+fn slope(op: &Activation) -> Option<Function> {
+    match *op {
+        Activation::Sigmoid { .. } => two(|x, dy| dy * sigmoid(x).1),
+        Activation::Silu { .. } => two(|x, dy| dy * (sigmoid(x).0 + x * sigmoid(x).1)),
+        Activation::Gelu { .. } => {
+            two(|x, dy| dy * (normal_share(x) + x * (-0.5 * x * x).exp() * (GELU_SCALE / 4)))
+        }
+        Activation::GeluTanh { .. } => two(|x, dy| {
+            let (gate, slope) = gelu_gate(x);
+            dy * (gate + x * slope * GELU_SCALE * (1 + 3 * GELU_CUBE * x * x))
+        }),
+        Activation::LeakyRelu { slope, .. } => two(move |x, dy| select(x > 0, dy, dy * slope)),
+        Activation::HardTanh { low, high, .. } => two(move |x, dy| within(x, low, high, dy)),
+        Activation::Relu6 { .. } => two(|x, dy| within(x, 0.0, 6.0, dy)),
+        Activation::HardSigmoid { .. } => two(|x, dy| within(x, -3.0, 3.0, dy / 6)),
+        Activation::HardSwish { .. } => {
+            two(|x, dy| select(x >= 3, dy, within(x, -3.0, 3.0, dy * (x / 3 + 0.5))))
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn single(op: &dyn Op, job: Job<'_>) -> Result<Option<Tensor>> {
+    function(op).map(|function| job.map_result(job.inputs, function)).transpose()
+}
+
+pub(super) fn chain(op: &Chain, job: Job<'_>) -> Result<Option<Tensor>> {
+    let steps: Option<Vec<_>> =
+        op.steps().map(|(op, operands)| Some((function(op)?, operands))).collect();
+    let Some(steps) = steps.filter(|_| job.fits()) else { return Ok(None) };
+    let all = |inputs: &[Value]| {
+        let mut values = inputs.to_vec();
+        for (function, operands) in &steps {
+            values.push(function(&Vec::from_iter(operands.iter().map(|&own| values[own]))));
+        }
+        values[values.len() - 1]
+    };
+    job.map_result(job.inputs, all).map(Some)
+}
+
+pub(super) fn copy(_: &impl Op, job: Job<'_>) -> Result<Tensor> {
+    job.converted(job.inputs[0], job.specs[0].dtype())
+}
+
+/// It takes the memory of one element.
+pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
+    let value = if let Scalar::Int(value) = op.value {
+        Value::from(value)
+    } else {
+        op.value.to_f64().into()
+    };
+    let (one, shape) = (job.map((&[], op.spec.dtype()), &[], |_| value)?, op.spec.shape());
+    one.storage().clone().into_view(shape, &vec![0; shape.len()], 0)
+}
+
+fn step<const N: usize>(
+    job: Job<'_>,
+    update: impl Fn(&[Value]) -> [Value; N],
+) -> Result<Option<[Tensor; N]>> {
+    if !job.fits() {
+        return Ok(None);
+    }
+    let outputs: [_; N] =
+        (0..N).map(|index| job.output(index)).collect::<Result<Outputs>>()?.array()?;
+    job.map_into(outputs.each_ref(), job.inputs, update)?;
+    Ok(Some(outputs))
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn adam(op: &AdamStep, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
+    step(job, |x| {
+        let ([gradient, weights, mean, square], [first, second]) =
+            ([x[0], x[1], x[2], x[3]], op.betas);
+        let mean = mean * first + gradient * (1 - first);
+        let square = square * second + gradient * (1 - second) * gradient;
+        [weights - mean * op.rate / (square.sqrt() + op.epsilon), mean, square]
+    })
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<[Tensor; 2]>> {
+    step(job, |x| {
+        let velocity = x[0] + x[2] * op.momentum;
+        [x[1] - velocity * op.rate, velocity]
+    })
+}

@@ -1,0 +1,117 @@
+//! Ops that move elements: joining, gathering, scattering and sorting.
+
+use std::ops::Range;
+
+use overdub_core::op::{ArgSort, Concat, Gather, Scatter};
+use overdub_core::{DType, Result, Tensor};
+
+use super::{Job, wide};
+use crate::language::{always_checked, unravel};
+use crate::{Grid, Value, atomic_add, constant, kernel, thread};
+
+/// The positions along a line that one launch of a scatter takes.
+const SCATTER_RUN: usize = 8192;
+/// The longest line that is sorted by counting, which takes the square of its length.
+const MAX_COUNTED: usize = 4096;
+
+/// A position, with another place along one axis.
+fn moved(at: &[Value], axis: usize, place: Value) -> Vec<Value> {
+    let mut at = at.to_vec();
+    at[axis] = place;
+    at
+}
+
+pub(super) fn concat(op: &Concat, job: Job<'_>) -> Result<Tensor> {
+    let (y, mut start) = (job.output(0)?, 0);
+    for &x in job.inputs {
+        let end = start + x.shape()[op.axis];
+        job.map_into([&y.slice(op.axis, start..end)?], &[x], |values| [values[0]])?;
+        start = end;
+    }
+    Ok(y)
+}
+
+#[kernel(crate = "crate")]
+fn pick(y: &mut Tensor, table: &Tensor, indices: &Tensor, axis: usize) {
+    let at = unravel(thread(), y.shape());
+    let from = moved(&at, axis, indices[&at]);
+    y[thread()] = always_checked(|| table[&from]);
+}
+
+pub(super) fn gather(op: &Gather, job: Job<'_>) -> Result<Tensor> {
+    let y = job.output(0)?;
+    job.launch(Grid::threads(y.len()), &[&y], job.inputs, || {
+        pick(&mut y.clone(), job.inputs[0], job.inputs[1], op.axis)
+    })?;
+    Ok(y)
+}
+
+/// A thread has a line to itself, so its sums are in order.
+#[kernel(crate = "crate")]
+fn add_lines(
+    y: &mut Tensor,
+    [values, indices]: [&Tensor; 2],
+    axis: usize,
+    lines: &[usize],
+    run: Range<usize>,
+) {
+    let line = unravel(thread(), lines);
+    for place in run.start..run.end {
+        let at = moved(&line, axis, place);
+        let (to, value) = (moved(&line, axis, indices[&at]), values[&at]);
+        always_checked(|| y[&to] += value);
+    }
+}
+
+#[kernel(crate = "crate")]
+fn add_at_once(y: &mut Tensor, [values, indices]: [&Tensor; 2], axis: usize) {
+    let at = unravel(thread(), values.shape());
+    let (to, value) = (moved(&at, axis, indices[&at]), values[&at]);
+    always_checked(|| atomic_add(y, &to, value));
+}
+
+pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
+    let inputs @ [values, _] = [job.inputs[0], job.inputs[1]];
+    let y = job.map((job.specs[0].shape(), wide(values.dtype())), &[], |_| constant(0))?;
+    let mut lines = values.shape().to_vec();
+    let (len, count) = (std::mem::replace(&mut lines[op.axis], 1), lines.iter().product::<usize>());
+    // A few long lines would leave a GPU idle, so those give up the order.
+    if len > SCATTER_RUN.max(64 * count) && matches!(y.dtype(), DType::F32 | DType::I32) {
+        job.launch(Grid::threads(values.len()), &[&y], &inputs, || {
+            add_at_once(&mut y.clone(), inputs, op.axis)
+        })?;
+    } else {
+        for start in (0..len).step_by(SCATTER_RUN) {
+            let run = || start..len.min(start + SCATTER_RUN);
+            job.launch(Grid::threads(count), &[&y], &inputs, || {
+                add_lines(&mut y.clone(), inputs, op.axis, &lines, run())
+            })?;
+        }
+    }
+    job.rounded(y, 0)
+}
+
+/// Each element counts those that come before it.
+#[kernel(crate = "crate")]
+fn rank(places: &mut Tensor, x: &Tensor, op: &ArgSort) {
+    let at = unravel(thread(), x.shape());
+    let (own, place) = (x[&at].numeric(), at[op.axis]);
+    let is_below = |a: Value, b: Value| (a < b) | !a.is_no_number() & b.is_no_number();
+    let mut earlier = 0;
+    for i in 0..x.shape()[op.axis] {
+        let other = x[&moved(&at, op.axis, i)].numeric();
+        let (first, second) = if op.descending { (own, other) } else { (other, own) };
+        earlier += (is_below(first, second) | !is_below(second, first) & (i < place)) as i32;
+    }
+    places[&moved(&at, op.axis, earlier)] = place as i64;
+}
+
+pub(super) fn argsort(op: &ArgSort, job: Job<'_>) -> Result<Option<Tensor>> {
+    let x = job.inputs[0];
+    if x.shape()[op.axis] > MAX_COUNTED {
+        return Ok(None);
+    }
+    let places = job.output(0)?;
+    job.launch(Grid::threads(x.len()), &[&places], &[x], || rank(&mut places.clone(), x, op))?;
+    Ok(Some(places))
+}

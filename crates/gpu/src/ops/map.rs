@@ -1,0 +1,107 @@
+//! Computing each position of some tensors from the same position of others.
+
+use overdub_core::{DType, Result, Tensor};
+
+use super::Job;
+use crate::language::unravel;
+use crate::{Grid, Value, kernel, thread};
+
+/// Views of tensors that broadcast to `shape`, with the axes of each of `groups` merged as far as they can be
+/// in all of them, so that a thread has the fewest divisions to do. It also gives each group's sizes.
+pub(super) fn merged<const N: usize>(
+    tensors: &[&Tensor],
+    shape: &[usize],
+    groups: [&[usize]; N],
+) -> Result<(Vec<Tensor>, [Vec<usize>; N])> {
+    let stride = |x: &Tensor, axis: usize| {
+        let own = (axis + x.rank()).checked_sub(shape.len()).filter(|&own| x.shape()[own] != 1);
+        own.map_or(0, |own| x.strides()[own])
+    };
+    // The innermost of the old axes in each new one.
+    let mut innermost = Vec::new();
+    let sizes = groups.map(|axes| {
+        let mut sizes = Vec::new();
+        for &axis in axes.iter().filter(|&&axis| shape[axis] != 1) {
+            let follows = |&outer: &usize| {
+                tensors.iter().all(|x| stride(x, outer) == stride(x, axis) * shape[axis])
+            };
+            match sizes.last_mut().zip(innermost.last_mut().filter(|outer| follows(outer))) {
+                Some((size, outer)) => (*size, *outer) = (*size * shape[axis], axis),
+                None => {
+                    sizes.push(shape[axis]);
+                    innermost.push(axis);
+                }
+            }
+        }
+        sizes
+    });
+    let view = |x: &&Tensor| {
+        let strides = Vec::from_iter(innermost.iter().map(|&axis| stride(x, axis)));
+        x.storage().clone().into_view(&sizes.concat(), &strides, x.offset())
+    };
+    Ok((tensors.iter().map(view).collect::<Result<_>>()?, sizes))
+}
+
+#[kernel(crate = "crate")]
+pub(super) fn load_all(tensors: &[Tensor], at: &[Value]) -> Vec<Value> {
+    tensors.iter().map(|x| x[at]).collect()
+}
+
+/// Each value is converted to its tensor's type.
+#[kernel(crate = "crate")]
+pub(super) fn store_all(tensors: &[Tensor], at: &[Value], values: &[Value]) {
+    for (x, value) in tensors.iter().zip(values) {
+        x.clone()[at] = value.cast(x.dtype());
+    }
+}
+
+impl Job<'_> {
+    /// Fills `outputs`, which have one shape, with a function of `inputs`, which broadcast to it.
+    pub(super) fn map_into<const N: usize>(
+        self,
+        outputs: [&Tensor; N],
+        inputs: &[&Tensor],
+        function: impl Fn(&[Value]) -> [Value; N],
+    ) -> Result<()> {
+        let shape = outputs[0].shape();
+        let (views, [sizes]) =
+            merged(&[&outputs[..], inputs].concat(), shape, [&Vec::from_iter(0..shape.len())])?;
+        self.launch(Grid::threads(outputs[0].len()), &outputs, inputs, || {
+            let at = unravel(thread(), &sizes);
+            store_all(&views[..N], &at, &function(&load_all(&views[N..], &at)));
+        })
+    }
+
+    /// The same into a new tensor.
+    pub(super) fn map(
+        self,
+        (shape, dtype): (&[usize], DType),
+        inputs: &[&Tensor],
+        function: impl Fn(&[Value]) -> Value,
+    ) -> Result<Tensor> {
+        let y = self.blank(shape, dtype)?;
+        self.map_into([&y], inputs, |values| [function(values)])?;
+        Ok(y)
+    }
+
+    /// The same into the op's first result.
+    pub(super) fn map_result(
+        self,
+        inputs: &[&Tensor],
+        function: impl Fn(&[Value]) -> Value,
+    ) -> Result<Tensor> {
+        self.map((self.specs[0].shape(), self.specs[0].dtype()), inputs, function)
+    }
+
+    /// A row-major copy.
+    pub(super) fn converted(self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.map((x.shape(), dtype), &[x], |values| values[0])
+    }
+
+    /// A row-major tensor as one of the op's results, whose number of elements it has.
+    pub(super) fn rounded(self, x: Tensor, index: usize) -> Result<Tensor> {
+        let spec = &self.specs[index];
+        let x = if x.dtype() == spec.dtype() { x } else { self.converted(&x, spec.dtype())? };
+        x.storage().clone().into_tensor(spec.shape())
+    }
+}

@@ -1,0 +1,159 @@
+//! The ops' kernels, which every GPU shares. Nearly all are a `map`, a `fold` or a `contraction`.
+//!
+//! Their indices come from shapes that were validated, so they are checked only under
+//! [`checked`](crate::checked). Every result is row-major.
+
+mod contraction;
+mod elementwise;
+mod fold;
+mod index;
+mod map;
+mod norms;
+mod pooling;
+mod products;
+mod random;
+mod reduce;
+mod tiles;
+
+use overdub_core::backend::Task;
+use overdub_core::op::*;
+use overdub_core::{DType, Device, Result, Tensor};
+
+use crate::language::trace::Request;
+use crate::launch::Launch;
+use crate::runtime::Launcher;
+use crate::{Grid, Target};
+
+/// An op that is being run.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    launcher: &'a dyn Launcher,
+    name: &'static str,
+    inputs: &'a [&'a Tensor],
+    specs: &'a [Spec],
+}
+
+pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Outputs>> {
+    let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
+    let job = |name| Job { launcher, name, inputs, specs };
+    // Each row is an op, its kernel's name, and a function that runs it or declines it.
+    macro_rules! kernels {
+        ($($op:ty as $name:literal => $kernel:path,)*) => {$(
+            if let Some(op) = op.downcast_ref::<$op>() {
+                return $kernel(op, job($name)).map(Ran::outputs);
+            }
+        )*};
+    }
+    kernels! {
+        Full as "full" => elementwise::full,
+        Contiguous as "copy" => elementwise::copy,
+        Cast as "cast" => elementwise::copy,
+        Chain as "chain" => elementwise::chain,
+        AdamStep as "adam_step" => elementwise::adam,
+        SgdStep as "sgd_step" => elementwise::sgd,
+        Concat as "concat" => index::concat,
+        Gather as "gather" => index::gather,
+        Scatter as "scatter" => index::scatter,
+        ArgSort as "argsort" => index::argsort,
+        Uniform as "uniform" => random::uniform,
+        Reduce as "reduce" => reduce::reduce,
+        Locate as "locate" => reduce::locate,
+        Softmax as "softmax" => reduce::softmax,
+        MatMul as "matmul" => products::matmul,
+        Affine as "affine" => products::affine,
+        Convolution as "conv" => products::convolution,
+        Fused as "fused" => products::fused,
+        Pooling as "pool" => pooling::forward,
+        PoolingGrad as "pool_grad" => pooling::gradient,
+        Normalize as "normalize" => norms::normalize,
+        BatchNorm as "batch_norm" => norms::batch_norm,
+        BatchNormGrad as "batch_norm_grad" => norms::batch_norm_grad,
+        LayerNorm as "layer_norm" => norms::layer_norm,
+        LayerNormGrad as "layer_norm_grad" => norms::layer_norm_grad,
+    }
+    match op.downcast_ref::<Launch>() {
+        Some(launch) => users(launch, job("copy")).map(Some),
+        None => elementwise::single(op, job("operation")).map(Ran::outputs),
+    }
+}
+
+/// What a kernel's function returns.
+trait Ran {
+    fn outputs(self) -> Option<Outputs>;
+}
+
+impl Ran for Tensor {
+    fn outputs(self) -> Option<Outputs> {
+        Some(self.into())
+    }
+}
+
+impl<const N: usize> Ran for [Tensor; N] {
+    fn outputs(self) -> Option<Outputs> {
+        Some(self.into())
+    }
+}
+
+impl<T: Ran> Ran for Option<T> {
+    fn outputs(self) -> Option<Outputs> {
+        self?.outputs()
+    }
+}
+
+fn users(launch: &Launch, job: Job<'_>) -> Result<Outputs> {
+    let (firsts, reads) = job.inputs.split_at(launch.outputs);
+    let outputs = firsts.iter().map(|x| job.converted(x, x.dtype())).collect::<Result<Vec<_>>>()?;
+    let (&Launch { name, grid, .. }, writes) = (launch, Vec::from_iter(&outputs));
+    let request = Request { name, grid, writes: &writes, reads, is_checked: true };
+    job.launcher.launch(request, &*launch.bound(&outputs, reads)?)?;
+    Ok(outputs.into_iter().collect())
+}
+
+/// The type that sums of this one are kept in.
+fn wide(dtype: DType) -> DType {
+    match dtype {
+        DType::F16 | DType::BF16 => DType::F32,
+        DType::U8 | DType::Bool => DType::I32,
+        own => own,
+    }
+}
+
+impl Job<'_> {
+    fn target(self) -> Target {
+        self.launcher.target()
+    }
+
+    fn device(&self) -> &Device {
+        self.specs[0].device()
+    }
+
+    /// A tensor with anything in it.
+    fn blank(self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.launcher.allocate(self.device(), dtype, shape.iter().product())?.into_tensor(shape)
+    }
+
+    /// One of the op's results, with anything in it.
+    fn output(self, index: usize) -> Result<Tensor> {
+        self.blank(self.specs[index].shape(), self.specs[index].dtype())
+    }
+
+    /// Whether one kernel can bind the inputs, the results, and the records of its checks.
+    fn fits(self) -> bool {
+        let results =
+            self.specs.iter().map(|own| own.shape().iter().product::<usize>() * own.dtype().size());
+        let inputs = self.inputs.iter().map(|x| x.storage().len() * x.dtype().size());
+        inputs.chain(results).map(|bytes| self.target().pieces(bytes)).sum::<usize>()
+            < self.target().max_bindings
+    }
+
+    fn launch(
+        self,
+        grid: Grid,
+        writes: &[&Tensor],
+        reads: &[&Tensor],
+        kernel: impl Fn(),
+    ) -> Result<()> {
+        self.launcher
+            .launch(Request { name: self.name, grid, writes, reads, is_checked: false }, &kernel)
+    }
+}

@@ -1,0 +1,181 @@
+//! Batch norm and layer norm, with their gradients.
+
+use overdub_core::op::{BatchNorm, BatchNormGrad, LayerNorm, LayerNormGrad, Normalize};
+use overdub_core::{Result, Tensor};
+
+use super::elementwise::{gate, relu};
+use super::fold::Fold;
+use super::{Job, wide};
+use crate::{Value, kernel};
+
+/// The formulas, each on the values of the tensors that it is given with.
+struct Formula {
+    /// The values that statistics are taken over.
+    count: f64,
+    epsilon: f64,
+    /// Whether a ReLU follows.
+    relu: bool,
+    /// Whether the mean is subtracted.
+    is_centred: bool,
+}
+
+#[kernel(crate = "crate")]
+impl Formula {
+    /// From `x`, the first of its kind, and the sum of the distances from that. Working from the first, a mean
+    /// far from zero costs no accuracy.
+    fn centred(&self, x: &[Value]) -> Value {
+        if self.is_centred { x[0] - x[1] - x[2] / self.count } else { x[0] }
+    }
+
+    fn distance(x: &[Value], _: Value) -> [Value; 1] {
+        [x[0] - x[1]]
+    }
+
+    fn square(&self, x: &[Value]) -> [Value; 1] {
+        let centred = self.centred(x);
+        [centred * centred]
+    }
+
+    /// The mean and the variance, from the first and the two sums.
+    fn statistics(&self, x: &[Value]) -> [Value; 2] {
+        [x[0] + x[1] / self.count, x[2] / self.count]
+    }
+
+    /// From `x`, a mean and a variance: `x` at zero mean and unit variance, and the factor that did that.
+    fn batch_unit(&self, x: &[Value]) -> (Value, Value) {
+        let factor = 1 / (x[2] + self.epsilon).sqrt();
+        ((x[0] - x[1]) * factor, factor)
+    }
+
+    /// From those, a weight and a bias.
+    fn normalized(&self, x: &[Value]) -> Value {
+        let y = self.batch_unit(x).0 * x[3] + x[4];
+        if self.relu { relu(y) } else { y }
+    }
+
+    /// The terms of the weight's and the bias's gradients, from those and the output's gradient.
+    fn batch_terms(&self, x: &[Value]) -> [Value; 2] {
+        let dy = if self.relu { gate(x[5], self.normalized(x)) } else { x[5] };
+        [dy * self.batch_unit(x).0, dy]
+    }
+
+    /// From those, and the sums of those terms.
+    fn batch_gradient(&self, x: &[Value]) -> Value {
+        let (unit, factor) = self.batch_unit(x);
+        (self.batch_terms(x)[1] - (unit * x[6] + x[7]) / self.count) * (x[3] * factor)
+    }
+
+    /// The same as `batch_unit`, from `x`, the first and the two sums.
+    fn layer_unit(&self, x: &[Value]) -> (Value, Value) {
+        let factor = 1 / (x[3] / self.count + self.epsilon).sqrt();
+        (self.centred(x) * factor, factor)
+    }
+
+    /// From those, a weight and a bias.
+    fn layer_output(&self, x: &[Value]) -> Value {
+        self.layer_unit(x).0 * x[4] + x[5]
+    }
+
+    /// From those, a weight and the output's gradient.
+    fn layer_terms(&self, x: &[Value], is_weighted: bool) -> [Value; 2] {
+        let dy = if is_weighted { x[5] * x[4] } else { x[5] };
+        [dy * self.layer_unit(x).0, dy]
+    }
+
+    /// From those, and each row's sums of the weighted terms.
+    fn layer_gradient(&self, x: &[Value]) -> Value {
+        let (unit, factor) = self.layer_unit(x);
+        let fit = if self.is_centred { unit * x[6] + x[7] } else { unit * x[6] };
+        (x[5] * x[4] - fit / self.count) * factor
+    }
+}
+
+impl Formula {
+    fn of_batch(Normalize { epsilon, relu, .. }: Normalize, x: &Tensor) -> Self {
+        Self { count: (x.len() / x.shape()[1]) as f64, epsilon, relu, is_centred: true }
+    }
+
+    fn of_layer(LayerNorm { epsilon, centred, .. }: LayerNorm, x: &Tensor) -> Self {
+        Self { count: x.shape()[x.rank() - 1] as f64, epsilon, relu: false, is_centred: centred }
+    }
+
+    /// Along `axes`: the first value, the sum of the distances from it, and the sum of the centred squares.
+    fn moments(&self, job: Job<'_>, x: &Tensor, axes: &[usize]) -> Result<[Tensor; 3]> {
+        let first = axes.iter().try_fold(x.clone(), |x, &axis| x.slice(axis, ..1))?;
+        let sums = Fold::sums(wide(x.dtype()));
+        let [distances] = match self.is_centred {
+            true => job.fold(&[x, &first], axes, &Self::distance, sums)?,
+            false => [first.clone()],
+        };
+        let [squares] = job.fold(&[x, &first, &distances], axes, &|x, _| self.square(x), sums)?;
+        Ok([first, distances, squares])
+    }
+}
+
+/// The most tensors in any of these kernels, and the records of its checks.
+const BINDINGS: usize = 10;
+
+/// An empty input has no first value, so it is left to the op's parts.
+fn accepts(job: Job<'_>) -> bool {
+    let x = job.inputs[0];
+    let extra = job.target().pieces(x.storage().len().max(x.len()) * x.dtype().size()) - 1;
+    !x.is_empty() && BINDINGS + 3 * extra <= job.target().max_bindings
+}
+
+/// The inputs, with each vector shaped to broadcast along the channels.
+fn by_channel(job: Job<'_>) -> Result<Vec<Tensor>> {
+    let shaped =
+        |x: &Tensor| x.reshape([&[x.len()], &vec![1; job.inputs[0].rank() - 2][..]].concat());
+    job.inputs.iter().map(|&x| if x.rank() == 1 { shaped(x) } else { Ok(x.clone()) }).collect()
+}
+
+fn all_but_channels(x: &Tensor) -> Vec<usize> {
+    (0..x.rank()).filter(|&axis| axis != 1).collect()
+}
+
+pub(super) fn normalize(op: &Normalize, job: Job<'_>) -> Result<Tensor> {
+    let formula = Formula::of_batch(*op, job.inputs[0]);
+    job.map_result(&Vec::from_iter(&by_channel(job)?), |x| formula.normalized(x))
+}
+
+pub(super) fn batch_norm(op: &BatchNorm, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
+    let (true, [x, weight, bias]) = (accepts(job), &by_channel(job)?[..]) else { return Ok(None) };
+    let formula = Formula::of_batch(op.normalize, x);
+    let moments = formula.moments(job, x, &all_but_channels(x))?;
+    let blank = || job.blank(moments[2].shape(), moments[2].dtype());
+    let (mean, variance) = (blank()?, blank()?);
+    job.map_into([&mean, &variance], &moments.each_ref(), |x| formula.statistics(x))?;
+    let y = job.map_result(&[x, &mean, &variance, weight, bias], |x| formula.normalized(x))?;
+    Ok(Some([y, job.rounded(mean, 1)?, job.rounded(variance, 2)?]))
+}
+
+pub(super) fn batch_norm_grad(op: &BatchNormGrad, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
+    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
+    let (x, inputs) = (&shaped[0], Vec::from_iter(&shaped));
+    let (formula, sums) = (Formula::of_batch(op.normalize, x), Fold::sums(wide(x.dtype())));
+    let [dw, db] = job.fold(&inputs, &all_but_channels(x), &|x, _| formula.batch_terms(x), sums)?;
+    let dx = job.map_result(&[&inputs[..], &[&dw, &db]].concat(), |x| formula.batch_gradient(x))?;
+    Ok(Some([dx, job.rounded(dw, 1)?, job.rounded(db, 2)?]))
+}
+
+pub(super) fn layer_norm(op: &LayerNorm, job: Job<'_>) -> Result<Option<Tensor>> {
+    let (true, &[x, weight, bias]) = (accepts(job), job.inputs) else { return Ok(None) };
+    let formula = Formula::of_layer(*op, x);
+    let [first, distances, squares] = &formula.moments(job, x, &[x.rank() - 1])?;
+    job.map_result(&[x, first, distances, squares, weight, bias], |x| formula.layer_output(x))
+        .map(Some)
+}
+
+pub(super) fn layer_norm_grad(op: &LayerNormGrad, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
+    let (true, &[x, weight, dy]) = (accepts(job), job.inputs) else { return Ok(None) };
+    let (formula, last, sums) =
+        (Formula::of_layer(op.norm, x), x.rank() - 1, Fold::sums(wide(x.dtype())));
+    let [first, distances, squares] = &formula.moments(job, x, &[last])?;
+    let inputs = [x, first, distances, squares, weight, dy];
+    let [dw, db] =
+        job.fold(&inputs, &Vec::from_iter(0..last), &|x, _| formula.layer_terms(x, false), sums)?;
+    let rows = job.fold(&inputs, &[last], &|x, _| formula.layer_terms(x, true), sums)?;
+    let dx =
+        job.map_result(&[&inputs[..], &rows.each_ref()].concat(), |x| formula.layer_gradient(x))?;
+    Ok(Some([dx, job.rounded(dw, 1)?, job.rounded(db, 2)?]))
+}

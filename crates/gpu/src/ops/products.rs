@@ -1,0 +1,244 @@
+//! Matrix products and convolutions, each described as a contraction.
+
+use overdub_core::op::{Affine, ConvPass, Convolution, Fused, MatMul};
+use overdub_core::{Result, Tensor};
+
+use super::Job;
+use super::contraction::{Axis, Contraction, Index, flat};
+use super::elementwise::{Function, function};
+use super::pooling::Slide;
+use crate::{Value, kernel};
+
+/// What follows a product, in the same kernel.
+#[derive(Default)]
+struct Ending<'a> {
+    /// One value for each position along axis 1.
+    bias: Option<&'a Tensor>,
+    residual: Option<&'a Tensor>,
+    activation: Option<Function>,
+}
+
+impl Ending<'_> {
+    #[kernel(crate = "crate")]
+    fn apply(&self, sum: Value, position: Value, y: &Tensor) -> Value {
+        let sum = self
+            .bias
+            .iter()
+            .fold(sum, |sum, bias| sum + bias[position / y.strides()[1] % bias.len()]);
+        let sum = self.residual.iter().fold(sum, |sum, residual| sum + residual[position]);
+        self.activation.iter().fold(sum, |sum, activation| activation(&[sum]))
+    }
+
+    fn run(
+        &self,
+        job: Job<'_>,
+        describe: impl FnOnce(&Tensor) -> Result<Contraction>,
+    ) -> Result<Tensor> {
+        let (y, extras) =
+            (job.output(0)?, Vec::from_iter(self.bias.into_iter().chain(self.residual)));
+        describe(&y)?
+            .run(job, &y, true, &extras, &|sum, position| self.apply(sum, position, &y))?;
+        Ok(y)
+    }
+}
+
+fn of_matrices(a: &Tensor, b: &Tensor, c: &Tensor) -> Result<Contraction> {
+    let (row, column, [sa, sb, sc]) = (c.rank() - 2, c.rank() - 1, [a, b, c].map(Tensor::strides));
+    Ok(Contraction {
+        factors: [flat(a)?, flat(b)?],
+        starts: [a.offset() as isize, b.offset() as isize, 0],
+        bounds: Vec::new(),
+        batch: Index::new(
+            (0..row).map(|axis| Axis::new(c.shape()[axis], [sa[axis], sb[axis], sc[axis]])),
+        ),
+        rows: Index::new([Axis::new(c.shape()[row], [sa[row], 0, sc[row]])]),
+        columns: Index::new([Axis::new(c.shape()[column], [0, sb[column], sc[column]])]),
+        depth: Index::new([Axis::new(a.shape()[column], [sa[column], sb[row], 0])]),
+    })
+}
+
+pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
+    Ending::default().run(job, |y| of_matrices(job.inputs[0], job.inputs[1], y))
+}
+
+pub(super) fn affine(_: &Affine, job: Job<'_>) -> Result<Tensor> {
+    Ending { bias: Some(job.inputs[2]), ..Ending::default() }
+        .run(job, |y| of_matrices(job.inputs[0], job.inputs[1], y))
+}
+
+pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
+    let ([bias, residual], activation) = (op.terms(job.inputs), op.activation().map(function));
+    if matches!(activation, Some(None)) || !job.fits() {
+        return Ok(None);
+    }
+    let (ending, [a, b]) = (
+        Ending { bias, residual, activation: activation.flatten() },
+        [0, 1].map(|i| job.inputs[i]),
+    );
+    let describe = |y: &Tensor| match op.convolution() {
+        Some(op) => Images::new(op, [a, b, y])?.sliding(ConvPass::Forward),
+        None => of_matrices(a, b, y),
+    };
+    ending.run(job, describe).map(Some)
+}
+
+pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {
+    let (a, b, ending) = (
+        job.inputs[0],
+        job.inputs[1],
+        Ending { bias: job.inputs.get(2).copied(), ..Ending::default() },
+    );
+    match op.pass {
+        ConvPass::Forward => ending.run(job, |y| Images::new(op, [a, b, y])?.sliding(op.pass)),
+        ConvPass::WeightGrad => ending.run(job, |dw| Images::new(op, [a, dw, b])?.sliding(op.pass)),
+        ConvPass::InputGrad => {
+            let dx = job.output(0)?;
+            for phase in Images::new(op, [&dx, b, a])?.phases() {
+                phase?.run(job, &dx, false, &[], &|sum, _| sum)?;
+            }
+            Ok(dx)
+        }
+    }
+}
+
+/// A convolution's three tensors, any one of which may be a gradient. Until a pass puts them in its own
+/// order, an axis has its strides in the input, the weight and the output.
+struct Images<'a> {
+    tensors: [&'a Tensor; 3],
+    slides: Vec<Slide>,
+    groups: Axis,
+    batch: Axis,
+    inputs: Axis,
+    outputs: Axis,
+}
+
+impl<'a> Images<'a> {
+    fn new(op: &Convolution, tensors @ [x, w, y]: [&'a Tensor; 3]) -> Result<Self> {
+        let (groups, [sx, sw, sy]) = (op.options.group_count(), tensors.map(Tensor::strides));
+        let (inputs, outputs) = (w.shape()[1], y.shape()[1] / groups);
+        Ok(Self {
+            tensors,
+            slides: Slide::all(op.options.steps(), &w.shape()[2..])?,
+            groups: Axis::new(groups, [inputs * sx[1], outputs * sw[0], outputs * sy[1]]),
+            batch: Axis::new(x.shape()[0], [sx[0], 0, sy[0]]),
+            inputs: Axis::new(inputs, [sx[1], sw[1], 0]),
+            outputs: Axis::new(outputs, [0, sw[0], sy[1]]),
+        })
+    }
+
+    /// `order` tells which tensor is `a`, `b` and `c`.
+    fn contraction(
+        &self,
+        order: [usize; 3],
+        shifts: [isize; 3],
+        bounds: Vec<Option<(isize, usize)>>,
+        [rows, columns, depth]: [Vec<Axis>; 3],
+    ) -> Result<Contraction> {
+        let index = |axes: Vec<Axis>| {
+            Index::new(
+                axes.iter().map(|&own| Axis { strides: order.map(|i| own.strides[i]), ..own }),
+            )
+        };
+        Ok(Contraction {
+            factors: [flat(self.tensors[order[0]])?, flat(self.tensors[order[1]])?],
+            starts: order.map(|i| self.tensors[i].offset() as isize + shifts[i]),
+            bounds,
+            batch: index(vec![self.groups]),
+            rows: index(rows),
+            columns: index(columns),
+            depth: index(depth),
+        })
+    }
+
+    /// The strides along a spatial axis.
+    fn strides(&self, axis: usize) -> [isize; 3] {
+        self.tensors.map(|own| own.strides()[axis + 2] as isize)
+    }
+
+    /// The forward pass or the weight's gradient, in both of which a window slides over the input.
+    fn sliding(&self, pass: ConvPass) -> Result<Contraction> {
+        let (mut pixels, mut taps, mut bounds, mut shift) =
+            (vec![self.batch], vec![self.inputs], Vec::new(), 0);
+        for (axis, slide) in self.slides.iter().enumerate() {
+            let ([sx, sw, sy], [input, _, output]) =
+                (self.strides(axis), self.tensors.map(|own| own.shape()[axis + 2]));
+            let [stride, dilation, before] =
+                [slide.stride, slide.dilation, slide.padding[0]].map(|own| own as isize);
+            let window = |step| (slide.padding != [0; 2]).then_some((axis, step));
+            pixels.push(Axis {
+                size: output,
+                strides: [stride * sx, 0, sy],
+                window: window(stride),
+                is_constant: false,
+            });
+            taps.push(Axis {
+                size: slide.taps,
+                strides: [dilation * sx, sw, 0],
+                window: window(dilation),
+                is_constant: true,
+            });
+            bounds.push(window(0).map(|_| (-before, input)));
+            shift -= before * sx;
+        }
+        match pass {
+            ConvPass::Forward => self.contraction(
+                [0, 1, 2],
+                [shift, 0, 0],
+                bounds,
+                [pixels, vec![self.outputs], taps],
+            ),
+            _ => self.contraction(
+                [0, 2, 1],
+                [shift, 0, 0],
+                bounds,
+                [taps, vec![self.outputs], pixels],
+            ),
+        }
+    }
+
+    /// The input's gradient. The pixels that lie alike between two strides are reached by the same taps, so each
+    /// such phase is a dense convolution of the output's gradient, and no zeros are multiplied.
+    fn phases(&self) -> impl Iterator<Item = Result<Contraction>> {
+        let sizes = &self.tensors[0].shape()[2..];
+        let counts = Vec::from_iter(
+            self.slides.iter().zip(sizes).map(|(slide, &size)| slide.stride.min(size)),
+        );
+        (0..counts.iter().product()).map(move |mut number: usize| {
+            let (mut pixels, mut taps, mut bounds, mut shifts) =
+                (vec![self.batch], vec![self.outputs], Vec::new(), [0; 3]);
+            for (axis, &Slide { taps: count, stride, dilation, padding }) in
+                self.slides.iter().enumerate()
+            {
+                let (phase, [sx, sw, sy]) = (number % counts[axis], self.strides(axis));
+                number /= counts[axis];
+                // Through this tap, the phase's first pixel is in the window at this position.
+                let reach = |tap: usize| (phase + padding[0]) as isize - (tap * dilation) as isize;
+                let reaching =
+                    Vec::from_iter((0..count).filter(|&tap| reach(tap) % stride as isize == 0));
+                let window = |tap| reach(tap) / stride as isize;
+                let (first, second) =
+                    (reaching.first().map_or(0, |&tap| tap), reaching.get(1).copied());
+                let [apart, back] = second.map_or([0; 2], |second| {
+                    [(second - first) as isize, window(second) - window(first)]
+                });
+                let size = (sizes[axis] - phase).div_ceil(stride);
+                pixels.push(Axis {
+                    size,
+                    strides: [stride as isize * sx, 0, sy],
+                    window: Some((axis, 1)),
+                    is_constant: false,
+                });
+                taps.push(Axis {
+                    size: reaching.len(),
+                    strides: [0, apart * sw, back * sy],
+                    window: Some((axis, back)),
+                    is_constant: true,
+                });
+                bounds.push(Some((window(first), self.tensors[2].shape()[axis + 2])));
+                let moves = [phase as isize * sx, first as isize * sw, window(first) * sy];
+                shifts = std::array::from_fn(|i| shifts[i] + moves[i]);
+            }
+            self.contraction([2, 1, 0], shifts, bounds, [pixels, vec![self.inputs], taps])
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! Reusing a device's buffers. Its queue is in order, so one that is dropped can be handed out at once,
+//! even while launches that read it are still waiting.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use overdub_core::{ErrorKind, Result};
+
+use super::lock;
+
+const MIN_BYTES: usize = 256;
+
+pub(super) struct Pool<B>(Arc<Mutex<Shelves<B>>>);
+
+struct Shelves<B> {
+    /// By their bytes.
+    idle: BTreeMap<usize, Vec<B>>,
+    idle_bytes: usize,
+    live_bytes: usize,
+    peak_bytes: usize,
+}
+
+/// A buffer that goes back to its pool.
+pub(super) struct Pooled<B> {
+    buffer: Option<B>,
+    bytes: usize,
+    home: Pool<B>,
+}
+
+/// There are four sizes to each doubling, so up to a fifth is wasted.
+fn size_for(bytes: usize) -> usize {
+    let bytes = bytes.max(MIN_BYTES);
+    bytes.next_multiple_of(1 << (bytes.ilog2() - 2))
+}
+
+impl<B> Pool<B> {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(
+            Shelves { idle: BTreeMap::new(), idle_bytes: 0, live_bytes: 0, peak_bytes: 0 }.into(),
+        ))
+    }
+
+    /// If `allocate` finds no room, the idle buffers are freed and it is tried again.
+    pub(super) fn take(
+        &self,
+        bytes: usize,
+        allocate: impl Fn(usize) -> Result<B>,
+    ) -> Result<Pooled<B>> {
+        let (bytes, mut shelves) = (size_for(bytes), lock(&self.0));
+        let buffer = match shelves.idle.get_mut(&bytes).and_then(Vec::pop) {
+            Some(buffer) => {
+                shelves.idle_bytes -= bytes;
+                buffer
+            }
+            None => {
+                // Sizes that keep changing must not fill a machine whose GPU shares its memory.
+                if shelves.idle_bytes > 2 * shelves.peak_bytes {
+                    shelves.clear();
+                }
+                match allocate(bytes) {
+                    Err(error)
+                        if error.kind() == ErrorKind::OutOfMemory && shelves.idle_bytes > 0 =>
+                    {
+                        shelves.clear();
+                        allocate(bytes)
+                    }
+                    outcome => outcome,
+                }?
+            }
+        };
+        shelves.live_bytes += bytes;
+        shelves.peak_bytes = shelves.peak_bytes.max(shelves.live_bytes);
+        Ok(Pooled { buffer: Some(buffer), bytes, home: Self(Arc::clone(&self.0)) })
+    }
+}
+
+impl<B> Shelves<B> {
+    fn clear(&mut self) {
+        (self.idle, self.idle_bytes) = (BTreeMap::new(), 0);
+    }
+}
+
+impl<B> Pooled<B> {
+    pub(super) fn get(&self) -> &B {
+        self.buffer.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl<B> Drop for Pooled<B> {
+    fn drop(&mut self) {
+        let mut shelves = lock(&self.home.0);
+        shelves.live_bytes -= self.bytes;
+        shelves.idle_bytes += self.bytes;
+        shelves.idle.entry(self.bytes).or_default().extend(self.buffer.take());
+    }
+}

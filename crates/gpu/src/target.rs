@@ -1,0 +1,78 @@
+//! What a kernel is built for.
+
+use overdub_core::DType;
+
+use crate::grid::GROUP_SIZE;
+
+/// What a kernel is turned into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Language {
+    /// Nothing: the CPU interprets it.
+    Interpreted,
+    /// WGSL, for Metal and Vulkan.
+    Wgsl,
+    /// CUDA C.
+    Cuda,
+}
+
+/// A device's language and limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Target {
+    /// What its kernels are turned into.
+    pub language: Language,
+    /// For CUDA, the compute capability, such as 90. It is 0 for any other.
+    pub generation: u32,
+    /// Whether it has `f64`.
+    pub has_f64: bool,
+    /// Whether it has `i64`.
+    pub has_i64: bool,
+    /// Whether its subgroups have more than one thread.
+    pub has_subgroups: bool,
+    /// The most threads in a group.
+    pub max_group_size: usize,
+    /// The most memory that a group can share.
+    pub max_shared_bytes: usize,
+    /// The most buffers, or pieces of them, that a kernel can use.
+    pub max_bindings: usize,
+    /// A larger buffer is bound in pieces, of the highest power of two up to this.
+    pub max_binding_bytes: usize,
+    /// If its driver cuts long loops short, the most rounds that a thread can be trusted with in all.
+    pub max_rounds: Option<u32>,
+}
+
+impl Target {
+    /// The least that a device must have.
+    pub fn new(language: Language) -> Self {
+        Self {
+            language,
+            generation: 0,
+            has_f64: false,
+            has_i64: false,
+            has_subgroups: false,
+            max_group_size: GROUP_SIZE,
+            max_shared_bytes: 16 << 10,
+            max_bindings: 8,
+            max_binding_bytes: 128 << 20,
+            max_rounds: None,
+        }
+    }
+
+    /// The bytes of each piece of a buffer, but its last.
+    pub fn piece_bytes(&self) -> usize {
+        1 << self.max_binding_bytes.max(256).ilog2()
+    }
+
+    pub(crate) fn pieces(&self, bytes: usize) -> usize {
+        bytes.div_ceil(self.piece_bytes()).max(1)
+    }
+
+    pub(crate) fn has(&self, dtype: DType) -> bool {
+        match dtype {
+            DType::F64 => self.has_f64,
+            DType::I64 => self.has_i64,
+            _ => true,
+        }
+    }
+}

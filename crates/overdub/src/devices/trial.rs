@@ -1,0 +1,93 @@
+//! Choosing among GPUs by a trial that each takes once.
+
+use std::fs;
+use std::path::Path;
+
+use overdub_nn::checkpoint::write_whole;
+
+use super::Candidate;
+use crate::{Device, ErrorKind, Result, conformance};
+
+const FILE: &str = "devices.txt";
+const HEADING: &str = "overdub devices 1";
+
+/// How many times as fast as the CPU a device is, as a geometric mean. It is 0 if a result was wrong.
+pub(super) fn speedup(device: &Device) -> Result<f64> {
+    match conformance::timings(device) {
+        Ok(all) => Ok(all
+            .iter()
+            .map(|own| own.cpu.div_duration_f64(own.time).powf(1.0 / all.len() as f64))
+            .product()),
+        Err(error) if error.kind() == ErrorKind::Invalid => Ok(0.0),
+        Err(error) => Err(error),
+    }
+}
+
+/// The GPU that beats the CPU by the most, if any does. After its heading, the file has a line for each trial:
+/// the speed-up, a tab, and what was tried. A trial that couldn't finish, as on a busy GPU, is held again.
+pub(super) fn winner(
+    gpus: Vec<Candidate>,
+    folder: Option<&Path>,
+    trial: impl Fn(&Device) -> Result<f64>,
+) -> Option<Device> {
+    let text = folder.and_then(|folder| fs::read_to_string(folder.join(FILE)).ok());
+    let mut text =
+        text.filter(|text| text.lines().next() == Some(HEADING)).unwrap_or(HEADING.into());
+    let mut ranked = Vec::new();
+    for Candidate { info, open } in gpus.into_iter().filter(|gpu| !gpu.info.is_software) {
+        let key = format!(
+            "\t{} against {}, in {}",
+            info.description,
+            Device::cpu().description(),
+            env!("CARGO_PKG_VERSION")
+        );
+        let known = text.lines().find_map(|line| line.strip_suffix(&key)?.parse::<f64>().ok());
+        let Some(speedup) = known.or_else(|| trial(&open().ok()?).ok()) else { continue };
+        if let (None, Some(folder)) = (known, folder) {
+            text = format!("{}\n{speedup}{key}\n", text.trim_end());
+            // Without the file, the only loss is the time of another trial.
+            _ = fs::create_dir_all(folder)
+                .map(|()| write_whole(folder.join(FILE), text.as_bytes()));
+        }
+        ranked.push((speedup, open));
+    }
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    ranked.into_iter().filter(|(speedup, _)| *speedup > 1.0).find_map(|(_, open)| open().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::gpu::driver::{Interpreter, device};
+
+    #[test]
+    fn the_fastest_real_gpu_wins_and_each_is_tried_once() -> Result<()> {
+        let (folder, trials) = (tempfile::tempdir()?, Cell::new(0));
+        let devices = [(); 4].map(|()| device(Interpreter::default()));
+        let choose = |driver: &str, speedups: [f64; 4]| {
+            let gpus = devices.iter().cloned().enumerate().map(|(number, device)| {
+                let mut own =
+                    Candidate::new("gpu", format!("{number} {driver}"), move || Ok(device.clone()));
+                own.info.is_software = number == 3;
+                own
+            });
+            let position = |device: &Device| devices.iter().position(|own| own == device).unwrap();
+            let trial = |device: &Device| {
+                trials.set(trials.get() + 1);
+                Ok(speedups[position(device)])
+            };
+            (
+                winner(gpus.collect(), Some(folder.path()), trial).as_ref().map(position),
+                trials.take(),
+            )
+        };
+        assert_eq!(choose("old", [2.0, 5.0, 0.0, 9.0]), (Some(1), 3));
+        assert_eq!(choose("old", [9.0; 4]), (Some(1), 0));
+        assert_eq!(choose("new", [0.9, 0.0, 0.5, 9.0]), (None, 3));
+        fs::write(folder.path().join(FILE), b"\xff damaged")?;
+        assert_eq!(choose("old", [2.0, 1.5, 0.0, 9.0]), (Some(0), 3));
+        Ok(())
+    }
+}

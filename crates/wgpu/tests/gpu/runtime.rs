@@ -1,0 +1,105 @@
+//! Memory, compilation and discovery.
+
+use overdub::ErrorKind;
+use overdub::gpu::driver::{self, Interpreter};
+use overdub::gpu::{Language, Target};
+use overdub::prelude::*;
+
+use crate::language::{introduction, scaled_sum};
+use crate::spy::Spy;
+use crate::{assert_refused, gpu, vector};
+
+#[test]
+fn other_scalars_and_sizes_need_no_new_kernel_and_no_new_memory() -> Result<()> {
+    let spy = Spy::default();
+    let (device, counts) = (spy.device(), || {
+        let log = spy.log();
+        (log.programs.len(), log.allocations)
+    });
+    scaled_sum(100.0, 3, &device)?;
+    let before = counts();
+    assert_eq!(scaled_sum(-1.0, 4, &device)?, [1.0, -2.0, 4.0, 1.0, 7.0, 4.0, 10.0, 7.0]);
+    assert_eq!(counts(), before);
+    Ok(())
+}
+
+#[test]
+fn a_kernel_is_specialised_for_a_generation() -> Result<()> {
+    for (generation, expected) in [(75, 2), (90, 12)] {
+        let mut target = Target::new(Language::Cuda);
+        target.generation = generation;
+        assert_eq!(introduction(&driver::device(Interpreter::posing_as(target)))?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_compiled_chain_is_one_launch() -> Result<()> {
+    let spy = Spy::default();
+    let x = vector([0f32, 1.0, -1.0], &spy.device());
+    let compiled =
+        overdub::compile(|x: &Tensor| x.gt(0)?.select(&((x * 2)? + 1)?.square()?, x.abs()? * 3));
+    compiled.call(&x)?;
+    spy.log().launches = 0;
+    assert_eq!((compiled.call(&x)?.to_vec::<f32>()?, spy.log().launches), (vec![0.0, 9.0, 3.0], 1));
+    Ok(())
+}
+
+#[test]
+fn idle_memory_is_freed_before_there_is_said_to_be_none() -> Result<()> {
+    let device = Spy { memory: Some(10_000), ..Spy::default() }.device();
+    let upload = |len| Tensor::from_vec(vec![1u8; len], [len])?.to(&device);
+    drop(upload(7000)?);
+    let kept = upload(5000)?;
+    assert_refused(upload(7000), ErrorKind::OutOfMemory, "the spy is full");
+    assert_eq!(kept.max(0)?.item::<u8>()?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_type_that_the_device_lacks_is_refused_by_name() {
+    let device = driver::device(Interpreter::posing_as(Target::new(Language::Wgsl)));
+    let x = vector([1f32], &device);
+    assert_refused(x.cast(DType::F64), ErrorKind::Unsupported, "interpreter has no f64");
+    assert_refused(x.argmax(0), ErrorKind::Unsupported, "interpreter has no i64");
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
+fn too_much_memory_is_an_error_that_the_device_survives() -> Result<()> {
+    let x = vector([2f32], &gpu());
+    assert_refused(x.broadcast_to([1 << 42])?.exp(), ErrorKind::OutOfMemory, "could not allocate");
+    assert_eq!(x.square()?.item::<f32>()?, 4.0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
+fn buffers_that_are_dropped_and_reused_while_work_is_queued_keep_their_values() {
+    let work = |seed: u8, len: usize| {
+        let uploads =
+            (0..100).map(|i| Tensor::from_vec(vec![seed + i % 2; len], [len])?.to(&gpu()));
+        let sum = uploads.reduce(|sum, next| sum? + next).unwrap()?;
+        sum.slice(0, 1..)?.to_vec::<u8>()
+    };
+    std::thread::scope(|scope| {
+        for (seed, len) in [(0, 7), (1, 7), (2, 300_001), (1, 300_001)] {
+            scope.spawn(move || {
+                assert_eq!(work(seed, len).unwrap(), vec![100 * seed + 50; len - 1])
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
+fn a_name_is_always_one_device_and_software_is_never_the_best() -> Result<()> {
+    let (all, best) = (overdub::devices(), overdub::best_device());
+    assert!(all[0].name == "cpu" && all[1].name == "wgpu:0" && all[1].reason.is_none(), "{all:?}");
+    assert!(all.iter().any(|own| own.name == best.name() && !own.is_software));
+    assert!(overdub::device("WGPU:0")? == gpu());
+    assert!(
+        overdub::device("wgpu:99").unwrap_err().to_string().contains("use one of: cpu, wgpu:0")
+    );
+    Ok(())
+}
