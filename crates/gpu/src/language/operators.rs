@@ -121,6 +121,14 @@ pub fn cast(x: impl Into<Value>, kind: Kind) -> Value {
     }
 }
 
+/// `x as usize`, which is an `i32`. An `i64` saturates, so that it can't wrap round into range.
+#[track_caller]
+pub fn as_index(x: impl Into<Value>) -> Value {
+    let x = x.into();
+    let held = || x.max(constant(i32::MIN)).min(constant(i32::MAX));
+    cast(if x.kind() == Kind::I64 { held() } else { x }, Kind::I32)
+}
+
 /// A cast of a number that is known to be in range.
 #[track_caller]
 pub(super) fn convert(x: Value, kind: Kind) -> Value {

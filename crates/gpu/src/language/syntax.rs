@@ -3,7 +3,7 @@
 pub use super::arrays::{Load, Local, Position, Store, position, repeated};
 pub use super::checks::{Checks, unchecked};
 pub use super::flow::{Arm, Declare, Fork, Merge, Variable, forever, leave, range, skip, unrolled};
-pub use super::operators::{binary, cast, swapped, typed, unary};
+pub use super::operators::{as_index, binary, cast, swapped, typed, unary};
 use super::value::Value;
 pub use super::value::constant;
 pub use crate::ir::{Binary, Kind, Unary};

@@ -18,12 +18,12 @@ const LOOK_UP_LINE: u32 = line!() + 4;
 
 #[kernel]
 fn look_up(y: &mut Tensor, (x, places): &(Tensor, Tensor)) {
-    y[thread()] = x[[0, places[thread()]]];
+    y[thread()] = x[[0, places[thread()] as usize]];
 }
 
-fn looked_up(place: i32, device: &Device) -> Result<Tensor> {
+fn looked_up(place: i64, device: &Device) -> Result<Tensor> {
     let (x, places) = (vector(0..6, device).reshape([2, 3])?, vector([1, place], device));
-    Kernel::new(look_up).launch(Grid::threads(2), &places.clone(), &(x, places))
+    Kernel::new(look_up).launch(Grid::threads(2), &zeros(2, DType::I32, device), &(x, places))
 }
 
 fn a_bad_index_names_its_kernel_and_its_line(device: &Device) -> Result<()> {
@@ -35,6 +35,7 @@ fn a_bad_index_names_its_kernel_and_its_line(device: &Device) -> Result<()> {
         );
         assert_refused(looked_up(place, device), ErrorKind::Index, &cause);
     }
+    assert_refused(looked_up(1 << 32, device), ErrorKind::Index, "is out of range 0..3");
     let x = vector([1, 2], device);
     let launch = |threads| Kernel::new(divide).launch(Grid::threads(threads), &x, &x);
     assert_refused(launch(2), ErrorKind::Invalid, "divided by zero");

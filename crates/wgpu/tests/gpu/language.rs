@@ -9,6 +9,7 @@ macro_rules! tests {
     ($($test:ident),* $(,)?) => {
         on_each_device!($($test),*);
 
+        /// For a record of their kernels.
         pub(crate) fn all(device: &Device) -> Result<()> {
             [$($test),*].iter().try_for_each(|test| test(device))
         }
@@ -24,8 +25,9 @@ tests!(
     children_have_sizes_from_the_device,
     no_other_tensor_sees_a_write,
     a_kernel_with_a_rule_has_gradients,
-    a_kernel_knows_its_target,
 );
+
+on_each_device!(a_kernel_knows_its_target);
 
 /// Defines a function twice: as a kernel's, on values, and as plain Rust.
 macro_rules! twice {
@@ -77,7 +79,7 @@ twice! {
     fn converting(x: f32) -> i32 {
         let (whole, unsigned, wide) = (x as i32, x as u32, x as i64);
         let back = (unsigned as f32 * 0.25).min(1e6) as i32;
-        whole ^ (unsigned >> 3) as i32 ^ (wide >> 30) as i32 ^ (unsigned as i64 >> 29) as i32 ^ back ^ (x != x) as i32
+        whole ^ (unsigned >> 3) as i32 ^ (wide >> 30) as i32 ^ (unsigned as i64 >> 29) as i32 ^ back ^ x.is_nan() as i32 ^ (x != 7.9) as i32
     }
 }
 

@@ -1,13 +1,17 @@
 //! `#[kernel]`: rewriting a function's operators and control flow as calls that record them.
 
+mod flow;
+mod operators;
+
+use flow::unfold_returns;
+use operators::{is_constant, kind};
 use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, quote};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{
-    BinOp, Block, Error, Expr, ExprForLoop, ExprIf, FnArg, Ident, ImplItem, Item, Lit, Local, Pat,
-    PatIdent, Path, RangeLimits, ReturnType, Signature, Stmt, Type, UnOp, parse_quote,
-    parse_quote_spanned,
+    Block, Error, Expr, FnArg, Ident, ImplItem, Item, Local, Pat, PatIdent, Path, ReturnType,
+    Signature, Stmt, Type, UnOp, parse_quote, parse_quote_spanned,
 };
 
 pub(crate) fn expand(root: &Path, mut item: Item) -> syn::Result<TokenStream> {
@@ -26,6 +30,7 @@ pub(crate) fn expand(root: &Path, mut item: Item) -> syn::Result<TokenStream> {
     Ok(quote! {
         #(#errors)*
         #[allow(unused_braces, unused_parens, clippy::let_unit_value, clippy::unit_arg)]
+        #[allow(clippy::unnecessary_operation)]
         #item
     })
 }
@@ -43,53 +48,6 @@ struct Rewriter {
 /// A name that the function's own code can't see.
 fn hidden(name: &str) -> Ident {
     Ident::new(name, Span::mixed_site())
-}
-
-/// The `Kind` of a type of number. Indices are `i32`s.
-fn kind(ty: &Type) -> Option<Ident> {
-    let name = match &*ty.to_token_stream().to_string() {
-        "usize" | "isize" => "I32".to_owned(),
-        name @ ("i32" | "u32" | "i64" | "f32" | "f64") => name.to_uppercase(),
-        _ => return None,
-    };
-    Some(Ident::new(&name, ty.span()))
-}
-
-/// Whether it is a literal, or is named like a `const`.
-fn is_constant(expression: &Expr) -> bool {
-    match expression {
-        Expr::Lit(_) => true,
-        Expr::Unary(unary) => {
-            matches!(unary.op, UnOp::Neg(_)) && matches!(*unary.expr, Expr::Lit(_))
-        }
-        Expr::Path(path) => path
-            .path
-            .segments
-            .last()
-            .is_some_and(|last| !last.ident.to_string().contains(char::is_lowercase)),
-        _ => false,
-    }
-}
-
-/// Turns `if c { …; return a; } rest` into `if c { …; a } else { rest }`, and a last `return a` into `a`.
-fn unfold_returns(block: &mut Block) {
-    if let Some(Stmt::Expr(Expr::Return(last), _)) = block.stmts.last_mut() {
-        let value = last.expr.take();
-        block.stmts.pop();
-        block.stmts.extend(value.map(|value| Stmt::Expr(*value, None)));
-    }
-    let ends_in_return =
-        |block: &Block| matches!(block.stmts.last(), Some(Stmt::Expr(Expr::Return(_), _)));
-    let is_guard = |statement: &Stmt| matches!(statement, Stmt::Expr(Expr::If(own), _) if own.else_branch.is_none() && ends_in_return(&own.then_branch));
-    if let Some(position) = block.stmts.iter().position(is_guard) {
-        let mut rest = Block { stmts: block.stmts.split_off(position + 1), ..block.clone() };
-        unfold_returns(&mut rest);
-        if let Stmt::Expr(Expr::If(guard), semicolon) = &mut block.stmts[position] {
-            unfold_returns(&mut guard.then_branch);
-            (guard.else_branch, *semicolon) =
-                (Some((parse_quote!(else), parse_quote!(#rest))), None);
-        }
-    }
 }
 
 impl Rewriter {
@@ -189,218 +147,6 @@ impl Rewriter {
         expression
     }
 
-    /// Something that is computed with. A constant becomes part of the kernel's code.
-    fn operand(&mut self, expression: &Expr) -> Expr {
-        let span = expression.span();
-        match expression {
-            Expr::Paren(inner) => self.operand(&inner.expr),
-            Expr::Unary(minus) if is_constant(expression) => {
-                let (syntax, magnitude) = (self.syntax(span), self.operand(&minus.expr));
-                self.call(span, "unary", quote!(#syntax::Unary::Neg, #magnitude))
-            }
-            Expr::Lit(literal) => {
-                let (digits, suffix, widest) = match &literal.lit {
-                    Lit::Int(own) if !own.suffix().starts_with('f') => {
-                        (own.base10_digits(), own.suffix(), "i64")
-                    }
-                    Lit::Int(own) => (own.base10_digits(), own.suffix(), "f64"),
-                    Lit::Float(own) => (own.base10_digits(), own.suffix(), "f64"),
-                    _ => return self.call(span, "constant", quote!(#literal)),
-                };
-                let number: Option<Lit> = syn::parse_str(&format!("{digits}{widest}")).ok();
-                let constant = self.call(span, "constant", quote!(#number));
-                match syn::parse_str(suffix) {
-                    Ok(ty) => self.converted("typed", constant, &ty),
-                    Err(_) => constant,
-                }
-            }
-            _ if is_constant(expression) => self.call(span, "constant", quote!(#expression)),
-            _ => self.rewritten(expression),
-        }
-    }
-
-    fn converted(&mut self, function: &str, value: Expr, ty: &Type) -> Expr {
-        let syntax = self.syntax(value.span());
-        match kind(ty) {
-            Some(kind) => self.call(value.span(), function, quote!(#value, #syntax::Kind::#kind)),
-            None => self.refuse(value, "a kernel's numbers are i32, u32, i64, f32 and f64"),
-        }
-    }
-
-    /// What is indexed, borrowed or has a method called on it.
-    fn place(&mut self, expression: &Expr) -> Expr {
-        match self.variable(expression) {
-            Some(name) => parse_quote_spanned!(name.span()=> #name.place()),
-            None => self.rewritten(expression),
-        }
-    }
-
-    fn position(&mut self, index: &Expr) -> Expr {
-        let span = index.span();
-        let axes = match index {
-            Expr::Array(array) => &array.elems,
-            Expr::Tuple(tuple) => &tuple.elems,
-            _ => {
-                let index = self.operand(index);
-                return self.call(span, "position", quote!(#index));
-            }
-        };
-        let axes = Vec::from_iter(axes.iter().map(|axis| self.operand(axis)));
-        let syntax = self.syntax(span);
-        self.call(span, "position", quote!([#(#syntax::value(#axes)),*]))
-    }
-
-    /// `new` makes the value from an expression for the old one, and from the right side.
-    fn assignment(
-        &mut self,
-        left: &Expr,
-        right: &Expr,
-        new: impl Fn(&Self, Expr, &Ident) -> Expr,
-    ) -> Expr {
-        let (span, right, [value, at]) =
-            (left.span(), self.operand(right), ["value", "at"].map(hidden));
-        if let Some(name) = self.variable(left) {
-            let new = new(self, parse_quote_spanned!(span=> #name.get()), &value);
-            return parse_quote_spanned!(span=> { let #value = #right; #name.set(#new) });
-        }
-        let Expr::Index(element) = left else {
-            return self
-                .refuse(left, "a kernel assigns only to a `let mut` variable, or to an element");
-        };
-        let (array, position) = (self.place(&element.expr), self.position(&element.index));
-        let new = new(self, parse_quote_spanned!(span=> #array.load_at(&#at)), &value);
-        parse_quote_spanned!(span=> {
-            let (#value, #at) = (#right, #position);
-            let #value = #new;
-            #array.store_at(&#at, #value)
-        })
-    }
-
-    fn binary(&mut self, left: &Expr, op: BinOp, right: &Expr) -> Expr {
-        let (span, symbol) = (op.span(), op.to_token_stream().to_string());
-        match op {
-            BinOp::And(_) => {
-                return self
-                    .branch(&parse_quote_spanned!(span=> if #left { #right } else { false }));
-            }
-            BinOp::Or(_) => {
-                return self
-                    .branch(&parse_quote_spanned!(span=> if #left { true } else { #right }));
-            }
-            _ => {}
-        }
-        const NAMES: [(&str, &str); 16] = [
-            ("==", "Eq"),
-            ("!=", "Eq"),
-            ("<", "Lt"),
-            (">", "Lt"),
-            ("<=", "Le"),
-            (">=", "Le"),
-            ("+", "Add"),
-            ("-", "Sub"),
-            ("*", "Mul"),
-            ("/", "Div"),
-            ("%", "Rem"),
-            ("&", "And"),
-            ("|", "Or"),
-            ("^", "Xor"),
-            ("<<", "Shl"),
-            (">>", "Shr"),
-        ];
-        let syntax = self.syntax(span);
-        let named = |symbol: &str| {
-            let name = Ident::new(NAMES.iter().find(|(own, _)| *own == symbol)?.1, span);
-            Some(quote_spanned!(span=> #syntax::Binary::#name))
-        };
-        let Some(name) = named(&symbol) else {
-            let name = named(symbol.trim_end_matches('='));
-            return self.assignment(left, right, |this, old, value| {
-                this.call(span, "binary", quote!(#name, #old, #value))
-            });
-        };
-        let (a, b) = (self.operand(left), self.operand(right));
-        let function = if matches!(op, BinOp::Gt(_) | BinOp::Ge(_)) { "swapped" } else { "binary" };
-        let result = self.call(span, function, quote!(#name, #a, #b));
-        match op {
-            BinOp::Ne(_) => self.call(span, "unary", quote!(#syntax::Unary::Not, #result)),
-            _ => result,
-        }
-    }
-
-    /// A block whose value is computed with.
-    fn arm(&mut self, mut block: Block) -> Block {
-        let is_constant =
-            matches!(block.stmts.last(), Some(Stmt::Expr(last, None)) if is_constant(last));
-        let last = is_constant.then(|| block.stmts.pop()).flatten();
-        self.visit_block_mut(&mut block);
-        if let Some(Stmt::Expr(last, _)) = last {
-            block.stmts.push(Stmt::Expr(self.operand(&last), None));
-        }
-        block
-    }
-
-    fn branch(&mut self, own: &ExprIf) -> Expr {
-        let (span, then) = (own.cond.span(), &own.then_branch);
-        let otherwise: Block = match own.else_branch.as_ref().map(|(_, own)| &**own) {
-            Some(Expr::Block(otherwise)) => otherwise.block.clone(),
-            otherwise => parse_quote!({ #otherwise }),
-        };
-        if let Expr::Let(test) = &*own.cond {
-            let (pattern, value) = (&test.pat, &test.expr);
-            return self
-                .rewritten(&parse_quote!(match #value { #pattern => #then, _ => #otherwise }));
-        }
-        let (syntax, condition) = (self.syntax(span), self.operand(&own.cond));
-        let [then, otherwise] = [then.clone(), otherwise].map(|block| self.arm(block));
-        let [fork, a, b] = ["fork", "a", "b"].map(hidden);
-        let [then, otherwise] = [then, otherwise].map(|block| {
-            quote!(match #fork.enter() {
-                true => ::core::option::Option::Some(#syntax::Arm::settle(#block)),
-                false => ::core::option::Option::None,
-            })
-        });
-        parse_quote_spanned!(span=> ({
-            let mut #fork = #syntax::Fork::new(#condition);
-            let #a = #then;
-            let #b = #otherwise;
-            #fork.join(#a, #b)
-        }))
-    }
-
-    /// A loop over a range runs on the device, unless it has `#[unroll]`. Any other is unrolled.
-    fn each(&mut self, own: &ExprForLoop) -> Expr {
-        let (span, mut pattern, body) = (own.expr.span(), (*own.pat).clone(), &own.body);
-        let (mut items, mut step) = (&*own.expr, parse_quote!(1));
-        if let Expr::MethodCall(call) = items
-            && let (Expr::Paren(inner), Some(first), true) =
-                (&*call.receiver, call.args.first(), call.method == "step_by")
-        {
-            (items, step) = (&inner.expr, first.clone());
-        }
-        let range = match items {
-            Expr::Range(range) => {
-                let (Some(start), Some(end)) = (&range.start, &range.end) else {
-                    return self.refuse(range, "a kernel's range needs both of its ends");
-                };
-                let end = match range.limits {
-                    RangeLimits::Closed(_) => parse_quote_spanned!(span=> (#end) + 1),
-                    RangeLimits::HalfOpen(_) => (**end).clone(),
-                };
-                let [start, end, step] = [&**start, &end, &step].map(|own| self.operand(own));
-                Some(quote!(#start, #end, #step))
-            }
-            _ => None,
-        };
-        let is_unrolled = own.attrs.iter().any(|attribute| attribute.path().is_ident("unroll"));
-        let (mut body, on_device) = (parse_quote!(#body), range.is_some() && !is_unrolled);
-        let items = match range {
-            Some(range) => self.call(span, if on_device { "range" } else { "unrolled" }, range),
-            None => self.rewritten(&own.expr),
-        };
-        self.jumping(on_device, |this| this.scoped([&mut pattern], &mut body));
-        parse_quote_spanned!(span=> for #pattern in #items { #body; })
-    }
-
     fn local(&mut self, mut local: Local) -> Vec<Stmt> {
         let Some(init) = local.init.as_mut().filter(|init| init.diverge.is_none()) else {
             let refusal =
@@ -479,7 +225,10 @@ impl VisitMut for Rewriter {
             }
             Expr::Cast(own) => {
                 let operand = self.operand(&own.expr);
-                self.converted("cast", operand, &own.ty)
+                match own.ty.to_token_stream().to_string().ends_with("size") {
+                    true => self.call(span, "as_index", quote!(#operand)),
+                    false => self.converted("cast", operand, &own.ty),
+                }
             }
             Expr::Assign(own) => self.assignment(&own.left, &own.right, |_, _, value| parse_quote!(#value)),
             Expr::Index(own) if !matches!(*own.index, Expr::Range(_)) => {
