@@ -235,4 +235,20 @@ mod tests {
         }
         Ok(())
     }
+
+    #[test]
+    #[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
+    fn a_rejected_module_is_found_by_the_probe_and_names_both_versions() -> Result<()> {
+        let own = &crate::adapters()[0];
+        let required_limits =
+            wgpu::Limits { max_compute_invocations_per_workgroup: 64, ..Default::default() };
+        let settings = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+        let (device, queue) = pollster::block_on(own.adapter.request_device(&settings)).unwrap();
+        let queue = Arc::new(Queue::new(&device, queue).into());
+        let reason = own.tried(Ok(Wgpu { device, queue, ..Wgpu::open(own)? })).unwrap_err();
+        for part in [&own.adapter.get_info().driver_info, env!("CARGO_PKG_VERSION"), "probe"] {
+            assert!(reason.contains(part), "{reason}");
+        }
+        Ok(())
+    }
 }

@@ -82,18 +82,15 @@ impl Adapter {
 
     /// Its device, which is the same at every call. The first runs a kernel on it, to see that it works.
     pub fn open(&self) -> Result<Device> {
-        let open = || {
-            let driver = probe::examined(driver::Wgpu::open(self)?)?;
-            Result::<_>::Ok(overdub_gpu::driver::device(driver))
-        };
-        let explain = |error: Error| {
-            let (own, version) = (self.description(), env!("CARGO_PKG_VERSION"));
-            format!(
-                "{own} doesn't work with Overdub {version}: {}; update its driver",
-                error.without_location()
-            )
-        };
-        let outcome = self.device.get_or_init(|| open().map_err(explain));
+        let outcome = self.device.get_or_init(|| self.tried(driver::Wgpu::open(self)));
         outcome.clone().map_err(|reason| Error::new(ErrorKind::Device, reason))
+    }
+
+    fn tried(&self, driver: Result<driver::Wgpu>) -> Result<Device, String> {
+        driver.and_then(probe::examined).map(overdub_gpu::driver::device).map_err(|error| {
+            let (own, version) = (self.description(), env!("CARGO_PKG_VERSION"));
+            let cause = error.without_location();
+            format!("{own} doesn't work with Overdub {version}: {cause}; update its driver")
+        })
     }
 }

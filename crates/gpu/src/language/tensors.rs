@@ -87,7 +87,7 @@ fn spot(x: &Tensor, Position(indices): &Position, writes: bool) -> Spot {
     if !is_flat && indices.len() != x.rank() {
         fail(
             ErrorKind::Invalid,
-            format_args!("{x:?} takes 1 index or {}, not {}", x.rank(), indices.len()),
+            format_args!("{x:?} takes one index, or one for each axis, not {}", indices.len()),
         );
     }
     let (len, mut is_inside, mut places) = ([x.len()], constant(true), Vec::new());

@@ -102,7 +102,7 @@ fn mistakes_are_errors_at_the_launch(device: &Device) -> Result<()> {
     let x = zeros(2, DType::F32, device);
     let causes = [
         "expected f32 but found i32",
-        "takes 1 index or 1, not 2",
+        "or one for each axis, not 2",
         "an index must be an integer, not f32",
         "needs a launch over `Grid::groups`",
         "it writes to an input",
