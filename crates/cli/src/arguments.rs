@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
+use overdub::DType;
 use overdub::vision::{Dataset, Layout, Method, Model, OpenOptions, Trainer};
 
 /// Trains image classifiers and object detectors, and runs those and ONNX models.
@@ -17,12 +18,18 @@ pub(crate) struct Arguments {
     /// Print results as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
-    /// The device to run on, such as cpu or wgpu:0 [default: the best there is]
+    /// The device to run on, such as cpu, cuda:0 or wgpu:0 [default: the best there is]
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) device: Option<String>,
     /// The number of CPU threads [default: as many as the process may use]
     #[arg(long, global = true, value_name = "N", env = "OVERDUB_THREADS")]
     pub(crate) threads: Option<NonZeroUsize>,
+    /// Let an NVIDIA GPU round f32 to TF32 in products, which is faster and less exact
+    #[arg(long, global = true)]
+    pub(crate) tf32: bool,
+    /// Give the same bits on every run on a GPU, as the CPU always does
+    #[arg(long, global = true)]
+    pub(crate) deterministic: bool,
 }
 
 #[derive(Subcommand)]
@@ -91,17 +98,17 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
-    /// Time an ONNX model
+    /// Time an ONNX model, or a built-in network
     Bench {
-        /// The model
+        /// The model, or small-cnn, resnet18, resnet50, mobilenetv3 or mobilenetv3-small
         #[arg(value_name = "FILE.onnx")]
         model: PathBuf,
         #[command(flatten)]
         sample: Sample,
     },
-    /// Time this CPU's convolution algorithms, and remember the winners
+    /// Time the CPU's or cuDNN's convolution algorithms, and remember the winners
     Tune {
-        /// The model to tune for [default: the built-in networks]
+        /// The model to tune for, as for `bench` [default: the built-in networks' usual work]
         #[arg(value_name = "FILE.onnx")]
         model: Option<PathBuf>,
         #[command(flatten)]
@@ -115,7 +122,7 @@ pub(crate) enum Command {
     },
 }
 
-/// What an ONNX model is timed on.
+/// What a model is timed on.
 #[derive(Args)]
 pub(crate) struct Sample {
     /// Its inputs, as for `run` [default: made up]
@@ -125,6 +132,17 @@ pub(crate) struct Sample {
     /// and 128 for any other]
     #[arg(long = "size", value_name = "NAME=N", value_parser = named_size, requires = "model")]
     pub(crate) sizes: Vec<(String, usize)>,
+    /// For a built-in network: a training step, and not inference
+    #[arg(long, requires = "model", conflicts_with = "inputs")]
+    pub(crate) train: bool,
+    /// For a built-in network: f32, f16 or bf16 [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = float, requires = "model", conflicts_with = "inputs")]
+    pub(crate) dtype: Option<DType>,
+}
+
+fn float(text: &str) -> Result<DType, &'static str> {
+    let all = [DType::F32, DType::F16, DType::BF16];
+    all.into_iter().find(|own| own.to_string() == text).ok_or("give f32, f16 or bf16")
 }
 
 fn named_size(text: &str) -> Result<(String, usize), String> {

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use overdub::conformance::{self, Timing, Verdict};
-use overdub::{Device, DeviceInfo, Result};
+use overdub::{Device, DeviceInfo, LibraryInfo, Result};
 use serde_json::{Value, json};
 
 use crate::{Job, note};
@@ -14,7 +14,7 @@ impl Job {
         let is_wanted =
             |own: &DeviceInfo| only.is_none_or(|name| own.name.eq_ignore_ascii_case(name));
         let (mut entries, mut lines, mut status) = (Vec::new(), Vec::new(), ExitCode::SUCCESS);
-        for DeviceInfo { name, description, is_software, reason, .. } in
+        for DeviceInfo { name, description, is_software, reason, libraries, searched, .. } in
             overdub::devices().into_iter().filter(is_wanted)
         {
             let mut entry = json!({
@@ -25,6 +25,16 @@ impl Job {
                 (None, true) => format!("{description}: software, so it is used only by name"),
                 (None, false) => description,
             });
+            if !libraries.is_empty() {
+                let searched = Vec::from_iter(searched.iter().map(|own| own.to_string_lossy()));
+                entry["libraries"] = libraries.iter().map(|own| library(own, &mut lines)).collect();
+                if libraries.iter().any(|own| own.path.is_none()) {
+                    let folders =
+                        if searched.is_empty() { "no folder".into() } else { searched.join(", ") };
+                    lines.push(format!("  Searched {folders}; OVERDUB_CUDA_PATH names others"));
+                }
+                entry["searched"] = searched.into();
+            }
             if checks && reason.is_none() && (name != "cpu" || only.is_some()) {
                 entry["check"] = check(&overdub::device(&name)?, &mut lines);
                 if entry["check"]["failed"] != json!([]) {
@@ -35,6 +45,18 @@ impl Job {
         }
         self.print_lines(&entries, lines.join("\n")).map(|()| status)
     }
+}
+
+fn library(library: &LibraryInfo, lines: &mut Vec<String>) -> Value {
+    let LibraryInfo { name, path, version, problem, install, .. } = library;
+    let path = path.as_ref().map(|path| path.to_string_lossy());
+    let parts = [
+        version.as_ref().zip(path.as_ref()).map(|(version, path)| format!("{version}, {path}")),
+        problem.clone(),
+        install.as_ref().map(|command| format!("install it with `{command}`")),
+    ];
+    lines.push(format!("  {name}: {}", Vec::from_iter(parts.into_iter().flatten()).join("; ")));
+    json!({ "name": name, "path": path, "version": version, "problem": problem, "install": install })
 }
 
 fn check(device: &Device, lines: &mut Vec<String>) -> Value {

@@ -7,20 +7,20 @@ mod evaluate;
 mod onnx;
 mod predict;
 mod progress;
+mod timing;
 mod train;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command, Trained};
 use clap::Parser;
 use overdub::prelude::*;
-use overdub::tuning::Timings;
-use overdub::vision::{Dataset, Model, Trainer, networks, printable};
-use overdub::{Error, ErrorKind, checkpoint};
+use overdub::vision::{Dataset, Model, Trainer, printable};
+use overdub::{Error, ErrorKind, checkpoint, gpu};
 use serde::Serialize;
 use serde_json::json;
 
@@ -28,11 +28,21 @@ use serde_json::json;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    run(Arguments::parse()).unwrap_or_else(|error| {
+    run_in_scopes(Arguments::parse()).unwrap_or_else(|error| {
         let status = if error.kind() == ErrorKind::Interrupted { INTERRUPTED } else { 1 };
         note(format_args!("error: {}", error.without_location()));
         status.into()
     })
+}
+
+fn run_in_scopes(arguments: Arguments) -> Result<ExitCode> {
+    match arguments {
+        Arguments { tf32: true, .. } => {
+            gpu::tf32(|| run_in_scopes(Arguments { tf32: false, ..arguments }))
+        }
+        Arguments { deterministic: true, .. } => gpu::deterministic(|| run(arguments)),
+        _ => run(arguments),
+    }
 }
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -40,9 +50,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
     let device = match (&arguments.device, &arguments.command) {
         (Some(name), _) => overdub::device(name)?,
         // These do nothing that a GPU is for.
-        (None, Command::Devices { .. } | Command::Export { .. } | Command::Tune { .. }) => {
-            Device::cpu()
-        }
+        (None, Command::Devices { .. } | Command::Export { .. }) => Device::cpu(),
         (None, _) => overdub::best_device(),
     };
     let job = Job { device, json: arguments.json };
@@ -78,8 +86,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         Command::Run { model, inputs, out } => job.run_onnx(&model, inputs.as_deref(), &out)?,
         Command::Bench { model, sample } => job.bench(&model, &sample)?,
-        Command::Tune { model: Some(model), sample } => job.tune_onnx(&model, &sample)?,
-        Command::Tune { model: None, .. } => job.tune(|report| networks::tune(report))?,
+        Command::Tune { model, sample } => job.tune(model.as_deref(), &sample)?,
         Command::Devices { check } => return job.devices(arguments.device.as_deref(), check),
         Command::Predict { model, images, draw } => {
             return job.predict(&job.load(&model)?, &images, draw.as_deref());
@@ -95,23 +102,6 @@ struct Job {
 }
 
 impl Job {
-    fn tune(&self, tune: impl FnOnce(&mut dyn FnMut(&Timings)) -> Result<PathBuf>) -> Result<()> {
-        note(format_args!("Tuning {}", Device::cpu().description()));
-        let mut winners = Vec::new();
-        let file = tune(&mut |Timings { run, default, times, .. }| {
-            let each = times.iter().map(|(algorithm, time)| format!("{algorithm} {time:.2?}"));
-            note(format_args!("{run}: {}", each.collect::<Vec<_>>().join(", ")));
-            winners.extend(times.first().map(|(best, time)| {
-                let [run, best, default] = [run.to_string(), best.to_string(), default.to_string()];
-                json!({ "convolution": run, "algorithm": best, "default": default, "median_ms": 1e3 * time.as_secs_f64() })
-            }));
-        })?;
-        self.print(
-            &json!({ "file": file.to_string_lossy(), "winners": winners }),
-            format_args!("{} winners are remembered in {}", winners.len(), file.display()),
-        )
-    }
-
     fn load(&self, model: &Trained) -> Result<Model> {
         Model::load(&model.file)?.threshold(model.threshold)?.to(&self.device)
     }

@@ -1,19 +1,15 @@
-//! `run` and `bench`, and `tune` for a file.
+//! `run`, and the inputs of an ONNX model.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
 use overdub::checkpoint::{self, Reader};
 use overdub::onnx::{Model, Runner, Tensors};
-use overdub::{Adapt, Result, tuning};
+use overdub::{Adapt, Result};
 use serde_json::{Value, json};
 
 use crate::arguments::Sample;
-use crate::{Job, check_output, note};
-
-/// How long `bench` times a model for.
-const BENCH_TIME: Duration = Duration::from_secs(2);
+use crate::{Job, check_output};
 
 impl Job {
     pub(crate) fn run_onnx(&self, path: &Path, inputs: Option<&Path>, out: &Path) -> Result<()> {
@@ -34,28 +30,7 @@ impl Job {
         )
     }
 
-    pub(crate) fn bench(&self, path: &Path, sample: &Sample) -> Result<()> {
-        let (model, inputs) = self.sampled(path, sample)?;
-        let (shapes, text) = describe(&inputs);
-        note(format_args!("Timing {text} on {}", self.device.description()));
-        let runner = Runner::new(&model);
-        let times = runner.time(&inputs, BENCH_TIME).map_err(|error| error.in_file(path))?;
-        let [least, median] = [0, times.len() / 2].map(|place| 1e3 * times[place].as_secs_f64());
-        let runs = times.len();
-        self.print(
-            &json!({ "median_ms": median, "min_ms": least, "runs": runs, "inputs": shapes, "compiled": runner.is_compiled() }),
-            format_args!("median {median:.3} ms, and {least:.3} ms at best, of {runs} runs"),
-        )
-    }
-
-    pub(crate) fn tune_onnx(&self, path: &Path, sample: &Sample) -> Result<()> {
-        let (model, inputs) = self.sampled(path, sample)?;
-        self.tune(|report| {
-            tuning::tune(|| model.run(&inputs).map_err(|error| error.in_file(path)), report)
-        })
-    }
-
-    fn sampled(&self, path: &Path, sample: &Sample) -> Result<(Model, Tensors)> {
+    pub(crate) fn sampled(&self, path: &Path, sample: &Sample) -> Result<(Model, Tensors)> {
         let model = Model::open(path)?;
         let inputs = match &sample.inputs {
             Some(file) => read_inputs(&model, file)?,
@@ -81,7 +56,7 @@ fn read_inputs(model: &Model, file: &Path) -> Result<Tensors> {
 }
 
 /// Each tensor's type and shape by name, as JSON and as text.
-fn describe(tensors: &Tensors) -> (Value, String) {
+pub(crate) fn describe(tensors: &Tensors) -> (Value, String) {
     let json = tensors.iter().map(|(name, x)| {
         (name.clone(), json!({ "dtype": x.dtype().to_string(), "shape": x.shape() }))
     });

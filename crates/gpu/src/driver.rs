@@ -3,16 +3,21 @@
 
 use std::sync::Mutex;
 
+use overdub_core::op::Outputs;
 use overdub_core::{Device, Error, ErrorKind, Result};
 
 use crate::ir::interpret;
 pub use crate::ir::{Binding, Program};
-use crate::runtime::{Runtime, lock};
+pub use crate::runtime::Offer;
+use crate::runtime::{Gpu, lock};
+pub use crate::settings::Settings;
 use crate::{Language, Target};
 
 /// One GPU. Its writes, launches and reads take effect in the order of the calls, but only a read needs to
 /// wait for them. It must keep a buffer alive while earlier calls still use it.
-pub trait Driver: Send + Sync + 'static {
+///
+/// Launches, an [`Offer`]'s work and a [`Recorder`]'s come one at a time. The rest may come at any moment.
+pub trait Driver: Sized + Send + Sync + 'static {
     /// Memory on the device.
     type Buffer: Send + Sync;
     /// A compiled program.
@@ -48,11 +53,35 @@ pub trait Driver: Send + Sync + 'static {
         buffers: &[(&Self::Buffer, usize)],
         parameters: &[u32],
     ) -> Result<()>;
+
+    /// Runs an op in a vendor's library, or declines it with `None`. The results must be dense. A product or
+    /// a convolution is also offered bare, without what is added to it.
+    fn accept(&self, _offer: &Offer<'_, Self>) -> Result<Option<Outputs>> {
+        Ok(None)
+    }
+
+    /// What compiled graphs are replayed with, if they can be.
+    fn recorder(&self) -> Option<&dyn Recorder<Self::Buffer>> {
+        None
+    }
+}
+
+/// Queues all of the work that was recorded.
+pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
+
+/// A driver's way to queue much work for the price of one launch.
+pub trait Recorder<Buffer> {
+    /// Records the launches and the offers' work that `queue` makes, and doesn't run them. After an error, the
+    /// device must work as before.
+    fn record(&self, queue: &dyn Fn() -> Result<()>) -> Result<Replay>;
+
+    /// Queues a copy between two buffers, each from some byte on.
+    fn copy(&self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<()>;
 }
 
 /// A device that runs every op and kernel through a driver.
 pub fn device(driver: impl Driver) -> Device {
-    Device::new(Runtime::new(driver))
+    Device::new(Gpu::new(driver))
 }
 
 /// A driver that interprets programs on the CPU, slowly. With it, GPU code is tested without a GPU.

@@ -5,25 +5,12 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use overdub_core::backend::Storage;
-use overdub_core::context::{marked, marker};
 use overdub_core::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use overdub_core::{Adapt, Device, Result, Tensor, ensure};
 
 use crate::Grid;
 use crate::driver::{self, Interpreter};
 use crate::language::Argument;
-
-#[derive(Clone)]
-struct Checked;
-
-/// Runs `body` with every index of every kernel checked, even in `unsafe` blocks and in the built-in ops.
-pub fn checked<R>(body: impl FnOnce() -> R) -> R {
-    marked(Checked, body)
-}
-
-pub(crate) fn is_checked() -> bool {
-    marker::<Checked>().is_some()
-}
 
 type Function<O, I> = Arc<dyn Fn(&mut O, &I) + Send + Sync>;
 type Rule<O, I> = Arc<dyn Fn(&I, &O, &O) -> Result<I> + Send + Sync>;

@@ -47,6 +47,7 @@ mod language;
 mod launch;
 mod ops;
 mod runtime;
+mod settings;
 mod target;
 
 pub use grid::Grid;
@@ -56,6 +57,7 @@ pub use language::{
     Array, Memory, Value, atomic_add, atomic_max, atomic_min, barrier, constant, group, group_size,
     select, shared, spawn, subgroup_sum, target, thread, thread_in_group, thread_in_subgroup,
 };
-pub use launch::{Kernel, checked};
+pub use launch::Kernel;
 pub use overdub_derive::kernel;
+pub use settings::{checked, deterministic, tf32, workspace_limit};
 pub use target::{Language, Target};

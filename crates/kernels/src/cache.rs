@@ -1,7 +1,11 @@
-//! Where what has been measured about this machine is kept.
+//! Where what has been measured or compiled for this machine is kept.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{env, fs, io, process};
+
+/// A file this large isn't one of ours.
+const MAX_BYTES: u64 = 64 << 20;
 
 /// `OVERDUB_CACHE_DIR`, or else `overdub` in the user's cache folder. It may not exist yet.
 pub fn cache_folder() -> Option<PathBuf> {
@@ -12,4 +16,56 @@ pub fn cache_folder() -> Option<PathBuf> {
         _ => variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache"))),
     };
     variable("OVERDUB_CACHE_DIR").or_else(|| Some(users()?.join("overdub")))
+}
+
+/// FNV-1a, which unlike the standard hasher is the same in every release of Rust.
+fn checksum(bytes: &[u8]) -> String {
+    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
+    format!("{:016x}", bytes.iter().fold(0xCBF2_9CE4_8422_2325, step))
+}
+
+/// A file in the [`cache_folder`]: a heading that says what it holds for, a body, and a line with their
+/// checksum. One with another heading or a wrong checksum is as good as absent.
+#[derive(Debug)]
+pub struct CacheFile {
+    path: Option<PathBuf>,
+    heading: String,
+}
+
+impl CacheFile {
+    /// The `*` in `name` becomes the heading's checksum, so that each heading has a file of its own.
+    pub fn new(name: &str, heading: impl Into<String>) -> Self {
+        let heading = heading.into() + "\n";
+        let name = name.replace('*', &checksum(heading.as_bytes()));
+        Self { path: cache_folder().map(|folder| folder.join(name)), heading }
+    }
+
+    /// The body, if the file is whole.
+    pub fn read(&self) -> Option<Vec<u8>> {
+        let path = self.path.as_ref()?;
+        path.metadata().ok().filter(|found| found.is_file() && found.len() <= MAX_BYTES)?;
+        let bytes = fs::read(path).ok()?;
+        let (content, sum) = bytes.strip_suffix(b"\n")?.split_last_chunk::<16>()?;
+        let body = content.strip_prefix(self.heading.as_bytes())?;
+        (sum == checksum(content).as_bytes()).then(|| body.to_vec())
+    }
+
+    /// Replaces the file in one step, and returns its path.
+    pub fn write(&self, body: &[u8]) -> io::Result<&Path> {
+        static DRAFTS: AtomicU64 = AtomicU64::new(0);
+        let Some((path, folder)) = self.path.as_ref().and_then(|own| Some((own, own.parent()?)))
+        else {
+            return Err(io::Error::other("there is no cache folder; set OVERDUB_CACHE_DIR"));
+        };
+        let mut bytes = [self.heading.as_bytes(), body].concat();
+        bytes.extend((checksum(&bytes) + "\n").bytes());
+        let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
+        let draft = path.with_extension(format!("{}-{number}.partial", process::id()));
+        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&draft, bytes));
+        written.and_then(|()| fs::rename(&draft, path)).map(|()| &**path).map_err(|error| {
+            _ = fs::remove_file(&draft);
+            let advice = "set OVERDUB_CACHE_DIR to another folder";
+            io::Error::new(error.kind(), format!("{}: {error}; {advice}", folder.display()))
+        })
+    }
 }

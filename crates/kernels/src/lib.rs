@@ -47,7 +47,7 @@ pub mod threads;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
-pub use cache::cache_folder;
+pub use cache::{CacheFile, cache_folder};
 pub use error::{Error, Result};
 pub use finish::Finish;
 pub use number::{Float, Number};

@@ -77,7 +77,7 @@
 
 mod devices;
 
-pub use devices::{DeviceInfo, best_device, device, devices};
+pub use devices::{DeviceInfo, LibraryInfo, best_device, device, devices};
 #[cfg(feature = "conformance")]
 pub use overdub_conformance as conformance;
 pub use overdub_core::*;
@@ -93,6 +93,12 @@ pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
 pub use overdub_onnx as onnx;
 #[cfg(feature = "vision")]
 pub use overdub_vision as vision;
+
+/// What is special to NVIDIA's GPUs. [`device`] finds them, and [`gpu`] has their settings.
+#[cfg(feature = "cuda")]
+pub mod cuda {
+    pub use overdub_cuda::{Timings, tune};
+}
 
 /// What nearly every program uses.
 pub mod prelude {

@@ -1,6 +1,6 @@
 //! The `overdub` command, run as a user runs it.
 
-#[cfg(feature = "wgpu")]
+#[cfg(all(feature = "cuda", feature = "wgpu"))]
 mod devices;
 mod onnx;
 mod photos;
@@ -151,7 +151,7 @@ fn two_epochs_of_fashion_mnist_reach_90_and_a_half_percent() {
 #[ignore = "times every algorithm on some fifty passes, which takes half a minute"]
 fn tune_remembers_a_winner_for_each_pass() {
     let project = Project::new();
-    let result = project.run("tune --json").json();
+    let result = project.run("tune --device cpu --json").json();
     let remembered = fs::read_to_string(result["file"].as_str().unwrap()).unwrap();
     let winners = result["winners"].as_array().unwrap();
     assert!(winners.len() > 40 && project.0.path().join("cache").is_dir());
@@ -160,6 +160,20 @@ fn tune_remembers_a_winner_for_each_pass() {
             ["algorithm", "convolution"].map(|key| winner[key].as_str().unwrap());
         assert!(remembered.contains(&format!("\n{algorithm}\t{convolution}\n")), "{winner}");
     }
+}
+
+#[test]
+fn bench_takes_a_built_in_network_and_only_the_options_that_fit_it() {
+    let project = Project::new();
+    let result = project.run("bench small-cnn --train --dtype bf16 --size batch=4 --json").json();
+    assert_eq!(result["workload"], "small-cnn training at batch 4 in bf16");
+    assert!(
+        result["runs"].as_u64() >= Some(3)
+            && result["min_ms"].as_f64() <= result["median_ms"].as_f64()
+    );
+    project.run("bench net.onnx --train").assert_refused("net.onnx", "for a built-in network");
+    project.run("bench resnet18 --size width=3").assert_refused("resnet18", "only --size batch=N");
+    assert!(project.run("bench resnet19").err.contains("those are small-cnn, resnet18"));
 }
 
 #[test]
@@ -293,9 +307,9 @@ fn wrong_usage_is_status_2_and_a_missing_device_is_status_1() {
     ] {
         assert_eq!(project.run(arguments).status, Some(2), "{arguments}");
     }
-    let outcome = project.run("demo --device cuda:0");
+    let outcome = project.run("demo --device tpu:0");
     assert!(
-        outcome.status == Some(1) && outcome.err.contains("no device `cuda:0`"),
+        outcome.status == Some(1) && outcome.err.contains("no device `tpu:0`"),
         "{}",
         outcome.err
     );

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Backend, Storage};
+use super::{Backend, Repeater, Storage};
 use crate::cpu::Cpu;
 use crate::{DType, Result};
 
@@ -35,6 +35,11 @@ impl Device {
     /// A line about the hardware, such as `cpu (AVX2, 8 threads)`.
     pub fn description(&self) -> String {
         self.backend().description()
+    }
+
+    /// Its back end's [`repeater`](Backend::repeater).
+    pub fn repeater(&self) -> Option<Box<dyn Repeater>> {
+        self.backend().repeater()
     }
 
     #[inline]

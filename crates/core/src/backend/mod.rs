@@ -39,6 +39,20 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Runs an op, or declines it with `None`. The results may have any strides.
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>>;
+
+    /// A new [`Repeater`], if it would rather run a compiled graph as a whole than be offered buffers.
+    fn repeater(&self) -> Option<Box<dyn Repeater>> {
+        None
+    }
+}
+
+/// A function that runs the same ops at every call, all on one device and with no effects.
+pub type Routine<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
+
+/// Runs one [`Routine`] many times. It may record the routine's work, and replay that in its place.
+pub trait Repeater: Send {
+    /// The routine's results. The inputs have the same shapes and types at every call.
+    fn call(&mut self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
 }
 
 /// An op for a back end to run. It has been validated, and its inputs are on that device.

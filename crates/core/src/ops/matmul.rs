@@ -6,7 +6,7 @@ use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
 /// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MatMul;
 

@@ -280,7 +280,7 @@ pub(crate) fn trace(target: Target, request: Request<'_>, kernel: &dyn Fn()) -> 
     let tensors = writes.iter().map(|x| (x, true)).chain(reads.iter().map(|x| (x, false)));
     let buffers = tensors
         .map(|(x, is_writable)| Buffer::Tensor { storage: x.storage().clone(), is_writable });
-    let is_forced = crate::launch::is_checked();
+    let is_forced = crate::settings::is_checked();
     let _restore = Restore(TRACE.replace(Some(Trace {
         target,
         grid,

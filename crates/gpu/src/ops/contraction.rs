@@ -188,23 +188,48 @@ impl Contraction {
         constant(0).cast(wide(self.factors[A].dtype()))
     }
 
-    /// A thread for each result, for products that are too thin for tiles.
-    fn directly(&self, c: &mut Tensor, slices: Slices, is_tall: bool, finish: Finish<'_>) {
-        let [inner, outer] = match is_tall {
+    /// With a thread for each result in each slice: this one's slice, and its result's place.
+    fn result(&self, slices: usize) -> (Value, Place) {
+        let [inner, outer] = match self.rows.step(C).lt(&self.columns.step(C)) {
             true => [&self.rows, &self.columns],
             false => [&self.columns, &self.rows],
         };
-        let at = unravel(thread(), &[slices.count, self.batch.len(), outer.len(), inner.len()]);
+        let at = unravel(thread(), &[slices, self.batch.len(), outer.len(), inner.len()]);
         let indices = [&self.batch, outer, inner].into_iter().zip(&at[1..]);
-        let line = indices.fold(self.origin(), |place, (index, at)| {
+        let place = indices.fold(self.origin(), |place, (index, at)| {
             self.moved(&place, index, *at, constant(true))
         });
-        let (first, mut sum) = (at[0] * slices.depth, self.zero());
+        (at[0], place)
+    }
+
+    fn term(&self, line: &Place, k: Value) -> Value {
+        let step = self.moved(&self.nowhere(), &self.depth, k, constant(true));
+        self.load(A, line, &step) * self.load(B, line, &step)
+    }
+
+    /// For products that are too thin for tiles.
+    fn directly(&self, c: &mut Tensor, slices: Slices, finish: Finish<'_>) {
+        let (slice, line) = self.result(slices.count);
+        let (first, mut sum) = (slice * slices.depth, self.zero());
         for k in first..(first + slices.depth).min(self.depth.len()) {
-            let step = self.moved(&self.nowhere(), &self.depth, k, constant(true));
-            sum += self.load(A, &line, &step) * self.load(B, &line, &step);
+            sum += self.term(&line, k);
         }
-        c[at[0] * (c.len() / slices.count) + line.offsets[C]] = finish(sum, line.offsets[C]);
+        c[slice * (c.len() / slices.count) + line.offsets[C]] = finish(sum, line.offsets[C]);
+    }
+
+    fn recompute_non_finite(&self, c: &mut Tensor) {
+        let (_, line) = self.result(1);
+        let found = c[line.offsets[C]];
+        if (found - found).is_nan() {
+            let mut sum = self.zero();
+            for k in 0..self.depth.len() {
+                sum += self.term(&line, k);
+                if sum.is_nan() {
+                    break;
+                }
+            }
+            c[line.offsets[C]] = sum;
+        }
     }
 }
 
@@ -214,6 +239,18 @@ fn finish_all(c: &mut Tensor, sums: &Tensor, finish: Finish<'_>) {
 }
 
 impl Contraction {
+    fn results(&self) -> usize {
+        self.batch.len() * self.rows.len() * self.columns.len()
+    }
+
+    /// Computes those results in `c` again that aren't finite.
+    pub(super) fn mend(&self, job: Job<'_>, c: &Tensor) -> Result<()> {
+        let c = flat(c)?;
+        job.launch(Grid::threads(self.results()), &[&c], &self.factors.each_ref(), || {
+            self.recompute_non_finite(&mut c.clone())
+        })
+    }
+
     /// Fills `c`, which is row-major. `finish` may read `extras`. If `is_whole`, this contraction is all of
     /// `c`, and so its depth can be sliced.
     pub(super) fn run(
@@ -225,8 +262,7 @@ impl Contraction {
         finish: Finish<'_>,
     ) -> Result<()> {
         let (tiling, depth) = (Tiling::new(self, job.target()), self.depth.len());
-        let results = self.batch.len() * self.rows.len() * self.columns.len();
-        let threads = tiling.map_or(results, |tiling| tiling.threads(self));
+        let threads = tiling.map_or(self.results(), |tiling| tiling.threads(self));
         let wanted = (FULL / threads.max(1)).min(depth / MIN_DEPTH).max(depth.div_ceil(MAX_DEPTH));
         let own = depth
             .div_ceil(if is_whole { wanted.max(1) } else { 1 })
@@ -239,12 +275,7 @@ impl Contraction {
                 .map_or(Grid::threads(threads * slices.count), |tiling| tiling.grid(self, slices));
             job.launch(grid, &[&out], &reads, || match tiling {
                 Some(tiling) => tiling.multiply(self, &mut out.clone(), slices, finish),
-                None => self.directly(
-                    &mut out.clone(),
-                    slices,
-                    self.rows.step(C) < self.columns.step(C),
-                    finish,
-                ),
+                None => self.directly(&mut out.clone(), slices, finish),
             })
         };
         if slices.count == 1 {

@@ -208,8 +208,12 @@ pub(super) fn chain(op: &Chain, job: Job<'_>) -> Result<Option<Tensor>> {
     job.map_result(job.inputs, all).map(Some)
 }
 
-pub(super) fn copy(_: &impl Op, job: Job<'_>) -> Result<Tensor> {
+pub(super) fn copy(_: &Contiguous, job: Job<'_>) -> Result<Tensor> {
     job.converted(job.inputs[0], job.specs[0].dtype())
+}
+
+pub(super) fn cast(_: &Cast, job: Job<'_>) -> Result<Tensor> {
+    job.map_result(job.inputs, |values| values[0])
 }
 
 /// It takes the memory of one element.

@@ -7,6 +7,7 @@ use overdub_core::{DType, Result, Tensor};
 
 use super::{Job, wide};
 use crate::language::{always_checked, unravel};
+use crate::settings::Settings;
 use crate::{Grid, Value, atomic_add, constant, kernel, thread};
 
 /// The positions along a line that one launch of a scatter takes.
@@ -76,7 +77,11 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
     let mut lines = values.shape().to_vec();
     let (len, count) = (std::mem::replace(&mut lines[op.axis], 1), lines.iter().product::<usize>());
     // A few long lines would leave a GPU idle, so those give up the order.
-    if len > SCATTER_RUN.max(64 * count) && matches!(y.dtype(), DType::F32 | DType::I32) {
+    let may_race = match y.dtype() {
+        DType::F32 => !Settings::current().is_deterministic,
+        other => other == DType::I32,
+    };
+    if may_race && len > SCATTER_RUN.max(64 * count) {
         job.launch(Grid::threads(values.len()), &[&y], &inputs, || {
             add_at_once(&mut y.clone(), inputs, op.axis)
         })?;

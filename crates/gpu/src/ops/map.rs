@@ -2,7 +2,7 @@
 
 use overdub_core::{DType, Result, Tensor};
 
-use super::Job;
+use super::{Job, order};
 use crate::language::unravel;
 use crate::{Grid, Value, kernel, thread};
 
@@ -63,16 +63,15 @@ impl Job<'_> {
         inputs: &[&Tensor],
         function: impl Fn(&[Value]) -> [Value; N],
     ) -> Result<()> {
-        let shape = outputs[0].shape();
-        let (views, [sizes]) =
-            merged(&[&outputs[..], inputs].concat(), shape, [&Vec::from_iter(0..shape.len())])?;
+        let (shape, order) = (outputs[0].shape(), order::of(outputs[0]));
+        let (views, [sizes]) = merged(&[&outputs[..], inputs].concat(), shape, [&order])?;
         self.launch(Grid::threads(outputs[0].len()), &outputs, inputs, || {
             let at = unravel(thread(), &sizes);
             store_all(&views[..N], &at, &function(&load_all(&views[N..], &at)));
         })
     }
 
-    /// The same into a new tensor.
+    /// The same into a new row-major tensor.
     pub(super) fn map(
         self,
         (shape, dtype): (&[usize], DType),
@@ -84,13 +83,19 @@ impl Job<'_> {
         Ok(y)
     }
 
-    /// The same into the op's first result.
+    /// The same into the op's first result, in the order of the first input that has all of its positions.
     pub(super) fn map_result(
         self,
         inputs: &[&Tensor],
         function: impl Fn(&[Value]) -> Value,
     ) -> Result<Tensor> {
-        self.map((self.specs[0].shape(), self.specs[0].dtype()), inputs, function)
+        let (shape, dtype) = (self.specs[0].shape(), self.specs[0].dtype());
+        let y = match inputs.iter().find(|x| x.shape() == shape && !order::repeats(x)) {
+            Some(leader) => self.blank_like(leader, shape, dtype)?,
+            None => self.blank(shape, dtype)?,
+        };
+        self.map_into([&y], inputs, |values| [function(values)])?;
+        Ok(y)
     }
 
     /// A row-major copy.

@@ -1,7 +1,8 @@
 //! The ops' kernels, which every GPU shares. Nearly all are a `map`, a `fold` or a `contraction`.
 //!
 //! Their indices come from shapes that were validated, so they are checked only under
-//! [`checked`](crate::checked). Every result is row-major.
+//! [`checked`](crate::checked). Element-wise ops and pooling keep their input's order in memory, and other
+//! results are row-major.
 
 mod contraction;
 mod elementwise;
@@ -9,12 +10,14 @@ mod fold;
 mod index;
 mod map;
 mod norms;
+mod order;
 mod pooling;
 mod products;
 mod random;
 mod reduce;
 mod tiles;
 
+pub(crate) use order::blank;
 use overdub_core::backend::Task;
 use overdub_core::op::*;
 use overdub_core::{DType, Device, Result, Tensor};
@@ -22,7 +25,7 @@ use overdub_core::{DType, Device, Result, Tensor};
 use crate::language::trace::Request;
 use crate::launch::Launch;
 use crate::runtime::Launcher;
-use crate::{Grid, Target};
+use crate::{Grid, Target, Value};
 
 /// An op that is being run.
 #[derive(Clone, Copy)]
@@ -35,6 +38,11 @@ struct Job<'a> {
 
 pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Outputs>> {
     let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
+    // These make their own offers.
+    let is_product = op.is::<MatMul>() || op.is::<Convolution>();
+    if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {
+        return Ok(Some(outputs));
+    }
     let job = |name| Job { launcher, name, inputs, specs };
     // Each row is an op, its kernel's name, and a function that runs it or declines it.
     macro_rules! kernels {
@@ -47,7 +55,7 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
     kernels! {
         Full as "full" => elementwise::full,
         Contiguous as "copy" => elementwise::copy,
-        Cast as "cast" => elementwise::copy,
+        Cast as "cast" => elementwise::cast,
         Chain as "chain" => elementwise::chain,
         AdamStep as "adam_step" => elementwise::adam,
         SgdStep as "sgd_step" => elementwise::sgd,
@@ -75,6 +83,17 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         Some(launch) => users(launch, job("copy")).map(Some),
         None => elementwise::single(op, job("operation")).map(Ran::outputs),
     }
+}
+
+/// Fills `y` with a function of each element of `x`.
+pub(crate) fn fill(
+    launcher: &dyn Launcher,
+    y: &Tensor,
+    x: &Tensor,
+    function: impl Fn(Value) -> Value,
+) -> Result<()> {
+    let job = Job { launcher, name: "copy", inputs: &[x], specs: &[Spec::like(y)] };
+    job.map_into([y], &[x], |values| [function(values[0])])
 }
 
 /// What a kernel's function returns.

@@ -122,10 +122,14 @@ fn accepts(job: Job<'_>) -> bool {
     !x.is_empty() && BINDINGS + 3 * extra <= job.target().max_bindings
 }
 
-/// The inputs, with each vector shaped to broadcast along the channels.
+/// A vector, shaped to broadcast along the channels of a tensor of this rank.
+pub(super) fn along_channels(x: &Tensor, rank: usize) -> Result<Tensor> {
+    x.reshape([&[x.len()], &vec![1; rank - 2][..]].concat())
+}
+
+/// The inputs, with each vector shaped so.
 fn by_channel(job: Job<'_>) -> Result<Vec<Tensor>> {
-    let shaped =
-        |x: &Tensor| x.reshape([&[x.len()], &vec![1; job.inputs[0].rank() - 2][..]].concat());
+    let shaped = |x| along_channels(x, job.inputs[0].rank());
     job.inputs.iter().map(|&x| if x.rank() == 1 { shaped(x) } else { Ok(x.clone()) }).collect()
 }
 

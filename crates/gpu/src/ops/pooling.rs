@@ -4,9 +4,9 @@ use overdub_core::op::{PoolKind, Pooling, PoolingGrad};
 use overdub_core::ops::PerAxis;
 use overdub_core::{DType, Result, Tensor};
 
-use super::{Job, wide};
+use super::{Job, order, wide};
 use crate::language::unravel;
-use crate::{Grid, Value, constant, kernel, select, thread};
+use crate::{Grid, Value, constant, kernel, select};
 
 /// How a window moves along one axis.
 #[derive(Clone, Copy)]
@@ -42,9 +42,8 @@ struct Windows {
 
 #[kernel(crate = "crate")]
 impl Windows {
-    /// Of the window for this thread's output: its maximum and the tap that has it, or its sum and its divisor.
-    fn survey(&self, x: &Tensor, outputs: &[usize]) -> (Value, Value) {
-        let at = unravel(thread(), outputs);
+    /// Of the window for an output: its maximum and the tap that has it, or its sum and its divisor.
+    fn survey(&self, x: &Tensor, at: &[Value]) -> (Value, Value) {
         let (mut value, mut number) =
             (constant(0).cast(wide(x.dtype())), if self.is_max { -1 } else { 0 });
         for tap in 0..constant(self.count) {
@@ -76,17 +75,19 @@ impl Windows {
     }
 
     fn pool(&self, y: &mut Tensor, x: &Tensor) {
-        let (value, number) = self.survey(x, y.shape());
-        y[thread()] = if self.is_max { value } else { value / number.cast(x.dtype()) };
+        let at = order::position(y);
+        let (value, number) = self.survey(x, &at);
+        y[&at] = if self.is_max { value } else { value / number.cast(x.dtype()) };
     }
 
     fn note(&self, numbers: &mut Tensor, x: &Tensor) {
-        numbers[thread()] = self.survey(x, numbers.shape()).1;
+        let at = order::position(numbers);
+        numbers[&at] = self.survey(x, &at).1;
     }
 
     /// Each input takes its share from the windows that cover it.
     fn gather(&self, dx: &mut Tensor, dy: &Tensor, numbers: &Tensor) {
-        let at = unravel(thread(), dx.shape());
+        let at = order::position(dx);
         let mut sum = constant(0).cast(wide(dx.dtype()));
         for tap in 0..constant(self.count) {
             let axes = self.slides.iter().zip(&at[2..]).zip(unravel(tap, &self.taps));
@@ -114,7 +115,7 @@ impl Windows {
                 };
             }
         }
-        dx[thread()] = sum;
+        dx[&at] = sum;
     }
 }
 
@@ -135,7 +136,7 @@ impl Windows {
 pub(super) fn forward(op: &Pooling, job: Job<'_>) -> Result<Option<Tensor>> {
     let x = job.inputs[0];
     let Some(windows) = Windows::new(op, x)? else { return Ok(None) };
-    let y = job.output(0)?;
+    let y = job.blank_like(x, job.specs[0].shape(), x.dtype())?;
     job.launch(Grid::threads(y.len()), &[&y], &[x], || windows.pool(&mut y.clone(), x))?;
     Ok(Some(y))
 }
@@ -143,7 +144,8 @@ pub(super) fn forward(op: &Pooling, job: Job<'_>) -> Result<Option<Tensor>> {
 pub(super) fn gradient(op: &PoolingGrad, job: Job<'_>) -> Result<Option<Tensor>> {
     let (x, dy) = (job.inputs[0], job.inputs[1]);
     let Some(windows) = Windows::new(&op.pooling, x)? else { return Ok(None) };
-    let (numbers, dx) = (job.blank(dy.shape(), DType::I32)?, job.output(0)?);
+    let numbers = job.blank_like(x, dy.shape(), DType::I32)?;
+    let dx = job.blank_like(x, x.shape(), x.dtype())?;
     job.launch(Grid::threads(dy.len()), &[&numbers], &[x], || {
         windows.note(&mut numbers.clone(), x)
     })?;

@@ -1,15 +1,16 @@
-//! Matrix products and convolutions, each described as a contraction.
+//! Matrix products and convolutions, each described as a contraction, unless the driver takes it.
 
-use overdub_core::op::{Affine, ConvPass, Convolution, Fused, MatMul};
+use overdub_core::op::{Affine, ConvPass, Convolution, Fused, MatMul, Op};
 use overdub_core::{Result, Tensor};
 
 use super::Job;
 use super::contraction::{Axis, Contraction, Index, flat};
 use super::elementwise::{Function, function};
+use super::norms::along_channels;
 use super::pooling::Slide;
 use crate::{Value, kernel};
 
-/// What follows a product, in the same kernel.
+/// What follows a product.
 #[derive(Default)]
 struct Ending<'a> {
     /// One value for each position along axis 1.
@@ -18,27 +19,73 @@ struct Ending<'a> {
     activation: Option<Function>,
 }
 
+/// A matrix product, or else a pass of this convolution, of an op's first two inputs.
+#[derive(Clone, Copy)]
+struct Product<'a>(Option<&'a Convolution>);
+
+impl Product<'_> {
+    /// Each fills a part of `y`.
+    fn contractions(self, job: Job<'_>, y: &Tensor) -> Result<Vec<Contraction>> {
+        let (a, b) = (job.inputs[0], job.inputs[1]);
+        let Self(Some(op)) = self else { return Ok(vec![of_matrices(a, b, y)?]) };
+        match op.pass {
+            ConvPass::Forward => Ok(vec![Images::new(op, [a, b, y])?.sliding(op.pass)?]),
+            ConvPass::WeightGrad => Ok(vec![Images::new(op, [a, y, b])?.sliding(op.pass)?]),
+            ConvPass::InputGrad => Images::new(op, [y, b, a])?.phases().collect(),
+        }
+    }
+
+    fn by_driver(self, job: Job<'_>) -> Result<Option<Tensor>> {
+        let matmul = MatMul::default();
+        let op = self.0.map_or(&matmul as &dyn Op, |op| op);
+        let Some((outputs, spreads)) = job.launcher.offer(op, &job.inputs[..2], job.specs)? else {
+            return Ok(None);
+        };
+        let y = outputs.one()?;
+        if spreads {
+            self.contractions(job, &y)?.iter().try_for_each(|part| part.mend(job, &y))?;
+        }
+        Ok(Some(y))
+    }
+}
+
+#[kernel(crate = "crate")]
 impl Ending<'_> {
-    #[kernel(crate = "crate")]
-    fn apply(&self, sum: Value, position: Value, y: &Tensor) -> Value {
-        let sum = self
-            .bias
-            .iter()
-            .fold(sum, |sum, bias| sum + bias[position / y.strides()[1] % bias.len()]);
-        let sum = self.residual.iter().fold(sum, |sum, residual| sum + residual[position]);
+    /// From the product, the bias and the residual.
+    fn of_terms(&self, terms: &[Value]) -> Value {
+        let sum = terms.iter().skip(1).fold(terms[0], |sum, term| sum + term);
         self.activation.iter().fold(sum, |sum, activation| activation(&[sum]))
     }
 
-    fn run(
-        &self,
-        job: Job<'_>,
-        describe: impl FnOnce(&Tensor) -> Result<Contraction>,
-    ) -> Result<Tensor> {
+    fn at(&self, sum: Value, position: Value, y: &Tensor) -> Value {
+        let bias = self.bias.map(|bias| bias[position / y.strides()[1] % bias.len()]);
+        let residual = self.residual.map(|residual| residual[position]);
+        self.of_terms(&Vec::from_iter([sum].into_iter().chain(bias).chain(residual)))
+    }
+}
+
+impl Ending<'_> {
+    fn run(&self, job: Job<'_>, product: Product<'_>) -> Result<Tensor> {
+        if let Some(y) = product.by_driver(job)? {
+            return self.after(job, y);
+        }
         let (y, extras) =
             (job.output(0)?, Vec::from_iter(self.bias.into_iter().chain(self.residual)));
-        describe(&y)?
-            .run(job, &y, true, &extras, &|sum, position| self.apply(sum, position, &y))?;
+        let is_whole = product.0.is_none_or(|op| op.pass != ConvPass::InputGrad);
+        for part in product.contractions(job, &y)? {
+            part.run(job, &y, is_whole, &extras, &|sum, position| self.at(sum, position, &y))?;
+        }
         Ok(y)
+    }
+
+    /// As a kernel of its own.
+    fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
+        let bias = self.bias.map(|bias| along_channels(bias, product.rank())).transpose()?;
+        let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
+        match terms.len() > 1 || self.activation.is_some() {
+            true => job.map_result(&terms, |terms| self.of_terms(terms)),
+            false => Ok(product),
+        }
     }
 }
 
@@ -58,12 +105,11 @@ fn of_matrices(a: &Tensor, b: &Tensor, c: &Tensor) -> Result<Contraction> {
 }
 
 pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
-    Ending::default().run(job, |y| of_matrices(job.inputs[0], job.inputs[1], y))
+    Ending::default().run(job, Product(None))
 }
 
 pub(super) fn affine(_: &Affine, job: Job<'_>) -> Result<Tensor> {
-    Ending { bias: Some(job.inputs[2]), ..Ending::default() }
-        .run(job, |y| of_matrices(job.inputs[0], job.inputs[1], y))
+    Ending { bias: Some(job.inputs[2]), ..Ending::default() }.run(job, Product(None))
 }
 
 pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
@@ -71,34 +117,12 @@ pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
     if matches!(activation, Some(None)) || !job.fits() {
         return Ok(None);
     }
-    let (ending, [a, b]) = (
-        Ending { bias, residual, activation: activation.flatten() },
-        [0, 1].map(|i| job.inputs[i]),
-    );
-    let describe = |y: &Tensor| match op.convolution() {
-        Some(op) => Images::new(op, [a, b, y])?.sliding(ConvPass::Forward),
-        None => of_matrices(a, b, y),
-    };
-    ending.run(job, describe).map(Some)
+    let ending = Ending { bias, residual, activation: activation.flatten() };
+    ending.run(job, Product(op.convolution())).map(Some)
 }
 
 pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {
-    let (a, b, ending) = (
-        job.inputs[0],
-        job.inputs[1],
-        Ending { bias: job.inputs.get(2).copied(), ..Ending::default() },
-    );
-    match op.pass {
-        ConvPass::Forward => ending.run(job, |y| Images::new(op, [a, b, y])?.sliding(op.pass)),
-        ConvPass::WeightGrad => ending.run(job, |dw| Images::new(op, [a, dw, b])?.sliding(op.pass)),
-        ConvPass::InputGrad => {
-            let dx = job.output(0)?;
-            for phase in Images::new(op, [&dx, b, a])?.phases() {
-                phase?.run(job, &dx, false, &[], &|sum, _| sum)?;
-            }
-            Ok(dx)
-        }
-    }
+    Ending { bias: job.inputs.get(2).copied(), ..Ending::default() }.run(job, Product(Some(op)))
 }
 
 /// A convolution's three tensors, any one of which may be a gradient. Until a pass puts them in its own

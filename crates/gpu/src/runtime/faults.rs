@@ -12,8 +12,8 @@ use crate::driver::Driver;
 use crate::language::{FAULT_WORDS, Site};
 
 /// The launches in a round. The next one waits for the device.
-const SLOTS: usize = 512;
-const RECORD_BYTES: usize = 4 * (1 + FAULT_WORDS);
+pub(super) const SLOTS: usize = 512;
+pub(super) const RECORD_BYTES: usize = 4 * (1 + FAULT_WORDS);
 pub(crate) const FAULT_BYTES: usize = SLOTS * RECORD_BYTES;
 
 /// Once a round's records have been read, the slots whose checks failed, with their errors.
@@ -58,7 +58,7 @@ pub(super) struct Suspect {
 pub(super) struct Faults<B> {
     buffer: Option<B>,
     round: Round,
-    suspects: Vec<Suspect>,
+    suspects: Vec<Arc<Suspect>>,
 }
 
 impl<B> Faults<B> {
@@ -70,13 +70,16 @@ impl<B> Faults<B> {
         self.buffer.as_ref()
     }
 
-    /// The launch's slot, and the doubt about it.
+    /// The first of some launches' slots, which follow each other, and the doubt about them.
     pub(super) fn admit(
         &mut self,
         driver: &impl Driver<Buffer = B>,
-        suspect: Suspect,
+        suspects: &[Arc<Suspect>],
     ) -> Result<(usize, Doubts)> {
-        if self.suspects.len() == SLOTS {
+        if suspects.is_empty() {
+            return Ok(Default::default());
+        }
+        if self.suspects.len() + suspects.len() > SLOTS {
             self.settle(driver)?;
         }
         if self.buffer.is_none() {
@@ -84,10 +87,11 @@ impl<B> Faults<B> {
             driver.write(&buffer, &[0; FAULT_BYTES])?;
             self.buffer = Some(buffer);
         }
-        let (slot, mut doubts) = (self.suspects.len(), Doubts::default());
-        (doubts.round, doubts.slots[slot / 64]) = (Some(Arc::clone(&self.round)), 1 << (slot % 64));
-        self.suspects.push(suspect);
-        Ok((slot, doubts))
+        let first = self.suspects.len();
+        self.suspects.extend_from_slice(suspects);
+        let mut doubts = Doubts { round: Some(Arc::clone(&self.round)), ..Doubts::default() };
+        (first..self.suspects.len()).for_each(|slot| doubts.slots[slot / 64] |= 1 << (slot % 64));
+        Ok((first, doubts))
     }
 
     /// Waits for the launches of this round, and starts another.

@@ -1,18 +1,25 @@
 //! A back end made of a driver and the built-in kernels.
 
 mod faults;
+mod offer;
 mod pool;
+mod replay;
+mod tape;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use faults::FAULT_BYTES;
 use faults::{Doubts, Faults, Suspect};
-use overdub_core::backend::{Backend, Storage, Task};
-use overdub_core::op::Outputs;
-use overdub_core::{DType, Device, Error, ErrorKind, Result, ensure};
+pub use offer::Offer;
+use overdub_core::backend::{Backend, Repeater, Storage, Task};
+use overdub_core::op::{Op, Outputs, Spec};
+use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 use pool::{Pool, Pooled};
+use replay::Replayer;
+use tape::Tape;
 
 use crate::driver::{Driver, Program};
 use crate::language::trace::{self, Buffer, Request, Stage, Traced};
@@ -31,35 +38,100 @@ pub(crate) trait Launcher {
 
     /// What is written must be storage that no tensor outside of the op has yet.
     fn launch(&self, request: Request<'_>, kernel: &dyn Fn()) -> Result<()>;
+
+    /// An op's results if the driver takes it, and whether it [spread](Offer::spreads_non_finite) NaNs.
+    fn offer(
+        &self,
+        op: &dyn Op,
+        inputs: &[&Tensor],
+        specs: &[Spec],
+    ) -> Result<Option<(Outputs, bool)>>;
 }
 
-pub(crate) struct Runtime<D: Driver> {
+pub(crate) struct Gpu<D: Driver>(Arc<Runtime<D>>);
+
+struct Runtime<D: Driver> {
     driver: D,
     pool: Pool<D::Buffer>,
     kernels: Mutex<HashMap<Program, Arc<D::Kernel>>>,
-    /// It is held while a launch is queued, so that no round ends in the middle of one.
-    faults: Mutex<Faults<D::Buffer>>,
+    /// It is held while work is queued, so that no round ends in the middle of a launch.
+    queue: Mutex<Queue<D>>,
+}
+
+struct Queue<D: Driver> {
+    faults: Faults<D::Buffer>,
+    tape: Option<Tape<D>>,
 }
 
 /// A tensor's storage.
 struct Memory<B> {
-    buffer: Pooled<B>,
+    buffer: Arc<Pooled<B>>,
+    /// No other storage has it.
+    serial: u64,
     doubts: Mutex<Doubts>,
 }
 
-impl<D: Driver> Runtime<D> {
+impl<D: Driver> Gpu<D> {
     pub(crate) fn new(driver: D) -> Self {
-        Self { driver, pool: Pool::new(), kernels: Mutex::default(), faults: Faults::new().into() }
+        let queue = Mutex::new(Queue { faults: Faults::new(), tape: None });
+        Self(Arc::new(Runtime { driver, pool: Pool::new(), kernels: Mutex::default(), queue }))
     }
+}
 
+impl<D: Driver> Queue<D> {
+    /// The tape that this thread's work on some storage goes on, if any.
+    fn tape_for<'a>(&mut self, used: impl Iterator<Item = &'a Storage>) -> Option<&mut Tape<D>> {
+        let tape = self.tape.as_mut()?;
+        if tape.is_this_threads() {
+            return Some(tape);
+        }
+        used.for_each(|storage| tape.overhear(storage));
+        None
+    }
+}
+
+impl<D: Driver> Runtime<D> {
     fn take(&self, bytes: usize) -> Result<Pooled<D::Buffer>> {
         self.pool.take(bytes, |bytes| self.driver.allocate(bytes))
     }
 
+    fn storage(
+        &self,
+        device: &Device,
+        dtype: DType,
+        len: usize,
+        take: impl FnOnce(usize) -> Result<Arc<Pooled<D::Buffer>>>,
+    ) -> Result<Storage> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        ensure!(
+            self.target().has(dtype),
+            Unsupported,
+            "{device} has no {dtype}; cast to another type first"
+        );
+        let (buffer, serial) = (take(len * dtype.size())?, COUNT.fetch_add(1, Ordering::Relaxed));
+        Ok(Storage::new(device, dtype, len, Memory { buffer, serial, doubts: Mutex::default() }))
+    }
+
     fn memory<'a>(&self, storage: &'a Storage) -> Result<&'a Memory<D::Buffer>> {
-        let foreign =
-            || Error::new(ErrorKind::Device, format!("{} didn't make this storage", self.name()));
+        let name = self.driver.name();
+        let foreign = || Error::new(ErrorKind::Device, format!("{name} didn't make this storage"));
         storage.data().ok_or_else(foreign)
+    }
+
+    /// Tensors of one layout have the same elements if this is the same.
+    fn origin(&self, x: &Tensor) -> Result<(u64, usize)> {
+        Ok((self.memory(x.storage())?.serial, x.offset()))
+    }
+
+    /// Gives what is written these doubts, and those of what is read. The queue must be held.
+    fn pass_doubts(&self, mut doubts: Doubts, writes: &[&Tensor], reads: &[&Tensor]) -> Result<()> {
+        for x in reads {
+            doubts.inherit(&lock(&self.memory(x.storage())?.doubts))?;
+        }
+        for x in writes {
+            lock(&self.memory(x.storage())?.doubts).clone_from(&doubts);
+        }
+        Ok(())
     }
 
     fn compiled(&self, program: &Program) -> Result<Arc<D::Kernel>> {
@@ -67,7 +139,7 @@ impl<D: Driver> Runtime<D> {
         if let Some(kernel) = kernels.get(program) {
             return Ok(Arc::clone(kernel));
         }
-        let kernel = Arc::new(self.driver.compile(program)?);
+        let kernel = Arc::new(self.pool.making_room(|| self.driver.compile(program))?);
         kernels.insert(program.clone(), Arc::clone(&kernel));
         Ok(kernel)
     }
@@ -87,14 +159,12 @@ impl<D: Driver> Launcher for Runtime<D> {
     }
 
     fn allocate(&self, device: &Device, dtype: DType, len: usize) -> Result<Storage> {
-        let name = self.name();
-        ensure!(
-            self.target().has(dtype),
-            Unsupported,
-            "{name} has no {dtype}; cast to another type first"
-        );
-        let memory = Memory { buffer: self.take(len * dtype.size())?, doubts: Mutex::default() };
-        Ok(Storage::new(device, dtype, len, memory))
+        self.storage(device, dtype, len, |bytes| {
+            match lock(&self.queue).tape_for(std::iter::empty()) {
+                Some(tape) => tape.scratch(bytes, || self.take(bytes)),
+                None => self.take(bytes).map(Arc::new),
+            }
+        })
     }
 
     fn launch(&self, request: Request<'_>, kernel: &dyn Fn()) -> Result<()> {
@@ -108,62 +178,88 @@ impl<D: Driver> Launcher for Runtime<D> {
         let scratch =
             buffers.iter().map(|buffer| self.scratch(buffer)).collect::<Result<Vec<_>>>()?;
 
-        let mut faults = lock(&self.faults);
-        let suspect = Suspect { name: request.name, sites, is_users: request.is_checked };
-        let (slot, mut doubts) = match suspect.sites.is_empty() {
-            true => Default::default(),
-            false => faults.admit(&self.driver, suspect)?,
-        };
-        for x in request.reads.iter().chain(request.writes) {
-            doubts.inherit(&lock(&self.memory(x.storage())?.doubts))?;
-        }
-        for x in request.writes {
-            lock(&self.memory(x.storage())?.doubts).clone_from(&doubts);
-        }
+        let suspect = (!sites.is_empty())
+            .then(|| Arc::new(Suspect { name: request.name, sites, is_users: request.is_checked }));
+
+        let mut queue = lock(&self.queue);
+        let (slot, doubts) = queue.faults.admit(&self.driver, suspect.as_slice())?;
+        // An op may fill one result in several launches.
+        let used = [request.reads, request.writes].concat();
+        self.pass_doubts(doubts, request.writes, &used)?;
+        let mut taped_slot = None;
         for (Stage { mut parameters, buffers: own, fault_slot, .. }, kernel) in
             stages.into_iter().zip(kernels)
         {
+            let own = Vec::from_iter(own.into_iter().flatten());
             fault_slot.into_iter().for_each(|parameter| parameters[parameter] = slot as u32);
-            let bound = own.into_iter().flatten().filter_map(|number| {
+            let bound = own.iter().filter_map(|&number| {
                 let buffer = match &buffers[number] {
                     Buffer::Tensor { storage, .. } => self.memory(storage).ok()?.buffer.get(),
-                    Buffer::Faults => faults.buffer()?,
+                    Buffer::Faults => queue.faults.buffer()?,
                     Buffer::Queue(_) => scratch[number].as_ref()?.get(),
                 };
                 Some((buffer, buffers[number].bytes()))
             });
             self.driver.launch(&kernel, &Vec::from_iter(bound), &parameters)?;
+
+            if let Some(tape) = queue.tape_for(used.iter().map(|x| x.storage())) {
+                if let Some((parameter, suspect)) = fault_slot.zip(suspect.as_ref()) {
+                    parameters[parameter] =
+                        *taped_slot.get_or_insert_with(|| tape.admit(suspect)) as u32;
+                }
+                tape.launch(kernel, own.iter().map(|&number| &buffers[number]), parameters);
+            }
         }
         Ok(())
     }
+
+    fn offer(
+        &self,
+        op: &dyn Op,
+        inputs: &[&Tensor],
+        specs: &[Spec],
+    ) -> Result<Option<(Outputs, bool)>> {
+        let offer = Offer { runtime: self, op, inputs, specs, spreads: false.into() };
+        Ok(self.driver.accept(&offer)?.map(|outputs| (outputs, offer.spreads.get())))
+    }
 }
 
-impl<D: Driver> Backend for Runtime<D> {
+impl<D: Driver> Backend for Gpu<D> {
     fn name(&self) -> &str {
-        self.driver.name()
+        self.0.driver.name()
     }
 
     fn description(&self) -> String {
-        self.driver.description()
+        self.0.driver.description()
     }
 
+    /// On a tape this is a constant, so it never shares the tape's scratch memory.
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
-        let storage = self.allocate(device, dtype, bytes.len() / dtype.size())?;
-        self.driver.write(self.memory(&storage)?.buffer.get(), bytes)?;
+        let (Self(runtime), len) = (self, bytes.len() / dtype.size());
+        let storage =
+            runtime.storage(device, dtype, len, |size| runtime.take(size).map(Arc::new))?;
+        runtime.driver.write(runtime.memory(&storage)?.buffer.get(), bytes)?;
         Ok(storage)
     }
 
     fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
-        let Memory { buffer, doubts } = self.memory(storage)?;
-        let doubts = lock(doubts).clone();
+        let Self(runtime) = self;
+        let Memory { buffer, doubts, .. } = runtime.memory(storage)?;
+        let (mut queue, doubts) = (lock(&runtime.queue), lock(doubts).clone());
+        queue.tape.iter_mut().for_each(|tape| tape.overhear(storage));
         if doubts.remain()? {
-            lock(&self.faults).settle(&self.driver)?;
+            queue.faults.settle(&runtime.driver)?;
             doubts.remain()?;
         }
-        self.driver.read(buffer.get(), elements.start * storage.dtype().size(), bytes)
+        drop(queue);
+        runtime.driver.read(buffer.get(), elements.start * storage.dtype().size(), bytes)
     }
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
-        ops::run(self, task)
+        ops::run(&*self.0, task)
+    }
+
+    fn repeater(&self) -> Option<Box<dyn Repeater>> {
+        Some(Box::new(Replayer::new(Arc::clone(&self.0))))
     }
 }

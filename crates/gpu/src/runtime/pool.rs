@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use overdub_core::{ErrorKind, Result};
+use overdub_core::{Error, ErrorKind, Result};
 
 use super::lock;
 
@@ -57,24 +57,29 @@ impl<B> Pool<B> {
                 if shelves.idle_bytes > 2 * shelves.peak_bytes {
                     shelves.clear();
                 }
-                match allocate(bytes) {
-                    Err(error)
-                        if error.kind() == ErrorKind::OutOfMemory && shelves.idle_bytes > 0 =>
-                    {
-                        shelves.clear();
-                        allocate(bytes)
-                    }
-                    outcome => outcome,
-                }?
+                allocate(bytes).or_else(|error| shelves.retry(error, || allocate(bytes)))?
             }
         };
         shelves.live_bytes += bytes;
         shelves.peak_bytes = shelves.peak_bytes.max(shelves.live_bytes);
         Ok(Pooled { buffer: Some(buffer), bytes, home: Self(Arc::clone(&self.0)) })
     }
+
+    /// The same for anything else that needs the device's memory.
+    pub(super) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        attempt().or_else(|error| lock(&self.0).retry(error, attempt))
+    }
 }
 
 impl<B> Shelves<B> {
+    fn retry<T>(&mut self, error: Error, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        if error.kind() != ErrorKind::OutOfMemory || self.idle_bytes == 0 {
+            return Err(error);
+        }
+        self.clear();
+        attempt()
+    }
+
     fn clear(&mut self) {
         (self.idle, self.idle_bytes) = (BTreeMap::new(), 0);
     }
@@ -83,6 +88,15 @@ impl<B> Shelves<B> {
 impl<B> Pooled<B> {
     pub(super) fn get(&self) -> &B {
         self.buffer.as_ref().expect("it is taken only when dropped")
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether it holds so many bytes, with no more than half of it to spare.
+    pub(super) fn suits(&self, bytes: usize) -> bool {
+        (size_for(bytes)..=2 * size_for(bytes)).contains(&self.bytes)
     }
 }
 

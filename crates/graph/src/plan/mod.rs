@@ -3,17 +3,19 @@
 mod branches;
 mod buffers;
 mod order;
+mod stretch;
 
 use std::fmt;
 use std::sync::{Mutex, OnceLock};
 
 use buffers::{Assignment, Footprint};
 use order::Dependencies;
-use overdub_core::backend::Storage;
+use overdub_core::backend::{Repeater, Storage};
 use overdub_core::context::{Handle, is_intercepted};
 use overdub_core::op::apply_into;
 use overdub_core::{Adapt, Result, Tensor, ensure};
 use overdub_kernels::threads;
+use stretch::Stretch;
 
 use crate::{Graph, Node, lock};
 
@@ -23,6 +25,12 @@ type Step = Vec<Vec<usize>>;
 /// The storage in each of the plan's buffers. Each has its full size once the plan has run.
 type Buffers = Vec<Mutex<Option<Storage>>>;
 
+/// What one run leaves for the next.
+struct Leftovers {
+    buffers: Buffers,
+    repeater: Option<Box<dyn Repeater>>,
+}
+
 /// A graph with an order for its ops, and with buffers that its intermediate values share.
 pub struct Plan {
     graph: Graph,
@@ -30,8 +38,9 @@ pub struct Plan {
     /// The values that are dropped after each step.
     dead: Vec<Vec<usize>>,
     assignment: Assignment,
-    /// One set for each run that has gone on at the same time.
-    idle: Mutex<Vec<Buffers>>,
+    stretch: Option<Stretch>,
+    /// One for each run that has gone on at the same time.
+    idle: Mutex<Vec<Leftovers>>,
 }
 
 impl Graph {
@@ -54,6 +63,7 @@ impl Graph {
         }
         Plan {
             assignment: footprint.assign(&self, &times),
+            stretch: Stretch::of(&self, &dependencies, &order),
             graph: self,
             steps,
             dead,
@@ -89,19 +99,21 @@ impl Plan {
         let graph = &self.graph;
         let stale = "running state has changed since the graph was frozen; capture it again";
         ensure!(graph.is_up_to_date()?, Invalid, "{stale}");
-        let values =
-            graph.constants().map(|constant| constant.map_or_else(OnceLock::new, OnceLock::from));
-        let new_buffers = || Vec::from_iter((0..self.assignment.count).map(|_| Mutex::default()));
-        let buffers = lock(&self.idle).pop().unwrap_or_else(new_buffers);
-        let mut run = Run { plan: self, values: values.collect(), buffers };
+        let mut leftovers = lock(&self.idle).pop().unwrap_or_else(|| Leftovers {
+            buffers: (0..self.assignment.count).map(|_| Mutex::default()).collect(),
+            repeater: self.stretch.as_ref().and_then(Stretch::repeater),
+        });
+        let whole = self.stretch.as_ref().zip(leftovers.repeater.as_mut());
+        let whole = whole.filter(|_| !is_intercepted());
+        let mut run = Run::new(self, if whole.is_some() { &[] } else { &leftovers.buffers });
         run.bind(argument)?;
-        for (step, dead) in self.steps.iter().zip(&self.dead) {
-            run.step(step)?;
-            dead.iter().for_each(|&value| drop(run.values[value].take()));
+        match whole {
+            Some((stretch, repeater)) => stretch.run(&mut run, &mut **repeater)?,
+            None => run.steps()?,
         }
         run.write_back(argument)?;
         let outputs = graph.outputs().map(|(_, value)| run.get(value.index()).clone()).collect();
-        lock(&self.idle).push(run.buffers);
+        lock(&self.idle).push(leftovers);
         Ok(outputs)
     }
 }
@@ -116,10 +128,16 @@ impl fmt::Debug for Plan {
 struct Run<'a> {
     plan: &'a Plan,
     values: Vec<OnceLock<Tensor>>,
-    buffers: Buffers,
+    /// Either all of the plan's, or none.
+    buffers: &'a [Mutex<Option<Storage>>],
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    fn new(plan: &'a Plan, buffers: &'a [Mutex<Option<Storage>>]) -> Self {
+        let known = |constant: Option<Tensor>| constant.map_or_else(OnceLock::new, OnceLock::from);
+        Self { plan, values: plan.graph.constants().map(known).collect(), buffers }
+    }
+
     fn get(&self, value: usize) -> &Tensor {
         self.values[value].get().expect("a value is made before it is read, and dropped after")
     }
@@ -153,6 +171,14 @@ impl Run<'_> {
         Ok(())
     }
 
+    fn steps(&mut self) -> Result<()> {
+        for (step, dead) in self.plan.steps.iter().zip(&self.plan.dead) {
+            self.step(step)?;
+            dead.iter().for_each(|&value| drop(self.values[value].take()));
+        }
+        Ok(())
+    }
+
     fn step(&self, step: &Step) -> Result<()> {
         let branch = |nodes: &Vec<usize>| {
             nodes.iter().try_for_each(|&node| self.node(self.plan.graph.node(node)))
@@ -172,8 +198,8 @@ impl Run<'_> {
     fn node(&self, node: Node<'_>) -> Result<()> {
         let inputs = Vec::from_iter(node.inputs().map(|value| self.get(value.index())));
         let places = node.outputs().map(|value| {
-            Some(&self.buffers[self.plan.assignment.buffers[value.index()]?])
-                .filter(|_| !is_intercepted())
+            let place = self.buffers.get(self.plan.assignment.buffers[value.index()]?);
+            place.filter(|_| !is_intercepted())
         });
         let mut offered = Vec::from_iter(places.clone().map(|place| lock(place?).take()));
         let outputs = node.site().revisit(|| apply_into(node.op(), &inputs, &mut offered))?;

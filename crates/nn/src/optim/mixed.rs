@@ -72,15 +72,22 @@ impl MixedPrecision {
             );
             Ok(())
         })?;
-        let mut is_finite = true;
+        // A device's checks are read back together, so that a GPU is waited for once.
+        let mut checks = Vec::<Tensor>::new();
         let gradients = pullback.apply_once(&value.full_like(scale)?)?.adapt(|leaf| {
             let gradient = leaf.tensor();
             if leaf.role() != Role::Parameter || gradient.is_empty() {
                 return Ok(gradient.clone());
             }
-            is_finite &= gradient.is_finite()?.min(..)?.item::<bool>()?;
+            let check = gradient.is_finite()?.min(..)?;
+            match checks.iter_mut().find(|all| all.device() == check.device()) {
+                Some(all) => *all = all.minimum(&check)?,
+                None => checks.push(check),
+            }
             gradient / scale
         })?;
+        let is_finite =
+            checks.iter().try_fold(true, |all, check| check.item::<bool>().map(|own| all & own))?;
         function("value_and_grad", &[&value], || self.adjust(is_finite))?;
         Ok((value, is_finite.then_some(gradients)))
     }

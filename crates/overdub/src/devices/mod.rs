@@ -1,7 +1,13 @@
 //! Finding the devices of this machine.
 
-#[cfg(feature = "wgpu")]
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod trial;
+#[cfg(feature = "wgpu")]
+mod wgpu;
+
+use std::path::PathBuf;
 
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -17,83 +23,112 @@ pub struct DeviceInfo {
     pub is_software: bool,
     /// Why it can't be used, if it can't.
     pub reason: Option<String>,
+    /// The vendor's libraries that it uses, or would.
+    pub libraries: Vec<LibraryInfo>,
+    /// The folders that those were looked for in.
+    pub searched: Vec<PathBuf>,
+}
+
+/// A library that is looked for at run time, such as cuDNN.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LibraryInfo {
+    /// Its name, for people.
+    pub name: String,
+    /// The file that was loaded.
+    pub path: Option<PathBuf>,
+    /// That file's version. For NVIDIA's driver it is the newest CUDA that it runs.
+    pub version: Option<String>,
+    /// Why all or part of it isn't used, with each file that was tried.
+    pub problem: Option<String>,
+    /// The command that installs it, if there is a problem and one command is known.
+    pub install: Option<String>,
 }
 
 /// A device that hasn't been opened.
 struct Candidate {
     info: DeviceInfo,
     open: Box<dyn Fn() -> Result<Device>>,
+    /// Adds what takes long to find out.
+    complete: fn(&mut DeviceInfo),
 }
 
 impl Candidate {
     fn new(name: &str, description: String, open: impl Fn() -> Result<Device> + 'static) -> Self {
-        let info = DeviceInfo { name: name.into(), description, is_software: false, reason: None };
-        Self { info, open: Box::new(open) }
+        let (name, libraries, searched) = (name.into(), Vec::new(), Vec::new());
+        let info =
+            DeviceInfo { name, description, is_software: false, reason: None, libraries, searched };
+        Self { info, open: Box::new(open), complete: |_| () }
     }
 
     /// What stands for an extension's first device when it has none.
-    fn absent(name: &str, reason: &'static str) -> Self {
-        Self::new(name, name.into(), move || Err(Error::new(ErrorKind::Device, reason)))
+    fn absent(extension: &str, reason: String) -> Self {
+        let name = format!("{extension}:0");
+        Self::new(&name, name.clone(), move || Err(Error::new(ErrorKind::Device, &reason)))
     }
 }
 
-/// This loads the system's drivers.
-#[cfg(feature = "wgpu")]
-fn gpus() -> Vec<Candidate> {
-    let candidate = |adapter: &'static overdub_wgpu::Adapter| {
-        let mut own = Candidate::new(adapter.name(), adapter.description(), || adapter.open());
-        own.info.is_software = adapter.is_software();
-        own
-    };
-    let advice = "no Vulkan or Metal driver offers a GPU; install your GPU's, such as Debian's mesa-vulkan-drivers";
-    match overdub_wgpu::adapters() {
-        [] => vec![Candidate::absent("wgpu:0", advice)],
-        adapters => adapters.iter().map(candidate).collect(),
-    }
-}
+/// Each is also the feature that turns it on.
+const EXTENSIONS: [&str; 2] = ["cuda", "wgpu"];
 
-#[cfg(not(feature = "wgpu"))]
-fn gpus() -> Vec<Candidate> {
-    vec![Candidate::absent("wgpu:0", "this build lacks it; turn on the feature `wgpu`")]
+/// This loads the extension's drivers.
+fn gpus(extension: &str) -> Vec<Candidate> {
+    match extension {
+        #[cfg(feature = "cuda")]
+        "cuda" => cuda::gpus(),
+        #[cfg(feature = "wgpu")]
+        "wgpu" => wgpu::gpus(),
+        _ => vec![Candidate::absent(
+            extension,
+            format!("this build lacks it; turn on the feature `{extension}`"),
+        )],
+    }
 }
 
 /// The CPU, and then the GPUs, each of which is opened to see whether it works.
 pub fn devices() -> Vec<DeviceInfo> {
     let cpu = Candidate::new("cpu", Device::cpu().description(), || Ok(Device::cpu()));
-    let tried = |Candidate { info, open }| DeviceInfo {
-        reason: open().err().map(|error: Error| error.to_string()),
-        ..info
+    let tried = |Candidate { mut info, open, complete }| {
+        info.reason = open().err().map(|error: Error| error.to_string());
+        complete(&mut info);
+        info
     };
-    [cpu].into_iter().chain(gpus()).map(tried).collect()
+    [cpu].into_iter().chain(EXTENSIONS.into_iter().flat_map(gpus)).map(tried).collect()
 }
 
-/// The device of this name, such as `cpu` or `wgpu:0`, which is the same at every call. Only a GPU's name
-/// loads a driver.
+/// The device of this name, such as `cpu`, `cuda:0` or `wgpu:0`, which is the same at every call. Only a GPU's
+/// name loads a driver.
 pub fn device(name: &str) -> Result<Device> {
-    if name.eq_ignore_ascii_case("cpu") {
+    let wanted = name.to_ascii_lowercase();
+    if wanted == "cpu" {
         return Ok(Device::cpu());
     }
-    let gpus = gpus();
-    if let Some(gpu) = gpus.iter().find(|gpu| gpu.info.name.eq_ignore_ascii_case(name)) {
-        return (gpu.open)().map_err(|error| error.in_part(&gpu.info.name));
+    let mut own = EXTENSIONS.into_iter().filter(|own| wanted.starts_with(own)).flat_map(gpus);
+    if let Some(gpu) = own.find(|gpu| gpu.info.name == wanted) {
+        return (gpu.open)().map_err(|error| error.in_part(wanted));
     }
-    let others =
-        gpus.iter().filter(|gpu| (gpu.open)().is_ok()).map(|gpu| format!(", {}", gpu.info.name));
-    let message =
-        format!("there is no device `{name}`; use one of: cpu{}", String::from_iter(others));
-    Err(Error::new(ErrorKind::Device, message))
+    let usable = EXTENSIONS.into_iter().flat_map(gpus).filter(|gpu| (gpu.open)().is_ok());
+    let others = String::from_iter(usable.map(|gpu| format!(", {}", gpu.info.name)));
+    Err(Error::new(
+        ErrorKind::Device,
+        format!("there is no device `{name}`; use one of: cpu{others}"),
+    ))
 }
 
 /// The fastest device. A GPU must be real hardware, and pass a trial of a few seconds in which it agrees with
 /// the CPU and beats it. The outcome is remembered for that GPU, driver and release, beside the
 /// [tuning](crate::tuning::tune).
 pub fn best_device() -> Device {
-    #[cfg(feature = "wgpu")]
-    if overdub_wgpu::may_have_hardware()
-        && let Some(gpu) =
-            trial::winner(gpus(), overdub_kernels::cache_folder().as_deref(), trial::speedup)
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     {
-        return gpu;
+        let all = gpus("cuda").into_iter();
+        #[cfg(feature = "wgpu")]
+        let all =
+            all.chain(overdub_wgpu::may_have_hardware().then(wgpu::gpus).into_iter().flatten());
+        let folder = overdub_kernels::cache_folder();
+        if let Some(gpu) = trial::winner(all.collect(), folder.as_deref(), trial::speedup) {
+            return gpu;
+        }
     }
     Device::cpu()
 }

@@ -34,7 +34,7 @@ pub(super) fn winner(
     let mut text =
         text.filter(|text| text.lines().next() == Some(HEADING)).unwrap_or(HEADING.into());
     let mut ranked = Vec::new();
-    for Candidate { info, open } in gpus.into_iter().filter(|gpu| !gpu.info.is_software) {
+    for Candidate { info, open, .. } in gpus.into_iter().filter(|gpu| !gpu.info.is_software) {
         let key = format!(
             "\t{} against {}, in {}",
             info.description,

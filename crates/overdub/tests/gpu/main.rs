@@ -1,4 +1,4 @@
-//! The kernel language and the GPU kernels, on the interpreter and on a real driver.
+//! The kernel language, the GPU kernels and the GPU back ends.
 
 /// Runs each function with the CPU, and with a GPU if ignored tests are asked for.
 macro_rules! on_each_device {
@@ -19,6 +19,8 @@ macro_rules! on_each_device {
 }
 
 mod conformance;
+#[cfg(target_os = "linux")]
+mod cuda;
 mod faults;
 mod language;
 mod runtime;

@@ -95,11 +95,13 @@ fn buffers_that_are_dropped_and_reused_while_work_is_queued_keep_their_values() 
 #[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
 fn a_name_is_always_one_device_and_software_is_never_the_best() -> Result<()> {
     let (all, best) = (overdub::devices(), overdub::best_device());
-    assert!(all[0].name == "cpu" && all[1].name == "wgpu:0" && all[1].reason.is_none(), "{all:?}");
+    assert!(
+        all[0].name == "cpu" && all.iter().any(|own| own.name == "wgpu:0" && own.reason.is_none()),
+        "{all:?}"
+    );
     assert!(all.iter().any(|own| own.name == best.name() && !own.is_software));
     assert!(overdub::device("WGPU:0")? == gpu());
-    assert!(
-        overdub::device("wgpu:99").unwrap_err().to_string().contains("use one of: cpu, wgpu:0")
-    );
+    let refusal = overdub::device("wgpu:99").unwrap_err().to_string();
+    assert!(refusal.contains("use one of: cpu, ") && refusal.contains(", wgpu:0"));
     Ok(())
 }

@@ -1,0 +1,131 @@
+//! `bench` and `tune`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use overdub::onnx::Runner;
+use overdub::vision::networks::Workload;
+use overdub::{Device, Error, ErrorKind, Result, tuning};
+use serde_json::{Value, json};
+
+use crate::arguments::Sample;
+use crate::onnx::describe;
+use crate::{Job, note};
+
+/// How long `bench` times a model for.
+const BENCH_TIME: Duration = Duration::from_secs(2);
+
+impl Sample {
+    /// The built-in network of this name, unless it is a file's.
+    fn workload(&self, model: &Path) -> Result<Option<Workload>> {
+        let refusal = |cause| Err(Error::new(ErrorKind::Invalid, cause).in_file(model));
+        let name =
+            model.to_str().filter(|name| !model.is_file() && !name.contains(['.', '/', '\\']));
+        let batch = match (name, &self.sizes[..], &self.inputs) {
+            (None, ..) if self.train || self.dtype.is_some() => {
+                return refusal("--train and --dtype are for a built-in network, such as resnet18");
+            }
+            (None, ..) => return Ok(None),
+            (_, [], None) => 1,
+            (_, [(axis, size)], _) if axis == "batch" => *size,
+            _ => {
+                return refusal(
+                    "a built-in network's inputs are made up, and take only --size batch=N",
+                );
+            }
+        };
+        let workload = Workload::new(name.unwrap_or_default(), batch)?.training(self.train);
+        Ok(Some(self.dtype.into_iter().fold(workload, Workload::dtype)))
+    }
+}
+
+impl Job {
+    pub(crate) fn bench(&self, path: &Path, sample: &Sample) -> Result<()> {
+        let device = self.device.description();
+        let (times, mut json) = match sample.workload(path)? {
+            Some(workload) => {
+                note(format_args!("Timing {workload} on {device}"));
+                (
+                    workload.time(&self.device, BENCH_TIME)?,
+                    json!({ "workload": workload.to_string() }),
+                )
+            }
+            None => {
+                let (model, inputs) = self.sampled(path, sample)?;
+                let ((shapes, text), runner) = (describe(&inputs), Runner::new(&model));
+                note(format_args!("Timing {text} on {device}"));
+                let times =
+                    runner.time(&inputs, BENCH_TIME).map_err(|error| error.in_file(path))?;
+                (times, json!({ "inputs": shapes, "compiled": runner.is_compiled() }))
+            }
+        };
+        let [least, median] = [0, times.len() / 2].map(|place| 1e3 * times[place].as_secs_f64());
+        let runs = times.len();
+        (json["median_ms"], json["min_ms"], json["runs"]) =
+            (median.into(), least.into(), runs.into());
+        self.print(
+            &json,
+            format_args!("median {median:.3} ms, and {least:.3} ms at best, of {runs} runs"),
+        )
+    }
+
+    /// Of the GPUs, only NVIDIA's have algorithms to choose from. For any other, the CPU is tuned.
+    pub(crate) fn tune(mut self, model: Option<&Path>, sample: &Sample) -> Result<()> {
+        if !self.device.name().starts_with("cuda") {
+            self.device = Device::cpu();
+        }
+        note(format_args!("Tuning {}", self.device.description()));
+        let (mut winners, mut file) = (Vec::new(), PathBuf::new());
+        let workloads =
+            match model.map(|path| sample.workload(path).map(|own| own.ok_or(path))).transpose()? {
+                None => Workload::usual()?,
+                Some(Ok(workload)) => vec![workload],
+                Some(Err(path)) => {
+                    let (model, inputs) = self.sampled(path, sample)?;
+                    file = self.measure(
+                        || model.run(&inputs).map_err(|error| error.in_file(path)),
+                        &mut winners,
+                    )?;
+                    Vec::new()
+                }
+            };
+        for workload in workloads {
+            file = self.measure(workload.on(&self.device)?, &mut winners)?;
+        }
+        self.print(
+            &json!({ "file": file.to_string_lossy(), "winners": winners }),
+            format_args!("{} winners are remembered in {}", winners.len(), file.display()),
+        )
+    }
+
+    fn measure<R>(
+        &self,
+        body: impl FnOnce() -> Result<R>,
+        winners: &mut Vec<Value>,
+    ) -> Result<PathBuf> {
+        #[cfg(feature = "cuda")]
+        if self.device != Device::cpu() {
+            return overdub::cuda::tune(&self.device, body, |own| {
+                winners.extend(winner(&own.convolution, &own.default, &own.times));
+            });
+        }
+        tuning::tune(body, |own| winners.extend(winner(&own.run, &own.default, &own.times)))
+    }
+}
+
+/// It also shows all of the times.
+fn winner<A: ToString>(
+    convolution: &impl ToString,
+    default: &A,
+    times: &[(A, Duration)],
+) -> Option<Value> {
+    let (convolution, default) = (convolution.to_string(), default.to_string());
+    let each =
+        times.iter().map(|(algorithm, time)| format!("{} {time:.2?}", algorithm.to_string()));
+    note(format_args!("{convolution}: {}", Vec::from_iter(each).join(", ")));
+    let (best, time) = times.first()?;
+    let (algorithm, milliseconds) = (best.to_string(), 1e3 * time.as_secs_f64());
+    Some(
+        json!({ "convolution": convolution, "algorithm": algorithm, "default": default, "median_ms": milliseconds }),
+    )
+}

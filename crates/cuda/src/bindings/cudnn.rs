@@ -1,0 +1,254 @@
+//! Convolution, pooling and batch norm, from `cudnn.h`.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null;
+
+use overdub_core::{ErrorKind, Result};
+
+use super::cublas::{cudaStream_t, libraryPropertyType};
+use super::{Handle, failure};
+
+/// What cuDNN says of one algorithm. The three passes have a struct each, all alike.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Performance {
+    pub(crate) algo: c_int,
+    pub(crate) status: cudnnStatus_t,
+    /// In milliseconds.
+    pub(crate) time: f32,
+    pub(crate) memory: usize,
+    pub(crate) determinism: cudnnDeterminism_t,
+    pub(crate) mathType: cudnnMathType_t,
+    pub(crate) reserved: [c_int; 3],
+}
+
+interface! {
+    status cudnnStatus_t;
+    types {
+        cudnnStatus_t = c_int;
+        cudnnDataType_t = c_int;
+        cudnnTensorFormat_t = c_int;
+        cudnnMathType_t = c_int;
+        cudnnDeterminism_t = c_int;
+        cudnnConvolutionMode_t = c_int;
+        cudnnConvolutionFwdAlgo_t = c_int;
+        cudnnConvolutionBwdDataAlgo_t = c_int;
+        cudnnConvolutionBwdFilterAlgo_t = c_int;
+        cudnnPoolingMode_t = c_int;
+        cudnnNanPropagation_t = c_int;
+        cudnnBatchNormMode_t = c_int;
+        cudnnHandle_t = Handle;
+        cudnnTensorDescriptor_t = Handle;
+        cudnnFilterDescriptor_t = Handle;
+        cudnnConvolutionDescriptor_t = Handle;
+        cudnnPoolingDescriptor_t = Handle;
+        cudnnConvolutionFwdAlgoPerf_t = Performance;
+        cudnnConvolutionBwdDataAlgoPerf_t = Performance;
+        cudnnConvolutionBwdFilterAlgoPerf_t = Performance;
+    }
+    constants {
+        CUDNN_STATUS_SUCCESS: cudnnStatus_t = 0;
+        CUDNN_DATA_FLOAT: cudnnDataType_t = 0;
+        CUDNN_DATA_DOUBLE: cudnnDataType_t = 1;
+        CUDNN_DATA_HALF: cudnnDataType_t = 2;
+        CUDNN_DATA_BFLOAT16: cudnnDataType_t = 9;
+        CUDNN_TENSOR_NCHW: cudnnTensorFormat_t = 0;
+        CUDNN_TENSOR_NHWC: cudnnTensorFormat_t = 1;
+        CUDNN_DEFAULT_MATH: cudnnMathType_t = 0;
+        CUDNN_TENSOR_OP_MATH: cudnnMathType_t = 1;
+        CUDNN_FMA_MATH: cudnnMathType_t = 3;
+        CUDNN_DETERMINISTIC: cudnnDeterminism_t = 1;
+        CUDNN_CROSS_CORRELATION: cudnnConvolutionMode_t = 1;
+        CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM: c_int = 0;
+        CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM: c_int = 1;
+        CUDNN_CONVOLUTION_FWD_ALGO_GEMM: c_int = 2;
+        CUDNN_CONVOLUTION_FWD_ALGO_DIRECT: c_int = 3;
+        CUDNN_CONVOLUTION_FWD_ALGO_FFT: c_int = 4;
+        CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING: c_int = 5;
+        CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD: c_int = 6;
+        CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED: c_int = 7;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_0: c_int = 0;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_1: c_int = 1;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT: c_int = 2;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING: c_int = 3;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD: c_int = 4;
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED: c_int = 5;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0: c_int = 0;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1: c_int = 1;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT: c_int = 2;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3: c_int = 3;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD: c_int = 4;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED: c_int = 5;
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING: c_int = 6;
+        CUDNN_POOLING_MAX: cudnnPoolingMode_t = 0;
+        CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING: cudnnPoolingMode_t = 1;
+        CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING: cudnnPoolingMode_t = 2;
+        CUDNN_POOLING_MAX_DETERMINISTIC: cudnnPoolingMode_t = 3;
+        CUDNN_PROPAGATE_NAN: cudnnNanPropagation_t = 1;
+        CUDNN_BATCHNORM_SPATIAL: cudnnBatchNormMode_t = 1;
+    }
+    functions {
+        cudnnGetProperty(property: libraryPropertyType, value: *mut c_int);
+        cudnnGetCudartVersion() -> usize;
+        cudnnGetErrorString(status: cudnnStatus_t) -> *const c_char;
+        cudnnCreate(handle: *mut cudnnHandle_t);
+        cudnnSetStream(handle: cudnnHandle_t, stream: cudaStream_t);
+
+        cudnnCreateTensorDescriptor(tensor: *mut cudnnTensorDescriptor_t);
+        cudnnDestroyTensorDescriptor(tensor: cudnnTensorDescriptor_t);
+        cudnnSetTensorNdDescriptor(
+            tensor: cudnnTensorDescriptor_t, dtype: cudnnDataType_t,
+            rank: c_int, shape: *const c_int, strides: *const c_int
+        );
+        cudnnCreateFilterDescriptor(filter: *mut cudnnFilterDescriptor_t);
+        cudnnDestroyFilterDescriptor(filter: cudnnFilterDescriptor_t);
+        cudnnSetFilterNdDescriptor(
+            filter: cudnnFilterDescriptor_t, dtype: cudnnDataType_t, format: cudnnTensorFormat_t,
+            rank: c_int, shape: *const c_int
+        );
+        cudnnCreateConvolutionDescriptor(convolution: *mut cudnnConvolutionDescriptor_t);
+        cudnnDestroyConvolutionDescriptor(convolution: cudnnConvolutionDescriptor_t);
+        cudnnSetConvolutionNdDescriptor(
+            convolution: cudnnConvolutionDescriptor_t, axes: c_int,
+            padding: *const c_int, stride: *const c_int, dilation: *const c_int,
+            mode: cudnnConvolutionMode_t, compute: cudnnDataType_t
+        );
+        cudnnSetConvolutionGroupCount(convolution: cudnnConvolutionDescriptor_t, groups: c_int);
+        cudnnSetConvolutionMathType(convolution: cudnnConvolutionDescriptor_t, math: cudnnMathType_t);
+        cudnnGetConvolutionNdForwardOutputDim(
+            convolution: cudnnConvolutionDescriptor_t, x: cudnnTensorDescriptor_t, w: cudnnFilterDescriptor_t,
+            rank: c_int, shape: *mut c_int
+        );
+
+        cudnnGetConvolutionForwardAlgorithm_v7(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, w: cudnnFilterDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, y: cudnnTensorDescriptor_t,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionFwdAlgoPerf_t
+        );
+        cudnnFindConvolutionForwardAlgorithmEx(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            w: cudnnFilterDescriptor_t, w_data: *const c_void,
+            convolution: cudnnConvolutionDescriptor_t, y: cudnnTensorDescriptor_t, y_data: *mut c_void,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionFwdAlgoPerf_t,
+            workspace: *mut c_void, bytes: usize
+        );
+        cudnnGetConvolutionForwardWorkspaceSize(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, w: cudnnFilterDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, y: cudnnTensorDescriptor_t,
+            algorithm: cudnnConvolutionFwdAlgo_t, bytes: *mut usize
+        );
+        cudnnConvolutionForward(
+            handle: cudnnHandle_t, alpha: *const c_void, x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            w: cudnnFilterDescriptor_t, w_data: *const c_void, convolution: cudnnConvolutionDescriptor_t,
+            algorithm: cudnnConvolutionFwdAlgo_t, workspace: *mut c_void, bytes: usize,
+            beta: *const c_void, y: cudnnTensorDescriptor_t, y_data: *mut c_void
+        );
+
+        cudnnGetConvolutionBackwardDataAlgorithm_v7(
+            handle: cudnnHandle_t, w: cudnnFilterDescriptor_t, dy: cudnnTensorDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, dx: cudnnTensorDescriptor_t,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionBwdDataAlgoPerf_t
+        );
+        cudnnFindConvolutionBackwardDataAlgorithmEx(
+            handle: cudnnHandle_t, w: cudnnFilterDescriptor_t, w_data: *const c_void,
+            dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
+            convolution: cudnnConvolutionDescriptor_t, dx: cudnnTensorDescriptor_t, dx_data: *mut c_void,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionBwdDataAlgoPerf_t,
+            workspace: *mut c_void, bytes: usize
+        );
+        cudnnGetConvolutionBackwardDataWorkspaceSize(
+            handle: cudnnHandle_t, w: cudnnFilterDescriptor_t, dy: cudnnTensorDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, dx: cudnnTensorDescriptor_t,
+            algorithm: cudnnConvolutionBwdDataAlgo_t, bytes: *mut usize
+        );
+        cudnnConvolutionBackwardData(
+            handle: cudnnHandle_t, alpha: *const c_void, w: cudnnFilterDescriptor_t, w_data: *const c_void,
+            dy: cudnnTensorDescriptor_t, dy_data: *const c_void, convolution: cudnnConvolutionDescriptor_t,
+            algorithm: cudnnConvolutionBwdDataAlgo_t, workspace: *mut c_void, bytes: usize,
+            beta: *const c_void, dx: cudnnTensorDescriptor_t, dx_data: *mut c_void
+        );
+
+        cudnnGetConvolutionBackwardFilterAlgorithm_v7(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, dy: cudnnTensorDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, dw: cudnnFilterDescriptor_t,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionBwdFilterAlgoPerf_t
+        );
+        cudnnFindConvolutionBackwardFilterAlgorithmEx(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
+            convolution: cudnnConvolutionDescriptor_t, dw: cudnnFilterDescriptor_t, dw_data: *mut c_void,
+            room: c_int, count: *mut c_int, results: *mut cudnnConvolutionBwdFilterAlgoPerf_t,
+            workspace: *mut c_void, bytes: usize
+        );
+        cudnnGetConvolutionBackwardFilterWorkspaceSize(
+            handle: cudnnHandle_t, x: cudnnTensorDescriptor_t, dy: cudnnTensorDescriptor_t,
+            convolution: cudnnConvolutionDescriptor_t, dw: cudnnFilterDescriptor_t,
+            algorithm: cudnnConvolutionBwdFilterAlgo_t, bytes: *mut usize
+        );
+        cudnnConvolutionBackwardFilter(
+            handle: cudnnHandle_t, alpha: *const c_void, x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            dy: cudnnTensorDescriptor_t, dy_data: *const c_void, convolution: cudnnConvolutionDescriptor_t,
+            algorithm: cudnnConvolutionBwdFilterAlgo_t, workspace: *mut c_void, bytes: usize,
+            beta: *const c_void, dw: cudnnFilterDescriptor_t, dw_data: *mut c_void
+        );
+
+        cudnnCreatePoolingDescriptor(pooling: *mut cudnnPoolingDescriptor_t);
+        cudnnDestroyPoolingDescriptor(pooling: cudnnPoolingDescriptor_t);
+        cudnnSetPoolingNdDescriptor(
+            pooling: cudnnPoolingDescriptor_t, mode: cudnnPoolingMode_t, nans: cudnnNanPropagation_t,
+            axes: c_int, window: *const c_int, padding: *const c_int, stride: *const c_int
+        );
+        cudnnGetPoolingNdForwardOutputDim(
+            pooling: cudnnPoolingDescriptor_t, x: cudnnTensorDescriptor_t, rank: c_int, shape: *mut c_int
+        );
+        cudnnPoolingForward(
+            handle: cudnnHandle_t, pooling: cudnnPoolingDescriptor_t,
+            alpha: *const c_void, x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            beta: *const c_void, y: cudnnTensorDescriptor_t, y_data: *mut c_void
+        );
+        cudnnPoolingBackward(
+            handle: cudnnHandle_t, pooling: cudnnPoolingDescriptor_t, alpha: *const c_void,
+            y: cudnnTensorDescriptor_t, y_data: *const c_void, dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
+            x: cudnnTensorDescriptor_t, x_data: *const c_void,
+            beta: *const c_void, dx: cudnnTensorDescriptor_t, dx_data: *mut c_void
+        );
+
+        cudnnBatchNormalizationForwardTraining(
+            handle: cudnnHandle_t, mode: cudnnBatchNormMode_t, alpha: *const c_void, beta: *const c_void,
+            x: cudnnTensorDescriptor_t, x_data: *const c_void, y: cudnnTensorDescriptor_t, y_data: *mut c_void,
+            channels: cudnnTensorDescriptor_t, weight: *const c_void, bias: *const c_void,
+            momentum: f64, running_mean: *mut c_void, running_variance: *mut c_void,
+            epsilon: f64, mean: *mut c_void, inverse_deviation: *mut c_void
+        );
+        cudnnBatchNormalizationBackward(
+            handle: cudnnHandle_t, mode: cudnnBatchNormMode_t, alpha: *const c_void, beta: *const c_void,
+            channel_alpha: *const c_void, channel_beta: *const c_void,
+            x: cudnnTensorDescriptor_t, x_data: *const c_void, dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
+            dx: cudnnTensorDescriptor_t, dx_data: *mut c_void,
+            channels: cudnnTensorDescriptor_t, weight: *const c_void, dw: *mut c_void, db: *mut c_void,
+            epsilon: f64, mean: *const c_void, inverse_deviation: *const c_void
+        );
+    }
+    newer {
+        cudnnOpsInferVersionCheck();
+        cudnnOpsTrainVersionCheck();
+        cudnnCnnInferVersionCheck();
+        cudnnCnnTrainVersionCheck();
+        cudnnOpsVersionCheck();
+        cudnnCnnVersionCheck();
+    }
+}
+
+impl Functions {
+    /// Any failure is a refusal: our own kernel then runs, and meets whatever is wrong with the device.
+    pub(crate) fn check(&self, function: &str, status: cudnnStatus_t) -> Result<()> {
+        if status == CUDNN_STATUS_SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: It returns a static string for any status.
+        unsafe {
+            let name = self.cudnnGetErrorString.get().map_or(null(), |get| get(status));
+            Err(failure(ErrorKind::Unsupported, function, status, name))
+        }
+    }
+}

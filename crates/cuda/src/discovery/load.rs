@@ -1,0 +1,174 @@
+//! Opening one library with all that it needs, and asking what it is.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ops::Deref;
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use libloading::Library;
+use overdub_core::{Result, ensure};
+
+use super::Version;
+use super::files::{self, Candidate};
+use crate::bindings::cublas::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
+use crate::bindings::{call, cublas, cuda, cudnn, nvrtc, output};
+
+/// A library's functions, which it stays open for.
+pub(crate) struct Loaded<F> {
+    functions: F,
+    pub(crate) path: PathBuf,
+    pub(crate) version: Version,
+    /// The major version of the CUDA that it belongs to.
+    pub(crate) cuda: u32,
+    _files: Vec<Library>,
+}
+
+impl<F> Deref for Loaded<F> {
+    type Target = F;
+
+    fn deref(&self) -> &F {
+        &self.functions
+    }
+}
+
+fn expect_whole(lacking: Vec<&str>) -> Result<()> {
+    ensure!(lacking.is_empty(), Device, "it lacks {}", lacking.join(", "));
+    Ok(())
+}
+
+fn properties(get: impl Fn(c_int, *mut c_int) -> Result<()>) -> Result<Version> {
+    let [major, minor, patch] = [MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL]
+        .map(|property| output(|value| get(property, value)).map(c_int::cast_unsigned));
+    Ok(Version { major: major?, minor: minor?, patch: Some(patch?) })
+}
+
+/// Its version is the newest CUDA that it runs.
+pub(super) fn driver(path: &Path) -> Result<Loaded<cuda::Functions>> {
+    let file = files::open(path)?;
+    // SAFETY: It has the driver's name, and is kept with its functions.
+    let functions = unsafe { cuda::Functions::bind(&file) };
+    // SAFETY: It writes one integer.
+    let version = output(|own| unsafe { call!(functions, cuDriverGetVersion(own)) })?;
+    let version = Version::of_cuda(version.cast_unsigned());
+    ensure!(version.major >= 9, Device, "it is for CUDA {version}, and 9 is the oldest that works");
+    expect_whole(functions.lacking())?;
+    // SAFETY: It takes no pointer.
+    unsafe { call!(functions, cuInit(0)) }?;
+    Ok(Loaded { functions, path: path.into(), version, cuda: version.major, _files: vec![file] })
+}
+
+pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions>> {
+    let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
+    // SAFETY: It has NVRTC's name, and is kept with its functions.
+    let functions = unsafe { nvrtc::Functions::bind(&file) };
+    expect_whole(functions.lacking())?;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: It writes two integers.
+    unsafe { call!(functions, nvrtcVersion(&raw mut major, &raw mut minor)) }?;
+    let endings = [format!("{major}.{minor}"), format!("{major}{minor}")];
+    let builtins = candidate.companion("nvrtc-builtins", endings.each_ref().map(|own| &**own))?;
+    let version =
+        Version { major: major.cast_unsigned(), minor: minor.cast_unsigned(), patch: None };
+    Ok(Loaded { functions, path, version, cuda: version.major, _files: vec![file, builtins] })
+}
+
+pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<cublas::Functions>> {
+    // It has been in two files since CUDA 10.1, when the minor version left its name.
+    let has_two = !candidate.endings[0].contains('.');
+    let second = has_two.then(|| candidate.companion("cublasLt", candidate.endings)).transpose()?;
+    let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
+    // SAFETY: It has cuBLAS's name, and is kept with its functions.
+    let functions = unsafe { cublas::Functions::bind(&file) };
+    // SAFETY: It writes one integer.
+    let version =
+        properties(|which, value| unsafe { call!(functions, cublasGetProperty(which, value)) })?;
+    let _files = [file].into_iter().chain(second).collect();
+    Ok(Loaded { functions, path, version, cuda: version.major, _files })
+}
+
+/// The files that cuDNN's main one forwards to, each after those that it needs. Some releases have more.
+fn parts(major: u32) -> (&'static [&'static str], &'static [&'static str]) {
+    match major {
+        7 => (&[], &[]),
+        8 => (&["ops_infer", "ops_train", "cnn_infer", "cnn_train"], &[]),
+        _ => (
+            &[
+                "graph",
+                "ops",
+                "cnn",
+                "heuristic",
+                "engines_precompiled",
+                "engines_runtime_compiled",
+            ],
+            &["engines_tensor_ir", "ext"],
+        ),
+    }
+}
+
+fn part(candidate: &Candidate<'_>, name: &str) -> Result<Library> {
+    candidate.companion(&format!("cudnn_{name}"), candidate.endings)
+}
+
+fn cuda_of(functions: &cudnn::Functions) -> Result<u32> {
+    // SAFETY: It takes nothing.
+    Ok(Version::of_cuda(unsafe { functions.cudnnGetCudartVersion.get()?() } as u32).major)
+}
+
+/// The CUDA that a cuDNN is for, which its name doesn't tell. Only the one file that knows is opened, and it
+/// is closed again, since the parts of another build have the same names.
+pub(super) fn cuda_of_cudnn(candidate: &Candidate<'_>) -> Result<u32> {
+    let file = match parts(candidate.major).0.first() {
+        Some(first) => part(candidate, first),
+        None => files::open(&candidate.path),
+    }?;
+    // SAFETY: It is a part of cuDNN, and outlives the call.
+    let functions = unsafe { cudnn::Functions::bind(&file) };
+    // The file couldn't be closed while a thread that has called it is alive.
+    thread::scope(|scope| {
+        let asking = thread::Builder::new().spawn_scoped(scope, || cuda_of(&functions))?;
+        asking.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
+}
+
+/// The main file ends the process if it can't open a part, so all of those are opened before it is called.
+pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions>> {
+    let (needed, others) = parts(candidate.major);
+    let mut all = needed.iter().map(|name| part(candidate, name)).collect::<Result<Vec<_>>>()?;
+    for &name in others {
+        let [linux, windows] = candidate.endings;
+        if candidate
+            .path
+            .with_file_name(files::name(&format!("cudnn_{name}"), linux, windows))
+            .exists()
+        {
+            all.push(part(candidate, name)?);
+        }
+    }
+    let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
+    // SAFETY: It has cuDNN's name, and is kept with its functions.
+    let functions = unsafe { cudnn::Functions::bind(&file) };
+    let checks = [
+        functions.cudnnOpsInferVersionCheck,
+        functions.cudnnOpsTrainVersionCheck,
+        functions.cudnnCnnInferVersionCheck,
+        functions.cudnnCnnTrainVersionCheck,
+        functions.cudnnOpsVersionCheck,
+        functions.cudnnCnnVersionCheck,
+    ];
+    // SAFETY: They take nothing.
+    let mut statuses = checks.iter().filter_map(|check| Some(unsafe { check.get().ok()?() }));
+    ensure!(
+        statuses.all(|own| own == cudnn::CUDNN_STATUS_SUCCESS),
+        Device,
+        "its parts are of different versions"
+    );
+    // SAFETY: It writes one integer.
+    let version =
+        properties(|which, value| unsafe { call!(functions, cudnnGetProperty(which, value)) })?;
+    let cuda = cuda_of(&functions)?;
+    all.push(file);
+    all.reverse();
+    Ok(Loaded { functions, path, version, cuda, _files: all })
+}

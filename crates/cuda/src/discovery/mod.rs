@@ -1,0 +1,242 @@
+//! Finding the driver, and then a set of libraries that fit it and each other.
+
+mod advice;
+mod files;
+mod load;
+mod places;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use files::Candidate;
+pub(crate) use load::Loaded;
+use overdub_core::{Error, ErrorKind, Result, ensure};
+use places::Machine;
+
+use crate::bindings::{cublas, cuda, cudnn, nvrtc};
+use crate::compiler::Compiler;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Version {
+    pub(crate) major: u32,
+    pub(crate) minor: u32,
+    pub(crate) patch: Option<u32>,
+}
+
+impl Version {
+    /// From a number such as 12040.
+    fn of_cuda(number: u32) -> Self {
+        Self { major: number / 1000, minor: number % 1000 / 10, patch: None }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)?;
+        self.patch.iter().try_for_each(|patch| write!(f, ".{patch}"))
+    }
+}
+
+/// What became of the search for one library.
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// `driver`, `NVRTC`, `cuBLAS` or `cuDNN`.
+    pub name: &'static str,
+    /// The file that was loaded, and its version. The driver's is the newest CUDA that it runs.
+    pub found: Option<(PathBuf, String)>,
+    /// Why all or part of it isn't used, with each file that was tried.
+    pub problem: Option<String>,
+    /// The command that installs it, if there is a problem.
+    pub install: Option<String>,
+}
+
+/// A search's outcome.
+pub(crate) struct Search<F> {
+    name: &'static str,
+    /// Or why there is none.
+    outcome: Result<Loaded<F>, String>,
+    pub(crate) install: Option<String>,
+}
+
+impl<F> Search<F> {
+    /// Takes the first file that `load` accepts. `wanted` is what the files are called.
+    fn among<C>(
+        (name, wanted, install): (&'static str, &str, Option<String>),
+        candidates: &[C],
+        path: impl Fn(&C) -> &Path,
+        load: impl Fn(&C) -> Result<Loaded<F>>,
+    ) -> Self {
+        let mut tried = Vec::new();
+        for candidate in candidates {
+            match load(candidate) {
+                Ok(loaded) => return Self { name, outcome: Ok(loaded), install },
+                Err(error) => tried.push(format!(
+                    "{} ({})",
+                    path(candidate).display(),
+                    error.without_location()
+                )),
+            }
+        }
+        let reason = match tried.is_empty() {
+            true => format!("no {wanted} was found"),
+            false => format!("tried {}", tried.join(", ")),
+        };
+        Self { name, outcome: Err(reason), install }
+    }
+
+    pub(crate) fn found(&self) -> Option<&Loaded<F>> {
+        self.outcome.as_ref().ok()
+    }
+
+    /// An error says what to do about it.
+    pub(crate) fn needed(&self) -> Result<&Loaded<F>> {
+        self.outcome.as_ref().map_err(|reason| {
+            let advice =
+                self.install.as_ref().map_or("from NVIDIA".into(), |own| format!("with `{own}`"));
+            Error::new(
+                ErrorKind::Device,
+                format!("it needs NVIDIA's {}, but {reason}; install that {advice}", self.name),
+            )
+        })
+    }
+
+    /// `problem` is what is wrong with one that was found.
+    pub(crate) fn report(&self, problem: impl FnOnce(&F) -> Option<String>) -> Report {
+        let found = self.found().map(|own| (own.path.clone(), own.version.to_string()));
+        let problem =
+            self.outcome.as_ref().map_or_else(|why| Some(why.clone()), |own| problem(own));
+        let install = self.install.clone().filter(|_| problem.is_some());
+        Report { name: self.name, found, problem, install }
+    }
+}
+
+pub(crate) fn driver() -> &'static Search<cuda::Functions> {
+    static DRIVER: LazyLock<Search<cuda::Functions>> = LazyLock::new(|| {
+        let paths = Machine::this().driver_folders().into_iter().map(|own| own.join(files::DRIVER));
+        let paths = Vec::from_iter(paths.filter(|path| path.symlink_metadata().is_ok()));
+        let about = ("driver", files::DRIVER, advice::for_driver());
+        Search::among(about, &paths, |path| path, |path| load::driver(path))
+    });
+    &DRIVER
+}
+
+/// Libraries that all belong to one major version of CUDA.
+pub(crate) struct Toolkit {
+    pub(crate) folders: Vec<PathBuf>,
+    pub(crate) nvrtc: Search<nvrtc::Functions>,
+    pub(crate) cublas: Search<cublas::Functions>,
+    pub(crate) cudnn: Search<cudnn::Functions>,
+}
+
+/// What the libraries must serve. With no driver, they are still found, so that they can be listed.
+struct Needs {
+    driver: Option<Version>,
+    /// Of each GPU.
+    generations: Vec<u32>,
+}
+
+impl Needs {
+    fn expect_runs(&self, cuda: u32) -> Result<()> {
+        if let Some(driver) = self.driver {
+            ensure!(
+                cuda <= driver.major,
+                Device,
+                "it is for CUDA {cuda}, but the driver runs only {driver}"
+            );
+        }
+        Ok(())
+    }
+
+    /// An NVRTC, and how many of the GPUs it compiles for.
+    fn nvrtc(&self, candidate: &Candidate<'_>) -> Result<(Loaded<nvrtc::Functions>, usize)> {
+        self.expect_runs(candidate.major)?;
+        let nvrtc = load::nvrtc(candidate)?;
+        let serves = |&generation| Compiler::new(&nvrtc, self.driver, generation).map(drop);
+        let (served, refused): (Vec<_>, Vec<_>) =
+            self.generations.iter().map(serves).partition(Result::is_ok);
+        refused.into_iter().filter(|_| served.is_empty()).collect::<Result<()>>()?;
+        Ok((nvrtc, served.len()))
+    }
+
+    /// The CUDA whose NVRTC serves the most GPUs, and then that has the most of the rest. Of equals, the first.
+    fn best_cuda(&self, [nvrtc, cublas, cudnn]: [&[Candidate<'_>]; 3]) -> Option<u32> {
+        // With one to choose from, nothing needs to be opened twice.
+        let first = nvrtc.first().or(cublas.first())?.major;
+        if nvrtc.iter().chain(cublas).all(|own| own.major == first) && self.driver.is_none() {
+            return Some(first);
+        }
+        let usable = Vec::from_iter(
+            nvrtc.iter().filter_map(|own| Some((own.major, self.nvrtc(own).ok()?.1))),
+        );
+        let is_choice = usable.iter().any(|(major, _)| *major != usable[0].0);
+        let cudnn =
+            cudnn.iter().filter(|_| is_choice).filter_map(|own| load::cuda_of_cudnn(own).ok());
+        let cudnn = Vec::from_iter(cudnn);
+        let worth = |&&(major, served): &&(u32, usize)| {
+            (served, cublas.iter().any(|own| own.major == major), cudnn.contains(&major))
+        };
+        usable.iter().rev().max_by_key(worth).map(|(major, _)| *major)
+    }
+}
+
+impl Toolkit {
+    /// It loads the libraries, for GPUs of these generations.
+    pub(crate) fn find(generations: Vec<u32>) -> Self {
+        let needs = Needs { driver: driver().found().map(|own| own.version), generations };
+        let folders = Machine::this().library_folders();
+        let [nvrtcs, cublases, cudnns] =
+            [("nvrtc", files::NVRTC), ("cublas", files::CUBLAS), ("cudnn", files::CUDNN)]
+                .map(|(stem, names)| files::candidates(&folders, stem, names));
+        let oldest = needs.generations.iter().min().map_or(u32::MAX, |&own| own);
+        let cuda = needs.best_cuda([&nvrtcs, &cublases, &cudnns]).unwrap_or_else(|| {
+            advice::newest_cuda(needs.driver.map_or(12, |own| own.major), oldest)
+        });
+
+        let expect_fits = |own: u32| {
+            needs.expect_runs(own)?;
+            ensure!(own == cuda, Device, "it is for CUDA {own}, not {cuda}");
+            Ok(())
+        };
+        let minor = needs.driver.filter(|own| own.major == cuda).map_or(2, |own| own.minor);
+        let install = |package| Some(advice::for_library(package, cuda, minor));
+        let [nvrtc, cublas, cudnn] =
+            ["nvrtc", "cublas", "cudnn"].map(|stem| files::name(stem, "*", "*"));
+        let nvrtc = Search::among(
+            ("NVRTC", &nvrtc, install("cuda-nvrtc")),
+            &nvrtcs,
+            |own| &own.path,
+            |own| {
+                let (loaded, _) = needs.nvrtc(own)?;
+                expect_fits(loaded.cuda).map(|()| loaded)
+            },
+        );
+        let cublas = Search::among(
+            ("cuBLAS", &cublas, install("cublas")),
+            &cublases,
+            |own| &own.path,
+            |own| {
+                expect_fits(own.major)?;
+                load::cublas(own)
+            },
+        );
+        let cudnn = Search::among(
+            ("cuDNN", &cudnn, install("cudnn")),
+            &cudnns,
+            |own| &own.path,
+            |own| {
+                expect_fits(load::cuda_of_cudnn(own)?)?;
+                // It opens cuBLAS by name at its first convolution, and ends the process if it can't.
+                ensure!(own.major < 8 || cublas.found().is_some(), Device, "it needs cuBLAS");
+                let loaded = load::cudnn(own)?;
+                expect_fits(loaded.cuda).map(|()| loaded)
+            },
+        );
+        Self { nvrtc, cublas, cudnn, folders }
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn cudnn_in(folder: &Path) -> Result<Loaded<cudnn::Functions>> {
+    load::cudnn(&files::candidates(&[folder.into()], "cudnn", files::CUDNN)[0])
+}

@@ -1,0 +1,183 @@
+//! Choosing an algorithm for each convolution, and running it.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use overdub_core::op::{ConvPass, Convolution};
+use overdub_core::{DType, ErrorKind, Result, Tensor};
+use overdub_gpu::driver::{Offer, Settings};
+
+use super::pass::{Memory, Pass};
+use super::problem::{Choice, Problem};
+use super::tuning::{Timings, Tuner};
+use super::{Dnn, Layout};
+use crate::bindings::cudnn::cudnnHandle_t;
+use crate::driver::{Cuda, queue};
+use crate::lock;
+
+/// An algorithm that cuDNN has agreed to, with the bytes of its workspace.
+pub(super) struct Plan {
+    pass: Pass,
+    choice: Choice,
+    workspace: usize,
+}
+
+/// A problem, with its operands in cuDNN's order and its result.
+struct Work<'a> {
+    dnn: &'a Arc<Dnn>,
+    offer: &'a Offer<'a, Cuda>,
+    problem: Problem,
+    tensors: [Tensor; 3],
+}
+
+impl Dnn {
+    /// Tensor cores want channels last, and plain arithmetic doesn't.
+    pub(super) fn convolve(
+        self: &Arc<Self>,
+        offer: &Offer<'_, Cuda>,
+        op: &Convolution,
+    ) -> Result<Option<Tensor>> {
+        let &[a, b] = offer.inputs() else { return Ok(None) };
+        let (dtype, shape, settings) = (a.dtype(), offer.specs()[0].shape(), Settings::current());
+        let (operands, output) = match op.pass {
+            ConvPass::Forward => ([a, b], shape),
+            ConvPass::InputGrad => ([b, a], a.shape()),
+            ConvPass::WeightGrad => ([a, b], b.shape()),
+        };
+        let is_new = self.api.version.major >= 8;
+        let is_tf32 =
+            dtype == DType::F32 && settings.allows_tf32 && is_new && self.generation >= 80;
+        let uses_tensor_cores = is_tf32 || dtype.is_half() && self.generation >= 70;
+        let first = (uses_tensor_cores && is_new).then_some(Layout::ChannelsLast);
+        for layout in first.into_iter().chain([Layout::RowMajor]) {
+            let problem = Problem {
+                pass: op.pass,
+                options: op.options.clone(),
+                shapes: [op.input.clone(), op.weight.clone(), output.to_vec()],
+                dtype,
+                layout,
+                uses_tensor_cores,
+                is_deterministic: settings.is_deterministic,
+                workspace_limit: settings.workspace_limit.unwrap_or(self.workspace_limit),
+            };
+            let known = lock(&self.plans).get(&problem).cloned();
+            if let Some(None) = known {
+                continue;
+            }
+            let [a, b] = operands.map(|x| layout.arrange(offer, x, dtype));
+            let work = Work {
+                dnn: self,
+                offer,
+                problem,
+                tensors: [a?, b?, layout.blank(offer, shape, dtype)?],
+            };
+            if work.run(known.flatten())? {
+                let [.., result] = work.tensors;
+                return Ok(Some(result));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Work<'_> {
+    /// Whether any algorithm took it. The first that does is remembered, unless a better one only lacked memory.
+    fn run(&self, mut known: Option<Arc<Plan>>) -> Result<bool> {
+        if let Some(tuner) = Tuner::current().filter(|tuner| !tuner.has(&self.problem)) {
+            // A problem that can't be measured runs as it otherwise would.
+            self.measure().into_iter().for_each(|timings| tuner.add(self.dnn, timings));
+            known = None;
+        }
+        let is_first = known.is_none();
+        let others = std::iter::once_with(|| self.plans()).flatten();
+        let (mut winner, mut lacked_memory) = (None, false);
+        for plan in known.into_iter().chain(others) {
+            match self.attempt(&plan) {
+                Ok(()) => winner = Some(plan),
+                Err(error) if error.kind() == ErrorKind::Unsupported => continue,
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfMemory && !self.problem.is_deterministic =>
+                {
+                    lacked_memory = true;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            }
+            break;
+        }
+        if is_first && !lacked_memory {
+            lock(&self.dnn.plans).insert(self.problem.clone(), winner.clone());
+        }
+        Ok(winner.is_some())
+    }
+
+    fn pass(&self, on_tensor_cores: bool) -> Result<Pass> {
+        Pass::new(self.dnn.api, &self.problem, on_tensor_cores)
+    }
+
+    /// What cuDNN suggests. It leaves out tensor cores unless the window asks for them.
+    fn suggestions(&self) -> Vec<Choice> {
+        let pass = self.pass(self.problem.uses_tensor_cores);
+        let all = pass.and_then(|pass| self.dnn.with_handle(|dnn| pass.suggestions(dnn)));
+        all.iter().flatten().filter_map(|result| self.problem.admitted(result)).collect()
+    }
+
+    /// Those that fit the limit: a tuned winner, and then cuDNN's suggestions.
+    fn plans(&self) -> impl Iterator<Item = Arc<Plan>> {
+        let winner = self.dnn.winners.get(&self.problem);
+        winner.into_iter().chain(self.suggestions()).filter_map(|choice| {
+            let pass = self.pass(choice.on_tensor_cores).ok()?;
+            // The size in a suggestion isn't always for the arithmetic that we ask for.
+            let workspace =
+                self.dnn.with_handle(|dnn| pass.workspace_bytes(dnn, choice.number())).ok()?;
+            (workspace <= self.problem.workspace_limit)
+                .then(|| Arc::new(Plan { pass, choice, workspace }))
+        })
+    }
+
+    fn queue(
+        &self,
+        bytes: usize,
+        call: impl Fn(cudnnHandle_t, Memory) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (workspace, dnn) = (self.offer.blank(&[bytes], &[0], DType::U8)?, Arc::clone(self.dnn));
+        let [a, b, c] = &self.tensors;
+        queue(self.offer, [c, &workspace], [a, b], move |[c, workspace], [a, b]| {
+            dnn.with_handle(|dnn| call(dnn, Memory([a, b, c, workspace], bytes)))
+        })
+    }
+
+    fn attempt(&self, plan: &Arc<Plan>) -> Result<()> {
+        let own = Arc::clone(plan);
+        // SAFETY: The tensors were arranged for the problem.
+        self.queue(plan.workspace, move |dnn, memory| unsafe {
+            own.pass.run(dnn, own.choice.number(), memory)
+        })?;
+        if plan.choice.spreads_non_finite() {
+            self.offer.spreads_non_finite();
+        }
+        Ok(())
+    }
+
+    fn measure(&self) -> Option<Timings> {
+        let (bytes, pass) = (
+            self.plans().map(|plan| plan.workspace).max()?,
+            self.pass(self.problem.uses_tensor_cores).ok()?,
+        );
+        let results = Arc::new(Mutex::default());
+        let out = Arc::clone(&results);
+        // SAFETY: The tensors were arranged for the problem.
+        self.queue(bytes, move |dnn, memory| {
+            unsafe { pass.measure(dnn, memory) }.map(|all| *lock(&out) = all)
+        })
+        .ok()?;
+        let results = lock(&results);
+        let times = results.iter().filter(|own| own.memory <= bytes).filter_map(|own| {
+            let time = Duration::try_from_secs_f32(own.time / 1e3).ok()?;
+            Some((self.problem.admitted(own)?.to_string(), time))
+        });
+        let default = self.suggestions().first()?.to_string();
+        Some(Timings { convolution: self.problem.to_string(), default, times: times.collect() })
+    }
+}

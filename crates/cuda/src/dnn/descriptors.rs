@@ -1,0 +1,208 @@
+//! Telling cuDNN about tensors and windows. It needs no GPU for that.
+//!
+//! Only the padding before each axis is given. If cuDNN's output then has our size, its windows are ours.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use overdub_core::op::PoolKind;
+use overdub_core::ops::{Conv, PerAxis, Pool};
+use overdub_core::{DType, Result, ensure};
+
+use super::Layout;
+use crate::bindings::cudnn::*;
+use crate::bindings::{Handle, Symbol, call, output};
+use crate::discovery::Loaded;
+use crate::driver::int;
+
+pub(super) type Api = &'static Loaded<Functions>;
+
+/// Once it is made it is only read, so threads may share it.
+pub(super) struct Descriptor {
+    pub(super) handle: Handle,
+    destroy: unsafe extern "C" fn(Handle) -> cudnnStatus_t,
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: It is the function for this kind of descriptor.
+        unsafe { (self.destroy)(self.handle) };
+    }
+}
+
+/// The type that sums and statistics are kept in.
+pub(super) fn wide(dtype: DType) -> DType {
+    if dtype == DType::F64 { dtype } else { DType::F32 }
+}
+
+fn kind(api: Api, dtype: DType) -> Result<cudnnDataType_t> {
+    ensure!(dtype != DType::BF16 || api.version.major >= 8, Unsupported, "this cuDNN has no bf16");
+    Ok(match dtype {
+        DType::F64 => CUDNN_DATA_DOUBLE,
+        DType::F16 => CUDNN_DATA_HALF,
+        DType::BF16 => CUDNN_DATA_BFLOAT16,
+        _ => CUDNN_DATA_FLOAT,
+    })
+}
+
+/// cuDNN takes two or three spatial axes, so a signal gains a second.
+fn ints(values: &[usize], least: usize, filler: usize) -> Result<Vec<c_int>> {
+    ensure!(values.len() <= least + 1, Unsupported, "cuDNN takes up to three spatial axes");
+    let fillers = std::iter::repeat_n(&filler, least.saturating_sub(values.len()));
+    values.iter().chain(fillers).map(|&value| int(value)).collect()
+}
+
+/// The stride, the dilation, and the padding before and after.
+fn steps(settings: [&PerAxis; 4], rank: usize) -> Result<[Vec<c_int>; 4]> {
+    let [stride, dilation, before, after] =
+        std::array::from_fn(|i| ints(&settings[i].for_axes(rank - 2)?, 2, usize::from(i < 2)));
+    Ok([stride?, dilation?, before?, after?])
+}
+
+/// `get` writes a shape of the rank that it is given.
+fn expect_output(ours: &[usize], get: impl FnOnce(c_int, *mut c_int) -> Result<()>) -> Result<()> {
+    let ours = ints(ours, 4, 1)?;
+    let mut theirs = vec![0; ours.len()];
+    get(ours.len() as c_int, theirs.as_mut_ptr())?;
+    ensure!(theirs == ours, Unsupported, "cuDNN's output would be {theirs:?}, not {ours:?}");
+    Ok(())
+}
+
+impl Descriptor {
+    fn new(
+        api: Api,
+        create: Symbol<unsafe extern "C" fn(*mut Handle) -> cudnnStatus_t>,
+        destroy: Symbol<unsafe extern "C" fn(Handle) -> cudnnStatus_t>,
+    ) -> Result<Self> {
+        let destroy = destroy.get()?;
+        // SAFETY: It writes one handle.
+        let handle = output(|own| api.check(create.name, unsafe { create.get()?(own) }))?;
+        Ok(Self { handle, destroy })
+    }
+
+    pub(super) fn tensor(api: Api, shape: &[usize], layout: Layout, dtype: DType) -> Result<Self> {
+        int(shape.iter().product())?;
+        let own =
+            Self::new(api, api.cudnnCreateTensorDescriptor, api.cudnnDestroyTensorDescriptor)?;
+        let shape = [shape, &[1; 2][..4usize.saturating_sub(shape.len())]].concat();
+        let (strides, shape) = (ints(&layout.strides(&shape), 4, 1)?, ints(&shape, 4, 1)?);
+        let (kind, rank) = (kind(api, dtype)?, shape.len() as c_int);
+        // SAFETY: Both lists have that rank.
+        unsafe {
+            call!(
+                api,
+                cudnnSetTensorNdDescriptor(
+                    own.handle,
+                    kind,
+                    rank,
+                    shape.as_ptr(),
+                    strides.as_ptr()
+                )
+            )
+        }?;
+        Ok(own)
+    }
+
+    pub(super) fn filter(api: Api, shape: &[usize], layout: Layout, dtype: DType) -> Result<Self> {
+        let own =
+            Self::new(api, api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor)?;
+        let format = if layout == Layout::RowMajor { CUDNN_TENSOR_NCHW } else { CUDNN_TENSOR_NHWC };
+        let (kind, shape) = (kind(api, dtype)?, ints(shape, 4, 1)?);
+        // SAFETY: The list has that rank.
+        unsafe {
+            call!(
+                api,
+                cudnnSetFilterNdDescriptor(
+                    own.handle,
+                    kind,
+                    format,
+                    shape.len() as c_int,
+                    shape.as_ptr()
+                )
+            )
+        }?;
+        Ok(own)
+    }
+
+    /// It is refused unless it takes `x` and `w` to an `output` of our shape.
+    pub(super) fn convolution(
+        api: Api,
+        options: &Conv,
+        (dtype, math): (DType, cudnnMathType_t),
+        [x, w]: [&Self; 2],
+        output: &[usize],
+    ) -> Result<Self> {
+        let own = Self::new(
+            api,
+            api.cudnnCreateConvolutionDescriptor,
+            api.cudnnDestroyConvolutionDescriptor,
+        )?;
+        let (all, compute) = (steps(options.steps(), output.len())?, kind(api, wide(dtype))?);
+        let ([stride, dilation, before, _], axes) =
+            (all.each_ref().map(Vec::as_ptr), all[0].len() as c_int);
+        // SAFETY: The lists have that many axes, and the descriptors are of the kinds that are asked for.
+        unsafe {
+            let mode = CUDNN_CROSS_CORRELATION;
+            call!(
+                api,
+                cudnnSetConvolutionNdDescriptor(
+                    own.handle, axes, before, stride, dilation, mode, compute
+                )
+            )?;
+            call!(api, cudnnSetConvolutionGroupCount(own.handle, int(options.group_count())?))?;
+            call!(api, cudnnSetConvolutionMathType(own.handle, math))?;
+            expect_output(output, |rank, shape| {
+                call!(
+                    api,
+                    cudnnGetConvolutionNdForwardOutputDim(
+                        own.handle, x.handle, w.handle, rank, shape
+                    )
+                )
+            })?;
+        }
+        Ok(own)
+    }
+
+    /// It is refused unless it takes `x` to an `output` of our shape.
+    pub(super) fn pooling(
+        api: Api,
+        (kind, options): (PoolKind, &Pool),
+        is_deterministic: bool,
+        x: &Self,
+        output: &[usize],
+    ) -> Result<Self> {
+        let [stride, dilation, before, after] = steps(options.steps(), output.len())?;
+        let is_plain = before == after && dilation.iter().all(|&own| own == 1);
+        ensure!(is_plain, Unsupported, "cuDNN's pooling has no dilation or uneven padding");
+        let mode = match kind {
+            PoolKind::Max if is_deterministic => CUDNN_POOLING_MAX_DETERMINISTIC,
+            PoolKind::Max => CUDNN_POOLING_MAX,
+            _ if options.counts_padding() => CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING,
+            _ => CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING,
+        };
+        let own =
+            Self::new(api, api.cudnnCreatePoolingDescriptor, api.cudnnDestroyPoolingDescriptor)?;
+        let window = ints(&options.size().for_axes(output.len() - 2)?, 2, 1)?;
+        let (axes, [window, before, stride]) =
+            (window.len() as c_int, [&window, &before, &stride].map(Vec::as_ptr));
+        // SAFETY: The lists have that many axes, and the descriptors are of the kinds that are asked for.
+        unsafe {
+            call!(
+                api,
+                cudnnSetPoolingNdDescriptor(
+                    own.handle,
+                    mode,
+                    CUDNN_PROPAGATE_NAN,
+                    axes,
+                    window,
+                    before,
+                    stride
+                )
+            )?;
+            expect_output(output, |rank, shape| {
+                call!(api, cudnnGetPoolingNdForwardOutputDim(own.handle, x.handle, rank, shape))
+            })?;
+        }
+        Ok(own)
+    }
+}

@@ -1,0 +1,69 @@
+//! The two dense layouts of images that cuDNN is given.
+
+use overdub_core::{DType, Result, Tensor};
+use overdub_gpu::driver::Offer;
+
+use crate::driver::Cuda;
+
+/// cuDNN's kernels read this many bytes at once.
+const ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Layout {
+    RowMajor,
+    ChannelsLast,
+}
+
+impl Layout {
+    /// The one that `x` is nearer to.
+    pub(super) fn of(x: &Tensor) -> Self {
+        match !Self::RowMajor.holds(x) && x.strides()[1] == 1 {
+            true => Self::ChannelsLast,
+            false => Self::RowMajor,
+        }
+    }
+
+    /// The axes, from the outermost.
+    pub(super) fn order(self, rank: usize) -> Vec<usize> {
+        match self {
+            Self::RowMajor => (0..rank).collect(),
+            Self::ChannelsLast => [0].into_iter().chain(2..rank).chain([1]).collect(),
+        }
+    }
+
+    pub(super) fn strides(self, shape: &[usize]) -> Vec<usize> {
+        let (mut strides, mut len) = (vec![0; shape.len()], 1);
+        for axis in self.order(shape.len()).into_iter().rev() {
+            (strides[axis], len) = (len, len * shape[axis]);
+        }
+        strides
+    }
+
+    fn holds(self, x: &Tensor) -> bool {
+        let mut axes = x.shape().iter().zip(x.strides()).zip(self.strides(x.shape()));
+        axes.all(|((&size, &own), wanted)| size == 1 || own == wanted)
+    }
+
+    pub(super) fn blank(
+        self,
+        offer: &Offer<'_, Cuda>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        offer.blank(shape, &self.order(shape.len()), dtype)
+    }
+
+    /// `x` in this layout and type, which is a copy only if it has to be.
+    pub(super) fn arrange(
+        self,
+        offer: &Offer<'_, Cuda>,
+        x: &Tensor,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        let is_aligned = (x.offset() * dtype.size()).is_multiple_of(ALIGNMENT);
+        match x.dtype() == dtype && is_aligned && self.holds(x) {
+            true => Ok(x.clone()),
+            false => offer.map(x, &self.order(x.rank()), dtype, |own| own),
+        }
+    }
+}

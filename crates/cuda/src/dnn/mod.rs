@@ -1,0 +1,85 @@
+//! The ops that cuDNN runs. Whatever it declines goes to our own kernels.
+#![allow(unsafe_code)]
+
+mod convolution;
+mod descriptors;
+mod layout;
+mod norm;
+mod pass;
+mod pooling;
+mod problem;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod tuning;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use convolution::Plan;
+use descriptors::Api;
+use layout::Layout;
+use overdub_core::Result;
+use overdub_core::op::{BatchNorm, BatchNormGrad, Outputs, PoolingGrad};
+use overdub_gpu::driver::Offer;
+use problem::Problem;
+pub use tuning::Timings;
+use tuning::Winners;
+
+use crate::bindings::cudnn::cudnnHandle_t;
+use crate::bindings::{call, output};
+use crate::driver::{Cuda, Stream};
+use crate::{Gpu, lock};
+
+pub(crate) struct Dnn {
+    api: Api,
+    stream: Arc<Stream>,
+    handle: Mutex<cudnnHandle_t>,
+    generation: u32,
+    /// Unless a scope sets another.
+    workspace_limit: usize,
+    /// A problem that cuDNN has declined has none.
+    plans: Mutex<HashMap<Problem, Option<Arc<Plan>>>>,
+    winners: Winners,
+    /// Of each [`trial`].
+    verdicts: Mutex<HashMap<String, bool>>,
+}
+
+impl Dnn {
+    pub(crate) fn new(api: Api, gpu: &Gpu, stream: &Arc<Stream>) -> Result<Self> {
+        // SAFETY: Neither the handle nor the stream is ever destroyed.
+        let handle = stream.current(|| unsafe {
+            let handle = output(|own| call!(api, cudnnCreate(own)))?;
+            call!(api, cudnnSetStream(handle, stream.handle)).map(|()| handle)
+        })?;
+        Ok(Self {
+            api,
+            stream: Arc::clone(stream),
+            handle: handle.into(),
+            generation: gpu.generation,
+            workspace_limit: (gpu.memory / 16).min(4 << 30),
+            plans: Mutex::default(),
+            winners: Winners::new(&gpu.model, api.version),
+            verdicts: Mutex::default(),
+        })
+    }
+
+    fn with_handle<R>(&self, body: impl FnOnce(cudnnHandle_t) -> Result<R>) -> Result<R> {
+        let handle = lock(&self.handle);
+        self.stream.current(|| body(*handle))
+    }
+
+    pub(crate) fn accept(self: &Arc<Self>, offer: &Offer<'_, Cuda>) -> Result<Option<Outputs>> {
+        let op = offer.op();
+        let pooling =
+            op.downcast_ref().or_else(|| op.downcast_ref().map(|own: &PoolingGrad| &own.pooling));
+        let normalize = (op.downcast_ref().map(|own: &BatchNorm| own.normalize))
+            .or_else(|| op.downcast_ref().map(|own: &BatchNormGrad| own.normalize));
+        match (op.downcast_ref(), pooling, normalize) {
+            (Some(convolution), ..) => Ok(self.convolve(offer, convolution)?.map(Into::into)),
+            (_, Some(pooling), _) => self.pool(offer, pooling),
+            (.., Some(normalize)) => self.normalize(offer, normalize),
+            _ => Ok(None),
+        }
+    }
+}

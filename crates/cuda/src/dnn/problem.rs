@@ -1,0 +1,162 @@
+//! One pass of one convolution, and the algorithms that may run it.
+
+use std::ffi::c_int;
+use std::fmt;
+
+use overdub_core::DType;
+use overdub_core::op::ConvPass;
+use overdub_core::ops::Conv;
+
+use super::Layout;
+use crate::bindings::cudnn::*;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Problem {
+    pub(super) pass: ConvPass,
+    pub(super) options: Conv,
+    /// Of the forward pass's input, weight and output.
+    pub(super) shapes: [Vec<usize>; 3],
+    pub(super) dtype: DType,
+    pub(super) layout: Layout,
+    /// Whether the inputs are 16-bit, or may be rounded to TF32.
+    pub(super) uses_tensor_cores: bool,
+    pub(super) is_deterministic: bool,
+    pub(super) workspace_limit: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Family {
+    Direct,
+    Fft,
+    Winograd,
+}
+
+type Algorithm = (c_int, &'static str, Family);
+
+const FORWARD: &[Algorithm] = &[
+    (CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, "implicit_gemm", Family::Direct),
+    (CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, "implicit_precomp_gemm", Family::Direct),
+    (CUDNN_CONVOLUTION_FWD_ALGO_GEMM, "gemm", Family::Direct),
+    (CUDNN_CONVOLUTION_FWD_ALGO_DIRECT, "direct", Family::Direct),
+    (CUDNN_CONVOLUTION_FWD_ALGO_FFT, "fft", Family::Fft),
+    (CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING, "fft_tiling", Family::Fft),
+    (CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD, "winograd", Family::Winograd),
+    (CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED, "winograd_nonfused", Family::Winograd),
+];
+const INPUT_GRAD: &[Algorithm] = &[
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, "algo_0", Family::Direct),
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, "algo_1", Family::Direct),
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT, "fft", Family::Fft),
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING, "fft_tiling", Family::Fft),
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD, "winograd", Family::Winograd),
+    (CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED, "winograd_nonfused", Family::Winograd),
+];
+const WEIGHT_GRAD: &[Algorithm] = &[
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0, "algo_0", Family::Direct),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, "algo_1", Family::Direct),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3, "algo_3", Family::Direct),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT, "fft", Family::Fft),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING, "fft_tiling", Family::Fft),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD, "winograd", Family::Winograd),
+    (CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED, "winograd_nonfused", Family::Winograd),
+];
+
+/// An algorithm that is accurate enough for its problem. It prints as its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Choice {
+    algorithm: Algorithm,
+    pub(super) on_tensor_cores: bool,
+}
+
+impl Choice {
+    pub(super) fn number(self) -> c_int {
+        self.algorithm.0
+    }
+
+    /// Whether one NaN reaches outputs that don't depend on it.
+    pub(super) fn spreads_non_finite(self) -> bool {
+        self.algorithm.2 != Family::Direct
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.algorithm.1, if self.on_tensor_cores { "+tensor_cores" } else { "" })
+    }
+}
+
+impl Problem {
+    /// Transforms lose too much in 16 bits, as Winograd's does beyond 3×3, and a 1×1 filter needs none.
+    pub(super) fn choices(&self) -> impl Iterator<Item = Choice> {
+        let (taps, is_wide) = (&self.shapes[1][2..], !self.dtype.is_half());
+        let is_accurate = move |(.., family): &&Algorithm| match family {
+            Family::Direct => true,
+            Family::Fft => is_wide && taps.iter().any(|&own| own > 1),
+            Family::Winograd => is_wide && taps == [3, 3],
+        };
+        let all = match self.pass {
+            ConvPass::Forward => FORWARD,
+            ConvPass::InputGrad => INPUT_GRAD,
+            ConvPass::WeightGrad => WEIGHT_GRAD,
+        };
+        let both =
+            |&algorithm| [false, true].map(|on_tensor_cores| Choice { algorithm, on_tensor_cores });
+        all.iter()
+            .filter(is_accurate)
+            .flat_map(both)
+            .filter(|own| self.uses_tensor_cores || !own.on_tensor_cores)
+    }
+
+    /// What cuDNN suggests or has measured, if it may be used.
+    pub(super) fn admitted(&self, result: &Performance) -> Option<Choice> {
+        let on_tensor_cores = result.mathType == CUDNN_TENSOR_OP_MATH;
+        // What is left would round `f32`s to 16 bits.
+        let is_known =
+            on_tensor_cores || matches!(result.mathType, CUDNN_DEFAULT_MATH | CUDNN_FMA_MATH);
+        let is_repeatable = !self.is_deterministic || result.determinism == CUDNN_DETERMINISTIC;
+        let on_tensor_cores = on_tensor_cores && self.uses_tensor_cores;
+        let choice = self
+            .choices()
+            .find(|own| (own.number(), own.on_tensor_cores) == (result.algo, on_tensor_cores));
+        choice.filter(|_| result.status == CUDNN_STATUS_SUCCESS && is_known && is_repeatable)
+    }
+
+    /// From version 8, cuDNN rounds `f32`s to TF32 unless it is told not to.
+    pub(super) fn math(&self, on_tensor_cores: bool, version: u32) -> cudnnMathType_t {
+        match on_tensor_cores {
+            true => CUDNN_TENSOR_OP_MATH,
+            false if self.dtype == DType::F32 && !self.uses_tensor_cores && version >= 8 => {
+                CUDNN_FMA_MATH
+            }
+            false => CUDNN_DEFAULT_MATH,
+        }
+    }
+}
+
+/// All that a winner depends on, but for the limit on its workspace.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes = |all: &[usize]| Vec::from_iter(all.iter().map(usize::to_string)).join("×");
+        let pass = match self.pass {
+            ConvPass::Forward => "forward pass",
+            ConvPass::InputGrad => "input gradient",
+            ConvPass::WeightGrad => "weight gradient",
+        };
+        let [x, w, _] = self.shapes.each_ref().map(|own| sizes(own));
+        write!(f, "{} {pass} of {x} with {w}", self.dtype)?;
+        for ((name, usual), setting) in
+            [("stride", 1), ("dilation", 1), ("padding", 0)].into_iter().zip(self.options.steps())
+        {
+            let values = setting.for_axes(self.shapes[0].len() - 2).unwrap_or_default();
+            if values.iter().any(|&own| own != usual) {
+                write!(f, ", {name} {}", sizes(&values))?;
+            }
+        }
+        let notes = [
+            (self.layout == Layout::ChannelsLast, "channels last"),
+            (self.uses_tensor_cores && self.dtype == DType::F32, "TF32"),
+            (self.is_deterministic, "deterministic"),
+        ];
+        notes.iter().filter(|(holds, _)| *holds).try_for_each(|(_, note)| write!(f, ", {note}"))
+    }
+}

@@ -1,0 +1,200 @@
+//! One GPU, as the shared runtime drives it.
+#![allow(unsafe_code)]
+
+mod graphs;
+mod staging;
+mod stream;
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::{Arc, Mutex};
+
+use graphs::Graphs;
+use overdub_core::op::{MatMul, Outputs};
+use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+use overdub_gpu::driver::{Driver, Offer, Program, Recorder, Settings};
+use overdub_gpu::{Language, Target};
+use staging::Staging;
+pub(crate) use stream::{Buffer, Stream};
+
+use crate::bindings::cuda::CUfunction;
+use crate::bindings::{call, output};
+use crate::blas::Blas;
+use crate::compiler::Compiler;
+use crate::dnn::Dnn;
+use crate::{Gpu, lock};
+
+pub(crate) struct Cuda {
+    gpu: &'static Gpu,
+    stream: Arc<Stream>,
+    compiler: Compiler<'static>,
+    staging: Mutex<Staging>,
+    graphs: Option<Graphs>,
+    pub(crate) blas: Option<Arc<Blas>>,
+    pub(crate) dnn: Option<Arc<Dnn>>,
+}
+
+/// Its module is never unloaded.
+pub(crate) struct Kernel {
+    function: CUfunction,
+    group_size: u32,
+}
+
+impl Cuda {
+    pub(crate) fn new(
+        gpu: &'static Gpu,
+        stream: &Arc<Stream>,
+        compiler: Compiler<'static>,
+    ) -> Self {
+        let (graphs, stream) = (Graphs::new(stream), Arc::clone(stream));
+        Self { gpu, stream, compiler, staging: Mutex::default(), graphs, blas: None, dnn: None }
+    }
+}
+
+impl Driver for Cuda {
+    type Buffer = Buffer;
+    type Kernel = Kernel;
+
+    fn name(&self) -> &str {
+        self.gpu.name()
+    }
+
+    fn description(&self) -> String {
+        self.gpu.description()
+    }
+
+    /// Every generation has these limits. A kernel's arguments must fit 4 KiB.
+    fn target(&self) -> Target {
+        let mut target = Target::new(Language::Cuda);
+        (target.has_f64, target.has_i64, target.has_subgroups) = (true, true, true);
+        (target.generation, target.max_group_size, target.max_shared_bytes) =
+            (self.gpu.generation, 1024, 48 << 10);
+        (target.max_bindings, target.max_binding_bytes) = (64, usize::MAX);
+        target
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.stream.allocate(bytes)
+    }
+
+    fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let _guard = self.stream.outside_capture();
+        self.stream.current(|| lock(&self.staging).upload(&self.stream, buffer.address, bytes))
+    }
+
+    fn read(&self, buffer: &Buffer, start: usize, bytes: &mut [u8]) -> Result<()> {
+        if bytes.is_empty() {
+            Ok(())
+        } else {
+            self.stream.read(buffer.address + start as u64, bytes)
+        }
+    }
+
+    fn compile(&self, program: &Program) -> Result<Kernel> {
+        let (api, image) = (self.stream.api, self.compiler.cached(&program.cuda_c())?);
+        // SAFETY: The image is whole, as NVRTC made it, and each call writes one handle.
+        let function = self.stream.current(|| unsafe {
+            let module = output(|own| call!(api, cuModuleLoadData(own, image.as_ptr().cast())))?;
+            output(|own| call!(api, cuModuleGetFunction(own, module, c"kernel".as_ptr())))
+        });
+        let explained = |error: Error| {
+            let (driver, nvrtc) = (self.gpu.driver.version, self.compiler.version());
+            let what =
+                format!("the driver, for CUDA {driver}, rejected a module from NVRTC {nvrtc}");
+            Error::new(error.kind(), format!("{what}: {error}"))
+        };
+        Ok(Kernel {
+            function: function.map_err(explained)?,
+            group_size: program.group_size() as u32,
+        })
+    }
+
+    fn launch(
+        &self,
+        kernel: &Kernel,
+        buffers: &[(&Buffer, usize)],
+        parameters: &[u32],
+    ) -> Result<()> {
+        let (stream, &Kernel { function, group_size }) = (&self.stream, kernel);
+        let addresses =
+            buffers.iter().map(|(buffer, _)| (&raw const buffer.address).cast::<c_void>());
+        let mut arguments =
+            Vec::from_iter([parameters.as_ptr().cast()].into_iter().chain(addresses));
+        let (groups, arguments) = (parameters[0], arguments.as_mut_ptr().cast());
+        // SAFETY: These are the arguments that `Program::cuda_c` declares, and the call only copies them.
+        stream.current(|| unsafe {
+            call!(
+                stream.api,
+                cuLaunchKernel(
+                    function,
+                    groups,
+                    1,
+                    1,
+                    group_size,
+                    1,
+                    1,
+                    0,
+                    stream.handle,
+                    arguments,
+                    null_mut()
+                )
+            )
+        })
+    }
+
+    fn accept(&self, offer: &Offer<'_, Self>) -> Result<Option<Outputs>> {
+        let is_empty = offer.inputs().iter().any(|x| x.is_empty())
+            || offer.specs().iter().any(|own| own.shape().contains(&0));
+        let outcome = match (&self.blas, &self.dnn) {
+            _ if is_empty => return Ok(None),
+            (Some(blas), _) if offer.op().is::<MatMul>() => {
+                blas.multiply(offer).map(|y| Some(y.into()))
+            }
+            (_, Some(dnn)) => dnn.accept(offer),
+            _ => return Ok(None),
+        };
+        outcome.or_else(|error| match error.kind() {
+            ErrorKind::Unsupported => Ok(None),
+            // Our own kernels need no copies or workspace, but they round differently.
+            ErrorKind::OutOfMemory if !Settings::current().is_deterministic => Ok(None),
+            _ => Err(error),
+        })
+    }
+
+    fn recorder(&self) -> Option<&dyn Recorder<Buffer>> {
+        self.graphs.as_ref().map(|graphs| graphs as _)
+    }
+}
+
+/// Queues a library's call. It is given the address of the first element of each of `writes` and `reads`.
+pub(crate) fn queue<const W: usize, const R: usize>(
+    offer: &Offer<'_, Cuda>,
+    writes: [&Tensor; W],
+    reads: [&Tensor; R],
+    call: impl Fn([*mut c_void; W], [*mut c_void; R]) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let starts = Vec::from_iter(writes.iter().chain(&reads).map(|x| x.offset() * x.dtype().size()));
+    offer.queue(&writes, &reads, move |cuda, buffers| {
+        let address = |i: usize| without_provenance_mut(buffers[i].address as usize + starts[i]);
+        cuda.stream
+            .current(|| call(std::array::from_fn(address), std::array::from_fn(|i| address(W + i))))
+    })
+}
+
+/// The factors 1 and 0, of a new result and of what was there, in the type that sums of `dtype` have.
+pub(crate) fn overwriting(dtype: DType) -> [*const c_void; 2] {
+    static SINGLE: [f32; 2] = [1.0, 0.0];
+    static DOUBLE: [f64; 2] = [1.0, 0.0];
+    [0, 1].map(|i| {
+        if dtype == DType::F64 {
+            (&raw const DOUBLE[i]).cast()
+        } else {
+            (&raw const SINGLE[i]).cast()
+        }
+    })
+}
+
+/// A size for a library, which is refused if it is too large.
+pub(crate) fn int(size: usize) -> Result<i32> {
+    size.try_into().map_err(|_| Error::new(ErrorKind::Unsupported, "a size doesn't fit 32 bits"))
+}

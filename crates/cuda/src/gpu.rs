@@ -1,0 +1,163 @@
+//! Listing the GPUs, and opening one.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, ensure};
+
+use crate::bindings::cuda::*;
+use crate::bindings::{call, output, text};
+use crate::blas::Blas;
+use crate::compiler::Compiler;
+use crate::discovery::{self, Loaded, Report};
+use crate::dnn::Dnn;
+use crate::driver::{Cuda, Stream};
+use crate::{libraries, toolkit};
+
+/// A GPU that the driver offers.
+pub struct Gpu {
+    name: String,
+    pub(crate) driver: &'static Loaded<Functions>,
+    handle: CUdevice,
+    pub(crate) model: String,
+    /// Its compute capability, such as 90.
+    pub(crate) generation: u32,
+    pub(crate) memory: usize,
+    opened: OnceLock<Result<Opened, String>>,
+}
+
+struct Opened {
+    device: Device,
+    dnn: Option<Arc<Dnn>>,
+    /// The libraries that were found but don't work on this GPU, each with the reason.
+    failures: Vec<(&'static str, String)>,
+}
+
+/// This machine's GPUs, or why it has none. The first call loads the driver.
+pub fn gpus() -> Result<&'static [Gpu]> {
+    fn list() -> Result<Vec<Gpu>> {
+        ensure!(
+            !cfg!(target_vendor = "apple"),
+            Device,
+            "there is no CUDA for macOS; use wgpu:0, which is Metal"
+        );
+        let driver = discovery::driver().needed()?;
+        // SAFETY: It writes one integer.
+        let count = output(|count| unsafe { call!(driver, cuDeviceGetCount(count)) })?;
+        ensure!(count > 0, Device, "NVIDIA's driver finds no GPU");
+        (0..count).map(|ordinal| Gpu::new(driver, ordinal)).collect()
+    }
+    static ALL: LazyLock<Result<Vec<Gpu>, String>> = LazyLock::new(|| list().map_err(reason));
+    ALL.as_deref().map_err(|reason| Error::new(ErrorKind::Device, reason))
+}
+
+fn reason(error: Error) -> String {
+    error.without_location().to_string()
+}
+
+impl Gpu {
+    fn new(driver: &'static Loaded<Functions>, ordinal: c_int) -> Result<Self> {
+        let mut model = [0u8; 256];
+        // SAFETY: Each writes one value, or no more of a name than there is room for.
+        let (handle, major, minor, memory) = unsafe {
+            let handle = output(|own| call!(driver, cuDeviceGet(own, ordinal)))?;
+            call!(
+                driver,
+                cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as c_int, handle)
+            )?;
+            let attribute =
+                |which| output(|own| call!(driver, cuDeviceGetAttribute(own, which, handle)));
+            (
+                handle,
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                output(|own| call!(driver, cuDeviceTotalMem_v2(own, handle)))?,
+            )
+        };
+        let (name, generation) = (format!("cuda:{ordinal}"), (10 * major + minor).cast_unsigned());
+        Ok(Self {
+            name,
+            driver,
+            handle,
+            model: text(&model),
+            generation,
+            memory,
+            opened: OnceLock::new(),
+        })
+    }
+
+    /// Its name as a device, such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its model and memory, and the version of each library. The first call loads those.
+    pub fn description(&self) -> String {
+        let versions = libraries()
+            .into_iter()
+            .filter_map(|own| Some(format!(", {} {}", own.name, own.found?.1)));
+        let gibibytes = self.memory as f64 / f64::from(1 << 30);
+        format!("{} ({}, {gibibytes:.0} GiB{})", self.name, self.model, String::from_iter(versions))
+    }
+
+    /// Its device, which is the same at every call. The first runs a kernel on it, to see that it works.
+    pub fn open(&'static self) -> Result<Device> {
+        self.opened().map(|own| own.device.clone())
+    }
+
+    /// [`libraries`], with what went wrong when it was opened.
+    pub fn libraries(&'static self) -> Vec<Report> {
+        let mut all = libraries();
+        for (name, failure) in self.opened().iter().flat_map(|own| &own.failures) {
+            let own = all.iter_mut().filter(|own| own.name == *name);
+            own.for_each(|own| {
+                own.problem = Some(format!("it doesn't work on this GPU: {failure}"))
+            });
+        }
+        all
+    }
+
+    /// Its cuDNN, if `device` is this GPU's.
+    pub(crate) fn dnn(&self, device: &Device) -> Option<Option<&Dnn>> {
+        let opened = self.opened.get()?.as_ref().ok().filter(|own| own.device == *device)?;
+        Some(opened.dnn.as_deref())
+    }
+
+    fn opened(&'static self) -> Result<&'static Opened> {
+        let outcome = self.opened.get_or_init(|| self.start().map_err(reason));
+        outcome.as_ref().map_err(|reason| Error::new(ErrorKind::Device, reason))
+    }
+
+    fn start(&'static self) -> Result<Opened> {
+        let toolkit = toolkit();
+        let compiler =
+            Compiler::new(toolkit.nvrtc.needed()?, Some(self.driver.version), self.generation)?;
+        let stream = Stream::new(self.driver, self.handle)?;
+        let (mut cuda, mut failures) = (Cuda::new(self, &stream, compiler), Vec::new());
+        let mut failed = |name, error| failures.push((name, reason(error)));
+        let blas = toolkit.cublas.found().map(|api| Blas::new(api, &stream));
+        cuda.blas =
+            blas.and_then(|own| own.map_err(|error| failed("cuBLAS", error)).ok()).map(Arc::new);
+        let dnn = toolkit.cudnn.found().map(|api| Dnn::new(api, self, &stream));
+        cuda.dnn =
+            dnn.and_then(|own| own.map_err(|error| failed("cuDNN", error)).ok()).map(Arc::new);
+        let (dnn, device) = (cuda.dnn.clone(), overdub_gpu::driver::device(cuda));
+        probe(&device).map_err(|error| {
+            Error::new(
+                ErrorKind::Device,
+                format!("{}; update the driver, or use another NVRTC", reason(error)),
+            )
+        })?;
+        Ok(Opened { device, dnn, failures })
+    }
+}
+
+/// Compiles, loads and runs one kernel.
+fn probe(device: &Device) -> Result<()> {
+    overdub_core::context::without_contexts(|| {
+        let x = Tensor::from_vec(vec![2f32, -3.0], [2])?.to(device)?;
+        ensure!((&x * &x)?.to_vec::<f32>()? == [4.0, 9.0], Device, "a kernel gave a wrong result");
+        Ok(())
+    })
+}

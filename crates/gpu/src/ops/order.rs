@@ -1,0 +1,64 @@
+//! The order of a tensor's axes in memory. Keeping it lets a network stay channels-last for tensor cores.
+
+use std::cmp::Reverse;
+
+use overdub_core::{DType, Device, Result, Tensor, ensure};
+
+use super::Job;
+use crate::language::unravel;
+use crate::runtime::Launcher;
+use crate::{Value, thread};
+
+/// Whether several positions are one element.
+pub(super) fn repeats(x: &Tensor) -> bool {
+    x.shape().iter().zip(x.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
+}
+
+/// From the outermost. An axis whose stride says nothing stays where it is.
+pub(super) fn of(x: &Tensor) -> Vec<usize> {
+    let is_telling = |axis: &usize| x.shape()[*axis] > 1 && x.strides()[*axis] > 0;
+    let mut telling = Vec::from_iter((0..x.rank()).filter(is_telling));
+    telling.sort_by_key(|&axis| Reverse(x.strides()[axis]));
+    let mut sorted = telling.into_iter();
+    (0..x.rank())
+        .flat_map(|axis| if is_telling(&axis) { sorted.next() } else { Some(axis) })
+        .collect()
+}
+
+/// This thread's position in a tensor, so that neighbouring threads have neighbouring elements.
+pub(super) fn position(x: &Tensor) -> Vec<Value> {
+    let order = of(x);
+    let places = unravel(thread(), &Vec::from_iter(order.iter().map(|&axis| x.shape()[axis])));
+    let mut at = places.clone();
+    order.into_iter().zip(places).for_each(|(axis, place)| at[axis] = place);
+    at
+}
+
+/// A dense tensor with anything in it.
+pub(crate) fn blank(
+    launcher: &dyn Launcher,
+    device: &Device,
+    shape: &[usize],
+    order: &[usize],
+    dtype: DType,
+) -> Result<Tensor> {
+    let is_whole = order.len() == shape.len() && (0..shape.len()).all(|own| order.contains(&own));
+    ensure!(is_whole, Invalid, "{order:?} is no order of the axes of {shape:?}");
+    let (mut strides, mut len) = (vec![0; shape.len()], 1);
+    for &axis in order.iter().rev() {
+        (strides[axis], len) = (len, len * shape[axis]);
+    }
+    launcher.allocate(device, dtype, len)?.into_view(shape, &strides, 0)
+}
+
+impl Job<'_> {
+    /// A tensor with anything in it, in the order of another of its rank.
+    pub(super) fn blank_like(
+        self,
+        model: &Tensor,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        blank(self.launcher, self.device(), shape, &of(model), dtype)
+    }
+}

@@ -1,0 +1,179 @@
+//! Running a compiled graph as one piece of work.
+//!
+//! The first call runs op by op, and so compiles the kernels and chooses the algorithms. The second does too,
+//! while a tape lists its work, which the driver then records. A recording has fixed addresses, and tensors
+//! never change, so inputs are copied in and results are copied out.
+
+use std::sync::Arc;
+
+use overdub_core::backend::{Repeater, Routine};
+use overdub_core::{ErrorKind, Result, Tensor};
+
+use super::faults::{FAULT_BYTES, RECORD_BYTES};
+use super::tape::Tape;
+use super::{Launcher, Runtime, lock};
+use crate::driver::{Driver, Recorder, Replay, Settings};
+
+pub(super) struct Replayer<D: Driver> {
+    runtime: Arc<Runtime<D>>,
+    /// What the last call's work depended on, but for its shapes: its scopes, and its inputs' strides.
+    last: Option<(Settings, Vec<usize>)>,
+    state: State<D>,
+}
+
+enum State<D: Driver> {
+    Warm,
+    Recorded(Box<Recording<D>>),
+    Refused,
+}
+
+struct Recording<D: Driver> {
+    replay: Replay,
+    tape: Tape<D>,
+    /// Each with the [`origin`](Runtime::origin) of what it is a copy of.
+    inputs: Vec<(Tensor, (u64, usize))>,
+    outputs: Vec<Tensor>,
+}
+
+impl<D: Driver> Replayer<D> {
+    pub(super) fn new(runtime: Arc<Runtime<D>>) -> Self {
+        Self { runtime, last: None, state: State::Warm }
+    }
+}
+
+impl<D: Driver> Repeater for Replayer<D> {
+    fn call(&mut self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let runtime = &*self.runtime;
+        // Inside another routine, the work belongs on that one's tape.
+        let is_nested = || lock(&runtime.queue).tape.as_ref().is_some_and(Tape::is_this_threads);
+        let Some(recorder) = runtime.driver.recorder().filter(|_| !is_nested()) else {
+            return routine(inputs);
+        };
+        let strides = inputs.iter().flat_map(Tensor::strides).copied().collect();
+        let this = Some((Settings::current(), strides));
+        if self.last != this {
+            (self.last, self.state) = (this, State::Warm);
+            return routine(inputs);
+        }
+        let session = Session { runtime, recorder };
+        match &mut self.state {
+            State::Refused => routine(inputs),
+            State::Recorded(recording) => session.replay(recording, inputs),
+            State::Warm => match session.record(routine, inputs) {
+                Ok((outputs, state)) => {
+                    self.state = state;
+                    Ok(outputs)
+                }
+                // It may still fit without the copies.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    self.state = State::Refused;
+                    routine(inputs)
+                }
+                Err(error) => Err(error),
+            },
+        }
+    }
+}
+
+struct Session<'a, D: Driver> {
+    runtime: &'a Runtime<D>,
+    recorder: &'a dyn Recorder<D::Buffer>,
+}
+
+/// Takes the tape away if the routine fails or panics.
+struct Taping<'a, D: Driver>(&'a Runtime<D>);
+
+impl<D: Driver> Drop for Taping<'_, D> {
+    fn drop(&mut self) {
+        let tape = lock(&self.0.queue).tape.take_if(|tape| tape.is_this_threads());
+        drop(tape);
+    }
+}
+
+/// The elements from a tensor's first to its last.
+fn span(x: &Tensor) -> usize {
+    let reach = |(size, stride): (&usize, &usize)| (size - 1) * stride;
+    if x.is_empty() { 0 } else { 1 + x.shape().iter().zip(x.strides()).map(reach).sum::<usize>() }
+}
+
+impl<D: Driver> Session<'_, D> {
+    fn record(&self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<(Vec<Tensor>, State<D>)> {
+        let (runtime, copies) = (self.runtime, self.copies(inputs)?);
+        let tape = Tape::new(runtime.take(FAULT_BYTES)?, copies.iter().map(Tensor::storage));
+        let mut queue = lock(&runtime.queue);
+        if queue.tape.is_some() {
+            drop(queue);
+            return Ok((routine(inputs)?, State::Warm));
+        }
+        queue.tape = Some(tape);
+        drop(queue);
+        let _taping = Taping(runtime);
+        let outputs = routine(&copies)?;
+
+        let mut queue = lock(&runtime.queue);
+        let recorded = queue.tape.take().filter(|tape| !tape.is_spoiled).and_then(|tape| {
+            Some((self.recorder.record(&|| tape.play(&runtime.driver)).ok()?, tape))
+        });
+        drop(queue);
+        let Some((replay, mut tape)) = recorded else { return Ok((outputs, State::Refused)) };
+        // A result may be a view of a constant that no launch has read.
+        outputs.iter().for_each(|y| _ = tape.place(y.storage()));
+        let origins = inputs.iter().map(|x| runtime.origin(x)).collect::<Result<Vec<_>>>()?;
+        let (results, inputs) = (self.copies(&outputs)?, copies.into_iter().zip(origins).collect());
+        Ok((results, State::Recorded(Box::new(Recording { replay, tape, inputs, outputs }))))
+    }
+
+    fn replay(&self, recording: &mut Recording<D>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (runtime, Recording { replay, tape, inputs: copies, outputs }) =
+            (self.runtime, recording);
+        for (x, (copy, origin)) in inputs.iter().zip(copies) {
+            let own = runtime.origin(x)?;
+            if *origin != own {
+                self.copy(x, copy)?;
+                *origin = own;
+            }
+        }
+
+        let (mut queue, bytes) = (lock(&runtime.queue), tape.suspects.len() * RECORD_BYTES);
+        let (slot, mut doubts) = queue.faults.admit(&runtime.driver, &tape.suspects)?;
+        for source in &tape.sources {
+            doubts.inherit(&lock(&runtime.memory(source)?.doubts))?;
+        }
+        let records = queue.faults.buffer().filter(|_| bytes > 0);
+        records.iter().try_for_each(|_| runtime.driver.write(tape.records(), &vec![0; bytes]))?;
+        replay()?;
+        records.iter().try_for_each(|all| {
+            self.recorder.copy((tape.records(), 0), (all, slot * RECORD_BYTES), bytes)
+        })?;
+        drop(queue);
+        // A failed check spoils every result, as on the CPU it ends the whole call.
+        let results = self.copies(outputs)?;
+        for y in &results {
+            lock(&runtime.memory(y.storage())?.doubts).clone_from(&doubts);
+        }
+        Ok(results)
+    }
+
+    fn copies(&self, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
+        let copy = |x: &Tensor| {
+            let storage = self.runtime.allocate(x.device(), x.dtype(), span(x))?;
+            let y = storage.into_view(x.shape(), x.strides(), 0)?;
+            self.copy(x, &y).map(|()| y)
+        };
+        tensors.iter().map(copy).collect()
+    }
+
+    /// `to` has the same strides, and no offset.
+    fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        let (runtime, size) = (self.runtime, from.dtype().size());
+        let mut queue = lock(&runtime.queue);
+        queue.tape.iter_mut().for_each(|tape| tape.overhear(from.storage()));
+        let (source, target) = (runtime.memory(from.storage())?, runtime.memory(to.storage())?);
+        lock(&target.doubts).clone_from(&lock(&source.doubts));
+        let (source, target) = (source.buffer.get(), target.buffer.get());
+        match span(from) {
+            0 => Ok(()),
+            len => self.recorder.copy((source, from.offset() * size), (target, 0), len * size),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A list of the work that one thread queues, with the memory that it needs in order to be done again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use overdub_core::Result;
+use overdub_core::backend::Storage;
+
+use super::Memory;
+use super::faults::{SLOTS, Suspect};
+use super::pool::Pooled;
+use crate::driver::Driver;
+use crate::language::trace::Buffer;
+
+type Work<D> = Box<dyn Fn(&D, &[&<D as Driver>::Buffer]) -> Result<()> + Send>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It is filled before each replay.
+    Input,
+    /// The work fills it.
+    Scratch,
+    Constant,
+}
+
+pub(super) struct Tape<D: Driver> {
+    thread: ThreadId,
+    /// They stay out of the pool for as long as the tape lasts. The first has its checks' records.
+    buffers: Vec<(Arc<Pooled<D::Buffer>>, Role)>,
+    /// Each buffer's place in that list, by its address.
+    places: HashMap<usize, usize>,
+    /// With the places of their buffers.
+    commands: Vec<(Work<D>, Vec<usize>)>,
+    /// The inputs and the constants.
+    pub(super) sources: Vec<Storage>,
+    /// One for each record.
+    pub(super) suspects: Vec<Arc<Suspect>>,
+    /// Whether something has happened that a replay would miss.
+    pub(super) is_spoiled: bool,
+}
+
+impl<D: Driver> Tape<D> {
+    const RECORDS: usize = 0;
+
+    /// One for this thread.
+    pub(super) fn new<'a>(
+        records: Pooled<D::Buffer>,
+        inputs: impl Iterator<Item = &'a Storage>,
+    ) -> Self {
+        let mut tape = Self {
+            thread: thread::current().id(),
+            buffers: vec![(records.into(), Role::Input)],
+            places: HashMap::new(),
+            commands: Vec::new(),
+            sources: Vec::new(),
+            suspects: Vec::new(),
+            is_spoiled: false,
+        };
+        inputs.for_each(|storage| _ = tape.place_as(storage, Role::Input));
+        tape
+    }
+
+    pub(super) fn is_this_threads(&self) -> bool {
+        self.thread == thread::current().id()
+    }
+
+    pub(super) fn records(&self) -> &D::Buffer {
+        self.buffers[Self::RECORDS].0.get()
+    }
+
+    fn find(&self, storage: &Storage) -> Option<usize> {
+        let memory = storage.data::<Memory<D::Buffer>>()?;
+        self.places.get(&Arc::as_ptr(&memory.buffer).addr()).copied()
+    }
+
+    fn add(&mut self, buffer: &Arc<Pooled<D::Buffer>>, role: Role) -> usize {
+        self.places.insert(Arc::as_ptr(buffer).addr(), self.buffers.len());
+        self.buffers.push((Arc::clone(buffer), role));
+        self.buffers.len() - 1
+    }
+
+    fn place_as(&mut self, storage: &Storage, role: Role) -> usize {
+        self.find(storage).unwrap_or_else(|| {
+            let memory = storage.data::<Memory<D::Buffer>>().expect("it has been queued with");
+            self.sources.push(storage.clone());
+            self.add(&memory.buffer, role)
+        })
+    }
+
+    /// Storage that the tape hasn't met is a constant.
+    pub(super) fn place(&mut self, storage: &Storage) -> usize {
+        self.place_as(storage, Role::Constant)
+    }
+
+    /// Notes that storage is used in a way that isn't on the tape.
+    pub(super) fn overhear(&mut self, storage: &Storage) {
+        self.is_spoiled |=
+            self.find(storage).is_some_and(|at| self.buffers[at].1 != Role::Constant);
+    }
+
+    /// The smallest of its own buffers that fits and that no tensor has any more, or else a new one.
+    pub(super) fn scratch(
+        &mut self,
+        bytes: usize,
+        new: impl FnOnce() -> Result<Pooled<D::Buffer>>,
+    ) -> Result<Arc<Pooled<D::Buffer>>> {
+        let idle = self.buffers.iter().filter(|(buffer, role)| {
+            *role == Role::Scratch && Arc::strong_count(buffer) == 1 && buffer.suits(bytes)
+        });
+        if let Some((buffer, _)) = idle.min_by_key(|(buffer, _)| buffer.bytes()) {
+            return Ok(Arc::clone(buffer));
+        }
+        let buffer = Arc::new(new()?);
+        self.add(&buffer, Role::Scratch);
+        Ok(buffer)
+    }
+
+    /// The slot of a launch's record.
+    pub(super) fn admit(&mut self, suspect: &Arc<Suspect>) -> usize {
+        self.suspects.push(Arc::clone(suspect));
+        self.is_spoiled |= self.suspects.len() > SLOTS;
+        self.suspects.len() - 1
+    }
+
+    pub(super) fn push(
+        &mut self,
+        places: Vec<usize>,
+        work: impl Fn(&D, &[&D::Buffer]) -> Result<()> + Send + 'static,
+    ) {
+        self.commands.push((Box::new(work), places));
+    }
+
+    pub(super) fn launch<'a>(
+        &mut self,
+        kernel: Arc<D::Kernel>,
+        buffers: impl Iterator<Item = &'a Buffer>,
+        parameters: Vec<u32>,
+    ) {
+        let (mut places, mut sizes) = (Vec::new(), Vec::new());
+        for buffer in buffers {
+            sizes.push(buffer.bytes());
+            match buffer {
+                Buffer::Tensor { storage, .. } => places.push(self.place(storage)),
+                Buffer::Faults => places.push(Self::RECORDS),
+                // The host empties it before each launch.
+                Buffer::Queue(_) => self.is_spoiled = true,
+            }
+        }
+        self.push(places, move |driver, buffers| {
+            let bound = Vec::from_iter(buffers.iter().copied().zip(sizes.iter().copied()));
+            driver.launch(&kernel, &bound, &parameters)
+        });
+    }
+
+    /// Queues all of it again.
+    pub(super) fn play(&self, driver: &D) -> Result<()> {
+        self.commands.iter().try_for_each(|(work, places)| {
+            work(driver, &Vec::from_iter(places.iter().map(|&at| self.buffers[at].0.get())))
+        })
+    }
+}

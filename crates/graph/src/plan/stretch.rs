@@ -1,0 +1,108 @@
+//! The ops of a graph that a GPU can run as one piece, and those that must come before and after them.
+
+use std::collections::BTreeSet;
+
+use overdub_core::backend::Repeater;
+use overdub_core::{Device, Result, Tensor};
+
+use super::Run;
+use super::order::Dependencies;
+use crate::{Graph, Node, Value};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Before,
+    Inside,
+    After,
+}
+
+pub(super) struct Stretch {
+    device: Device,
+    /// Effects, transfers and other devices' ops, such as drawing a random key and sending it over.
+    before: Vec<usize>,
+    /// Each node, with the values that are dropped after it.
+    inside: Vec<(usize, Vec<usize>)>,
+    after: Vec<usize>,
+    /// The values that go in, but for constants, and those that are needed afterwards.
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+}
+
+impl Stretch {
+    /// There is none on the CPU, or if the device would have to wait for the host part of the way through.
+    pub(super) fn of(graph: &Graph, dependencies: &Dependencies, order: &[usize]) -> Option<Self> {
+        let mut devices = graph.values.iter().map(|value| value.spec.device());
+        let device = devices.find(|&own| *own != Device::cpu())?;
+        let (mut phases, mut times) = (vec![Phase::Before; order.len()], vec![0; order.len()]);
+        for (time, node) in order.iter().map(|&index| graph.node(index)).enumerate() {
+            let is_local = !node.op().is_effect()
+                && node.inputs().chain(node.outputs()).all(|own| own.spec().device() == device);
+            let latest = dependencies.before[node.index()].iter().map(|&own| phases[own]).max();
+            times[node.index()] = time;
+            phases[node.index()] = match (is_local, latest) {
+                (true, Some(Phase::After)) => return None,
+                (true, _) => Phase::Inside,
+                (false, None | Some(Phase::Before)) => Phase::Before,
+                (false, _) => Phase::After,
+            };
+        }
+
+        let all = |phase| Vec::from_iter(order.iter().copied().filter(|&own| phases[own] == phase));
+        let is_inside = |node: Node<'_>| phases[node.index()] == Phase::Inside;
+        let is_given =
+            |value: &Value<'_>| value.constant().is_none() && !value.maker().is_some_and(is_inside);
+        let (mut inputs, mut outputs) = (BTreeSet::new(), Vec::new());
+        let mut dead = vec![Vec::new(); order.len()];
+        for node in graph.nodes().filter(|&node| is_inside(node)) {
+            inputs.extend(node.inputs().filter(is_given).map(Value::index));
+            for value in node.outputs() {
+                let last = value.readers().map(Node::index).max_by_key(|&own| times[own]);
+                match value.is_result() || !value.readers().all(is_inside) {
+                    true => outputs.push(value.index()),
+                    false => dead[last.unwrap_or(node.index())].push(value.index()),
+                }
+            }
+        }
+        let with_dead = |node: usize| (node, std::mem::take(&mut dead[node]));
+        Some(Self {
+            device: device.clone(),
+            before: all(Phase::Before),
+            inside: all(Phase::Inside).into_iter().map(with_dead).collect(),
+            after: all(Phase::After),
+            inputs: inputs.into_iter().collect(),
+            outputs,
+        })
+    }
+
+    pub(super) fn repeater(&self) -> Option<Box<dyn Repeater>> {
+        self.device.repeater()
+    }
+
+    /// Runs the whole graph.
+    pub(super) fn run(&self, run: &mut Run<'_>, repeater: &mut dyn Repeater) -> Result<()> {
+        let (plan, graph) = (run.plan, &run.plan.graph);
+        let routine = |inputs: &[Tensor]| {
+            let mut run = Run::new(plan, &[]);
+            run.set_all(&self.inputs, inputs.iter().cloned());
+            for (node, dead) in &self.inside {
+                run.node(graph.node(*node))?;
+                dead.iter().for_each(|&value| drop(run.values[value].take()));
+            }
+            Ok(run.get_all(&self.outputs))
+        };
+        self.before.iter().try_for_each(|&node| run.node(graph.node(node)))?;
+        let outputs = repeater.call(&routine, &run.get_all(&self.inputs))?;
+        run.set_all(&self.outputs, outputs);
+        self.after.iter().try_for_each(|&node| run.node(graph.node(node)))
+    }
+}
+
+impl Run<'_> {
+    fn get_all(&self, values: &[usize]) -> Vec<Tensor> {
+        values.iter().map(|&value| self.get(value).clone()).collect()
+    }
+
+    fn set_all(&mut self, values: &[usize], tensors: impl IntoIterator<Item = Tensor>) {
+        values.iter().zip(tensors).for_each(|(&value, x)| self.values[value] = x.into());
+    }
+}

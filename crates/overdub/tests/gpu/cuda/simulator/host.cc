@@ -1,0 +1,133 @@
+// A group's threads are coroutines. Each runs until it must wait for others, and the last goes first, so that
+// a missing barrier shows.
+#include "host.h"
+
+#include <dlfcn.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "state.h"
+
+extern "C" {
+struct { unsigned x; } blockIdx, threadIdx;
+}
+
+namespace {
+enum class Wait { Nothing, Group, Subgroup, Exchange, Ended };
+
+struct Thread {
+  ucontext_t context;
+  std::vector<char> stack = std::vector<char>(512 << 10);
+  Wait wait;
+  void* place;
+  unsigned members, lane;
+  unsigned long long given, received;
+};
+
+ucontext_t scheduler;
+std::deque<Thread> threads;
+std::function<void()> body;
+
+Thread& wait_for(Wait wait) {
+  Thread& own = threads[threadIdx.x];
+  own.wait = wait;
+  swapcontext(&own.context, &scheduler);
+  return own;
+}
+
+// Lets those go on that have met in one warp, and tells whether there were any.
+bool release_warp(unsigned first, unsigned count) {
+  std::vector<Thread*> met;
+  for (unsigned lane = 0; lane < count; lane++) {
+    Thread& own = threads[first + lane];
+    if (own.wait != Wait::Subgroup && own.wait != Wait::Exchange) continue;
+    unsigned alike = 0;
+    for (unsigned other = 0; other < count; other++)
+      alike |= unsigned(threads[first + other].wait == own.wait && threads[first + other].place == own.place) << other;
+    if (own.wait == Wait::Exchange)
+      require((own.members & ~alike) == 0 && own.members >> own.lane & 1, "every member takes part in a shuffle");
+    own.received = own.wait == Wait::Subgroup ? alike : threads[first + own.lane].given;
+    met.push_back(&own);
+  }
+  for (Thread* own : met) own->wait = Wait::Nothing;
+  return !met.empty();
+}
+
+void run_group(unsigned size) {
+  if (threads.size() < size) threads.resize(size);
+  for (unsigned number = 0; number < size; number++) {
+    Thread& own = threads[number];
+    getcontext(&own.context);
+    own.context.uc_stack = {own.stack.data(), 0, own.stack.size()};
+    makecontext(&own.context, [] { body(), wait_for(Wait::Ended); }, 0);
+    // The sanitizer would otherwise forget the stack's guards at each switch.
+    own.context.uc_stack.ss_size = 0;
+    own.wait = Wait::Nothing;
+  }
+  for (;;) {
+    for (unsigned number = size; number--;)
+      if (threads[number].wait == Wait::Nothing) threadIdx.x = number, swapcontext(&scheduler, &threads[number].context);
+    bool goes_on = false;
+    for (unsigned first = 0; first < size; first += 32) goes_on |= release_warp(first, std::min(32u, size - first));
+    if (goes_on) continue;
+    for (unsigned number = 1; number < size; number++)
+      require(threads[number].wait == threads[0].wait && (threads[0].wait == Wait::Ended || threads[number].place == threads[0].place),
+              "every thread of a group reaches a barrier");
+    if (threads[0].wait == Wait::Ended) return;
+    for (unsigned number = 0; number < size; number++) threads[number].wait = Wait::Nothing;
+  }
+}
+}  // namespace
+
+extern "C" void __syncthreads() {
+  threads[threadIdx.x].place = __builtin_return_address(0);
+  wait_for(Wait::Group);
+}
+
+extern "C" unsigned threads_at(void* place) {
+  threads[threadIdx.x].place = place;
+  return wait_for(Wait::Subgroup).received;
+}
+
+extern "C" unsigned long long exchange(unsigned members, unsigned long long bits, int lane) {
+  Thread& own = threads[threadIdx.x];
+  own.members = members, own.given = bits, own.lane = lane;
+  return wait_for(Wait::Exchange).received;
+}
+
+const HostKernel* host_compile(const char* text) {
+  std::string source = text, pointers;
+  std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
+  size_t count = 0;
+  for (size_t at = 0; (at = source.find("__restrict__", at + 1)) != std::string::npos;)
+    pointers += ", Pointer{pointers[" + std::to_string(count++) + "]}";
+  bool cooperates = source.find("__syncthreads") != std::string::npos || source.find("__shfl") != std::string::npos;
+  source += "static void run(const void* parameters, void* const* pointers) { kernel(*(Parameters*)parameters" + pointers + "); }\n";
+  source += "struct HostKernel { decltype(&run) own; unsigned long bytes, pointers; bool cooperates; } host_kernel = " +
+            ("{run, sizeof(Parameters), " + std::to_string(count) + ", " + std::to_string(cooperates) + "};\n");
+
+  std::string path = setting("KERNELS") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";
+  if (access(path.c_str(), F_OK)) {
+    std::string draft = path + "." + std::to_string(gettid());
+    std::ofstream(draft + ".cc") << source;
+    std::string command = "env -u LD_PRELOAD g++ -pipe -w -fsanitize=address -fPIC -shared -nostdlib -include '" SOURCES "/kernel.h' '" +
+                          draft + ".cc' '" + setting("KERNELS") + "/../libsimulator.so' -o '" + draft + "'";
+    if (system(command.c_str())) return nullptr;
+    unlink((draft + ".cc").c_str());
+    rename(draft.c_str(), path.c_str());
+  }
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  require(library, library ? "" : dlerror());
+  return (const HostKernel*)dlsym(library, "host_kernel");
+}
+
+void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size, const void* parameters, void* const* pointers) {
+  std::lock_guard guard(machine);
+  body = [=] { kernel->run(parameters, pointers); };
+  for (blockIdx.x = groups; blockIdx.x--;) {
+    if (kernel->cooperates) run_group(group_size);
+    else for (threadIdx.x = group_size; threadIdx.x--;) kernel->run(parameters, pointers);
+  }
+}

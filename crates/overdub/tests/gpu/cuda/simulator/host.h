@@ -1,0 +1,14 @@
+// CUDA C on the host, under AddressSanitizer.
+#include <cstddef>
+
+struct HostKernel {
+  void (*run)(const void* parameters, void* const* pointers);
+  size_t parameter_bytes, pointers;
+  bool cooperates;
+};
+
+// It keeps what g++ makes in the folder $SIMULATED_KERNELS, and adds the source to any file $SIMULATED_SOURCES.
+// It is null if the source doesn't compile.
+extern "C" const HostKernel* host_compile(const char* source);
+
+extern "C" void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size, const void* parameters, void* const* pointers);
