@@ -1,6 +1,7 @@
 """The benchmark's networks in PyTorch, with the parameter names that ours have."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -37,13 +38,42 @@ class Block(nn.Module):
         return y.add_(self.downsample(x)).relu_()
 
 
-def resnet18(classes: int) -> nn.Module:
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride, width = 2 if outputs == 2 * inputs else 1, outputs // 4
+        self.conv1, self.bn1 = conv(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = conv(width, outputs, 1), nn.BatchNorm2d(outputs)
+        shortcut = [conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*(shortcut if inputs != outputs else []))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
+        y = self.bn3(self.conv3(y))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def resnet(
+    block: Callable[[int, int], nn.Module], depths: list[int], first: int, classes: int
+) -> nn.Module:
     layers = OrderedDict[str, nn.Module](conv1=conv(3, 64, 7, 2), bn1=nn.BatchNorm2d(64))
     layers.update(relu=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
-    for stage, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-        layers[f"layer{stage}"] = nn.Sequential(Block(inputs, width), Block(width, width))
-    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, classes))
+    width = 64
+    for stage, depth in enumerate(depths):
+        inputs, width = width, first << stage
+        blocks = [block(width if number else inputs, width) for number in range(depth)]
+        layers[f"layer{stage + 1}"] = nn.Sequential(*blocks)
+    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(width, classes))
     return nn.Sequential(layers)
+
+
+def resnet18(classes: int) -> nn.Module:
+    return resnet(Block, [2, 2, 2, 2], 64, classes)
+
+
+def resnet50(classes: int) -> nn.Module:
+    return resnet(Bottleneck, [3, 4, 6, 3], 256, classes)
 
 
 class Causal(nn.TransformerEncoderLayer):

@@ -48,7 +48,8 @@ fn claims() -> Vec<(&'static str, String)> {
             ($($field:ident),*) => {$(
                 let (offset, own) = (offset_of!(Performance, $field), Performance::default().$field);
                 let (field, size) = (stringify!($field), size_of_val(&own));
-                claim += &format!(" && offsetof({name}, {field}) == {offset} && sizeof((({name}*)0)->{field}) == {size}");
+                claim += &format!(" && offsetof({name}, {field}) == {offset}");
+                claim += &format!(" && sizeof((({name}*)0)->{field}) == {size}");
             )*};
         }
         if rust == "Performance" {
@@ -72,7 +73,8 @@ fn claims() -> Vec<(&'static str, String)> {
         );
         // A macro would mean that the header calls another symbol by this name.
         let renamed = format!("#ifdef {name}\n#error {name}\n#endif");
-        all.push((name, format!("{renamed}\n_Static_assert(__builtin_types_compatible_p(__typeof__(&{name}), {own}), \"{name}\");")));
+        let claim = format!("__builtin_types_compatible_p(__typeof__(&{name}), {own})");
+        all.push((name, format!("{renamed}\n_Static_assert({claim}, \"{name}\");")));
     }
     all
 }

@@ -17,6 +17,9 @@ use places::Machine;
 use crate::bindings::{cublas, cuda, cudnn, nvrtc};
 use crate::compiler::Compiler;
 
+/// The CUDA that runs on the most machines, which is advised when nothing is known of this one.
+const WIDEST: u32 = 12;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version {
     pub(crate) major: u32,
@@ -161,14 +164,10 @@ impl Needs {
 
     /// The CUDA whose NVRTC serves the most GPUs, and then that has the most of the rest. Of equals, the first.
     fn best_cuda(&self, [nvrtc, cublas, cudnn]: [&[Candidate<'_>]; 3]) -> Option<u32> {
-        // With one to choose from, nothing needs to be opened twice.
-        let first = nvrtc.first().or(cublas.first())?.major;
-        if nvrtc.iter().chain(cublas).all(|own| own.major == first) && self.driver.is_none() {
-            return Some(first);
-        }
         let usable = Vec::from_iter(
             nvrtc.iter().filter_map(|own| Some((own.major, self.nvrtc(own).ok()?.1))),
         );
+        // Asking a cuDNN takes time, so it is done only if it could matter.
         let is_choice = usable.iter().any(|(major, _)| *major != usable[0].0);
         let cudnn =
             cudnn.iter().filter(|_| is_choice).filter_map(|own| load::cuda_of_cudnn(own).ok());
@@ -189,9 +188,10 @@ impl Toolkit {
             [("nvrtc", files::NVRTC), ("cublas", files::CUBLAS), ("cudnn", files::CUDNN)]
                 .map(|(stem, names)| files::candidates(&folders, stem, names));
         let oldest = needs.generations.iter().min().map_or(u32::MAX, |&own| own);
-        let cuda = needs.best_cuda([&nvrtcs, &cublases, &cudnns]).unwrap_or_else(|| {
-            advice::newest_cuda(needs.driver.map_or(12, |own| own.major), oldest)
-        });
+        let newest = advice::newest_cuda(needs.driver.map_or(u32::MAX, |own| own.major), oldest);
+        let cuda = (needs.best_cuda([&nvrtcs, &cublases, &cudnns]))
+            .or_else(|| cublases.iter().map(|own| own.major).find(|&own| own <= newest))
+            .unwrap_or(if needs.driver.is_some() { newest } else { WIDEST });
 
         let expect_fits = |own: u32| {
             needs.expect_runs(own)?;

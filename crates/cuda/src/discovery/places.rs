@@ -123,6 +123,7 @@ impl Machine<'_> {
         let usual = [
             "run/opengl-driver/lib",
             "usr/lib/wsl/lib",
+            "usr/local/nvidia/lib64",
             "usr/lib64",
             "usr/lib/*-linux-gnu",
             "usr/lib",

@@ -167,11 +167,11 @@ impl Work<'_> {
         );
         let results = Arc::new(Mutex::default());
         let out = Arc::clone(&results);
-        // SAFETY: The tensors were arranged for the problem.
-        self.queue(bytes, move |dnn, memory| {
+        let measure = move |dnn, memory| {
+            // SAFETY: The tensors were arranged for the problem.
             unsafe { pass.measure(dnn, memory) }.map(|all| *lock(&out) = all)
-        })
-        .ok()?;
+        };
+        self.queue(bytes, measure).ok()?;
         let results = lock(&results);
         let times = results.iter().filter(|own| own.memory <= bytes).filter_map(|own| {
             let time = Duration::try_from_secs_f32(own.time / 1e3).ok()?;

@@ -1,7 +1,8 @@
 //! Choosing among GPUs by a trial that each takes once.
 
-use std::fs;
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::{fs, thread};
 
 use overdub_nn::checkpoint::write_whole;
 
@@ -13,7 +14,12 @@ const HEADING: &str = "overdub devices 1";
 
 /// How many times as fast as the CPU a device is, as a geometric mean. It is 0 if a result was wrong.
 pub(super) fn speedup(device: &Device) -> Result<f64> {
-    match conformance::timings(device) {
+    // The outcome is remembered, so it must not depend on the caller's scopes, which a new thread lacks.
+    let timings = thread::scope(|scope| {
+        let trial = thread::Builder::new().spawn_scoped(scope, || conformance::timings(device))?;
+        trial.join().unwrap_or_else(|panic| resume_unwind(panic))
+    });
+    match timings {
         Ok(all) => Ok(all
             .iter()
             .map(|own| own.cpu.div_duration_f64(own.time).powf(1.0 / all.len() as f64))
@@ -60,7 +66,20 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::context::{Call, Context, Outputs};
     use crate::gpu::driver::{Interpreter, device};
+
+    #[test]
+    fn a_trial_is_held_outside_the_callers_contexts() -> Result<()> {
+        struct Refuse;
+        impl Context for Refuse {
+            fn intercept(&self, _: Call<'_>) -> Result<Outputs> {
+                Err(crate::Error::new(ErrorKind::Context, "refused"))
+            }
+        }
+        assert!(crate::within(Refuse, || speedup(&Device::cpu()))? > 0.0);
+        Ok(())
+    }
 
     #[test]
     fn the_fastest_real_gpu_wins_and_each_is_tried_once() -> Result<()> {

@@ -48,91 +48,126 @@ fn assert_trains_as_the_cpu_does() -> Result<Calls> {
     Ok(Calls::take())
 }
 
-with_downloads! {
-    fn a_training_step_is_replayed() {
-        // The first step gives the parameters new strides, the second warms up, and the third is recorded.
-        Machine::whole().run(|| assert_trains_as_the_cpu_does().map(|calls| assert_eq!(calls.count("cuGraphLaunch"), 3)));
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_training_step_is_replayed() {
+    // The first step gives the parameters new strides, the second warms up, and the third is recorded.
+    Machine::whole().run(|| {
+        assert_trains_as_the_cpu_does().map(|calls| assert_eq!(calls.count("cuGraphLaunch"), 3))
+    });
+}
 
-    fn a_capture_that_fails_is_not_tried_again() {
-        for failure in ["cuStreamEndCapture", "cuGraphInstantiateWithFlags"] {
-            Machine::whole().set("FAILURES", failure).run(|| {
-                let calls = assert_trains_as_the_cpu_does()?;
-                assert_eq!([calls.count("cuStreamBeginCapture"), calls.count("cuGraphLaunch")], [1, 0]);
-                Ok(())
-            });
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_capture_that_fails_is_not_tried_again() {
+    for failure in ["cuStreamEndCapture", "cuGraphInstantiateWithFlags"] {
+        Machine::whole().set("FAILURES", failure).run(|| {
+            let calls = assert_trains_as_the_cpu_does()?;
+            assert_eq!([calls.count("cuStreamBeginCapture"), calls.count("cuGraphLaunch")], [1, 0]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_replay_is_one_launch_and_copies_only_what_has_changed() {
+    Machine::whole().run(|| {
+        let function =
+            compile(|(x, w): &(Tensor, Tensor)| Ok((x.matmul(w)?.relu()?.sum(1)?, x.clone())));
+        let w = vector([1f32, 0.0, 0.0, 2.0], &cuda()).reshape([2, 2])?;
+        let call = |first: f32| {
+            function.call(&(vector([first, 1.0], &cuda()).reshape([1, 2])?, w.clone()))
+        };
+        let mut results = [1.0, 2.0, 3.0].into_iter().map(call).collect::<Result<Vec<_>>>()?;
+        let calls = Calls::of(|| call(4.0).map(|own| results.push(own)))?;
+        assert_eq!(
+            ["cuGraphLaunch", "cuMemcpyDtoD", "cuLaunchKernel", "gemm"].map(|own| calls.count(own)),
+            [1, 2, 0, 0]
+        );
+        drop(function);
+        for (first, (sum, x)) in [1.0, 2.0, 3.0, 4.0].into_iter().zip(results) {
+            assert_eq!((sum.item::<f32>()?, x.to_vec::<f32>()?), (first + 2.0, vec![first, 1.0]));
         }
-    }
+        Ok(())
+    });
+}
 
-    fn a_replay_is_one_launch_and_copies_only_what_has_changed() {
-        Machine::whole().run(|| {
-            let function = compile(|(x, w): &(Tensor, Tensor)| Ok((x.matmul(w)?.relu()?.sum(1)?, x.clone())));
-            let w = vector([1f32, 0.0, 0.0, 2.0], &cuda()).reshape([2, 2])?;
-            let call = |first: f32| function.call(&(vector([first, 1.0], &cuda()).reshape([1, 2])?, w.clone()));
-            let mut results = [1.0, 2.0, 3.0].into_iter().map(call).collect::<Result<Vec<_>>>()?;
-            let calls = Calls::of(|| call(4.0).map(|own| results.push(own)))?;
-            assert_eq!(["cuGraphLaunch", "cuMemcpyDtoD", "cuLaunchKernel", "gemm"].map(|own| calls.count(own)), [1, 2, 0, 0]);
-            drop(function);
-            for (first, (sum, x)) in [1.0, 2.0, 3.0, 4.0].into_iter().zip(results) {
-                assert_eq!((sum.item::<f32>()?, x.to_vec::<f32>()?), (first + 2.0, vec![first, 1.0]));
-            }
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn other_strides_or_scopes_are_never_given_an_old_recording() {
+    Machine::whole().run(|| {
+        let nearly_one = 1.0 + 2f32.powi(-12);
+        let x = vector([nearly_one, 2.0, 0.0, 0.0], &cuda()).reshape([2, 2])?;
+        let identity = Tensor::eye(2, DType::F32)?.to(&cuda())?;
+        let function = compile(|x: &Tensor| x.matmul(&identity));
+        let thrice = |x: &Tensor, expected: [f32; 4]| {
+            (0..3).try_for_each(|_| {
+                function.call(x)?.to_vec::<f32>().map(|y| assert_eq!(y, expected))
+            })
+        };
+        thrice(&x, [nearly_one, 2.0, 0.0, 0.0])?;
+        thrice(&x.transpose(0, 1)?, [nearly_one, 0.0, 2.0, 0.0])?;
+        gpu::tf32(|| thrice(&x.transpose(0, 1)?, [1.0, 0.0, 2.0, 0.0]))?;
+        assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
+        Ok(())
+    });
+}
 
-    fn other_strides_or_scopes_are_never_given_an_old_recording() {
-        Machine::whole().run(|| {
-            let nearly_one = 1.0 + 2f32.powi(-12);
-            let x = vector([nearly_one, 2.0, 0.0, 0.0], &cuda()).reshape([2, 2])?;
-            let identity = Tensor::eye(2, DType::F32)?.to(&cuda())?;
-            let function = compile(|x: &Tensor| x.matmul(&identity));
-            let thrice = |x: &Tensor, expected: [f32; 4]| (0..3).try_for_each(|_| function.call(x)?.to_vec::<f32>().map(|y| assert_eq!(y, expected)));
-            thrice(&x, [nearly_one, 2.0, 0.0, 0.0])?;
-            thrice(&x.transpose(0, 1)?, [nearly_one, 0.0, 2.0, 0.0])?;
-            gpu::tf32(|| thrice(&x.transpose(0, 1)?, [1.0, 0.0, 2.0, 0.0]))?;
-            assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_bad_index_in_a_replay_is_an_error_of_that_call_alone() {
+    Machine::whole().run(|| {
+        let table = vector([10f32, 20.0], &cuda());
+        let function = compile(|places: &Tensor| table.gather(0, places)? + 1);
+        let all = [0i64, 5, 1, 7, 0].map(|place| function.call(&vector([place], &cuda())));
+        let [first, recorded, third, replayed, last] = all;
+        assert_refused(recorded, ErrorKind::Index, "index 5 ");
+        assert_refused(replayed, ErrorKind::Index, "index 7 ");
+        assert_eq!([first?.item::<f32>()?, third?.item()?, last?.item()?], [11.0, 21.0, 11.0]);
+        assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
+        Ok(())
+    });
+}
 
-    fn a_bad_index_in_a_replay_is_an_error_of_that_call_alone() {
-        Machine::whole().run(|| {
-            let table = vector([10f32, 20.0], &cuda());
-            let function = compile(|places: &Tensor| table.gather(0, places)? + 1);
-            let all = [0i64, 5, 1, 7, 0].map(|place| function.call(&vector([place], &cuda())));
-            let [first, recorded, third, replayed, last] = all;
-            assert_refused(recorded, ErrorKind::Index, "index 5 ");
-            assert_refused(replayed, ErrorKind::Index, "index 7 ");
-            assert_eq!([first?.item::<f32>()?, third?.item()?, last?.item()?], [11.0, 21.0, 11.0]);
-            assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_function_that_visits_the_host_runs_op_by_op() {
+    Machine::whole().run(|| {
+        let function =
+            compile(|x: &Tensor| ((x * 2)?.to(&Device::cpu())? + 1)?.to(x.device())? * 3);
+        for value in [1f32, 2.0, 3.0, 4.0] {
+            assert_eq!(function.call(&vector([value], &cuda()))?.item::<f32>()?, 6.0 * value + 3.0);
+        }
+        assert_eq!(Calls::take().count("cuGraphLaunch"), 0);
+        Ok(())
+    });
+}
 
-    fn a_function_that_visits_the_host_runs_op_by_op() {
-        Machine::whole().run(|| {
-            let function = compile(|x: &Tensor| ((x * 2)?.to(&Device::cpu())? + 1)?.to(x.device())? * 3);
-            for value in [1f32, 2.0, 3.0, 4.0] {
-                assert_eq!(function.call(&vector([value], &cuda()))?.item::<f32>()?, 6.0 * value + 3.0);
-            }
-            assert_eq!(Calls::take().count("cuGraphLaunch"), 0);
-            Ok(())
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn threads_record_and_replay_while_others_upload_and_read() {
+    Machine::whole().run(|| {
+        let shared = compile(|x: &Tensor| (x.sum(0) + x)?.max(0));
+        let work = |seed: f32| {
+            (0..40).try_for_each(|round| {
+                let (x, own) =
+                    (vector([seed, round as f32], &cuda()), compile(|x: &Tensor| x.sum(0)? * seed));
+                (0..3).try_for_each(|_| {
+                    own.call(&x)?.item::<f32>().map(|y| assert_eq!(y, (seed + round as f32) * seed))
+                })?;
+                shared
+                    .call(&x)?
+                    .item::<f32>()
+                    .map(|y| assert_eq!(y, seed + round as f32 + seed.max(round as f32)))
+            })
+        };
+        std::thread::scope(|scope| {
+            [1.0, 2.0, 3.0]
+                .map(|seed| scope.spawn(move || work(seed).unwrap()))
+                .map(|own| own.join().unwrap())
         });
-    }
-
-    fn threads_record_and_replay_while_others_upload_and_read() {
-        Machine::whole().run(|| {
-            let shared = compile(|x: &Tensor| (x.sum(0) + x)?.max(0));
-            let work = |seed: f32| {
-                (0..40).try_for_each(|round| {
-                    let (x, own) = (vector([seed, round as f32], &cuda()), compile(|x: &Tensor| x.sum(0)? * seed));
-                    (0..3).try_for_each(|_| own.call(&x)?.item::<f32>().map(|y| assert_eq!(y, (seed + round as f32) * seed)))?;
-                    shared.call(&x)?.item::<f32>().map(|y| assert_eq!(y, seed + round as f32 + seed.max(round as f32)))
-                })
-            };
-            std::thread::scope(|scope| [1.0, 2.0, 3.0].map(|seed| scope.spawn(move || work(seed).unwrap())).map(|own| own.join().unwrap()));
-            assert!(Calls::take().count("cuGraphLaunch") > 40);
-            Ok(())
-        });
-    }
+        assert!(Calls::take().count("cuGraphLaunch") > 40);
+        Ok(())
+    });
 }

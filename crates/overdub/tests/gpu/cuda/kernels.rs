@@ -150,54 +150,69 @@ fn overreach(y: &mut Tensor, x: &Tensor) {
     y[thread()] = unsafe { x[thread() + 1] };
 }
 
-with_downloads! {
-    fn every_kernel_matches_the_cpu_under_the_sanitizer_and_compiles_under_nvrtc_11_12_and_13() {
-        let sources = gathering(concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-sources"));
-        Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
-        Machine::whole().set("SOURCES", sources).run(|| {
-            assert_all_run(&cuda())?;
-            let calls = Calls::take();
-            for name in ["gemm", "cudnnConvolutionBackwardFilter", "cudnnPoolingBackward", "cudnnBatchNormalizationBackward"] {
-                assert!(calls.count(name) > 4, "{name}");
-            }
-            Ok(())
-        });
-        for (folder, generation) in [("cuda11", 60), ("cuda12", 90), ("cuda13", 120)] {
-            with_real(&[folder], || assert_compile(sources, generation, b"\x7fELF"));
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn every_kernel_matches_the_cpu_under_the_sanitizer_and_compiles_under_nvrtc_11_12_and_13() {
+    let sources = gathering(concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-sources"));
+    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
+    Machine::whole().set("SOURCES", sources).run(|| {
+        assert_all_run(&cuda())?;
+        let calls = Calls::take();
+        for name in [
+            "gemm",
+            "cudnnConvolutionBackwardFilter",
+            "cudnnPoolingBackward",
+            "cudnnBatchNormalizationBackward",
+        ] {
+            assert!(calls.count(name) > 4, "{name}");
         }
+        Ok(())
+    });
+    for (folder, generation) in [("cuda11", 60), ("cuda12", 90), ("cuda13", 120)] {
+        with_real(&[folder], || assert_compile(sources, generation, b"\x7fELF"));
     }
+}
 
-    fn slow_every_kernel_compiles_under_nvrtc_9() {
-        let sources = gathering(concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-9-sources"));
-        let nine = Machine::driver(902).nvrtc("a", 902).cublas("a", 902).cudnn("a", 706, 9).set("GPUS", "70");
-        nine.set("SOURCES", sources).run(|| assert_all_run(&cuda()));
-        Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
-        with_real(&["cudnn7-cuda9"], || assert_compile(sources, 35, b"//"));
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda --all downloads"]
+fn slow_every_kernel_compiles_under_nvrtc_9() {
+    let sources = gathering(concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-9-sources"));
+    let nine =
+        Machine::driver(902).nvrtc("a", 902).cublas("a", 902).cudnn("a", 706, 9).set("GPUS", "70");
+    nine.set("SOURCES", sources).run(|| assert_all_run(&cuda()));
+    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
+    with_real(&["cudnn7-cuda9"], || assert_compile(sources, 35, b"//"));
+}
 
-    fn the_sanitizer_sees_one_element_too_many() {
-        let outcome = Machine::default().try_run(|| {
-            let x = vector([1f32; 3], &host());
-            Kernel::new(overreach).launch(Grid::threads(3), &x, &x).map(drop)
-        });
-        assert!(outcome.unwrap_err().contains("heap-buffer-overflow"));
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn the_sanitizer_sees_one_element_too_many() {
+    let outcome = Machine::default().try_run(|| {
+        let x = vector([1f32; 3], &host());
+        Kernel::new(overreach).launch(Grid::threads(3), &x, &x).map(drop)
+    });
+    assert!(outcome.unwrap_err().contains("heap-buffer-overflow"));
+}
 
-    fn kernels_are_kept_on_disk_unless_they_are_damaged() {
-        let compiled = || {
-            let inputs = normal([&[2, 3, 6], &[4, 3, 3]], DType::F32);
-            let calls = Calls::of(|| assert_agrees(&cuda(), &inputs, |x| ops::conv(&x[0], &x[1], &Conv::new())))?;
-            Result::<_>::Ok(calls.count("nvrtcCompileProgram"))
-        };
-        let machine = Machine::driver(1204).nvrtc("a", 1204);
-        machine.run(|| compiled().map(|count| assert!(count > 3)));
-        machine.run(|| compiled().map(|count| assert_eq!(count, 0)));
-        machine.run(|| {
-            let mut files = fs::read_dir(Path::new(&env::var_os("OVERDUB_CACHE_DIR").unwrap()).join("cuda"))?;
-            let [cut, changed] = [(); 2].map(|()| files.next().unwrap().unwrap().path());
-            fs::write(&cut, &fs::read(&cut)?[..200])?;
-            fs::write(&changed, fs::read_to_string(&changed)?.replace("sm 90", "sm 91"))?;
-            compiled().map(|count| assert_eq!(count, 2))
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn kernels_are_kept_on_disk_unless_they_are_damaged() {
+    let compiled = || {
+        let inputs = normal([&[2, 3, 6], &[4, 3, 3]], DType::F32);
+        let calls = Calls::of(|| {
+            assert_agrees(&cuda(), &inputs, |x| ops::conv(&x[0], &x[1], &Conv::new()))
+        })?;
+        Result::<_>::Ok(calls.count("nvrtcCompileProgram"))
+    };
+    let machine = Machine::driver(1204).nvrtc("a", 1204);
+    machine.run(|| compiled().map(|count| assert!(count > 3)));
+    machine.run(|| compiled().map(|count| assert_eq!(count, 0)));
+    machine.run(|| {
+        let mut files =
+            fs::read_dir(Path::new(&env::var_os("OVERDUB_CACHE_DIR").unwrap()).join("cuda"))?;
+        let [cut, changed] = [(); 2].map(|()| files.next().unwrap().unwrap().path());
+        fs::write(&cut, &fs::read(&cut)?[..200])?;
+        fs::write(&changed, fs::read_to_string(&changed)?.replace("sm 90", "sm 91"))?;
+        compiled().map(|count| assert_eq!(count, 2))
+    });
 }

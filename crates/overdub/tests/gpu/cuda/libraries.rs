@@ -30,114 +30,153 @@ fn batch_norm(x: &[Tensor]) -> Result<Tensor> {
     Ok(apply(&BatchNorm::new(Normalize::new(1e-5)), &Vec::from_iter(x))?[0].clone())
 }
 
-with_downloads! {
-    fn tf32_is_used_only_on_request() {
-        Machine::whole().run(|| {
-            let x = Tensor::full([1, 64, 8, 8], 1.0 + 2f64.powi(-12), DType::F32)?.to(&cuda())?;
-            let identity = Tensor::eye(64, DType::F32)?.to(&cuda())?;
-            let both = || {
-                let convolved = ops::conv(&x, &identity.reshape([64, 64, 1, 1])?, &Conv::new())?;
-                let multiplied = x.reshape([64, 64])?.matmul(&identity)?;
-                Result::<_>::Ok([convolved.max(..)?.item::<f32>()?, multiplied.max(..)?.item()?])
-            };
-            assert_eq!([both()?, gpu::tf32(both)?, both()?], [[1.000_244_1; 2], [1.0; 2], [1.000_244_1; 2]]);
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn tf32_is_used_only_on_request() {
+    Machine::whole().run(|| {
+        let x = Tensor::full([1, 64, 8, 8], 1.0 + 2f64.powi(-12), DType::F32)?.to(&cuda())?;
+        let identity = Tensor::eye(64, DType::F32)?.to(&cuda())?;
+        let both = || {
+            let convolved = ops::conv(&x, &identity.reshape([64, 64, 1, 1])?, &Conv::new())?;
+            let multiplied = x.reshape([64, 64])?.matmul(&identity)?;
+            Result::<_>::Ok([convolved.max(..)?.item::<f32>()?, multiplied.max(..)?.item()?])
+        };
+        assert_eq!(
+            [both()?, gpu::tf32(both)?, both()?],
+            [[1.000_244_1; 2], [1.0; 2], [1.000_244_1; 2]]
+        );
+        Ok(())
+    });
+}
 
-    fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
-        Machine::whole().run(|| {
-            for dtype in [DType::F16, DType::BF16] {
-                let expected = ["plain", "racing", "racing"].map(|own| format!("{own} tensor_cores channels_last"));
-                assert_eq!(algorithms(&convolve(dtype)?), expected);
-                let [x, w, scale, m] = normal([&[2, 3, 6, 7], &[4, 3, 3, 3], &[4], &[5, 5]], dtype).to(&cuda())?;
-                let y = ops::conv_with_bias(&x, &w, Some(&scale), &Conv::new())?;
-                let y = (batch_norm(&[y.clone(), scale.clone(), scale])?.relu() + y)?;
-                assert_eq!(ops::max_pool(&y, &Pool::new(2).dilation(2))?.strides()[1], 1);
-                assert_eq!(Calls::of(|| m.matmul(&m))?.starting("gemm"), ["gemm tensor_cores"]);
-            }
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
+    Machine::whole().run(|| {
+        for dtype in [DType::F16, DType::BF16] {
+            let expected = ["plain", "racing", "racing"]
+                .map(|own| format!("{own} tensor_cores channels_last"));
+            assert_eq!(algorithms(&convolve(dtype)?), expected);
+            let [x, w, scale, m] =
+                normal([&[2, 3, 6, 7], &[4, 3, 3, 3], &[4], &[5, 5]], dtype).to(&cuda())?;
+            let y = ops::conv_with_bias(&x, &w, Some(&scale), &Conv::new())?;
+            let y = (batch_norm(&[y.clone(), scale.clone(), scale])?.relu() + y)?;
+            assert_eq!(ops::max_pool(&y, &Pool::new(2).dilation(2))?.strides()[1], 1);
+            assert_eq!(Calls::of(|| m.matmul(&m))?.starting("gemm"), ["gemm tensor_cores"]);
+        }
+        Ok(())
+    });
+}
 
-    fn an_algorithm_is_asked_for_once_and_keeps_to_its_limits() {
-        Machine::whole().run(|| {
-            let [first, second] = [convolve(DType::F32)?, convolve(DType::F32)?];
-            assert_eq!([&first, &second].map(|own| own.count("cudnnGetConvolution")), [3, 0]);
-            assert_eq!(algorithms(&second), ["winograd"; 3]);
-            assert_eq!(algorithms(&gpu::workspace_limit(1 << 19, || convolve(DType::F32))?), ["fft"; 3]);
-            let lean = || gpu::workspace_limit(0, || convolve(DType::F32));
-            assert_eq!(algorithms(&lean()?), ["plain", "racing", "racing"]);
-            assert_eq!(algorithms(&gpu::deterministic(lean)?), ["plain"; 3]);
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn an_algorithm_is_asked_for_once_and_keeps_to_its_limits() {
+    Machine::whole().run(|| {
+        let [first, second] = [convolve(DType::F32)?, convolve(DType::F32)?];
+        assert_eq!([&first, &second].map(|own| own.count("cudnnGetConvolution")), [3, 0]);
+        assert_eq!(algorithms(&second), ["winograd"; 3]);
+        assert_eq!(
+            algorithms(&gpu::workspace_limit(1 << 19, || convolve(DType::F32))?),
+            ["fft"; 3]
+        );
+        let lean = || gpu::workspace_limit(0, || convolve(DType::F32));
+        assert_eq!(algorithms(&lean()?), ["plain", "racing", "racing"]);
+        assert_eq!(algorithms(&gpu::deterministic(lean)?), ["plain"; 3]);
+        Ok(())
+    });
+}
 
-    fn without_room_for_a_workspace_the_next_algorithm_runs_unless_bits_must_repeat() {
-        // cuBLAS takes 32 MiB of this, which leaves half of one.
-        Machine::whole().set("MEMORY", "34078720").run(|| {
-            assert_eq!(algorithms(&convolve(DType::F32)?), ["fft"; 3]);
-            assert_eq!(gpu::deterministic(|| convolve(DType::F32)).err().map(|own| own.kind()), Some(ErrorKind::OutOfMemory));
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn without_room_for_a_workspace_the_next_algorithm_runs_unless_bits_must_repeat() {
+    // cuBLAS takes 32 MiB of this, which leaves half of one.
+    Machine::whole().set("MEMORY", "34078720").run(|| {
+        assert_eq!(algorithms(&convolve(DType::F32)?), ["fft"; 3]);
+        assert_eq!(
+            gpu::deterministic(|| convolve(DType::F32)).err().map(|own| own.kind()),
+            Some(ErrorKind::OutOfMemory)
+        );
+        Ok(())
+    });
+}
 
-    fn one_nan_reaches_nine_outputs_even_through_a_transform() {
-        Machine::whole().run(|| {
-            let x = Tensor::from_vec((0..64).map(|at| if at == 27 { f32::NAN } else { 1.0 }).collect(), [1, 1, 8, 8])?;
-            let (x, w) = (x, Tensor::ones([1, 1, 3, 3], DType::F32)?).to(&cuda())?;
-            let options = Conv::new().padding(1);
-            for y in [ops::conv(&x, &w, &options)?, ops::conv_transpose(&x, &w, &options, 0)?] {
-                let y = y.to_vec::<f32>()?;
-                assert_eq!((y.iter().filter(|own| own.is_nan()).count(), y[0], y[1], y[9]), (9, 4.0, 6.0, 9.0));
-            }
-            assert_eq!(algorithms(&Calls::take())[..2], ["winograd"; 2]);
-            Ok(())
-        });
-    }
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn one_nan_reaches_nine_outputs_even_through_a_transform() {
+    Machine::whole().run(|| {
+        let x = Tensor::from_vec(
+            (0..64).map(|at| if at == 27 { f32::NAN } else { 1.0 }).collect(),
+            [1, 1, 8, 8],
+        )?;
+        let (x, w) = (x, Tensor::ones([1, 1, 3, 3], DType::F32)?).to(&cuda())?;
+        let options = Conv::new().padding(1);
+        for y in [ops::conv(&x, &w, &options)?, ops::conv_transpose(&x, &w, &options, 0)?] {
+            let y = y.to_vec::<f32>()?;
+            assert_eq!(
+                (y.iter().filter(|own| own.is_nan()).count(), y[0], y[1], y[9]),
+                (9, 4.0, 6.0, 9.0)
+            );
+        }
+        assert_eq!(algorithms(&Calls::take())[..2], ["winograd"; 2]);
+        Ok(())
+    });
+}
 
-    fn what_a_library_declines_goes_to_our_own_kernel() {
-        Machine::whole().set("FAILURES", "gemm cudnnConvolutionBackwardData cudnnGetConvolutionForwardAlgorithm_v7").run(|| {
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn what_a_library_declines_goes_to_our_own_kernel() {
+    Machine::whole()
+        .set("FAILURES", "gemm cudnnConvolutionBackwardData cudnnGetConvolutionForwardAlgorithm_v7")
+        .run(|| {
             assert_eq!(algorithms(&convolve(DType::F32)?), ["", "plain", "winograd"]);
             assert_eq!(algorithms(&convolve(DType::F32)?), ["", "", "winograd"]);
             assert_agrees(&cuda(), &normal([&[7, 9], &[9, 8]], DType::F32), |x| x[0].matmul(&x[1]))
         });
-    }
+}
 
-    fn pooling_and_batch_norm_are_trusted_only_after_a_trial() {
-        for (sloppy, expected) in [("", true), ("1", false)] {
-            Machine::whole().set("SLOPPY", sloppy).run(|| {
-                let [x, weight, bias] = normal([&[4, 3, 6, 6], &[3], &[3]], DType::F32);
-                let inputs = [(x + 200)?, weight, bias];
-                assert_agrees(&cuda(), &inputs, batch_norm)?;
-                let pool = |x: &[Tensor]| ops::max_pool(&x[0], &Pool::new(3).stride(2).padding(1));
-                gpu::deterministic(|| assert_agrees(&cuda(), &inputs[..1], pool))?;
-                let calls = Calls::take();
-                for name in ["cudnnBatchNormalizationForwardTraining", "cudnnPoolingForward"] {
-                    assert_eq!(calls.count(&format!("{name} channels=3")) > 0, expected, "{name}");
-                }
-                assert_eq!(calls.count("cudnnPoolingBackward racing"), 0);
-                Ok(())
-            });
-        }
-    }
-
-    fn tuning_measures_and_later_processes_use_its_winners() {
-        let machine = Machine::whole();
-        machine.run(|| {
-            let (before, mut all) = (convolve(DType::F32)?, Vec::new());
-            overdub::cuda::tune(&cuda(), || convolve(DType::F32), |own| all.push(own.clone()))?;
-            assert_eq!(all[0].convolution, "f32 forward pass of 2×3×6×7 with 4×3×3×3, padding 1×1");
-            assert_eq!((all.len(), &*all[0].default, &*all[0].times[0].0, all[0].times.len()), (3, "winograd_nonfused", "implicit_gemm", 3));
-            assert_eq!([algorithms(&before), algorithms(&convolve(DType::F32)?)], [["winograd"; 3], ["plain"; 3]]);
-            let refusal = overdub::cuda::tune(&Device::cpu(), || Ok(()), |_| ()).unwrap_err();
-            assert_eq!(refusal.to_string(), "cpu isn't a CUDA device");
-            Ok(())
-        });
-        machine.run(|| {
-            let calls = convolve(DType::F32)?;
-            assert_eq!((algorithms(&calls), calls.count("cudnnFind")), (["plain"; 3], 0));
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn pooling_and_batch_norm_are_trusted_only_after_a_trial() {
+    for (sloppy, expected) in [("", true), ("1", false)] {
+        Machine::whole().set("SLOPPY", sloppy).run(|| {
+            let [x, weight, bias] = normal([&[4, 3, 6, 6], &[3], &[3]], DType::F32);
+            let inputs = [(x + 200)?, weight, bias];
+            assert_agrees(&cuda(), &inputs, batch_norm)?;
+            let pool = |x: &[Tensor]| ops::max_pool(&x[0], &Pool::new(3).stride(2).padding(1));
+            gpu::deterministic(|| assert_agrees(&cuda(), &inputs[..1], pool))?;
+            let calls = Calls::take();
+            for name in ["cudnnBatchNormalizationForwardTraining", "cudnnPoolingForward"] {
+                assert_eq!(calls.count(&format!("{name} channels=3")) > 0, expected, "{name}");
+            }
+            assert_eq!(calls.count("cudnnPoolingBackward racing"), 0);
             Ok(())
         });
     }
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn tuning_measures_and_later_processes_use_its_winners() {
+    let machine = Machine::whole();
+    machine.run(|| {
+        let (before, mut all) = (convolve(DType::F32)?, Vec::new());
+        overdub::cuda::tune(&cuda(), || convolve(DType::F32), |own| all.push(own.clone()))?;
+        assert_eq!(all[0].convolution, "f32 forward pass of 2×3×6×7 with 4×3×3×3, padding 1×1");
+        assert_eq!(
+            (all.len(), &*all[0].default, &*all[0].times[0].0, all[0].times.len()),
+            (3, "winograd_nonfused", "implicit_gemm", 3)
+        );
+        assert_eq!(
+            [algorithms(&before), algorithms(&convolve(DType::F32)?)],
+            [["winograd"; 3], ["plain"; 3]]
+        );
+        let refusal = overdub::cuda::tune(&Device::cpu(), || Ok(()), |_| ()).unwrap_err();
+        assert_eq!(refusal.to_string(), "cpu isn't a CUDA device");
+        Ok(())
+    });
+    machine.run(|| {
+        let calls = convolve(DType::F32)?;
+        assert_eq!((algorithms(&calls), calls.count("cudnnFind")), (["plain"; 3], 0));
+        Ok(())
+    });
 }

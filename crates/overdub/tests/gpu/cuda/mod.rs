@@ -1,14 +1,5 @@
 //! The CUDA back end without a GPU: on NVIDIA's own libraries where they work, and otherwise on simulated ones.
 
-/// Ignores each test, for the same reason.
-macro_rules! with_downloads {
-    ($($test:item)*) => {$(
-        #[test]
-        #[ignore = "needs g++, and what tools/get-cuda downloads"]
-        $test
-    )*};
-}
-
 mod discovery;
 mod graphs;
 mod kernels;

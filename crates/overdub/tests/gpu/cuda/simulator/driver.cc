@@ -1,17 +1,28 @@
-// libcuda. SIMULATED_GPUS lists the GPUs' generations, and SIMULATED_MEMORY is the bytes that each has.
+// libcuda. SIMULATED_GPUS lists the GPUs' generations, and SIMULATED_MEMORY is the bytes that each
+// has.
 #include <sstream>
 
 #include "host.h"
 #include "state.h"
 
-#define ENTER(failure, ...) \
+#define ENTER(failure, ...)       \
   std::lock_guard guard(machine); \
   if (!called(__func__, ##__VA_ARGS__)) return failure
-#define ENTER_IN_CONTEXT(...) ENTER(__VA_ARGS__); current()
+#define ENTER_IN_CONTEXT(...) \
+  ENTER(__VA_ARGS__);         \
+  current()
 
-struct CUevent_st { CUstream stream; size_t position; };
-struct CUmod_st { const HostKernel* kernel; CUcontext context; };
-struct CUgraphExec_st : CUgraph_st { bool is_destroyed; };
+struct CUevent_st {
+  CUstream stream;
+  size_t position;
+};
+struct CUmod_st {
+  const HostKernel* kernel;
+  CUcontext context;
+};
+struct CUgraphExec_st : CUgraph_st {
+  bool is_destroyed;
+};
 
 namespace {
 std::deque<CUctx_st>& gpus() {
@@ -28,7 +39,8 @@ size_t memory() { return std::stoull(setting("MEMORY")); }
 
 void run_until(CUstream stream, size_t position) {
   require(!stream->capture, "nothing waits for a stream that is being captured");
-  for (; stream->done < position; stream->done++) stream->waiting.front()(), stream->waiting.pop_front();
+  for (; stream->done < position; stream->done++)
+    stream->waiting.front()(), stream->waiting.pop_front();
 }
 
 size_t end_of(CUstream stream) { return stream->done + stream->waiting.size(); }
@@ -38,24 +50,42 @@ CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) {
   return CUDA_SUCCESS;
 }
 
-template <typename T, typename U> CUresult give(T* place, U value) { return *place = value, CUDA_SUCCESS; }
+template <typename T, typename U>
+CUresult give(T* place, U value) {
+  return *place = value, CUDA_SUCCESS;
+}
 }  // namespace
 
 CUresult cuInit(unsigned) { return gpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, own_version / 100 * 1000 + own_version % 100 * 10); }
+CUresult cuDriverGetVersion(int* version) {
+  return give(version, own_version / 100 * 1000 + own_version % 100 * 10);
+}
 CUresult cuDeviceGetCount(int* count) { return give(count, gpus().size()); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, memory()); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, &gpus().at(device)); }
-CUresult cuCtxPushCurrent(CUcontext context) { return thread_contexts().push_back(context), CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext* context) { return *context = current(), thread_contexts().pop_back(), CUDA_SUCCESS; }
-CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new CUstream_st{current()}); }
-CUresult cuEventCreate(CUevent* event, unsigned) { return current(), give(event, new CUevent_st{}); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return give(context, &gpus().at(device));
+}
+CUresult cuCtxPushCurrent(CUcontext context) {
+  return thread_contexts().push_back(context), CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  return *context = current(), thread_contexts().pop_back(), CUDA_SUCCESS;
+}
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  return give(stream, new CUstream_st{current()});
+}
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  return current(), give(event, new CUevent_st{});
+}
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
-#define NAME(own) if (status == own) return give(name, #own);
-  NAME(CUDA_ERROR_NO_DEVICE) NAME(CUDA_ERROR_OUT_OF_MEMORY) NAME(CUDA_ERROR_INVALID_IMAGE) NAME(CUDA_ERROR_ILLEGAL_ADDRESS)
-  return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
+#define NAME(own) \
+  if (status == own) return give(name, #own);
+  NAME(CUDA_ERROR_NO_DEVICE)
+  NAME(CUDA_ERROR_OUT_OF_MEMORY) NAME(CUDA_ERROR_INVALID_IMAGE)
+      NAME(CUDA_ERROR_ILLEGAL_ADDRESS) return * name = nullptr,
+                                                CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice device) {
@@ -63,8 +93,10 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, gpus().at(device).generation / 10);
-  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, gpus().at(device).generation % 10);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    return give(value, gpus().at(device).generation / 10);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    return give(value, gpus().at(device).generation % 10);
   return CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -81,7 +113,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
   ENTER(CUDA_ERROR_UNKNOWN);
-  return !event->stream || event->stream->done >= event->position ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return !event->stream || event->stream->done >= event->position ? CUDA_SUCCESS
+                                                                  : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
@@ -102,7 +135,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 // It doesn't wait, so the sanitizer catches any work that still uses the memory.
 CUresult cuMemFree(CUdeviceptr address) {
   ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
-  current()->used_bytes -= current()->allocations.at(address), current()->allocations.erase(address);
+  current()->used_bytes -= current()->allocations.at(address),
+      current()->allocations.erase(address);
   return free((void*)address), CUDA_SUCCESS;
 }
 
@@ -123,35 +157,44 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   ENTER(CUDA_ERROR_UNKNOWN);
-  return require_on_device((void*)to, bytes), require_on_device((void*)from, bytes), copy((void*)to, (void*)from, bytes, stream);
+  return require_on_device((void*)to, bytes), require_on_device((void*)from, bytes),
+         copy((void*)to, (void*)from, bytes, stream);
 }
 
 // An image is a line of `sm` or `compute`, a generation and NVRTC's version, and then the source.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   char kind[8];
   int generation, version, start;
-  require(sscanf((const char*)image, "%7s %d %d%n", kind, &generation, &version, &start) == 3, "an image is NVRTC's");
+  require(sscanf((const char*)image, "%7s %d %d%n", kind, &generation, &version, &start) == 3,
+          "an image is NVRTC's");
   ENTER_IN_CONTEXT(CUDA_ERROR_INVALID_IMAGE, kind + ("_" + std::to_string(generation)));
   bool is_cubin = kind == std::string("sm");
-  if (generation > current()->generation || (is_cubin && generation / 10 != current()->generation / 10)) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  if (is_cubin ? version / 100 > own_version / 100 : version > own_version) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  if (generation > current()->generation ||
+      (is_cubin && generation / 10 != current()->generation / 10))
+    return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  if (is_cubin ? version / 100 > own_version / 100 : version > own_version)
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
   return give(module, new CUmod_st{host_compile((const char*)image + start + 1), current()});
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  return module->kernel && name == std::string("kernel") ? give(function, CUfunction(module)) : CUDA_ERROR_NOT_FOUND;
+  return module->kernel && name == std::string("kernel") ? give(function, CUfunction(module))
+                                                         : CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned groups_y, unsigned groups_z, unsigned size, unsigned size_y,
-                        unsigned size_z, unsigned, CUstream stream, void** arguments, void**) {
+CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned groups_y, unsigned groups_z,
+                        unsigned size, unsigned size_y, unsigned size_z, unsigned, CUstream stream,
+                        void** arguments, void**) {
   ENTER(CUDA_ERROR_ILLEGAL_ADDRESS);
   const HostKernel* kernel = CUmodule(function)->kernel;
   require(CUmodule(function)->context == current(), "the module is the current context's");
-  require(groups && size <= 1024 && groups_y * groups_z * size_y * size_z == 1, "the grid is within the limits");
+  require(groups && size <= 1024 && groups_y * groups_z * size_y * size_z == 1,
+          "the grid is within the limits");
   require(kernel->parameter_bytes + 8 * kernel->pointers <= 4096, "the arguments fit 4 KiB");
   std::vector<char> parameters((char*)arguments[0], (char*)arguments[0] + kernel->parameter_bytes);
   std::vector<void*> pointers;
-  for (size_t i = 1; i <= kernel->pointers; i++) pointers.push_back(*(void**)arguments[i]), require_on_device(pointers.back(), 1);
+  for (size_t i = 1; i <= kernel->pointers; i++)
+    pointers.push_back(*(void**)arguments[i]), require_on_device(pointers.back(), 1);
   enqueue(stream, [=] { host_launch(kernel, groups, size, parameters.data(), pointers.data()); });
   return CUDA_SUCCESS;
 }

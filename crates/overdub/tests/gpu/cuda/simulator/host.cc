@@ -1,5 +1,5 @@
-// A group's threads are coroutines. Each runs until it must wait for others, and the last goes first, so that
-// a missing barrier shows.
+// A group's threads are coroutines. Each runs until it must wait for others, and the last goes
+// first, so that a missing barrier shows.
 #include "host.h"
 
 #include <dlfcn.h>
@@ -11,7 +11,9 @@
 #include "state.h"
 
 extern "C" {
-struct { unsigned x; } blockIdx, threadIdx;
+struct {
+  unsigned x;
+} blockIdx, threadIdx;
 }
 
 namespace {
@@ -45,9 +47,12 @@ bool release_warp(unsigned first, unsigned count) {
     if (own.wait != Wait::Subgroup && own.wait != Wait::Exchange) continue;
     unsigned alike = 0;
     for (unsigned other = 0; other < count; other++)
-      alike |= unsigned(threads[first + other].wait == own.wait && threads[first + other].place == own.place) << other;
+      alike |= unsigned(threads[first + other].wait == own.wait &&
+                        threads[first + other].place == own.place)
+               << other;
     if (own.wait == Wait::Exchange)
-      require((own.members & ~alike) == 0 && own.members >> own.lane & 1, "every member takes part in a shuffle");
+      require((own.members & ~alike) == 0 && own.members >> own.lane & 1,
+              "every member takes part in a shuffle");
     own.received = own.wait == Wait::Subgroup ? alike : threads[first + own.lane].given;
     met.push_back(&own);
   }
@@ -68,12 +73,15 @@ void run_group(unsigned size) {
   }
   for (;;) {
     for (unsigned number = size; number--;)
-      if (threads[number].wait == Wait::Nothing) threadIdx.x = number, swapcontext(&scheduler, &threads[number].context);
+      if (threads[number].wait == Wait::Nothing)
+        threadIdx.x = number, swapcontext(&scheduler, &threads[number].context);
     bool goes_on = false;
-    for (unsigned first = 0; first < size; first += 32) goes_on |= release_warp(first, std::min(32u, size - first));
+    for (unsigned first = 0; first < size; first += 32)
+      goes_on |= release_warp(first, std::min(32u, size - first));
     if (goes_on) continue;
     for (unsigned number = 1; number < size; number++)
-      require(threads[number].wait == threads[0].wait && (threads[0].wait == Wait::Ended || threads[number].place == threads[0].place),
+      require(threads[number].wait == threads[0].wait &&
+                  (threads[0].wait == Wait::Ended || threads[number].place == threads[0].place),
               "every thread of a group reaches a barrier");
     if (threads[0].wait == Wait::Ended) return;
     for (unsigned number = 0; number < size; number++) threads[number].wait = Wait::Nothing;
@@ -103,17 +111,27 @@ const HostKernel* host_compile(const char* text) {
   size_t count = 0;
   for (size_t at = 0; (at = source.find("__restrict__", at + 1)) != std::string::npos;)
     pointers += ", Pointer{pointers[" + std::to_string(count++) + "]}";
-  bool cooperates = source.find("__syncthreads") != std::string::npos || source.find("__shfl") != std::string::npos;
-  source += "static void run(const void* parameters, void* const* pointers) { kernel(*(Parameters*)parameters" + pointers + "); }\n";
-  source += "struct HostKernel { decltype(&run) own; unsigned long bytes, pointers; bool cooperates; } host_kernel = " +
-            ("{run, sizeof(Parameters), " + std::to_string(count) + ", " + std::to_string(cooperates) + "};\n");
+  bool cooperates = source.find("__syncthreads") != std::string::npos ||
+                    source.find("__shfl") != std::string::npos;
+  source +=
+      "static void run(const void* parameters, void* const* pointers) { "
+      "kernel(*(Parameters*)parameters" +
+      pointers + "); }\n";
+  source +=
+      "struct HostKernel { decltype(&run) own; unsigned long bytes, pointers; bool cooperates; } "
+      "host_kernel = " +
+      ("{run, sizeof(Parameters), " + std::to_string(count) + ", " + std::to_string(cooperates) +
+       "};\n");
 
-  std::string path = setting("KERNELS") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";
+  std::string path =
+      setting("KERNELS") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";
   if (access(path.c_str(), F_OK)) {
     std::string draft = path + "." + std::to_string(gettid());
     std::ofstream(draft + ".cc") << source;
-    std::string command = "env -u LD_PRELOAD g++ -pipe -w -fsanitize=address -fPIC -shared -nostdlib -include '" SOURCES "/kernel.h' '" +
-                          draft + ".cc' '" + setting("KERNELS") + "/../libsimulator.so' -o '" + draft + "'";
+    std::string command =
+        "env -u LD_PRELOAD g++ -pipe -w -fsanitize=address -fPIC -shared -nostdlib -include "
+        "'" SOURCES "/kernel.h' '" +
+        draft + ".cc' '" + setting("KERNELS") + "/../libsimulator.so' -o '" + draft + "'";
     if (system(command.c_str())) return nullptr;
     unlink((draft + ".cc").c_str());
     rename(draft.c_str(), path.c_str());
@@ -123,11 +141,14 @@ const HostKernel* host_compile(const char* text) {
   return (const HostKernel*)dlsym(library, "host_kernel");
 }
 
-void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size, const void* parameters, void* const* pointers) {
+void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size,
+                 const void* parameters, void* const* pointers) {
   std::lock_guard guard(machine);
   body = [=] { kernel->run(parameters, pointers); };
   for (blockIdx.x = groups; blockIdx.x--;) {
-    if (kernel->cooperates) run_group(group_size);
-    else for (threadIdx.x = group_size; threadIdx.x--;) kernel->run(parameters, pointers);
+    if (kernel->cooperates)
+      run_group(group_size);
+    else
+      for (threadIdx.x = group_size; threadIdx.x--;) kernel->run(parameters, pointers);
   }
 }

@@ -7,8 +7,9 @@ struct HostKernel {
   bool cooperates;
 };
 
-// It keeps what g++ makes in the folder $SIMULATED_KERNELS, and adds the source to any file $SIMULATED_SOURCES.
-// It is null if the source doesn't compile.
+// It keeps what g++ makes in the folder $SIMULATED_KERNELS, and adds the source to any file
+// $SIMULATED_SOURCES. It is null if the source doesn't compile.
 extern "C" const HostKernel* host_compile(const char* source);
 
-extern "C" void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size, const void* parameters, void* const* pointers);
+extern "C" void host_launch(const HostKernel* kernel, unsigned groups, unsigned group_size,
+                            const void* parameters, void* const* pointers);

@@ -10,7 +10,9 @@
 using Position = std::array<int, 5>;
 using Steps = std::array<int, 3>;
 
-struct cudnnContext { CUstream stream; };
+struct cudnnContext {
+  CUstream stream;
+};
 
 struct cudnnTensorStruct {
   Number type;
@@ -25,10 +27,12 @@ struct cudnnTensorStruct {
 
   size_t len() const { return size_t(shape[0]) * shape[1] * shape[2] * shape[3] * shape[4]; }
 
-  template <typename Visit> void each(Visit visit) const {
+  template <typename Visit>
+  void each(Visit visit) const {
     for (size_t number = 0; number < len(); number++) {
       Position position;
-      for (size_t axis = 5, rest = number; axis--; rest /= shape[axis]) position[axis] = rest % shape[axis];
+      for (size_t axis = 5, rest = number; axis--; rest /= shape[axis])
+        position[axis] = rest % shape[axis];
       visit(position);
     }
   }
@@ -46,7 +50,9 @@ struct Window {
 
   void output(const cudnnTensorStruct& x, const int* taps, int* shape) const {
     for (int axis = 0; axis < x.rank - 2; axis++)
-      shape[axis + 2] = 1 + (x.shape[axis + 2] + 2 * padding[axis] - (taps[axis] - 1) * dilation[axis] - 1) / stride[axis];
+      shape[axis + 2] =
+          1 + (x.shape[axis + 2] + 2 * padding[axis] - (taps[axis] - 1) * dilation[axis] - 1) /
+                  stride[axis];
   }
 
   // Moves `at` from an output to the input under one of its taps, unless that is padding.
@@ -59,10 +65,19 @@ struct Window {
   }
 };
 
-struct cudnnConvolutionStruct : Window { int groups = 1; cudnnMathType_t math = CUDNN_DEFAULT_MATH; Number compute; };
-struct cudnnPoolingStruct : Window { Steps taps; cudnnPoolingMode_t mode; bool keeps_nans; };
+struct cudnnConvolutionStruct : Window {
+  int groups = 1;
+  cudnnMathType_t math = CUDNN_DEFAULT_MATH;
+  Number compute;
+};
+struct cudnnPoolingStruct : Window {
+  Steps taps;
+  cudnnPoolingMode_t mode;
+  bool keeps_nans;
+};
 
-template <size_t N> std::array<int, N> filled(const int* values, int count, int filler) {
+template <size_t N>
+std::array<int, N> filled(const int* values, int count, int filler) {
   require(count == N || count == N - 1, "there are two or three spatial axes");
   std::array<int, N> all;
   for (int i = 0; i < int(N); i++) all[i] = i < count ? values[i] : filler;

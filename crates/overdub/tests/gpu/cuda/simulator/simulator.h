@@ -1,5 +1,5 @@
-// What the simulated libraries share. They are built against NVIDIA's headers, compute on the host, and end the
-// process when they are used in a way that NVIDIA's documents forbid.
+// What the simulated libraries share. They are built against NVIDIA's headers, compute on the host,
+// and end the process when they are used in a way that NVIDIA's documents forbid.
 #include <cuda.h>
 
 #include <cstdint>
@@ -28,7 +28,9 @@ void require_on_device(const void* address, size_t bytes);
 // An element type, which is read and written as a double.
 enum class Number { F64, F32, Tf32, F16, Bf16 };
 
-inline size_t bytes_of(Number type) { return type == Number::F64 ? 8 : type >= Number::F16 ? 2 : 4; }
+inline size_t bytes_of(Number type) {
+  return type == Number::F64 ? 8 : type >= Number::F16 ? 2 : 4;
+}
 
 // To the nearest float without its low bits, and to the even of two that are as near.
 inline uint32_t rounded(float value, int dropped) {
@@ -42,17 +44,22 @@ inline double load(Number type, const void* start, size_t at) {
   if (type == Number::F64) return ((const double*)start)[at];
   if (type == Number::F32) return ((const float*)start)[at];
   if (type == Number::F16) return ((const _Float16*)start)[at];
-  uint32_t bits = type == Number::Tf32 ? rounded(((const float*)start)[at], 13) : uint32_t(((const uint16_t*)start)[at]) << 16;
+  uint32_t bits = type == Number::Tf32 ? rounded(((const float*)start)[at], 13)
+                                       : uint32_t(((const uint16_t*)start)[at]) << 16;
   float value;
   memcpy(&value, &bits, 4);
   return value;
 }
 
 inline void store(Number type, void* start, size_t at, double value) {
-  if (type == Number::F64) ((double*)start)[at] = value;
-  else if (type == Number::F16) ((_Float16*)start)[at] = value;
-  else if (type == Number::Bf16) ((uint16_t*)start)[at] = rounded(value, 16) >> 16;
-  else ((float*)start)[at] = value;
+  if (type == Number::F64)
+    ((double*)start)[at] = value;
+  else if (type == Number::F16)
+    ((_Float16*)start)[at] = value;
+  else if (type == Number::Bf16)
+    ((uint16_t*)start)[at] = rounded(value, 16) >> 16;
+  else
+    ((float*)start)[at] = value;
 }
 
 // Checks that a result replaces what was there, which is all that is simulated.

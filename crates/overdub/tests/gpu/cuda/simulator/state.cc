@@ -37,8 +37,10 @@ CUcontext current() {
 void enqueue(CUstream stream, std::function<void()> work) {
   std::lock_guard guard(machine);
   require(stream && stream->context == current(), "the stream is the current context's");
-  if (stream->capture) stream->capture->work.push_back(work);
-  else stream->waiting.push_back(work);
+  if (stream->capture)
+    stream->capture->work.push_back(work);
+  else
+    stream->waiting.push_back(work);
 }
 
 bool is_capturing(CUstream stream) {
@@ -50,6 +52,7 @@ void require_on_device(const void* address, size_t bytes) {
   std::lock_guard guard(machine);
   auto& all = current()->allocations;
   auto next = all.upper_bound(uintptr_t(address));
-  bool is_inside = next != all.begin() && (--next, uintptr_t(address) + bytes <= next->first + next->second);
+  bool is_inside =
+      next != all.begin() && (--next, uintptr_t(address) + bytes <= next->first + next->second);
   require(is_inside, "memory is within one allocation of the current context");
 }
