@@ -109,7 +109,9 @@ impl<F> Search<F> {
         let found = self.found().map(|own| (own.path.clone(), own.version.to_string()));
         let problem =
             self.outcome.as_ref().map_or_else(|why| Some(why.clone()), |own| problem(own));
-        let install = self.install.clone().filter(|_| problem.is_some());
+        // Some can't be opened without the driver, and installing them again wouldn't help.
+        let is_at_fault = |why: &String| self.name == "driver" || !why.contains(files::DRIVER);
+        let install = self.install.clone().filter(|_| problem.as_ref().is_some_and(is_at_fault));
         Report { name: self.name, found, problem, install }
     }
 }

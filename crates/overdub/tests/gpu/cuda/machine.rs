@@ -53,7 +53,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
             .map(|own| format!("-I{}", own.display()));
         let sources = sources
             .iter()
-            .filter(|own| own.extension().unwrap() == "cc" && !own.ends_with("version.cc"));
+            .filter(|own| own.extension() == Some("cc".as_ref()) && !own.ends_with("version.cc"));
         output(
             compiler(&folder)
                 .args(includes)
