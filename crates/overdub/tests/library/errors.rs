@@ -64,7 +64,7 @@ fn wrong_types_devices_and_parameters_are_refused() -> Result<()> {
     refused!(optim::Sgd::new(f64::NAN).step(&mut x, &gradient), Invalid, "step: the learning rate");
     refused!(optim::Sgd::new(0.1).step(&mut x, &ones([1])), Invalid, "step of f32[2]");
     assert_eq!(overdub::device("tpu:0").unwrap_err().kind(), Place);
-    assert_eq!(overdub::device("cpu")?, overdub::best_device());
+    assert_eq!(overdub::device("cpu")?, Device::cpu());
     Ok(())
 }
 
