@@ -101,11 +101,13 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   cudnnStatus_t cudnnDestroy##Kind##Descriptor(cudnn##Kind##Descriptor_t own) { \
     return delete own, DONE;                                                    \
   }
-DESCRIPTOR(Tensor)
-DESCRIPTOR(Filter) DESCRIPTOR(Convolution) DESCRIPTOR(Pooling)
+DESCRIPTOR(Tensor);
+DESCRIPTOR(Filter);
+DESCRIPTOR(Convolution);
+DESCRIPTOR(Pooling);
 
-    cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t own, cudnnDataType_t type,
-                                             int rank, const int* shape, const int* strides) {
+cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t own, cudnnDataType_t type,
+                                         int rank, const int* shape, const int* strides) {
   return *own = {number(type), rank, filled<5>(shape, rank, 1), filled<5>(strides, rank, 0)}, DONE;
 }
 

@@ -81,11 +81,12 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
 #define NAME(own) \
-  if (status == own) return give(name, #own);
-  NAME(CUDA_ERROR_NO_DEVICE)
-  NAME(CUDA_ERROR_OUT_OF_MEMORY) NAME(CUDA_ERROR_INVALID_IMAGE)
-      NAME(CUDA_ERROR_ILLEGAL_ADDRESS) return * name = nullptr,
-                                                CUDA_ERROR_INVALID_VALUE;
+  if (status == own) return give(name, #own)
+  NAME(CUDA_ERROR_NO_DEVICE);
+  NAME(CUDA_ERROR_OUT_OF_MEMORY);
+  NAME(CUDA_ERROR_INVALID_IMAGE);
+  NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
+  return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice device) {

@@ -6,12 +6,20 @@
 
 #define MATH(name)     \
   double name(double); \
-  float name##f(float);
+  float name##f(float)
 extern "C" {
-MATH(fabs)
-MATH(floor) MATH(sqrt) MATH(exp) MATH(log) MATH(expm1) MATH(log1p) MATH(sin) MATH(cos) MATH(tanh)
-    MATH(erf) double pow(double, double),
-    fmod(double, double);
+MATH(fabs);
+MATH(floor);
+MATH(sqrt);
+MATH(exp);
+MATH(log);
+MATH(expm1);
+MATH(log1p);
+MATH(sin);
+MATH(cos);
+MATH(tanh);
+MATH(erf);
+double pow(double, double), fmod(double, double);
 float powf(float, float), fmodf(float, float);
 
 extern struct Index {
