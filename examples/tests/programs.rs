@@ -6,6 +6,7 @@ use std::process::Command;
 use overdub::checkpoint::{self, Reader};
 use overdub::hub;
 use overdub::prelude::*;
+use overdub::vision::Picture;
 use overdub::vision::networks::ResNet;
 use overdub_examples::Failure;
 use overdub_examples::gpt2::{Cache, Gpt2};
@@ -52,6 +53,52 @@ fn a_kernel_over_wrappers_is_trained_to_the_sums_that_are_wanted() {
 fn child_kernels_find_the_area_under_the_curve() {
     let text = output(&mut Command::new(env!("CARGO_BIN_EXE_children")));
     assert!(text.starts_with("The area is 0.5041,") && text.contains("from 1 to 33"), "{text}");
+}
+
+#[test]
+fn each_context_solves_its_problem() {
+    for (name, part) in [
+        ("profile", "conv_weight_grad"),
+        ("debug", "`log` made"),
+        ("memoise", "were reused"),
+        ("fuzz", "Rewritten: nothing found"),
+        ("rounding", "two passes"),
+        ("reproducible", "with it: true"),
+        ("intervals", "are proved safe"),
+        ("constraints", "elbow 1.4"),
+        ("convexity", "is convex"),
+        ("probabilistic", "R-hat 1.0"),
+    ] {
+        let text = output(Command::new(env!("CARGO_BIN_EXE_contexts")).arg(name));
+        assert!(text.contains(part), "{text}");
+    }
+}
+
+#[test]
+#[ignore = "downloads ResNet-18 from huggingface.co"]
+fn grad_cam_darkens_what_the_network_ignores() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [photo, out] = ["photo.png", "out.png"].map(|name| folder.path().join(name));
+    // A chequered patch in one corner of a plain photo.
+    let shade = |at: usize| {
+        if at / 224 < 96 && at % 224 < 96 {
+            ((at / 224 / 12 + at % 224 / 12) % 2 * 255) as u8
+        } else {
+            200
+        }
+    };
+    Picture::from_pixels(
+        &Tensor::from_vec((0..224 * 224).map(shade).collect(), [224, 224])?
+            .broadcast_to([3, 224, 224])?,
+    )?
+    .save(&photo)?;
+    output(Command::new(env!("CARGO_BIN_EXE_contexts")).arg("hooks").args([&photo, &out]));
+    let pixels = Picture::open(&out)?.pixels()?;
+    let brightest = |start: usize| {
+        pixels.slice(1, start..start + 64)?.slice(2, start..start + 64)?.max(..)?.item::<u8>()
+    };
+    assert!(brightest(16)? > 200 && brightest(160)? < 100);
+    Ok(())
 }
 
 #[test]

@@ -56,6 +56,8 @@ pub(crate) enum Command {
         network: Network,
         #[command(flatten)]
         training: Training,
+        #[command(flatten)]
+        watch: Watch,
     },
     /// Score a model, on the data's test split if it has one
     Evaluate {
@@ -77,6 +79,8 @@ pub(crate) enum Command {
         /// Also save each picture in this folder, with its labelled boxes or its class
         #[arg(long, value_name = "FOLDER")]
         draw: Option<PathBuf>,
+        #[command(flatten)]
+        watch: Watch,
     },
     /// Write a model in a format that other programs run
     Export {
@@ -97,6 +101,10 @@ pub(crate) enum Command {
         /// Where to write its outputs, in the same formats
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+        #[command(flatten)]
+        analysis: Analysis,
+        #[command(flatten)]
+        watch: Watch,
     },
     /// Time an ONNX model, or a built-in network
     Bench {
@@ -120,6 +128,35 @@ pub(crate) enum Command {
         #[arg(long)]
         check: bool,
     },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Watching")]
+pub(crate) struct Watch {
+    /// Show the time, arithmetic and memory of each op and layer
+    #[arg(long)]
+    pub(crate) profile: bool,
+    /// Write each op's time as JSON, for Perfetto or chrome://tracing
+    #[arg(long, value_name = "FILE")]
+    pub(crate) trace: Option<PathBuf>,
+    /// Fail at the first op that makes a NaN or an infinity
+    #[arg(long)]
+    pub(crate) check_finite: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Analysis {
+    /// Also write NAME.digits for each output: the digits that survive random rounding to so many bits.
+    /// bf16 has 8, f16 11 and f32 24
+    #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u32).range(1..=49))]
+    pub(crate) rounding: Option<u32>,
+    /// Also write NAME.low and NAME.high: bounds on each output, for inputs within EPSILON of these
+    #[arg(long, value_name = "EPSILON", value_parser = distance)]
+    pub(crate) bounds: Option<f64>,
+}
+
+fn distance(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|own| (0.0..f64::INFINITY).contains(own)).ok_or("give a number from 0")
 }
 
 /// What a model is timed on.

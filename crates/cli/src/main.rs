@@ -9,6 +9,7 @@ mod predict;
 mod progress;
 mod timing;
 mod train;
+mod watch;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -59,13 +60,15 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
             note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
             job.train(Dataset::fashion_mnist_sample, out.as_deref(), Trainer::new(), &training)?;
         }
-        Command::Train { data, out, resume, network, training } => {
-            job.train(
-                || data.options().open(&data.path),
-                Some(&out),
-                network.trainer().resume(resume),
-                &training,
-            )?;
+        Command::Train { data, out, resume, network, training, watch } => {
+            watch.around(&[&data.path, &out], || {
+                job.train(
+                    || data.options().open(&data.path),
+                    Some(&out),
+                    network.trainer().resume(resume),
+                    &training,
+                )
+            })?;
         }
         Command::Evaluate { model, data, report } => {
             report.iter().try_for_each(|report| check_output(report, &[&model, &data.path]))?;
@@ -84,12 +87,17 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
                 format_args!("Wrote {}", out.display()),
             )?;
         }
-        Command::Run { model, inputs, out } => job.run_onnx(&model, inputs.as_deref(), &out)?,
+        Command::Run { model, inputs, out, analysis, watch } => {
+            let files = Vec::from_iter([&*model, &out].into_iter().chain(inputs.as_deref()));
+            watch.around(&files, || job.run_onnx(&model, inputs.as_deref(), &out, &analysis))?;
+        }
         Command::Bench { model, sample } => job.bench(&model, &sample)?,
         Command::Tune { model, sample } => job.tune(model.as_deref(), &sample)?,
         Command::Devices { check } => return job.devices(arguments.device.as_deref(), check),
-        Command::Predict { model, images, draw } => {
-            return job.predict(&job.load(&model)?, &images, draw.as_deref());
+        Command::Predict { model, images, draw, watch } => {
+            let files = Vec::from_iter(images.iter().chain([&model.file]).map(|own| &**own));
+            let loaded = job.load(&model)?;
+            return watch.around(&files, || job.predict(&loaded, &images, draw.as_deref()));
         }
     }
     Ok(ExitCode::SUCCESS)

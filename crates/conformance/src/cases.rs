@@ -168,6 +168,7 @@ const ARRAYS: &[Case] = cases! {
     "concat and split": ALL, [Any(&[3, 5]), Any(&[3, 0]), Any(&[3, 2])], |x| ops::concat(ops::concat(x, 1)?.split(1, [3, 4])?.iter().rev(), 1);
     "sums": NUMBERS, [Any(&[3, 37, 5])], |x| joined([x[0].sum(1), x[0].sum([0, 2]), x[0].sum(Keep(-1))]);
     "long sums": F32, [Any(&[3, 70_001])], |x| joined([x[0].sum(1), x[0].sum(0), x[0].reshape([70_001, 3])?.sum(0)]);
+    "norms and logsumexp": F32, [Any(&[7, 5])], |x| joined([x[0].norm(1), x[0].logsumexp(0)]);
     "products": WIDE, [Ties(&[7, 5])], |x| x[0].prod(1);
     "extremes": ALL, [Ties(&[19, 7])], extremes;
     "places": ALL, [Ties(&[19, 7])], places;

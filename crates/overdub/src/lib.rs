@@ -80,6 +80,7 @@ mod devices;
 pub use devices::{DeviceInfo, LibraryInfo, best_device, device, devices};
 #[cfg(feature = "conformance")]
 pub use overdub_conformance as conformance;
+pub use overdub_contexts as contexts;
 pub use overdub_core::*;
 #[cfg(feature = "coreml")]
 pub use overdub_coreml as coreml;
@@ -112,6 +113,10 @@ pub mod prelude {
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/contexts.md")]
+struct Contexts;
 
 #[cfg(all(doctest, feature = "vision"))]
 #[doc = include_str!("../../../docs/training.md")]

@@ -1,15 +1,14 @@
 //! Names what a photo shows, with a ResNet that was trained on ImageNet.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use overdub::prelude::*;
-use overdub::vision::Picture;
 use overdub::vision::networks::ResNet;
-use overdub::{checkpoint, hub, ops};
-use overdub_examples::{Failure, exit};
+use overdub::{checkpoint, hub};
+use overdub_examples::{Failure, exit, middle_square, standardised};
 use serde::Deserialize;
 
 /// Names what a photo shows, with ResNet-18.
@@ -35,7 +34,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let input = prepare(&arguments.photo)?;
+    let input = standardised(&middle_square(&arguments.photo)?)?;
     let labels: Labels =
         serde_json::from_slice(&std::fs::read(hub::file(&arguments.labels, "config.json")?)?)?;
     let network = checkpoint::load(
@@ -51,15 +50,4 @@ fn run(arguments: &Arguments) -> Result<(), Failure> {
         );
     }
     Ok(())
-}
-
-/// The middle square at 224×224, scaled by ImageNet's mean and deviation.
-fn prepare(photo: &Path) -> Result<Tensor> {
-    let pixels = Picture::open(photo)?.pixels()?.unsqueeze(0)?;
-    let (height, width) = (pixels.size(2)?, pixels.size(3)?);
-    let middle = |size: usize| (size - height.min(width)) / 2..(size + height.min(width)) / 2;
-    let square = pixels.slice(2, middle(height))?.slice(3, middle(width))?.cast(DType::F32)?;
-    let by_channel = |values: [f32; 3]| Tensor::from_vec(values.to_vec(), [3, 1, 1]);
-    ((ops::adaptive_avg_pool(&square, 224)? / 255)? - by_channel([0.485, 0.456, 0.406]))?
-        / by_channel([0.229, 0.224, 0.225])
 }

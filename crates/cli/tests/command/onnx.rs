@@ -54,6 +54,64 @@ fn an_export_runs_at_any_batch_and_gives_the_scores_of_predict() -> Result<()> {
 }
 
 #[test]
+fn run_bounds_its_outputs_and_counts_their_digits() -> Result<()> {
+    let project = exported();
+    let pixels = Vec::from_iter((0..SIDE * SIDE).map(|i| f32::from(band(1, i / SIDE))));
+    let image = Tensor::from_vec(pixels, [1, 1, 9, 9])?;
+    save(&project, "x.npz", "image", image.clone())?;
+    save(&project, "near.npz", "image", (image + 0.01)?)?;
+    project.run("run m.onnx --inputs near.npz --out near.npy --json").json();
+    let near = Reader::open(project.0.path().join("near.npy"))?.tensor()?;
+    let outcome = project.run("run m.onnx --inputs x.npz --out y.npz --bounds 0.01 --rounding 8");
+    assert!(
+        outcome.err.contains("At 8 bits, `scores` has")
+            && outcome.err.contains("bounds of `scores`"),
+        "{}",
+        outcome.err
+    );
+    let all = Reader::open(project.0.path().join("y.npz"))?.tensors()?;
+    assert!(
+        all["scores.low"]
+            .le(&near)?
+            .minimum(near.le(&all["scores.high"])?)?
+            .min(..)?
+            .item::<bool>()?
+    );
+    assert!((&all["scores.high"] - &all["scores.low"])?.max(..)?.item::<f32>()? < 0.5);
+    assert!((1.0..2.41).contains(&all["scores.digits"].max(..)?.item::<f32>()?));
+    assert_eq!(project.run("run m.onnx --out y.npz --bounds nan").status, Some(2));
+    Ok(())
+}
+
+#[test]
+fn run_predict_and_train_are_profiled_traced_and_checked() -> Result<()> {
+    let project = exported();
+    save(&project, "x.npy", "", Tensor::ones([1, 1, 9, 9], DType::F32)?)?;
+    image::GrayImage::new(SIDE, SIDE).save(project.0.path().join("p.png")).unwrap();
+    for (line, op) in [
+        ("run m.onnx --inputs x.npy --out y.npy", "conv"),
+        ("predict m.safetensors p.png", "conv"),
+        ("train data --out other --epochs 1", "conv_weight_grad"),
+    ] {
+        let outcome = project.run(&format!("{line} --profile --trace t.json --check-finite"));
+        assert!(outcome.status == Some(0) && outcome.err.contains("MFLOP"), "{}", outcome.err);
+        let trace: Value = serde_json::from_slice(&project.read("t.json")).unwrap();
+        assert!(
+            trace["traceEvents"].as_array().unwrap().iter().any(|own| own["name"] == op),
+            "{line}"
+        );
+    }
+    save(&project, "x.npy", "", Tensor::full([1, 1, 9, 9], f32::NAN, DType::F32)?)?;
+    project
+        .run("run m.onnx --inputs x.npy --out y.npy --check-finite")
+        .assert_refused("m.onnx", "from inputs of [81 NaNs]");
+    project
+        .run("predict m.safetensors p.png --trace m.safetensors")
+        .assert_refused("m.safetensors", "another name");
+    Ok(())
+}
+
+#[test]
 fn bench_and_tune_take_a_file_and_its_free_sizes() {
     let project = exported();
     let timed = project.run("bench m.onnx --size batch=4 --json").json();

@@ -14,7 +14,7 @@ mod storage;
 use std::ops::Range;
 
 pub use device::Device;
-pub use storage::Storage;
+pub use storage::{Storage, Watch};
 
 #[cfg(doc)]
 use crate::op::*;

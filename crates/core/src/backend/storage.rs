@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::error::ensure;
 use crate::layout::{self, Layout};
@@ -12,6 +12,17 @@ use crate::{DType, Device, Result, Tensor};
 /// A flat array of elements on a device, in whatever form its back end keeps them.
 #[derive(Clone)]
 pub struct Storage(Arc<Block<dyn Any + Send + Sync>>);
+
+/// Tells whether a [`Storage`] still exists, without keeping it.
+#[derive(Clone, Debug)]
+pub struct Watch(Weak<Block<dyn Any + Send + Sync>>);
+
+impl Watch {
+    /// Whether any handle or tensor still has the storage.
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
 
 struct Block<D: ?Sized> {
     device: Device,
@@ -85,6 +96,11 @@ impl Storage {
     /// Whether both are handles on the same memory.
     pub fn is(&self, other: &Self) -> bool {
         self.address() == other.address()
+    }
+
+    /// A way to see when it is freed.
+    pub fn watch(&self) -> Watch {
+        Watch(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn address(&self) -> usize {

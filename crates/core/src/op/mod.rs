@@ -66,7 +66,7 @@ pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
 pub use crate::ops::optim::{AdamStep, SgdStep};
 pub use crate::ops::order::ArgSort;
 pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
-pub use crate::ops::reduce::{Locate, Reduce};
+pub use crate::ops::reduce::{Locate, LogSumExp, Reduce, Root};
 pub use crate::ops::resize::Enlarge;
 pub use crate::ops::softmax::{CrossEntropy, Softmax};
 pub use crate::ops::transfer::Transfer;

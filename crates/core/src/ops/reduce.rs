@@ -99,6 +99,61 @@ impl Op for Locate {
     }
 }
 
+/// The composite behind [`Tensor::logsumexp`], which reduces some axes of one input to size 1.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogSumExp {
+    /// The axes, without repeats.
+    pub axes: Vec<usize>,
+}
+
+impl Op for LogSumExp {
+    fn name(&self) -> &str {
+        "logsumexp"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        inputs.iter().try_for_each(|x| x.expect_float())?;
+        Reduce { reduction: Reduction::Sum, axes: self.axes.clone() }.infer(inputs)
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (x, axes) = (inputs[0], || Keep(self.axes.clone()));
+        if x.is_empty() {
+            return Ok(Some(x.sum(axes())?.log()?.into()));
+        }
+        let top = x.stop_gradient()?.max(axes())?;
+        let top = top.is_finite()?.select(&top, 0)?;
+        Ok(Some(((x - &top)?.exp()?.sum(axes())?.log() + top)?.into()))
+    }
+}
+
+/// The root that ends a norm or a deviation, whose gradient at zero is zero: a composite of one input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Root {
+    /// It is 2 for the square root.
+    pub degree: f64,
+}
+
+impl Op for Root {
+    fn name(&self) -> &str {
+        "root"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.expect_float().map(|()| Spec::like(x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let moving = inputs[0].ne(0)?;
+        let base = moving.select(inputs[0], 1)?;
+        let root = if self.degree == 2.0 { base.sqrt() } else { base.pow(self.degree.recip()) }?;
+        Ok(Some(moving.select(&root, 0)?.into()))
+    }
+}
+
 /// Reductions. They remove their axes, unless those are wrapped in [`Keep`](crate::Keep).
 impl Tensor {
     /// The sum. Integers and bools are summed as `i64`.
@@ -148,15 +203,7 @@ impl Tensor {
     /// `log Σ exp(x)`, which large values can't overflow.
     #[track_caller]
     pub fn logsumexp(&self, axes: impl Axes) -> Result<Self> {
-        self.formula("logsumexp", |x| {
-            if x.is_empty() {
-                return x.sum(axes)?.log();
-            }
-            let top = x.stop_gradient()?.max(Keep(axes.resolve_all(x.rank())?.to_vec()))?;
-            let top = top.is_finite()?.select(&top, 0)?;
-            let sum = (x - &top)?.exp()?.sum(axes)?;
-            sum.log() + top.reshape(sum.shape())?
-        })
+        self.formula("logsumexp", |x| x.reduce_by(&axes, "logsumexp", |axes| LogSumExp { axes }))
     }
 
     /// The largest element, or NaN if there is one. Ties share the gradient equally. For bools this
@@ -195,9 +242,7 @@ impl Tensor {
 
     /// The `degree`th root, with a gradient of zero at zero.
     pub(crate) fn root(&self, degree: f64) -> Result<Self> {
-        let moving = self.ne(0)?;
-        let base = moving.select(self, 1)?;
-        moving.select(&if degree == 2.0 { base.sqrt() } else { base.pow(degree.recip()) }?, 0)
+        run(&Root { degree }, &[self])
     }
 
     /// Runs a function of floats called `name`, in `f32` at least, and rounds its result once.
@@ -232,8 +277,18 @@ impl Tensor {
 
     #[track_caller]
     fn reduce<A: Axes>(&self, reduction: Reduction, axes: &A) -> Result<Self> {
-        let axes = axes.resolve_all(self.rank()).in_op(reduction.label(), &[self])?;
-        let kept = run(&Reduce { reduction, axes: axes.to_vec() }, &[self])?;
+        self.reduce_by(axes, reduction.label(), |axes| Reduce { reduction, axes })
+    }
+
+    #[track_caller]
+    fn reduce_by<A: Axes, O: Op>(
+        &self,
+        axes: &A,
+        name: &str,
+        op: impl FnOnce(Vec<usize>) -> O,
+    ) -> Result<Self> {
+        let axes = axes.resolve_all(self.rank()).in_op(name, &[self])?;
+        let kept = run(&op(axes.to_vec()), &[self])?;
         let sizes =
             kept.shape().iter().enumerate().filter(|(axis, _)| A::KEEP || !axes.contains(axis));
         kept.reshape(sizes.map(|(_, &size)| size).collect::<Dims>())

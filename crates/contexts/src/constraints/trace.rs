@@ -1,0 +1,261 @@
+//! The context that writes a function down as a formula. A placeholder stands for a tensor of term numbers.
+
+use std::sync::{Arc, Mutex};
+
+use overdub_core::backend::Storage;
+use overdub_core::context::{Call, Context, Outputs, without_contexts};
+use overdub_core::op::*;
+use overdub_core::{Adapt, Result, Tensor, ensure, within};
+
+use super::formula::Term;
+use crate::symbolic::{meaning, only_moves, through_parts};
+use crate::{host, lock};
+
+/// Each box is narrowed through all of them, so more would be too slow to be of use.
+const MAX_TERMS: usize = 1 << 22;
+
+struct Numbers(Tensor);
+
+#[derive(Default)]
+struct Terms(Vec<Term>);
+
+/// An element-wise op as terms, from the numbers of its operands.
+type Rule = Box<dyn Fn(&mut Terms, usize, usize) -> usize>;
+
+impl Terms {
+    fn add(&mut self, term: Term) -> usize {
+        self.0.push(term);
+        self.0.len() - 1
+    }
+
+    fn plus(&mut self, x: usize, value: f64) -> usize {
+        let value = self.add(Term::Constant(value));
+        self.add(Term::Add(x, value))
+    }
+
+    fn reciprocal(&mut self, x: usize) -> usize {
+        let one = self.add(Term::Constant(1.0));
+        self.add(Term::Div(one, x))
+    }
+
+    /// Applies some functions in turn.
+    fn chain(&mut self, x: usize, functions: &[fn(usize) -> Term]) -> usize {
+        functions.iter().fold(x, |x, function| self.add(function(x)))
+    }
+
+    fn min(&mut self, a: usize, b: usize) -> usize {
+        let [a, b] = [a, b].map(|x| self.add(Term::Neg(x)));
+        let max = self.add(Term::Max(a, b));
+        self.add(Term::Neg(max))
+    }
+
+    fn power(&mut self, base: usize, exponent: usize) -> usize {
+        match self.0[exponent] {
+            Term::Constant(own) if own.fract() == 0.0 && own < 0.0 => {
+                let exponent = self.add(Term::Constant(-own));
+                let power = self.power(base, exponent);
+                self.reciprocal(power)
+            }
+            Term::Constant(0.0) => self.add(Term::Constant(1.0)),
+            Term::Constant(1.0) => base,
+            Term::Constant(own) if own.fract() == 0.0 => {
+                let half = self.add(Term::Constant((own / 2.0).floor()));
+                let root = self.power(base, half);
+                let square = self.add(Term::Square(root));
+                if own % 2.0 == 0.0 { square } else { self.add(Term::Mul(square, base)) }
+            }
+            _ => {
+                let log = self.add(Term::Log(base));
+                let product = self.add(Term::Mul(log, exponent));
+                self.add(Term::Exp(product))
+            }
+        }
+    }
+}
+
+fn rule(op: &dyn Op) -> Option<Rule> {
+    let chain = |functions: &'static [fn(usize) -> Term]| {
+        Box::new(|all: &mut Terms, x, _| all.chain(x, functions)) as Rule
+    };
+    let pair = |term: fn(usize, usize) -> Term| {
+        Box::new(move |all: &mut Terms, a, b| all.add(term(a, b))) as Rule
+    };
+    Some(match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+        (Some(Unary::Neg), ..) => chain(&[Term::Neg]),
+        (Some(Unary::Abs), ..) => chain(&[Term::Abs]),
+        (Some(Unary::Relu), ..) => Box::new(|all, x, _| {
+            let zero = all.add(Term::Constant(0.0));
+            all.add(Term::Max(x, zero))
+        }),
+        (_, Some(Math::Exp), _) => chain(&[Term::Exp]),
+        (_, Some(Math::Log), _) => chain(&[Term::Log]),
+        (_, Some(Math::Sqrt), _) => chain(&[Term::Sqrt]),
+        (_, Some(Math::Tanh), _) => chain(&[Term::Tanh]),
+        (_, Some(Math::Sin), _) => chain(&[Term::Sin]),
+        (_, Some(Math::Cos), _) => chain(&[Term::Cos]),
+        (_, Some(Math::Expm1), _) => Box::new(|all, x, _| {
+            let power = all.add(Term::Exp(x));
+            all.plus(power, -1.0)
+        }),
+        (_, Some(Math::Log1p), _) => Box::new(|all, x, _| {
+            let sum = all.plus(x, 1.0);
+            all.add(Term::Log(sum))
+        }),
+        (.., Some(Binary::Add)) => pair(Term::Add),
+        (.., Some(Binary::Mul)) => {
+            pair(|a, b| if a == b { Term::Square(a) } else { Term::Mul(a, b) })
+        }
+        (.., Some(Binary::Div)) => pair(Term::Div),
+        (.., Some(Binary::Maximum)) => pair(Term::Max),
+        (.., Some(Binary::Minimum)) => Box::new(Terms::min),
+        (.., Some(Binary::Pow)) => Box::new(Terms::power),
+        (.., Some(Binary::Sub)) => Box::new(|all, a, b| {
+            let b = all.add(Term::Neg(b));
+            all.add(Term::Add(a, b))
+        }),
+        _ if matches!(op.downcast_ref(), Some(Root { degree: 2.0, .. })) => chain(&[Term::Sqrt]),
+        _ if matches!(op.downcast_ref(), Some(Activation::Sigmoid { .. })) => {
+            Box::new(|all, x, _| {
+                let power = all.chain(x, &[Term::Neg, Term::Exp]);
+                let sum = all.plus(power, 1.0);
+                all.reciprocal(sum)
+            })
+        }
+        _ => return None,
+    })
+}
+
+#[derive(Default)]
+struct Tracer(Mutex<Terms>);
+
+fn tensor(numbers: impl Iterator<Item = usize>, shape: &[usize]) -> Result<Tensor> {
+    Tensor::from_vec(numbers.map(|own| own as i64).collect(), shape)
+}
+
+fn list(numbers: &Tensor) -> Result<Vec<usize>> {
+    Ok(numbers.to_vec::<i64>()?.into_iter().map(|own| own as usize).collect())
+}
+
+impl Tracer {
+    fn numbers(&self, x: &Tensor) -> Result<Tensor> {
+        if let Some(Numbers(numbers)) = meaning(x) {
+            return Ok(numbers.clone());
+        }
+        let (values, mut all) = (host::values(x)?, lock(&self.0));
+        tensor(values.into_iter().map(|value| all.add(Term::Constant(value))), x.shape())
+    }
+
+    fn each(&self, rule: &Rule, [a, b]: [&Tensor; 2], shape: &[usize]) -> Result<Tensor> {
+        let count = lock(&self.0).0.len() + shape.iter().product::<usize>();
+        ensure!(count <= MAX_TERMS, Unsupported, "a constraint may have up to {MAX_TERMS} terms");
+        let (a, b, mut all) =
+            (list(&a.broadcast_to(shape)?)?, list(&b.broadcast_to(shape)?)?, lock(&self.0));
+        tensor(a.into_iter().zip(b).map(|(a, b)| rule(&mut all, a, b)), shape)
+    }
+
+    fn apply(&self, op: &dyn Op, operands: [&Tensor; 2], shape: &[usize]) -> Result<Tensor> {
+        self.each(&rule(op).expect("these ops have rules"), operands, shape)
+    }
+
+    /// Combines the positions along each axis, which is left with one.
+    fn fold(&self, op: Binary, x: Tensor, axes: &[usize]) -> Result<Tensor> {
+        axes.iter().try_fold(x, |x, &axis| {
+            let mut rest = (1..x.shape()[axis]).map(|at| x.slice(axis, at..=at));
+            rest.try_fold(x.slice(axis, ..1)?, |all, next| {
+                self.apply(&op, [&all, &next?], all.shape())
+            })
+        })
+    }
+
+    fn logsumexp(&self, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+        let sum = self.fold(Binary::Add, self.apply(&Math::Exp, [x; 2], x.shape())?, axes)?;
+        self.apply(&Math::Log, [&sum; 2], sum.shape())
+    }
+
+    fn results(&self, call: Call<'_>) -> Result<Option<Outputs>> {
+        let (op, inputs, shape) =
+            (call.op(), call.inputs(), call.specs().first().map_or(&[][..], Spec::shape));
+        let numbers = |index: usize| self.numbers(inputs[index.min(inputs.len() - 1)]);
+        let result = if !call.specs().iter().all(|spec| spec.dtype().is_float()) || op.is_effect() {
+            return Ok(None);
+        } else if op.is::<Transfer>() || op.is::<Cast>() {
+            return (0..inputs.len()).map(numbers).collect::<Result<_>>().map(Some);
+        } else if only_moves(op) || op.is::<Select>() {
+            // Masks and indices never depend on the variables, since no op that makes them has a rule.
+            let operand = |x: &&Tensor| {
+                if x.dtype().is_float() {
+                    self.numbers(x)
+                } else {
+                    host::bare(x)?.to(&Default::default())
+                }
+            };
+            return apply(
+                op,
+                &Vec::from_iter(&inputs.iter().map(operand).collect::<Result<Vec<_>>>()?),
+            )
+            .map(Some);
+        } else if let Some(rule) = rule(op) {
+            self.each(&rule, [&numbers(0)?, &numbers(1)?], shape)?
+        } else if op.is::<MatMul>() {
+            let (a, b, axis) =
+                (numbers(0)?.unsqueeze(-1)?, numbers(1)?.unsqueeze(-3)?, shape.len() - 1);
+            let all = [&a.shape()[..=axis], &shape[axis..]].concat();
+            self.fold(Binary::Add, self.apply(&Binary::Mul, [&a, &b], &all)?, &[axis])?
+                .squeeze(axis)?
+        } else if let Some(LogSumExp { axes, .. }) = op.downcast_ref() {
+            self.logsumexp(&numbers(0)?, axes)?
+        } else if let Some(&Softmax { axis, log, .. }) = op.downcast_ref() {
+            let x = numbers(0)?;
+            let logs = self.apply(&Binary::Sub, [&x, &self.logsumexp(&x, &[axis])?], shape)?;
+            if log { logs } else { self.apply(&Math::Exp, [&logs; 2], shape)? }
+        } else if let Some(Reduce { reduction, axes, .. }) = op.downcast_ref() {
+            let combine = match reduction {
+                Reduction::Sum => Binary::Add,
+                Reduction::Max => Binary::Maximum,
+                Reduction::Min => Binary::Minimum,
+                _ => return Ok(None),
+            };
+            self.fold(combine, numbers(0)?, axes)?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(result.into()))
+    }
+}
+
+impl Context for Tracer {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        if !call.inputs().iter().any(|x| meaning::<Numbers>(x).is_some()) {
+            return call.proceed();
+        }
+        match without_contexts(|| self.results(call))? {
+            Some(all) => all
+                .iter()
+                .zip(call.specs())
+                .map(|(own, spec)| Storage::placeholder(spec, Numbers(own.clone())))
+                .collect(),
+            None => through_parts(call, "constraints"),
+        }
+    }
+}
+
+/// The terms of a function whose argument's floats are the variables, and the number of each result's.
+pub(super) fn trace<T: Adapt, U: Adapt>(
+    example: &T,
+    function: impl FnOnce(&T) -> Result<U>,
+) -> Result<(Vec<Term>, Vec<usize>)> {
+    let (tracer, mut results) = (Arc::new(Tracer::default()), Vec::new());
+    let argument = example.adapt(|leaf| match leaf.tensor() {
+        x if x.dtype().is_float() => {
+            let numbers =
+                tensor((0..x.len()).map(|_| lock(&tracer.0).add(Term::Variable)), x.shape())?;
+            Storage::placeholder(&Spec::like(x), Numbers(numbers))
+        }
+        x => Ok(x.clone()),
+    })?;
+    within(Arc::clone(&tracer), || function(&argument))?.adapt(|leaf| {
+        results.extend(without_contexts(|| list(&tracer.numbers(leaf.tensor())?))?);
+        Ok(leaf.tensor().clone())
+    })?;
+    Ok((std::mem::take(&mut lock(&tracer.0).0), results))
+}

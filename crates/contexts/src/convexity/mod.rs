@@ -1,0 +1,182 @@
+//! Proving a function convex by the rules of disciplined convex programming, and minimising one that is.
+//!
+//! ```
+//! use overdub::contexts::convexity::{Curvature, Sign, analyse, minimise};
+//! use overdub::prelude::*;
+//!
+//! let (x, loss) = (Tensor::zeros([3], DType::F64)?, |x: &Tensor| (x - 2)?.norm(..)? + x.abs()?.max(0)? * 0.5);
+//! assert_eq!(analyse(&x, Sign::Unknown, loss)?.curvature, Curvature::Convex);
+//! let (best, value) = minimise(&x, 2000, loss)?;
+//! assert!((value - 1.0).abs() < 1e-4 && (best.mean(0)?.item::<f64>()? - 2.0).abs() < 1e-4);
+//!
+//! let verdict = analyse(&x, Sign::Unknown, |x| x.exp()?.sqrt())?;
+//! assert!(verdict.culprit.unwrap().starts_with("`sqrt` of convex breaks the rules"));
+//! # Ok::<(), overdub::Error>(())
+//! ```
+
+mod facts;
+mod rules;
+
+use std::fmt;
+
+use facts::{BOTH, DOWN, Facts, NEITHER, Pair, UP};
+use overdub_core::adapt::Role;
+use overdub_core::backend::Storage;
+use overdub_core::op::Spec;
+use overdub_core::{Adapt, Result, Tensor, ensure, value_and_grad, within};
+
+use crate::host::{flattened, unflattened, values};
+
+/// The last step of a descent, as a share of its first.
+const FINAL_STEP: f64 = 1e-7;
+
+macro_rules! verdicts {
+    ($($(#[$doc:meta])* $name:ident from $field:ident: $($(#[$about:meta])* $variant:ident = $pair:ident,)*;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name {
+            $($(#[$about])* $variant,)*
+        }
+
+        impl $name {
+            fn of(facts: &Facts) -> Self {
+                match facts.$field {
+                    $($pair => Self::$variant,)*
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!("{self:?}").to_lowercase())
+            }
+        }
+    )*};
+}
+
+verdicts! {
+    /// How a function bends.
+    Curvature from curvature:
+        /// Not at all.
+        Affine = BOTH,
+        /// Upwards.
+        Convex = UP,
+        /// Downwards.
+        Concave = DOWN,
+        /// The rules prove neither, though either may be true.
+        Unknown = NEITHER,;
+    /// Which side of zero some values are on.
+    Sign from sign:
+        /// All are 0.
+        Zero = BOTH,
+        /// None is below 0.
+        Nonnegative = UP,
+        /// None is above 0.
+        Nonpositive = DOWN,
+        /// They may be on either.
+        Unknown = NEITHER,;
+    /// What a function does as any one variable rises.
+    Monotonicity from slope:
+        /// Nothing.
+        Constant = BOTH,
+        /// It never falls.
+        Nondecreasing = UP,
+        /// It never rises.
+        Nonincreasing = DOWN,
+        /// The rules prove neither.
+        Unknown = NEITHER,;
+}
+
+/// What holds for every element of a function's result, wherever it is defined.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// Its curvature.
+    pub curvature: Curvature,
+    /// Its sign.
+    pub sign: Sign,
+    /// Its monotonicity.
+    pub monotonicity: Monotonicity,
+    /// If the curvature is unknown, the first op where it was lost, with its line.
+    pub culprit: Option<String>,
+}
+
+/// The variables are the parameters of an argument like `example`, and have this sign. The function runs once,
+/// and can't read a value that depends on them.
+pub fn analyse<T: Adapt>(
+    example: &T,
+    sign: Sign,
+    function: impl FnOnce(&T) -> Result<Tensor>,
+) -> Result<Verdict> {
+    let sign = Pair {
+        up: matches!(sign, Sign::Zero | Sign::Nonnegative),
+        down: matches!(sign, Sign::Zero | Sign::Nonpositive),
+    };
+    let argument = example.adapt(|leaf| match leaf.role() {
+        Role::Parameter => {
+            Storage::placeholder(&Spec::like(leaf.tensor()), Facts::new(BOTH, sign, UP))
+        }
+        _ => Ok(leaf.tensor().clone()),
+    })?;
+    let facts = rules::facts_of(&within(rules::Rules, || function(&argument))?)?;
+    let (curvature, sign, monotonicity) =
+        (Curvature::of(&facts), Sign::of(&facts), Monotonicity::of(&facts));
+    Ok(Verdict { curvature, sign, monotonicity, culprit: facts.culprit.as_deref().map(Into::into) })
+}
+
+/// The best point that so many subgradient steps find from `start`, and its value. It is an error unless
+/// [`analyse`] proves the function convex, so that no other valley is lower.
+///
+/// The steps shrink geometrically, from a length that a first search along the slope sets.
+pub fn minimise<T: Adapt>(
+    start: &T,
+    steps: usize,
+    function: impl Fn(&T) -> Result<Tensor>,
+) -> Result<(T, f64)> {
+    let Verdict { curvature, culprit, .. } = analyse(start, Sign::Unknown, &function)?;
+    let cause = culprit.unwrap_or_else(|| format!("it is {curvature}"));
+    ensure!(
+        matches!(curvature, Curvature::Convex | Curvature::Affine),
+        Invalid,
+        "the function isn't proved convex: {cause}"
+    );
+    // The value, and the unit vector downhill, unless the point is outside the domain.
+    let survey = |point: &[f64]| {
+        let (value, slope) = value_and_grad(&unflattened(start, point, None)?, &function)?;
+        let (value, slope) = (values(&value)?[0], flattened(&slope)?);
+        let length = slope.iter().map(|own| own * own).sum::<f64>().sqrt();
+        let downhill =
+            Vec::from_iter(slope.iter().map(|own| if length > 0.0 { -own / length } else { 0.0 }));
+        Result::<_>::Ok((value.is_finite() && length.is_finite()).then_some((value, downhill)))
+    };
+    let moved = |point: &[f64], way: &[f64], length: f64| {
+        Vec::from_iter(point.iter().zip(way).map(|(x, way)| x + length * way))
+    };
+
+    let first = flattened(start)?;
+    let Some((value, downhill)) = survey(&first)? else {
+        return Err(overdub_core::Error::new(
+            overdub_core::ErrorKind::Invalid,
+            "the value or its slope isn't finite at the start",
+        ));
+    };
+    let mut length = 1.0;
+    while survey(&moved(&first, &downhill, length))?.is_some_and(|(own, _)| own < value) {
+        length *= 2.0;
+        ensure!(length < 1e30, Invalid, "the function falls without end");
+    }
+    let mut best = (value, first, downhill);
+    let (mut point, mut downhill) = (best.1.clone(), best.2.clone());
+    for _ in 0..steps {
+        point = moved(&point, &downhill, length);
+        length *= FINAL_STEP.powf(1.0 / steps as f64);
+        match survey(&point)? {
+            Some((value, own)) if value < best.0 => {
+                (best, downhill) = ((value, point.clone(), own.clone()), own)
+            }
+            Some((_, own)) => downhill = own,
+            None => (point, downhill, length) = (best.1.clone(), best.2.clone(), length * 0.9),
+        }
+    }
+    Ok((unflattened(start, &best.1, None)?, best.0))
+}

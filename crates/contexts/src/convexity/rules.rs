@@ -1,0 +1,180 @@
+//! The context that follows what each op does to the facts.
+
+use overdub_core::backend::Storage;
+use overdub_core::context::{Call, Context, Outputs};
+use overdub_core::op::*;
+use overdub_core::{Result, Tensor};
+
+use super::facts::{Atom, DOWN, Facts, NEITHER, Pair, UP};
+use crate::host;
+use crate::symbolic::{is_square, meaning, only_moves};
+
+pub(super) struct Rules;
+
+pub(super) fn facts_of(x: &Tensor) -> Result<Facts> {
+    meaning::<Facts>(x).cloned().map_or_else(|| Ok(Facts::constant(&host::values(x)?)), Ok)
+}
+
+/// A convex function that is least at 0, such as `|x|`.
+fn bowl(x: &Facts) -> Atom {
+    Atom { curvature: UP, direction: x.sign, sign: UP }
+}
+
+fn rising(curvature: Pair, sign: Pair) -> Atom {
+    Atom { curvature, direction: UP, sign }
+}
+
+/// Like `log`, one with a fraction in its exponent has only the inputs that aren't negative for its domain.
+fn power(x: &Facts, exponent: f64) -> Facts {
+    let (is_whole, is_even) = (exponent.fract() == 0.0, exponent % 2.0 == 0.0);
+    match exponent {
+        0.0 => Facts::constant(&[1.0]),
+        1.0 => x.clone(),
+        2.0 => Facts { has_convex_root: x.under(bowl(x)).curvature.up, ..x.under(bowl(x)) },
+        0.5 if x.has_convex_root => Facts::new(UP, UP, x.slope),
+        0.0..1.0 => x.under(rising(DOWN, UP)),
+        1.0.. if is_even || x.sign.up || !is_whole => x.under(bowl(x)),
+        1.0.. => x.under(rising(x.sign, x.sign)),
+        _ if x.sign.up || !is_whole => x.under(Atom { curvature: UP, direction: DOWN, sign: UP }),
+        _ => Facts::new(NEITHER, if is_even { UP } else { x.sign }, NEITHER),
+    }
+}
+
+fn of_one(op: &dyn Op, x: &Facts) -> Option<Facts> {
+    use Activation::*;
+    let atom = match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+        (Some(Unary::Neg), ..) => return Some(x.scaled(DOWN)),
+        (Some(Unary::Abs), ..) => bowl(x),
+        (Some(Unary::Relu), ..) | (.., Some(&Softplus { .. })) => rising(UP, UP),
+        (_, Some(Math::Exp), _) => {
+            return Some(Facts { has_convex_log: x.curvature.up, ..x.under(rising(UP, UP)) });
+        }
+        (_, Some(Math::Expm1), _) => rising(UP, x.sign),
+        (_, Some(Math::Log), _) if x.has_convex_log => {
+            return Some(Facts::new(UP, NEITHER, x.slope));
+        }
+        (_, Some(Math::Log1p), _) if x.has_convex_log => return Some(Facts::new(UP, UP, x.slope)),
+        (_, Some(Math::Log), _) => rising(DOWN, NEITHER),
+        (_, Some(Math::Log1p), _) => rising(DOWN, x.sign),
+        (_, Some(Math::Sqrt), _) => return Some(power(x, 0.5)),
+        (Some(Unary::Sign), ..) | (_, Some(Math::Tanh | Math::Erf | Math::Floor), _) => {
+            rising(NEITHER, x.sign)
+        }
+        (.., Some(LogSigmoid { .. })) => rising(DOWN, DOWN),
+        (.., Some(Sigmoid { .. } | HardSigmoid { .. } | Relu6 { .. })) => rising(NEITHER, UP),
+        (.., Some(&LeakyRelu { slope: factor @ 0.0.., .. })) => {
+            rising(Pair { up: factor <= 1.0, down: factor >= 1.0 }, x.sign)
+        }
+        (.., Some(&Elu { alpha: 0.0..=1.0, .. } | &Celu { alpha: 0.0.., .. })) => {
+            rising(UP, x.sign)
+        }
+        _ if op.is::<LogSumExp>() => rising(UP, x.sign.and(UP)),
+        _ => match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+            (Some(Root { degree, .. }), ..) => return Some(power(x, degree.recip())),
+            (_, Some(Reduce { reduction: Reduction::Sum, .. }), _)
+            | (.., Some(Pooling { kind: PoolKind::Average, .. })) => {
+                return Some(x.scaled(UP));
+            }
+            (_, Some(Reduce { reduction: Reduction::Max, .. }), _)
+            | (.., Some(Pooling { kind: PoolKind::Max, .. })) => rising(UP, x.sign),
+            (_, Some(Reduce { reduction: Reduction::Min, .. }), _) => rising(DOWN, x.sign),
+            _ => match op.downcast_ref::<Softmax>().filter(|own| own.log) {
+                Some(_) => Atom { curvature: DOWN, direction: NEITHER, sign: DOWN },
+                None => return None,
+            },
+        },
+    };
+    Some(x.under(atom))
+}
+
+/// The one value that all of a constant's elements have.
+fn uniform(x: &Tensor) -> Result<Option<f64>> {
+    let all = host::values(x)?;
+    Ok(all.first().copied().filter(|first| all.iter().all(|own| own == first)))
+}
+
+fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
+    let (op, inputs) = (call.op(), call.inputs());
+    let is_fixed = |index: usize| meaning::<Facts>(inputs[index]).is_none();
+    let product = || match (is_fixed(0), is_fixed(1)) {
+        (true, _) => x[1].scaled(x[0].sign),
+        (_, true) => x[0].scaled(x[1].sign),
+        _ => Facts::new(NEITHER, x[0].sign.through(x[1].sign), NEITHER),
+    };
+    let extreme = |side: Pair| {
+        let both = x[0].plus(&x[1]);
+        Facts::new(
+            both.curvature.and(side),
+            both.sign.or(x[0].sign.or(x[1].sign).and(side)),
+            both.slope,
+        )
+    };
+    Ok(Some(match op.downcast_ref() {
+        Some(Binary::Add) => x[0].plus(&x[1]),
+        Some(Binary::Sub) => x[0].plus(&x[1].scaled(DOWN)),
+        Some(Binary::Mul) if is_square(call) => power(&x[0], 2.0),
+        Some(Binary::Div) if is_fixed(0) => power(&x[1], -1.0).scaled(x[0].sign),
+        Some(Binary::Mul | Binary::Div) => product(),
+        Some(Binary::Maximum) => extreme(UP),
+        Some(Binary::Minimum) => extreme(DOWN),
+        Some(Binary::Pow) if is_fixed(1) => {
+            return Ok(uniform(inputs[1])?.map(|exponent| power(&x[0], exponent)));
+        }
+        _ if op.is::<MatMul>() || op.is::<Convolution>() => {
+            x.get(2).iter().fold(product(), |sum, bias| sum.plus(bias))
+        }
+        _ if (op.is::<Gather>() || op.is::<Scatter>()) && is_fixed(1) => x[0].scaled(UP),
+        _ if op.is::<Select>() && is_fixed(0) => x[1].plus(&x[2]),
+        // A gradient that stops would be no subgradient.
+        _ if op.is::<Gather>() || op.downcast_ref() == Some(&View::StopGradient) => {
+            return Ok(None);
+        }
+        _ if only_moves(op) || op.is::<Cast>() => {
+            x[1..].iter().fold(x[0].clone(), |all, own| all.plus(own))
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// Whether it has a curvature that its parts don't show, or has none and should be named for that.
+fn is_whole(op: &dyn Op) -> bool {
+    op.is::<Activation>()
+        || op.is::<Softmax>()
+        || op.is::<LayerNorm>()
+        || op.is::<BatchNorm>()
+        || op.is::<Attention>()
+}
+
+impl Context for Rules {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let (op, inputs) = (call.op(), call.inputs());
+        if !inputs.iter().any(|x| meaning::<Facts>(x).is_some()) {
+            return call.proceed();
+        }
+        let x = inputs.iter().map(|x| facts_of(x)).collect::<Result<Vec<_>>>()?;
+        let is_real = call.specs().iter().all(|spec| spec.dtype().is_float());
+        let known = of_one(op, &x[0])
+            .map_or_else(|| of_many(call, &x), |own| Ok(Some(own)))?
+            .filter(|_| is_real);
+        if known.is_none()
+            && !is_whole(op)
+            && let Some(outputs) = call.decompose()?
+        {
+            return Ok(outputs);
+        }
+        let cause = if known.is_some() { "breaks the rules" } else { "has no known curvature" };
+        let mut facts = known.unwrap_or(Facts::new(NEITHER, NEITHER, NEITHER));
+        if facts.curvature == NEITHER {
+            let names = Vec::from_iter(x.iter().map(|own| super::Curvature::of(own).to_string()))
+                .join(" and ");
+            let place = Some(call.path())
+                .filter(|path| !path.is_empty())
+                .map_or(String::new(), |path| format!(", in {path}"));
+            let own = || {
+                format!("`{}` of {names} {cause}{place}, at {}", op.name(), call.location()).into()
+            };
+            facts.culprit = Some(x.iter().find_map(|own| own.culprit.clone()).unwrap_or_else(own));
+        }
+        call.specs().iter().map(|spec| Storage::placeholder(spec, facts.clone())).collect()
+    }
+}

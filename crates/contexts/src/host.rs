@@ -1,0 +1,66 @@
+//! Reading and making tensors for a context's own use, which no other context should see.
+
+use overdub_core::context::without_contexts;
+use overdub_core::op::Spec;
+use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure};
+
+/// The same elements, with no context's data.
+pub(crate) fn bare(x: &Tensor) -> Result<Tensor> {
+    x.storage().clone().into_view(x.shape(), x.strides(), x.offset())
+}
+
+pub(crate) fn values(x: &Tensor) -> Result<Vec<f64>> {
+    without_contexts(|| bare(x)?.to(&Device::cpu())?.cast(DType::F64)?.to_vec())
+}
+
+pub(crate) fn tensor(values: Vec<f64>, spec: &Spec) -> Result<Tensor> {
+    without_contexts(|| {
+        Tensor::from_vec(values, spec.shape())?.cast(spec.dtype())?.to(spec.device())
+    })
+}
+
+pub(crate) fn len(spec: &Spec) -> usize {
+    spec.shape().iter().product()
+}
+
+/// The bits of a float's significand.
+pub(crate) fn precision(dtype: DType) -> u32 {
+    match dtype {
+        DType::F64 => 53,
+        DType::F16 => 11,
+        DType::BF16 => 8,
+        _ => 24,
+    }
+}
+
+/// The elements of all of the floats in a value, in the order that adaptors meet them.
+pub(crate) fn flattened(value: &impl Adapt) -> Result<Vec<f64>> {
+    let mut all = Vec::new();
+    value.adapt(|leaf| {
+        if leaf.tensor().dtype().is_float() {
+            all.extend(values(leaf.tensor())?);
+        }
+        Ok(leaf.tensor().clone())
+    })?;
+    Ok(all)
+}
+
+/// `model` with these as the elements of its floats, which get `dtype` if there is one.
+pub(crate) fn unflattened<T: Adapt>(model: &T, mut all: &[f64], dtype: Option<DType>) -> Result<T> {
+    model.adapt(|leaf| {
+        let x = leaf.tensor();
+        if !x.dtype().is_float() {
+            return Ok(x.clone());
+        }
+        ensure!(all.len() >= x.len(), Invalid, "the shapes differ from one run to another");
+        let own = all.split_off(..x.len()).unwrap_or_default();
+        tensor(own.to_vec(), &Spec::new(x.shape(), dtype.unwrap_or(x.dtype()), x.device()))
+    })
+}
+
+/// The mean, and the variance with one degree of freedom less.
+pub(crate) fn moments(values: impl Iterator<Item = f64> + Clone) -> (f64, f64) {
+    let count = values.clone().count() as f64;
+    let mean = values.clone().sum::<f64>() / count;
+    (mean, values.map(|x| (x - mean).powi(2)).sum::<f64>() / (count - 1.0))
+}

@@ -1,0 +1,190 @@
+//! The rules of ops that choose, move, or work on each element alone.
+
+use std::f64::consts::{FRAC_PI_2, PI, TAU};
+
+use overdub_core::op::*;
+use overdub_core::{DType, Result, Tensor};
+
+use super::Step;
+use super::interval::{Interval, epsilon, size};
+use crate::symbolic::{is_square, only_moves};
+
+/// One operation rounds once, and widening rounds again.
+const ARITHMETIC: f64 = 2.0;
+/// A kernel such as `exp` is a few units off at the ends, and as many at the point between them.
+const FUNCTION: f64 = 16.0;
+
+fn is_rising(activation: &Activation) -> bool {
+    use Activation::*;
+    match *activation {
+        LeakyRelu { slope: factor, .. } | Elu { alpha: factor, .. } => factor >= 0.0,
+        Sigmoid { .. }
+        | LogSigmoid { .. }
+        | Softplus { .. }
+        | Softsign { .. }
+        | Celu { .. }
+        | Selu { .. } => true,
+        HardTanh { .. } | Relu6 { .. } | HardSigmoid { .. } | SoftShrink { .. } => true,
+        _ => false,
+    }
+}
+
+fn compared(op: Compare, a: &Interval, b: &Interval) -> Result<Option<Interval>> {
+    let equal = || -> Result<Interval> {
+        let must = a.low.eq(&b.high)?.minimum(a.high.eq(&b.low)?)?;
+        Ok(Interval { low: must, high: a.low.le(&b.high)?.minimum(b.low.le(&a.high)?)? })
+    };
+    Ok(Some(match op {
+        Compare::Lt => Interval { low: a.high.lt(&b.low)?, high: a.low.lt(&b.high)? },
+        Compare::Le => Interval { low: a.high.le(&b.low)?, high: a.low.le(&b.high)? },
+        Compare::Eq => equal()?,
+        Compare::Ne => {
+            equal().and_then(|own| Ok(Interval { low: own.high.not()?, high: own.low.not()? }))?
+        }
+        _ => return Ok(None),
+    }))
+}
+
+fn selected(mask: &Interval, a: &Interval, b: &Interval) -> Result<Interval> {
+    let pick = |a: &Tensor, b: &Tensor, either: Result<Tensor>| {
+        mask.low.select(a, mask.high.select(&either?, b)?)
+    };
+    Ok(Interval {
+        low: pick(&a.low, &b.low, a.low.minimum(&b.low))?,
+        high: pick(&a.high, &b.high, a.high.maximum(&b.high))?,
+    })
+}
+
+/// A cosine that is shifted right by `phase`, from its values at the ends.
+fn wave(x: &Interval, ends: Interval, phase: f64) -> Result<Interval> {
+    let reaches = |peak: f64| {
+        let [low, high] = x.ends().map(|end| (end - peak)? / TAU);
+        let turns = Interval { low: low?, high: high? }.widened(4.0, 1.0)?;
+        turns.high.floor()?.lt(&turns.low)?.not()
+    };
+    let ends = Interval::hull([Ok(ends.low), Ok(ends.high)])?;
+    let (low, high) = (
+        reaches(phase + PI)?.not()?.select(&ends.low, -1)?,
+        reaches(phase)?.not()?.select(&ends.high, 1)?,
+    );
+    Interval { low, high }.widened(FUNCTION, 1.0)
+}
+
+/// It is monotonic in each input while the base keeps its sign, so the extremes are at the ends or at a base of 0.
+fn power(base: &Interval, exponent: &Interval) -> Result<Interval> {
+    let is_fixed = exponent.low.eq(&exponent.high)?;
+    let is_whole = is_fixed.minimum(exponent.low.floor()?.eq(&exponent.low)?)?;
+    let [low, high] = base.ends().map(|end| is_whole.select(end, end.relu()?));
+    let (low, high) = (low?, high?);
+    let bases = [&low.relu()?.minimum(&high)?, &low, &high];
+    let hull =
+        Interval::hull(bases.iter().flat_map(|base| exponent.ends().map(|end| base.pow(end))))?;
+    let has_pole = base.holds_zero()?.minimum(exponent.low.lt(0)?)?;
+    hull.widened(FUNCTION, 0.0)?
+        .unknown_where(&has_pole.maximum(base.low.lt(0)?.minimum(is_fixed.not()?)?)?)
+}
+
+impl Step<'_> {
+    /// For the ops that never round.
+    pub(super) fn exact(&self) -> Result<Option<Vec<Interval>>> {
+        let (op, x) = (self.call.op(), &self.inputs);
+        let is_rising = match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+            (Some(Unary::Relu | Unary::Sign), ..) | (_, Some(Math::Floor), _) => true,
+            (.., Some(Binary::Maximum | Binary::Minimum)) => true,
+            _ if op.is::<Gather>() => !self.is_bounded[1],
+            _ if op.is::<Select>() => !self.is_bounded[0],
+            _ if op.is::<Cast>() => {
+                let (from, to) = (x[0].low.dtype(), self.call.specs()[0].dtype());
+                // A narrower integer wraps, and a float rounds.
+                from == DType::Bool
+                    || !to.is_float() && (from.is_float() || from.size() <= to.size())
+            }
+            _ => {
+                only_moves(op)
+                    || matches!(op.downcast_ref(), Some(Pooling { kind: PoolKind::Max, .. }))
+                    || matches!(
+                        op.downcast_ref(),
+                        Some(Reduce { reduction: Reduction::Max | Reduction::Min, .. })
+                    )
+            }
+        };
+        let result =
+            match (op.downcast_ref(), op.downcast_ref().filter(|_| x[0].low.dtype().is_float())) {
+                _ if is_rising => return self.at_ends().map(Some),
+                (Some(&compare), _) => compared(compare, &x[0], &x[1])?,
+                (_, Some(Unary::Neg)) => {
+                    Some(Interval { low: (-&x[0].high)?, high: (-&x[0].low)? })
+                }
+                (_, Some(Unary::Abs)) => Some(x[0].abs()?),
+                _ if op.is::<Select>() => Some(selected(&x[0], &x[1], &x[2])?),
+                _ => None,
+            };
+        Ok(result.map(|own| vec![own]))
+    }
+
+    fn function(&self, op: Math) -> Result<Option<Interval>> {
+        let x = &self.inputs[0];
+        let of = |x: &Interval| -> Result<Interval> {
+            let [low, high] = x.ends().map(|end| apply(&op, &[end])?.one());
+            Ok(Interval { low: low?, high: high? })
+        };
+        Ok(Some(match op {
+            Math::Exp => of(x)?.widened(FUNCTION, 0.0)?.clamped(0.0, f64::INFINITY)?,
+            Math::Sqrt => of(&x.clamped(0.0, f64::INFINITY)?)?
+                .widened(ARITHMETIC, 0.0)?
+                .clamped(0.0, f64::INFINITY)?,
+            Math::Log => of(&x.clamped(0.0, f64::INFINITY)?)?.widened(FUNCTION, 0.0)?,
+            Math::Log1p => of(&x.clamped(-1.0, f64::INFINITY)?)?.widened(FUNCTION, 0.0)?,
+            Math::Expm1 | Math::Tanh | Math::Erf => of(x)?.widened(FUNCTION, 0.0)?,
+            Math::Cos => wave(x, of(x)?, 0.0)?,
+            Math::Sin => wave(x, of(x)?, FRAC_PI_2)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    fn binary(&self, op: Binary) -> Result<Option<Interval>> {
+        let (a, b) = (&self.inputs[0], &self.inputs[1]);
+        let corners = || {
+            Interval::hull(
+                a.ends().into_iter().flat_map(|a| b.ends().map(|b| apply(&op, &[a, b])?.one())),
+            )
+        };
+        // A fused kernel may add in another order, so the margin goes by the operands' size.
+        let of_sum = |low: Result<Tensor>,
+                      high: Result<Tensor>,
+                      [b_low, b_high]: [&Tensor; 2]|
+         -> Result<Interval> {
+            let margin = |a: &Tensor, b: &Tensor| (size(a) + size(b)?)? * (ARITHMETIC * epsilon(a));
+            Ok(Interval {
+                low: (low - margin(&a.low, b_low)?)?,
+                high: (high + margin(&a.high, b_high)?)?,
+            })
+        };
+        Ok(Some(match op {
+            Binary::Add => of_sum(&a.low + &b.low, &a.high + &b.high, b.ends())?,
+            Binary::Sub => of_sum(&a.low - &b.high, &a.high - &b.low, [&b.high, &b.low])?,
+            Binary::Mul if is_square(self.call) => {
+                let Interval { low, high } = a.abs()?;
+                Interval { low: low.square()?, high: high.square()? }
+                    .widened(ARITHMETIC, 0.0)?
+                    .clamped(0.0, f64::INFINITY)?
+            }
+            Binary::Mul => corners()?.widened(ARITHMETIC, 0.0)?,
+            Binary::Div => corners()?.widened(ARITHMETIC, 0.0)?.unknown_where(&b.holds_zero()?)?,
+            Binary::Pow => power(a, b)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    pub(super) fn arithmetic(&self) -> Result<Option<Interval>> {
+        let op = self.call.op();
+        let rising = |roundings, floor| self.at_ends()?[0].widened(roundings, floor).map(Some);
+        match (op.downcast_ref(), op.downcast_ref()) {
+            (Some(&function), _) => self.function(function),
+            (_, Some(&binary)) => self.binary(binary),
+            _ if op.is::<Cast>() => rising(ARITHMETIC, 0.0),
+            _ if op.downcast_ref().is_some_and(is_rising) => rising(FUNCTION, 1.0),
+            _ => Ok(None),
+        }
+    }
+}

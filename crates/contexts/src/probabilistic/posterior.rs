@@ -1,0 +1,122 @@
+//! Draws of a model's result, and how far they can be trusted.
+
+use overdub_core::{Adapt, DType, Result, ensure};
+
+use crate::host::{flattened, moments, unflattened};
+
+/// Each statistic has the type of the model's result, with a value in `f64` for each of its floats' elements.
+#[derive(Clone, Debug)]
+pub struct Posterior<R> {
+    chains: Vec<Vec<R>>,
+    /// By chain, by draw and by element.
+    values: Vec<Vec<Vec<f64>>>,
+    divergences: usize,
+    log_evidence: Option<f64>,
+}
+
+/// The mean of the chains' own variances, and an estimate of the true one that also counts how they differ.
+fn variances(chains: &[Vec<f64>]) -> (f64, f64) {
+    let all = Vec::from_iter(chains.iter().map(|chain| moments(chain.iter().copied())));
+    let (within, len) = (moments(all.iter().map(|own| own.1)).0, chains[0].len() as f64);
+    (within, within * (len - 1.0) / len + moments(all.iter().map(|own| own.0)).1)
+}
+
+/// By Geyer's initial monotone sequence, as Gelman and others' *Bayesian Data Analysis* combines it over chains.
+fn effective_size(chains: &[Vec<f64>]) -> f64 {
+    let (len, (_, variance)) = (chains[0].len(), variances(chains));
+    let correlation = |lag: usize| {
+        let squares = chains
+            .iter()
+            .flat_map(|chain| chain.iter().zip(&chain[lag..]).map(|(a, b)| (a - b).powi(2)));
+        1.0 - squares.sum::<f64>() / (chains.len() * (len - lag)) as f64 / (2.0 * variance)
+    };
+    let pairs = (0..len / 2)
+        .map(|pair| correlation(2 * pair) + correlation(2 * pair + 1))
+        .take_while(|&own| own > 0.0);
+    let (sum, _) =
+        pairs.fold((0.0, f64::INFINITY), |(sum, last), own| (sum + own.min(last), own.min(last)));
+    let count = (chains.len() * len) as f64;
+    if variance > 0.0 { count / (2.0 * sum - 1.0).max(count.log10().recip()) } else { f64::NAN }
+}
+
+impl<R: Adapt> Posterior<R> {
+    pub(super) fn new(
+        chains: Vec<Vec<R>>,
+        divergences: usize,
+        log_evidence: Option<f64>,
+    ) -> Result<Self> {
+        let values = chains
+            .iter()
+            .map(|chain| chain.iter().map(flattened).collect())
+            .collect::<Result<Vec<Vec<_>>>>()?;
+        let is_even = values.iter().flatten().all(|own| own.len() == values[0][0].len());
+        ensure!(is_even, Invalid, "the model's result must have the same shapes in every run");
+        Ok(Self { chains, values, divergences, log_evidence })
+    }
+
+    /// The model's results, one chain after another.
+    pub fn draws(&self) -> impl Iterator<Item = &R> {
+        self.chains.iter().flatten()
+    }
+
+    /// The draws whose trajectories blew up. If there are more than a few, the rest are biased.
+    pub fn divergences(&self) -> usize {
+        self.divergences
+    }
+
+    /// An estimate of the log of the observations' density, which only sequential Monte Carlo makes.
+    pub fn log_evidence(&self) -> Option<f64> {
+        self.log_evidence
+    }
+
+    fn each(&self, statistic: impl Fn(Vec<Vec<f64>>) -> f64) -> Result<R> {
+        let element = |at: usize| {
+            statistic(
+                self.values.iter().map(|chain| chain.iter().map(|own| own[at]).collect()).collect(),
+            )
+        };
+        unflattened(
+            &self.chains[0][0],
+            &Vec::from_iter((0..self.values[0][0].len()).map(element)),
+            Some(DType::F64),
+        )
+    }
+
+    /// A statistic of the chains' halves, so that a drift within one shows too.
+    fn of_halves(&self, statistic: impl Fn(&[Vec<f64>]) -> f64) -> Result<R> {
+        ensure!(
+            self.log_evidence.is_none(),
+            Unsupported,
+            "particles are no chains; run again with another seed"
+        );
+        let half = self.chains[0].len() / 2;
+        self.each(|chains| {
+            statistic(&Vec::from_iter(
+                chains.iter().flat_map(|own| own.chunks_exact(half).take(2).map(<[_]>::to_vec)),
+            ))
+        })
+    }
+
+    /// The mean.
+    pub fn mean(&self) -> Result<R> {
+        self.each(|chains| moments(chains.iter().flatten().copied()).0)
+    }
+
+    /// The standard deviation.
+    pub fn deviation(&self) -> Result<R> {
+        self.each(|chains| moments(chains.iter().flatten().copied()).1.sqrt())
+    }
+
+    /// Split R-hat. Above about 1.01, the chains don't agree yet.
+    pub fn r_hat(&self) -> Result<R> {
+        self.of_halves(|halves| {
+            let (within, whole) = variances(halves);
+            (whole / within).sqrt()
+        })
+    }
+
+    /// How many independent draws would give the mean as precisely.
+    pub fn effective_size(&self) -> Result<R> {
+        self.of_halves(effective_size)
+    }
+}

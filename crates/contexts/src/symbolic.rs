@@ -1,0 +1,41 @@
+//! What the contexts share that run a function on placeholders. A placeholder has no elements, so a function
+//! that would branch on one, or hand it to a thread without the context, fails instead of misleading.
+
+use std::any::Any;
+
+use overdub_core::context::{Call, Outputs};
+use overdub_core::op::{Concat, Enlarge, Gather, Op, Split, Transfer, View};
+use overdub_core::{Error, ErrorKind, Result, Tensor};
+
+/// What a placeholder stands for, if it is a `T`.
+pub(crate) fn meaning<T: Any>(x: &Tensor) -> Option<&T> {
+    x.storage().data()
+}
+
+/// Whether each element of its results is one of its inputs'. A gather's indices choose which.
+pub(crate) fn only_moves(op: &dyn Op) -> bool {
+    op.is::<View>()
+        || op.is::<Concat>()
+        || op.is::<Split>()
+        || op.is::<Gather>()
+        || op.is::<Enlarge>()
+        || op.is::<Transfer>()
+}
+
+/// Sends an op's parts through the context, or refuses it because it has no rule for `what`.
+pub(crate) fn through_parts(call: Call<'_>, what: &str) -> Result<Outputs> {
+    call.decompose()?.ok_or_else(|| refusal(call, what))
+}
+
+/// It names the op, since a composite around it takes over the error's subject.
+pub(crate) fn refusal(call: Call<'_>, what: &str) -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("`{}` of these inputs has no rule for {what}", call.op().name()),
+    )
+}
+
+/// Whether an op's two inputs are the very same placeholder, as in `x * x`.
+pub(crate) fn is_square(call: Call<'_>) -> bool {
+    matches!(call.inputs(), [a, b] if a.storage().is(b.storage()))
+}
