@@ -55,7 +55,7 @@ fn losses(trainer: Trainer, data: &Dataset, device: &Device, most: usize) -> Res
 
 #[test]
 #[ignore = "needs a Vulkan or Metal driver, and downloads ResNet-18 from huggingface.co"]
-fn a_detector_has_the_cpus_losses_and_resumes_on_either_device() -> Result<()> {
+fn slow_a_detector_has_the_cpus_losses_and_resumes_on_either_device() -> Result<()> {
     let (photos, models) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let (data, cpu) = (squares(photos.path())?, Device::cpu());
     let expected = losses(detector(), &data, &cpu, 99)?;
