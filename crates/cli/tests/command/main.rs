@@ -148,8 +148,8 @@ fn two_epochs_of_fashion_mnist_reach_90_and_a_half_percent() {
 }
 
 #[test]
-#[ignore = "times every algorithm on some fifty passes, which takes half a minute"]
-fn tune_remembers_a_winner_for_each_pass() {
+#[ignore = "times every algorithm on some fifty passes, which takes a minute or two"]
+fn slow_tune_remembers_a_winner_for_each_pass() {
     let project = Project::new();
     let result = project.run("tune --device cpu --json").json();
     let remembered = fs::read_to_string(result["file"].as_str().unwrap()).unwrap();
