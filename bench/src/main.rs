@@ -1,5 +1,4 @@
 //! Our side of the benchmark. It answers the requests of `arena.py`, one line of JSON each.
-#![forbid(unsafe_code)]
 
 mod compiling;
 mod peak;

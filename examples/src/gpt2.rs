@@ -19,7 +19,7 @@ struct Config {
 }
 
 /// The language model. Its output layer is its table of tokens.
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 pub struct Gpt2 {
     wte: Table,
     wpe: Table,
@@ -27,12 +27,12 @@ pub struct Gpt2 {
     ln_f: nn::LayerNorm,
 }
 
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 struct Table {
     weight: Tensor,
 }
 
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 struct Block {
     ln_1: nn::LayerNorm,
     attn: Attention,
@@ -40,21 +40,21 @@ struct Block {
     mlp: Mlp,
 }
 
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 struct Attention {
     c_attn: Dense,
     c_proj: Dense,
     heads: usize,
 }
 
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 struct Mlp {
     c_fc: Dense,
     c_proj: Dense,
 }
 
 /// A linear layer whose weight is `[inputs, outputs]`.
-#[derive(Adapt)]
+#[derive(Debug, Adapt)]
 struct Dense {
     weight: Tensor,
     bias: Tensor,
@@ -74,7 +74,7 @@ impl Dense {
 }
 
 /// The keys and values of the tokens so far: for each block, `[heads, tokens, features]` of each.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Cache {
     blocks: Vec<Option<[Tensor; 2]>>,
     tokens: usize,

@@ -55,12 +55,45 @@ fn child_kernels_find_the_area_under_the_curve() {
     assert!(text.starts_with("The area is 0.5041,") && text.contains("from 1 to 33"), "{text}");
 }
 
+/// The height is 100 - 9.81 t² / 2, at 3 seconds.
+#[test]
+fn units_follow_a_value_into_its_derivatives() {
+    let text = output(&mut Command::new(env!("CARGO_BIN_EXE_units")));
+    let parts =
+        ["-29.43 f32[] in m^1 s^-1", "-9.81 f32[] in m^1 s^-2", "m^1 s^0 and m^0 s^1 differ"];
+    assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+}
+
+#[test]
+fn a_custom_op_agrees_with_the_built_in_ones() {
+    let text = output(&mut Command::new(env!("CARGO_BIN_EXE_custom_op")));
+    assert_eq!(text.matches("is within").count(), 3, "{text}");
+}
+
+#[test]
+#[ignore = "downloads ResNet-18 from huggingface.co"]
+fn fine_tuning_tells_stripes_from_columns() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (class, period) in
+        ["stripes", "columns"].into_iter().flat_map(|own| (4..34).map(move |n| (own, n)))
+    {
+        let line = (Tensor::arange(96)?.quotient(period)?.fmod(2)? * 255)?.cast(DType::U8)?;
+        let line = line.unsqueeze(usize::from(class == "stripes"))?;
+        std::fs::create_dir_all(folder.path().join(class))?;
+        Picture::from_pixels(&line.broadcast_to([3, 96, 96])?)?
+            .save(folder.path().join(format!("{class}/{period}.png")))?;
+    }
+    let text = output(Command::new(env!("CARGO_BIN_EXE_fine_tune")).arg(folder.path()));
+    assert!(text.ends_with("accuracy: 100.0%\n"), "{text}");
+    Ok(())
+}
+
 #[test]
 fn each_context_solves_its_problem() {
     for (name, part) in [
         ("profile", "conv_weight_grad"),
         ("debug", "`log` made"),
-        ("memoise", "were reused"),
+        ("memoize", "were reused"),
         ("fuzz", "Rewritten: nothing found"),
         ("rounding", "two passes"),
         ("reproducible", "with it: true"),

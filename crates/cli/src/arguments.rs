@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
+use clap_complete::Shell;
 use overdub::DType;
 use overdub::vision::{Dataset, Layout, Method, Model, OpenOptions, Trainer};
 
@@ -18,7 +19,7 @@ pub(crate) struct Arguments {
     /// Print results as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
-    /// The device to run on, such as cpu, cuda:0 or wgpu:0 [default: the best there is]
+    /// The device to run on, such as cpu, cuda:0 or wgpu:0. Plain cuda gives each rank a GPU [default: the best there is]
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) device: Option<String>,
     /// The number of CPU threads [default: as many as the process may use]
@@ -34,6 +35,15 @@ pub(crate) struct Arguments {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    #[command(flatten)]
+    Shared(Shared),
+    #[command(flatten)]
+    Alone(Alone),
+}
+
+/// The commands whose work all ranks share, under a launcher.
+#[derive(Subcommand)]
+pub(crate) enum Shared {
     /// Train on a built-in sample of Fashion-MNIST
     Demo {
         /// Where to save the model
@@ -59,6 +69,11 @@ pub(crate) enum Command {
         #[command(flatten)]
         watch: Watch,
     },
+}
+
+/// The commands that only rank 0 runs.
+#[derive(Subcommand)]
+pub(crate) enum Alone {
     /// Score a model, on the data's test split if it has one
     Evaluate {
         /// A file that `train` or `demo` saved
@@ -127,6 +142,11 @@ pub(crate) enum Command {
         /// Also check each GPU, or the one that --device names, against the CPU, and time it
         #[arg(long)]
         check: bool,
+    },
+    /// Print a script that lets a shell complete this command's arguments
+    Completions {
+        /// The shell
+        shell: Shell,
     },
 }
 
@@ -260,6 +280,10 @@ impl Network {
 #[derive(Args)]
 #[command(next_help_heading = "Training")]
 pub(crate) struct Training {
+    /// The images in a step, over all ranks [default: 8 to 128 by the network, and more for many ranks]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(3..=1_000_000))]
+    batch: Option<usize>,
     /// The most passes over the training images [default: to fit the data]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
@@ -282,6 +306,7 @@ pub(crate) struct Training {
 impl Training {
     /// With everything but the time limit, which opening the data has used some of.
     pub(crate) fn apply(&self, trainer: Trainer) -> Trainer {
+        let trainer = self.batch.into_iter().fold(trainer, Trainer::batch);
         let trainer = self.epochs.into_iter().fold(trainer, Trainer::epochs);
         let trainer = self.patience.into_iter().fold(trainer, Trainer::patience);
         self.seed.into_iter().fold(trainer, Trainer::seed)

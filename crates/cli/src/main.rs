@@ -16,9 +16,12 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
 
-use arguments::{Arguments, Command, Trained};
-use clap::Parser;
+use arguments::{Alone, Arguments, Command, Shared, Trained};
+use clap::{CommandFactory, Parser};
+use overdub::distributed::{self, World};
 use overdub::prelude::*;
 use overdub::vision::{Dataset, Model, Trainer, printable};
 use overdub::{Error, ErrorKind, checkpoint, gpu};
@@ -27,77 +30,93 @@ use serde_json::json;
 
 /// The exit status that shells give a process which Ctrl-C has ended.
 const INTERRUPTED: u8 = 130;
+/// A launcher ends all ranks once one has failed. The others wait this long, so that rank 0 is the one to
+/// tell the cause, and speak only if it hasn't ended the job by then.
+const LAST_WORD: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
-    run_in_scopes(Arguments::parse()).unwrap_or_else(|error| {
+    run_in_scopes(&Arguments::parse()).unwrap_or_else(|error| {
         let status = if error.kind() == ErrorKind::Interrupted { INTERRUPTED } else { 1 };
-        note(format_args!("error: {}", error.without_location()));
+        let message = printable(error.without_location());
+        _ = match distributed::rank() {
+            0 => writeln!(io::stderr(), "error: {message}"),
+            rank => {
+                thread::sleep(LAST_WORD);
+                writeln!(io::stderr(), "error on rank {rank}: {message}")
+            }
+        };
         status.into()
     })
 }
 
-fn run_in_scopes(arguments: Arguments) -> Result<ExitCode> {
-    match arguments {
-        Arguments { tf32: true, .. } => {
-            gpu::tf32(|| run_in_scopes(Arguments { tf32: false, ..arguments }))
-        }
-        Arguments { deterministic: true, .. } => gpu::deterministic(|| run(arguments)),
-        _ => run(arguments),
-    }
+fn run_in_scopes(arguments: &Arguments) -> Result<ExitCode> {
+    let inner = || match arguments.deterministic {
+        true => gpu::deterministic(|| run(arguments)),
+        false => run(arguments),
+    };
+    if arguments.tf32 { gpu::tf32(inner) } else { inner() }
 }
 
-fn run(arguments: Arguments) -> Result<ExitCode> {
+fn run(arguments: &Arguments) -> Result<ExitCode> {
     overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
-    let device = match (&arguments.device, &arguments.command) {
-        (Some(name), _) => overdub::device(name)?,
-        // These do nothing that a GPU is for.
-        (None, Command::Devices { .. } | Command::Export { .. }) => Device::cpu(),
-        (None, _) => overdub::best_device(),
-    };
-    let job = Job { device, json: arguments.json };
-    match arguments.command {
-        Command::Demo { out, training } => {
-            note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
-            job.train(Dataset::fashion_mnist_sample, out.as_deref(), Trainer::new(), &training)?;
+    match &arguments.command {
+        Command::Shared(Shared::Demo { out, training }) => {
+            let open = || {
+                note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
+                Dataset::fashion_mnist_sample()
+            };
+            train::run(arguments, open, out.as_deref(), Trainer::new(), training)?;
         }
-        Command::Train { data, out, resume, network, training, watch } => {
-            watch.around(&[&data.path, &out], || {
-                job.train(
-                    || data.options().open(&data.path),
-                    Some(&out),
-                    network.trainer().resume(resume),
-                    &training,
-                )
-            })?;
+        Command::Shared(Shared::Train { data, out, resume, network, training, watch }) => {
+            let open = || data.options().open(&data.path);
+            let trainer = network.trainer().resume(*resume);
+            let train = || train::run(arguments, open, Some(out), trainer, training);
+            watch.around(&[&data.path, out], train)?;
         }
-        Command::Evaluate { model, data, report } => {
-            report.iter().try_for_each(|report| check_output(report, &[&model, &data.path]))?;
+        Command::Alone(command) if distributed::run(|world| Ok(world.rank()))? == 0 => {
+            return run_alone(arguments, command);
+        }
+        Command::Alone(_) => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_alone(arguments: &Arguments, command: &Alone) -> Result<ExitCode> {
+    let job = Job::new(arguments, &World::alone())?;
+    match command {
+        Alone::Evaluate { model, data, report } => {
+            report.iter().try_for_each(|report| check_output(report, &[model, &data.path]))?;
             let (model, data) = (
-                Model::load(model)?.to(&job.device)?,
+                Model::open(model)?.to(&job.device)?,
                 data.options().for_scoring().open(&data.path)?,
             );
             note_lines(&data);
             job.evaluate(&model, data.scored(), report.as_deref())?;
         }
-        Command::Export { model, out } => {
-            check_output(&out, &[&model.file])?;
-            job.load(&model)?.export(&out)?;
+        Alone::Export { model, out } => {
+            check_output(out, &[&model.file])?;
+            job.load(model)?.export(out)?;
             job.print(
                 &json!({ "file": out.to_string_lossy() }),
                 format_args!("Wrote {}", out.display()),
             )?;
         }
-        Command::Run { model, inputs, out, analysis, watch } => {
-            let files = Vec::from_iter([&*model, &out].into_iter().chain(inputs.as_deref()));
-            watch.around(&files, || job.run_onnx(&model, inputs.as_deref(), &out, &analysis))?;
+        Alone::Run { model, inputs, out, analysis, watch } => {
+            let files = Vec::from_iter([&**model, out].into_iter().chain(inputs.as_deref()));
+            watch.around(&files, || job.run_onnx(model, inputs.as_deref(), out, analysis))?;
         }
-        Command::Bench { model, sample } => job.bench(&model, &sample)?,
-        Command::Tune { model, sample } => job.tune(model.as_deref(), &sample)?,
-        Command::Devices { check } => return job.devices(arguments.device.as_deref(), check),
-        Command::Predict { model, images, draw, watch } => {
+        Alone::Bench { model, sample } => job.bench(model, sample)?,
+        Alone::Tune { model, sample } => job.tune(model.as_deref(), sample)?,
+        Alone::Devices { check } => return job.devices(arguments.device.as_deref(), *check),
+        Alone::Predict { model, images, draw, watch } => {
             let files = Vec::from_iter(images.iter().chain([&model.file]).map(|own| &**own));
-            let loaded = job.load(&model)?;
-            return watch.around(&files, || job.predict(&loaded, &images, draw.as_deref()));
+            let loaded = job.load(model)?;
+            return watch.around(&files, || job.predict(&loaded, images, draw.as_deref()));
+        }
+        Alone::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Arguments::command(), "overdub", &mut script);
+            output(String::from_utf8_lossy(&script))?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -110,8 +129,23 @@ struct Job {
 }
 
 impl Job {
+    fn new(arguments: &Arguments, world: &World) -> Result<Self> {
+        let device = match (&arguments.device, &arguments.command) {
+            (Some(name), _) => distributed::device(world, name)?,
+            // These do nothing that a GPU is for.
+            (
+                None,
+                Command::Alone(
+                    Alone::Devices { .. } | Alone::Export { .. } | Alone::Completions { .. },
+                ),
+            ) => Device::cpu(),
+            (None, _) => distributed::best_device(world)?,
+        };
+        Ok(Self { device, json: arguments.json })
+    }
+
     fn load(&self, model: &Trained) -> Result<Model> {
-        Model::load(&model.file)?.threshold(model.threshold)?.to(&self.device)
+        Model::open(&model.file)?.threshold(model.threshold)?.to(&self.device)
     }
 
     /// Prints a result of one line.
@@ -120,16 +154,18 @@ impl Job {
     }
 
     fn print_lines(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
-        let line = if self.json {
-            serde_json::to_string(json).map_err(io::Error::from)?
-        } else {
-            text.to_string()
-        };
-        match writeln!(io::stdout(), "{line}") {
-            // The reader, such as `head`, has all that it wants.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => written.map_err(|error| Error::from(error).in_file("standard output")),
+        match self.json {
+            true => output(serde_json::to_string(json).map_err(io::Error::from)?),
+            false => output(text),
         }
+    }
+}
+
+fn output(lines: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{lines}") {
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.map_err(|error| Error::from(error).in_file("standard output")),
     }
 }
 
@@ -148,7 +184,9 @@ fn note(line: impl Display) {
     note_lines(printable(line));
 }
 
-/// If nobody is reading, the work goes on.
+/// Rank 0 speaks for all. If nobody is reading, the work goes on.
 fn note_lines(lines: impl Display) {
-    _ = writeln!(io::stderr(), "{lines}");
+    if distributed::rank() == 0 {
+        _ = writeln!(io::stderr(), "{lines}");
+    }
 }

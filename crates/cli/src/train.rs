@@ -5,26 +5,49 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use overdub::vision::{Dataset, Task, Trainer};
+use overdub::distributed::{self, World};
+use overdub::vision::{Dataset, Model, Task, Trainer};
 use overdub::{Error, ErrorKind, Result, checkpoint};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::arguments::Training;
+use crate::arguments::{Arguments, Training};
 use crate::{INTERRUPTED, Job, check_output, note, note_lines, progress};
 
+/// Trains on all ranks, and then scores on the first.
+pub(crate) fn run(
+    arguments: &Arguments,
+    open: impl FnOnce() -> Result<Dataset>,
+    out: Option<&Path>,
+    trainer: Trainer,
+    training: &Training,
+) -> Result<()> {
+    let on_first = distributed::run(|world| {
+        arguments.threads.inspect(|threads| overdub::set_threads(threads.get()));
+        let job = Job::new(arguments, world)?;
+        let trained = job.train(world, open, out, trainer, training);
+        let (data, model) = trained.map_err(Error::without_location)?;
+        Ok((world.rank() == 0).then_some((job, data, model)))
+    })?;
+    on_first
+        .map_or(Ok(()), |(job, data, model)| job.score(&model, &data, training.report.as_deref()))
+}
+
 impl Job {
-    pub(crate) fn train(
+    fn train(
         &self,
+        world: &World,
         open: impl FnOnce() -> Result<Dataset>,
         out: Option<&Path>,
         trainer: Trainer,
         training: &Training,
-    ) -> Result<()> {
-        let (start, report) = (Instant::now(), training.report.as_deref());
-        out.map(checkpoint::check_writable).transpose()?;
-        report.map(|report| check_output(report, out.as_slice())).transpose()?;
+    ) -> Result<(Dataset, Model)> {
+        let start = Instant::now();
+        if world.rank() == 0 {
+            out.map(checkpoint::check_writable).transpose()?;
+            training.report.iter().try_for_each(|report| check_output(report, out.as_slice()))?;
+        }
         let data = open()?;
         note_lines(&data);
 
@@ -32,7 +55,8 @@ impl Job {
         let mut trainer = time_left
             .into_iter()
             .fold(training.apply(trainer), Trainer::time_limit)
-            .device(&self.device);
+            .device(&self.device)
+            .world(world);
         if let Some(out) = out {
             trainer = trainer.out(out).stop_on(first_signal()?);
         }
@@ -47,11 +71,14 @@ impl Job {
             _ => error,
         })?;
         out.inspect(|out| note(format_args!("Saved {}", out.display())));
+        Ok((data, model))
+    }
 
+    fn score(&self, model: &Model, data: &Dataset, report: Option<&Path>) -> Result<()> {
         // The model is safe by now, so a split that it can't be scored on is no failure of training.
         let scored = match (data.test(), report) {
             (None, None) => Err("there is no test split to score on".to_owned()),
-            (_, Some(_)) => return self.evaluate(&model, data.scored(), report),
+            (_, Some(_)) => return self.evaluate(model, data.scored(), report),
             (Some(test), None) => model
                 .evaluate(test)
                 .map_err(|error| format!("the test split can't be scored: {error}")),

@@ -13,9 +13,10 @@ use crate::{check_output, note_lines};
 impl Watch {
     /// `files` are those that the trace must not replace. What was measured is shown even if `body` fails.
     pub(crate) fn around<R>(&self, files: &[&Path], body: impl FnOnce() -> Result<R>) -> Result<R> {
-        self.trace.iter().try_for_each(|trace| check_output(trace, files))?;
+        let is_first = overdub::distributed::rank() == 0;
+        self.trace.iter().filter(|_| is_first).try_for_each(|trace| check_output(trace, files))?;
         let checked = || if self.check_finite { within(CheckFinite::new(), body) } else { body() };
-        if !self.profile && self.trace.is_none() {
+        if !is_first || !self.profile && self.trace.is_none() {
             return checked();
         }
         let profile = Arc::new(Profile::new());

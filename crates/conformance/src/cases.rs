@@ -1,6 +1,9 @@
 //! Every op, as a function of some inputs.
 
-use overdub_core::op::{self, AdamStep, BatchNorm, Lstm, Normalize, Op, SgdStep};
+use overdub_core::op::{
+    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, Lstm,
+    Normalize, Op, SgdStep,
+};
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::{DType, Keep, Result, State, Tensor};
 use overdub_graph::capture;
@@ -210,6 +213,9 @@ const LAYERS: &[Case] = cases! {
     "pooling in three axes": F32, [Any(&[1, 2, 4, 5, 6])], |x| pools(x, Pool::new([2, 1, 3]));
     "batch_norm": FLOATS, [Any(&[4, 3, 5, 6]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(Normalize::new(1e-5)), x);
     "batch_norm with relu": F32, [Any(&[40, 3]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(with_relu(Normalize::new(1e-5))), x);
+    "batch_moments": FLOATS, [Any(&[4, 3, 5, 6])], |x| applied(&BatchMoments, x);
+    "batch_norm_parameter_grad": F32, [Any(&[4, 3, 5]), Any(&[3]), Positive(&[3]), Any(&[3]), Any(&[3]), Any(&[4, 3, 5])], |x| applied(&BatchNormParameterGrad(with_relu(Normalize::new(1e-5))), x);
+    "batch_norm_input_grad": F32, [Any(&[4, 3, 5]), Any(&[3]), Positive(&[3]), Any(&[3]), Any(&[3]), Any(&[4, 3, 5]), Any(&[3]), Any(&[3])], |x| applied(&BatchNormInputGrad(with_relu(Normalize::new(1e-5))), x);
     "normalize": F32, [Any(&[4, 3, 5]), Any(&[3]), Positive(&[3]), Any(&[3]), Any(&[3])], |x| applied(&with_relu(Normalize::new(1e-5)), x);
     "layer_norm": FLOATS, [Any(&[3, 4, 37]), Any(&[37]), Any(&[37])], |x| ops::layer_norm(&x[0], &x[1], Some(&x[2]), 1e-5);
     "rms_norm": F32, [Any(&[37]), Any(&[37])], |x| ops::rms_norm(&x[0], &x[1], 1e-5);

@@ -12,7 +12,7 @@ pub mod fuzz;
 pub mod hooks;
 mod host;
 pub mod intervals;
-pub mod memoise;
+pub mod memoize;
 pub mod probabilistic;
 pub mod profile;
 pub mod reproducible;

@@ -165,6 +165,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<overdub_kernels::Error> for Error {
     fn from(error: overdub_kernels::Error) -> Self {
         let kind = match error {

@@ -15,6 +15,9 @@ use crate::{DType, Device, Element, Result, cpu};
 ///
 /// Cloning is cheap, and views share their storage. Shapes and conventions are PyTorch's.
 ///
+/// An operator gives a `Result`, and takes one on either side, but the other side must then be a tensor.
+/// So `&a * &b + &c` needs no `?`, while `(&a * &b)? / 2.0` and `(&a * &b)? + &c * &d` do.
+///
 /// ```
 /// use overdub::prelude::*;
 ///

@@ -56,7 +56,8 @@ pub(crate) fn supervise(
     dtype: DType,
     kernel: impl FnOnce(&Problem) -> Result<Algorithm>,
 ) -> Result<()> {
-    let algorithm = match marker().filter(|Forced(algorithm)| algorithm.accepts(&problem)) {
+    let can_be = |&Forced(forced): &Forced| problem.algorithms().any(|own| own == forced);
+    let algorithm = match marker().filter(can_be) {
         Some(Forced(algorithm)) => kernel(&problem.clone().force(algorithm)?),
         None => kernel(&problem),
     }?;

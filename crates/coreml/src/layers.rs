@@ -2,7 +2,7 @@
 
 use overdub_core::context::{Call, Context, Outputs};
 use overdub_core::op::*;
-use overdub_core::ops::{PerAxis, Pool};
+use overdub_core::ops::Pool;
 use overdub_core::{Result, Tensor, ensure};
 use overdub_graph::{Node, Value};
 
@@ -42,15 +42,11 @@ fn unary(function: i32) -> Kind {
 }
 
 /// The stride, the dilation and the padding.
-fn windows(steps: [&PerAxis; 4]) -> Result<(Vec<u64>, Vec<u64>, Option<layer::Padding>)> {
-    let [stride, dilation, before, after] =
-        steps.map(|setting| setting.for_axes(2).map(|own| sizes(&own)));
-    let axes = before?
-        .into_iter()
-        .zip(after?)
-        .map(|(before, after)| layer::Border { before, after })
-        .collect();
-    Ok((stride?, dilation?, Some(layer::Padding { borders: Some(layer::Borders { axes }) })))
+fn windows(steps: &Steps) -> (Vec<u64>, Vec<u64>, Option<layer::Padding>) {
+    let ends = sizes(&steps.before).into_iter().zip(sizes(&steps.after));
+    let axes = ends.map(|(before, after)| layer::Border { before, after }).collect();
+    let padding = layer::Padding { borders: Some(layer::Borders { axes }) };
+    (sizes(&steps.stride), sizes(&steps.dilation), Some(padding))
 }
 
 impl Blobs {
@@ -204,7 +200,7 @@ impl Blobs {
         else {
             return Err(refusal("it has only plain 2-D convolutions"));
         };
-        let (stride, dilation, padding) = windows(op.options.steps())?;
+        let (stride, dilation, padding) = windows(&op.options.steps(2)?);
         let layer = layer::Convolution {
             outputs: outputs as u64,
             inputs_a_group: inputs_a_group as u64,
@@ -235,12 +231,11 @@ impl Blobs {
     }
 
     fn pooling(&mut self, Pooling { kind, options, .. }: &Pooling, x: Value<'_>) -> Result<String> {
-        let ((stride, dilation, padding), kernel) =
-            (windows(options.steps())?, options.size().for_axes(2)?);
+        let (steps, kernel) = (options.steps(2)?, options.size().for_axes(2)?);
+        let (stride, dilation, padding) = windows(&steps);
         let is_plain = x.shape().len() == 4 && dilation == [1, 1] && !options.is_ceil_mode();
         ensure!(is_plain, Unsupported, "it pools only in 2-D, with no dilation and rounding down");
-        let is_padded =
-            options.steps()[2..].iter().any(|own| own.for_axes(2).is_ok_and(|own| own != [0, 0]));
+        let is_padded = steps.before != [0, 0] || steps.after != [0, 0];
         let layer = layer::Pooling {
             is_average: *kind != PoolKind::Max,
             is_global: kernel == x.shape()[2..] && !is_padded,
@@ -261,7 +256,7 @@ impl Blobs {
             Unsupported,
             "it has only sums and maxima over whole images"
         );
-        let (stride, _, padding) = windows(Pool::new(1).steps())?;
+        let (stride, _, padding) = windows(&Pool::new(1).steps(2)?);
         let layer = layer::Pooling {
             is_average,
             is_global: true,

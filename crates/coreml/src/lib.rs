@@ -2,17 +2,17 @@
 //! through the `overdub` crate, with its `coreml` feature.
 //!
 //! ```
-//! use overdub_core::ops::{self, Conv};
-//! use overdub_nn::Layer;
-//! use overdub_nn::layers::Conv2d;
+//! use overdub::ops::{self, Conv};
+//! use overdub::Layer;
+//! use overdub::nn::Conv2d;
 //!
 //! # let folder = tempfile::tempdir()?;
 //! # let path = folder.path().join("pets.mlmodel");
 //! let conv = Conv2d::new(3, 2, 3, Conv::new())?;
-//! overdub_coreml::Export::new([3, 64, 64], ["cat", "dog"]).save_classifier(&path, |image| {
+//! overdub::coreml::Export::new([3, 64, 64], ["cat", "dog"]).save_classifier(&path, |image| {
 //!     ops::global_avg_pool(&conv.forward(&(image / 255)?)?)
 //! })?;
-//! # Ok::<(), overdub_core::Error>(())
+//! # Ok::<(), overdub::Error>(())
 //! ```
 //!
 //! The file is a neural network of `f32` weights with only the layers of Core ML's first version. So a

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::fmt;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, ensure};
@@ -27,8 +28,18 @@ pub struct Gpu {
     opened: OnceLock<Result<Opened, String>>,
 }
 
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gpu")
+            .field("name", &self.name)
+            .field("model", &self.model)
+            .finish_non_exhaustive()
+    }
+}
+
 struct Opened {
     device: Device,
+    stream: Arc<Stream>,
     dnn: Option<Arc<Dnn>>,
     /// The libraries that were found but don't work on this GPU, each with the reason.
     failures: Vec<(&'static str, String)>,
@@ -120,8 +131,16 @@ impl Gpu {
 
     /// Its cuDNN, if `device` is this GPU's.
     pub(crate) fn dnn(&self, device: &Device) -> Option<Option<&Dnn>> {
-        let opened = self.opened.get()?.as_ref().ok().filter(|own| own.device == *device)?;
-        Some(opened.dnn.as_deref())
+        Some(self.opened_as(device)?.dnn.as_deref())
+    }
+
+    /// Its stream, if `device` is this GPU's.
+    pub(crate) fn stream(&self, device: &Device) -> Option<Arc<Stream>> {
+        Some(Arc::clone(&self.opened_as(device)?.stream))
+    }
+
+    fn opened_as(&self, device: &Device) -> Option<&Opened> {
+        self.opened.get()?.as_ref().ok().filter(|own| own.device == *device)
     }
 
     fn opened(&'static self) -> Result<&'static Opened> {
@@ -149,7 +168,7 @@ impl Gpu {
                 format!("{}; update the driver, or use another NVRTC", reason(error)),
             )
         })?;
-        Ok(Opened { device, dnn, failures })
+        Ok(Opened { device, stream, dnn, failures })
     }
 }
 

@@ -10,6 +10,7 @@ mod discovery;
 mod dnn;
 mod driver;
 mod gpu;
+mod nccl;
 
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -19,6 +20,7 @@ pub use discovery::Report;
 use discovery::Toolkit;
 pub use dnn::Timings;
 pub use gpu::{Gpu, gpus};
+pub use nccl::Nccl;
 use overdub_core::{Device, Error, ErrorKind, Result};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -37,7 +37,8 @@ where
     }
 
     /// Makes it differentiable. From the inputs, the results and the gradient at those, `rule` gives the
-    /// gradient at the inputs. It may use ops and other kernels.
+    /// gradient at the inputs. It may use ops and other kernels. `jvp` and second derivatives differentiate
+    /// the rule itself, so for those its kernels need rules too.
     pub fn derivative(
         self,
         rule: impl Fn(&I, &O, &O) -> Result<I> + Send + Sync + 'static,
@@ -191,7 +192,8 @@ impl Op for Launch {
         ensure!(
             body.has_rule(),
             Unsupported,
-            "it has no derivative; give it one with `Kernel::derivative`"
+            "the kernel `{}` has no derivative; give it one with `Kernel::derivative`",
+            self.name
         );
         let advice = "pass that as an input, and start the outputs from `full_like`";
         let starts_from_it = (0..count).any(|index| forward.wants(index));

@@ -1,5 +1,6 @@
 //! A program as data, and handles for walking it.
 
+use std::fmt;
 use std::ops::Range;
 
 use overdub_core::Tensor;
@@ -48,22 +49,22 @@ pub(crate) struct NodeData {
 }
 
 impl Graph {
-    /// The ops, in an order that they can run in.
+    /// Each op as a [`Node`], in an order that they can run in.
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node<'_>> + DoubleEndedIterator {
         (0..self.nodes.len()).map(|index| self.node(index))
     }
 
-    /// Each tensor of the function's argument, with its field path.
+    /// The field path and [`Value`] of each tensor in the function's argument.
     pub fn inputs(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
         self.inputs.iter().map(|(path, index)| (path.as_str(), self.value(*index)))
     }
 
-    /// Each tensor of the function's result, with its field path.
+    /// The field path and [`Value`] of each tensor in the function's result.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
         self.outputs.iter().map(|(path, index)| (path.as_str(), self.value(*index)))
     }
 
-    /// Each piece of running state in the argument that the function changes, with its new value.
+    /// The field path and new [`Value`] of each piece of running state that the function changes.
     pub fn updates(&self) -> impl ExactSizeIterator<Item = (&str, Value<'_>)> {
         self.updates
             .iter()
@@ -139,6 +140,15 @@ pub struct Node<'a> {
     index: usize,
 }
 
+impl fmt::Debug for Node<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("index", &self.index)
+            .field("op", &self.op())
+            .finish_non_exhaustive()
+    }
+}
+
 impl<'a> Node<'a> {
     /// Its position among [`Graph::nodes`].
     pub fn index(self) -> usize {
@@ -150,12 +160,12 @@ impl<'a> Node<'a> {
         &*self.data().op
     }
 
-    /// What it reads.
+    /// Each [`Value`] that it reads.
     pub fn inputs(self) -> impl ExactSizeIterator<Item = Value<'a>> + Clone {
         self.data().inputs.iter().map(|&index| self.graph.value(index))
     }
 
-    /// What it makes.
+    /// Each [`Value`] that it makes.
     pub fn outputs(self) -> impl ExactSizeIterator<Item = Value<'a>> + Clone {
         self.data().outputs.clone().map(|index| self.graph.value(index))
     }
@@ -187,6 +197,15 @@ impl<'a> Node<'a> {
 pub struct Value<'a> {
     graph: &'a Graph,
     index: usize,
+}
+
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Value")
+            .field("index", &self.index)
+            .field("spec", &self.spec())
+            .finish_non_exhaustive()
+    }
 }
 
 impl PartialEq for Value<'_> {
@@ -231,7 +250,7 @@ impl<'a> Value<'a> {
         is_plain(tensor).then_some(tensor)
     }
 
-    /// The ops that read it, once for each time that they do.
+    /// Each [`Node`] that reads it, once for each time that it does.
     pub fn readers(self) -> impl ExactSizeIterator<Item = Node<'a>> {
         self.data().readers.iter().map(|&index| self.graph.node(index))
     }

@@ -51,6 +51,7 @@ impl<F: FnMut(Node<'_>, &Values) -> Result<Option<Outputs>>> Pass for F {
 /// The new graph's tensor for each [`Value`] of the old one. A constant's has its elements.
 ///
 /// Indexing panics for a value that the op being rewritten comes before.
+#[derive(Debug)]
 pub struct Values(Vec<Option<Tensor>>);
 
 impl Values {

@@ -3,7 +3,7 @@
 //! Run it with `cargo run --release -p overdub-kernels --example edges`.
 
 use overdub_kernels::Finish;
-use overdub_kernels::conv::{self, Algorithm, Filter, Problem};
+use overdub_kernels::conv::{self, Filter, Problem};
 use overdub_kernels::{Result, Window, instruction_set, pool};
 
 const SIDE: usize = 64;
@@ -27,7 +27,7 @@ fn main() -> Result<()> {
     println!("{problem}: {chosen} on {}", instruction_set());
 
     let mut other = slopes.clone();
-    for algorithm in Algorithm::candidates(&problem) {
+    for algorithm in problem.algorithms() {
         conv::forward(
             &problem.clone().force(algorithm)?,
             &image,

@@ -47,8 +47,8 @@ impl<T: Number> Buffer<T> {
             memory.heap = allocate(bytes).ok_or(Error::OutOfMemory { bytes })?;
         }
         let buffer = Self { memory, len, element: PhantomData };
-        #[cfg(test)]
-        let buffer = crate::tests::poisoned(buffer);
+        #[cfg(feature = "simulation")]
+        let buffer = crate::simulation::as_allocated(buffer);
         Ok(buffer)
     }
 
@@ -58,12 +58,6 @@ impl<T: Number> Buffer<T> {
             *self = Self::new(len)?;
         }
         Ok(&mut self[..len])
-    }
-
-    /// The same memory as bytes, which stay aligned for every element type.
-    #[inline(always)]
-    pub fn into_bytes(self) -> Buffer<u8> {
-        Buffer { memory: self.memory, len: self.len * size_of::<T>(), element: PhantomData }
     }
 }
 
@@ -162,10 +156,13 @@ impl Cache {
         Self { blocks: BTreeMap::new(), ages: BTreeMap::new(), idle: 0, live: 0, peak: 0 }
     }
 
-    /// The tightest block that wastes at most a quarter. Among equals it is the newest, which is
+    /// The tightest block that is at most half as long again. Among equals it is the newest, which is
     /// the likeliest to be in the processor's caches still.
+    ///
+    /// With a closer fit, a training step's gradients couldn't use its activations' blocks. Both
+    /// together are more than is kept, so each would evict the other at every step.
     fn take(&mut self, words: usize) -> Option<Vec<Word>> {
-        let fitting = (words, Reverse(u64::MAX))..=(words + words / 4, Reverse(0));
+        let fitting = (words, Reverse(u64::MAX))..=(words + words / 2, Reverse(0));
         let (&key @ (_, Reverse(age)), _) = self.blocks.range(fitting).next()?;
         self.ages.remove(&age);
         let block = self.blocks.remove(&key)?;
@@ -243,8 +240,24 @@ mod tests {
         cache.admit(1000);
         cache.put(vec![7; 1000]);
         assert_eq!(cache.take(1001), None);
-        assert_eq!(cache.take(700), None);
+        assert_eq!(cache.take(600), None);
         assert_eq!(cache.take(900), Some(vec![7; 1000]));
+    }
+
+    #[test]
+    fn phases_with_similar_sizes_share_their_blocks() {
+        let (mut cache, mut fresh) = (Cache::new(), 0);
+        for words in [1000, 700].repeat(3) {
+            let blocks = [(); 8].map(|()| {
+                cache.take(words).unwrap_or_else(|| {
+                    cache.admit(words);
+                    fresh += 1;
+                    vec![0; words]
+                })
+            });
+            blocks.into_iter().for_each(|block| cache.put(block));
+        }
+        assert_eq!(fresh, 8);
     }
 
     #[test]

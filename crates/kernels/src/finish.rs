@@ -1,10 +1,8 @@
 //! What a product or a convolution does to its sums while they are still in registers or in cache.
 
-use fearless_simd::{Select, SimdBase};
-
 use crate::elementwise::activation::Activation;
 use crate::error::check_len;
-use crate::simd::Simd;
+use crate::simd::{Simd, Vector};
 use crate::{Float, Result};
 
 /// Makes each result `activation(sum + bias + residual)`. The default leaves the sums as they are.
@@ -52,6 +50,6 @@ pub(crate) fn clamp<T: Float, S: Simd<T>>(
     [low, high]: [T; 2],
 ) -> S::Vector {
     let (low, high) = (simd.splat(low), simd.splat(high));
-    let raised = low.simd_gt(values).select(low, values);
-    high.simd_lt(raised).select(high, raised)
+    let raised = values.unless(low.above(values), low);
+    raised.unless(raised.above(high), high)
 }

@@ -13,7 +13,7 @@ pub struct Scaling {
     /// What is added to the mean square.
     pub epsilon: f64,
     /// Whether the row's mean is subtracted first, as in layer norm but not in RMS norm.
-    pub centred: bool,
+    pub centered: bool,
 }
 
 precompiled!(
@@ -88,11 +88,11 @@ impl Scaling {
     #[inline(always)]
     fn centre<T: Float, S: Simd<T>>(self, simd: S, x: &[T], out: &mut [T]) -> T {
         // Working from the first element, a mean far from zero costs no accuracy.
-        let origin = if self.centred { x[0] } else { T::ZERO };
+        let origin = if self.centered { x[0] } else { T::ZERO };
         for (out, &x) in out.iter_mut().zip(x) {
             *out = x - origin;
         }
-        if self.centred {
+        if self.centered {
             let mean = T::from_f64(mean_product(simd, out, None));
             for out in &mut *out {
                 *out -= mean;
@@ -118,7 +118,7 @@ impl Scaling {
         for (((dx, &dy), &weight), db) in dx.iter_mut().zip(dy).zip(weight).zip(db) {
             (*dx, *db) = (dy * weight, *db + dy);
         }
-        let level = T::from_f64(if self.centred { mean_product(simd, dx, None) } else { 0.0 });
+        let level = T::from_f64(if self.centered { mean_product(simd, dx, None) } else { 0.0 });
         let slope = T::from_f64(mean_product(simd, dx, Some(unit)));
         for (dx, &unit) in dx.iter_mut().zip(&*unit) {
             *dx = (*dx - level - unit * slope) * scale;

@@ -38,11 +38,11 @@ pub mod pool;
 pub mod random;
 pub mod reduce;
 mod simd;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 pub mod softmax;
 pub mod sort;
 mod strided;
-#[cfg(test)]
-mod tests;
 pub mod threads;
 mod window;
 

@@ -5,11 +5,9 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Select, SimdBase, SimdFloat};
-
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, GRAIN, split};
 use crate::{Float, Result};
 
@@ -96,12 +94,66 @@ precompiled!(
         gradients: [&mut [T]; 3],
     ) -> Result<()> {
         let [x_grad, weight_grad, bias_grad] = gradients;
+        let backward = Backward::new(norm, x, out_grad)?;
+        let [sums, products] = backward.correlate([weight_grad, bias_grad])?;
+        let pixels = backward.rows.pixels();
+        let slope = |c| products[c] * norm.inverse_deviation(c).powi(2) / pixels;
+        backward.project(&|c| sums[c] / pixels, &slope, x_grad)
+    }
+);
+
+precompiled!(
+    /// The first pass of [`gradient`]: the gradients `[weight, bias]`.
+    pub fn parameter_gradients<T: Float>(
+        norm: &Norm<'_, T>,
+        x: &[T],
+        out_grad: &[T],
+        gradients: [&mut [T]; 2],
+    ) -> Result<()> {
+        Backward::new(norm, x, out_grad)?.correlate(gradients).map(drop)
+    }
+);
+
+precompiled!(
+    /// The second pass of [`gradient`], for a part `x` of the batch whose statistics `norm` holds.
+    /// `averages` are the whole batch's [`parameter_gradients`], divided by its pixels.
+    pub fn input_gradient<T: Float>(
+        norm: &Norm<'_, T>,
+        x: &[T],
+        out_grad: &[T],
+        averages: [&[T]; 2],
+        x_grad: &mut [T],
+    ) -> Result<()> {
+        let backward = Backward::new(norm, x, out_grad)?;
+        for values in averages {
+            check_len("an average gradient", values.len(), &[backward.rows.channels])?;
+        }
+        let slope = |c: usize| averages[0][c].to_f64() * norm.inverse_deviation(c);
+        backward.project(&|c| averages[1][c].to_f64(), &slope, x_grad)
+    }
+);
+
+/// What both passes of the gradient read.
+struct Backward<'a, T> {
+    norm: &'a Norm<'a, T>,
+    rows: Rows,
+    affine: Affine<T>,
+    x: &'a [T],
+    out_grad: &'a [T],
+}
+
+impl<'a, T: Float> Backward<'a, T> {
+    fn new(norm: &'a Norm<'a, T>, x: &'a [T], out_grad: &'a [T]) -> Result<Self> {
         let rows = Rows::new(x.len(), norm.parameters[0].len())?;
         check_len("the output's gradient", out_grad.len(), &[x.len()])?;
-        check_len("the input's gradient", x_grad.len(), &[x.len()])?;
+        Ok(Self { norm, rows, affine: norm.affine(rows), x, out_grad })
+    }
+
+    /// Writes the parameters' gradients, and returns the sums of `dy` and of `dy × (x - mean)`.
+    fn correlate(&self, [weight_grad, bias_grad]: [&mut [T]; 2]) -> Result<[Vec<f64>; 2]> {
+        let Self { norm, rows, affine, x, out_grad } = self;
         check_len("the weight's gradient", weight_grad.len(), &[rows.channels])?;
         check_len("the bias's gradient", bias_grad.len(), &[rows.channels])?;
-        let affine = norm.affine(rows);
         let [sums, products] = rows.sum(|run, partial, totals| {
             let (x, dy) = (&x[run.clone()], &out_grad[run]);
             vectorized!(simd => affine.correlate(simd, x, dy, partial, totals));
@@ -110,9 +162,19 @@ precompiled!(
             bias_grad[c] = T::from_f64(sums[c]);
             weight_grad[c] = T::from_f64(products[c] * norm.inverse_deviation(c));
         }
-        let level = rows.spread(|c| sums[c] / rows.pixels());
-        let slope =
-            rows.spread(|c| products[c] * norm.inverse_deviation(c).powi(2) / rows.pixels());
+        Ok([sums, products])
+    }
+
+    /// Writes the input's gradient, from each channel's fit of `dy` as `level + slope × (x - mean)`.
+    fn project(
+        &self,
+        level: &dyn Fn(usize) -> f64,
+        slope: &dyn Fn(usize) -> f64,
+        x_grad: &mut [T],
+    ) -> Result<()> {
+        let Self { rows, affine, x, out_grad, .. } = self;
+        check_len("the input's gradient", x_grad.len(), &[x.len()])?;
+        let (level, slope) = (rows.spread(level), rows.spread(slope));
         // The end of the data was read last, so it is the likeliest to be in cache.
         let tasks = x.chunks(rows.task()).zip(out_grad.chunks(rows.task()));
         threads::for_each(tasks.zip(x_grad.chunks_mut(rows.task())).rev(), |((x, dy), dx)| {
@@ -120,7 +182,7 @@ precompiled!(
         });
         Ok(())
     }
-);
+}
 
 /// The data as rows of several pixels, so that vectors are full however few the channels are.
 #[derive(Clone, Copy)]
@@ -200,7 +262,7 @@ fn moments<T: Float, S: Simd<T>>(
     let width = origin.len();
     let first = &x[..width.min(x.len())];
     for row in x.chunks(width) {
-        for_lanes!(S::LANES, row.len(), |lanes| {
+        for_lanes!(S, row.len(), |lanes| {
             let offset = simd.load_some(&row[lanes()]) - simd.load_some(&first[lanes()]);
             simd.add_some(offset, &mut sums[lanes()]);
             simd.add_some(offset * offset, &mut squares[lanes()]);
@@ -236,13 +298,13 @@ impl<T: Float> Affine<T> {
     /// `value`, or zero where there is a ReLU that blocks `y`.
     #[inline(always)]
     fn gate<S: Simd<T>>(&self, simd: S, y: S::Vector, value: S::Vector) -> S::Vector {
-        if self.relu { y.simd_le(T::ZERO).select(simd.zero(), value) } else { value }
+        if self.relu { value.unless(y.at_most(simd.zero()), simd.zero()) } else { value }
     }
 
     #[inline(always)]
     fn apply<S: Simd<T>>(&self, simd: S, x: &[T], out: &mut [T]) {
         for (x, out) in x.chunks(self.mean.len()).zip(out.chunks_mut(self.mean.len())) {
-            for_lanes!(S::LANES, x.len(), |lanes| {
+            for_lanes!(S, x.len(), |lanes| {
                 let [_, y] = self.at(simd, x, lanes());
                 simd.store_some(self.gate(simd, y, y), &mut out[lanes()]);
             });
@@ -260,7 +322,7 @@ impl<T: Float> Affine<T> {
         totals: [&mut [f64]; 2],
     ) {
         for (x, dy) in x.chunks(self.mean.len()).zip(dy.chunks(self.mean.len())) {
-            for_lanes!(S::LANES, x.len(), |lanes| {
+            for_lanes!(S, x.len(), |lanes| {
                 let [centred, y] = self.at(simd, x, lanes());
                 let dy = self.gate(simd, y, simd.load_some(&dy[lanes()]));
                 simd.add_some(dy, &mut sums[lanes()]);
@@ -286,7 +348,7 @@ impl<T: Float> Affine<T> {
     ) {
         let width = self.mean.len();
         for ((x, dy), dx) in x.chunks(width).zip(dy.chunks(width)).zip(dx.chunks_mut(width)) {
-            for_lanes!(S::LANES, x.len(), |lanes| {
+            for_lanes!(S, x.len(), |lanes| {
                 let [centred, y] = self.at(simd, x, lanes());
                 let dy = self.gate(simd, y, simd.load_some(&dy[lanes()]));
                 let fit = centred

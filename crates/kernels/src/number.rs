@@ -182,7 +182,8 @@ integer!(u8, 4);
 ///
 /// A generic function is otherwise compiled in its caller's crate, at the caller's optimisation
 /// level, which would leave the kernels of a debug build unoptimised. The body's instances are kept
-/// in a static table, and all that the caller compiles is the look-up.
+/// in a static table, and all that the caller compiles is the look-up. The few unit tests do without
+/// the table, which would have them build every kernel again.
 macro_rules! precompiled {
     (
         $(#[$meta:meta])*
@@ -191,11 +192,17 @@ macro_rules! precompiled {
         $(#[$meta])*
         $vis fn $name<T: $bound>($($arg: $type),*) -> $result {
             fn body<T: $bound>($($arg: $type),*) -> $result $body
-            static INSTANCES: &[&(dyn std::any::Any + Sync)] =
-                precompiled!(@each $bound, body, fn($($type),*) -> $result);
-            let instance: &dyn std::any::Any = INSTANCES[T::INDEX];
-            let instance = instance.downcast_ref::<fn($($type),*) -> $result>();
-            instance.expect("the table is in the order of `INDEX`")($($arg),*)
+            #[cfg(test)]
+            let instance = body::<T>;
+            #[cfg(not(test))]
+            let instance = {
+                static INSTANCES: &[&(dyn std::any::Any + Sync)] =
+                    precompiled!(@each $bound, body, fn($($type),*) -> $result);
+                let instance: &dyn std::any::Any = INSTANCES[T::INDEX];
+                let instance = instance.downcast_ref::<fn($($type),*) -> $result>();
+                instance.expect("the table is in the order of `INDEX`")
+            };
+            instance($($arg),*)
         }
     };
     (@each Float, $($rest:tt)*) => { precompiled!(@table [f32, f64], $($rest)*) };

@@ -3,11 +3,9 @@
 //! Long axes are reduced in runs of a fixed length, and the runs' results are reduced in turn. So
 //! rounding error grows with the logarithm of the length, and the thread count changes no bit.
 
-use fearless_simd::SimdBase;
-
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Number, Result};
 
@@ -148,13 +146,13 @@ pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<
     let (run, mut total) = (32 * S::LANES, 0.0);
     for (start, a) in (0..).step_by(run).zip(a.chunks(run)) {
         let mut sum = simd.zero();
-        for_lanes!(S::LANES, a.len(), |lanes| {
+        for_lanes!(S, a.len(), |lanes| {
             sum += match (simd.load_some(&a[lanes()]), b) {
                 (a, Some(b)) => a * simd.load_some(&b[start..][lanes()]),
                 (a, None) => a,
             };
         });
-        total += sum.reduce_sum().to_f64();
+        total += sum.total().to_f64();
     }
     total
 }

@@ -1,11 +1,9 @@
 //! Softmax over contiguous rows, each of which stays in cache for its three steps.
 
-use fearless_simd::SimdBase;
-
 use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::reduce::sum_of_products;
-use crate::simd::{Simd, flushing_subnormals, vectorized};
+use crate::simd::{Simd, Vector, flushing_subnormals, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
@@ -35,10 +33,10 @@ pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [
     let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
     let mut tops = simd.splat(T::LOWEST);
     for lanes in whole.chunks_exact(S::LANES) {
-        tops = tops.max(simd.load(lanes));
+        tops = tops.maximum(simd.load(lanes));
     }
     let larger = |a: T, b: T| if b > a { b } else { a };
-    let largest = rest.iter().copied().fold(tops.reduce_max(), larger);
+    let largest = rest.iter().copied().fold(tops.largest(), larger);
     for (out, &x) in out.iter_mut().zip(x) {
         *out = (x - largest).exponential();
     }

@@ -3,7 +3,7 @@
 //! ```no_run
 //! use overdub::checkpoint::Reader;
 //!
-//! let weights = Reader::open(overdub_nn::hub::file("timm/resnet18.a1_in1k", "model.safetensors")?)?;
+//! let weights = Reader::open(overdub::hub::file("timm/resnet18.a1_in1k", "model.safetensors")?)?;
 //! assert_eq!(weights.shape("fc.weight"), Some(&[1000, 512][..]));
 //! # Ok::<(), overdub::Error>(())
 //! ```

@@ -3,6 +3,7 @@
 
 pub mod checkpoint;
 pub mod data;
+pub mod distributed;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod init;

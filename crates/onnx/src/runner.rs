@@ -44,6 +44,7 @@ impl<'a> Runner<'a> {
     }
 
     /// Warms up, and then runs at least three times and for about this long. The times are in order.
+    #[doc(hidden)]
     pub fn time(&self, inputs: &Tensors, duration: Duration) -> Result<Vec<Duration>> {
         let timed = |duration: Duration| {
             let (start, mut times) = (Instant::now(), Vec::new());
@@ -61,16 +62,13 @@ impl<'a> Runner<'a> {
 }
 
 impl Model {
-    /// The size of a free axis in [`sample_inputs`](Self::sample_inputs), unless it is the first.
-    pub const SAMPLE_SIZE: usize = 128;
-
     /// Inputs to time it on, on the CPU: floats from 0 to 1, and ones of any other type. A free axis has
-    /// the size that `sizes` has for its name, or else 1 if it is the first.
+    /// the size that `sizes` has for its name, or else 1 if it is the first, and 128 if not.
     pub fn sample_inputs(&self, sizes: &BTreeMap<String, usize>) -> Result<Tensors> {
         let (mut chosen, mut inputs) = (BTreeMap::new(), Tensors::new());
         for port in self.inputs() {
             let shape = port.shape(|axis, name| {
-                let usual = if axis == 0 { 1 } else { Self::SAMPLE_SIZE };
+                let usual = if axis == 0 { 1 } else { 128 };
                 let size = |name| {
                     *chosen.entry(String::from(name)).or_insert(*sizes.get(name).unwrap_or(&usual))
                 };

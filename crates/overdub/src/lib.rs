@@ -76,23 +76,31 @@
 #![forbid(unsafe_code)]
 
 mod devices;
+pub mod distributed;
 
 pub use devices::{DeviceInfo, LibraryInfo, best_device, device, devices};
 #[cfg(feature = "conformance")]
+#[doc(inline)]
 pub use overdub_conformance as conformance;
+#[doc(inline)]
 pub use overdub_contexts as contexts;
 pub use overdub_core::*;
 #[cfg(feature = "coreml")]
+#[doc(inline)]
 pub use overdub_coreml as coreml;
 #[cfg(feature = "gpu")]
+#[doc(inline)]
 pub use overdub_gpu as gpu;
+#[doc(inline)]
 pub use overdub_graph::{self as graph, compile};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
 pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
 #[cfg(feature = "onnx")]
+#[doc(inline)]
 pub use overdub_onnx as onnx;
 #[cfg(feature = "vision")]
+#[doc(inline)]
 pub use overdub_vision as vision;
 
 /// What is special to NVIDIA's GPUs. [`device`] finds them, and [`gpu`] has their settings.
@@ -103,25 +111,29 @@ pub mod cuda {
 
 /// What nearly every program uses.
 pub mod prelude {
+    #[doc(no_inline)]
     pub use crate::{
         Adapt, DType, Device, Frozen, Keep, Layer, Result, Tensor, Tied, grad, jvp, training,
         value_and_grad, within,
     };
 }
 
-/// Runs the README's example as a test.
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/contexts.md")]
-struct Contexts;
-
-#[cfg(all(doctest, feature = "vision"))]
-#[doc = include_str!("../../../docs/training.md")]
-struct Training;
-
-#[cfg(all(doctest, feature = "gpu"))]
-#[doc = include_str!("../../../docs/kernels.md")]
-struct Kernels;
+/// Runs the manual's examples as tests.
+#[cfg(all(doctest, feature = "gpu", feature = "vision"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal)*) => {$(
+            #[doc = include_str!(concat!("../../../", $path))]
+            struct $name;
+        )*};
+    }
+    pages! {
+        Readme "README.md"
+        Compiling "docs/compiling.md"
+        Contexts "docs/contexts.md"
+        Distributed "docs/distributed.md"
+        Kernels "docs/kernels.md"
+        Onnx "docs/onnx.md"
+        Training "docs/training.md"
+    }
+}

@@ -11,6 +11,10 @@ pub(crate) struct Size {
 }
 
 impl Size {
+    pub(crate) fn middle_square(self) -> Bounds {
+        Bounds::from_centre(self.bounds().centre(), [self.width.min(self.height) as f32; 2])
+    }
+
     pub(crate) fn new(width: u32, height: u32) -> Self {
         Self { width, height }
     }

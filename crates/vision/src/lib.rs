@@ -2,14 +2,14 @@
 //! with its `vision` feature.
 //!
 //! ```no_run
-//! use overdub_vision::{Dataset, Picture, Trainer};
+//! use overdub::vision::{Dataset, Picture, Trainer};
 //!
 //! let data = Dataset::open("photos")?;
 //! let model = Trainer::new().train(&data, |_| {})?;
 //! println!("{}", model.evaluate(data.scored())?);
 //! println!("{}", model.predict(&Picture::open("new.jpg")?)?);
 //! model.export("model.mlmodel")?;
-//! # Ok::<(), overdub_core::Error>(())
+//! # Ok::<(), overdub::Error>(())
 //! ```
 
 mod data;
@@ -35,6 +35,7 @@ fn malformed(message: impl std::fmt::Display) -> Error {
 }
 
 /// Text that stays on its line and can't steer a terminal, for the names of classes and files.
+#[doc(hidden)]
 pub fn printable(text: impl std::fmt::Display) -> String {
     let mut plain = String::new();
     for c in text.to_string().chars() {

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use overdub::prelude::*;
-use overdub::vision::networks::ResNet;
+use overdub::vision::Picture;
+use overdub::vision::networks::{ResNet, standardize};
 use overdub::{checkpoint, hub};
-use overdub_examples::{Failure, exit, middle_square, standardised};
+use overdub_examples::{Failure, exit};
 use serde::Deserialize;
 
 /// Names what a photo shows, with ResNet-18.
@@ -34,7 +35,8 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let input = standardised(&middle_square(&arguments.photo)?)?;
+    let pixels = Picture::open(&arguments.photo)?.center_crop(224)?.pixels()?;
+    let input = standardize(&pixels)?.unsqueeze(0)?;
     let labels: Labels =
         serde_json::from_slice(&std::fs::read(hub::file(&arguments.labels, "config.json")?)?)?;
     let network = checkpoint::load(

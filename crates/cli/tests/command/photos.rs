@@ -4,7 +4,7 @@ use image::{Rgb, RgbImage};
 
 use crate::*;
 
-const TINY: &str = "--from-scratch --backbone mobilenetv3-small --resolution 64";
+pub(crate) const TINY: &str = "--from-scratch --backbone mobilenetv3-small --resolution 64";
 /// As a class's name and a file's, it must stay text.
 const HOSTILE: &str = if cfg!(windows) { "&amp;'x" } else { "<img src=x onerror=\"a\">&\u{1b}" };
 
@@ -29,6 +29,16 @@ impl Project {
             project.photo(&format!("photos/red/{left}.png"), [200, 0, 0], left);
             project.photo(&format!("photos/{HOSTILE}/{left}.png"), [0, 0, 200], left);
         }
+        project
+    }
+
+    pub(crate) fn with_boxes() -> Self {
+        let (project, mut table) = (Self::new(), "file,label,xmin,ymin,xmax,ymax\n".to_owned());
+        for left in 0..70 {
+            project.photo(&format!("photos/{left}.png"), [0; 3], left);
+            table += &format!("{left}.png,square,{left},20,{},44\n", left + 24);
+        }
+        project.write("photos/boxes.csv", table.as_bytes());
         project
     }
 
@@ -75,12 +85,7 @@ fn a_classifier_says_what_it_found_and_reports_its_mistakes_with_names_as_text()
 
 #[test]
 fn a_detector_predicts_on_folders_draws_and_exports_with_its_suppression() {
-    let (project, mut table) = (Project::new(), "file,label,xmin,ymin,xmax,ymax\n".to_owned());
-    for left in 0..70 {
-        project.photo(&format!("photos/{left}.png"), [0; 3], left);
-        table += &format!("{left}.png,square,{left},20,{},44\n", left + 24);
-    }
-    project.write("photos/boxes.csv", table.as_bytes());
+    let project = Project::with_boxes();
     project.run(&format!("train photos --out model --epochs 25 --json {TINY}")).json();
     let scores = project.run("evaluate model photos --report page.html --json").json();
     assert!(

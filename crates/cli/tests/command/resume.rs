@@ -48,6 +48,7 @@ fn resuming_starts_anew_goes_further_or_refuses_another_run() {
     assert!(again.json()["images"] == 30 && !again.err.contains("\nepoch"), "{}", again.err);
 
     resume("--seed 1").assert_refused("model", "the seed 0");
+    resume("--batch 9").assert_refused("model", "batches of 128");
     resume("--epochs 1").assert_refused("model", "reached epoch 2");
     let original = project.read("data/train-labels-idx1-ubyte");
     project

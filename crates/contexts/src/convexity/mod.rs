@@ -1,15 +1,15 @@
 //! Proving a function convex by the rules of disciplined convex programming, and minimising one that is.
 //!
 //! ```
-//! use overdub::contexts::convexity::{Curvature, Sign, analyse, minimise};
+//! use overdub::contexts::convexity::{Curvature, Sign, analyze, minimize};
 //! use overdub::prelude::*;
 //!
 //! let (x, loss) = (Tensor::zeros([3], DType::F64)?, |x: &Tensor| (x - 2)?.norm(..)? + x.abs()?.max(0)? * 0.5);
-//! assert_eq!(analyse(&x, Sign::Unknown, loss)?.curvature, Curvature::Convex);
-//! let (best, value) = minimise(&x, 2000, loss)?;
+//! assert_eq!(analyze(&x, Sign::Unknown, loss)?.curvature, Curvature::Convex);
+//! let (best, value) = minimize(&x, 2000, loss)?;
 //! assert!((value - 1.0).abs() < 1e-4 && (best.mean(0)?.item::<f64>()? - 2.0).abs() < 1e-4);
 //!
-//! let verdict = analyse(&x, Sign::Unknown, |x| x.exp()?.sqrt())?;
+//! let verdict = analyze(&x, Sign::Unknown, |x| x.exp()?.sqrt())?;
 //! assert!(verdict.culprit.unwrap().starts_with("`sqrt` of convex breaks the rules"));
 //! # Ok::<(), overdub::Error>(())
 //! ```
@@ -103,7 +103,7 @@ pub struct Verdict {
 
 /// The variables are the parameters of an argument like `example`, and have this sign. The function runs once,
 /// and can't read a value that depends on them.
-pub fn analyse<T: Adapt>(
+pub fn analyze<T: Adapt>(
     example: &T,
     sign: Sign,
     function: impl FnOnce(&T) -> Result<Tensor>,
@@ -125,15 +125,15 @@ pub fn analyse<T: Adapt>(
 }
 
 /// The best point that so many subgradient steps find from `start`, and its value. It is an error unless
-/// [`analyse`] proves the function convex, so that no other valley is lower.
+/// [`analyze`] proves the function convex, so that no other valley is lower.
 ///
 /// The steps shrink geometrically, from a length that a first search along the slope sets.
-pub fn minimise<T: Adapt>(
+pub fn minimize<T: Adapt>(
     start: &T,
     steps: usize,
     function: impl Fn(&T) -> Result<Tensor>,
 ) -> Result<(T, f64)> {
-    let Verdict { curvature, culprit, .. } = analyse(start, Sign::Unknown, &function)?;
+    let Verdict { curvature, culprit, .. } = analyze(start, Sign::Unknown, &function)?;
     let cause = culprit.unwrap_or_else(|| format!("it is {curvature}"));
     ensure!(
         matches!(curvature, Curvature::Convex | Curvature::Affine),

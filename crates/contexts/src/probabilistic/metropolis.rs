@@ -42,7 +42,7 @@ fn propose(samples: &mut Samples, random: &mut impl Rng) -> Result<f64> {
 
 pub(super) fn chain<R: Adapt + Clone>(
     model: &impl Fn() -> Result<R>,
-    [warm_up, draws]: [usize; 2],
+    [warmup, draws]: [usize; 2],
     random: &mut impl Rng,
 ) -> Result<Vec<R>> {
     let starts = (0..ATTEMPTS)
@@ -56,7 +56,7 @@ pub(super) fn chain<R: Adapt + Clone>(
     let (mut result, mut run) =
         starts.filter_map(Result::transpose).next().unwrap_or_else(impossible)?;
     let mut all = Vec::new();
-    for step in 0..warm_up + draws {
+    for step in 0..warmup + draws {
         if !run.samples.is_empty() {
             let mut kept = run.samples.clone();
             let asymmetry = propose(&mut kept, random)?;
@@ -78,7 +78,7 @@ pub(super) fn chain<R: Adapt + Clone>(
                 }
             }
         }
-        all.extend((step >= warm_up).then(|| result.clone()));
+        all.extend((step >= warmup).then(|| result.clone()));
     }
     Ok(all)
 }

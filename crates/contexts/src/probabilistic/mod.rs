@@ -67,7 +67,7 @@ pub fn observe(
 #[must_use]
 pub struct Sampler {
     draws: usize,
-    warm_up: usize,
+    warmup: usize,
     chains: usize,
     seed: u64,
 }
@@ -75,12 +75,12 @@ pub struct Sampler {
 impl Sampler {
     /// With so many particles, or so many draws in each of four chains after as many that are dropped.
     pub fn new(draws: usize) -> Self {
-        Self { draws, warm_up: draws, chains: 4, seed: 0 }
+        Self { draws, warmup: draws, chains: 4, seed: 0 }
     }
 
     /// The draws that a chain drops first.
-    pub fn warm_up(self, warm_up: usize) -> Self {
-        Self { warm_up, ..self }
+    pub fn warmup(self, warmup: usize) -> Self {
+        Self { warmup, ..self }
     }
 
     /// The number of chains.
@@ -107,7 +107,7 @@ impl Sampler {
     pub fn nuts<R: Adapt>(self, model: impl Fn() -> Result<R>) -> Result<Posterior<R>> {
         self.seeded(|random| {
             let density = unconstrained::Density::new(&model)?;
-            let chain = |_| nuts::chain(&density, [self.warm_up, self.draws], random);
+            let chain = |_| nuts::chain(&density, [self.warmup, self.draws], random);
             let (chains, divergences): (_, Vec<_>) =
                 (0..self.chains).map(chain).collect::<Result<_>>()?;
             Posterior::new(chains, divergences.iter().sum(), None)
@@ -120,7 +120,7 @@ impl Sampler {
         model: impl Fn() -> Result<R>,
     ) -> Result<Posterior<R>> {
         self.seeded(|random| {
-            let chain = |_| metropolis::chain(&model, [self.warm_up, self.draws], random);
+            let chain = |_| metropolis::chain(&model, [self.warmup, self.draws], random);
             Posterior::new((0..self.chains).map(chain).collect::<Result<_>>()?, 0, None)
         })
     }

@@ -183,7 +183,7 @@ impl StepSize {
 /// The model's results, and how many of their trajectories diverged.
 pub(super) fn chain<R, F: Fn() -> Result<R>>(
     density: &Density<'_, F>,
-    [warm_up, draws]: [usize; 2],
+    [warmup, draws]: [usize; 2],
     random: &mut impl Rng,
 ) -> Result<(Vec<R>, usize)> {
     let start = |_| {
@@ -203,8 +203,8 @@ pub(super) fn chain<R, F: Fn() -> Result<R>>(
     let (mut variances, mut size, mut window) =
         (vec![1.0; density.len()], StepSize::new(0.1), Vec::<Vec<f64>>::new());
     let (edges, mut results, mut divergences) =
-        (WINDOWS.map(|share| (share * warm_up as f64) as usize), Vec::new(), 0);
-    for number in 0..warm_up + draws {
+        (WINDOWS.map(|share| (share * warmup as f64) as usize), Vec::new(), 0);
+    for number in 0..warmup + draws {
         let mut walk = Walk {
             density,
             random,
@@ -214,8 +214,8 @@ pub(super) fn chain<R, F: Fn() -> Result<R>>(
             has_diverged: false,
         };
         point =
-            walk.draw(point, if number < warm_up { size.current } else { size.average }.exp())?;
-        if number >= warm_up {
+            walk.draw(point, if number < warmup { size.current } else { size.average }.exp())?;
+        if number >= warmup {
             divergences += usize::from(walk.has_diverged);
             results.push(density.result(&point.position)?);
             continue;

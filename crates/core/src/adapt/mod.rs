@@ -43,7 +43,7 @@ use std::collections::BTreeMap;
 pub use state::State;
 pub use summary::Summary;
 pub(crate) use walk::{FieldPaths, field_paths};
-pub use walk::{Leaf, Role, Walk, lend, outline, skipped};
+pub use walk::{Leaf, Role, Walk, is_inside, lend, outline, skipped};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};
@@ -57,7 +57,8 @@ use crate::{DType, Device, Result, Tensor};
 /// and strings. Floating-point tensors are parameters, unless they are in [`Frozen`] or [`State`].
 #[diagnostic::on_unimplemented(
     message = "the tensors in `{Self}` can't be reached",
-    note = "derive `Adapt` for it, or mark the field `#[adapt(skip)]` if it holds no tensor"
+    note = "derive `Adapt` for it, or mark the field `#[adapt(skip)]` if it holds no tensor",
+    note = "in place of a reference to a tensor, give a clone, which is cheap"
 )]
 pub trait Adapt: Sized {
     /// Rebuilds the value, passing each part through [`Walk::field`] or [`Walk::inner`].

@@ -2,7 +2,7 @@
 
 use std::any::{Any, type_name};
 use std::collections::HashMap;
-use std::fmt::{Debug, Display, Write};
+use std::fmt::{self, Debug, Display, Write};
 
 use super::{State, Summary};
 use crate::{Adapt, Result, Tensor};
@@ -70,12 +70,20 @@ pub struct Walk<'a> {
     pub(super) path: String,
     pub(super) cells: Cells,
     pub(super) frozen: bool,
+    /// The parts that a [`Frozen::only`](super::Frozen::only) around this one has named.
+    pub(super) frozen_paths: Vec<String>,
     pub(super) tied: bool,
     /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
     outline: Option<String>,
     fields: Option<FieldPaths>,
     pub(super) summary: Option<Summary>,
+}
+
+impl fmt::Debug for Walk<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Walk").field("path", &self.path).finish_non_exhaustive()
+    }
 }
 
 impl<'a> Walk<'a> {
@@ -86,6 +94,7 @@ impl<'a> Walk<'a> {
             path,
             cells: Cells::Copy,
             frozen: false,
+            frozen_paths: Vec::new(),
             tied: false,
             ties,
             outline: None,
@@ -98,7 +107,10 @@ impl<'a> Walk<'a> {
     pub fn field<T: Adapt>(&mut self, name: &dyn Display, value: &T) -> Result<T> {
         let outer = self.path.len();
         _ = write!(self.path, "{}{name}", if outer > 0 { "." } else { "" });
+        let was_frozen = self.frozen;
+        self.frozen |= self.frozen_paths.iter().any(|part| is_inside(&self.path, part));
         let rebuilt = self.inner(value);
+        self.frozen = was_frozen;
         self.path.truncate(outer);
         rebuilt
     }
@@ -147,12 +159,20 @@ impl<'a> Walk<'a> {
     }
 }
 
+/// Whether a field path is that of a part, or of something in it.
+#[doc(hidden)]
+pub fn is_inside(path: &str, part: &str) -> bool {
+    !part.is_empty()
+        && path.strip_prefix(part).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
 pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
     Ok(leaf.tensor.clone())
 }
 
 /// Like [`Adapt::adapt`], but the result shares its running state with `model`, so that using it
 /// updates the original's. The adaptor doesn't meet that state.
+#[doc(hidden)]
 pub fn lend<T: Adapt>(model: &T, mut adaptor: impl FnMut(Leaf<'_>) -> Result<Tensor>) -> Result<T> {
     Walk { cells: Cells::Share, ..Walk::new(&mut adaptor) }.inner(model)
 }
@@ -171,6 +191,7 @@ pub fn outline(value: &impl Adapt) -> Result<String> {
 pub mod skipped {
     use super::{Debug, Walk};
 
+    #[derive(Debug)]
     pub struct Field<'a, T>(pub &'a T);
 
     impl<T: Debug> Field<'_, T> {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::walk::{Cells, Walk, unchanged};
+use super::walk::{Cells, Walk, is_inside, unchanged};
 use crate::error::ensure;
 use crate::{Adapt, Result, Tensor};
 
@@ -71,17 +71,47 @@ impl<T: Adapt + 'static> Adapt for Tied<T> {
 ///
 /// Its parameters get no gradient, and its running state is never written.
 #[derive(Clone, Debug)]
-pub struct Frozen<T = Tensor>(T);
+pub struct Frozen<T = Tensor> {
+    value: T,
+    /// The parts that are frozen, if not all of it is.
+    paths: Option<Arc<[String]>>,
+}
 
 impl<T: Adapt> Frozen<T> {
     /// Freezes `value`.
     pub fn new(value: T) -> Self {
-        marked(Self(value))
+        marked(Self { value, paths: None })
+    }
+
+    /// Freezes only the parts at these field paths, as for the early layers of a network whose fields
+    /// are private. A path that has no tensor is an error.
+    ///
+    /// ```
+    /// use overdub::nn::{Linear, Sequential};
+    /// use overdub::prelude::*;
+    ///
+    /// let net = Sequential::new().then(Linear::new(2, 2)?).then(Linear::new(2, 1)?);
+    /// let net = Frozen::only(net, ["0"])?;
+    /// let gradients = grad(&net, |net| net.forward(&Tensor::ones([2], DType::F32)?))?.tensors()?;
+    /// assert_eq!(gradients["0.bias"].to_vec::<f32>()?, [0.0, 0.0]);
+    /// assert_eq!(gradients["1.bias"].to_vec::<f32>()?, [1.0]);
+    /// # Ok::<(), overdub::Error>(())
+    /// ```
+    pub fn only(value: T, paths: impl IntoIterator<Item: Into<String>>) -> Result<Self> {
+        let (paths, tensors): (Arc<[String]>, _) =
+            (paths.into_iter().map(Into::into).collect(), value.tensors()?);
+        for path in paths.iter() {
+            let is_there = tensors.keys().any(|own| is_inside(own, path));
+            ensure!(is_there, Invalid, "there is no tensor to freeze at `{path}`");
+        }
+        let frozen = marked(Self { value, paths: Some(paths) });
+        // A tie may now be frozen in only some of its places.
+        frozen.tensors().map(|_| frozen)
     }
 
     /// Thaws it.
     pub fn into_inner(self) -> T {
-        marked(self.0)
+        marked(self.value)
     }
 }
 
@@ -100,15 +130,22 @@ impl<T> Deref for Frozen<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.0
+        &self.value
     }
 }
 
 impl<T: Adapt> Adapt for Frozen<T> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        let outer = std::mem::replace(&mut walk.frozen, true);
-        let rebuilt = walk.inner(&self.0)?;
-        walk.frozen = outer;
-        Ok(Self(rebuilt))
+        let (was_frozen, outer_paths) = (walk.frozen, walk.frozen_paths.len());
+        walk.frozen |= self.paths.is_none();
+        for path in self.paths.iter().flat_map(|paths| paths.iter()) {
+            let dot = if walk.path.is_empty() { "" } else { "." };
+            walk.frozen_paths.push(format!("{}{dot}{path}", walk.path));
+            walk.setting(path);
+        }
+        let value = walk.inner(&self.value)?;
+        walk.frozen = was_frozen;
+        walk.frozen_paths.truncate(outer_paths);
+        Ok(Self { value, paths: self.paths.clone() })
     }
 }

@@ -16,6 +16,8 @@ use std::ops::Range;
 pub use device::Device;
 pub use storage::{Storage, Watch};
 
+pub use crate::cpu::host::HostBytes;
+
 #[cfg(doc)]
 use crate::op::*;
 use crate::op::{Op, Outputs, Spec};
@@ -56,6 +58,7 @@ pub trait Repeater: Send {
 }
 
 /// An op for a back end to run. It has been validated, and its inputs are on that device.
+#[derive(Debug)]
 pub struct Task<'a> {
     pub(crate) op: &'a dyn Op,
     pub(crate) inputs: &'a [&'a Tensor],

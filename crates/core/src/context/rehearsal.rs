@@ -1,5 +1,6 @@
 //! What a context needs in order to record ops now and run them later, as graph capture does.
 
+use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,6 +14,7 @@ struct Rehearsal(u64);
 /// A field for a value that changes as it is used. It knows the rehearsal that the value was made
 /// or cloned in, if any.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Birthplace(Option<Rehearsal>);
 
 impl Birthplace {
@@ -44,17 +46,27 @@ impl Clone for Birthplace {
 /// Each repeat must find afresh any [`State`](crate::State) or
 /// [`Generator`](crate::random::Generator) that `body` makes, so using those is no effect in here.
 /// Copying other state is one.
+#[doc(hidden)]
 pub fn rehearse<R>(body: impl FnOnce() -> R) -> R {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     marked(Rehearsal(NEXT.fetch_add(1, Ordering::Relaxed)), body)
 }
 
-/// Where an op stands inside [`rehearse`]: its line, and the regions and markers around it.
+/// Where an op stands in a function that is being captured: its line, and the regions and markers around it.
 #[derive(Clone)]
 pub struct Site {
     line: Line,
     /// From the innermost.
     labels: Vec<Label>,
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Site")
+            .field("location", &self.line)
+            .field("path", &self.path())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Site {

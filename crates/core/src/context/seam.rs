@@ -1,5 +1,6 @@
 //! The one path that every op takes: validation, then each context, then the back end.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
@@ -132,6 +133,15 @@ pub struct Call<'a> {
     this_thread: PhantomData<*const ()>,
 }
 
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call")
+            .field("op", &self.op())
+            .field("inputs", &self.inputs())
+            .finish_non_exhaustive()
+    }
+}
+
 impl<'a> Call<'a> {
     /// The op. Tell which it is with `downcast_ref`.
     pub fn op(&self) -> &'a dyn Op {
@@ -183,7 +193,7 @@ impl<'a> Call<'a> {
         self.decompose()?.map_or_else(|| self.proceed(), Ok)
     }
 
-    /// Sends a composite's parts through this context. For a primitive it does nothing.
+    /// Sends a composite's parts through this context. For a [primitive](crate::backend) it gives `None`.
     pub fn decompose(&self) -> Result<Option<Outputs>> {
         with_contexts(Some(Arc::clone(self.frame)), || self.request.decompose())
     }

@@ -1,6 +1,7 @@
 //! Each thread's current contexts, regions and line, and scopes that change them.
 
 use std::cell::{Cell, RefCell};
+use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -134,6 +135,12 @@ pub struct Handle {
     contexts: Option<Arc<Frame>>,
     regions: Option<Arc<Region>>,
     line: Option<Line>,
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
 }
 
 impl Handle {

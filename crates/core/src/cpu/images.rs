@@ -149,3 +149,38 @@ pub(super) fn batch_norm_grad<T: Float>(
     })?;
     Ok(results.map(Unwritten::finish).into())
 }
+
+fn two_vectors(task: &mut Task<'_>) -> Result<[Unwritten; 2]> {
+    Ok([Unwritten::new(task, 0, &[0])?, Unwritten::new(task, 1, &[0])?])
+}
+
+pub(super) fn batch_moments<T: Float>(_: &BatchMoments, task: &mut Task<'_>) -> Result<Outputs> {
+    let (x, [mut mean, mut variance]) = (image::<T>(task.inputs()[0])?, two_vectors(task)?);
+    norm::statistics(&x, mean.elements(), variance.elements())?;
+    Ok([mean.finish(), variance.finish()].into())
+}
+
+pub(super) fn batch_norm_parameter_grad<T: Float>(
+    op: &BatchNormParameterGrad,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let inputs = task.inputs();
+    let (x, dy, mut results) = (image::<T>(inputs[0])?, image(inputs[5])?, two_vectors(task)?);
+    with_norm(op.0, &inputs[1..5], |norm| {
+        Ok(norm::parameter_gradients(norm, &x, &dy, results.each_mut().map(Unwritten::elements))?)
+    })?;
+    Ok(results.map(Unwritten::finish).into())
+}
+
+pub(super) fn batch_norm_input_grad<T: Float>(
+    op: &BatchNormInputGrad,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let inputs = task.inputs();
+    let (x, dy) = (image::<T>(inputs[0])?, image(inputs[5])?);
+    let (slope, level) = (vector(inputs[6])?, vector(inputs[7])?);
+    let dx = Unwritten::new(task, 0, &channels_last(inputs[0].rank()))?;
+    with_norm(op.0, &inputs[1..5], |norm| {
+        dx.write(|dx| norm::input_gradient(norm, &x, &dy, [&slope, &level], dx))
+    })
+}

@@ -3,6 +3,7 @@
 mod arrays;
 mod elementwise;
 mod half;
+pub(crate) mod host;
 mod images;
 mod lstm;
 mod memory;
@@ -126,6 +127,9 @@ impl Backend for Cpu {
             Normalize: Float input => images::normalize,
             BatchNorm: Float input => images::batch_norm,
             BatchNormGrad: Float input => images::batch_norm_grad,
+            BatchMoments: Float input => images::batch_moments,
+            BatchNormParameterGrad: Float input => images::batch_norm_parameter_grad,
+            BatchNormInputGrad: Float input => images::batch_norm_input_grad,
         }
         Ok(None)
     }

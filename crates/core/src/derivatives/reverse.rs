@@ -1,6 +1,7 @@
 //! Reverse mode: gradients, and products of a vector with the Jacobian.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -15,7 +16,10 @@ use crate::{Adapt, Result, Tensor};
 /// [`Adapt`] value. The gradient has the same type.
 ///
 /// The function must return one float. Leaves that aren't parameters, or that it doesn't depend on,
-/// get zeros. Calls nest, which gives higher derivatives:
+/// get zeros. It must use the argument that it is lent: what it reads from outside, even `at` itself, is
+/// a constant. So give both one name, as in `grad(&net, |net| …)`.
+///
+/// Calls nest, which gives higher derivatives:
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -84,6 +88,12 @@ pub struct Pullback<T, U> {
     lent: T,
     outputs: Results,
     value: PhantomData<fn(&U)>,
+}
+
+impl<T, U> fmt::Debug for Pullback<T, U> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pullback").finish_non_exhaustive()
+    }
 }
 
 /// The results that depend on a parameter, by path.

@@ -1,5 +1,7 @@
 //! How an op states its derivative: as closures that keep only what they need.
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use super::{Op, Outputs, apply};
@@ -8,6 +10,7 @@ use crate::error::ensure;
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// The call that a derivative rule is asked about.
+#[derive(Debug)]
 pub struct Forward<'a> {
     pub(crate) op: &'a dyn Op,
     pub(crate) inputs: &'a [&'a Tensor],
@@ -83,6 +86,12 @@ pub struct Derivative {
     inputs: SmallVec<[Input; 2]>,
     joint: Option<JointRule>,
     pub(crate) forwards: Option<Forwards>,
+}
+
+impl fmt::Debug for Derivative {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Derivative").finish_non_exhaustive()
+    }
 }
 
 struct Input {
@@ -197,7 +206,7 @@ impl Derivative {
             ensure!(
                 found == shape,
                 Invalid,
-                "a rule gave a gradient of {found:?} for the shape {shape:?}"
+                "a rule gave a gradient of {found:?} for input {index}, of {shape:?}"
             );
             add(index, gradient)
         };

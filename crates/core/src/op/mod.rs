@@ -50,28 +50,8 @@ pub use outputs::{Outputs, Spec};
 pub use crate::adapt::state::{ReadState, WriteState};
 pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
-pub use crate::ops::activation::{Activation, ActivationGrad};
-pub use crate::ops::attention::Attention;
-pub use crate::ops::chain::Chain;
-pub use crate::ops::conv::{ConvPass, Convolution};
-pub use crate::ops::create::Full;
-pub use crate::ops::elementwise::{Cast, Select};
-pub use crate::ops::fused::Fused;
-pub use crate::ops::index::{Gather, Scatter};
-pub use crate::ops::join::{Concat, Split};
-pub use crate::ops::layer_norm::{LayerNorm, LayerNormGrad};
-pub use crate::ops::lstm::{Lstm, LstmGrad};
-pub use crate::ops::matmul::{Affine, MatMul};
-pub use crate::ops::norm::{BatchNorm, BatchNormGrad, Normalize};
-pub use crate::ops::optim::{AdamStep, SgdStep};
-pub use crate::ops::order::ArgSort;
-pub use crate::ops::pool::{PoolKind, Pooling, PoolingGrad};
-pub use crate::ops::reduce::{Locate, LogSumExp, Reduce, Root};
-pub use crate::ops::resize::Enlarge;
-pub use crate::ops::softmax::{CrossEntropy, Softmax};
-pub use crate::ops::transfer::Transfer;
-pub use crate::ops::view::{Contiguous, View};
-pub use crate::random::{Dropout, NextKey, Uniform};
+pub use crate::ops::types::*;
+pub use crate::random::keys::{NextKey, Uniform};
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// An operation on tensors, as a value. It holds parameters, but never tensors.
@@ -127,6 +107,7 @@ pub trait Op: erased::Value + Debug + Send + Sync {
 mod erased {
     use super::{Any, Op};
 
+    #[diagnostic::on_unimplemented(message = "an op must derive `Clone`")]
     pub trait Value: Any {
         fn boxed(&self) -> Box<dyn Op>;
     }

@@ -9,7 +9,7 @@ use super::{PerAxis, Pool, avg_pool, max_pool};
 use crate::op::function;
 use crate::{Result, Tensor, layout};
 
-/// The mean of each of `size` windows along each spatial axis.
+/// The mean of each of `size` windows along each spatial axis of `[batch, channels, …]`.
 #[track_caller]
 pub fn adaptive_avg_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor> {
     x.formula("adaptive_avg_pool", |x| {

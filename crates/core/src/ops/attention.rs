@@ -12,7 +12,7 @@ use super::create::table;
 use crate::derivatives::vjp;
 use crate::error::ensure;
 use crate::op::{Derivative, Dropout, Forward, Op, Outputs, Spec, function, run};
-use crate::random::{check_key, next_key};
+use crate::random::keys::{check_key, next_key};
 use crate::{Adapt, DType, Keep, Result, Tensor, layout};
 
 /// The queries of a block: enough to repay packing the keys for them.
@@ -57,12 +57,6 @@ impl Attend {
     /// Gives a query that may look nowhere NaN, as a plain softmax does, in place of zeros.
     pub fn plain_softmax(self) -> Self {
         Self { keeps_nan: true, ..self }
-    }
-
-    /// For contexts and back ends: the last key that the first query sees, the scale, the dropout,
-    /// and whether the softmax is plain.
-    pub fn settings(&self) -> (Option<usize>, Option<f64>, f64, bool) {
-        (self.first_position, self.scale, self.dropout, self.keeps_nan)
     }
 
     fn scale_for(&self, query: &Tensor) -> f64 {

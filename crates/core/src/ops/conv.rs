@@ -2,7 +2,7 @@
 
 use overdub_kernels::conv::Problem;
 
-use super::window::{PerAxis, Slide, Steps, step_setters, total};
+use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
 use crate::layout::Dims;
@@ -13,7 +13,7 @@ use crate::{Result, Tensor};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Conv {
-    pub(super) steps: Steps,
+    pub(super) motion: Motion,
     groups: usize,
     flip: bool,
 }
@@ -27,7 +27,7 @@ impl Default for Conv {
 impl Conv {
     /// The default options.
     pub fn new() -> Self {
-        Self { steps: Steps::new(1.into()), groups: 1, flip: false }
+        Self { motion: Motion::new(1.into()), groups: 1, flip: false }
     }
 
     step_setters!();
@@ -108,10 +108,8 @@ fn transposed_shape(
 ) -> Result<Vec<usize>> {
     let fits = x.len() >= 3 && x.len() == weight.len() && x[1] == weight[0];
     ensure!(fits, Invalid, "an input of [batch, channels, …] needs a weight of [channels, _, …]");
-    let [stride, dilation, before, after] =
-        options.steps().map(|setting| setting.for_axes(x.len() - 2));
-    let (stride, dilation, before, after, extra) =
-        (stride?, dilation?, before?, after?, extra.for_axes(x.len() - 2)?);
+    let Steps { stride, dilation, before, after } = options.steps(x.len() - 2)?;
+    let extra = extra.for_axes(x.len() - 2)?;
     let mut shape = vec![x[0], weight[1].saturating_mul(options.groups)];
     for (a, (&len, &taps)) in x[2..].iter().zip(&weight[2..]).enumerate() {
         ensure!(
@@ -183,7 +181,7 @@ impl Convolution {
             Invalid,
             "the input and the weight need the same rank"
         );
-        let slides = self.options.steps.slides(input, &weight.get(2..).unwrap_or(&[]).into())?;
+        let slides = self.options.motion.slides(input, &weight.get(2..).unwrap_or(&[]).into())?;
         ensure!(
             weight[1].checked_mul(groups) == Some(input[1]),
             Invalid,

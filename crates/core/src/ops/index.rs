@@ -143,7 +143,11 @@ impl Tensor {
     pub(crate) fn as_indices(&self, name: &str) -> Result<Self> {
         let check = || {
             let dtype = self.dtype();
-            ensure!(!dtype.is_float() && dtype != DType::Bool, DType, "indices must be integers");
+            ensure!(
+                !dtype.is_float() && dtype != DType::Bool,
+                DType,
+                "indices and classes must be integers, not {dtype}"
+            );
             Ok(())
         };
         check().in_op(name, &[self])?;

@@ -14,17 +14,17 @@ pub struct LayerNorm {
     /// What is added to the mean square.
     pub epsilon: f64,
     /// Whether the mean is subtracted first. RMS norm doesn't.
-    pub centred: bool,
+    pub centered: bool,
 }
 
 impl LayerNorm {
     pub(crate) fn scaling(self) -> Scaling {
-        Scaling { epsilon: self.epsilon, centred: self.centred }
+        Scaling { epsilon: self.epsilon, centered: self.centered }
     }
 
     fn parts(self, [x, weight, bias]: [&Tensor; 3]) -> Result<Tensor> {
         let mut x = x.clone();
-        if self.centred {
+        if self.centered {
             // Working from the first element, a mean far from zero costs no accuracy.
             x = (&x - x.stop_gradient()?.slice(-1, ..1))?;
             x = (&x - x.mean(Keep(-1)))?;
@@ -45,7 +45,7 @@ impl LayerNorm {
 
 impl Op for LayerNorm {
     fn name(&self) -> &str {
-        if self.centred { "layer_norm" } else { "rms_norm" }
+        if self.centered { "layer_norm" } else { "rms_norm" }
     }
 
     fn accumulates(&self) -> bool {
@@ -115,7 +115,7 @@ pub fn layer_norm(
     epsilon: f64,
 ) -> Result<Tensor> {
     function("layer_norm", &[x, weight], || {
-        LayerNorm { epsilon, centred: true }.over(x, weight, bias)
+        LayerNorm { epsilon, centered: true }.over(x, weight, bias)
     })
 }
 
@@ -124,7 +124,7 @@ pub fn layer_norm(
 #[track_caller]
 pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
     function("rms_norm", &[x, weight], || {
-        LayerNorm { epsilon, centred: false }.over(x, weight, None)
+        LayerNorm { epsilon, centered: false }.over(x, weight, None)
     })
 }
 

@@ -74,9 +74,11 @@ impl Tensor {
 #[track_caller]
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let check = || {
-        let fits = weight.rank() == 2 && x.shape().last() == weight.shape().last();
-        ensure!(fits, Invalid, "the input's last axis must match a weight of [outputs, inputs]");
-        weight.expect_dtype(x.dtype())?;
+        ensure!(weight.rank() == 2, Invalid, "the weight must be [outputs, inputs]");
+        let inputs = weight.shape()[1];
+        let fits = x.shape().last() == Some(&inputs);
+        ensure!(fits, Invalid, "the weight takes {inputs} features along the input's last axis");
+        x.expect_dtype(weight.dtype())?;
         bias.map_or(Ok(()), |bias| bias.expect("the bias", &weight.shape()[..1], x))
     };
     check().in_op("linear", &[x, weight])?;

@@ -2,41 +2,44 @@
 //! [`Tensor`](crate::Tensor).
 //!
 //! Images are `[batch, channels, …]` with one to three spatial axes. That is only their logical
-//! order: a back end stores them however is fastest.
+//! order: a back end stores them however is fastest. The batch is never optional, so `[3, 8, 8]` is three
+//! signals of 8 channels, and one picture needs `unsqueeze(0)`.
 
-pub(crate) mod activation;
+mod activation;
 mod adaptive;
 mod arithmetic;
-pub(crate) mod attention;
-pub(crate) mod chain;
-pub(crate) mod conv;
-pub(crate) mod create;
+mod attention;
+mod chain;
+mod conv;
+mod create;
+mod dropout;
 mod einsum;
-pub(crate) mod elementwise;
-pub(crate) mod fused;
+mod elementwise;
+mod fused;
 mod grid_sample;
-pub(crate) mod index;
-pub(crate) mod join;
-pub(crate) mod layer_norm;
-pub(crate) mod lstm;
-pub(crate) mod matmul;
-pub(crate) mod norm;
+mod index;
+mod join;
+mod layer_norm;
+mod lstm;
+mod matmul;
+mod norm;
 pub(crate) mod operators;
-pub(crate) mod optim;
-pub(crate) mod order;
+mod optim;
+mod order;
 mod pad;
 mod patches;
-pub(crate) mod pool;
-pub(crate) mod reduce;
-pub(crate) mod resize;
-pub(crate) mod softmax;
+mod pool;
+mod reduce;
+mod resize;
+mod softmax;
 pub(crate) mod transfer;
-pub(crate) mod view;
+mod view;
 mod window;
 
 pub use adaptive::{adaptive_avg_pool, adaptive_max_pool, global_avg_pool, global_max_pool};
 pub use attention::{Attend, attention};
 pub use conv::{Conv, conv, conv_transpose, conv_with_bias};
+pub use dropout::dropout;
 pub use einsum::einsum;
 pub use grid_sample::{Outside, grid_sample};
 pub use join::{concat, stack};
@@ -49,4 +52,32 @@ pub use resize::{Resize, resize};
 pub use softmax::{IGNORED_CLASS, cross_entropy};
 pub use window::PerAxis;
 
-pub use crate::random::dropout;
+/// The ops themselves, which are public as `op::…`.
+pub(crate) mod types {
+    pub use super::activation::{Activation, ActivationGrad};
+    pub use super::attention::Attention;
+    pub use super::chain::Chain;
+    pub use super::conv::{ConvPass, Convolution};
+    pub use super::create::Full;
+    pub use super::dropout::Dropout;
+    pub use super::elementwise::{Cast, Select};
+    pub use super::fused::Fused;
+    pub use super::index::{Gather, Scatter};
+    pub use super::join::{Concat, Split};
+    pub use super::layer_norm::{LayerNorm, LayerNormGrad};
+    pub use super::lstm::{Lstm, LstmGrad};
+    pub use super::matmul::{Affine, MatMul};
+    pub use super::norm::{
+        BatchMoments, BatchNorm, BatchNormGrad, BatchNormInputGrad, BatchNormParameterGrad,
+        Normalize,
+    };
+    pub use super::optim::{AdamStep, SgdStep};
+    pub use super::order::ArgSort;
+    pub use super::pool::{PoolKind, Pooling, PoolingGrad};
+    pub use super::reduce::{Locate, LogSumExp, Reduce, Root};
+    pub use super::resize::Enlarge;
+    pub use super::softmax::{CrossEntropy, Softmax};
+    pub use super::transfer::Transfer;
+    pub use super::view::{Contiguous, View};
+    pub use super::window::Steps;
+}

@@ -12,7 +12,7 @@ use crate::{Result, Tensor, layout};
 #[track_caller]
 pub fn unfold(x: &Tensor, kernel: impl Into<PerAxis>, options: &Conv) -> Result<Tensor> {
     function("unfold", &[x], || {
-        let slides = options.steps.slides(x.shape(), &kernel.into())?;
+        let slides = options.motion.slides(x.shape(), &kernel.into())?;
         let taps = stack(Slide::all_taps(&slides, x)?, 2)?;
         let (shape, patches) = (taps.shape(), taps.shape()[3..].iter().product());
         taps.reshape([shape[0], shape[1] * shape[2], patches])
@@ -33,7 +33,7 @@ pub fn fold(
         let taps = layout::count(&kernel.for_axes(size.len())?)?;
         let shape = [&[patches.shape()[0], patches.shape()[1] / taps.max(1)], size].concat();
         let count = options
-            .steps
+            .motion
             .slides(&shape, &kernel)?
             .iter()
             .map(|slide| slide.output)

@@ -3,7 +3,7 @@
 use overdub_kernels::pool::{Divisor, Problem};
 
 use super::create::positions;
-use super::window::{PerAxis, Slide, Steps, step_setters, total};
+use super::window::{Motion, PerAxis, Slide, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::layout::Dims;
@@ -15,7 +15,7 @@ use crate::{Result, Tensor};
 #[must_use]
 pub struct Pool {
     size: PerAxis,
-    steps: Steps,
+    motion: Motion,
     pub(crate) divisor: Divisor,
 }
 
@@ -23,14 +23,14 @@ impl Pool {
     /// Windows of this size, which is also the default stride.
     pub fn new(size: impl Into<PerAxis>) -> Self {
         let size = size.into();
-        Self { steps: Steps::new(size.clone()), size, divisor: Divisor::Padded }
+        Self { motion: Motion::new(size.clone()), size, divisor: Divisor::Padded }
     }
 
     step_setters!();
 
     /// Whether a last, partial window is kept. The default is to drop it.
     pub fn ceil_mode(mut self, ceil: bool) -> Self {
-        self.steps.ceil = ceil;
+        self.motion.ceil = ceil;
         self
     }
 
@@ -46,7 +46,7 @@ impl Pool {
 
     /// Whether a last, partial window is kept.
     pub fn is_ceil_mode(&self) -> bool {
-        self.steps.ceil
+        self.motion.ceil
     }
 
     /// Whether an average counts padding.
@@ -56,13 +56,13 @@ impl Pool {
 
     /// The checked sizes for images of this shape, and the output's shape.
     pub(crate) fn problem(&self, images: &[usize]) -> Result<(Problem, Dims)> {
-        let slides = self.steps.slides(images, &self.size)?;
+        let slides = self.motion.slides(images, &self.size)?;
         let problem = Problem::new(images[0], images[1], &Slide::windows(&slides))?;
         Ok((problem, Slide::output_shape(&slides, images[0], images[1])))
     }
 }
 
-/// The largest value in each window of `x`, or NaN if it holds one. Padding never wins.
+/// The largest value in each window of `[batch, channels, …]`, or NaN if it holds one. Padding never wins.
 ///
 /// The gradient goes to the first of equal values, in row-major order.
 #[track_caller]
@@ -70,7 +70,7 @@ pub fn max_pool(x: &Tensor, options: &Pool) -> Result<Tensor> {
     run(&Pooling { kind: PoolKind::Max, options: options.clone() }, &[x])
 }
 
-/// The mean of each window of `x`.
+/// The mean of each window of `[batch, channels, …]`.
 #[track_caller]
 pub fn avg_pool(x: &Tensor, options: &Pool) -> Result<Tensor> {
     run(&Pooling { kind: PoolKind::Average, options: options.clone() }, &[x])
@@ -111,7 +111,7 @@ pub struct Pooling {
 impl Pooling {
     /// Pools one axis at a time. The last goes first, so that ties break in row-major order.
     fn by_axes(&self, x: &Tensor) -> Result<Tensor> {
-        let slides = self.options.steps.slides(x.shape(), &self.options.size)?;
+        let slides = self.options.motion.slides(x.shape(), &self.options.size)?;
         slides.iter().enumerate().try_rfold(x.clone(), |x, (spatial, slide)| match self.kind {
             PoolKind::Max => max_along(&x, spatial + 2, slide),
             PoolKind::Average => mean_along(&x, spatial + 2, slide, self.options.counts_padding()),

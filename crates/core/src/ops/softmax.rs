@@ -1,7 +1,7 @@
 //! Softmax and cross-entropy, in forms that large logits can't overflow.
 
 use crate::error::ensure;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axis, DType, Keep, Result, Tensor};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
@@ -108,5 +108,7 @@ impl Op for CrossEntropy {
 /// `[batch, classes, …]`. A class out of range is an error, unless it is [`IGNORED_CLASS`].
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Tensor> {
-    run(&CrossEntropy, &[logits, &classes.as_indices("cross_entropy")?])
+    function("cross_entropy", &[logits, classes], || {
+        run(&CrossEntropy, &[logits, &classes.as_indices("cross_entropy")?])
+    })
 }

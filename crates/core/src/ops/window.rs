@@ -17,7 +17,7 @@ impl PerAxis {
         ensure!(
             given.len() == 1 || given.len() == count,
             Invalid,
-            "{given:?} doesn't fit {count} spatial axes"
+            "{given:?} doesn't fit {count} spatial axes, which are those after the batch and the channels"
         );
         Ok(given.iter().copied().cycle().take(count).collect())
     }
@@ -48,9 +48,23 @@ impl From<&[usize]> for PerAxis {
     }
 }
 
+/// How a window moves, with a number for each spatial axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Steps {
+    /// The distance from one position to the next.
+    pub stride: Vec<usize>,
+    /// The distance from one tap to the next.
+    pub dilation: Vec<usize>,
+    /// The padding at the start.
+    pub before: Vec<usize>,
+    /// The padding at the end.
+    pub after: Vec<usize>,
+}
+
 /// How a window moves, as a caller sets it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Steps {
+pub(super) struct Motion {
     pub(super) stride: PerAxis,
     pub(super) dilation: PerAxis,
     pub(super) padding: [PerAxis; 2],
@@ -68,20 +82,27 @@ pub(super) struct Slide {
     pub(super) padding: [usize; 2],
 }
 
-impl Steps {
+impl Motion {
     pub(super) fn new(stride: PerAxis) -> Self {
         Self { stride, dilation: 1.into(), padding: [0.into(), 0.into()], ceil: false }
     }
 
+    pub(super) fn steps(&self, axes: usize) -> Result<Steps> {
+        Ok(Steps {
+            stride: self.stride.for_axes(axes)?,
+            dilation: self.dilation.for_axes(axes)?,
+            before: self.padding[0].for_axes(axes)?,
+            after: self.padding[1].for_axes(axes)?,
+        })
+    }
+
     /// The slide along each spatial axis of images of this shape.
     pub(super) fn slides(&self, images: &[usize], sizes: &PerAxis) -> Result<Vec<Slide>> {
-        let each = |setting: &PerAxis| setting.for_images(images);
-        let (sizes, strides, dilations) =
-            (each(sizes)?, each(&self.stride)?, each(&self.dilation)?);
-        let (before, after) = (each(&self.padding[0])?, each(&self.padding[1])?);
+        let sizes = sizes.for_images(images)?;
+        let Steps { stride, dilation, before, after } = self.steps(sizes.len())?;
         let slide = |(a, &input): (usize, &usize)| {
             let (size, stride, dilation, padding) =
-                (sizes[a], strides[a], dilations[a], [before[a], after[a]]);
+                (sizes[a], stride[a], dilation[a], [before[a], after[a]]);
             let window = Window::new(input, size).stride(stride).dilation(dilation);
             let window = window.padding(padding[0], padding[1]).ceil(self.ceil);
             Ok(Slide { window, input, output: window.output()?, size, stride, dilation, padding })
@@ -143,18 +164,18 @@ pub(super) fn total(terms: impl IntoIterator<Item = Result<Tensor>>) -> Result<T
     terms.into_iter().reduce(|sum, term| sum? + term).expect("a window has at least one tap")
 }
 
-/// The builder methods that `Conv` and `Pool` share, on their field `steps`.
+/// The builder methods that `Conv` and `Pool` share, on their field `motion`.
 macro_rules! step_setters {
     () => {
         /// The distance from one position of the window to the next.
         pub fn stride(mut self, stride: impl Into<PerAxis>) -> Self {
-            self.steps.stride = stride.into();
+            self.motion.stride = stride.into();
             self
         }
 
         /// The distance from one tap of the window to the next. The default is 1.
         pub fn dilation(mut self, dilation: impl Into<PerAxis>) -> Self {
-            self.steps.dilation = dilation.into();
+            self.motion.dilation = dilation.into();
             self
         }
 
@@ -170,14 +191,13 @@ macro_rules! step_setters {
             before: impl Into<PerAxis>,
             after: impl Into<PerAxis>,
         ) -> Self {
-            self.steps.padding = [before.into(), after.into()];
+            self.motion.padding = [before.into(), after.into()];
             self
         }
 
-        /// For contexts and back ends: the stride, the dilation, and the padding before and after.
-        pub fn steps(&self) -> [&PerAxis; 4] {
-            let Steps { stride, dilation, padding: [before, after], .. } = &self.steps;
-            [stride, dilation, before, after]
+        /// For contexts and back ends: those settings, for images with this many spatial axes.
+        pub fn steps(&self, axes: usize) -> Result<$crate::op::Steps> {
+            self.motion.steps(axes)
         }
     };
 }

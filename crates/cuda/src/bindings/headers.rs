@@ -7,7 +7,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use super::cudnn::Performance;
-use super::{cublas, cuda, cudnn, nvrtc};
+use super::{cublas, cuda, cudnn, nccl, nvrtc};
 
 const RUST_TYPES: &str = "
 typedef int c_int; typedef unsigned c_uint; typedef char c_char; typedef void c_void; typedef double f64;
@@ -34,12 +34,12 @@ fn in_c(rust: &str) -> String {
 fn claims() -> Vec<(&'static str, String)> {
     let mut all = Vec::new();
     for &(name, size, rust) in
-        [cuda::TYPES, nvrtc::TYPES, cublas::TYPES, cudnn::TYPES].concat().iter()
+        [cuda::TYPES, nvrtc::TYPES, cublas::TYPES, cudnn::TYPES, nccl::TYPES].concat().iter()
     {
         // These are GCC's classes of pointers, structs and integers.
         let class = match rust {
             "Handle" => 5,
-            "Performance" => 12,
+            "Performance" | "UniqueId" => 12,
             _ => 1,
         };
         let mut claim =
@@ -58,12 +58,14 @@ fn claims() -> Vec<(&'static str, String)> {
         all.push((name, format!("_Static_assert({claim}, \"{name}\");")));
     }
     for (name, value) in
-        [cuda::CONSTANTS, nvrtc::CONSTANTS, cublas::CONSTANTS, cudnn::CONSTANTS].concat()
+        [cuda::CONSTANTS, nvrtc::CONSTANTS, cublas::CONSTANTS, cudnn::CONSTANTS, nccl::CONSTANTS]
+            .concat()
     {
         all.push((name, format!("_Static_assert({name} == {value}, \"{name}\");")));
     }
     for (name, arguments, result) in
-        [cuda::FUNCTIONS, nvrtc::FUNCTIONS, cublas::FUNCTIONS, cudnn::FUNCTIONS].concat()
+        [cuda::FUNCTIONS, nvrtc::FUNCTIONS, cublas::FUNCTIONS, cudnn::FUNCTIONS, nccl::FUNCTIONS]
+            .concat()
     {
         let arguments = Vec::from_iter(arguments.iter().map(|own| in_c(own))).join(", ");
         let own = format!(
@@ -126,6 +128,7 @@ fn every_type_constant_and_function_is_as_nvidia_declares_it() {
         assert_agree(&["cuda11"], "cuda nvrtc"),
         assert_agree(&["cuda12", "cudnn9-cuda12"], "cuda nvrtc cublas_v2 cudnn"),
         assert_agree(&["cuda13"], "cuda nvrtc"),
+        assert_agree(&["cuda11", "nccl-cuda11"], "nccl"),
     ];
     let rest = claims()
         .into_iter()
@@ -157,5 +160,6 @@ fn slow_the_other_versions_declare_them_alike() {
         assert_agree(&["cuda13", "cudnn9-cuda13", "cuda12/nvidia/cuda_cccl"], "cublas_v2 cudnn")
             .contains("cublasGemmEx")
     );
+    assert!(assert_agree(&["cuda12", "nccl-cuda12"], "nccl").contains("ncclAllReduce"));
     assert!(assert_agree(&["cuda11", "cudnn7-cuda9"], "cudnn").contains("cudnnConvolutionForward"));
 }

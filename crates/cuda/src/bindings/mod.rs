@@ -2,7 +2,7 @@
 //!
 //! Each function is looked up alone, so a library is useful for whatever it has. Enums are integers, since
 //! their values differ between versions. A test compiles all of these declarations against NVIDIA's headers.
-#![allow(unsafe_code, non_camel_case_types, non_snake_case)]
+#![allow(unsafe_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -81,6 +81,7 @@ pub(crate) mod cuda;
 pub(crate) mod cudnn;
 #[cfg(test)]
 pub(crate) mod headers;
+pub(crate) mod nccl;
 pub(crate) mod nvrtc;
 
 /// A function that a library may lack.

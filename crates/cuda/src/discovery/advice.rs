@@ -28,11 +28,11 @@ pub(super) fn newest_cuda(driver: u32, generation: u32) -> u32 {
 /// `package` is its name among NVIDIA's wheels, which begin with CUDA 11.
 pub(super) fn for_library(package: &str, cuda: u32, driver_minor: u32) -> String {
     match (cuda, package) {
-        (..11, "cudnn") => {
-            format!("conda install -c conda-forge cudatoolkit={cuda}.{driver_minor} cudnn")
+        (..11, "cudnn" | "nccl") => {
+            format!("conda install -c conda-forge cudatoolkit={cuda}.{driver_minor} {package}")
         }
         (..11, _) => format!("conda install -c conda-forge cudatoolkit={cuda}.{driver_minor}"),
-        (..13, _) | (_, "cudnn") => format!("pip install nvidia-{package}-cu{cuda}"),
+        (..13, _) | (_, "cudnn" | "nccl") => format!("pip install nvidia-{package}-cu{cuda}"),
         _ => format!("pip install \"nvidia-{package}=={cuda}.*\""),
     }
 }

@@ -2,17 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::error::Error as _;
-use std::fs::File;
-use std::io::Read;
+use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 use overdub_core::{Error, ErrorKind, Result, ensure};
+use tempfile::NamedTempFile;
 
 use super::places::System;
 
 /// The files of one library, from the newest: a major version, and how the name ends on Linux and on Windows.
-/// That version is CUDA's, but for cuDNN.
+/// That version is CUDA's, but for cuDNN and NCCL.
 pub(super) type Names = [(u32, &'static str, &'static str)];
 
 pub(super) const NVRTC: &Names = &[
@@ -39,6 +40,7 @@ pub(super) const CUBLAS: &Names = &[
     (9, "9.0", "90"),
 ];
 pub(super) const CUDNN: &Names = &[(9, "9", "9"), (8, "8", "8"), (7, "7", "7")];
+pub(super) const NCCL: &Names = &[(2, "2", "2")];
 
 pub(super) const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
@@ -82,10 +84,27 @@ impl Candidate<'_> {
     /// the library would have looked.
     pub(super) fn companion(&self, stem: &str, [linux, windows]: [&str; 2]) -> Result<Library> {
         let name = name(stem, linux, windows);
+        open(&self.find(&name)?).map_err(|error| error.in_part(name))
+    }
+
+    /// Makes a companion answer to its name without a version, on Linux. The loader knows an open library by
+    /// the name inside it, so this opens a copy in which that name ends early.
+    pub(super) fn unversioned_companion(&self, stem: &str, version: &str) -> Result<Library> {
+        let name = name(stem, version, version);
+        let mut bytes = fs::read(self.find(&name)?)?;
+        let whole = format!("{name}\0");
+        let start = bytes.windows(whole.len()).position(|own| own == whole.as_bytes());
+        let start = start.ok_or_else(|| Error::new(ErrorKind::Device, "it has no name inside"))?;
+        bytes[start + name.len() - version.len() - 1] = 0;
+        let mut copy = NamedTempFile::new()?;
+        copy.write_all(&bytes)?;
+        open(copy.path())
+    }
+
+    fn find(&self, name: &str) -> Result<PathBuf> {
         let folders = self.path.parent().into_iter().chain(self.folders.iter().map(|own| &**own));
-        let path = folders.map(|folder| folder.join(&name)).find(|path| path.exists());
-        let path = path.ok_or_else(|| Error::new(ErrorKind::Device, format!("it lacks {name}")))?;
-        open(&path).map_err(|error| error.in_part(name))
+        let path = folders.map(|folder| folder.join(name)).find(|path| path.exists());
+        path.ok_or_else(|| Error::new(ErrorKind::Device, format!("it lacks {name}")))
     }
 }
 

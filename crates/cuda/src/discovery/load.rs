@@ -13,7 +13,7 @@ use overdub_core::{Result, ensure};
 use super::Version;
 use super::files::{self, Candidate};
 use crate::bindings::cublas::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
-use crate::bindings::{call, cublas, cuda, cudnn, nvrtc, output};
+use crate::bindings::{call, cublas, cuda, cudnn, nccl, nvrtc, output};
 
 /// A library's functions, which it stays open for.
 pub(crate) struct Loaded<F> {
@@ -69,9 +69,13 @@ pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions
     unsafe { call!(functions, nvrtcVersion(&raw mut major, &raw mut minor)) }?;
     let endings = [format!("{major}.{minor}"), format!("{major}{minor}")];
     let builtins = candidate.companion("nvrtc-builtins", endings.each_ref().map(|own| &**own))?;
+    // Old ones open their builtins with no version in the name. If this fails, they search the loader's path.
+    let alias = (cfg!(unix) && major < 11)
+        .then(|| candidate.unversioned_companion("nvrtc-builtins", &endings[0]).ok());
+    let _files = [file, builtins].into_iter().chain(alias.flatten()).collect();
     let version =
         Version { major: major.cast_unsigned(), minor: minor.cast_unsigned(), patch: None };
-    Ok(Loaded { functions, path, version, cuda: version.major, _files: vec![file, builtins] })
+    Ok(Loaded { functions, path, version, cuda: version.major, _files })
 }
 
 pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<cublas::Functions>> {
@@ -86,6 +90,22 @@ pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<cublas::Functio
         properties(|which, value| unsafe { call!(functions, cublasGetProperty(which, value)) })?;
     let _files = [file].into_iter().chain(second).collect();
     Ok(Loaded { functions, path, version, cuda: version.major, _files })
+}
+
+/// It has a CUDA runtime of its own inside, so it needs no other file. It doesn't tell which, so it is taken
+/// for `cuda`'s, and one that is too new for the driver fails when the ranks connect.
+pub(super) fn nccl(candidate: &Candidate<'_>, cuda: u32) -> Result<Loaded<nccl::Functions>> {
+    let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
+    // SAFETY: It has NCCL's name, and is kept with its functions.
+    let functions = unsafe { nccl::Functions::bind(&file) };
+    expect_whole(functions.lacking())?;
+    // SAFETY: It writes one integer.
+    let code = output(|own| unsafe { call!(functions, ncclGetVersion(own)) })?.cast_unsigned();
+    // Up to 2.8, the minor version had one digit.
+    let major = if code < 10_000 { 1000 } else { 10_000 };
+    let version =
+        Version { major: code / major, minor: code % major / 100, patch: Some(code % 100) };
+    Ok(Loaded { functions, path, version, cuda, _files: vec![file] })
 }
 
 /// The files that cuDNN's main one forwards to, each after those that it needs. Some releases have more.

@@ -14,7 +14,7 @@ pub(crate) use load::Loaded;
 use overdub_core::{Error, ErrorKind, Result, ensure};
 use places::Machine;
 
-use crate::bindings::{cublas, cuda, cudnn, nvrtc};
+use crate::bindings::{cublas, cuda, cudnn, nccl, nvrtc};
 use crate::compiler::Compiler;
 
 /// The CUDA that runs on the most machines, which is advised when nothing is known of this one.
@@ -124,6 +124,20 @@ pub(crate) fn driver() -> &'static Search<cuda::Functions> {
         Search::among(about, &paths, |path| path, |path| load::driver(path))
     });
     &DRIVER
+}
+
+/// Only a job of several ranks looks for it.
+pub(crate) fn nccl() -> &'static Search<nccl::Functions> {
+    static NCCL: LazyLock<Search<nccl::Functions>> = LazyLock::new(|| {
+        let toolkit = crate::toolkit();
+        let cuda = toolkit.nvrtc.found().map_or(WIDEST, |own| own.cuda);
+        let (wanted, install) =
+            (files::name("nccl", "2", "2"), advice::for_library("nccl", cuda, 2));
+        let candidates = files::candidates(&toolkit.folders, "nccl", files::NCCL);
+        let about = ("NCCL", &*wanted, Some(install));
+        Search::among(about, &candidates, |own| &own.path, |own| load::nccl(own, cuda))
+    });
+    &NCCL
 }
 
 /// Libraries that all belong to one major version of CUDA.
@@ -241,4 +255,12 @@ impl Toolkit {
 #[cfg(test)]
 pub(crate) fn cudnn_in(folder: &Path) -> Result<Loaded<cudnn::Functions>> {
     load::cudnn(&files::candidates(&[folder.into()], "cudnn", files::CUDNN)[0])
+}
+
+#[test]
+#[ignore = "needs what tools/get-cuda downloads"]
+fn nvidias_own_nccl_loads() {
+    let folders = [crate::bindings::headers::downloaded("nccl-cuda11").join("nvidia/nccl/lib")];
+    let loaded = load::nccl(&files::candidates(&folders, "nccl", files::NCCL)[0], 11).unwrap();
+    assert_eq!(loaded.version.to_string(), "2.13.4");
 }

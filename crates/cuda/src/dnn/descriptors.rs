@@ -5,8 +5,8 @@
 
 use std::ffi::c_int;
 
-use overdub_core::op::PoolKind;
-use overdub_core::ops::{Conv, PerAxis, Pool};
+use overdub_core::op::{PoolKind, Steps};
+use overdub_core::ops::{Conv, Pool};
 use overdub_core::{DType, Result, ensure};
 
 use super::Layout;
@@ -53,10 +53,8 @@ fn ints(values: &[usize], least: usize, filler: usize) -> Result<Vec<c_int>> {
 }
 
 /// The stride, the dilation, and the padding before and after.
-fn steps(settings: [&PerAxis; 4], rank: usize) -> Result<[Vec<c_int>; 4]> {
-    let [stride, dilation, before, after] =
-        std::array::from_fn(|i| ints(&settings[i].for_axes(rank - 2)?, 2, usize::from(i < 2)));
-    Ok([stride?, dilation?, before?, after?])
+fn steps(Steps { stride, dilation, before, after, .. }: &Steps) -> Result<[Vec<c_int>; 4]> {
+    Ok([ints(stride, 2, 1)?, ints(dilation, 2, 1)?, ints(before, 2, 0)?, ints(after, 2, 0)?])
 }
 
 /// `get` writes a shape of the rank that it is given.
@@ -137,7 +135,7 @@ impl Descriptor {
             api.cudnnCreateConvolutionDescriptor,
             api.cudnnDestroyConvolutionDescriptor,
         )?;
-        let (all, compute) = (steps(options.steps(), output.len())?, kind(api, wide(dtype))?);
+        let (all, compute) = (steps(&options.steps(output.len() - 2)?)?, kind(api, wide(dtype))?);
         let ([stride, dilation, before, _], axes) =
             (all.each_ref().map(Vec::as_ptr), all[0].len() as c_int);
         // SAFETY: The lists have that many axes, and the descriptors are of the kinds that are asked for.
@@ -171,7 +169,7 @@ impl Descriptor {
         x: &Self,
         output: &[usize],
     ) -> Result<Self> {
-        let [stride, dilation, before, after] = steps(options.steps(), output.len())?;
+        let [stride, dilation, before, after] = steps(&options.steps(output.len() - 2)?)?;
         let is_plain = before == after && dilation.iter().all(|&own| own == 1);
         ensure!(is_plain, Unsupported, "cuDNN's pooling has no dilation or uneven padding");
         let mode = match kind {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use overdub_core::op::{Op, Outputs, PoolKind, Pooling};
+use overdub_core::op::{Op, Outputs, PoolKind, Pooling, Steps};
 use overdub_core::{Result, Tensor};
 use overdub_gpu::driver::{Offer, Settings};
 
@@ -24,8 +24,8 @@ fn output_shape(pooling: &Pooling, x: &Tensor) -> Result<Vec<usize>> {
 /// then a gradient, if `inputs` has one.
 fn samples(pooling: &Pooling, inputs: &[&Tensor]) -> Result<Vec<Vec<Tensor>>> {
     let (axes, layout, dtype) = (inputs[0].rank() - 2, Layout::of(inputs[0]), inputs[0].dtype());
-    let [stride, _, padding, _] = pooling.options.steps().map(|own| own.for_axes(axes));
-    let (window, stride, padding) = (pooling.options.size().for_axes(axes)?, stride?, padding?);
+    let Steps { stride, before: padding, .. } = pooling.options.steps(axes)?;
+    let window = pooling.options.size().for_axes(axes)?;
     // The last window ends with the padding, so it makes no difference whether a partial one is kept.
     let sizes = (0..axes)
         .map(|a| window[a] + (3 + 2 * padding[a] / stride[a]) * stride[a] - 2 * padding[a]);
@@ -48,10 +48,9 @@ impl Dnn {
         pooling: &Pooling,
     ) -> Result<Option<Outputs>> {
         let (inputs, is_deterministic) = (offer.inputs(), Settings::current().is_deterministic);
-        let reach = [pooling.options.size(), pooling.options.steps()[0]]
-            .map(|own| own.for_axes(inputs[0].rank() - 2));
-        let is_small =
-            reach.iter().flatten().all(|sizes| sizes.iter().product::<usize>() <= MAX_WINDOW);
+        let axes = inputs[0].rank() - 2;
+        let reach = [pooling.options.size().for_axes(axes)?, pooling.options.steps(axes)?.stride];
+        let is_small = reach.iter().all(|sizes| sizes.iter().product::<usize>() <= MAX_WINDOW);
         if !is_small || !matches!(pooling.kind, PoolKind::Max | PoolKind::Average) {
             return Ok(None);
         }

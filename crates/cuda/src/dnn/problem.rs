@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::fmt;
 
 use overdub_core::DType;
-use overdub_core::op::ConvPass;
+use overdub_core::op::{ConvPass, Steps};
 use overdub_core::ops::Conv;
 
 use super::Layout;
@@ -144,10 +144,11 @@ impl fmt::Display for Problem {
         };
         let [x, w, _] = self.shapes.each_ref().map(|own| sizes(own));
         write!(f, "{} {pass} of {x} with {w}", self.dtype)?;
-        for ((name, usual), setting) in
-            [("stride", 1), ("dilation", 1), ("padding", 0)].into_iter().zip(self.options.steps())
+        let Steps { stride, dilation, before, .. } =
+            self.options.steps(self.shapes[0].len() - 2).map_err(|_| fmt::Error)?;
+        for (name, usual, values) in
+            [("stride", 1, stride), ("dilation", 1, dilation), ("padding", 0, before)]
         {
-            let values = setting.for_axes(self.shapes[0].len() - 2).unwrap_or_default();
             if values.iter().any(|&own| own != usual) {
                 write!(f, ", {name} {}", sizes(&values))?;
             }

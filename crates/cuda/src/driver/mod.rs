@@ -22,7 +22,7 @@ use crate::bindings::{call, output};
 use crate::blas::Blas;
 use crate::compiler::Compiler;
 use crate::dnn::Dnn;
-use crate::{Gpu, lock};
+use crate::{Gpu, Nccl, lock};
 
 pub(crate) struct Cuda {
     gpu: &'static Gpu,
@@ -143,6 +143,9 @@ impl Driver for Cuda {
     }
 
     fn accept(&self, offer: &Offer<'_, Self>) -> Result<Option<Outputs>> {
+        if let Some(nccl) = offer.op().downcast_ref::<Nccl>() {
+            return nccl.accept(offer).map(Some);
+        }
         let is_empty = offer.inputs().iter().any(|x| x.is_empty())
             || offer.specs().iter().any(|own| own.shape().contains(&0));
         let outcome = match (&self.blas, &self.dnn) {

@@ -83,7 +83,7 @@ impl Position {
 }
 
 /// An element that has been looked up.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Spot {
     pub(super) array: Array,
     /// It is 0 if the position was out of range.

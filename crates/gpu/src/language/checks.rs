@@ -68,6 +68,7 @@ fn ledger() -> Ledger {
 }
 
 /// Puts checking back as it was when it is dropped.
+#[derive(Debug)]
 #[must_use]
 pub struct Checks(bool);
 

@@ -136,6 +136,7 @@ macro_rules! tuples {
 tuples!(() (0 A, 1 B) (0 A, 1 B, 2 C));
 
 /// An `if`. If the host knows its condition, only one arm is traced.
+#[expect(missing_debug_implementations, reason = "only `#[kernel]` names it")]
 pub struct Fork {
     condition: Value,
     entered: usize,

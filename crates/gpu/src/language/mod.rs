@@ -11,6 +11,7 @@ mod flow;
 mod half;
 mod math;
 mod operators;
+#[doc(hidden)]
 pub mod syntax;
 mod tensors;
 mod threads;

@@ -76,6 +76,9 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         Normalize as "normalize" => norms::normalize,
         BatchNorm as "batch_norm" => norms::batch_norm,
         BatchNormGrad as "batch_norm_grad" => norms::batch_norm_grad,
+        BatchMoments as "batch_moments" => norms::batch_moments,
+        BatchNormParameterGrad as "batch_norm_parameter_grad" => norms::batch_norm_parameter_grad,
+        BatchNormInputGrad as "batch_norm_input_grad" => norms::batch_norm_input_grad,
         LayerNorm as "layer_norm" => norms::layer_norm,
         LayerNormGrad as "layer_norm_grad" => norms::layer_norm_grad,
     }

@@ -1,6 +1,6 @@
 //! Batch norm and layer norm, with their gradients.
 
-use overdub_core::op::{BatchNorm, BatchNormGrad, LayerNorm, LayerNormGrad, Normalize};
+use overdub_core::op::*;
 use overdub_core::{Result, Tensor};
 
 use super::elementwise::{gate, relu};
@@ -23,7 +23,7 @@ struct Formula {
 impl Formula {
     /// From `x`, the first of its kind, and the sum of the distances from that. Working from the first, a mean
     /// far from zero costs no accuracy.
-    fn centred(&self, x: &[Value]) -> Value {
+    fn centered(&self, x: &[Value]) -> Value {
         if self.is_centred { x[0] - x[1] - x[2] / self.count } else { x[0] }
     }
 
@@ -32,8 +32,8 @@ impl Formula {
     }
 
     fn square(&self, x: &[Value]) -> [Value; 1] {
-        let centred = self.centred(x);
-        [centred * centred]
+        let centered = self.centered(x);
+        [centered * centered]
     }
 
     /// The mean and the variance, from the first and the two sums.
@@ -68,7 +68,7 @@ impl Formula {
     /// The same as `batch_unit`, from `x`, the first and the two sums.
     fn layer_unit(&self, x: &[Value]) -> (Value, Value) {
         let factor = 1 / (x[3] / self.count + self.epsilon).sqrt();
-        (self.centred(x) * factor, factor)
+        (self.centered(x) * factor, factor)
     }
 
     /// From those, a weight and a bias.
@@ -95,8 +95,8 @@ impl Formula {
         Self { count: (x.len() / x.shape()[1]) as f64, epsilon, relu, is_centred: true }
     }
 
-    fn of_layer(LayerNorm { epsilon, centred, .. }: LayerNorm, x: &Tensor) -> Self {
-        Self { count: x.shape()[x.rank() - 1] as f64, epsilon, relu: false, is_centred: centred }
+    fn of_layer(LayerNorm { epsilon, centered, .. }: LayerNorm, x: &Tensor) -> Self {
+        Self { count: x.shape()[x.rank() - 1] as f64, epsilon, relu: false, is_centred: centered }
     }
 
     /// Along `axes`: the first value, the sum of the distances from it, and the sum of the centred squares.
@@ -110,6 +110,21 @@ impl Formula {
         let [squares] = job.fold(&[x, &first, &distances], axes, &|x, _| self.square(x), sums)?;
         Ok([first, distances, squares])
     }
+
+    /// Each channel's mean and variance, before any rounding to 16 bits.
+    fn batch_statistics(&self, job: Job<'_>, x: &Tensor) -> Result<[Tensor; 2]> {
+        let moments = self.moments(job, x, &all_but_channels(x))?;
+        let blank = || job.blank(moments[2].shape(), moments[2].dtype());
+        let (mean, variance) = (blank()?, blank()?);
+        job.map_into([&mean, &variance], &moments.each_ref(), |x| self.statistics(x))?;
+        Ok([mean, variance])
+    }
+
+    /// The same for the weight's and the bias's gradients.
+    fn batch_sums(&self, job: Job<'_>, inputs: &[&Tensor]) -> Result<[Tensor; 2]> {
+        let (axes, sums) = (all_but_channels(inputs[0]), Fold::sums(wide(inputs[0].dtype())));
+        job.fold(inputs, &axes, &|x, _| self.batch_terms(x), sums)
+    }
 }
 
 /// The most tensors in any of these kernels, and the records of its checks.
@@ -122,14 +137,9 @@ fn accepts(job: Job<'_>) -> bool {
     !x.is_empty() && BINDINGS + 3 * extra <= job.target().max_bindings
 }
 
-/// A vector, shaped to broadcast along the channels of a tensor of this rank.
-pub(super) fn along_channels(x: &Tensor, rank: usize) -> Result<Tensor> {
-    x.reshape([&[x.len()], &vec![1; rank - 2][..]].concat())
-}
-
-/// The inputs, with each vector shaped so.
+/// The inputs, with each vector shaped to broadcast along the channels.
 fn by_channel(job: Job<'_>) -> Result<Vec<Tensor>> {
-    let shaped = |x| along_channels(x, job.inputs[0].rank());
+    let shaped = |x: &Tensor| x.per_channel(job.inputs[0].rank());
     job.inputs.iter().map(|&x| if x.rank() == 1 { shaped(x) } else { Ok(x.clone()) }).collect()
 }
 
@@ -145,21 +155,42 @@ pub(super) fn normalize(op: &Normalize, job: Job<'_>) -> Result<Tensor> {
 pub(super) fn batch_norm(op: &BatchNorm, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
     let (true, [x, weight, bias]) = (accepts(job), &by_channel(job)?[..]) else { return Ok(None) };
     let formula = Formula::of_batch(op.normalize, x);
-    let moments = formula.moments(job, x, &all_but_channels(x))?;
-    let blank = || job.blank(moments[2].shape(), moments[2].dtype());
-    let (mean, variance) = (blank()?, blank()?);
-    job.map_into([&mean, &variance], &moments.each_ref(), |x| formula.statistics(x))?;
+    let [mean, variance] = formula.batch_statistics(job, x)?;
     let y = job.map_result(&[x, &mean, &variance, weight, bias], |x| formula.normalized(x))?;
     Ok(Some([y, job.rounded(mean, 1)?, job.rounded(variance, 2)?]))
 }
 
 pub(super) fn batch_norm_grad(op: &BatchNormGrad, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
     let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
-    let (x, inputs) = (&shaped[0], Vec::from_iter(&shaped));
-    let (formula, sums) = (Formula::of_batch(op.normalize, x), Fold::sums(wide(x.dtype())));
-    let [dw, db] = job.fold(&inputs, &all_but_channels(x), &|x, _| formula.batch_terms(x), sums)?;
+    let (formula, inputs) = (Formula::of_batch(op.normalize, &shaped[0]), Vec::from_iter(&shaped));
+    let [dw, db] = formula.batch_sums(job, &inputs)?;
     let dx = job.map_result(&[&inputs[..], &[&dw, &db]].concat(), |x| formula.batch_gradient(x))?;
     Ok(Some([dx, job.rounded(dw, 1)?, job.rounded(db, 2)?]))
+}
+
+pub(super) fn batch_moments(_: &BatchMoments, job: Job<'_>) -> Result<Option<[Tensor; 2]>> {
+    let (true, &[x]) = (accepts(job), job.inputs) else { return Ok(None) };
+    let [mean, variance] = Formula::of_batch(Normalize::new(0.0), x).batch_statistics(job, x)?;
+    Ok(Some([job.rounded(mean, 0)?, job.rounded(variance, 1)?]))
+}
+
+pub(super) fn batch_norm_parameter_grad(
+    op: &BatchNormParameterGrad,
+    job: Job<'_>,
+) -> Result<Option<[Tensor; 2]>> {
+    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
+    let [dw, db] = Formula::of_batch(op.0, &shaped[0]).batch_sums(job, &Vec::from_iter(&shaped))?;
+    Ok(Some([job.rounded(dw, 0)?, job.rounded(db, 1)?]))
+}
+
+pub(super) fn batch_norm_input_grad(
+    op: &BatchNormInputGrad,
+    job: Job<'_>,
+) -> Result<Option<Tensor>> {
+    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
+    // Its sums have been divided already.
+    let formula = Formula { count: 1.0, ..Formula::of_batch(op.0, &shaped[0]) };
+    job.map_result(&Vec::from_iter(&shaped), |x| formula.batch_gradient(x)).map(Some)
 }
 
 pub(super) fn layer_norm(op: &LayerNorm, job: Job<'_>) -> Result<Option<Tensor>> {

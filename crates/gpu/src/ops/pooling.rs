@@ -1,7 +1,6 @@
 //! Max and average pooling. Their gradients gather from the windows, so they need no atomics.
 
-use overdub_core::op::{PoolKind, Pooling, PoolingGrad};
-use overdub_core::ops::PerAxis;
+use overdub_core::op::{PoolKind, Pooling, PoolingGrad, Steps};
 use overdub_core::{DType, Result, Tensor};
 
 use super::{Job, order, wide};
@@ -19,16 +18,14 @@ pub(super) struct Slide {
 
 impl Slide {
     /// From the settings of a convolution or a pooling.
-    pub(super) fn all(steps: [&PerAxis; 4], taps: &[usize]) -> Result<Vec<Self>> {
-        let [strides, dilations, before, after] = steps.map(|setting| setting.for_axes(taps.len()));
-        let (strides, dilations, before, after) = (strides?, dilations?, before?, after?);
-        let slide = |(a, &taps)| Self {
+    pub(super) fn all(steps: &Steps, taps: &[usize]) -> Vec<Self> {
+        let slide = |(a, &taps): (usize, _)| Self {
             taps,
-            stride: strides[a],
-            dilation: dilations[a],
-            padding: [before[a], after[a]],
+            stride: steps.stride[a],
+            dilation: steps.dilation[a],
+            padding: [steps.before[a], steps.after[a]],
         };
-        Ok(taps.iter().enumerate().map(slide).collect())
+        taps.iter().enumerate().map(slide).collect()
     }
 }
 
@@ -123,7 +120,7 @@ impl Windows {
     fn new(Pooling { kind, options, .. }: &Pooling, x: &Tensor) -> Result<Option<Self>> {
         let taps = options.size().for_axes(x.rank() - 2)?;
         let windows = Self {
-            slides: Slide::all(options.steps(), &taps)?,
+            slides: Slide::all(&options.steps(taps.len())?, &taps),
             taps: taps.iter().map(constant).collect(),
             count: taps.iter().product(),
             is_max: *kind == PoolKind::Max,

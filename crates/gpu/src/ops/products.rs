@@ -6,7 +6,6 @@ use overdub_core::{Result, Tensor};
 use super::Job;
 use super::contraction::{Axis, Contraction, Index, flat};
 use super::elementwise::{Function, function};
-use super::norms::along_channels;
 use super::pooling::Slide;
 use crate::{Value, kernel};
 
@@ -80,7 +79,7 @@ impl Ending<'_> {
 
     /// As a kernel of its own.
     fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
-        let bias = self.bias.map(|bias| along_channels(bias, product.rank())).transpose()?;
+        let bias = self.bias.map(|bias| bias.per_channel(product.rank())).transpose()?;
         let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
         match terms.len() > 1 || self.activation.is_some() {
             true => job.map_result(&terms, |terms| self.of_terms(terms)),
@@ -142,7 +141,7 @@ impl<'a> Images<'a> {
         let (inputs, outputs) = (w.shape()[1], y.shape()[1] / groups);
         Ok(Self {
             tensors,
-            slides: Slide::all(op.options.steps(), &w.shape()[2..])?,
+            slides: Slide::all(&op.options.steps(w.rank() - 2)?, &w.shape()[2..]),
             groups: Axis::new(groups, [inputs * sx[1], outputs * sw[0], outputs * sy[1]]),
             batch: Axis::new(x.shape()[0], [sx[0], 0, sy[0]]),
             inputs: Axis::new(inputs, [sx[1], sw[1], 0]),

@@ -1,6 +1,7 @@
 //! Letting a driver run an op in its vendor's library.
 
 use std::cell::Cell;
+use std::fmt;
 
 use overdub_core::op::{Op, Spec};
 use overdub_core::{DType, Result, Tensor};
@@ -17,6 +18,15 @@ pub struct Offer<'a, D: Driver> {
     pub(super) inputs: &'a [&'a Tensor],
     pub(super) specs: &'a [Spec],
     pub(super) spreads: Cell<bool>,
+}
+
+impl<D: Driver> fmt::Debug for Offer<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Offer")
+            .field("op", &self.op)
+            .field("inputs", &self.inputs)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a, D: Driver> Offer<'a, D> {

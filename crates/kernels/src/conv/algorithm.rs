@@ -56,7 +56,7 @@ impl Algorithm {
     ];
 
     /// Whether it can compute this convolution.
-    pub fn accepts(self, problem: &Problem) -> bool {
+    pub(super) fn accepts(self, problem: &Problem) -> bool {
         let is_plain =
             |axis: &crate::window::Axis| axis.stride == 1 && axis.before + axis.after == 0;
         match self {
@@ -81,11 +81,6 @@ impl Algorithm {
         }
     }
 
-    /// Those that accept a problem.
-    pub fn candidates(problem: &Problem) -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|algorithm| algorithm.accepts(problem))
-    }
-
     /// The problem that it solves in place of this one, if any.
     pub(super) fn mirror(self, problem: &Problem) -> Option<Problem> {
         mirror::of(problem).filter(|_| self == Self::Head)
@@ -104,6 +99,13 @@ impl Algorithm {
             Self::Fft32 => Scheme::Fourier(32),
         };
         Tiling::new(problem, pass, scheme)
+    }
+}
+
+impl Problem {
+    /// The algorithms that can compute it.
+    pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> {
+        Algorithm::ALL.iter().copied().filter(|algorithm| algorithm.accepts(self))
     }
 }
 

@@ -27,7 +27,7 @@ const NEAR_BYTES: f64 = (1 << 20) as f64;
 pub(super) fn cheapest<T: Float>(problem: &Problem, pass: Pass) -> Algorithm {
     let model =
         Model { problem, pass, lanes: lanes::<T>(), vector_bytes: lanes::<T>() * size_of::<T>() };
-    let costs = Algorithm::candidates(problem).map(|algorithm| (model.cost(algorithm), algorithm));
+    let costs = problem.algorithms().map(|algorithm| (model.cost(algorithm), algorithm));
     costs.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Algorithm::Gemm, |(_, algorithm)| algorithm)
 }
 

@@ -4,13 +4,11 @@
 //! windows overlap, so each source pixel is loaded once for all the taps that meet it. The images
 //! are read where they lie: the test that keeps a load inside its line also skips the padding.
 
-use fearless_simd::SimdFloat;
-
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
 use crate::finish::clamp;
-use crate::simd::{LINE, Simd, flushing_subnormals, prefetch, vectorized};
+use crate::simd::{LINE, Simd, Vector, flushing_subnormals, prefetch, vectorized};
 use crate::{Finish, Float, threads};
 
 /// The pixels of a strip, and the most taps of a run. With one source pixel, they fill 16 registers.
@@ -116,9 +114,11 @@ impl<T: Float> Convolution<'_, T> {
                             *at += bytes;
                         }
                         // The last vector overlaps the one before it, so only the narrowest are partial.
-                        match channels.checked_sub(S::LANES) {
-                            Some(last) => strip.sum(simd, channel.min(last), S::LANES),
-                            None => strip.sum(simd, 0, channels),
+                        let channel = channel.min(channels.saturating_sub(S::LANES));
+                        if const { S::IS_SPECIALISED } && channels >= S::LANES {
+                            strip.sum(simd, channel, S::LANES);
+                        } else {
+                            strip.sum(simd, channel, channels.min(S::LANES));
                         }
                     }
                 }
@@ -207,7 +207,7 @@ fn add_run<T: Float, S: Simd<T>, const TAPS: usize>(
     let Some(last) = pixels.len().checked_sub(len) else { return };
     macro_rules! add {
         ($($pixel:literal)*) => {$(
-            if $pixel < STRIP + TAPS - 1 && at <= last {
+            if const { $pixel < STRIP + TAPS - 1 } && at <= last {
                 let values = simd.load_some(&pixels[at..at + len]);
                 for (index, &tap) in taps.iter().enumerate() {
                     if let Some(sum) = sums.get_mut(usize::wrapping_sub($pixel, index)) {

@@ -132,7 +132,7 @@ fn add_lines<T: Float, S: Simd<T>>(
 ) {
     for &[to, from] in lines {
         let (from, to) = (&window[from..][..len], &mut dx[to..][..len]);
-        for_lanes!(S::LANES, len, |lanes| {
+        for_lanes!(S, len, |lanes| {
             simd.add_some(simd.load_some(&from[lanes()]), &mut to[lanes()]);
         });
     }

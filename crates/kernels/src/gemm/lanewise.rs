@@ -1,11 +1,9 @@
 //! A product in which every column has a left operand of its own, as in a depthwise weight gradient.
 #![expect(unsafe_code, reason = "bounds are checked once for each product, not for each multiply")]
 
-use fearless_simd::SimdFloat;
-
 use super::{Ahead, Gathered, Matrix, Onto, Output};
 use crate::Float;
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{Simd, Vector, for_lanes, vectorized};
 
 /// The rows that share each load of the right operand. Five hide a multiply-add's latency, and
 /// waste little on the 9, 25 or 49 rows of a weight gradient.
@@ -42,7 +40,7 @@ fn kernel<T: Float, S: Simd<T>>(
         for (i, start) in starts.iter_mut().enumerate() {
             *start = start.wrapping_add(rows[i.min(rows.len() - 1)]);
         }
-        for_lanes!(S::LANES, width, |lanes| {
+        for_lanes!(S, width, |lanes| {
             let (mut sums, len) = ([simd.zero(); ROWS], lanes().end - lanes().start);
             let mut b_row = b.data.as_ptr().wrapping_add(lanes().start);
             let mut pace = ahead.take(rounds);

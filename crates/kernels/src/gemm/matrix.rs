@@ -1,9 +1,7 @@
 //! A strided view of a matrix, and copying one into row-major order.
 
-use fearless_simd::SimdBase;
-
 use crate::error::{check_len, ensure};
-use crate::simd::{LINE, Simd, Token, for_lanes, prefetch, vectorized};
+use crate::simd::{LINE, Simd, Token, Vector, for_lanes, prefetch, vectorized};
 use crate::{Float, Result};
 use std::ops::Range;
 
@@ -80,7 +78,7 @@ impl<T: Float> Matrix<'_, T> {
         for i in 0..self.rows {
             let from = &self.data[i * self.strides[0]..][..self.columns];
             let to = &mut to[i * pitch..][..self.columns];
-            for_lanes!(S::LANES, self.columns, |lanes| {
+            for_lanes!(S, self.columns, |lanes| {
                 simd.store_some(simd.load_some(&from[lanes()]), &mut to[lanes()]);
             });
         }

@@ -7,12 +7,10 @@
 
 use std::ops::Range;
 
-use fearless_simd::SimdFloat;
-
 use super::ahead::ROUND;
 use super::{Ahead, Output, Panels};
 use crate::finish::clamp;
-use crate::simd::{LINE, Native, Simd, Token, prefetch, with_simd};
+use crate::simd::{LINE, Native, Simd, Token, Vector, prefetch, with_simd};
 use crate::{Finish, Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
@@ -181,7 +179,7 @@ impl<T: Float> Tiles<'_, T> {
             ($($rows:literal)*) => {
                 match (height, self.c.columns().div_ceil(S::LANES).min(tile_vectors::<T, S>())) {
                     $(
-                        ($rows, 1) if is_narrow => simd.enter(
+                        ($rows, 1) if const { <Half<T, S> as Simd<T>>::LANES < S::LANES } && is_narrow => simd.enter_apart(
                             #[inline(always)]
                             // SAFETY: the caller's promise.
                             || unsafe { self.kernel::<Half<T, S>, $rows, 1>(Native(simd.token().half()), rows) },
@@ -195,7 +193,7 @@ impl<T: Float> Tiles<'_, T> {
                 }
             };
             (@ $rows:literal, $vectors:literal) => {
-                simd.enter(
+                simd.enter_apart(
                     #[inline(always)]
                     // SAFETY: the caller's promise.
                     || unsafe { self.kernel::<S, $rows, $vectors>(simd, rows) },
@@ -284,17 +282,21 @@ impl<T: Float> Tiles<'_, T> {
                         store!($len, $onto, $finish, 0 1 2 3 4 5)
                     };
                     ($len:expr, $onto:expr, $finish:expr, $($row:literal)*) => {{$(
-                        if let (Some(&sums), Some(&output)) = (sums.get($row), outputs.get($row)) {
+                        if const { $row < ROWS } {
+                            let (sums, output) = (sums[$row % ROWS], outputs[$row % ROWS]);
                             // SAFETY: the second assertion keeps the tile inside this row of the output.
                             let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
                             store_row(simd, sums, $onto, ($finish, first, position(output) + first), to);
                         }
                     )*}};
                 }
-                match tail == S::LANES {
-                    true if is_plain => store!(width, Onto::Zero, &Finish::default()),
-                    true => store!(width, onto, &finish),
-                    false => store!(width - S::LANES + tail, onto, &finish),
+                if const { S::IS_SPECIALISED } && tail == S::LANES {
+                    match is_plain {
+                        true => store!(width, Onto::Zero, &Finish::default()),
+                        false => store!(width, onto, &finish),
+                    }
+                } else {
+                    store!(width - S::LANES + tail, onto, &finish);
                 }
                 (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
             }

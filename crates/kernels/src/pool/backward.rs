@@ -3,11 +3,9 @@
 //! A task owns a block of the input gradient, and visits every window that touches it. Max pooling
 //! finds each window's winner again, so the forward pass has no indices to write.
 
-use fearless_simd::{Select, SimdBase, SimdFloat};
-
 use super::{Divisor, Position, Problem};
 use crate::block::{Block, blocks, pitches, with_data};
-use crate::simd::{Simd, for_lanes, vectorized};
+use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
@@ -97,28 +95,28 @@ impl Window<'_> {
     #[inline(always)]
     fn add_to_largest<T: Float, S: Simd<T>>(&self, simd: S, input: &[T], dy: &[T], dx: &mut [T]) {
         let input = &input[self.first..];
-        for_lanes!(S::LANES, dy.len(), |lanes| {
+        for_lanes!(S, dy.len(), |lanes| {
             let mut best = simd.load_some(&input[self.taps[0]..][lanes()]);
             let (mut index, mut winner) = (simd.zero(), simd.zero());
             for &tap in &self.taps[1..] {
                 let value = simd.load_some(&input[tap..][lanes()]);
-                let wins = value.simd_gt(best) | value.is_nan();
-                index += T::ONE;
-                (best, winner) = (wins.select(value, best), wins.select(index, winner));
+                let wins = value.above(best) | value.nans();
+                index += simd.splat(T::ONE);
+                (best, winner) = (best.unless(wins, value), winner.unless(wins, index));
             }
             let (dy, mut index) = (simd.load_some(&dy[lanes()]), simd.zero());
             for &tap in self.taps {
                 if let Some(dx) = self.owned(tap, dx) {
-                    simd.add_some(winner.simd_eq(index).select(dy, simd.zero()), &mut dx[lanes()]);
+                    simd.add_some(simd.zero().unless(winner.equals(index), dy), &mut dx[lanes()]);
                 }
-                index += T::ONE;
+                index += simd.splat(T::ONE);
             }
         });
     }
 
     #[inline(always)]
     fn add_to_all<T: Float, S: Simd<T>>(&self, simd: S, count: usize, dy: &[T], dx: &mut [T]) {
-        for_lanes!(S::LANES, dy.len(), |lanes| {
+        for_lanes!(S, dy.len(), |lanes| {
             let share = simd.load_some(&dy[lanes()]) / T::from_i64(count as i64);
             for &tap in self.taps {
                 if let Some(dx) = self.owned(tap, dx) {

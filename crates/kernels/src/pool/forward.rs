@@ -3,12 +3,10 @@
 //! Pooling is separable. The input lines under an output line are first merged into one, which is a
 //! contiguous loop whatever the channel count, and the window then slides along that line.
 
-use fearless_simd::{Select, SimdBase, SimdFloat};
-
 use super::{Divisor, Position, Problem};
 use crate::block::{Block, blocks, pitches, with_data};
 use crate::error::volume;
-use crate::simd::{Simd, for_lanes, prefetch, vectorized};
+use crate::simd::{Simd, Vector, for_lanes, prefetch, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Result};
 
@@ -48,7 +46,7 @@ struct Pass<'a, T, const MAX: bool> {
 impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
     #[inline(always)]
     fn merge<S: Simd<T>>(a: S::Vector, b: S::Vector) -> S::Vector {
-        if MAX { (b.simd_gt(a) | b.is_nan()).select(b, a) } else { a + b }
+        if MAX { a.unless(b.above(a) | b.nans(), b) } else { a + b }
     }
 
     /// `line` is scratch for the padded part of a line that the block reads.
@@ -78,7 +76,7 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
             line[..left].fill(padding);
             line[right..].fill(padding);
             let merged = &mut line[left..right];
-            for_lanes!(S::LANES, merged.len(), |lanes| {
+            for_lanes!(S, merged.len(), |lanes| {
                 for source in &sources {
                     prefetch(source.as_ptr().wrapping_add(lanes().start).addr().wrapping_add(lead));
                 }
@@ -105,7 +103,7 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         let (step, tap_step) = (width.stride * channels, width.dilation * channels);
         if channels >= FEW_CHANNELS {
             for (x, out) in out.chunks_exact_mut(channels).enumerate() {
-                for_lanes!(S::LANES, channels, |lanes| {
+                for_lanes!(S, channels, |lanes| {
                     let value =
                         Self::window(simd, &line[x * step..], lanes(), width.size, tap_step);
                     simd.store_some(value, &mut out[lanes()]);
@@ -114,7 +112,7 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
             return;
         }
         // Pool at every position with full vectors, then keep the positions that are wanted.
-        for_lanes!(S::LANES, line.len() - (width.size - 1) * tap_step, |lanes| {
+        for_lanes!(S, line.len() - (width.size - 1) * tap_step, |lanes| {
             let value = Self::window(simd, line, lanes(), width.size, tap_step);
             simd.store_some(value, &mut line[lanes()]);
         });

@@ -3,20 +3,26 @@
 //! Code only gets an instruction set's features by being inlined into [`Simd::enter`]. So every
 //! function and closure between that call and the arithmetic is `#[inline(always)]`.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod prefetch;
 mod subnormal;
 mod token;
+mod vector;
 
 use std::sync::LazyLock;
 
 #[cfg(target_arch = "x86_64")]
-use fearless_simd::{Avx2, Avx512};
-use fearless_simd::{Level, SimdBase, SimdFloat};
+use fearless_simd::Avx2;
+use fearless_simd::Level;
 
 use crate::Float;
+#[cfg(target_arch = "x86_64")]
+use avx512::Avx512;
 pub(crate) use prefetch::{LINE, prefetch};
 pub(crate) use subnormal::flushing_subnormals;
 pub(crate) use token::Token;
+pub(crate) use vector::Vector;
 
 /// The instruction set that every CPU of the target has.
 #[cfg(target_arch = "x86_64")]
@@ -35,7 +41,7 @@ pub(crate) enum Isa {
     Avx2(Avx2),
     Baseline(Baseline),
     /// AVX-512's vector width and tile shapes on baseline instructions, to test them anywhere.
-    #[cfg(test)]
+    #[cfg(feature = "simulation")]
     Wide(Baseline),
 }
 
@@ -45,7 +51,7 @@ impl Isa {
         let level = Level::new();
         #[cfg(target_arch = "x86_64")]
         let found = [
-            level.as_avx512().map(Self::Avx512),
+            level.as_avx2().and_then(Avx512::detect).map(Self::Avx512),
             level.as_avx2().map(Self::Avx2),
             level.as_sse2().map(Self::Baseline),
         ];
@@ -64,8 +70,8 @@ impl Isa {
             let named = |isa: &&Isa| isa.name().replace('-', "").eq_ignore_ascii_case(&asked);
             *available.iter().find(named).unwrap_or(&available[0])
         });
-        #[cfg(test)]
-        if let Some(machine) = crate::tests::Machine::simulated() {
+        #[cfg(feature = "simulation")]
+        if let Some(machine) = crate::simulation::Machine::simulated() {
             return machine.isa;
         }
         *CHOSEN
@@ -94,16 +100,31 @@ pub fn instruction_set() -> &'static str {
 /// Vectors of `T` on one instruction set.
 pub(crate) trait Simd<T: Float>: Copy {
     type Token: Token;
-    type Vector: SimdFloat<Self::Token, Element = T>;
+    type Vector: Vector<Self::Token, T>;
     const LANES: usize = Self::Vector::LEN;
     const REGISTERS: usize;
+    /// Whether kernels have further copies of their loops for the common cases. Those double the time to
+    /// build them, so `f64` and the instruction sets that are rarely met do without.
+    const IS_SPECIALISED: bool =
+        size_of::<T>() == 4 && (!Self::Token::IS_BASELINE || cfg!(target_arch = "aarch64"));
 
     fn token(self) -> Self::Token;
 
     /// Runs `code` with the instruction set's features on.
     #[inline(always)]
     fn enter<R>(self, code: impl FnOnce() -> R) -> R {
-        fearless_simd::Simd::vectorize(self.token(), code)
+        self.token().enter(code)
+    }
+
+    /// [`enter`](Self::enter), in a function of its own. On the baseline, a choice among many kernels
+    /// would otherwise be one huge function, which is slow to optimise.
+    #[inline(always)]
+    fn enter_apart<R>(self, code: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        fn apart<R>(code: impl FnOnce() -> R) -> R {
+            code()
+        }
+        if const { Self::Token::IS_BASELINE } { apart(code) } else { self.enter(code) }
     }
 
     #[inline(always)]
@@ -119,13 +140,13 @@ pub(crate) trait Simd<T: Float>: Copy {
     /// The first `LANES` elements.
     #[inline(always)]
     fn load(self, from: &[T]) -> Self::Vector {
-        Self::Vector::from_slice(self.token(), &from[..Self::LANES])
+        Self::Vector::load(self.token(), &from[..Self::LANES])
     }
 
     /// Overwrites the first `LANES` elements.
     #[inline(always)]
     fn store(self, vector: Self::Vector, to: &mut [T]) {
-        vector.store_slice(&mut to[..Self::LANES]);
+        vector.store(&mut to[..Self::LANES]);
     }
 
     /// As many elements as there are and as fit, followed by zeros.
@@ -135,7 +156,7 @@ pub(crate) trait Simd<T: Float>: Copy {
             return self.load(from);
         }
         let mut vector = self.zero();
-        self.token().load_prefix(from, vector.as_mut_slice());
+        self.token().load_prefix(from, vector.lanes_mut());
         vector
     }
 
@@ -145,7 +166,7 @@ pub(crate) trait Simd<T: Float>: Copy {
         if to.len() >= Self::LANES {
             self.store(vector, to);
         } else {
-            self.token().store_prefix(vector.as_slice(), to);
+            self.token().store_prefix(vector.lanes(), to);
         }
     }
 
@@ -162,7 +183,7 @@ pub(crate) struct Native<K>(pub(crate) K);
 
 impl<T: Float, K: Token> Simd<T> for Native<K> {
     type Token = K;
-    type Vector = T::Register<K>;
+    type Vector = K::Vector<T>;
     const REGISTERS: usize = K::REGISTERS;
 
     #[inline(always)]
@@ -171,15 +192,16 @@ impl<T: Float, K: Token> Simd<T> for Native<K> {
     }
 }
 
-#[cfg(test)]
+#[cfg(feature = "simulation")]
 #[derive(Clone, Copy)]
 pub(crate) struct Wide(pub(crate) Baseline);
 
-#[cfg(test)]
+#[cfg(feature = "simulation")]
 impl<T: Float> Simd<T> for Wide {
     type Token = Baseline;
     type Vector = T::Wide<Baseline>;
     const REGISTERS: usize = 32;
+    const IS_SPECIALISED: bool = size_of::<T>() == 4;
 
     #[inline(always)]
     fn token(self) -> Baseline {
@@ -196,7 +218,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx2(token) => $crate::simd::with_simd!(@ Native(token), $simd, $body),
             $crate::simd::Isa::Baseline(token) => $crate::simd::with_simd!(@ Native(token), $simd, $body),
-            #[cfg(test)]
+            #[cfg(feature = "simulation")]
             $crate::simd::Isa::Wide(token) => $crate::simd::with_simd!(@ Wide(token), $simd, $body),
         }
     };
@@ -231,19 +253,26 @@ pub(crate) fn lanes<T: Float>() -> usize {
     with_simd!(simd => of::<T, _>(simd))
 }
 
-/// Runs a body for each vector's range of `0..len`. The body is compiled twice, so that the copy
-/// for whole vectors carries no test for a partial one.
+/// Runs a body for each of `$S`'s vectors in `0..len`. Where that [is specialised](Simd::IS_SPECIALISED),
+/// the body is compiled twice, so that the copy for whole vectors carries no test for a partial one.
 macro_rules! for_lanes {
-    ($width:expr, $len:expr, |$lanes:ident| $body:block) => {{
+    ($S:ident, $len:expr, |$lanes:ident| $body:block) => {{
         let len = $len;
-        let whole = len - len % $width;
-        for start in (0..whole).step_by($width) {
-            let $lanes = || start..start + $width;
-            $body
-        }
-        if whole < len {
-            let $lanes = || whole..whole + len % $width;
-            $body
+        if const { $S::IS_SPECIALISED } {
+            let whole = len - len % $S::LANES;
+            for start in (0..whole).step_by($S::LANES) {
+                let $lanes = || start..start + $S::LANES;
+                $body
+            }
+            if whole < len {
+                let $lanes = || whole..whole + len % $S::LANES;
+                $body
+            }
+        } else {
+            for start in (0..len).step_by($S::LANES) {
+                let $lanes = || start..len.min(start + $S::LANES);
+                $body
+            }
         }
     }};
 }

@@ -1,16 +1,22 @@
-//! What needs an instruction set's own intrinsics: partial loads and stores, and a transposition.
+//! What differs between instruction sets: their registers, partial loads and stores, and a transposition.
 #![cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "intrinsics"))]
 
-use super::Baseline;
+use super::{Baseline, Vector};
 use crate::Float;
 
-/// What an instruction set adds to `fearless_simd`'s token.
-pub(crate) trait Token: fearless_simd::Simd {
+/// The proof that this CPU has an instruction set.
+pub(crate) trait Token: Copy {
+    /// One register.
+    type Vector<T: Float>: Vector<Self, T>;
     const REGISTERS: usize;
+    const IS_BASELINE: bool = false;
     /// One with vectors half as long, or else this one.
     type Half: Token;
 
     fn half(self) -> Self::Half;
+
+    /// Runs `code` with the instruction set's features on.
+    fn enter<R>(self, code: impl FnOnce() -> R) -> R;
 
     /// Copies `from` to the start of `lanes`, which is one whole vector of zeros, and longer.
     #[inline(always)]
@@ -38,68 +44,10 @@ pub(crate) trait Token: fearless_simd::Simd {
     }
 }
 
-impl Token for Baseline {
-    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
-    type Half = Self;
-
-    #[inline(always)]
-    fn half(self) -> Self {
-        self
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
-    use fearless_simd::{Avx2, Avx512};
-
-    use super::{Float, Token};
-
-    /// The 32-bit lanes that `slice` covers, up to `most`.
-    #[inline(always)]
-    fn words<T>(slice: &[T], most: usize) -> usize {
-        (size_of_val(slice) / 4).min(most)
-    }
-
-    #[inline(always)]
-    fn avx512_mask<T>(slice: &[T]) -> __mmask16 {
-        ((1u32 << words(slice, 16)) - 1) as __mmask16
-    }
-
-    #[inline(always)]
-    fn avx2_mask<T>(slice: &[T]) -> __m256i {
-        const RAMP: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
-        pod_read_unaligned(cast_slice(&RAMP[8 - words(slice, 8)..][..8]))
-    }
-
-    impl Token for Avx512 {
-        const REGISTERS: usize = 32;
-        type Half = Avx2;
-
-        #[inline(always)]
-        fn half(self) -> Avx2 {
-            fearless_simd::Level::Avx512(self).as_avx2().expect("AVX-512 includes AVX2")
-        }
-
-        #[inline(always)]
-        fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
-            // SAFETY: the token proves the feature, and the mask covers only `from`.
-            let vector = unsafe { _mm512_maskz_loadu_ps(avx512_mask(from), from.as_ptr().cast()) };
-            lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
-        }
-
-        #[inline(always)]
-        fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
-            let (vector, mask) = (pod_read_unaligned(cast_slice(lanes)), avx512_mask(to));
-            // SAFETY: the token proves the feature, and the mask covers only `to`.
-            unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr().cast(), mask, vector) }
-        }
-    }
-
-    impl Token for Avx2 {
-        const REGISTERS: usize = 16;
+/// The items of a [`Token`] that is one of `fearless_simd`'s, and uses its vectors.
+macro_rules! from_fearless_simd {
+    () => {
+        type Vector<T: Float> = T::Register<Self>;
         type Half = Self;
 
         #[inline(always)]
@@ -108,9 +56,42 @@ mod x86 {
         }
 
         #[inline(always)]
+        fn enter<R>(self, code: impl FnOnce() -> R) -> R {
+            fearless_simd::Simd::vectorize(self, code)
+        }
+    };
+}
+
+impl Token for Baseline {
+    from_fearless_simd!();
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+    const IS_BASELINE: bool = true;
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+    use fearless_simd::Avx2;
+
+    use super::{Float, Token};
+
+    /// The 32-bit lanes that `slice` covers.
+    #[inline(always)]
+    fn covering<T>(slice: &[T]) -> __m256i {
+        const RAMP: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+        pod_read_unaligned(cast_slice(&RAMP[8 - (size_of_val(slice) / 4).min(8)..][..8]))
+    }
+
+    impl Token for Avx2 {
+        from_fearless_simd!();
+        const REGISTERS: usize = 16;
+
+        #[inline(always)]
         fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
             // SAFETY: the token proves the feature, and the mask covers only `from`.
-            let vector = unsafe { _mm256_maskload_ps(from.as_ptr().cast(), avx2_mask(from)) };
+            let vector = unsafe { _mm256_maskload_ps(from.as_ptr().cast(), covering(from)) };
             lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
         }
 

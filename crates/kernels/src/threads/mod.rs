@@ -28,8 +28,8 @@ pub fn count() -> usize {
         let asked = std::env::var("OVERDUB_THREADS").ok().and_then(|n| n.trim().parse().ok());
         asked.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
     });
-    #[cfg(test)]
-    if let Some(machine) = crate::tests::Machine::simulated() {
+    #[cfg(feature = "simulation")]
+    if let Some(machine) = crate::simulation::Machine::simulated() {
         return machine.threads;
     }
     NonZeroUsize::new(CHOSEN.load(Ordering::Relaxed)).unwrap_or(*DEFAULT).get().min(MAX_THREADS)
@@ -91,13 +91,22 @@ pub(crate) fn try_for_each<I, Scratch: Default>(
 where
     I: ExactSizeIterator<Item: Send>,
 {
+    share_out(&mut items, &task)
+}
+
+/// It is compiled once for each type of item, and calls the one copy of each task.
+#[inline(never)]
+fn share_out<Item: Send, Scratch: Default>(
+    mut items: &mut dyn ExactSizeIterator<Item = Item>,
+    task: &(dyn Fn(&mut Scratch, Item) -> Result<()> + Sync),
+) -> Result<()> {
     let threads = items.len().min(count());
     if threads <= 1 {
         let mut scratch = Scratch::default();
-        return items.try_for_each(|item| task(&mut scratch, item));
+        return (&mut items).try_for_each(|item| task(&mut scratch, item));
     }
     let runs = split(items.len(), 1, threads);
-    let share = |own: Range<usize>| Share(Mutex::new(items.by_ref().take(own.len()).collect()));
+    let share = |own: Range<usize>| Share(Mutex::new((&mut items).take(own.len()).collect()));
     let (shares, outcome) = (Vec::from_iter(runs.map(share)), Mutex::new(Ok(())));
     let drain = |own: usize| {
         let mut scratch = Scratch::default();
@@ -113,12 +122,26 @@ where
             }
         }
     };
-    #[cfg(test)]
-    let drain = crate::tests::Machine::carried(drain);
+    #[cfg(feature = "simulation")]
+    let drain = crate::simulation::Machine::carried(drain);
     pool::run(threads - 1, &drain);
     std::mem::replace(&mut lock(&outcome), Ok(()))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_in_a_task_reaches_the_caller() {
+        let failure = crate::Error::Invalid("seventy".into());
+        let task = |(): &mut (), i| if i == 70 { Err(failure.clone()) } else { Ok(()) };
+        crate::simulation::Machine::each(4, || {
+            assert_eq!(try_for_each(0..100, task), Err(failure.clone()));
+        });
+    }
 }

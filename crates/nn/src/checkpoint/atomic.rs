@@ -7,21 +7,40 @@ use overdub_core::{Error, ErrorKind, Result};
 use tempfile::NamedTempFile;
 
 /// Checks that a file could be saved at `path`, so that a long job can fail before it starts.
+#[doc(hidden)]
 pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
     draft(path.as_ref()).map(drop).map_err(|error| error.in_file(&path))
 }
 
 /// Writes any file. If that fails or is killed, what was there is intact.
-pub fn write_whole(path: impl AsRef<Path>, mut contents: impl Read) -> Result<()> {
-    let mut write = || {
-        let (draft, target) = draft(path.as_ref())?;
-        io::copy(&mut contents, &mut draft.as_file())?;
-        // Without this, a crash could keep the rename and lose the bytes.
-        draft.as_file().sync_all()?;
-        draft.persist(target).map_err(|failure| failure.error)?;
-        Ok(())
-    };
-    write().map_err(|error: Error| error.in_file(&path))
+#[doc(hidden)]
+pub fn write_whole(path: impl AsRef<Path>, contents: impl Read) -> Result<()> {
+    Staged::new(path.as_ref(), contents)?.commit()
+}
+
+/// A file that is whole on disk, but has yet to take its place. Dropping it deletes it.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Staged(NamedTempFile, PathBuf);
+
+impl Staged {
+    /// Writes it beside `path`.
+    pub fn new(path: &Path, mut contents: impl Read) -> Result<Self> {
+        let mut write = || {
+            let (draft, target) = draft(path)?;
+            io::copy(&mut contents, &mut draft.as_file())?;
+            // Without this, a crash could keep the rename and lose the bytes.
+            draft.as_file().sync_all()?;
+            Ok(Self(draft, target))
+        };
+        write().map_err(|error: Error| error.in_file(path))
+    }
+
+    /// Renames it over whatever is there.
+    pub fn commit(self) -> Result<()> {
+        let Self(draft, target) = self;
+        draft.persist(&target).map(drop).map_err(|own| Error::from(own.error).in_file(&target))
+    }
 }
 
 /// An empty file beside the one that `path` leads to, and that one's path.

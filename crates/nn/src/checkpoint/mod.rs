@@ -27,7 +27,7 @@ mod safetensors;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use atomic::{check_writable, write_whole};
+pub use atomic::{Staged, check_writable, write_whole};
 use overdub_core::{Adapt, Result, Tensor, ensure};
 pub use reader::Reader;
 pub use run::Run;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
+use overdub_core::adapt::is_inside;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure};
 
 use super::entry::{Entries, Entry, Notes, malformed};
@@ -110,35 +111,46 @@ impl Reader {
     /// checked before anything is read, and the error lists what is missing, misshapen or unexpected.
     /// PyTorch's `num_batches_tracked` and a [`Run`](super::Run)'s state are never unexpected.
     pub fn load<M: Adapt>(self, like: &M) -> Result<M> {
+        self.load_except(like, [""; 0])
+    }
+
+    /// [`load`](Self::load), but the parts at these field paths stay as they are, as a new head should
+    /// in fine-tuning. Whatever the file has there is ignored. A path that neither has is an error.
+    pub fn load_except<M: Adapt>(
+        mut self,
+        like: &M,
+        paths: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<M> {
+        let load = || {
+            let mut wanted = like.tensors()?;
+            let paths = Vec::from_iter(paths);
+            for path in paths.iter().map(AsRef::as_ref) {
+                let is_there =
+                    wanted.keys().chain(self.entries.keys()).any(|own| is_inside(own, path));
+                ensure!(is_there, Invalid, "neither it nor the model has a tensor at `{path}`");
+            }
+            let is_loaded = |name: &str| !paths.iter().any(|path| is_inside(name, path.as_ref()));
+            wanted.retain(|name, _| is_loaded(name));
+            self.entries.retain(|name, _| is_loaded(name));
+            self.check(&wanted)?;
+            like.adapt(|leaf| match (leaf.tensor(), self.entries.get(leaf.path())) {
+                (old, Some(entry)) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
+                (old, None) => Ok(old.clone()),
+            })
+        };
+        load().map_err(|error| error.in_file(&self.path))
+    }
+
+    fn check(&self, wanted: &BTreeMap<String, Tensor>) -> Result<()> {
         /// The most faults of each kind that the error lists.
         const SHOWN: usize = 8;
         let summary = |mut faults: Vec<String>| {
             let more = faults.drain(SHOWN.min(faults.len())..).count();
             faults.into_iter().chain((more > 0).then(|| format!("and {more} more like that")))
         };
-        let faults: Vec<_> = self.faults(&like.tensors()?).into_iter().flat_map(summary).collect();
-        let check = || {
-            ensure!(faults.is_empty(), Format, "it doesn't fit the model: {}", faults.join("; "));
-            Ok(())
-        };
-        check().map_err(|error: overdub_core::Error| error.in_file(&self.path))?;
-        Ok(self.load_what_fits(like)?.0)
-    }
-
-    /// [`load`](Self::load), but a tensor that the file lacks or has in another shape stays as it is,
-    /// as a new head should in fine-tuning. It also returns a line for each difference.
-    pub fn load_what_fits<M: Adapt>(mut self, like: &M) -> Result<(M, Vec<String>)> {
-        let loaded = like.adapt(|leaf| {
-            let old = leaf.tensor();
-            match self.entries.get(leaf.path()).filter(|entry| fits(entry, old)) {
-                Some(entry) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
-                None => Ok(old.clone()),
-            }
-        });
-        Ok((
-            loaded.map_err(|error| error.in_file(&self.path))?,
-            self.faults(&like.tensors()?).concat(),
-        ))
+        let faults: Vec<_> = self.faults(wanted).into_iter().flat_map(summary).collect();
+        ensure!(faults.is_empty(), Format, "it doesn't fit the model: {}", faults.join("; "));
+        Ok(())
     }
 
     /// What is missing, what is misshapen, and what is unexpected.

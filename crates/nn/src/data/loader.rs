@@ -1,5 +1,6 @@
 //! Batches as a function of their position, and workers that make them ahead of time.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -10,6 +11,7 @@ use overdub_core::random::{self, Generator};
 use overdub_core::{Result, ensure};
 
 use super::Dataset;
+use crate::distributed::World;
 
 /// Cuts a data set into batches, epoch after epoch.
 ///
@@ -22,15 +24,26 @@ pub struct Loader<D> {
     workers: usize,
 }
 
-#[derive(Clone, Copy)]
+impl<D> fmt::Debug for Loader<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loader")
+            .field("plan", &self.plan)
+            .field("workers", &self.workers)
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 struct Plan {
     examples: usize,
     size: usize,
     seed: Option<u64>,
     remainder: Remainder,
+    rank: usize,
+    ranks: usize,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Remainder {
     Kept,
     Dropped,
@@ -46,6 +59,11 @@ impl Plan {
         }
     }
 
+    fn positions(self, epoch: u64) -> Range<u64> {
+        let batches = self.batches() as u64;
+        epoch.saturating_mul(batches)..epoch.saturating_add(1).saturating_mul(batches)
+    }
+
     /// Where a batch starts in its epoch's order.
     fn start(self, batch: usize) -> usize {
         match self.remainder {
@@ -54,6 +72,17 @@ impl Plan {
             }
             _ => batch.saturating_mul(self.size).min(self.examples),
         }
+    }
+
+    /// The places in its epoch's order of this rank's examples in a batch, and their share of it. A
+    /// rank that has none takes the batch's first, with a share of 0.
+    fn part(self, batch: usize) -> (Range<usize>, f64) {
+        let start = self.start(batch);
+        let len = self.start(batch + 1) - start;
+        let cut = |rank: usize| start + rank * (len / self.ranks) + rank.min(len % self.ranks);
+        let own = cut(self.rank)..cut(self.rank + 1);
+        let share = own.len() as f64 / len as f64;
+        (if own.is_empty() { start..start + 1 } else { own }, share)
     }
 
     /// One of many generators that share no key with each other, or with `Generator::new(seed)`.
@@ -74,7 +103,8 @@ impl<D: Dataset> Loader<D> {
             Invalid,
             "{examples} examples can't be loaded in batches of {size}"
         );
-        let plan = Plan { examples, size, seed: None, remainder: Remainder::Kept };
+        let plan =
+            Plan { examples, size, seed: None, remainder: Remainder::Kept, rank: 0, ranks: 1 };
         Ok(Self { data: Arc::new(data), plan, workers: 1 })
     }
 
@@ -101,22 +131,35 @@ impl<D: Dataset> Loader<D> {
         Self { workers, ..self }
     }
 
+    /// Spreads each batch across the ranks. Batches and positions stay those of one process, so each
+    /// example counts once an epoch, and a run can go on with another number of ranks.
+    ///
+    /// It is an error if the ranks differ in their settings or their number of examples.
+    pub fn shard(mut self, world: &World) -> Result<Shards<D>> {
+        let Plan { examples, size, seed, remainder, .. } = self.plan;
+        let lines = format!(
+            "{examples} examples\nbatches of {size}\nthe seed {seed:?}\nremainder: {remainder:?}"
+        );
+        world.agree_on_lines("the data", &lines)?;
+        (self.plan.rank, self.plan.ranks) = (world.rank(), world.size());
+        Ok(Shards(self))
+    }
+
     /// The number of batches in an epoch.
-    pub fn batches_an_epoch(&self) -> u64 {
+    pub fn batches_per_epoch(&self) -> u64 {
         self.plan.batches() as u64
     }
 
     /// The examples in all batches before a position.
     pub fn examples_before(&self, position: u64) -> u64 {
-        let (plan, batches) = (self.plan, self.batches_an_epoch().max(1));
+        let (plan, batches) = (self.plan, self.batches_per_epoch().max(1));
         (position / batches).saturating_mul(plan.start(plan.batches()) as u64)
             + plan.start((position % batches) as usize) as u64
     }
 
     /// The batches of one epoch, counted from 0.
     pub fn epoch(&self, epoch: u64) -> Batches<D> {
-        let batches = self.batches_an_epoch();
-        self.batches(epoch.saturating_mul(batches)..epoch.saturating_add(1).saturating_mul(batches))
+        self.batches(self.plan.positions(epoch))
     }
 
     /// The batches at a range of positions. Workers run under the contexts that are active here.
@@ -140,6 +183,47 @@ impl<D: Dataset> Loader<D> {
     }
 }
 
+/// One rank's parts of a [`Loader`]'s batches, each with its share of the whole batch.
+///
+/// Where a batch has fewer examples than there are ranks, the others get one with a share of 0, so
+/// that all ranks run the same code. Weight whatever you add up by the share.
+#[must_use]
+pub struct Shards<D>(Loader<D>);
+
+impl<D> fmt::Debug for Shards<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shards").field("loader", &self.0).finish_non_exhaustive()
+    }
+}
+
+impl<D: Dataset> Shards<D> {
+    /// The number of batches in an epoch.
+    pub fn batches_per_epoch(&self) -> u64 {
+        self.0.batches_per_epoch()
+    }
+
+    /// The examples of all ranks in all batches before a position.
+    pub fn examples_before(&self, position: u64) -> u64 {
+        self.0.examples_before(position)
+    }
+
+    /// The parts of one epoch's batches.
+    pub fn epoch(&self, epoch: u64) -> impl Iterator<Item = Result<(D::Item, f64)>> + use<D> {
+        self.batches(self.0.plan.positions(epoch))
+    }
+
+    /// The parts of the batches at a range of positions.
+    pub fn batches(
+        &self,
+        positions: Range<u64>,
+    ) -> impl Iterator<Item = Result<(D::Item, f64)>> + use<D> {
+        let plan = self.0.plan;
+        self.0.batches(positions.clone()).zip(positions).map(move |(part, position)| {
+            Ok((part?, plan.part((position % plan.batches() as u64) as usize).1))
+        })
+    }
+}
+
 /// Makes the batch at any position.
 struct Reader<D> {
     data: Arc<D>,
@@ -158,8 +242,8 @@ impl<D: Dataset> Reader<D> {
         }
         let index =
             |place: usize| self.order.as_ref().map_or(place, |(_, order)| order[place] as usize);
-        let indices: Vec<_> = (plan.start(batch)..plan.start(batch + 1)).map(index).collect();
-        plan.generator(2, position).scope(|| self.data.batch(&indices))
+        let indices: Vec<_> = plan.part(batch).0.map(index).collect();
+        plan.generator(2 + plan.rank as u64, position).scope(|| self.data.batch(&indices))
     }
 }
 
@@ -169,6 +253,12 @@ pub struct Batches<D: Dataset> {
     first: u64,
     positions: Range<u64>,
     workers: Vec<Worker<D::Item>>,
+}
+
+impl<D: Dataset> fmt::Debug for Batches<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batches").field("positions", &self.positions).finish_non_exhaustive()
+    }
 }
 
 type Worker<T> = (Receiver<Result<T>>, JoinHandle<()>);

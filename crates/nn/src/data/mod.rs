@@ -15,7 +15,7 @@
 
 mod loader;
 
-pub use loader::{Batches, Loader};
+pub use loader::{Batches, Loader, Shards};
 use overdub_core::{Adapt, Result, Tensor, ensure, ops};
 
 /// Examples that can be read in any order, from several threads.

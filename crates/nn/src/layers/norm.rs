@@ -1,10 +1,12 @@
 //! Normalisation layers.
 
+use overdub_core::context::marker;
 use overdub_core::op::{self, Normalize};
 use overdub_core::ops;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, is_training};
 
 use crate::Layer;
+use crate::distributed::Shard;
 use crate::layer::scoped;
 
 /// Normalises each channel of `[batch, channels, …]`, then scales and shifts it.
@@ -67,6 +69,12 @@ impl BatchNorm {
         if !(0.0..=1.0).contains(&self.momentum) {
             let message = format!("the momentum {} isn't between 0 and 1", self.momentum);
             return Err(Error::new(ErrorKind::Invalid, message).in_op("batch_norm", &[x]));
+        }
+        if let Some(shard) = marker::<Shard>() {
+            let [y, mean, variance] = shard.batch_norm(self.normalize, [x, weight, bias])?;
+            self.follow(&self.running_mean, &mean, 1.0)?;
+            self.follow(&self.running_var, &variance, 1.0)?;
+            return Ok(y);
         }
         let results = op::apply(&op::BatchNorm::new(self.normalize), &[x, weight, bias])?;
         let [y, mean, variance] = results.array()?;

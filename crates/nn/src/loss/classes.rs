@@ -6,7 +6,7 @@ use overdub_core::{DType, Result, Tensor, ensure};
 
 use super::{Losses, focus};
 
-/// Cross-entropy with options. Without any, its mean is [`overdub_core::ops::cross_entropy`].
+/// Cross-entropy with options. Without any, its mean is [`ops::cross_entropy`](overdub_core::ops::cross_entropy).
 ///
 /// ```
 /// use overdub::loss::CrossEntropy;

@@ -28,7 +28,7 @@ impl Group {
     }
 
     /// Whether the parameters stay as they are. Their gradients are still computed, and running state
-    /// still moves: [`Frozen`](overdub_core::Frozen) stops both.
+    /// still moves: [`Frozen::only`](overdub_core::Frozen::only) stops both.
     pub fn frozen(self, is_frozen: bool) -> Self {
         Self { is_frozen: Some(is_frozen), ..self }
     }

@@ -46,7 +46,7 @@ impl MixedPrecision {
         2f64.powi(self.exponent)
     }
 
-    /// [`overdub_core::value_and_grad`], but `loss` is lent a 16-bit model, and must give it 16-bit
+    /// [`value_and_grad`](overdub_core::value_and_grad), but `loss` is lent a 16-bit model, and must give it 16-bit
     /// inputs. Running state is shared as it is. Gradients that aren't finite come back as `None`,
     /// until no smaller scale is left to try: then they are an error.
     #[track_caller]

@@ -1,6 +1,7 @@
 //! What an optimiser remembers, as tensors by name.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 
 use overdub_core::{Error, ErrorKind, Result, Tensor};
 
@@ -75,5 +76,17 @@ impl<R: Rule> Optimizer<R> {
             self.schedule = schedule;
         }
         Ok(())
+    }
+}
+
+impl<R: Debug> Optimizer<R> {
+    /// A line for each setting.
+    pub(crate) fn settings(&self) -> String {
+        let Self { rule, schedule, weight_decay, groups, max_value, max_norm, .. } = self;
+        let (batches, average) = (self.batches, self.average);
+        format!(
+            "{rule:?}\n{schedule:?}\nweight decay {weight_decay}\n{groups:?}\n\
+             clipping at {max_value:?} and {max_norm:?}\n{batches} batches a step\naverage: {average:?}"
+        )
     }
 }

@@ -14,7 +14,7 @@ use draft::Draft;
 use overdub_core::context::Identity;
 use overdub_core::{Adapt, Result, Tensor, ensure, within};
 use overdub_graph::capture;
-use overdub_nn::checkpoint::write_whole;
+use overdub_nn::checkpoint::{Staged, write_whole};
 use prost::Message;
 use prost::bytes::Bytes;
 use suppress::Suppression;
@@ -108,11 +108,10 @@ impl Export {
     fn write(&self, path: &Path, Draft { mut graph, constants, .. }: Draft) -> Result<()> {
         graph.initializers =
             constants.iter().map(|(name, x)| tensor::encode(name, x)).collect::<Result<_>>()?;
-        if constants.iter().map(|(_, x): &(_, Tensor)| x.len() * x.dtype().size()).sum::<usize>()
-            > MAX_INLINE_BYTES
-        {
-            move_out(&mut graph.initializers, path)?;
-        }
+        let bytes = constants.iter().map(|(_, x): &(_, Tensor)| x.len() * x.dtype().size());
+        let name = format!("{}.data", path.file_name().unwrap_or_default().to_string_lossy());
+        let data = (bytes.sum::<usize>() > MAX_INLINE_BYTES)
+            .then(|| move_out(&mut graph.initializers, &name));
         let model = proto::Model {
             ir_version: IR_VERSION,
             producer_name: "overdub".into(),
@@ -126,18 +125,20 @@ impl Export {
                 .map(|(key, value)| proto::Entry { key, value })
                 .collect(),
         };
-        write_whole(path, &model.encode_to_vec()[..])
+        // Both are on disk before either takes its place, so that an old model never meets new data.
+        let model = Staged::new(path, &model.encode_to_vec()[..])?;
+        data.into_iter().try_for_each(|data| write_whole(path.with_file_name(&name), data))?;
+        model.commit()
     }
 }
 
-/// Writes the large tensors' elements to a file with `.data` after the model's name.
-fn move_out(tensors: &mut [proto::Tensor], model: &Path) -> Result<()> {
-    let name = format!("{}.data", model.file_name().unwrap_or_default().to_string_lossy());
+/// Takes out the large tensors' elements, for a file of this name beside the model.
+fn move_out(tensors: &mut [proto::Tensor], name: &str) -> InTurn {
     let (mut parts, mut offset) = (VecDeque::new(), 0);
     for tensor in tensors {
         let Some(bytes) = tensor.raw.take_if(|bytes| bytes.len() > 1024) else { continue };
         let entries = [
-            ("location", name.clone()),
+            ("location", name.to_owned()),
             ("offset", offset.to_string()),
             ("length", bytes.len().to_string()),
         ];
@@ -146,7 +147,7 @@ fn move_out(tensors: &mut [proto::Tensor], model: &Path) -> Result<()> {
         offset += bytes.len();
         parts.push_back(bytes);
     }
-    write_whole(model.with_file_name(name), InTurn(parts))
+    InTurn(parts)
 }
 
 /// Several runs of bytes as one.

@@ -4,7 +4,6 @@
 //! replaced by one that follows the batch.
 
 use overdub_core::op::*;
-use overdub_core::ops::PerAxis;
 use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 use overdub_graph::{Node, Value};
 
@@ -24,7 +23,7 @@ pub(super) fn is_writable(op: &dyn Op) -> bool {
         || op.is::<Softmax>()
         || op.is::<Unary>()
         || op.downcast_ref().is_some_and(|&op| activation(op).is_some())
-        || op.downcast_ref().is_some_and(|op: &LayerNorm| op.centred)
+        || op.downcast_ref().is_some_and(|op: &LayerNorm| op.centered)
         || op.downcast_ref().is_some_and(|op: &Convolution| op.pass != ConvPass::WeightGrad)
 }
 
@@ -69,15 +68,13 @@ fn plain(op: &dyn Op, dtype: DType) -> Option<&'static str> {
     }
 }
 
-fn windows([stride, dilation, before, after]: [&PerAxis; 4], kernel: &[usize]) -> Result<Settings> {
-    let each = |setting: &PerAxis| setting.for_axes(kernel.len()).map(|sizes| signed(&sizes));
-    let pads = [each(before)?, each(after)?].concat();
-    Ok(vec![
+fn windows(steps: &Steps, kernel: &[usize]) -> Settings {
+    vec![
         ("kernel_shape", Ints(signed(kernel))),
-        ("strides", Ints(each(stride)?)),
-        ("dilations", Ints(each(dilation)?)),
-        ("pads", Ints(pads)),
-    ])
+        ("strides", Ints(signed(&steps.stride))),
+        ("dilations", Ints(signed(&steps.dilation))),
+        ("pads", Ints([signed(&steps.before), signed(&steps.after)].concat())),
+    ]
 }
 
 impl Draft {
@@ -205,15 +202,14 @@ impl Draft {
     }
 
     fn convolution(&mut self, op: &Convolution, node: Node<'_>, x: &[&String]) -> Result<String> {
-        let mut settings = windows(op.options.steps(), &op.weight[2..])?;
+        let steps = op.options.steps(op.input.len() - 2)?;
+        let mut settings = windows(&steps, &op.weight[2..]);
         settings.push(("group", Int(op.options.group_count() as i64)));
         if op.pass == ConvPass::Forward {
             return Ok(self.add("Conv", x, settings));
         }
         // What the stride leaves over at the end of each axis.
-        let [stride, dilation, before, after] =
-            op.options.steps().map(|setting| setting.for_axes(op.input.len() - 2));
-        let (stride, dilation, before, after) = (stride?, dilation?, before?, after?);
+        let Steps { stride, dilation, before, after, .. } = steps;
         let given = node.inputs().next().map(Value::shape).unwrap_or_default();
         let extra = (0..stride.len()).map(|a| {
             op.input[a + 2] + before[a] + after[a]
@@ -231,7 +227,7 @@ impl Draft {
         x: &String,
         axes: usize,
     ) -> Result<String> {
-        let mut settings = windows(options.steps(), &options.size().for_axes(axes)?)?;
+        let mut settings = windows(&options.steps(axes)?, &options.size().for_axes(axes)?);
         settings.push(("ceil_mode", Int(options.is_ceil_mode().into())));
         if *kind == PoolKind::Max {
             return Ok(self.add("MaxPool", &[x], settings));

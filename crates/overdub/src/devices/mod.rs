@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod ranks;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod trial;
 #[cfg(feature = "wgpu")]

@@ -1,6 +1,6 @@
 //! Verdicts and an optimum, against CVXPY's. `tools/convexity.py` has the same expressions.
 
-use overdub::contexts::convexity::{Curvature, Monotonicity, Sign, analyse, minimise};
+use overdub::contexts::convexity::{Curvature, Monotonicity, Sign, analyze, minimize};
 
 use crate::*;
 
@@ -60,7 +60,7 @@ const EXPRESSIONS: [(&str, Function); 30] = [
 #[test]
 fn thirty_verdicts_agree_with_cvxpys() -> Result<()> {
     for (name, function) in EXPRESSIONS {
-        let verdict = analyse(&Tensor::zeros([4], DType::F64)?, Sign::Unknown, function)?;
+        let verdict = analyze(&Tensor::zeros([4], DType::F64)?, Sign::Unknown, function)?;
         assert_eq!(format!("{} {}", verdict.curvature, verdict.sign), cvxpy(name), "{name}");
         assert_eq!(verdict.culprit.is_some(), verdict.curvature == Curvature::Unknown, "{name}");
     }
@@ -70,7 +70,7 @@ fn thirty_verdicts_agree_with_cvxpys() -> Result<()> {
 #[test]
 fn signs_and_slopes_decide_what_is_convex_on_only_one_side() -> Result<()> {
     let judge = |sign, function: Function| {
-        analyse(&vector(&[0.0]), sign, function).map(|own| (own.curvature, own.monotonicity))
+        analyze(&vector(&[0.0]), sign, function).map(|own| (own.curvature, own.monotonicity))
     };
     assert_eq!(
         judge(Sign::Nonnegative, |x| x.pow(3))?,
@@ -114,7 +114,7 @@ fn an_input_convex_network_is_certified_until_one_weight_turns_negative() -> Res
                     .leaky_relu(0.1)?,
             )
         };
-        analyse(&normal(0, [5, 3]), Sign::Unknown, network)
+        analyze(&normal(0, [5, 3]), Sign::Unknown, network)
     };
     assert_eq!(judge(&hidden)?.curvature, Curvature::Convex);
     hidden.weight =
@@ -135,16 +135,16 @@ fn a_lasso_is_solved_to_cvxpys_optimum_and_what_is_not_convex_is_refused() -> Re
     let targets = ((features.at(1, 0)? * 3)? - features.at(1, 3)? * 2 + noise)?;
     let lasso =
         |w: &Tensor| ((features.matmul(w) - &targets)?.square()?.sum(0)? / 2)? + w.abs()?.sum(0);
-    let (weights, value) = minimise(&start, 5000, lasso)?;
+    let (weights, value) = minimize(&start, 5000, lasso)?;
     assert!((value - cvxpy("lasso").parse::<f64>().unwrap()).abs() < 1e-5, "{value}");
     assert_eq!(lasso(&weights)?.item::<f64>()?, value);
-    let (far, _) = minimise(&vector(&[1.0]), 2000, |x| (x / 5000)? - x.log())?;
+    let (far, _) = minimize(&vector(&[1.0]), 2000, |x| (x / 5000)? - x.log())?;
     assert!((values(&far)[0] - 5000.0).abs() < 20.0, "{far}");
     assert_refused(
-        minimise(&start, 9, |x| x.sin()?.sum(0)),
+        minimize(&start, 9, |x| x.sin()?.sum(0)),
         ErrorKind::Invalid,
         &["`sin` of affine has no known curvature"],
     );
-    assert_refused(minimise(&start, 9, |x| x.sum(0)), ErrorKind::Invalid, &["falls without end"]);
+    assert_refused(minimize(&start, 9, |x| x.sum(0)), ErrorKind::Invalid, &["falls without end"]);
     Ok(())
 }

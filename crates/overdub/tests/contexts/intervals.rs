@@ -84,16 +84,9 @@ fn no_sampled_point_escapes_even_from_a_box_of_no_width() -> Result<()> {
 
 #[test]
 fn an_imported_network_is_bounded() -> Result<()> {
-    let (net, x, folder) = (small_network()?, normal(0, [2, 2, 8, 8]), tempfile::tempdir()?);
-    overdub::onnx::Export::new().save(folder.path().join("net.onnx"), &x, |x| net.forward(x))?;
-    let model = overdub::onnx::Model::open(folder.path().join("net.onnx"))?;
-    let run = |x: &Tensor| {
-        Ok(model
-            .run(&[(model.inputs()[0].name().to_owned(), x.cast(DType::F32)?)].into())?
-            .into_values()
-            .next()
-            .unwrap())
-    };
+    let (net, x) = (small_network()?, normal(0, [2, 2, 8, 8]));
+    let model = imported(&x, |x| net.forward(x))?;
+    let run = |x: &Tensor| model.forward(&x.cast(DType::F32)?);
     assert_enclosed("the network", &(&x - 0.01)?, &(&x + 0.01)?, run)
 }
 

@@ -5,8 +5,9 @@ mod convexity;
 mod debug;
 mod fuzz;
 mod hooks;
+mod imported;
 mod intervals;
-mod memoise;
+mod memoize;
 mod probabilistic;
 mod profile;
 mod reproducible;
@@ -15,7 +16,7 @@ mod rounding;
 use overdub::ops::Conv;
 use overdub::prelude::*;
 use overdub::random::{self, Generator};
-use overdub::{ErrorKind, nn, ops};
+use overdub::{ErrorKind, nn, onnx, ops};
 
 fn vector(values: &[f32]) -> Tensor {
     Tensor::from_vec(values.to_vec(), [values.len()]).unwrap()
@@ -40,6 +41,14 @@ fn small_network() -> Result<nn::Sequential> {
         let net = net.then(nn::BatchNorm::new(8)?.relu()).then(nn::MaxPool(ops::Pool::new(2)));
         Ok(net.then(nn::Flatten).then(nn::Linear::new(128, 3)?))
     })
+}
+
+/// A function, after it has been written as an ONNX file and read again.
+fn imported(x: &Tensor, function: impl Fn(&Tensor) -> Result<Tensor>) -> Result<onnx::Model> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.onnx");
+    onnx::Export::new().save(&path, x, function)?;
+    onnx::Model::open(path)
 }
 
 fn loss(net: &impl Layer, images: &Tensor) -> Result<Tensor> {

@@ -51,7 +51,7 @@ fn each_sampler_matches_conjugate_posteriors() -> Result<()> {
         [13.0 / 3.0, 13f64.sqrt() / 3.0],
     ];
     assert_matches(&Sampler::new(400).nuts(conjugate)?, &expected)?;
-    assert_matches(&Sampler::new(6000).warm_up(500).metropolis(conjugate)?, &expected)?;
+    assert_matches(&Sampler::new(6000).warmup(500).metropolis(conjugate)?, &expected)?;
     let means = values(&Sampler::new(4000).particles(conjugate)?.mean()?);
     assert!(
         means
@@ -122,7 +122,7 @@ fn nuts_matches_the_eight_schools_posterior() -> Result<()> {
     let expected = [1, 3]
         .map(|i| [sums[i] / sums[0], (sums[i + 1] / sums[0] - (sums[i] / sums[0]).powi(2)).sqrt()]);
     let (effects, errors) = (doubles(&effects), doubles(&errors));
-    let posterior = Sampler::new(700).warm_up(300).nuts(|| {
+    let posterior = Sampler::new(700).warmup(300).nuts(|| {
         let mean = sample("mean", Distribution::normal(0.0, 5.0)?)?;
         let spread = sample("spread", Distribution::half_cauchy(5.0)?)?;
         let offsets = sample("offsets", Distribution::normal(&errors.full_like(0)?, 1.0)?)?;
@@ -154,7 +154,7 @@ fn control_flow_may_depend_on_samples_but_not_under_nuts() -> Result<()> {
     let [narrow, wide] = [2.0, 4.0f64].map(|variance| (-4.5 / variance).exp() / variance.sqrt());
     let chance = wide / (narrow + wide);
     assert_matches(
-        &Sampler::new(10_000).warm_up(500).metropolis(model)?,
+        &Sampler::new(10_000).warmup(500).metropolis(model)?,
         &[[chance, (chance * (1.0 - chance)).sqrt()]],
     )?;
     assert!((values(&Sampler::new(5000).particles(model)?.mean()?)[0] - chance).abs() < 0.04);

@@ -175,3 +175,30 @@ fn running_state_is_shared_only_with_a_derivatives_closure_and_frozen_never_move
     assert_eq!(mean(&thawed), 0.2);
     Ok(())
 }
+
+#[test]
+fn freezing_by_path_stops_the_gradients_and_the_state_of_those_parts_alone() -> Result<()> {
+    let norms = vec![overdub::nn::BatchNorm::new(1)?; 11];
+    let model = (scalar(1.0), Frozen::only(norms, ["1", "2.bias"])?);
+    let x = tensor(&[1.0, 3.0], [2, 1]);
+    let (_, gradients) = training(|| {
+        grad(&model, |(_, norms)| {
+            overdub::ops::stack(Vec::from_iter(norms.iter().flat_map(|own| own.forward(&x))), 0)?
+                .sum_all()
+        })
+    })?;
+    for (place, slope, mean) in [(0, 2.0, 0.2), (1, 0.0, 0.0), (2, 0.0, 0.2), (10, 2.0, 0.2)] {
+        assert_near(&gradients[place].bias, &[slope], 1e-6);
+        assert_near(&model.1[place].running_mean.get()?, &[mean], 1e-6);
+    }
+    assert!(!model.1.into_inner()[1].running_mean.is_frozen());
+
+    let tied = Tied::new(scalar(1.0));
+    for (path, cause) in
+        [("0", "only some of its tied places"), ("2", "no tensor to freeze at `2`")]
+    {
+        let error = Frozen::only([tied.clone(), tied.clone()], [path]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    Ok(())
+}

@@ -122,8 +122,13 @@ fn a_misfit_lists_each_kind_of_fault_and_can_be_loaded_in_part() -> Result<()> {
     ] {
         assert!(error.contains(part), "{error}");
     }
-    let (loaded, faults) = reader()?.load_what_fits(&model)?;
-    assert_eq!((values(&loaded[0].weight), faults.len()), (vec![1.0; 4], 18));
+    let others = ["0.bias", "1", "2", "3", "4", "5", "6", "7", "8", "extra"];
+    let loaded = reader()?.load_except(&model, others)?;
+    assert_eq!(values(&loaded[0].weight), [1.0; 4]);
+    for (paths, cause) in [(&others[1..], "`0.bias` is f32[3]"), (&["0.b"], "a tensor at `0.b`")] {
+        let error = reader()?.load_except(&model, paths).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
     assert_eq!(values(&loaded[1].weight), values(&model[1].weight));
     assert!(reader()?.renamed(|_| Some("same".into())).is_err());
     Ok(())

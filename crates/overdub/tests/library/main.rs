@@ -18,6 +18,7 @@ mod onnx;
 mod oracle;
 mod passes;
 mod programs;
+mod signatures;
 mod toy_backend;
 mod training;
 mod views;

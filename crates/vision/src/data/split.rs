@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use image::{Rgb, RgbImage};
-use overdub_core::{Result, Tensor};
+use overdub_core::{Result, Tensor, ensure};
 
 use super::parts::Part;
 use super::{Notice, Task};
@@ -105,7 +105,18 @@ impl Split {
         self.task
     }
 
-    /// Each image with its labels.
+    /// The names of the classes. All splits of a data set have the same list.
+    pub fn classes(&self) -> &[String] {
+        &self.classes
+    }
+
+    /// One image with its labels.
+    pub fn get(&self, index: usize) -> Result<Example<'_>> {
+        ensure!(index < self.len(), Index, "there is no image {index} among {}", self.len());
+        Ok(Example { split: self, item: &self.items[index] })
+    }
+
+    /// Each image with its labels, as an [`Example`].
     pub fn examples(&self) -> impl ExactSizeIterator<Item = Example<'_>> {
         self.items.iter().map(|item| Example { split: self, item })
     }
@@ -242,9 +253,14 @@ impl<'a> Example<'a> {
         self.split.picture(self.item).map_err(|error| error.in_file(self.file()))
     }
 
-    /// Its class, in data for a classifier.
+    /// The position of its class among [`Split::classes`], in data for a classifier.
+    pub fn class(&self) -> Option<usize> {
+        self.item.truth.class()
+    }
+
+    /// The name of that class.
     pub fn label(&self) -> Option<&'a str> {
-        Some(&self.split.classes[self.item.truth.class()?])
+        Some(&self.split.classes[self.class()?])
     }
 
     /// Each box with its class, in data for a detector. COCO's crowds aren't among them.

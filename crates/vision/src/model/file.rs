@@ -28,7 +28,7 @@ impl Model {
     }
 
     /// Reads a file that [`save`](Self::save) or a [`Trainer`](crate::Trainer) wrote, onto the CPU.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let reader = Reader::open(&path)?
             .renamed(|name| (!name.starts_with(TRAINING_PREFIX)).then(|| name.to_owned()))?;
         let blank = Self::described_by(&reader).map_err(|error| error.in_file(&path))?;

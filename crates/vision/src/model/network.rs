@@ -51,11 +51,7 @@ impl Description {
 
     /// The part of a picture that the network is shown.
     pub(crate) fn region(&self, picture: Size) -> Bounds {
-        let side = picture.width.min(picture.height) as f32;
-        match self.crops() {
-            true => Bounds::from_centre(picture.bounds().centre(), [side; 2]),
-            false => picture.bounds(),
-        }
+        if self.crops() { picture.middle_square() } else { picture.bounds() }
     }
 
     /// Whether that is the square in its middle, and not all of it.

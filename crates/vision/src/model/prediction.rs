@@ -7,7 +7,7 @@ use overdub_core::{Result, Tensor};
 use super::check_finite;
 use super::suppress::suppress;
 use crate::geometry::{Bounds, Size};
-use crate::printable;
+use crate::{Task, printable};
 
 /// A prediction with its classes as numbers, and its boxes as shares of the picture's sides.
 pub(crate) enum Output {
@@ -28,6 +28,31 @@ pub(crate) fn best(scores: &[f32]) -> usize {
 }
 
 impl Output {
+    /// For another rank of the same job.
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let words = match self {
+            Self::Scores(scores) => scores.iter().map(|score| score.to_bits()).collect(),
+            Self::Boxes(all) => Vec::from_iter(all.iter().flat_map(|found| {
+                let edges = found.bounds.edges().map(f32::to_bits);
+                [found.class as u32, found.score.to_bits()].into_iter().chain(edges)
+            })),
+        };
+        words.into_iter().flat_map(u32::to_le_bytes).collect()
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8], task: Task) -> Self {
+        let words = Vec::from_iter(bytes.as_chunks().0.iter().map(|&own| u32::from_le_bytes(own)));
+        let found = |&[class, score, ref edges @ ..]: &[u32; 6]| Found {
+            class: class as usize,
+            score: f32::from_bits(score),
+            bounds: Bounds::new(edges.map(f32::from_bits)),
+        };
+        match task {
+            Task::Classification => Self::Scores(words.into_iter().map(f32::from_bits).collect()),
+            Task::Detection => Self::Boxes(words.as_chunks().0.iter().map(found).collect()),
+        }
+    }
+
     /// One for each image, from what `Network::infer` gives.
     pub(crate) fn each_of(tensors: &[Tensor], threshold: f32) -> Result<Vec<Self>> {
         let values: Vec<Vec<f32>> = tensors.iter().map(Tensor::to_vec).collect::<Result<_>>()?;

@@ -6,7 +6,7 @@ use overdub_nn::checkpoint::Reader;
 use overdub_nn::layers::{BatchNorm, Sequential};
 use serde::{Deserialize, Serialize};
 
-use super::{MobileNetV3, ResNet};
+use super::{IMAGENET_DEVIATION, IMAGENET_MEAN, MobileNetV3, ResNet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,14 +35,10 @@ impl Architecture {
             let classes = weights.shape(head).and_then(|shape| shape.first().copied());
             weights.load(&new(classes.unwrap_or(1))?)
         }
-        let resnet = |weights, depths, bottleneck| {
-            loaded(weights, "fc.bias", |classes| ResNet::new(depths, bottleneck, classes))?
-                .into_backbone()
-        };
         match self {
-            Self::Resnet18 => resnet(weights, [2, 2, 2, 2], false),
-            Self::Resnet34 => resnet(weights, [3, 4, 6, 3], false),
-            Self::Resnet50 => resnet(weights, [3, 4, 6, 3], true),
+            Self::Resnet18 => loaded(weights, "fc.bias", ResNet::resnet18)?.into_backbone(),
+            Self::Resnet34 => loaded(weights, "fc.bias", ResNet::resnet34)?.into_backbone(),
+            Self::Resnet50 => loaded(weights, "fc.bias", ResNet::resnet50)?.into_backbone(),
             Self::Mobilenetv3Small => {
                 loaded(weights, "classifier.bias", MobileNetV3::small)?.into_backbone()
             }
@@ -76,8 +72,7 @@ impl Backbone {
         widths: [usize; 3],
     ) -> Result<Self> {
         let pixels = Frozen::new(BatchNorm::new(3)?);
-        Self { pixels, stem, stages, widths }
-            .for_colours([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        Self { pixels, stem, stages, widths }.for_colours(IMAGENET_MEAN, IMAGENET_DEVIATION)
     }
 
     /// With each colour's mean and deviation, on a scale of 0 to 1.

@@ -1,5 +1,6 @@
 //! MobileNetV3 (Howard and others, 2019).
 
+use overdub_core::context::{attributed_to, caller};
 use overdub_core::ops::Conv;
 use overdub_core::{Adapt, Keep, Result, Tensor};
 use overdub_nn::Layer;
@@ -58,6 +59,16 @@ impl MobileNetV3 {
         Self::new(LARGE, [40, 112, 960], 1280, classes)
     }
 
+    /// What its last layer, `classifier`, is given: `[batch, 1024]`, or `[batch, 1280]` from the large one.
+    #[track_caller]
+    pub fn features(&self, images: &Tensor) -> Result<Tensor> {
+        attributed_to(caller(), || {
+            let x = self.bn1.forward(&self.conv_stem.forward(images)?)?.hard_swish()?;
+            let x = self.blocks.iter().try_fold(x, |x, blocks| blocks.forward(&x))?;
+            self.conv_head.forward(&x.mean(Keep([2, 3]))?)?.hard_swish()?.flatten(1)
+        })
+    }
+
     fn new(table: &[&[Row]], widths: [usize; 3], hidden: usize, classes: usize) -> Result<Self> {
         let (mut blocks, mut channels) = (Vec::new(), STEM_CHANNELS);
         for rows in table {
@@ -93,11 +104,9 @@ impl MobileNetV3 {
 }
 
 impl Layer for MobileNetV3 {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let x = self.bn1.forward(&self.conv_stem.forward(x)?)?.hard_swish()?;
-        let x = self.blocks.iter().try_fold(x, |x, blocks| blocks.forward(&x))?;
-        let x = self.conv_head.forward(&x.mean(Keep([2, 3]))?)?.hard_swish()?;
-        self.classifier.forward(&x.flatten(1)?)
+        self.classifier.forward(&self.features(x)?)
     }
 }
 

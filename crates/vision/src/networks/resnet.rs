@@ -1,6 +1,6 @@
 //! Residual networks (He, Zhang, Ren and Sun, 2015), with the stride on a bottleneck's 3×3 layer.
 
-use overdub_core::context::region;
+use overdub_core::context::{attributed_to, caller, region};
 use overdub_core::ops::{self, Pool};
 use overdub_core::{Adapt, Result, Tensor};
 use overdub_nn::Layer;
@@ -8,17 +8,17 @@ use overdub_nn::layers::{BatchNorm, Conv2d, Linear, MaxPool, Sequential};
 
 use super::{Backbone, conv};
 
-/// A ResNet for colour images of any size. Its tensors have the names that timm's have.
+/// A ResNet for colour images of any size. Its tensors have the names that timm's have, and its
+/// pretrained weights expect [`standardize`](super::standardize)d pixels.
 ///
 /// ```
-/// use overdub_core::{Adapt, DType, Tensor};
-/// use overdub_nn::Layer;
-/// use overdub_vision::networks::ResNet;
+/// use overdub::prelude::*;
+/// use overdub::vision::networks::ResNet;
 ///
 /// let net = ResNet::resnet18(10)?;
 /// assert_eq!(net.forward(&Tensor::ones([1, 3, 64, 64], DType::F32)?)?.shape(), [1, 10]);
 /// assert!(net.tensors()?.contains_key("layer2.0.downsample.1.running_var"));
-/// # Ok::<(), overdub_core::Error>(())
+/// # Ok::<(), overdub::Error>(())
 /// ```
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
@@ -38,12 +38,31 @@ impl ResNet {
         Self::new([2, 2, 2, 2], false, classes)
     }
 
+    /// ResNet-34, with random weights.
+    pub fn resnet34(classes: usize) -> Result<Self> {
+        Self::new([3, 4, 6, 3], false, classes)
+    }
+
     /// ResNet-50, with random weights.
     pub fn resnet50(classes: usize) -> Result<Self> {
         Self::new([3, 4, 6, 3], true, classes)
     }
 
-    pub(super) fn new(depths: [usize; 4], bottleneck: bool, classes: usize) -> Result<Self> {
+    /// What its last layer, `fc`, is given: `[batch, 512]`, or `[batch, 2048]` from ResNet-50.
+    #[track_caller]
+    pub fn features(&self, images: &Tensor) -> Result<Tensor> {
+        attributed_to(caller(), || {
+            let x = self.bn1.forward(&self.conv1.forward(images)?)?;
+            let mut x = ops::max_pool(&x, &pool())?;
+            let stages = [&self.layer1, &self.layer2, &self.layer3, &self.layer4];
+            for (number, stage) in (1..).zip(stages) {
+                x = region(format_args!("layer{number}"), || stage.forward(&x))?;
+            }
+            x.mean([2, 3])
+        })
+    }
+
+    fn new(depths: [usize; 4], bottleneck: bool, classes: usize) -> Result<Self> {
         let mut channels = 64;
         let mut stage = |index: usize| -> Result<Sequential> {
             let width = 64 << index;
@@ -78,13 +97,9 @@ impl ResNet {
 }
 
 impl Layer for ResNet {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let x = self.bn1.forward(&self.conv1.forward(x)?)?;
-        let mut x = ops::max_pool(&x, &pool())?;
-        for (number, stage) in (1..).zip([&self.layer1, &self.layer2, &self.layer3, &self.layer4]) {
-            x = region(format_args!("layer{number}"), || stage.forward(&x))?;
-        }
-        self.fc.forward(&x.mean([2, 3])?)
+        self.fc.forward(&self.features(x)?)
     }
 }
 

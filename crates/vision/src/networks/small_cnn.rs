@@ -1,5 +1,6 @@
 //! A network for small images such as MNIST's.
 
+use overdub_core::context::{attributed_to, caller};
 use overdub_core::ops::{self, Conv, Pool};
 use overdub_core::{Adapt, Error, ErrorKind, Result, Tensor};
 use overdub_nn::Layer;
@@ -56,10 +57,13 @@ impl SmallCnn {
 }
 
 impl Layer for SmallCnn {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let halve = Pool::new(2);
-        let x = ops::max_pool(&self.bn1.forward(&self.conv1.forward(x)?)?, &halve)?;
-        let x = ops::max_pool(&self.bn2.forward(&self.conv2.forward(&x)?)?, &halve)?;
-        self.fc2.forward(&self.fc1.forward(&x.flatten(1)?)?.relu()?)
+        attributed_to(caller(), || {
+            let halve = Pool::new(2);
+            let x = ops::max_pool(&self.bn1.forward(&self.conv1.forward(x)?)?, &halve)?;
+            let x = ops::max_pool(&self.bn2.forward(&self.conv2.forward(&x)?)?, &halve)?;
+            self.fc2.forward(&self.fc1.forward(&x.flatten(1)?)?.relu()?)
+        })
     }
 }

@@ -45,6 +45,7 @@ const NETWORKS: &[Network] = networks! {
 /// One batch through a compiled network with random weights. By default that is inference in `f32`.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
+#[doc(hidden)]
 pub struct Workload {
     network: Network,
     batch: usize,

@@ -58,10 +58,23 @@ impl Picture {
         image.map(Self).ok_or_else(|| malformed(format!("it has too few pixels for {size}")))
     }
 
-    /// The pixels, as `u8[3, height, width]` in the order red, green, blue.
+    /// The pixels, as `u8[3, height, width]` in the order red, green, blue. Ops on images take a batch,
+    /// which `unsqueeze(0)` makes of them.
     pub fn pixels(&self) -> Result<Tensor> {
         let [height, width] = self.size().axes();
         Tensor::from_bytes(&self.0, DType::U8, [height, width, 3])?.permute([2, 0, 1])
+    }
+
+    /// It stretched to a size, with a bilinear filter that blurs as it shrinks, as Pillow's does.
+    pub fn resized(&self, width: u32, height: u32) -> Result<Self> {
+        decode::check_size((width, height))?;
+        self.stretched(Size::new(width, height))
+    }
+
+    /// The square in its middle, [resized](Self::resized) to a side. That is what a classifier looks at.
+    pub fn center_crop(&self, side: u32) -> Result<Self> {
+        decode::check_size((side, side))?;
+        self.part(self.size().middle_square(), Size::new(side, side))
     }
 
     /// Writes it as a PNG or a JPEG, whichever the name ends in.

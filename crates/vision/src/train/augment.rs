@@ -11,6 +11,10 @@ use crate::{Picture, picture};
 /// An object with less of its area in view is neither asked for nor held against the detector.
 const MIN_VISIBLE: f32 = 0.4;
 const BLANK: Rgb<u8> = Rgb([118; 3]);
+/// In degrees, either way.
+const MOST_TILT: f32 = 20.0;
+/// The share of a classifier's images that have a patch hidden.
+const PATCHED: f32 = 0.3;
 
 pub(super) struct Augmenter {
     pub(super) rng: Rng,
@@ -40,6 +44,12 @@ impl Augmenter {
         let mut part = photo.part(Bounds::from_corner(corner, extent), self.size)?;
         self.flip(&mut part, &mut []);
         self.recolour(&mut part);
+        if self.rng.bool() {
+            part = turned(&part, self.between(-MOST_TILT, MOST_TILT));
+        }
+        if self.rng.f32() < PATCHED {
+            self.hide_patch(&mut part);
+        }
         Ok(part)
     }
 
@@ -128,6 +138,15 @@ impl Augmenter {
         }
     }
 
+    /// Blanks up to a quarter, so that no one detail decides the class (Zhong and others, 2020).
+    fn hide_patch(&mut self, picture: &mut Picture) {
+        let room = picture.size().extent();
+        let extent = room.map(|side| side * self.between(0.15, 0.5));
+        let [x, y] = [0, 1].map(|axis| self.between(0.0, room[axis] - extent[axis]));
+        let patch = RgbImage::from_pixel(extent[0] as u32, extent[1] as u32, BLANK);
+        imageops::replace(&mut picture.0, &patch, x as i64, y as i64);
+    }
+
     /// Changes the brightness, the contrast and the saturation. Hues stay, since a class may be one.
     fn recolour(&mut self, picture: &mut Picture) {
         let [brightness, contrast, saturation] = [1.25, 1.25, 1.3].map(|most| self.factor(most));
@@ -139,4 +158,15 @@ impl Augmenter {
             *pixel = pixel.map(|value| (own * f32::from(value) + base) as u8);
         }
     }
+}
+
+/// A picture turned anticlockwise about its centre. The corners that come into view are blank.
+fn turned(picture: &Picture, degrees: f32) -> Picture {
+    let (sin, cos) = degrees.to_radians().sin_cos();
+    let centre = picture.size().extent().map(|side| (side - 1.0) / 2.0);
+    Picture(RgbImage::from_fn(picture.0.width(), picture.0.height(), |x, y| {
+        let (x, y) = (x as f32 - centre[0], y as f32 - centre[1]);
+        let (x, y) = (centre[0] + x * cos - y * sin, centre[1] + x * sin + y * cos);
+        imageops::interpolate_bilinear(&picture.0, x, y).unwrap_or(BLANK)
+    }))
 }

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, training, value_and_grad};
+use overdub_core::random::Generator;
+use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, training};
 use overdub_graph::{Compiled, compile};
 use overdub_nn::checkpoint::{self, Run};
-use overdub_nn::data::Loader;
+use overdub_nn::data::{Loader, Shards};
+use overdub_nn::distributed::{DataParallel, World};
 use overdub_nn::optim::rules;
 
 use super::feed::Feed;
@@ -15,7 +17,7 @@ use super::plan::Plan;
 use super::recipe::Recipe;
 use super::stock::{self, Form, Stock};
 use super::weights::Weights;
-use super::{Epoch, Event, Method, Progress, Record, Summary, Watch, loss};
+use super::{Epoch, Event, Method, Progress, Record, Summary, Watch, loss, ranks};
 use crate::data::Truth;
 use crate::evaluation::MIN_SCORE;
 use crate::model::{Description, Network, Output, check_finite};
@@ -31,7 +33,10 @@ const MOSAIC_SHARE: f32 = 0.5;
 const CALM_SHARE: f64 = 0.15;
 
 pub(super) struct Job {
-    run: Run<Weights, rules::AdamW>,
+    world: World,
+    weights: Weights,
+    optimizer: DataParallel<rules::AdamW>,
+    generator: Generator,
     record: Record,
     recipe: Recipe,
     description: Arc<Description>,
@@ -45,9 +50,15 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn new(plan: Plan, watch: &mut Watch<'_>) -> Result<Self> {
         watch.note(plan.describe(&watch.trainer.device));
+        let world = watch.world.clone();
+        if world.size() > 1 {
+            let (batch, route) = (plan.record.batch, world.route(&watch.trainer.device)?);
+            let size = world.size();
+            watch.note(format_args!("{size} ranks share batches of {batch}, through {route}"));
+        }
         let (train, validation) = stock::read(&plan, watch)?;
         let Plan { description, mut record, recipe, mut network, mut is_under_way, .. } = plan;
-        let steps_an_epoch = train.split.len().div_ceil(recipe.batch) as u64;
+        let steps_an_epoch = train.split.len().div_ceil(record.batch) as u64;
         if record.steps_an_epoch != steps_an_epoch {
             // A time limit let the earlier run read fewer photos, or lets this one. Its weights still serve.
             (record, is_under_way) = (record.restarted(steps_an_epoch), false);
@@ -69,8 +80,12 @@ impl Job {
         let mut run = Run::new(weights, recipe.optimizer(), record.seed);
         watch.trainer.out.iter().filter(|_| is_under_way).try_for_each(|out| run.resume(out))?;
         let class_weights = loss::balancing(&train.split.counts());
+        let Run { model: mut weights, optimizer, generator, .. } = run;
         Ok(Self {
-            run,
+            optimizer: DataParallel::new(&world, &mut weights.current, optimizer)?,
+            world,
+            weights,
+            generator,
             record,
             recipe,
             description,
@@ -82,6 +97,7 @@ impl Job {
     }
 
     pub(super) fn run(mut self, watch: &mut Watch<'_>) -> Result<Model> {
+        watch.look()?;
         let mut pace = Pace::new(&self.record, watch);
         let (mut saved, mut save_time) = (Instant::now(), Duration::ZERO);
         while !self.record.is_finished() && !pace.is_out_of_time {
@@ -90,16 +106,15 @@ impl Job {
             // From the epoch's start, so that a resume in the middle of it changes nothing.
             let is_calm = pace.share(epoch * steps_an_epoch, watch) >= 1.0 - CALM_SHARE;
             let end = (epoch + 1) * steps_an_epoch;
-            for batch in self.loader(is_calm, &watch.trainer.device)?.batches(steps_done..end) {
-                let (inputs, truths) = batch?;
-                self.step(
-                    &inputs.to(&watch.trainer.device)?,
-                    &truths,
-                    pace.share(self.record.steps_done, watch),
-                )?;
-                let (done, stops) = (self.record.steps_done, watch.is_told_to_stop());
+            let loader = self.loader(is_calm, &watch.trainer.device)?;
+            for part in loader.batches(steps_done..end) {
+                let ((inputs, truths), share) = part?;
+                self.set_rate(pace.share(self.record.steps_done, watch));
+                self.step(&inputs.to(&watch.trainer.device)?, &truths, share)?;
+                watch.look()?;
+                let (done, stops) = (self.record.steps_done, watch.is_told_to_stop);
                 let loss = self.record.losses / (done - epoch * steps_an_epoch) as f64;
-                pace.count(truths.len(), watch);
+                pace.count(loader.examples_before(done) - loader.examples_before(done - 1), watch);
                 let ended = (done == end || pace.is_out_of_time)
                     .then(|| self.close_epoch(loss, done == end))
                     .transpose()?;
@@ -138,10 +153,10 @@ impl Job {
             }
         }
         self.tell_end(watch);
-        Ok(Model::new(self.run.model.best, self.description, Some(self.record)))
+        Ok(Model::new(self.weights.best, self.description, Some(self.record)))
     }
 
-    fn loader(&self, is_calm: bool, device: &Device) -> Result<Loader<Feed>> {
+    fn loader(&self, is_calm: bool, device: &Device) -> Result<Shards<Feed>> {
         let feed = Feed {
             stock: self.train.clone(),
             flips: self.record.flips,
@@ -149,10 +164,18 @@ impl Job {
         };
         // Only beside another device is there a core free to work ahead.
         let workers = usize::from(*device != Device::cpu());
-        Ok(Loader::new(feed, self.recipe.batch)?.even().shuffle(self.record.seed).workers(workers))
+        let loader = Loader::new(feed, self.record.batch)?.even().shuffle(self.record.seed);
+        loader.workers(workers).shard(&self.world)
     }
 
-    /// With the learning rate at this share of the run.
+    /// To that at this share of the run.
+    fn set_rate(&mut self, share: f64) {
+        let steps = self.record.steps();
+        let rate = self.recipe.schedule(steps).rate((share * steps as f64).round() as u64);
+        self.optimizer.optimizer_mut().set_rate(rate);
+    }
+
+    /// With this rank's share of a batch.
     fn step(&mut self, inputs: &Tensor, truths: &[Truth], share: f64) -> Result<()> {
         let stem = self.stem.as_ref().map(|stem| stem.call(inputs)).transpose()?;
         let of_classes = |logits: Tensor| {
@@ -166,30 +189,29 @@ impl Job {
             Network::Detector(detector) => training(|| {
                 let raw =
                     detector.forward(&stem.map_or_else(|| detector.backbone.stem(inputs), Ok)?)?;
-                loss::of_boxes(&raw, truths, self.description.size, &self.class_weights)
+                let [sum, weight] =
+                    loss::of_boxes(&raw, truths, self.description.size, &self.class_weights)?;
+                sum / ranks::divisor(&self.world, &weight, share)
             }),
             _ => of_classes(training(|| network.logits(inputs))?),
         };
-        let Run { model: weights, optimizer, generator, .. } = &mut self.run;
-        let (loss, gradients) = generator.scope(|| value_and_grad(&weights.current, loss))?;
-        let (loss, steps) = (loss.item::<f32>()?, self.record.steps());
+        let step = || self.optimizer.step(&mut self.weights.current, share, loss);
+        let loss = self.generator.scope(step)?.item::<f32>()?;
         check_finite(&[loss])?;
-        optimizer.set_rate(self.recipe.schedule(steps).rate((share * steps as f64).round() as u64));
-        optimizer.step(&mut weights.current, &gradients)?;
         self.record.steps_done += 1;
         self.record.losses += f64::from(loss);
-        weights.settle(self.record.steps_done)
+        self.weights.settle(self.record.steps_done)
     }
 
     fn candidate(&self) -> &Network {
-        self.run.model.candidate(self.record.steps_done)
+        self.weights.candidate(self.record.steps_done)
     }
 
     /// Validates, and keeps the weights if they are the best. Only a whole epoch enters the history.
     fn close_epoch(&mut self, loss: f64, is_whole: bool) -> Result<Epoch> {
         let validation = self.validation.as_ref().map(|stock| self.validate(stock)).transpose()?;
         if self.record.rank(self.record.history.len() + 1, validation) {
-            self.run.model.best = self.candidate().clone();
+            self.weights.best = self.candidate().clone();
         }
         if is_whole {
             self.record.history.push(Epoch { loss, validation });
@@ -202,32 +224,40 @@ impl Job {
         let model = Model::new(self.candidate().clone(), self.description.clone(), None);
         let (mut evaluation, device) =
             (Evaluation::new(stock.split.clone()), model.network.device()?);
-        for indices in stock.batches() {
-            let inputs = stock.inputs(&indices)?.to(&device)?;
-            let outputs = match (&model.network, &stock.form) {
+        let outputs_of = |indices: &Vec<usize>| {
+            let inputs = stock.inputs(indices)?.to(&device)?;
+            match (&model.network, &stock.form) {
                 (Network::Classifier(classifier), Form::Features(_)) => {
                     Output::each_of(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
                 }
                 _ => model.outputs(&inputs, MIN_SCORE),
-            };
-            indices.iter().zip(outputs?).for_each(|(&index, output)| {
-                evaluation.add(&stock.split.items[index], output, 1.0)
-            });
+            }
+        };
+        for round in Vec::from_iter(stock.batches()).chunks(self.world.size()) {
+            let own = round.get(self.world.rank()).map(outputs_of).transpose()?;
+            let own = own.iter().flatten().map(Output::to_bytes).collect();
+            for (&index, bytes) in round.iter().flatten().zip(ranks::gather_each(&self.world, own)?)
+            {
+                let output = Output::from_bytes(&bytes, stock.split.task);
+                evaluation.add(&stock.split.items[index], output, 1.0);
+            }
         }
         Ok(evaluation.summary())
     }
 
     fn save(&mut self, watch: &Watch<'_>) -> Result<()> {
-        let Some(out) = &watch.trainer.out else { return Ok(()) };
         if self.record.best.is_none() {
-            self.run.model.best = self.candidate().clone();
+            self.weights.best = self.candidate().clone();
         }
-        (self.run.notes, self.run.position) =
-            (self.description.notes(Some(&self.record))?, self.record.steps_done);
-        match self.record.is_finished() {
-            true => checkpoint::save_with_notes(out, &self.run.model.best, &self.run.notes),
-            false => self.run.save(out),
+        let Some(out) = watch.out() else { return Ok(()) };
+        let notes = self.description.notes(Some(&self.record))?;
+        if self.record.is_finished() {
+            return checkpoint::save_with_notes(out, &self.weights.best, &notes);
         }
+        let mut run = Run::new(self.weights.clone(), self.optimizer.optimizer().clone(), 0);
+        run.generator = Generator::resume(self.generator.seed(), self.generator.position());
+        (run.notes, run.position) = (notes, self.record.steps_done);
+        run.save(out)
     }
 
     fn tell_end(&self, watch: &mut Watch<'_>) {

@@ -42,7 +42,14 @@ pub(super) fn of_classes(
 
 /// The quality focal loss (Li and others, 2020) on every cell's objectness, and for the cells that have
 /// an object, the generalised IoU loss (Rezatofighi and others, 2019) and the cross-entropy of its class.
-pub(super) fn of_boxes(raw: &Raw, truths: &[Truth], size: Size, rarity: &[f32]) -> Result<Tensor> {
+///
+/// It gives their sum, and the weight of the cells that have an object, which that is to be divided by.
+pub(super) fn of_boxes(
+    raw: &Raw,
+    truths: &[Truth],
+    size: Size,
+    rarity: &[f32],
+) -> Result<[Tensor; 2]> {
     let (logits, [low, high]) = (raw.objectness.flatten(0)?, raw.corners(size)?);
     let by_cell = |x: &Tensor| x.reshape([logits.len(), x.size(2)?]);
     let own = [by_cell(&low)?, by_cell(&high)?];
@@ -62,7 +69,7 @@ pub(super) fn of_boxes(raw: &Raw, truths: &[Truth], size: Size, rarity: &[f32]) 
     let classes = CrossEntropy::new().of(&by_cell(&raw.classes)?, &classes)?.each();
     let each = ((((1.0 - fit)? + slack)? * BOX_WEIGHT)? + classes)?;
     let weights = has_object.select(&(iou.maximum(0.1)? * stress)?, 0)?;
-    (objectness + each * &weights)?.sum_all()? / weights.sum_all()?.maximum(1)
+    Ok([(objectness + each * &weights)?.sum_all()?, weights.sum_all()?])
 }
 
 /// For each cell of a batch, 0 if it lies in a crowd, and otherwise 1.

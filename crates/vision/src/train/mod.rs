@@ -10,39 +10,46 @@ mod job;
 mod loss;
 mod pace;
 mod plan;
+mod ranks;
 mod recipe;
 mod record;
 mod resolution;
 mod shelf;
 mod stock;
+mod stored;
 mod weights;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use overdub_core::{Device, Result, ensure};
+use overdub_core::context::without_contexts;
+use overdub_core::{Device, Result, Tensor, ensure};
 use overdub_nn::checkpoint;
+use overdub_nn::distributed::World;
 pub(crate) use record::Record;
 pub use record::{Epoch, Method, Summary};
 pub(crate) use resolution::SIDES;
 
 use crate::{Dataset, Model, Notice};
 
+/// Even batches of this many never leave one image alone, which batch norm would refuse.
+const MIN_BATCH: usize = 3;
+
 /// How to train a [`Model`]: a classifier or a detector, whichever the data is labelled for. What isn't
 /// set is chosen to fit the data.
 ///
-/// Without a time limit, the same data, settings, instruction set, thread count and tuning always give
-/// the same bits, however often training was stopped and resumed.
+/// Without a time limit, the same data, settings, instruction set, thread count, ranks and tuning always
+/// give the same bits, however often training was stopped and resumed.
 ///
 /// ```
-/// use overdub_vision::{Dataset, Trainer};
+/// use overdub::vision::{Dataset, Trainer};
 ///
 /// let data = Dataset::fashion_mnist_sample()?;
 /// let model = Trainer::new().epochs(1).train(&data, |_| {})?;
 /// assert!(model.evaluate(data.scored())?.summary().score() > 0.7);
-/// # Ok::<(), overdub_core::Error>(())
+/// # Ok::<(), overdub::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -51,11 +58,13 @@ pub struct Trainer {
     backbone: Option<PathBuf>,
     resolution: Option<u32>,
     flips: Option<bool>,
+    batch: Option<usize>,
     epochs: Option<usize>,
     patience: Option<usize>,
     time_limit: Option<Duration>,
     seed: Option<u64>,
     device: Device,
+    world: Option<World>,
     out: Option<PathBuf>,
     resumes: bool,
     stop: Arc<AtomicBool>,
@@ -131,6 +140,12 @@ impl Trainer {
         Self { flips: Some(flips), ..self }
     }
 
+    /// The images in a step, over all ranks. The default is 8 to 128, by the network, or 4 for each rank
+    /// if that is more and an epoch still has 8 steps. The learning rate follows its square root.
+    pub fn batch(self, images: usize) -> Self {
+        Self { batch: Some(images), ..self }
+    }
+
     /// The most passes over the training images, counting any before a resume.
     pub fn epochs(self, epochs: usize) -> Self {
         Self { epochs: Some(epochs), ..self }
@@ -158,6 +173,12 @@ impl Trainer {
         Self { device: device.clone(), ..self }
     }
 
+    /// Shares the work with other ranks, which all call [`train`](Self::train) with the same data and
+    /// settings, and all get the model. Only rank 0 saves and tells of events.
+    pub fn world(self, world: &World) -> Self {
+        Self { world: Some(world.clone()), ..self }
+    }
+
     /// Saves the best model so far here, about every epoch and at least every minute. Until training has
     /// finished, the file also holds what a resume needs.
     pub fn out(self, path: impl Into<PathBuf>) -> Self {
@@ -179,11 +200,21 @@ impl Trainer {
     /// Trains on the data's training split, and returns the model of the epoch that did best on its
     /// validation split.
     pub fn train(&self, data: &Dataset, mut tell: impl FnMut(Event<'_>)) -> Result<Model> {
-        let mut watch = Watch { start: Instant::now(), trainer: self, tell: &mut tell };
+        let world = &self.world.clone().unwrap_or_else(World::alone);
+        let tell: &mut dyn FnMut(Event<'_>) =
+            if world.rank() == 0 { &mut tell } else { &mut |_| {} };
+        let start = Instant::now();
+        let mut watch =
+            Watch { trainer: self, world, start, tell, time_used: 0.0, is_told_to_stop: false };
+        ensure!(
+            self.batch.is_none_or(|batch| batch >= MIN_BATCH),
+            Invalid,
+            "a batch needs at least {MIN_BATCH} images"
+        );
         ensure!(self.epochs != Some(0), Invalid, "training needs at least 1 epoch");
         ensure!(!self.resumes || self.out.is_some(), Invalid, "there is no file to resume from");
-        self.out.iter().try_for_each(checkpoint::check_writable)?;
-        let plan = plan::Plan::new(data, &mut watch)?;
+        watch.out().map(checkpoint::check_writable).transpose()?;
+        let plan = ranks::plan(data, &mut watch)?;
         if plan.record.is_finished() {
             watch.note("The run has finished already; more epochs would take it further");
             return Ok(Model::new(plan.network, plan.description, Some(plan.record)));
@@ -195,8 +226,12 @@ impl Trainer {
 /// A call of [`Trainer::train`]: its options, its clock and its listener.
 struct Watch<'a> {
     trainer: &'a Trainer,
+    world: &'a World,
     start: Instant,
     tell: &'a mut dyn FnMut(Event<'_>),
+    /// The share of the time limit that had gone at the last [`look`](Self::look), or 0 without one.
+    time_used: f64,
+    is_told_to_stop: bool,
 }
 
 impl Watch<'_> {
@@ -204,14 +239,20 @@ impl Watch<'_> {
         (self.tell)(Event::Note(&line.to_string()));
     }
 
-    fn is_told_to_stop(&self) -> bool {
-        self.trainer.stop.load(Ordering::Relaxed)
+    /// Where this rank saves, if it does.
+    fn out(&self) -> Option<&Path> {
+        self.trainer.out.as_deref().filter(|_| self.world.rank() == 0)
     }
 
-    /// The share of the time limit that has gone, or 0 without one.
-    fn time_used(&self) -> f64 {
-        self.trainer
-            .time_limit
-            .map_or(0.0, |limit| self.start.elapsed().as_secs_f64() / limit.as_secs_f64().max(1e-9))
+    /// Reads the clock and the request to stop. All ranks get the same, so they decide alike.
+    fn look(&mut self) -> Result<()> {
+        let share =
+            |limit: Duration| self.start.elapsed().as_secs_f64() / limit.as_secs_f64().max(1e-9);
+        let time = self.trainer.time_limit.filter(|_| self.world.rank() == 0).map_or(0.0, share);
+        let own = vec![time, self.trainer.stop.load(Ordering::Relaxed).into()];
+        // This is no part of the training that a context is there to see.
+        let all = without_contexts(|| self.world.sum(&Tensor::from_vec(own, [2])?)?.to_vec())?;
+        (self.time_used, self.is_told_to_stop) = (all[0], all[1] > 0.0);
+        Ok(())
     }
 }

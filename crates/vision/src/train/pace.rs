@@ -11,13 +11,13 @@ pub(super) struct Pace {
     steps: u64,
     /// The share of the time limit that had gone at the start.
     time_before: f64,
-    images: usize,
+    images: u64,
     pub(super) is_out_of_time: bool,
 }
 
 impl Pace {
     pub(super) fn new(record: &Record, watch: &Watch<'_>) -> Self {
-        let (first, steps, time_before) = (record.steps_done, record.steps(), watch.time_used());
+        let (first, steps, time_before) = (record.steps_done, record.steps(), watch.time_used);
         Self { start: Instant::now(), first, steps, time_before, images: 0, is_out_of_time: false }
     }
 
@@ -27,14 +27,14 @@ impl Pace {
         if watch.trainer.time_limit.is_none() {
             return by_steps;
         }
-        let time = (watch.time_used() - self.time_before) / (1.0 - self.time_before).max(1e-9);
+        let time = (watch.time_used - self.time_before) / (1.0 - self.time_before).max(1e-9);
         by_steps.max(begun + (1.0 - begun) * time.min(1.0))
     }
 
     /// Notes a step over this many images.
-    pub(super) fn count(&mut self, images: usize, watch: &Watch<'_>) {
+    pub(super) fn count(&mut self, images: u64, watch: &Watch<'_>) {
         self.images += images;
-        self.is_out_of_time = watch.time_used() >= 1.0;
+        self.is_out_of_time = watch.time_used >= 1.0;
     }
 
     /// The images a second, the [`share`](Self::share), and the time that is left.

@@ -8,7 +8,7 @@ use overdub_core::{Adapt, Device, Result, ensure};
 
 use super::recipe::Recipe;
 use super::resolution::{self, side};
-use super::{Method, Record, Trainer, Watch};
+use super::{MIN_BATCH, Method, Record, Trainer, Watch};
 use crate::model::{Description, Kind, Network};
 use crate::networks::Source;
 use crate::{Dataset, Model, Split, Task, malformed};
@@ -37,7 +37,7 @@ impl Plan {
         let earlier = trainer.out.as_deref().filter(|out| trainer.resumes && out.exists());
         let (description, record, network, is_under_way) = match earlier {
             Some(out) => {
-                let Model { network, description, record: saved, .. } = Model::load(out)?;
+                let Model { network, description, record: saved, .. } = Model::open(out)?;
                 let saved = saved.ok_or_else(|| {
                     malformed("it has no record of its training; start a new model").in_file(out)
                 })?;
@@ -54,14 +54,15 @@ impl Plan {
             }
             None => {
                 trainer.out.iter().for_each(|out| tell_fate(out, watch));
-                let (description, record, network) = trainer.fresh(train, checksum)?;
+                let (description, record, network) =
+                    trainer.fresh(train, checksum, watch.world.size())?;
                 (description.into(), record, network, false)
             }
         };
         let validation =
             data.validation().map(|split| split.numbered_as(&description.classes)).transpose()?;
         Ok(Self {
-            recipe: Recipe::of(description.network, record.method),
+            recipe: Recipe::of(description.network, record.method).with_batch(record.batch),
             network: network.to(&trainer.device)?,
             train: train.numbered_as(&description.classes)?,
             // With no boxes in it, every epoch would score the same.
@@ -90,7 +91,7 @@ impl Plan {
 /// Says what becomes of a file that training doesn't go on from.
 fn tell_fate(out: &Path, watch: &mut Watch<'_>) {
     let is_unfinished = || {
-        Model::load(out).is_ok_and(|model| model.record.is_some_and(|record| !record.is_finished()))
+        Model::open(out).is_ok_and(|model| model.record.is_some_and(|record| !record.is_finished()))
     };
     if watch.trainer.resumes {
         watch
@@ -104,7 +105,12 @@ fn tell_fate(out: &Path, watch: &mut Watch<'_>) {
 }
 
 impl Trainer {
-    fn fresh(&self, train: &Split, data: u32) -> Result<(Description, Record, Network)> {
+    fn fresh(
+        &self,
+        train: &Split,
+        data: u32,
+        ranks: usize,
+    ) -> Result<(Description, Record, Network)> {
         let wants_backbone = self.backbone.is_some()
             || self.resolution.is_some()
             || self.method.is_some_and(|method| method != Method::FromScratch);
@@ -138,11 +144,13 @@ impl Trainer {
                 .network(backbone.transpose()?)
                 .map_err(|error| error.in_file(train.file(&train.items[0])))
         })?;
+        let recipe = Recipe::of(kind, method);
         let record = Record {
             method,
             flips: self.flips.unwrap_or(true) && train.grey.is_none(),
             seed,
-            epochs: self.epochs.unwrap_or(Recipe::of(kind, method).epochs_for(train.len())),
+            batch: self.batch.unwrap_or(recipe.batch_for(train.len(), ranks)),
+            epochs: self.epochs.unwrap_or(recipe.epochs_for(train.len())),
             patience: self.patience,
             data,
             steps_an_epoch: 0,
@@ -158,6 +166,11 @@ impl Trainer {
     /// The saved record with this trainer's epochs and patience, if nothing else differs.
     fn resumed(&self, saved: &Record, description: &Description, data: u32) -> Result<Record> {
         ensure!(
+            saved.batch >= MIN_BATCH && saved.epochs > 0,
+            Format,
+            "its record of training is damaged; start a new model"
+        );
+        ensure!(
             saved.data == data,
             Invalid,
             "it was trained on other data; give that data, or start a new model"
@@ -170,6 +183,10 @@ impl Trainer {
             .transpose()?;
         let differences = [
             (self.seed.is_some_and(|own| own != seed), format!("the seed {seed}")),
+            (
+                self.batch.is_some_and(|own| own != saved.batch),
+                format!("batches of {}", saved.batch),
+            ),
             (
                 self.resolution.is_some_and(|own| side(own as f32) != size.width.max(size.height)),
                 format!("a size of {size}"),

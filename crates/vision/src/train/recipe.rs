@@ -8,10 +8,14 @@ use crate::networks::SmallCnn;
 
 /// A pretrained backbone's learning rate, as a share of the new layers'.
 const BACKBONE_RATE: f64 = 0.5;
+const IMAGES_A_RANK: usize = 4;
+/// In an epoch.
+const LEAST_STEPS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Recipe {
-    pub(super) batch: usize,
+    /// The batch that the rate was chosen for.
+    batch: usize,
     rate: f64,
     weight_decay: f64,
     pub(super) smoothing: f64,
@@ -33,6 +37,17 @@ impl Recipe {
             (Kind::Detector, _) => (8, 2e-3, 0.05, 0.0, 8_000, [10, 150]),
         };
         Self { batch, rate, weight_decay, smoothing, showings, epochs, kind, method }
+    }
+
+    /// The usual batch, or more if ranks would have too little to do and an epoch keeps enough steps.
+    pub(super) fn batch_for(self, images: usize, ranks: usize) -> usize {
+        (IMAGES_A_RANK * ranks).min(images / LEAST_STEPS).max(self.batch)
+    }
+
+    /// With Adam, the rate that keeps training alike follows the batch's square root (Malladi and
+    /// others, 2022).
+    pub(super) fn with_batch(self, batch: usize) -> Self {
+        Self { batch, rate: self.rate * (batch as f64 / self.batch as f64).sqrt(), ..self }
     }
 
     pub(super) fn epochs_for(self, images: usize) -> usize {

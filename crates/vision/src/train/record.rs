@@ -4,9 +4,10 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use super::stored::{self, StoredMethod};
+
 /// Which weights are trained, and from what start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Method {
     /// A classifier's linear head, on the features of a pretrained backbone. It takes seconds.
@@ -18,8 +19,7 @@ pub enum Method {
 }
 
 /// A model's headline figures on a split, each from 0 to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Summary {
     /// A classifier's.
@@ -77,8 +77,7 @@ impl Display for Summary {
 }
 
 /// How one pass over the training images went.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Epoch {
     /// The mean loss.
@@ -91,9 +90,12 @@ pub struct Epoch {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Record {
+    #[serde(with = "StoredMethod")]
     pub(crate) method: Method,
     pub(super) flips: bool,
     pub(super) seed: u64,
+    /// The most images in a step, over all ranks.
+    pub(super) batch: usize,
     pub(super) epochs: usize,
     pub(super) patience: Option<usize>,
     /// The checksum of the training and validation splits.
@@ -102,6 +104,7 @@ pub(crate) struct Record {
     pub(super) steps_done: u64,
     /// The sum of the losses in the epoch that is under way.
     pub(super) losses: f64,
+    #[serde(with = "stored::history")]
     pub(crate) history: Vec<Epoch>,
     /// The epoch whose weights the model has, counted from 1, and its score.
     pub(crate) best: Option<(usize, f64)>,

@@ -8,16 +8,19 @@ use overdub_graph::{Compiled, compile};
 
 use super::plan::Plan;
 use super::shelf::Shelf;
-use super::{Event, Watch};
+use super::{Event, Watch, ranks};
 use crate::data::{Findings, Item};
 use crate::model::{BATCH, Description, Kind, Network};
-use crate::{Picture, Split, malformed, parallel, picture};
+use crate::{Notice, Picture, Split, malformed, parallel, picture};
 
 /// How much sharper than the network's input a photo is kept, since augmentation zooms in.
 const SHARPNESS: f32 = 1.5;
 /// The shares of a time limit after which no more photos are read.
 const VALIDATION_TIME: f64 = 0.15;
 const TRAINING_TIME: f64 = 0.8;
+/// The last byte of what the rank that read a photo tells the others.
+const USABLE: u8 = 1;
+const SKIPPED: u8 = 0;
 
 /// The usable images of a split.
 pub(super) struct Stock {
@@ -72,41 +75,37 @@ impl Reader<'_, '_> {
         let order: Vec<i64> =
             Generator::new(0).scope(|| random::permutation(split.len()))?.to_vec()?;
         let (mut shelf, mut kept, mut notices) = (Shelf::new()?, Vec::new(), Vec::new());
-        for (batch, indices) in order.chunks(BATCH).enumerate() {
+        let world = self.watch.world;
+        for (round, indices) in order.chunks(BATCH * world.size()).enumerate() {
+            self.watch.look()?;
             ensure!(
-                !self.watch.is_told_to_stop(),
+                !self.watch.is_told_to_stop,
                 Interrupted,
                 "training was stopped while the photos were being read"
             );
-            if kept.len() > 1 && self.watch.time_used() > time {
+            if kept.len() > 1 && self.watch.time_used > time {
                 let (part, all) = (split.part(), split.len());
                 self.watch.note(format_args!(
                     "The time limit allows only {} of the {all} {part} photos",
-                    batch * BATCH
+                    round * BATCH * world.size()
                 ));
                 break;
             }
-            let (items, told) = (
-                Vec::from_iter(indices.iter().map(|&index| split.items[index as usize].clone())),
-                notices.len(),
-            );
-            let (usable, records) = match &self.features {
-                Some(features) => {
-                    let framed =
-                        parallel::map(&items, |item| description.framed(&split.picture(item)?));
-                    let (usable, pictures) = split.readable(&items, framed, &mut notices);
-                    (usable, self.described(features, &pictures)?)
+            let items =
+                Vec::from_iter(indices.iter().map(|&index| split.items[index as usize].clone()));
+            let own = items.chunks(BATCH).nth(world.rank()).unwrap_or_default();
+            let entries = ranks::gather_each(world, self.entries(split, own)?)?;
+            for (item, mut entry) in items.into_iter().zip(entries) {
+                if entry.pop() == Some(USABLE) {
+                    shelf.push(&entry)?;
+                    kept.push(item);
+                } else {
+                    let notice = Notice::fault(split.file(&item), String::from_utf8_lossy(&entry));
+                    (self.watch.tell)(Event::Skipped(&notice));
+                    notices.push(notice);
                 }
-                None => split.readable(
-                    &items,
-                    parallel::map(&items, |item| shrunk(split, item, &description)),
-                    &mut notices,
-                ),
-            };
-            records.iter().try_for_each(|record| shelf.push(record))?;
-            kept.extend(usable.into_iter().cloned());
-            notices[told..].iter().for_each(|notice| (self.watch.tell)(Event::Skipped(notice)));
-            self.done += items.len();
+            }
+            self.done += indices.len();
             (self.watch.tell)(Event::Read { photos: self.done, of: self.photos });
         }
         if kept.is_empty() {
@@ -120,6 +119,28 @@ impl Reader<'_, '_> {
         let form =
             if self.features.is_some() { Form::Features(shelf) } else { Form::Photos(shelf) };
         Ok(Stock { split: split.with_items(kept), description, form })
+    }
+
+    /// For each photo, what goes on the shelf and then [`USABLE`], or why nothing does and then [`SKIPPED`].
+    fn entries(&self, split: &Split, items: &[Item]) -> Result<Vec<Vec<u8>>> {
+        let description = &self.plan.description;
+        let records = match &self.features {
+            Some(features) => {
+                let framed = parallel::map(items, |item| description.framed(&split.picture(item)?));
+                let pictures = Vec::from_iter(framed.iter().flatten().cloned());
+                let mut described = self.described(features, &pictures)?.into_iter();
+                let mut record = |_| described.next().unwrap_or_default();
+                framed.into_iter().map(|picture| picture.map(&mut record)).collect()
+            }
+            None => parallel::map(items, |item| shrunk(split, item, description)),
+        };
+        let entry = |(item, record): (&Item, Result<Vec<u8>>)| match record {
+            Ok(record) => [&record[..], &[USABLE]].concat(),
+            Err(error) => {
+                [Notice::skipped(split.file(item), &error).reason().as_bytes(), &[SKIPPED]].concat()
+            }
+        };
+        Ok(items.iter().zip(records).map(entry).collect())
     }
 
     /// The bytes of each picture's features.

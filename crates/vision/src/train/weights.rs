@@ -13,6 +13,7 @@ const AVERAGE_SPAN: u64 = 10;
 const MOMENTUM: f64 = 0.1;
 
 /// In a run's file, only the best have their plain names, so it loads as a model.
+#[derive(Clone)]
 pub(super) struct Weights {
     pub(super) best: Network,
     pub(super) current: Network,

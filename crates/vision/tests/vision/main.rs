@@ -1,5 +1,6 @@
 //! From folders of photos to models, through the public API.
 
+mod augmenting;
 mod faults;
 mod layouts;
 mod networks;

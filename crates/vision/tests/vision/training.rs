@@ -136,7 +136,7 @@ fn a_detector_finds_an_object_off_the_centre_and_keeps_doing_so_from_its_file() 
     let (model, _) = train(small().resolution(128).epochs(25), &folder)?;
     model.save(out.path("model"))?;
     let expected = square(&out, "new.png", COLOURS[2].1, [85, 8, 28]);
-    let (picture, loaded) = (Picture::open(out.path("new.png"))?, Model::load(out.path("model"))?);
+    let (picture, loaded) = (Picture::open(out.path("new.png"))?, Model::open(out.path("model"))?);
     let Prediction::Boxes(found) = loaded.predict(&picture)? else { panic!("it isn't a detector") };
     let Bounds { xmin, ymin, xmax, ymax } = found[0].bounds;
     assert!(found.len() == 1 && found[0].label == "red", "{found:?}");
@@ -195,7 +195,7 @@ fn a_run_that_is_stopped_again_and_again_ends_with_the_same_bytes() -> Result<()
                 });
             let Err(error) = result else { break };
             assert_eq!(error.kind(), ErrorKind::Interrupted, "{error}");
-            Model::load(out.path("stopped"))?.evaluate(data.scored())?;
+            Model::open(out.path("stopped"))?.evaluate(data.scored())?;
             (trainer, stops) = (Trainer::new().resume(true), stops + 1);
         }
         assert!(stops > 0 && fs::read(out.path("stopped"))? == fs::read(out.path("straight"))?);

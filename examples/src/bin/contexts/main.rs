@@ -22,7 +22,7 @@ enum Example {
     /// Find out why a loss has become NaN
     Debug,
     /// Try several heads on a frozen backbone, which runs once
-    Memoise,
+    Memoize,
     /// Break a contrastive loss before a long run does
     Fuzz,
     /// See whether a formula survives bf16
@@ -43,7 +43,7 @@ fn main() -> ExitCode {
     let outcome = Generator::new(0).scope(|| match Example::parse() {
         Example::Hooks { photo, out } => networks::grad_cam(&photo, &out),
         Example::Profile => networks::profile(),
-        Example::Memoise => networks::memoise(),
+        Example::Memoize => networks::memoize(),
         Example::Debug => arithmetic::debug(),
         Example::Fuzz => arithmetic::fuzz(),
         Example::Rounding => arithmetic::rounding(),

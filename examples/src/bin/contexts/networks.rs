@@ -6,21 +6,21 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
 
 use overdub::contexts::hooks::Hooks;
-use overdub::contexts::memoise::Memoise;
+use overdub::contexts::memoize::Memoize;
 use overdub::contexts::profile::{By, Profile};
 use overdub::prelude::*;
 use overdub::vision::Picture;
-use overdub::vision::networks::ResNet;
+use overdub::vision::networks::{ResNet, standardize};
 use overdub::{checkpoint, hub, nn, ops, optim, random};
-use overdub_examples::{middle_square, standardised};
 
 pub(crate) fn grad_cam(photo: &Path, out: &Path) -> Result<()> {
     let net = checkpoint::load(
         hub::file("timm/resnet18.a1_in1k", "model.safetensors")?,
         &ResNet::resnet18(1000)?,
     )?;
-    let pixels = middle_square(photo)?;
-    let x = standardised(&pixels)?;
+    let pixels =
+        Picture::open(photo)?.center_crop(224)?.pixels()?.unsqueeze(0)?.cast(DType::F32)?;
+    let x = standardize(&pixels)?;
 
     // The first run keeps the result of each op in the last stage.
     let (sender, results) = channel();
@@ -61,10 +61,10 @@ pub(crate) fn profile() -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn memoise() -> Result<()> {
+pub(crate) fn memoize() -> Result<()> {
     let (backbone, images) =
         (Frozen::new(ResNet::resnet18(64)?), random::normal([8, 3, 64, 64], DType::F32)?);
-    let (labels, cache) = (Tensor::arange(8)?, Arc::new(Memoise::new(1 << 30)));
+    let (labels, cache) = (Tensor::arange(8)?, Arc::new(Memoize::new(1 << 30)));
     for rate in [0.001, 0.01, 0.1] {
         let (mut head, mut adam, mut loss) = (nn::Linear::new(64, 8)?, optim::Adam::new(rate), 0.0);
         for _ in 0..50 {

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use overdub::contexts::constraints::Constraint;
-use overdub::contexts::convexity::{Sign, analyse, minimise};
+use overdub::contexts::convexity::{Sign, analyze, minimize};
 use overdub::contexts::intervals;
 use overdub::prelude::*;
 use overdub::{nn, ops, optim, random};
@@ -52,9 +52,9 @@ pub(crate) fn robust_line() -> Result<()> {
     let (columns, start) =
         (ops::stack([&x, &x.full_like(1)?], 1)?, Tensor::zeros([2], DType::F64)?);
     let errors = |line: &Tensor| (columns.matmul(line) - &y)?.abs();
-    let capped = analyse(&start, Sign::Unknown, |line| errors(line)?.minimum(1)?.sum_all())?;
+    let capped = analyze(&start, Sign::Unknown, |line| errors(line)?.minimum(1)?.sum_all())?;
     println!("A capped loss may have several valleys: {}", capped.culprit.unwrap_or_default());
-    let (line, _) = minimise(&start, 2000, |line| errors(line)?.sum_all())?;
+    let (line, _) = minimize(&start, 2000, |line| errors(line)?.sum_all())?;
     println!(
         "The absolute error is convex, and least for the slope and intercept {:.2?}",
         line.to_vec::<f64>()?

@@ -3,11 +3,9 @@
 //! A complex product takes three real ones: of the real parts, of the imaginary parts, and of their
 //! sums. So each complex frequency becomes three points, and the two real frequencies one each.
 
-use fearless_simd::SimdFloat;
-
 use super::sweep::{Formulas, Line};
 use crate::Float;
-use crate::simd::Simd;
+use crate::simd::{Simd, Vector};
 
 /// The algorithm on `N` samples, which is 16 or 32.
 #[derive(Clone, Copy)]
@@ -84,9 +82,9 @@ impl<const N: usize> Fourier<N> {
                 let (a, b, c, d) = (x[f], x[half - f], x[half + f], x[SIZE - f]);
                 (x[f], x[half - f], x[half + f], x[SIZE - f]) = if TRANSPOSED {
                     let (re, im) = (a - b, c + d);
-                    (a + b, d - c, re.mul_sub(cos, im * sin), im.mul_add(cos, re * sin))
+                    (a + b, d - c, re.scale_add(cos, im * -sin), im.scale_add(cos, re * sin))
                 } else {
-                    let (re, im) = (c.mul_add(cos, d * sin), d.mul_sub(cos, c * sin));
+                    let (re, im) = (c.scale_add(cos, d * sin), d.scale_add(cos, c * -sin));
                     (a + re, a - re, im - b, b + im)
                 };
             }

@@ -4,12 +4,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use fearless_simd::{SimdFloat, SimdMask};
-
 use crate::Float;
 use crate::finish::clamp;
 use crate::gemm::Output;
-use crate::simd::{Simd, for_lanes, prefetch};
+use crate::simd::{Simd, Vector, for_lanes, prefetch};
 
 /// How far past each access to prefetch, in bytes. That is where the next channels or the next tile
 /// are, and a transform touches too many streams at once for the processor to follow them.
@@ -56,7 +54,7 @@ impl<T: Float> Sweep<'_, T> {
     pub(super) fn run<S: Simd<T>, F: Formulas>(&mut self, simd: S, map: Map) -> bool {
         macro_rules! each_line {
             ($formula:expr) => {
-                simd.enter(
+                simd.enter_apart(
                     #[inline(always)]
                     || {
                         self.each_line(
@@ -105,7 +103,7 @@ impl<T: Float> Sweep<'_, T> {
             borrow: PhantomData,
         };
         for index in 0..lines {
-            for_lanes!(S::LANES, channels, |lanes| {
+            for_lanes!(S, channels, |lanes| {
                 line.from = from.wrapping_add(index * from_steps[1] + lanes().start);
                 let first = index * to_steps[1] * pitch + lanes().start;
                 line.to = to.wrapping_add(first);
@@ -117,7 +115,7 @@ impl<T: Float> Sweep<'_, T> {
                 formula(&mut line);
             });
         }
-        !line.poison.is_nan().any_true()
+        !line.poison.has_nan()
     }
 }
 

@@ -3,11 +3,9 @@
 //! With `N` points it gives `N - r + 1` outputs of an `r`-tap filter from `N` multiplies. Only the
 //! data's transform interpolates, so one set of points serves every kernel size.
 
-use fearless_simd::SimdFloat;
-
 use super::sweep::{Formulas, Line};
 use crate::Float;
-use crate::simd::Simd;
+use crate::simd::{Simd, Vector};
 
 /// The algorithm with `N` points, which is 4, 6, 7 or 8. An odd number does without ∞.
 #[derive(Clone, Copy)]
@@ -70,7 +68,7 @@ fn combine<T: Float, S: Simd<T>>(
 ) -> S::Vector {
     let mut sum = term(0) * T::from_f64(weight(0));
     for k in 1..count {
-        sum = term(k).mul_add(T::from_f64(weight(k)), sum);
+        sum = term(k).scale_add(T::from_f64(weight(k)), sum);
     }
     sum
 }

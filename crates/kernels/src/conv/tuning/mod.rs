@@ -37,7 +37,7 @@ precompiled!(
         })?;
 
         let mut candidates = Vec::new();
-        for algorithm in Algorithm::candidates(problem) {
+        for algorithm in problem.algorithms() {
             let filter = if kept { Filter::kept(&w)? } else { Filter::new(&w) };
             candidates.push((algorithm, problem.clone().force(algorithm)?, filter, Vec::new()));
         }

@@ -43,7 +43,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     if !folder.join("libsimulator.so").exists() {
         fs::create_dir_all(folder.join("kernels")).unwrap();
-        let wheels = ["cuda12", "cudnn9-cuda12"]
+        let wheels = ["cuda12", "cudnn9-cuda12", "nccl-cuda11"]
             .map(|own| fs::read_dir(downloaded(own).join("nvidia")).unwrap());
         let includes = wheels
             .into_iter()
@@ -177,6 +177,10 @@ impl Machine {
             own.with(folder, format!("libcudnn_{part}.so.{major}"), &[], versions)
         };
         parts.split_whitespace().fold(machine, with_part)
+    }
+
+    pub(super) fn nccl(self, version: u32) -> Self {
+        self.with("a", "libnccl.so.2".into(), &["nccl.o"], [version, 0])
     }
 
     /// It is taken from the first folder that has it.

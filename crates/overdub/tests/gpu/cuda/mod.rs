@@ -6,6 +6,7 @@ mod kernels;
 mod libraries;
 mod machine;
 mod memory;
+mod nccl;
 
 use std::cell::Cell;
 use std::path::PathBuf;

@@ -3,6 +3,7 @@
 mod compiled;
 mod functions;
 mod layers;
+#[cfg(feature = "conformance")]
 mod rules;
 mod tensors;
 mod training;

@@ -1,4 +1,5 @@
-//! Every op's derivative rules against finite differences, on calls that the oracle's cases make.
+//! Every op's derivative rules against finite differences, on calls that the oracle's cases make, or
+//! else the conformance suite's.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -111,13 +112,15 @@ fn check(op: &dyn Op, inputs: &Vec<Tensor>) -> Result<Option<String>> {
 
 #[test]
 fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<()> {
-    let collect = Arc::new(Collect::default());
+    let (collect, further) = (Arc::new(Collect::default()), Arc::new(Collect::default()));
     within(collect.clone(), || {
-        let x =
-            Generator::new(0).scope(|| random::dropout(&random::normal([5], DType::F64)?, 0.5))?;
-        x.to(&crate::toy_backend::device())?.cast(DType::F32)?;
+        Tensor::ones([5], DType::F64)?.to(&crate::toy_backend::device())?.cast(DType::F32)?;
         cases()?.iter().try_for_each(|(_, function, given)| compute(function, given).map(drop))
     })?;
+    // So a row in the conformance suite is all that a new op needs.
+    within(further.clone(), || overdub::conformance::run(&Device::cpu()).for_each(drop));
+    let mut calls = std::mem::take(&mut *further.0.lock().unwrap());
+    calls.append(&mut collect.0.lock().unwrap());
 
     let mut untested = BTreeSet::new();
     for name in ["core", "nn"] {
@@ -132,8 +135,10 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
         !["Unary", "Math", "Binary", "Compare", "Activation", "View", "Contiguous"]
             .contains(&name.as_str())
     });
+    // These need several ranks, so the tests under `mpirun` check their gradients against one process.
+    untested.retain(|name| !["AllReduce", "SharedNormalize", "Tap"].contains(&name.as_str()));
     let mut faults = Vec::new();
-    for (op, inputs) in collect.0.lock().unwrap().values().flatten() {
+    for (op, inputs) in calls.values().flatten() {
         for word in format!("{op:?}")
             .split(|c: char| !c.is_alphanumeric())
             .filter(|word| !word.is_empty())
@@ -164,7 +169,6 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
     Ok(())
 }
 
-#[cfg(feature = "conformance")]
 #[test]
 fn the_conformance_suite_has_every_op_and_passes_a_back_end_with_only_the_primitives() {
     use overdub::conformance::{Verdict, run};
@@ -193,7 +197,6 @@ fn the_conformance_suite_has_every_op_and_passes_a_back_end_with_only_the_primit
     assert!(untested.iter().all(|name| unseen.contains(&&**name)), "never called: {untested:?}");
 }
 
-#[cfg(feature = "conformance")]
 #[test]
 fn the_conformance_suite_fails_a_wrong_kernel_and_nothing_else() {
     use overdub::conformance::{Verdict, run};

@@ -1,0 +1,39 @@
+//! Lending CPU memory to a library that reads and writes it in place, such as MPI.
+
+use overdub_kernels::Buffer;
+
+use super::memory::{bytes_in_order, elements, storage};
+use crate::ops::transfer;
+use crate::{DType, Device, Result, Tensor};
+
+/// A tensor's bytes in row-major order, which neither move nor change while this lasts.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct HostBytes(Tensor);
+
+impl HostBytes {
+    /// It copies nothing if `x` is a vector on the CPU with no gaps.
+    pub fn of(x: &Tensor) -> Result<Self> {
+        x.storage().expect_elements()?;
+        if *x.device() != Device::cpu() {
+            return Self::of(&transfer::copy(&[x], &Device::cpu())?.one()?);
+        }
+        if x.strides() == [1] {
+            return Ok(Self(x.clone()));
+        }
+        let bytes = bytes_in_order(x, &Vec::from_iter(0..x.rank()))?;
+        Self::vector(x.dtype(), bytes).map(Self)
+    }
+
+    /// A vector on the CPU that takes over some memory.
+    pub fn vector(dtype: DType, bytes: Buffer<u8>) -> Result<Tensor> {
+        let len = bytes.len() / dtype.size();
+        storage(dtype, bytes).into_tensor(&[len])
+    }
+
+    /// The bytes.
+    pub fn get(&self) -> Result<&[u8]> {
+        let size = self.0.dtype().size();
+        Ok(&elements(self.0.storage())?[self.0.offset() * size..][..self.0.len() * size])
+    }
+}

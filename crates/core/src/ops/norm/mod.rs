@@ -1,0 +1,236 @@
+//! Batch normalisation of `[batch, channels, …]`, with an optional ReLU.
+
+mod passes;
+
+pub use passes::{BatchMoments, BatchNormInputGrad, BatchNormParameterGrad};
+
+use crate::error::ensure;
+use crate::layout;
+use crate::op::{Binary, Derivative, Forward, Op, Outputs, Spec, apply, exactly, run};
+use crate::{Result, Tensor};
+
+/// `(x - mean) / √(variance + epsilon) × weight + bias` for each channel: a composite of those five
+/// inputs, in that order. This is batch norm as it evaluates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Normalize {
+    /// What is added to the variance.
+    pub epsilon: f64,
+    /// Whether a ReLU follows, in the same pass over memory.
+    pub relu: bool,
+}
+
+impl Normalize {
+    /// Without a ReLU.
+    pub fn new(epsilon: f64) -> Self {
+        Self { epsilon, relu: false }
+    }
+
+    /// Checks `x`, and tensors that have one value for each of its channels.
+    fn check(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
+        let channels = channels(x)?;
+        ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
+        per_channel.iter().try_for_each(|values| values.expect("each parameter", &[channels], x))
+    }
+
+    /// `x` at zero mean and unit variance, and the deviation that it was divided by.
+    fn standardize(self, x: &Tensor, mean: &Tensor, variance: &Tensor) -> Result<[Tensor; 2]> {
+        let deviation = (variance + self.epsilon)?.sqrt()?.per_channel(x.rank())?;
+        Ok([((x - mean.per_channel(x.rank())) / &deviation)?, deviation])
+    }
+}
+
+impl Op for Normalize {
+    fn name(&self) -> &str {
+        "normalize"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, per_channel @ ..] = exactly::<5>(inputs)?;
+        self.check(x, &per_channel)?;
+        Ok(Spec::like(x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, mean, variance, weight, bias] = exactly(inputs)?;
+        let [unit, _] = self.standardize(x, mean, variance)?;
+        let y = ((unit * weight.per_channel(x.rank()))? + bias.per_channel(x.rank()))?;
+        Ok(Some(if self.relu { y.relu()? } else { y }.into()))
+    }
+}
+
+/// [`Normalize`] by the batch's own statistics: a composite of `x`, a weight and a bias. Its results
+/// are the output, the mean and the biased variance. Those of an empty batch are NaN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNorm {
+    /// How the statistics are applied.
+    pub normalize: Normalize,
+}
+
+impl BatchNorm {
+    /// Applies the statistics with `normalize`.
+    pub fn new(normalize: Normalize) -> Self {
+        Self { normalize }
+    }
+}
+
+impl Op for BatchNorm {
+    fn name(&self) -> &str {
+        "batch_norm"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, weight, bias] = exactly(inputs)?;
+        self.normalize.check(x, &[weight, bias])?;
+        let advice = "use a larger batch, or call it outside `training`";
+        ensure!(x.len() != weight.len(), Invalid, "one value a channel has no variance; {advice}");
+        Ok([x, weight, bias].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, weight, bias] = exactly(inputs)?;
+        let [mean, variance] = moments(x)?;
+        let y = run(&self.normalize, &[x, &mean, &variance, weight, bias])?;
+        Ok(Some([y, mean, variance].into()))
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let [x, weight, bias] = forward.inputs()?;
+        if x.is_empty() {
+            return Ok(Some(Derivative::new()));
+        }
+        let (mean, variance) = (forward.output(1)?, forward.output(2)?);
+        let op = BatchNormGrad::new(self.normalize);
+        Ok(Some(Derivative::joint(move |at_outputs| {
+            let dy = at_outputs[0].clone().map_or_else(|| x.full_like(0), Ok)?;
+            let [mut dx, dw, db] =
+                apply(&op, &[&x, &mean, &variance, &weight, &bias, &dy])?.array()?;
+            // The statistics only have gradients of their own in a higher derivative.
+            let share = |gradient: &Tensor| (gradient / pixels(&x))?.per_channel(x.rank());
+            if let Some(at_mean) = &at_outputs[1] {
+                dx = (dx + share(at_mean))?;
+            }
+            if let Some(at_variance) = &at_outputs[2] {
+                dx = (dx + (&x - mean.per_channel(x.rank()))? * (share(at_variance)? * 2))?;
+            }
+            Ok(vec![Some(dx), Some(dw), Some(db)])
+        })))
+    }
+}
+
+/// The gradients at the three inputs of a [`BatchNorm`]: a composite of the five inputs of its
+/// [`Normalize`], and the gradient at its output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNormGrad {
+    /// How the statistics were applied.
+    pub normalize: Normalize,
+}
+
+impl BatchNormGrad {
+    /// For statistics that were applied with `normalize`.
+    pub fn new(normalize: Normalize) -> Self {
+        Self { normalize }
+    }
+}
+
+impl Op for BatchNormGrad {
+    fn name(&self) -> &str {
+        "batch_norm_grad"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, mean, variance, weight, bias, dy] = exactly(inputs)?;
+        self.normalize.check(x, &[mean, variance, weight, bias])?;
+        dy.expect("the output's gradient", x.shape(), x)?;
+        Ok([x, weight, bias].map(Spec::like).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let backward = Backward::new(self.normalize, exactly(inputs)?)?;
+        let [dw, db] = backward.at_parameters()?;
+        let count = pixels(inputs[0]);
+        let dx = backward.at_input([&(&dw / count)?, &(&db / count)?])?;
+        Ok(Some([dx, dw, db].into()))
+    }
+}
+
+/// What the parts of batch norm's gradient share.
+struct Backward {
+    /// The gradient before any ReLU.
+    dy: Tensor,
+    /// The input at zero mean and unit variance.
+    unit: Tensor,
+    /// The output's slope against the input, were the statistics fixed.
+    gain: Tensor,
+}
+
+impl Backward {
+    /// From the inputs of a [`BatchNormGrad`].
+    fn new(normalize: Normalize, inputs: [&Tensor; 6]) -> Result<Self> {
+        let [x, mean, variance, weight, _, dy] = inputs;
+        let dy = match normalize.relu {
+            true => run(&Binary::Gate, &[dy, &run(&normalize, &inputs[..5])?])?,
+            false => dy.clone(),
+        };
+        let [unit, deviation] = normalize.standardize(x, mean, variance)?;
+        Ok(Self { dy, unit, gain: (weight.per_channel(x.rank()) / deviation)? })
+    }
+
+    fn at_parameters(&self) -> Result<[Tensor; 2]> {
+        Ok([(&self.dy * &self.unit)?.channel_sums()?, self.dy.channel_sums()?])
+    }
+
+    /// From the batch's gradients at the weight and the bias, divided by its pixels.
+    fn at_input(&self, averages: [&Tensor; 2]) -> Result<Tensor> {
+        let [slope, level] = averages.map(|values| values.per_channel(self.dy.rank()));
+        (&self.dy - ((&self.unit * slope)? + level)?)? * &self.gain
+    }
+}
+
+/// Each channel's mean and biased variance.
+fn moments(x: &Tensor) -> Result<[Tensor; 2]> {
+    let mean = (x.channel_sums()? / pixels(x))?;
+    let centred = (x - mean.per_channel(x.rank()))?;
+    Ok([mean, ((&centred * &centred)?.channel_sums()? / pixels(x))?])
+}
+
+/// Checks that `x` is a batch of floats with channels, and counts those.
+fn channels(x: &Tensor) -> Result<usize> {
+    x.expect_float()?;
+    let channels = x.shape().get(1).copied().unwrap_or(0);
+    let shape = "[batch, channels, …]";
+    ensure!(channels > 0, Invalid, "the input must be {shape}, with at least one channel");
+    Ok(channels)
+}
+
+/// The values of each channel.
+fn pixels(x: &Tensor) -> f64 {
+    (x.len() / x.shape()[1]) as f64
+}
+
+impl Tensor {
+    /// This vector as `[1, channels, 1, …]`, to broadcast against images of the given rank.
+    #[doc(hidden)]
+    pub fn per_channel(&self, rank: usize) -> Result<Self> {
+        self.reshape(layout::resized(&vec![1; rank], 1, self.len()))
+    }
+
+    /// The sum over every axis but the channels.
+    pub(crate) fn channel_sums(&self) -> Result<Self> {
+        self.sum((0..self.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())
+    }
+}

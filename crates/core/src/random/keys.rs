@@ -1,0 +1,129 @@
+//! The generator, and the ops that draw a key from it and turn that into numbers.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use crate::context::{Birthplace, marked, marker};
+use crate::error::ensure;
+use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::{DType, Device, Result, Tensor};
+
+/// A seed, and a count of the keys that have been drawn with it.
+#[derive(Debug)]
+pub struct Generator(Arc<Counter>);
+
+#[derive(Debug)]
+struct Counter {
+    seed: u64,
+    drawn: AtomicU64,
+    birthplace: Birthplace,
+}
+
+impl Counter {
+    fn draw(&self) -> Result<Tensor> {
+        let key = [self.seed, self.drawn.fetch_add(1, Ordering::Relaxed)];
+        Tensor::from_bytes(bytemuck::cast_slice(&key), DType::I64, [2])
+    }
+}
+
+#[track_caller]
+pub(crate) fn next_key() -> Result<Tensor> {
+    match marker::<Arc<Counter>>() {
+        Some(counter) if counter.birthplace.is_inside() => counter.draw(),
+        _ => run(&NextKey, &[]),
+    }
+}
+
+impl Generator {
+    /// A generator at its start.
+    pub fn new(seed: u64) -> Self {
+        Self::resume(seed, 0)
+    }
+
+    /// A generator that goes on from another's [`position`](Self::position).
+    pub fn resume(seed: u64, position: u64) -> Self {
+        Self(Arc::new(Counter {
+            seed,
+            drawn: AtomicU64::new(position),
+            birthplace: Birthplace::default(),
+        }))
+    }
+
+    /// The seed that it was made with.
+    pub fn seed(&self) -> u64 {
+        self.0.seed
+    }
+
+    /// The number of keys drawn so far.
+    pub fn position(&self) -> u64 {
+        self.0.drawn.load(Ordering::Relaxed)
+    }
+
+    /// Runs `body` with everything random in it drawn from this generator.
+    pub fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
+        marked(Arc::clone(&self.0), body)
+    }
+}
+
+/// The effect that draws a key: the current generator's seed and position, as two `i64`s on the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NextKey;
+
+impl Op for NextKey {
+    fn name(&self) -> &str {
+        "next_key"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [] = exactly(inputs)?;
+        Ok(Spec::new(&[2], DType::I64, &Device::cpu()).into())
+    }
+
+    fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
+        static UNSEEDED: LazyLock<Generator> =
+            LazyLock::new(|| Generator::new(RandomState::new().hash_one(())));
+        Ok(Some(marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0)).draw()?.into()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+pub(crate) fn check_key(key: &Tensor) -> Result<()> {
+    ensure!(key.shape() == [2] && key.dtype() == DType::I64, Invalid, "a key is two i64s");
+    Ok(())
+}
+
+/// The primitive that turns a key into floats in `[0, 1)`, in row-major order, on the key's device.
+///
+/// Block `i` is Philox 4×32-10 of the counter `(i, position)` under the key `seed`, low words first.
+/// An `f32` is the top 24 bits of one word, and an `f64` the top 53 of two, the first being the low.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Uniform {
+    /// The result's shape.
+    pub shape: Vec<usize>,
+    /// The result's type: `f32` or `f64`.
+    pub dtype: DType,
+}
+
+impl Op for Uniform {
+    fn name(&self) -> &str {
+        "uniform"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [key] = exactly(inputs)?;
+        check_key(key)?;
+        let dtype = self.dtype;
+        ensure!(
+            dtype.is_float() && !dtype.is_half(),
+            DType,
+            "random numbers are floats, not {dtype}"
+        );
+        Ok(Spec::new(&self.shape, self.dtype, key.device()).into())
+    }
+}

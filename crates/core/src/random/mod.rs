@@ -1,0 +1,53 @@
+//! Seeded random numbers, the same on every device and at every thread count.
+//!
+//! Each draw takes the next *key* from the current [`Generator`], and its values are a pure function
+//! of that key. Outside any generator's scope, keys come from one that is seeded by the system.
+//!
+//! ```
+//! use overdub::prelude::*;
+//! use overdub::random::{self, Generator};
+//!
+//! let draw = || Generator::new(7).scope(|| random::normal([3], DType::F32)?.to_vec::<f32>());
+//! assert_eq!(draw()?, draw()?);
+//! # Ok::<(), overdub::Error>(())
+//! ```
+
+pub(crate) mod keys;
+
+pub use keys::Generator;
+use keys::{Uniform, next_key};
+
+use crate::op::run;
+use crate::{DType, Result, Tensor};
+
+/// Uniform floats in `[0, 1)`, on the CPU.
+#[track_caller]
+pub fn uniform(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    if dtype.is_half() {
+        // Rounding to the nearest could give 1.
+        let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
+        return ((uniform(shape, DType::F32)? * steps)?.floor()? / steps)?.cast(dtype);
+    }
+    run(&Uniform { shape: shape.as_ref().to_vec(), dtype }, &[&next_key()?])
+}
+
+/// Normal floats of mean 0 and variance 1, on the CPU.
+#[track_caller]
+pub fn normal(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    if dtype.is_half() {
+        return normal(shape, DType::F32)?.cast(dtype);
+    }
+    // Box and Muller's transform. `1 - u` is never 0.
+    let radius = ((1.0 - uniform(&shape, dtype)?)?.log()? * -2)?.sqrt()?;
+    radius * (uniform(&shape, dtype)? * std::f64::consts::TAU)?.cos()
+}
+
+/// The `i64`s from 0 up to `len` in a random order, on the CPU.
+#[track_caller]
+pub fn permutation(len: usize) -> Result<Tensor> {
+    let mut order = Tensor::arange(len)?.to_vec::<i64>()?;
+    for (last, draw) in uniform([len], DType::F64)?.to_vec::<f64>()?.into_iter().enumerate() {
+        order.swap(last, ((draw * (last + 1) as f64) as usize).min(last));
+    }
+    Tensor::from_vec(order, [len])
+}

@@ -1,0 +1,226 @@
+//! The three passes of convolution.
+
+use std::hint::black_box;
+
+use super::*;
+use overdub_kernels::conv::{self, Algorithm, Filter, Problem};
+
+#[derive(Clone, Debug)]
+struct Case {
+    batch: usize,
+    groups: usize,
+    /// The input and output channels of one group.
+    channels: [usize; 2],
+    axes: Vec<Slide>,
+}
+
+/// The input, weights and output gradient, or the gradients of the first two and the output.
+type Arrays = [Vec<f64>; 3];
+
+impl Case {
+    fn plain(batch: usize, channels: [usize; 2], axes: &[Slide]) -> Self {
+        Self { batch, groups: 1, channels, axes: axes.to_vec() }
+    }
+
+    fn problem(&self) -> Problem {
+        let windows: Vec<_> = self.axes.iter().map(Slide::window).collect();
+        let channels = self.channels.map(|channels| channels * self.groups);
+        Problem::new(self.batch, channels, self.groups, &windows).unwrap()
+    }
+
+    fn lens(&self) -> [usize; 3] {
+        let product = |of: fn(&Slide) -> usize| self.axes.iter().map(of).product::<usize>();
+        let [inputs, outputs] = self.channels;
+        [
+            self.batch * product(|axis| axis.input) * inputs,
+            product(|axis| axis.size) * inputs * outputs,
+            self.batch * Slide::taps(&self.axes).len() * outputs,
+        ]
+        .map(|len| len * self.groups)
+    }
+
+    fn noise(&self) -> Arrays {
+        let [x, w, dy] = self.lens();
+        [noise(x, 1), noise(w, 2), noise(dy, 3)]
+    }
+
+    fn reference(&self, [x, w, dy]: &Arrays) -> Arrays {
+        let [mut dx, mut dw, mut y] = self.lens().map(|len| vec![0.0; len]);
+        let [inputs, outputs] = self.channels;
+        let (all_in, all_out) = (inputs * self.groups, outputs * self.groups);
+        let windows = Slide::taps(&self.axes);
+        for (at, y) in y.iter_mut().enumerate() {
+            let (pixel, out) = (at / all_out, at % all_out);
+            let image = pixel / windows.len() * (x.len() / self.batch);
+            for &(tap, source) in &windows[pixel % windows.len()] {
+                for channel in 0..inputs {
+                    let from = image + source * all_in + out / outputs * inputs + channel;
+                    let weight = (tap * inputs + channel) * all_out + out;
+                    *y += x[from] * w[weight];
+                    dx[from] += dy[at] * w[weight];
+                    dw[weight] += dy[at] * x[from];
+                }
+            }
+        }
+        [dx, dw, y]
+    }
+
+    fn check(&self, arrays: &Arrays, threads: usize) {
+        self.check_against(arrays, &self.reference(arrays), threads);
+    }
+
+    fn check_against(&self, arrays: &Arrays, expected: &Arrays, threads: usize) {
+        Machine::each(threads, || {
+            self.compare::<f32>(arrays, expected);
+            self.compare::<f64>(arrays, expected);
+        });
+    }
+
+    fn compare<T: Float>(&self, arrays: &Arrays, [dx, dw, y]: &Arrays) {
+        let [x, w, dy] = arrays.each_ref().map(|array| narrow::<T>(array));
+        let kept = Filter::kept(&w).unwrap();
+        for algorithm in self.problem().algorithms() {
+            // Shown only with a failure.
+            println!("{algorithm}");
+            let problem = &self.problem().force(algorithm).unwrap();
+            // A tiled algorithm hands over only when it meets a value that isn't finite.
+            let ran = |ran: Algorithm| {
+                assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))
+            };
+            for (filter, ending) in
+                [&Filter::new(&w), &kept].into_iter().zip(&ENDINGS[self.batch % 2..])
+            {
+                assert_finishes(*ending, y, self.groups * self.channels[1], |finish, y| {
+                    conv::forward(problem, &x, filter, finish, y).map(ran)
+                });
+                assert_close(
+                    &written(dx.len(), |dx| {
+                        conv::input_gradient(problem, &dy, filter, dx).map(ran)
+                    }),
+                    dx,
+                );
+            }
+            assert_close(
+                &written(dw.len(), |dw| conv::weight_gradient(problem, &x, &dy, dw).map(ran)),
+                dw,
+            );
+        }
+    }
+}
+
+fn channels() -> impl Strategy<Value = usize> {
+    prop_oneof![1..5usize, 5..40usize, Just(16), Just(64), Just(81)]
+}
+
+proptest! {
+    #![proptest_config(config(60))]
+
+    #[test]
+    fn every_pass_matches_a_naive_loop(
+        batch in 0..4usize,
+        groups in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        channels in [channels(), channels()],
+        axes in Slide::axes(400, 4),
+        threads in thread_counts(),
+    ) {
+        let case = Case { batch, groups, channels, axes };
+        case.check(&case.noise(), threads);
+    }
+
+    #[test]
+    fn unstrided_passes_match_a_naive_loop(
+        batch in 1..3usize,
+        groups in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        channels in [channels(), channels()],
+        axes in prop_oneof![4 => Slide::axes(300, 3), 2 => Slide::axes(200, 7), 1 => Slide::axes(30, 1)],
+        threads in thread_counts(),
+    ) {
+        let axes = axes.iter().map(|&axis| Slide { stride: 1, dilation: 1, ..axis }).collect();
+        let case = Case { batch, groups, channels, axes };
+        case.check(&case.noise(), threads);
+    }
+
+    #[test]
+    fn depthwise_passes_match_a_naive_loop(
+        batch in 1..4usize,
+        groups in 1..70usize,
+        multiplier in prop_oneof![3 => Just(1usize), 1 => 2..4usize],
+        axes in Slide::axes(900, 5),
+        threads in thread_counts(),
+    ) {
+        let case = Case { batch, groups, channels: [1, multiplier], axes };
+        case.check(&case.noise(), threads);
+    }
+}
+
+#[test]
+fn layers_that_span_many_blocks_match_a_naive_loop() {
+    let cases = [
+        Case::plain(2, [3, 20], &[Slide::new(90, 7, 2, 3); 2]),
+        Case::plain(3, [200, 300], &[Slide::new(7, 3, 1, 1); 2]),
+        Case::plain(1, [5, 7], &[Slide::new(20_000, 9, 4, 4)]),
+        Case::plain(1, [4, 6], &[Slide::new(24, 3, 2, 1); 3]),
+        Case::plain(3, [20, 70], &[Slide::new(45, 3, 1, 1); 2]),
+        Case::plain(2, [17, 18], &[Slide::new(32, 11, 1, 5); 2]),
+        Case::plain(1, [3, 5], &[Slide::new(5000, 25, 1, 12)]),
+        Case::plain(2, [130, 70], &[Slide::new(25, 1, 1, 0); 2]),
+    ];
+    for case in cases {
+        let arrays = case.noise();
+        let expected = case.reference(&arrays);
+        for threads in [1, 64] {
+            case.check_against(&arrays, &expected, threads);
+        }
+    }
+}
+
+#[test]
+fn one_nan_reaches_only_the_nine_outputs_around_it() {
+    let case = Case::plain(1, [1, 1], &[Slide::new(8, 3, 1, 1); 2]);
+    let mut arrays = [vec![0.0; 64], vec![1.0; 9], vec![1.0; 64]];
+    arrays[0][3 * 8 + 3] = f64::NAN;
+    assert_eq!(case.reference(&arrays)[2].iter().filter(|y| y.is_nan()).count(), 9);
+    case.check(&arrays, 2);
+}
+
+#[test]
+fn an_infinity_stays_one_under_every_algorithm() {
+    let case = Case::plain(1, [3, 20], &[Slide::new(9, 3, 1, 1); 2]);
+    let mut arrays = case.noise();
+    (arrays[0][40 * 3], arrays[2][40 * 20 + 17]) = (f64::INFINITY, f64::NEG_INFINITY);
+    case.check(&arrays, 2);
+}
+
+#[test]
+fn subnormal_weights_leave_the_floating_point_mode_as_it_was() {
+    let problem = Case::plain(1, [8, 8], &[Slide::new(8, 3, 1, 1); 2]).problem();
+    for algorithm in problem.algorithms() {
+        let (problem, filter) =
+            (problem.clone().force(algorithm).unwrap(), Filter::new(&[1e-40f32; 576]));
+        let y = written(512, |y| {
+            conv::forward(&problem, &[1.0; 512], &filter, Finish::default(), y).map(drop)
+        });
+        assert!(y.iter().all(|y| y.abs() < 1e-38));
+        assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
+    }
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    let problem =
+        |batch, channels, groups, window| Problem::new(batch, channels, groups, &[window; 2]);
+    let fine = Window::new(3, 3);
+    assert!(problem(1, [2, 2], 1, Window::new(3, 4)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.stride(0)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.dilation(usize::MAX)).is_err());
+    assert!(problem(1, [2, 2], 1, fine.padding(usize::MAX, 1)).is_err());
+    assert!(problem(usize::MAX / 2, [2, 2], 1, fine).is_err());
+    assert!(problem(1, [2, 2], 0, fine).is_err());
+    assert!(problem(1, [4, 3], 2, fine).is_err());
+    let valid = problem(1, [1, 1], 1, fine).unwrap();
+    assert!(
+        conv::forward(&valid, &[0.0f32; 9], &Filter::new(&[0.0; 8]), Finish::default(), &mut [0.0])
+            .is_err()
+    );
+    assert!(valid.force(Algorithm::Pointwise).is_err());
+}

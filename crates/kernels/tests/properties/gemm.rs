@@ -1,0 +1,79 @@
+//! Matrix products of any sizes and strides.
+
+use super::*;
+use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack};
+
+/// Row-major, column-major, padded, stepped and broadcast layouts.
+fn strides(kind: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
+    [[columns, 1], [1, rows], [columns + 3, 1], [2, 2 * rows + 1], [0, 1], [1, 0]][kind]
+}
+
+fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threads: usize) {
+    let (a_strides, b_strides) = (strides(kinds[0], [m, k]), strides(kinds[1], [k, n]));
+    let (a, b) = (noise(2 * (m + 4) * (k + 4), 1), noise(2 * (k + 4) * (n + 4), 2));
+    let element = |pair: usize, i: usize, j: usize| -> f64 {
+        let a = |k: usize| a[pair + i * a_strides[0] + k * a_strides[1]];
+        (0..k).map(|k| a(k) * b[pair + k * b_strides[0] + j * b_strides[1]]).sum()
+    };
+    let expected: Vec<_> =
+        (0..pairs * m * n).map(|i| element(i / n / m, i / n % m, i % n)).collect();
+    let (a, b) = (narrow::<T>(&a), narrow::<T>(&b));
+    let pair = |i: usize| {
+        let a = Matrix::new(&a[i..], [m, k], a_strides).unwrap();
+        (a, Matrix::new(&b[i..], [k, n], b_strides).unwrap())
+    };
+    let pairs: Vec<_> = (0..pairs).map(pair).collect();
+    Machine::each(threads, || {
+        let plain = Finish::default();
+        let products = written(expected.len(), |out| matmul(&pairs, plain, out));
+        assert_close(&products, &expected);
+        let ending = ENDINGS[(m + k + n) % 3];
+        assert_finishes(ending, &expected, n, |finish, out| matmul(&pairs, finish, out));
+        if let Ok(b) = pack(pairs[0].1) {
+            let packed =
+                |finish: Finish<'_, T>, out: &mut [T]| matmul_packed(pairs[0].0, &b, finish, out);
+            assert!(written(m * n, |out| packed(plain, out)) == products[..m * n]);
+            assert_finishes(ending, &expected[..m * n], n, packed);
+        }
+    });
+}
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn products_match_a_naive_loop(
+        pairs in 1..4usize,
+        m in prop_oneof![0..8usize, 8..130usize],
+        k in prop_oneof![0..20usize, 20..1200usize],
+        n in prop_oneof![0..20usize, 20..300usize, Just(64), Just(128)],
+        kinds in [0..6usize, 0..6],
+        threads in thread_counts(),
+    ) {
+        check::<f32>(pairs, [m, k, n], kinds, threads);
+        check::<f64>(pairs, [m, k, n], kinds, threads);
+    }
+}
+
+#[test]
+fn seventy_thousand_tiny_products_are_right() {
+    let values = narrow::<f32>(&noise(70_000, 3));
+    let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());
+    let pairs: Vec<_> = matrices.map(|matrix| (matrix, matrix)).collect();
+    let squares: Vec<_> = values.iter().map(|value| value * value).collect();
+    assert_eq!(written(values.len(), |out| matmul(&pairs, Finish::default(), out)), squares);
+}
+
+#[test]
+fn wrong_sizes_are_refused() {
+    let data = [0.0f32; 6];
+    assert!(Matrix::new(&data, [2, 3], [4, 1]).is_err());
+    assert!(Matrix::new(&data, [3, 3], [usize::MAX, usize::MAX]).is_err());
+    let a = Matrix::row_major(&data, 2, 3).unwrap();
+    let [bias, residual] = [Some(&data[..3]); 2];
+    for finish in [Finish { bias, ..Finish::default() }, Finish { residual, ..Finish::default() }] {
+        assert!(matmul(&[(a, a.transposed())], finish, &mut [0.0; 4]).is_err());
+    }
+    assert!(matmul(&[(a, a)], Finish::default(), &mut [0.0; 6]).is_err());
+    assert!(matmul(&[(a, a.transposed())], Finish::default(), &mut [0.0; 5]).is_err());
+}

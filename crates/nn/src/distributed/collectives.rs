@@ -1,0 +1,139 @@
+//! Sums and broadcasts of all the tensors in a value.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use overdub_core::op::{self, Op, Outputs, Spec};
+use overdub_core::{Adapt, DType, Result, Tensor, ops};
+
+use super::transport::Route;
+use super::world::{Connection, World, kind};
+
+impl World {
+    /// The sum over all ranks of each tensor in `value`: an all-reduce. Every rank gets the same bits.
+    ///
+    /// Floats of 16 bits are added as `f32`. Integers and booleans come back as `i64`. It has no
+    /// derivative, so a tensor that is being differentiated is an error.
+    #[track_caller]
+    pub fn sum<T: Adapt>(&self, value: &T) -> Result<T> {
+        let tensors = value.tensors()?;
+        let purpose = format!("a sum\n{}", listing(&tensors));
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (path, tensor) in &tensors {
+            groups.entry(group(tensor)).or_default().push((path.as_str(), tensor));
+        }
+        let mut sums = BTreeMap::new();
+        for group in groups.into_values() {
+            let (paths, parts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
+            let total = self.sum_vector(&purpose, &pack(&parts)?)?;
+            sums.extend(paths.into_iter().zip(unpack(&total, &parts)?));
+        }
+        value.adapt(|leaf| Ok(sums[leaf.path()].clone()))
+    }
+
+    /// Rank 0's tensors, in the structure and on the devices of this rank's `value`. To a
+    /// derivative they are constants.
+    pub fn broadcast<T: Adapt>(&self, value: &T) -> Result<T> {
+        let mut tensors = value.tensors()?;
+        if self.size() > 1 {
+            self.meet(&format!("a broadcast\n{}", listing(&tensors)), |connection| {
+                tensors.values_mut().try_for_each(|tensor| {
+                    let bytes = connection.transport.broadcast(&tensor.to_bytes()?)?;
+                    let first = Tensor::from_bytes(&bytes, tensor.dtype(), tensor.shape())?;
+                    *tensor = first.to(tensor.device())?;
+                    Ok(())
+                })
+            })?;
+        }
+        value.adapt(|leaf| tensors[leaf.path()].stop_gradient())
+    }
+
+    /// The sum of a vector of a type that [`pack`] gives.
+    #[track_caller]
+    pub(super) fn sum_vector(&self, purpose: &str, flat: &Tensor) -> Result<Tensor> {
+        let purpose = format!("{purpose}\n{}", describe(flat));
+        op::apply(&AllReduce { world: self.clone(), purpose }, &[flat])?.one()
+    }
+}
+
+/// A sum as an op, so that derivatives refuse it and graphs neither drop nor reorder it.
+#[derive(Clone, Debug)]
+struct AllReduce {
+    world: World,
+    purpose: String,
+}
+
+impl Op for AllReduce {
+    fn name(&self) -> &str {
+        "all_reduce"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [flat] = op::exactly(inputs)?;
+        Ok(Spec::like(flat).into())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [flat] = op::exactly(inputs)?;
+        let total = match self.world.size() {
+            1 => flat.clone(),
+            _ => self.world.meet(&self.purpose, |connection| connection.sum(flat))?,
+        };
+        Ok(Some(total.into()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+impl Connection {
+    pub(super) fn sum(&mut self, flat: &Tensor) -> Result<Tensor> {
+        match self.route(flat.device())? {
+            Route::Direct(_, link) => link(flat),
+            Route::Host(_) => self.transport.sum(flat)?.to(flat.device()),
+        }
+    }
+}
+
+/// The type that a tensor's elements are added in.
+fn wide(dtype: DType) -> DType {
+    match dtype {
+        DType::F64 => DType::F64,
+        float if float.is_float() => DType::F32,
+        _ => DType::I64,
+    }
+}
+
+/// Equal for tensors that can be [packed](pack) together.
+pub(super) fn group(tensor: &Tensor) -> String {
+    format!("{} {}", wide(tensor.dtype()), tensor.device().name())
+}
+
+/// Tensors of one [`group`] as one vector.
+pub(super) fn pack(parts: &[&Tensor]) -> Result<Tensor> {
+    let flat = |part: &&Tensor| part.cast(wide(part.dtype()))?.reshape([part.len()]);
+    ops::concat(parts.iter().map(flat).collect::<Result<Vec<_>>>()?, 0)
+}
+
+/// The inverse of [`pack`], except that integers stay wide.
+pub(super) fn unpack(flat: &Tensor, like: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let parts = flat.split(0, like.iter().map(|part| part.len()).collect::<Vec<_>>())?;
+    let restore = |(part, like): (Tensor, &&Tensor)| {
+        let dtype = if like.dtype().is_float() { like.dtype() } else { part.dtype() };
+        part.reshape(like.shape())?.cast(dtype)
+    };
+    parts.into_iter().zip(like).map(restore).collect()
+}
+
+/// A line for each tensor, with all that the ranks must agree on.
+pub(super) fn listing(tensors: &BTreeMap<String, Tensor>) -> String {
+    tensors.iter().fold(String::new(), |mut lines, (path, tensor)| {
+        _ = writeln!(lines, "{path} {}", describe(tensor));
+        lines
+    })
+}
+
+fn describe(tensor: &Tensor) -> String {
+    format!("{}{:?} on {}", tensor.dtype(), tensor.shape(), kind(tensor.device()))
+}

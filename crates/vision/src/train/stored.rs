@@ -1,0 +1,50 @@
+//! The form that a record's public parts have in a model's file, which keeps serde out of the API.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Epoch, Method, Summary};
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Method", rename_all = "snake_case")]
+pub(super) enum StoredMethod {
+    Head,
+    FineTune,
+    FromScratch,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Summary", untagged)]
+enum StoredSummary {
+    Classes { accuracy: f64, balanced_accuracy: f64 },
+    Boxes { map50: f64, map: f64 },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Validation(#[serde(with = "StoredSummary")] Summary);
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredEpoch {
+    loss: f64,
+    validation: Option<Validation>,
+}
+
+pub(super) mod history {
+    use super::*;
+
+    pub(crate) fn serialize<S: Serializer>(history: &[Epoch], to: S) -> Result<S::Ok, S::Error> {
+        let stored = |own: &Epoch| StoredEpoch {
+            loss: own.loss,
+            validation: own.validation.map(Validation),
+        };
+        to.collect_seq(history.iter().map(stored))
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Epoch>, D::Error> {
+        let epoch = |StoredEpoch { loss, validation }| Epoch {
+            loss,
+            validation: validation.map(|own| own.0),
+        };
+        Ok(Vec::deserialize(from)?.into_iter().map(epoch).collect())
+    }
+}
