@@ -104,4 +104,4 @@ def lstm(classes: int) -> nn.Module:
     return language_model(classes, Outputs(WIDTH, WIDTH, 2, batch_first=True))
 
 
-NETWORKS = {"small_cnn": small_cnn, "resnet18": resnet18, "transformer": transformer, "lstm": lstm}
+NETWORKS = {build.__name__: build for build in (small_cnn, resnet18, resnet50, transformer, lstm)}

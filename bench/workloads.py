@@ -80,9 +80,12 @@ def training_rows() -> list[Row]:
     kinks = 2e-2
     small = {"kind": "train", "network": "small_cnn", "input": [128, 1, 28, 28], "classes": 10}
     resnet = {"kind": "train", "network": "resnet18", "input": [16, 3, 224, 224], "classes": 1000}
+    deep = resnet | {"network": "resnet50", "input": [8, 3, 224, 224]}
     return [
         Row("Small CNN, training step, batch 128", small, tolerance=kinks),
         Row("ResNet-18, training step, batch 16, 224×224", resnet, tolerance=kinks),
+        # At this depth, PyTorch's own gradients differ by 6e-2 between its two layouts.
+        Row("ResNet-50, training step, batch 8, 224×224", deep, tolerance=1e-1),
     ]
 
 

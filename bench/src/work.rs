@@ -50,6 +50,7 @@ pub(crate) enum Work {
 pub(crate) enum Network {
     SmallCnn,
     Resnet18,
+    Resnet50,
     Transformer,
     Lstm,
 }
@@ -131,6 +132,7 @@ impl Work {
                         compiled,
                     )?,
                     Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs, compiled)?,
+                    Network::Resnet50 => train(&ResNet::resnet50(classes)?, &inputs, compiled)?,
                     Network::Transformer => {
                         let block = nn::TransformerBlock::new(WIDTH, 4, 4 * WIDTH)?.dropout(0.0);
                         let block = block.causal().norm_first().activation(Tensor::gelu);
