@@ -93,8 +93,11 @@ struct CalledAt(&'static Location<'static>);
 #[track_caller]
 fn users_line() -> &'static Location<'static> {
     let line = caller();
-    let is_ours =
-        || Path::new(file!()).parent().is_some_and(|ours| Path::new(line.file()).starts_with(ours));
+    // Where `file!` is relative, Rust 1.89 still gives a generic layer's lines with the whole path.
+    let is_ours = || {
+        let holds_line = |ours| Path::new(line.file()).ancestors().any(|path| path.ends_with(ours));
+        Path::new(file!()).parent().is_some_and(holds_line)
+    };
     marker().filter(|_| is_ours()).map_or(line, |CalledAt(outer)| outer)
 }
 
