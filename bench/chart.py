@@ -4,7 +4,7 @@ import re
 from html import escape
 from pathlib import Path
 
-WIDTH, ROW, TOP, LEFT, RIGHT = 760, 26, 34, 390, 60
+WIDTH, ROW, TOP, LEFT, RIGHT = 800, 26, 34, 430, 60
 
 
 def main() -> None:
