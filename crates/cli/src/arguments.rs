@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use overdub::DType;
-use overdub::vision::{Dataset, Layout, Method, Model, OpenOptions, Trainer};
+use overdub::vision::{Dataset, Layout, Method, OpenOptions, Trainer};
 
 /// Trains image classifiers and object detectors, and runs those and ONNX models.
 #[derive(Parser)]
@@ -56,7 +56,7 @@ pub(crate) enum Shared {
     Train {
         #[command(flatten)]
         data: Data,
-        /// Where to save the model, as one safetensors file
+        /// Where to save the model, as one safetensors file. One that is there is kept under another name
         #[arg(long, value_name = "MODEL")]
         out: PathBuf,
         /// Go on from MODEL, with its settings unless others are given
@@ -150,7 +150,7 @@ pub(crate) enum Alone {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Watching")]
 pub(crate) struct Watch {
     /// Show the time, arithmetic and memory of each op and layer
@@ -213,9 +213,9 @@ pub(crate) struct Trained {
     /// A file that `train` or `demo` saved
     #[arg(value_name = "MODEL")]
     pub(crate) file: PathBuf,
-    /// The score, from 0 to 1, that a detector's boxes must pass
-    #[arg(long, value_name = "SCORE", default_value_t = Model::DEFAULT_THRESHOLD, value_parser = share)]
-    pub(crate) threshold: f32,
+    /// The score, from 0 to 1, that a detector's boxes must pass [default: 0.3]
+    #[arg(long, value_name = "SCORE", value_parser = share)]
+    pub(crate) threshold: Option<f32>,
 }
 
 fn share(text: &str) -> Result<f32, &'static str> {

@@ -1,9 +1,8 @@
 //! `evaluate`, with which `train` ends too.
 
-use std::path::Path;
-
 use overdub::Result;
 use overdub::vision::{Evaluation, Model, Split, Summary};
+use overdub_files::Output;
 use serde_json::{Map, Value, json};
 
 use crate::{Job, note};
@@ -13,12 +12,12 @@ impl Job {
         &self,
         model: &Model,
         split: &Split,
-        report: Option<&Path>,
+        report: Option<&Output>,
     ) -> Result<()> {
         let evaluation = model.evaluate(split)?;
         if let Some(report) = report {
             model.report(&evaluation, report)?;
-            note(format_args!("Wrote {}", report.display()));
+            note(format_args!("Wrote {}", report.path().display()));
         }
         self.show(&evaluation)
     }

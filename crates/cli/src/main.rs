@@ -1,12 +1,13 @@
 //! The `overdub` command. Results go to standard output, and progress and errors to standard error.
-#![forbid(unsafe_code)]
 
 mod arguments;
 mod devices;
 mod evaluate;
+mod gallery;
 mod onnx;
 mod predict;
 mod progress;
+mod signals;
 mod timing;
 mod train;
 mod watch;
@@ -14,17 +15,17 @@ mod watch;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use arguments::{Alone, Arguments, Command, Shared, Trained};
+use arguments::{Alone, Arguments, Command, Shared, Trained, Watch};
 use clap::{CommandFactory, Parser};
 use overdub::distributed::{self, World};
 use overdub::prelude::*;
 use overdub::vision::{Dataset, Model, Trainer, printable};
-use overdub::{Error, ErrorKind, checkpoint, gpu};
+use overdub::{Error, ErrorKind, gpu};
+use overdub_files::Ledger;
 use serde::Serialize;
 use serde_json::json;
 
@@ -50,14 +51,18 @@ fn main() -> ExitCode {
 }
 
 fn run_in_scopes(arguments: &Arguments) -> Result<ExitCode> {
-    let inner = || match arguments.deterministic {
-        true => gpu::deterministic(|| run(arguments)),
-        false => run(arguments),
+    let mut ledger = Ledger::default();
+    let mut inner = || match arguments.deterministic {
+        true => gpu::deterministic(|| run(arguments, &mut ledger)),
+        false => run(arguments, &mut ledger),
     };
-    if arguments.tf32 { gpu::tf32(inner) } else { inner() }
+    let outcome = if arguments.tf32 { gpu::tf32(inner) } else { inner() };
+    ledger.take_backups().for_each(note);
+    outcome
 }
 
-fn run(arguments: &Arguments) -> Result<ExitCode> {
+/// Each command claims its results in the ledger, and tells it of its inputs, before it does any work.
+fn run(arguments: &Arguments, ledger: &mut Ledger) -> Result<ExitCode> {
     overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
     match &arguments.command {
         Command::Shared(Shared::Demo { out, training }) => {
@@ -65,53 +70,62 @@ fn run(arguments: &Arguments) -> Result<ExitCode> {
                 note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
                 Dataset::fashion_mnist_sample()
             };
-            train::run(arguments, open, out.as_deref(), Trainer::new(), training)?;
+            let (out, watch) = (out.as_deref(), &Watch::default());
+            let request = train::Request { trainer: Trainer::new(), out, training, watch };
+            request.run(arguments, ledger, open)?;
         }
         Command::Shared(Shared::Train { data, out, resume, network, training, watch }) => {
-            let open = || data.options().open(&data.path);
+            let open = || {
+                note(format_args!("Reading {}", data.path.display()));
+                data.options().open(&data.path)
+            };
             let trainer = network.trainer().resume(*resume);
-            let train = || train::run(arguments, open, Some(out), trainer, training);
-            watch.around(&[&data.path, out], train)?;
+            let request = train::Request { trainer, out: Some(out), training, watch };
+            request.run(arguments, ledger, open)?;
         }
         Command::Alone(command) if distributed::run(|world| Ok(world.rank()))? == 0 => {
-            return run_alone(arguments, command);
+            return run_alone(arguments, command, ledger);
         }
         Command::Alone(_) => {}
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_alone(arguments: &Arguments, command: &Alone) -> Result<ExitCode> {
+fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Result<ExitCode> {
     let job = Job::new(arguments, &World::alone())?;
     match command {
         Alone::Evaluate { model, data, report } => {
-            report.iter().try_for_each(|report| check_output(report, &[model, &data.path]))?;
-            let (model, data) = (
-                Model::open(model)?.to(&job.device)?,
-                data.options().for_scoring().open(&data.path)?,
-            );
+            let report = report.as_deref().map(|report| ledger.claim(report)).transpose()?;
+            ledger.reads(&[model])?;
+            let model = Model::open(model)?.to(&job.device)?;
+            note(format_args!("Reading {}", data.path.display()));
+            let data = data.options().for_scoring().open(&data.path)?;
+            data.enter_in(ledger)?;
             note_lines(&data);
-            job.evaluate(&model, data.scored(), report.as_deref())?;
+            job.evaluate(&model, data.scored(), report.as_ref())?;
         }
         Alone::Export { model, out } => {
-            check_output(out, &[&model.file])?;
-            job.load(model)?.export(out)?;
+            let output = ledger.claim(out)?;
+            job.load(model, ledger)?.export(&output)?;
             job.print(
                 &json!({ "file": out.to_string_lossy() }),
                 format_args!("Wrote {}", out.display()),
             )?;
         }
         Alone::Run { model, inputs, out, analysis, watch } => {
-            let files = Vec::from_iter([&**model, out].into_iter().chain(inputs.as_deref()));
-            watch.around(&files, || job.run_onnx(model, inputs.as_deref(), out, analysis))?;
+            let (out, watcher) = (ledger.claim(out)?, watch.claim(ledger)?);
+            let (loaded, inputs) = job.open_onnx(model, inputs.as_deref(), ledger)?;
+            let outputs = watcher
+                .around(|| analysis.run(&loaded, &inputs).map_err(|error| error.in_file(model)))?;
+            job.save_outputs(&outputs, &out)?;
         }
         Alone::Bench { model, sample } => job.bench(model, sample)?,
         Alone::Tune { model, sample } => job.tune(model.as_deref(), sample)?,
         Alone::Devices { check } => return job.devices(arguments.device.as_deref(), *check),
         Alone::Predict { model, images, draw, watch } => {
-            let files = Vec::from_iter(images.iter().chain([&model.file]).map(|own| &**own));
-            let loaded = job.load(model)?;
-            return watch.around(&files, || job.predict(&loaded, images, draw.as_deref()));
+            let watcher = watch.claim(ledger)?;
+            let model = job.load(model, ledger)?;
+            return job.predict(&model, images, draw.as_deref(), &watcher, ledger);
         }
         Alone::Completions { shell } => {
             let mut script = Vec::new();
@@ -144,8 +158,13 @@ impl Job {
         Ok(Self { device, json: arguments.json })
     }
 
-    fn load(&self, model: &Trained) -> Result<Model> {
-        Model::open(&model.file)?.threshold(model.threshold)?.to(&self.device)
+    fn load(&self, trained: &Trained, ledger: &Ledger) -> Result<Model> {
+        ledger.reads(&[&trained.file])?;
+        let mut model = Model::open(&trained.file)?;
+        if let Some(threshold) = trained.threshold {
+            model = model.threshold(threshold).map_err(|error| error.in_file(&trained.file))?;
+        }
+        model.to(&self.device)
     }
 
     /// Prints a result of one line.
@@ -167,16 +186,6 @@ fn output(lines: impl Display) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.map_err(|error| Error::from(error).in_file("standard output")),
     }
-}
-
-/// Checks that a result can be written, and wouldn't replace what it is made from.
-fn check_output(out: &Path, sources: &[&Path]) -> Result<()> {
-    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    if sources.iter().any(|source| place(source) == place(out)) {
-        return Err(Error::new(ErrorKind::Io, "it is also read; give another name for the result")
-            .in_file(out));
-    }
-    checkpoint::check_writable(out)
 }
 
 /// Writes one line to standard error, whatever the names in it hold.

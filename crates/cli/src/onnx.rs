@@ -7,45 +7,42 @@ use overdub::checkpoint::{self, Reader};
 use overdub::contexts::intervals;
 use overdub::contexts::rounding::Rounding;
 use overdub::onnx::{Model, Runner, Tensors};
-use overdub::{Adapt, DType, Error, Result, ensure};
+use overdub::{Adapt, DType, Result, ensure};
+use overdub_files::{Ledger, Output};
 use serde_json::{Value, json};
 
 use crate::arguments::{Analysis, Sample};
-use crate::{Job, check_output, note};
+use crate::{Job, note};
 
 impl Job {
-    pub(crate) fn run_onnx(
+    /// A model and its inputs, on the device.
+    pub(crate) fn open_onnx(
         &self,
         path: &Path,
         inputs: Option<&Path>,
-        out: &Path,
-        analysis: &Analysis,
-    ) -> Result<()> {
-        check_output(out, &Vec::from_iter(inputs.into_iter().chain([path])))?;
-        let model = Model::open(path)?.to(&self.device)?;
+        ledger: &Ledger,
+    ) -> Result<(Model, Tensors)> {
+        ledger.reads(&Vec::from_iter(inputs.into_iter().chain([path])))?;
+        let model = Model::open(path)?;
+        ledger.reads(model.files())?;
         let inputs = inputs.map(|file| read_inputs(&model, file)).transpose()?.unwrap_or_default();
-        let inputs = inputs.to(&self.device)?;
-        let in_model = |error: Error| error.in_file(path);
-        let mut outputs = Runner::new(&model).run(&inputs).map_err(in_model)?;
-        for (suffix, all) in analysis.of(&model, &inputs).map_err(in_model)? {
-            for (name, x) in all {
-                let name = format!("{name}.{suffix}");
-                ensure!(
-                    !outputs.contains_key(&name),
-                    Invalid,
-                    "the model already has an output `{name}`"
-                );
-                outputs.insert(name, x);
-            }
+        (model, inputs).to(&self.device)
+    }
+
+    pub(crate) fn save_outputs(&self, outputs: &Tensors, out: &Output) -> Result<()> {
+        let path = out.path();
+        let named = match Vec::from_iter(outputs.values())[..] {
+            [only] if has_extension(path, "npy") => &Tensors::from([(String::new(), only.clone())]),
+            _ => outputs,
+        };
+        if holds_outputs_like(path, named) {
+            out.supersede();
         }
-        match Vec::from_iter(outputs.values())[..] {
-            [only] if has_extension(out, "npy") => checkpoint::save(out, only),
-            _ => checkpoint::save(out, &outputs),
-        }?;
-        let (json, text) = describe(&outputs);
+        checkpoint::save(out, named)?;
+        let (json, text) = describe(outputs);
         self.print(
-            &json!({ "file": out.to_string_lossy(), "outputs": json }),
-            format_args!("Wrote {text} to {}", out.display()),
+            &json!({ "file": path.to_string_lossy(), "outputs": json }),
+            format_args!("Wrote {text} to {}", path.display()),
         )
     }
 
@@ -65,6 +62,23 @@ impl Job {
 const ROUNDINGS: usize = 10;
 
 impl Analysis {
+    /// The model's outputs, and whatever else was asked for.
+    pub(crate) fn run(&self, model: &Model, inputs: &Tensors) -> Result<Tensors> {
+        let mut outputs = Runner::new(model).run(inputs)?;
+        for (suffix, all) in self.of(model, inputs)? {
+            for (name, x) in all {
+                let name = format!("{name}.{suffix}");
+                ensure!(
+                    !outputs.contains_key(&name),
+                    Invalid,
+                    "the model already has an output `{name}`"
+                );
+                outputs.insert(name, x);
+            }
+        }
+        Ok(outputs)
+    }
+
     /// More tensors for each output, with the ending of their names. It also shows the worst of each.
     fn of(&self, model: &Model, inputs: &Tensors) -> Result<Vec<(&'static str, Tensors)>> {
         let floats = |mut all: Tensors| {
@@ -94,6 +108,16 @@ impl Analysis {
         }
         Ok(all)
     }
+}
+
+/// Whether a file is what an earlier run of this model left: it holds nothing but tensors that have the
+/// names and ranks of these. NumPy's formats have no room for a mark of ours.
+fn holds_outputs_like(path: &Path, outputs: &Tensors) -> bool {
+    let Ok(reader) = Reader::open(path) else { return false };
+    let is_alike = |(name, shape): (&str, &[usize])| {
+        outputs.get(name).is_some_and(|x| x.rank() == shape.len())
+    };
+    reader.notes().is_empty() && reader.shapes().all(is_alike)
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -1,22 +1,32 @@
 //! Showing how training goes, on standard error.
 
+use std::time::{Duration, Instant};
+
 use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 use overdub::vision::{Event, Progress};
 
 /// The bar's length.
 const TICKS: f64 = 1000.0;
+/// Where there is no bar, the time between lines while photos are read.
+const READ_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A bar on a terminal, and a line for each epoch anywhere.
 pub(crate) struct Display {
     bar: ProgressBar,
     has_stepped: bool,
+    /// When the last such line was written.
+    last_read: Option<Instant>,
 }
 
 impl Display {
     pub(crate) fn new() -> Self {
         let style =
             ProgressStyle::with_template("{wide_bar} {msg}").expect("the template is valid");
-        Self { bar: ProgressBar::new(TICKS as u64).with_style(style), has_stepped: false }
+        Self {
+            bar: ProgressBar::new(TICKS as u64).with_style(style),
+            has_stepped: false,
+            last_read: None,
+        }
     }
 
     pub(crate) fn update(&mut self, event: Event<'_>) {
@@ -24,7 +34,14 @@ impl Display {
             Event::Note(line) => self.say(line),
             Event::Skipped(notice) => self.say(notice),
             Event::Read { photos, of, .. } => {
-                self.show(photos as f64 / of as f64, format!("read {photos} of {of} photos"))
+                let line = format!("read {photos} of {of} photos");
+                if self.bar.is_hidden()
+                    && self.last_read.is_none_or(|time| time.elapsed() >= READ_INTERVAL)
+                {
+                    self.say(&line);
+                    self.last_read = Some(Instant::now());
+                }
+                self.show(photos as f64 / of as f64, line);
             }
             Event::Step(Progress {
                 epoch, epochs, loss, speed, share, time_left, ended, ..

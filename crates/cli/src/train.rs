@@ -1,80 +1,92 @@
 //! `train` and `demo`.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use overdub::distributed::{self, World};
 use overdub::vision::{Dataset, Model, Task, Trainer};
-use overdub::{Error, ErrorKind, Result, checkpoint};
+use overdub::{Error, ErrorKind, Result};
+use overdub_files::{Ledger, Output};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
 
-use crate::arguments::{Arguments, Training};
-use crate::{INTERRUPTED, Job, check_output, note, note_lines, progress};
+use crate::arguments::{Arguments, Training, Watch};
+use crate::{Job, note, note_lines, progress, signals};
 
-/// Trains on all ranks, and then scores on the first.
-pub(crate) fn run(
-    arguments: &Arguments,
-    open: impl FnOnce() -> Result<Dataset>,
-    out: Option<&Path>,
-    trainer: Trainer,
-    training: &Training,
-) -> Result<()> {
-    let on_first = distributed::run(|world| {
-        arguments.threads.inspect(|threads| overdub::set_threads(threads.get()));
-        let job = Job::new(arguments, world)?;
-        let trained = job.train(world, open, out, trainer, training);
-        let (data, model) = trained.map_err(Error::without_location)?;
-        Ok((world.rank() == 0).then_some((job, data, model)))
-    })?;
-    on_first
-        .map_or(Ok(()), |(job, data, model)| job.score(&model, &data, training.report.as_deref()))
+/// What to train, and where the results go.
+pub(crate) struct Request<'a> {
+    pub(crate) trainer: Trainer,
+    pub(crate) out: Option<&'a Path>,
+    pub(crate) training: &'a Training,
+    pub(crate) watch: &'a Watch,
+}
+
+impl Request<'_> {
+    /// Trains on all ranks, and then scores on the first.
+    pub(crate) fn run(
+        self,
+        arguments: &Arguments,
+        ledger: &mut Ledger,
+        open: impl FnOnce() -> Result<Dataset>,
+    ) -> Result<()> {
+        let on_first = distributed::run(|world| {
+            arguments.threads.inspect(|threads| overdub::set_threads(threads.get()));
+            let job = Job::new(arguments, world)?;
+            let trained = self.train(&job, world, ledger, open).map_err(Error::without_location)?;
+            Ok((world.rank() == 0).then_some((job, trained)))
+        })?;
+        on_first.map_or(Ok(()), |(job, (data, model, report))| {
+            job.score(&model, &data, report.as_ref())
+        })
+    }
+
+    /// The data and the model, and the claim on any report.
+    fn train(
+        self,
+        job: &Job,
+        world: &World,
+        ledger: &mut Ledger,
+        open: impl FnOnce() -> Result<Dataset>,
+    ) -> Result<(Dataset, Model, Option<Output>)> {
+        let (Self { trainer, out, training, watch }, start) = (self, Instant::now());
+        let mut claim = |path: Option<&Path>| {
+            path.filter(|_| world.rank() == 0).map(|path| ledger.claim(path)).transpose()
+        };
+        let (output, report) = (claim(out)?, claim(training.report.as_deref())?);
+        let watcher = watch.claim(ledger)?;
+        let data = open()?;
+        trainer.enter_in(ledger, &data)?;
+        note_lines(&data);
+
+        let mut trainer = training.apply(trainer).device(&job.device).world(world);
+        if let Some(limit) = training.time_limit {
+            trainer = trainer.time_limit(limit.saturating_sub(start.elapsed()));
+        }
+        if let Some(out) = out {
+            trainer = trainer.out(out).stop_on(signals::stop_flag()?);
+        }
+        if let Some(output) = output {
+            trainer = trainer.claimed(output);
+        }
+        let model = watcher.around(|| {
+            let mut display = progress::Display::new();
+            let trained = trainer.train(&data, |event| display.update(event));
+            let is_saved = display.finish();
+            trained.map_err(|error| match out {
+                Some(out) if error.kind() == ErrorKind::Interrupted && is_saved => {
+                    let advice =
+                        "the model can be used as it is, and `overdub train --resume` goes on";
+                    Error::new(error.kind(), format!("{error}; {advice}")).in_file(out)
+                }
+                _ => error,
+            })
+        })?;
+        out.inspect(|out| note(format_args!("Saved {}", out.display())));
+        Ok((data, model, report))
+    }
 }
 
 impl Job {
-    fn train(
-        &self,
-        world: &World,
-        open: impl FnOnce() -> Result<Dataset>,
-        out: Option<&Path>,
-        trainer: Trainer,
-        training: &Training,
-    ) -> Result<(Dataset, Model)> {
-        let start = Instant::now();
-        if world.rank() == 0 {
-            out.map(checkpoint::check_writable).transpose()?;
-            training.report.iter().try_for_each(|report| check_output(report, out.as_slice()))?;
-        }
-        let data = open()?;
-        note_lines(&data);
-
-        let time_left = training.time_limit.map(|limit| limit.saturating_sub(start.elapsed()));
-        let mut trainer = time_left
-            .into_iter()
-            .fold(training.apply(trainer), Trainer::time_limit)
-            .device(&self.device)
-            .world(world);
-        if let Some(out) = out {
-            trainer = trainer.out(out).stop_on(first_signal()?);
-        }
-        let mut display = progress::Display::new();
-        let trained = trainer.train(&data, |event| display.update(event));
-        let is_saved = display.finish();
-        let model = trained.map_err(|error| match out {
-            Some(out) if error.kind() == ErrorKind::Interrupted && is_saved => {
-                let advice = "the model can be used as it is, and `overdub train --resume` goes on";
-                Error::new(error.kind(), format!("{error}; {advice}")).in_file(out)
-            }
-            _ => error,
-        })?;
-        out.inspect(|out| note(format_args!("Saved {}", out.display())));
-        Ok((data, model))
-    }
-
-    fn score(&self, model: &Model, data: &Dataset, report: Option<&Path>) -> Result<()> {
+    fn score(&self, model: &Model, data: &Dataset, report: Option<&Output>) -> Result<()> {
         // The model is safe by now, so a split that it can't be scored on is no failure of training.
         let scored = match (data.test(), report) {
             (None, None) => Err("there is no test split to score on".to_owned()),
@@ -93,14 +105,4 @@ impl Job {
             }
         }
     }
-}
-
-/// A flag that Ctrl-C or a request to terminate sets. A second one ends the process at once.
-fn first_signal() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::default();
-    for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_shutdown(signal, INTERRUPTED.into(), Arc::clone(&stop))?;
-        flag::register(signal, Arc::clone(&stop))?;
-    }
-    Ok(stop)
 }

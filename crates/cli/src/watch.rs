@@ -1,27 +1,48 @@
 //! `--profile`, `--trace` and `--check-finite`.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use overdub::contexts::debug::CheckFinite;
 use overdub::contexts::profile::{By, Profile};
-use overdub::{Result, checkpoint, within};
+use overdub::{Result, distributed, within};
+use overdub_files::{Ledger, Output, Seal};
 
 use crate::arguments::Watch;
-use crate::{check_output, note_lines};
+use crate::note_lines;
+
+/// The last member of the trace's JSON object.
+const TRACE_SEAL: Seal = Seal(|checksum| format!(",\"checksum\":\"{checksum}\"}}\n").into());
+
+/// What this rank watches. Only rank 0 profiles.
+pub(crate) struct Watcher {
+    shows_profile: bool,
+    trace: Option<Output>,
+    checks_finite: bool,
+}
 
 impl Watch {
-    /// `files` are those that the trace must not replace. What was measured is shown even if `body` fails.
-    pub(crate) fn around<R>(&self, files: &[&Path], body: impl FnOnce() -> Result<R>) -> Result<R> {
-        let is_first = overdub::distributed::rank() == 0;
-        self.trace.iter().filter(|_| is_first).try_for_each(|trace| check_output(trace, files))?;
-        let checked = || if self.check_finite { within(CheckFinite::new(), body) } else { body() };
-        if !is_first || !self.profile && self.trace.is_none() {
+    pub(crate) fn claim(&self, ledger: &mut Ledger) -> Result<Watcher> {
+        let is_first = distributed::rank() == 0;
+        let trace = self.trace.as_deref().filter(|_| is_first);
+        Ok(Watcher {
+            shows_profile: self.profile && is_first,
+            trace: trace.map(|trace| ledger.claim(trace)).transpose()?,
+            checks_finite: self.check_finite,
+        })
+    }
+}
+
+impl Watcher {
+    /// What was measured is shown and written even if `body` fails, so the ledger must know all of the
+    /// command's inputs by now.
+    pub(crate) fn around<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        let checked = || if self.checks_finite { within(CheckFinite::new(), body) } else { body() };
+        if !self.shows_profile && self.trace.is_none() {
             return checked();
         }
         let profile = Arc::new(Profile::new());
         let outcome = within(Arc::clone(&profile), checked);
-        if self.profile {
+        if self.shows_profile {
             note_lines(format_args!(
                 "{:.15}\n\n{:.15}",
                 profile.table(By::Op),
@@ -29,8 +50,9 @@ impl Watch {
             ));
         }
         let written = self.trace.iter().try_for_each(|trace| {
-            checkpoint::write_whole(trace, profile.chrome_trace().as_bytes())
+            let json = profile.chrome_trace();
+            trace.write_sealed(TRACE_SEAL, json.trim_end_matches(['\n', '}']).as_bytes())
         });
-        outcome.and_then(|result| written.map(|()| result))
+        outcome.and_then(|result| Ok(written.map(|()| result)?))
     }
 }

@@ -166,6 +166,13 @@ impl From<std::io::Error> for Error {
 }
 
 #[doc(hidden)]
+impl From<overdub_files::Error> for Error {
+    fn from(error: overdub_files::Error) -> Self {
+        Self::new(ErrorKind::Io, error.cause()).in_file(error.path())
+    }
+}
+
+#[doc(hidden)]
 impl From<overdub_kernels::Error> for Error {
     fn from(error: overdub_kernels::Error) -> Self {
         let kind = match error {

@@ -26,13 +26,12 @@ mod layers;
 mod proto;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use blobs::Blobs;
 use features::{CONFIDENCE, COORDINATES, IMAGE, LABEL, MAX_IOU, MIN_CONFIDENCE, RAW, SCORES};
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, within};
+use overdub_files::{Destination, Seal};
 use overdub_graph::{capture, passes};
-use overdub_nn::checkpoint::write_whole;
 use prost::Message;
 use proto::Model;
 
@@ -83,7 +82,7 @@ impl Export {
     /// If that fails, the file at `path` is intact.
     pub fn save_classifier(
         &self,
-        path: impl AsRef<Path>,
+        path: impl Destination,
         logits: impl Fn(&Tensor) -> Result<Tensor>,
     ) -> Result<()> {
         let build = || {
@@ -108,7 +107,7 @@ impl Export {
             };
             Ok(Model { classifier: Some(classifier), ..stage(description) })
         };
-        write(path.as_ref(), build())
+        write(path, build())
     }
 
     /// Writes a function that gives confidences of `[1, boxes, classes]`, and coordinates of `[1, boxes, 4]`:
@@ -119,7 +118,7 @@ impl Export {
     /// `iouThreshold` and `confidenceThreshold`. The model's outputs are `confidence` and `coordinates`.
     pub fn save_detector(
         &self,
-        path: impl AsRef<Path>,
+        path: impl Destination,
         max_iou: f32,
         min_confidence: f32,
         boxes: impl Fn(&Tensor) -> Result<(Tensor, Tensor)>,
@@ -169,7 +168,7 @@ impl Export {
                 ..stage(self.description([image, thresholds].concat(), kept))
             })
         };
-        write(path.as_ref(), build())
+        write(path, build())
     }
 
     /// With its outputs named, and their shapes.
@@ -219,7 +218,16 @@ fn stage(description: proto::Description) -> Model {
     Model { version: VERSION, description: Some(description), ..Default::default() }
 }
 
-fn write(path: &Path, model: Result<Model>) -> Result<()> {
+/// One more note. A protocol buffer's reader merges a second description into the first.
+const SEAL: Seal = Seal(|checksum| {
+    let notes = BTreeMap::from([("checksum".to_owned(), checksum.to_owned())]);
+    let metadata = Some(proto::Metadata { notes, ..Default::default() });
+    let description = Some(proto::Description { metadata, ..Default::default() });
+    Model { description, ..Default::default() }.encode_to_vec()
+});
+
+fn write(path: impl Destination, model: Result<Model>) -> Result<()> {
+    let output = path.output()?;
     let bytes = model.and_then(|model| {
         ensure!(
             model.encoded_len() <= i32::MAX as usize,
@@ -228,5 +236,5 @@ fn write(path: &Path, model: Result<Model>) -> Result<()> {
         );
         Ok(model.encode_to_vec())
     });
-    write_whole(path, &bytes.map_err(|error| error.in_file(path))?[..])
+    Ok(output.write_sealed(SEAL, &bytes.map_err(|error| error.in_file(output.path()))?[..])?)
 }

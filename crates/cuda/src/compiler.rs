@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
 
 use overdub_core::{Error, ErrorKind, Result};
-use overdub_kernels::CacheFile;
+use overdub_files::CacheFile;
 
 use crate::bindings::nvrtc::{Functions, nvrtcProgram, nvrtcResult};
 use crate::bindings::{Symbol, call, output, text};

@@ -21,7 +21,6 @@
 pub mod attention;
 mod block;
 mod buffer;
-mod cache;
 pub mod conv;
 pub mod elementwise;
 mod error;
@@ -47,7 +46,6 @@ pub mod threads;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
-pub use cache::{CacheFile, cache_folder};
 pub use error::{Error, Result};
 pub use finish::Finish;
 pub use number::{Float, Number};

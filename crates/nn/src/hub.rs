@@ -194,6 +194,5 @@ impl Request<'_> {
 }
 
 fn store(path: &Path, contents: impl io::Read) -> Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
-    crate::checkpoint::write_whole(path, contents)
+    Ok(overdub_files::write_to_cache(path, contents)?)
 }

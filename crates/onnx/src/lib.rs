@@ -16,6 +16,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod checksum;
 mod export;
 mod import;
 mod operators;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use overdub_core::context::{Call, Context, Outputs, marked, marker};
 use overdub_core::{Result, within};
-use overdub_kernels::CacheFile;
+use overdub_files::CacheFile;
 
 use super::Dnn;
 use super::problem::{Choice, Problem};

@@ -1,7 +1,7 @@
 //! Saving and loading anything that is `Adapt`, keyed by field path.
 //!
 //! A file is written as safetensors, unless its name ends in `.npz`, or in `.npy` for one tensor. It is
-//! read by its contents.
+//! read by its contents. A safetensors or `.npz` file that we write has a checksum, so damage is an error.
 //!
 //! ```
 //! use overdub::prelude::*;
@@ -16,7 +16,6 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
-mod atomic;
 mod entry;
 mod npy;
 mod npz;
@@ -27,24 +26,25 @@ mod safetensors;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use atomic::{Staged, check_writable, write_whole};
 use overdub_core::{Adapt, Result, Tensor, ensure};
+pub use overdub_files::Destination;
 pub use reader::Reader;
 pub use run::Run;
 
 /// Writes every tensor of `value` to a file. If that fails or is killed, what was there is intact.
-pub fn save(path: impl AsRef<Path>, value: &impl Adapt) -> Result<()> {
+pub fn save(path: impl Destination, value: &impl Adapt) -> Result<()> {
     save_with_notes(path, value, &BTreeMap::new())
 }
 
 /// [`save`], with some text by name, which [`Reader::notes`] gives back. Only safetensors holds it.
 pub fn save_with_notes(
-    path: impl AsRef<Path>,
+    path: impl Destination,
     value: &impl Adapt,
     notes: &BTreeMap<String, String>,
 ) -> Result<()> {
-    let bytes = value.tensors().and_then(|tensors| encode(path.as_ref(), &tensors, notes));
-    write_whole(&path, &bytes.map_err(|error| error.in_file(&path))?[..])
+    let output = path.output()?;
+    let bytes = value.tensors().and_then(|tensors| encode(output.path(), &tensors, notes));
+    Ok(output.write(&bytes.map_err(|error| error.in_file(output.path()))?[..])?)
 }
 
 /// A copy of `like` with its tensors read from a file: see [`Reader::load`].

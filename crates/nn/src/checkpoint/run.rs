@@ -8,7 +8,7 @@ use overdub_core::{Adapt, Result};
 use serde::{Deserialize, Serialize};
 
 use super::entry::malformed;
-use super::{Reader, save_with_notes};
+use super::{Destination, Reader, save_with_notes};
 use crate::optim::rules::Rule;
 use crate::optim::{MixedPrecision, Optimizer};
 
@@ -83,11 +83,11 @@ impl<M: Adapt, R: Rule> Run<M, R> {
     }
 
     /// Writes one safetensors file. If that fails or is killed, what was there is intact.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut tensors = self.model.tensors()?;
+    pub fn save(&self, path: impl Destination) -> Result<()> {
+        let (output, mut tensors) = (path.output()?, self.model.tensors()?);
         if self.notes.contains_key(NOTE) || tensors.keys().any(|name| name.starts_with(PREFIX)) {
             return Err(malformed(format!("the names `{NOTE}` and `{PREFIX}…` are the run's own"))
-                .in_file(path));
+                .in_file(output.path()));
         }
         tensors.extend(
             self.optimizer.state()?.into_iter().map(|(name, x)| (format!("{PREFIX}{name}"), x)),
@@ -103,7 +103,7 @@ impl<M: Adapt, R: Rule> Run<M, R> {
         };
         let mut notes = self.notes.clone();
         notes.insert(NOTE.to_owned(), serde_json::to_string(&counters).map_err(malformed)?);
-        save_with_notes(path, &tensors, &notes)
+        save_with_notes(&output, &tensors, &notes)
     }
 
     /// Goes on from a file that [`save`](Self::save) wrote for the same kind of model and optimiser.

@@ -1,12 +1,13 @@
 //! The bytes of a safetensors file: a header's length, the header as JSON, then the elements.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
-use overdub_core::{DType, Result, Tensor};
+use overdub_core::{DType, Result, Tensor, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::entry::{Entries, Entry, Notes, malformed, read_bytes};
 
@@ -16,6 +17,8 @@ const VERSION: u32 = 1;
 const KEY: &str = "overdub";
 /// The limit that the format itself sets.
 const MAX_HEADER: u64 = 100_000_000;
+/// What is read at a time for the checksum. It stays in the second-level cache.
+const CHUNK: usize = 1 << 18;
 
 const DTYPES: [(DType, Dtype); 8] = [
     (DType::F32, Dtype::F32),
@@ -33,6 +36,37 @@ struct Stamp<N> {
     version: u32,
     #[serde(default)]
     notes: N,
+    /// See [`Checksum`]. The first files of format 1 have none.
+    crc32: Option<u32>,
+}
+
+/// The CRC-32 of what a file means, and not of how it is laid out, so a program that copies the tensors
+/// and the metadata to another file keeps it true. It covers the notes as compact JSON, and then each
+/// tensor in the order of their names: `["name","DTYPE",[shape]]` and the elements' bytes.
+struct Checksum(crc32fast::Hasher);
+
+impl Checksum {
+    fn new(notes: &Notes) -> Self {
+        let mut checksum = Self(crc32fast::Hasher::new());
+        checksum.0.update(json!(notes).to_string().as_bytes());
+        checksum
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        dtype: Dtype,
+        shape: &[usize],
+        mut bytes: impl BufRead,
+    ) -> io::Result<()> {
+        self.0.update(json!([name, dtype, shape]).to_string().as_bytes());
+        while let chunk @ [_, ..] = bytes.fill_buf()? {
+            let len = chunk.len();
+            self.0.update(chunk);
+            bytes.consume(len);
+        }
+        Ok(())
+    }
 }
 
 /// Converts between the machine's byte order and the file's, which is little-endian.
@@ -55,17 +89,19 @@ pub(super) fn encode(
         swap_if_big_endian(&mut bytes, tensor.dtype());
         contents.push(bytes);
     }
-    let mut views = Vec::new();
+    let (mut views, mut checksum) = (Vec::new(), Checksum::new(notes));
     for ((name, tensor), bytes) in tensors.iter().zip(&contents) {
         let stored = DTYPES.iter().find(|pair| pair.0 == tensor.dtype());
         let (_, dtype) =
             stored.ok_or_else(|| malformed(format!("{} can't be stored", tensor.dtype())))?;
+        checksum.add(name, *dtype, tensor.shape(), &bytes[..])?;
         views.push((
             name,
             TensorView::new(*dtype, tensor.shape().to_vec(), bytes).map_err(malformed)?,
         ));
     }
-    let stamp = serde_json::to_string(&Stamp { version: VERSION, notes }).map_err(malformed)?;
+    let stamp = Stamp { version: VERSION, notes, crc32: Some(checksum.0.finalize()) };
+    let stamp = serde_json::to_string(&stamp).map_err(malformed)?;
     safetensors::serialize(views, Some(HashMap::from([(KEY.to_owned(), stamp)]))).map_err(malformed)
 }
 
@@ -78,18 +114,19 @@ pub(super) struct File {
 }
 
 impl File {
-    /// Reads the header, and checks every size in it against the file's length.
+    /// Reads the header, checks every size in it against the file's length, and compares any checksum.
     pub(super) fn open(mut file: std::fs::File) -> Result<(Self, Entries, Notes)> {
-        let (len, mut prefix) = (file.metadata()?.len(), [0; 8]);
-        let unreadable = || malformed("it is cut short, or isn't a safetensors, .npy or .npz file");
-        file.read_exact(&mut prefix).map_err(|error| match error.kind() {
-            std::io::ErrorKind::UnexpectedEof => unreadable(),
-            _ => error.into(),
-        })?;
-        let header_len = u64::from_le_bytes(prefix);
-        if header_len > MAX_HEADER.min(len.saturating_sub(8)) {
-            return Err(unreadable());
+        let (len, mut start) = (file.metadata()?.len(), Vec::new());
+        (&file).take(9).read_to_end(&mut start)?;
+        let header_len = match start.split_first_chunk() {
+            Some((prefix, b"{")) => u64::from_le_bytes(*prefix),
+            _ if len == 0 => return Err(malformed("it is empty")),
+            _ => return Err(malformed("it isn't a safetensors, .npy or .npz file")),
+        };
+        if header_len > MAX_HEADER.min(len - 8) {
+            return Err(malformed("it is cut short, or its header is damaged; copy it again"));
         }
+        file.seek(SeekFrom::Start(8))?;
         let mut header = vec![0; header_len as usize];
         file.read_exact(&mut header)?;
         let header: Metadata = serde_json::from_slice(&header)
@@ -110,8 +147,26 @@ impl File {
             entries.insert(name.clone(), Entry { name, shape: info.shape.clone(), dtype });
         }
         let stamp = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
-        let notes = stamp.map(|stamp| read_notes(stamp)).transpose()?.unwrap_or_default();
-        Ok((Self { file, starts }, entries, notes))
+        let (notes, crc32) = stamp.map(|stamp| read_stamp(stamp)).transpose()?.unwrap_or_default();
+        let file = Self { file, starts };
+        if let Some(stated) = crc32 {
+            let advice =
+                "copy it again. If it was edited on purpose, delete `crc32` from its metadata";
+            let is_intact = file.checksum(&header, &notes)? == stated;
+            ensure!(is_intact, Format, "it is damaged: it doesn't match its checksum; {advice}");
+        }
+        Ok((file, entries, notes))
+    }
+
+    fn checksum(&self, header: &Metadata, notes: &Notes) -> io::Result<u32> {
+        let (mut checksum, mut file) = (Checksum::new(notes), &self.file);
+        for (name, info) in BTreeMap::from_iter(header.tensors()) {
+            let len = info.data_offsets.1 - info.data_offsets.0;
+            file.seek(SeekFrom::Start(self.starts[&name]))?;
+            let bytes = BufReader::with_capacity(len.min(CHUNK), file.take(len as u64));
+            checksum.add(&name, info.dtype, &info.shape, bytes)?;
+        }
+        Ok(checksum.0.finalize())
     }
 
     pub(super) fn read(&mut self, entry: &Entry, dtype: DType) -> Result<Tensor> {
@@ -122,13 +177,14 @@ impl File {
     }
 }
 
-fn read_notes(stamp: &str) -> Result<BTreeMap<String, String>> {
+/// The notes, and any checksum.
+fn read_stamp(stamp: &str) -> Result<(Notes, Option<u32>)> {
     let damaged = |error| malformed(format!("its metadata is damaged ({error})"));
-    let Stamp::<serde_json::Value> { version, notes } =
+    let Stamp::<serde_json::Value> { version, notes, crc32 } =
         serde_json::from_str(stamp).map_err(damaged)?;
     if version > VERSION {
         let newest = format!("this release reads up to {VERSION}; upgrade Overdub");
         return Err(malformed(format!("it has format version {version}, but {newest}")));
     }
-    serde_json::from_value(notes).map_err(damaged)
+    Ok((serde_json::from_value(notes).map_err(damaged)?, crc32))
 }

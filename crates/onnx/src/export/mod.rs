@@ -8,17 +8,17 @@ mod suppress;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Read;
-use std::path::Path;
 
 use draft::Draft;
 use overdub_core::context::Identity;
 use overdub_core::{Adapt, Result, Tensor, ensure, within};
+use overdub_files::{Destination, Output};
 use overdub_graph::capture;
-use overdub_nn::checkpoint::{Staged, write_whole};
 use prost::Message;
 use prost::bytes::Bytes;
 use suppress::Suppression;
 
+use crate::checksum::SEAL;
 use crate::{proto, tensor};
 
 /// The oldest that has everything that is written, so that old runtimes can read the file.
@@ -78,7 +78,7 @@ impl Export {
     /// that grow in step. An input whose first size differs from that of the first input stays fixed.
     pub fn save<T: Adapt, U: Adapt>(
         &self,
-        path: impl AsRef<Path>,
+        path: impl Destination,
         example: &T,
         function: impl Fn(&T) -> Result<U>,
     ) -> Result<()> {
@@ -91,7 +91,7 @@ impl Export {
             );
             Draft::of(&graph, &self.names)
         };
-        let path = path.as_ref();
+        let output = path.output()?;
         let drafted = || {
             // What fails for the example itself has nothing to do with the batch.
             let fixed = draft(example)?;
@@ -102,16 +102,15 @@ impl Export {
                 .try_for_each(|suppression| draft.suppress(suppression))
                 .map(|()| draft)
         };
-        self.write(path, drafted().map_err(|error| error.in_file(path))?)
+        self.write(&output, drafted().map_err(|error| error.in_file(output.path()))?)
     }
 
-    fn write(&self, path: &Path, Draft { mut graph, constants, .. }: Draft) -> Result<()> {
+    fn write(&self, output: &Output, Draft { mut graph, constants, .. }: Draft) -> Result<()> {
         graph.initializers =
             constants.iter().map(|(name, x)| tensor::encode(name, x)).collect::<Result<_>>()?;
         let bytes = constants.iter().map(|(_, x): &(_, Tensor)| x.len() * x.dtype().size());
-        let name = format!("{}.data", path.file_name().unwrap_or_default().to_string_lossy());
-        let data = (bytes.sum::<usize>() > MAX_INLINE_BYTES)
-            .then(|| move_out(&mut graph.initializers, &name));
+        let data =
+            (bytes.sum::<usize>() > MAX_INLINE_BYTES).then(|| move_out(&mut graph.initializers));
         let model = proto::Model {
             ir_version: IR_VERSION,
             producer_name: "overdub".into(),
@@ -125,29 +124,38 @@ impl Export {
                 .map(|(key, value)| proto::Entry { key, value })
                 .collect(),
         };
-        // Both are on disk before either takes its place, so that an old model never meets new data.
-        let model = Staged::new(path, &model.encode_to_vec()[..])?;
-        data.into_iter().try_for_each(|data| write_whole(path.with_file_name(&name), data))?;
-        model.commit()
+        Ok(match data {
+            None => output.write_sealed(SEAL, &model.encode_to_vec()[..]),
+            Some(data) => output.write_with_data(SEAL, |name| with_data_in(name, &model), data),
+        }?)
     }
 }
 
-/// Takes out the large tensors' elements, for a file of this name beside the model.
-fn move_out(tensors: &mut [proto::Tensor], name: &str) -> InTurn {
+fn entry(key: &str, value: impl ToString) -> proto::Entry {
+    proto::Entry { key: key.into(), value: value.to_string() }
+}
+
+/// Takes out the large tensors' elements, for a file beside the model.
+fn move_out(tensors: &mut [proto::Tensor]) -> InTurn {
     let (mut parts, mut offset) = (VecDeque::new(), 0);
     for tensor in tensors {
         let Some(bytes) = tensor.raw.take_if(|bytes| bytes.len() > 1024) else { continue };
-        let entries = [
-            ("location", name.to_owned()),
-            ("offset", offset.to_string()),
-            ("length", bytes.len().to_string()),
-        ];
-        (tensor.location, tensor.external) =
-            (1, entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into());
+        tensor.location = 1;
+        tensor.external = vec![entry("offset", offset), entry("length", bytes.len())];
         offset += bytes.len();
         parts.push_back(bytes);
     }
     InTurn(parts)
+}
+
+/// The bytes of a model whose tensors that were moved out are in the file of this name.
+fn with_data_in(name: &str, model: &proto::Model) -> Vec<u8> {
+    let mut model = model.clone();
+    let tensors = model.graph.iter_mut().flat_map(|graph| &mut graph.initializers);
+    for tensor in tensors.filter(|tensor| !tensor.external.is_empty()) {
+        tensor.external.insert(0, entry("location", name));
+    }
+    model.encode_to_vec()
 }
 
 /// Several runs of bytes as one.

@@ -6,8 +6,9 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use overdub_core::{Error, Result, Tensor, ensure};
+use overdub_files::Seal;
 
-use crate::{malformed, proto, tensor};
+use crate::{checksum, malformed, proto, tensor};
 
 /// How often a file may be read over. That allows for shared tensors, and still bounds the memory.
 const MAX_READINGS: u64 = 4;
@@ -28,6 +29,11 @@ impl Store {
             folder(model.canonicalize().unwrap_or(std::path::absolute(model)?))?,
         ];
         Ok(Self { folders, taken: HashMap::new() })
+    }
+
+    /// Those that have been read.
+    pub(super) fn into_files(self) -> impl Iterator<Item = PathBuf> {
+        self.taken.into_keys()
     }
 
     pub(crate) fn read(&mut self, stored: &proto::Tensor) -> Result<Tensor> {
@@ -72,6 +78,9 @@ impl Store {
         ensure!(path.is_file(), Format, "that isn't a plain file");
 
         let mut file = File::open(&path)?;
+        if !self.taken.contains_key(&path) {
+            checksum::verify(Seal::RAW, &file)?;
+        }
         let (size, taken) = (file.metadata()?.len(), self.taken.entry(path).or_default());
         let fits = offset.checked_add(length).is_some_and(|end| end <= size);
         ensure!(

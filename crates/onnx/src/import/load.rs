@@ -1,6 +1,7 @@
 //! Turning a file into a program, and finding everything that stands in the way.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::Cursor;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,7 +13,7 @@ use super::external::Store;
 use super::port::Port;
 use super::program::{Node, Program, Weight};
 use crate::operators::{self, NEWEST_OPSET, Setup};
-use crate::{malformed, proto, tensor};
+use crate::{checksum, malformed, proto, tensor};
 
 /// The most that a protocol buffer can hold.
 const MAX_BYTES: u64 = 1 << 31;
@@ -102,14 +103,17 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     let notes = model.metadata.into_iter().map(|entry| (entry.key, entry.value)).collect();
     let serial = NEXT.fetch_add(1, Ordering::Relaxed);
-    Ok((Program { serial, inputs, outputs, notes, weights, constants, nodes }, tensors))
+    let files = store.into_files().chain([path.to_owned()]).collect();
+    Ok((Program { serial, files, inputs, outputs, notes, weights, constants, nodes }, tensors))
 }
 
 fn decode(path: &Path) -> Result<proto::Model> {
     let about = path.metadata()?;
     ensure!(about.is_file(), Io, "it isn't a plain file");
     ensure!(about.len() <= MAX_BYTES, Format, "it is over 2 GiB, which no ONNX file can be");
-    proto::Model::decode(Bytes::from(std::fs::read(path)?)).map_err(|error| {
+    let bytes = std::fs::read(path)?;
+    checksum::verify(checksum::SEAL, Cursor::new(&bytes))?;
+    proto::Model::decode(Bytes::from(bytes)).map_err(|error| {
         malformed(format!(
             "it is cut short, or isn't an ONNX model ({error}); copy or export it again"
         ))

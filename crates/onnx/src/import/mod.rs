@@ -7,7 +7,7 @@ mod program;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use overdub_core::adapt::Walk;
@@ -37,6 +37,12 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let (program, weights) = load::load(path.as_ref()).map_err(|error| error.in_file(&path))?;
         Ok(Self { program: Arc::new(program), weights })
+    }
+
+    /// The files that it was read from.
+    #[doc(hidden)]
+    pub fn files(&self) -> &[PathBuf] {
+        &self.program.files
     }
 
     /// What it takes.

@@ -16,6 +16,8 @@ use crate::operators::{Call, Kernel, Operand, Operator};
 pub(super) struct Program {
     /// A number that no other program has.
     pub(super) serial: u64,
+    /// The model's own, and those of its external data.
+    pub(super) files: Vec<std::path::PathBuf>,
     pub(super) inputs: Vec<Port>,
     pub(super) outputs: Vec<Port>,
     pub(super) notes: BTreeMap<String, String>,

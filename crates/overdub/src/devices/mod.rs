@@ -126,7 +126,7 @@ pub fn best_device() -> Device {
         #[cfg(feature = "wgpu")]
         let all =
             all.chain(overdub_wgpu::may_have_hardware().then(wgpu::gpus).into_iter().flatten());
-        let folder = overdub_kernels::cache_folder();
+        let folder = overdub_files::cache_folder();
         if let Some(gpu) = trial::winner(all.collect(), folder.as_deref(), trial::speedup) {
             return gpu;
         }

@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 use std::path::Path;
 use std::{fs, thread};
 
-use overdub_nn::checkpoint::write_whole;
+use overdub_files::write_to_cache;
 
 use super::Candidate;
 use crate::{Device, ErrorKind, Result, conformance};
@@ -52,8 +52,7 @@ pub(super) fn winner(
         if let (None, Some(folder)) = (known, folder) {
             text = format!("{}\n{speedup}{key}\n", text.trim_end());
             // Without the file, the only loss is the time of another trial.
-            _ = fs::create_dir_all(folder)
-                .map(|()| write_whole(folder.join(FILE), text.as_bytes()));
+            _ = write_to_cache(&folder.join(FILE), text.as_bytes());
         }
         ranked.push((speedup, open));
     }

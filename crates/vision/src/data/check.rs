@@ -15,9 +15,7 @@ use crate::picture::{self, Header};
 use crate::{malformed, parallel};
 
 pub(super) fn checksum(bytes: &[u8]) -> u32 {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    crc.sum()
+    crc32fast::hash(bytes)
 }
 
 pub(super) fn inspect(photo: &Path) -> Result<(Header, u32)> {

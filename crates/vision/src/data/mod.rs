@@ -15,11 +15,13 @@ mod text;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub(crate) use findings::Findings;
 pub use findings::Notice;
 pub use layouts::Layout;
 use overdub_core::Result;
+use overdub_files::Ledger;
 use parts::Part;
 pub use split::{Example, Split};
 pub(crate) use split::{Item, Object, Truth};
@@ -46,6 +48,8 @@ pub struct Dataset {
     /// Whether the validation split was taken from the training split.
     is_held_out: bool,
     findings: Findings,
+    /// Every photo and every file of labels that was found, whether it is used or not.
+    files: Arc<[Arc<Path>]>,
 }
 
 impl Dataset {
@@ -71,6 +75,7 @@ impl Dataset {
             splits: idx::fashion_mnist_sample()?,
             is_held_out: false,
             findings,
+            files: Arc::default(),
         }
         .with_validation()
     }
@@ -103,6 +108,19 @@ impl Dataset {
     /// Everything that was left out or changed.
     pub fn notices(&self) -> &[Notice] {
         &self.findings.notices
+    }
+
+    /// The files that make it up, which no result may replace.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        // Labels may name photos outside the folder.
+        let items = self.splits.iter().flatten().flat_map(|split| split.items.iter());
+        self.files.iter().chain(items.filter_map(|item| item.file.as_ref())).map(|file| &**file)
+    }
+
+    /// Fails if one of a command's results would replace one of its files.
+    #[doc(hidden)]
+    pub fn enter_in(&self, ledger: &Ledger) -> Result<()> {
+        Ok(ledger.found(&Vec::from_iter(self.files()))?)
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -153,16 +171,16 @@ impl OpenOptions {
     /// [`Dataset::open`], with these options.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Dataset> {
         let path = path.as_ref();
-        let (splits, findings) = match idx::read(path, self)? {
-            Some(splits) => (splits, Findings::of(Layout::Idx)),
+        let ((splits, findings), files) = match idx::read(path, self)? {
+            Some(splits) => ((splits, Findings::of(Layout::Idx)), idx::files(path)?),
             None => {
                 let survey = Survey::of(path, &self.labels)?;
                 let mut reading = choose::reading(&survey, self.layout)?;
                 parts::assign(&survey, &mut reading, self.is_for_scoring);
-                check::splits(&survey, reading)?
+                (check::splits(&survey, reading)?, survey.into_files())
             }
         };
-        let data = Dataset { path: path.to_owned(), splits, is_held_out: false, findings };
+        let data = Dataset { path: path.to_owned(), splits, is_held_out: false, findings, files };
         if self.is_for_scoring { Ok(data) } else { data.with_validation() }
     }
 }

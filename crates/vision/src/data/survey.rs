@@ -146,6 +146,11 @@ impl Survey {
         if self.chosen.is_empty() { Err(malformed("it holds no files of labels")) } else { Ok(()) }
     }
 
+    /// All of its photos and documents.
+    pub(super) fn into_files(self) -> Arc<[File]> {
+        [self.photos, self.documents, self.chosen].concat().into()
+    }
+
     pub(super) fn has_chosen(&self) -> bool {
         !self.chosen.is_empty()
     }

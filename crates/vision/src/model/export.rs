@@ -1,8 +1,7 @@
 //! A model in the formats that other programs run.
 
-use std::path::Path;
-
 use overdub_core::{Adapt, DType, Result, Tensor, ops};
+use overdub_files::{Destination, Output};
 use overdub_onnx::Tensors;
 
 use super::suppress::{MAX_IOU, MAX_PER_CLASS};
@@ -13,13 +12,13 @@ impl Model {
     /// Writes it as ONNX or as Core ML, whichever of `.onnx` and `.mlmodel` the name ends in. Either takes
     /// pixels from 0 to 255, and has the classes, a detector's suppression, and a note on how to fit a
     /// photo to its size. If that fails, what was there is intact.
-    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("onnx") => self.to_onnx(path),
-            Some("mlmodel") => self.to_core_ml(path),
+    pub fn export(&self, path: impl Destination) -> Result<()> {
+        let output = path.output()?;
+        match output.path().extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("onnx") => self.to_onnx(&output),
+            Some("mlmodel") => self.to_core_ml(&output),
             _ => Err(malformed("its format isn't known; name it .onnx, or .mlmodel for Core ML")
-                .in_file(path)),
+                .in_file(output.path())),
         }
     }
 
@@ -45,7 +44,7 @@ impl Model {
         ])
     }
 
-    fn to_onnx(&self, path: &Path) -> Result<()> {
+    fn to_onnx(&self, output: &Output) -> Result<()> {
         let image = Tensor::zeros([&[1], &self.input_shape()[..]].concat(), DType::F32)?
             .to(&self.network.device()?)?;
         let export = overdub_onnx::Export::new().names_from(&self.network)?;
@@ -54,7 +53,7 @@ impl Model {
         if self.description.network == Kind::Detector {
             export = export.suppress(MAX_IOU, self.threshold, MAX_PER_CLASS);
         }
-        export.save(path, &Tensors::from([("image".into(), image)]), |inputs| {
+        export.save(output, &Tensors::from([("image".into(), image)]), |inputs| {
             let mut outputs = self.network.infer(&inputs["image"])?;
             if let [scores, _] = &mut outputs[..] {
                 // A box has only its likeliest class.
@@ -65,7 +64,7 @@ impl Model {
         })
     }
 
-    fn to_core_ml(&self, path: &Path) -> Result<()> {
+    fn to_core_ml(&self, output: &Output) -> Result<()> {
         let summary = format!(
             "Set imageCropAndScaleOption to .{}. This is {}, trained with Overdub.",
             self.resizing()[1],
@@ -77,9 +76,9 @@ impl Model {
         let export =
             self.notes()?.iter().fold(export, |export, (name, text)| export.note(name, text));
         let Network::Detector(detector) = &self.network else {
-            return export.save_classifier(path, |image| self.network.logits(image));
+            return export.save_classifier(output, |image| self.network.logits(image));
         };
-        export.save_detector(path, MAX_IOU, self.threshold, |image| {
+        export.save_detector(output, MAX_IOU, self.threshold, |image| {
             let (confidences, [low, high]) = detector.detect(image)?;
             Ok((confidences, ops::concat([((&low + &high)? / 2)?, (high - low)?], 2)?))
         })

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use overdub_core::Result;
+use overdub_core::context::without_contexts;
 use overdub_core::random::Generator;
-use overdub_nn::checkpoint::{self, Reader};
+use overdub_core::{Adapt, Result, ensure};
+use overdub_nn::checkpoint::{self, Destination, Reader};
 
-use super::{Description, Kind, Model};
+use super::{Description, Kind, Model, Network};
 use crate::malformed;
 use crate::networks::SmallCnn;
 use crate::train::{Record, SIDES};
@@ -16,10 +17,11 @@ use crate::train::{Record, SIDES};
 pub(crate) const TRAINING_PREFIX: &str = "training/";
 const DESCRIPTION_NOTE: &str = "model";
 const RECORD_NOTE: &str = "training";
+const EXPORT_EXTENSIONS: [&str; 2] = ["onnx", "mlmodel"];
 
 impl Model {
     /// Writes one file that holds everything needed to predict. If that fails, what was there is intact.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+    pub fn save(&self, path: impl Destination) -> Result<()> {
         checkpoint::save_with_notes(
             path,
             &self.network,
@@ -29,10 +31,33 @@ impl Model {
 
     /// Reads a file that [`save`](Self::save) or a [`Trainer`](crate::Trainer) wrote, onto the CPU.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let reader = Reader::open(&path)?
+        let path = path.as_ref();
+        let explain = |error| match has_extension(path, &EXPORT_EXTENSIONS) && path.is_file() {
+            true => {
+                malformed("it is an export, for other programs; give the model that `train` saved")
+                    .in_file(path)
+            }
+            false => error,
+        };
+        let reader = Reader::open(path)
+            .map_err(explain)?
             .renamed(|name| (!name.starts_with(TRAINING_PREFIX)).then(|| name.to_owned()))?;
-        let blank = Self::described_by(&reader).map_err(|error| error.in_file(&path))?;
-        Ok(Self { network: reader.load(&blank.network)?, ..blank })
+        let blank = Self::described_by(&reader).map_err(|error| error.in_file(path))?;
+        let network = reader.load(&blank.network)?;
+        check_weights(&network).map_err(|error| error.in_file(path))?;
+        Ok(Self { network, ..blank })
+    }
+
+    /// Fails if a model under this name would pass for a file of another format.
+    pub(crate) fn check_name(path: &Path) -> Result<()> {
+        let advice = match () {
+            () if has_extension(path, &EXPORT_EXTENSIONS) => {
+                "name it .safetensors, and then export that"
+            }
+            () if has_extension(path, &["npy", "npz"]) => "name it .safetensors",
+            () => return Ok(()),
+        };
+        Err(malformed(format!("a model is saved as safetensors; {advice}")).in_file(path))
     }
 
     /// An untrained model, made only once the file is known to hold that much.
@@ -58,6 +83,20 @@ impl Model {
         })?;
         Ok(Self::new(network, description.into(), record))
     }
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let found = path.extension().unwrap_or_default();
+    extensions.iter().any(|extension| found.eq_ignore_ascii_case(extension))
+}
+
+/// Training never saves a weight that isn't finite, so one shows damage in a file that has no checksum.
+fn check_weights(network: &Network) -> Result<()> {
+    for (name, weights) in network.tensors()? {
+        let total: f32 = without_contexts(|| weights.sum_all()?.item())?;
+        ensure!(total.is_finite(), Format, "it is damaged: `{name}` isn't finite; copy it again");
+    }
+    Ok(())
 }
 
 impl Description {

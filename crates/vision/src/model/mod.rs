@@ -85,7 +85,13 @@ impl Model {
     }
 
     /// Sets the score, from 0 to 1, that a detector's boxes must pass in predictions and exports.
+    /// For a classifier it is an error.
     pub fn threshold(self, threshold: f32) -> Result<Self> {
+        ensure!(
+            self.task() == Task::Detection,
+            Invalid,
+            "it is a classifier, and only a detector takes a threshold; leave that out, and read the scores"
+        );
         ensure!(
             (0.0..=1.0).contains(&threshold),
             Invalid,

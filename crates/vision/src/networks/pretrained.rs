@@ -1,8 +1,13 @@
 //! Finding a backbone by its name or its folder.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
-use overdub_core::{Error, ErrorKind, Result};
+use overdub_core::{Error, ErrorKind, Result, ensure};
 use overdub_nn::checkpoint::Reader;
 use overdub_nn::hub;
 use serde::Deserialize;
@@ -19,8 +24,17 @@ const KNOWN: [(Architecture, &str, &str, &str); 5] = [
     (Architecture::Mobilenetv3Small, "mobilenetv3-small", "mobilenetv3_small_100", "lamb_in1k"),
 ];
 
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+/// How soon a request to stop is noticed during a download.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
 /// A model in timm's format, on the hub or in a folder.
-pub(crate) struct Source(PathBuf);
+pub(crate) struct Source {
+    name: PathBuf,
+    /// Once this is set, a download is no longer waited for.
+    stop: Arc<AtomicBool>,
+}
 
 /// What matters in timm's `config.json`.
 #[derive(Deserialize)]
@@ -36,20 +50,28 @@ struct Colours {
 }
 
 impl Source {
-    pub(crate) fn new(name: Option<&Path>) -> Self {
+    pub(crate) fn new(name: Option<&Path>, stop: &Arc<AtomicBool>) -> Self {
         let name = name.unwrap_or(Path::new(KNOWN[0].1));
         let known = KNOWN.iter().find(|(_, short, full, _)| {
             !name.is_dir() && [short, full].iter().any(|own| name == Path::new(own))
         });
-        Self(known.map_or(name.to_owned(), |(_, _, full, tag)| format!("timm/{full}.{tag}").into()))
+        let name =
+            known.map_or(name.to_owned(), |(_, _, full, tag)| format!("timm/{full}.{tag}").into());
+        Self { name, stop: Arc::clone(stop) }
+    }
+
+    /// The files that it is read from, if it is a folder.
+    pub(crate) fn local_files(&self) -> Vec<PathBuf> {
+        let find = |name| self.name.is_dir().then(|| hub::file(&self.name, name).ok())?;
+        [CONFIG, WEIGHTS].into_iter().filter_map(find).collect()
     }
 
     /// It downloads nothing if the name tells.
     pub(crate) fn architecture(&self) -> Result<Architecture> {
         let name = self
-            .0
+            .name
             .to_str()
-            .filter(|_| !self.0.is_dir())
+            .filter(|_| !self.name.is_dir())
             .and_then(|name| name.strip_prefix("timm/"));
         match name.and_then(|name| name.split(['.', '@']).next()) {
             Some(name) => self.called(name),
@@ -60,9 +82,8 @@ impl Source {
     pub(crate) fn load(&self) -> Result<Backbone> {
         self.architecture()?;
         let Config { architecture, pretrained_cfg } = self.config()?;
-        let backbone = self
-            .called(&architecture)?
-            .backbone(Some(Reader::open(self.file("model.safetensors")?)?))?;
+        let backbone =
+            self.called(&architecture)?.backbone(Some(Reader::open(self.file(WEIGHTS)?)?))?;
         pretrained_cfg
             .into_iter()
             .try_fold(backbone, |backbone, Colours { mean, std }| backbone.for_colours(mean, std))
@@ -77,23 +98,46 @@ impl Source {
 
     fn foreign(&self, cause: impl std::fmt::Display) -> Error {
         let names = KNOWN.map(|(_, name, ..)| name).join(", ");
-        malformed(format!("{cause}; a backbone must be one of timm's {names}")).in_file(&self.0)
+        malformed(format!("{cause}; a backbone must be one of timm's {names}")).in_file(&self.name)
     }
 
     fn config(&self) -> Result<Config> {
-        let path = self.file("config.json")?;
+        let path = self.file(CONFIG)?;
         let text =
             std::fs::read_to_string(&path).map_err(|error| Error::from(error).in_file(&path))?;
         serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| self.foreign(format_args!("its config.json isn't timm's ({error})")))
     }
 
-    fn file(&self, name: &str) -> Result<PathBuf> {
-        hub::file(&self.0, name).map_err(|error| match error.kind() {
+    fn file(&self, name: &'static str) -> Result<PathBuf> {
+        if self.name.is_file() {
+            let advice =
+                format!("give a folder that holds it as {WEIGHTS}, beside timm's {CONFIG}");
+            return Err(
+                malformed(format!("a backbone isn't one file; {advice}")).in_file(&self.name)
+            );
+        }
+        self.fetch(name).map_err(|error| match error.kind() {
             ErrorKind::Io => Error::new(ErrorKind::Io, format!(
-                "{error}. Without a download, give --backbone a folder with its config.json and model.safetensors, or use --from-scratch"
+                "{error}. Without a download, give --backbone a folder with its {CONFIG} and {WEIGHTS}, or use --from-scratch"
             )),
             _ => error,
         })
+    }
+
+    /// A read from the network can't be interrupted, so it has a thread of its own, which a request to
+    /// stop leaves behind.
+    fn fetch(&self, name: &'static str) -> Result<PathBuf> {
+        let (model, (sender, receiver)) = (self.name.clone(), mpsc::channel());
+        thread::Builder::new().spawn(move || sender.send(hub::file(model, name)))?;
+        loop {
+            match receiver.recv_timeout(POLL_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => {
+                    let goes_on = !self.stop.load(Ordering::Relaxed);
+                    ensure!(goes_on, Interrupted, "training was stopped during a download");
+                }
+                answer => return answer.map_err(|error| Error::new(ErrorKind::Io, error))?,
+            }
+        }
     }
 }

@@ -2,9 +2,9 @@
 
 mod decode;
 mod draw;
+mod encode;
 mod heic;
 
-use std::io::Cursor;
 use std::path::Path;
 
 pub(crate) use decode::{FOREIGN, Header, inspect, is_image};
@@ -12,10 +12,8 @@ pub(crate) use draw::colour;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
-use image::codecs::jpeg::JpegEncoder;
-use image::{ImageFormat, RgbImage};
+use image::RgbImage;
 use overdub_core::{DType, Error, Result, Tensor, ensure};
-use overdub_nn::checkpoint::write_whole;
 
 use crate::geometry::{Bounds, Size};
 use crate::malformed;
@@ -75,30 +73,6 @@ impl Picture {
     pub fn center_crop(&self, side: u32) -> Result<Self> {
         decode::check_size((side, side))?;
         self.part(self.size().middle_square(), Size::new(side, side))
-    }
-
-    /// Writes it as a PNG or a JPEG, whichever the name ends in.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let bytes = match ImageFormat::from_path(&path) {
-            Ok(ImageFormat::Jpeg) => self.jpeg(92),
-            Ok(ImageFormat::Png) => {
-                let mut bytes = Cursor::new(Vec::new());
-                self.0
-                    .write_to(&mut bytes, ImageFormat::Png)
-                    .map_err(malformed)
-                    .map(|()| bytes.into_inner())
-            }
-            _ => Err(malformed("its format isn't known; name it .png or .jpg")),
-        };
-        write_whole(&path, &bytes.map_err(|error| error.in_file(&path))?[..])
-    }
-
-    pub(crate) fn jpeg(&self, quality: u8) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        JpegEncoder::new_with_quality(&mut bytes, quality)
-            .encode_image(&self.0)
-            .map_err(malformed)?;
-        Ok(bytes)
     }
 
     pub(crate) fn size(&self) -> Size {

@@ -5,11 +5,10 @@ mod chart;
 mod mistakes;
 
 use std::fmt::{self, Display, Write};
-use std::path::Path;
 
 use chart::{Chart, Series};
 use overdub_core::Result;
-use overdub_nn::checkpoint::write_whole;
+use overdub_files::{Destination, Seal};
 
 use crate::evaluation::{Confusion, Matches, Tally};
 use crate::{Evaluation, Model, malformed, printable};
@@ -17,6 +16,8 @@ use crate::{Evaluation, Model, malformed, printable};
 /// The classes that a chart or the matrix shows, which are the weakest.
 const MAX_CURVES: usize = 12;
 const MAX_MATRIX: usize = 30;
+
+const SEAL: Seal = Seal(|checksum| format!("<!-- {checksum} -->\n").into());
 
 /// A name that stays text in HTML, as an element's content or a quoted attribute.
 struct Text<T>(T);
@@ -37,10 +38,10 @@ impl<T: Display> Display for Text<T> {
 impl Model {
     /// Writes one self-contained HTML page about an evaluation of this model: the training curves, the
     /// scores by class, the confusion matrix or the precision-recall curves, and the worst mistakes.
-    pub fn report(&self, evaluation: &Evaluation, path: impl AsRef<Path>) -> Result<()> {
+    pub fn report(&self, evaluation: &Evaluation, path: impl Destination) -> Result<()> {
         let mut page = String::new();
         self.write_page(&mut page, evaluation).map_err(malformed)?;
-        write_whole(path, page.as_bytes())
+        Ok(path.output()?.write_sealed(SEAL, page.as_bytes())?)
     }
 
     fn write_page(&self, page: &mut String, evaluation: &Evaluation) -> fmt::Result {

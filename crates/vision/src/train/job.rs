@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, Device, Error, ErrorKind, Result, Tensor, training};
+use overdub_files::Output;
 use overdub_graph::{Compiled, compile};
 use overdub_nn::checkpoint::{self, Run};
 use overdub_nn::data::{Loader, Shards};
@@ -20,7 +21,7 @@ use super::weights::Weights;
 use super::{Epoch, Event, Method, Progress, Record, Summary, Watch, loss, ranks};
 use crate::data::Truth;
 use crate::evaluation::MIN_SCORE;
-use crate::model::{Description, Network, Output, check_finite};
+use crate::model::{self, Description, Network, check_finite};
 use crate::{Evaluation, Model};
 
 /// The most work that a kill loses.
@@ -78,7 +79,11 @@ impl Job {
         };
         let weights = Weights::new(network, recipe.averages());
         let mut run = Run::new(weights, recipe.optimizer(), record.seed);
-        watch.trainer.out.iter().filter(|_| is_under_way).try_for_each(|out| run.resume(out))?;
+        if let Some(out) = watch.trainer.out.as_ref().filter(|_| is_under_way) {
+            run.resume(out)?;
+            // Each save goes on from this file. Any other, such as a finished model, is kept.
+            watch.out.iter().for_each(Output::supersede);
+        }
         let class_weights = loss::balancing(&train.split.counts());
         let Run { model: mut weights, optimizer, generator, .. } = run;
         Ok(Self {
@@ -100,7 +105,7 @@ impl Job {
         watch.look()?;
         let mut pace = Pace::new(&self.record, watch);
         let (mut saved, mut save_time) = (Instant::now(), Duration::ZERO);
-        while !self.record.is_finished() && !pace.is_out_of_time {
+        while !self.record.is_finished() {
             let Record { steps_done, steps_an_epoch, .. } = self.record;
             let epoch = steps_done / steps_an_epoch;
             // From the epoch's start, so that a resume in the middle of it changes nothing.
@@ -116,21 +121,29 @@ impl Job {
                 let loss = self.record.losses / (done - epoch * steps_an_epoch) as f64;
                 pace.count(loader.examples_before(done) - loader.examples_before(done - 1), watch);
                 let ended = (done == end || pace.is_out_of_time)
-                    .then(|| self.close_epoch(loss, done == end))
+                    .then(|| self.close_epoch(loss))
                     .transpose()?;
+                let (speed, share, time_left) = pace.forecast(done, watch);
+                if pace.is_out_of_time && !self.record.is_finished() {
+                    let steps = self.record.steps();
+                    watch.note(format_args!(
+                        "The time limit is reached after {done} of {steps} steps"
+                    ));
+                    self.record.end_with_this_epoch();
+                }
                 let is_due = saved.elapsed()
                     >= if ended.is_some() {
                         SAVE_INTERVAL.min(save_time * SAVE_SHARE)
                     } else {
                         SAVE_INTERVAL
                     };
-                if is_due || stops || pace.is_out_of_time || self.record.is_finished() {
+                if is_due || stops || self.record.is_finished() {
                     let start = Instant::now();
                     self.save(watch)?;
                     (saved, save_time) = (Instant::now(), start.elapsed());
                 }
-                let (speed, share, time_left) = pace.forecast(done, watch);
-                let (epoch, epochs) = (epoch as usize + 1, self.record.epochs);
+                let epoch = epoch as usize + 1;
+                let epochs = pace.likely_steps(done, watch).div_ceil(steps_an_epoch) as usize;
                 (watch.tell)(Event::Step(Progress {
                     epoch,
                     epochs,
@@ -207,16 +220,14 @@ impl Job {
         self.weights.candidate(self.record.steps_done)
     }
 
-    /// Validates, and keeps the weights if they are the best. Only a whole epoch enters the history.
-    fn close_epoch(&mut self, loss: f64, is_whole: bool) -> Result<Epoch> {
+    /// Validates, and keeps the weights if they are the best.
+    fn close_epoch(&mut self, loss: f64) -> Result<Epoch> {
         let validation = self.validation.as_ref().map(|stock| self.validate(stock)).transpose()?;
         if self.record.rank(self.record.history.len() + 1, validation) {
             self.weights.best = self.candidate().clone();
         }
-        if is_whole {
-            self.record.history.push(Epoch { loss, validation });
-            self.record.losses = 0.0;
-        }
+        self.record.history.push(Epoch { loss, validation });
+        self.record.losses = 0.0;
         Ok(Epoch { loss, validation })
     }
 
@@ -228,28 +239,36 @@ impl Job {
             let inputs = stock.inputs(indices)?.to(&device)?;
             match (&model.network, &stock.form) {
                 (Network::Classifier(classifier), Form::Features(_)) => {
-                    Output::each_of(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
+                    model::Output::each_of(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
                 }
                 _ => model.outputs(&inputs, MIN_SCORE),
             }
         };
         for round in Vec::from_iter(stock.batches()).chunks(self.world.size()) {
             let own = round.get(self.world.rank()).map(outputs_of).transpose()?;
-            let own = own.iter().flatten().map(Output::to_bytes).collect();
+            let own = own.iter().flatten().map(model::Output::to_bytes).collect();
             for (&index, bytes) in round.iter().flatten().zip(ranks::gather_each(&self.world, own)?)
             {
-                let output = Output::from_bytes(&bytes, stock.split.task);
+                let output = model::Output::from_bytes(&bytes, stock.split.task);
                 evaluation.add(&stock.split.items[index], output, 1.0);
             }
         }
         Ok(evaluation.summary())
     }
 
-    fn save(&mut self, watch: &Watch<'_>) -> Result<()> {
+    fn save(&mut self, watch: &mut Watch<'_>) -> Result<()> {
         if self.record.best.is_none() {
             self.weights.best = self.candidate().clone();
         }
-        let Some(out) = watch.out() else { return Ok(()) };
+        let Some(out) = watch.out.clone() else { return Ok(()) };
+        let written = self.write(&out);
+        if let Some(backup) = out.take_backup() {
+            watch.note(backup);
+        }
+        written
+    }
+
+    fn write(&self, out: &Output) -> Result<()> {
         let notes = self.description.notes(Some(&self.record))?;
         if self.record.is_finished() {
             return checkpoint::save_with_notes(out, &self.weights.best, &notes);
@@ -262,12 +281,7 @@ impl Job {
 
     fn tell_end(&self, watch: &mut Watch<'_>) {
         let Record { steps_done, stale, best, .. } = self.record;
-        if !self.record.is_finished() {
-            watch.note(format_args!(
-                "The time limit is reached after {steps_done} of {} steps; `--resume` would go on",
-                self.record.steps()
-            ));
-        } else if steps_done < self.record.steps() {
+        if steps_done < self.record.steps() {
             watch.note(format_args!(
                 "Stopping early, after {stale} epochs without a better validation score"
             ));

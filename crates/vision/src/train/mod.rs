@@ -19,19 +19,20 @@ mod stock;
 mod stored;
 mod weights;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use overdub_core::context::without_contexts;
 use overdub_core::{Device, Result, Tensor, ensure};
-use overdub_nn::checkpoint;
+use overdub_files::{Ledger, Output};
 use overdub_nn::distributed::World;
 pub(crate) use record::Record;
 pub use record::{Epoch, Method, Summary};
 pub(crate) use resolution::SIDES;
 
+use crate::networks::Source;
 use crate::{Dataset, Model, Notice};
 
 /// Even batches of this many never leave one image alone, which batch norm would refuse.
@@ -66,6 +67,8 @@ pub struct Trainer {
     device: Device,
     world: Option<World>,
     out: Option<PathBuf>,
+    /// The caller's claim on `out`, if it has made one.
+    claim: Option<Output>,
     resumes: bool,
     stop: Arc<AtomicBool>,
 }
@@ -96,7 +99,7 @@ pub enum Event<'a> {
 pub struct Progress {
     /// The epoch, counted from 1.
     pub epoch: usize,
-    /// The number of epochs in all.
+    /// The number of epochs in all, or as many as seem to fit in a time limit.
     pub epochs: usize,
     /// The mean loss of this epoch so far.
     pub loss: f64,
@@ -158,7 +161,8 @@ impl Trainer {
     }
 
     /// About the longest that [`train`](Self::train) takes. The learning rate falls sooner if need be,
-    /// so the model is as good as the time allows. A run that it cuts short can be resumed.
+    /// so the model is as good as the time allows. The epoch in which the time ends is the last, and the
+    /// model is then finished.
     pub fn time_limit(self, limit: Duration) -> Self {
         Self { time_limit: Some(limit), ..self }
     }
@@ -181,8 +185,24 @@ impl Trainer {
 
     /// Saves the best model so far here, about every epoch and at least every minute. Until training has
     /// finished, the file also holds what a resume needs.
+    ///
+    /// The file is locked against other runs, and can't be one of the data's. One that is there already is
+    /// kept under another name, which an [`Event::Note`] gives, unless it is the unfinished run that is resumed.
     pub fn out(self, path: impl Into<PathBuf>) -> Self {
-        Self { out: Some(path.into()), ..self }
+        Self { out: Some(path.into()), claim: None, ..self }
+    }
+
+    /// [`out`](Self::out), for a file that a command has claimed.
+    #[doc(hidden)]
+    pub fn claimed(self, output: Output) -> Self {
+        Self { out: Some(output.path().to_owned()), claim: Some(output), ..self }
+    }
+
+    /// Fails if one of a command's results would replace a file that training reads.
+    #[doc(hidden)]
+    pub fn enter_in(&self, ledger: &Ledger, data: &Dataset) -> Result<()> {
+        ledger.reads(&self.source().local_files())?;
+        data.enter_in(ledger)
     }
 
     /// Whether to go on from the file [`out`](Self::out), if there is one. Its settings are then the
@@ -204,8 +224,6 @@ impl Trainer {
         let tell: &mut dyn FnMut(Event<'_>) =
             if world.rank() == 0 { &mut tell } else { &mut |_| {} };
         let start = Instant::now();
-        let mut watch =
-            Watch { trainer: self, world, start, tell, time_used: 0.0, is_told_to_stop: false };
         ensure!(
             self.batch.is_none_or(|batch| batch >= MIN_BATCH),
             Invalid,
@@ -213,7 +231,16 @@ impl Trainer {
         );
         ensure!(self.epochs != Some(0), Invalid, "training needs at least 1 epoch");
         ensure!(!self.resumes || self.out.is_some(), Invalid, "there is no file to resume from");
-        watch.out().map(checkpoint::check_writable).transpose()?;
+        let out = if world.rank() == 0 { self.claim_out(data)? } else { None };
+        let mut watch = Watch {
+            trainer: self,
+            world,
+            out,
+            start,
+            tell,
+            time_used: 0.0,
+            is_told_to_stop: false,
+        };
         let plan = ranks::plan(data, &mut watch)?;
         if plan.record.is_finished() {
             watch.note("The run has finished already; more epochs would take it further");
@@ -221,12 +248,26 @@ impl Trainer {
         }
         job::Job::new(plan, &mut watch)?.run(&mut watch)
     }
+
+    fn source(&self) -> Source {
+        Source::new(self.backbone.as_deref(), &self.stop)
+    }
+
+    fn claim_out(&self, data: &Dataset) -> Result<Option<Output>> {
+        let Some(path) = &self.out else { return Ok(None) };
+        let output = self.claim.clone().map_or_else(|| Output::claim(path), Ok)?;
+        output.check_against(data.files())?;
+        output.check_against(self.source().local_files())?;
+        Ok(Some(output))
+    }
 }
 
 /// A call of [`Trainer::train`]: its options, its clock and its listener.
 struct Watch<'a> {
     trainer: &'a Trainer,
     world: &'a World,
+    /// Where this rank saves, if it does.
+    out: Option<Output>,
     start: Instant,
     tell: &'a mut dyn FnMut(Event<'_>),
     /// The share of the time limit that had gone at the last [`look`](Self::look), or 0 without one.
@@ -237,11 +278,6 @@ struct Watch<'a> {
 impl Watch<'_> {
     fn note(&mut self, line: impl std::fmt::Display) {
         (self.tell)(Event::Note(&line.to_string()));
-    }
-
-    /// Where this rank saves, if it does.
-    fn out(&self) -> Option<&Path> {
-        self.trainer.out.as_deref().filter(|_| self.world.rank() == 0)
     }
 
     /// Reads the clock and the request to stop. All ranks get the same, so they decide alike.

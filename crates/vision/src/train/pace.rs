@@ -37,6 +37,13 @@ impl Pace {
         self.is_out_of_time = watch.time_used >= 1.0;
     }
 
+    /// The steps that the run will have taken in all, if it keeps this pace to its end or its time limit.
+    pub(super) fn likely_steps(&self, done: u64, watch: &Watch<'_>) -> u64 {
+        let begun = self.first as f64 / self.steps as f64;
+        let part = (self.share(done, watch) - begun) / (1.0 - begun);
+        self.first + ((done - self.first) as f64 / part).round() as u64
+    }
+
     /// The images a second, the [`share`](Self::share), and the time that is left.
     pub(super) fn forecast(&self, done: u64, watch: &Watch<'_>) -> (f64, f64, Duration) {
         let (seconds, share) = (self.start.elapsed().as_secs_f64(), self.share(done, watch));

@@ -1,6 +1,5 @@
 //! Settling what to train: from the options and the data, or from a run that is resumed.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use overdub_core::random::Generator;
@@ -42,7 +41,7 @@ impl Plan {
                     malformed("it has no record of its training; start a new model").in_file(out)
                 })?;
                 let record = trainer
-                    .resumed(&saved, &description, checksum)
+                    .resumed(&saved, &description, train, checksum)
                     .map_err(|error| error.in_file(out))?;
                 watch.note(format_args!(
                     "Resuming {} after {} of {} steps",
@@ -53,7 +52,15 @@ impl Plan {
                 (description, record, network, !saved.is_finished())
             }
             None => {
-                trainer.out.iter().for_each(|out| tell_fate(out, watch));
+                if let Some(out) = &trainer.out {
+                    Model::check_name(out)?;
+                    if trainer.resumes {
+                        let out = out.display();
+                        watch.note(format_args!(
+                            "There is no {out} to resume, so training starts anew"
+                        ));
+                    }
+                }
                 let (description, record, network) =
                     trainer.fresh(train, checksum, watch.world.size())?;
                 (description.into(), record, network, false)
@@ -88,22 +95,6 @@ impl Plan {
     }
 }
 
-/// Says what becomes of a file that training doesn't go on from.
-fn tell_fate(out: &Path, watch: &mut Watch<'_>) {
-    let is_unfinished = || {
-        Model::open(out).is_ok_and(|model| model.record.is_some_and(|record| !record.is_finished()))
-    };
-    if watch.trainer.resumes {
-        watch
-            .note(format_args!("There is no {} to resume, so training starts anew", out.display()));
-    } else if is_unfinished() {
-        watch.note(format_args!(
-            "Starting again over the unfinished run in {}; `--resume` would go on with it",
-            out.display()
-        ));
-    }
-}
-
 impl Trainer {
     fn fresh(
         &self,
@@ -128,7 +119,7 @@ impl Trainer {
             Invalid,
             "a detector's head can't be trained alone"
         );
-        let source = (kind != Kind::SmallCnn).then(|| Source::new(self.backbone.as_deref()));
+        let source = (kind != Kind::SmallCnn).then(|| self.source());
         let description = Description {
             network: kind,
             classes: classes(train)?,
@@ -147,7 +138,7 @@ impl Trainer {
         let recipe = Recipe::of(kind, method);
         let record = Record {
             method,
-            flips: self.flips.unwrap_or(true) && train.grey.is_none(),
+            flips: self.flips_for(train),
             seed,
             batch: self.batch.unwrap_or(recipe.batch_for(train.len(), ranks)),
             epochs: self.epochs.unwrap_or(recipe.epochs_for(train.len())),
@@ -163,8 +154,19 @@ impl Trainer {
         Ok((description, record, network))
     }
 
+    /// Digits and letters, which IDX files often hold, are never mirrored.
+    fn flips_for(&self, train: &Split) -> bool {
+        self.flips.unwrap_or(true) && train.grey.is_none()
+    }
+
     /// The saved record with this trainer's epochs and patience, if nothing else differs.
-    fn resumed(&self, saved: &Record, description: &Description, data: u32) -> Result<Record> {
+    fn resumed(
+        &self,
+        saved: &Record,
+        description: &Description,
+        train: &Split,
+        data: u32,
+    ) -> Result<Record> {
         ensure!(
             saved.batch >= MIN_BATCH && saved.epochs > 0,
             Format,
@@ -176,23 +178,20 @@ impl Trainer {
             "it was trained on other data; give that data, or start a new model"
         );
         let (seed, size) = (saved.seed, description.size);
-        let backbone = self
-            .backbone
-            .as_deref()
-            .map(|name| Source::new(Some(name)).architecture())
-            .transpose()?;
+        let backbone = self.backbone.as_ref().map(|_| self.source().architecture()).transpose()?;
+        // An option agrees if it would lead to the saved setting, though it may be rounded on the way.
+        let new_size = resolution::size(self.resolution, description.network, saved.method, train)?;
+        let is_other_size =
+            |longer: u32| new_size != size && side(longer as f32) != size.width.max(size.height);
         let differences = [
             (self.seed.is_some_and(|own| own != seed), format!("the seed {seed}")),
             (
                 self.batch.is_some_and(|own| own != saved.batch),
                 format!("batches of {}", saved.batch),
             ),
+            (self.resolution.is_some_and(is_other_size), format!("a size of {size}")),
             (
-                self.resolution.is_some_and(|own| side(own as f32) != size.width.max(size.height)),
-                format!("a size of {size}"),
-            ),
-            (
-                self.flips == Some(!saved.flips),
+                self.flips.is_some() && self.flips_for(train) != saved.flips,
                 format!("flips {}", if saved.flips { "on" } else { "off" }),
             ),
             (self.method.is_some_and(|own| own != saved.method), "another method".into()),

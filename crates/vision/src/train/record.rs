@@ -130,6 +130,12 @@ impl Record {
         self.steps_an_epoch.saturating_mul(self.epochs as u64)
     }
 
+    /// Finishes the run with the epoch that has just entered the history, however few steps that had.
+    pub(super) fn end_with_this_epoch(&mut self) {
+        self.epochs = self.history.len();
+        self.steps_done = self.steps();
+    }
+
     pub(super) fn is_out_of_patience(&self) -> bool {
         (1..=self.stale).contains(&self.patience.unwrap_or((self.epochs / 2).max(5)))
     }

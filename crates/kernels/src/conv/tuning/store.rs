@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::sync::{PoisonError, RwLock};
 use std::{env, fs, io};
 
+use overdub_files::{CacheFile, cache_folder};
+
 use super::Key;
 use crate::conv::Algorithm;
-use crate::{CacheFile, cache_folder, instruction_set, threads};
+use crate::{instruction_set, threads};
 
 type Winners = BTreeMap<Key, Algorithm>;
 

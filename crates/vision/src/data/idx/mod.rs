@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use format::{Idx, Source};
+pub(super) use names::files;
 use overdub_core::Result;
 
 use super::parts::Part;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use overdub_core::{Error, Result};
 
@@ -27,11 +28,20 @@ fn classify(path: &Path) -> Option<(Part, String)> {
         .then(|| (part, words.join("-")))
 }
 
+fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths =
+        folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    paths.map_err(|error| Error::from(error).in_file(folder))
+}
+
+/// Those of a folder that are named as IDX.
+pub(in crate::data) fn files(folder: &Path) -> Result<Arc<[Arc<Path>]>> {
+    Ok(list(folder)?.into_iter().filter(|path| classify(path).is_some()).map(Arc::from).collect())
+}
+
 /// The images and the labels for training, and those for testing.
 pub(super) fn find(folder: &Path) -> Result<[Option<[Source; 2]>; 2]> {
-    let list =
-        || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
-    let mut paths = list().map_err(|error| Error::from(error).in_file(folder))?;
+    let mut paths = list(folder)?;
     // A file that was unpacked beside its archive has the shorter name, and is the one that is read.
     paths.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
     let mut parts = BTreeMap::<Part, (String, PathBuf)>::new();

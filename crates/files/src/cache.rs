@@ -1,8 +1,11 @@
 //! Where what has been measured or compiled for this machine is kept.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, fs, io, process};
+use std::{env, fs, io};
+
+use crate::draft::Draft;
+use crate::identity::folder_of;
 
 /// A file this large isn't one of ours.
 const MAX_BYTES: u64 = 64 << 20;
@@ -16,6 +19,13 @@ pub fn cache_folder() -> Option<PathBuf> {
         _ => variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache"))),
     };
     variable("OVERDUB_CACHE_DIR").or_else(|| Some(users()?.join("overdub")))
+}
+
+/// Replaces a file of a cache in one step, and creates its folders. It takes no lock and keeps no backup,
+/// since any process may write it, and it can be made again.
+pub fn write_to_cache(path: &Path, contents: impl Read) -> io::Result<()> {
+    fs::create_dir_all(folder_of(path))?;
+    Draft::new(path, contents)?.commit(path)
 }
 
 /// FNV-1a, which unlike the standard hasher is the same in every release of Rust.
@@ -52,19 +62,13 @@ impl CacheFile {
 
     /// Replaces the file in one step, and returns its path.
     pub fn write(&self, body: &[u8]) -> io::Result<&Path> {
-        static DRAFTS: AtomicU64 = AtomicU64::new(0);
-        let Some((path, folder)) = self.path.as_ref().and_then(|own| Some((own, own.parent()?)))
-        else {
+        let Some(path) = self.path.as_deref() else {
             return Err(io::Error::other("there is no cache folder; set OVERDUB_CACHE_DIR"));
         };
         let mut bytes = [self.heading.as_bytes(), body].concat();
         bytes.extend((checksum(&bytes) + "\n").bytes());
-        let number = DRAFTS.fetch_add(1, Ordering::Relaxed);
-        let draft = path.with_extension(format!("{}-{number}.partial", process::id()));
-        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&draft, bytes));
-        written.and_then(|()| fs::rename(&draft, path)).map(|()| &**path).map_err(|error| {
-            _ = fs::remove_file(&draft);
-            let advice = "set OVERDUB_CACHE_DIR to another folder";
+        write_to_cache(path, &bytes[..]).map(|()| path).map_err(|error| {
+            let (folder, advice) = (folder_of(path), "set OVERDUB_CACHE_DIR to another folder");
             io::Error::new(error.kind(), format!("{}: {error}; {advice}", folder.display()))
         })
     }
