@@ -1,4 +1,5 @@
 //! The examples, run as a user runs them, and pretrained models against PyTorch's logits.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 use std::collections::BTreeMap;
 use std::process::Command;

@@ -2,7 +2,7 @@
 
 use overdub_core::op::{
     self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, Lstm,
-    Normalize, Op, SgdStep,
+    Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::{DType, Keep, Result, State, Tensor};
@@ -145,6 +145,8 @@ const ELEMENTS: &[Case] = cases! {
     "a fused chain": WIDE, [Any(&[7, 9]), Any(&[9])], |x| compiled(x, |x| x[0].lt(&x[1])?.select(&(&x[0] * &x[1])?.silu()?, x[0].exp()? + 1));
     "dropout": FLOATS, [Any(&[7, 41])], |x| ops::dropout(&x[0], 0.3);
     "adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9])], |x| applied(&AdamStep::new(3, 0.1, [0.9, 0.999], 1e-8), x);
+    "an optimiser's check": F32, [Any(&[2])], |x| op::apply(&RequireFinite::new(["a".into(), "b".into()]), &[&x[0]])?.one();
+    "a masked logarithm": FLOATS, [Ties(&[40])], |x| x[0].gt(0)?.select(&x[0].log()?, &x[0]);
     "a step of descent": WIDE, [Any(&[7, 9]); 3], |x| applied(&SgdStep::new(0.1, 0.9), x);
 };
 
@@ -209,7 +211,7 @@ const PRODUCTS: &[Case] = cases! {
 #[rustfmt::skip]
 const LAYERS: &[Case] = cases! {
     "pooling": FLOATS, [Ties(&[2, 3, 8, 9])], |x| pools(x, Pool::new(3).stride(2).padding(1));
-    "uneven pooling": F32, [Any(&[2, 3, 11])], |x| pools(x, Pool::new(3).stride(3).dilation(2).uneven_padding(1, 0).ceil_mode(true));
+    "uneven pooling": F32, [Any(&[2, 3, 11])], |x| pools(x, Pool::new([3]).stride(3).dilation(2).uneven_padding(1, 0).ceil_mode(true));
     "pooling in three axes": F32, [Any(&[1, 2, 4, 5, 6])], |x| pools(x, Pool::new([2, 1, 3]));
     "batch_norm": FLOATS, [Any(&[4, 3, 5, 6]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(Normalize::new(1e-5)), x);
     "batch_norm with relu": F32, [Any(&[40, 3]), Any(&[3]), Any(&[3])], |x| applied(&BatchNorm::new(with_relu(Normalize::new(1e-5))), x);

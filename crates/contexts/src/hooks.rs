@@ -17,14 +17,14 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{BatchNorm, Chain, Fused, Normalize, Op};
+use overdub_core::op::{Activation, Op};
 use overdub_core::{Error, ErrorKind, Result, Tensor, within};
 
 use crate::lock;
 
 type Before = Box<dyn Fn(Call<'_>) -> Result<()> + Send + Sync>;
 type After = Box<dyn Fn(Call<'_>, Outputs) -> Result<Outputs> + Send + Sync>;
-type Replacement = Box<dyn Fn(Call<'_>) -> Option<Result<Tensor>> + Send + Sync>;
+type Function = Box<dyn Fn(&[&Tensor]) -> Result<Tensor> + Send + Sync>;
 type Leaving = Box<dyn Fn(&[Tensor]) -> Result<()> + Send + Sync>;
 
 /// Closures to call for the ops of some code. Their own ops aren't hooked.
@@ -46,11 +46,10 @@ fn is_within(path: &str, region: &str) -> bool {
     path.strip_prefix(region).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '/']))
 }
 
-/// Whether it stands for several ops that a model could have written apart.
-fn is_fusion(op: &dyn Op) -> bool {
-    let normalize =
-        op.downcast_ref().or_else(|| op.downcast_ref().map(|own: &BatchNorm| &own.normalize));
-    normalize.is_some_and(|own: &Normalize| own.relu) || op.is::<Fused>() || op.is::<Chain>()
+/// An op to look for, and what runs in its place.
+struct Replacement {
+    matches: Box<dyn Fn(&dyn Op) -> bool + Send + Sync>,
+    run: Function,
 }
 
 impl Hooks {
@@ -98,17 +97,15 @@ impl Hooks {
         self
     }
 
-    /// Calls `with` on the inputs of each op that equals `op`, in its place. Fused ops are taken apart to find
-    /// it. For gradients to follow, run the hooks inside `grad`.
+    /// Calls `with` on the inputs of each op that equals `op`, in its place. It is found inside composites
+    /// too, but another activation stays whole, so replacing ReLU leaves softplus as it is. For gradients to follow, run the hooks inside `grad`.
     pub fn replace<T: Op + PartialEq>(
         mut self,
         op: T,
         with: impl Fn(&[&Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        let replace = move |call: Call<'_>| {
-            (call.op().downcast_ref() == Some(&op)).then(|| with(call.inputs()))
-        };
-        self.replacements.push(Box::new(replace));
+        let matches = Box::new(move |other: &dyn Op| other.downcast_ref() == Some(&op));
+        self.replacements.push(Replacement { matches, run: Box::new(with) });
         self
     }
 
@@ -125,6 +122,10 @@ impl Hooks {
             ));
         }
         Ok(result)
+    }
+
+    fn replacement_for(&self, op: &dyn Op) -> Option<&Replacement> {
+        self.replacements.iter().find(|replacement| (replacement.matches)(op))
     }
 
     fn leave(&self) -> Result<()> {
@@ -145,7 +146,11 @@ impl Context for Active {
             return hooks.leave().and_then(|()| call.proceed());
         }
         *lock(is_met) = true;
-        if !hooks.replacements.is_empty() && is_fusion(call.op()) {
+        let replacement = hooks.replacement_for(call.op());
+        let looks_inside = replacement.is_none()
+            && !hooks.replacements.is_empty()
+            && !call.op().is::<Activation>();
+        if looks_inside && call.has_part(|part| hooks.replacement_for(part).is_some()) {
             return call.recurse();
         }
         let is_first = lock(&hooks.latest).is_none();
@@ -155,8 +160,8 @@ impl Context for Active {
             .filter(|_| is_first)
             .chain(&hooks.before)
             .try_for_each(|hook| hook(call))?;
-        let outputs = match hooks.replacements.iter().find_map(|replace| replace(call)) {
-            Some(result) => result?.into(),
+        let outputs = match replacement {
+            Some(replacement) => (replacement.run)(call.inputs())?.into(),
             None => call.proceed()?,
         };
         let outputs = hooks.after.iter().try_fold(outputs, |outputs, hook| hook(call, outputs))?;

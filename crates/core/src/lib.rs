@@ -23,7 +23,7 @@ pub mod tuning;
 pub use adapt::{Adapt, Frozen, State, Tied};
 pub use axes::{Axes, Axis, Keep};
 pub use backend::Device;
-pub use context::{is_training, training, within};
+pub use context::{evaluating, is_training, training, within};
 pub use derivatives::{
     Pullback, grad, hessian, hvp, jacobian, jvp, recompute, value_and_grad, vjp,
 };

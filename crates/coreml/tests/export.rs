@@ -1,4 +1,5 @@
 //! What the format can't hold is refused. `tools/vision_check.py` checks what it can.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 use overdub_core::{Result, Tensor, ops};
 use overdub_coreml::Export;

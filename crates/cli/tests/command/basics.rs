@@ -174,6 +174,8 @@ fn bad_models_are_refused_by_name() {
     let header_end = 8 + u64::from_le_bytes(model[..8].try_into().unwrap()) as usize;
     let edited = |from: &str, to: &str| {
         let header = str::from_utf8(&model[8..header_end]).unwrap().replace(from, to);
+        // Without its checksum, so that what is checked after that is reached.
+        let header = header.replace("crc32", "other");
         [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &model[header_end..]].concat()
     };
     let cases = [

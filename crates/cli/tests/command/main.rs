@@ -1,8 +1,10 @@
 //! The `overdub` command, run as a user runs it.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 mod basics;
 #[cfg(all(feature = "cuda", feature = "wgpu"))]
 mod devices;
+mod files;
 mod onnx;
 mod photos;
 #[cfg(feature = "mpi")]

@@ -10,7 +10,7 @@ const HOSTILE: &str = if cfg!(windows) { "&amp;'x" } else { "<img src=x onerror=
 
 impl Project {
     /// A white one of 96×64, with a square of 24 pixels.
-    fn photo(&self, name: &str, colour: [u8; 3], left: u32) {
+    pub(crate) fn photo(&self, name: &str, colour: [u8; 3], left: u32) {
         let path = self.0.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         let pixel = |x, y| {

@@ -35,6 +35,7 @@
 mod containers;
 pub(crate) mod state;
 mod summary;
+mod ties;
 mod walk;
 mod wrappers;
 
@@ -68,6 +69,12 @@ pub trait Adapt: Sized {
     /// A [`Tied`] tensor is visited once.
     fn adapt(&self, mut adaptor: impl FnMut(Leaf<'_>) -> Result<Tensor>) -> Result<Self> {
         Walk::new(&mut adaptor).inner(self)
+    }
+
+    /// A clone that shares no [`Tied`] parameter with the original, though its own places stay tied. It
+    /// copies no elements.
+    fn deep_clone(&self) -> Result<Self> {
+        self.adapt(walk::unchanged)
     }
 
     /// Every tensor, by its field path. A [`Tied`] one stands under the first of its paths.

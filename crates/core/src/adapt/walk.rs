@@ -4,6 +4,7 @@ use std::any::{Any, type_name};
 use std::collections::HashMap;
 use std::fmt::{self, Debug, Display, Write};
 
+use super::ties::TieLog;
 use super::{State, Summary};
 use crate::{Adapt, Result, Tensor};
 
@@ -28,6 +29,7 @@ pub struct Leaf<'a> {
     path: &'a str,
     role: Role,
     state: Option<&'a State>,
+    is_tied: bool,
 }
 
 impl<'a> Leaf<'a> {
@@ -50,6 +52,10 @@ impl<'a> Leaf<'a> {
     /// The cell that holds it, if it is running state.
     pub fn state(&self) -> Option<&'a State> {
         self.state
+    }
+
+    pub(crate) fn is_tied(&self) -> bool {
+        self.is_tied
     }
 }
 
@@ -75,6 +81,7 @@ pub struct Walk<'a> {
     pub(super) tied: bool,
     /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
+    pub(super) tie_log: TieLog,
     outline: Option<String>,
     fields: Option<FieldPaths>,
     pub(super) summary: Option<Summary>,
@@ -97,6 +104,7 @@ impl<'a> Walk<'a> {
             frozen_paths: Vec::new(),
             tied: false,
             ties,
+            tie_log: TieLog::default(),
             outline: None,
             fields: None,
             summary: None,
@@ -126,7 +134,12 @@ impl<'a> Walk<'a> {
         if let Some(outline) = &mut self.outline {
             outline.extend([&self.path, ":", type_name::<T>(), ";"]);
         }
-        value.rebuild(self)
+        let first_tie = self.tie_log.len();
+        let rebuilt = value.rebuild(self)?;
+        if self.tie_log.len() > first_tie + 1 {
+            self.tie_log.end_part(first_tie, type_name::<T>(), &self.path)?;
+        }
+        Ok(rebuilt)
     }
 
     /// Tells of a part that holds no tensor but affects what the value does, for its [`outline`].
@@ -151,7 +164,7 @@ impl<'a> Walk<'a> {
             () if self.frozen => Role::Frozen,
             () => Role::Parameter,
         };
-        let leaf = Leaf { tensor, path: &self.path, role, state };
+        let leaf = Leaf { tensor, path: &self.path, role, state, is_tied: self.tied };
         if let Some(summary) = &mut self.summary {
             summary.add_leaf(leaf);
         }

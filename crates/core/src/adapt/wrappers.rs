@@ -1,8 +1,10 @@
 //! Wrappers that change how parameters are trained: tied together, or not at all.
 
+use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::ties::Place;
 use super::walk::{Cells, Walk, is_inside, unchanged};
 use crate::error::ensure;
 use crate::{Adapt, Result, Tensor};
@@ -12,6 +14,9 @@ use crate::{Adapt, Result, Tensor};
 /// Clones of one `Tied` within a model are one parameter: adaptors visit it once, its gradient is
 /// the sum over its uses, and it is moved, saved and updated once. It may not hold running state.
 ///
+/// A clone of a whole model has the same ties. So two that stand in one larger model are an error, unless
+/// one is a [`deep_clone`](Adapt::deep_clone).
+///
 /// ```
 /// use overdub::prelude::*;
 ///
@@ -20,19 +25,21 @@ use crate::{Adapt, Result, Tensor};
 /// assert_eq!(first.item::<f32>()?, 2.0);
 /// # Ok::<(), overdub::Error>(())
 /// ```
-#[derive(Debug)]
-pub struct Tied<T = Tensor>(Arc<T>);
+pub struct Tied<T = Tensor> {
+    value: Arc<T>,
+    place: Place,
+}
 
 impl<T> Tied<T> {
     /// A new parameter, tied to its own clones and to nothing else.
     pub fn new(value: T) -> Self {
-        Self(Arc::new(value))
+        Self { value: Arc::new(value), place: Place::FIRST }
     }
 }
 
 impl<T> Clone for Tied<T> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self { value: Arc::clone(&self.value), place: self.place.cloned() }
     }
 }
 
@@ -40,30 +47,37 @@ impl<T> Deref for Tied<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.0
+        &self.value
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Tied<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tied").field(&self.value).finish()
     }
 }
 
 impl<T: Adapt + 'static> Adapt for Tied<T> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        let address = Arc::as_ptr(&self.0).addr();
+        let (address, place) = (Arc::as_ptr(&self.value).addr(), self.place);
+        walk.tie_log.push(address, place);
         if let Some(&(frozen, number, ref rebuilt)) = walk.ties.get(&address)
-            && let Some(rebuilt) = rebuilt.downcast_ref::<Self>().cloned()
+            && let Some(value) = rebuilt.downcast_ref::<Arc<T>>().cloned()
         {
             let path = &walk.path;
             ensure!(
                 frozen == walk.frozen,
                 Invalid,
-                "`{path}` is frozen in only some of its tied places"
+                "`{path}` is frozen in only some of its tied places; to untie a clone of a model, use `deep_clone`"
             );
             walk.setting(&number);
-            return Ok(rebuilt);
+            return Ok(Self { value, place });
         }
         let outer = std::mem::replace(&mut walk.tied, true);
-        let rebuilt = Self::new(walk.inner(&*self.0)?);
+        let value = Arc::new(walk.inner(&*self.value)?);
         walk.tied = outer;
-        walk.ties.insert(address, (walk.frozen, walk.ties.len(), Box::new(rebuilt.clone())));
-        Ok(rebuilt)
+        walk.ties.insert(address, (walk.frozen, walk.ties.len(), Box::new(Arc::clone(&value))));
+        Ok(Self { value, place })
     }
 }
 

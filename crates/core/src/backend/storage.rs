@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use crate::error::ensure;
@@ -29,6 +30,7 @@ struct Block<D: ?Sized> {
     dtype: DType,
     len: usize,
     is_placeholder: bool,
+    is_unused_gradient: AtomicBool,
     data: D,
 }
 
@@ -37,7 +39,14 @@ impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
     #[inline(always)]
     pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
-        Self(Arc::new(Block { device: device.clone(), dtype, len, is_placeholder: false, data }))
+        Self(Arc::new(Block {
+            device: device.clone(),
+            dtype,
+            len,
+            is_placeholder: false,
+            is_unused_gradient: false.into(),
+            data,
+        }))
     }
 
     /// Stands for a result that hasn't been computed. A context knows it by `data`, and it is an error
@@ -45,8 +54,15 @@ impl Storage {
     pub fn placeholder(spec: &Spec, data: impl Any + Send + Sync) -> Result<Tensor> {
         let (device, dtype, len) =
             (spec.device().clone(), spec.dtype(), layout::count(spec.shape())?);
-        Self(Arc::new(Block { device, dtype, len, is_placeholder: true, data }))
-            .into_tensor(spec.shape())
+        Self(Arc::new(Block {
+            device,
+            dtype,
+            len,
+            is_placeholder: true,
+            is_unused_gradient: false.into(),
+            data,
+        }))
+        .into_tensor(spec.shape())
     }
 
     /// Whether it is a [`placeholder`](Self::placeholder).
@@ -65,6 +81,16 @@ impl Storage {
         Ok(())
     }
 
+    /// See [`Tensor::is_unused_gradient`].
+    #[inline]
+    pub(crate) fn is_unused_gradient(&self) -> bool {
+        self.0.is_unused_gradient.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_as_unused_gradient(&self) {
+        self.0.is_unused_gradient.store(true, Ordering::Relaxed);
+    }
+
     /// The back end's data, if it is a `D`.
     #[inline]
     pub fn data<D: Any>(&self) -> Option<&D> {
@@ -73,7 +99,10 @@ impl Storage {
 
     /// The back end's data, if it is a `D` and no other handle or tensor shares it.
     pub fn data_mut<D: Any>(&mut self) -> Option<&mut D> {
-        (&mut Arc::get_mut(&mut self.0)?.data as &mut dyn Any).downcast_mut()
+        let block = Arc::get_mut(&mut self.0)?;
+        // It is about to hold something else.
+        *block.is_unused_gradient.get_mut() = false;
+        (&mut block.data as &mut dyn Any).downcast_mut()
     }
 
     /// Where the elements are.

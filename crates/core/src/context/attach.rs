@@ -1,12 +1,15 @@
 //! Data that contexts attach to tensors, and dropping long chains of it without recursion.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use smallvec::SmallVec;
 
 use crate::Tensor;
 
@@ -109,6 +112,13 @@ impl<T: Send + Sync + 'static> Key<T> {
     #[must_use]
     pub fn strip(&self, tensor: &Tensor) -> Tensor {
         tensor.with_attachments(self.others(tensor))
+    }
+
+    /// [`strip`](Self::strip) of each, but one that carries no value stays the very handle that it was.
+    pub(crate) fn strip_all<'a>(&self, tensors: &[&'a Tensor]) -> SmallVec<[Cow<'a, Tensor>; 4]> {
+        let strip =
+            |&x| if self.get(x).is_some() { Cow::Owned(self.strip(x)) } else { Cow::Borrowed(x) };
+        tensors.iter().map(strip).collect()
     }
 
     fn others(&self, tensor: &Tensor) -> Attachments {

@@ -28,6 +28,7 @@
 //! pass too, and changes values but never rules, so one that replaces ops belongs inside `grad`.
 
 mod attach;
+mod parts;
 mod region;
 mod rehearsal;
 pub(crate) mod seam;
@@ -37,13 +38,16 @@ use std::sync::Arc;
 
 pub use attach::Key;
 pub(crate) use attach::{Attachments, Shared};
-pub use region::{as_field, is_training, marked, marker, path, region, training, with_paths};
+pub use region::{
+    as_field, evaluating, is_training, marked, marker, path, region, training, with_paths,
+};
 pub use rehearsal::{Birthplace, Site, rehearse};
 pub use seam::Call;
-pub(crate) use stack::Origin;
 pub use stack::{Handle, attributed_to, caller, is_intercepted, within, without_contexts};
+pub(crate) use stack::{Line, Origin};
 
 use crate::Result;
+use crate::op::Op;
 pub use crate::op::Outputs;
 pub use crate::tensor::Identity;
 
@@ -54,11 +58,24 @@ pub trait Context: Send + Sync + 'static {
     /// The results must be as many, and of the same shapes, as the op's own. Ops made in here go
     /// outwards: this context doesn't see them.
     fn intercept(&self, call: Call<'_>) -> Result<Outputs>;
+
+    /// Which ops [`intercept`](Self::intercept) gets. By default it gets each op as the program made it, so
+    /// it sees a linear layer as one `affine`, and not as a product and a sum.
+    ///
+    /// A context that names its ops meets all of them, also those inside composites: one that holds such an
+    /// op runs as its parts, and has their derivative. Every other op passes by whole.
+    fn wants(&self, _op: &dyn Op) -> bool {
+        true
+    }
 }
 
 impl<C: Context + ?Sized> Context for Arc<C> {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         (**self).intercept(call)
+    }
+
+    fn wants(&self, op: &dyn Op) -> bool {
+        (**self).wants(op)
     }
 }
 

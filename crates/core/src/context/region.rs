@@ -83,19 +83,36 @@ pub fn marker<M: Clone + 'static>() -> Option<M> {
     })
 }
 
-#[derive(Clone)]
-struct Training;
+/// The marker of training mode, or of its end.
+#[derive(Clone, Copy)]
+struct Training(bool);
 
 /// Runs `body` in training mode, in which dropout drops and batch norm learns from the batch.
 ///
 /// This is independent of gradients. Outside it, layers evaluate.
 pub fn training<R>(body: impl FnOnce() -> R) -> R {
-    marked(Training, body)
+    marked(Training(true), body)
 }
 
-/// Whether this is inside [`training`]. Layers ask; ops never do.
+/// Runs `body` with layers evaluating, even inside [`training`]: nothing drops out, and no running
+/// statistic moves. Gradients still pass through, as a perceptual loss needs.
+///
+/// ```
+/// use overdub::nn::Dropout;
+/// use overdub::prelude::*;
+///
+/// let (teacher, x) = (Dropout(0.5), Tensor::ones([4], DType::F32)?);
+/// let target = training(|| overdub::evaluating(|| teacher.forward(&x)))?;
+/// assert_eq!(target.to_vec::<f32>()?, [1.0; 4]);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+pub fn evaluating<R>(body: impl FnOnce() -> R) -> R {
+    marked(Training(false), body)
+}
+
+/// Whether this is inside [`training`], with no [`evaluating`] in between. Layers ask; ops never do.
 pub fn is_training() -> bool {
-    marker::<Training>().is_some()
+    marker().is_some_and(|Training(is_on)| is_on)
 }
 
 /// Runs `body` with each layer of `model` marking its ops with its field path, like `layer3.1.conv2`.

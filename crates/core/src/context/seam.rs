@@ -6,8 +6,10 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::Site;
-use super::stack::{self, Frame, Line, attributed_to, with_contexts};
+use super::parts::Parts;
+use super::stack::{self, Frame, Line, attributed_to, with_contexts, within, without_contexts};
 use crate::backend::{Storage, Task};
+use crate::derivatives::unused;
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec};
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -62,11 +64,15 @@ impl Request<'_> {
         let outputs = match stack::contexts() {
             None => self.execute(buffers),
             Some(frame) => with_contexts(frame.outer.clone(), || {
-                frame.context.intercept(Call {
-                    request: self,
-                    frame: &frame,
-                    this_thread: PhantomData,
-                })
+                let (context, call) = (
+                    &frame.context,
+                    Call { request: self, frame: &frame, this_thread: PhantomData },
+                );
+                match () {
+                    () if context.wants(self.op) => context.intercept(call),
+                    () if call.has_part(|part| context.wants(part)) => call.recurse(),
+                    () => call.proceed(),
+                }
             }),
         }?;
         let fits = |(output, spec): (&Tensor, &Spec)| spec.fits(output);
@@ -91,6 +97,11 @@ impl Request<'_> {
              carry the contexts to another thread with `context::Handle`"
         );
         inputs.iter().try_for_each(|input| input.storage().expect_elements())?;
+        if inputs.iter().any(|input| input.is_unused_gradient())
+            && let Some(unused) = unused::passed_on(op, inputs, specs)?
+        {
+            return Ok(unused.into());
+        }
         let bare = |outputs: Outputs| outputs.iter().map(Tensor::bare).collect();
         if let Some(outputs) = op.evaluate(inputs)? {
             return Ok(bare(outputs));
@@ -196,6 +207,14 @@ impl<'a> Call<'a> {
     /// Sends a composite's parts through this context. For a [primitive](crate::backend) it gives `None`.
     pub fn decompose(&self) -> Result<Option<Outputs>> {
         with_contexts(Some(Arc::clone(self.frame)), || self.request.decompose())
+    }
+
+    /// Whether any of a composite's parts, at any depth, is such an op. Nothing is computed to find out.
+    pub fn has_part(&self, is_wanted: impl Fn(&dyn Op) -> bool) -> bool {
+        let parts = Arc::new(Parts::default());
+        let outline = without_contexts(|| within(Arc::clone(&parts), || self.request.decompose()));
+        // A decomposition that reads values can't be outlined, so it may hold anything.
+        outline.is_err() || parts.take().iter().any(|part| is_wanted(&**part))
     }
 
     /// The same call on other handles of the same tensors, which need no second validation.

@@ -146,3 +146,23 @@ fn step<T: Float, const N: usize>(
     )?;
     Ok(new.map(Unwritten::finish).into())
 }
+
+/// [`MaskNan`] of a product that has no NaN, which is nearly every one, is that product. It declines any other.
+pub(super) fn without_nan(task: &Task<'_>) -> Result<Option<Outputs>> {
+    /// It doesn't stop at the first, so that the loop is vectorised.
+    fn any<T: bytemuck::Pod>(bytes: &[u8], is_nan: impl Fn(T) -> bool) -> bool {
+        bytemuck::cast_slice(bytes).iter().fold(false, |found, &x| found | is_nan(x))
+    }
+
+    let product = task.inputs()[0];
+    let (span, size) = (product.layout().span(), product.dtype().size());
+    let bytes = &elements(product.storage())?[span.start * size..span.end * size];
+    // Without its sign, a NaN's bits are above those of infinity.
+    let has_nan = match product.dtype() {
+        DType::F16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7C00),
+        DType::BF16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7F80),
+        DType::F32 => any(bytes, f32::is_nan),
+        _ => any(bytes, f64::is_nan),
+    };
+    Ok((!has_nan && product.has_shape(task.specs()[0].shape())).then(|| product.bare().into()))
+}

@@ -131,6 +131,9 @@ impl Backend for Cpu {
             BatchNormParameterGrad: Float input => images::batch_norm_parameter_grad,
             BatchNormInputGrad: Float input => images::batch_norm_input_grad,
         }
+        if op.is::<MaskNan>() {
+            return elementwise::without_nan(task);
+        }
         Ok(None)
     }
 }

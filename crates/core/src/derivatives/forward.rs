@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::outside_use::call_with_lent;
 use super::tape::transposed;
-use super::{lend, through_parts};
-use crate::context::{Call, Context, Key, attributed_to, caller, with_paths};
+use super::through_parts;
+use crate::adapt::Leaf;
+use crate::context::{Call, Context, Key, attributed_to, caller};
 use crate::error::ensure;
 use crate::op::derivative::{Changes, Forwards};
-use crate::op::{Derivative, Forward, Outputs, Spec, function};
+use crate::op::{Derivative, Forward, Outputs, Spec};
 use crate::{Adapt, Result, Tensor, within};
 
 /// The value of `function` at `at`, and how fast it changes as `at` moves along `direction`.
@@ -30,32 +32,42 @@ pub fn jvp<T: Adapt, U: Adapt>(
     body: impl FnOnce(&T) -> Result<U>,
 ) -> Result<(U, U)> {
     let (context, mut direction) = (Arc::new(Tangents(Key::new())), direction.tensors()?);
-    let key = &context.0;
-    let lent = function("jvp", &[], || {
-        lend(at, |leaf| {
-            let tangent =
-                Spec::like(leaf.tensor()).matching(leaf.path(), direction.remove(leaf.path()))?;
-            Ok(key.attach(leaf.tensor(), tangent))
-        })
-    })?;
-    let run = || within(Arc::clone(&context), || with_paths(&lent, || body(&lent)));
-    let output = key.requiring(run)?;
-    let tangent = |y: &Tensor| key.get(y).cloned().map_or_else(|| y.full_like(0), Ok);
+    let (key, carrier, line) = (&context.0, Arc::clone(&context), caller());
+    let has_tangent = move |x: &Tensor| carrier.0.get(x).is_some();
+    let attach = |leaf: Leaf<'_>| {
+        let tangent =
+            Spec::like(leaf.tensor()).matching(leaf.path(), direction.remove(leaf.path()));
+        let change = tangent.map_err(|error| error.in_op_at("jvp", &[], line))?;
+        Ok(key.attach(leaf.tensor(), Tangent { is_masked: change.len() > 1, change }))
+    };
+    let run =
+        || within(Arc::clone(&context), || call_with_lent(at, line, attach, has_tangent, body));
+    let (output, _) = key.requiring(run)?;
+    let tangent = |y: &Tensor| {
+        key.get(y).map_or_else(|| y.full_like(0), |tangent| Ok(tangent.change.clone()))
+    };
     let tangents = attributed_to(caller(), || output.adapt(|leaf| tangent(leaf.tensor())))?;
     Ok((output.adapt(|leaf| Ok(key.strip(leaf.tensor())))?, tangents))
 }
 
-struct Tangents(Key<Tensor>);
+struct Tangents(Key<Tangent>);
+
+struct Tangent {
+    change: Tensor,
+    /// Whether its zeros may stand for elements that were left out: see `Derivative::masking_nothing`.
+    is_masked: bool,
+}
 
 impl Context for Tangents {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
-        let tangents: Changes = call.inputs().iter().map(|x| self.0.get(x).cloned()).collect();
+        let carried = || call.inputs().iter().map(|x| self.0.get(x));
+        let tangents: Changes = carried().map(|tangent| Some(tangent?.change.clone())).collect();
         let wanted: Vec<_> = tangents.iter().map(Option::is_some).collect();
         if !wanted.contains(&true) {
             return call.proceed();
         }
-        let plain: Vec<_> = call.inputs().iter().map(|x| self.0.strip(x)).collect();
-        let plain = Vec::from_iter(&plain);
+        let stripped = self.0.strip_all(call.inputs());
+        let plain = Vec::from_iter(stripped.iter().map(|x| &**x));
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, true);
         if !call.specs().iter().any(|spec| spec.dtype().is_float()) {
             return forward.finish();
@@ -64,7 +76,10 @@ impl Context for Tangents {
             return through_parts(call);
         };
         let outputs = forward.finish()?;
-        let push = || push_forward(derivative, call.with_handles(&plain), &tangents);
+        let are_inputs_masked = carried().flatten().any(|tangent| tangent.is_masked);
+        let is_masked = are_inputs_masked || !derivative.masks_nothing;
+        let push =
+            || push_forward(derivative, call.with_handles(&plain), &tangents, are_inputs_masked);
         let mut results = attributed_to(call.location(), push)?.into_iter();
         let attach = |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_float()) {
             Some(tangent) => {
@@ -74,7 +89,7 @@ impl Context for Tangents {
                     Invalid,
                     "a rule gave a tangent of {found:?} for the shape {shape:?}"
                 );
-                Ok(self.0.attach(y, tangent))
+                Ok(self.0.attach(y, Tangent { change: tangent, is_masked }))
             }
             None => Ok(y.clone()),
         };
@@ -86,6 +101,7 @@ fn push_forward(
     mut derivative: Derivative,
     call: Call<'_>,
     tangents: &[Option<Tensor>],
+    is_masked: bool,
 ) -> Result<Changes> {
     let (inputs, specs) = (call.inputs(), call.specs());
     let total = |terms: &mut dyn Iterator<Item = Result<Tensor>>| {
@@ -109,10 +125,9 @@ fn push_forward(
         })),
         None => {
             if let Some(slopes) = derivative.slopes().filter(|_| specs.len() == 1) {
-                return total(
-                    &mut slopes
-                        .filter_map(|(index, rule)| Some(rule(tangents.get(index)?.as_ref()?))),
-                );
+                return total(&mut slopes.filter_map(|input| {
+                    Some(input.apply(tangents.get(input.index)?.as_ref()?, is_masked))
+                }));
             }
             derivative.keep(&Vec::from_iter(tangents.iter().map(Option::is_some)));
             if !derivative.has_backward_rule() {
@@ -121,7 +136,7 @@ fn push_forward(
             let pull_back = |at_outputs: &[Option<Tensor>]| {
                 let mut gradients: Changes = vec![None; inputs.len()];
                 let shape = |index: usize| tangents.get(index)?.as_ref().map(Tensor::shape);
-                derivative.pull_back(at_outputs, shape, |index, gradient| {
+                derivative.pull_back(at_outputs, false, shape, |index, gradient| {
                     let earlier = gradients[index].take();
                     gradients[index] =
                         Some(earlier.map_or(Ok(gradient.clone()), |sum| sum + gradient)?);

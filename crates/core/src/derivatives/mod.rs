@@ -2,9 +2,11 @@
 
 mod forward;
 mod matrices;
+mod outside_use;
 mod recompute;
 mod reverse;
 mod tape;
+pub(crate) mod unused;
 
 pub use forward::jvp;
 pub use matrices::{hessian, hvp, jacobian};
@@ -12,18 +14,9 @@ pub use recompute::recompute;
 pub(crate) use reverse::pull_back;
 pub use reverse::{Pullback, grad, value_and_grad, vjp};
 
-use crate::adapt::{self, Leaf, Role};
 use crate::context::Call;
 use crate::op::Outputs;
-use crate::{Adapt, Error, ErrorKind, Result, Tensor};
-
-/// The model that a derivative lends to its closure: `track` replaces each parameter.
-fn lend<T: Adapt>(at: &T, mut track: impl FnMut(Leaf<'_>) -> Result<Tensor>) -> Result<T> {
-    adapt::lend(at, |leaf| match leaf.role() {
-        Role::Parameter => track(leaf),
-        _ => Ok(leaf.tensor().clone()),
-    })
-}
+use crate::{Error, ErrorKind, Result};
 
 /// What a derivative does with an op that has no rule.
 fn through_parts(call: Call<'_>) -> Result<Outputs> {

@@ -5,9 +5,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::lend;
+use super::outside_use::call_with_lent;
 use super::tape::{Edge, Tape};
-use crate::context::{attributed_to, caller, with_paths};
+use super::unused;
+use crate::adapt::{Leaf, Role};
+use crate::context::{attributed_to, caller};
 use crate::error::{InOp, ensure};
 use crate::op::{Spec, function};
 use crate::{Adapt, Result, Tensor};
@@ -16,8 +18,11 @@ use crate::{Adapt, Result, Tensor};
 /// [`Adapt`] value. The gradient has the same type.
 ///
 /// The function must return one float. Leaves that aren't parameters, or that it doesn't depend on,
-/// get zeros. It must use the argument that it is lent: what it reads from outside, even `at` itself, is
-/// a constant. So give both one name, as in `grad(&net, |net| …)`.
+/// get zeros, and an optimiser leaves those [unused](Tensor::is_unused_gradient) parameters alone.
+///
+/// It must use the argument that it is lent, so give both one name, as in `grad(&net, |net| …)`. Whatever
+/// else it reads is a constant. It is an error if its result depends on the parameters of `at` itself: to
+/// use those as constants, take a clone, or pass what they give through [`Tensor::stop_gradient`].
 ///
 /// Calls nest, which gives higher derivatives:
 ///
@@ -74,8 +79,10 @@ pub fn vjp<T: Adapt, U: Adapt>(
     function: impl FnOnce(&T) -> Result<U>,
 ) -> Result<(U, Pullback<T, U>)> {
     let tape = Tape::new();
-    let lent = lend(at, |leaf| Ok(tape.watch(leaf.tensor())))?;
-    let output = tape.record(|| with_paths(&lent, || function(&lent)))?;
+    let (recorder, line) = (Arc::clone(&tape), caller());
+    let is_watched = move |x: &Tensor| recorder.has(x);
+    let watch = |leaf: Leaf<'_>| Ok(tape.watch(leaf.tensor()));
+    let (output, lent) = tape.record(|| call_with_lent(at, line, watch, is_watched, function))?;
     let edge = |(path, y): (String, Tensor)| Some((path, (Spec::like(&y), tape.edge(&y)?)));
     let outputs = output.tensors()?.into_iter().filter_map(edge).collect();
     let value = output.adapt(|leaf| Ok(tape.forget(leaf.tensor())))?;
@@ -122,8 +129,12 @@ impl<T: Adapt, U: Adapt> Pullback<T, U> {
         let seeds = function("vjp", &[], || outputs.into_iter().map(seed).collect())?;
         let gradients = self.tape.pull_back(seeds)?;
         attributed_to(caller(), || {
-            self.lent.adapt(|leaf| {
-                gradients.at(leaf.tensor()).map_or_else(|| leaf.tensor().full_like(0), Ok)
+            self.lent.adapt(|leaf| match gradients.at(leaf.tensor()) {
+                Some(gradient) => Ok(gradient),
+                None if leaf.role() == Role::Parameter => {
+                    unused::gradient(&Spec::like(leaf.tensor()))
+                }
+                None => leaf.tensor().full_like(0),
             })
         })
     }

@@ -59,8 +59,8 @@ impl Context for Tape {
             return call.proceed();
         }
         // What goes outwards or into a rule is off this tape, though it may be on an outer one.
-        let plain: SmallVec<[_; 4]> = call.inputs().iter().map(|x| self.forget(x)).collect();
-        let plain: SmallVec<[_; 4]> = plain.iter().collect();
+        let stripped = self.key.strip_all(call.inputs());
+        let plain: SmallVec<[_; 4]> = stripped.iter().map(|x| &**x).collect();
         let has_floats = call.specs().iter().any(|spec| spec.dtype().is_float());
         let wanted: SmallVec<[_; 8]> = inputs.iter().map(|x| has_floats && x.is_some()).collect();
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, false);
@@ -101,16 +101,17 @@ pub(super) fn transposed(
     map: impl FnOnce(&[Option<Tensor>]) -> Result<Changes>,
     seeds: &[Option<Tensor>],
 ) -> Result<Changes> {
-    // A linear map has the same derivative everywhere, so it is taken at zero.
+    // A linear map has the same derivative everywhere. It is taken at ones, since zeros would mask a
+    // slope that isn't finite.
     let tape = Tape::new();
-    let zero = |spec: &Spec| Ok(tape.watch(&spec.zeros()?));
-    let zeros = specs.iter().map(|spec| spec.as_ref().map(zero).transpose());
-    let zeros = zeros.collect::<Result<Changes>>()?;
+    let ones = |spec: &Spec| Ok(tape.watch(&spec.filled(1)?));
+    let point = specs.iter().map(|spec| spec.as_ref().map(ones).transpose());
+    let point = point.collect::<Result<Changes>>()?;
     let seed =
         |(y, seed): (Option<Tensor>, &Option<Tensor>)| Some((tape.edge(&y?)?, seed.clone()?));
-    let results = tape.record(|| map(&zeros))?;
+    let results = tape.record(|| map(&point))?;
     let gradients = tape.pull_back(results.into_iter().zip(seeds).filter_map(seed).collect())?;
-    Ok(zeros.iter().map(|zero| gradients.at(zero.as_ref()?)).collect())
+    Ok(point.iter().map(|x| gradients.at(x.as_ref()?)).collect())
 }
 
 impl Tape {
@@ -126,6 +127,11 @@ impl Tape {
     /// A handle on `tensor` that is off this tape.
     pub(super) fn forget(&self, tensor: &Tensor) -> Tensor {
         self.key.strip(tensor)
+    }
+
+    /// Whether `tensor` depends on one that is watched.
+    pub(super) fn has(&self, tensor: &Tensor) -> bool {
+        self.key.get(tensor).is_some()
     }
 
     /// Where `tensor` is on this tape, if it depends on one that is watched.
@@ -150,10 +156,14 @@ impl Tape {
     /// Runs the backward pass from some results, each with its gradient.
     pub(super) fn pull_back(&self, seeds: Vec<(Edge, Tensor)>) -> Result<Gradients<'_>> {
         let (mut pending, mut replays) = (Pending::default(), Replays::default());
-        seeds.into_iter().try_for_each(|(edge, seed)| pending.add(&edge, seed))?;
+        for (edge, seed) in seeds {
+            // One with several elements may pick some of them, as each row of a Jacobian does.
+            let is_masked = seed.len() > 1;
+            pending.add(&edge, seed, is_masked)?;
+        }
         let mut leaves = BTreeMap::new();
         // Every use of a node has a greater id, so its gradient is complete when its turn comes.
-        while let Some((id, (node, mut gradients))) = pending.0.pop_last() {
+        while let Some((id, Reached { node, mut gradients, is_masked })) = pending.0.pop_last() {
             let Some(Step { rule, inputs, origin }) = &node.step else {
                 leaves.extend(gradients[0].take().map(|gradient| (id, gradient)));
                 continue;
@@ -164,10 +174,13 @@ impl Tape {
             };
             let edge = |input: usize| inputs.get(input).and_then(Option::as_ref);
             let shape = |input| edge(input).map(|edge| edge.node.specs[edge.output].shape());
-            let add =
-                |input, gradient| edge(input).map_or(Ok(()), |edge| pending.add(edge, gradient));
+            let are_inputs_masked = is_masked || !derivative.masks_nothing;
+            let add = |input, gradient| {
+                edge(input).map_or(Ok(()), |edge| pending.add(edge, gradient, are_inputs_masked))
+            };
             let run = || {
-                derivative.pull_back(&gradients, shape, add).map_err(|error| error.or_in_op("grad"))
+                let outcome = derivative.pull_back(&gradients, is_masked, shape, add);
+                outcome.map_err(|error| error.or_in_op("grad"))
             };
             origin.revisit(|| marked(Backward, run))?;
         }
@@ -175,17 +188,34 @@ impl Tape {
     }
 }
 
-/// The gradient so far at each result of a node.
-type Sums = SmallVec<[Option<Tensor>; 1]>;
+/// A node that the backward pass has reached, but not yet passed.
+struct Reached {
+    node: Shared<Node>,
+    /// The gradient so far at each result.
+    gradients: SmallVec<[Option<Tensor>; 1]>,
+    /// Whether an op on the way here may have left elements out: see `Derivative::masking_nothing`.
+    is_masked: bool,
+}
 
-/// The nodes that have been reached but not yet passed, by id.
+/// By their ids.
 #[derive(Default)]
-struct Pending(BTreeMap<u64, (Shared<Node>, Sums)>);
+struct Pending(BTreeMap<u64, Reached>);
 
 impl Pending {
-    fn add(&mut self, Edge { node, output }: &Edge, gradient: Tensor) -> Result<()> {
-        let new = || (node.clone(), smallvec![None; node.specs.len()]);
-        let sum = &mut self.0.entry(node.id).or_insert_with(new).1[*output];
+    fn add(
+        &mut self,
+        Edge { node, output }: &Edge,
+        gradient: Tensor,
+        is_masked: bool,
+    ) -> Result<()> {
+        let new = || Reached {
+            node: node.clone(),
+            gradients: smallvec![None; node.specs.len()],
+            is_masked,
+        };
+        let reached = self.0.entry(node.id).or_insert_with(new);
+        reached.is_masked |= is_masked;
+        let sum = &mut reached.gradients[*output];
         *sum = Some(match sum.take() {
             Some(earlier) => (earlier + gradient)?,
             None => gradient,

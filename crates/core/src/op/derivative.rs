@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::{Op, Outputs, apply};
 use crate::context::Call;
 use crate::error::ensure;
+use crate::ops::mask_nan;
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// The call that a derivative rule is asked about.
@@ -86,6 +87,8 @@ pub struct Derivative {
     inputs: SmallVec<[Input; 2]>,
     joint: Option<JointRule>,
     pub(crate) forwards: Option<Forwards>,
+    /// See [`masking_nothing`](Self::masking_nothing).
+    pub(crate) masks_nothing: bool,
 }
 
 impl fmt::Debug for Derivative {
@@ -94,10 +97,29 @@ impl fmt::Debug for Derivative {
     }
 }
 
-struct Input {
-    index: usize,
-    is_elementwise: bool,
+/// The backward rule for one input.
+pub(crate) struct Input {
+    pub(crate) index: usize,
+    form: Form,
     rule: InputRule,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    General,
+    /// Element-wise, and it multiplies a change by a slope, which may not be finite.
+    Scaling,
+    /// Element-wise, and it only passes a change on, negates it or drops it.
+    Routing,
+}
+
+impl Input {
+    /// What the rule makes of a change. If that may be masked, its zeros stay zeros at any slope.
+    pub(crate) fn apply(&self, change: &Tensor, is_masked: bool) -> Result<Tensor> {
+        let result = (self.rule)(change)?;
+        let is_product = self.form == Form::Scaling && result.rank() >= change.rank();
+        if is_masked && is_product { mask_nan(&result, change) } else { Ok(result) }
+    }
 }
 
 /// How tangents pass through an op.
@@ -120,18 +142,29 @@ impl Derivative {
         index: usize,
         rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        self.inputs.push(Input { index, is_elementwise: false, rule: Box::new(rule) });
+        self.inputs.push(Input { index, form: Form::General, rule: Box::new(rule) });
         self
     }
 
     /// Adds the rule for one input of an element-wise op, which multiplies a change by the slope.
-    /// That serves in both directions, and broadcasting is taken care of.
+    /// That serves in both directions, and broadcasting is taken care of. An element that contributes nothing gets
+    /// zero, even if its slope is infinite or NaN.
     pub fn elementwise(
         mut self,
         index: usize,
         rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        self.inputs.push(Input { index, is_elementwise: true, rule: Box::new(rule) });
+        self.inputs.push(Input { index, form: Form::Scaling, rule: Box::new(rule) });
+        self
+    }
+
+    /// [`elementwise`](Self::elementwise), for a rule that multiplies by nothing, and so makes no NaN.
+    pub(crate) fn routing(
+        mut self,
+        index: usize,
+        rule: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.inputs.push(Input { index, form: Form::Routing, rule: Box::new(rule) });
         self
     }
 
@@ -166,6 +199,14 @@ impl Derivative {
         Self { forwards: Some(Forwards::Rule(Box::new(rule))), ..self }
     }
 
+    /// Says that the op leaves no element out, as `select`, a slice or a product with a mask may.
+    ///
+    /// Past an op that may, a change of zero stands for an element that contributes nothing, and wins over a
+    /// slope that isn't finite. Anywhere else a zero is an accident, such as an underflow, and the NaN must show.
+    pub(crate) fn masking_nothing(self) -> Self {
+        Self { masks_nothing: true, ..self }
+    }
+
     /// Says that the op is linear in its float inputs together, so that tangents pass through it.
     pub(crate) fn linear(self) -> Self {
         Self { forwards: Some(Forwards::Linear), ..self }
@@ -185,16 +226,18 @@ impl Derivative {
         self.inputs.retain(|input| wanted.get(input.index) == Some(&true));
     }
 
-    /// Each input's position and rule, if they are all element-wise.
-    pub(crate) fn slopes(&self) -> Option<impl Iterator<Item = (usize, &InputRule)>> {
-        let all = self.joint.is_none() && self.inputs.iter().all(|input| input.is_elementwise);
-        all.then(|| self.inputs.iter().map(|input| (input.index, &input.rule)))
+    /// Each input's rule, if they are all element-wise.
+    pub(crate) fn slopes(&self) -> Option<impl Iterator<Item = &Input>> {
+        let all =
+            self.joint.is_none() && self.inputs.iter().all(|input| input.form != Form::General);
+        all.then(|| self.inputs.iter())
     }
 
     /// Calls `add` with the position and gradient of each input that `shape` knows.
     pub(crate) fn pull_back<'s>(
         &self,
         at_outputs: &[Option<Tensor>],
+        is_masked: bool,
         shape: impl Fn(usize) -> Option<&'s [usize]>,
         mut add: impl FnMut(usize, Tensor) -> Result<()>,
     ) -> Result<()> {
@@ -219,8 +262,8 @@ impl Derivative {
             ensure!(at_outputs[1..].iter().all(Option::is_none), Unsupported, "{message}");
         }
         let Some(first) = &at_outputs[0] else { return Ok(()) };
-        self.inputs
-            .iter()
-            .try_for_each(|input| add(input.index, (input.rule)(first)?, input.is_elementwise))
+        self.inputs.iter().try_for_each(|input| {
+            add(input.index, input.apply(first, is_masked)?, input.form != Form::General)
+        })
     }
 }

@@ -167,12 +167,12 @@ impl Spec {
 
     /// A gradient or a tangent of this kind, where `None` is zero.
     pub(crate) fn or_zeros(&self, change: &Option<Tensor>) -> Result<Tensor> {
-        change.clone().map_or_else(|| self.zeros(), Ok)
+        change.clone().map_or_else(|| self.filled(0), Ok)
     }
 
-    /// Zeros of this shape and type, on this device.
-    pub(crate) fn zeros(&self) -> Result<Tensor> {
-        super::run(&super::Full { value: 0.into(), spec: self.clone() }, &[])
+    /// One value everywhere, with this shape and type, on this device.
+    pub(crate) fn filled(&self, value: i32) -> Result<Tensor> {
+        super::run(&super::Full { value: value.into(), spec: self.clone() }, &[])
     }
 
     /// The type of the elements.

@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use super::create::positions;
-use super::window::spatial_axes;
+use super::window::{THREE_AXES, could_be_one_picture, spatial_axes};
 use super::{PerAxis, Pool, avg_pool, max_pool};
+use crate::error::ensure;
 use crate::op::function;
 use crate::{Result, Tensor, layout};
 
@@ -35,18 +36,30 @@ pub fn adaptive_max_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor>
     })
 }
 
-/// The mean of each channel of each image, as `[batch, channels]`.
+/// The mean of each channel of each image, as `[batch, channels]`. For signals, use `mean(2)`.
 #[track_caller]
 pub fn global_avg_pool(x: &Tensor) -> Result<Tensor> {
     function("global_avg_pool", &[x], || {
+        ensure!(
+            !could_be_one_picture(x.shape()),
+            Invalid,
+            "{THREE_AXES}, and signals take `mean(2)`"
+        );
         x.mean(Vec::from_iter(spatial_axes(x, &1.into())?.map(|(axis, _)| axis)))
     })
 }
 
-/// [`adaptive_max_pool`] of each whole image, as `[batch, channels]`.
+/// [`adaptive_max_pool`] of each whole image, as `[batch, channels]`. For signals, use `max(2)`.
 #[track_caller]
 pub fn global_max_pool(x: &Tensor) -> Result<Tensor> {
-    function("global_max_pool", &[x], || adaptive_max_pool(x, 1)?.reshape(&x.shape()[..2]))
+    function("global_max_pool", &[x], || {
+        ensure!(
+            !could_be_one_picture(x.shape()),
+            Invalid,
+            "{THREE_AXES}, and signals take `max(2)`"
+        );
+        adaptive_max_pool(x, 1)?.reshape(&x.shape()[..2])
+    })
 }
 
 /// Uses `even` if the windows are all alike. Otherwise `uneven(windows, axis, counts)` reduces each

@@ -68,7 +68,8 @@ impl Attend {
 ///
 /// The inputs are `[…, queries, features]`, `[…, keys, features]` and `[…, keys, outputs]`. A mask
 /// broadcasts to `[…, queries, keys]`: floats are added, and bools are `true` where a query may look.
-/// A query that may look nowhere gets zeros.
+/// A query that may look nowhere gets zeros. A mask of two axes that has a row for each of the batch could
+/// be meant either way, so it is an error until [`key_mask`] or [`pair_mask`] says which it is.
 ///
 /// ```
 /// use overdub::ops::{Attend, attention};
@@ -98,6 +99,13 @@ pub fn attention(
         let whole = |x: &Tensor| x.broadcast_to([&batch, &x.shape()[x.rank() - 2..]].concat());
         let mut inputs = given.into_iter().map(whole).collect::<Result<Vec<_>>>()?;
         if let Some(mask) = mask {
+            ensure!(
+                !matches!((mask.shape(), &batch[..]), ([rows, _], [samples, ..]) if rows == samples && *rows > 1),
+                Invalid,
+                "the mask of {:?} has a row for each of the batch; pass it through `ops::key_mask` if it is \
+                 [batch, keys], or through `ops::pair_mask` if it is [queries, keys]",
+                mask.shape()
+            );
             let leading = vec![1; (batch.len() + 2).saturating_sub(mask.rank())];
             inputs.push(mask.reshape([&leading, mask.shape()].concat())?);
         }
@@ -105,6 +113,24 @@ pub fn attention(
             inputs.push(next_key()?.to(query.device())?);
         }
         run(&Attention { options: *options, has_mask: mask.is_some() }, &Vec::from_iter(&inputs))
+    })
+}
+
+/// A padding mask of `[batch, keys]`, as one for attention over `[batch, heads, queries, keys]`.
+#[track_caller]
+pub fn key_mask(mask: &Tensor) -> Result<Tensor> {
+    function("key_mask", &[mask], || {
+        ensure!(mask.rank() == 2, Invalid, "the mask must be [batch, keys]");
+        mask.unsqueeze(1)?.unsqueeze(1)
+    })
+}
+
+/// A mask of `[queries, keys]`, as one for attention over `[batch, heads, queries, keys]`.
+#[track_caller]
+pub fn pair_mask(mask: &Tensor) -> Result<Tensor> {
+    function("pair_mask", &[mask], || {
+        ensure!(mask.rank() == 2, Invalid, "the mask must be [queries, keys]");
+        mask.unsqueeze(0)?.unsqueeze(0)
     })
 }
 

@@ -33,10 +33,10 @@ impl Op for Unary {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Derivative::new());
         Ok(Some(match self {
-            Self::Neg => rule.elementwise(0, |dy| -dy),
+            Self::Neg => rule.routing(0, |dy| -dy).masking_nothing(),
             Self::Abs => rule.elementwise(0, move |dy| dy * x.sign()),
             Self::Sign => rule,
-            Self::Relu => rule.elementwise(0, move |dy| run(&Binary::Gate, &[dy, &y])),
+            Self::Relu => rule.routing(0, move |dy| run(&Binary::Gate, &[dy, &y])),
         }))
     }
 }
@@ -53,7 +53,8 @@ impl Op for Math {
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let ([x], y, rule) = (forward.inputs()?, forward.output(0)?, Derivative::new());
+        let ([x], y, rule) =
+            (forward.inputs()?, forward.output(0)?, Derivative::new().masking_nothing());
         Ok(Some(match self {
             Self::Exp => rule.elementwise(0, move |dy| dy * &y),
             Self::Log => rule.elementwise(0, move |dy| dy / &x),
@@ -99,12 +100,17 @@ impl Op for Binary {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([a, b], y) = (forward.inputs()?, forward.output(0)?);
         let (a2, b2) = (a.clone(), b.clone());
-        let rule = Derivative::new();
         let rule = match self {
-            Self::Add => {
-                rule.elementwise(0, |dy| Ok(dy.clone())).elementwise(1, |dy| Ok(dy.clone()))
+            Self::Add | Self::Sub | Self::Pow => Derivative::new().masking_nothing(),
+            // A constant factor may be a mask.
+            Self::Mul | Self::Div if forward.wants(0) && forward.wants(1) => {
+                Derivative::new().masking_nothing()
             }
-            Self::Sub => rule.elementwise(0, |dy| Ok(dy.clone())).elementwise(1, |dy| -dy),
+            _ => Derivative::new(),
+        };
+        let rule = match self {
+            Self::Add => rule.routing(0, |dy| Ok(dy.clone())).routing(1, |dy| Ok(dy.clone())),
+            Self::Sub => rule.routing(0, |dy| Ok(dy.clone())).routing(1, |dy| -dy),
             Self::Mul => rule.elementwise(0, move |dy| dy * &b).elementwise(1, move |dy| dy * &a),
             Self::Div => {
                 rule.elementwise(0, move |dy| dy / &b).elementwise(1, move |dy| -dy * (&y / &b2)?)
@@ -114,15 +120,15 @@ impl Op for Binary {
                 .elementwise(1, move |dy| (dy * &y)? * flat_base(&a2, b2.ge(0)?)?.log()),
             Self::Quotient => rule,
             Self::Rem => rule
-                .elementwise(0, |dy| Ok(dy.clone()))
+                .routing(0, |dy| Ok(dy.clone()))
                 .elementwise(1, move |dy| -dy * a.quotient(&b)?),
             Self::Maximum => rule
-                .elementwise(0, move |dy| winner_share(dy, &a, &b))
-                .elementwise(1, move |dy| winner_share(dy, &b2, &a2)),
+                .routing(0, move |dy| winner_share(dy, &a, &b))
+                .routing(1, move |dy| winner_share(dy, &b2, &a2)),
             Self::Minimum => rule
-                .elementwise(0, move |dy| winner_share(dy, &b, &a))
-                .elementwise(1, move |dy| winner_share(dy, &a2, &b2)),
-            Self::Gate => rule.elementwise(0, move |dy| run(&Self::Gate, &[dy, &b])),
+                .routing(0, move |dy| winner_share(dy, &b, &a))
+                .routing(1, move |dy| winner_share(dy, &a2, &b2)),
+            Self::Gate => rule.routing(0, move |dy| run(&Self::Gate, &[dy, &b])),
         };
         Ok(Some(rule))
     }
@@ -180,8 +186,8 @@ impl Op for Select {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [mask, ..] = forward.inputs::<3>()?;
         let (rule, same_mask) = (Derivative::new(), mask.clone());
-        let rule = rule.elementwise(1, move |dy| mask.select(dy, 0));
-        Ok(Some(rule.elementwise(2, move |dy| same_mask.select(&dy.scalar(0)?, dy))))
+        let rule = rule.routing(1, move |dy| mask.select(dy, 0));
+        Ok(Some(rule.routing(2, move |dy| same_mask.select(&dy.scalar(0)?, dy))))
     }
 }
 
@@ -206,7 +212,7 @@ impl Op for Cast {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [dtype] = forward.inputs()?.map(|x| x.dtype());
-        Ok(Some(Derivative::new().input(0, move |dy| dy.cast(dtype)).linear()))
+        Ok(Some(Derivative::new().input(0, move |dy| dy.cast(dtype)).linear().masking_nothing()))
     }
 }
 

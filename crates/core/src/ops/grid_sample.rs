@@ -1,7 +1,7 @@
 //! Reading images at arbitrary positions.
 
 use super::Resize;
-use super::window::{spatial_axes, total};
+use super::window::{spatial_axes, spatial_rank, total};
 use crate::error::ensure;
 use crate::op::function;
 use crate::{DType, Result, Tensor};
@@ -26,7 +26,7 @@ pub enum Outside {
 #[track_caller]
 pub fn grid_sample(x: &Tensor, grid: &Tensor, method: Resize, outside: Outside) -> Result<Tensor> {
     function("grid_sample", &[x, grid], || {
-        let axes = spatial_axes(x, &1.into())?.count();
+        let axes = spatial_axes(x, &vec![1; spatial_rank(x.shape())?][..].into())?.count();
         x.expect_float()?;
         grid.expect_dtype(x.dtype())?;
         let (batch, channels) = (x.shape()[0], x.shape()[1]);

@@ -2,8 +2,9 @@
 //! [`Tensor`](crate::Tensor).
 //!
 //! Images are `[batch, channels, …]` with one to three spatial axes. That is only their logical
-//! order: a back end stores them however is fastest. The batch is never optional, so `[3, 8, 8]` is three
-//! signals of 8 channels, and one picture needs `unsqueeze(0)`.
+//! order: a back end stores them however is fastest. The batch is never optional, so one picture needs
+//! `unsqueeze(0)`. Three axes could be a picture without it, so a batch of signals takes its sizes as
+//! arrays, as in `Pool::new([2])`.
 
 mod activation;
 mod adaptive;
@@ -21,6 +22,7 @@ mod index;
 mod join;
 mod layer_norm;
 mod lstm;
+mod mask_nan;
 mod matmul;
 mod norm;
 pub(crate) mod operators;
@@ -37,13 +39,14 @@ mod view;
 mod window;
 
 pub use adaptive::{adaptive_avg_pool, adaptive_max_pool, global_avg_pool, global_max_pool};
-pub use attention::{Attend, attention};
+pub use attention::{Attend, attention, key_mask, pair_mask};
 pub use conv::{Conv, conv, conv_transpose, conv_with_bias};
 pub use dropout::dropout;
 pub use einsum::einsum;
 pub use grid_sample::{Outside, grid_sample};
 pub use join::{concat, stack};
 pub use layer_norm::{group_norm, instance_norm, layer_norm, rms_norm};
+pub(crate) use mask_nan::mask_nan;
 pub use matmul::linear;
 pub use pad::{Padding, pad};
 pub use patches::{fold, pixel_shuffle, pixel_unshuffle, unfold};
@@ -66,12 +69,13 @@ pub(crate) mod types {
     pub use super::join::{Concat, Split};
     pub use super::layer_norm::{LayerNorm, LayerNormGrad};
     pub use super::lstm::{Lstm, LstmGrad};
+    pub use super::mask_nan::MaskNan;
     pub use super::matmul::{Affine, MatMul};
     pub use super::norm::{
         BatchMoments, BatchNorm, BatchNormGrad, BatchNormInputGrad, BatchNormParameterGrad,
         Normalize,
     };
-    pub use super::optim::{AdamStep, SgdStep};
+    pub use super::optim::{AdamStep, RequireFinite, SgdStep};
     pub use super::order::ArgSort;
     pub use super::pool::{PoolKind, Pooling, PoolingGrad};
     pub use super::reduce::{Locate, LogSumExp, Reduce, Root};

@@ -1,7 +1,79 @@
-//! An optimiser's update as one op, so that a back end can make one pass over memory.
+//! An optimiser's ops: its check of the gradients, and each update as one pass over memory.
 
+use std::sync::{Arc, OnceLock};
+
+use crate::context::without_contexts;
+use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, exactly};
-use crate::{Result, Tensor};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
+
+/// Fails unless each of a vector of `f32`s is finite: a composite. Each stands for one parameter's gradient.
+///
+/// A device that queues its work may [`conclude`](Self::conclude) it later, and fail the next read. The
+/// result tells the device whether all were finite, so that it can skip the update meanwhile.
+#[derive(Clone, Debug)]
+pub struct RequireFinite {
+    paths: Arc<[String]>,
+    has_passed: Arc<OnceLock<bool>>,
+}
+
+impl RequireFinite {
+    /// For the parameters at these paths.
+    pub fn new(paths: impl IntoIterator<Item = String>) -> Self {
+        Self { paths: paths.into_iter().collect(), has_passed: Arc::default() }
+    }
+
+    /// The outcome, once it is known on the host. Clones share it.
+    pub fn has_passed(&self) -> Option<bool> {
+        self.has_passed.get().copied()
+    }
+
+    /// For back ends: the op's result for this input, which is computed without waiting for it.
+    pub fn result(values: &Tensor) -> Result<Tensor> {
+        values.is_finite()?.min(..)
+    }
+
+    /// For back ends: settles the outcome from the input's elements.
+    pub fn conclude(&self, values: &[f32]) -> Result<()> {
+        let failure = self.paths.iter().zip(values).find(|(_, value)| !value.is_finite());
+        _ = self.has_passed.set(failure.is_none());
+        let Some((path, _)) = failure else { return Ok(()) };
+        let of = if path.is_empty() { String::new() } else { format!(" of `{path}`") };
+        let advice = "`contexts::debug::CheckFinite` finds the op at fault";
+        let message = format!("the gradient{of} isn't finite, so the update was skipped; {advice}");
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+}
+
+impl Op for RequireFinite {
+    fn name(&self) -> &str {
+        "require_finite"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let ([values], count) = (exactly(inputs)?, self.paths.len());
+        values.expect_dtype(DType::F32)?;
+        ensure!(
+            values.shape() == [count] && count > 0,
+            Invalid,
+            "it needs a number for each of {count} paths"
+        );
+        Ok(Spec::new(&[], DType::Bool, values.device()).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [values] = exactly(inputs)?;
+        if !values.storage().is_placeholder() {
+            self.conclude(&without_contexts(|| values.bare().to_vec())?)?;
+        }
+        Ok(Some(Self::result(values)?.into()))
+    }
+
+    /// Each has an outcome of its own, so none stands for another.
+    fn signature(&self) -> Option<String> {
+        None
+    }
+}
 
 /// One step of Adam: a composite of a gradient, the weights, and the running mean and square of the
 /// gradient. Its results are the last three, updated.

@@ -30,7 +30,8 @@ pub fn fold(
     let (size, kernel) = (size.as_ref(), kernel.into());
     patches.formula("fold", |patches| {
         ensure!(patches.rank() == 3, Invalid, "patches must be [batch, channels × taps, patches]");
-        let taps = layout::count(&kernel.for_axes(size.len())?)?;
+        let kernel = kernel.for_axes(size.len())?;
+        let (taps, kernel) = (layout::count(&kernel)?, PerAxis::from(&kernel[..]));
         let shape = [&[patches.shape()[0], patches.shape()[1] / taps.max(1)], size].concat();
         let count = options
             .motion
@@ -47,43 +48,49 @@ pub fn fold(
     })
 }
 
+/// The factor for each spatial axis of `x`.
+fn factors(x: &Tensor, factor: &PerAxis) -> Result<Vec<usize>> {
+    factor.for_axes(spatial_axes(x, factor)?.count())
+}
+
 /// Moves channels into space: each spatial axis grows by `factor`, and the channels shrink to match.
 #[track_caller]
-pub fn pixel_shuffle(x: &Tensor, factor: usize) -> Result<Tensor> {
+pub fn pixel_shuffle(x: &Tensor, factor: impl Into<PerAxis>) -> Result<Tensor> {
     function("pixel_shuffle", &[x], || {
-        let axes = spatial_axes(x, &factor.into())?.count();
-        let (factors, size) = (vec![factor; axes], &x.shape()[2..]);
+        let (factors, size) = (factors(x, &factor.into())?, &x.shape()[2..]);
         let (batch, channels, block) = (x.shape()[0], x.shape()[1], layout::count(&factors)?);
         ensure!(
             channels.is_multiple_of(block),
             Invalid,
             "the channels must be a multiple of {block}"
         );
-        let cut = x.reshape([&[batch, channels / block], &factors[..], size].concat())?;
+        let (cut, axes) =
+            (x.reshape([&[batch, channels / block], &factors[..], size].concat())?, size.len());
         let order = [0, 1].into_iter().chain((2..2 + axes).flat_map(|axis| [axis + axes, axis]));
-        let shape =
-            [batch, channels / block].into_iter().chain(size.iter().map(|size| size * factor));
+        let grown = size.iter().zip(&factors).map(|(size, factor)| size * factor);
+        let shape = [batch, channels / block].into_iter().chain(grown);
         cut.permute(Vec::from_iter(order))?.reshape(Vec::from_iter(shape))
     })
 }
 
 /// The inverse of [`pixel_shuffle`].
 #[track_caller]
-pub fn pixel_unshuffle(x: &Tensor, factor: usize) -> Result<Tensor> {
+pub fn pixel_unshuffle(x: &Tensor, factor: impl Into<PerAxis>) -> Result<Tensor> {
     function("pixel_unshuffle", &[x], || {
-        let (axes, size) = (spatial_axes(x, &factor.into())?.count(), &x.shape()[2..]);
-        let divides = size.iter().all(|size| size.is_multiple_of(factor));
-        ensure!(divides, Invalid, "each spatial size must be a multiple of {factor}");
+        let (factors, size) = (factors(x, &factor.into())?, &x.shape()[2..]);
+        let axes = || size.iter().zip(&factors);
+        let divides = axes().all(|(size, &factor)| size.is_multiple_of(factor));
+        ensure!(divides, Invalid, "the spatial sizes must be multiples of {factors:?}");
         let (batch, channels) = (x.shape()[0], x.shape()[1]);
         let cut = [batch, channels]
             .into_iter()
-            .chain(size.iter().flat_map(|size| [size / factor, factor]));
+            .chain(axes().flat_map(|(size, &factor)| [size / factor, factor]));
         let order = [0, 1]
             .into_iter()
-            .chain([3, 2].into_iter().flat_map(|first| (first..).step_by(2).take(axes)));
-        let shape = [batch, channels * factor.pow(axes as u32)]
+            .chain([3, 2].into_iter().flat_map(|first| (first..).step_by(2).take(size.len())));
+        let shape = [batch, channels * layout::count(&factors)?]
             .into_iter()
-            .chain(size.iter().map(|size| size / factor));
+            .chain(axes().map(|(size, factor)| size / factor));
         x.reshape(Vec::from_iter(cut))?
             .permute(Vec::from_iter(order))?
             .reshape(Vec::from_iter(shape))

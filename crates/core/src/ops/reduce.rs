@@ -1,5 +1,6 @@
 //! Reductions over axes.
 
+use super::mask_nan;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims};
 use crate::op::{
@@ -63,14 +64,16 @@ impl Op for Reduce {
             Reduction::Prod => None,
             Reduction::Sum => {
                 let shape = Dims::from(x.shape());
-                Some(rule.input(0, move |dy| dy.broadcast_to(&shape)).linear())
+                Some(rule.input(0, move |dy| dy.broadcast_to(&shape)).linear().masking_nothing())
             }
             Reduction::Max | Reduction::Min => {
                 let y = forward.output(0)?;
                 Some(rule.input(0, move |dy| {
                     let (winners, share) = (x.eq(&y)?, dy.promoted()?);
                     let winners = winners.cast(share.dtype())?;
-                    (share / winners.sum_to(y.shape()) * winners)?.cast(dy.dtype())
+                    // Beside a NaN, nothing wins.
+                    let share = mask_nan(&(&share / winners.sum_to(y.shape()))?, &share)?;
+                    (share * winners)?.cast(dy.dtype())
                 }))
             }
         })

@@ -1,5 +1,6 @@
 //! Softmax and cross-entropy, in forms that large logits can't overflow.
 
+use super::mask_nan;
 use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axis, DType, Keep, Result, Tensor};
@@ -51,9 +52,11 @@ impl Op for Softmax {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let (y, Self { axis, log }) = (forward.output(0)?, *self);
+        // A row with nothing to choose from is NaN, and has no gradient if nothing depends on it.
+        let times = |shares: &Tensor, change: &Tensor| mask_nan(&(shares * change)?, change);
         Ok(Some(Derivative::new().input(0, move |dy| match log {
-            true => dy - y.exp()? * dy.sum(Keep(axis)),
-            false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
+            true => dy - times(&y.exp()?, &dy.sum(Keep(axis))?),
+            false => times(&y, &(dy - times(&y, dy)?.sum(Keep(axis)))?),
         })))
     }
 }

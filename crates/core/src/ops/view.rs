@@ -133,6 +133,7 @@ impl Op for View {
             }
             Self::StopGradient => return Ok(Some(rule)),
         };
+        let rule = if matches!(self, Self::Slice { .. }) { rule } else { rule.masking_nothing() };
         Ok(Some(rule.linear()))
     }
 }

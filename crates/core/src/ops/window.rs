@@ -1,5 +1,7 @@
 //! The geometry of a sliding window, which convolution and pooling share.
 
+use std::fmt;
+
 use overdub_kernels::Window;
 
 use crate::error::ensure;
@@ -7,32 +9,63 @@ use crate::layout::Dims;
 use crate::{Result, Tensor};
 
 /// A setting for the spatial axes: one `usize` for all, or an array with one for each.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct PerAxis(Dims);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct PerAxis {
+    given: Dims,
+    /// Whether it is one `usize`, which says nothing of how many axes there are.
+    is_for_all: bool,
+}
 
 impl PerAxis {
     /// The setting for each of `count` axes, or an error if it was given for another number.
     pub fn for_axes(&self, count: usize) -> Result<Vec<usize>> {
-        let given = &self.0[..];
+        let given = &self.given[..];
         ensure!(
-            given.len() == 1 || given.len() == count,
+            self.is_for_all || given.len() == count,
             Invalid,
             "{given:?} doesn't fit {count} spatial axes, which are those after the batch and the channels"
         );
         Ok(given.iter().copied().cycle().take(count).collect())
     }
 
-    /// The setting for each spatial axis of images of this shape.
+    /// The size for each spatial axis of images of this shape.
     fn for_images(&self, shape: &[usize]) -> Result<Vec<usize>> {
-        let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
-        ensure!((3..=5).contains(&shape.len()), Invalid, "{expected}");
-        self.for_axes(shape.len() - 2)
+        let count = spatial_rank(shape)?;
+        ensure!(
+            !(self.is_for_all && could_be_one_picture(shape)),
+            Invalid,
+            "{THREE_AXES}, and signals take the size as an array, {:?}",
+            &self.given[..]
+        );
+        self.for_axes(count)
+    }
+}
+
+/// Whether `[batch, channels, length]` could as well be `[channels, height, width]`.
+pub(super) fn could_be_one_picture(shape: &[usize]) -> bool {
+    matches!(shape, [_, height, _] if *height > 1)
+}
+
+/// PyTorch has a function for each reading, such as `max_pool2d` and `max_pool1d`, where we have one.
+pub(super) const THREE_AXES: &str =
+    "three axes could be one picture or a batch of signals; a picture needs `unsqueeze(0)`";
+
+/// The number of spatial axes of images of this shape.
+pub(super) fn spatial_rank(shape: &[usize]) -> Result<usize> {
+    let expected = "the input must be [batch, channels, …] with 1 to 3 spatial axes";
+    ensure!((3..=5).contains(&shape.len()), Invalid, "{expected}");
+    Ok(shape.len() - 2)
+}
+
+impl fmt::Debug for PerAxis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_for_all { self.given[0].fmt(f) } else { self.given[..].fmt(f) }
     }
 }
 
 impl From<usize> for PerAxis {
     fn from(all: usize) -> Self {
-        [all].into()
+        Self { is_for_all: true, ..[all].into() }
     }
 }
 
@@ -44,7 +77,7 @@ impl<const N: usize> From<[usize; N]> for PerAxis {
 
 impl From<&[usize]> for PerAxis {
     fn from(each: &[usize]) -> Self {
-        Self(each.into())
+        Self { given: each.into(), is_for_all: false }
     }
 }
 

@@ -1,4 +1,5 @@
 //! Compiles our declarations against NVIDIA's own headers.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 use std::collections::BTreeSet;
 use std::mem::offset_of;

@@ -32,6 +32,7 @@ pub(super) fn function(op: &dyn Op) -> Option<Function> {
         .or_else(|| op.downcast_ref().and_then(compare))
         .or_else(|| op.downcast_ref().and_then(activation))
         .or_else(|| op.downcast_ref().and_then(|own: &ActivationGrad| slope(&own.activation)))
+        .or_else(|| op.downcast_ref().and_then(mask_nan))
         .or_else(|| {
             op.is::<Select>().then(|| Box::new(|x: &[Value]| select(x[0], x[1], x[2])) as Function)
         })
@@ -79,6 +80,11 @@ fn binary(op: &Binary) -> Option<Function> {
         Binary::Gate => two(gate),
         _ => None,
     }
+}
+
+#[kernel(crate = "crate")]
+fn mask_nan(_: &MaskNan) -> Option<Function> {
+    two(|product, factor| select(product.is_no_number() & (factor == 0), product.like(0), product))
 }
 
 #[kernel(crate = "crate")]
@@ -225,6 +231,12 @@ pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
     };
     let (one, shape) = (job.map((&[], op.spec.dtype()), &[], |_| value)?, op.spec.shape());
     one.storage().clone().into_view(shape, &vec![0; shape.len()], 0)
+}
+
+pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
+    let values = job.converted(job.inputs[0], job.inputs[0].dtype())?;
+    job.launcher.defer(op, &values)?;
+    RequireFinite::result(&values)
 }
 
 fn step<const N: usize>(

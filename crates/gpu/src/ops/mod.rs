@@ -59,6 +59,7 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         Chain as "chain" => elementwise::chain,
         AdamStep as "adam_step" => elementwise::adam,
         SgdStep as "sgd_step" => elementwise::sgd,
+        RequireFinite as "require_finite" => elementwise::require_finite,
         Concat as "concat" => index::concat,
         Gather as "gather" => index::gather,
         Scatter as "scatter" => index::scatter,

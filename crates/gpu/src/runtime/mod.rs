@@ -1,5 +1,6 @@
 //! A back end made of a driver and the built-in kernels.
 
+mod deferred;
 mod faults;
 mod offer;
 mod pool;
@@ -11,11 +12,12 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use deferred::Deferred;
 pub(crate) use faults::FAULT_BYTES;
 use faults::{Doubts, Faults, Suspect};
 pub use offer::Offer;
 use overdub_core::backend::{Backend, Repeater, Storage, Task};
-use overdub_core::op::{Op, Outputs, Spec};
+use overdub_core::op::{Op, Outputs, RequireFinite, Spec};
 use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 use pool::{Pool, Pooled};
 use replay::Replayer;
@@ -39,6 +41,9 @@ pub(crate) trait Launcher {
     /// What is written must be storage that no tensor outside of the op has yet.
     fn launch(&self, request: Request<'_>, kernel: &dyn Fn()) -> Result<()>;
 
+    /// Concludes a check from these contiguous values at the next read of any tensor, which fails if it does.
+    fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()>;
+
     /// An op's results if the driver takes it, and whether it [spread](Offer::spreads_non_finite) NaNs.
     fn offer(
         &self,
@@ -60,6 +65,7 @@ struct Runtime<D: Driver> {
 
 struct Queue<D: Driver> {
     faults: Faults<D::Buffer>,
+    deferred: Deferred<D::Buffer>,
     tape: Option<Tape<D>>,
 }
 
@@ -73,7 +79,8 @@ struct Memory<B> {
 
 impl<D: Driver> Gpu<D> {
     pub(crate) fn new(driver: D) -> Self {
-        let queue = Mutex::new(Queue { faults: Faults::new(), tape: None });
+        let queue =
+            Mutex::new(Queue { faults: Faults::new(), deferred: Deferred::new(), tape: None });
         Self(Arc::new(Runtime { driver, pool: Pool::new(), kernels: Mutex::default(), queue }))
     }
 }
@@ -213,6 +220,13 @@ impl<D: Driver> Launcher for Runtime<D> {
         Ok(())
     }
 
+    fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()> {
+        let (buffer, mut queue) = (&self.memory(values.storage())?.buffer, lock(&self.queue));
+        // A replay would leave this out.
+        queue.tape.iter_mut().for_each(|tape| tape.overhear(values.storage()));
+        queue.deferred.push(&self.driver, check, Arc::clone(buffer), values.len())
+    }
+
     fn offer(
         &self,
         op: &dyn Op,
@@ -251,6 +265,7 @@ impl<D: Driver> Backend for Gpu<D> {
             queue.faults.settle(&runtime.driver)?;
             doubts.remain()?;
         }
+        queue.deferred.conclude(&runtime.driver)?;
         drop(queue);
         runtime.driver.read(buffer.get(), elements.start * storage.dtype().size(), bytes)
     }

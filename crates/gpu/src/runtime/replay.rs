@@ -98,7 +98,8 @@ fn span(x: &Tensor) -> usize {
 
 impl<D: Driver> Session<'_, D> {
     fn record(&self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<(Vec<Tensor>, State<D>)> {
-        let (runtime, copies) = (self.runtime, self.copies(inputs)?);
+        let copies = inputs.iter().map(|x| self.copy_of(x)).collect::<Result<Vec<_>>>()?;
+        let runtime = self.runtime;
         let tape = Tape::new(runtime.take(FAULT_BYTES)?, copies.iter().map(Tensor::storage));
         let mut queue = lock(&runtime.queue);
         if queue.tape.is_some() {
@@ -119,7 +120,8 @@ impl<D: Driver> Session<'_, D> {
         // A result may be a view of a constant that no launch has read.
         outputs.iter().for_each(|y| _ = tape.place(y.storage()));
         let origins = inputs.iter().map(|x| runtime.origin(x)).collect::<Result<Vec<_>>>()?;
-        let (results, inputs) = (self.copies(&outputs)?, copies.into_iter().zip(origins).collect());
+        let (results, inputs) =
+            (self.results(&outputs)?, copies.into_iter().zip(origins).collect());
         Ok((results, State::Recorded(Box::new(Recording { replay, tape, inputs, outputs }))))
     }
 
@@ -147,20 +149,24 @@ impl<D: Driver> Session<'_, D> {
         })?;
         drop(queue);
         // A failed check spoils every result, as on the CPU it ends the whole call.
-        let results = self.copies(outputs)?;
-        for y in &results {
+        let results = self.results(outputs)?;
+        for y in results.iter().filter(|y| !y.is_unused_gradient()) {
             lock(&runtime.memory(y.storage())?.doubts).clone_from(&doubts);
         }
         Ok(results)
     }
 
-    fn copies(&self, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
-        let copy = |x: &Tensor| {
-            let storage = self.runtime.allocate(x.device(), x.dtype(), span(x))?;
-            let y = storage.into_view(x.shape(), x.strides(), 0)?;
-            self.copy(x, &y).map(|()| y)
-        };
-        tensors.iter().map(copy).collect()
+    /// Copies that the next replay won't overwrite. An unused gradient is a constant, and must stay itself.
+    fn results(&self, outputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let result =
+            |y: &Tensor| if y.is_unused_gradient() { Ok(y.clone()) } else { self.copy_of(y) };
+        outputs.iter().map(result).collect()
+    }
+
+    fn copy_of(&self, x: &Tensor) -> Result<Tensor> {
+        let storage = self.runtime.allocate(x.device(), x.dtype(), span(x))?;
+        let y = storage.into_view(x.shape(), x.strides(), 0)?;
+        self.copy(x, &y).map(|()| y)
     }
 
     /// `to` has the same strides, and no offset.

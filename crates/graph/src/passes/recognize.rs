@@ -42,11 +42,17 @@ fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
         either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(&new[mask]))));
     let (([query, keys], scale), mask) = masked.or_else(|| Some((product(scores)?, None)))?;
     let options = Attend::new().scale(scale).plain_softmax();
-    Some(
-        new[keys]
-            .transpose(-1, -2)
-            .and_then(|key| ops::attention(&new[query], &key, &new[value], mask, &options)),
-    )
+    let attend = || {
+        // With all of its axes, the mask can't be taken for one of padding.
+        let whole = |mask: &Tensor| {
+            mask.reshape(
+                [&vec![1; y.shape().len().saturating_sub(mask.rank())], mask.shape()].concat(),
+            )
+        };
+        let (key, mask) = (new[keys].transpose(-1, -2)?, mask.map(whole).transpose()?);
+        ops::attention(&new[query], &key, &new[value], mask.as_ref(), &options)
+    };
+    Some(attend())
 }
 
 /// What this is a reduction of, and along which one axis.

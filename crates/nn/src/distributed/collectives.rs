@@ -13,7 +13,8 @@ impl World {
     /// The sum over all ranks of each tensor in `value`: an all-reduce. Every rank gets the same bits.
     ///
     /// Floats of 16 bits are added as `f32`. Integers and booleans come back as `i64`. It has no
-    /// derivative, so a tensor that is being differentiated is an error.
+    /// derivative, so a tensor that is being differentiated is an error. A gradient that is
+    /// [unused](Tensor::is_unused_gradient) on all ranks stays so.
     #[track_caller]
     pub fn sum<T: Adapt>(&self, value: &T) -> Result<T> {
         let tensors = value.tensors()?;
@@ -25,10 +26,32 @@ impl World {
         let mut sums = BTreeMap::new();
         for group in groups.into_values() {
             let (paths, parts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
-            let total = self.sum_vector(&purpose, &pack(&parts)?)?;
-            sums.extend(paths.into_iter().zip(unpack(&total, &parts)?));
+            sums.extend(paths.into_iter().zip(self.sum_group(&purpose, &parts)?));
         }
         value.adapt(|leaf| Ok(sums[leaf.path()].clone()))
+    }
+
+    /// The sums of tensors of one [`group`]. With them goes a count of the ranks that used each.
+    #[track_caller]
+    fn sum_group(&self, purpose: &str, tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let uses = Vec::from_iter(tensors.iter().map(|x| i32::from(!x.is_unused_gradient())));
+        let has_unused = uses.contains(&0);
+        let uses = Tensor::from_vec(uses, [tensors.len()])?.cast(wide(tensors[0].dtype()))?;
+        let uses = uses.to(tensors[0].device())?;
+        let parts = [tensors, &[&uses]].concat();
+        let mut sums = unpack(&self.sum_vector(purpose, &pack(&parts)?)?, &parts)?;
+        // Only a rank that has an unused gradient needs to wait for the counts.
+        if let Some(uses) = sums.pop().filter(|uses| has_unused && !uses.storage().is_placeholder())
+        {
+            for ((sum, &tensor), is_unused) in
+                sums.iter_mut().zip(tensors).zip(uses.eq(0)?.to_vec()?)
+            {
+                if is_unused {
+                    *sum = tensor.clone();
+                }
+            }
+        }
+        Ok(sums)
     }
 
     /// Rank 0's tensors, in the structure and on the devices of this rank's `value`. To a

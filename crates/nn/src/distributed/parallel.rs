@@ -134,7 +134,7 @@ impl<R: Rule + Debug> DataParallel<R> {
         for (path, parameter) in outbox.buckets().parameters() {
             purpose += &format!("{path} {}{:?}\n", parameter.dtype(), parameter.shape());
         }
-        let gradients = outbox.buckets().finish(&purpose, &gradients)?;
+        let totals = outbox.buckets().finish(&purpose, &gradients)?;
         self.overlap.record(&self.world, start.elapsed())?;
 
         let mut running = BTreeMap::new();
@@ -145,8 +145,11 @@ impl<R: Rule + Debug> DataParallel<R> {
             }
             Ok(leaf.tensor().clone())
         })?;
-        let own = (Tensor::from_vec(vec![share], [])?, weighted(&own, share)?, running);
-        let (shares, value, running) = self.world.sum(&own)?;
+        let gradients = gradients.tensors()?;
+        let uses = Vec::from_iter(gradients.values().map(|x| f64::from(!x.is_unused_gradient())));
+        let uses = Tensor::from_vec(uses, [gradients.len()])?;
+        let own = (Tensor::from_vec(vec![share], [])?, uses, weighted(&own, share)?, running);
+        let (shares, uses, value, running) = self.world.sum(&own)?;
         check_shares(shares.item()?)?;
         model.adapt(|leaf| {
             if let (Some(state), Some(mean)) = (leaf.state(), running.get(leaf.path())) {
@@ -154,7 +157,13 @@ impl<R: Rule + Debug> DataParallel<R> {
             }
             Ok(leaf.tensor().clone())
         })?;
-        self.optimizer.step(model, &gradients).map(|()| value)
+        // A parameter that no rank used keeps the gradient that says so.
+        let counted = gradients.into_iter().zip(uses.to_vec::<f64>()?);
+        let unused =
+            BTreeMap::from_iter(counted.filter_map(|(entry, uses)| (uses == 0.0).then_some(entry)));
+        let totals =
+            totals.adapt(|leaf| Ok(unused.get(leaf.path()).unwrap_or(leaf.tensor()).clone()))?;
+        self.optimizer.step(model, &totals).map(|()| value)
     }
 
     /// This rank's loss, and its part of the whole batch's gradient.

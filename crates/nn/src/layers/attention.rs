@@ -53,7 +53,8 @@ impl MultiHeadAttention {
     }
 
     /// Lets `query` attend to `key` and `value`. The mask is that of [`ops::attention`], so `true`
-    /// means *may look*. It is `[queries, keys]`, or broadcasts to `[batch, heads, queries, keys]`.
+    /// means *may look*. It broadcasts to `[batch, heads, queries, keys]`: make it from `[batch, keys]`
+    /// with [`ops::key_mask`], or from `[queries, keys]` with [`ops::pair_mask`].
     #[track_caller]
     pub fn attend(
         &self,

@@ -3,7 +3,7 @@
 use overdub_core::adapt::Walk;
 use overdub_core::context::region;
 use overdub_core::op::function;
-use overdub_core::{Adapt, Result, Tensor, ensure, ops};
+use overdub_core::{Adapt, Result, Tensor, ensure, evaluating, ops};
 
 use crate::Layer;
 use crate::layer::{container, scoped};
@@ -149,5 +149,19 @@ impl<L: Layer + Adapt + Clone> Layer for Skip<L> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let y = container(self, || self.layer.forward(x))?;
         scoped(self, || self.merge.apply(&[x.clone(), y]))
+    }
+}
+
+/// A layer that [evaluates](evaluating) even inside `training`, such as a teacher or a perceptual loss.
+///
+/// Gradients pass through it, and its parameters are still trained unless it is [`Frozen`](overdub_core::Frozen) too.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct Evaluating<L>(pub L);
+
+impl<L: Layer + Adapt + Clone> Layer for Evaluating<L> {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        container(self, || evaluating(|| self.0.forward(x)))
     }
 }

@@ -13,7 +13,7 @@ mod stateless;
 
 pub use affine::{Bilinear, Embedding, Linear, Prelu};
 pub use attention::{MultiHeadAttention, TransformerBlock};
-pub use containers::{Parallel, Sequential, Skip};
+pub use containers::{Evaluating, Parallel, Sequential, Skip};
 pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 pub use norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, GruCell, Lstm, LstmCell, Recurrent, Rnn, RnnCell};

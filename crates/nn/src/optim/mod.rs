@@ -15,20 +15,21 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
+mod gradients;
 mod groups;
 mod mixed;
+mod progress;
 pub mod rules;
 mod schedule;
 mod state;
 mod step;
 
-use std::collections::BTreeMap;
-
 pub use groups::Group;
 use groups::Groups;
 pub use mixed::MixedPrecision;
 use overdub_core::context::Birthplace;
-use overdub_core::{Result, Tensor, ensure};
+use overdub_core::{Result, ensure};
+use progress::Progress;
 use rules::Rule;
 pub use schedule::Schedule;
 
@@ -54,7 +55,9 @@ pub type Lion = Optimizer<rules::Lion>;
 /// Applies a [`Rule`] to every parameter of a model.
 ///
 /// What it remembers is keyed by field path, so it follows a model to another device or process. For
-/// 16-bit weights that is `f32`, but small updates still round away: see [`MixedPrecision`].
+/// 16-bit weights that is `f32`, and includes a master copy of them, so that small updates add up.
+///
+/// A parameter that [took no part](overdub_core::Tensor::is_unused_gradient) in the loss stays as it is.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Optimizer<R> {
@@ -78,24 +81,6 @@ pub enum Average {
     Exponential(f64),
     /// All updates count alike, after this many have been left out.
     Uniform(u64),
-}
-
-/// Everything that a step changes.
-#[derive(Clone, Debug, Default)]
-struct Progress {
-    updates: u64,
-    /// The gradients that are in `sums`.
-    pending: u64,
-    sums: BTreeMap<String, Tensor>,
-    averages: BTreeMap<String, Tensor>,
-    memories: BTreeMap<String, Memory>,
-}
-
-/// What the rule keeps for one parameter.
-#[derive(Clone, Debug)]
-struct Memory {
-    steps: u64,
-    slots: Vec<Tensor>,
 }
 
 impl<R: Rule> Optimizer<R> {
@@ -155,7 +140,7 @@ impl<R: Rule> Optimizer<R> {
 
     /// The learning rate of the next update.
     pub fn rate(&self) -> f64 {
-        self.schedule.rate(self.progress.updates)
+        self.schedule.rate(self.progress.updates_made())
     }
 }
 

@@ -5,8 +5,9 @@ use std::fmt::Debug;
 
 use overdub_core::{Error, ErrorKind, Result, Tensor};
 
+use super::progress::{Memory, Progress};
 use super::rules::Rule;
-use super::{Memory, Optimizer, Progress, Schedule};
+use super::{Optimizer, Schedule};
 
 fn count(value: u64) -> Result<Tensor> {
     Tensor::from_vec(vec![value as i64], [])
@@ -16,15 +17,16 @@ impl<R: Rule> Optimizer<R> {
     /// Everything that it remembers, and its schedule. [`Run`](crate::checkpoint::Run) saves this.
     ///
     /// The names are `updates`, `pending` and `schedule/KIND`, and for each parameter `steps/PATH`,
-    /// `slot/NAME/PATH`, `sum/PATH` and `average/PATH`.
+    /// `slot/NAME/PATH`, `sum/PATH`, `average/PATH` and `master/PATH`.
     pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
-        let Progress { updates, pending, sums, averages, memories } = &self.progress;
+        let Progress { updates, pending, sums, averages, masters, memories, .. } =
+            &self.progress.confirmed();
         let mut state = BTreeMap::from([
             ("updates".into(), count(*updates)?),
             ("pending".into(), count(*pending)?),
         ]);
         self.schedule.store(&mut state)?;
-        for (kind, tensors) in [("sum", sums), ("average", averages)] {
+        for (kind, tensors) in [("sum", sums), ("average", averages), ("master", masters)] {
             state.extend(tensors.iter().map(|(path, x)| (format!("{kind}/{path}"), x.clone())));
         }
         for (path, Memory { steps, slots }) in memories {
@@ -57,7 +59,8 @@ impl<R: Rule> Optimizer<R> {
             pending,
             sums: under("sum/"),
             averages: under("average/"),
-            memories: BTreeMap::new(),
+            masters: under("master/"),
+            ..Progress::default()
         };
         for (path, steps) in under("steps/") {
             let slots = self
@@ -68,7 +71,8 @@ impl<R: Rule> Optimizer<R> {
                 .collect::<Result<_>>()?;
             progress.memories.insert(path, Memory { steps: number(&steps)?, slots });
         }
-        if rest.len() != progress.sums.len() + progress.averages.len() + progress.memories.len() {
+        let Progress { sums, averages, masters, memories, .. } = &progress;
+        if rest.len() != sums.len() + averages.len() + masters.len() + memories.len() {
             return Err(foreign());
         }
         self.progress = progress;

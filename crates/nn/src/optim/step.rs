@@ -1,21 +1,24 @@
 //! One step of an optimiser: accumulating, clipping, updating and averaging.
 
-use std::collections::BTreeMap;
-
 use overdub_core::adapt::Role;
 use overdub_core::context::{attributed_to, caller, region};
 use overdub_core::op::function;
-use overdub_core::{Adapt, Error, ErrorKind, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
+use super::gradients::{self, PendingCheck};
+use super::progress::{ByPath, Memory, Progress, Unconfirmed};
 use super::rules::Rule;
-use super::{Average, Memory, Optimizer, Progress, check_setting, check_size};
+use super::{Average, Optimizer, check_setting, check_size};
 
-type ByPath = BTreeMap<String, Tensor>;
+fn check_shape(x: &Tensor, weights: &Tensor) -> Result<()> {
+    let found = x.shape();
+    ensure!(found == weights.shape(), Invalid, "its gradient or its state has the shape {found:?}");
+    Ok(())
+}
 
 /// Something remembered, brought to where these weights are now and to the type that updates them.
 fn beside(remembered: &Tensor, weights: &Tensor) -> Result<Tensor> {
-    let found = remembered.shape();
-    ensure!(found == weights.shape(), Invalid, "its gradient or its state has the shape {found:?}");
+    check_shape(remembered, weights)?;
     remembered.to(weights.device())?.cast(weights.dtype())
 }
 
@@ -26,6 +29,9 @@ fn for_parameter<T>(path: &str, weights: &Tensor, body: impl FnOnce() -> Result<
 
 impl<R: Rule> Optimizer<R> {
     /// Moves each parameter of `model` against its gradient. After an error, nothing has changed.
+    ///
+    /// A gradient that isn't finite is an error. A GPU isn't waited for: it skips the update, and the next
+    /// read from it fails.
     #[track_caller]
     pub fn step<M: Adapt>(&mut self, model: &mut M, gradients: &M) -> Result<()> {
         self.advance(model, Some(gradients.tensors()?))
@@ -59,17 +65,20 @@ impl<R: Rule> Optimizer<R> {
     #[track_caller]
     fn advance<M: Adapt>(&mut self, model: &mut M, gradients: Option<ByPath>) -> Result<()> {
         attributed_to(caller(), || {
-            let (mut weights, mut progress) =
-                (function("step", &[], || self.trained(model))?, self.progress.clone());
+            let mut progress = self.progress.confirmed();
+            let weights = function("step", &[], || self.trained(model))?;
             let is_due = gradients.is_none() || progress.pending + 1 >= self.batches;
             if let Some(gradients) = gradients {
                 progress.add(&weights, &gradients)?;
             }
+            progress.sums.retain(|path, _| weights.contains_key(path));
+            let is_clipped = self.max_value.or(self.max_norm).is_some();
+            let check =
+                function("step", &[], || gradients::check_finite(&progress.sums, is_clipped))?;
             if is_due {
-                self.update(&mut weights, &mut progress)?;
-                *model = model.adapt(|leaf| match weights.remove(leaf.path()) {
-                    Some(new) => new.cast(leaf.tensor().dtype()),
-                    None => Ok(leaf.tensor().clone()),
+                let mut updated = self.update(&weights, &mut progress, check)?;
+                *model = model.adapt(|leaf| {
+                    Ok(updated.remove(leaf.path()).unwrap_or_else(|| leaf.tensor().clone()))
                 })?;
             }
             self.progress = progress;
@@ -77,7 +86,7 @@ impl<R: Rule> Optimizer<R> {
         })
     }
 
-    /// Checks the settings, and returns the parameters that aren't frozen, as `f32` at least.
+    /// Checks the settings, and returns the parameters that aren't frozen.
     fn trained(&self, model: &impl Adapt) -> Result<ByPath> {
         let advice = "step it outside the function, or a clone of it inside";
         ensure!(
@@ -97,7 +106,7 @@ impl<R: Rule> Optimizer<R> {
         let mut weights = ByPath::new();
         model.adapt(|leaf| {
             if leaf.role() == Role::Parameter {
-                weights.insert(leaf.path().to_owned(), leaf.tensor().promoted()?);
+                weights.insert(leaf.path().to_owned(), leaf.tensor().clone());
             }
             Ok(leaf.tensor().clone())
         })?;
@@ -106,10 +115,62 @@ impl<R: Rule> Optimizer<R> {
         Ok(weights)
     }
 
-    fn update(&self, weights: &mut ByPath, progress: &mut Progress) -> Result<()> {
+    /// The new weights of the parameters that have gradients.
+    fn update(
+        &self,
+        weights: &ByPath,
+        progress: &mut Progress,
+        check: Option<PendingCheck>,
+    ) -> Result<ByPath> {
+        let gradients = self.take_gradients(progress)?;
+        let (rate, mut updated) = (self.schedule.rate(progress.updates), ByPath::new());
+        progress.updates += 1;
+        let unless_skipped = |new: Tensor, old: &Tensor| match &check {
+            Some(check) => check.choose(&new, old),
+            None => Ok(new),
+        };
+        for (path, stored) in weights {
+            for_parameter(path, stored, || {
+                let mut full = progress.in_full_precision(path, stored)?;
+                if let Some(gradient) = gradients.get(path) {
+                    let gradient = beside(gradient, &full)?;
+                    let before = progress.take_memory(path, &full, self.rule.slots().len())?;
+                    let mut memory = before.clone();
+                    let new = self.update_one(path, &full, gradient, &mut memory, rate)?;
+                    for (slot, old) in memory.slots.iter_mut().zip(&before.slots) {
+                        *slot = unless_skipped(slot.clone(), old)?;
+                    }
+                    full = unless_skipped(new, &full)?;
+                    progress.memories.insert(path.clone(), memory);
+                    updated.insert(path.clone(), progress.rounded_like(path, &full, stored)?);
+                }
+                if let Some(share) = self.averaging_share(progress.updates) {
+                    let average = match progress.averages.get(path) {
+                        Some(old) => {
+                            let old = beside(old, &full)?;
+                            let new =
+                                if share < 1.0 { ((&full - &old)? * share + &old)? } else { full };
+                            unless_skipped(new, &old)?
+                        }
+                        None => full,
+                    };
+                    progress.averages.insert(path.clone(), average);
+                }
+                Ok(())
+            })?;
+        }
+        if let Some(PendingCheck { check, .. }) = check {
+            progress
+                .unconfirmed
+                .push(Unconfirmed { check, paths: gradients.into_keys().collect() });
+        }
+        Ok(updated)
+    }
+
+    /// The mean of the gradients that have been accumulated, clipped.
+    fn take_gradients(&self, progress: &mut Progress) -> Result<ByPath> {
         let (mut gradients, pending) =
             (std::mem::take(&mut progress.sums), std::mem::take(&mut progress.pending));
-        gradients.retain(|path, _| weights.contains_key(path));
         for gradient in gradients.values_mut() {
             if pending > 1 {
                 *gradient = (&*gradient / pending as f64)?;
@@ -118,22 +179,10 @@ impl<R: Rule> Optimizer<R> {
                 *gradient = gradient.clamp(-max, max)?;
             }
         }
-        let factor = self.max_norm.map(|max| shrinking(&gradients, max)).transpose()?.flatten();
-        progress.updates += 1;
-        for (path, gradient) in gradients {
-            let old = weights[&path].clone();
-            let new = for_parameter(&path, &old, || {
-                let gradient =
-                    factor.iter().try_fold(beside(&gradient, &old)?, |gradient, factor| {
-                        gradient * factor.to(old.device())?.cast(old.dtype())
-                    })?;
-                let new = self.update_one(&path, &old, gradient, progress)?;
-                self.follow(&path, &new, progress)?;
-                Ok(new)
-            })?;
-            weights.insert(path, new);
+        if let Some(max) = self.max_norm {
+            gradients::clip_norm(&mut gradients, max)?;
         }
-        Ok(())
+        Ok(gradients)
     }
 
     fn update_one(
@@ -141,10 +190,11 @@ impl<R: Rule> Optimizer<R> {
         path: &str,
         weights: &Tensor,
         gradient: Tensor,
-        progress: &mut Progress,
+        memory: &mut Memory,
+        rate: f64,
     ) -> Result<Tensor> {
         let group = self.groups.of(path);
-        let rate = self.rate() * group.rate_factor.unwrap_or(1.0);
+        let rate = rate * group.rate_factor.unwrap_or(1.0);
         let decay = group.weight_decay.unwrap_or(self.weight_decay);
         check_size("learning rate", rate).and(check_size("weight decay", decay))?;
         let (weights, gradient) = match decay {
@@ -152,68 +202,72 @@ impl<R: Rule> Optimizer<R> {
             _ if self.rule.decouples_decay() => ((weights * (1.0 - rate * decay))?, gradient),
             _ => (weights.clone(), (gradient + weights * decay)?),
         };
-        let count = self.rule.slots().len();
-        let mut memory = match progress
-            .memories
-            .remove(path)
-            .filter(|memory| memory.slots.len() == count)
-        {
-            Some(Memory { steps, slots }) => Memory {
-                steps,
-                slots: slots.iter().map(|slot| beside(slot, &weights)).collect::<Result<_>>()?,
-            },
-            None => Memory { steps: 0, slots: vec![weights.full_like(0)?; count] },
-        };
         memory.steps += 1;
-        let new = self.rule.update(&weights, &gradient, &mut memory.slots, rate, memory.steps)?;
-        progress.memories.insert(path.to_owned(), memory);
-        Ok(new)
+        self.rule.update(&weights, &gradient, &mut memory.slots, rate, memory.steps)
     }
 
-    /// Moves a parameter's average towards its new weights.
-    fn follow(&self, path: &str, weights: &Tensor, progress: &mut Progress) -> Result<()> {
-        let share = match self.average {
-            None => return Ok(()),
-            Some(Average::Exponential(kept)) => 1.0 - kept,
-            Some(Average::Uniform(skipped)) => {
-                1.0 / progress.updates.saturating_sub(skipped).max(1) as f64
-            }
-        };
-        let average = match progress.averages.get(path).filter(|_| share < 1.0) {
-            Some(old) => beside(old, weights).and_then(|old| (weights - &old)? * share + old)?,
-            None => weights.clone(),
-        };
-        progress.averages.insert(path.to_owned(), average);
-        Ok(())
+    /// How far the average moves towards the weights at this update, if one is kept.
+    fn averaging_share(&self, update: u64) -> Option<f64> {
+        self.average.map(|average| match average {
+            Average::Exponential(kept) => 1.0 - kept,
+            Average::Uniform(skipped) => 1.0 / update.saturating_sub(skipped).max(1) as f64,
+        })
     }
 }
 
 impl Progress {
     fn add(&mut self, weights: &ByPath, gradients: &ByPath) -> Result<()> {
         for (path, weights) in weights {
-            let sum = for_parameter(path, weights, || {
+            for_parameter(path, weights, || {
                 let missing =
                     || Error::new(ErrorKind::Invalid, "the gradients lack this parameter");
                 let gradient = gradients.get(path).ok_or_else(missing)?.promoted()?;
-                let alike =
-                    (gradient.dtype(), gradient.device()) == (weights.dtype(), weights.device());
-                ensure!(alike, DType, "its gradient is {gradient:?}");
-                self.sums
-                    .get(path)
-                    .into_iter()
-                    .try_fold(beside(&gradient, weights)?, |new, sum| new + beside(sum, weights))
+                let dtype = if weights.dtype().is_half() { DType::F32 } else { weights.dtype() };
+                let is_alike = (gradient.dtype(), gradient.device()) == (dtype, weights.device());
+                ensure!(is_alike, DType, "its gradient is {gradient:?}");
+                check_shape(&gradient, weights)?;
+                if !gradient.is_unused_gradient() {
+                    let sum = match self.sums.get(path) {
+                        Some(sum) => (&gradient + beside(sum, &gradient))?,
+                        None => gradient,
+                    };
+                    self.sums.insert(path.clone(), sum);
+                }
+                Ok(())
             })?;
-            self.sums.insert(path.clone(), sum);
         }
         self.pending += 1;
         Ok(())
     }
-}
 
-/// The factor that brings the norm of all gradients together down to `max`, if there are any.
-fn shrinking(gradients: &ByPath, max: f64) -> Result<Option<Tensor>> {
-    let squares = gradients.values().map(|gradient| gradient.square()?.sum_all());
-    let total =
-        squares.reduce(|total, square| total.and_then(|total| &total + beside(&square?, &total)));
-    total.map(|total| (max / (total?.sqrt()? + 1e-6)?)?.clamp(0.0, 1.0)).transpose()
+    /// What the rule remembers of a parameter, which starts as `slots` tensors of zeros.
+    fn take_memory(&mut self, path: &str, weights: &Tensor, slots: usize) -> Result<Memory> {
+        Ok(match self.memories.remove(path).filter(|memory| memory.slots.len() == slots) {
+            Some(Memory { steps, slots }) => Memory {
+                steps,
+                slots: slots.iter().map(|slot| beside(slot, weights)).collect::<Result<_>>()?,
+            },
+            None => Memory { steps: 0, slots: vec![weights.full_like(0)?; slots] },
+        })
+    }
+
+    /// The weights as `f32` at least. The master copy of 16-bit ones counts wherever it still rounds to
+    /// them, and so not where the program has set them since.
+    fn in_full_precision(&self, path: &str, stored: &Tensor) -> Result<Tensor> {
+        let widened = stored.promoted()?;
+        let Some(master) = self.masters.get(path).filter(|_| stored.dtype().is_half()) else {
+            return Ok(widened);
+        };
+        let master = beside(master, &widened)?;
+        master.cast(stored.dtype())?.eq(stored)?.select(&master, &widened)
+    }
+
+    /// New weights in the type that the model stores them in. If that rounds them, it keeps the master copy.
+    fn rounded_like(&mut self, path: &str, new: &Tensor, stored: &Tensor) -> Result<Tensor> {
+        match stored.dtype().is_half() {
+            true => self.masters.insert(path.to_owned(), new.clone()),
+            false => self.masters.remove(path),
+        };
+        new.cast(stored.dtype())
+    }
 }

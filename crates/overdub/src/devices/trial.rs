@@ -61,6 +61,7 @@ pub(super) fn winner(
 }
 
 #[cfg(test)]
+#[expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 mod tests {
     use std::cell::Cell;
 

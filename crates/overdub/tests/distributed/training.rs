@@ -71,7 +71,8 @@ fn loader() -> Result<Loader<(Tensor, Tensor)>> {
 }
 
 fn sgd() -> Sgd {
-    Sgd::new(0.02).momentum(0.9)
+    // The decay would move the weight that is never used, if the ranks lost track of that.
+    Sgd::new(0.02).momentum(0.9).weight_decay(0.01)
 }
 
 /// The weights and the losses, from a loop that knows nothing of ranks.

@@ -1,4 +1,5 @@
 //! Files from outside this build: those that earlier releases stored, and damaged ones.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 mod fuzz;
 mod stored;

@@ -1,4 +1,5 @@
 //! The kernel language, the GPU kernels and the GPU back ends.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 /// Runs each function with the CPU, and with a GPU if ignored tests are asked for.
 macro_rules! on_each_device {

@@ -100,7 +100,8 @@ fn a_step_reads_back_only_its_loss_and_the_records_of_its_checks() -> Result<()>
         trainer.device(&spy.device()).train(&data, |event| {
             let reads = std::mem::take(&mut spy.log().reads);
             if matches!(event, Event::Step(progress) if progress.ended.is_none()) {
-                assert!(matches!(reads[..], [..1000, 4]), "{reads:?}");
+                // The records, a number for each parameter, and the loss.
+                assert!(matches!(reads[..], [..1000, ..1000, 4]), "{reads:?}");
                 steps += 1;
             }
         })?;

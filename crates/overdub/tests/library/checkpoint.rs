@@ -44,6 +44,28 @@ fn every_type_and_view_comes_back_and_the_bytes_never_vary() -> Result<()> {
 }
 
 #[test]
+fn no_flipped_bit_changes_what_a_file_means_in_silence() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.safetensors");
+    let notes = BTreeMap::from([("a".to_owned(), "b".to_owned())]);
+    checkpoint::save_with_notes(&path, &BTreeMap::from([("w", vector(&[1.0, 2.0]))]), &notes)?;
+    let whole = fs::read(&path)?;
+    // Python's `zlib.crc32` of `{"a":"b"}["w","F32",[2]]` and the two floats.
+    assert!(String::from_utf8_lossy(&whole).contains(r#"crc32\":778655407}"#));
+    for bit in 0..8 * whole.len() {
+        let mut damaged = whole.clone();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        fs::write(&path, damaged)?;
+        // With the name of our metadata spoilt, it is a plain file that has no notes.
+        if let Ok(reader) = Reader::open(&path) {
+            assert!(reader.notes().is_empty() || *reader.notes() == notes, "bit {bit}");
+            assert_eq!(values(&reader.tensors()?["w"]), [1.0, 2.0], "bit {bit}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn damaged_files_are_refused_by_name() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model.safetensors");

@@ -1,4 +1,5 @@
 //! The library as its users see it. One binary holds every test, so that it is linked once.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 mod adapt;
 mod algorithms;
@@ -10,15 +11,16 @@ mod data;
 mod derivatives;
 mod errors;
 mod formats;
+mod mistakes;
 mod models;
 mod modes;
 mod numerics;
 #[cfg(feature = "onnx")]
 mod onnx;
+mod optimizers;
 mod oracle;
 mod passes;
 mod programs;
-mod signatures;
 mod toy_backend;
 mod training;
 mod views;

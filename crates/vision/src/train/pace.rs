@@ -41,7 +41,8 @@ impl Pace {
     pub(super) fn likely_steps(&self, done: u64, watch: &Watch<'_>) -> u64 {
         let begun = self.first as f64 / self.steps as f64;
         let part = (self.share(done, watch) - begun) / (1.0 - begun);
-        self.first + ((done - self.first) as f64 / part).round() as u64
+        let steps = self.first as f64 + (done - self.first) as f64 / part;
+        (steps.round() as u64).min(self.steps).max(done)
     }
 
     /// The images a second, the [`share`](Self::share), and the time that is left.

@@ -1,4 +1,5 @@
 //! From folders of photos to models, through the public API.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 mod augmenting;
 mod faults;

@@ -149,17 +149,28 @@ fn a_size_that_depends_on_values_falls_back_on_running_node_by_node() -> Result<
 }
 
 #[test]
-fn no_cut_loads_and_no_changed_byte_panics() -> Result<()> {
-    let (folder, net) = (tempfile::tempdir()?, net()?);
+fn no_cut_and_no_changed_byte_gives_another_model() -> Result<()> {
+    let (folder, net, x) = (tempfile::tempdir()?, net()?, images(2)?);
     Export::new().save(folder.path().join("m.onnx"), &images(1)?, |x| net.forward(x))?;
     let whole = fs::read(folder.path().join("m.onnx"))?;
+    // The checksum's field has a tag and a length before its text.
+    let (body, trailer) = whole.split_at(whole.len() - "overdub-crc32:01234567".len() - 2);
+    let expected = values(&open(body)?.forward(&x)?);
     for at in 0..whole.len() {
-        assert_refused(open(&whole[..at]), &["m.onnx: "]);
+        if at != body.len() {
+            assert_refused(open(&whole[..at]), &["m.onnx: "]);
+        }
         for change in [1, 0x7f] {
             let mut bytes = whole.clone();
             bytes[at] ^= change;
-            _ = open(&bytes).and_then(|model| model.forward(&images(2)?));
+            if let Ok(model) = open(&bytes) {
+                assert!(at >= body.len() && values(&model.forward(&x)?) == expected, "byte {at}");
+            }
+            // Without the checksum, it still never panics.
+            _ = open(&bytes[..body.len()]).and_then(|model| model.forward(&x));
         }
     }
+    // A tool that saves it again moves the checksum forward, where it says nothing of the file.
+    assert_eq!(values(&open(&[&body[..2], trailer, &body[2..]].concat())?.forward(&x)?), expected);
     Ok(())
 }

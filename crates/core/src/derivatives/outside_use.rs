@@ -1,0 +1,142 @@
+//! Noticing a function that uses the model from outside, and not the one that a derivative lent it.
+//!
+//! In `grad(&net, |_| net.forward(&x))`, the lent parameters reach nothing, so the gradient would be zeros.
+//! This context follows what is computed from the original parameters, as the tape follows the lent ones,
+//! and it is an error if that reaches the result.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::adapt::{self, Leaf, Role};
+use crate::context::{Call, Context, Key, Line, with_paths};
+use crate::op::{Outputs, View};
+use crate::{Adapt, Error, ErrorKind, Result, Tensor, within};
+
+/// Runs `function` on the copy of `at` in which `track` has replaced each parameter. Returns the result
+/// and that copy. `line` is that of the derivative.
+pub(super) fn call_with_lent<T: Adapt, U: Adapt>(
+    at: &T,
+    line: Line,
+    mut track: impl FnMut(Leaf<'_>) -> Result<Tensor>,
+    is_tracked: impl Fn(&Tensor) -> bool + Send + Sync + 'static,
+    function: impl FnOnce(&T) -> Result<U>,
+) -> Result<(U, T)> {
+    let mut originals = Vec::new();
+    let lent = adapt::lend(at, |leaf| {
+        if leaf.role() != Role::Parameter {
+            return Ok(leaf.tensor().clone());
+        }
+        originals.push(Original::new(leaf));
+        track(leaf)
+    })?;
+    let guard = Arc::new(Guard::new(originals, Box::new(is_tracked)));
+    let result = within(Arc::clone(&guard), || with_paths(&lent, || function(&lent)))?;
+    Ok((adapt::lend(&result, |leaf| guard.check_result(leaf.tensor(), line))?, lent))
+}
+
+/// A parameter as the caller holds it.
+struct Original {
+    tensor: Tensor,
+    path: String,
+    /// Where its handle lies, if that tells it from a clone's. Clones of a model share a tied handle. And
+    /// a lone tensor may well be a constant too, as in `grad(x, |y| x * y)`.
+    address: Option<usize>,
+}
+
+impl Original {
+    fn new(leaf: Leaf<'_>) -> Self {
+        let is_telling = !leaf.is_tied() && !leaf.path().is_empty();
+        let address = is_telling.then(|| std::ptr::from_ref(leaf.tensor()).addr());
+        Self { tensor: leaf.tensor().clone(), path: leaf.path().to_owned(), address }
+    }
+}
+
+/// What a tensor that is computed from an original carries.
+#[derive(Clone, Copy)]
+struct OutsideUse {
+    /// Which of the originals it was.
+    index: usize,
+    line: Line,
+    /// A clone is a fair constant, unless the function ignores its argument altogether.
+    may_be_clone: bool,
+}
+
+struct Guard {
+    /// In the order of their storage's addresses.
+    originals: Vec<Original>,
+    is_tracked: Box<dyn Fn(&Tensor) -> bool + Send + Sync>,
+    is_argument_used: AtomicBool,
+    key: Key<OutsideUse>,
+}
+
+impl Guard {
+    fn new(
+        mut originals: Vec<Original>,
+        is_tracked: Box<dyn Fn(&Tensor) -> bool + Send + Sync>,
+    ) -> Self {
+        originals.sort_by_key(|original| original.tensor.storage().address());
+        Self { originals, is_tracked, is_argument_used: false.into(), key: Key::new() }
+    }
+
+    /// The outside use that `x` is, or comes from.
+    fn outside_use(&self, x: &Tensor, line: Line) -> Option<OutsideUse> {
+        let inherited = self.key.get(x).copied();
+        if (self.is_tracked)(x) {
+            self.is_argument_used.store(true, Ordering::Relaxed);
+            return inherited;
+        }
+        let storage = x.storage().address();
+        let first =
+            self.originals.partition_point(|other| other.tensor.storage().address() < storage);
+        let candidates = self.originals.iter().enumerate().skip(first);
+        let uses = candidates
+            .take_while(|(_, original)| original.tensor.storage().is(x.storage()))
+            .filter(|(_, original)| Arc::ptr_eq(&original.tensor.view, &x.view))
+            .map(|(index, original)| {
+                let may_be_clone = original.address != Some(std::ptr::from_ref(x).addr());
+                OutsideUse { index, line, may_be_clone }
+            });
+        self.gravest(inherited.into_iter().chain(uses))
+    }
+
+    /// Of those that are mistakes, given what has been seen so far.
+    fn gravest(&self, uses: impl Iterator<Item = OutsideUse>) -> Option<OutsideUse> {
+        let gravest = uses.min_by_key(|outside| outside.may_be_clone);
+        gravest.filter(|outside| {
+            !(outside.may_be_clone && self.is_argument_used.load(Ordering::Relaxed))
+        })
+    }
+
+    fn check_result(&self, y: &Tensor, line: Line) -> Result<Tensor> {
+        let Some(OutsideUse { index, line, .. }) =
+            self.gravest(self.outside_use(y, line).into_iter())
+        else {
+            return Ok(self.key.strip(y));
+        };
+        let name = match &*self.originals[index].path {
+            "" => "the tensor".to_owned(),
+            path => format!("`{path}`"),
+        };
+        let message = format!(
+            "the function uses {name} from outside, and not from the argument that it is lent, so that use \
+             would have no derivative; give both one name, as in `grad(&net, |net| …)`, or make the constant \
+             from a clone or with `stop_gradient`"
+        );
+        Err(Error::new(ErrorKind::Context, message).in_op_at("derivative", &[], line))
+    }
+}
+
+impl Context for Guard {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let uses = call.inputs().iter().filter_map(|x| self.outside_use(x, call.location()));
+        let (outside, outputs) = (self.gravest(uses), call.proceed()?);
+        let Some(outside) = outside else { return Ok(outputs) };
+        let is_stopped = matches!(call.op().downcast_ref(), Some(View::StopGradient));
+        // No derivative passes through integers or masks, so none is lost there.
+        let mark = |y: &Tensor| match y.dtype().is_float() && !is_stopped {
+            true => self.key.attach(y, outside),
+            false => self.key.strip(y),
+        };
+        Ok(outputs.iter().map(mark).collect())
+    }
+}

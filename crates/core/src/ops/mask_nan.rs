@@ -1,0 +1,36 @@
+//! Keeping the NaN of zero times infinity out of derivatives.
+//!
+//! In `select(x > 0, log(x), x)`, the branch that isn't chosen at `x = 0` gets a gradient of zero, and has
+//! an infinite slope. It adds nothing to the result, so it must add nothing to the derivative.
+
+use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::{Result, Tensor, layout};
+
+/// A product with 0 in place of each NaN whose factor was 0: a composite of the product and that factor,
+/// which broadcasts to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MaskNan;
+
+impl Op for MaskNan {
+    fn name(&self) -> &str {
+        "mask_nan"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [product, factor] = exactly(inputs)?;
+        product.expect_float()?;
+        Ok(Spec::shaped(&layout::broadcast(product.shape(), factor.shape())?, product).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [product, factor] = exactly(inputs)?;
+        let is_masked = product.is_nan()?.minimum(factor.eq(0)?)?;
+        Ok(Some(is_masked.select(&product.scalar(0)?, product)?.into()))
+    }
+}
+
+/// [`MaskNan`], of a slope times a `change`.
+pub(crate) fn mask_nan(product: &Tensor, change: &Tensor) -> Result<Tensor> {
+    run(&MaskNan, &[product, change])
+}

@@ -1,0 +1,51 @@
+//! Optimisers' checks of their gradients, which wait for the next read so that a step never waits for the device.
+//!
+//! The device skips an update whose gradients aren't finite, so no tensor is left wrong. The error therefore
+//! comes once, to whoever reads next, and not to those who use a result, as that of a `faults` record does.
+
+use std::sync::Arc;
+
+use overdub_core::Result;
+use overdub_core::op::RequireFinite;
+
+use super::pool::Pooled;
+use crate::driver::Driver;
+
+/// A program that reads nothing for this many steps waits for the device, so that it does learn of a failure.
+const MAX_CHECKS: usize = 256;
+
+/// Each check with the buffer of its `f32`s, and their number. A tensor would keep its own device alive.
+pub(super) struct Deferred<B>(Vec<(RequireFinite, Arc<Pooled<B>>, usize)>);
+
+impl<B> Deferred<B> {
+    pub(super) fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    pub(super) fn push(
+        &mut self,
+        driver: &impl Driver<Buffer = B>,
+        check: &RequireFinite,
+        values: Arc<Pooled<B>>,
+        len: usize,
+    ) -> Result<()> {
+        if self.0.len() == MAX_CHECKS {
+            self.conclude(driver)?;
+        }
+        self.0.push((check.clone(), values, len));
+        Ok(())
+    }
+
+    /// Concludes all of them, and returns the first failure.
+    pub(super) fn conclude(&mut self, driver: &impl Driver<Buffer = B>) -> Result<()> {
+        let mut outcome = Ok(());
+        for (check, buffer, len) in self.0.drain(..) {
+            let mut bytes = vec![0; len * size_of::<f32>()];
+            driver.read(buffer.get(), 0, &mut bytes)?;
+            let values = bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+            let concluded = check.conclude(&Vec::from_iter(values));
+            outcome = outcome.and(concluded.map_err(|error| error.in_part("an earlier step")));
+        }
+        outcome
+    }
+}
