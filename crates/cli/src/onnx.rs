@@ -25,7 +25,11 @@ impl Job {
         ledger.reads(&Vec::from_iter(inputs.into_iter().chain([path])))?;
         let model = Model::open(path)?;
         ledger.reads(model.files())?;
-        let inputs = inputs.map(|file| read_inputs(&model, file)).transpose()?.unwrap_or_default();
+        let Some(reader) = inputs.map(Reader::open).transpose()? else {
+            return (model, Tensors::new()).to(&self.device);
+        };
+        ledger.reads(&reader.files())?;
+        let inputs = read_inputs(&model, reader)?;
         (model, inputs).to(&self.device)
     }
 
@@ -49,7 +53,7 @@ impl Job {
     pub(crate) fn sampled(&self, path: &Path, sample: &Sample) -> Result<(Model, Tensors)> {
         let model = Model::open(path)?;
         let inputs = match &sample.inputs {
-            Some(file) => read_inputs(&model, file)?,
+            Some(file) => read_inputs(&model, Reader::open(file)?)?,
             None => model
                 .sample_inputs(&BTreeMap::from_iter(sample.sizes.clone()))
                 .map_err(|error| error.in_file(path))?,
@@ -125,12 +129,12 @@ fn has_extension(path: &Path, extension: &str) -> bool {
 }
 
 /// A `.npy` has no name for its tensor, so that goes to a model's only input.
-fn read_inputs(model: &Model, file: &Path) -> Result<Tensors> {
+fn read_inputs(model: &Model, reader: Reader) -> Result<Tensors> {
     let name = |own: &str| match model.inputs() {
         [only] if own.is_empty() => Some(only.name().to_owned()),
         _ => Some(own.to_owned()),
     };
-    Reader::open(file)?.renamed(name)?.tensors()
+    reader.renamed(name)?.tensors()
 }
 
 /// Each tensor's type and shape by name, as JSON and as text.

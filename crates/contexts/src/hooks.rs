@@ -24,6 +24,7 @@ use crate::lock;
 
 type Before = Box<dyn Fn(Call<'_>) -> Result<()> + Send + Sync>;
 type After = Box<dyn Fn(Call<'_>, Outputs) -> Result<Outputs> + Send + Sync>;
+type Matcher = Box<dyn Fn(&dyn Op) -> bool + Send + Sync>;
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Tensor> + Send + Sync>;
 type Leaving = Box<dyn Fn(&[Tensor]) -> Result<()> + Send + Sync>;
 
@@ -48,7 +49,7 @@ fn is_within(path: &str, region: &str) -> bool {
 
 /// An op to look for, and what runs in its place.
 struct Replacement {
-    matches: Box<dyn Fn(&dyn Op) -> bool + Send + Sync>,
+    matches: Matcher,
     run: Function,
 }
 

@@ -22,6 +22,7 @@ mod npz;
 mod reader;
 mod run;
 mod safetensors;
+pub(crate) mod shards;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -9,10 +9,14 @@ use overdub_core::adapt::is_inside;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure};
 
 use super::entry::{Entries, Entry, Notes, malformed};
+use super::shards::{INDEX_SUFFIX, Index};
 use super::{npy, npz, run, safetensors};
 
 /// A safetensors, `.npy` or `.npz` file whose headers have been checked, and none of whose tensors
 /// has been read. NumPy's narrow integers are read as the next wider type that tensors hold.
+///
+/// A sharded checkpoint is opened by its index, such as `model.safetensors.index.json`, and reads as
+/// one file.
 #[derive(Debug)]
 pub struct Reader {
     path: PathBuf,
@@ -26,10 +30,69 @@ enum Source {
     Safetensors(safetensors::File),
     Npy(File),
     Npz(npz::Archive),
+    Sharded(Shards),
+}
+
+/// The files that an index lists.
+#[derive(Debug, Default)]
+struct Shards {
+    files: Vec<(PathBuf, Source)>,
+    /// For each tensor, the position in `files` of the one that holds it.
+    holders: BTreeMap<String, usize>,
+}
+
+impl Shards {
+    fn open(index_path: &Path) -> Result<(Self, Entries)> {
+        let index = Index::read(index_path)?;
+        let (mut shards, mut entries) = (Self::default(), Entries::new());
+        for shard in index.shards() {
+            let path = index_path.with_file_name(shard);
+            ensure!(path.is_file(), Io, "its shard `{shard}` is missing; put it beside the index");
+            let (source, held, _) =
+                Source::open_file(&path).map_err(|error| error.in_file(shard))?;
+            for (name, entry) in held {
+                // Where two shards hold one name, the index says which counts. A tensor that it
+                // doesn't list is kept, so that a model that has no place for it can say so.
+                if index.weight_map.get(&name).is_some_and(|listed| listed != shard) {
+                    continue;
+                }
+                let earlier = shards.holders.insert(name.clone(), shards.files.len());
+                ensure!(
+                    earlier.is_none(),
+                    Format,
+                    "two shards hold `{name}`, and it lists neither"
+                );
+                entries.insert(name, entry);
+            }
+            shards.files.push((path, source));
+        }
+        for (name, shard) in &index.weight_map {
+            ensure!(
+                entries.contains_key(name),
+                Format,
+                "it lists `{name}` in `{shard}`, which lacks it"
+            );
+        }
+        Ok((shards, entries))
+    }
+
+    fn read(&mut self, entry: &Entry) -> Result<Tensor> {
+        let (path, source) = &mut self.files[self.holders[&entry.name]];
+        source.read(entry).map_err(|error| error.in_file(path.file_name().unwrap_or_default()))
+    }
 }
 
 impl Source {
     fn open(path: &Path) -> Result<(Self, Entries, Notes)> {
+        if !path.to_string_lossy().ends_with(INDEX_SUFFIX) {
+            return Self::open_file(path);
+        }
+        let (shards, entries) = Shards::open(path)?;
+        Ok((Self::Sharded(shards), entries, Notes::new()))
+    }
+
+    /// Opens a file that holds its tensors itself, in the format that its first bytes show.
+    fn open_file(path: &Path) -> Result<(Self, Entries, Notes)> {
         let (mut file, mut start) = (File::open(path)?, Vec::new());
         (&file).take(9).read_to_end(&mut start)?;
         file.rewind()?;
@@ -51,6 +114,7 @@ impl Source {
         match (self, entry.dtype.clone().map_err(unsupported)?) {
             (Self::Safetensors(file), dtype) => file.read(entry, dtype),
             (Self::Npz(archive), _) => archive.read(entry),
+            (Self::Sharded(shards), _) => shards.read(entry),
             (Self::Npy(file), _) => {
                 file.rewind()?;
                 npy::Header::read(&mut &*file, file.metadata()?.len())?.tensor(file)
@@ -65,6 +129,16 @@ impl Reader {
         let path = path.as_ref().to_owned();
         let (source, entries, notes) = Source::open(&path).map_err(|error| error.in_file(&path))?;
         Ok(Self { path, source, entries, notes })
+    }
+
+    /// The files that it reads: the one that was opened, and then any shards.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<&Path> {
+        let mut files = vec![self.path.as_path()];
+        if let Source::Sharded(shards) = &self.source {
+            files.extend(shards.files.iter().map(|(path, _)| path.as_path()));
+        }
+        files
     }
 
     /// The text that was saved with the tensors.
@@ -131,7 +205,7 @@ impl Reader {
             let paths = Vec::from_iter(paths);
             for path in paths.iter().map(AsRef::as_ref) {
                 let is_there =
-                    wanted.keys().chain(self.entries.keys()).any(|own| is_inside(own, path));
+                    wanted.keys().chain(self.entries.keys()).any(|name| is_inside(name, path));
                 ensure!(is_there, Invalid, "neither it nor the model has a tensor at `{path}`");
             }
             let is_loaded = |name: &str| !paths.iter().any(|path| is_inside(name, path.as_ref()));

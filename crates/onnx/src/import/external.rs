@@ -60,6 +60,26 @@ impl Store {
         tensor::decode(stored, Some(&bytes))
     }
 
+    /// Whether a file, with its links resolved, is in the model's folder or is a blob of the download
+    /// cache that the model is in.
+    fn may_read(&self, path: &Path) -> bool {
+        let [folder, linked_folder] = &self.folders;
+        if path.starts_with(folder) || path.parent() == Some(linked_folder) {
+            return true;
+        }
+        // Hugging Face's cache has a model's files below `models--OWNER--NAME`. They link to
+        // `blobs/HASH` in that folder, and some of those link on to `blobs/XX/HASH` beside it.
+        let Some(blobs) = path.ancestors().skip(1).take(2).find(|up| up.ends_with("blobs")) else {
+            return false;
+        };
+        let is_cached_model = |up: &&Path| {
+            up.file_name().is_some_and(|name| name.to_string_lossy().starts_with("models--"))
+        };
+        let holds_blobs = |model: &Path| [Some(model), model.parent()].contains(&blobs.parent());
+        linked_folder.parent() == Some(blobs)
+            || folder.ancestors().find(is_cached_model).is_some_and(holds_blobs)
+    }
+
     fn bytes(&mut self, name: &str, offset: u64, length: u64) -> Result<Vec<u8>> {
         const OUTSIDE: &str = "that is outside the model's folder, and so isn't read";
         let stays = Path::new(name)
@@ -70,11 +90,7 @@ impl Store {
             Error::new(overdub_core::ErrorKind::Io, format!("{error}; put it beside the model"))
         };
         let path = self.folders[0].join(name).canonicalize().map_err(missing)?;
-        ensure!(
-            path.starts_with(&self.folders[0]) || path.parent() == Some(&self.folders[1]),
-            Format,
-            "{OUTSIDE}"
-        );
+        ensure!(self.may_read(&path), Format, "{OUTSIDE}");
         ensure!(path.is_file(), Format, "that isn't a plain file");
 
         let mut file = File::open(&path)?;

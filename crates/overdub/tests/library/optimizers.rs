@@ -15,7 +15,8 @@ fn first_head(heads: &Heads) -> Result<Heads> {
 #[test]
 fn a_parameter_that_took_no_part_is_untouched() -> Result<()> {
     let compiled = overdub::compile(first_head);
-    let ways: [&dyn Fn(&Heads) -> Result<Heads>; 5] = [
+    type Way<'a> = &'a dyn Fn(&Heads) -> Result<Heads>;
+    let ways: [Way<'_>; 5] = [
         &first_head,
         &|heads| overdub::distributed::World::alone().sum(&first_head(heads)?),
         &|heads| compiled.call(heads),

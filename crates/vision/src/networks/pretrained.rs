@@ -63,7 +63,11 @@ impl Source {
     /// The files that it is read from, if it is a folder.
     pub(crate) fn local_files(&self) -> Vec<PathBuf> {
         let find = |name| self.name.is_dir().then(|| hub::file(&self.name, name).ok())?;
-        [CONFIG, WEIGHTS].into_iter().filter_map(find).collect()
+        let mut files = Vec::from_iter([CONFIG, WEIGHTS].into_iter().filter_map(find));
+        if let Some(reader) = find(WEIGHTS).and_then(|weights| Reader::open(weights).ok()) {
+            files.extend(reader.files().into_iter().map(Path::to_owned));
+        }
+        files
     }
 
     /// It downloads nothing if the name tells.

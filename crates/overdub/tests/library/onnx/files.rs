@@ -136,6 +136,36 @@ fn external_data_is_read_only_from_the_models_folder() -> Result<()> {
 }
 
 #[test]
+#[cfg(unix)]
+fn external_data_is_read_from_any_blob_of_the_models_own_cache() -> Result<()> {
+    let open = |model_blob: &str, data_blob: &str| {
+        let root = tempfile::tempdir()?;
+        let folder = root.path().join("hub/models--me--net/snapshots/0123/onnx");
+        fs::create_dir_all(&folder)?;
+        let weight = external(stored("w", FLOAT, &[1]), &[("location", "m.onnx_data")]);
+        let graph = model(13, &[node("Add", &["x", "w"], "y")], &[weight]);
+        let files =
+            [("m.onnx", model_blob, &graph[..]), ("m.onnx_data", data_blob, &2f32.to_le_bytes())];
+        for (name, blob, bytes) in files {
+            let blob = root.path().join(blob);
+            fs::create_dir_all(blob.parent().unwrap())?;
+            fs::write(&blob, bytes)?;
+            std::os::unix::fs::symlink(blob, folder.join(name))?;
+        }
+        Model::open(folder.join("m.onnx"))
+    };
+    for model_blob in ["hub/blobs/aa/aa01", "hub/models--me--net/blobs/aa01"] {
+        for data_blob in ["hub/blobs/bb/bb02", "hub/models--me--net/blobs/bb02"] {
+            assert_eq!(values(&open(model_blob, data_blob)?.forward(&scalar(1.0))?), [3.0]);
+        }
+        for secret in ["token", "hub/token", "blobs/bb/bb02", "hub/models--you--net/blobs/bb02"] {
+            assert_refused(open(model_blob, secret), &["outside the model's folder"]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_size_that_depends_on_values_falls_back_on_running_node_by_node() -> Result<()> {
     let nodes = [node("Cast", &["x"], "n").with_int("to", INT64), node("Tile", &["x", "n"], "y")];
     let model = open(&model(13, &nodes, &[]))?;
