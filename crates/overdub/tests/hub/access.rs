@@ -32,19 +32,14 @@ fn the_token_is_looked_for_where_python_looks() {
 
 #[test]
 fn credentials_do_not_follow_a_redirect_to_another_port_or_host() {
-    let storage = Server::start(hub).address();
-    let other_port = move |_: &str| storage.clone();
-    let other_host = |host: &str| format!("http://{}", host.replace("127.0.0.1", "localhost"));
-    let elsewhere: [Box<dyn Fn(&str) -> String + Send + Sync>; 2] =
-        [Box::new(other_port), Box::new(other_host)];
-    for origin in elsewhere {
+    let other_port = Server::start(hub).address();
+    for elsewhere in [other_port, "http://localhost:PORT".to_owned()] {
         // As the proxy too, this server sees the requests to every origin.
         let server = Server::start(move |request| {
-            let host = request.header("host").unwrap();
+            let (_, port) = request.header("host").unwrap().split_once(':').unwrap();
+            let origin = elsewhere.replace("PORT", port);
             match request.target.strip_prefix("/me/net/") {
-                Some(rest) => {
-                    Reply::status(307).with("location", format!("{}/us/{rest}", origin(host)))
-                }
+                Some(rest) => Reply::status(307).with("location", format!("{origin}/us/{rest}")),
                 None => hub(request),
             }
         });

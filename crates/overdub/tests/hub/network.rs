@@ -6,9 +6,9 @@ use crate::*;
 
 #[test]
 fn a_stalled_download_times_out_and_resumes() {
-    let server = hub_with_storage(|request, earlier| match earlier {
-        0 => Reply::file(request, WEIGHTS).stall_after(10),
-        _ => Reply::file(request, WEIGHTS),
+    let server = hub_with_storage(|request, _| match request.header("range") {
+        None => Reply::file(request, WEIGHTS).stall_after(10),
+        Some(_) => Reply::file(request, WEIGHTS),
     });
     let user = User::of(&server).with("HF_HUB_DOWNLOAD_TIMEOUT", "1");
     assert_eq!(user.fetch("weights.bin"), WEIGHTS);
