@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::error::{check_len, ensure};
 use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Panels, TILE_ROWS, multiples, multiply};
 use crate::number::precompiled;
-use crate::simd::{Simd, flushing_subnormals, vectorized};
+use crate::simd::{Simd, vectorized};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result, softmax};
 
@@ -79,7 +79,7 @@ precompiled!(
             pieces.iter_mut().try_for_each(|piece| {
                 let (set, first) = (piece.rows.start / queries, piece.rows.start % queries);
                 let head = heads[set * side_by_side + piece.columns.start / outputs];
-                flushing_subnormals(|| scratch.band(head, weighing, first, &mut piece.output))
+                scratch.band(head, weighing, first, &mut piece.output)
             })
         })
     }
@@ -87,6 +87,7 @@ precompiled!(
 
 #[derive(Default)]
 struct Scratch<T> {
+    queries: Buffer<T>,
     keys: Buffer<T>,
     values: Buffer<T>,
     scores: Buffer<T>,
@@ -129,8 +130,9 @@ impl<T: Float> Scratch<T> {
             let (width, len) = (seen(queries.end - 1), own.len() * seen(queries.end - 1));
             let (scores, weights) = (self.scores.resized(len)?, self.weights.resized(len)?);
             let visible = keys.part(features.clone(), 0..width);
+            let query = query.block(queries.clone(), features.clone());
             product(
-                query.block(queries.clone(), features.clone()),
+                query.without_subnormals(&mut self.queries)?,
                 visible,
                 Output::new(scores, width),
             );

@@ -29,8 +29,14 @@ impl<T: Float> Finish<'_, T> {
     /// The bounds of an activation that is cheap enough to apply in registers.
     #[inline(always)]
     pub(crate) fn bounds(&self) -> Option<[T; 2]> {
+        /// Inlined, this would be done before the test below, on the stale bits that other activations
+        /// leave in that place. Those are often subnormal, and so slow to convert.
+        #[inline(never)]
+        fn rounded<T: Float>(bounds: [f64; 2]) -> [T; 2] {
+            bounds.map(T::from_f64)
+        }
         match self.activation {
-            Some(Activation::Clamp(bounds)) => Some(bounds.map(T::from_f64)),
+            Some(Activation::Clamp(bounds)) => Some(rounded(bounds)),
             _ => None,
         }
     }

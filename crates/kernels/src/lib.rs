@@ -42,6 +42,7 @@ pub mod simulation;
 pub mod softmax;
 pub mod sort;
 mod strided;
+mod subnormal;
 pub mod threads;
 mod window;
 

@@ -13,7 +13,8 @@ use crate::gemm::{
     panel_width,
 };
 use crate::number::precompiled;
-use crate::simd::{flushing_subnormals, vectorized};
+use crate::simd::vectorized;
+use crate::subnormal::{flush, flush_decayed};
 use crate::threads::{self, split};
 use crate::{Buffer, Finish, Float, Result};
 
@@ -38,7 +39,7 @@ precompiled!(
             true => packing.pack_matrix(weights),
             false => packing.pack(4, |gate, own, panel| {
                 let rows = gate * units + own.start..gate * units + own.end;
-                weights.block(rows, 0..units).transposed().copy_to(panel, packing.pitch);
+                weights.block(rows, 0..units).transposed().pack_to(panel, packing.pitch);
             }),
         };
         Ok(Weights { data: data?, packing })
@@ -120,6 +121,9 @@ precompiled!(
 precompiled!(
     /// The gradients `[terms, first hidden, first cell]` of [`forward`], from the `[cells, gates]` that
     /// it wrote, and from the gradients at `[each hidden, last hidden, last cell]`.
+    ///
+    /// A gradient that vanishes on its way back becomes zero below about 10⁻³¹ in `f32`, because
+    /// tiny numbers are slow to multiply.
     pub fn gradient<T: Float>(
         weights: &Weights<T>,
         is_reversed: bool,
@@ -286,9 +290,7 @@ impl Scratch {
         let right = packing.view(&data[matrix * packing.len()..]).part(0..depth, columns.clone());
         let (to, places) =
             (to.part(matrix..to.rows(), 0..columns.len()), multiples(places, rows.len(), count));
-        flushing_subnormals(|| {
-            multiply(left, right, Onto::Zero, to, Some(places), &mut Ahead::default())
-        });
+        multiply(left, right, Onto::Zero, to, Some(places), &mut Ahead::default());
     }
 }
 
@@ -306,7 +308,7 @@ fn step_row<T: Float>([a, b, c, d]: [&[T]; 4], cell: &[T], hidden: &mut [T], nex
         (&a[..len], &b[..len], &c[..len], &d[..len], &cell[..len], &mut next[..len]);
     for i in 0..len {
         let [.., output, new_cell] = activated([a[i], b[i], c[i], d[i]], cell[i]);
-        (hidden[i], next[i]) = (output * new_cell.hyperbolic_tangent(), new_cell);
+        (hidden[i], next[i]) = (flush(output * new_cell.hyperbolic_tangent()), new_cell);
     }
 }
 
@@ -329,8 +331,9 @@ fn gradient_row<T: Float>(
     let (at_new, at_output) = (&mut at_new[..len], &mut at_output[..len]);
     for i in 0..len {
         let [input, forget, new, output, next] = activated([a[i], b[i], c[i], d[i]], cell[i]);
-        let (squashed, at_hidden) = (next.hyperbolic_tangent(), at_own[i] + at_later[i]);
-        let total = at_cell[i] + at_hidden * output * (T::ONE - squashed * squashed);
+        let (squashed, at_hidden) =
+            (next.hyperbolic_tangent(), flush_decayed(at_own[i] + at_later[i]));
+        let total = flush_decayed(at_cell[i] + at_hidden * output * (T::ONE - squashed * squashed));
         at_input[i] = total * new * input * (T::ONE - input);
         at_forget[i] = total * cell[i] * forget * (T::ONE - forget);
         at_new[i] = total * input * (T::ONE - new * new);

@@ -5,7 +5,9 @@ use std::ops::{Add, Mul, Rem, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
-use crate::elementwise::functions::{erf, exp, normal, normal_f64, tanh};
+use crate::elementwise::functions::{
+    erf, exp, exp_flushed, exp_flushed_f64, normal, normal_f64, tanh,
+};
 
 /// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
 pub trait Number: Arithmetic {}
@@ -63,8 +65,14 @@ mod sealed {
         type Register<S: Simd>: SimdFloat<S, Element = Self>;
         /// 512 bits, however many registers that takes.
         type Wide<S: Simd>: SimdFloat<S, Element = Self>;
+        const SMALLEST_NORMAL: Self;
+        /// The distance from 1 to the next number.
+        const EPSILON: Self;
+        fn magnitude(self) -> Self;
         fn square_root(self) -> Self;
         fn exponential(self) -> Self;
+        /// The exponential of a number that isn't positive, or 0 if that would be subnormal.
+        fn flushed_exponential(self) -> Self;
         fn hyperbolic_tangent(self) -> Self;
         fn error_function(self) -> Self;
         fn normal_distribution(self) -> [Self; 2];
@@ -139,6 +147,8 @@ macro_rules! float {
         impl Real for $type {
             type Register<S: Simd> = S::$native;
             type Wide<S: Simd> = $wide<S>;
+            const SMALLEST_NORMAL: Self = <$type>::MIN_POSITIVE;
+            const EPSILON: Self = <$type>::EPSILON;
             #[inline(always)]
             fn normal_distribution(self) -> [Self; 2] {
                 $normal(self)
@@ -159,7 +169,14 @@ float!(
     f32s,
     f32x16,
     normal,
-    [square_root = f32::sqrt, exponential = exp, hyperbolic_tangent = tanh, error_function = erf]
+    [
+        magnitude = f32::abs,
+        square_root = f32::sqrt,
+        exponential = exp,
+        flushed_exponential = exp_flushed,
+        hyperbolic_tangent = tanh,
+        error_function = erf
+    ]
 );
 float!(
     f64,
@@ -168,8 +185,10 @@ float!(
     f64x8,
     normal_f64,
     [
+        magnitude = f64::abs,
         square_root = f64::sqrt,
         exponential = f64::exp,
+        flushed_exponential = exp_flushed_f64,
         hyperbolic_tangent = f64::tanh,
         error_function = libm::erf
     ]

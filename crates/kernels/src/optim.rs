@@ -1,8 +1,13 @@
 //! An optimiser's whole update, in one pass over memory.
+//!
+//! The moments of a weight that gets no gradient decay for ever, and tiny numbers are slow to
+//! multiply. So a mean or a velocity becomes zero below about 10⁻³¹ in `f32`, and a square once
+//! it is subnormal.
 
 use crate::error::check_len;
 use crate::number::precompiled;
-use crate::simd::{flushing_subnormals, vectorized};
+use crate::simd::vectorized;
+use crate::subnormal::{flush, flush_below, flush_decayed};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
@@ -15,8 +20,7 @@ precompiled!(
     /// weights' = weights - rate mean' / (√square' + ε)
     /// ```
     ///
-    /// The caller folds the bias corrections into `rate` and `epsilon`. Moments that decay below
-    /// the normal range become zero on x86, as in [`gemm`](crate::gemm).
+    /// The caller folds the bias corrections into `rate` and `epsilon`.
     pub fn adam<T: Float>(
         betas: [f64; 2],
         rate: f64,
@@ -27,14 +31,17 @@ precompiled!(
     ) -> Result<()> {
         let (keep, take) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
         let (rate, epsilon) = (T::from_f64(rate), T::from_f64(epsilon));
+        // A smaller gradient's share of the square would underflow.
+        let least_squared = (T::SMALLEST_NORMAL / take[1]).square_root();
         step(
             gradient,
             old,
             new,
             #[inline(always)]
             move |g, [weight, mean, square]| {
-                let (mean, square) =
-                    (mean * keep[0] + g * take[0], square * keep[1] + g * take[1] * g);
+                let mean = flush_decayed(mean * keep[0] + flush_decayed(g) * take[0]);
+                let g = flush_below(g, least_squared);
+                let square = flush(square * keep[1] + g * take[1] * g);
                 [weight - mean * rate / (square.square_root() + epsilon), mean, square]
             },
         )
@@ -62,7 +69,7 @@ precompiled!(
             new,
             #[inline(always)]
             move |g, [weight, velocity]| {
-                let velocity = velocity * momentum + g;
+                let velocity = flush_decayed(velocity * momentum + g);
                 [weight - velocity * rate, velocity]
             },
         )
@@ -89,20 +96,18 @@ fn step<T: Float, const N: usize>(
         )
     });
     threads::for_each(tasks, |(gradient, mut old, mut new)| {
-        flushing_subnormals(|| {
-            vectorized!({
-                // With every length known to be the same, the loop has no bounds checks.
-                let (rule, len) = (rule, gradient.len());
-                for (old, new) in old.iter_mut().zip(&mut new) {
-                    (*old, *new) = (&old[..len], &mut std::mem::take(new)[..len]);
+        vectorized!({
+            // With every length known to be the same, the loop has no bounds checks.
+            let (rule, len) = (rule, gradient.len());
+            for (old, new) in old.iter_mut().zip(&mut new) {
+                (*old, *new) = (&old[..len], &mut std::mem::take(new)[..len]);
+            }
+            let (old, mut new) = (old, new);
+            for (i, &g) in gradient.iter().enumerate() {
+                for (new, value) in new.iter_mut().zip(rule(g, old.map(|old| old[i]))) {
+                    new[i] = value;
                 }
-                let (old, mut new) = (old, new);
-                for (i, &g) in gradient.iter().enumerate() {
-                    for (new, value) in new.iter_mut().zip(rule(g, old.map(|old| old[i]))) {
-                        new[i] = value;
-                    }
-                }
-            })
+            }
         });
     });
     Ok(())

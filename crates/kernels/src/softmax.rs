@@ -3,7 +3,8 @@
 use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::reduce::sum_of_products;
-use crate::simd::{Simd, Vector, flushing_subnormals, vectorized};
+use crate::simd::{Simd, Vector, vectorized};
+use crate::subnormal::flush_below;
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
@@ -11,16 +12,14 @@ precompiled!(
     /// `exp(x) / Σ exp(x)` over each row of `len` elements, or with `log` its logarithm.
     ///
     /// In `f32`, a probability's relative error is under `(8 + d) × 2⁻²³`, where `d` is how far its
-    /// logit lies below the row's largest. On x86, one that would be subnormal is 0.
+    /// logit lies below the row's largest. One that would be subnormal is 0.
     pub fn softmax<T: Float>(x: &[T], len: usize, log: bool, out: &mut [T]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
         check_rows(x.len(), len)?;
         let task = (GRAIN / 4).next_multiple_of(len.max(1));
         threads::for_each(x.chunks(task).zip(out.chunks_mut(task)), |(x, out)| {
-            flushing_subnormals(|| {
-                vectorized!(simd => for (x, out) in x.chunks(len).zip(out.chunks_mut(len)) {
-                    row(simd, x, log, out);
-                });
+            vectorized!(simd => for (x, out) in x.chunks(len).zip(out.chunks_mut(len)) {
+                row(simd, x, log, out);
             });
         });
         Ok(())
@@ -38,7 +37,7 @@ pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [
     let larger = |a: T, b: T| if b > a { b } else { a };
     let largest = rest.iter().copied().fold(tops.largest(), larger);
     for (out, &x) in out.iter_mut().zip(x) {
-        *out = (x - largest).exponential();
+        *out = (x - largest).flushed_exponential();
     }
     if log {
         // The ones are counted apart, so that they can't round away what the others add.
@@ -52,9 +51,11 @@ pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [
             *out = x - largest - log_total;
         }
     } else {
-        let scale = T::from_f64(sum_of_products(simd, out, None).recip());
+        let total = sum_of_products(simd, out, None);
+        // Flushing comes before the multiply, which would otherwise underflow.
+        let (scale, floor) = (T::from_f64(total.recip()), T::from_f64(total) * T::SMALLEST_NORMAL);
         for out in out {
-            *out *= scale;
+            *out = flush_below(*out, floor) * scale;
         }
     }
 }

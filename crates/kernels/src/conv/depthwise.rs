@@ -8,8 +8,9 @@ use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
 use crate::finish::clamp;
-use crate::simd::{LINE, Simd, Vector, flushing_subnormals, prefetch, vectorized};
-use crate::{Finish, Float, threads};
+use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
+use crate::subnormal::flushed_copy;
+use crate::{Finish, Float, Result, threads};
 
 /// The pixels of a strip, and the most taps of a run. With one source pixel, they fill 16 registers.
 const STRIP: usize = 8;
@@ -44,19 +45,22 @@ fn runs(route: &Route, phase: &Phase, channels: usize) -> Vec<Run> {
     runs
 }
 
-pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) {
+pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
     let (channels, (routes, extent)) = (job.problem.groups, Route::of(job.problem, job.pass));
     let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase, channels)).collect();
     let pixels = (destination.len() / channels)
         .div_ceil(threads::tasks_for(job.problem.multiplies().saturating_mul(SLOWNESS)));
-    let convolution = Convolution { job, routes, runs };
+    let weights = job.packed(|| flushed_copy(job.filter.weights()))?;
+    let convolution = Convolution { job, weights: &weights, routes, runs };
     threads::for_each(with_data(blocks(extent, pixels), channels, destination), |(block, out)| {
-        flushing_subnormals(|| vectorized!(simd => convolution.block(simd, &block, out)));
+        vectorized!(simd => convolution.block(simd, &block, out));
     });
+    Ok(())
 }
 
 struct Convolution<'a, T> {
     job: &'a Job<'a, T>,
+    weights: &'a [T],
     routes: [Route; 3],
     /// For each phase of the width.
     runs: Vec<Vec<Run>>,
@@ -73,6 +77,7 @@ impl<T: Float> Convolution<'_, T> {
         let paces = [pace, STRIP * size_of::<S::Vector>()];
         let paces = &paces[..if size_of_val(source.data) > NEAR_BYTES { 2 } else { 0 }];
         let (mut lines, finish) = (Vec::new(), self.job.finish);
+        let bounds = finish.bounds();
         let places = block
             .pixels
             .clone()
@@ -83,7 +88,7 @@ impl<T: Float> Convolution<'_, T> {
             for (i, z) in depth.reads(d, source.extent[1]) {
                 lines.extend(height.reads(h, source.extent[2]).map(|(j, y)| {
                     let pixels = &source.data[n * from[0] + z * from[1] + y * from[2]..][..from[2]];
-                    (pixels, &self.job.filter.weights()[(i * rows + j) * taps * channels..])
+                    (pixels, &self.weights[(i * rows + j) * taps * channels..])
                 }));
             }
             let lead = LEAD.max(2 * STRIP * channels * size_of::<T>());
@@ -105,6 +110,7 @@ impl<T: Float> Convolution<'_, T> {
                             residual: finish.residual.map(|all| &all[(pixel + place) * channels..]),
                             ..finish
                         },
+                        bounds,
                         out: &mut out[place * channels..],
                         out_step: width.period.min(columns.len()) * channels,
                     };
@@ -141,6 +147,7 @@ struct Strip<'a, T> {
     out_step: usize,
     /// Its residual starts where `out` does.
     finish: &'a Finish<'a, T>,
+    bounds: Option<[T; 2]>,
     out: &'a mut [T],
 }
 
@@ -171,7 +178,7 @@ impl<T: Float> Strip<'_, T> {
             Some(bias) => simd.load_some(&bias[channel..][..len]),
             None => simd.zero(),
         };
-        let (residual, bounds) = (self.finish.residual, self.finish.bounds());
+        let (residual, bounds) = (self.finish.residual, self.bounds);
         // Indexing `sums` with anything but a constant would move it from registers to the stack.
         macro_rules! store {
             ($($pixel:literal)*) => {$(

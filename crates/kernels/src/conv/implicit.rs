@@ -10,7 +10,6 @@ use super::route::{Phase, Route, Tap};
 use super::{Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
 use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiply};
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -35,7 +34,7 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Res
             for (&tap, rows) in order.iter().zip(panel.chunks_mut(terms * packing.pitch)) {
                 let tap = problem.tap(weights, group, tap);
                 let tap = if pass == Pass::InputGradient { tap.transposed() } else { tap };
-                tap.block(0..terms, columns.clone()).copy_to(rows, packing.pitch);
+                tap.block(0..terms, columns.clone()).pack_to(rows, packing.pitch);
             }
         })
     })?;
@@ -102,7 +101,7 @@ impl<T: Float> Convolution<'_, T> {
                 ];
                 let mut ahead =
                     Ahead::new(fetched.map(|stretch| stretch.unwrap_or([].as_ptr_range())));
-                flushing_subnormals(|| self.piece(&blocks[band], piece, &mut ahead, scratch))
+                self.piece(&blocks[band], piece, &mut ahead, scratch)
             })
         })
     }

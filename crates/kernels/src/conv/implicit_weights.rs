@@ -11,7 +11,6 @@ use crate::block::{Block, blocks, lattice};
 use crate::gemm::{
     Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply, multiply_lanewise,
 };
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -59,7 +58,7 @@ pub(super) fn weight_gradient<T: Float>(
                     Ahead::new([x.stretch(&spans(problem, next)), dy.stretch(&pixels)])
                 });
                 let to = (onto, &mut piece, &mut next.unwrap_or_default());
-                flushing_subnormals(|| add_block(problem, algorithm, images, block, to, scratch))
+                add_block(problem, algorithm, images, block, to, scratch)
             })
         })
     })

@@ -40,6 +40,7 @@ use crate::error::volume;
 use crate::gemm::{Output, Packing, matmul, multiply_packed};
 use crate::number::precompiled;
 use crate::reduce::{Reduction, reduce};
+use crate::subnormal::without_subnormals;
 use crate::{Buffer, Finish, Float, Result};
 
 precompiled!(
@@ -53,6 +54,8 @@ precompiled!(
     ) -> Result<Algorithm> {
         problem.check(input.len(), filter.weights().len(), output.len())?;
         finish.check(problem.out_channels, output.len())?;
+        let mut flushed = Buffer::default();
+        let input = without_subnormals(input, &mut flushed)?;
         Job::new(problem, Pass::Forward, input, filter, finish).run(output)
     }
 );
@@ -67,6 +70,8 @@ precompiled!(
         input_grad: &mut [T],
     ) -> Result<Algorithm> {
         problem.check(input_grad.len(), filter.weights().len(), output_grad.len())?;
+        let mut flushed = Buffer::default();
+        let output_grad = without_subnormals(output_grad, &mut flushed)?;
         Job::new(problem, Pass::InputGradient, output_grad, filter, Finish::default())
             .run(input_grad)
     }
@@ -81,6 +86,9 @@ precompiled!(
         weight_grad: &mut [T],
     ) -> Result<Algorithm> {
         problem.check(input.len(), weight_grad.len(), output_grad.len())?;
+        let (mut flushed_input, mut flushed_grad) = Default::default();
+        let input = without_subnormals(input, &mut flushed_input)?;
+        let output_grad = without_subnormals(output_grad, &mut flushed_grad)?;
         let (mut algorithm, images) =
             (problem.algorithm::<T>(Pass::WeightGradient), [input, output_grad]);
         if input.is_empty() {
@@ -125,7 +133,8 @@ impl<'a, T: Float> Job<'a, T> {
         filter: &'a Filter<'a, T>,
         finish: Finish<'a, T>,
     ) -> Self {
-        Self { problem, pass, algorithm: problem.algorithm::<T>(pass), source, filter, finish }
+        let algorithm = problem.algorithm::<T>(pass);
+        Self { problem, pass, algorithm, source, filter, finish }
     }
 
     fn run(self, destination: &mut [T]) -> Result<Algorithm> {
@@ -137,7 +146,7 @@ impl<'a, T: Float> Job<'a, T> {
                 }
             }
             (_, Algorithm::Pointwise, _) => self.pointwise(destination)?,
-            (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination),
+            (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination)?,
             (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
             (_, algorithm, pass) => match algorithm.mirror(self.problem) {
                 Some(mirror) if pass == Pass::Forward => {

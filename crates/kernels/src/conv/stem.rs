@@ -10,7 +10,7 @@ use crate::block::{Block, blocks, pitches, with_data};
 use crate::gemm::{
     Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, TILE_ROWS, multiples, multiply, stretch,
 };
-use crate::simd::{Simd, flushing_subnormals, for_lanes, vectorized};
+use crate::simd::{Simd, for_lanes, vectorized};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -40,7 +40,7 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
         packing.pack(problem.groups, |group, columns, panel| {
             all.block(columns, group * outputs..(group + 1) * outputs)
                 .transposed()
-                .copy_to(panel, packing.pitch);
+                .pack_to(panel, packing.pitch);
         })
     })?;
 
@@ -52,9 +52,7 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
         let mut fold = |group: usize, dx: &mut [T]| {
             let weights = packing.view(&weights[group * packing.len()..]);
             dx.fill(T::ZERO);
-            flushing_subnormals(|| {
-                fold(problem, &job.source[group * outputs..], weights, &block, dx, scratch)
-            })
+            fold(problem, &job.source[group * outputs..], weights, &block, dx, scratch)
         };
         if problem.groups == 1 {
             return fold(0, dx);

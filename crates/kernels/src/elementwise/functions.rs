@@ -12,25 +12,51 @@ fn polynomial<const N: usize>(x: f32, lowest_first: [f32; N]) -> f32 {
     sum
 }
 
-/// Within 1.5 units in the last place.
+/// `exp(x)` as a factor near 1, and the power of two that it goes with.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
+fn exp_parts(x: f32) -> (f32, i32) {
     /// Adding this leaves a small number's nearest integer in the low bits.
     const ROUND: f32 = (3 << 22) as f32;
     /// The first part has so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
-    // Beyond these the result is 0 or ∞ anyway. With `x = k ln 2 + r`, `|r|` is at most 0.347.
-    let x = x.clamp(-104.0, 89.0);
+    // With `x = k ln 2 + r`, `|r|` is at most 0.347.
     let rounded = x * std::f32::consts::LOG2_E + ROUND;
     let k = rounded - ROUND;
     let r = x - k * LN_2[0] - k * LN_2[1];
     let tail =
         polynomial(r, [0.499_999_94, 0.166_665_21, 0.041_668_38, 0.008_368_729, 0.001_381_526_2]);
+    (1.0 + (r + r * r * tail), rounded.to_bits().wrapping_sub(ROUND.to_bits()) as i32)
+}
+
+#[inline(always)]
+fn power_of_two(k: i32) -> f32 {
+    f32::from_bits((k.wrapping_add(127) as u32) << 23)
+}
+
+/// Within 1.5 units in the last place.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    // Beyond these the result is 0 or ∞ anyway.
+    let (factor, k) = exp_parts(x.clamp(-104.0, 89.0));
     // 2ᵏ goes on in two halves, since it may itself be too large or too small for an `f32`.
-    let k = rounded.to_bits().wrapping_sub(ROUND.to_bits()) as i32;
-    let power = |k: i32| f32::from_bits((k.wrapping_add(127) as u32) << 23);
-    (1.0 + (r + r * r * tail)) * power(k >> 1) * power(k.wrapping_sub(k >> 1))
+    factor * power_of_two(k >> 1) * power_of_two(k.wrapping_sub(k >> 1))
+}
+
+/// [`exp`] of a number that isn't positive, or 0 if that would be subnormal. No multiply underflows
+/// on the way to that 0, so a masked logit takes no longer than any other.
+#[inline(always)]
+pub(crate) fn exp_flushed(x: f32) -> f32 {
+    /// The logarithm of the smallest normal number, rounded up.
+    const LOWEST: f32 = -87.336_54;
+    let (factor, k) = exp_parts(if x < LOWEST { LOWEST } else { x });
+    factor * if x < LOWEST { 0.0 } else { power_of_two(k) }
+}
+
+/// [`exp_flushed`] in `f64`.
+pub(crate) fn exp_flushed_f64(x: f64) -> f64 {
+    const LOWEST: f64 = -708.396_418_532_264;
+    if x < LOWEST { 0.0 } else { x.exp() }
 }
 
 /// Within 2 units in the last place.

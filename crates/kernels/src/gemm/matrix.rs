@@ -2,6 +2,7 @@
 
 use crate::error::{check_len, ensure};
 use crate::simd::{LINE, Simd, Token, Vector, for_lanes, prefetch, vectorized};
+use crate::subnormal::flush;
 use crate::{Float, Result};
 use std::ops::Range;
 
@@ -60,13 +61,29 @@ impl<'a, T> Matrix<'a, T> {
 impl<T: Float> Matrix<'_, T> {
     /// Writes row `i` at `to[i * pitch..]`, and nothing between rows.
     pub(crate) fn copy_to(self, to: &mut [T], pitch: usize) {
+        self.copy::<false>(to, pitch);
+    }
+
+    /// Writes row `i` at `to[i * pitch..]` for a product to read, with its subnormals flushed to zero.
+    ///
+    /// Each row is padded to the pitch with zeros. The padding is multiplied too, and the stale bits
+    /// that it would otherwise hold are often subnormal.
+    pub(crate) fn pack_to(self, to: &mut [T], pitch: usize) {
+        if self.columns < pitch {
+            to[..self.rows * pitch].fill(T::ZERO);
+        }
+        self.copy::<true>(to, pitch);
+    }
+
+    fn copy<const FLUSH: bool>(self, to: &mut [T], pitch: usize) {
         match self.strides {
-            [_, 1] => vectorized!(simd => self.copy_rows(simd, to, pitch)),
-            [1, _] => vectorized!(simd => self.copy_columns(simd, to, pitch)),
+            [_, 1] => vectorized!(simd => self.copy_rows::<_, FLUSH>(simd, to, pitch)),
+            [1, _] => vectorized!(simd => self.copy_columns::<_, FLUSH>(simd, to, pitch)),
             [row, column] => {
                 for i in 0..self.rows {
                     for (j, to) in to[i * pitch..][..self.columns].iter_mut().enumerate() {
-                        *to = self.data[i * row + j * column];
+                        let value = self.data[i * row + j * column];
+                        *to = if FLUSH { flush(value) } else { value };
                     }
                 }
             }
@@ -74,19 +91,20 @@ impl<T: Float> Matrix<'_, T> {
     }
 
     #[inline(always)]
-    fn copy_rows<S: Simd<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+    fn copy_rows<S: Simd<T>, const FLUSH: bool>(self, simd: S, to: &mut [T], pitch: usize) {
         for i in 0..self.rows {
             let from = &self.data[i * self.strides[0]..][..self.columns];
             let to = &mut to[i * pitch..][..self.columns];
             for_lanes!(S, self.columns, |lanes| {
-                simd.store_some(simd.load_some(&from[lanes()]), &mut to[lanes()]);
+                let vector = simd.load_some(&from[lanes()]);
+                simd.store_some(if FLUSH { simd.flush(vector) } else { vector }, &mut to[lanes()]);
             });
         }
     }
 
     /// Transposes squares of `LANES × LANES` in registers.
     #[inline(always)]
-    fn copy_columns<S: Simd<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+    fn copy_columns<S: Simd<T>, const FLUSH: bool>(self, simd: S, to: &mut [T], pitch: usize) {
         // Rows a power of two apart evict each other, so each cache line is written whole.
         let (line, step) = (LINE / size_of::<T>(), self.strides[1]);
         for first in (0..self.columns).step_by(line) {
@@ -100,9 +118,16 @@ impl<T: Float> Matrix<'_, T> {
                     }
                     let size = [self.rows - i, self.columns - j];
                     if size[0] < S::LANES || size[1] < S::LANES {
-                        transpose(simd, from, step, to, pitch, size.map(|len| len.min(S::LANES)));
-                    } else if !simd.token().transpose_square(S::LANES, from, step, to, pitch) {
-                        transpose(simd, from, step, to, pitch, [S::LANES; 2]);
+                        let size = size.map(|len| len.min(S::LANES));
+                        transpose::<T, S, FLUSH>(simd, from, step, to, pitch, size);
+                    } else if !simd.token().transpose_square::<T, FLUSH>(
+                        S::LANES,
+                        from,
+                        step,
+                        to,
+                        pitch,
+                    ) {
+                        transpose::<T, S, FLUSH>(simd, from, step, to, pitch, [S::LANES; 2]);
                     }
                 }
             }
@@ -112,7 +137,7 @@ impl<T: Float> Matrix<'_, T> {
 
 /// Reads `columns` vectors of `rows` elements, and writes `rows` vectors of `columns` elements.
 #[inline(always)]
-fn transpose<T: Float, S: Simd<T>>(
+fn transpose<T: Float, S: Simd<T>, const FLUSH: bool>(
     simd: S,
     from: &[T],
     from_pitch: usize,
@@ -136,6 +161,7 @@ fn transpose<T: Float, S: Simd<T>>(
     }
     for (i, &vector) in square[..S::LANES].iter().enumerate() {
         if i < rows {
+            let vector = if FLUSH { simd.flush(vector) } else { vector };
             simd.store_some(vector, &mut to[i * to_pitch..][..columns]);
         }
     }

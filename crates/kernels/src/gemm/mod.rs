@@ -1,7 +1,7 @@
 //! Matrix products.
 //!
-//! On x86, subnormal inputs and results count as zero here and in convolutions, because many of
-//! those CPUs are a hundred times slower on them. The caller's floating-point mode is unchanged.
+//! A subnormal factor may count as zero here, in convolutions and in attention, because many CPUs are
+//! a hundred times slower on them.
 
 mod ahead;
 mod lanewise;
@@ -25,7 +25,6 @@ use tile::block_width;
 use crate::elementwise::copy;
 use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Finish, Float, Result, Strided};
 
@@ -37,7 +36,8 @@ const MAX_TRANSPOSED: usize = 1 << 24;
 precompiled!(
     /// Multiplies each pair, and writes the finished row-major products one after another.
     ///
-    /// All pairs must have the same sizes. Strides don't affect a single bit of the result.
+    /// All pairs must have the same sizes. Strides don't affect a single bit of the result, except
+    /// for which subnormal factors count as zero.
     pub fn matmul<T: Float>(
         pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
         finish: Finish<'_, T>,
@@ -86,13 +86,11 @@ precompiled!(
             .grid(bands, split(columns, panel_width::<T>(), column_parts));
         let per_task = (pieces.len() / (4 * tasks)).max(1);
         threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
-            flushing_subnormals(|| {
-                pieces.iter_mut().try_for_each(|piece| {
-                    let ((a, b), first) = (pairs[piece.rows.start / rows], piece.rows.start % rows);
-                    let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
-                    let a = a.block(first..first + piece.rows.len(), 0..depth);
-                    scratch.product(a, b.block(0..depth, piece.columns.clone()), &mut piece.output)
-                })
+            pieces.iter_mut().try_for_each(|piece| {
+                let ((a, b), first) = (pairs[piece.rows.start / rows], piece.rows.start % rows);
+                let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
+                let a = a.block(first..first + piece.rows.len(), 0..depth);
+                scratch.product(a, b.block(0..depth, piece.columns.clone()), &mut piece.output)
             })
         })
     }
@@ -132,14 +130,15 @@ struct Scratch<T> {
 
 impl<T: Float> Scratch<T> {
     fn product(&mut self, a: Matrix<'_, T>, b: Matrix<'_, T>, c: &mut Output<'_, T>) -> Result<()> {
-        let (copy_a, terms) = (a.is_by_columns(), a.columns);
+        let (copy_a, terms) = (a.is_by_columns() || a.sample_has_subnormal(), a.columns);
         for depth in split(a.columns, 1, a.columns.div_ceil(block_depth::<T>())) {
             let width = block_width::<T>(depth.len());
             for columns in split(b.columns, width, usize::MAX) {
                 let b = b.block(depth.clone(), columns.clone());
-                let b = match Panels::in_place(b) {
-                    Some(read_once) if a.rows <= TILE_ROWS => read_once,
-                    _ => Panels::pack(b, &mut self.b)?,
+                let is_read_once = a.rows <= TILE_ROWS;
+                let b = match is_read_once.then(|| Panels::in_place(b)).flatten() {
+                    Some(in_place) => in_place,
+                    None => Panels::pack(b, &mut self.b)?,
                 };
                 for rows in split(a.rows, ROW_BLOCK, usize::MAX) {
                     // Whole rows lie together, so those of the next block are one stretch.
@@ -151,9 +150,7 @@ impl<T: Float> Scratch<T> {
                     );
                     let mut a = a.block(rows.clone(), depth.clone());
                     if copy_a {
-                        let copy = self.a.resized(a.rows * a.columns)?;
-                        a.copy_to(copy, a.columns);
-                        a = Matrix::with_pitch(copy, a.rows, a.columns, a.columns);
+                        a = a.flushed_copy(&mut self.a)?;
                     }
                     let a = Gathered {
                         data: a.data,

@@ -7,7 +7,6 @@ use super::{
 };
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Finish, Float, Result};
 
@@ -36,7 +35,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// Writes the finished row-major product. Packing changes no bit of it.
+    /// Writes the finished row-major product. Packing changes no bit of it, except for which
+    /// subnormal factors count as zero.
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
@@ -49,6 +49,8 @@ precompiled!(
         finish.check(width, out.len())?;
         let copy = (a.is_by_columns() && a.rows > ROW_BLOCK).then(|| by_rows(a)).transpose()?;
         let a = copy.as_deref().map_or(a, |copy| Matrix::with_pitch(copy, a.rows, depth, depth));
+        let mut flushed = Buffer::default();
+        let a = a.without_subnormals(&mut flushed)?;
         multiply_packed(a, b.packing.view(&b.data), Output::finished(out, width, &finish))
     }
 );
@@ -90,9 +92,7 @@ pub(crate) fn multiply_packed<T: Float>(
                 false => stretch(a.data, first + len, len),
             };
             let to = piece.output.part(own, 0..piece.columns.len());
-            flushing_subnormals(|| {
-                multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]))
-            });
+            multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
         }
         Ok(())
     })

@@ -24,17 +24,21 @@ pub(crate) struct Panels<'a, T> {
 }
 
 impl<'a, T: Float> Panels<'a, T> {
-    /// Reads `matrix` where it lies, if its rows are contiguous and whole vectors long.
+    /// Reads `matrix` where it lies, if its rows are contiguous and whole vectors long, and it has no
+    /// subnormals to speak of.
     pub(crate) fn in_place(matrix: Matrix<'a, T>) -> Option<Self> {
         let Matrix { data, rows: depth, columns: width, strides: [pitch, step] } = matrix;
-        let readable = step == 1 && width.is_multiple_of(lanes::<T>());
+        let readable =
+            step == 1 && width.is_multiple_of(lanes::<T>()) && !matrix.sample_has_subnormal();
         readable.then(|| Self { data, depth, width, pitch, panel_step: panel_width::<T>() })
     }
 
     /// Copies `matrix` into `scratch`, unless it is laid out as one panel already.
     pub(crate) fn pack(matrix: Matrix<'a, T>, scratch: &'a mut Buffer<T>) -> Result<Self> {
         let packing @ Packing { depth, pitch, .. } = Packing::new::<T>(matrix.rows, matrix.columns);
-        if let Some(panels) = Self::in_place(matrix).filter(|panels| panels.pitch == pitch) {
+        if matrix.strides[0] == pitch
+            && let Some(panels) = Self::in_place(matrix)
+        {
             return Ok(panels);
         }
         let data = scratch.resized(packing.len())?;
@@ -44,7 +48,7 @@ impl<'a, T: Float> Panels<'a, T> {
             for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
                 matrix
                     .block(rows.clone(), columns)
-                    .copy_to(&mut panel[rows.start * pitch..], pitch);
+                    .pack_to(&mut panel[rows.start * pitch..], pitch);
             }
         }
         Ok(packing.view(data))
@@ -77,7 +81,7 @@ pub(crate) struct Packing {
     pub(crate) depth: usize,
     pub(crate) width: usize,
     /// A tile's width, or less if one narrow panel holds everything. Lanes past the matrix's last
-    /// column hold anything, because their sums are never stored.
+    /// column are multiplied too, but their sums are never stored.
     pub(crate) pitch: usize,
 }
 
@@ -108,7 +112,7 @@ impl Packing {
     /// Packs one matrix of this size.
     pub(crate) fn pack_matrix<T: Float>(self, matrix: Matrix<'_, T>) -> Result<Buffer<T>> {
         self.pack(1, |_, columns, panel| {
-            matrix.block(0..self.depth, columns).copy_to(panel, self.pitch)
+            matrix.block(0..self.depth, columns).pack_to(panel, self.pitch)
         })
     }
 

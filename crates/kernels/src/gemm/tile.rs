@@ -83,7 +83,7 @@ impl Onto {
 /// Writes `onto + a × b`, finished as `c` says. Row `i` goes to row `places[i]` of `c`, or to row
 /// `i` without `places`.
 ///
-/// It fetches from `ahead` as it goes. Callers run it inside `flushing_subnormals`.
+/// It fetches from `ahead` as it goes.
 pub(crate) fn multiply<T: Float>(
     a: Gathered<'_, T>,
     b: Panels<'_, T>,
@@ -223,6 +223,7 @@ impl<T: Float> Tiles<'_, T> {
         let (finish, (start, _)) = (self.c.finish(), self.c.as_raw());
         let is_plain = finish.is_none() && onto == Onto::Zero;
         let finish = finish.unwrap_or_default();
+        let bounds = finish.bounds();
         let position = |output: *mut T| (output.addr() - start.addr()) / size_of::<T>();
 
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
@@ -278,25 +279,25 @@ impl<T: Float> Tiles<'_, T> {
 
                 // Indexing `sums` with anything but a constant would move it from registers to the stack.
                 macro_rules! store {
-                    ($len:expr, $onto:expr, $finish:expr) => {
-                        store!($len, $onto, $finish, 0 1 2 3 4 5)
+                    ($len:expr, $onto:expr, $finish:expr, $bounds:expr) => {
+                        store!($len, $onto, $finish, $bounds, 0 1 2 3 4 5)
                     };
-                    ($len:expr, $onto:expr, $finish:expr, $($row:literal)*) => {{$(
+                    ($len:expr, $onto:expr, $finish:expr, $bounds:expr, $($row:literal)*) => {{$(
                         if const { $row < ROWS } {
                             let (sums, output) = (sums[$row % ROWS], outputs[$row % ROWS]);
                             // SAFETY: the second assertion keeps the tile inside this row of the output.
                             let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
-                            store_row(simd, sums, $onto, ($finish, first, position(output) + first), to);
+                            store_row(simd, sums, $onto, ($finish, first, position(output) + first), $bounds, to);
                         }
                     )*}};
                 }
                 if const { S::IS_SPECIALISED } && tail == S::LANES {
                     match is_plain {
-                        true => store!(width, Onto::Zero, &Finish::default()),
-                        false => store!(width, onto, &finish),
+                        true => store!(width, Onto::Zero, &Finish::default(), None),
+                        false => store!(width, onto, &finish, bounds),
                     }
                 } else {
-                    store!(width - S::LANES + tail, onto, &finish);
+                    store!(width - S::LANES + tail, onto, &finish, bounds);
                 }
                 (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
             }
@@ -312,6 +313,7 @@ fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     mut sums: [S::Vector; VECTORS],
     onto: Onto,
     (finish, column, position): (&Finish<'_, T>, usize, usize),
+    bounds: Option<[T; 2]>,
     row: &mut [T],
 ) {
     macro_rules! add {
@@ -331,7 +333,7 @@ fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     if let Some(residual) = finish.residual {
         add!(residual[position..]);
     }
-    if let Some(bounds) = finish.bounds() {
+    if let Some(bounds) = bounds {
         for sum in &mut sums {
             *sum = clamp(simd, *sum, bounds);
         }

@@ -171,6 +171,7 @@ impl<T: Float> Vector<Avx512, T> for Zmm<T> {
         fn mul_add(self, factor: Self, term: Self) -> Self =
             lanewise!(|a = self, b = factor, c = term| _mm512_fmadd_ps(a, b, c), _mm512_fmadd_pd(a, b, c));
         fn scale_add(self, factor: T, term: Self) -> Self = self.mul_add(self.filled(factor), term);
+        fn magnitudes(self) -> Self = lanewise!(|a = self| _mm512_abs_ps(a), _mm512_abs_pd(a));
         fn maximum(self, other: Self) -> Self =
             lanewise!(|a = self, b = other| _mm512_max_ps(a, b), _mm512_max_pd(a, b));
         fn interleave(self, other: Self) -> (Self, Self) =

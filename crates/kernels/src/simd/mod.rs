@@ -6,7 +6,6 @@
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod prefetch;
-mod subnormal;
 mod token;
 mod vector;
 
@@ -20,7 +19,6 @@ use crate::Float;
 #[cfg(target_arch = "x86_64")]
 use avx512::Avx512;
 pub(crate) use prefetch::{LINE, prefetch};
-pub(crate) use subnormal::flushing_subnormals;
 pub(crate) use token::Token;
 pub(crate) use vector::Vector;
 
@@ -168,6 +166,12 @@ pub(crate) trait Simd<T: Float>: Copy {
         } else {
             self.token().store_prefix(vector.lanes(), to);
         }
+    }
+
+    /// Makes the subnormal lanes zero.
+    #[inline(always)]
+    fn flush(self, vector: Self::Vector) -> Self::Vector {
+        vector.unless(self.splat(T::SMALLEST_NORMAL).above(vector.magnitudes()), self.zero())
     }
 
     /// Adds as many lanes as fit.

@@ -31,8 +31,9 @@ pub(crate) trait Token: Copy {
     }
 
     /// Transposes a square of this side, if there is a quicker way than by portable shuffles.
+    /// With `FLUSH`, subnormals become zero.
     #[inline(always)]
-    fn transpose_square<T: Float>(
+    fn transpose_square<T: Float, const FLUSH: bool>(
         self,
         _side: usize,
         _from: &[T],
@@ -97,7 +98,7 @@ mod x86 {
 
         /// Shuffles across a vector's halves are slow, so the loads do that part.
         #[inline(always)]
-        fn transpose_square<T: Float>(
+        fn transpose_square<T: Float, const FLUSH: bool>(
             self,
             side: usize,
             from: &[T],
@@ -119,6 +120,12 @@ mod x86 {
                             from.add((row + 4) * step + half),
                             from.add(row * step + half),
                         );
+                        if FLUSH {
+                            // `vpsignd` zeroes the lanes whose exponent is zero, and keeps the rest.
+                            let bits = _mm256_castps_si256(*pair);
+                            let exponents = _mm256_and_si256(bits, _mm256_set1_epi32(0xFF << 23));
+                            *pair = _mm256_castsi256_ps(_mm256_sign_epi32(bits, exponents));
+                        }
                     }
                     let [a, b, c, d] = pairs;
                     let low = [_mm256_unpacklo_ps(a, c), _mm256_unpacklo_ps(b, d)];

@@ -33,6 +33,8 @@ pub(crate) trait Vector<K, T>:
     fn mul_add(self, factor: Self, term: Self) -> Self;
     /// [`mul_add`](Self::mul_add), with one factor for all lanes.
     fn scale_add(self, factor: T, term: Self) -> Self;
+    /// The absolute values.
+    fn magnitudes(self) -> Self;
     /// The larger of each pair. Where one is NaN, it may be either.
     fn maximum(self, other: Self) -> Self;
     /// The first halves' lanes in turn, and then the second halves'.
@@ -74,6 +76,7 @@ impl<K: fearless_simd::Simd, T: Float, V: SimdFloat<K, Element = T>> Vector<K, T
         fn lanes_mut(&mut self) -> &mut [T] = self.as_mut_slice();
         fn mul_add(self, factor: Self, term: Self) -> Self = SimdFloat::mul_add(self, factor, term);
         fn scale_add(self, factor: T, term: Self) -> Self = SimdFloat::mul_add(self, factor, term);
+        fn magnitudes(self) -> Self = self.abs();
         fn maximum(self, other: Self) -> Self = self.max(other);
         fn interleave(self, other: Self) -> (Self, Self) = V::interleave(self, other);
         fn above(self, other: Self) -> V::Mask = self.simd_gt(other);

@@ -1,7 +1,5 @@
 //! The three passes of convolution.
 
-use std::hint::black_box;
-
 use super::*;
 use overdub_kernels::conv::{self, Algorithm, Filter, Problem};
 
@@ -189,20 +187,6 @@ fn an_infinity_stays_one_under_every_algorithm() {
     let mut arrays = case.noise();
     (arrays[0][40 * 3], arrays[2][40 * 20 + 17]) = (f64::INFINITY, f64::NEG_INFINITY);
     case.check(&arrays, 2);
-}
-
-#[test]
-fn subnormal_weights_leave_the_floating_point_mode_as_it_was() {
-    let problem = Case::plain(1, [8, 8], &[Slide::new(8, 3, 1, 1); 2]).problem();
-    for algorithm in problem.algorithms() {
-        let (problem, filter) =
-            (problem.clone().force(algorithm).unwrap(), Filter::new(&[1e-40f32; 576]));
-        let y = written(512, |y| {
-            conv::forward(&problem, &[1.0; 512], &filter, Finish::default(), y).map(drop)
-        });
-        assert!(y.iter().all(|y| y.abs() < 1e-38));
-        assert_eq!((black_box(f32::from_bits(3)) * black_box(2.0)).to_bits(), 6);
-    }
 }
 
 #[test]

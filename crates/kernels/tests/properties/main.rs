@@ -10,6 +10,7 @@ mod norm;
 mod pool;
 mod reduce;
 mod rows;
+mod subnormal;
 mod threads;
 
 use proptest::prelude::*;

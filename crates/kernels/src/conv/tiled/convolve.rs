@@ -20,7 +20,6 @@ use crate::error::volume;
 use crate::gemm::{
     Ahead, Gathered, Onto, Output, Packing, Piece, TILE_ROWS, multiples, multiply, share,
 };
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -77,7 +76,7 @@ pub(in crate::conv) fn convolve<T: Float>(
         bands.iter().map(|band| tiling.first_pixel(band.start)..tiling.first_pixel(band.end));
     let pieces = job.output(destination).grid(pixels, columns);
     threads::try_for_each(pieces.into_iter(), |scratch, piece| {
-        flushing_subnormals(|| convolution.piece(bands[piece.band].clone(), piece, scratch))
+        convolution.piece(bands[piece.band].clone(), piece, scratch)
     })?;
     Ok(convolution.finite.into_inner())
 }
@@ -94,9 +93,7 @@ fn transform_all_data<T: Float>(
     let pieces = Output::new(&mut all, step).grid(std::iter::once(0..points), places);
     threads::try_for_each(parts.zip(pieces), |transformer, (tiles, piece)| {
         let part = (tiles, 0..source.channels);
-        flushing_subnormals(|| {
-            tiling.transform_data(source, part, (piece.output, pitch), transformer)
-        })
+        tiling.transform_data(source, part, (piece.output, pitch), transformer)
     })?;
     Ok(all)
 }

@@ -8,7 +8,6 @@ use super::{Tiling, staggered};
 use crate::conv::{Pass, Problem};
 use crate::error::volume;
 use crate::gemm::{Matrix, Output, Packing};
-use crate::simd::flushing_subnormals;
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
@@ -61,7 +60,7 @@ impl<T: Float> Kernels<'_, T> {
         });
         let pieces = Output::new(&mut all, step).grid(std::iter::once(0..points), places);
         threads::try_for_each(tasks.into_iter().zip(pieces), |scratch, (task, piece)| {
-            flushing_subnormals(|| self.transform(task, piece.output, packing.pitch, scratch))
+            self.transform(task, piece.output, packing.pitch, scratch)
         })?;
         Ok(all)
     }
@@ -85,7 +84,7 @@ impl<T: Float> Kernels<'_, T> {
             for (tap, rows) in (plane * height * width..).zip(taps.chunks_mut(len)) {
                 self.tap(group, tap)
                     .block(source..source + count, columns.clone())
-                    .copy_to(rows, pitch);
+                    .pack_to(rows, pitch);
             }
             let from =
                 Source { data: taps, present: [0..height, 0..width], steps: [width * len, len] };

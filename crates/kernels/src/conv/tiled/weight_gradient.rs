@@ -16,7 +16,7 @@ use crate::error::volume;
 use crate::gemm::{
     Ahead, Gathered, Onto, Output, Packing, block_depth, multiples, multiply, share,
 };
-use crate::simd::flushing_subnormals;
+use crate::simd::lanes;
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
@@ -54,9 +54,7 @@ pub(in crate::conv) fn weight_gradient<T: Float>(
         );
         threads::try_for_each(pieces.into_iter(), |scratch, piece| {
             let channels = piece.columns.start / outputs..piece.columns.end / outputs;
-            if !flushing_subnormals(|| {
-                sum.piece(shares[piece.band].clone(), channels, piece.output, scratch)
-            })? {
+            if !sum.piece(shares[piece.band].clone(), channels, piece.output, scratch)? {
                 finite.store(false, Ordering::Relaxed);
             }
             Ok(())
@@ -175,6 +173,16 @@ impl<T: Float> Sum<'_, T> {
         (packing, staggered::<T>(self.problem.groups * packing.len()))
     }
 
+    /// Memory for transformed gradients, with points `step` apart.
+    fn gradient_buffer(&self, step: usize) -> Result<Buffer<T>> {
+        let mut buffer = Buffer::new(volume(&[self.tiling.points(), step])?)?;
+        // The rest of a partial vector is multiplied too, and stale bits there are often subnormal.
+        if !self.problem.group_out().is_multiple_of(lanes::<T>()) {
+            buffer.fill(T::ZERO);
+        }
+        Ok(buffer)
+    }
+
     /// Transformed gradients that include these tiles, how they are packed, and the tiles' rows.
     fn gradients<'s>(
         &'s self,
@@ -187,7 +195,10 @@ impl<T: Float> Sum<'_, T> {
             return Ok((Points { data: all, step }, packing, tiles.clone()));
         }
         let ((packing, step), points) = (self.packing(tiles.len()), self.tiling.points());
-        let data = buffer.resized(points * step)?;
+        if buffer.len() < points * step {
+            *buffer = self.gradient_buffer(step)?;
+        }
+        let data = &mut buffer[..points * step];
         for group in 0..self.problem.groups {
             for panel in packing.panels() {
                 let first = group * packing.len() + packing.offset(0, panel.start);
@@ -207,7 +218,7 @@ impl<T: Float> Sum<'_, T> {
     fn transform_all_gradients(&self) -> Result<Buffer<T>> {
         let (tiles, points) = (self.tiling.tiles(), self.tiling.points());
         let (packing, step) = self.packing(tiles);
-        let mut all = Buffer::new(volume(&[points, step])?)?;
+        let mut all = self.gradient_buffer(step)?;
         let parts = split(tiles, 1, tiles * packing.pitch * points / GRAIN);
         let tasks = packing
             .panels()
@@ -218,9 +229,7 @@ impl<T: Float> Sum<'_, T> {
         });
         let pieces = Output::new(&mut all, step).grid(std::iter::once(0..points), places);
         threads::try_for_each(tasks.into_iter().zip(pieces), |transformer, (task, piece)| {
-            flushing_subnormals(|| {
-                self.transform_gradients(task, (piece.output, packing.pitch), transformer)
-            })
+            self.transform_gradients(task, (piece.output, packing.pitch), transformer)
         })?;
         Ok(all)
     }
