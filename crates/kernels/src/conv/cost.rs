@@ -24,10 +24,14 @@ const TILE: f64 = 310.0;
 const FAR: f64 = 10.5;
 const NEAR_BYTES: f64 = (1 << 20) as f64;
 
-pub(super) fn cheapest<T: Float>(problem: &Problem, pass: Pass) -> Algorithm {
+pub(super) fn cheapest<T: Float>(
+    problem: &Problem,
+    pass: Pass,
+    candidates: impl Iterator<Item = Algorithm>,
+) -> Algorithm {
     let model =
         Model { problem, pass, lanes: lanes::<T>(), vector_bytes: lanes::<T>() * size_of::<T>() };
-    let costs = problem.algorithms().map(|algorithm| (model.cost(algorithm), algorithm));
+    let costs = candidates.map(|algorithm| (model.cost(algorithm), algorithm));
     costs.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Algorithm::Gemm, |(_, algorithm)| algorithm)
 }
 

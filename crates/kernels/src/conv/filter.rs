@@ -1,8 +1,8 @@
 //! A convolution's weights, and the packed forms of them that are kept between calls.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use super::{Algorithm, Pass, Problem};
+use super::{Algorithm, Pass, Problem, stencil};
 use crate::{Buffer, Float, Result};
 
 /// The packed forms that one filter keeps. A further one replaces the oldest.
@@ -11,7 +11,11 @@ const MAX_FORMS: usize = 4;
 /// The weights of a convolution: `[depth, height, width, in_channels / groups, out_channels]`, less
 /// any unused axis.
 #[derive(Debug)]
-pub struct Filter<'a, T>(Weights<'a, T>);
+pub struct Filter<'a, T> {
+    weights: Weights<'a, T>,
+    /// Whether they are a stencil, and for how many output channels that was found.
+    is_stencil: OnceLock<(usize, bool)>,
+}
 
 #[derive(Debug)]
 enum Weights<'a, T> {
@@ -44,25 +48,34 @@ impl Form {
 impl<'a, T: Float> Filter<'a, T> {
     /// Weights that each call packs or transforms anew. This suits training, where they change.
     pub fn new(weights: &'a [T]) -> Self {
-        Self(Weights::Borrowed(weights))
+        Self { weights: Weights::Borrowed(weights), is_stencil: OnceLock::new() }
     }
 
     /// A copy of the weights that keeps what the first call makes of them, for later calls.
     pub fn kept(weights: &[T]) -> Result<Self> {
         let mut copy = Buffer::new(weights.len())?;
         copy.copy_from_slice(weights);
-        Ok(Self(Weights::Kept(copy, Mutex::default())))
+        Ok(Self { weights: Weights::Kept(copy, Mutex::default()), is_stencil: OnceLock::new() })
     }
 
     pub(super) fn weights(&self) -> &[T] {
-        match &self.0 {
+        match &self.weights {
             Weights::Borrowed(weights) => weights,
             Weights::Kept(weights, _) => weights,
         }
     }
 
     pub(super) fn is_kept(&self) -> bool {
-        matches!(self.0, Weights::Kept(..))
+        matches!(self.weights, Weights::Kept(..))
+    }
+
+    /// Confirming a stencil reads every weight, so the answer is remembered.
+    pub(super) fn is_stencil(&self, out_channels: usize) -> bool {
+        let examine = || stencil::is_stencil(self.weights(), out_channels);
+        match *self.is_stencil.get_or_init(|| (out_channels, examine())) {
+            (channels, answer) if channels == out_channels => answer,
+            _ => examine(),
+        }
     }
 
     pub(super) fn packed(
@@ -70,7 +83,7 @@ impl<'a, T: Float> Filter<'a, T> {
         form: Form,
         pack: impl FnOnce() -> Result<Buffer<T>>,
     ) -> Result<Arc<Buffer<T>>> {
-        let Weights::Kept(_, forms) = &self.0 else { return pack().map(Arc::new) };
+        let Weights::Kept(_, forms) = &self.weights else { return pack().map(Arc::new) };
         let mut forms = forms.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, packed)) = forms.iter().find(|(kept, _)| *kept == form) {
             return Ok(Arc::clone(packed));

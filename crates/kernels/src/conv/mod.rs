@@ -27,6 +27,7 @@ mod patch;
 mod problem;
 mod route;
 mod stem;
+mod stencil;
 mod tiled;
 pub mod tuning;
 
@@ -133,7 +134,7 @@ impl<'a, T: Float> Job<'a, T> {
         filter: &'a Filter<'a, T>,
         finish: Finish<'a, T>,
     ) -> Self {
-        let algorithm = problem.algorithm::<T>(pass);
+        let algorithm = problem.algorithm_for(pass, filter);
         Self { problem, pass, algorithm, source, filter, finish }
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::patch::Images;
-use super::{Algorithm, cost, tuning};
+use super::{Algorithm, Filter, cost, tuning};
 use crate::block::Extent;
 use crate::error::{check_len, ensure, volume};
 use crate::gemm::{Matrix, panel_width};
@@ -99,8 +99,8 @@ impl Problem {
         Ok(Self { forced: Some(algorithm), ..self })
     }
 
-    /// The algorithm that a pass starts with: the forced one, or else the winner of
-    /// [`tuning`], or else [`Self::cheapest`].
+    /// The algorithm that a pass starts with, for learned weights: the forced one, or else the winner
+    /// of [`tuning`], or else [`Self::cheapest`].
     pub fn algorithm<T: Float>(&self, pass: Pass) -> Algorithm {
         let tuned = || {
             tuning::remembered(|| tuning::Key::new::<T>(self, pass))
@@ -109,9 +109,20 @@ impl Problem {
         self.forced.or_else(tuned).unwrap_or_else(|| self.cheapest::<T>(pass))
     }
 
+    /// [`Self::algorithm`], except that a [stencil](super::stencil) is applied directly unless the
+    /// algorithm is forced.
+    pub(super) fn algorithm_for<T: Float>(&self, pass: Pass, filter: &Filter<'_, T>) -> Algorithm {
+        let usual = self.algorithm::<T>(pass);
+        let is_direct = |algorithm: &Algorithm| algorithm.tiling(self, pass).is_none();
+        if self.forced.is_some() || is_direct(&usual) || !filter.is_stencil(self.out_channels) {
+            return usual;
+        }
+        cost::cheapest::<T>(self, pass, self.algorithms().filter(is_direct))
+    }
+
     /// The cost model's choice. It depends only on the sizes and the instruction set.
     pub fn cheapest<T: Float>(&self, pass: Pass) -> Algorithm {
-        cost::cheapest::<T>(self, pass)
+        cost::cheapest::<T>(self, pass, self.algorithms())
     }
 
     /// The shapes of the input, the weights and the output, with any unused axis as 1.

@@ -189,6 +189,68 @@ fn an_infinity_stays_one_under_every_algorithm() {
     case.check(&arrays, 2);
 }
 
+/// A layer that takes Winograd's algorithm for learned weights, and one that takes the FFT.
+fn tiled_cases() -> [Case; 2] {
+    [
+        Case::plain(1, [64, 64], &[Slide::new(24, 3, 1, 1); 2]),
+        Case::plain(1, [32, 32], &[Slide::new(600, 13, 1, 6)]),
+    ]
+}
+
+#[test]
+fn stencils_leave_zeros_and_whole_numbers_exact() {
+    fn check<T: Float>(case: &Case, arrays: &Arrays, [dx, _, y]: &Arrays) {
+        let (problem, [x, w, dy]) = (&case.problem(), arrays.each_ref().map(|x| narrow::<T>(x)));
+        for filter in &[Filter::new(&w), Filter::kept(&w).unwrap()] {
+            let forward =
+                |out: &mut [T]| conv::forward(problem, &x, filter, Finish::default(), out);
+            let backward = |out: &mut [T]| conv::input_gradient(problem, &dy, filter, out);
+            assert!(written(y.len(), |out| forward(out).map(drop)) == narrow(y));
+            assert!(written(dx.len(), |out| backward(out).map(drop)) == narrow(dx));
+        }
+    }
+    // Each weight, from its index and its output channel.
+    let stencils: [fn(usize, usize) -> f64; 4] = [
+        |index, _| (index % 255) as f64 - 127.0,
+        |_, _| 1.0 / 9.0,
+        |index, _| (index % 7) as f64 / 273.0,
+        |index, channel| (index % 3) as f64 * (channel as f64 + 0.5).sqrt(),
+    ];
+    for (case, stencil) in tiled_cases().iter().flat_map(|case| stencils.map(|x| (case, x))) {
+        let [x, w, dy] = case.lens();
+        let spike = |len: usize| Vec::from_iter((0..len).map(|i| f64::from(i == len / 2 + 200)));
+        let weights = (0..w).map(|index| stencil(index, index % case.channels[1]));
+        let arrays = [spike(x), weights.collect(), spike(dy)];
+        let expected = case.reference(&arrays);
+        Machine::each(2, || {
+            check::<f32>(case, &arrays, &expected);
+            check::<f64>(case, &arrays, &expected);
+        });
+    }
+}
+
+#[test]
+fn learned_quantised_and_zero_weights_keep_the_tiled_algorithms() {
+    for case in tiled_cases() {
+        let (problem, [x, learned, y]) = (case.problem(), case.noise());
+        let quantised = learned.iter().map(|weight| (weight * 127.0).round() / 127.0).collect();
+        let mut mostly_dead = learned.clone();
+        mostly_dead[..learned.len() / 2].fill(0.0);
+        for weights in [vec![0.0; learned.len()], quantised, mostly_dead, learned] {
+            let (x, weights) = (narrow::<f32>(&x), narrow(&weights));
+            let (filter, mut y) = (Filter::new(&weights), narrow(&y));
+            Machine::each(2, || {
+                let ran = conv::forward(&problem, &x, &filter, Finish::default(), &mut y).unwrap();
+                let name = ran.to_string();
+                assert!(
+                    name.starts_with("winograd") || name.starts_with("fft"),
+                    "{problem}: {name}"
+                );
+            });
+        }
+    }
+}
+
 #[test]
 fn impossible_sizes_are_refused() {
     let problem =

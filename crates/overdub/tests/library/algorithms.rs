@@ -12,6 +12,11 @@ fn ran(body: impl FnOnce() -> Result<Tensor>) -> Result<Vec<Algorithm>> {
     Ok(tuning::observe(body)?.1.iter().map(tuning::Run::algorithm).collect())
 }
 
+/// Weights such as a network learns.
+fn learned(shape: &[usize]) -> Result<Tensor> {
+    Generator::new(1).scope(|| random::normal(shape, DType::F32))
+}
+
 fn all_passes(x: &Tensor, w: &Tensor, conv: &Conv) -> Result<Tensor> {
     Ok(grad(&(x.clone(), w.clone()), |(x, w)| ops::conv(x, w, conv)?.sum_all())?.0)
 }
@@ -33,14 +38,14 @@ fn a_forced_algorithm_runs_all_three_passes_or_declines() -> Result<()> {
 
 #[test]
 fn every_kind_of_convolution_takes_a_fast_path_by_default() -> Result<()> {
-    let (plain, x, w) = (Conv::new(), ones([4, 64, 30, 30]), ones([64, 64, 3, 3]));
+    let (plain, x, w) = (Conv::new(), ones([4, 64, 30, 30]), learned(&[64, 64, 3, 3])?);
     let runs = [
         ran(|| all_passes(&x, &w, &plain.clone().uneven_padding(0, 2).flip(true)))?,
         ran(|| ops::conv_transpose(&x, &w, &plain, 0))?,
-        ran(|| all_passes(&ones([4, 64, 900]), &ones([64, 64, 9]), &plain))?,
-        ran(|| all_passes(&ones([1, 64, 8, 18, 18]), &ones([64, 64, 3, 3, 3]), &plain))?,
-        ran(|| all_passes(&ones([4, 32, 44, 44]), &ones([32, 32, 13, 13]), &plain))?,
-        ran(|| all_passes(&x, &ones([64, 1, 3, 3]), &plain.clone().groups(64)))?,
+        ran(|| all_passes(&ones([4, 64, 900]), &learned(&[64, 64, 9])?, &plain))?,
+        ran(|| all_passes(&ones([1, 64, 8, 18, 18]), &learned(&[64, 64, 3, 3, 3])?, &plain))?,
+        ran(|| all_passes(&ones([4, 32, 44, 44]), &learned(&[32, 32, 13, 13])?, &plain))?,
+        ran(|| all_passes(&x, &learned(&[64, 1, 3, 3])?, &plain.clone().groups(64)))?,
     ];
     assert!(
         runs.iter().all(|runs| !runs.is_empty() && !runs.contains(&Algorithm::Gemm)),
@@ -94,12 +99,14 @@ fn kept_weights_give_the_same_bits_and_never_serve_another_view_or_shape() -> Re
 #[test]
 fn later_processes_use_the_tuned_winners_unless_the_file_is_stale_or_damaged() -> Result<()> {
     const ROLE: &str = "OVERDUB_TEST_TUNING_ROLE";
-    let convolve = || ops::conv(&ones([1, 8, 12, 12]), &ones([8, 8, 3, 3]), &Conv::new());
+    let with = |weights: &Tensor| ops::conv(&ones([1, 8, 12, 12]), weights, &Conv::new());
+    let convolve = || with(&learned(&[8, 8, 3, 3])?);
     if let Ok(role) = std::env::var(ROLE) {
         if role == "tune" {
             tuning::tune(convolve, |timings| println!("<{}>", timings.times[0].0))?;
         }
-        println!("<{}>", ran(convolve)?[0]);
+        let ran = if role == "count" { ran(|| with(&ones([8, 8, 3, 3]))) } else { ran(convolve) };
+        println!("<{}>", ran?[0]);
         return Ok(());
     }
     let folder = tempfile::tempdir()?;
@@ -131,6 +138,7 @@ fn later_processes_use_the_tuned_winners_unless_the_file_is_stale_or_damaged() -
         (process("run", "2")?, process("run", "3")?),
         (vec!["fft32".to_owned()], default.clone())
     );
+    assert_eq!(process("count", "2")?, ["gemm"], "a stencil is applied directly, whatever won");
     let stale = signed(&body.replace("release ", "release 0.0.0+"));
     let unfit = signed(&body.replace("fft32", "depthwise"));
     for bytes in

@@ -2,7 +2,7 @@
 
 use overdub::ops::{self, Conv, Pool};
 use overdub::tuning::{self, Algorithm};
-use overdub::{ErrorKind, nn, random};
+use overdub::{ErrorKind, compile, nn, random};
 
 use crate::*;
 
@@ -44,6 +44,37 @@ fn a_stride_with_a_remainder_leaves_the_last_row_without_gradient() -> Result<()
         let [_, dx, dw] =
             passes(&ones([1, 1, 6, 5]), &ones([1, 1, 3, 3]), &Conv::new().stride(2), device)?;
         assert_eq!((values(&dx), values(&dw)), (outer.concat(), vec![4.0; 9]));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kernel_of_ones_spreads_one_pixel_of_a_mask_over_exactly_its_window() -> Result<()> {
+    const SIDE: usize = 32;
+    let centre = SIDE / 2 * (SIDE + 1);
+    for (channels, size) in [(64, 3), (16, 13)] {
+        let (image, shape) = (SIDE * SIDE, [1, channels, SIDE, SIDE]);
+        let mask = Vec::from_iter((0..channels * image).map(|at| f32::from(at == centre)));
+        let is_near = |position: usize| position.abs_diff(SIDE / 2) <= size / 2;
+        let window = (0..image).map(|at| f32::from(is_near(at / SIDE) && is_near(at % SIDE)));
+        let expected = Vec::from_iter(window).repeat(channels);
+
+        for dtype in [DType::F32, DType::F64, DType::F16] {
+            let x = tensor(&mask, shape).cast(dtype)?;
+            let w = Tensor::ones([channels, channels, size, size], dtype)?;
+            let conv = Conv::new().padding(size / 2);
+            let compiled = compile(|x: &Tensor| ops::conv(x, &w, &conv)?.relu());
+            let results = [
+                ops::conv(&x, &w, &conv)?,
+                ops::conv_transpose(&x, &w, &conv, 0)?,
+                grad(&x, |input| (ops::conv(input, &w, &conv)? * &x)?.sum_all())?,
+                compiled.call(&x)?,
+                ops::conv(&x, &(&w / 9)?, &conv)?.gt(0)?,
+            ];
+            for (index, y) in results.iter().enumerate() {
+                assert!(values(&y.cast(DType::F32)?) == expected, "{index}: {size} in {dtype}");
+            }
+        }
     }
     Ok(())
 }
