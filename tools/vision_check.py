@@ -3,12 +3,13 @@
     tools/vision_check.py OVERDUB [MODEL [--photos FOLDER] [--coco FILE]]
 
 Without a model, it trains small ones on drawn shapes. It needs .ci/vision-requirements.txt,
-installed with --no-deps. A Core ML file is turned into ONNX by onnxmltools, which has no
-suppression, so that is done here as the format describes it.
+installed with --no-deps. A Core ML file must keep the rules in coreml_rules.py. It is then turned
+into ONNX by onnxmltools, which has no suppression, so that is done here as the format describes it.
 """
 
 import argparse
 import contextlib
+import copy
 import io
 import json
 import subprocess
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import coreml_rules
 import coremltools
 import numpy as np
 import onnxmltools
@@ -106,32 +108,27 @@ def from_onnx(file: Path) -> Exported:
 def from_core_ml(file: Path) -> Exported:
     spec = coremltools.utils.load_spec(str(file))
     notes, suppression = dict(spec.description.metadata.userDefined), None
+    coreml_rules.check(spec)
     if spec.HasField("pipeline"):
-        check_pipeline(spec)
+        check_detector(spec)
         spec, suppression = spec.pipeline.models[0], spec.pipeline.models[1].nonMaximumSuppression
-    else:
-        last = spec.neuralNetworkClassifier.layers[-1]
-        assert last.HasField("softmax")
-        assert spec.neuralNetworkClassifier.labelProbabilityLayerName == last.output[0]
     with contextlib.redirect_stdout(io.StringIO()):
         model = onnxmltools.convert_coreml(spec, target_opset=11)
     return Exported(onnxruntime.InferenceSession(model.SerializeToString()), notes, suppression)
 
 
-def check_pipeline(spec: Any) -> None:  # noqa: ANN401
-    """The rules of Apple's validator that bear on it, and what Vision looks for."""
-    types = {feature.name: feature.type for feature in spec.description.input}
-    for stage in spec.pipeline.models:
-        assert all(types[feature.name] == feature.type for feature in stage.description.input)
-        types |= {feature.name: feature.type for feature in stage.description.output}
-    assert all(types[feature.name] == feature.type for feature in spec.description.output)
+def check_detector(spec: coreml_rules.Message) -> None:
+    """What Vision looks for, and that the rules notice the thresholds' flag in the wrong place."""
+    optional = [feature.name for feature in spec.description.input if feature.type.isOptional]
+    assert optional == ["iouThreshold", "confidenceThreshold"]
     assert [feature.name for feature in spec.description.output] == ["confidence", "coordinates"]
-    assert types["iouThreshold"].isOptional and types["confidenceThreshold"].isOptional
-    for name in ["confidence", "coordinates"]:
-        raw, kept = types[f"raw_{name}"].multiArrayType, types[name].multiArrayType
-        rows, columns = kept.shapeRange.sizeRanges
-        assert raw.dataType == kept.dataType == kept.DOUBLE and not kept.shape
-        assert (rows.upperBound, columns.upperBound) == (-1, raw.shape[1])
+    broken = copy.deepcopy(spec)
+    broken.pipeline.models[1].description.input[-1].type.isOptional = True
+    try:
+        coreml_rules.check(broken)
+    except coreml_rules.RuleError:
+        return
+    raise AssertionError("a stage with an optional input passed")
 
 
 def gaps(ours: Line, theirs: Line, size: tuple[int, int]) -> list[float]:
@@ -176,8 +173,8 @@ def check_exports(overdub: Overdub, model: Path, photos: Path, folder: Path) -> 
             pictures = [ImageOps.exif_transpose(Image.open(line["file"])) for line in lines]
             found = np.concatenate(
                 [
-                    gaps(line, exported.predict(own), own.size)
-                    for line, own in zip(lines, pictures, strict=True)
+                    gaps(line, exported.predict(picture), picture.size)
+                    for line, picture in zip(lines, pictures, strict=True)
                 ]
             )
             off = (found > tolerance).sum()

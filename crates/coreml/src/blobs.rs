@@ -1,4 +1,4 @@
-//! A network that is being written, and element-wise arithmetic in it.
+//! A network that is being written, and the simple layers that ops are built from.
 //!
 //! A tensor of `[1, a, b, c]` is a blob of `[a, b, c]`. One with fewer axes gains sizes of 1 at its end.
 
@@ -8,8 +8,7 @@ use overdub_core::{DType, Error, ErrorKind, Result, Tensor, ensure};
 use overdub_graph::{Graph, Value};
 
 use crate::features::IMAGE;
-use crate::proto::Empty;
-use crate::proto::layer::{Activation, Constant, Curve, Kind, Layer, Line, Weights};
+use crate::proto::layer::{Activation, Curve, Kind, Layer, Line, Sizes, Weights};
 
 #[derive(Default)]
 pub(crate) struct Blobs {
@@ -28,6 +27,7 @@ pub(crate) fn blob_shape(shape: &[usize]) -> Result<[usize; 3]> {
         Unsupported,
         "it holds tensors of up to four axes with a batch of 1, not {shape:?}"
     );
+    ensure!(!shape.contains(&0), Unsupported, "it holds no empty tensors, such as {shape:?}");
     Ok(std::array::from_fn(|axis| shape.get(axis + 1).copied().unwrap_or(1)))
 }
 
@@ -36,15 +36,9 @@ pub(crate) fn sizes(sizes: &[usize]) -> Vec<u64> {
 }
 
 pub(crate) fn weights(x: &Tensor) -> Result<Option<Weights>> {
-    Ok(Some(Weights { values: x.cast(DType::F32)?.to_vec()? }))
-}
-
-/// The shortest form of an operand's shape that Core ML broadcasts to a result's, if there is one.
-fn broadcastable(own: [usize; 3], result: [usize; 3]) -> Option<Vec<usize>> {
-    match own {
-        [channels, 1, 1] => Some(vec![channels]),
-        [_, height, width] => ([height, width] == result[1..]).then(|| own.to_vec()),
-    }
+    let values: Vec<f32> = x.cast(DType::F32)?.to_vec()?;
+    ensure!(!values.iter().any(|value| value.is_nan()), Invalid, "its weights include NaN");
+    Ok(Some(Weights { values }))
 }
 
 impl Blobs {
@@ -61,15 +55,13 @@ impl Blobs {
         }
         for (&name, (_, value)) in outputs.iter().zip(graph.outputs()) {
             // The last layer itself is the output where it can be, since a classifier should end in its softmax.
-            let own = blobs.name(value)?;
-            if outputs.len() > 1 || blobs.layers.last().is_none_or(|last| last.outputs[0] != own) {
-                blobs.line(&own, 1.0, 0.0);
+            let blob = blobs.name(value)?;
+            if outputs.len() > 1 || blobs.layers.last().is_none_or(|last| last.outputs[0] != blob) {
+                blobs.line(&blob, 1.0, 0.0);
             }
-            blobs
-                .layers
-                .last_mut()
-                .into_iter()
-                .for_each(|last| last.outputs = vec![name.to_owned()]);
+            if let Some(last) = blobs.layers.last_mut() {
+                last.outputs = vec![name.to_owned()];
+            }
         }
         Ok(blobs.layers)
     }
@@ -116,38 +108,34 @@ impl Blobs {
         true
     }
 
-    /// A sum or a product of two values, whose result has this shape.
-    pub(crate) fn combine(
-        &mut self,
-        is_product: bool,
-        [(a, a_shape), (b, b_shape)]: [(&String, &[usize]); 2],
-        shape: &[usize],
-    ) -> Result<String> {
-        for own in [a_shape, b_shape] {
-            let fits = own.len() == shape.len()
-                && broadcastable(blob_shape(own)?, blob_shape(shape)?).is_some();
-            ensure!(fits, Unsupported, "it can't broadcast {own:?} to {shape:?}");
+    pub(crate) fn reshape(&mut self, x: &String, from: [usize; 3], to: [usize; 3]) -> String {
+        if from == to {
+            return x.clone();
         }
-        Ok(self
-            .add(if is_product { Kind::Multiply(Empty {}) } else { Kind::Add(Empty {}) }, &[a, b]))
+        let [channels, height, width] = to;
+        self.add(Kind::Reshape(Sizes { values: sizes(&[1, channels, height, width]) }), &[x])
     }
 
-    /// A sum or a product of a value of this shape and a constant.
-    pub(crate) fn adjust(
-        &mut self,
-        is_product: bool,
-        x: &String,
-        shape: &[usize],
-        constant: &Tensor,
-    ) -> Result<String> {
-        let aligned =
-            [&vec![1; shape.len().saturating_sub(constant.rank())], constant.shape()].concat();
-        let (whole, constant) = (blob_shape(shape)?, constant.reshape(&aligned)?);
-        let (own, constant) = match broadcastable(blob_shape(&aligned)?, whole) {
-            Some(own) => (own, constant),
-            None => (whole.to_vec(), constant.broadcast_to(shape)?),
-        };
-        let constant = Constant { shape: sizes(&own), weights: weights(&constant)? };
-        Ok(self.add(if is_product { Kind::Scale(constant) } else { Kind::Bias(constant) }, &[x]))
+    /// Repeats each row and each column this many times.
+    pub(crate) fn upsample(&mut self, x: &String, factors: [usize; 2]) -> String {
+        if factors == [1, 1] {
+            return x.clone();
+        }
+        self.add(Kind::Upsample(Sizes { values: sizes(&factors) }), &[x])
+    }
+
+    /// Makes the channels and an axis change places.
+    pub(crate) fn swap(&mut self, x: &String, axis: usize) -> String {
+        let mut axes = [0, 1, 2, 3];
+        axes.swap(1, axis);
+        self.permute(x, axes)
+    }
+
+    pub(crate) fn permute(&mut self, x: &String, axes: [usize; 4]) -> String {
+        if axes.is_sorted() {
+            x.clone()
+        } else {
+            self.add(Kind::Permute(Sizes { values: sizes(&axes) }), &[x])
+        }
     }
 }

@@ -32,19 +32,28 @@ pub(crate) fn scores() -> Feature {
 }
 
 pub(crate) fn thresholds(max_iou: f32, min_confidence: f32) -> Vec<Feature> {
-    let optional = || Type { double: Some(Empty {}), is_optional: true, ..Type::default() };
+    let number = || Type { double: Some(Empty {}), ..Type::default() };
     vec![
         feature(
             MAX_IOU,
             &format!("The most that two boxes of a class may overlap (default {max_iou})"),
-            optional(),
+            number(),
         ),
         feature(
             MIN_CONFIDENCE,
             &format!("The least confidence of a box (default {min_confidence})"),
-            optional(),
+            number(),
         ),
     ]
+}
+
+/// The same inputs, which a caller may leave out. Apple's validator allows that on a pipeline, but
+/// rejects it on the suppression stage inside.
+pub(crate) fn optional(mut inputs: Vec<Feature>) -> Vec<Feature> {
+    for kind in inputs.iter_mut().flat_map(|input| &mut input.kind) {
+        kind.is_optional = true;
+    }
+    inputs
 }
 
 fn boxes(names: [&str; 2], classes: usize, rows: impl Fn(i64) -> Array) -> Vec<Feature> {

@@ -6,9 +6,10 @@ use overdub_core::ops::Pool;
 use overdub_core::{Result, Tensor, ensure};
 use overdub_graph::{Node, Value};
 
+use crate::arithmetic::Arithmetic::{Product, Sum};
 use crate::blobs::{Blobs, blob_shape, refusal, sizes, weights};
 use crate::proto::Empty;
-use crate::proto::layer::{self, Curve, Kind, Line, Sizes};
+use crate::proto::layer::{self, Curve, Kind, Line};
 
 /// The context that takes apart the composites which have no layers of their own.
 pub(crate) struct Lower;
@@ -38,7 +39,7 @@ fn constant<'a>(value: Value<'a>) -> Result<&'a Tensor> {
 }
 
 fn unary(function: i32) -> Kind {
-    Kind::Unary(layer::Unary { function, epsilon: f32::MIN_POSITIVE, scale: 1.0 })
+    Kind::Unary(layer::Unary { function, least: 0.0, epsilon: f32::MIN_POSITIVE, scale: 1.0 })
 }
 
 /// The stride, the dilation and the padding.
@@ -77,17 +78,15 @@ impl Blobs {
             &Softmax { axis: axis @ 1.., log: false, .. } => self.softmax(&self.name(x)?, axis, shape),
             &Concat { axis: axis @ 1.., .. } => self.concat(&inputs, axis)?,
             &binary @ (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div) => self.binary(binary, x, inputs[1], shape)?,
-            View::Reshape { .. } => match blob_shape(x.shape())? == blob {
-                true => self.name(x)?,
-                false => self.add(Kind::Reshape(Sizes { values: sizes(&[&[1], &blob[..]].concat()) }), &[&self.name(x)?]),
-            },
+            View::Reshape { .. } => self.reshape(&self.name(x)?, blob_shape(x.shape())?, blob),
+            View::Broadcast { .. } => self.broadcast((&self.name(x)?, x.shape()), shape)?,
             View::Permute { axes, .. } => {
                 ensure!(axes[0] == 0, Unsupported, "the batch must stay first");
                 self.permute(&self.name(x)?, std::array::from_fn(|axis| axes.get(axis).copied().unwrap_or(axis)))
             },
             Enlarge { factors, .. } => {
                 ensure!(factors.len() == 2, Unsupported, "it needs two spatial axes");
-                self.add(Kind::Upsample(Sizes { values: sizes(factors) }), &[&self.name(x)?])
+                self.upsample(&self.name(x)?, [factors[0], factors[1]])
             },
         }
         Ok((y, self.activation(op, &self.name(x)?)?))
@@ -95,6 +94,7 @@ impl Blobs {
 
     fn activation(&mut self, op: &dyn Op, x: &String) -> Result<String> {
         let hard_sigmoid = || Curve::HardSigmoid(Line { slope: 1.0 / 6.0, intercept: 0.5 });
+        let ramp = |slope| Curve::HardSigmoid(Line { slope, intercept: 0.0 });
         let mut gated = |curve| {
             let gate = self.curve(x, curve);
             Ok(self.add(Kind::Multiply(Empty {}), &[x, &gate]))
@@ -111,8 +111,12 @@ impl Blobs {
             }
             (.., Some(Activation::HardSwish { .. })) => return gated(hard_sigmoid()),
             (.., Some(Activation::Silu { .. })) => return gated(Curve::Sigmoid(Empty {})),
-            (.., Some(Activation::Relu6 { .. })) => return Ok(self.clamp(x, 0.0, 6.0)),
-            (.., Some(&Activation::HardTanh { low, high, .. })) if (high - low).is_normal() => {
+            (.., Some(Activation::Relu6 { .. })) => {
+                let sixths = self.curve(x, ramp(1.0 / 6.0));
+                return Ok(self.line(&sixths, 6.0, 0.0));
+            }
+            (.., Some(Activation::HardTanh { low: 0.0, high: 1.0, .. })) => ramp(1.0),
+            (.., Some(&Activation::HardTanh { low, high, .. })) => {
                 return Ok(self.clamp(x, low as f32, high as f32));
             }
             _ => return Err(refusal("it has no such layer")),
@@ -120,57 +124,15 @@ impl Blobs {
         Ok(self.curve(x, curve))
     }
 
+    /// Takes `max(x, low)`, and then `min(x, high)` as `-max(-x, -high)`. A scaled hard sigmoid would be
+    /// shorter, but it rounds `x` to a step of the whole range, which loses small values in a wide one.
     fn clamp(&mut self, x: &String, low: f32, high: f32) -> String {
-        let share = self.curve(
-            x,
-            Curve::HardSigmoid(Line { slope: 1.0 / (high - low), intercept: -low / (high - low) }),
-        );
-        if (low, high) == (0.0, 1.0) { share } else { self.line(&share, high - low, low) }
-    }
-
-    fn binary(
-        &mut self,
-        op: Binary,
-        a: Value<'_>,
-        b: Value<'_>,
-        shape: &[usize],
-    ) -> Result<String> {
-        let is_product = matches!(op, Binary::Mul | Binary::Div);
-        let mut operand = |x: Value<'_>, is_second: bool| match (self.name(x)?, op) {
-            (x, Binary::Sub) if is_second => Ok(self.line(&x, -1.0, 0.0)),
-            (_, Binary::Div) if is_second => Err(refusal("it divides only by constants")),
-            (x, _) => Ok(x),
+        let at_least = |least, scale| {
+            Kind::Unary(layer::Unary { function: layer::THRESHOLD, least, epsilon: 0.0, scale })
         };
-        let (x, own, constant) = match (a.constant(), b.constant(), op) {
-            (_, Some(b), Binary::Sub) => (operand(a, false)?, a, (-b)?),
-            (_, Some(b), Binary::Div) => (operand(a, false)?, a, (1.0 / b)?),
-            (_, Some(b), _) => (operand(a, false)?, a, b.clone()),
-            (Some(a), None, _) => (operand(b, true)?, b, a.clone()),
-            (None, None, _) => {
-                let names = [operand(a, false)?, operand(b, true)?];
-                return self.combine(
-                    is_product,
-                    [(&names[0], a.shape()), (&names[1], b.shape())],
-                    shape,
-                );
-            }
-        };
-        ensure!(
-            own.shape() == shape,
-            Unsupported,
-            "it can't broadcast {:?} to a constant's {shape:?}",
-            own.shape()
-        );
-        if is_product
-            && constant.len() == 1
-            && matches!(own.made_by(), Some((Reduce { .. }, [_])))
-            && own.readers().count() == 1
-            && !own.is_result()
-            && self.steepen(&x, constant.item()?)
-        {
-            return Ok(x);
-        }
-        self.adjust(is_product, &x, shape, &constant)
+        let raised = self.add(at_least(low, 1.0), &[x]);
+        let negated = self.add(at_least(-high, -1.0), &[&raised]);
+        self.line(&negated, -1.0, 0.0)
     }
 
     fn fused(&mut self, op: &Fused, inputs: &[Value<'_>], shape: &[usize]) -> Result<String> {
@@ -180,9 +142,9 @@ impl Blobs {
             None => self.inner_product(inputs, bias)?,
         };
         y = match residual.map(|term| (term, term.constant())) {
-            Some((_, Some(term))) => self.adjust(false, &y, shape, term)?,
+            Some((_, Some(term))) => self.adjust(Sum, &y, shape, term)?,
             Some((term, None)) => {
-                self.combine(false, [(&y, shape), (&self.name(term)?, term.shape())], shape)?
+                self.combine(Sum, (&y, shape), (&self.name(term)?, term.shape()), shape)?
             }
             None => y,
         };
@@ -279,8 +241,8 @@ impl Blobs {
         let [mean, variance, weight, bias] =
             [1, 2, 3, 4].map(|input| constant(inputs[input])?.reshape(&by_channel));
         let scale = (weight? / (variance? + epsilon)?.sqrt())?;
-        let scaled = self.adjust(true, &x, shape, &scale)?;
-        let y = self.adjust(false, &scaled, shape, &(bias? - mean * &scale)?)?;
+        let scaled = self.adjust(Product, &x, shape, &scale)?;
+        let y = self.adjust(Sum, &scaled, shape, &(bias? - mean * &scale)?)?;
         Ok(if relu { self.curve(&y, Curve::Relu(Empty {})) } else { y })
     }
 
@@ -313,20 +275,5 @@ impl Blobs {
             .collect::<Result<_>>()?;
         let joined = self.add(Kind::Concat(Empty {}), &Vec::from_iter(&parts));
         Ok(self.swap(&joined, axis))
-    }
-
-    /// Makes the channels and an axis change places.
-    fn swap(&mut self, x: &String, axis: usize) -> String {
-        let mut axes = [0, 1, 2, 3];
-        axes.swap(1, axis);
-        self.permute(x, axes)
-    }
-
-    fn permute(&mut self, x: &String, axes: [usize; 4]) -> String {
-        if axes.is_sorted() {
-            x.clone()
-        } else {
-            self.add(Kind::Permute(Sizes { values: sizes(&axes) }), &[x])
-        }
     }
 }

@@ -20,12 +20,13 @@
 //! activations, softmax, sums and products, reshaping, permuting and joining. Anything else is refused.
 #![forbid(unsafe_code)]
 
+mod arithmetic;
 mod blobs;
 mod features;
 mod layers;
 mod proto;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use blobs::Blobs;
 use features::{CONFIDENCE, COORDINATES, IMAGE, LABEL, MAX_IOU, MIN_CONFIDENCE, RAW, SCORES};
@@ -50,7 +51,8 @@ pub struct Export {
 }
 
 impl Export {
-    /// For images of `[channels, height, width]`, which are grey or RGB, and these classes.
+    /// For images of `[channels, height, width]`, which are grey or RGB, and these classes. Each class
+    /// needs a name of its own.
     pub fn new(image: [usize; 3], classes: impl IntoIterator<Item: Into<String>>) -> Self {
         let metadata = proto::Metadata { summary: String::new(), notes: BTreeMap::new() };
         Self {
@@ -124,7 +126,8 @@ impl Export {
         boxes: impl Fn(&Tensor) -> Result<(Tensor, Tensor)>,
     ) -> Result<()> {
         let build = || {
-            let are_shares = [max_iou, min_confidence].iter().all(|own| (0.0..=1.0).contains(own));
+            let are_shares =
+                [max_iou, min_confidence].iter().all(|threshold| (0.0..=1.0).contains(threshold));
             ensure!(
                 are_shares,
                 Invalid,
@@ -165,20 +168,35 @@ impl Export {
             ];
             Ok(Model {
                 pipeline: Some(proto::Pipeline { models }),
-                ..stage(self.description([image, thresholds].concat(), kept))
+                ..stage(self.description([image, features::optional(thresholds)].concat(), kept))
             })
         };
         write(path, build())
     }
 
-    /// With its outputs named, and their shapes.
+    /// Refuses an image or classes that Core ML can't describe.
+    fn check(&self) -> Result<()> {
+        let [channels, height, width] = self.image;
+        ensure!(matches!(channels, 1 | 3), Invalid, "an image has 1 or 3 channels, not {channels}");
+        ensure!(height > 0 && width > 0, Invalid, "an image of {width}×{height} has no pixels");
+        ensure!(!self.classes.is_empty(), Invalid, "a model needs at least one class");
+        // Results are reported by name, so one of two namesakes would hide the other.
+        let mut names = HashSet::new();
+        for class in &self.classes {
+            ensure!(!class.is_empty(), Invalid, "a class has an empty name");
+            ensure!(names.insert(class), Invalid, "two classes are named {class:?}");
+        }
+        Ok(())
+    }
+
+    /// The function's layers, whose outputs have these names, and the shapes of those outputs.
     fn network<U: Adapt>(
         &self,
         names: &[&str],
         function: impl Fn(&Tensor) -> Result<U>,
     ) -> Result<(proto::Network, Vec<Vec<usize>>)> {
         let [channels, height, width] = self.image;
-        ensure!(matches!(channels, 1 | 3), Invalid, "an image has 1 or 3 channels, not {channels}");
+        self.check()?;
         let image = Tensor::zeros([1, channels, height, width], DType::F32)?.to(&self.device)?;
         let graph = capture(&image, |image| within(layers::Lower, || function(image)))?.frozen()?;
         let graph =

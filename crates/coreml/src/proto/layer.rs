@@ -184,18 +184,23 @@ pub(crate) struct Line {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Unary {
-    /// [`INVERSE`] or [`EXP`].
+    /// [`INVERSE`], [`EXP`] or [`THRESHOLD`].
     #[prost(int32, tag = "1")]
     pub(crate) function: i32,
+    /// What a threshold raises smaller values to.
+    #[prost(float, tag = "2")]
+    pub(crate) least: f32,
     /// What is added before an inverse. A 0 stands for 10⁻⁶.
     #[prost(float, tag = "3")]
     pub(crate) epsilon: f32,
+    /// What the input is multiplied by first.
     #[prost(float, tag = "5")]
     pub(crate) scale: f32,
 }
 
 pub(crate) const INVERSE: i32 = 2;
 pub(crate) const EXP: i32 = 4;
+pub(crate) const THRESHOLD: i32 = 7;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Reduce {
