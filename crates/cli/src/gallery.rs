@@ -50,7 +50,7 @@ impl Gallery {
         photo: &Path,
         prediction: &Prediction<'_>,
     ) -> Result<()> {
-        let drawing = Picture::open(photo)?.annotated(prediction);
+        let drawing = Picture::open(photo)?.into_annotated(prediction);
         drawing.save_drawing(&self.folder.file(&self.drawings[index])?)
     }
 }

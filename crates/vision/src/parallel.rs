@@ -3,9 +3,17 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use overdub_core::{ErrorKind, Result};
+
 /// The results in the items' order, from as many threads as the kernels have. Those rest meanwhile,
 /// which is faster than having both compete for the cores.
-pub(crate) fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+///
+/// An item that runs out of memory is tried again once the others are done, so that whether a photo
+/// is used doesn't depend on what the other threads happened to hold.
+pub(crate) fn map<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Vec<Result<R>> {
     let next = AtomicUsize::new(0);
     let share = || {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -23,5 +31,9 @@ pub(crate) fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) 
         results
     });
     results.sort_unstable_by_key(|&(index, _)| index);
-    results.into_iter().map(|(_, result)| result).collect()
+    let retry = |(index, result): (usize, Result<R>)| match result {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => work(&items[index]),
+        result => result,
+    };
+    results.into_iter().map(retry).collect()
 }

@@ -5,6 +5,8 @@ mod basics;
 #[cfg(all(feature = "cuda", feature = "wgpu"))]
 mod devices;
 mod files;
+#[cfg(target_os = "linux")]
+mod large_photos;
 mod onnx;
 mod photos;
 #[cfg(feature = "mpi")]

@@ -1,5 +1,6 @@
 //! Exported files keep the format's rules and give the function's numbers, and what the format can't
 //! hold is refused. `tools/vision_check.py` checks whole trained models.
+#![expect(clippy::disallowed_methods, reason = "the tests make their own files")]
 
 mod interpreter;
 mod wire;

@@ -19,7 +19,7 @@ pub(super) fn checksum(bytes: &[u8]) -> u32 {
 }
 
 pub(super) fn inspect(photo: &Path) -> Result<(Header, u32)> {
-    let bytes = std::fs::read(photo)?;
+    let bytes = picture::read(photo)?;
     Ok((picture::inspect(&bytes)?, checksum(&bytes)))
 }
 

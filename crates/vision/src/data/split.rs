@@ -222,7 +222,7 @@ impl Split {
 
     /// Those of a photo's file, if it is still what was checked. An error doesn't name it.
     pub(crate) fn bytes(&self, item: &Item) -> Result<Vec<u8>> {
-        let bytes = std::fs::read(self.file(item))?;
+        let bytes = crate::picture::read(self.file(item))?;
         let is_same = super::check::checksum(&bytes) == item.checksum;
         if is_same { Ok(bytes) } else { Err(malformed("it changed after the data was opened")) }
     }

@@ -1,7 +1,6 @@
 //! Listing a folder's files, and finding the photo that a name stands for.
 
 use std::collections::{HashMap, HashSet};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,14 @@ use crate::{malformed, picture};
 /// Such a file is a photo whatever it holds, so that a broken one is reported as that.
 const PHOTOS: [&str; 12] =
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "heic", "heif"];
+/// Images that we don't read, whose formats can't all be told from their first bytes.
+const OTHER_IMAGES: [&str; 23] = [
+    "avif", "cr3", "dcm", "dds", "dicom", "exr", "fits", "hdr", "ico", "jp2", "jxl", "orf", "pbm",
+    "pcx", "pgm", "pnm", "ppm", "psd", "raf", "rw2", "svg", "tga", "xcf",
+];
 const DOCUMENTS: [&str; 9] = ["xml", "json", "csv", "tsv", "txt", "yaml", "yml", "names", "labels"];
+/// What is said of scripts, videos and the like.
+const NO_PHOTO: &str = "left out, not being a photo";
 
 pub(super) type File = Arc<Path>;
 
@@ -66,12 +72,6 @@ fn is_clutter(entry: &DirEntry) -> bool {
             && (is_for_people || name.starts_with("~$") || name.ends_with(":zone.identifier"))
 }
 
-fn holds_image(path: &Path) -> bool {
-    let mut start = Vec::new();
-    std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok()
-        && picture::is_image(&start)
-}
-
 impl Survey {
     /// Of a folder, or of the one that a file of labels is in.
     pub(super) fn of(path: &Path, labels: &[PathBuf]) -> Result<Self> {
@@ -107,18 +107,8 @@ impl Survey {
         for entry in walk.into_iter().filter_entry(|entry| !is_clutter(entry)) {
             match entry {
                 Ok(entry) if entry.file_type().is_dir() => {}
-                Ok(entry) => {
-                    let (path, extension) = (entry.path(), text::extension(entry.path()));
-                    match entry.file_type().is_file() {
-                        true if DOCUMENTS.contains(&&*extension) => {
-                            survey.documents.push(path.into())
-                        }
-                        true if PHOTOS.contains(&&*extension) || holds_image(path) => {
-                            survey.photos.push(path.into())
-                        }
-                        _ => survey.notices.push(Notice::skipped(path, picture::FOREIGN)),
-                    }
-                }
+                Ok(entry) if entry.file_type().is_file() => survey.add(entry.path()),
+                Ok(entry) => survey.notices.push(Notice::remark(entry.path(), NO_PHOTO)),
                 Err(error) => {
                     let cause = error
                         .io_error()
@@ -128,6 +118,25 @@ impl Survey {
             }
         }
         Ok(survey)
+    }
+
+    /// Takes a file as a document or a photo, or else says why it is neither.
+    fn add(&mut self, file: &Path) {
+        let extension = text::extension(file);
+        if DOCUMENTS.contains(&&*extension) {
+            return self.documents.push(file.into());
+        }
+        if PHOTOS.contains(&&*extension) {
+            return self.photos.push(file.into());
+        }
+        match picture::start_of(file) {
+            Ok(start) if picture::is_image(&start) => self.photos.push(file.into()),
+            Ok(start) if picture::is_other_image(&start) || OTHER_IMAGES.contains(&&*extension) => {
+                self.notices.push(Notice::skipped(file, picture::OTHER_FORMAT));
+            }
+            Ok(_) => self.notices.push(Notice::remark(file, NO_PHOTO)),
+            Err(error) => self.notices.push(Notice::skipped(file, error)),
+        }
     }
 
     /// A path that leads nowhere by itself is taken from the root.

@@ -1,23 +1,26 @@
-//! Telling an image's format from its content, and decoding it upright.
+//! Reading an image's file, and decoding it upright.
 
-use std::io::Cursor;
+use std::fs::{self, File};
+use std::io::{Cursor, Read};
 use std::panic::{UnwindSafe, catch_unwind};
+use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
 use overdub_core::{Error, Result};
 use tiff::tags::Tag;
 
-use super::heic;
+use super::memory::{self, Footprint};
+use super::{footprint, format, heic};
 use crate::geometry::Size;
 use crate::malformed;
 
-pub(crate) const FOREIGN: &str =
-    "it isn't a JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC image; convert it to one";
 /// Two and a half times a phone's largest photos.
 const MAX_PIXELS: u64 = 500_000_000;
-/// What a decoder may allocate beyond two copies of the pixels.
-const SPARE_BYTES: u64 = 256 << 20;
+/// A page scanned at 600 dots an inch is within this, and a blank one can be a very small file.
+const MAX_BLANK_PIXELS: u64 = 40_000_000;
+/// What a decoder may allocate beyond its footprint. The headroom of [`memory`] covers it.
+const SPARE_BYTES: u64 = 8 << 20;
 
 /// How an image lies in its file.
 #[derive(Clone, Copy, Debug)]
@@ -28,60 +31,59 @@ pub(crate) struct Header {
     pub(crate) orientation: Orientation,
 }
 
+/// The first bytes of a file, which tell its format.
+pub(crate) fn start_of(path: &Path) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(format::SIGNATURE_BYTES).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+/// The bytes of an image's file. A large file that is something else is refused without being read.
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let len = fs::metadata(path)?.len();
+    if len > memory::SMALL_BYTES {
+        format::from_start(&start_of(path)?)?;
+    }
+    memory::with_room(Footprint { result: len, scratch: 0 }, || Ok(fs::read(path)?))
+}
+
 /// The image, or the first frame or page of several.
 pub(super) fn upright(bytes: &[u8]) -> Result<(RgbImage, Orientation)> {
-    let Some(format) = format_of(bytes)? else {
+    let Some(format) = format::of(bytes)? else {
         return Ok((heic::decode(bytes)?, Orientation::NoTransforms));
     };
     guarded(|| {
-        let (decoder, orientation) = open(bytes, format)?;
-        let mut image = DynamicImage::from_decoder(decoder).map_err(undecodable)?;
-        image.apply_orientation(orientation);
-        let is_premultiplied = format == ImageFormat::Tiff && is_premultiplied_tiff(bytes);
-        Ok((over_white(image, is_premultiplied), orientation))
+        let Opened { decoder, size, orientation, is_premultiplied, scratch } = open(bytes, format)?;
+        let footprint =
+            footprint::of_pixels(size, decoder.color_type(), scratch, is_sideways(orientation));
+        memory::with_room(footprint, || {
+            let decoded = DynamicImage::from_decoder(decoder).map_err(undecodable)?;
+            // Turning makes a copy, which is smallest once the pixels are 8-bit RGB.
+            let mut image = DynamicImage::from(over_white(decoded, is_premultiplied));
+            image.apply_orientation(orientation);
+            Ok((image.into_rgb8(), orientation))
+        })
     })
 }
 
 /// Checks that a file can be decoded. A JPEG that has its end and a sound header is taken on trust,
 /// because decoding a camera's photos takes longer than running a network on them.
 pub(crate) fn inspect(bytes: &[u8]) -> Result<Header> {
-    if format_of(bytes)? != Some(ImageFormat::Jpeg) {
+    if format::of(bytes)? != Some(ImageFormat::Jpeg) {
         let (image, orientation) = upright(bytes)?;
         return Ok(Header { size: Size::new(image.width(), image.height()), orientation });
     }
     guarded(|| {
-        let (decoder, orientation) = open(bytes, ImageFormat::Jpeg)?;
-        let (width, height) = decoder.dimensions();
-        let stored = Size::new(width, height);
-        let is_sideways = matches!(orientation.to_exif(), 5..);
-        Ok(Header { size: if is_sideways { stored.transposed() } else { stored }, orientation })
+        let Opened { size, orientation, .. } = open(bytes, ImageFormat::Jpeg)?;
+        Ok(Header {
+            size: if is_sideways(orientation) { size.transposed() } else { size },
+            orientation,
+        })
     })
 }
 
-/// Whether a file that starts with these bytes has a format that we read.
-pub(crate) fn is_image(start: &[u8]) -> bool {
-    // A text may well start with "BM", but has no zeros.
-    decoder_for(start).is_some() && start.contains(&0) || heic::is_heic(start)
-}
-
-fn decoder_for(bytes: &[u8]) -> Option<ImageFormat> {
-    use ImageFormat::{Bmp, Gif, Jpeg, Png, Tiff, WebP};
-    match image::guess_format(bytes) {
-        Ok(format @ (Jpeg | Png | WebP | Bmp | Tiff | Gif)) => Some(format),
-        _ => (bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+")).then_some(Tiff),
-    }
-}
-
-/// `None` for HEIC.
-fn format_of(bytes: &[u8]) -> Result<Option<ImageFormat>> {
-    match decoder_for(bytes) {
-        Some(ImageFormat::Jpeg) if !is_whole_jpeg(bytes) => {
-            Err(malformed("the JPEG is cut short; copy it again"))
-        }
-        None if bytes.is_empty() => Err(malformed("it is empty")),
-        None if !heic::is_heic(bytes) => Err(malformed(FOREIGN)),
-        format => Ok(format),
-    }
+fn is_sideways(orientation: Orientation) -> bool {
+    matches!(orientation.to_exif(), 5..)
 }
 
 /// One odd photo must not end a run over thousands, even if it trips a decoder up.
@@ -89,15 +91,43 @@ fn guarded<T>(decode: impl FnOnce() -> Result<T> + UnwindSafe) -> Result<T> {
     catch_unwind(decode).unwrap_or_else(|_| Err(undecodable("the decoder failed on it")))
 }
 
-fn open(bytes: &[u8], format: ImageFormat) -> Result<(impl ImageDecoder, Orientation)> {
-    let mut decoder =
-        ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(undecodable)?;
-    check_size(decoder.dimensions())?;
-    let mut limits = Limits::default();
-    limits.max_alloc = Some(2 * decoder.total_bytes() + SPARE_BYTES);
-    decoder.set_limits(limits).map_err(undecodable)?;
-    let orientation = orientation(&mut decoder).unwrap_or(Orientation::NoTransforms);
-    Ok((decoder, orientation))
+/// A file whose header has been read and found sound.
+struct Opened<D> {
+    decoder: D,
+    /// As it is stored.
+    size: Size,
+    orientation: Orientation,
+    is_premultiplied: bool,
+    /// The bytes that the decoder will hold beside the pixels.
+    scratch: u64,
+}
+
+fn open(bytes: &[u8], format: ImageFormat) -> Result<Opened<impl ImageDecoder>> {
+    let limited_to = |max_bytes: u64| {
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(max_bytes.saturating_add(SPARE_BYTES));
+        limits
+    };
+    memory::with_room(footprint::of_header(bytes, format), || {
+        let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        // A PNG's colour profile is inflated with its header, and is dropped if it outgrows this.
+        reader.limits(limited_to(2 * bytes.len() as u64));
+        let mut decoder = reader.into_decoder().map_err(undecodable)?;
+        let (width, height) = decoder.dimensions();
+        let size = Size::new(width, height);
+        check_declared_size(size, bytes.len(), Some(format))?;
+        let scratch = footprint::decoder_scratch(bytes, format, &decoder);
+        // A TIFF's limit counts the pixels themselves too.
+        let counted = if format == ImageFormat::Tiff {
+            decoder.total_bytes() + bytes.len() as u64
+        } else {
+            0
+        };
+        decoder.set_limits(limited_to(scratch.saturating_add(counted))).map_err(undecodable)?;
+        let orientation = orientation(&mut decoder).unwrap_or(Orientation::NoTransforms);
+        let is_premultiplied = format == ImageFormat::Tiff && is_premultiplied_tiff(bytes);
+        Ok(Opened { decoder, size, orientation, is_premultiplied, scratch })
+    })
 }
 
 /// Whether its colours are stored multiplied by its alpha, which `image` doesn't tell.
@@ -128,7 +158,30 @@ fn orientation(decoder: &mut impl ImageDecoder) -> Option<Orientation> {
     }
 }
 
-/// Refuses a size from a header, before anything is allocated for it.
+/// Refuses a size from a header, before anything is allocated for it, if the file is too short to hold
+/// such a picture. The format is `None` for HEIC.
+pub(super) fn check_declared_size(
+    size: Size,
+    file_len: usize,
+    format: Option<ImageFormat>,
+) -> Result<()> {
+    check_size((size.width, size.height))?;
+    let max_pixels = match format {
+        // Each block of 64 samples takes at least a bit, and there is a sample for every two pixels.
+        Some(ImageFormat::Jpeg) => 8 * 64 * 2 * file_len as u64,
+        // This is the most that a PNG can hold: a bit for each pixel, deflated 1,032 times. The other
+        // formats can go further, but only for an image with next to nothing in it.
+        _ => MAX_BLANK_PIXELS.max(8 * 1032 * file_len as u64),
+    };
+    if footprint::pixel_count(size) > max_pixels {
+        return Err(malformed(format!(
+            "it declares {size} pixels in only {file_len} bytes, so it is damaged or blank"
+        )));
+    }
+    Ok(())
+}
+
+/// Refuses a size that has no pixels, or too many.
 pub(super) fn check_size((width, height): (u32, u32)) -> Result<()> {
     match u64::from(width) * u64::from(height) {
         0 => Err(malformed(format!("it has no pixels, being {width}×{height}"))),
@@ -142,24 +195,4 @@ pub(super) fn check_size((width, height): (u32, u32)) -> Result<()> {
 
 pub(super) fn undecodable(reason: impl ToString) -> Error {
     malformed(format!("it can't be decoded ({})", reason.to_string().trim().replace('\n', " ")))
-}
-
-/// Whether the end-of-image marker is there. The decoder would fill what is missing with grey.
-fn is_whole_jpeg(mut bytes: &[u8]) -> bool {
-    while let Some(start) = bytes.iter().position(|&byte| byte == 0xFF) {
-        bytes = &bytes[start + 1..];
-        match *bytes {
-            [0xD9, ..] => return true,
-            // Stuffing, padding, restarts and the start have no length.
-            [0x00 | 0x01 | 0xD0..=0xD8 | 0xFF, ..] => {}
-            // Any other segment is skipped whole, because a thumbnail in it has an end of its own.
-            [_, high, low, ..] => {
-                bytes = bytes
-                    .get(1 + usize::from(u16::from_be_bytes([high, low]))..)
-                    .unwrap_or_default();
-            }
-            _ => break,
-        }
-    }
-    false
 }

@@ -20,13 +20,18 @@ pub(crate) fn colour(class: usize) -> [u8; 3] {
 impl Picture {
     /// A copy with each box drawn and labelled, or with the class's name in its corner.
     pub fn annotated(&self, prediction: &Prediction<'_>) -> Self {
+        self.clone().into_annotated(prediction)
+    }
+
+    /// [`annotated`](Self::annotated), drawn on the picture itself, so that a large one isn't held twice.
+    pub fn into_annotated(self, prediction: &Prediction<'_>) -> Self {
         let longest = self.0.width().max(self.0.height());
         let (font, zoom) = if longest < 1500 {
             (RasterHeight::Size16, 1)
         } else {
             (RasterHeight::Size32, 1 + longest / 4000)
         };
-        let mut pen = Pen { image: self.0.clone(), font, zoom };
+        let mut pen = Pen { image: self.0, font, zoom };
         let caption = |label: &str, score: f32| format!("{label} {:.0}%", 100.0 * score);
         match prediction {
             Prediction::Class(scores) => {

@@ -3,12 +3,12 @@
 use std::io::Cursor;
 use std::path::Path;
 
-use image::ImageFormat;
 use image::codecs::jpeg::JpegEncoder;
+use image::{ImageFormat, ImageResult};
 use overdub_core::Result;
 use overdub_files::{Destination, Output, Seal};
 
-use super::Picture;
+use super::{Picture, footprint, memory};
 use crate::malformed;
 
 /// The chunk that ends every PNG.
@@ -55,16 +55,18 @@ impl Picture {
     }
 
     fn png(&self) -> Result<Vec<u8>> {
-        let mut bytes = Cursor::new(Vec::new());
-        self.0.write_to(&mut bytes, ImageFormat::Png).map_err(malformed)?;
-        Ok(bytes.into_inner())
+        self.encode(|bytes| self.0.write_to(&mut Cursor::new(bytes), ImageFormat::Png))
     }
 
     pub(crate) fn jpeg(&self, quality: u8) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        JpegEncoder::new_with_quality(&mut bytes, quality)
-            .encode_image(&self.0)
-            .map_err(malformed)?;
-        Ok(bytes)
+        self.encode(|bytes| JpegEncoder::new_with_quality(bytes, quality).encode_image(&self.0))
+    }
+
+    fn encode(&self, write: impl FnOnce(&mut Vec<u8>) -> ImageResult<()>) -> Result<Vec<u8>> {
+        memory::with_room(footprint::of_encoding(self.size()), || {
+            let mut bytes = Vec::new();
+            write(&mut bytes).map_err(malformed)?;
+            Ok(bytes)
+        })
     }
 }

@@ -11,7 +11,9 @@ use image::{RgbImage, RgbaImage};
 use libloading::Library;
 use overdub_core::{Error, ErrorKind, Result};
 
-use super::decode::{check_size, over_white, undecodable};
+use super::decode::{check_declared_size, over_white, undecodable};
+use super::{footprint, memory};
+use crate::geometry::Size;
 
 const NAMES: &[&str] = if cfg!(windows) {
     &["heif.dll", "libheif.dll"]
@@ -27,11 +29,19 @@ const COLORSPACE_RGB: c_int = 1;
 const CHROMA_INTERLEAVED_RGBA: c_int = 11;
 const CHANNEL_INTERLEAVED: c_int = 10;
 
-/// Whether the file's first box names one of the brands of HEIF with HEVC.
+/// The brands that a file's first box names. There are none unless it is an ISO base media file.
+pub(super) fn brands(bytes: &[u8]) -> impl Iterator<Item = &[u8; 4]> {
+    match bytes.as_chunks().0 {
+        [size, kind, brands @ ..] if kind == b"ftyp" => {
+            brands.iter().take((u32::from_be_bytes(*size) as usize / 4).saturating_sub(2))
+        }
+        _ => [].iter().take(0),
+    }
+}
+
+/// Whether the file has one of the brands of HEIF with HEVC.
 pub(super) fn is_heic(bytes: &[u8]) -> bool {
-    let ([size, kind, brands @ ..], _) = bytes.as_chunks::<4>() else { return false };
-    let mut brands = brands.iter().take((u32::from_be_bytes(*size) as usize / 4).saturating_sub(2));
-    kind == b"ftyp" && brands.any(|brand| matches!(brand, b"heic" | b"heix" | b"heim" | b"heis"))
+    brands(bytes).any(|brand| matches!(brand, b"heic" | b"heix" | b"heim" | b"heis"))
 }
 
 /// The primary image. libheif applies the file's rotation, mirroring and crop, which in this format
@@ -133,26 +143,30 @@ impl Heif {
             (self.read)(context.0, bytes.as_ptr(), bytes.len(), null()).check()?;
             let mut handle = Owned(null_mut(), self.handle_release);
             (self.primary)(context.0, &raw mut handle.0).check()?;
-            let size = [self.handle_width, self.handle_height].map(|of| of(handle.0) as u32);
-            check_size(size.into())?;
-            let mut image = Owned(null_mut(), self.release);
-            (self.decode)(
-                handle.0,
-                &raw mut image.0,
-                COLORSPACE_RGB,
-                CHROMA_INTERLEAVED_RGBA,
-                null(),
-            )
-            .check()?;
-            let pixels = self.pixels(&image).ok_or_else(|| undecodable("it has no 8-bit form"))?;
-            Ok(over_white(pixels.into(), (self.is_premultiplied)(handle.0) != 0))
+            let [width, height] =
+                [self.handle_width, self.handle_height].map(|of| of(handle.0) as u32);
+            let size = Size::new(width, height);
+            check_declared_size(size, bytes.len(), None)?;
+            memory::with_room(footprint::of_heic(size), || {
+                let mut image = Owned(null_mut(), self.release);
+                (self.decode)(
+                    handle.0,
+                    &raw mut image.0,
+                    COLORSPACE_RGB,
+                    CHROMA_INTERLEAVED_RGBA,
+                    null(),
+                )
+                .check()?;
+                let pixels = self.pixels(&image, size)?;
+                Ok(over_white(pixels.into(), (self.is_premultiplied)(handle.0) != 0))
+            })
         }
     }
 
     /// # Safety
     ///
     /// `image` must be a decoded image.
-    unsafe fn pixels(&self, image: &Owned) -> Option<RgbaImage> {
+    unsafe fn pixels(&self, image: &Owned, declared: Size) -> Result<RgbaImage> {
         let mut stride = 0;
         // SAFETY: these only read the image, and give -1 or null if it lacks the channel.
         let ([width, height, bits], plane) = unsafe {
@@ -161,15 +175,20 @@ impl Heif {
             (sizes, (self.plane)(image.0, CHANNEL_INTERLEAVED, &raw mut stride))
         };
         if plane.is_null() || bits != 32 || width < 1 || height < 1 || stride / 4 < width {
-            return None;
+            return Err(undecodable("it has no 8-bit form"));
         }
-        let mut pixels = RgbaImage::new(width as u32, height as u32);
+        // Codecs round a size up to whole blocks, but room was made for no more than that.
+        let decoded = Size::new(width as u32, height as u32);
+        if footprint::pixel_count(decoded) > 2 * footprint::pixel_count(declared) + (1 << 20) {
+            return Err(undecodable(format!("it declares {declared} pixels, but holds {decoded}")));
+        }
+        let mut pixels = RgbaImage::new(decoded.width, decoded.height);
         for (y, row) in pixels.chunks_exact_mut(4 * width as usize).enumerate() {
             // SAFETY: the plane has `height` rows, `stride` bytes apart, of `width` 4-byte pixels.
             row.copy_from_slice(unsafe {
                 std::slice::from_raw_parts(plane.add(y * stride as usize), row.len())
             });
         }
-        Some(pixels)
+        Ok(pixels)
     }
 }

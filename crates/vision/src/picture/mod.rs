@@ -3,17 +3,21 @@
 mod decode;
 mod draw;
 mod encode;
+mod footprint;
+mod format;
 mod heic;
+mod memory;
 
 use std::path::Path;
 
-pub(crate) use decode::{FOREIGN, Header, inspect, is_image};
+pub(crate) use decode::{Header, inspect, read, start_of};
 pub(crate) use draw::colour;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+pub(crate) use format::{OTHER_FORMAT, is_image, is_other_image};
 use image::RgbImage;
-use overdub_core::{DType, Error, Result, Tensor, ensure};
+use overdub_core::{DType, Error, ErrorKind, Result, Tensor, ensure};
 
 use crate::geometry::{Bounds, Size};
 use crate::malformed;
@@ -24,9 +28,10 @@ pub struct Picture(pub(crate) RgbImage);
 
 impl Picture {
     /// Reads a JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC file of up to 500 megapixels. The format is told
-    /// from the content, whatever the name. HEIC needs the system's libheif.
+    /// from the content, whatever the name. HEIC needs the system's libheif. It is an error if there is too
+    /// little memory for it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let bytes = std::fs::read(&path).map_err(Error::from);
+        let bytes = read(path.as_ref());
         bytes.and_then(|bytes| Self::decode(&bytes)).map_err(|error| error.in_file(&path))
     }
 
@@ -85,16 +90,28 @@ impl Picture {
 
     /// A region of it, stretched to a size with Pillow's bilinear filter, which blurs as it shrinks.
     pub(crate) fn part(&self, region: Bounds, size: Size) -> Result<Self> {
-        let [left, top, right, bottom] = region.within(self.size().bounds()).edges().map(f64::from);
+        let region = region.within(self.size().bounds());
+        let [width, height] = region.extent().map(|side| side.ceil() as u32);
+        let footprint = footprint::of_resizing(Size::new(width, height), size);
+        // Heights are resized first, so a long, low strip would grow huge on its way. It is narrowed first.
+        let is_strip = width > size.width && self.0.height() < size.height;
+        if is_strip && footprint.scratch > 4 * memory::SMALL_BYTES {
+            let columns = Bounds { ymin: 0.0, ymax: self.0.height() as f32, ..region };
+            let narrowed = self.part(columns, Size::new(size.width, self.0.height()))?;
+            return narrowed.part(Bounds { xmin: 0.0, xmax: size.width as f32, ..region }, size);
+        }
+        let [left, top, right, bottom] = region.edges().map(f64::from);
         let options = ResizeOptions::new()
             .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
             .crop(left, top, right - left, bottom - top);
-        let mut bytes = vec![0; 3 * size.axes().iter().product::<usize>()];
-        let from = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
-        let to = TypedImage::from_buffer(size.width, size.height, &mut bytes);
-        let (from, mut to) = (from.map_err(malformed)?, to.map_err(malformed)?);
-        Resizer::new().resize_typed(&from, &mut to, &options).map_err(malformed)?;
-        Self::from_bytes(size, bytes)
+        memory::with_room(footprint, || {
+            let mut bytes = vec![0; 3 * size.axes().iter().product::<usize>()];
+            let from = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
+            let to = TypedImage::from_buffer(size.width, size.height, &mut bytes);
+            let (from, mut to) = (from.map_err(malformed)?, to.map_err(malformed)?);
+            Resizer::new().resize_typed(&from, &mut to, &options).map_err(malformed)?;
+            Self::from_bytes(size, bytes)
+        })
     }
 }
 
@@ -105,7 +122,12 @@ pub(crate) fn stack<'a>(
 ) -> Result<Tensor> {
     let parts = Vec::from_iter(pictures.into_iter().map(|picture| &picture.0.as_raw()[..]));
     let [height, width] = size.axes();
-    Tensor::from_vec(parts.concat(), [parts.len(), height, width, 3])?.permute([0, 3, 1, 2])
+    let (mut bytes, len) = (Vec::new(), parts.iter().map(|part| part.len()).sum());
+    bytes.try_reserve_exact(len).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
+    for part in &parts {
+        bytes.extend_from_slice(part);
+    }
+    Tensor::from_vec(bytes, [parts.len(), height, width, 3])?.permute([0, 3, 1, 2])
 }
 
 /// With the weights of ITU-R BT.601, as in JPEG and Pillow.

@@ -15,6 +15,8 @@ use crate::{Notice, Picture, Split, malformed, parallel, picture};
 
 /// How much sharper than the network's input a photo is kept, since augmentation zooms in.
 const SHARPNESS: f32 = 1.5;
+/// A longer file of a small photo holds mostly other pages or a video, which needn't be copied about.
+const MAX_SHELVED_BYTES: usize = 16 << 20;
 /// The shares of a time limit after which no more photos are read.
 const VALIDATION_TIME: f64 = 0.15;
 const TRAINING_TIME: f64 = 0.8;
@@ -163,11 +165,13 @@ impl Reader<'_, '_> {
 fn shrunk(split: &Split, item: &Item, description: &Description) -> Result<Vec<u8>> {
     let (wanted, seen) = (description.size.extent(), description.region(item.size).extent());
     let factor = SHARPNESS * (wanted[0] / seen[0]).max(wanted[1] / seen[1]);
-    if split.grey.is_some() || factor < 0.7 {
-        return split.picture(item)?.stretched(item.size.times(factor.min(1.0)))?.jpeg(95);
+    if split.grey.is_none() && factor >= 0.7 {
+        let bytes = split.bytes(item)?;
+        if bytes.len() <= MAX_SHELVED_BYTES {
+            return Picture::decode(&bytes).map(|_| bytes);
+        }
     }
-    let bytes = split.bytes(item)?;
-    Picture::decode(&bytes).map(|_| bytes)
+    split.picture(item)?.stretched(item.size.times(factor.min(1.0)))?.jpeg(95)
 }
 
 impl Stock {

@@ -13,7 +13,8 @@ fn bad_photos_are_named_and_clutter_is_not() {
         .write("cat/half.jpg", &jpeg[..jpeg.len() / 2])
         .write("cat/empty.jpg", "")
         .write("dog/film.mov", "film")
-        .write("dog/raw.jpg", "II raw");
+        .write("dog/raw.jpg", "II raw")
+        .write("dog/web.jpg", "<html>");
     for clutter in [
         ".DS_Store",
         "cat/._a.jpg",
@@ -35,11 +36,36 @@ fn bad_photos_are_named_and_clutter_is_not() {
         &[
             ("half.jpg", "cut short"),
             ("empty.jpg", "empty"),
-            ("film.mov", "isn't a JPEG"),
+            ("film.mov", "not being a photo"),
+            ("web.jpg", "isn't a JPEG"),
             ("raw.jpg", "isn't a JPEG"),
         ],
     );
     assert!(data.to_string().contains("2 files, each skipped: it isn't a JPEG"), "{data}");
+}
+
+#[test]
+fn only_an_image_in_another_format_is_to_be_converted() {
+    const AVIF: &[u8] = b"\0\0\0\x18ftypavif\0\0\0\0mif1miaf";
+    let folder = Folder::new();
+    folder
+        .photos("cat/a.png, dog/b.png")
+        .write("cat/new.avif", AVIF)
+        .write("cat/misnamed.jpg", AVIF)
+        .write("cat/no extension", "P6\n1 1\n255\nabc")
+        .write("cat/drawing.svg", "<svg/>")
+        .write("dog/page.jpg", "<html>Not found</html>")
+        .write("dog/clip.mp4", b"\0\0\0\x18ftypisom\0\0\0\0isommp41")
+        .write("explore.ipynb", "{}")
+        .write("labels.zip", "PK")
+        .write("train.py", "import torch");
+    let data = folder.open();
+    let advised = data.notices().iter().filter(|notice| notice.reason().contains("convert"));
+    let mut names = Vec::from_iter(advised.map(|notice| notice.file().file_name().unwrap()));
+    names.sort();
+    assert_eq!(names, ["drawing.svg", "misnamed.jpg", "new.avif", "no extension"]);
+    let summary = "4 files, each left out, not being a photo: dog/clip.mp4, explore.ipynb, labels.zip and 1 more";
+    assert!(data.to_string().replace('\\', "/").contains(summary), "{data}");
 }
 
 #[test]
