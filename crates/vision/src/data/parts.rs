@@ -148,6 +148,14 @@ pub(super) fn assign(survey: &Survey, reading: &mut Reading, is_for_scoring: boo
         let part = *entry.part.get_or_insert(Part::Train);
         !is_for_scoring || last.is_none_or(|last| part == last)
     });
+    // With no later split, the photos that are scored take the name of their one file of labels. If
+    // nothing names them, they are test photos rather than training photos.
+    if is_for_scoring && last.is_none_or(|last| last == Part::Train) {
+        let named = hints.first().copied().flatten().filter(|_| hints.len() == 1);
+        for entry in entries.values_mut() {
+            entry.part = named.or(last).or(Some(Part::Test));
+        }
+    }
 }
 
 /// What is left to train on, and a tenth of each class. A photo with boxes counts for its rarest class.

@@ -131,3 +131,23 @@ fn a_tenth_of_each_class_is_held_out_the_same_each_time_but_not_for_scoring() {
     assert!(data.to_string().contains("  rare             3           1\n"), "{data}");
     assert_eq!(Dataset::options().for_scoring().open(folder.root()).unwrap().scored().len(), 55);
 }
+
+#[test]
+fn photos_that_are_scored_are_called_training_photos_only_if_the_data_says_so() {
+    let cases = [
+        ("test_labels.csv", "test"),
+        ("val_labels.csv", "validation"),
+        ("train_labels.csv", "training"),
+        ("labels.csv", "test"),
+    ];
+    for (labels, heading) in cases {
+        let folder = Folder::new();
+        folder.photos("a.jpg, b.jpg").write(labels, "a.jpg,cat\nb.jpg,dog");
+        let options = Dataset::options().labels(labels);
+        let scored = options.clone().for_scoring().open(folder.root()).unwrap();
+        assert_eq!(scored.to_string().lines().nth(1).map(str::trim), Some(heading), "{scored}");
+        assert_eq!(scored.scored().len(), 2);
+        // One file for everything is trained on, whatever it is called.
+        assert_eq!(options.open(folder.root()).unwrap().train().unwrap().len(), 2);
+    }
+}
