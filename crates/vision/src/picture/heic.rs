@@ -31,8 +31,8 @@ const CHANNEL_INTERLEAVED: c_int = 10;
 
 /// The brands that a file's first box names. There are none unless it is an ISO base media file.
 pub(super) fn brands(bytes: &[u8]) -> impl Iterator<Item = &[u8; 4]> {
-    match bytes.as_chunks().0 {
-        [size, kind, brands @ ..] if kind == b"ftyp" => {
+    match bytes.as_chunks::<4>().0 {
+        [size, [b'f', b't', b'y', b'p'], brands @ ..] => {
             brands.iter().take((u32::from_be_bytes(*size) as usize / 4).saturating_sub(2))
         }
         _ => [].iter().take(0),

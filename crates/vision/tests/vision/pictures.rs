@@ -105,6 +105,15 @@ fn too_many_pixels_are_refused_from_the_header() {
     assert!(error.contains("22361×22361") && error.contains("500 megapixels"), "{error}");
 }
 
+#[test]
+fn a_long_strip_keeps_its_layout_when_it_is_stretched() {
+    let quarter = |x: u32, y: u32| Luma([(10 + x / 200_000 * 80 + y * 160) as u8]);
+    let strip = Picture::decode(&png(GrayImage::from_fn(400_000, 2, quarter))).unwrap();
+    let red: Vec<u8> = strip.resized(200, 64).unwrap().pixels().unwrap().to_vec().unwrap();
+    let corners = [(2, 20), (2, 180), (61, 20), (61, 180)].map(|(y, x)| red[200 * y + x]);
+    assert_eq!(corners, [10, 90, 170, 250]);
+}
+
 /// Checks a file of `tools/pictures.py`, and that it is refused when most of it is missing.
 fn assert_shows_the_squares(name: &str, tolerance: u8) {
     let expected = [[200, 30, 30], [30, 200, 30], [30, 30, 200], [0; 3], [128; 3], [255; 3]];
