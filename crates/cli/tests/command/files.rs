@@ -11,7 +11,7 @@ use crate::*;
 
 impl Project {
     /// With a classifier `model`, its export `model.onnx`, and an input `x.npy` for that.
-    fn with_model(self) -> Self {
+    fn with_export(self) -> Self {
         self.run("train data --out model --epochs 1 --json").json();
         self.run("export model --out model.onnx --json").json();
         let image = Tensor::zeros([1, 1, 9, 9], DType::F32).unwrap();
@@ -45,7 +45,7 @@ impl Project {
 
 #[test]
 fn a_result_that_would_replace_an_input_or_another_result_is_refused_before_any_work() {
-    let project = Project::with_boxes().with_model();
+    let project = Project::with_boxes().with_export();
     fs::hard_link(project.0.path().join("photos/boxes.csv"), project.0.path().join("link"))
         .unwrap();
     fs::create_dir(project.0.path().join("backbone")).unwrap();
@@ -87,7 +87,7 @@ fn a_result_that_would_replace_an_input_or_another_result_is_refused_before_any_
 
 #[test]
 fn a_result_replaces_its_own_kind_and_keeps_anything_else() {
-    let project = Project::new().with_model();
+    let project = Project::new().with_export();
     project.photo("photos/a.png", [0; 3], 9);
     let model = project.read("model");
     for (command, stem, extension) in [
@@ -121,7 +121,7 @@ fn results_inside_the_data_do_not_stand_in_the_way_of_the_next_run() {
 
 #[test]
 fn a_drawing_replaces_only_a_drawing() {
-    let project = Project::new().with_model();
+    let project = Project::new().with_export();
     for name in ["photos/a.png", "photos/b.jpg", "photos/2024/a.png", "other/b.jpg"] {
         project.photo(name, [0; 3], 9);
     }
@@ -150,7 +150,7 @@ fn a_drawing_replaces_only_a_drawing() {
 
 #[test]
 fn one_flipped_bit_is_named_as_damage() -> Result<()> {
-    let project = Project::new().with_model();
+    let project = Project::new().with_export();
     project.photo("a.png", [0; 3], 9);
     project.flip_a_bit("model", "bad");
     for command in [
@@ -175,7 +175,7 @@ fn one_flipped_bit_is_named_as_damage() -> Result<()> {
 
 #[test]
 fn a_file_or_an_option_of_the_wrong_kind_is_told_as_that() {
-    let project = Project::with_boxes().with_model();
+    let project = Project::with_boxes().with_export();
     project.run("predict model.onnx photos/1.png").assert_refused("model.onnx", "it is an export");
     project
         .run("predict photos/2.png photos/1.png")

@@ -7,6 +7,7 @@
 use overdub_core::{Result, Tensor};
 
 use super::fold::Fold;
+use super::stencil::{Magnitudes, is_stencil};
 use super::tiles::Tiling;
 use super::{Job, wide};
 use crate::language::unravel;
@@ -217,10 +218,10 @@ impl Contraction {
         c[slice * (c.len() / slices.count) + line.offsets[C]] = finish(sum, line.offsets[C]);
     }
 
-    fn recompute_non_finite(&self, c: &mut Tensor) {
+    fn recompute(&self, c: &mut Tensor, is_inexact: Value) {
         let (_, line) = self.result(1);
         let found = c[line.offsets[C]];
-        if (found - found).is_nan() {
+        if is_inexact | (found - found).is_nan() {
             let mut sum = self.zero();
             for k in 0..self.depth.len() {
                 sum += self.term(&line, k);
@@ -243,11 +244,17 @@ impl Contraction {
         self.batch.len() * self.rows.len() * self.columns.len()
     }
 
-    /// Computes those results in `c` again that aren't finite.
-    pub(super) fn mend(&self, job: Job<'_>, c: &Tensor) -> Result<()> {
-        let c = flat(c)?;
-        job.launch(Grid::threads(self.results()), &[&c], &self.factors.each_ref(), || {
-            self.recompute_non_finite(&mut c.clone())
+    /// Computes those results in `c` again that aren't finite, or all of them if the weights are a stencil.
+    pub(super) fn mend(
+        &self,
+        job: Job<'_>,
+        c: &Tensor,
+        weights: Option<&Magnitudes>,
+    ) -> Result<()> {
+        let (c, extras) = (flat(c)?, weights.iter().flat_map(|weights| &weights.0));
+        let reads = Vec::from_iter(self.factors.iter().chain(extras));
+        job.launch(Grid::threads(self.results()), &[&c], &reads, || {
+            self.recompute(&mut c.clone(), weights.map_or(constant(false), is_stencil))
         })
     }
 

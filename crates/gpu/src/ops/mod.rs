@@ -15,6 +15,7 @@ mod pooling;
 mod products;
 mod random;
 mod reduce;
+mod stencil;
 mod tiles;
 
 pub(crate) use order::blank;

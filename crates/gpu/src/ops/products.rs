@@ -7,6 +7,7 @@ use super::Job;
 use super::contraction::{Axis, Contraction, Index, flat};
 use super::elementwise::{Function, function};
 use super::pooling::Slide;
+use super::stencil::Magnitudes;
 use crate::{Value, kernel};
 
 /// What follows a product.
@@ -42,7 +43,11 @@ impl Product<'_> {
         };
         let y = outputs.one()?;
         if spreads {
-            self.contractions(job, &y)?.iter().try_for_each(|part| part.mend(job, &y))?;
+            let has_weights = self.0.is_some_and(|op| op.pass != ConvPass::WeightGrad);
+            let weights = has_weights.then(|| Magnitudes::of(job, job.inputs[1])).transpose()?;
+            for part in self.contractions(job, &y)? {
+                part.mend(job, &y, weights.as_ref())?;
+            }
         }
         Ok(Some(y))
     }

@@ -124,6 +124,28 @@ fn one_nan_reaches_nine_outputs_even_through_a_transform() {
 
 #[test]
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_mask_grows_by_exactly_its_window_even_through_a_transform() {
+    Machine::whole().run(|| {
+        let mask =
+            Tensor::arange(64)?.eq(27)?.cast(DType::F32)?.reshape([1, 1, 8, 8])?.to(&cuda())?;
+        let ramp = (Tensor::arange(9)?.cast(DType::F32)?.reshape([1, 1, 3, 3])? + 1)?;
+        let options = Conv::new().padding(1);
+        // Weights that could have been learned keep the library's result, with its error.
+        for (weights, expected) in
+            [(ramp.clone(), 9), (ramp.full_like(1.0 / 9.0)?, 9), ((ramp * 0.37)?, 64)]
+        {
+            let w = weights.to(&cuda())?;
+            for y in [ops::conv(&mask, &w, &options)?, ops::conv_transpose(&mask, &w, &options, 0)?]
+            {
+                assert_eq!(y.gt(0)?.sum_all()?.item::<i64>()?, expected);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn what_a_library_declines_goes_to_our_own_kernel() {
     Machine::whole()
         .set("FAILURES", "gemm cudnnConvolutionBackwardData cudnnGetConvolutionForwardAlgorithm_v7")

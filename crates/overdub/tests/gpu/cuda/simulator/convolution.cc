@@ -1,6 +1,6 @@
 // libcudnn's convolutions. It suggests Winograd's, the FFT, one that races, and a plain one, in
 // that order, and measures them the other way round. The first two spread a NaN over the whole
-// result.
+// result, and leave a rounding error in each element.
 #include "images.h"
 
 namespace {
@@ -98,9 +98,9 @@ cudnnStatus_t convolve(const char* function, cudnnHandle_t handle, Pass pass,
     });
     double total = 0;
     for (double sum : sums) total += sum;
+    double error = !algorithm.is_transform ? 0 : std::isfinite(total) ? 1e-20 : NAN;
     for (size_t at = 0; at < sums.size(); at++)
-      store(type, (void*)data[result], at,
-            algorithm.is_transform && !std::isfinite(total) ? NAN : sums[at]);
+      store(type, (void*)data[result], at, sums[at] + error);
   });
   return DONE;
 }

@@ -1,0 +1,45 @@
+//! Telling, on the device, whether a convolution's weights were written by hand.
+//!
+//! The results of box filters, Sobel's and the like get compared with zero or with whole numbers, so they
+//! must not have the rounding errors that Winograd's algorithm and the FFT leave all over a tile.
+
+use overdub_core::{Result, Tensor};
+
+use super::elementwise::maximum;
+use super::fold::Fold;
+use super::{Job, wide};
+use crate::{Value, constant, kernel, select};
+
+/// Of the weights' magnitudes: the largest fraction, the largest, and minus the least that isn't zero.
+pub(super) struct Magnitudes(pub(super) [Tensor; 3]);
+
+#[kernel(crate = "crate")]
+fn terms(weight: Value) -> [Value; 3] {
+    let size = weight.abs();
+    [size - size.floor(), size, select(size == 0, size.like(f64::NEG_INFINITY), -size)]
+}
+
+impl Magnitudes {
+    pub(super) fn of(job: Job<'_>, weights: &Tensor) -> Result<Self> {
+        let dtype = wide(weights.dtype());
+        let fold = Fold {
+            dtypes: [dtype; 3],
+            start: [constant(f64::NEG_INFINITY).cast(dtype); 3],
+            combine: &|a, b| [0, 1, 2].map(|index| maximum(a[index], b[index])),
+        };
+        let axes = Vec::from_iter(0..weights.rank());
+        let [fraction, largest, least] = job
+            .fold(&[weights], &axes, &|x, _| terms(x[0]), fold)?
+            .map(|x| x.storage().clone().into_tensor(&[1]));
+        Ok(Self([fraction?, largest?, least?]))
+    }
+}
+
+/// Whether the weights are whole numbers, or all of one magnitude but for zeros. Zeros alone, with which
+/// some layers start, are no stencil: every algorithm is exact for them.
+#[kernel(crate = "crate")]
+pub(super) fn is_stencil(magnitudes: &Magnitudes) -> Value {
+    let first = |x: &Tensor| x[constant(0)];
+    let [fraction, largest, minus_least] = magnitudes.0.each_ref().map(first);
+    (largest > 0) & ((fraction == 0) | (largest == -minus_least))
+}
