@@ -236,13 +236,7 @@ fn stage(description: proto::Description) -> Model {
     Model { version: VERSION, description: Some(description), ..Default::default() }
 }
 
-/// One more note. A protocol buffer's reader merges a second description into the first.
-const SEAL: Seal = Seal(|checksum| {
-    let notes = BTreeMap::from([("checksum".to_owned(), checksum.to_owned())]);
-    let metadata = Some(proto::Metadata { notes, ..Default::default() });
-    let description = Some(proto::Description { metadata, ..Default::default() });
-    Model { description, ..Default::default() }.encode_to_vec()
-});
+const SEAL: Seal = Seal(|checksum| proto::Trailer { checksum: checksum.into() }.encode_to_vec());
 
 fn write(path: impl Destination, model: Result<Model>) -> Result<()> {
     let output = path.output()?;

@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, exactly};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
-/// Fails unless each of a vector of `f32`s is finite: a composite. Each stands for one parameter's gradient.
+/// Fails unless each of a vector of floats is finite as an `f32`: a composite. Each stands for one parameter's gradient.
 ///
 /// A device that queues its work may [`conclude`](Self::conclude) it later, and fail the next read. The
 /// result tells the device whether all were finite, so that it can skip the update meanwhile.
@@ -30,7 +30,7 @@ impl RequireFinite {
 
     /// For back ends: the op's result for this input, which is computed without waiting for it.
     pub fn result(values: &Tensor) -> Result<Tensor> {
-        values.is_finite()?.min(..)
+        values.cast(DType::F32)?.is_finite()?.min(..)
     }
 
     /// For back ends: settles the outcome from the input's elements.
@@ -52,7 +52,7 @@ impl Op for RequireFinite {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let ([values], count) = (exactly(inputs)?, self.paths.len());
-        values.expect_dtype(DType::F32)?;
+        values.expect_float()?;
         ensure!(
             values.shape() == [count] && count > 0,
             Invalid,
@@ -64,7 +64,7 @@ impl Op for RequireFinite {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [values] = exactly(inputs)?;
         if !values.storage().is_placeholder() {
-            self.conclude(&without_contexts(|| values.bare().to_vec())?)?;
+            self.conclude(&without_contexts(|| values.bare().cast(DType::F32)?.to_vec())?)?;
         }
         Ok(Some(Self::result(values)?.into()))
     }

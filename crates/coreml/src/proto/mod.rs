@@ -24,6 +24,14 @@ pub(crate) struct Model {
     pub(crate) suppression: Option<Suppression>,
 }
 
+/// One more field at the end of a file. A model has none for text, so this has the last number that a
+/// protocol buffer allows, and readers pass over it.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Trailer {
+    #[prost(string, tag = "536870911")]
+    pub(crate) checksum: String,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Description {
     #[prost(message, repeated, tag = "1")]

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use overdub_core::op::*;
-use overdub_core::{Result, Scalar, Tensor};
+use overdub_core::{DType, Result, Scalar, Tensor};
 
 use super::Job;
 use crate::language::nonzero;
@@ -234,7 +234,7 @@ pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
 }
 
 pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
-    let values = job.converted(job.inputs[0], job.inputs[0].dtype())?;
+    let values = job.converted(job.inputs[0], DType::F32)?;
     job.launcher.defer(op, &values)?;
     RequireFinite::result(&values)
 }

@@ -226,9 +226,11 @@ fn training_stops_early_or_when_the_time_is_up() -> Result<()> {
         "{notes}"
     );
     model.evaluate(folder.open().scored())?;
-    let (model, notes) = train(Trainer::new().resume(true).out(out.path("model")), &folder)?;
+    let further = Trainer::new().resume(true).epochs(60).out(out.path("model"));
+    let (model, notes) = train(further, &folder)?;
     assert!(
         notes.contains("Stopping early")
+            && notes.contains("model.old-1")
             && model.evaluate(folder.open().scored())?.summary().score() == 1.0,
         "{notes}"
     );
