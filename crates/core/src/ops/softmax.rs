@@ -52,11 +52,13 @@ impl Op for Softmax {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let (y, Self { axis, log }) = (forward.output(0)?, *self);
-        // A row with nothing to choose from is NaN, and has no gradient if nothing depends on it.
-        let times = |shares: &Tensor, change: &Tensor| mask_nan(&(shares * change)?, change);
-        Ok(Some(Derivative::new().input(0, move |dy| match log {
-            true => dy - times(&y.exp()?, &dy.sum(Keep(axis))?),
-            false => times(&y, &(dy - times(&y, dy)?.sum(Keep(axis)))?),
+        Ok(Some(Derivative::new().input(0, move |dy| {
+            let dx = match log {
+                true => dy - y.exp()? * dy.sum(Keep(axis)),
+                false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
+            };
+            // A row with nothing to choose from is NaN, and has no gradient if nothing depends on it.
+            mask_nan(&dx?, dy)
         })))
     }
 }
