@@ -114,14 +114,10 @@ impl Analysis {
     }
 }
 
-/// Whether a file is what an earlier run of this model left: it holds nothing but tensors that have the
-/// names and ranks of these. NumPy's formats have no room for a mark of ours.
+/// Whether a file could be what the same command left: it holds nothing but tensors with the names, shapes
+/// and types of these. NumPy's formats have no room for a mark of ours.
 fn holds_outputs_like(path: &Path, outputs: &Tensors) -> bool {
-    let Ok(reader) = Reader::open(path) else { return false };
-    let is_alike = |(name, shape): (&str, &[usize])| {
-        outputs.get(name).is_some_and(|x| x.rank() == shape.len())
-    };
-    reader.notes().is_empty() && reader.shapes().all(is_alike)
+    Reader::open(path).is_ok_and(|reader| reader.notes().is_empty() && reader.load(outputs).is_ok())
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::draft::Draft;
 use crate::identity::shortened;
+use crate::lock;
 
 /// An earlier file under its new name. It prints as a line for the user.
 #[derive(Clone, Debug)]
@@ -23,6 +24,8 @@ impl Backup {
         let extension = extension.unwrap_or_default();
         let paths =
             (1..).map(|number| original.with_file_name(format!("{stem}.old-{number}{extension}")));
+        // A name that a run has claimed is about to be written.
+        let paths = paths.filter(|path| lock::check_free(path).is_ok());
         let path = Draft::copy_of(original, original)?.commit_to_free(paths)?;
         Ok(Self { original: original.to_owned(), path })
     }

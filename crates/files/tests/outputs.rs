@@ -53,6 +53,14 @@ fn each_claim_keeps_the_file_that_it_found_and_none_of_its_own() {
 }
 
 #[test]
+fn a_backup_passes_over_a_name_that_is_claimed() {
+    let folder = Folder::with(&[("m", "first")]);
+    let [model, _report] = ["m", "m.old-1"].map(|name| Output::claim(folder.path(name)).unwrap());
+    model.write(&b"second"[..]).unwrap();
+    assert_eq!(model.take_backup().unwrap().path(), folder.path("m.old-2"));
+}
+
+#[test]
 fn a_name_of_the_greatest_length_is_locked_and_kept_too() {
     let name = "é".repeat(127);
     let folder = Folder::with(&[(&name, "first")]);

@@ -106,6 +106,14 @@ fn a_result_replaces_its_own_kind_and_keeps_anything_else() {
         assert!(second.status == Some(0) && !second.err.contains("Kept"), "{}", second.err);
         assert!(project.read(&kept) == model && project.read(&file) != model);
     }
+    checkpoint::save(
+        project.0.path().join("labels.npy"),
+        &Tensor::ones([50, 3], DType::F32).unwrap(),
+    )
+    .unwrap();
+    let outcome = project.run("run model.onnx --inputs x.npy --out labels.npy");
+    assert!(outcome.err.contains("as labels.old-1.npy"), "{}", outcome.err);
+
     let trace: Value = serde_json::from_slice(&project.read("photos/trace.json")).unwrap();
     assert!(trace["traceEvents"].as_array().unwrap().len() > 2);
 }
@@ -140,6 +148,9 @@ fn a_drawing_replaces_only_a_drawing() {
         assert_eq!((outcome.status, outcome.out.lines().count()), (Some(0), 3), "{}", outcome.err);
     }
     assert_eq!(project.contents().len(), before.len() + 6);
+    let as_data = project.run(&format!("train photos --out m {TINY} --epochs 1")).err;
+    assert!(as_data.contains("a.png: skipped: it is a drawing"), "{as_data}");
+
     // Once someone has edited a drawing, it is their work.
     let drawing = project.0.path().join("photos/drawn/a.png");
     image::open(&drawing).unwrap().fliph().save(&drawing).unwrap();

@@ -60,7 +60,12 @@ fn a_classifier_says_what_it_found_and_reports_its_mistakes_with_names_as_text()
     {
         assert!(before.contains(shown), "{before}");
     }
-    assert!(project.run("evaluate model photos").err.contains("the score flatters it"));
+    let photos = project.0.path().join("photos");
+    let evaluate = ["evaluate", "model", "--report", "page.html"];
+    let seen = project.execute(Command::new(OVERDUB).args(evaluate).arg(photos));
+    assert!(seen.err.contains("the score flatters it"));
+    let (page, private) = (project.text("page.html"), project.0.path().file_name().unwrap());
+    assert!(page.contains("photos: the model was") && !page.contains(private.to_str().unwrap()));
 
     project.photo(&format!("test/red/{HOSTILE}.png"), [0, 0, 200], 30);
     project.photo("test/red/right.png", [200, 0, 0], 30);

@@ -200,7 +200,7 @@ fn a_time_limit_gives_a_finished_model_and_counts_the_epochs_that_fit() {
     );
     let tensors = |name| {
         let reader = overdub::checkpoint::Reader::open(project.0.path().join(name)).unwrap();
-        Vec::from_iter(reader.shapes().map(|(name, _)| name.to_owned()))
+        Vec::from_iter(reader.tensors().unwrap().into_keys())
     };
     assert_eq!(tensors("model"), tensors("whole"));
     assert!(project.run("train data --out model --resume").err.contains("finished already"));

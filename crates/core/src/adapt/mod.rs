@@ -78,10 +78,14 @@ pub trait Adapt: Sized {
     }
 
     /// Every tensor, by its field path. A [`Tied`] one stands under the first of its paths.
+    #[track_caller]
     fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
-        let mut tensors = BTreeMap::new();
+        let (mut tensors, line) = (BTreeMap::new(), caller());
         self.adapt(|leaf| {
-            let earlier = tensors.insert(leaf.path().to_owned(), leaf.tensor().clone());
+            let earlier = tensors.insert(
+                leaf.path().to_owned(),
+                attributed_to(line, || leaf.tensor().passed_through()),
+            );
             ensure!(earlier.is_none(), Invalid, "two tensors have the path `{}`", leaf.path());
             Ok(leaf.tensor().clone())
         })?;
@@ -100,9 +104,9 @@ pub trait Adapt: Sized {
     /// A copy on `device`. Views of one storage stay views of one copy of it.
     #[track_caller]
     fn to(&self, device: &Device) -> Result<Self> {
-        let mut tensors = Vec::new();
+        let (mut tensors, line) = (Vec::new(), caller());
         self.adapt(|leaf| {
-            tensors.push(leaf.tensor().clone());
+            tensors.push(attributed_to(line, || leaf.tensor().passed_through()));
             Ok(leaf.tensor().clone())
         })?;
         let mut moved = transfer::all(tensors, device)?.into_iter();

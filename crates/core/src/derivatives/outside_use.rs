@@ -4,13 +4,15 @@
 //! This context follows what is computed from the original parameters, as the tape follows the lent ones,
 //! and it is an error if that reaches the result.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use crate::adapt::{self, Leaf, Role};
-use crate::context::{Call, Context, Key, Line, with_paths};
+use crate::context::{Call, Context, Key, Line, caller, marked, marker, with_paths};
 use crate::op::{Outputs, View};
 use crate::{Adapt, Error, ErrorKind, Result, Tensor, within};
+
+const ADVICE: &str = "give both one name, as in `grad(&net, |net| …)`";
 
 /// Runs `function` on the copy of `at` in which `track` has replaced each parameter. Returns the result
 /// and that copy. `line` is that of the derivative.
@@ -30,8 +32,29 @@ pub(super) fn call_with_lent<T: Adapt, U: Adapt>(
         track(leaf)
     })?;
     let guard = Arc::new(Guard::new(originals, Box::new(is_tracked)));
-    let result = within(Arc::clone(&guard), || with_paths(&lent, || function(&lent)))?;
-    Ok((adapt::lend(&result, |leaf| guard.check_result(leaf.tensor(), line))?, lent))
+    let run = || marked(Arc::downgrade(&guard), || with_paths(&lent, || function(&lent)));
+    let result = within(Arc::clone(&guard), run)?;
+    let result = adapt::lend(&result, |leaf| guard.check_result(leaf.tensor(), line))?;
+    guard.check_captured(line)?;
+    Ok((result, lent))
+}
+
+impl Tensor {
+    /// What a function returns for this tensor when it has nothing to do, as a cast to its own type has.
+    /// A plain clone would turn a use from outside into a constant.
+    #[track_caller]
+    pub(crate) fn passed_through(&self) -> Self {
+        let innermost = marker::<Weak<Guard>>().and_then(|guard| guard.upgrade());
+        let (mut handle, line) = (self.clone(), caller());
+        for guard in std::iter::successors(innermost, |guard| guard.outer.upgrade()) {
+            if let Some(outside) =
+                guard.original_use(self, line).filter(|found| !found.may_be_clone)
+            {
+                handle = guard.key.attach(&handle, outside);
+            }
+        }
+        handle
+    }
 }
 
 /// A parameter as the caller holds it.
@@ -48,6 +71,10 @@ impl Original {
         let is_telling = !leaf.is_tied() && !leaf.path().is_empty();
         let address = is_telling.then(|| std::ptr::from_ref(leaf.tensor()).addr());
         Self { tensor: leaf.tensor().clone(), path: leaf.path().to_owned(), address }
+    }
+
+    fn name(&self) -> String {
+        if self.path.is_empty() { "the tensor".to_owned() } else { format!("`{}`", self.path) }
     }
 }
 
@@ -67,6 +94,8 @@ struct Guard {
     is_tracked: Box<dyn Fn(&Tensor) -> bool + Send + Sync>,
     is_argument_used: AtomicBool,
     key: Key<OutsideUse>,
+    /// That of any derivative around this one.
+    outer: Weak<Self>,
 }
 
 impl Guard {
@@ -75,7 +104,8 @@ impl Guard {
         is_tracked: Box<dyn Fn(&Tensor) -> bool + Send + Sync>,
     ) -> Self {
         originals.sort_by_key(|original| original.tensor.storage().address());
-        Self { originals, is_tracked, is_argument_used: false.into(), key: Key::new() }
+        let outer = marker().unwrap_or_default();
+        Self { originals, is_tracked, is_argument_used: false.into(), key: Key::new(), outer }
     }
 
     /// The outside use that `x` is, or comes from.
@@ -85,6 +115,11 @@ impl Guard {
             self.is_argument_used.store(true, Ordering::Relaxed);
             return inherited;
         }
+        self.gravest(inherited.into_iter().chain(self.original_use(x, line)))
+    }
+
+    /// The use of `x`, if that is an original or a clone of one.
+    fn original_use(&self, x: &Tensor, line: Line) -> Option<OutsideUse> {
         let storage = x.storage().address();
         let first =
             self.originals.partition_point(|other| other.tensor.storage().address() < storage);
@@ -96,7 +131,7 @@ impl Guard {
                 let may_be_clone = original.address != Some(std::ptr::from_ref(x).addr());
                 OutsideUse { index, line, may_be_clone }
             });
-        self.gravest(inherited.into_iter().chain(uses))
+        uses.min_by_key(|outside| outside.may_be_clone)
     }
 
     /// Of those that are mistakes, given what has been seen so far.
@@ -108,19 +143,32 @@ impl Guard {
     }
 
     fn check_result(&self, y: &Tensor, line: Line) -> Result<Tensor> {
-        let Some(OutsideUse { index, line, .. }) =
-            self.gravest(self.outside_use(y, line).into_iter())
-        else {
+        let Some(outside) = self.gravest(self.outside_use(y, line).into_iter()) else {
             return Ok(self.key.strip(y));
         };
-        let name = match &*self.originals[index].path {
-            "" => "the tensor".to_owned(),
-            path => format!("`{path}`"),
+        let name = self.originals[outside.index].name();
+        let message = match outside.may_be_clone {
+            true => format!(
+                "the function ignores the argument that it is lent, and uses {name} from outside; {ADVICE}"
+            ),
+            false => format!(
+                "the function uses {name} from outside, and not from the argument that it is lent, so that use \
+                 would have no derivative; {ADVICE}, or make the constant from a clone or with `stop_gradient`"
+            ),
         };
+        Err(Error::new(ErrorKind::Context, message).in_op_at("derivative", &[], outside.line))
+    }
+
+    /// In a function that is being captured, the originals are placeholders, so the caller's own tensors
+    /// can't be recognised. But a function that ignores its argument can.
+    fn check_captured(&self, line: Line) -> Result<()> {
+        let is_captured =
+            self.originals.iter().any(|original| original.tensor.storage().is_placeholder());
+        if !is_captured || self.is_argument_used.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         let message = format!(
-            "the function uses {name} from outside, and not from the argument that it is lent, so that use \
-             would have no derivative; give both one name, as in `grad(&net, |net| …)`, or make the constant \
-             from a clone or with `stop_gradient`"
+            "the function ignores the argument that it is lent, so whatever it uses is from outside; {ADVICE}"
         );
         Err(Error::new(ErrorKind::Context, message).in_op_at("derivative", &[], line))
     }

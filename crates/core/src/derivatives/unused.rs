@@ -10,7 +10,7 @@ impl Tensor {
     /// Whether this is the gradient of a parameter that the function didn't depend on, and not one that
     /// came out as zeros. An optimiser leaves such a parameter and its moments as they are.
     ///
-    /// It stays so when it is moved, cast, negated, multiplied, divided, or added to another like it.
+    /// It stays so when it is moved, cast, negated, multiplied, divided, clamped, or added to another like it.
     pub fn is_unused_gradient(&self) -> bool {
         self.storage().is_unused_gradient()
     }

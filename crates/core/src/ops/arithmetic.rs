@@ -39,6 +39,9 @@ impl Tensor {
                 Invalid,
                 "the bounds {low} and {high} aren't in order"
             );
+            if self.is_unused_gradient() && (low.to_f64()..=high.to_f64()).contains(&0.0) {
+                return Ok(self.clone());
+            }
             let (low, high) = (self.scalar(low)?, self.scalar(high)?);
             self.lt(&low)?.select(&low, self.gt(&high)?.select(&high, self))
         })

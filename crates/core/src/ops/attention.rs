@@ -17,6 +17,8 @@ use crate::{Adapt, DType, Keep, Result, Tensor, layout};
 
 /// The queries of a block: enough to repay packing the keys for them.
 const BLOCK: usize = 128;
+/// Floats would be added to the scores, and so would hide nothing.
+const BOOL_MASK: &str = "a mask of zeros and ones must be bools; convert it with `ne(0)`";
 
 /// The options of [`attention`]. By default every query sees every key, and nothing is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -68,8 +70,10 @@ impl Attend {
 ///
 /// The inputs are `[…, queries, features]`, `[…, keys, features]` and `[…, keys, outputs]`. A mask
 /// broadcasts to `[…, queries, keys]`: floats are added, and bools are `true` where a query may look.
-/// A query that may look nowhere gets zeros. A mask of two axes that has a row for each of the batch could
-/// be meant either way, so it is an error until [`key_mask`] or [`pair_mask`] says which it is.
+/// A query that may look nowhere gets zeros.
+///
+/// A mask that has fewer axes than the scores, and the batch's size first, could be meant for the batch or
+/// not. That is an error until it has all of their axes, which [`key_mask`] or [`pair_mask`] gives it.
 ///
 /// ```
 /// use overdub::ops::{Attend, attention};
@@ -99,13 +103,7 @@ pub fn attention(
         let whole = |x: &Tensor| x.broadcast_to([&batch, &x.shape()[x.rank() - 2..]].concat());
         let mut inputs = given.into_iter().map(whole).collect::<Result<Vec<_>>>()?;
         if let Some(mask) = mask {
-            ensure!(
-                !matches!((mask.shape(), &batch[..]), ([rows, _], [samples, ..]) if rows == samples && *rows > 1),
-                Invalid,
-                "the mask of {:?} has a row for each of the batch; pass it through `ops::key_mask` if it is \
-                 [batch, keys], or through `ops::pair_mask` if it is [queries, keys]",
-                mask.shape()
-            );
+            check_unambiguous(mask, &batch)?;
             let leading = vec![1; (batch.len() + 2).saturating_sub(mask.rank())];
             inputs.push(mask.reshape([&leading, mask.shape()].concat())?);
         }
@@ -116,11 +114,30 @@ pub fn attention(
     })
 }
 
-/// A padding mask of `[batch, keys]`, as one for attention over `[batch, heads, queries, keys]`.
+/// Broadcasting would take the first axis of such a mask for the queries or for the heads.
+fn check_unambiguous(mask: &Tensor, batch: &[usize]) -> Result<()> {
+    let (shape, rank) = (mask.shape(), batch.len() + 2);
+    let starts_with_batch = shape.first() == batch.first().filter(|&&samples| samples > 1);
+    let advice = match (shape.len(), rank) {
+        (2, 4) => {
+            "pass it through `ops::key_mask` if it is [batch, keys], or `ops::pair_mask` if it is [queries, keys]"
+        }
+        _ => "use `unsqueeze` to give it an axis of 1 for each that it lacks",
+    };
+    ensure!(
+        !(starts_with_batch && (2..rank).contains(&shape.len())),
+        Invalid,
+        "a mask of {shape:?} has fewer than {rank} axes, and its first may or may not be the batch; {advice}"
+    );
+    Ok(())
+}
+
+/// A padding mask of `[batch, keys]`, which is `true` for the real tokens, as one for attention over `[batch, heads, queries, keys]`.
 #[track_caller]
 pub fn key_mask(mask: &Tensor) -> Result<Tensor> {
     function("key_mask", &[mask], || {
         ensure!(mask.rank() == 2, Invalid, "the mask must be [batch, keys]");
+        ensure!(mask.dtype() == DType::Bool, DType, "{BOOL_MASK}");
         mask.unsqueeze(1)?.unsqueeze(1)
     })
 }
@@ -291,6 +308,7 @@ impl Op for Attention {
                 && layout::broadcast(mask.shape(), &scores)?[..] == scores;
             ensure!(fits, Invalid, "a mask of {:?} doesn't broadcast to {scores:?}", mask.shape());
             if mask.dtype() != DType::Bool {
+                ensure!(mask.dtype().is_float(), DType, "{BOOL_MASK}");
                 mask.expect_dtype(query.dtype())?;
             }
         }

@@ -307,7 +307,7 @@ impl Tensor {
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         match dtype {
-            _ if dtype == self.dtype() => Ok(self.clone()),
+            _ if dtype == self.dtype() => Ok(self.passed_through()),
             DType::Bool => self.ne(0),
             _ => run(&Cast { dtype }, &[self]),
         }

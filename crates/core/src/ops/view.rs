@@ -301,6 +301,10 @@ impl Tensor {
 
     #[track_caller]
     fn unless_shaped(&self, shape: &[usize], view: fn(Vec<usize>) -> View) -> Result<Self> {
-        if shape == self.shape() { Ok(self.clone()) } else { run(&view(shape.to_vec()), &[self]) }
+        if shape == self.shape() {
+            Ok(self.passed_through())
+        } else {
+            run(&view(shape.to_vec()), &[self])
+        }
     }
 }

@@ -151,11 +151,6 @@ impl Reader {
         self.entries.get(name).map(|entry| &entry.shape[..])
     }
 
-    /// The name and the shape of each tensor, in the order of the names.
-    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.entries.iter().map(|(name, entry)| (&name[..], &entry.shape[..]))
-    }
-
     /// Gives each tensor the name that `rename` returns, or leaves it out for `None`.
     pub fn renamed(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
         let mut entries = Entries::new();

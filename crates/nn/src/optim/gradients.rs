@@ -14,10 +14,15 @@ pub(super) struct PendingCheck {
     is_finite: Tensor,
 }
 
-impl PendingCheck {
-    /// `new` if the gradients were finite, and `old` if not.
-    pub(super) fn choose(&self, new: &Tensor, old: &Tensor) -> Result<Tensor> {
-        self.is_finite.to(new.device())?.select(new, old)
+/// `new`, unless the device finds that the gradients weren't finite. Then it is `old`.
+pub(super) fn unless_skipped(
+    check: &Option<PendingCheck>,
+    new: &Tensor,
+    old: &Tensor,
+) -> Result<Tensor> {
+    match check {
+        Some(PendingCheck { is_finite, .. }) => is_finite.to(new.device())?.select(new, old),
+        None => Ok(new.clone()),
     }
 }
 

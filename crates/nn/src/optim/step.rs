@@ -5,7 +5,7 @@ use overdub_core::context::{attributed_to, caller, region};
 use overdub_core::op::function;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
-use super::gradients::{self, PendingCheck};
+use super::gradients::{self, PendingCheck, unless_skipped};
 use super::progress::{ByPath, Memory, Progress, Unconfirmed};
 use super::rules::Rule;
 use super::{Average, Optimizer, check_setting, check_size};
@@ -125,10 +125,6 @@ impl<R: Rule> Optimizer<R> {
         let gradients = self.take_gradients(progress)?;
         let (rate, mut updated) = (self.schedule.rate(progress.updates), ByPath::new());
         progress.updates += 1;
-        let unless_skipped = |new: Tensor, old: &Tensor| match &check {
-            Some(check) => check.choose(&new, old),
-            None => Ok(new),
-        };
         for (path, stored) in weights {
             for_parameter(path, stored, || {
                 let mut full = progress.in_full_precision(path, stored)?;
@@ -138,25 +134,13 @@ impl<R: Rule> Optimizer<R> {
                     let mut memory = before.clone();
                     let new = self.update_one(path, &full, gradient, &mut memory, rate)?;
                     for (slot, old) in memory.slots.iter_mut().zip(&before.slots) {
-                        *slot = unless_skipped(slot.clone(), old)?;
+                        *slot = unless_skipped(&check, slot, old)?;
                     }
-                    full = unless_skipped(new, &full)?;
+                    full = unless_skipped(&check, &new, &full)?;
                     progress.memories.insert(path.clone(), memory);
                     updated.insert(path.clone(), progress.rounded_like(path, &full, stored)?);
                 }
-                if let Some(share) = self.averaging_share(progress.updates) {
-                    let average = match progress.averages.get(path) {
-                        Some(old) => {
-                            let old = beside(old, &full)?;
-                            let new =
-                                if share < 1.0 { ((&full - &old)? * share + &old)? } else { full };
-                            unless_skipped(new, &old)?
-                        }
-                        None => full,
-                    };
-                    progress.averages.insert(path.clone(), average);
-                }
-                Ok(())
+                self.follow(path, &full, progress, &check)
             })?;
         }
         if let Some(PendingCheck { check, .. }) = check {
@@ -206,12 +190,25 @@ impl<R: Rule> Optimizer<R> {
         self.rule.update(&weights, &gradient, &mut memory.slots, rate, memory.steps)
     }
 
-    /// How far the average moves towards the weights at this update, if one is kept.
-    fn averaging_share(&self, update: u64) -> Option<f64> {
-        self.average.map(|average| match average {
-            Average::Exponential(kept) => 1.0 - kept,
-            Average::Uniform(skipped) => 1.0 / update.saturating_sub(skipped).max(1) as f64,
-        })
+    /// Moves a parameter's average towards its weights, if one is kept.
+    fn follow(
+        &self,
+        path: &str,
+        weights: &Tensor,
+        progress: &mut Progress,
+        check: &Option<PendingCheck>,
+    ) -> Result<()> {
+        let share = match self.average {
+            None => return Ok(()),
+            Some(Average::Exponential(kept)) => 1.0 - kept,
+            Some(Average::Uniform(skipped)) => {
+                1.0 / progress.updates.saturating_sub(skipped).max(1) as f64
+            }
+        };
+        let old = beside(progress.averages.get(path).unwrap_or(weights), weights)?;
+        let new = if share < 1.0 { &((weights - &old)? * share + &old)? } else { weights };
+        progress.averages.insert(path.to_owned(), unless_skipped(check, new, &old)?);
+        Ok(())
     }
 }
 

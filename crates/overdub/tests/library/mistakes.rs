@@ -62,6 +62,11 @@ fn a_derivative_refuses_the_model_from_outside_and_names_the_parameter_and_the_l
         message(grad(&x, |_| Ok(x.clone()))),
         message(grad(&tied, |_| tied.0.exp())),
         message(grad(&net, |_| grad(&x, |x| net.forward(x)?.square()))),
+        message(grad(&net, |lent| lent.forward(&x)? + net.tensors()?["first.weight"].square())),
+        message(grad(&net, |lent| lent.forward(&x)? * net.first.weight.cast(DType::F32))),
+        message(grad(&net, |lent| lent.forward(&x)? * net.first.weight.reshape([1, 1]))),
+        message(grad(&net, |lent| lent.forward(&x)? * net.to(&Device::cpu())?.forward(&x))),
+        message(overdub::compile(|at| grad(at, |_: &Pair| net.forward(&x))).call(&net)),
         message(jvp(&net, &net, |_| net.forward(&x))),
         message(jacobian(&net, |_| net.forward(&x))),
         message(mixed.value_and_grad(&net, |_| net.forward(&x))),
@@ -91,6 +96,7 @@ fn a_clone_a_stopped_gradient_and_what_has_no_gradient_stay_constants() -> Resul
         lent.forward(&x)
     })?;
     assert_eq!((slope(beside), logged), (vec![3.0], 10.0));
+    assert_eq!(slope(grad(&net, |lent| net.clone().forward(&x)? * lent.forward(&x))?), [30.0]);
     // The clone uses a layer that the lent model doesn't.
     assert_eq!(slope(grad(&net, |lent| target.forward(&x)? * lent.first.forward(&x))?), [0.0]);
     assert_eq!(values(&hessian(&x, |y| (&x * y)?.sum_all())?), [0.0]);
@@ -133,6 +139,10 @@ fn a_mask_that_could_be_for_the_batch_or_for_the_queries_must_say_which() -> Res
         message(block.masked(&x, Some(&mask))),
     ] {
         assert!(refusal.contains("key_mask") && refusal.contains("pair_mask"), "{refusal}");
+    }
+    assert!(message(attend(&mask.unsqueeze(1)?)).contains("unsqueeze"));
+    for dtype in [DType::F32, DType::I64] {
+        assert!(message(ops::key_mask(&mask.cast(dtype)?)).contains("`ne(0)`"));
     }
     block.masked(&x, Some(&ops::key_mask(&mask)?))?;
     block.masked(&ones([3, 2, 4]), Some(&mask)).map(drop)

@@ -23,7 +23,8 @@ fn a_parameter_that_took_no_part_is_untouched() -> Result<()> {
         &|heads| first_head(heads)?.to(&Device::cpu())?.to(heads[0].device()),
         &|heads| {
             let other = first_head(heads)?.tensors()?;
-            first_head(heads)?.adapt(|leaf| (leaf.tensor() + &other[leaf.path()])? / 2)
+            first_head(heads)?
+                .adapt(|leaf| ((leaf.tensor() + &other[leaf.path()])? / 2)?.clamp(-1, 1))
         },
     ];
     for (device, gradient_of) in devices().iter().flat_map(|device| ways.map(|way| (device, way))) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use image::metadata::Orientation;
-use overdub_core::Result;
+use overdub_core::{Result, ensure};
 
 use super::layouts::{Frame, Labels, Mark, Reading};
 use super::parts::Part;
@@ -12,13 +12,18 @@ use super::survey::Survey;
 use super::{Findings, Item, Notice, Object, Split, Task, Truth};
 use crate::geometry::{Bounds, Size};
 use crate::picture::{self, Header};
-use crate::{malformed, parallel};
+use crate::{Picture, malformed, parallel};
 
 pub(super) fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)
 }
 
 pub(super) fn inspect(photo: &Path) -> Result<(Header, u32)> {
+    ensure!(
+        !Picture::is_drawing(photo),
+        Format,
+        "it is a drawing of a prediction, and not a photo"
+    );
     let bytes = picture::read(photo)?;
     Ok((picture::inspect(&bytes)?, checksum(&bytes)))
 }

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use overdub_core::Result;
 
-use super::Text;
+use super::{Text, file_name};
 use crate::evaluation::{Mistake, Verdict};
 use crate::{Evaluation, Split, Task, parallel};
 
@@ -30,14 +30,7 @@ pub(super) fn write(
         thumbnail(split, mistake, if has_boxes { 560.0 } else { 280.0 })
     });
     for (mistake, thumbnail) in mistakes.iter().zip(thumbnails) {
-        let file = split.file(&mistake.item);
-        let file = Text(
-            file.strip_prefix(&split.source)
-                .ok()
-                .or(file.file_name().map(AsRef::as_ref))
-                .unwrap_or(file)
-                .display(),
-        );
+        let file = file_name(split.file(&mistake.item), split);
         match thumbnail {
             Ok(jpeg) => write!(
                 page,

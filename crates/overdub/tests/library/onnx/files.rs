@@ -204,3 +204,21 @@ fn no_cut_and_no_changed_byte_gives_another_model() -> Result<()> {
     assert_eq!(values(&open(&[&body[..2], trailer, &body[2..]].concat())?.forward(&x)?), expected);
     Ok(())
 }
+
+#[test]
+#[ignore = "writes a model of 2 GB twice, and takes 8 GB of memory"]
+fn weights_beyond_a_protocol_buffer_go_to_a_second_file_that_is_replaced_with_the_first()
+-> Result<()> {
+    let (folder, rows) = (tempfile::tempdir()?, Tensor::from_vec(vec![0i64, 499_999], [2])?);
+    let (path, data) = (folder.path().join("m.onnx"), folder.path().join("m.onnx.data"));
+    for value in [1.0, 2.0] {
+        let table = Tensor::from_vec(vec![value; 500_000_000], [500_000, 1000])?;
+        Export::new().fixed_batch().save(&path, &rows, |rows| table.index_select(0, rows))?;
+        drop(table);
+        assert_eq!(values(&Model::open(&path)?.forward(&rows)?), [value; 2000]);
+        assert!(folder.path().read_dir()?.count() == 2 && data.metadata()?.len() > 2_000_000_000);
+    }
+    std::io::Write::write_all(&mut fs::File::options().write(true).open(&data)?, &[1])?;
+    assert_refused(Model::open(&path), &["m.onnx.data", "doesn't match its checksum"]);
+    Ok(())
+}
