@@ -77,7 +77,7 @@ fn assert_accepts(folder: &str, major: u32) -> Result<()> {
 
     let poolings: [(&[usize], _, _); 5] = [
         (&[2, 64, 112, 112], Pool::new(3).stride(2).padding(1), true),
-        (&[2, 3, 11], Pool::new(3).count_padding(false), true),
+        (&[2, 3, 11], Pool::new([3]).count_padding(false), true),
         (&[1, 2, 4, 5, 6], Pool::new([2, 1, 3]), true),
         (&[1, 2, 6, 6], Pool::new(2).ceil_mode(true), true),
         (&[1, 2, 7, 7], Pool::new(2).ceil_mode(true), false),
