@@ -148,21 +148,28 @@ fn step<T: Float, const N: usize>(
 }
 
 /// [`MaskNan`] of a product that has no NaN, which is nearly every one, is that product. It declines any other.
-pub(super) fn without_nan(task: &Task<'_>) -> Result<Option<Outputs>> {
+pub(super) fn without_nan(task: &Task<'_>) -> Option<Outputs> {
+    let product = task.inputs()[0];
+    let is_result = product.has_shape(task.specs()[0].shape()) && is_free_of_nan(product);
+    is_result.then(|| product.bare().into())
+}
+
+/// Whether these floats are on the CPU, have been computed, and hold no NaN.
+pub(crate) fn is_free_of_nan(x: &Tensor) -> bool {
     /// It doesn't stop at the first, so that the loop is vectorised.
     fn any<T: bytemuck::Pod>(bytes: &[u8], is_nan: impl Fn(T) -> bool) -> bool {
         bytemuck::cast_slice(bytes).iter().fold(false, |found, &x| found | is_nan(x))
     }
 
-    let product = task.inputs()[0];
-    let (span, size) = (product.layout().span(), product.dtype().size());
-    let bytes = &elements(product.storage())?[span.start * size..span.end * size];
+    let Ok(bytes) = elements::<u8>(x.storage()) else { return false };
+    let (span, size) = (x.layout().span(), x.dtype().size());
+    let bytes = &bytes[span.start * size..span.end * size];
     // Without its sign, a NaN's bits are above those of infinity.
-    let has_nan = match product.dtype() {
+    let has_nan = match x.dtype() {
         DType::F16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7C00),
         DType::BF16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7F80),
         DType::F32 => any(bytes, f32::is_nan),
         _ => any(bytes, f64::is_nan),
     };
-    Ok((!has_nan && product.has_shape(task.specs()[0].shape())).then(|| product.bare().into()))
+    !has_nan
 }

@@ -18,6 +18,7 @@ use overdub_kernels::{instruction_set, threads};
 use crate::backend::{Backend, Storage, Task};
 use crate::op::*;
 use crate::{DType, Device, Result};
+pub(crate) use elementwise::is_free_of_nan;
 pub(crate) use half::half_format;
 pub(crate) use memory::{read, read_bytes};
 
@@ -132,7 +133,7 @@ impl Backend for Cpu {
             BatchNormInputGrad: Float input => images::batch_norm_input_grad,
         }
         if op.is::<MaskNan>() {
-            return elementwise::without_nan(task);
+            return Ok(elementwise::without_nan(task));
         }
         Ok(None)
     }

@@ -4,7 +4,7 @@
 //! an infinite slope. It adds nothing to the result, so it must add nothing to the derivative.
 
 use crate::op::{Op, Outputs, Spec, exactly, run};
-use crate::{Result, Tensor, layout};
+use crate::{Result, Tensor, cpu, layout};
 
 /// A product with 0 in place of each NaN whose factor was 0: a composite of the product and that factor,
 /// which broadcasts to it.
@@ -30,7 +30,11 @@ impl Op for MaskNan {
     }
 }
 
-/// [`MaskNan`], of a slope times a `change`.
+/// [`MaskNan`], of a slope times a `change`. Where it is known to have nothing to do, there is no op, so a
+/// context that has rules only for arithmetic can still follow a backward pass.
 pub(crate) fn mask_nan(product: &Tensor, change: &Tensor) -> Result<Tensor> {
+    if product.dtype().is_float() && cpu::is_free_of_nan(product) {
+        return Ok(product.clone());
+    }
     run(&MaskNan, &[product, change])
 }
