@@ -12,7 +12,7 @@ use prost::bytes::Bytes;
 use super::external::Store;
 use super::port::Port;
 use super::program::{Node, Program, Weight};
-use crate::operators::{self, NEWEST_OPSET, Setup};
+use crate::operators::{self, NEWEST_OPSET, Setup, canonical_domain};
 use crate::{checksum, malformed, proto, tensor};
 
 /// The most that a protocol buffer can hold.
@@ -22,9 +22,11 @@ const SHOWN: usize = 100;
 
 pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
     let model = decode(path)?;
-    let is_standard = |domain: &str| ["", "ai.onnx"].contains(&domain);
-    let opset =
-        model.opsets.iter().find(|opset| is_standard(opset.domain())).map(|opset| opset.version);
+    let opset_of = |domain: &str| {
+        let is_for =
+            |opset: &&proto::Opset| canonical_domain(opset.domain()) == canonical_domain(domain);
+        model.opsets.iter().find(is_for).map(|opset| opset.version)
+    };
     let graph = model.graph.filter(|graph| !graph.outputs.is_empty() && !model.opsets.is_empty());
     let graph =
         graph.ok_or_else(|| malformed("it isn't a whole ONNX model; copy or export it again"))?;
@@ -32,7 +34,7 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
     let names = Names::of(&graph)?;
     let (mut store, mut faults) = (Store::beside(path)?, BTreeSet::new());
     faults.extend(
-        opset
+        opset_of("")
             .filter(|&opset| opset > NEWEST_OPSET)
             .map(|opset| format!("opset {opset} (the newest known is {NEWEST_OPSET})")),
     );
@@ -69,16 +71,15 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
     for index in names.order(&graph)? {
         let node = &graph.nodes[index];
         let (inputs, outputs) = (names.find_all(&node.inputs)?, names.find_all(&node.outputs)?);
-        let Some(operator) = operators::find(&node.op_type).filter(|_| is_standard(&node.domain))
-        else {
+        let opset = opset_of(&node.domain).unwrap_or(0);
+        let Some(operator) = operators::find(&node.domain, &node.op_type, opset) else {
             let dot = if node.domain.is_empty() { "" } else { "." };
             faults.insert(format!("the operator {}{dot}{}", node.domain, node.op_type));
             continue;
         };
         let known = Vec::from_iter(inputs.iter().map(|&value| constants[value?].as_ref()));
         let mut read = |stored: &proto::Tensor| store.read(stored);
-        let kernel =
-            Setup::new(node, opset.unwrap_or(0), &known, &mut read, &mut faults).build(operator);
+        let kernel = Setup::new(node, opset, &known, &mut read, &mut faults).build(operator);
         let name = if node.name.is_empty() { format!("node {index}") } else { node.name.clone() };
         nodes.push(Node { name, operator, kernel, inputs, outputs, last_reads: Vec::new() });
     }

@@ -6,6 +6,7 @@ mod boxes;
 mod call;
 mod elementwise;
 mod index;
+mod microsoft;
 mod norm;
 mod recurrent;
 mod reduce;
@@ -68,19 +69,42 @@ impl Operator {
     }
 }
 
-pub(crate) fn find(name: &str) -> Option<&'static Operator> {
-    let families = [
-        boxes::OPERATORS,
-        elementwise::OPERATORS,
-        index::OPERATORS,
-        norm::OPERATORS,
-        recurrent::OPERATORS,
-        reduce::OPERATORS,
-        resize::OPERATORS,
-        shape::OPERATORS,
-        windows::OPERATORS,
-    ];
-    families.into_iter().flatten().find(|operator| operator.name == name)
+/// The tables of the standard domain.
+const STANDARD: &[&[Operator]] = &[
+    boxes::OPERATORS,
+    elementwise::OPERATORS,
+    index::OPERATORS,
+    microsoft::IN_STANDARD_DOMAIN,
+    norm::OPERATORS,
+    recurrent::OPERATORS,
+    reduce::OPERATORS,
+    resize::OPERATORS,
+    shape::OPERATORS,
+    windows::OPERATORS,
+];
+
+/// The standard domain has two names, and this gives the empty one for either.
+pub(crate) fn canonical_domain(domain: &str) -> &str {
+    if domain == "ai.onnx" { "" } else { domain }
+}
+
+/// The form that an operator has at this opset of its domain. If all its forms are newer, it is the
+/// oldest, which then refuses the node.
+pub(crate) fn find(domain: &str, name: &str, opset: i64) -> Option<&'static Operator> {
+    let tables = match canonical_domain(domain) {
+        "" => STANDARD,
+        "com.microsoft" => microsoft::TABLES,
+        _ => &[],
+    };
+    let forms = tables.iter().copied().flatten().filter(|operator| operator.name == name);
+    let current = forms.clone().filter(|form| form.since <= opset).max_by_key(|form| form.since);
+    current.or_else(|| forms.min_by_key(|form| form.since))
+}
+
+/// The kernel of the standard operator `name`, for a node that has its attributes among others.
+fn standard(name: &str, node: &mut Setup<'_>) -> Kernel {
+    let operator = find("", name, NEWEST_OPSET).expect("the name is that of a standard operator");
+    (operator.build)(node)
 }
 
 /// The kernel of an operator with one output.

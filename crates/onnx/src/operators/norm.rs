@@ -23,7 +23,8 @@ pub(super) const OPERATORS: &[Operator] = &[
             ops::group_norm(&input?, groups, Some([&weight?, &bias?]), epsilon)?.cast(x[0].dtype())
         })
     }),
-    op("LayerNormalization", 17, 2..=3, |node| layer_norm(node, true)).outputs(3),
+    // It is standard from opset 17, but ONNX Runtime's optimiser writes it into models of any.
+    op("LayerNormalization", 1, 2..=3, |node| layer_norm(node, true)).outputs(3),
     op("RMSNormalization", 23, 2..=2, |node| layer_norm(node, false)),
 ];
 

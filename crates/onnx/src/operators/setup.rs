@@ -77,6 +77,16 @@ impl<'a> Setup<'a> {
         self.node.outputs.len()
     }
 
+    /// Whether the node names this input, and doesn't leave it out.
+    pub(super) fn has_input(&self, input: usize) -> bool {
+        self.node.inputs.get(input).is_some_and(|name| !name.is_empty())
+    }
+
+    /// Whether the node names this output, and doesn't leave it out.
+    pub(super) fn has_output(&self, output: usize) -> bool {
+        self.node.outputs.get(output).is_some_and(|name| !name.is_empty())
+    }
+
     /// The first element of an input that is an initialiser.
     pub(super) fn known(&self, input: usize) -> Option<f64> {
         tensor::read((*self.known.get(input)?)?).ok()?.first().copied()

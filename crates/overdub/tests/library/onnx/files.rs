@@ -27,7 +27,7 @@ fn sizes(name: &str, values: &[i64]) -> Message {
 fn everything_that_is_unsupported_is_listed_at_once() {
     let nodes = [
         node("Loop", &["x"], "a"),
-        node("Gelu", &["a"], "b").bytes(7, "com.microsoft"),
+        node("Gelu", &["a"], "b").bytes(7, "com.example"),
         node("Relu", &["b"], "c").with_int("leak", 1),
         node("Pad", &["c", "w"], "d").with_text("mode", "mirror"),
         node("Cast", &["d"], "e").with_int("to", 5),
@@ -38,7 +38,7 @@ fn everything_that_is_unsupported_is_listed_at_once() {
     let causes = [
         "m.onnx: ",
         "the operator Loop",
-        "the operator com.microsoft.Gelu",
+        "the operator com.example.Gelu",
         "Relu with the attribute `leak`",
         "Pad with `mode` \"mirror\"",
         "the element type int16",
