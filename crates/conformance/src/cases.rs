@@ -5,7 +5,7 @@ use overdub_core::op::{
     Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
-use overdub_core::{DType, Keep, Result, State, Tensor};
+use overdub_core::{Adapt, DType, Keep, Result, State, Tensor};
 use overdub_graph::capture;
 
 use crate::inputs::Input::{self, Any, Column, Indices, Positive, Row, Ties};
@@ -52,6 +52,15 @@ fn joined(parts: impl IntoIterator<Item = Result<Tensor>>) -> Result<Tensor> {
 
 fn applied(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
     joined(op::apply(op, &Vec::from_iter(x))?.iter().cloned().map(Ok))
+}
+
+/// An optimiser's step with no condition, with one that holds and with one that doesn't.
+fn stepped(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
+    let given = |holds: bool| {
+        let condition = Tensor::from_vec(vec![holds], [])?.to(x[0].device())?;
+        applied(op, &[x, &[condition]].concat())
+    };
+    joined([applied(op, x), given(true), given(false)])
 }
 
 /// The function as the graph compiler rewrites it, with its ops fused.
@@ -144,10 +153,11 @@ const ELEMENTS: &[Case] = cases! {
     "other activations": F32, [Any(&[99])], |x| joined([x[0].softsign(), x[0].lisht(), x[0].threshold_relu(0.5), x[0].hard_shrink(0.5), x[0].soft_shrink(0.5), x[0].tanh_shrink()]);
     "a fused chain": WIDE, [Any(&[7, 9]), Any(&[9])], |x| compiled(x, |x| x[0].lt(&x[1])?.select(&(&x[0] * &x[1])?.silu()?, x[0].exp()? + 1));
     "dropout": FLOATS, [Any(&[7, 41])], |x| ops::dropout(&x[0], 0.3);
-    "adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9])], |x| applied(&AdamStep::new(3, 0.1, [0.9, 0.999], 1e-8), x);
+    "adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&AdamStep::new([0.9, 0.999], 1e-8, 0.1), &[x, &[Tensor::full([], 3, DType::I32)?.to(x[0].device())?]].concat());
     "an optimiser's check": F32, [Any(&[2])], |x| op::apply(&RequireFinite::new(["a".into(), "b".into()]), &[&x[0]])?.one();
     "a masked logarithm": FLOATS, [Ties(&[40])], |x| x[0].gt(0)?.select(&x[0].log()?, &x[0]);
-    "a step of descent": WIDE, [Any(&[7, 9]); 3], |x| applied(&SgdStep::new(0.1, 0.9), x);
+    "a step of descent": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&SgdStep::new(0.0, false), x);
+    "a step with momentum": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| joined([false, true].map(|nesterov| stepped(&SgdStep::new(0.9, nesterov), x)));
 };
 
 #[rustfmt::skip]

@@ -131,6 +131,11 @@ impl Tensor {
         &self.storage
     }
 
+    /// For back ends: their data in this tensor's storage, if it is a `D` and nothing else shares it.
+    pub fn data_mut<D: std::any::Any>(&mut self) -> Option<&mut D> {
+        self.storage.data_mut()
+    }
+
     /// For back ends: the elements of storage between neighbours along each axis. Which strides an
     /// op's result has is the back end's choice, and may change between releases.
     pub fn strides(&self) -> &[usize] {

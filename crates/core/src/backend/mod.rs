@@ -20,8 +20,8 @@ pub use crate::cpu::host::HostBytes;
 
 #[cfg(doc)]
 use crate::op::*;
-use crate::op::{Op, Outputs, Spec};
-use crate::{DType, Result, Tensor};
+use crate::op::{InPlace, Op, Outputs, Spec};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 /// Memory and kernels for one device.
 pub trait Backend: Send + Sync + 'static {
@@ -41,6 +41,18 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Runs an op, or declines it with `None`. The results may have any strides.
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>>;
+
+    /// Whether it can write an op's results over the tensors that were donated. It must decline if it would
+    /// have to write storage that is [shared](Storage::is_shared), or a view that repeats an element.
+    fn accepts_in_place(&self, _job: &InPlace<'_>) -> bool {
+        false
+    }
+
+    /// Runs a job that it has just accepted, and drops whatever it has cached about the storage that it
+    /// writes. If it fails, it must have written nothing.
+    fn run_in_place(&self, _job: &mut InPlace<'_>) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, format!("{} runs no op in place", self.name())))
+    }
 
     /// A new [`Repeater`], if it would rather run a compiled graph as a whole than be offered buffers.
     fn repeater(&self) -> Option<Box<dyn Repeater>> {

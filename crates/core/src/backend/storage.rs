@@ -105,6 +105,11 @@ impl Storage {
         (&mut block.data as &mut dyn Any).downcast_mut()
     }
 
+    /// Whether another handle, a tensor or a [`Watch`] has it too, so that it must not be written.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1 || Arc::weak_count(&self.0) > 0
+    }
+
     /// Where the elements are.
     #[inline]
     pub fn device(&self) -> &Device {

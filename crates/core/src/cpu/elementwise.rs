@@ -1,9 +1,9 @@
 //! Ops whose every result depends on one position of the inputs.
 
 use overdub_kernels::elementwise::chain::Input;
-use overdub_kernels::{Float, Number, Strided, elementwise as kernels, optim, random};
+use overdub_kernels::{Float, Number, Strided, elementwise as kernels, random};
 
-use super::memory::{Unwritten, allocate, dense, elements, read, row_major, storage, strided};
+use super::memory::{Unwritten, allocate, elements, read, row_major, storage, strided};
 use super::typed;
 use crate::backend::Task;
 use crate::layout::{Dims, Layout, dims};
@@ -117,34 +117,6 @@ pub(super) fn uniform<T: Float>(op: &Uniform, task: &mut Task<'_>) -> Result<Out
     let mut out = Unwritten::new(task, 0, &row_major(op.shape.len()))?;
     random::uniform::<T>(key[0] as u64, key[1] as u64, out.elements());
     Ok(out.finish().into())
-}
-
-pub(super) fn adam<T: Float>(op: &AdamStep, task: &mut Task<'_>) -> Result<Outputs> {
-    step(task, |gradient, old, new| {
-        optim::adam::<T>(op.betas, op.rate, op.epsilon, gradient, old, new)
-    })
-}
-
-pub(super) fn sgd<T: Float>(op: &SgdStep, task: &mut Task<'_>) -> Result<Outputs> {
-    step(task, |gradient, old, new| optim::sgd::<T>(op.momentum, op.rate, gradient, old, new))
-}
-
-/// The results are stored as the gradient is, so from the second step on nothing is rearranged, and
-/// the weights lie as the kernels that made the gradient like them.
-fn step<T: Float, const N: usize>(
-    task: &mut Task<'_>,
-    kernel: impl FnOnce(&[T], [&[T]; N], [&mut [T]; N]) -> overdub_kernels::Result<()>,
-) -> Result<Outputs> {
-    let order = leading_order(task);
-    let old = task.inputs().iter().map(|x| dense(x, &order)).collect::<Result<Vec<_>>>()?;
-    let new = (0..N).map(|index| Unwritten::new(task, index, &order));
-    let mut new: [_; N] = new.collect::<Result<Outputs<_>>>()?.array()?;
-    kernel(
-        &old[0],
-        std::array::from_fn(|i| &*old[i + 1]),
-        new.each_mut().map(Unwritten::elements),
-    )?;
-    Ok(new.map(Unwritten::finish).into())
 }
 
 /// [`MaskNan`] of a product that has no NaN, which is nearly every one, is that product. It declines any other.

@@ -56,6 +56,20 @@ pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
     Ok(&elements(x.storage())?[x.offset()..])
 }
 
+/// Whether this is the last handle on memory that the CPU may write.
+pub(super) fn is_writable(storage: &Storage) -> bool {
+    !storage.is_shared() && memory(storage).is_ok()
+}
+
+/// [`data`] of a tensor whose storage [`is_writable`]. The packed forms of its old elements are dropped.
+pub(super) fn data_mut<T: Number>(x: &mut Tensor) -> Result<&mut [T]> {
+    let offset = x.offset();
+    let shared = || Error::new(ErrorKind::Invalid, "this storage may not be written");
+    let memory = x.data_mut::<Memory>().ok_or_else(shared)?;
+    memory.uses.take();
+    Ok(&mut bytemuck::cast_slice_mut(&mut memory.bytes)[offset..])
+}
+
 /// The elements of `x` broadcast to `shape`, with the axes taken in `order`.
 pub(super) fn strided<'a, T: Number>(
     x: &'a Tensor,

@@ -5,8 +5,10 @@ mod elementwise;
 mod half;
 pub(crate) mod host;
 mod images;
+mod in_place;
 mod lstm;
 mod memory;
+mod optim;
 mod packed;
 mod products;
 mod rows;
@@ -76,6 +78,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn accepts_in_place(&self, job: &InPlace<'_>) -> bool {
+        in_place::kernel(job).is_some()
+    }
+
+    fn run_in_place(&self, job: &mut InPlace<'_>) -> Result<()> {
+        in_place::kernel(job).expect("the job has just been accepted")(job)
+    }
+
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
         let op: &dyn std::any::Any = task.op();
         let (id, result) = (op.type_id(), task.specs()[0].dtype());
@@ -101,8 +111,8 @@ impl Backend for Cpu {
             Cast: Number input => elementwise::cast,
             Full: Number result => elementwise::full,
             Contiguous: Number input => elementwise::contiguous,
-            AdamStep: Float input => elementwise::adam,
-            SgdStep: Float input => elementwise::sgd,
+            AdamStep: Float input => optim::adam,
+            SgdStep: Float input => optim::sgd,
             Uniform: Float result => elementwise::uniform,
             Activation: Float input if Activation::has_kernel => elementwise::activation,
             ActivationGrad: Float input => elementwise::activation_grad,

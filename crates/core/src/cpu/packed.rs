@@ -1,4 +1,4 @@
-//! Keeping packed weights with their storage, which is safe because it never changes.
+//! Keeping packed weights with their storage, until that is written in place.
 //!
 //! They are kept from the second time that a kernel meets the same weights. A training step meets
 //! most only once, so it holds no packed form for longer than it uses it.

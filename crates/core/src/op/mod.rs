@@ -38,6 +38,7 @@
 
 pub(crate) mod derivative;
 mod functions;
+mod in_place;
 mod outputs;
 
 use std::any::{Any, type_name};
@@ -45,6 +46,7 @@ use std::fmt::Debug;
 
 pub use derivative::{Derivative, Forward};
 pub use functions::{Binary, Compare, Extreme, Math, Reduction, Unary};
+pub use in_place::{InPlace, apply_in_place, runs_in_place};
 pub use outputs::{Outputs, Spec};
 
 pub use crate::adapt::state::{ReadState, WriteState};
@@ -93,6 +95,12 @@ pub trait Op: erased::Value + Debug + Send + Sync {
     /// repeated or dropped.
     fn is_effect(&self) -> bool {
         false
+    }
+
+    /// How many of its first inputs its results can overwrite, when [`apply_in_place`] is given them.
+    /// An op that names any has exactly that many results.
+    fn donated(&self) -> usize {
+        0
     }
 
     /// Text that is equal only for ops that do the same, so that a repeated call can be left out.

@@ -75,24 +75,31 @@ impl Op for RequireFinite {
     }
 }
 
-/// One step of Adam: a composite of a gradient, the weights, and the running mean and square of the
-/// gradient. Its results are the last three, updated.
+/// One step of Adam: a composite whose results are the new weights, running mean and running square.
+///
+/// Its inputs are those three, the gradient, the learning rate, and the number of this step as an `i32`
+/// from 1, which gives the bias corrections. A `bool` may follow: if that is false, nothing changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AdamStep {
     /// How much of the mean and of the square is kept.
     pub betas: [f64; 2],
-    /// The weights move by `rate × mean / (√square + epsilon)`.
-    pub rate: f64,
-    /// See `rate`. Both have the step's bias corrections folded in.
+    /// What is added to the root of the corrected square.
     pub epsilon: f64,
+    /// The weights first shrink by `rate × decay`, as in AdamW.
+    pub decay: f64,
 }
 
 impl AdamStep {
-    /// Step number `step`, counted from 1.
-    pub fn new(step: u64, rate: f64, betas: [f64; 2], epsilon: f64) -> Self {
-        let [mean, square] = betas.map(|beta| 1.0 - beta.powf(step as f64));
-        Self { betas, rate: rate * square.sqrt() / mean, epsilon: epsilon * square.sqrt() }
+    /// From its parts.
+    pub fn new(betas: [f64; 2], epsilon: f64, decay: f64) -> Self {
+        Self { betas, epsilon, decay }
+    }
+
+    /// The logarithms of the betas, in which `1 - βᵗ` is `-expm1(t ln β)` and loses no digits.
+    /// They are finite even for a beta of 0.
+    pub fn log_betas(&self) -> [f64; 2] {
+        self.betas.map(|beta| beta.max(f64::MIN_POSITIVE).ln())
     }
 }
 
@@ -105,34 +112,47 @@ impl Op for AdamStep {
         true
     }
 
+    fn donated(&self) -> usize {
+        3
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        updated(&exactly::<4>(inputs)?)
+        let [weights, mean, square, gradient, rate, step] = exactly(split_condition(inputs)?.0)?;
+        step.expect_dtype(DType::I32)?;
+        step.expect("the step", &[], step)?;
+        updated(&[weights, mean, square], gradient, rate)
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let ([gradient, weights, mean, square], [first, second]) = (exactly(inputs)?, self.betas);
+        let [weights, mean, square, gradient, rate, step] = exactly(split_condition(inputs)?.0)?;
+        let ([first, second], step) = (self.betas, step.cast(rate.dtype())?);
+        let [mean_correction, square_correction] =
+            self.log_betas().map(|log_beta| -(&step * log_beta)?.expm1()?);
         let mean = ((mean * first)? + gradient * (1.0 - first))?;
         let square = ((square * second)? + gradient * (1.0 - second) * gradient)?;
-        let weights = (weights - (&mean * self.rate)? / (square.sqrt()? + self.epsilon))?;
-        Ok(Some([weights, mean, square].into()))
+        let root = ((square.sqrt()? / square_correction?.sqrt())? + self.epsilon)?;
+        let change = (&mean * (rate / mean_correction) / root)?;
+        let weights = (weights * (1.0 - (rate * self.decay)?) - change)?;
+        unless_skipped(inputs, &[weights, mean, square]).map(Some)
     }
 }
 
-/// One step of descent with momentum: a composite of a gradient, the weights and a velocity. Its
-/// results are the last two, updated.
+/// One step of descent: a composite whose results are the new weights and, with momentum, the new velocity.
+///
+/// Its inputs are those, the gradient and the learning rate. A `bool` may follow: if that is false, nothing changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SgdStep {
-    /// How much of the velocity is kept, before the gradient is added to it.
+    /// How much of the velocity is kept, before the gradient is added to it. With 0 there is no velocity.
     pub momentum: f64,
-    /// The weights move by `rate × velocity`.
-    pub rate: f64,
+    /// Whether the weights move along `gradient + momentum × velocity`, and not along the velocity.
+    pub nesterov: bool,
 }
 
 impl SgdStep {
     /// From its parts.
-    pub fn new(rate: f64, momentum: f64) -> Self {
-        Self { momentum, rate }
+    pub fn new(momentum: f64, nesterov: bool) -> Self {
+        Self { momentum, nesterov }
     }
 }
 
@@ -145,21 +165,59 @@ impl Op for SgdStep {
         true
     }
 
+    fn donated(&self) -> usize {
+        if self.momentum == 0.0 { 1 } else { 2 }
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        updated(&exactly::<3>(inputs)?)
+        let (inputs, count) = (split_condition(inputs)?.0, self.donated());
+        let (needed, given) = (count + 2, inputs.len());
+        ensure!(given == needed, Invalid, "expected {needed} inputs, not {given}");
+        updated(&inputs[..count], inputs[count], inputs[count + 1])
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let [gradient, weights, velocity] = exactly(inputs)?;
-        let velocity = (gradient + velocity * self.momentum)?;
-        Ok(Some([(weights - &velocity * self.rate)?, velocity].into()))
+        let results = match *split_condition(inputs)?.0 {
+            [weights, gradient, rate] => vec![(weights - gradient * rate)?],
+            ref with_velocity => {
+                let [weights, velocity, gradient, rate] = exactly(with_velocity)?;
+                let velocity = (gradient + velocity * self.momentum)?;
+                let direction = match self.nesterov {
+                    true => (gradient + &velocity * self.momentum)?,
+                    false => velocity.clone(),
+                };
+                vec![(weights - direction * rate)?, velocity]
+            }
+        };
+        unless_skipped(inputs, &results).map(Some)
     }
 }
 
-/// The results of a step from a gradient, the weights and their state, which must all be alike.
-fn updated(inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-    let weights = inputs[1];
+/// A step's inputs without their condition, and that condition if they have one.
+fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Option<&'a Tensor>)> {
+    match *inputs {
+        [ref rest @ .., condition] if condition.dtype() == DType::Bool => {
+            condition.expect("the condition", &[], condition)?;
+            Ok((rest, Some(condition)))
+        }
+        _ => Ok((inputs, None)),
+    }
+}
+
+/// A step's results, or its first inputs if it has a condition and that is false.
+fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
+    let Some(condition) = split_condition(inputs)?.1 else {
+        return Ok(results.iter().cloned().collect());
+    };
+    results.iter().zip(inputs).map(|(new, &old)| condition.select(new, old)).collect()
+}
+
+/// The results of a step on `state`, which starts with the weights. The gradient must be like all of it.
+fn updated(state: &[&Tensor], gradient: &Tensor, rate: &Tensor) -> Result<Outputs<Spec>> {
+    let weights = state[0];
     weights.expect_float()?;
-    inputs.iter().try_for_each(|input| input.expect("every input", weights.shape(), weights))?;
-    Ok(inputs[1..].iter().map(|input| Spec::like(input)).collect())
+    state.iter().try_for_each(|x| x.expect("the state", weights.shape(), weights))?;
+    gradient.expect("the gradient", weights.shape(), weights)?;
+    rate.expect("the rate", &[], weights)?;
+    Ok(state.iter().map(|x| Spec::like(x)).collect())
 }

@@ -1,9 +1,9 @@
-//! Element-wise ops, alone or as a chain in one kernel, and the optimisers' steps.
+//! Element-wise ops, alone or as a chain in one kernel.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use overdub_core::op::*;
-use overdub_core::{DType, Result, Scalar, Tensor};
+use overdub_core::{Result, Scalar, Tensor};
 
 use super::Job;
 use crate::language::nonzero;
@@ -231,42 +231,4 @@ pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
     };
     let (one, shape) = (job.map((&[], op.spec.dtype()), &[], |_| value)?, op.spec.shape());
     one.storage().clone().into_view(shape, &vec![0; shape.len()], 0)
-}
-
-pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
-    let values = job.converted(job.inputs[0], DType::F32)?;
-    job.launcher.defer(op, &values)?;
-    RequireFinite::result(&values)
-}
-
-fn step<const N: usize>(
-    job: Job<'_>,
-    update: impl Fn(&[Value]) -> [Value; N],
-) -> Result<Option<[Tensor; N]>> {
-    if !job.fits() {
-        return Ok(None);
-    }
-    let outputs: [_; N] =
-        (0..N).map(|index| job.output(index)).collect::<Result<Outputs>>()?.array()?;
-    job.map_into(outputs.each_ref(), job.inputs, update)?;
-    Ok(Some(outputs))
-}
-
-#[kernel(crate = "crate")]
-pub(super) fn adam(op: &AdamStep, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
-    step(job, |x| {
-        let ([gradient, weights, mean, square], [first, second]) =
-            ([x[0], x[1], x[2], x[3]], op.betas);
-        let mean = mean * first + gradient * (1 - first);
-        let square = square * second + gradient * (1 - second) * gradient;
-        [weights - mean * op.rate / (square.sqrt() + op.epsilon), mean, square]
-    })
-}
-
-#[kernel(crate = "crate")]
-pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<[Tensor; 2]>> {
-    step(job, |x| {
-        let velocity = x[0] + x[2] * op.momentum;
-        [x[1] - velocity * op.rate, velocity]
-    })
 }

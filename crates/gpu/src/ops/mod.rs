@@ -10,6 +10,7 @@ mod fold;
 mod index;
 mod map;
 mod norms;
+mod optim;
 mod order;
 mod pooling;
 mod products;
@@ -58,9 +59,9 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         Contiguous as "copy" => elementwise::copy,
         Cast as "cast" => elementwise::cast,
         Chain as "chain" => elementwise::chain,
-        AdamStep as "adam_step" => elementwise::adam,
-        SgdStep as "sgd_step" => elementwise::sgd,
-        RequireFinite as "require_finite" => elementwise::require_finite,
+        AdamStep as "adam_step" => optim::adam,
+        SgdStep as "sgd_step" => optim::sgd,
+        RequireFinite as "require_finite" => optim::require_finite,
         Concat as "concat" => index::concat,
         Gather as "gather" => index::gather,
         Scatter as "scatter" => index::scatter,
@@ -115,6 +116,12 @@ impl Ran for Tensor {
 impl<const N: usize> Ran for [Tensor; N] {
     fn outputs(self) -> Option<Outputs> {
         Some(self.into())
+    }
+}
+
+impl Ran for Outputs {
+    fn outputs(self) -> Option<Outputs> {
+        Some(self)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::*;
 use overdub_kernels::norm::{self, Norm};
+use overdub_kernels::optim::{Adam, adam};
 
 fn check<T: Float>(pixels: usize, channels: usize, relu: bool, threads: usize) {
     let (x, dy) = (noise(pixels * channels, 1), noise(pixels * channels, 2));
@@ -88,19 +89,15 @@ fn adam_matches_its_formula() {
     let mean: Vec<_> = (0..len).map(|i| 0.9 * m[i] + 0.1 * g[i]).collect();
     let square: Vec<_> = (0..len).map(|i| 0.99 * s[i] + 0.01 * g[i] * g[i]).collect();
     let weights: Vec<_> =
-        (0..len).map(|i| w[i] - 0.5 * mean[i] / (square[i].sqrt() + 0.25)).collect();
+        (0..len).map(|i| 0.75 * w[i] - 0.5 * mean[i] / (square[i].sqrt() + 0.25)).collect();
     let [g, w, m, s] = [g, w, m, s].map(|values| narrow::<f32>(&values));
     Machine::each(2, || {
         let [mut a, mut b, mut c] = [0; 3].map(|_| vec![f32::NAN; len]);
-        overdub_kernels::optim::adam(
-            [0.9, 0.99],
-            0.5,
-            0.25,
-            &g,
-            [&w, &m, &s],
-            [&mut a, &mut b, &mut c],
-        )
-        .unwrap();
+        let coefficients = Adam { betas: [0.9, 0.99], rate: 0.5, epsilon: 0.25, shrink: 0.75 };
+        adam(coefficients, &g, Some([&w, &m, &s]), [&mut a, &mut b, &mut c]).unwrap();
+        let mut in_place = [w.clone(), m.clone(), s.clone()];
+        adam(coefficients, &g, None, in_place.each_mut().map(|array| &mut array[..])).unwrap();
+        assert_eq!(in_place.each_ref(), [&a, &b, &c]);
         for (ours, expected) in [(a, &weights), (b, &mean), (c, &square)] {
             assert_close(&ours, expected);
         }

@@ -148,12 +148,12 @@ fn softmax_gives_zero_exactly_where_a_probability_would_be_subnormal() {
 #[test]
 fn moments_without_a_gradient_decay_to_zero_and_are_never_subnormal() {
     let (mut adam, mut sgd) = ([[1.0f32], [1e-3], [1e-6]], [[1.0f32], [1e-3]]);
+    let coefficients = optim::Adam { betas: [0.9; 2], rate: 1e-3, epsilon: 1e-8, shrink: 1.0 };
     for _ in 0..1000 {
-        let (old, new) = (adam, adam.each_mut().map(|array| &mut array[..]));
-        optim::adam([0.9; 2], 1e-3, 1e-8, &[0.0], old.each_ref().map(|array| &array[..]), new)
+        optim::adam(coefficients, &[0.0], None, adam.each_mut().map(|array| &mut array[..]))
             .unwrap();
-        let (old, new) = (sgd, sgd.each_mut().map(|array| &mut array[..]));
-        optim::sgd(0.9, 1e-3, &[0.0], old.each_ref().map(|array| &array[..]), new).unwrap();
+        let new = sgd.each_mut().map(|array| &mut array[..]);
+        optim::sgd(0.9, false, 1e-3, &[0.0], None, new).unwrap();
         assert!(!adam.iter().chain(&sgd).any(|[value]| value.is_subnormal()));
     }
     assert_zeros(&[adam[1], adam[2], sgd[1]].concat());
@@ -163,12 +163,13 @@ fn moments_without_a_gradient_decay_to_zero_and_are_never_subnormal() {
 fn optimisers_keep_tiny_weights_and_pass_on_gradients_that_are_not_finite() {
     let (weights, zeros) = ([TINY, f32::MIN_POSITIVE, 1.0, 1.0], [0.0; 4]);
     let gradient = [0.0, 0.0, f32::INFINITY, f32::NAN];
+    let coefficients = optim::Adam { betas: [0.9, 0.999], rate: 1e-3, epsilon: 1e-8, shrink: 1.0 };
     Machine::each(1, || {
         let (mut adam, mut sgd) = ([zeros; 3], [zeros; 2]);
         let new = adam.each_mut().map(|array| &mut array[..]);
-        optim::adam([0.9, 0.999], 1e-3, 1e-8, &gradient, [&weights, &zeros, &zeros], new).unwrap();
+        optim::adam(coefficients, &gradient, Some([&weights, &zeros, &zeros]), new).unwrap();
         let new = sgd.each_mut().map(|array| &mut array[..]);
-        optim::sgd(0.9, 1e-3, &gradient, [&weights, &zeros], new).unwrap();
+        optim::sgd(0.9, false, 1e-3, &gradient, Some([&weights, &zeros]), new).unwrap();
         for weights in [adam[0], sgd[0]] {
             assert_eq!(weights[..2], [TINY, f32::MIN_POSITIVE]);
             assert!(!weights[2].is_finite() && weights[3].is_nan());

@@ -1,7 +1,7 @@
 //! How each optimiser updates one parameter. The formulas and defaults are PyTorch's.
 
 use overdub_core::op::{self, AdamStep, Op, SgdStep};
-use overdub_core::{Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Result, Tensor, ensure};
 
 use super::{Optimizer, Schedule, check_setting, check_size};
 
@@ -138,8 +138,20 @@ fn descend(weights: &Tensor, direction: Result<Tensor>, rate: f64) -> Result<Ten
 }
 
 /// Applies an op whose results are the new weights and the new slots.
-fn fused(op: &dyn Op, weights: &Tensor, gradient: &Tensor, slots: &mut [Tensor]) -> Result<Tensor> {
-    let inputs: Vec<_> = [gradient, weights].into_iter().chain(&*slots).collect();
+fn fused(
+    op: &dyn Op,
+    weights: &Tensor,
+    gradient: &Tensor,
+    slots: &mut [Tensor],
+    rate: f64,
+    step: Option<u64>,
+) -> Result<Tensor> {
+    let rate = Tensor::full([], rate, weights.dtype())?.to(weights.device())?;
+    let step = step
+        .map(|step| Tensor::full([], step as i32, DType::I32)?.to(weights.device()))
+        .transpose()?;
+    let inputs: Vec<_> =
+        [weights].into_iter().chain(&*slots).chain([gradient, &rate]).chain(&step).collect();
     let results = op::apply(op, &inputs)?;
     slots.clone_from_slice(&results[1..]);
     Ok(results[0].clone())
@@ -166,7 +178,7 @@ impl Rule for Sgd {
                 *velocity = (gradient + &*velocity * self.momentum)?;
                 descend(weights, gradient + &*velocity * self.momentum, rate)
             }
-            _ => fused(&SgdStep::new(rate, self.momentum), weights, gradient, slots),
+            _ => fused(&SgdStep::new(self.momentum, false), weights, gradient, slots, rate, None),
         }
     }
 }
@@ -188,7 +200,14 @@ impl Rule for Adam {
     ) -> Result<Tensor> {
         self.betas.iter().try_for_each(|&beta| check_setting("beta", beta, 0.0..1.0))?;
         check_size("epsilon", self.epsilon)?;
-        fused(&AdamStep::new(step, rate, self.betas, self.epsilon), weights, gradient, slots)
+        fused(
+            &AdamStep::new(self.betas, self.epsilon, 0.0),
+            weights,
+            gradient,
+            slots,
+            rate,
+            Some(step),
+        )
     }
 }
 

@@ -9,6 +9,7 @@ mod contexts;
 mod convolution;
 mod data;
 mod derivatives;
+mod donation;
 mod errors;
 mod formats;
 mod mistakes;

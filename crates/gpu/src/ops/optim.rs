@@ -1,0 +1,82 @@
+//! The optimisers' steps, and their check of the gradients.
+
+use overdub_core::op::{AdamStep, Op, Outputs, RequireFinite, SgdStep};
+use overdub_core::{DType, Result, Tensor};
+
+use super::Job;
+use crate::{Value, kernel, select};
+
+pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
+    let values = job.converted(job.inputs[0], DType::F32)?;
+    job.launcher.defer(op, &values)?;
+    RequireFinite::result(&values)
+}
+
+pub(super) fn adam(op: &AdamStep, job: Job<'_>) -> Result<Option<Outputs>> {
+    allocating(job, |outputs| run_adam(op, job, outputs))
+}
+
+pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<Outputs>> {
+    allocating(job, |outputs| run_sgd(op, job, outputs))
+}
+
+fn allocating(job: Job<'_>, run: impl FnOnce(&[Tensor]) -> Result<()>) -> Result<Option<Outputs>> {
+    if !job.fits() {
+        return Ok(None);
+    }
+    let outputs =
+        (0..job.specs.len()).map(|index| job.output(index)).collect::<Result<Outputs>>()?;
+    run(&outputs)?;
+    Ok(Some(outputs))
+}
+
+#[kernel(crate = "crate")]
+fn run_adam(op: &AdamStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
+    let ([first, second], [log_first, log_second]) = (op.betas, op.log_betas());
+    step(job, outputs, |x| {
+        let [weights, mean, square, gradient, rate] = [x[0], x[1], x[2], x[3], x[4]];
+        let step = x[5].cast(super::wide(outputs[0].dtype()));
+        let mean_correction = -(step * log_first).exp_m1();
+        let square_correction = -(step * log_second).exp_m1();
+        let mean = mean * first + gradient * (1 - first);
+        let square = square * second + gradient * (1 - second) * gradient;
+        let root = square.sqrt() / square_correction.sqrt() + op.epsilon;
+        [weights * (1 - rate * op.decay) - mean * (rate / mean_correction) / root, mean, square]
+    })
+}
+
+fn run_sgd(op: &SgdStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
+    if op.donated() == 1 { run_descent(job, outputs) } else { run_momentum(op, job, outputs) }
+}
+
+#[kernel(crate = "crate")]
+fn run_descent(job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
+    step(job, outputs, |x| {
+        let [weights, gradient, rate] = [x[0], x[1], x[2]];
+        [weights - gradient * rate]
+    })
+}
+
+#[kernel(crate = "crate")]
+fn run_momentum(op: &SgdStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
+    step(job, outputs, |x| {
+        let [weights, velocity, gradient, rate] = [x[0], x[1], x[2], x[3]];
+        let velocity = gradient + velocity * op.momentum;
+        let direction = if op.nesterov { gradient + velocity * op.momentum } else { velocity };
+        [weights - direction * rate, velocity]
+    })
+}
+
+/// Fills `outputs` with the update, or with the first inputs if the last is a condition that is false.
+fn step<const N: usize>(
+    job: Job<'_>,
+    outputs: &[Tensor],
+    update: impl Fn(&[Value]) -> [Value; N],
+) -> Result<()> {
+    let condition = job.inputs.iter().position(|x| x.dtype() == DType::Bool);
+    job.map_into(std::array::from_fn(|index| &outputs[index]), job.inputs, |x| {
+        let new = update(x);
+        let Some(condition) = condition else { return new };
+        std::array::from_fn::<_, N, _>(|index| select(x[condition], new[index], x[index]))
+    })
+}
