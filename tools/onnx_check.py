@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from ml_dtypes import bfloat16
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx_cases import further_models
 
@@ -39,13 +39,13 @@ TYPES = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
-LEAST_SHARE = 0.95
-
-
-def supported_operators() -> set[str]:
-    """Those that the manual promises."""
-    manual = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
-    return set(re.findall(r"\w+", manual.split("## Operators")[1].split("\n\n")[1]))
+# The node tests whose expected values come from NumPy's random numbers, unless the ratio is 0.
+RANDOM = "bernoulli|training_dropout"
+# Of the 1,843 node tests of onnx 1.24 that are counted, this many must pass.
+LEAST_PASSED = 1700
+COUNTED = "node tests"
+OTHERS = "node tests that are random, or have other types"
+FURTHER = "further tests"
 
 
 def save(path: Path, arrays: dict[str, Array]) -> None:
@@ -86,12 +86,10 @@ class Case:
         is_ours = all(getattr(x, "dtype", None) in TYPES.values() for x in found)
         return [np.asarray(x) for x in found] if is_ours else None
 
-    def is_promised(self, operators: set[str]) -> bool:
-        nodes = self.model.graph.node
-        is_known = all(node.op_type in operators and not node.domain for node in nodes)
-        ports = [*self.model.graph.input, *self.model.graph.output]
-        is_plain = all(port.type.HasField("tensor_type") for port in ports)
-        return is_known and is_plain and self.arrays([*self.inputs, *self.outputs]) is not None
+    def is_counted(self) -> bool:
+        """Whether all its inputs and outputs are tensors of types that NumPy has too."""
+        arrays = self.arrays([*self.inputs, *self.outputs])
+        return arrays is not None and all(x.dtype != bfloat16 for x in arrays)
 
     def run(self, command: str) -> tuple[str, str]:
         """Whether it was `passed`, `refused`, `rounded` differently or `wrong`, and why."""
@@ -112,11 +110,15 @@ class Case:
                 return "refused" if is_clear else "wrong", done.stderr.strip()
             found = load(out)
         for port, expected in zip(graph.output, self.arrays(self.outputs) or [], strict=True):
+            if re.search(RANDOM, self.name) and "zero_ratio" not in self.name:
+                # Only the type and the shape can be checked.
+                expected = np.zeros_like(expected)
+                found[port.name] = np.zeros_like(found[port.name])
             if fault := difference(found[port.name], expected, self.rtol, self.atol):
-                # The reference rounds to 16 bits inside an operator too, and we only at its end.
-                is_rounding = expected.dtype == np.float16 and not difference(
-                    found[port.name], expected, 2 * self.rtol, self.atol
-                )
+                # The reference has rounded too: to 16 bits inside an operator, where we only do so
+                # at its end, or to 32 bits in a Fourier transform whose exact result is 0.
+                rtol = self.rtol * (2 if expected.dtype == np.float16 else 1)
+                is_rounding = not difference(found[port.name], expected, rtol, 2 * self.atol)
                 return "rounded" if is_rounding else "wrong", f"{port.name}: {fault}"
         return "passed", ""
 
@@ -147,32 +149,53 @@ def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
 
 
 def further_cases() -> Iterator[Case]:
-    """Settings that the node tests leave out, with ONNX Runtime's results."""
+    """Settings and operators that the node tests leave out, with ONNX Runtime's results."""
     for name, model, inputs in further_models():
-        yield Case(name, model, [*inputs.values()], session(model).run(None, inputs), 1e-4, 1e-5)
+        outputs = session(model).run(None, inputs)
+        for port, y in zip(model.graph.output, outputs, strict=True):
+            port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(y.dtype)
+        # ONNX Runtime's transform of a length that isn't a power of two is the less exact.
+        atol = 1e-4 if name.startswith(("DFT", "STFT")) else 1e-5
+        yield Case(name, model, [*inputs.values()], outputs, 1e-4, atol)
+
+
+def cause(refusal: str) -> str:
+    """An error, without the file's name and the advice."""
+    listed = re.search("it has what isn't supported: (.*)\\. Export", refusal)
+    return listed[1] if listed else re.sub(r"^error: (\S+\.onnx: )?", "", refusal)
+
+
+def check_group(group: str, cases: list[Case], command: str) -> Counter[str]:
+    """Prints every fault, the causes of the refusals, and the count of each outcome."""
+    with ThreadPoolExecutor(2) as pool:
+        results = [*pool.map(lambda case: case.run(command), cases)]
+    refusals = defaultdict[str, list[str]](list)
+    for case, (outcome, reason) in zip(cases, results, strict=True):
+        if outcome == "refused":
+            refusals[cause(reason)].append(case.name)
+        elif outcome != "passed":
+            print(f"{outcome}: {case.name}: {reason}")
+    for reason, names in sorted(refusals.items()) if group != OTHERS else []:
+        print(f"refused: {len(names)}, such as {names[0]}: {reason}")
+    counts = Counter(outcome for outcome, _ in results)
+    summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    print(f"{len(cases)} {group}: {summary}\n")
+    return counts
 
 
 def check_runs(command: str, only: str) -> bool:
-    operators = supported_operators()
-    groups = {"node tests": node_cases(), "further tests": further_cases()}
-    counts = Counter[tuple[str, str]]()
-    for group, every in groups.items():
-        cases = [case for case in every if re.search(only, case.name)]
-        with ThreadPoolExecutor(2) as pool:
-            outcomes = pool.map(lambda case: case.run(command), cases)
-        for case, (outcome, reason) in zip(cases, outcomes, strict=True):
-            kind = group if case.is_promised(operators) else "other node tests"
-            counts[kind, outcome] += 1
-            if outcome != "passed" and (outcome != "refused" or kind == group):
-                print(f"{outcome}: {case.name}: {reason}")
-    for (kind, outcome), count in sorted(counts.items()):
-        print(f"{kind}: {count} {outcome}")
-    promised = sum(count for (kind, _), count in counts.items() if kind == "node tests")
-    faults = [count for (_, outcome), count in counts.items() if outcome == "wrong"]
+    groups: dict[str, list[Case]] = {COUNTED: [], OTHERS: [], FURTHER: [*further_cases()]}
+    for case in node_cases():
+        is_counted = case.is_counted() and not re.search(RANDOM, case.name)
+        groups[COUNTED if is_counted else OTHERS].append(case)
+    counts = {
+        group: check_group(group, [case for case in cases if re.search(only, case.name)], command)
+        for group, cases in groups.items()
+    }
     return (
-        not faults
-        and not counts["further tests", "refused"]
-        and counts["node tests", "passed"] >= LEAST_SHARE * promised
+        not any(outcomes["wrong"] for outcomes in counts.values())
+        and not counts[FURTHER]["refused"]
+        and (bool(only) or counts[COUNTED]["passed"] >= LEAST_PASSED)
     )
 
 

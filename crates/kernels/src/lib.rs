@@ -24,7 +24,9 @@ mod buffer;
 pub mod conv;
 pub mod elementwise;
 mod error;
+pub mod filter;
 mod finish;
+pub mod fourier;
 pub mod gemm;
 pub mod half;
 pub mod index;
@@ -36,6 +38,7 @@ pub mod optim;
 pub mod pool;
 pub mod random;
 pub mod reduce;
+pub mod roi_align;
 mod simd;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -43,6 +46,7 @@ pub mod softmax;
 pub mod sort;
 mod strided;
 mod subnormal;
+pub mod suppression;
 pub mod threads;
 mod window;
 

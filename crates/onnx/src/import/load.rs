@@ -77,9 +77,8 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
             faults.insert(format!("the operator {}{dot}{}", node.domain, node.op_type));
             continue;
         };
-        let known = Vec::from_iter(inputs.iter().map(|&value| constants[value?].as_ref()));
         let mut read = |stored: &proto::Tensor| store.read(stored);
-        let kernel = Setup::new(node, opset, &known, &mut read, &mut faults).build(operator);
+        let kernel = Setup::new(node, opset, &mut read, &mut faults).build(operator);
         let name = if node.name.is_empty() { format!("node {index}") } else { node.name.clone() };
         nodes.push(Node { name, operator, kernel, inputs, outputs, last_reads: Vec::new() });
     }

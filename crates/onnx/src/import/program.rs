@@ -96,8 +96,8 @@ impl Program {
 impl Node {
     fn run(&self, values: &mut [Option<Operand>], place: &Place) -> Result<()> {
         let operands = Vec::from_iter(self.inputs.iter().map(|&value| values[value?].as_ref()));
-        let is_known =
-            self.operator.reads_only_sizes || operands.iter().flatten().all(|x| x.is_known);
+        let is_known = self.operator.reads_only_sizes
+            || (!self.operator.is_random && operands.iter().flatten().all(|x| x.is_known));
         let here = if is_known { &Place { device: Device::cpu(), floats: None } } else { place };
         let placed = operands.iter().map(|operand| operand.map(|x| here.receive(x)).transpose());
         let (tensors, outputs) = (placed.collect::<Result<_>>()?, self.outputs.len());

@@ -1,6 +1,7 @@
 //! Non-maximum suppression. The size of its result depends on the values, so it runs on the host.
 
 use overdub_core::{Result, Tensor, ensure};
+use overdub_kernels::suppression;
 
 use super::{Call, Operator, one, op};
 use crate::tensor::read;
@@ -10,16 +11,6 @@ pub(super) const OPERATORS: &[Operator] = &[op("NonMaxSuppression", 10, 2..=5, |
     one(move |x| suppress(x, is_centred))
 })
 .settings_from(2)];
-
-/// The low and the high end along each of two axes.
-type Extent = [[f32; 2]; 2];
-
-fn overlap(a: &Extent, b: &Extent) -> f32 {
-    let area =
-        |extent: Extent| extent.map(|[low, high]| (high - low).max(0.0)).iter().product::<f32>();
-    let shared = area([0, 1].map(|axis| [a[axis][0].max(b[axis][0]), a[axis][1].min(b[axis][1])]));
-    shared / (area(*a) + area(*b) - shared)
-}
 
 /// The image, the class and the box of each that is kept, from the best of each class.
 fn suppress(x: &Call<'_>, is_centred: bool) -> Result<Tensor> {
@@ -37,17 +28,11 @@ fn suppress(x: &Call<'_>, is_centred: bool) -> Result<Tensor> {
     let (boxes, mut chosen) =
         (Vec::from_iter(read::<f32>(&x[0])?.chunks(4).map(extent)), Vec::new());
     for (row, scores) in read::<f32>(&x[1])?.chunks(count.max(1)).enumerate() {
-        let (boxes, mut kept) = (&boxes[row / classes * count..], Vec::<usize>::new());
         let mut order =
             Vec::from_iter((0..count).filter(|&i| min_score.is_none_or(|least| scores[i] > least)));
         order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        for next in order {
-            if kept.len() < most
-                && !kept.iter().any(|&better| overlap(&boxes[better], &boxes[next]) > max_overlap)
-            {
-                kept.push(next);
-            }
-        }
+        let kept =
+            suppression::suppress(&boxes[row / classes * count..], &order, max_overlap, most)?;
         chosen.extend(
             kept.into_iter()
                 .flat_map(|index| [row / classes, row % classes, index].map(|n| n as i64)),

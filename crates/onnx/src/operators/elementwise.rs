@@ -72,7 +72,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("PRelu", 7, 2..=2, |_| one(|x| x[0].lt(0)?.select(&(&x[0] * &x[1])?, &x[0]))),
     op("Clip", 6, 1..=3, clip).settings_from(1),
     op("Identity", 1, 1..=1, |_| one(|x| Ok(x[0].clone()))),
-    op("Dropout", 7, 1..=3, dropout).outputs(2).settings_from(1),
     op("Cast", 6, 1..=1, |node| {
         let code = node.required("to", Setup::int);
         let dtype = float8_settings(node).dtype(code);
@@ -159,27 +158,6 @@ fn clip(node: &mut Setup<'_>) -> Kernel {
         let raised =
             x.get(1).map_or_else(|| Ok(x[0].clone()), |low| x[0].maximum(low.reshape([])))?;
         x.get(2).into_iter().try_fold(raised, |x, high| x.minimum(high.reshape([])))
-    })
-}
-
-/// No other runtime's random mask could be matched, so it is only supported where it drops nothing.
-fn dropout(node: &mut Setup<'_>) -> Kernel {
-    const DROPS: &str = "`training_mode` on and a ratio above 0";
-    // These only matter in training, which needs the third input.
-    _ = if node.opset < 12 { node.float("ratio").is_some() } else { node.int("seed").is_some() };
-    if node.known(2) == Some(1.0) && node.known(1).is_some_and(|ratio| ratio != 0.0) {
-        node.refuse(DROPS);
-    }
-    let has_bool_mask = node.opset >= 10;
-    Box::new(move |x| {
-        let drops = x.scalar(2)?.unwrap_or(false) && x.scalar(1)?.unwrap_or(0.5) != 0.0;
-        ensure!(
-            !drops,
-            Unsupported,
-            "it isn't supported with {DROPS}; export the model for inference"
-        );
-        let kept = x[0].full_like(1)?;
-        Ok(vec![x[0].clone(), if has_bool_mask && x.outputs > 1 { kept.ne(0)? } else { kept }])
     })
 }
 

@@ -2,17 +2,34 @@
 //!
 //! A row's function reads a node's attributes when the model is loaded, and returns the node's kernel.
 
+mod arrange;
+mod attention;
+mod bits;
 mod boxes;
 mod call;
+mod cumulative;
 mod elementwise;
+mod filter;
+mod functions;
+mod host;
 mod index;
+mod losses;
+mod matrices;
 mod microsoft;
 mod norm;
+mod packing;
+mod random;
 mod recurrent;
 mod reduce;
+mod regions;
 mod resize;
+mod rotary;
 mod setup;
 mod shape;
+mod signal;
+mod stateful;
+mod statistics;
+mod warp;
 mod windows;
 
 use std::ops::RangeInclusive;
@@ -38,6 +55,8 @@ pub(crate) struct Operator {
     pub(crate) first_setting: usize,
     /// Whether its result is known from its input's shape.
     pub(crate) reads_only_sizes: bool,
+    /// Whether it draws random numbers, so that its result isn't known even if its inputs are.
+    pub(crate) is_random: bool,
     build: fn(&mut Setup<'_>) -> Kernel,
 }
 
@@ -55,6 +74,7 @@ const fn op(
         outputs: 1,
         first_setting: MANY,
         reads_only_sizes: false,
+        is_random: false,
         build,
     }
 }
@@ -64,6 +84,10 @@ impl Operator {
         Self { outputs, ..self }
     }
 
+    const fn random(self) -> Self {
+        Self { is_random: true, ..self }
+    }
+
     const fn settings_from(self, first_setting: usize) -> Self {
         Self { first_setting, ..self }
     }
@@ -71,15 +95,31 @@ impl Operator {
 
 /// The tables of the standard domain.
 const STANDARD: &[&[Operator]] = &[
+    arrange::OPERATORS,
+    attention::OPERATORS,
+    bits::OPERATORS,
     boxes::OPERATORS,
+    cumulative::OPERATORS,
     elementwise::OPERATORS,
+    filter::OPERATORS,
+    functions::OPERATORS,
     index::OPERATORS,
+    losses::OPERATORS,
+    matrices::OPERATORS,
     microsoft::IN_STANDARD_DOMAIN,
     norm::OPERATORS,
+    packing::OPERATORS,
+    random::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
+    regions::OPERATORS,
     resize::OPERATORS,
+    rotary::OPERATORS,
     shape::OPERATORS,
+    signal::OPERATORS,
+    stateful::OPERATORS,
+    statistics::OPERATORS,
+    warp::OPERATORS,
     windows::OPERATORS,
 ];
 

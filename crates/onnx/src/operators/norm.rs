@@ -12,17 +12,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let epsilon = node.float_or("epsilon", 1e-5);
         one(move |x| ops::instance_norm(&x[0], Some([&x[1], &x[2]]), epsilon))
     }),
-    op("GroupNormalization", 21, 3..=3, |node| {
-        let (groups, epsilon, stash) = (
-            node.required("num_groups", Setup::count),
-            node.float_or("epsilon", 1e-5),
-            Stash::of(node),
-        );
-        one(move |x| {
-            let [input, weight, bias] = [0, 1, 2].map(|input| stash.widen(&x[input]));
-            ops::group_norm(&input?, groups, Some([&weight?, &bias?]), epsilon)?.cast(x[0].dtype())
-        })
-    }),
+    op("GroupNormalization", 18, 3..=3, group_norm),
     // It is standard from opset 17, but ONNX Runtime's optimiser writes it into models of any.
     op("LayerNormalization", 1, 2..=3, |node| layer_norm(node, true)).outputs(3),
     op("RMSNormalization", 23, 2..=2, |node| layer_norm(node, false)),
@@ -66,6 +56,20 @@ fn batch_norm(node: &mut Setup<'_>) -> Kernel {
         let y =
             apply(&norm, &[&images, &statistics[0], &statistics[1], &weight?, &bias?])?.one()?;
         Ok([vec![y.cast(x[0].dtype())?.reshape(x[0].shape())?], running].concat())
+    })
+}
+
+/// Before opset 21, the weight and the bias have an entry for each group, and not for each channel.
+fn group_norm(node: &mut Setup<'_>) -> Kernel {
+    let (groups, epsilon) =
+        (node.required("num_groups", Setup::count), node.float_or("epsilon", 1e-5));
+    let (stash, is_by_group) = (Stash::of(node), node.opset < 21);
+    one(move |x| {
+        let copies = if is_by_group { x[0].size(1)? / groups } else { 1 };
+        let [weight, bias] =
+            [1, 2].map(|input| stash.widen(&x[input])?.repeat_interleave(0, copies));
+        let input = stash.widen(&x[0])?;
+        ops::group_norm(&input, groups, Some([&weight?, &bias?]), epsilon)?.cast(x[0].dtype())
     })
 }
 

@@ -1,8 +1,8 @@
-//! Operators that combine elements along axes: reductions, products, softmax and sorting.
+//! Operators that combine elements along axes: reductions, products and softmax.
 
 use overdub_core::{Adapt, DType, Keep, Result, Scalar, Tensor, ensure, ops};
 
-use super::call::{self, as_floats, invalid};
+use super::call::{self, as_floats};
 use super::{Kernel, MANY, Operator, Setup, one, op};
 
 type Axes<'a> = Keep<&'a [usize]>;
@@ -28,14 +28,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Softmax", 1, 1..=1, |node| softmax(node, |x, axis| x.softmax(axis))),
     op("LogSoftmax", 1, 1..=1, |node| softmax(node, |x, axis| x.log_softmax(axis))),
     op("CumSum", 11, 2..=2, cumsum).settings_from(1),
-    op("TopK", 1, 1..=2, top_k).outputs(2).settings_from(1),
     op("MatMul", 1, 2..=2, |_| one(|x| matmul(&x[0], &x[1]))),
     op("Gemm", 7, 2..=3, gemm),
     op("Einsum", 12, 1..=MANY, einsum),
 ];
 
 /// The axes are an attribute before the opset `moved`, and an input from then on.
-fn reduction(
+pub(super) fn reduction(
     node: &mut Setup<'_>,
     moved: i64,
     reduce: fn(&Tensor, Axes<'_>) -> Result<Tensor>,
@@ -112,21 +111,6 @@ fn cumsum(node: &mut Setup<'_>) -> Kernel {
             terms = terms.roll(axis, 1)?.with_slice(axis, ..1, 0)?;
         }
         terms.cumsum(axis)?.cast(x[0].dtype())?.flip(flipped)
-    })
-}
-
-fn top_k(node: &mut Setup<'_>) -> Kernel {
-    let fixed = (node.opset < 10).then(|| node.required("k", Setup::int));
-    // A sorted result is also a right one where any order will do.
-    let (axis, largest, _) =
-        (node.int("axis").unwrap_or(-1), node.flag("largest", true), node.flag("sorted", true));
-    Box::new(move |x| {
-        let (axis, k) = (
-            call::axis(axis, x[0].rank())?,
-            x.scalar(1)?.or(fixed).ok_or_else(|| invalid("it has no k"))?,
-        );
-        let places = x[0].argsort(axis, largest)?.slice(axis, ..call::sizes(&[k])?[0])?;
-        Ok(vec![x[0].gather(axis, &places)?, places])
     })
 }
 

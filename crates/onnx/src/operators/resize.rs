@@ -9,11 +9,28 @@ use super::{Call, Kernel, Operator, Setup, one, op};
 pub(super) const OPERATORS: &[Operator] = &[
     op("Resize", 11, 1..=4, |node| {
         let resize = Resize::of(node);
-        one(move |x| resize.run(x))
+        one(move |x| resize.run(x, x.list(2)?.unwrap_or_default()))
     })
     .settings_from(1),
+    op("Resize", 10, 2..=2, upsample).settings_from(1),
+    op("Upsample", 7, 1..=1, upsample),
+    op("Upsample", 9, 2..=2, upsample).settings_from(1),
     op("GridSample", 16, 2..=2, grid_sample),
 ];
+
+/// The forms before opset 11 take only scales, which at first were an attribute.
+fn upsample(node: &mut Setup<'_>) -> Kernel {
+    let fixed = match node.has_input(1) {
+        true => Vec::new(),
+        false => node.required("scales", Setup::floats),
+    };
+    let resize = Resize { mapping: Mapping::Asymmetric, round: None, ..Resize::of(node) };
+    one(move |x| {
+        let scales =
+            x.list(1)?.unwrap_or_else(|| fixed.iter().map(|&scale| scale.into()).collect());
+        resize.run(x, scales)
+    })
+}
 
 fn grid_sample(node: &mut Setup<'_>) -> Kernel {
     let (linear, cubic) = (ops::Resize::linear(), ops::Resize::cubic());
@@ -55,6 +72,7 @@ enum Mapping {
     PytorchHalfPixel,
     AlignCorners,
     Asymmetric,
+    TensorFlowNearest,
     Crop,
 }
 
@@ -63,7 +81,8 @@ type Rounding = fn(f64) -> f64;
 struct Resize {
     mode: Mode,
     mapping: Mapping,
-    round: Rounding,
+    /// Before opset 11 there is no choice: an axis that shrinks rounds up, and any other down.
+    round: Option<Rounding>,
     /// Picks one scale for all axes, from two.
     common_scale: Option<fn(f64, f64) -> f64>,
     axes: Option<Vec<i64>>,
@@ -93,6 +112,7 @@ impl Resize {
             ("pytorch_half_pixel", PytorchHalfPixel),
             ("align_corners", AlignCorners),
             ("asymmetric", Asymmetric),
+            ("tf_half_pixel_for_nn", TensorFlowNearest),
             ("tf_crop_and_resize", Crop),
         ];
         let roundings: [(_, Rounding); 4] = [
@@ -107,7 +127,7 @@ impl Resize {
                 &[("nearest", Mode::Nearest), ("linear", Mode::Linear), ("cubic", Mode::Cubic)],
             ),
             mapping: node.choice("coordinate_transformation_mode", &mappings),
-            round: node.choice("nearest_mode", &roundings),
+            round: Some(node.choice("nearest_mode", &roundings)),
             common_scale: node.choice(
                 "keep_aspect_ratio_policy",
                 &[
@@ -124,9 +144,9 @@ impl Resize {
         }
     }
 
-    fn run(&self, x: &Call<'_>) -> Result<Tensor> {
+    fn run(&self, x: &Call<'_>, scales: Vec<f64>) -> Result<Tensor> {
         let lines = self
-            .lines(x)?
+            .lines(x, scales)?
             .into_iter()
             .filter(|line| (line.new, line.scale, line.crop) != (line.old, 1.0, [0.0, 1.0]));
         let dtype = x[0].dtype();
@@ -148,11 +168,10 @@ impl Resize {
         if is_rounded { y.round()? } else { y }.cast(dtype)
     }
 
-    fn lines(&self, x: &Call<'_>) -> Result<Vec<Line>> {
+    fn lines(&self, x: &Call<'_>, mut scales: Vec<f64>) -> Result<Vec<Line>> {
         let shape = x[0].shape();
         let axes = call::listed_axes(self.axes.clone(), shape.len(), shape.len())?;
-        let (mut scales, sizes) =
-            (x.list::<f64>(2)?.unwrap_or_default(), call::sizes(&x.list(3)?.unwrap_or_default())?);
+        let sizes = call::sizes(&x.list(3)?.unwrap_or_default())?;
         let crops = if self.mapping == Mapping::Crop {
             x.list::<f64>(1)?.unwrap_or_default()
         } else {
@@ -202,6 +221,7 @@ impl Resize {
             Mapping::HalfPixelSymmetric => centred + (old as f64 - new as f64 / scale) / 2.0,
             Mapping::AlignCorners => i * last / (new - 1) as f64,
             Mapping::Asymmetric => i / scale,
+            Mapping::TensorFlowNearest => (i + 0.5) / scale,
             Mapping::Crop if new == 1 => (from + to) / 2.0 * last,
             Mapping::Crop => from * last + i * (to - from) * last / (new - 1) as f64,
         }
@@ -220,8 +240,9 @@ impl Resize {
         let Line { axis, old, new, .. } = line;
         let inside = |at: f64| at.clamp(0.0, (old - 1) as f64);
         if self.mode == Mode::Nearest || new == 0 {
+            let round = self.round.unwrap_or(if line.scale < 1.0 { f64::ceil } else { f64::floor });
             // As an `f32`, a tie stays one although its scale has been rounded.
-            let source = |i| inside((self.round)((self.position(line, i) as f32).into())) as i64;
+            let source = |i| inside(round((self.position(line, i) as f32).into())) as i64;
             return x.index_select(axis, &call.table(new, source)?);
         }
         // Against aliasing, the filter is widened by as much as the image shrinks.

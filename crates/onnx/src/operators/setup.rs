@@ -13,8 +13,6 @@ use crate::tensor;
 pub(crate) struct Setup<'a> {
     node: &'a proto::Node,
     pub(super) opset: i64,
-    /// For each input, its tensor if it is an initialiser.
-    known: &'a [Option<&'a Tensor>],
     read: &'a mut dyn FnMut(&proto::Tensor) -> Result<Tensor>,
     faults: &'a mut BTreeSet<String>,
     unread: Vec<&'a Attribute>,
@@ -24,11 +22,10 @@ impl<'a> Setup<'a> {
     pub(crate) fn new(
         node: &'a proto::Node,
         opset: i64,
-        known: &'a [Option<&'a Tensor>],
         read: &'a mut dyn FnMut(&proto::Tensor) -> Result<Tensor>,
         faults: &'a mut BTreeSet<String>,
     ) -> Self {
-        Self { node, opset, known, read, faults, unread: node.attributes.iter().collect() }
+        Self { node, opset, read, faults, unread: node.attributes.iter().collect() }
     }
 
     pub(crate) fn build(mut self, operator: &Operator) -> Kernel {
@@ -85,11 +82,6 @@ impl<'a> Setup<'a> {
     /// Whether the node names this output, and doesn't leave it out.
     pub(super) fn has_output(&self, output: usize) -> bool {
         self.node.outputs.get(output).is_some_and(|name| !name.is_empty())
-    }
-
-    /// The first element of an input that is an initialiser.
-    pub(super) fn known(&self, input: usize) -> Option<f64> {
-        tensor::read((*self.known.get(input)?)?).ok()?.first().copied()
     }
 
     fn take(&mut self, name: &str, kind: i32) -> Option<&'a Attribute> {

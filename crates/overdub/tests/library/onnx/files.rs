@@ -5,19 +5,19 @@ use std::fs;
 use super::wire::*;
 use super::*;
 
-fn open(bytes: &[u8]) -> Result<Model> {
+pub(super) fn open(bytes: &[u8]) -> Result<Model> {
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("m.onnx"), bytes)?;
     Model::open(folder.path().join("m.onnx"))
 }
 
 #[track_caller]
-fn assert_refused(outcome: Result<impl std::fmt::Debug>, causes: &[&str]) {
+pub(super) fn assert_refused(outcome: Result<impl std::fmt::Debug>, causes: &[&str]) {
     let message = outcome.unwrap_err().to_string();
     assert!(causes.iter().all(|cause| message.contains(cause)), "{message}");
 }
 
-fn sizes(name: &str, values: &[i64]) -> Message {
+pub(super) fn sizes(name: &str, values: &[i64]) -> Message {
     values
         .iter()
         .fold(stored(name, INT64, &[values.len() as i64]), |tensor, &value| tensor.int(7, value))

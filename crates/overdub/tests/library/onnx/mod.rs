@@ -1,6 +1,7 @@
 //! Importing and exporting ONNX. `tools/onnx_check.py` checks the operators against ONNX's own tests.
 
 mod files;
+mod operators;
 mod wire;
 
 use std::path::Path;

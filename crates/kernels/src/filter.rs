@@ -1,0 +1,74 @@
+//! Choosing some of many elements: the non-zero ones, and each row's largest.
+
+use crate::error::{check_len, check_rows, ensure};
+use crate::number::precompiled;
+use crate::threads::{self, GRAIN};
+use crate::{Number, Result};
+
+/// The positions of the bytes that aren't zero, in order.
+pub fn nonzero(mask: &[u8]) -> Vec<i64> {
+    let mut parts = vec![Vec::new(); mask.len().div_ceil(GRAIN)];
+    threads::for_each(mask.chunks(GRAIN).zip(&mut parts).enumerate(), |(task, (mask, part))| {
+        let count = mask.iter().filter(|&&byte| byte != 0).count();
+        // Every position is written, and only the chosen are kept, so that no branch is mispredicted.
+        part.resize(count + 1, 0);
+        let mut kept = 0;
+        for (position, &byte) in (task * GRAIN..).zip(mask) {
+            part[kept] = position as i64;
+            kept += usize::from(byte != 0);
+        }
+        part.truncate(count);
+    });
+    parts.concat()
+}
+
+precompiled!(
+    /// The first `k` positions that [`order`](crate::sort::order) gives for each row of `len` elements,
+    /// without sorting the others.
+    pub fn top_k<T: Number>(
+        x: &[T],
+        len: usize,
+        k: usize,
+        descending: bool,
+        out: &mut [i64],
+    ) -> Result<()> {
+        check_rows(x.len(), len)?;
+        ensure!(k <= len, "there are only {len} elements to take {k} from");
+        check_len("the output", out.len(), &[x.len() / len.max(1), k])?;
+        if out.is_empty() {
+            return Ok(());
+        }
+        let rows = (GRAIN / 4).div_ceil(len);
+        let tasks = x.chunks(rows * len).zip(out.chunks_mut(rows * k));
+        threads::try_for_each(tasks, |ranked: &mut Vec<u128>, (x, out)| {
+            for (x, out) in x.chunks(len).zip(out.chunks_mut(k)) {
+                // With the position in its low half, one comparison of integers also settles a tie.
+                let flip = if descending { u64::MAX } else { 0 };
+                let entry = |(position, &value): (usize, &T)| {
+                    u128::from(sort_key(value) ^ flip) << 64 | position as u128
+                };
+                ranked.clear();
+                ranked.extend(x.iter().enumerate().map(entry));
+                ranked.select_nth_unstable(k - 1);
+                ranked[..k].sort_unstable();
+                for (out, &entry) in out.iter_mut().zip(&*ranked) {
+                    *out = entry as i64;
+                }
+            }
+            Ok(())
+        })
+    }
+);
+
+/// An integer that is ordered as the numbers are, with NaN as the largest and both zeros equal.
+fn sort_key<T: Number>(value: T) -> u64 {
+    const SIGN: u64 = 1 << 63;
+    if !T::IS_FLOAT {
+        return value.convert::<i64>() as u64 ^ SIGN;
+    }
+    match (value.to_f64() + 0.0).to_bits() {
+        _ if value.is_unordered() => u64::MAX,
+        bits if bits & SIGN == 0 => bits | SIGN,
+        bits => !bits,
+    }
+}

@@ -1,0 +1,153 @@
+//! Operators that choose elements by their values. All but `TopK` have results whose size depends on those.
+
+use std::cmp::Ordering;
+
+use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
+use overdub_core::{DType, Device, Element, Result, Tensor, ensure};
+use overdub_kernels::filter;
+
+use super::call::{self, invalid};
+use super::host::{Elements, written};
+use super::{Call, Kernel, Operator, Setup, one, op};
+use crate::tensor::{ints, read, signed};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    op("NonZero", 9, 1..=1, |_| one(nonzero)),
+    op("Compress", 9, 2..=2, |node| {
+        let axis = node.int("axis");
+        one(move |x| {
+            let fits = x[1].rank() == 1 && x[1].dtype() == DType::Bool;
+            ensure!(fits, Invalid, "the condition must be a vector of bools");
+            let (data, axis) = along_or_flat(&x[0], axis)?;
+            data.index_select(axis, &x.place(&ints(nonzero_positions(&x[1])?)?)?)
+        })
+    }),
+    op("Unique", 11, 1..=1, unique).outputs(4),
+    op("TopK", 1, 1..=2, top_k).outputs(2).settings_from(1),
+];
+
+/// A tensor and one of its axes, or all its elements as a vector if there is no axis.
+fn along_or_flat(x: &Tensor, axis: Option<i64>) -> Result<(Tensor, usize)> {
+    match axis {
+        Some(axis) => Ok((x.clone(), call::axis(axis, x.rank())?)),
+        None => Ok((x.reshape([x.len()])?, 0)),
+    }
+}
+
+/// The row-major positions of the elements that aren't zero.
+fn nonzero_positions(x: &Tensor) -> Result<Vec<i64>> {
+    Ok(filter::nonzero(Elements::of(x, DType::Bool)?.get()?))
+}
+
+fn nonzero(x: &Call<'_>) -> Result<Tensor> {
+    let (mut positions, shape) = (nonzero_positions(&x[0])?, x[0].shape());
+    written(&[shape.len(), positions.len()], x.device, |out: &mut [i64]| {
+        let rows = out.chunks_mut(positions.len().max(1));
+        for (coordinates, size) in rows.zip(signed(shape)).rev() {
+            for (coordinate, position) in coordinates.iter_mut().zip(&mut positions) {
+                (*coordinate, *position) = (*position % size, *position / size);
+            }
+        }
+        Ok(())
+    })
+}
+
+fn unique(node: &mut Setup<'_>) -> Kernel {
+    let (axis, is_sorted) = (node.int("axis"), node.flag("sorted", true));
+    Box::new(move |x| {
+        let (data, axis) = along_or_flat(&x[0], axis)?;
+        let others = (0..data.rank()).filter(|&other| other != axis);
+        let slices = data.permute(Vec::from_iter([axis].into_iter().chain(others)))?;
+        let mut groups = match data.dtype().is_float() {
+            true => equal_slices::<f64>(&slices)?,
+            false => equal_slices::<i64>(&slices)?,
+        };
+        if !is_sorted {
+            groups.sort_by_key(|group| group[0]);
+        }
+
+        let mut inverse = vec![0; data.size(axis)?];
+        for (index, group) in groups.iter().enumerate() {
+            for &member in group {
+                inverse[member] = index as i64;
+            }
+        }
+        let firsts = x.table(groups.len(), |index| groups[index][0] as i64)?;
+        let counts = x.table(groups.len(), |index| groups[index].len() as i64)?;
+        Ok(vec![data.index_select(axis, &firsts)?, firsts, x.place(&ints(inverse)?)?, counts])
+    })
+}
+
+/// The positions along the first axis, in groups whose slices are equal, from the least slice on.
+/// NaN is the largest number, and equals itself.
+fn equal_slices<T: Element + PartialOrd>(x: &Tensor) -> Result<Vec<Vec<usize>>> {
+    let (values, count) = (read::<T>(x)?, x.size(0)?);
+    let len = values.len() / count.max(1);
+    let is_nan = |value: &T| value.partial_cmp(value).is_none();
+    let compare = |&first: &usize, &second: &usize| {
+        let pairs = values[first * len..][..len].iter().zip(&values[second * len..]);
+        let mut orders =
+            pairs.map(|(a, b)| a.partial_cmp(b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b))));
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    };
+    call::check_entries(count)?;
+    let mut order = Vec::from_iter(0..count);
+    order.sort_by(compare);
+    Ok(order.chunk_by(|a, b| compare(a, b).is_eq()).map(<[usize]>::to_vec).collect())
+}
+
+fn top_k(node: &mut Setup<'_>) -> Kernel {
+    let fixed = (node.opset < 10).then(|| node.required("k", Setup::int));
+    let (axis, descending) = (node.int("axis").unwrap_or(-1), node.flag("largest", true));
+    // A sorted result is also a right one where any order will do.
+    node.flag("sorted", true);
+    Box::new(move |x| {
+        let axis = call::axis(axis, x[0].rank())?;
+        let k = x.scalar(1)?.or(fixed).ok_or_else(|| invalid("it has no k"))?;
+        let top = TopPositions { k: call::sizes(&[k])?[0], descending };
+        let positions = apply(&top, &[&x[0].transpose(axis, -1)?])?.one()?.transpose(axis, -1)?;
+        Ok(vec![x[0].gather(axis, &positions)?, positions])
+    })
+}
+
+/// The first `k` positions that sort the last axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct TopPositions {
+    k: usize,
+    descending: bool,
+}
+
+impl Op for TopPositions {
+    fn name(&self) -> &str {
+        "top_positions"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        let (k, len) = (self.k, x.size(-1)?);
+        ensure!(k <= len, Invalid, "there are only {len} elements to take {k} from");
+        Ok(Spec::new(&call::resized(x.shape(), x.rank() - 1, k), DType::I64, x.device()).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(Some(inputs[0].argsort(-1, self.descending)?.slice(-1, ..self.k)?.into()))
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let ([x], Self { k, descending }) = (exactly(inputs)?, *self);
+        if *x.device() != Device::cpu() {
+            return Ok(None);
+        }
+        let (len, shape) = (x.size(-1)?, call::resized(x.shape(), x.rank() - 1, k));
+        let positions = written(&shape, x.device(), |out| {
+            let dtype = if x.dtype().is_float() { x.promoted()?.dtype() } else { DType::I64 };
+            let values = Elements::of(x, dtype)?;
+            Ok(match dtype {
+                DType::F32 => filter::top_k::<f32>(values.get()?, len, k, descending, out),
+                DType::F64 => filter::top_k::<f64>(values.get()?, len, k, descending, out),
+                _ => filter::top_k::<i64>(values.get()?, len, k, descending, out),
+            }?)
+        })?;
+        Ok(Some(positions.into()))
+    }
+}
