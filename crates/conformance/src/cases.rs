@@ -1,8 +1,8 @@
 //! Every op, as a function of some inputs.
 
 use overdub_core::op::{
-    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, Lstm,
-    Normalize, Op, RequireFinite, SgdStep,
+    self, AdamStep, Attention, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad,
+    Lstm, MatMul, Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::{Adapt, DType, Keep, Result, State, Tensor};
@@ -61,6 +61,12 @@ fn stepped(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
         applied(op, &[x, &[condition]].concat())
     };
     joined([applied(op, x), given(true), given(false)])
+}
+
+fn promoting() -> MatMul {
+    let mut op = MatMul::PLAIN;
+    op.promotes = true;
+    op
 }
 
 /// The function as the graph compiler rewrites it, with its ops fused.
@@ -172,7 +178,7 @@ const SPECIAL: &[Case] = cases! {
     "special casts": FLOATS, [Row, Column], |x| casts(&[(&x[0] * &x[1])?]);
     "special extremes": F32, [Row, Column], |x| extremes(&[(&x[0] * &x[1])?.slice(0, ..16)?.slice(1, ..16)?]);
     "special places": F32, [Row, Column], |x| places(&[(&x[0] * &x[1])?.slice(0, ..16)?.slice(1, ..16)?]);
-    "special softmax": F32, [Row, Column], |x| { let pairs = ops::stack([x[0].broadcast_to([17, 17])?, x[1].broadcast_to([17, 17])?], 2)?; joined([pairs.softmax(2), pairs.log_softmax(2)]) };
+    "special softmax": F32, [Row, Column], |x| { let pairs = ops::stack([x[0].broadcast_to([17, 17])?, x[1].broadcast_to([17, 17])?], 2)?; joined([pairs.softmax(2), pairs.log_softmax(2), pairs.logsumexp(2)]) };
     "special pooling": F32, [Row, Column], |x| ops::max_pool(&(&x[0] * &x[1])?.reshape([1, 1, 17, 17])?, &Pool::new(2).padding(1));
 };
 
@@ -234,6 +240,9 @@ const LAYERS: &[Case] = cases! {
     "softmax": FLOATS, [Any(&[5, 37, 3])], |x| joined([x[0].softmax(1), x[0].log_softmax(1)]);
     "cross_entropy": WIDE, [Any(&[9, 5]), Indices(&[9], 5)], |x| ops::cross_entropy(&x[0], &x[1]);
     "attention": F32, [Any(&[2, 9, 8]); 3], |x| ops::attention(&x[0], &x[1], &x[2], None, &Attend::new().causal());
+    "attention with grouped heads and key lengths": FLOATS, [Any(&[3, 4, 2, 8]), Any(&[3, 2, 7, 8]), Any(&[3, 2, 7, 5]), Indices(&[3], 8)], |x| ops::attention_with_lengths(&x[0], &x[1], &x[2], &x[3], None, &Attend::new().causal_at_end());
+    "attention and its log-sum-exp, with a learnt mask": F32, [Any(&[2, 3, 4]), Any(&[2, 5, 4]), Any(&[2, 5, 4]), Any(&[1, 3, 5])], |x| applied(&Attention::new(Attend::new(), true, false), x);
+    "matmul that promotes": FLOATS, [Any(&[2, 5, 37]), Any(&[2, 37, 3])], |x| applied(&promoting(), x);
     "lstm": F32, [Any(&[12, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| Ok(op::apply(&Lstm::new(false), &[&x[0].stop_gradient()?, &x[1], &x[2], &x[3]])?[0].clone());
     "resize": F32, [Any(&[1, 2, 4, 5])], |x| joined([ops::resize(&x[0], [8, 10], Resize::nearest()), ops::resize(&x[0], [7, 3], Resize::linear())]);
     "grid_sample": F32, [Any(&[1, 2, 4, 5]), Any(&[1, 3, 3, 2])], |x| ops::grid_sample(&x[0], &x[1], Resize::linear(), Outside::Zeros);

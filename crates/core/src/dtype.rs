@@ -45,6 +45,12 @@ impl DType {
     pub fn is_half(self) -> bool {
         matches!(self, Self::F16 | Self::BF16)
     }
+
+    /// The type that ops compute in: `f32` for one of 16 bits, and otherwise this one.
+    #[must_use]
+    pub fn promoted(self) -> Self {
+        if self.is_half() { Self::F32 } else { self }
+    }
 }
 
 impl fmt::Display for DType {

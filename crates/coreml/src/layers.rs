@@ -71,7 +71,7 @@ impl Blobs {
             fused @ Fused { .. } => self.fused(fused, &inputs, shape)?,
             convolution @ Convolution { .. } => self.convolution(convolution, &inputs, None)?,
             Affine { .. } => self.inner_product(&inputs, inputs.get(2).copied())?,
-            MatMul { .. } => self.inner_product(&inputs, None)?,
+            MatMul { promotes: false, .. } => self.inner_product(&inputs, None)?,
             pooling @ Pooling { .. } => self.pooling(pooling, x)?,
             reduce @ Reduce { .. } => self.reduce(reduce, x)?,
             &Normalize { epsilon, relu, .. } => self.normalize(&inputs, epsilon, relu)?,

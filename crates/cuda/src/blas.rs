@@ -98,9 +98,11 @@ impl Blas {
 
     /// A row-major `x × w` is a column-major `wᵀ × xᵀ`.
     pub(crate) fn multiply(self: &Arc<Self>, offer: &Offer<'_, Cuda>) -> Result<Tensor> {
-        let (shape, dtype) = (offer.specs()[0].shape(), offer.specs()[0].dtype());
+        let (shape, result) = (offer.specs()[0].shape(), offer.specs()[0].dtype());
+        let dtype = offer.inputs()[0].dtype();
         let ((kind, compute, algorithm), order) =
             (self.arithmetic(dtype)?, Vec::from_iter(0..shape.len()));
+        let (result_kind, ..) = self.arithmetic(result)?;
         let readable = |x: &Tensor| match Matrices::of(x) {
             Some(matrices) => Result::<_>::Ok((x.clone(), matrices)),
             None => {
@@ -111,15 +113,16 @@ impl Blas {
             }
         };
         let ((x, b), (w, a)) = (readable(offer.inputs()[0])?, readable(offer.inputs()[1])?);
-        let (y, blas) = (offer.blank(shape, &order, dtype)?, Arc::clone(self));
+        let (y, blas) = (offer.blank(shape, &order, result)?, Arc::clone(self));
         let (m, n, k, step) =
             (int(y.size(-1)?)?, int(y.size(-2)?)?, int(x.size(-1)?)?, y.size(-1)? * y.size(-2)?);
         let count = y.len() / step;
         queue(offer, [&y], [&w, &x], move |[y], [w, x]| {
             let ([one, zero], handle, api) = (overwriting(dtype), lock(&blas.handle), blas.api);
             (0..count).step_by(MAX_BATCH).try_for_each(|first| {
-                let [w, x, y] = [(w, a.step), (x, b.step), (y, step)]
-                    .map(|(start, step)| start.wrapping_byte_add(first * step * dtype.size()));
+                let [w, x, y] = [(w, a.step, dtype), (x, b.step, dtype), (y, step, result)].map(
+                    |(start, step, dtype)| start.wrapping_byte_add(first * step * dtype.size()),
+                );
                 // SAFETY: The sizes and strides are those of the tensors at these addresses.
                 unsafe {
                     match MAX_BATCH.min(count - first) {
@@ -141,7 +144,7 @@ impl Blas {
                                 b.lead,
                                 zero,
                                 y,
-                                kind,
+                                result_kind,
                                 m,
                                 compute,
                                 algorithm,
@@ -167,7 +170,7 @@ impl Blas {
                                 b.step as i64,
                                 zero,
                                 y,
-                                kind,
+                                result_kind,
                                 m,
                                 step as i64,
                                 count as c_int,

@@ -26,16 +26,21 @@ precompiled!(
     }
 );
 
+/// It may pass over a NaN, which still reaches every result through the total.
 #[inline(always)]
-pub(crate) fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
-    // This may pass over a NaN, which still reaches every result through the total.
+pub(crate) fn largest<T: Float, S: Simd<T>>(simd: S, x: &[T]) -> T {
     let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
     let mut tops = simd.splat(T::LOWEST);
     for lanes in whole.chunks_exact(S::LANES) {
         tops = tops.maximum(simd.load(lanes));
     }
     let larger = |a: T, b: T| if b > a { b } else { a };
-    let largest = rest.iter().copied().fold(tops.largest(), larger);
+    rest.iter().copied().fold(tops.largest(), larger)
+}
+
+#[inline(always)]
+fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
+    let largest = largest(simd, x);
     for (out, &x) in out.iter_mut().zip(x) {
         *out = (x - largest).flushed_exponential();
     }

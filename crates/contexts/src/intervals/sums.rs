@@ -31,7 +31,7 @@ impl Step<'_> {
             self.linear(x.shape()[axis])
         } else if let Some(softmax) = op.downcast_ref() {
             self.softmax(softmax)
-        } else if op.is::<MatMul>() || op.is::<Affine>() {
+        } else if op.downcast_ref() == Some(&MatMul::PLAIN) || op.is::<Affine>() {
             self.bilinear(x.size(-1)?)
         } else if let Some(convolution) = op.downcast_ref() {
             self.convolution(convolution)

@@ -6,7 +6,7 @@
 //! [`Compare`], [`Select`], [`Reduce`] (but for `Prod`), [`Locate`], [`MatMul`], [`Gather`],
 //! [`Scatter`] and [`Uniform`]. It may decline any other op, and is then sent that op's parts.
 //! Views, transfers and effects never reach it. On 16-bit floats it must compute in `f32`, and round
-//! each result once.
+//! each result once, to the type in the task's specs.
 
 mod device;
 mod storage;

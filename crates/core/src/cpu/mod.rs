@@ -1,6 +1,7 @@
 //! The CPU back end. It lays tensors out as `overdub-kernels` wants them, and calls it.
 
 mod arrays;
+mod attention;
 mod elementwise;
 mod half;
 pub(crate) mod host;
@@ -131,7 +132,8 @@ impl Backend for Cpu {
             MatMul: Float input => products::matmul,
             Affine: Float input => products::affine,
             Fused: Float input => products::fused,
-            Attention: Float input if Attention::has_kernel => products::attention,
+            Attention: Float input if attention::has_forward_kernel => attention::forward,
+            AttentionGrad: Float input if attention::has_gradient_kernel => attention::gradient,
             Convolution: Float input => images::convolution,
             Pooling: Float input => images::pooling,
             PoolingGrad: Float input => images::pooling_grad,

@@ -1,8 +1,7 @@
-//! Matrix products, and attention.
+//! Matrix products.
 
 use std::sync::Arc;
 
-use overdub_kernels::attention::{Head, attend};
 use overdub_kernels::gemm::{self, Matrix};
 use overdub_kernels::{Finish, Float, Number};
 
@@ -10,9 +9,8 @@ use super::images;
 use super::memory::{Unwritten, data, dense, row_major};
 use super::packed::{Purpose, kept};
 use crate::backend::Task;
-use crate::layout::resized;
 use crate::op::*;
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Up to this many rows, packing the right operand is a fair part of a product, so its packed form is
 /// kept, unless it is too small to matter.
@@ -77,38 +75,6 @@ fn finished<T: Float>(
         Some(b) => gemm::matmul_packed(a, &b, finish, out),
         None => gemm::matmul(&[(a, b)], finish, out),
     })
-}
-
-pub(super) fn attention<T: Float>(op: &Attention, task: &mut Task<'_>) -> Result<Outputs> {
-    let inputs = task.inputs();
-    if inputs.iter().any(|x| x.is_empty()) {
-        return Ok(op.decompose(inputs)?.unwrap_or_default());
-    }
-    let (query, key, value, axis) = (inputs[0], inputs[1], inputs[2], inputs[0].rank() - 2);
-    let added = |mask: &&Tensor| {
-        let terms = match mask.dtype() {
-            DType::Bool => mask.select(&query.scalar(0)?, f64::NEG_INFINITY)?,
-            _ => (*mask).clone(),
-        };
-        terms.broadcast_to(resized(query.shape(), axis + 1, key.shape()[axis]))
-    };
-    let mask = inputs.get(3).map(added).transpose()?;
-    let head = |index: usize| {
-        let [query, key, value] = [query, key, value].map(|x| matrix::<T>(x, index));
-        let mask = mask.as_ref().map(|mask| matrix(mask, index)).transpose()?;
-        Ok(Head { query: query?, key: key?, value: value?, mask })
-    };
-    let heads =
-        (0..query.shape()[..axis].iter().product()).map(head).collect::<Result<Vec<_>>>()?;
-
-    // Heads that were cut from one row are stored side by side again, so joining them copies nothing.
-    let (mut order, mut side_by_side) = (row_major(query.rank()), 1);
-    if axis > 0 && query.strides()[axis - 1] < query.strides()[axis] {
-        order.swap(axis - 1, axis);
-        side_by_side = query.shape()[axis - 1];
-    }
-    Unwritten::new(task, 0, &order)?
-        .write(|out| attend(&heads, op.weighing(query), side_by_side, out))
 }
 
 /// The packed form of `b`, if it is worth keeping for a product with `a`.

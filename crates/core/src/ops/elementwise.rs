@@ -299,7 +299,7 @@ impl Tensor {
     /// The same values as `f32` if they have 16 bits, for a formula that should round only once.
     #[track_caller]
     pub fn promoted(&self) -> Result<Self> {
-        self.cast(if self.dtype().is_half() { DType::F32 } else { self.dtype() })
+        self.cast(self.dtype().promoted())
     }
 
     /// Converts the elements as Rust's `as` does, so a float that becomes an integer is truncated

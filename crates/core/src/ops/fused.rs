@@ -62,7 +62,7 @@ impl Fused {
     }
 
     fn product(&self) -> &dyn Op {
-        self.convolution().map_or(&MatMul, |convolution| convolution)
+        self.convolution().map_or(&MatMul::PLAIN, |convolution| convolution)
     }
 }
 

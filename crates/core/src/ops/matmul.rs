@@ -8,7 +8,21 @@ use crate::{Result, Tensor};
 /// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct MatMul;
+pub struct MatMul {
+    /// Whether the product of 16-bit factors stays in the `f32` that it is summed in. A back end that
+    /// declines this is sent the factors as `f32`.
+    pub promotes: bool,
+}
+
+impl MatMul {
+    /// The product whose result has its factors' type.
+    pub const PLAIN: Self = Self { promotes: false };
+
+    /// `a × b`, for factors with the same leading axes, as `f32` if they have 16 bits.
+    pub(crate) fn promoting(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        run(&Self { promotes: a.dtype().is_half() }, &[a, b])
+    }
+}
 
 impl Op for MatMul {
     fn name(&self) -> &str {
@@ -21,10 +35,22 @@ impl Op for MatMul {
         let alike = a.rank() == batch.len() + 2 && b.rank() == a.rank();
         let alike = alike && a.shape().starts_with(&batch) && b.shape().starts_with(&batch);
         ensure!(alike, Invalid, "both must be matrices, with the same leading axes");
-        Ok(Spec::shaped(&layout::resized(a.shape(), a.rank() - 1, b.size(-1)?), a).into())
+        let shape = layout::resized(a.shape(), a.rank() - 1, b.size(-1)?);
+        let dtype = if self.promotes { a.dtype().promoted() } else { a.dtype() };
+        Ok(Spec::new(&shape, dtype, a.device()).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        if !self.promotes {
+            return Ok(None);
+        }
+        Ok(Some(inputs[0].promoted()?.matmul(&inputs[1].promoted()?)?.into()))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        if self.promotes {
+            return Ok(None);
+        }
         Ok(Some(of_product(forward.inputs()?).bilinear()))
     }
 }
@@ -52,7 +78,7 @@ impl Tensor {
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         let batch = check(self, other).in_op("matmul", &[self, other])?;
         match (self.shape(), other.shape()) {
-            ([_, _], [_, _]) => run(&MatMul, &[self, other]),
+            ([_, _], [_, _]) => run(&MatMul::PLAIN, &[self, other]),
             (_, [_]) => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
             ([_], _) => self.unsqueeze(0)?.matmul(other)?.squeeze(-2),
             // One tall product is faster than a batch, and gives `other` its gradient in one piece.
@@ -63,7 +89,7 @@ impl Tensor {
             (a, b) => {
                 let a = self.broadcast_to([&batch, &a[a.len() - 2..]].concat())?;
                 let b = other.broadcast_to([&batch, &b[b.len() - 2..]].concat())?;
-                run(&MatMul, &[&a, &b])
+                run(&MatMul::PLAIN, &[&a, &b])
             }
         }
     }
@@ -106,7 +132,7 @@ impl Op for Affine {
         let [a, b, bias] = exactly(inputs)?;
         ensure!(a.rank() == 2, Invalid, "both factors must be matrices");
         bias.expect("the bias", &[b.size(1)?], a)?;
-        MatMul.infer(&[a, b])
+        MatMul::PLAIN.infer(&[a, b])
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

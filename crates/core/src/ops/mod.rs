@@ -39,7 +39,7 @@ mod view;
 mod window;
 
 pub use adaptive::{adaptive_avg_pool, adaptive_max_pool, global_avg_pool, global_max_pool};
-pub use attention::{Attend, attention, key_mask, pair_mask};
+pub use attention::{Attend, Causal, attention, attention_with_lengths, key_mask, pair_mask};
 pub use conv::{Conv, conv, conv_transpose, conv_with_bias};
 pub use dropout::dropout;
 pub use einsum::einsum;
@@ -58,7 +58,7 @@ pub use window::PerAxis;
 /// The ops themselves, which are public as `op::…`.
 pub(crate) mod types {
     pub use super::activation::{Activation, ActivationGrad};
-    pub use super::attention::Attention;
+    pub use super::attention::{Attention, AttentionGrad, AttentionInputs};
     pub use super::chain::Chain;
     pub use super::conv::{ConvPass, Convolution};
     pub use super::create::Full;

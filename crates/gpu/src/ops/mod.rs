@@ -70,6 +70,7 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         Reduce as "reduce" => reduce::reduce,
         Locate as "locate" => reduce::locate,
         Softmax as "softmax" => reduce::softmax,
+        LogSumExp as "logsumexp" => reduce::log_sum_exp,
         MatMul as "matmul" => products::matmul,
         Affine as "affine" => products::affine,
         Convolution as "conv" => products::convolution,

@@ -36,7 +36,8 @@ impl Product<'_> {
     }
 
     fn by_driver(self, job: Job<'_>) -> Result<Option<Tensor>> {
-        let matmul = MatMul::default();
+        let mut matmul = MatMul::PLAIN;
+        matmul.promotes = job.specs[0].dtype() != job.inputs[0].dtype();
         let op = self.0.map_or(&matmul as &dyn Op, |op| op);
         let Some((outputs, spreads)) = job.launcher.offer(op, &job.inputs[..2], job.specs)? else {
             return Ok(None);

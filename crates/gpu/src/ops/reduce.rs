@@ -1,6 +1,6 @@
 //! Reductions and softmax.
 
-use overdub_core::op::{Extreme, Locate, Reduce, Reduction, Softmax};
+use overdub_core::op::{Extreme, Locate, LogSumExp, Reduce, Reduction, Softmax};
 use overdub_core::{DType, Result, Tensor};
 
 use super::elementwise::{maximum, minimum};
@@ -72,4 +72,17 @@ pub(super) fn softmax(op: &Softmax, job: Job<'_>) -> Result<Tensor> {
     let (x, top) = (job.inputs[0], extreme(job, &[op.axis], true)?);
     let [rest, ones] = job.fold(&[x, &top], &[op.axis], &weights, Fold::sums(top.dtype()))?;
     job.map_result(&[x, &top, &rest, &ones], |values| share(values, op.log))
+}
+
+/// An infinite or NaN largest element is the result itself.
+#[kernel(crate = "crate")]
+fn log_of_total(x: &[Value]) -> Value {
+    let (top, rest, ones) = (x[0], x[1], x[2]);
+    select(top.abs() < f64::INFINITY, top + (rest + (ones - 1)).ln_1p(), top)
+}
+
+pub(super) fn log_sum_exp(op: &LogSumExp, job: Job<'_>) -> Result<Tensor> {
+    let (x, top) = (job.inputs[0], extreme(job, &op.axes, true)?);
+    let [rest, ones] = job.fold(&[x, &top], &op.axes, &weights, Fold::sums(top.dtype()))?;
+    job.map_result(&[&top, &rest, &ones], log_of_total)
 }

@@ -25,7 +25,7 @@ impl<'a> Product<'a> {
     fn making(y: Value<'a>) -> Option<Self> {
         let node = y.maker()?;
         let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
-        let is_matmul = op.is::<Affine>() || op.is::<MatMul>();
+        let is_matmul = op.is::<Affine>() || op.downcast_ref() == Some(&MatMul::PLAIN);
         let op = match op.downcast_ref::<Convolution>() {
             Some(convolution) => Fused::conv(convolution)?,
             None => (is_matmul && y.shape().len() == 2).then(Fused::matmul)?,

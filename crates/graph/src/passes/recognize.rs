@@ -27,13 +27,16 @@ fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     }
     fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
         let (raw, scale) = unscaled(scores);
-        let (MatMul { .. }, factors) =
-            raw.made_by().filter(|_| is_private(scores) && is_private(raw))?;
+        let (MatMul { promotes: false, .. }, factors) =
+            raw.made_by().filter(|_| is_private(scores) && is_private(raw))?
+        else {
+            return None;
+        };
         let [(query, first), (keys, second)] = factors.map(unscaled);
         Some(([query, keys], scale * first * second)).filter(|(_, scale)| scale.is_finite())
     }
 
-    let (MatMul { .. }, [weights, value]) = y.made_by()?;
+    let (MatMul { promotes: false, .. }, [weights, value]) = y.made_by()? else { return None };
     let (&Softmax { axis, log: false, .. }, [scores]) = weights.made_by()? else { return None };
     if axis + 1 != y.shape().len() || !is_private(weights) || !is_private(scores) {
         return None;

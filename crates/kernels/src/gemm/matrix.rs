@@ -51,6 +51,13 @@ impl<'a, T> Matrix<'a, T> {
         self.strides[1] > 1 && self.rows > 1
     }
 
+    /// One row, which must be contiguous.
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &'a [T] {
+        debug_assert_eq!(self.strides[1], 1);
+        &self.data[row * self.strides[0]..][..self.columns]
+    }
+
     /// A part of the matrix, which must not be empty.
     pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = &self.data[rows.start * self.strides[0] + columns.start * self.strides[1]..];

@@ -3,7 +3,7 @@
 //! A subnormal times [`HUGE`] is an ordinary number, so a result of zero shows that it was flushed first.
 
 use super::*;
-use overdub_kernels::attention::{Head, Weighing, attend};
+use overdub_kernels::attention::{self, Heads, KeyHead, QueryHead, attend};
 use overdub_kernels::conv::{self, Filter, Problem};
 use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack};
 use overdub_kernels::softmax::softmax;
@@ -118,8 +118,14 @@ fn attention_flushes_its_queries_keys_and_values() {
     let attended = |[query, key, value]: [[f32; 2]; 3]| {
         let [query, key, value] =
             [&query, &key, &value].map(|x| Matrix::row_major(x, 2, 1).unwrap());
-        let weighing = Weighing { scale: 1e15, last_seen: usize::MAX, zeroes_blind: false };
-        written(2, |out| attend(&[Head { query, key, value, mask: None }], weighing, 1, out))
+        let problem = attention::Problem {
+            query_heads: &[QueryHead { query, mask: None }],
+            key_heads: &[KeyHead { key, value, length: 2, first_sees: 2 }],
+            scale: 1e15,
+            zeroes_blind: false,
+        };
+        let sums = Heads { data: &mut [0.0; 2], side_by_side: 1 };
+        written(2, |data| attend(problem, Heads { data, side_by_side: 1 }, sums))
     };
     Machine::each(1, || {
         // Scores of zero weigh both values alike.

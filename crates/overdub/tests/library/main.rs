@@ -3,6 +3,7 @@
 
 mod adapt;
 mod algorithms;
+mod attention;
 mod checkpoint;
 mod compile;
 mod contexts;

@@ -1,0 +1,215 @@
+//! Attention in simpler ops, a block of queries at a time.
+//!
+//! Only one block's scores exist at once, and the backward pass computes them again, so memory grows
+//! with the length of the sequence and not with its square. Products take 16-bit inputs as they are,
+//! and the scores are `f32` from there until they are weights.
+
+use std::ops::Range;
+
+use super::{Attend, Attention, AttentionInputs, Causal};
+use crate::op::{Dropout, MatMul, run};
+use crate::ops::create::{positions, table};
+use crate::{DType, Keep, Result, Tensor};
+
+/// The queries of a block: enough to repay packing the keys for them.
+const BLOCK: usize = 128;
+/// What a score is where its query may not look.
+const HIDDEN: f64 = f64::NEG_INFINITY;
+
+/// What the blocks of one call are cut from.
+pub(super) struct Blocks<'a> {
+    options: Attend,
+    inputs: AttentionInputs<'a>,
+    /// The keys and the values, with zeros beyond each sample's length.
+    key: Tensor,
+    value: Tensor,
+    /// The key lengths, with as many axes as the scores.
+    lengths: Option<Tensor>,
+}
+
+/// Some queries of every head, with the keys and values that they can see.
+pub(super) struct Block<'a> {
+    whole: &'a Blocks<'a>,
+    pub(super) rows: Range<usize>,
+    /// [Grouped](Self::grouped), and [scaled](Self::scaled_as_query).
+    pub(super) query: Tensor,
+    pub(super) key: Tensor,
+    pub(super) value: Tensor,
+    /// Bools, or floats of the scores' type.
+    pub(super) mask: Option<Tensor>,
+}
+
+impl<'a> Blocks<'a> {
+    pub(super) fn new(op: &Attention, inputs: &[&'a Tensor]) -> Result<Self> {
+        let inputs = op.inputs(inputs)?;
+        let (mut key, mut value, mut lengths) = (inputs.key.clone(), inputs.value.clone(), None);
+        if let Some(given) = inputs.key_lengths {
+            let keys = key.size(-2)?;
+            // Looking each length up makes one that is out of range an error on any device.
+            let allowed = positions(keys + 1, |i| i, key.device())?;
+            let mut checked = allowed.gather(0, given)?;
+            for _ in 1..key.rank() {
+                checked = checked.unsqueeze(1)?;
+            }
+            // A weight of zero wouldn't hide a NaN.
+            let is_real = allowed.slice(0, ..keys)?.unsqueeze(1)?.lt(&checked)?;
+            (key, value) = (is_real.select(&key, 0)?, is_real.select(&value, 0)?);
+            lengths = Some(checked);
+        }
+        Ok(Self { options: op.options, inputs, key, value, lengths })
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = Result<Block<'_>>> {
+        let [queries, _] = self.counts();
+        let starts = (0..queries.max(1)).step_by(BLOCK);
+        starts.map(move |start| self.block(start..queries.min(start + BLOCK)))
+    }
+
+    /// The numbers of queries and of keys.
+    fn counts(&self) -> [usize; 2] {
+        [self.inputs.query, self.inputs.key].map(|x| x.shape()[x.rank() - 2])
+    }
+
+    /// How many keys a query sees, unless a mask or a length hides some.
+    fn seen_by(&self, query: usize) -> usize {
+        let [queries, keys] = self.counts();
+        match self.options.causality() {
+            None => keys,
+            Some(Causal::After(cached)) => cached.saturating_add(query + 1).min(keys),
+            Some(Causal::AtEnd) => (keys + query + 1).saturating_sub(queries).min(keys),
+        }
+    }
+
+    fn block(&self, rows: Range<usize>) -> Result<Block<'_>> {
+        // Blind queries keep one key, which is hidden from them, so that they have a row of scores.
+        let keys = self.seen_by(rows.end.saturating_sub(1)).max(1).min(self.key.size(-2)?);
+        let cut = |mask: &Tensor, axis: i32, range: Range<usize>| match mask.size(axis)? {
+            1 => mask.slice(axis, ..range.len().min(1)),
+            _ => mask.slice(axis, range),
+        };
+        let cut_mask = |mask| cut(&cut(mask, -2, rows.clone())?, -1, 0..keys)?.promoted();
+        let mut block = Block {
+            whole: self,
+            query: self.inputs.query.slice(-2, rows.clone())?,
+            key: self.key.slice(-2, ..keys)?,
+            value: self.value.slice(-2, ..keys)?,
+            mask: self.inputs.mask.map(cut_mask).transpose()?,
+            rows,
+        };
+        block.query = block.grouped(&block.scaled_as_query(&block.query)?)?;
+        Ok(block)
+    }
+}
+
+impl Block<'_> {
+    fn scale(&self) -> Result<f64> {
+        Ok(self.whole.options.scale_for(self.key.size(-1)?))
+    }
+
+    /// The queries are smaller than the scores, so they take the scale, unless 16 bits would round them.
+    pub(super) fn scaled_as_query(&self, x: &Tensor) -> Result<Tensor> {
+        if self.key.dtype().is_half() { Ok(x.clone()) } else { x * self.scale()? }
+    }
+
+    /// Rows of `[…, heads, rows, columns]` as `[…, key heads, group × rows, columns]`, so that one product
+    /// with a key head serves all the heads that share it.
+    pub(super) fn grouped(&self, x: &Tensor) -> Result<Tensor> {
+        let axis = x.rank() - 2;
+        if x.shape()[..axis] == self.key.shape()[..axis] {
+            return Ok(x.clone());
+        }
+        let rows = x.size(-3)? / self.key.size(-3)? * x.size(-2)?;
+        x.reshape([&self.key.shape()[..axis], &[rows, x.size(-1)?]].concat())
+    }
+
+    /// Undoes [`grouped`](Self::grouped).
+    pub(super) fn ungrouped(&self, x: &Tensor) -> Result<Tensor> {
+        let batch = &self.whole.inputs.query.shape()[..x.rank() - 2];
+        x.reshape([batch, &[self.rows.len(), x.size(-1)?]].concat())
+    }
+
+    /// `query × keyᵀ`.
+    pub(super) fn products(&self) -> Result<Tensor> {
+        self.ungrouped(&MatMul::promoting(&self.query, &self.key.transpose(-1, -2)?)?)
+    }
+
+    /// The weights after dropout, and the scores' log-sum-exp if that is wanted.
+    pub(super) fn weights(
+        &self,
+        products: Tensor,
+        mask: Option<&Tensor>,
+        wants_log_sum_exp: bool,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let options = self.whole.options;
+        let mut scores =
+            if self.key.dtype().is_half() { (products * self.scale()?)? } else { products };
+        let may_be_blind = !options.is_plain_softmax()
+            && (mask.is_some()
+                || self.whole.lengths.is_some()
+                || self.whole.seen_by(self.rows.start) == 0);
+        let mut can_look = None;
+        if let Some(mut bias) = self.bias(mask, &scores)?.filter(|_| !scores.is_empty()) {
+            if may_be_blind {
+                let has_open_key = bias.ne(HIDDEN)?.max(Keep(-1))?;
+                bias = has_open_key.select(&bias, 0)?;
+                can_look = Some(has_open_key);
+            }
+            scores = (scores + bias)?;
+        }
+        let unless_blind = |x: Tensor| match &can_look {
+            Some(can_look) => can_look.select(&x, 0),
+            None => Ok(x),
+        };
+        let log_sum_exp = || match scores.is_empty() {
+            true => scores.sum(-1),
+            false => unless_blind(scores.logsumexp(Keep(-1))?)?.squeeze(-1),
+        };
+        let log_sum_exp = wants_log_sum_exp.then(log_sum_exp).transpose()?;
+        let weights = unless_blind(scores.softmax(-1)?)?;
+        let Some(random_key) = self.whole.inputs.random_key else {
+            return Ok((weights, log_sum_exp));
+        };
+        // Each block has a seed of its own, far from those that users choose.
+        let shift = (self.rows.start as i64).wrapping_mul(0x2545_f491_4f6c_dd1d);
+        let block_key = (random_key + table(2, |i| [shift, 0][i], random_key.device()))?;
+        let dropout = Dropout { probability: options.dropout_chance() };
+        Ok((run(&dropout, &[&weights, &block_key])?, log_sum_exp))
+    }
+
+    /// What is added to the scores: the mask, with -∞ wherever a query may not look.
+    fn bias(&self, mask: Option<&Tensor>, scores: &Tensor) -> Result<Option<Tensor>> {
+        let open = scores.scalar(0)?;
+        let bias = match mask {
+            Some(mask) if mask.dtype() == DType::Bool => Some(mask.select(&open, HIDDEN)?),
+            mask => mask.cloned(),
+        };
+        match self.visible()? {
+            Some(visible) => visible.select(bias.as_ref().unwrap_or(&open), HIDDEN).map(Some),
+            None => Ok(bias),
+        }
+    }
+
+    /// Which keys the causal mode and the lengths let each query see, unless that is all of them.
+    fn visible(&self) -> Result<Option<Tensor>> {
+        let Blocks { options, lengths, .. } = self.whole;
+        let (keys, device) = (self.key.size(-2)?, self.key.device());
+        if lengths.is_none() && self.whole.seen_by(self.rows.start) >= keys {
+            return Ok(None);
+        }
+        let for_each_query = |number: &dyn Fn(usize) -> usize| {
+            positions(self.rows.len(), |i| number(self.rows.start + i), device)?.unsqueeze(1)
+        };
+        let seen = match (lengths, options.causality()) {
+            (None, _) => for_each_query(&|query| self.whole.seen_by(query))?,
+            (Some(lengths), None) => lengths.clone(),
+            (Some(lengths), Some(Causal::After(_))) => {
+                lengths.minimum(for_each_query(&|query| self.whole.seen_by(query))?)?
+            }
+            (Some(lengths), Some(Causal::AtEnd)) => {
+                let [queries, _] = self.whole.counts();
+                (lengths - for_each_query(&|query| queries - 1 - query))?
+            }
+        };
+        positions(keys, |i| i, device)?.lt(&seen).map(Some)
+    }
+}

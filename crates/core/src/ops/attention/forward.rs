@@ -1,0 +1,148 @@
+//! Attention as an op: its validation, its parts and its derivative.
+
+use super::blocks::Blocks;
+use super::{Attend, AttentionGrad, BOOL_MASK};
+use crate::error::ensure;
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
+use crate::ops::concat;
+use crate::random::keys::check_key;
+use crate::{DType, Result, Tensor, layout};
+
+/// The composite behind [`attention`](super::attention), of some [`AttentionInputs`].
+///
+/// Its results are the output, and the log-sum-exp of each query's scores as `[…, queries]`. That is `f32`
+/// for inputs of 16 bits. It is 0 for a query that gets zeros because it may look nowhere.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Attention {
+    /// The options.
+    pub options: Attend,
+    /// Whether there is a mask.
+    pub has_mask: bool,
+    /// Whether each sample has a key length.
+    pub has_key_lengths: bool,
+}
+
+/// The inputs of an [`Attention`], in their order.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AttentionInputs<'a> {
+    /// `[…, queries, features]`.
+    pub query: &'a Tensor,
+    /// `[…, keys, features]`, with the queries' leading axes. If there are at least two of those, the last is
+    /// the heads, which need only divide the queries' heads.
+    pub key: &'a Tensor,
+    /// `[…, keys, outputs]`, with the keys' leading axes.
+    pub value: &'a Tensor,
+    /// Bools or floats that have as many axes as `[…, queries, keys]`, and broadcast to it.
+    pub mask: Option<&'a Tensor>,
+    /// An `i64` for each position along the first axis.
+    pub key_lengths: Option<&'a Tensor>,
+    /// There is one if there is dropout.
+    pub random_key: Option<&'a Tensor>,
+}
+
+impl Attention {
+    /// From its fields.
+    pub fn new(options: Attend, has_mask: bool, has_key_lengths: bool) -> Self {
+        Self { options, has_mask, has_key_lengths }
+    }
+
+    /// Names the inputs. It is an error if there are too few or too many.
+    pub fn inputs<'a>(&self, inputs: &[&'a Tensor]) -> Result<AttentionInputs<'a>> {
+        let is_given = [self.has_mask, self.has_key_lengths, self.options.dropout_chance() != 0.0];
+        let count = 3 + is_given.iter().filter(|&&is_given| is_given).count();
+        ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());
+        let mut rest = inputs[3..].iter().copied();
+        let [mask, key_lengths, random_key] =
+            is_given.map(|is_given| if is_given { rest.next() } else { None });
+        let [query, key, value] = [inputs[0], inputs[1], inputs[2]];
+        Ok(AttentionInputs { query, key, value, mask, key_lengths, random_key })
+    }
+}
+
+impl Op for Attention {
+    fn name(&self) -> &str {
+        "attention"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let AttentionInputs { query, key, value, mask, key_lengths, random_key } =
+            self.inputs(inputs)?;
+        let dropout = self.options.dropout_chance();
+        ensure!(
+            (0.0..=1.0).contains(&dropout),
+            Invalid,
+            "the dropout {dropout} isn't between 0 and 1"
+        );
+        ensure!(self.options.scale_for(1).is_finite(), Invalid, "the scale must be finite");
+        query.expect_float()?;
+        let (queries, keys) = (query.size(-2)?, key.size(-2)?);
+        let batch = &query.shape()[..query.rank() - 2];
+        let key_batch = match *batch {
+            [_, .., heads] if heads > 0 && heads.is_multiple_of(key.size(-3)?) => {
+                layout::resized(batch, batch.len() - 1, key.size(-3)?)
+            }
+            _ => layout::dims(batch),
+        };
+        key.expect("the keys", &[&key_batch[..], &[keys, query.size(-1)?]].concat(), query)?;
+        value.expect("the values", &[&key_batch[..], &[keys, value.size(-1)?]].concat(), query)?;
+        if let Some(mask) = mask {
+            let scores = [batch, &[queries, keys]].concat();
+            let fits = mask.rank() == scores.len()
+                && layout::broadcast(mask.shape(), &scores)?[..] == scores;
+            ensure!(fits, Invalid, "a mask of {:?} doesn't broadcast to {scores:?}", mask.shape());
+            if mask.dtype() != DType::Bool && mask.dtype() != query.dtype().promoted() {
+                ensure!(mask.dtype().is_float(), DType, "{BOOL_MASK}");
+                mask.expect_dtype(query.dtype())?;
+            }
+        }
+        if let Some(lengths) = key_lengths {
+            ensure!(!batch.is_empty(), Invalid, "key lengths need inputs that have a batch axis");
+            let (found, expected) = (lengths.shape(), &batch[..1]);
+            ensure!(
+                found == expected,
+                Invalid,
+                "the key lengths must be {expected:?}, not {found:?}"
+            );
+            lengths.expect_dtype(DType::I64)?;
+        }
+        random_key.map(check_key).transpose()?;
+        let out = Spec::shaped(&[batch, &[queries, value.size(-1)?]].concat(), query);
+        let rows = [batch, &[queries]].concat();
+        Ok([out, Spec::new(&rows, query.dtype().promoted(), query.device())].into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let blocks = Blocks::new(self, inputs)?;
+        let (mut outputs, mut sums) = (Vec::new(), Vec::new());
+        for block in blocks.iter() {
+            let block = block?;
+            let (weights, log_sum_exp) =
+                block.weights(block.products()?, block.mask.as_ref(), true)?;
+            let weights = block.grouped(&weights.cast(block.value.dtype())?)?;
+            outputs.push(block.ungrouped(&weights.matmul(&block.value)?)?);
+            sums.extend(log_sum_exp);
+        }
+        Ok(Some([concat(outputs, -2)?, concat(sums, -1)?].into()))
+    }
+
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        if forward.pushes_forward() {
+            return Ok(None);
+        }
+        let (attention, learns_mask) = (*self, self.has_mask && forward.wants(3));
+        let (inputs, results) = (forward.all_inputs(), [forward.output(0)?, forward.output(1)?]);
+        Ok(Some(Derivative::joint(move |at_results| {
+            let at_output = Spec::like(&results[0]).or_zeros(&at_results[0])?;
+            let at_log_sum_exp = at_results[1].as_ref();
+            let op = AttentionGrad {
+                attention,
+                learns_mask,
+                has_second_gradient: at_log_sum_exp.is_some(),
+            };
+            let all = inputs.iter().chain(&results).chain([&at_output]).chain(at_log_sum_exp);
+            Ok(apply(&op, &Vec::from_iter(all))?.iter().cloned().map(Some).collect())
+        })))
+    }
+}
