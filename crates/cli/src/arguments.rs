@@ -366,21 +366,10 @@ impl Training {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let (mut rest, mut seconds) = (text.trim(), 0.0);
-    let wrong = "give a time such as 90s, 20m or 1h30m";
-    while !rest.is_empty() {
-        let (number, after) = rest.split_at(rest.find(char::is_alphabetic).unwrap_or(rest.len()));
-        let (unit, after) =
-            after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
-        let unit = match &*unit.to_lowercase() {
-            "" if seconds == 0.0 => 1.0,
-            "s" | "sec" | "second" | "seconds" => 1.0,
-            "m" | "min" | "minute" | "minutes" => 60.0,
-            "h" | "hour" | "hours" => 3600.0,
-            _ => return Err(wrong),
-        };
-        (rest, seconds) =
-            (after, seconds + unit * number.trim().parse::<f64>().map_err(|_| wrong)?);
-    }
-    Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero()).ok_or(wrong)
+    let duration = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // In lower case, `20M` is twenty minutes and not twenty months.
+        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+    };
+    duration.filter(|duration| !duration.is_zero()).ok_or("give a time such as 90s, 20m or 1h30m")
 }

@@ -12,13 +12,8 @@ const MAX_BYTES: u64 = 64 << 20;
 
 /// `OVERDUB_CACHE_DIR`, or else `overdub` in the user's cache folder. It may not exist yet.
 pub fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let users = || match env::consts::OS {
-        "windows" => variable("LOCALAPPDATA"),
-        "macos" => Some(variable("HOME")?.join("Library/Caches")),
-        _ => variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache"))),
-    };
-    variable("OVERDUB_CACHE_DIR").or_else(|| Some(users()?.join("overdub")))
+    let chosen = env::var_os("OVERDUB_CACHE_DIR").filter(|folder| !folder.is_empty());
+    chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("overdub")))
 }
 
 /// Replaces a file of a cache in one step, and creates its folders. It takes no lock and keeps no backup,
