@@ -61,8 +61,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             Request::Algorithms => {
                 let passes = tuning::measure(loaded.as_mut().ok_or("nothing is loaded")?, |_| {})?;
                 let passes = passes.iter().map(|pass| {
-                    let times = pass.times.iter().map(|(name, time)| (name.to_string(), time.as_secs_f64()));
-                    json!({ "default": pass.default.to_string(), "times": BTreeMap::from_iter(times) })
+                    let times = pass.times.iter().map(|(name, time)| (name, time.as_secs_f64()));
+                    json!({ "default": pass.default, "times": BTreeMap::from_iter(times) })
                 });
                 json!({ "passes": Vec::from_iter(passes) })
             }

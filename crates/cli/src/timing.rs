@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use overdub::onnx::Runner;
+use overdub::tuning::{self, Timings};
 use overdub::vision::networks::Workload;
-use overdub::{Device, Error, ErrorKind, Result, tuning};
+use overdub::{Device, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use crate::arguments::Sample;
@@ -103,29 +104,24 @@ impl Job {
         body: impl FnOnce() -> Result<R>,
         winners: &mut Vec<Value>,
     ) -> Result<PathBuf> {
+        let report = |timings: &Timings| winners.extend(show_timings(timings));
         #[cfg(feature = "cuda")]
         if self.device != Device::cpu() {
-            return overdub::cuda::tune(&self.device, body, |own| {
-                winners.extend(winner(&own.convolution, &own.default, &own.times));
-            });
+            return overdub::cuda::tune(&self.device, body, report);
         }
-        tuning::tune(body, |own| winners.extend(winner(&own.run, &own.default, &own.times)))
+        tuning::tune(body, report)
     }
 }
 
-/// It also shows all of the times.
-fn winner<A: ToString>(
-    convolution: &impl ToString,
-    default: &A,
-    times: &[(A, Duration)],
-) -> Option<Value> {
-    let (convolution, default) = (convolution.to_string(), default.to_string());
-    let each =
-        times.iter().map(|(algorithm, time)| format!("{} {time:.2?}", algorithm.to_string()));
+/// Shows each algorithm's time, and returns the winner as JSON.
+fn show_timings(Timings { convolution, default, times, .. }: &Timings) -> Option<Value> {
+    let each = times.iter().map(|(algorithm, time)| format!("{algorithm} {time:.2?}"));
     note(format_args!("{convolution}: {}", Vec::from_iter(each).join(", ")));
-    let (best, time) = times.first()?;
-    let (algorithm, milliseconds) = (best.to_string(), 1e3 * time.as_secs_f64());
-    Some(
-        json!({ "convolution": convolution, "algorithm": algorithm, "default": default, "median_ms": milliseconds }),
-    )
+    let (algorithm, time) = times.first()?;
+    Some(json!({
+        "convolution": convolution,
+        "algorithm": algorithm,
+        "default": default,
+        "median_ms": 1e3 * time.as_secs_f64(),
+    }))
 }

@@ -18,9 +18,9 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 pub use overdub_kernels::conv::Algorithm;
+pub use overdub_kernels::conv::tuning::{Timings, Winners};
 use overdub_kernels::conv::{Pass, Problem, tuning};
 
 use crate::context::{marked, marker};
@@ -56,7 +56,8 @@ pub(crate) fn supervise(
     dtype: DType,
     kernel: impl FnOnce(&Problem) -> Result<Algorithm>,
 ) -> Result<()> {
-    let can_be = |&Forced(forced): &Forced| problem.algorithms().any(|own| own == forced);
+    let can_be =
+        |&Forced(forced): &Forced| problem.algorithms().any(|algorithm| algorithm == forced);
     let algorithm = match marker().filter(can_be) {
         Some(Forced(algorithm)) => kernel(&problem.clone().force(algorithm)?),
         None => kernel(&problem),
@@ -84,28 +85,12 @@ impl Run {
     pub fn algorithm(&self) -> Algorithm {
         self.algorithm
     }
-
-    fn key(&self) -> tuning::Key {
-        typed!(Float, self.dtype, T => tuning::Key::new::<T>(&self.problem, self.pass))
-    }
 }
 
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.key().fmt(f)
+        f.pad(&typed!(Float, self.dtype, T => tuning::describe::<T>(&self.problem, self.pass)))
     }
-}
-
-/// How the algorithms did on one pass of one convolution.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Timings {
-    /// The pass.
-    pub run: Run,
-    /// The cost model's choice.
-    pub default: Algorithm,
-    /// Median times, fastest first. Those that were far behind are left out, except for `Gemm`.
-    pub times: Vec<(Algorithm, Duration)>,
 }
 
 /// Runs `body` once, and times the algorithms on each different pass that it ran. `report` is
@@ -114,18 +99,23 @@ pub fn measure<R>(
     body: impl FnOnce() -> Result<R>,
     mut report: impl FnMut(&Timings),
 ) -> Result<Vec<Timings>> {
-    let (runs, mut all) = (observe(body)?.1, Vec::<Timings>::new());
-    let kept = runs.iter().all(|run| run.pass != Pass::WeightGradient);
+    let (_, runs) = observe(body)?;
+    let weights_are_fixed = runs.iter().all(|run| run.pass != Pass::WeightGradient);
+    let mut measured = Vec::<Timings>::new();
     for run in runs {
-        if all.iter().all(|done| done.run.key() != run.key()) {
-            let (default, times) = typed!(Float, run.dtype, T => {
-                (run.problem.cheapest::<T>(run.pass), tuning::measure::<T>(&run.problem, run.pass, kept)?)
-            });
-            all.push(Timings { run, default, times });
-            all.last().map(&mut report);
+        let convolution = run.to_string();
+        if measured.iter().any(|timings| timings.convolution == convolution) {
+            continue;
         }
+        let Run { problem, pass, dtype, .. } = run;
+        let timings = typed!(Float, dtype, T => {
+            let times = tuning::measure::<T>(&problem, pass, weights_are_fixed)?;
+            Timings::new(convolution, problem.cheapest::<T>(pass), times)
+        });
+        report(&timings);
+        measured.push(timings);
     }
-    Ok(all)
+    Ok(measured)
 }
 
 /// [`measure`]s `body`, and has this process and later ones use the winners. It returns their file.
@@ -133,10 +123,5 @@ pub fn measure<R>(
 /// That is in `OVERDUB_CACHE_DIR`, or else under `overdub` in the user's cache folder. It holds for
 /// this release, CPU model and thread count, and is ignored if it is damaged.
 pub fn tune<R>(body: impl FnOnce() -> Result<R>, report: impl FnMut(&Timings)) -> Result<PathBuf> {
-    // Fails now, and not after the timing, if the file can't be written.
-    tuning::remember([])?;
-    let all = measure(body, report)?;
-    Ok(tuning::remember(
-        all.iter().filter_map(|timings| Some((timings.run.key(), timings.times.first()?.0))),
-    )?)
+    tuning::cpu_winners().tune(|| measure(body, report))
 }

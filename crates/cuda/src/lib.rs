@@ -18,9 +18,9 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use compiler::Compiler;
 pub use discovery::Report;
 use discovery::Toolkit;
-pub use dnn::Timings;
 pub use gpu::{Gpu, gpus};
 pub use nccl::Nccl;
+pub use overdub_core::tuning::Timings;
 use overdub_core::{Device, Error, ErrorKind, Result};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use overdub_core::op::{ConvPass, Convolution};
+use overdub_core::tuning::Timings;
 use overdub_core::{DType, ErrorKind, Result, Tensor};
 use overdub_gpu::driver::{Offer, Settings};
 
 use super::pass::{Memory, Pass};
 use super::problem::{Choice, Problem};
-use super::tuning::{Timings, Tuner};
+use super::tuning::Measurements;
 use super::{Dnn, Layout};
 use crate::bindings::cudnn::cudnnHandle_t;
 use crate::driver::{Cuda, queue};
@@ -84,9 +85,13 @@ impl Dnn {
 impl Work<'_> {
     /// Whether any algorithm took it. The first that does is remembered, unless a better one only lacked memory.
     fn run(&self, mut known: Option<Arc<Plan>>) -> Result<bool> {
-        if let Some(tuner) = Tuner::current().filter(|tuner| !tuner.has(&self.problem)) {
+        if let Some(measurements) = Measurements::current()
+            && !measurements.has(&self.problem)
+        {
             // A problem that can't be measured runs as it otherwise would.
-            self.measure().into_iter().for_each(|timings| tuner.add(self.dnn, timings));
+            if let Some(timings) = self.measure() {
+                measurements.add(self.dnn, timings);
+            }
             known = None;
         }
         let is_first = known.is_none();
@@ -125,7 +130,7 @@ impl Work<'_> {
 
     /// Those that fit the limit: a tuned winner, and then cuDNN's suggestions.
     fn plans(&self) -> impl Iterator<Item = Arc<Plan>> {
-        let winner = self.dnn.winners.get(&self.problem);
+        let winner = self.dnn.winner(&self.problem);
         winner.into_iter().chain(self.suggestions()).filter_map(|choice| {
             let pass = self.pass(choice.on_tensor_cores).ok()?;
             // The size in a suggestion isn't always for the arithmetic that we ask for.
@@ -178,6 +183,6 @@ impl Work<'_> {
             Some((self.problem.admitted(own)?.to_string(), time))
         });
         let default = self.suggestions().first()?.to_string();
-        Some(Timings { convolution: self.problem.to_string(), default, times: times.collect() })
+        Some(Timings::new(&self.problem, default, times))
     }
 }

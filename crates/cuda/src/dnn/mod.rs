@@ -21,10 +21,9 @@ use descriptors::Api;
 use layout::Layout;
 use overdub_core::Result;
 use overdub_core::op::{BatchNorm, BatchNormGrad, Outputs, PoolingGrad};
+use overdub_core::tuning::Winners;
 use overdub_gpu::driver::Offer;
 use problem::Problem;
-pub use tuning::Timings;
-use tuning::Winners;
 
 use crate::bindings::cudnn::cudnnHandle_t;
 use crate::bindings::{call, output};
@@ -59,7 +58,7 @@ impl Dnn {
             generation: gpu.generation,
             workspace_limit: (gpu.memory / 16).min(4 << 30),
             plans: Mutex::default(),
-            winners: Winners::new(&gpu.model, api.version),
+            winners: tuning::winners(&gpu.model, api.version),
             verdicts: Mutex::default(),
         })
     }

@@ -103,7 +103,7 @@ impl Problem {
     /// of [`tuning`], or else [`Self::cheapest`].
     pub fn algorithm<T: Float>(&self, pass: Pass) -> Algorithm {
         let tuned = || {
-            tuning::remembered(|| tuning::Key::new::<T>(self, pass))
+            tuning::remembered(|| tuning::describe::<T>(self, pass))
                 .filter(|tuned| tuned.accepts(self))
         };
         self.forced.or_else(tuned).unwrap_or_else(|| self.cheapest::<T>(pass))

@@ -1,11 +1,13 @@
 //! Timing the algorithms on this machine, and remembering the winners for later runs.
 
-mod store;
+mod cpu;
+mod winners;
 
 use std::time::{Duration, Instant};
 
-pub use store::remember;
-pub(super) use store::remembered;
+pub(super) use cpu::remembered;
+pub use cpu::winners as cpu_winners;
+pub use winners::{Timings, Winners};
 
 use super::{Algorithm, Filter, Pass, Problem, forward, input_gradient, weight_gradient};
 use crate::number::precompiled;
@@ -76,19 +78,7 @@ precompiled!(
     }
 );
 
-/// One pass of one convolution in one precision: what a winner is remembered for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(String);
-
-impl Key {
-    /// The key of a pass over elements of type `T`.
-    pub fn new<T: Float>(problem: &Problem, pass: Pass) -> Self {
-        Self(format!("f{} {pass} of {problem}", 8 * size_of::<T>()))
-    }
-}
-
-impl std::fmt::Display for Key {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&self.0)
-    }
+/// Describes one pass of one convolution over elements of type `T`. Winners are stored under it.
+pub fn describe<T: Float>(problem: &Problem, pass: Pass) -> String {
+    format!("f{} {pass} of {problem}", 8 * size_of::<T>())
 }
