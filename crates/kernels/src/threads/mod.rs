@@ -76,6 +76,30 @@ where
     debug_assert!(done.is_ok());
 }
 
+/// Applies `task` to every item, and returns the results in the items' order.
+///
+/// This is for tasks that are long and uneven, such as decoding files, so each thread takes the next
+/// item as soon as it is free. While another call has the pool, the caller works alone, and asks for
+/// the pool again after each item.
+pub fn map<T: Sync, R: Send>(items: &[T], task: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let (next, results) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    let run_next = || {
+        let index = next.fetch_add(1, Ordering::Relaxed);
+        let Some(item) = items.get(index) else { return false };
+        let result = task(item);
+        lock(&results).push((index, result));
+        true
+    };
+    let drain = |_| while run_next() {};
+    match items.len().min(count()) {
+        0 | 1 => drain(0),
+        threads => while !pool::try_run(threads - 1, &drain) && run_next() {},
+    }
+    let mut results = results.into_inner().unwrap_or_else(PoisonError::into_inner);
+    results.sort_unstable_by_key(|&(index, _)| index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
 /// The items that one thread starts with, on cache lines of their own.
 #[repr(align(128))]
 struct Share<T>(Mutex<VecDeque<T>>);
@@ -106,12 +130,12 @@ fn share_out<Item: Send, Scratch: Default>(
         return (&mut items).try_for_each(|item| task(&mut scratch, item));
     }
     let runs = split(items.len(), 1, threads);
-    let share = |own: Range<usize>| Share(Mutex::new((&mut items).take(own.len()).collect()));
+    let share = |run: Range<usize>| Share(Mutex::new((&mut items).take(run.len()).collect()));
     let (shares, outcome) = (Vec::from_iter(runs.map(share)), Mutex::new(Ok(())));
-    let drain = |own: usize| {
+    let drain = |thread: usize| {
         let mut scratch = Scratch::default();
-        for other in (own..threads).chain(0..own) {
-            let next = || match (other == own, &mut *lock(&shares[other].0)) {
+        for other in (thread..threads).chain(0..thread) {
+            let next = || match (other == thread, &mut *lock(&shares[other].0)) {
                 (true, items) => VecDeque::pop_front(items),
                 (false, items) => items.pop_back(),
             };
@@ -135,6 +159,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn map_keeps_the_order_even_when_it_is_nested() {
+        crate::simulation::Machine::each(4, || {
+            let numbers = Vec::from_iter(0..50);
+            let sum_below = |&end: &usize| map(&numbers[..end], |&n| n).iter().sum::<usize>();
+            let triangular = numbers.iter().map(|&n| n * n.saturating_sub(1) / 2);
+            assert_eq!(map(&numbers, sum_below), Vec::from_iter(triangular));
+        });
+    }
 
     #[test]
     fn a_failure_in_a_task_reaches_the_caller() {

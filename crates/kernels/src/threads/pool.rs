@@ -85,8 +85,15 @@ impl Backoff {
 /// The caller may be the only one to run it: when the pool is busy, as it is in a nested or
 /// concurrent call, or when it finishes before a worker wakes. So nothing ever waits for a turn.
 pub(super) fn run(helpers: usize, work: &(dyn Fn(usize) + Sync)) {
+    if !try_run(helpers, work) {
+        work(0);
+    }
+}
+
+/// As [`run`], but if the pool is busy it returns `false` without calling `work`.
+pub(super) fn try_run(helpers: usize, work: &(dyn Fn(usize) + Sync)) -> bool {
     static WORKERS: Mutex<Vec<(Arc<Mailbox>, Thread)>> = Mutex::new(Vec::new());
-    let Ok(mut workers) = WORKERS.try_lock() else { return work(0) };
+    let Ok(mut workers) = WORKERS.try_lock() else { return false };
     while workers.len() < helpers {
         let mailbox = Arc::new(Mailbox::default());
         let (served, number) = (Arc::clone(&mailbox), workers.len() + 1);
@@ -112,4 +119,5 @@ pub(super) fn run(helpers: usize, work: &(dyn Fn(usize) + Sync)) {
     if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
         resume_unwind(payload);
     }
+    true
 }
