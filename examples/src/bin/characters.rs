@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use overdub::data::{Dataset, Loader};
+use overdub::data::{DataSource, Loader};
 use overdub::optim::{AdamW, Schedule};
 use overdub::prelude::*;
 use overdub::random::Generator;
@@ -34,7 +34,7 @@ const WINDOW: usize = 64;
 /// Every stretch of the text that is one longer than the window.
 struct Stretches(Tensor);
 
-impl Dataset for Stretches {
+impl DataSource for Stretches {
     type Item = (Tensor, Tensor);
 
     fn count(&self) -> Result<usize> {

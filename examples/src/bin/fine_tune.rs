@@ -1,7 +1,7 @@
 //! Fine-tunes a pretrained ResNet-18 on a folder of photos by class, with a loop and a loss of its own.
 
 use overdub::checkpoint::Reader;
-use overdub::data::{self, Loader};
+use overdub::data::{DataSource, Loader};
 use overdub::optim::{AdamW, Group, Schedule};
 use overdub::prelude::*;
 use overdub::vision::networks::{ResNet, standardize};
@@ -13,7 +13,7 @@ const EPOCHS: u64 = 4;
 
 struct Photos(Split);
 
-impl data::Dataset for Photos {
+impl DataSource for Photos {
     type Item = (Tensor, Tensor);
 
     fn count(&self) -> Result<usize> {

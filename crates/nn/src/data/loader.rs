@@ -10,7 +10,7 @@ use overdub_core::context::Handle;
 use overdub_core::random::{self, Generator};
 use overdub_core::{Result, ensure};
 
-use super::Dataset;
+use super::DataSource;
 use crate::distributed::World;
 
 /// Cuts a data set into batches, epoch after epoch.
@@ -80,9 +80,9 @@ impl Plan {
         let start = self.start(batch);
         let len = self.start(batch + 1) - start;
         let cut = |rank: usize| start + rank * (len / self.ranks) + rank.min(len % self.ranks);
-        let own = cut(self.rank)..cut(self.rank + 1);
-        let share = own.len() as f64 / len as f64;
-        (if own.is_empty() { start..start + 1 } else { own }, share)
+        let places = cut(self.rank)..cut(self.rank + 1);
+        let share = places.len() as f64 / len as f64;
+        (if places.is_empty() { start..start + 1 } else { places }, share)
     }
 
     /// One of many generators that share no key with each other, or with `Generator::new(seed)`.
@@ -94,7 +94,7 @@ impl Plan {
     }
 }
 
-impl<D: Dataset> Loader<D> {
+impl<D: DataSource> Loader<D> {
     /// Batches of `size` examples in their own order, made by one worker. An epoch's last may be smaller.
     pub fn new(data: D, size: usize) -> Result<Self> {
         let examples = data.count()?;
@@ -169,10 +169,11 @@ impl<D: Dataset> Loader<D> {
         let start = |worker: usize| {
             let (sender, receiver) = sync_channel(1);
             let (mut reader, contexts) = (reader(), Handle::current());
-            let mut own = positions.clone().skip(worker).step_by(self.workers);
+            let mut turns = positions.clone().skip(worker).step_by(self.workers);
             let work = move || {
-                _ = contexts
-                    .enter(|| own.try_for_each(|position| sender.send(reader.read(position)).ok()))
+                _ = contexts.enter(|| {
+                    turns.try_for_each(|position| sender.send(reader.read(position)).ok())
+                })
             };
             Some((receiver, thread::Builder::new().name("overdub-loader".into()).spawn(work).ok()?))
         };
@@ -196,7 +197,7 @@ impl<D> fmt::Debug for Shards<D> {
     }
 }
 
-impl<D: Dataset> Shards<D> {
+impl<D: DataSource> Shards<D> {
     /// The number of batches in an epoch.
     pub fn batches_per_epoch(&self) -> u64 {
         self.0.batches_per_epoch()
@@ -232,7 +233,7 @@ struct Reader<D> {
     order: Option<(u64, Vec<i64>)>,
 }
 
-impl<D: Dataset> Reader<D> {
+impl<D: DataSource> Reader<D> {
     fn read(&mut self, position: u64) -> Result<D::Item> {
         let (plan, batches) = (self.plan, self.plan.batches() as u64);
         let (epoch, batch) = (position / batches, (position % batches) as usize);
@@ -248,14 +249,14 @@ impl<D: Dataset> Reader<D> {
 }
 
 /// Batches in order. One that fails is an error in its place. Dropping this stops its workers.
-pub struct Batches<D: Dataset> {
+pub struct Batches<D: DataSource> {
     reader: Reader<D>,
     first: u64,
     positions: Range<u64>,
     workers: Vec<Worker<D::Item>>,
 }
 
-impl<D: Dataset> fmt::Debug for Batches<D> {
+impl<D: DataSource> fmt::Debug for Batches<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batches").field("positions", &self.positions).finish_non_exhaustive()
     }
@@ -263,7 +264,7 @@ impl<D: Dataset> fmt::Debug for Batches<D> {
 
 type Worker<T> = (Receiver<Result<T>>, JoinHandle<()>);
 
-impl<D: Dataset> Iterator for Batches<D> {
+impl<D: DataSource> Iterator for Batches<D> {
     type Item = Result<D::Item>;
 
     fn next(&mut self) -> Option<Self::Item> {
@@ -283,7 +284,7 @@ impl<D: Dataset> Iterator for Batches<D> {
     }
 }
 
-impl<D: Dataset> Drop for Batches<D> {
+impl<D: DataSource> Drop for Batches<D> {
     fn drop(&mut self) {
         let threads: Vec<_> = self.workers.drain(..).map(|(_, thread)| thread).collect();
         threads.into_iter().for_each(|thread| drop(thread.join()));

@@ -1,4 +1,4 @@
-//! Data sets, and loading them in shuffled batches on worker threads.
+//! Sources of examples, and loading them in shuffled batches on worker threads.
 //!
 //! ```
 //! use overdub::data::Loader;
@@ -20,8 +20,8 @@ use overdub_core::{Adapt, Result, Tensor, ensure, ops};
 
 /// Examples that can be read in any order, from several threads.
 ///
-/// A tensor is one, of its positions along axis 0. So is a tuple of data sets of one size.
-pub trait Dataset: Send + Sync + 'static {
+/// A tensor is one, of its positions along axis 0. So is a tuple of sources of one size.
+pub trait DataSource: Send + Sync + 'static {
     /// One example, and a batch of them too.
     type Item: Collate + Send + 'static;
 
@@ -57,7 +57,7 @@ impl<T> Collate for Vec<T> {
     }
 }
 
-impl Dataset for Tensor {
+impl DataSource for Tensor {
     type Item = Self;
 
     fn count(&self) -> Result<usize> {
@@ -84,7 +84,7 @@ macro_rules! tuples {
             }
         }
 
-        impl<$($type: Dataset),+> Dataset for ($($type,)+) {
+        impl<$($type: DataSource),+> DataSource for ($($type,)+) {
             type Item = ($($type::Item,)+);
 
             fn count(&self) -> Result<usize> {

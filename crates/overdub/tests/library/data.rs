@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Sender, channel};
 
-use overdub::data::{Dataset, Loader};
+use overdub::data::{DataSource, Loader};
 use overdub::random;
 
 use crate::*;
@@ -10,7 +10,7 @@ use crate::*;
 /// Each example is its index and a random number. Number 13 fails, and number 14 panics.
 struct Numbers(usize, Sender<usize>);
 
-impl Dataset for Numbers {
+impl DataSource for Numbers {
     type Item = (Vec<usize>, Tensor);
 
     fn count(&self) -> Result<usize> {

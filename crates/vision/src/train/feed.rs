@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use overdub_core::{DType, Result, Tensor, random};
-use overdub_nn::data::Dataset;
+use overdub_nn::data::DataSource;
 
 use super::augment::{Augmenter, Scene};
 use super::shelf::Shelf;
@@ -19,7 +19,7 @@ pub(super) struct Feed {
     pub(super) mosaics: f32,
 }
 
-impl Dataset for Feed {
+impl DataSource for Feed {
     /// The inputs, and what is in each. Boxes are in the input's pixels.
     type Item = (Tensor, Vec<Truth>);
 
