@@ -4,11 +4,11 @@ use std::fmt::{self, Display};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::draft::Draft;
 use crate::identity::shortened;
 use crate::lock;
+use crate::staged::StagedFile;
 
-/// An earlier file under its new name. It prints as a line for the user.
+/// A replaced file, kept under a new name. It prints as a line for the user.
 #[derive(Clone, Debug)]
 pub struct Backup {
     original: PathBuf,
@@ -26,11 +26,11 @@ impl Backup {
             (1..).map(|number| original.with_file_name(format!("{stem}.old-{number}{extension}")));
         // A name that a run has claimed is about to be written.
         let paths = paths.filter(|path| lock::check_free(path).is_ok());
-        let path = Draft::copy_of(original, original)?.commit_to_free(paths)?;
+        let path = StagedFile::copy_of(original, original)?.commit_to_free(paths)?;
         Ok(Self { original: original.to_owned(), path })
     }
 
-    /// Where it is now.
+    /// The path of the backup.
     pub fn path(&self) -> &Path {
         &self.path
     }

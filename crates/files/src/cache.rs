@@ -1,26 +1,26 @@
-//! Where what has been measured or compiled for this machine is kept.
+//! The cache folder, which holds what has been measured or compiled for this machine.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use crate::draft::Draft;
 use crate::identity::folder_of;
+use crate::staged::StagedFile;
 
-/// A file this large isn't one of ours.
+/// A larger file can't be one that we wrote, and is ignored.
 const MAX_BYTES: u64 = 64 << 20;
 
-/// `OVERDUB_CACHE_DIR`, or else `overdub` in the user's cache folder. It may not exist yet.
+/// Returns `OVERDUB_CACHE_DIR`, or else `overdub` in the user's cache folder. It may not exist yet.
 pub fn cache_folder() -> Option<PathBuf> {
     let chosen = env::var_os("OVERDUB_CACHE_DIR").filter(|folder| !folder.is_empty());
     chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("overdub")))
 }
 
-/// Replaces a file of a cache in one step, and creates its folders. It takes no lock and keeps no backup,
-/// since any process may write it, and it can be made again.
+/// Replaces a cached file atomically, and creates its folders. It takes no lock and keeps no
+/// backup, since any process may write the file, and it can always be made again.
 pub fn write_to_cache(path: &Path, contents: impl Read) -> io::Result<()> {
     fs::create_dir_all(folder_of(path))?;
-    Draft::new(path, contents)?.commit(path)
+    StagedFile::new(path, contents)?.commit(path)
 }
 
 /// FNV-1a, which unlike the standard hasher is the same in every release of Rust.
@@ -29,8 +29,9 @@ fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", bytes.iter().fold(0xCBF2_9CE4_8422_2325, step))
 }
 
-/// A file in the [`cache_folder`]: a heading that says what it holds for, a body, and a line with their
-/// checksum. One with another heading or a wrong checksum is as good as absent.
+/// A file in the [`cache_folder`]. It has a heading that says what it is valid for, then a body,
+/// then a line with the checksum of both. A file with another heading or a wrong checksum counts as
+/// missing.
 #[derive(Debug)]
 pub struct CacheFile {
     path: Option<PathBuf>,
@@ -45,7 +46,7 @@ impl CacheFile {
         Self { path: cache_folder().map(|folder| folder.join(name)), heading }
     }
 
-    /// The body, if the file is whole.
+    /// Returns the body, unless the file is missing or damaged.
     pub fn read(&self) -> Option<Vec<u8>> {
         let path = self.path.as_ref()?;
         path.metadata().ok().filter(|found| found.is_file() && found.len() <= MAX_BYTES)?;
@@ -55,7 +56,7 @@ impl CacheFile {
         (sum == checksum(content).as_bytes()).then(|| body.to_vec())
     }
 
-    /// Replaces the file in one step, and returns its path.
+    /// Replaces the file atomically, and returns its path.
     pub fn write(&self, body: &[u8]) -> io::Result<&Path> {
         let Some(path) = self.path.as_deref() else {
             return Err(io::Error::other("there is no cache folder; set OVERDUB_CACHE_DIR"));

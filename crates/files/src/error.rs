@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// The result of claiming or writing a file.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A file, as the user spelt it, and what is wrong with it.
+/// A failure to write a file. It names the file as the user spelt it.
 #[derive(Debug)]
 pub struct Error {
     path: PathBuf,
@@ -15,7 +15,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// The file.
+    /// The file that couldn't be written.
     pub fn path(&self) -> &Path {
         &self.path
     }

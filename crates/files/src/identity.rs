@@ -8,7 +8,7 @@ use crate::error::refuse;
 /// The most links that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
-/// It is equal for all paths and links that lead to one file.
+/// Identifies a file. All paths and links that lead to one file have the same id.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct FileId(#[cfg(unix)] [u64; 2], #[cfg(not(unix))] PathBuf);
 
@@ -32,7 +32,8 @@ impl FileId {
     }
 }
 
-/// Where a file that is written to `path` belongs: at the end of any links, which stay as they are.
+/// Follows any symbolic links in `path` to the file that should be replaced, so that the links
+/// survive the write.
 pub(crate) fn target_of(path: &Path) -> io::Result<PathBuf> {
     let follow = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
     let chain = std::iter::successors(Some(path.to_owned()), follow);
@@ -53,8 +54,8 @@ pub(crate) fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// The start of a file's name, short enough that a name made from it is still within the usual limit
-/// of 255 bytes.
+/// Shortens a long file name, so that a name made from it stays within the usual limit of 255
+/// bytes.
 pub(crate) fn shortened(name: &std::ffi::OsStr) -> String {
     const MAX_BYTES: usize = 200;
     let mut text = name.to_string_lossy().into_owned();

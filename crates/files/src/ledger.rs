@@ -1,4 +1,4 @@
-//! All of one command's outputs, so that none can be another, or one of its inputs.
+//! Tracking a command's outputs, so that none overwrites another, or one of the inputs.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use crate::identity::{FileId, target_of};
 use crate::output::Claim;
 use crate::{Backup, Output, OutputFolder, Result, lock, seal};
 
-/// A command claims its outputs here first, and then tells of each input before it does any work.
-/// The claims last as long as the ledger.
+/// The list of a command's outputs. The command claims them here first, and then declares each
+/// input before it does any work. The claims last as long as the ledger.
 #[derive(Debug, Default)]
 pub struct Ledger {
     outputs: Vec<Output>,
@@ -17,7 +17,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// [`Output::claim`], for a file that isn't another of this command's results.
+    /// Claims a file as [`Output::claim`] does, and fails if another of this command's results goes
+    /// there.
     pub fn claim(&mut self, path: &Path) -> Result<Output> {
         in_file(path, || {
             let id = FileId::of(&lock::path_for(&target_of(path)?));
@@ -41,19 +42,19 @@ impl Ledger {
         Ok(folder)
     }
 
-    /// Fails if an output is one of these files, which the command reads.
+    /// Declares files that the command reads, and fails if one of them is also an output.
     pub fn reads<P: AsRef<Path>>(&self, inputs: &[P]) -> Result<()> {
         self.outputs.iter().try_for_each(|output| output.check_against(inputs))
     }
 
-    /// [`reads`](Self::reads), for the files that were found in a folder of data. A result that an
-    /// earlier run left among them is no part of the data.
+    /// Declares the files that were found in a folder of data. Unlike [`reads`](Self::reads), it
+    /// lets an output replace a result that an earlier run left among them.
     pub fn found<P: AsRef<Path>>(&self, inputs: &[P]) -> Result<()> {
         let mut outputs = self.outputs.iter().filter(|output| !seal::is_sealed(output.path()));
         outputs.try_for_each(|output| output.check_against(inputs))
     }
 
-    /// The backups that the user has yet to be told of.
+    /// Takes the backups that the user hasn't been told about yet.
     pub fn take_backups(&self) -> impl Iterator<Item = Backup> {
         self.claims.iter().flat_map(|claim| std::iter::from_fn(|| claim.take_backup()))
     }

@@ -3,8 +3,8 @@
 //! - Every write is atomic: a failure or a kill leaves the old file whole.
 //! - A command claims its outputs in a [`Ledger`] before any work. A claimed [`Output`] is locked against
 //!   other runs, can't be one of the command's inputs, and keeps the file that it replaces.
-//! - A [`Seal`] ends a file in its checksum. That names damage, and tells our own unchanged result, which
-//!   may be replaced, from anything that a user would miss.
+//! - A [`Seal`] ends a file in its checksum. That detects damage. It also identifies a result of ours
+//!   that nobody has edited, which may be replaced without a backup.
 //!
 //! ```
 //! # let folder = tempfile::tempdir()?;
@@ -20,7 +20,6 @@
 
 mod backup;
 mod cache;
-mod draft;
 mod error;
 mod identity;
 mod ledger;
@@ -28,6 +27,7 @@ mod lock;
 mod output;
 mod pair;
 mod seal;
+mod staged;
 
 pub use backup::Backup;
 pub use cache::{CacheFile, cache_folder, write_to_cache};

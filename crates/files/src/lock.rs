@@ -12,14 +12,15 @@ use crate::identity::{FileId, shortened};
 
 const IN_USE: &str = "another run is writing it; wait for that to end, or give another name";
 
-/// It is held until it is dropped.
+/// An exclusive lock on an output, which is held until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Lock {
     path: PathBuf,
     _file: File,
 }
 
-/// The lock file's name holds the target's, so the file system itself decides whether two names are one.
+/// The path of `target`'s lock file. It contains the target's name, so the file system itself
+/// decides whether two spellings name the same file.
 pub(crate) fn path_for(target: &Path) -> PathBuf {
     let name = shortened(target.file_name().unwrap_or_default());
     target.with_file_name(format!(".{name}.overdub-lock"))
@@ -34,12 +35,12 @@ pub(crate) fn check_free(target: &Path) -> io::Result<()> {
 }
 
 impl Lock {
-    /// Taking it also shows that the folder can be written to.
+    /// Locks `target`. Success also shows that its folder is writable.
     pub(crate) fn take(target: &Path) -> io::Result<Self> {
         let path = path_for(target);
         loop {
             let opened = File::options().append(true).create(true).open(&path);
-            // One that another user left behind can still be locked.
+            // A lock file that another user left behind isn't writable, but can still be locked.
             let file = opened.or_else(|error| File::open(&path).map_err(|_| error))?;
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) => return refuse(IN_USE),

@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::draft::Draft;
 use crate::error::{in_file, refuse};
 use crate::identity::{FileId, target_of};
 use crate::lock::{self, Lock};
+use crate::staged::StagedFile;
 use crate::{Backup, Result, Seal};
 
 /// Where to save something: any path, such as `"model.safetensors"` or a `&Path`.
@@ -35,22 +35,22 @@ impl Destination for &Output {
     }
 }
 
-/// A file that can be written, any number of times. Its clones share its claim, if it has one.
+/// A file that can be written any number of times. Its clones share its claim, if it has one.
 #[derive(Clone, Debug)]
 pub struct Output {
-    /// As the user spelt it.
+    /// The path as the user spelt it. `target` is where its links lead.
     path: PathBuf,
     target: PathBuf,
     pub(crate) claim: Option<Arc<Claim>>,
     /// Whether what is at `target` may be replaced without a backup.
-    is_ours: Arc<Mutex<bool>>,
+    needs_no_backup: Arc<Mutex<bool>>,
 }
 
-/// One run's hold on a file, or on a folder.
+/// One run's exclusive right to write a file or a folder.
 #[derive(Debug)]
 pub(crate) struct Claim {
     pub(crate) lock: Lock,
-    /// Those that the user has yet to be told of.
+    /// The backups that the user hasn't been told about yet.
     backups: Mutex<Vec<Backup>>,
 }
 
@@ -78,8 +78,8 @@ impl Output {
 
     pub(crate) fn new(path: &Path, claim: Option<Arc<Claim>>) -> Result<Self> {
         let target = in_file(path, || target_of(path))?;
-        let is_ours = Arc::new(Mutex::new(claim.is_none()));
-        Ok(Self { path: path.to_owned(), target, claim, is_ours })
+        let needs_no_backup = Arc::new(Mutex::new(claim.is_none()));
+        Ok(Self { path: path.to_owned(), target, claim, needs_no_backup })
     }
 
     /// The file, as the user spelt it.
@@ -103,14 +103,15 @@ impl Output {
         })
     }
 
-    /// Lets the next write replace what is there without a backup, because it loses nothing.
+    /// Lets the next write replace the existing file without a backup. Call it only if the new
+    /// contents make the old ones redundant.
     pub fn supersede(&self) {
-        *locked(&self.is_ours) = true;
+        *locked(&self.needs_no_backup) = true;
     }
 
     /// Writes a file whose format has a checksum of its own, or no room for one.
     pub fn write(&self, contents: impl Read) -> Result<()> {
-        in_file(&self.path, || self.commit(Draft::new(&self.target, contents)?))
+        in_file(&self.path, || self.commit(StagedFile::new(&self.target, contents)?))
     }
 
     /// Writes `body` and then its checksum. An earlier file with an intact seal of this kind is a result
@@ -122,28 +123,28 @@ impl Output {
         self.write(seal.apply(body))
     }
 
-    /// A backup that a write has made, which the caller must tell the user of.
+    /// Takes a backup that a write has made. The caller must tell the user about it.
     pub fn take_backup(&self) -> Option<Backup> {
         self.claim.as_ref()?.take_backup()
     }
 
-    /// Whether a write with this seal would make no backup of a file that is there.
+    /// Whether a write with this seal may replace the existing file without a backup.
     pub(crate) fn is_replaceable(&self, seal: Seal) -> bool {
-        *locked(&self.is_ours) || seal.is_intact(&self.target)
+        *locked(&self.needs_no_backup) || seal.is_intact(&self.target)
     }
 
     pub(crate) fn target(&self) -> &Path {
         &self.target
     }
 
-    fn commit(&self, draft: Draft) -> io::Result<()> {
-        let mut is_ours = locked(&self.is_ours);
+    fn commit(&self, staged: StagedFile) -> io::Result<()> {
+        let mut needs_no_backup = locked(&self.needs_no_backup);
         let has_contents = self.target.metadata().is_ok_and(|found| found.len() > 0);
-        if let Some(claim) = self.claim.as_ref().filter(|_| has_contents && !*is_ours) {
+        if let Some(claim) = self.claim.as_ref().filter(|_| has_contents && !*needs_no_backup) {
             locked(&claim.backups).push(Backup::of(&self.target)?);
         }
-        *is_ours = true;
-        draft.commit(&self.target)
+        *needs_no_backup = true;
+        staged.commit(&self.target)
     }
 }
 
@@ -155,7 +156,7 @@ pub struct OutputFolder {
 }
 
 impl OutputFolder {
-    /// Creates it if need be.
+    /// Claims the folder, and creates it if need be.
     pub(crate) fn claim(path: &Path) -> Result<Self> {
         in_file(path, || {
             fs::create_dir_all(path)?;
@@ -163,7 +164,7 @@ impl OutputFolder {
         })
     }
 
-    /// The file at this path inside it, whose folders are created.
+    /// Returns the output at this path inside the folder, and creates any subfolders that it needs.
     pub fn file(&self, name: &Path) -> Result<Output> {
         let path = self.path.join(name);
         in_file(&path, || path.parent().map_or(Ok(()), fs::create_dir_all))?;

@@ -1,14 +1,15 @@
 //! Replacing a file together with a data file that it names, as a large ONNX model has.
 //!
-//! Two renames are never one step. So the new data first takes a free name, and the new file names that.
-//! Only when nothing reads the old data does the new data move to the usual name. A kill at any point
-//! leaves a file that names its own data.
+//! Two renames can't be made atomic together. So the new data is first written under an unused
+//! name, and the new main file refers to that. Only when nothing refers to the old data does the
+//! new data move to the usual name. A kill at any point leaves a main file that refers to its own
+//! data.
 
 use std::fs;
 use std::io::Read;
 
-use crate::draft::Draft;
 use crate::error::in_file;
+use crate::staged::StagedFile;
 use crate::{Output, Result, Seal};
 
 impl Output {
@@ -33,8 +34,8 @@ impl Output {
         let numbered = (2..).map(|number| format!("{file_name}.{number}.data"));
         let names = std::iter::once(usual_name.clone()).chain(numbered);
         let data_path = in_file(usual.path(), || {
-            let draft = Draft::new(self.path(), Seal::RAW.apply(data))?;
-            draft.commit_to_free(names.map(|name| self.path().with_file_name(name)))
+            let staged = StagedFile::new(self.path(), Seal::RAW.apply(data))?;
+            staged.commit_to_free(names.map(|name| self.path().with_file_name(name)))
         })?;
         let data_name = data_path.file_name().unwrap_or_default().to_string_lossy();
         self.write_sealed(seal, &body(&data_name)[..])
@@ -42,14 +43,14 @@ impl Output {
 
         if replaces_pair {
             let target = usual.target();
-            in_file(usual.path(), || Draft::copy_of(&data_path, target)?.commit(target))?;
+            in_file(usual.path(), || StagedFile::copy_of(&data_path, target)?.commit(target))?;
             self.write_sealed(seal, &body(&usual_name)[..])?;
             in_file(&data_path, || fs::remove_file(&data_path))?;
         }
         Ok(())
     }
 
-    /// Whether the file that is there holds this text.
+    /// Whether the existing file contains this text.
     fn mentions(&self, text: &str) -> bool {
         let holds_text =
             |bytes: Vec<u8>| bytes.windows(text.len()).any(|part| part == text.as_bytes());

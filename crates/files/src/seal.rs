@@ -10,27 +10,29 @@ const DIGITS: usize = 8;
 /// No trailer is longer.
 const MAX_TRAILER: u64 = 128;
 
-/// How one format holds a checksum: a function that wraps its text in the file's last bytes, such as a
-/// comment. The checksum is the CRC-32 of everything before that trailer.
+/// How one file format stores a checksum. The function wraps the checksum's text in a trailer that
+/// the format ignores, such as a comment. The checksum is the CRC-32 of everything before that
+/// trailer.
 #[derive(Clone, Copy, Debug)]
 pub struct Seal(pub fn(&str) -> Vec<u8>);
 
-/// What a file's [`Seal`] tells.
+/// The result of checking a file against its [`Seal`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Integrity {
-    /// It is just as we wrote it.
+    /// The file is exactly as we wrote it.
     Intact,
-    /// It ends in our checksum, which doesn't match.
+    /// The file ends in our checksum, which doesn't match its contents.
     Damaged,
-    /// Someone else wrote it, or has saved it again.
+    /// The file has no checksum: another program wrote it, or saved it again.
     Unsealed,
 }
 
 impl Seal {
-    /// For a file that is read by offsets, so that bytes at its end do no harm.
+    /// The bare checksum. It suits a file that is read by offsets, where bytes at the end do no
+    /// harm.
     pub const RAW: Self = Self(|text| text.into());
 
-    /// Compares a file with its checksum. Without one, only its end is read.
+    /// Compares a file with its checksum. If it has none, only its end is read.
     pub fn check(self, mut file: impl Read + Seek) -> io::Result<Integrity> {
         let trailer_len = self.trailer(0).len() as u64;
         let Some(body_len) = file.seek(SeekFrom::End(0))?.checked_sub(trailer_len) else {
@@ -52,7 +54,7 @@ impl Seal {
         integrity.is_ok_and(|integrity| integrity == Integrity::Intact)
     }
 
-    /// `body`, and then its trailer.
+    /// Returns a reader that yields `body` and then its trailer.
     pub(crate) fn apply(self, body: impl Read) -> impl Read {
         Sealing { seal: self, body: Hashing::new(body), trailer: None }
     }
@@ -104,7 +106,7 @@ impl<R: Read> Read for Hashing<R> {
 struct Sealing<R> {
     seal: Seal,
     body: Hashing<R>,
-    /// It is known once the body has ended.
+    /// `None` until the whole body has been read and hashed.
     trailer: Option<Cursor<Vec<u8>>>,
 }
 

@@ -8,14 +8,15 @@ use tempfile::{NamedTempFile, TempPath};
 
 use crate::identity::folder_of;
 
-/// A hidden file that is whole on disk, but has yet to take its place. Dropping it deletes it.
-pub(crate) struct Draft(TempPath);
+/// A complete temporary file that has yet to be renamed into place. Dropping it deletes it.
+pub(crate) struct StagedFile(TempPath);
 
-impl Draft {
-    /// Writes it beside `target`, with the permissions of any file that is there.
+impl StagedFile {
+    /// Writes `contents` to a temporary file in `target`'s folder. If `target` exists, the new file
+    /// gets its permissions.
     pub(crate) fn new(target: &Path, mut contents: impl Read) -> io::Result<Self> {
         // Opened as any new file is, so that it gets the usual permissions.
-        let mut file = beside(target, |path| File::create_new(path))?;
+        let mut file = temporary_beside(target, |path| File::create_new(path))?;
         if let Ok(existing) = target.metadata() {
             file.as_file().set_permissions(existing.permissions())?;
         }
@@ -25,30 +26,30 @@ impl Draft {
         Ok(Self(file.into_temp_path()))
     }
 
-    /// One with the contents of `original`. Where the file system has hard links, that takes no space.
+    /// Stages a copy of `original`. Where the file system has hard links, that takes no space.
     pub(crate) fn copy_of(original: &Path, target: &Path) -> io::Result<Self> {
-        match beside(target, |path| fs::hard_link(original, path)) {
+        match temporary_beside(target, |path| fs::hard_link(original, path)) {
             Ok(link) => Ok(Self(link.into_temp_path())),
             Err(_) => Self::new(target, File::open(original)?),
         }
     }
 
-    /// Renames it over whatever is there.
+    /// Renames the file to `target`, replacing whatever is there.
     pub(crate) fn commit(self, target: &Path) -> io::Result<()> {
         Ok(self.0.persist(target)?)
     }
 
-    /// Renames it to the first of these paths that is free, and returns that.
+    /// Renames the file to the first of these paths that doesn't exist, and returns that path.
     pub(crate) fn commit_to_free<P: AsRef<Path>>(
         self,
         paths: impl IntoIterator<Item = P>,
     ) -> io::Result<P> {
-        let mut draft = self.0;
+        let mut staged = self.0;
         for path in paths.into_iter().filter(|path| path.as_ref().symlink_metadata().is_err()) {
-            match draft.persist_noclobber(&path) {
+            match staged.persist_noclobber(&path) {
                 Ok(()) => return Ok(path),
                 Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
-                    draft = taken.path;
+                    staged = taken.path;
                 }
                 // Some network file systems can't rename without replacing. The path was just seen free.
                 Err(unsupported) => {
@@ -60,7 +61,7 @@ impl Draft {
     }
 }
 
-fn beside<F>(
+fn temporary_beside<F>(
     target: &Path,
     create: impl FnMut(&Path) -> io::Result<F>,
 ) -> io::Result<NamedTempFile<F>> {
