@@ -1,4 +1,4 @@
-"""Writes what timm's MobileNetV3s compute with seeded random weights, for `crates/vision/tests`.
+"""Writes what timm's MobileNetV3s compute with seeded random weights, for `crates/networks/tests`.
 
 The test makes the same weights, so only the logits are stored. Run it from the repository's root:
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import timm
 import torch
 
-FIXTURE = Path("crates/vision/tests/fixtures/mobilenet.json")
+FIXTURE = Path("crates/networks/tests/fixtures/mobilenet.json")
 
 
 def noise(like: torch.Tensor, seed: int) -> torch.Tensor:

@@ -20,7 +20,7 @@ impl Classifier {
     /// trained, reads each mean and maximum in all three, since the last knows little but ImageNet's
     /// classes. Every class starts out as likely as any other.
     pub(crate) fn new(backbone: Backbone, classes: usize, is_probe: bool) -> Result<Self> {
-        let [fine, middle, coarse] = backbone.widths;
+        let [fine, middle, coarse] = backbone.widths();
         let width = if is_probe { 2 * (fine + middle + coarse) } else { coarse };
         let head = Linear::new(width, classes)?.adapt(|leaf| leaf.tensor().full_like(0))?;
         Ok(Self { backbone, norm: is_probe.then(|| BatchNorm::new(width)).transpose()?, head })

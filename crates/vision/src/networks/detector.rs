@@ -6,8 +6,8 @@ use overdub_core::{Adapt, Device, Result, Tensor};
 use overdub_nn::Layer;
 use overdub_nn::layers::{BatchNorm, Conv2d, Sequential};
 
-use super::{Backbone, conv};
 use crate::geometry::Size;
+use overdub_networks::{Backbone, conv};
 
 /// The channels of the pyramid and of the head.
 const WIDTH: usize = 96;
@@ -103,8 +103,8 @@ impl Detector {
             Result::<_>::Ok(layer)
         };
         Ok(Self {
-            laterals: backbone.widths.into_iter().map(lateral).collect::<Result<_>>()?,
-            blends: backbone.widths.into_iter().map(blend).collect::<Result<_>>()?,
+            laterals: backbone.widths().into_iter().map(lateral).collect::<Result<_>>()?,
+            blends: backbone.widths().into_iter().map(blend).collect::<Result<_>>()?,
             backbone,
             class_tower: Tower::new()?,
             box_tower: Tower::new()?,

@@ -1,48 +1,11 @@
 //! Networks for images.
 
-mod backbone;
 mod classifier;
 mod detector;
-mod mobilenet;
-mod pretrained;
-mod resnet;
-mod small_cnn;
 mod workload;
 
-pub(crate) use backbone::{Architecture, Backbone};
 pub(crate) use classifier::Classifier;
 pub(crate) use detector::{Anchor, Detector, Raw};
-pub use mobilenet::MobileNetV3;
-use overdub_core::ops::Conv;
-use overdub_core::{Adapt, DType, Result, Tensor, ensure, op};
-use overdub_nn::layers::Conv2d;
-pub(crate) use pretrained::Source;
-pub use resnet::ResNet;
-pub use small_cnn::SmallCnn;
+pub(crate) use overdub_networks::{Architecture, Backbone, Source};
+pub use overdub_networks::{MobileNetV3, ResNet, SmallCnn, standardize};
 pub use workload::Workload;
-
-/// Of red, green and blue, on a scale of 0 to 1.
-const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
-const IMAGENET_DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
-
-/// Pixels of `[…, 3, height, width]` from 0 to 255, as the `f32`s that weights trained on ImageNet
-/// expect: less each colour's mean there, and over its deviation.
-#[track_caller]
-pub fn standardize(pixels: &Tensor) -> Result<Tensor> {
-    op::function("standardize", &[pixels], || {
-        ensure!(
-            matches!(pixels.shape(), [.., 3, _, _]),
-            Invalid,
-            "pixels are […, 3, height, width]"
-        );
-        let [mean, deviation] = [IMAGENET_MEAN, IMAGENET_DEVIATION]
-            .map(|own| Tensor::from_vec(own.into(), [3, 1, 1])?.to(pixels.device()));
-        ((pixels.cast(DType::F32)? / 255)? - mean)? / deviation
-    })
-}
-
-/// A square convolution that keeps the size but for its stride, and that a batch norm will follow.
-fn conv(inputs: usize, outputs: usize, kernel: usize, stride: usize) -> Result<Conv2d> {
-    Ok(Conv2d::new(inputs, outputs, kernel, Conv::new().stride(stride).padding(kernel / 2))?
-        .without_bias())
-}

@@ -13,7 +13,6 @@ use overdub_nn::hub;
 use serde::Deserialize;
 
 use super::{Architecture, Backbone};
-use crate::malformed;
 
 /// Each with its short name, timm's name for it, and the tag of the weights that those stand for.
 const KNOWN: [(Architecture, &str, &str, &str); 5] = [
@@ -30,9 +29,10 @@ const WEIGHTS: &str = "model.safetensors";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A model in timm's format, on the hub or in a folder.
-pub(crate) struct Source {
+#[derive(Debug)]
+pub struct Source {
     name: PathBuf,
-    /// Once this is set, a download is no longer waited for.
+
     stop: Arc<AtomicBool>,
 }
 
@@ -50,7 +50,9 @@ struct Colours {
 }
 
 impl Source {
-    pub(crate) fn new(name: Option<&Path>, stop: &Arc<AtomicBool>) -> Self {
+    /// Takes a short name such as `resnet18`, a name on the hub, or a folder. The default is ResNet-18.
+    /// Once `stop` is set, a download is no longer waited for.
+    pub fn new(name: Option<&Path>, stop: &Arc<AtomicBool>) -> Self {
         let name = name.unwrap_or(Path::new(KNOWN[0].1));
         let known = KNOWN.iter().find(|(_, short, full, _)| {
             !name.is_dir() && [short, full].iter().any(|own| name == Path::new(own))
@@ -61,7 +63,7 @@ impl Source {
     }
 
     /// The files that it is read from, if it is a folder.
-    pub(crate) fn local_files(&self) -> Vec<PathBuf> {
+    pub fn local_files(&self) -> Vec<PathBuf> {
         let find = |name| self.name.is_dir().then(|| hub::file(&self.name, name).ok())?;
         let mut files = Vec::from_iter([CONFIG, WEIGHTS].into_iter().filter_map(find));
         if let Some(reader) = find(WEIGHTS).and_then(|weights| Reader::open(weights).ok()) {
@@ -71,7 +73,7 @@ impl Source {
     }
 
     /// It downloads nothing if the name tells.
-    pub(crate) fn architecture(&self) -> Result<Architecture> {
+    pub fn architecture(&self) -> Result<Architecture> {
         let name = self
             .name
             .to_str()
@@ -83,7 +85,8 @@ impl Source {
         }
     }
 
-    pub(crate) fn load(&self) -> Result<Backbone> {
+    /// Reads the backbone, and downloads it first if need be.
+    pub fn load(&self) -> Result<Backbone> {
         self.architecture()?;
         let Config { architecture, pretrained_cfg } = self.config()?;
         let backbone =
@@ -144,4 +147,8 @@ impl Source {
             }
         }
     }
+}
+
+fn malformed(message: String) -> Error {
+    Error::new(ErrorKind::Format, message)
 }

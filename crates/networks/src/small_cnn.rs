@@ -22,7 +22,8 @@ pub struct SmallCnn {
 impl SmallCnn {
     const HIDDEN: usize = 128;
     /// The images of one step.
-    pub(crate) const BATCH: usize = 128;
+    #[doc(hidden)]
+    pub const BATCH: usize = 128;
 
     /// A network with random weights, for images of `[channels, height, width]`.
     pub fn new([channels, height, width]: [usize; 3], classes: usize) -> Result<Self> {
@@ -44,10 +45,8 @@ impl SmallCnn {
     }
 
     /// The shapes of the weights that grow with the image and with the classes, by name.
-    pub(crate) fn large_weights(
-        size: [usize; 2],
-        classes: usize,
-    ) -> [(&'static str, [usize; 2]); 2] {
+    #[doc(hidden)]
+    pub fn large_weights(size: [usize; 2], classes: usize) -> [(&'static str, [usize; 2]); 2] {
         [("fc1.weight", Self::hidden_weight_shape(size)), ("fc2.weight", [classes, Self::HIDDEN])]
     }
 

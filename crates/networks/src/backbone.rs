@@ -8,24 +8,31 @@ use serde::{Deserialize, Serialize};
 
 use super::{IMAGENET_DEVIATION, IMAGENET_MEAN, MobileNetV3, ResNet};
 
+/// The backbones that have pretrained weights. A model's file stores which one it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Architecture {
+pub enum Architecture {
+    /// ResNet-18.
     Resnet18,
+    /// ResNet-34.
     Resnet34,
+    /// ResNet-50.
     Resnet50,
+    /// MobileNetV3-Small.
     Mobilenetv3Small,
+    /// MobileNetV3-Large.
     Mobilenetv3Large,
 }
 
 impl Architecture {
-    pub(crate) fn title(self) -> &'static str {
+    /// Its usual name, such as `ResNet-18`.
+    pub fn title(self) -> &'static str {
         ["ResNet-18", "ResNet-34", "ResNet-50", "MobileNetV3-Small", "MobileNetV3-Large"]
             [self as usize]
     }
 
     /// With the weights of one of timm's classifiers, or else with random ones.
-    pub(crate) fn backbone(self, weights: Option<Reader>) -> Result<Backbone> {
+    pub fn backbone(self, weights: Option<Reader>) -> Result<Backbone> {
         fn loaded<N: Adapt>(
             weights: Option<Reader>,
             head: &str,
@@ -52,18 +59,18 @@ impl Architecture {
 /// From pixels of 0 to 255 to features at strides 8, 16 and 32.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
-pub(crate) struct Backbone {
+pub struct Backbone {
     /// It standardises each colour.
     pixels: Frozen<BatchNorm>,
     /// Everything down to stride 4.
     stem: Sequential,
     stages: [Sequential; 3],
-    /// The channels of each stage.
-    pub(super) widths: [usize; 3],
+    widths: [usize; 3],
 }
 
 impl Backbone {
-    pub(crate) const STRIDES: [u32; 3] = [8, 16, 32];
+    /// How many pixels of the input lie between two cells of each stage's output.
+    pub const STRIDES: [u32; 3] = [8, 16, 32];
 
     /// For ImageNet's colours.
     pub(super) fn new(
@@ -87,13 +94,18 @@ impl Backbone {
         Ok(Self { pixels: Frozen::new(norm), ..self })
     }
 
+    /// The number of channels that each stage gives.
+    pub fn widths(&self) -> [usize; 3] {
+        self.widths
+    }
+
     /// The first part, which a detector leaves as it was pretrained.
-    pub(crate) fn stem(&self, images: &Tensor) -> Result<Tensor> {
+    pub fn stem(&self, images: &Tensor) -> Result<Tensor> {
         self.stem.forward(&self.pixels.forward(&images.cast(DType::F32)?)?)
     }
 
     /// What each stage makes of the [`stem`](Self::stem)'s result.
-    pub(super) fn stages(&self, x: &Tensor) -> Result<[Tensor; 3]> {
+    pub fn stages(&self, x: &Tensor) -> Result<[Tensor; 3]> {
         let fine = self.stages[0].forward(x)?;
         let middle = self.stages[1].forward(&fine)?;
         let coarse = self.stages[2].forward(&middle)?;
