@@ -34,8 +34,8 @@ pub(crate) fn figures(summary: Summary) -> Value {
 fn as_json(evaluation: &Evaluation, data: &Dataset) -> Value {
     let (classes, boxes) = (evaluation.classes(), evaluation.boxes());
     let of_classes = classes.iter().flatten().map(|class| {
-        let ClassScores { label, images, precision, recall, f1, .. } = *class;
-        (label, json!({ "images": images, "precision": precision, "recall": recall, "f1": f1 }))
+        let ClassScores { label, examples, precision, recall, f1, .. } = *class;
+        (label, json!({ "images": examples, "precision": precision, "recall": recall, "f1": f1 }))
     });
     let of_boxes = boxes.iter().flatten().map(|class| {
         (class.label, json!({ "boxes": class.boxes, "ap50": class.ap50, "ap": class.ap }))

@@ -33,7 +33,7 @@ impl Display {
         match event {
             Event::Note(line) => self.say(line),
             Event::Skipped(notice) => self.say(notice),
-            Event::Read { photos, of, .. } => {
+            Event::Read { examples: photos, of, .. } => {
                 let line = format!("read {photos} of {of} photos");
                 if self.bar.is_hidden()
                     && self.last_read.is_none_or(|time| time.elapsed() >= READ_INTERVAL)

@@ -3,10 +3,10 @@
 use std::fmt::{self, Formatter, Write};
 
 use super::files::File;
-use super::notice::some_of;
-use super::parts::Part;
 use super::{Dataset, Layout, Notice, Task};
 use crate::printable;
+use overdub_toolkit::splits::Part;
+use overdub_toolkit::text::first_few;
 
 /// Files of one layout that were read in the same way.
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ pub(super) fn provenance(data: &Dataset) -> Vec<String> {
             *layout == Layout::Csv && !files.iter().any(|file| layout.may_be_in(file));
         let layout = if is_other_table { "a table".into() } else { layout.to_string() };
         let files = (!files.is_empty())
-            .then(|| format!(", from {}", some_of(files.iter().map(|file| file.display()))));
+            .then(|| format!(", from {}", first_few(files.iter().map(|file| file.display()))));
         lines.push(format!("Layout: {layout}{}", files.unwrap_or_default()));
         lines.extend(choices.as_ref().map(|choices| format!("Taken: {}", printable(choices))));
     }
@@ -56,7 +56,7 @@ pub(super) fn provenance(data: &Dataset) -> Vec<String> {
 pub(super) fn describe(data: &Dataset, f: &mut Formatter<'_>) -> fmt::Result {
     let mut text = provenance(data).join("\n");
     tabulate(data, &mut text)?;
-    if data.is_held_out {
+    if data.is_held_out() {
         text += "\nThe validation split is held out of the training images, class by class.";
     }
     let notices = Notice::summarize(data.notices(), |file| {
@@ -69,7 +69,7 @@ pub(super) fn describe(data: &Dataset, f: &mut Formatter<'_>) -> fmt::Result {
 
 /// A column for each split, and a row for each class.
 fn tabulate(data: &Dataset, f: &mut String) -> fmt::Result {
-    let splits = Vec::from_iter(data.splits.iter().flatten());
+    let splits = Vec::from_iter(data.splits.iter());
     let (any, counts) = (data.scored(), Vec::from_iter(splits.iter().map(|split| split.counts())));
     let names = Vec::from_iter(any.classes.iter().map(|name| format!("  {}", printable(name))));
     let width = names.iter().map(|name| name.chars().count()).fold(6, usize::max).min(40);

@@ -10,11 +10,11 @@ use super::choose::Choice;
 use super::files::{File, Miss, Survey, paths};
 use super::formats::yolo::{Manifest, Place};
 use super::labels::{Frame, Labels};
-use super::notice::some_of;
-use super::parts::Part;
 use super::reading::{Entry, Reading};
 use super::{Layout, Notice, OpenOptions};
 use crate::malformed;
+use overdub_toolkit::splits::Part;
+use overdub_toolkit::text::first_few;
 
 /// What gives a photo its split, from the surest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -196,7 +196,7 @@ impl Placements {
         };
         Assignment {
             parts,
-            sources: (!sources.is_empty()).then(|| some_of(sources.iter().map(name))),
+            sources: (!sources.is_empty()).then(|| first_few(sources.iter().map(name))),
         }
     }
 

@@ -8,11 +8,12 @@ use overdub_core::Result;
 
 use super::files::{File, Storage, Survey};
 use super::labels::{Frame, Labels, Mark};
-use super::parts::Part;
 use super::reading::{Entry, Reading};
-use super::{Item, Notice, Object, OpenOptions, Split, Task, Truth, classes, frames};
+use super::{Item, Notice, Object, OpenOptions, Split, Task, Truth, frames};
 use crate::picture::{self, Header};
 use crate::{malformed, parallel};
+use overdub_toolkit::classes;
+use overdub_toolkit::splits::Part;
 
 pub(super) fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)

@@ -9,12 +9,12 @@ use super::files::{File, Survey, paths};
 use super::formats::yolo::Manifest;
 use super::formats::{Document, folders};
 use super::labels::Labels;
-use super::notice::some_of;
 use super::reading::{Entry, Read, Reading};
 use super::split_folders::SplitFolders;
 use super::unread::{self, BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions, Task};
 use crate::malformed;
+use overdub_toolkit::text::first_few;
 
 /// The labels that were settled on.
 pub(super) struct Choice {
@@ -165,7 +165,7 @@ impl Chooser<'_> {
                     let Source { layout, files, .. } = &reading.sources[0];
                     let cause = format!(
                         "nothing says that {} holds the classes",
-                        some_of(files.iter().map(|file| survey.short(file)))
+                        first_few(files.iter().map(|file| survey.short(file)))
                     );
                     return Err(self.undecided(*layout, Layout::Folders, &cause));
                 }

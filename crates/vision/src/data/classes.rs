@@ -1,71 +1,18 @@
-//! The classes' names: which spellings are one class, and which labels are several.
+//! Giving each photo of a classifier exactly one class, with one spelling.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use unicode_normalization::UnicodeNormalization;
+use overdub_toolkit::classes::{Lookalikes, canonical, numeric_value, preferred_spellings};
 
 use super::files::{File, Survey};
 use super::reading::Reading;
-use super::syntax::numbers::{self, is_number};
+use super::syntax::numbers::is_number;
 use super::syntax::text::excerpt;
 use super::{Layout, Notice, Task};
 
 /// If more than one photo in this many has several classes, that is the task, and not a slip.
 const SLIPS_ALLOWED: usize = 10;
-const UNDECIDED: &str = "may be one class or two; give --merge-classes if they are one, or --keep-classes if they are two";
 const LIST_SEPARATORS: [char; 3] = [',', ';', '|'];
-
-/// What the user has said of names such as `Red` and `red`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lookalikes {
-    Merged,
-    Kept,
-}
-
-/// Names that are equal in this form look the same, and are one class.
-pub(super) fn canonical(name: &str) -> String {
-    let is_invisible = |c: char| c.is_whitespace() || matches!(c, '\0' | '\u{200b}' | '\u{feff}');
-    name.trim_matches(is_invisible).replace('\u{a0}', " ").nfc().collect()
-}
-
-/// Names that are equal in this form may be one class or two: `Red` and `red`, or `1` and `1.0`.
-fn likeness(name: &str) -> String {
-    let name = String::from_iter(canonical(name).nfkc()).to_lowercase();
-    // `A-` and `-A` have signs, and not separators.
-    let is_signed = name.starts_with(['-', '_']) || name.ends_with(['-', '_']);
-    match value(&name) {
-        Some(number) => number.to_string(),
-        None if is_signed => name,
-        None => {
-            Vec::from_iter(name.split([' ', '_', '-']).filter(|word| !word.is_empty())).join(" ")
-        }
-    }
-}
-
-/// That of a name which is a number, unless it has more digits than an `f64` can tell apart.
-fn value(name: &str) -> Option<f64> {
-    let is_numeral = name.bytes().all(|byte| byte.is_ascii_digit() || b"+-.,".contains(&byte))
-        || name.to_lowercase().contains("e+");
-    name.replace(',', ".").parse().ok().filter(|number: &f64| is_numeral && number.abs() < 1e15)
-}
-
-/// The names as a model keeps them. A spreadsheet or pandas may have written a whole column of `0` and `1`
-/// as `0.0` and `1.0`, which is undone unless the names are to be kept. `1,000` may be a thousand.
-pub(super) fn tidied(names: &[String], are_kept: bool) -> Vec<String> {
-    let whole = |name: &String| {
-        let number = value(name).filter(|number| {
-            number.fract() == 0.0
-                && name.parse::<i64>().is_err()
-                && numbers::whole(name) == Some(*number as f32)
-        });
-        number.filter(|_| !are_kept).map(|number| number.to_string())
-    };
-    names
-        .iter()
-        .map(whole)
-        .collect::<Option<_>>()
-        .unwrap_or_else(|| names.iter().map(|name| canonical(name)).collect())
-}
 
 /// Gives each class one spelling, and each photo of a classifier one class.
 pub(super) fn settle(
@@ -77,7 +24,7 @@ pub(super) fn settle(
     for name in reading.entries.values().flat_map(|entry| entry.labels.names()) {
         *counts.entry(name.to_owned()).or_default() += 1;
     }
-    let spellings = spellings(&counts, lookalikes)?;
+    let spellings = preferred_spellings(&counts, lookalikes)?;
     let names = reading.entries.values_mut().flat_map(|entry| entry.labels.names_mut());
     for name in names.chain(&mut reading.declared) {
         if let Some(spelling) = spellings.get(name) {
@@ -97,37 +44,11 @@ pub(super) fn settle(
     Ok(())
 }
 
-/// The spelling to use in place of each name that changes: that which most labels have.
-fn spellings(
-    counts: &BTreeMap<String, usize>,
-    lookalikes: Option<Lookalikes>,
-) -> Result<BTreeMap<String, String>, String> {
-    let key = if lookalikes == Some(Lookalikes::Kept) { canonical } else { likeness };
-    let mut groups = BTreeMap::<String, Vec<&String>>::new();
-    counts.keys().for_each(|name| groups.entry(key(name)).or_default().push(name));
-    let mut spellings = BTreeMap::new();
-    for names in groups.values().filter(|names| names.len() > 1) {
-        let usual = names
-            .iter()
-            .rev()
-            .max_by_key(|name| counts[**name])
-            .map(|name| canonical(name))
-            .unwrap_or_default();
-        if let Some(other) =
-            names.iter().find(|name| lookalikes.is_none() && canonical(name) != usual)
-        {
-            return Err(format!("`{usual}` and `{other}` {UNDECIDED}"));
-        }
-        spellings.extend(names.iter().map(|&name| (name.clone(), usual.clone())));
-    }
-    Ok(spellings)
-}
-
 /// A label such as `hat,red` is a list of classes, and would otherwise be learnt as one more class.
 fn check_no_lists(reading: &Reading) -> Result<(), String> {
     let names = reading.names();
     // As `0,0` and `1,0` are, with decimal commas.
-    if names.iter().all(|name| value(name).is_some_and(|number| number.fract() == 0.0)) {
+    if names.iter().all(|name| numeric_value(name).is_some_and(|number| number.fract() == 0.0)) {
         return Ok(());
     }
     let parts = |name: &'_ str| {
@@ -189,47 +110,4 @@ fn leave_out_contradictions(survey: &Survey, reading: &mut Reading) -> Result<()
             .push(Notice::skipped(&photo, format_args!("it has two classes, {classes}")));
     }
     Ok(())
-}
-
-/// In the order that a file declares them in, or else as numbers, or else alphabetically.
-pub(super) fn in_order(used: BTreeSet<&str>, declared: &[String]) -> Vec<String> {
-    let positions = HashMap::<_, _>::from_iter(
-        declared.iter().enumerate().rev().map(|(position, name)| (&**name, position)),
-    );
-    let mut classes = Vec::from_iter(used);
-    classes.sort_by_key(|name| {
-        (
-            positions.get(name).copied().unwrap_or(usize::MAX),
-            name.parse::<u64>().unwrap_or(u64::MAX),
-        )
-    });
-    classes.into_iter().map(str::to_owned).collect()
-}
-
-/// For each of a data set's classes, its position among a model's, if it is there.
-pub(super) fn matched(
-    classes: &[String],
-    known: &[String],
-    lookalikes: Option<Lookalikes>,
-) -> Result<Vec<Option<usize>>, String> {
-    let positions =
-        |keys: Vec<String>| HashMap::<_, _>::from_iter(keys.into_iter().zip(0..known.len()).rev());
-    let (same, tidy) = (
-        positions(known.to_vec()),
-        [true, false].map(|are_kept| positions(tidied(known, are_kept))),
-    );
-    let similar = positions(known.iter().map(|name| likeness(name)).collect());
-    let position = |name: &String| {
-        if let Some(&position) = same.get(name).or(tidy[0].get(name)).or(tidy[1].get(name)) {
-            return Ok(Some(position));
-        }
-        match (similar.get(&likeness(name)), lookalikes) {
-            (Some(&position), Some(Lookalikes::Merged)) => Ok(Some(position)),
-            (Some(&position), None) => {
-                Err(format!("its `{name}` and the model's `{}` {UNDECIDED}", known[position]))
-            }
-            _ => Ok(None),
-        }
-    };
-    classes.iter().map(position).collect()
 }

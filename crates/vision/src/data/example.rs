@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use overdub_core::Result;
+use overdub_toolkit::splits::Split as _;
 
 use super::{Item, Split, Standing};
 use crate::Picture;

@@ -7,12 +7,12 @@ use image::metadata::Orientation;
 use overdub_core::Result;
 
 use super::check;
-use super::classes::canonical;
 use super::files::Storage;
 use super::labels::{Frame, Labels};
 use crate::geometry::{Bounds, Size};
 use crate::malformed;
 use crate::picture::Header;
+use overdub_toolkit::classes::canonical;
 
 /// How far two forms of one box may differ, in pixels. Some count from 1, and some round.
 const TOLERANCE: f32 = 1.5;

@@ -4,8 +4,8 @@
 //! 2. Each document is read by the rules of one of the `formats`, and its records are matched to photos
 //!    (`resolve`). The documents are sorted into labels, splits and what stays `unread` (`sort`).
 //! 3. One `reading` is settled on (`choose`), with its `classes`, and its photos get their splits (`assign`).
-//! 4. Each photo is opened (`check`). A validation split is made if need be (`hold_out`), and `copies`
-//!    are kept out of the score.
+//! 4. Each photo is opened (`check`). The toolkit then holds out a validation split if need be,
+//!    and keeps copies out of the score.
 //!
 //! Nothing falls back to another reading when one fails. What the files leave open is an error that
 //! names the option which settles it.
@@ -15,18 +15,14 @@ mod assign;
 mod check;
 mod choose;
 mod classes;
-mod copies;
 mod example;
 mod files;
 mod formats;
 mod frames;
-mod hold_out;
 mod idx;
 mod labels;
 mod load;
-mod notice;
 mod options;
-mod parts;
 mod reading;
 mod resolve;
 mod shapes;
@@ -45,15 +41,14 @@ pub use example::Example;
 pub use files::photos_in;
 pub use formats::{BoxFormat, Layout};
 use load::Loaded;
-pub use notice::Notice;
+
 pub use options::{Encoding, OpenOptions};
 use overdub_core::Result;
 use overdub_files::Ledger;
-use parts::Part;
+use overdub_toolkit::Notice;
+use overdub_toolkit::splits::{Part, Purpose, Splits};
 pub use split::Split;
 pub(crate) use split::{Item, Object, Standing, Truth};
-
-use crate::malformed;
 
 /// What a model is trained to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,9 +65,7 @@ pub enum Task {
 #[derive(Clone, Debug)]
 pub struct Dataset {
     path: PathBuf,
-    /// By [`Part`].
-    splits: [Option<Split>; 3],
-    is_held_out: bool,
+    splits: Splits<Split>,
     /// That of the training and validation splits as they were read, with their copies and with their
     /// classes spelt as in the files. It tells a run's data from other data.
     checksum: u32,
@@ -109,27 +102,27 @@ impl Dataset {
 
     /// The images to train on.
     pub fn train(&self) -> Option<&Split> {
-        self.splits[Part::Train as usize].as_ref()
+        self.splits.get(Part::Train)
     }
 
     /// The images that choose among the epochs.
     pub fn validation(&self) -> Option<&Split> {
-        self.splits[Part::Validation as usize].as_ref()
+        self.splits.get(Part::Validation)
     }
 
     /// The images to test on.
     pub fn test(&self) -> Option<&Split> {
-        self.splits[Part::Test as usize].as_ref()
+        self.splits.get(Part::Test)
     }
 
     /// Whether the validation split was held out of the training images.
     pub fn is_held_out(&self) -> bool {
-        self.is_held_out
+        self.splits.is_held_out()
     }
 
     /// What a model is scored on: the test split, or else the validation split, or else the only one.
     pub fn scored(&self) -> &Split {
-        self.splits.iter().flatten().next_back().expect("data with no split is refused")
+        self.splits.scored()
     }
 
     /// The form that the labels were read from.
@@ -150,7 +143,7 @@ impl Dataset {
     /// The files that make it up, which no result may replace.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         // Labels may name photos outside the folder.
-        let items = self.splits.iter().flatten().flat_map(|split| split.items.iter());
+        let items = self.splits.iter().flat_map(|split| split.items.iter());
         let files = self.files.iter().chain(items.filter_map(|item| item.file.as_ref()));
         files.map(|file| self.scored().storage.on_disk(file))
     }
@@ -184,35 +177,11 @@ impl Dataset {
         // No spreadsheet has rewritten a folder's name.
         let is_kept = options.keeps_classes() || account.sources[0].layout == Layout::Folders;
         for split in splits.iter_mut().flatten() {
-            split.classes = classes::tidied(&split.classes, is_kept).into();
+            split.classes = overdub_toolkit::classes::normalized(&split.classes, is_kept).into();
         }
-        let last = splits.iter().flatten().map(|split| split.part).max();
-        let (mut is_held_out, mut copies) = (false, Vec::new());
-        if let ([Some(train), validation @ None, _], false) = (&mut splits, options.is_for_scoring)
-        {
-            (*train, *validation) = hold_out::hold_out(train)?;
-            is_held_out = true;
-        }
-        if !options.scores_all {
-            let is_scored = |part| {
-                if options.is_for_scoring { Some(part) == last } else { part != Part::Train }
-            };
-            copies::leave_out(&mut splits, is_scored, &mut copies);
-        }
-        if options.is_for_scoring {
-            splits = splits.map(|split| split.filter(|split| Some(split.part) == last));
-            copies.retain(Notice::is_left_out);
-        }
-        if splits.iter().all(Option::is_none) {
-            let message = format!(
-                "all the photos that would be scored are copies{}; to score them anyway, give --score-all",
-                Notice::hint(&copies)
-            );
-            return Err(malformed(message).in_file(path));
-        }
-        account.notices.append(&mut copies);
-        is_held_out &= splits[Part::Validation as usize].is_some();
-        Ok(Self { path: path.to_owned(), splits, is_held_out, checksum, account, files })
+        let purpose = if options.is_for_scoring { Purpose::Scoring } else { Purpose::Training };
+        let splits = Splits::new(path, splits, purpose, options.scores_all, &mut account.notices)?;
+        Ok(Self { path: path.to_owned(), splits, checksum, account, files })
     }
 }
 

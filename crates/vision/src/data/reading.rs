@@ -9,11 +9,11 @@ use super::account::Source;
 use super::files::{File, Survey, is_named_as_labels, paths};
 use super::formats::Document;
 use super::labels::Labels;
-use super::parts::Part;
 use super::resolve::Resolved;
 use super::unread::BadLabel;
 use super::{Layout, Notice, Task, frames};
 use crate::malformed;
+use overdub_toolkit::splits::Part;
 
 /// What is said of one photo.
 pub(super) struct Entry {

@@ -3,11 +3,11 @@
 use super::assign::{Authority, Placements, not_there};
 use super::files::{File, Survey};
 use super::formats::{Content, Document, Record};
-use super::parts::Part;
 use super::reading::Read;
 use super::resolve::resolve;
 use super::unread::{BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions};
+use overdub_toolkit::splits::Part;
 
 #[derive(Default)]
 pub(super) struct Sorted {

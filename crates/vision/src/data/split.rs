@@ -1,18 +1,18 @@
 //! Images that have passed their checks, with what is in each.
 
-use std::fmt::{Display, Write};
-use std::path::{Component, Path, PathBuf};
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use image::{Rgb, RgbImage};
 use overdub_core::{Result, Tensor, ensure};
 
-use super::classes::{self, Lookalikes};
 use super::files::Storage;
-use super::parts::Part;
 use super::{Example, Notice, Task};
 use crate::geometry::{Bounds, Size};
 use crate::{Picture, malformed};
+use overdub_toolkit::classes::{self, Lookalikes};
+use overdub_toolkit::splits::{self, Part, Split as _};
 
 /// The labelled images for one purpose: training, validation or testing. A clone shares them.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub struct Split {
 
 /// One image of a split.
 #[derive(Clone, Debug)]
-pub(crate) struct Item {
+pub struct Item {
     /// Its file. One of an IDX file has none, but a row.
     pub(crate) file: Option<Arc<Path>>,
     pub(crate) row: usize,
@@ -152,18 +152,9 @@ impl Split {
         Self { scores_all: true, ..self.clone() }
     }
 
-    pub(crate) fn with_items(&self, items: impl IntoIterator<Item = Item>) -> Self {
-        Self { items: items.into_iter().collect(), ..self.clone() }
-    }
-
     /// The images or the boxes of each of the [`classes`](Self::classes).
     pub fn counts(&self) -> Vec<usize> {
-        let mut counts = vec![0; self.classes.len()];
-        self.items
-            .iter()
-            .flat_map(|item| item.truth.classes())
-            .for_each(|class| counts[class] += 1);
-        counts
+        splits::Split::counts(self)
     }
 
     /// Of the images and their labels, whatever their names. That of two splits together is the sum.
@@ -199,26 +190,13 @@ impl Split {
             }
             return Ok(Self { classes: known.into(), ..self.clone() });
         }
-        let mut classes = known.to_vec();
-        let matched = classes::matched(&self.classes, known, self.lookalikes);
-        let number = |(name, position): (&String, Option<usize>)| {
-            position.unwrap_or_else(|| {
-                classes.push(name.clone());
-                classes.len() - 1
-            })
-        };
-        let matched = matched.map_err(|cause| malformed(cause).in_file(&self.source))?;
-        let numbers = Vec::from_iter(self.classes.iter().zip(matched).map(number));
+        let (classes, numbers) = classes::align(&self.classes, known, self.lookalikes)
+            .map_err(|cause| malformed(cause).in_file(&self.source))?;
         let items = self
             .items
             .iter()
             .map(|item| Item { truth: item.truth.renumbered(&numbers), ..item.clone() });
-        Ok(Self { classes: classes.into(), ..self.with_items(items) })
-    }
-
-    /// The name of its purpose, such as `test`.
-    pub(crate) fn part(&self) -> impl Display {
-        self.part
+        Ok(Self { classes: classes.into(), ..self.with_items(items.collect()) })
     }
 
     /// The items whose results are there, with those. The others get a notice.
@@ -264,28 +242,58 @@ impl Split {
         if is_same { Ok(bytes) } else { Err(malformed("it changed after the data was opened")) }
     }
 
-    /// A file's path inside the data, or else its name. Reports get passed on, so it has no folder above that.
-    pub(crate) fn short<'a>(&self, file: &'a Path) -> &'a Path {
-        let is_inside = |path: &&Path| {
-            path.components().next().is_some()
-                && path.components().all(|part| matches!(part, Component::Normal(_)))
-        };
-        let inside = file.strip_prefix(&self.source).ok().filter(is_inside);
-        inside.or(file.file_name().map(Path::new)).unwrap_or(Path::new("."))
+    pub(crate) fn file<'a>(&'a self, item: &'a Item) -> &'a Path {
+        item.file
+            .as_deref()
+            .or(self.grey.as_ref().map(|(_, file)| file.as_path()))
+            .unwrap_or(&self.source)
+    }
+}
+
+impl splits::Example for Item {
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
     }
 
-    /// Its file, or for an image of an IDX file, that with its position from 0, as in `images.idx[12]`.
-    pub(crate) fn name(&self, item: &Item) -> PathBuf {
+    fn class(&self) -> Option<usize> {
+        self.truth.class()
+    }
+
+    fn classes(&self) -> impl Iterator<Item = usize> {
+        self.truth.classes()
+    }
+}
+
+impl splits::Split for Split {
+    type Example = Item;
+
+    const NOUN: &'static str = "photos";
+
+    fn part(&self) -> Part {
+        self.part
+    }
+
+    fn classes(&self) -> &[String] {
+        &self.classes
+    }
+
+    fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    fn source(&self) -> &Path {
+        &self.source
+    }
+
+    /// An image of an IDX file is named by its position from 0, as in `images.idx[12]`.
+    fn name(&self, item: &Item) -> PathBuf {
         match item.file {
             Some(_) => self.file(item).to_owned(),
             None => format!("{}[{}]", self.file(item).display(), item.row).into(),
         }
     }
 
-    pub(crate) fn file<'a>(&'a self, item: &'a Item) -> &'a Path {
-        item.file
-            .as_deref()
-            .or(self.grey.as_ref().map(|(_, file)| file.as_path()))
-            .unwrap_or(&self.source)
+    fn subset(&self, part: Part, items: Vec<Item>) -> Self {
+        Self { part, items: items.into(), ..self.clone() }
     }
 }

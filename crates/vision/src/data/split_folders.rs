@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::files::{File, paths};
-use super::parts::Part;
+use overdub_toolkit::splits::Part;
 
 /// The folders that hold one split each.
 #[derive(Clone, Default)]

@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 use overdub_core::{Error, Result};
 
 use super::files::{File, Survey, paths};
-use super::parts::Part;
 use super::reading::Reading;
 use super::{Notice, OpenOptions, Task};
 use crate::malformed;
+use overdub_toolkit::splits::Part;
 
 /// Labels that are there but can't be read.
 pub(super) struct BadLabel {

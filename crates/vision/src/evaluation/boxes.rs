@@ -138,7 +138,7 @@ impl Matches {
         let averages = Vec::from_iter(self.present().map(|(_, class)| class.averages()));
         let [map50, map] =
             [0, 1].map(|which| mean(&Vec::from_iter(averages.iter().map(|own| own[which]))));
-        Summary::Boxes { map50, map }
+        Summary::of_boxes(map50, map)
     }
 }
 

@@ -1,26 +1,23 @@
 //! Scoring a model on labelled images.
 
 mod boxes;
-mod classes;
 
 use std::fmt::{self, Display};
 
 pub use boxes::BoxScores;
 pub(crate) use boxes::{Matches, Verdict};
-pub use classes::ClassScores;
-pub(crate) use classes::Confusion;
 use overdub_core::{Result, Tensor};
+use overdub_toolkit::scores::{ClassScores, Confusion, Table, WorstMistakes, argmax};
+use overdub_toolkit::splits::{Split as _, without_seen};
 
 use crate::data::Item;
 use crate::geometry::Bounds;
-use crate::model::{BATCH, Found, Kind, Output, best};
+use crate::model::{BATCH, Found, Kind, Output};
 use crate::networks::SmallCnn;
-use crate::{Model, Notice, Split, Summary, Task, malformed, parallel, printable};
+use crate::{Model, Notice, Split, Summary, Task, malformed, parallel};
 
 /// Average precision counts boxes down to this score.
 pub(crate) const MIN_SCORE: f32 = 0.001;
-/// The images that are kept to be shown.
-const MISTAKES: usize = 24;
 
 /// How a model did on a split. It prints as a table by class.
 #[derive(Clone, Debug)]
@@ -28,8 +25,7 @@ pub struct Evaluation {
     pub(crate) tally: Tally,
     /// With the model's classes first.
     pub(crate) split: Split,
-    /// The worst first.
-    pub(crate) mistakes: Vec<Mistake>,
+    pub(crate) mistakes: WorstMistakes<Mistake>,
     images: usize,
     notices: Vec<Notice>,
 }
@@ -45,8 +41,6 @@ pub(crate) struct Mistake {
     pub(crate) item: Item,
     /// For each box, or else for the whole image.
     pub(crate) verdicts: Vec<(Verdict, Found)>,
-    /// How sure a classifier was of the wrong class, or how many boxes were missed or made up.
-    badness: f32,
 }
 
 impl Model {
@@ -112,39 +106,11 @@ impl Model {
 
     /// The split without the photos that the model was trained on, and a notice for each of those.
     fn unseen(&self, split: &Split) -> Result<(Split, Vec<Notice>)> {
+        let Some(record) = &self.record else { return Ok((split.clone(), Vec::new())) };
+        let seen = &record.settings.photos;
         // A model that was stored without its photos' fingerprints knows its data only as a whole.
-        let is_same_data = self
-            .record
-            .as_ref()
-            .is_some_and(|record| record.photos.len() == 0 && record.data == split.checksum());
-        let is_seen = |item: &&Item| {
-            is_same_data || self.record.as_ref().is_some_and(|record| record.photos.contains(item))
-        };
-        let (seen, unseen): (Vec<_>, Vec<_>) = split.items.iter().partition(is_seen);
-        let names = seen.iter().map(|item| split.name(item));
-        if split.scores_all {
-            let notices = names.map(|name| {
-                Notice::remark(
-                    &name,
-                    "scored though the model was trained on it, which flatters the score",
-                )
-            });
-            return Ok((split.clone(), notices.collect()));
-        }
-        let notices = Vec::from_iter(names.map(|name| {
-            Notice::fault(&name, "left out of the score, since the model was trained on it")
-        }));
-        let unseen = split.with_items(unseen.into_iter().cloned());
-        if unseen.counts().iter().all(|&count| count == 0) {
-            let message = format!(
-                "the model was trained on {} of its {} photos, such as {}, which leaves nothing to score; give other photos, or --score-all to score these anyway",
-                seen.len(),
-                split.len(),
-                split.name(seen[0]).display()
-            );
-            return Err(malformed(message).in_file(&split.source));
-        }
-        Ok((unseen, notices))
+        let is_same_data = seen.is_empty() && record.data_checksum() == split.checksum();
+        without_seen(split, |item| is_same_data || seen.contains(item), split.scores_all)
     }
 
     /// Those of the items that can be read, and the network's input for them.
@@ -169,16 +135,17 @@ impl Evaluation {
             Task::Classification => Tally::Classes(Confusion::new(split.classes.len())),
             Task::Detection => Tally::Boxes(Matches::new(split.classes.len())),
         };
-        Self { tally, split, mistakes: Vec::new(), images: 0, notices: Vec::new() }
+        Self { tally, split, mistakes: WorstMistakes::default(), images: 0, notices: Vec::new() }
     }
 
     /// Only boxes above `threshold` can be mistakes.
     pub(crate) fn add(&mut self, item: &Item, output: Output, threshold: f32) {
-        let (verdicts, badness) = match (&mut self.tally, output, item.truth.class()) {
+        // A mistake's severity is how sure a classifier was, or how many boxes were missed or made up.
+        let (verdicts, severity) = match (&mut self.tally, output, item.truth.class()) {
             (Tally::Classes(confusion), Output::Scores(scores), Some(class)) => {
                 let called = Found {
-                    class: best(&scores),
-                    score: scores[best(&scores)],
+                    class: argmax(&scores),
+                    score: scores[argmax(&scores)],
                     bounds: Bounds::UNIT,
                 };
                 confusion.add(class, called.class);
@@ -196,11 +163,7 @@ impl Evaluation {
             _ => return,
         };
         self.images += 1;
-        let place = self.mistakes.partition_point(|worse| worse.badness >= badness);
-        if badness > 0.0 && place < MISTAKES {
-            self.mistakes.insert(place, Mistake { item: item.clone(), verdicts, badness });
-            self.mistakes.truncate(MISTAKES);
-        }
+        self.mistakes.offer(severity, || Mistake { item: item.clone(), verdicts });
     }
 
     /// The images that were scored.
@@ -238,52 +201,23 @@ impl Evaluation {
         Notice::summarize(&self.notices, |file| self.split.short(file))
     }
 
-    /// Headings, and then a row for each class.
-    pub(crate) fn table(&self) -> Vec<Vec<String>> {
-        let share = |value: f64| format!("{value:.3}");
-        let row = |name: &str, count: usize, shares: &[f64]| {
-            [name.to_owned(), count.to_string()]
-                .into_iter()
-                .chain(shares.iter().copied().map(share))
-                .collect()
-        };
-        let (headings, rows): (&[_], Vec<_>) = match &self.tally {
-            Tally::Classes(confusion) => (
-                &["class", "images", "precision", "recall", "F1"],
-                confusion
-                    .scores(&self.split.classes)
-                    .iter()
-                    .map(|class| {
-                        row(class.label, class.images, &[class.precision, class.recall, class.f1])
-                    })
-                    .collect(),
-            ),
-            Tally::Boxes(matches) => (
-                &["class", "boxes", "AP@0.5", "AP@0.5:0.95"],
-                matches
-                    .scores(&self.split.classes)
-                    .iter()
-                    .map(|class| row(class.label, class.boxes, &[class.ap50, class.ap]))
-                    .collect(),
-            ),
-        };
-        [headings.iter().map(|&heading| heading.to_owned()).collect()]
-            .into_iter()
-            .chain(rows)
-            .collect()
+    /// The scores by class.
+    pub(crate) fn table(&self) -> Table {
+        match &self.tally {
+            Tally::Classes(confusion) => confusion.table(&self.split.classes, "images"),
+            Tally::Boxes(matches) => {
+                let mut table = Table::new("boxes", &["AP@0.5", "AP@0.5:0.95"]);
+                for class in matches.scores(&self.split.classes) {
+                    table.add(class.label, class.boxes, &[class.ap50, class.ap]);
+                }
+                table
+            }
+        }
     }
 }
 
 impl Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let table = self.table();
-        let width =
-            table.iter().map(|row| printable(&row[0]).chars().count()).fold(0, usize::max).min(40);
-        for row in table {
-            write!(f, "{:width$}", printable(&row[0]))?;
-            row[1..].iter().try_for_each(|cell| write!(f, "{cell:>13}"))?;
-            writeln!(f)?;
-        }
-        write!(f, "{}, on {} images", self.summary(), self.images)
+        write!(f, "{}{}, on {} images", self.table(), self.summary(), self.images)
     }
 }

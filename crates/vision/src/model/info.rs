@@ -39,13 +39,11 @@ impl Model {
     /// What it is, and how it was trained.
     pub fn info(&self) -> ModelInfo<'_> {
         let training = self.record.as_ref().map(|record| TrainingInfo {
-            method: record.method,
-            epochs: record.history.len(),
+            method: record.settings.method,
+            epochs: record.history().len(),
             is_finished: record.is_finished(),
-            photos: record.photos.len(),
-            validation: record
-                .best
-                .and_then(|(epoch, _)| record.history.get(epoch.checked_sub(1)?)?.validation),
+            photos: record.settings.photos.len(),
+            validation: record.best_validation(),
         });
         let (backbone, size) =
             (self.description.backbone.map(Architecture::title), self.description.size);

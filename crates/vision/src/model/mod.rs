@@ -11,14 +11,13 @@ mod tones;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use file::TRAINING_PREFIX;
 pub use info::{ModelInfo, TrainingInfo};
-pub(crate) use network::{Description, Kind, Network, check_finite};
+pub(crate) use network::{Description, Kind, Network};
 use overdub_core::adapt::Walk;
 use overdub_core::{Adapt, Error, Result, Tensor, ensure};
 use overdub_graph::{Compiled, compile};
 pub use prediction::{Detection, Prediction, Scores};
-pub(crate) use prediction::{Found, Output, best};
+pub(crate) use prediction::{Found, Output};
 pub(crate) use tones::Tones;
 
 use crate::train::Record;
@@ -85,7 +84,7 @@ impl Model {
 
     /// How each epoch of its training went.
     pub fn history(&self) -> &[Epoch] {
-        self.record.as_ref().map_or(&[], |record| &record.history)
+        self.record.as_ref().map_or(&[], |record| record.history())
     }
 
     /// Sets the score, from 0 to 1, that a detector's boxes must pass in predictions and exports.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use image::Rgb;
-use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, ops};
+use overdub_core::{Adapt, DType, Device, Result, Tensor, ops};
 use overdub_nn::Layer;
 use serde::{Deserialize, Serialize};
 
@@ -140,14 +140,4 @@ impl Network {
     pub(crate) fn device(&self) -> Result<Device> {
         Ok(self.tensors()?.values().next().map(Tensor::device).cloned().unwrap_or_default())
     }
-}
-
-pub(crate) fn check_finite(values: &[f32]) -> Result<()> {
-    let is_finite = values.iter().all(|value| value.is_finite());
-    ensure!(
-        is_finite,
-        Invalid,
-        "the model's output isn't finite; its weights are damaged or diverged"
-    );
-    Ok(())
 }

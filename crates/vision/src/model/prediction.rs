@@ -4,10 +4,11 @@ use std::fmt::{self, Display};
 
 use overdub_core::{Result, Tensor, ensure};
 
-use super::check_finite;
 use super::suppress::suppress;
 use crate::geometry::{Bounds, Size};
 use crate::{Task, printable};
+use overdub_toolkit::scores::argmax;
+use overdub_toolkit::train::check_finite;
 
 /// A prediction with its classes as numbers, and its boxes as shares of the picture's sides.
 pub(crate) enum Output {
@@ -20,11 +21,6 @@ pub(crate) struct Found {
     pub(crate) class: usize,
     pub(crate) score: f32,
     pub(crate) bounds: Bounds,
-}
-
-/// The position of the highest, or of the first of several.
-pub(crate) fn best(scores: &[f32]) -> usize {
-    (0..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
 }
 
 impl Output {
@@ -64,7 +60,7 @@ impl Output {
         };
         let of_image = |(scores, boxes): (&[f32], &[f32])| {
             let found = scores.chunks(classes).zip(boxes.as_chunks().0).map(|(scores, &edges)| {
-                let class = best(scores);
+                let class = argmax(scores);
                 Found { class, score: scores[class], bounds: Bounds::new(edges) }
             });
             Self::Boxes(suppress(found.filter(|found| found.score > threshold).collect()))
@@ -118,12 +114,12 @@ impl<'a> Scores<'a> {
 
     /// The likeliest class.
     pub fn label(&self) -> &'a str {
-        &self.classes[best(&self.scores)]
+        &self.classes[argmax(&self.scores)]
     }
 
     /// The probability of the likeliest class.
     pub fn score(&self) -> f32 {
-        self.scores[best(&self.scores)]
+        self.scores[argmax(&self.scores)]
     }
 
     /// Each class with its probability, in the order of [`Model::classes`](super::Model::classes).

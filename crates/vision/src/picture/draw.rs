@@ -6,16 +6,7 @@ use noto_sans_mono_bitmap::{FontWeight, RasterHeight, get_raster, get_raster_wid
 use super::Picture;
 use crate::geometry::Bounds;
 use crate::{Detection, Prediction};
-
-/// A class's colour. Each is dark enough for white text.
-pub(crate) fn colour(class: usize) -> [u8; 3] {
-    const COLOURS: [u32; 12] = [
-        0x1668c4, 0xc8480c, 0x12804a, 0xa832a8, 0x8a6d00, 0x007f8f, 0xc41e4f, 0x5b47d0, 0x587a10,
-        0x8c4a2f, 0x4a5a70, 0x0a3d80,
-    ];
-    let [_, rgb @ ..] = COLOURS[class % COLOURS.len()].to_be_bytes();
-    rgb
-}
+use overdub_toolkit::report::colour;
 
 /// A caption, for a box or else for the whole picture.
 pub(crate) struct Tag {

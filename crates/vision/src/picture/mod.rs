@@ -17,7 +17,7 @@ mod tiff;
 use std::path::Path;
 
 pub(crate) use decode::{Header, inspect, read, read_from, start_of};
-pub(crate) use draw::{Tag, colour};
+pub(crate) use draw::Tag;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};

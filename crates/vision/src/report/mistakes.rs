@@ -6,15 +6,17 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use overdub_core::Result;
 
-use super::Text;
 use crate::evaluation::{Mistake, Verdict};
 use crate::{Evaluation, Split, Task, parallel};
+use overdub_toolkit::report::{Escaped, Report};
+use overdub_toolkit::splits::Split as _;
 
 pub(super) fn write(
-    page: &mut String,
+    page: &mut Report,
     Evaluation { split, mistakes, .. }: &Evaluation,
     threshold: f32,
 ) -> fmt::Result {
+    let mistakes = Vec::from_iter(mistakes.iter());
     let has_boxes = split.task == Task::Detection;
     writeln!(page, "<section class=wide><h2>Worst mistakes</h2>")?;
     if mistakes.is_empty() {
@@ -26,25 +28,25 @@ pub(super) fn write(
         )?;
     }
     writeln!(page, r#"<div class="gallery{}">"#, if has_boxes { " large" } else { "" })?;
-    let thumbnails = parallel::map(mistakes, |mistake| {
+    let thumbnails = parallel::map(&mistakes, |mistake| {
         thumbnail(split, mistake, if has_boxes { 560.0 } else { 280.0 })
     });
     for (mistake, thumbnail) in mistakes.iter().zip(thumbnails) {
-        let file = Text(split.short(split.file(&mistake.item)).display());
+        let file = Escaped(split.short(split.file(&mistake.item)).display());
         match thumbnail {
             Ok(jpeg) => write!(
                 page,
                 r#"<figure><div><img alt="{file}" src="data:image/jpeg;base64,{jpeg}">"#
             )?,
-            Err(error) => write!(page, "<figure><div>{}", Text(error))?,
+            Err(error) => write!(page, "<figure><div>{}", Escaped(error))?,
         }
         let caption = match mistake.item.truth.class() {
             Some(class) => {
                 let (_, called) = mistake.verdicts[0];
                 format!(
                     "<b>{}</b>, called <b>{}</b> ({:.0}%)",
-                    Text(&split.classes[class]),
-                    Text(&split.classes[called.class]),
+                    Escaped(&split.classes[class]),
+                    Escaped(&split.classes[called.class]),
                     100.0 * called.score
                 )
             }
@@ -65,9 +67,9 @@ fn thumbnail(split: &Split, mistake: &Mistake, longest: f32) -> Result<String> {
 }
 
 /// Returns the caption.
-fn write_boxes(page: &mut String, split: &Split, mistake: &Mistake) -> Result<String, fmt::Error> {
+fn write_boxes(page: &mut Report, split: &Split, mistake: &Mistake) -> Result<String, fmt::Error> {
     for (verdict, found) in &mistake.verdicts {
-        let name = Text(&split.classes[found.class]);
+        let name = Escaped(&split.classes[found.class]);
         let (kind, label) = match verdict {
             Verdict::Right => ("right", String::new()),
             Verdict::Wrong => ("wrong", format!("<span>{name} {:.0}%</span>", 100.0 * found.score)),

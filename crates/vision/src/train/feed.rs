@@ -7,10 +7,10 @@ use overdub_core::{DType, Result, Tensor, random};
 use overdub_nn::data::DataSource;
 
 use super::augment::{Augmenter, Scene};
-use super::shelf::Shelf;
 use super::stock::{Form, Stock};
 use crate::data::Truth;
 use crate::{Picture, parallel};
+use overdub_toolkit::train::DiskCache;
 
 pub(super) struct Feed {
     pub(super) stock: Arc<Stock>,
@@ -62,7 +62,7 @@ impl DataSource for Feed {
 impl Feed {
     fn varied(
         &self,
-        shelf: &Shelf,
+        shelf: &DiskCache,
         index: usize,
         mut augmenter: Augmenter,
     ) -> Result<(Picture, Truth)> {

@@ -13,13 +13,6 @@ const BOX_WEIGHT: f64 = 2.0;
 /// A detector's classes are balanced only in part, since a rare one's few boxes are soon learnt by heart.
 const RARITY_POWER: f32 = 0.25;
 
-/// A weight for each class that makes it count as much as any other, with a mean of 1 over the images.
-pub(super) fn balancing(counts: &[usize]) -> Vec<f32> {
-    let (all, classes) =
-        (counts.iter().sum::<usize>(), counts.iter().filter(|&&count| count > 0).count());
-    counts.iter().map(|&count| all as f32 / (classes * count.max(1)) as f32).collect()
-}
-
 /// Values from the host, on another tensor's device.
 fn beside<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Result<Tensor> {
     let values = Vec::from_iter(values);

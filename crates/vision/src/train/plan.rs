@@ -1,107 +1,116 @@
-//! Settling what to train: from the options and the data, or from a run that is resumed.
+//! Deciding what to train: from the options and the data, or from a run that is resumed.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use overdub_core::random::Generator;
-use overdub_core::{Adapt, Device, Result, ensure};
+use overdub_core::{Adapt, Result, ensure};
+use overdub_toolkit::model_file::{self, Contents};
+use overdub_toolkit::splits::{Fingerprints, Split as _};
+use overdub_toolkit::train::Session;
 
-use super::recipe::Recipe;
+use super::hyperparameters::Hyperparameters;
 use super::resolution::{self, side};
-use super::seen::Seen;
-use super::{MIN_BATCH, Method, Record, Trainer, Watch};
+use super::{Method, Record, Settings, Trainer};
 use crate::model::{Description, Kind, Network, Tones};
 use crate::networks::Source;
-use crate::{Dataset, Model, Split, Task, malformed};
+use crate::{Dataset, Split, Task, malformed};
 
 pub(super) struct Plan {
     pub(super) description: Arc<Description>,
     pub(super) record: Record,
-    pub(super) recipe: Recipe,
-    /// The first weights, or the best of the run that is resumed.
+    /// The initial weights, or the best of the run that is resumed.
     pub(super) network: Network,
-    /// Whether the file to resume from has the state of an unfinished run.
-    pub(super) is_under_way: bool,
-    /// With the model's numbers for their classes.
+    /// Both splits number their classes as the model does.
     pub(super) train: Split,
     pub(super) validation: Option<Split>,
 }
 
 impl Plan {
-    pub(super) fn new(data: &Dataset, watch: &mut Watch<'_>) -> Result<Self> {
-        let missing = || {
-            malformed(format!("it has only a {} split; add a training split", data.scored().part()))
-                .in_file(data.path())
+    /// Plans the run, and checks that every rank has come to the same plan.
+    pub(super) fn on_each_rank(
+        trainer: &Trainer,
+        data: &Dataset,
+        session: &mut Session<'_>,
+    ) -> Result<Self> {
+        let mut plan = session.plan_on_each_rank(
+            || DataIdentity::of(data),
+            |session| Self::new(trainer, data, session),
+        )?;
+        session.agree_on_run(&plan.description, &plan.record, &mut plan.network)?;
+        Ok(plan)
+    }
+
+    fn new(trainer: &Trainer, data: &Dataset, session: &mut Session<'_>) -> Result<Self> {
+        let Some(train) = data.train() else {
+            let message =
+                format!("it has only a {} split; add a training split", data.scored().part());
+            return Err(malformed(message).in_file(data.path()));
         };
-        let (trainer, train) = (watch.trainer, data.train().ok_or_else(missing)?);
-        let checksum = data.checksum();
-        let earlier = trainer.out.as_deref().filter(|out| trainer.resumes && out.exists());
-        let (description, record, network, is_under_way) = match earlier {
-            Some(out) => {
-                let Model { network, description, record: saved, .. } = Model::open(out)?;
-                let saved = saved.ok_or_else(|| {
-                    malformed("it has no record of its training; start a new model").in_file(out)
-                })?;
-                let record = trainer
-                    .resumed(&saved, &description, train, checksum)
-                    .map_err(|error| error.in_file(out))?;
-                watch.note(format_args!(
-                    "Resuming {} after {} of {} steps",
-                    out.display(),
-                    record.steps_done,
-                    record.steps()
-                ));
-                (description, record, network, !saved.is_finished())
+        let (description, record, network) = match session.file_to_resume()? {
+            Some(file) => {
+                let Contents { description, network, record } = model_file::open(file)?;
+                let conflict = |saved: &Settings| trainer.conflict(saved, &description, train);
+                let record = session.resume(file, record, data.checksum(), conflict)?;
+                (description, record, network)
             }
-            None => {
-                if let Some(out) = &trainer.out {
-                    Model::check_name(out)?;
-                    if trainer.resumes {
-                        let out = out.display();
-                        watch.note(format_args!(
-                            "There is no {out} to resume, so training starts anew"
-                        ));
-                    }
-                }
-                let (description, record, network) =
-                    trainer.fresh(train, checksum, watch.world.size())?;
-                (description.into(), record, network, false)
-            }
+            None => trainer.new_run(train, data.checksum(), session)?,
         };
         let validation =
             data.validation().map(|split| split.numbered_as(&description.classes)).transpose()?;
         Ok(Self {
-            recipe: Recipe::of(description.network, record.method).with_batch(record.batch),
-            network: network.to(&trainer.device)?,
+            network: network.to(session.device())?,
             train: train.numbered_as(&description.classes)?,
             // With no boxes in it, every epoch would score the same.
             validation: validation.filter(|split| split.counts().iter().any(|&count| count > 0)),
-            description,
+            description: description.into(),
             record,
-            is_under_way,
         })
     }
 
-    pub(super) fn describe(&self, device: &Device) -> String {
-        let what = match self.record.method {
+    /// Tells the user what is about to be trained, and where.
+    pub(super) fn announce(&self, session: &mut Session<'_>) -> Result<()> {
+        let what = match self.record.settings.method {
             Method::Head => "Training the head of",
             Method::FineTune => "Fine-tuning",
             Method::FromScratch => "Training, from scratch,",
         };
-        format!(
-            "{what} {}, for up to {} epochs. Training on {}",
-            self.description,
-            self.record.epochs,
-            device.description()
-        )
+        let (model, epochs) = (&self.description, self.record.epochs());
+        let device = session.device().description();
+        session
+            .note(format_args!("{what} {model}, for up to {epochs} epochs. Training on {device}"));
+        session.announce_ranks(self.record.batch())
+    }
+}
+
+/// Enough of a data set for the ranks to tell it from another.
+#[derive(Debug)]
+#[expect(dead_code, reason = "the ranks compare how it prints")]
+struct DataIdentity {
+    training_images: usize,
+    validation_images: usize,
+    /// It covers the images, their labels and their order, by which the ranks divide them.
+    checksum: u64,
+}
+
+impl DataIdentity {
+    fn of(data: &Dataset) -> Self {
+        let (splits, mut hasher) = ([data.train(), data.validation()], DefaultHasher::new());
+        for split in splits.into_iter().flatten() {
+            split.checksum().hash(&mut hasher);
+            split.items.iter().for_each(|item| item.checksum.hash(&mut hasher));
+        }
+        let [training_images, validation_images] = splits.map(|split| split.map_or(0, Split::len));
+        Self { training_images, validation_images, checksum: hasher.finish() }
     }
 }
 
 impl Trainer {
-    fn fresh(
+    fn new_run(
         &self,
         train: &Split,
-        data: u32,
-        ranks: usize,
+        data_checksum: u32,
+        session: &Session<'_>,
     ) -> Result<(Description, Record, Network)> {
         let wants_backbone = self.backbone.is_some()
             || self.resolution.is_some()
@@ -114,7 +123,7 @@ impl Trainer {
                 Some(method) => (Kind::Classifier, method),
             },
         };
-        let (method, seed) = (self.method.unwrap_or(usual), self.seed.unwrap_or(0));
+        let (method, seed) = (self.method.unwrap_or(usual), self.options.seed_or_default());
         ensure!(
             (kind, method) != (Kind::Detector, Method::Head),
             Invalid,
@@ -139,23 +148,10 @@ impl Trainer {
                 .network(backbone.transpose()?)
                 .map_err(|error| error.in_file(train.file(&train.items[0])))
         })?;
-        let recipe = Recipe::of(kind, method);
-        let record = Record {
-            method,
-            flips: self.flips_for(train),
-            seed,
-            batch: self.batch.unwrap_or(recipe.batch_for(train.len(), ranks)),
-            epochs: self.epochs.unwrap_or(recipe.epochs_for(train.len())),
-            patience: self.patience,
-            data,
-            photos: Seen::default(),
-            steps_an_epoch: 0,
-            steps_done: 0,
-            losses: 0.0,
-            history: Vec::new(),
-            best: None,
-            stale: 0,
-        };
+        let settings =
+            Settings { method, flips: self.flips_for(train), photos: Fingerprints::default() };
+        let defaults = Hyperparameters::of(kind, method).defaults;
+        let record = Record::new(session, settings, &defaults, train.len(), data_checksum);
         Ok((description, record, network))
     }
 
@@ -164,62 +160,30 @@ impl Trainer {
         self.flips.unwrap_or(true) && train.grey.is_none()
     }
 
-    /// The saved record with this trainer's epochs and patience, if nothing else differs.
-    fn resumed(
+    /// Describes a setting of a saved run that one of this trainer's options contradicts, if there is one.
+    fn conflict(
         &self,
-        saved: &Record,
+        saved: &Settings,
         description: &Description,
         train: &Split,
-        data: u32,
-    ) -> Result<Record> {
-        ensure!(
-            saved.batch >= MIN_BATCH && saved.epochs > 0,
-            Format,
-            "its record of training is damaged; start a new model"
-        );
-        ensure!(
-            saved.data == data,
-            Invalid,
-            "it was trained on other data; give that data, or start a new model"
-        );
-        let (seed, size) = (saved.seed, description.size);
+    ) -> Result<Option<String>> {
+        let size = description.size;
         let backbone = self.backbone.as_ref().map(|_| self.source().architecture()).transpose()?;
-        // An option agrees if it would lead to the saved setting, though it may be rounded on the way.
+        // A resolution is rounded, so it agrees if it would lead to the saved size.
         let new_size = resolution::size(self.resolution, description.network, saved.method, train)?;
         let is_other_size =
             |longer: u32| new_size != size && side(longer as f32) != size.width.max(size.height);
-        let differences = [
-            (self.seed.is_some_and(|own| own != seed), format!("the seed {seed}")),
-            (
-                self.batch.is_some_and(|own| own != saved.batch),
-                format!("batches of {}", saved.batch),
-            ),
-            (self.resolution.is_some_and(is_other_size), format!("a size of {size}")),
-            (
-                self.flips.is_some() && self.flips_for(train) != saved.flips,
-                format!("flips {}", if saved.flips { "on" } else { "off" }),
-            ),
-            (self.method.is_some_and(|own| own != saved.method), "another method".into()),
-            (backbone.is_some() && backbone != description.backbone, "another backbone".into()),
-        ];
-        for (differs, setting) in differences {
-            ensure!(
-                !differs,
-                Invalid,
-                "it was trained with {setting}; leave that option out, or start a new model"
-            );
-        }
-        let (epochs, begun) = (
-            self.epochs.unwrap_or(saved.epochs),
-            saved.steps_done.div_ceil(saved.steps_an_epoch.max(1)),
-        );
-        ensure!(
-            epochs as u64 >= begun,
-            Invalid,
-            "it has reached epoch {begun}; ask for at least that many"
-        );
-        let stale = if epochs > saved.epochs { 0 } else { saved.stale };
-        Ok(Record { epochs, patience: self.patience.or(saved.patience), stale, ..saved.clone() })
+        Ok(if self.resolution.is_some_and(is_other_size) {
+            Some(format!("a size of {size}"))
+        } else if self.flips.is_some() && self.flips_for(train) != saved.flips {
+            Some(format!("flips {}", if saved.flips { "on" } else { "off" }))
+        } else if self.method.is_some_and(|method| method != saved.method) {
+            Some("another method".into())
+        } else if backbone.is_some() && backbone != description.backbone {
+            Some("another backbone".into())
+        } else {
+            None
+        })
     }
 }
 

@@ -1,89 +1,149 @@
-//! The settings that go with a kind of network and a method. They were chosen on validation splits.
+//! How the toolkit trains a classifier or a detector: its batches, its loss and its validation.
 
-use overdub_nn::optim::{AdamW, Group, Schedule};
+use std::sync::Arc;
 
-use super::Method;
-use crate::model::Kind;
-use crate::networks::SmallCnn;
+use overdub_core::{Adapt, Device, Result, Tensor, training};
+use overdub_graph::{Compiled, compile};
+use overdub_nn::distributed::World;
+use overdub_nn::optim::{AdamW, Schedule};
+use overdub_toolkit::classes::balancing_weights;
+use overdub_toolkit::train::{self, Session, ranks};
 
-/// A pretrained backbone's learning rate, as a share of the new layers'.
-const BACKBONE_RATE: f64 = 0.5;
-const IMAGES_A_RANK: usize = 4;
-/// In an epoch.
-const LEAST_STEPS: usize = 8;
+use super::feed::Feed;
+use super::hyperparameters::Hyperparameters;
+use super::loss;
+use super::plan::Plan;
+use super::stock::{self, Form, Stock};
+use crate::data::Truth;
+use crate::evaluation::MIN_SCORE;
+use crate::model::{Network, Output};
+use crate::{Evaluation, Model, Summary};
 
-#[derive(Clone, Copy)]
+/// The chance that one of a detector's training images is a mosaic.
+const MOSAIC_CHANCE: f32 = 0.5;
+/// This last fraction of a run has no mosaics, so that a detector ends on photos as they really are.
+const FINAL_PHASE: f64 = 0.15;
+
 pub(super) struct Recipe {
-    /// The batch that the rate was chosen for.
-    batch: usize,
-    rate: f64,
-    weight_decay: f64,
-    pub(super) smoothing: f64,
-    /// The epochs are as many as show this many images, within the limits.
-    showings: usize,
-    epochs: [usize; 2],
-    kind: Kind,
-    method: Method,
+    hyperparameters: Hyperparameters,
+    train: Arc<Stock>,
+    validation: Option<Stock>,
+    flips: bool,
+    class_weights: Vec<f32>,
+    /// A detector's stem, if that isn't trained.
+    frozen_stem: Option<Compiled<'static, Tensor, Tensor>>,
+    device: Device,
+    world: World,
 }
 
 impl Recipe {
-    pub(super) fn of(kind: Kind, method: Method) -> Self {
-        let (batch, rate, weight_decay, smoothing, showings, epochs) = match (kind, method) {
-            (Kind::SmallCnn, _) => (SmallCnn::BATCH, 2e-3, 0.0, 0.0, 0, [5, 5]),
-            (Kind::Probe, _) => (32, 1e-3, 1.0, 0.0, 15_000, [10, 100]),
-            (Kind::Classifier, Method::FromScratch) => (32, 2e-3, 0.05, 0.1, 40_000, [20, 100]),
-            (Kind::Classifier, _) => (16, 2e-3, 0.05, 0.1, 8_000, [8, 30]),
-            (Kind::Detector, Method::FromScratch) => (8, 2e-3, 0.05, 0.0, 40_000, [30, 300]),
-            (Kind::Detector, _) => (8, 2e-3, 0.05, 0.0, 8_000, [10, 150]),
-        };
-        Self { batch, rate, weight_decay, smoothing, showings, epochs, kind, method }
-    }
-
-    /// The usual batch, or more if ranks would have too little to do and an epoch keeps enough steps.
-    pub(super) fn batch_for(self, images: usize, ranks: usize) -> usize {
-        (IMAGES_A_RANK * ranks).min(images / LEAST_STEPS).max(self.batch)
-    }
-
-    /// With Adam, the rate that keeps training alike follows the batch's square root (Malladi and
-    /// others, 2022).
-    pub(super) fn with_batch(self, batch: usize) -> Self {
-        Self { batch, rate: self.rate * (batch as f64 / self.batch as f64).sqrt(), ..self }
-    }
-
-    pub(super) fn epochs_for(self, images: usize) -> usize {
-        (self.showings / images).clamp(self.epochs[0], self.epochs[1])
-    }
-
-    /// Whether the model is a moving average of the weights that are trained.
-    pub(super) fn averages(self) -> bool {
-        matches!(self.kind, Kind::Classifier | Kind::Detector)
-    }
-
-    /// Whether the backbone's stem stays as it was pretrained, which saves a quarter of each step.
-    pub(super) fn freezes_stem(self) -> bool {
-        (self.kind, self.method) == (Kind::Detector, Method::FineTune)
-    }
-
-    pub(super) fn schedule(self, steps: u64) -> Schedule {
-        let warmup = (steps / 20).min(500);
-        match self.kind {
-            Kind::SmallCnn => Schedule::one_cycle(self.rate, steps),
-            _ => Schedule::cosine(self.rate, self.rate / 100.0, steps - warmup).warmup(warmup),
+    /// Reads the photos, and completes the parts of the plan that depend on them.
+    pub(super) fn prepare(plan: &mut Plan, session: &mut Session<'_>) -> Result<Self> {
+        let (train, validation) = stock::read(plan, session)?;
+        let Plan { description, record, network, .. } = plan;
+        record.settings.photos.add(&train.split);
+        if let (Network::Classifier(classifier), Form::Features(_)) = (&mut *network, &train.form)
+            && record.starts_afresh(train.split.len())
+        {
+            let [mean, variance] = train.moments()?.to(session.device())?;
+            classifier.standardize_with(mean, variance);
         }
-    }
-
-    pub(super) fn optimizer(self) -> AdamW {
-        let optimizer = AdamW::new(0.0)
-            .weight_decay(self.weight_decay)
-            .group("*bias", Group::new().weight_decay(0.0));
-        let (frozen, slow) = (Group::new().frozen(true), Group::new().rate_factor(BACKBONE_RATE));
-        match self.method {
-            Method::FromScratch => optimizer,
-            Method::Head => optimizer.group("backbone", frozen).group("norm", frozen),
-            _ if self.freezes_stem() => {
-                optimizer.group("backbone", slow).group("backbone.stem", frozen)
+        let hyperparameters = Hyperparameters::of(description.network, record.settings.method)
+            .for_batch(record.batch());
+        let frozen_stem = match network {
+            Network::Detector(detector) if hyperparameters.freezes_stem() => {
+                let backbone = detector.backbone.clone();
+                Some(compile(move |images| backbone.stem(images)))
             }
-            Method::FineTune => optimizer.group("backbone", slow),
+            _ => None,
+        };
+        Ok(Self {
+            hyperparameters,
+            class_weights: balancing_weights(&train.split.counts()),
+            train: train.into(),
+            validation,
+            flips: record.settings.flips,
+            frozen_stem,
+            device: session.device().clone(),
+            world: session.world().clone(),
+        })
+    }
+
+    fn class_loss(&self, logits: &Tensor, truths: &[Truth]) -> Result<Tensor> {
+        loss::of_classes(logits, truths, &self.class_weights, self.hyperparameters.label_smoothing)
+    }
+}
+
+impl train::Recipe for Recipe {
+    type Network = Network;
+    type Data = Feed;
+
+    fn data(&self, progress: f64) -> Feed {
+        let mosaics = if progress >= 1.0 - FINAL_PHASE { 0.0 } else { MOSAIC_CHANCE };
+        Feed { stock: self.train.clone(), flips: self.flips, mosaics }
+    }
+
+    fn optimizer(&self) -> AdamW {
+        self.hyperparameters.optimizer()
+    }
+
+    fn schedule(&self, steps: u64) -> Schedule {
+        self.hyperparameters.schedule(steps)
+    }
+
+    fn averages_weights(&self) -> bool {
+        self.hyperparameters.averages()
+    }
+
+    fn objective(
+        &self,
+        (inputs, truths): (Tensor, Vec<Truth>),
+        share: f64,
+    ) -> Result<impl FnOnce(&Network) -> Result<Tensor>> {
+        let inputs = inputs.to(&self.device)?;
+        let stem_output = self.frozen_stem.as_ref().map(|stem| stem.call(&inputs)).transpose()?;
+        Ok(move |network: &Network| match network {
+            // Outside training mode, the features keep the standardisation that they were given.
+            Network::Classifier(classifier) if self.hyperparameters.trains_only_head() => {
+                self.class_loss(&classifier.logits(&inputs)?, &truths)
+            }
+            Network::Detector(detector) => training(|| {
+                let stem_output =
+                    stem_output.map_or_else(|| detector.backbone.stem(&inputs), Ok)?;
+                let (raw, size) = (detector.forward(&stem_output)?, self.train.description.size);
+                let [sum, weight] = loss::of_boxes(&raw, &truths, size, &self.class_weights)?;
+                sum / ranks::loss_divisor(&self.world, &weight, share)
+            }),
+            _ => self.class_loss(&training(|| network.logits(&inputs))?, &truths),
+        })
+    }
+
+    fn validate(&self, network: &Network) -> Result<Option<Summary>> {
+        let Some(stock) = &self.validation else { return Ok(None) };
+        let model = Model::new(network.clone(), stock.description.clone(), None);
+        let outputs_of = |indices: &[usize]| {
+            let inputs = stock.inputs(indices)?.to(&self.device)?;
+            match (network, &stock.form) {
+                (Network::Classifier(classifier), Form::Features(_)) => {
+                    Output::each_of(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
+                }
+                _ => model.outputs(&inputs, MIN_SCORE),
+            }
+        };
+        let mut evaluation = Evaluation::new(stock.split.clone());
+        // In each round, every rank takes one batch.
+        for round in Vec::from_iter(stock.batches()).chunks(self.world.size()) {
+            let local = match round.get(self.world.rank()) {
+                Some(indices) => outputs_of(indices)?.iter().map(Output::to_bytes).collect(),
+                None => Vec::new(),
+            };
+            for (&index, bytes) in
+                round.iter().flatten().zip(ranks::all_gather(&self.world, local)?)
+            {
+                let output = Output::from_bytes(&bytes, stock.split.task);
+                evaluation.add(&stock.split.items[index], output, 1.0);
+            }
         }
+        Ok(Some(evaluation.summary()))
     }
 }

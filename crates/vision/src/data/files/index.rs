@@ -7,8 +7,8 @@ use std::path::Path;
 use twox_hash::XxHash3_64;
 
 use super::{File, paths};
-use crate::data::parts::Part;
 use crate::data::split_folders::SplitFolders;
+use overdub_toolkit::splits::Part;
 
 pub(super) struct Photo {
     pub(super) file: File,

@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use super::index::{self, Photo};
 use super::masks::PHOTO_FOLDERS;
 use super::{File, Survey, paths};
-use crate::data::parts::Part;
+use overdub_toolkit::splits::Part;
 
 /// If more photos than this fit a name, nothing else that is known would leave just one.
 const MAX_RIVALS: usize = 32;

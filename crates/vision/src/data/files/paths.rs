@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use unicode_normalization::UnicodeNormalization;
+pub(in crate::data) use overdub_toolkit::text::{folded, words};
 
 /// The extensions of photos, with the spellings of one format together. Such a file is a photo whatever
 /// it holds, so that a broken one is reported as that.
@@ -15,11 +15,6 @@ const PHOTOS: [&[&str]; 7] = [
     &["gif"],
     &["heic", "heif"],
 ];
-
-/// The text in lower case and with its accents composed, since systems differ on both in file names.
-pub(in crate::data) fn folded(text: &str) -> String {
-    if text.is_ascii() { text.to_ascii_lowercase() } else { text.to_lowercase().nfc().collect() }
-}
 
 /// The last part of a path, [`folded`].
 pub(in crate::data) fn name(path: &Path) -> String {
@@ -40,18 +35,6 @@ pub(in crate::data) fn split_photo_name(name: &str) -> Option<(&str, &'static st
 
 pub(in crate::data) fn is_photo_name(name: &str) -> bool {
     split_photo_name(name).is_some()
-}
-
-/// The words of a name in lower case. They end at anything but a letter, and before a capital that
-/// follows a small letter.
-pub(in crate::data) fn words(name: &str) -> Vec<String> {
-    let (mut spaced, mut follows_small) = (String::new(), false);
-    for letter in name.chars() {
-        spaced.extend((follows_small && letter.is_uppercase()).then_some(' '));
-        spaced.push(if letter.is_alphabetic() { letter } else { ' ' });
-        follows_small = letter.is_lowercase();
-    }
-    spaced.split_whitespace().map(folded).collect()
 }
 
 /// The parts of a path that is written with either kind of slash, with `.` and `..` followed.

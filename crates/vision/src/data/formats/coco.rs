@@ -8,9 +8,9 @@ use serde_json::value::RawValue;
 
 use super::{Content, Document, Layout, Record};
 use crate::data::labels::{Frame, Labels, Mark};
-use crate::data::parts::Part;
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
+use overdub_toolkit::splits::Part;
 
 /// Its fields are taken as they come, so that a fault can be told with its photo. An outline is large,
 /// and is parsed only if there is no box.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::{Document, Layout, Record};
 use crate::data::labels::{Frame, Labels};
-use crate::data::parts::Part;
 use crate::data::syntax::numbers::Notation;
 use crate::data::syntax::xml::Element;
 use crate::geometry::Bounds;
+use overdub_toolkit::splits::Part;
 
 pub(super) fn is_one(root: &Element) -> bool {
     root.at("meta").is_some()

@@ -3,8 +3,8 @@
 use super::Layout;
 use crate::data::files::{File, Finder, Survey};
 use crate::data::labels::Labels;
-use crate::data::parts::Part;
 use crate::data::{OpenOptions, Task};
+use overdub_toolkit::splits::Part;
 
 /// A document that is being read.
 pub(super) struct Input<'a> {

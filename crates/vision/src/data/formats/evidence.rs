@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use super::{Content, Input};
 use crate::data::files::paths;
-use crate::data::parts::Part;
 use crate::data::syntax::numbers::is_number;
 use crate::data::syntax::text::{self, excerpt};
+use overdub_toolkit::splits::Part;
 
 /// A file shows what it is within this many bytes.
 const SAMPLE_BYTES: usize = 1 << 20;

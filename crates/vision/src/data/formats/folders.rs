@@ -9,9 +9,9 @@ use super::Layout;
 use crate::data::OpenOptions;
 use crate::data::files::masks::PHOTO_FOLDERS;
 use crate::data::files::{File, LABEL_FOLDERS, Survey, paths};
-use crate::data::parts::Part;
 use crate::data::split_folders::SplitFolders;
 use crate::malformed;
+use overdub_toolkit::splits::Part;
 
 /// Each photo's class.
 type Classes = BTreeMap<File, String>;

@@ -7,11 +7,11 @@ use serde_json::value::RawValue;
 
 use super::{Content, Input, Record, evidence};
 use crate::data::files::{File, paths};
-use crate::data::parts::Part;
 use crate::data::syntax::grid::{self, Grid, Row};
 use crate::data::syntax::json::{self, Fields};
 use crate::data::syntax::numbers::Notation;
 use crate::data::syntax::text;
+use overdub_toolkit::splits::Part;
 
 /// Whether a file's name is that of a split's list.
 pub(super) fn may_be(file: &Path) -> bool {

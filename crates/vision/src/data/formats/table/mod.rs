@@ -21,9 +21,9 @@ use splits::Splits;
 
 use super::{Content, Input, evidence, label_studio, target, via};
 use crate::data::files::{File, is_named_as_labels, paths};
-use crate::data::parts::Part;
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::numbers::Notation;
+use overdub_toolkit::splits::Part;
 
 pub(super) struct Table {
     /// In a table that has none, the columns' numbers from 1.

@@ -3,9 +3,9 @@
 use super::{Table, cells};
 use crate::data::files::paths;
 use crate::data::formats::target::{self, is_among};
-use crate::data::parts::Part;
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::text::{self, excerpt};
+use overdub_toolkit::splits::Part;
 
 /// Headings that may be a column of splits', or another's.
 pub(super) const HEADINGS: &str = "split set subset dataset datasets partition phase usage stage";

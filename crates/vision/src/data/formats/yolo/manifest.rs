@@ -9,10 +9,10 @@ use serde_json::Value;
 use super::names::Names;
 use crate::data::files::{File, Survey, paths};
 use crate::data::formats::recognise::text_of;
-use crate::data::parts::Part;
 use crate::data::syntax::{json, text, yaml};
 use crate::data::{Layout, OpenOptions};
 use crate::malformed;
+use overdub_toolkit::splits::Part;
 
 pub(in crate::data) struct Manifest {
     pub(in crate::data) file: File,

@@ -1,16 +1,10 @@
-//! The form that a record's public parts have in a model's file, which keeps serde out of the API.
+//! How a run's history is stored in a model's file. These copies keep serde out of the public
+//! types.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Epoch, Method, Summary};
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Method", rename_all = "snake_case")]
-pub(super) enum StoredMethod {
-    Head,
-    FineTune,
-    FromScratch,
-}
+use super::Epoch;
+use crate::scores::Summary;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Summary", untagged)]
@@ -33,9 +27,9 @@ pub(super) mod history {
     use super::*;
 
     pub(crate) fn serialize<S: Serializer>(history: &[Epoch], to: S) -> Result<S::Ok, S::Error> {
-        let stored = |own: &Epoch| StoredEpoch {
-            loss: own.loss,
-            validation: own.validation.map(Validation),
+        let stored = |epoch: &Epoch| StoredEpoch {
+            loss: epoch.loss,
+            validation: epoch.validation.map(Validation),
         };
         to.collect_seq(history.iter().map(stored))
     }
@@ -43,7 +37,7 @@ pub(super) mod history {
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Epoch>, D::Error> {
         let epoch = |StoredEpoch { loss, validation }| Epoch {
             loss,
-            validation: validation.map(|own| own.0),
+            validation: validation.map(|Validation(summary)| summary),
         };
         Ok(Vec::deserialize(from)?.into_iter().map(epoch).collect())
     }

@@ -7,10 +7,7 @@ use overdub_kernels::threads;
 ///
 /// An item that runs out of memory is tried again once the others are done, so that whether a file
 /// is used doesn't depend on what the other threads happened to hold.
-pub(crate) fn map<T: Sync, R: Send>(
-    items: &[T],
-    work: impl Fn(&T) -> Result<R> + Sync,
-) -> Vec<Result<R>> {
+pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Vec<Result<R>> {
     let retry = |(result, item): (Result<R>, &T)| match result {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => work(item),
         result => result,

@@ -1,4 +1,4 @@
-//! Runs of bytes in a temporary file, so that memory doesn't grow with the photos.
+//! Byte strings in a temporary file, so that memory doesn't grow with the data.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -6,10 +6,11 @@ use std::sync::{Mutex, PoisonError};
 
 use overdub_core::{Error, ErrorKind, Result};
 
-/// The system deletes its file however the process ends.
-pub(super) struct Shelf {
+/// A list of byte strings on disk. The system deletes its file however the process ends.
+#[derive(Debug)]
+pub struct DiskCache {
     file: Mutex<File>,
-    /// Where each run starts, and then where the last ends.
+    /// Where each entry starts, and then where the last one ends.
     offsets: Vec<u64>,
 }
 
@@ -20,12 +21,12 @@ fn failure(error: io::Error) -> Error {
     Error::new(ErrorKind::Io, message).in_file(std::env::temp_dir())
 }
 
-impl Shelf {
+impl DiskCache {
     pub(super) fn new() -> Result<Self> {
         Ok(Self { file: Mutex::new(tempfile::tempfile().map_err(failure)?), offsets: vec![0] })
     }
 
-    pub(super) fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.offsets.len() - 1
     }
 
@@ -36,7 +37,8 @@ impl Shelf {
         Ok(())
     }
 
-    pub(super) fn get(&self, index: usize) -> Result<Vec<u8>> {
+    /// Reads the entry at a position, which must exist.
+    pub fn get(&self, index: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (self.offsets[index + 1] - self.offsets[index]) as usize];
         self.at(self.offsets[index], |file| file.read_exact(&mut bytes))?;
         Ok(bytes)

@@ -1,14 +1,12 @@
-//! What is said of a file that was left out or changed.
+//! Telling the user about files that were left out or changed.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 
-use crate::printable;
+use crate::text::{first_few, printable};
 
-/// The files that are named, of many with one harmless notice.
-const SAMPLES: usize = 3;
-/// The broken files that are named in a summary.
+/// The most lines about broken files that a summary shows.
 const MAX_NAMED: usize = 100;
 
 /// Something in the data that was left out or changed.
@@ -28,28 +26,28 @@ enum Kind {
 }
 
 impl Notice {
-    /// About something that is left out because it is broken, so each such file is named.
-    pub(crate) fn fault(file: &Path, reason: impl Display) -> Self {
+    /// Something is left out because it is broken. A summary names every such file.
+    pub fn fault(file: &Path, reason: impl Display) -> Self {
         Self { file: file.to_owned(), reason: reason.to_string(), kind: Kind::Fault }
     }
 
-    /// About a file that can't be used at all.
-    pub(crate) fn skipped(file: &Path, cause: impl Display) -> Self {
+    /// A whole file is left out because it can't be read.
+    pub fn skipped(file: &Path, cause: impl Display) -> Self {
         Self::fault(file, format_args!("skipped: {cause}"))
     }
 
-    /// About a file that is left out for a usual reason, so such files are counted.
-    pub(crate) fn left_out(file: &Path, reason: impl Display) -> Self {
+    /// A file is left out for an ordinary reason. A summary counts such files, and names a few.
+    pub fn left_out(file: &Path, reason: impl Display) -> Self {
         Self { kind: Kind::LeftOut, ..Self::fault(file, format_args!("left out, {reason}")) }
     }
 
-    /// About something that is used though it is wrong. Each such file is named too.
-    pub(crate) fn warning(file: &Path, reason: impl Display) -> Self {
+    /// Something is used although it is wrong. A summary names every such file.
+    pub fn warning(file: &Path, reason: impl Display) -> Self {
         Self { kind: Kind::Warning, ..Self::fault(file, reason) }
     }
 
-    /// About a file that is used. Such files are counted too.
-    pub(crate) fn remark(file: &Path, reason: impl Display) -> Self {
+    /// A file is used, but there is something to know about it. A summary counts such files.
+    pub fn remark(file: &Path, reason: impl Display) -> Self {
         Self { kind: Kind::Remark, ..Self::fault(file, reason) }
     }
 
@@ -68,9 +66,9 @@ impl Notice {
         matches!(self.kind, Kind::Fault | Kind::LeftOut)
     }
 
-    /// Lines for people, with the faults first and the paths shortened. Files that have the same
-    /// reason are told of together.
-    pub(crate) fn summarize(notices: &[Self], short: impl Fn(&Path) -> &Path) -> Vec<String> {
+    /// Formats notices as lines to print, with the faults first. Files that have the same reason
+    /// are grouped, and `short` shortens their paths.
+    pub fn summarize(notices: &[Self], short: impl Fn(&Path) -> &Path) -> Vec<String> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for notice in notices {
             groups.entry((notice.kind, &notice.reason)).or_default().push(notice);
@@ -87,7 +85,7 @@ impl Notice {
                 (true, _) => {
                     [heading].into_iter().chain(files.map(|file| format!("  {file}"))).collect()
                 }
-                (false, _) => vec![format!("{heading}: {}", some_of(files))],
+                (false, _) => vec![format!("{heading}: {}", first_few(files))],
             };
             if is_fault { &mut faults } else { &mut others }.extend(lines);
         }
@@ -98,8 +96,9 @@ impl Notice {
         [faults, others].concat()
     }
 
-    /// The first fault in brackets, to explain why nothing was left.
-    pub(crate) fn hint(notices: &[Self]) -> String {
+    /// The first fault in brackets, to append to an error that says that nothing was left. It is
+    /// empty if there is no fault.
+    pub fn hint(notices: &[Self]) -> String {
         let mut faults = notices.iter().filter(|notice| notice.kind == Kind::Fault);
         match (faults.next(), faults.count()) {
             (None, _) => String::new(),
@@ -112,15 +111,5 @@ impl Notice {
 impl Display for Notice {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(format_args!("{}: {}", self.file.display(), self.reason)))
-    }
-}
-
-/// The first few, and the number of the rest.
-pub(crate) fn some_of(all: impl IntoIterator<Item: Display>) -> String {
-    let mut all = all.into_iter();
-    let named = Vec::from_iter(all.by_ref().take(SAMPLES).map(printable)).join(", ");
-    match all.count() {
-        0 => named,
-        more => format!("{named} and {more} more"),
     }
 }

@@ -1,0 +1,16 @@
+//! Measuring how well a model does.
+
+mod confusion;
+mod mistakes;
+mod summary;
+mod table;
+
+pub use confusion::{ClassScores, Confusion};
+pub use mistakes::WorstMistakes;
+pub use summary::Summary;
+pub use table::Table;
+
+/// The position of the highest score, or of the first if several are equal.
+pub fn argmax(scores: &[f32]) -> usize {
+    (0..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
+}

@@ -1,0 +1,67 @@
+//! A model's headline metrics.
+
+use std::fmt::{self, Display};
+
+/// A model's headline metrics on a split, each from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Summary {
+    /// The metrics of a classifier.
+    #[non_exhaustive]
+    Classes {
+        /// The fraction of the examples that it got right.
+        accuracy: f64,
+        /// The mean of each class's accuracy, so that a rare class counts as much as a common one.
+        balanced_accuracy: f64,
+    },
+    /// The metrics of a detector.
+    #[non_exhaustive]
+    Boxes {
+        /// The mean average precision, at an IoU of 0.5.
+        map50: f64,
+        /// The mean average precision, averaged over IoUs from 0.5 to 0.95.
+        map: f64,
+    },
+}
+
+impl Summary {
+    /// A detector's summary. A classifier's comes from its [`Confusion`](super::Confusion) matrix.
+    pub fn of_boxes(map50: f64, map: f64) -> Self {
+        Self::Boxes { map50, map }
+    }
+
+    /// The one number that epochs are ranked by: the balanced accuracy, or the mean of the two
+    /// mAPs.
+    pub fn score(self) -> f64 {
+        match self {
+            Self::Classes { balanced_accuracy, .. } => balanced_accuracy,
+            Self::Boxes { map50, map } => map50.midpoint(map),
+        }
+    }
+
+    /// Each metric with its name.
+    pub(crate) fn metrics(self) -> [(&'static str, f64); 2] {
+        match self {
+            Self::Classes { accuracy, balanced_accuracy } => {
+                [("accuracy", accuracy), ("balanced accuracy", balanced_accuracy)]
+            }
+            Self::Boxes { map50, map } => [("mAP@0.5", map50), ("mAP@0.5:0.95", map)],
+        }
+    }
+}
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Classes { accuracy, balanced_accuracy } => {
+                write!(
+                    f,
+                    "accuracy {:.2}% (balanced {:.2}%)",
+                    100.0 * accuracy,
+                    100.0 * balanced_accuracy
+                )
+            }
+            Self::Boxes { map50, map } => write!(f, "mAP@0.5 {map50:.3}, mAP@0.5:0.95 {map:.3}"),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The hyperparameters for each kind of network and method. They were chosen on validation splits.
+
+use overdub_nn::optim::{AdamW, Group, Schedule};
+use overdub_toolkit::train::Defaults;
+
+use super::Method;
+use crate::model::Kind;
+use crate::networks::SmallCnn;
+
+/// A pretrained backbone's learning rate, relative to that of the new layers.
+const BACKBONE_RATE: f64 = 0.5;
+
+pub(super) struct Hyperparameters {
+    pub(super) defaults: Defaults,
+    rate: f64,
+    weight_decay: f64,
+    pub(super) label_smoothing: f64,
+    kind: Kind,
+    method: Method,
+}
+
+impl Hyperparameters {
+    pub(super) fn of(kind: Kind, method: Method) -> Self {
+        let (batch, rate, weight_decay, label_smoothing, examples_seen, epochs) =
+            match (kind, method) {
+                (Kind::SmallCnn, _) => (SmallCnn::BATCH, 2e-3, 0.0, 0.0, 0, 5..=5),
+                (Kind::Probe, _) => (32, 1e-3, 1.0, 0.0, 15_000, 10..=100),
+                (Kind::Classifier, Method::FromScratch) => (32, 2e-3, 0.05, 0.1, 40_000, 20..=100),
+                (Kind::Classifier, _) => (16, 2e-3, 0.05, 0.1, 8_000, 8..=30),
+                (Kind::Detector, Method::FromScratch) => (8, 2e-3, 0.05, 0.0, 40_000, 30..=300),
+                (Kind::Detector, _) => (8, 2e-3, 0.05, 0.0, 8_000, 10..=150),
+            };
+        let defaults = Defaults { batch, examples_seen, epochs };
+        Self { defaults, rate, weight_decay, label_smoothing, kind, method }
+    }
+
+    /// Scales the learning rate, which was chosen for the default batch size. With Adam, it should follow
+    /// the square root of the batch size (Malladi and others, 2022).
+    pub(super) fn for_batch(self, batch: usize) -> Self {
+        Self { rate: self.rate * (batch as f64 / self.defaults.batch as f64).sqrt(), ..self }
+    }
+
+    pub(super) fn trains_only_head(&self) -> bool {
+        self.method == Method::Head
+    }
+
+    /// Whether the model is a moving average of the weights that are trained.
+    pub(super) fn averages(&self) -> bool {
+        matches!(self.kind, Kind::Classifier | Kind::Detector)
+    }
+
+    /// Whether the backbone's stem stays as it was pretrained, which saves a quarter of each step.
+    pub(super) fn freezes_stem(&self) -> bool {
+        (self.kind, self.method) == (Kind::Detector, Method::FineTune)
+    }
+
+    pub(super) fn schedule(&self, steps: u64) -> Schedule {
+        let warmup = (steps / 20).min(500);
+        match self.kind {
+            Kind::SmallCnn => Schedule::one_cycle(self.rate, steps),
+            _ => Schedule::cosine(self.rate, self.rate / 100.0, steps - warmup).warmup(warmup),
+        }
+    }
+
+    pub(super) fn optimizer(&self) -> AdamW {
+        let optimizer = AdamW::new(0.0)
+            .weight_decay(self.weight_decay)
+            .group("*bias", Group::new().weight_decay(0.0));
+        let (frozen, slow) = (Group::new().frozen(true), Group::new().rate_factor(BACKBONE_RATE));
+        match self.method {
+            Method::FromScratch => optimizer,
+            Method::Head => optimizer.group("backbone", frozen).group("norm", frozen),
+            _ if self.freezes_stem() => {
+                optimizer.group("backbone", slow).group("backbone.stem", frozen)
+            }
+            Method::FineTune => optimizer.group("backbone", slow),
+        }
+    }
+}
