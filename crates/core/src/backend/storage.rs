@@ -137,7 +137,8 @@ impl Storage {
         Watch(Arc::downgrade(&self.0))
     }
 
-    pub(crate) fn address(&self) -> usize {
+    /// A number that no other storage has while this one exists.
+    pub fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 

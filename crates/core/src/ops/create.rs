@@ -16,6 +16,13 @@ pub struct Full {
     pub spec: Spec,
 }
 
+impl Full {
+    /// From its parts.
+    pub fn new(value: impl Into<Scalar>, spec: Spec) -> Self {
+        Self { value: value.into(), spec }
+    }
+}
+
 impl Op for Full {
     fn name(&self) -> &str {
         "full"

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use crate::context::{Birthplace, marked, marker};
 use crate::error::ensure;
-use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::op::{Op, Outputs, Spec, apply, exactly, run};
 use crate::{DType, Device, Result, Tensor};
 
 /// A seed, and a count of the keys that have been drawn with it.
@@ -15,14 +15,16 @@ pub struct Generator(Arc<Counter>);
 
 #[derive(Debug)]
 struct Counter {
-    seed: u64,
+    seed: AtomicU64,
     drawn: AtomicU64,
     birthplace: Birthplace,
+    /// Whether [`Generator::fork`] made it, so that a graph seeds it anew at each run.
+    is_fork: bool,
 }
 
 impl Counter {
     fn draw(&self) -> Result<Tensor> {
-        let key = [self.seed, self.drawn.fetch_add(1, Ordering::Relaxed)];
+        let key = [self.seed.load(Ordering::Relaxed), self.drawn.fetch_add(1, Ordering::Relaxed)];
         Tensor::from_bytes(bytemuck::cast_slice(&key), DType::I64, [2])
     }
 }
@@ -30,7 +32,7 @@ impl Counter {
 #[track_caller]
 pub(crate) fn next_key() -> Result<Tensor> {
     match marker::<Arc<Counter>>() {
-        Some(counter) if counter.birthplace.is_inside() => counter.draw(),
+        Some(counter) if counter.birthplace.is_inside() && !counter.is_fork => counter.draw(),
         _ => run(&NextKey, &[]),
     }
 }
@@ -43,16 +45,26 @@ impl Generator {
 
     /// A generator that goes on from another's [`position`](Self::position).
     pub fn resume(seed: u64, position: u64) -> Self {
-        Self(Arc::new(Counter {
-            seed,
-            drawn: AtomicU64::new(position),
-            birthplace: Birthplace::default(),
-        }))
+        Self::at(seed, position, false)
+    }
+
+    /// A generator that is seeded by the next key of the current one. Each `stream` gives other numbers, as
+    /// the ranks of a job need. In a compiled function it is seeded anew at each call.
+    #[track_caller]
+    pub fn fork(stream: u64) -> Result<Self> {
+        let generator = Self::at(0, 0, true);
+        apply(&Reseed { counter: Arc::clone(&generator.0), stream }, &[&next_key()?])?;
+        Ok(generator)
+    }
+
+    fn at(seed: u64, position: u64, is_fork: bool) -> Self {
+        let (seed, drawn) = (seed.into(), position.into());
+        Self(Arc::new(Counter { seed, drawn, birthplace: Birthplace::default(), is_fork }))
     }
 
     /// The seed that it was made with.
     pub fn seed(&self) -> u64 {
-        self.0.seed
+        self.0.seed.load(Ordering::Relaxed)
     }
 
     /// The number of keys drawn so far.
@@ -85,6 +97,39 @@ impl Op for NextKey {
         static UNSEEDED: LazyLock<Generator> =
             LazyLock::new(|| Generator::new(RandomState::new().hash_one(())));
         Ok(Some(marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0)).draw()?.into()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+/// The effect that seeds a [fork](Generator::fork) from a key.
+#[derive(Clone, Debug)]
+struct Reseed {
+    counter: Arc<Counter>,
+    stream: u64,
+}
+
+impl Op for Reseed {
+    fn name(&self) -> &str {
+        "reseed"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [key] = exactly(inputs)?;
+        check_key(key)?;
+        Ok(Outputs::default())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let key = inputs[0].to_vec::<i64>()?;
+        // An odd factor sends each stream to a seed of its own, far from those that users choose.
+        let mask = self.stream.wrapping_add(1).wrapping_mul(0xd1b5_4a32_d192_ed03);
+        self.counter.seed.store(key[0] as u64 ^ mask, Ordering::Relaxed);
+        // A fork has 2²⁸ keys before it reaches those of the next.
+        self.counter.drawn.store((key[1] as u64) << 28, Ordering::Relaxed);
+        Ok(Some(Outputs::default()))
     }
 
     fn is_effect(&self) -> bool {

@@ -19,6 +19,7 @@ mod reduce;
 mod stencil;
 mod tiles;
 
+pub(crate) use optim::{accepts_in_place, run_in_place};
 pub(crate) use order::blank;
 use overdub_core::backend::Task;
 use overdub_core::op::*;

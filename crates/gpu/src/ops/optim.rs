@@ -1,9 +1,10 @@
 //! The optimisers' steps, and their check of the gradients.
 
-use overdub_core::op::{AdamStep, Op, Outputs, RequireFinite, SgdStep};
-use overdub_core::{DType, Result, Tensor};
+use overdub_core::op::{AdamStep, InPlace, Op, Outputs, RequireFinite, SgdStep};
+use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 
-use super::Job;
+use super::{Job, order};
+use crate::runtime::Launcher;
 use crate::{Value, kernel, select};
 
 pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
@@ -18,6 +19,28 @@ pub(super) fn adam(op: &AdamStep, job: Job<'_>) -> Result<Option<Outputs>> {
 
 pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<Outputs>> {
     allocating(job, |outputs| run_sgd(op, job, outputs))
+}
+
+/// Whether a step's weights and state may be written, and each of their elements lies in a place of its own.
+pub(crate) fn accepts_in_place(launcher: &dyn Launcher, job: &InPlace<'_>) -> bool {
+    let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
+    let bytes = inputs.iter().map(|x| x.storage().len() * x.dtype().size());
+    let bindings: usize = bytes.map(|bytes| launcher.target().pieces(bytes)).sum();
+    (job.op().is::<AdamStep>() || job.op().is::<SgdStep>())
+        && job.donated().iter().all(|x| !x.storage().is_shared() && order::is_dense(x))
+        && bindings < launcher.target().max_bindings
+}
+
+/// Each thread reads its elements before it writes them, so the kernels are those that fill new tensors.
+pub(crate) fn run_in_place(launcher: &dyn Launcher, in_place: &InPlace<'_>) -> Result<()> {
+    let (op, state) = (in_place.op(), in_place.donated());
+    let inputs = &Vec::from_iter(state.iter().chain(in_place.others().iter().copied()));
+    let job = |name| Job { launcher, name, inputs, specs: in_place.specs() };
+    match (op.downcast_ref(), op.downcast_ref()) {
+        (Some(adam), _) => run_adam(adam, job("adam_step"), state),
+        (_, Some(sgd)) => run_sgd(sgd, job("sgd_step"), state),
+        _ => Err(Error::new(ErrorKind::Unsupported, "it has no kernel that runs in place")),
+    }
 }
 
 fn allocating(job: Job<'_>, run: impl FnOnce(&[Tensor]) -> Result<()>) -> Result<Option<Outputs>> {

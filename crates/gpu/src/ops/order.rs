@@ -25,6 +25,16 @@ pub(super) fn of(x: &Tensor) -> Vec<usize> {
         .collect()
 }
 
+/// Whether the elements lie without gaps or overlaps, in some order of the axes.
+pub(super) fn is_dense(x: &Tensor) -> bool {
+    let mut stride = 1;
+    of(x).into_iter().rev().all(|axis| {
+        let fits = x.shape()[axis] == 1 || x.strides()[axis] == stride;
+        stride *= x.shape()[axis];
+        fits
+    })
+}
+
 /// This thread's position in a tensor, so that neighbouring threads have neighbouring elements.
 pub(super) fn position(x: &Tensor) -> Vec<Value> {
     let order = of(x);

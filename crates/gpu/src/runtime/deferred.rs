@@ -14,8 +14,10 @@ use crate::driver::Driver;
 /// A program that reads nothing for this many steps waits for the device, so that it does learn of a failure.
 const MAX_CHECKS: usize = 256;
 
-/// Each check with the buffer of its `f32`s, and their number. A tensor would keep its own device alive.
-pub(super) struct Deferred<B>(Vec<(RequireFinite, Arc<Pooled<B>>, usize)>);
+/// A check with the buffer of its `f32`s, and their number. A tensor would keep its own device alive.
+pub(super) type Check<B> = (RequireFinite, Arc<Pooled<B>>, usize);
+
+pub(super) struct Deferred<B>(Vec<Check<B>>);
 
 impl<B> Deferred<B> {
     pub(super) fn new() -> Self {

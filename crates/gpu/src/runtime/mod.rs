@@ -17,7 +17,7 @@ pub(crate) use faults::FAULT_BYTES;
 use faults::{Doubts, Faults, Suspect};
 pub use offer::Offer;
 use overdub_core::backend::{Backend, Repeater, Storage, Task};
-use overdub_core::op::{Op, Outputs, RequireFinite, Spec};
+use overdub_core::op::{InPlace, Op, Outputs, RequireFinite, Spec};
 use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 use pool::{Pool, Pooled};
 use replay::Replayer;
@@ -72,9 +72,14 @@ struct Queue<D: Driver> {
 /// A tensor's storage.
 struct Memory<B> {
     buffer: Arc<Pooled<B>>,
-    /// No other storage has it.
+    /// No other storage has it, and it changes when this one is written in place.
     serial: u64,
     doubts: Mutex<Doubts>,
+}
+
+fn next_serial() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    COUNT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl<D: Driver> Gpu<D> {
@@ -109,13 +114,12 @@ impl<D: Driver> Runtime<D> {
         len: usize,
         take: impl FnOnce(usize) -> Result<Arc<Pooled<D::Buffer>>>,
     ) -> Result<Storage> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
         ensure!(
             self.target().has(dtype),
             Unsupported,
             "{device} has no {dtype}; cast to another type first"
         );
-        let (buffer, serial) = (take(len * dtype.size())?, COUNT.fetch_add(1, Ordering::Relaxed));
+        let (buffer, serial) = (take(len * dtype.size())?, next_serial());
         Ok(Storage::new(device, dtype, len, Memory { buffer, serial, doubts: Mutex::default() }))
     }
 
@@ -222,8 +226,10 @@ impl<D: Driver> Launcher for Runtime<D> {
 
     fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()> {
         let (buffer, mut queue) = (&self.memory(values.storage())?.buffer, lock(&self.queue));
-        // A replay would leave this out.
-        queue.tape.iter_mut().for_each(|tape| tape.overhear(values.storage()));
+        if let Some(tape) = queue.tape_for([values.storage()].into_iter()) {
+            tape.checks.push((check.clone(), Arc::clone(buffer), values.len()));
+            return Ok(());
+        }
         queue.deferred.push(&self.driver, check, Arc::clone(buffer), values.len())
     }
 
@@ -272,6 +278,19 @@ impl<D: Driver> Backend for Gpu<D> {
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
         ops::run(&*self.0, task)
+    }
+
+    fn accepts_in_place(&self, job: &InPlace<'_>) -> bool {
+        ops::accepts_in_place(&*self.0, job)
+    }
+
+    fn run_in_place(&self, job: &mut InPlace<'_>) -> Result<()> {
+        for x in job.donated_mut() {
+            if let Some(memory) = x.data_mut::<Memory<D::Buffer>>() {
+                memory.serial = next_serial();
+            }
+        }
+        ops::run_in_place(&*self.0, job)
     }
 
     fn repeater(&self) -> Option<Box<dyn Repeater>> {

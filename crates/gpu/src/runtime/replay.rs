@@ -112,11 +112,12 @@ impl<D: Driver> Session<'_, D> {
         let outputs = routine(&copies)?;
 
         let mut queue = lock(&runtime.queue);
-        let recorded = queue.tape.take().filter(|tape| !tape.is_spoiled).and_then(|tape| {
-            Some((self.recorder.record(&|| tape.play(&runtime.driver)).ok()?, tape))
-        });
+        let mut tape = queue.tape.take().expect("only this thread takes its tape away");
+        let record = || self.recorder.record(&|| tape.play(&runtime.driver)).ok();
+        let replay = if tape.is_spoiled { None } else { record() };
         drop(queue);
-        let Some((replay, mut tape)) = recorded else { return Ok((outputs, State::Refused)) };
+        self.defer_checks(&tape)?;
+        let Some(replay) = replay else { return Ok((outputs, State::Refused)) };
         // A result may be a view of a constant that no launch has read.
         outputs.iter().for_each(|y| _ = tape.place(y.storage()));
         let origins = inputs.iter().map(|x| runtime.origin(x)).collect::<Result<Vec<_>>>()?;
@@ -148,12 +149,24 @@ impl<D: Driver> Session<'_, D> {
             self.recorder.copy((tape.records(), 0), (all, slot * RECORD_BYTES), bytes)
         })?;
         drop(queue);
+        self.defer_checks(tape)?;
         // A failed check spoils every result, as on the CPU it ends the whole call.
         let results = self.results(outputs)?;
         for y in results.iter().filter(|y| !y.is_unused_gradient()) {
             lock(&runtime.memory(y.storage())?.doubts).clone_from(&doubts);
         }
         Ok(results)
+    }
+
+    /// Leaves the optimisers' checks for the next read, with copies of their values that no replay overwrites.
+    fn defer_checks(&self, tape: &Tape<D>) -> Result<()> {
+        for (check, values, len) in &tape.checks {
+            let bytes = len * size_of::<f32>();
+            let (copy, mut queue) = (self.runtime.take(bytes)?, lock(&self.runtime.queue));
+            self.recorder.copy((values.get(), 0), (copy.get(), 0), bytes)?;
+            queue.deferred.push(&self.runtime.driver, check, Arc::new(copy), *len)?;
+        }
+        Ok(())
     }
 
     /// Copies that the next replay won't overwrite. An unused gradient is a constant, and must stay itself.

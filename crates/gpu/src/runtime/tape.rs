@@ -8,6 +8,7 @@ use overdub_core::Result;
 use overdub_core::backend::Storage;
 
 use super::Memory;
+use super::deferred::Check;
 use super::faults::{SLOTS, Suspect};
 use super::pool::Pooled;
 use crate::driver::Driver;
@@ -36,6 +37,8 @@ pub(super) struct Tape<D: Driver> {
     pub(super) sources: Vec<Storage>,
     /// One for each record.
     pub(super) suspects: Vec<Arc<Suspect>>,
+    /// The optimisers' checks, which each run leaves for the next read.
+    pub(super) checks: Vec<Check<D::Buffer>>,
     /// Whether something has happened that a replay would miss.
     pub(super) is_spoiled: bool,
 }
@@ -55,6 +58,7 @@ impl<D: Driver> Tape<D> {
             commands: Vec::new(),
             sources: Vec::new(),
             suspects: Vec::new(),
+            checks: Vec::new(),
             is_spoiled: false,
         };
         inputs.for_each(|storage| _ = tape.place_as(storage, Role::Input));

@@ -96,10 +96,7 @@ impl<M: Adapt, R: Rule> Run<M, R> {
             position: self.position,
             seed: self.generator.seed(),
             drawn: self.generator.position(),
-            loss_scale: self
-                .precision
-                .as_ref()
-                .map(|precision| (precision.exponent, precision.calm)),
+            loss_scale: self.precision.as_ref().map(MixedPrecision::stored).transpose()?,
         };
         let mut notes = self.notes.clone();
         notes.insert(NOTE.to_owned(), serde_json::to_string(&counters).map_err(malformed)?);
@@ -128,7 +125,7 @@ impl<M: Adapt, R: Rule> Run<M, R> {
         (self.model, self.position, self.generator, self.notes) =
             (model, position, Generator::resume(seed, drawn), notes);
         if let (Some(precision), Some(saved)) = (&mut self.precision, loss_scale) {
-            (precision.exponent, precision.calm) = saved;
+            precision.restore(saved);
         }
         Ok(())
     }

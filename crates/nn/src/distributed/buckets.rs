@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use overdub_core::adapt::Role;
 use overdub_core::{Adapt, Result, Tensor};
 
 use super::World;
@@ -30,14 +29,12 @@ pub(super) struct Buckets {
 }
 
 impl Buckets {
-    pub(super) fn new(world: &World, model: &impl Adapt, orders: Arc<Orders>) -> Result<Self> {
-        let mut parameters = Vec::new();
-        model.adapt(|leaf| {
-            if leaf.role() == Role::Parameter {
-                parameters.push((leaf.path().to_owned(), leaf.tensor().clone()));
-            }
-            Ok(leaf.tensor().clone())
-        })?;
+    /// For parameters in the model's order.
+    pub(super) fn new(
+        world: &World,
+        mut parameters: Vec<(String, Tensor)>,
+        orders: Arc<Orders>,
+    ) -> Self {
         parameters.reverse();
         let (mut ranges, mut start, mut elements) = (Vec::new(), 0, 0);
         for (index, (_, tensor)) in parameters.iter().enumerate() {
@@ -49,7 +46,7 @@ impl Buckets {
             }
         }
         let arrived = vec![None; parameters.len()];
-        Ok(Self { world: world.clone(), orders, parameters, arrived, ranges, sent: 0 })
+        Self { world: world.clone(), orders, parameters, arrived, ranges, sent: 0 }
     }
 
     /// The parameters by path, in the order that [`deliver`](Self::deliver) numbers them.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use overdub_core::op::{self, Op, Outputs, Spec};
-use overdub_core::{Adapt, DType, Result, Tensor, ops};
+use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
 use super::transport::Route;
 use super::world::{Connection, World, kind};
@@ -14,7 +14,8 @@ impl World {
     ///
     /// Floats of 16 bits are added as `f32`. Integers and booleans come back as `i64`. It has no
     /// derivative, so a tensor that is being differentiated is an error. A gradient that is
-    /// [unused](Tensor::is_unused_gradient) on all ranks stays so.
+    /// [unused](Tensor::is_unused_gradient) on all ranks stays so. In a compiled function, it is an error if
+    /// one is unused on some ranks only.
     #[track_caller]
     pub fn sum<T: Adapt>(&self, value: &T) -> Result<T> {
         let tensors = value.tensors()?;
@@ -26,14 +27,14 @@ impl World {
         let mut sums = BTreeMap::new();
         for group in groups.into_values() {
             let (paths, parts): (Vec<_>, Vec<_>) = group.into_iter().unzip();
-            sums.extend(paths.into_iter().zip(self.sum_group(&purpose, &parts)?));
+            sums.extend(paths.iter().copied().zip(self.sum_group(&purpose, &paths, &parts)?));
         }
         value.adapt(|leaf| Ok(sums[leaf.path()].clone()))
     }
 
     /// The sums of tensors of one [`group`]. With them goes a count of the ranks that used each.
     #[track_caller]
-    fn sum_group(&self, purpose: &str, tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
+    fn sum_group(&self, purpose: &str, paths: &[&str], tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
         let uses = Vec::from_iter(tensors.iter().map(|x| i32::from(!x.is_unused_gradient())));
         let has_unused = uses.contains(&0);
         let uses = Tensor::from_vec(uses, [tensors.len()])?.cast(wide(tensors[0].dtype()))?;
@@ -41,14 +42,19 @@ impl World {
         let parts = [tensors, &[&uses]].concat();
         let mut sums = unpack(&self.sum_vector(purpose, &pack(&parts)?)?, &parts)?;
         // Only a rank that has an unused gradient needs to wait for the counts.
-        if let Some(uses) = sums.pop().filter(|uses| has_unused && !uses.storage().is_placeholder())
-        {
-            for ((sum, &tensor), is_unused) in
-                sums.iter_mut().zip(tensors).zip(uses.eq(0)?.to_vec()?)
-            {
-                if is_unused {
-                    *sum = tensor.clone();
-                }
+        let Some(uses) = sums.pop().filter(|_| has_unused) else { return Ok(sums) };
+        let are_unused: Vec<_> = if uses.storage().is_placeholder() {
+            let here = Vec::from_iter(tensors.iter().map(|x| x.is_unused_gradient()));
+            let unused = paths.iter().enumerate().filter(|&(place, _)| here[place]);
+            let unused = unused.map(|(place, &path)| (place, path.to_owned())).collect();
+            op::apply(&RequireUnused(unused), &[&uses])?;
+            here
+        } else {
+            uses.eq(0)?.to_vec()?
+        };
+        for ((sum, &tensor), is_unused) in sums.iter_mut().zip(tensors).zip(are_unused) {
+            if is_unused {
+                *sum = tensor.clone();
             }
         }
         Ok(sums)
@@ -108,6 +114,44 @@ impl Op for AllReduce {
     fn is_effect(&self) -> bool {
         true
     }
+}
+
+/// The effect that fails unless the counts of uses are 0 at these places, which have these paths.
+#[derive(Clone, Debug)]
+struct RequireUnused(Vec<(usize, String)>);
+
+impl Op for RequireUnused {
+    fn name(&self) -> &str {
+        "require_unused"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [_] = op::exactly(inputs)?;
+        Ok(Outputs::default())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let are_unused = inputs[0].eq(0)?.to_vec::<bool>()?;
+        for (place, path) in &self.0 {
+            check_unused_by_all(path, are_unused.get(*place) == Some(&true))?;
+        }
+        Ok(Some(Outputs::default()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+/// A graph has no update for a parameter that its own rank didn't use, so no other rank may use it.
+pub(super) fn check_unused_by_all(path: &str, holds: bool) -> Result<()> {
+    ensure!(
+        holds,
+        Captured,
+        "`{path}` has a gradient on other ranks but none on this one; \
+         in a compiled step, all ranks must use the same parameters"
+    );
+    Ok(())
 }
 
 impl Connection {

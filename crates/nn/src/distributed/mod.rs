@@ -3,6 +3,7 @@
 mod batch_norm;
 mod buckets;
 mod collectives;
+mod exchange;
 mod orders;
 mod overlap;
 mod parallel;

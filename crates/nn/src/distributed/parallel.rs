@@ -2,34 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::Arc;
 use std::time::Instant;
 
 use overdub_core::adapt::{self, Role};
-use overdub_core::context::marked;
+use overdub_core::context::{Birthplace, marked};
 use overdub_core::random::Generator;
-use overdub_core::{Adapt, Result, Tensor, ensure, op, value_and_grad, vjp, within};
+use overdub_core::{Adapt, Result, Tensor, ensure, value_and_grad, vjp, within};
 
-use super::buckets::Buckets;
 use super::collectives::listing;
-use super::orders::Orders;
+use super::exchange::{Exchange, Terms, check_shares, parameters};
 use super::overlap::{Outbox, Overlap, Taps};
 use super::transport::Route;
 use super::world::kind;
 use super::{Shard, World};
-use crate::optim::Optimizer;
 use crate::optim::rules::Rule;
+use crate::optim::{MixedPrecision, Optimizer};
 
 /// Wraps an optimiser, so that each rank works on its part of a batch and all take the step that one
 /// process would take for the whole of it.
-#[derive(Debug)]
+///
+/// It is [`Adapt`], so it can be part of a compiled step's state. Each rank compiles when it needs to.
+#[derive(Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
 pub struct DataParallel<R> {
-    world: World,
+    exchange: Exchange,
     optimizer: Optimizer<R>,
-    orders: Arc<Orders>,
-    overlap: Overlap,
+    precision: Option<MixedPrecision>,
     shares_batch_norm: bool,
-    steps: u64,
 }
 
 impl<R: Rule + Debug> DataParallel<R> {
@@ -63,17 +62,27 @@ impl<R: Rule + Debug> DataParallel<R> {
                 }
             }
         }
-        let (world, orders) = (world.clone(), Arc::default());
-        Ok(Self { world, optimizer, orders, overlap, shares_batch_norm: true, steps: 0 })
+        let exchange = Exchange::new(world, overlap);
+        Ok(Self { exchange, optimizer, precision: None, shares_batch_norm: true })
+    }
+
+    /// Takes each step as [`MixedPrecision::step`] does, starting from the loss scale of rank 0. An
+    /// overflow on one rank skips the update on all. Every rank must call this.
+    pub fn mixed_precision(self, precision: MixedPrecision) -> Result<Self> {
+        let world = &self.exchange.world;
+        world.agree("the precision", &precision.dtype())?;
+        Ok(Self { precision: Some(world.broadcast(&precision)?), ..self })
     }
 
     /// Sends gradients during the backward pass, or after it. Without this, the first ten steps try
-    /// both and the faster stays. The results are the same. NCCL's sums always come after.
+    /// both and the faster stays. The results are the same. NCCL's sums and a compiled step's always come after.
     #[must_use]
-    pub fn overlap(mut self, is_on: bool) -> Self {
-        if !matches!(self.overlap, Overlap::Barred) {
-            self.overlap = Overlap::Settled(is_on);
+    pub fn overlap(self, is_on: bool) -> Self {
+        let mut history = self.exchange.history();
+        if !matches!(history.overlap, Overlap::Barred) {
+            history.overlap = Overlap::Settled(is_on);
         }
+        drop(history);
         self
     }
 
@@ -94,6 +103,11 @@ impl<R: Rule + Debug> DataParallel<R> {
         &mut self.optimizer
     }
 
+    /// The loss scale, as for a checkpoint, if the steps are in [mixed precision](Self::mixed_precision).
+    pub fn precision(&self) -> Option<&MixedPrecision> {
+        self.precision.as_ref()
+    }
+
     /// Takes a step, and returns the loss of the whole batch.
     ///
     /// `loss` is a mean over this rank's examples, and `share` is their part of the batch, as
@@ -106,12 +120,16 @@ impl<R: Rule + Debug> DataParallel<R> {
         share: f64,
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        if self.world.size() == 1 {
-            check_shares(share)?;
-            let (value, gradients) = value_and_grad(model, loss)?;
-            return self.optimizer.step(model, &gradients).map(|()| value);
+        let world = self.exchange.world.clone();
+        if world.size() > 1 {
+            return self.step_together(model, share, loss).inspect_err(|error| world.report(error));
         }
-        self.step_together(model, share, loss).inspect_err(|error| self.world.report(error))
+        check_shares(share)?;
+        if let Some(precision) = &mut self.precision {
+            return precision.step(&mut self.optimizer, model, loss);
+        }
+        let (value, gradients) = value_and_grad(model, loss)?;
+        self.optimizer.step(model, &gradients).map(|()| value)
     }
 
     #[track_caller]
@@ -122,21 +140,10 @@ impl<R: Rule + Debug> DataParallel<R> {
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<Tensor> {
         ensure!((0.0..=1.0).contains(&share), Invalid, "the share {share} isn't between 0 and 1");
-        let start = Instant::now();
-        let outbox = Outbox::new(Buckets::new(&self.world, model, Arc::clone(&self.orders))?);
-        let (own, gradients) = self.differentiate(model, share, &outbox, loss)?;
-        if self.steps == 0 {
-            self.orders = Arc::new(Orders::learn(&self.world, &gradients)?);
-            outbox.buckets().orders = Arc::clone(&self.orders);
-        }
-        self.steps += 1;
-        let mut purpose = format!("the gradients of step {}\n", self.steps);
-        for (path, parameter) in outbox.buckets().parameters() {
-            purpose += &format!("{path} {}{:?}\n", parameter.dtype(), parameter.shape());
-        }
-        let totals = outbox.buckets().finish(&purpose, &gradients)?;
-        self.overlap.record(&self.world, start.elapsed())?;
-
+        let (start, is_captured) = (Instant::now(), Birthplace::default().is_inside());
+        let outbox =
+            if is_captured { None } else { Some(self.exchange.outbox(parameters(model)?)) };
+        let (value, gradients) = self.differentiate(model, share, outbox.as_ref(), loss)?;
         let mut running = BTreeMap::new();
         model.adapt(|leaf| {
             let is_running = leaf.role() == Role::State && leaf.tensor().dtype().is_float();
@@ -145,25 +152,26 @@ impl<R: Rule + Debug> DataParallel<R> {
             }
             Ok(leaf.tensor().clone())
         })?;
-        let gradients = gradients.tensors()?;
-        let uses = Vec::from_iter(gradients.values().map(|x| f64::from(!x.is_unused_gradient())));
-        let uses = Tensor::from_vec(uses, [gradients.len()])?;
-        let own = (Tensor::from_vec(vec![share], [])?, uses, weighted(&own, share)?, running);
-        let (shares, uses, value, running) = self.world.sum(&own)?;
-        check_shares(shares.item()?)?;
+        let terms =
+            Terms { gradients: parameters(&gradients)?, loss: weighted(&value, share)?, running };
+        let Terms { gradients: totals, loss, running } = match outbox {
+            Some(outbox) => self.exchange.sum(&terms, share, outbox, start)?,
+            None => self.exchange.sum_later(&terms, share)?,
+        };
         model.adapt(|leaf| {
             if let (Some(state), Some(mean)) = (leaf.state(), running.get(leaf.path())) {
                 state.set(mean)?;
             }
             Ok(leaf.tensor().clone())
         })?;
-        // A parameter that no rank used keeps the gradient that says so.
-        let counted = gradients.into_iter().zip(uses.to_vec::<f64>()?);
-        let unused =
-            BTreeMap::from_iter(counted.filter_map(|(entry, uses)| (uses == 0.0).then_some(entry)));
+        let totals = BTreeMap::from_iter(totals);
         let totals =
-            totals.adapt(|leaf| Ok(unused.get(leaf.path()).unwrap_or(leaf.tensor()).clone()))?;
-        self.optimizer.step(model, &totals).map(|()| value)
+            gradients.adapt(|leaf| Ok(totals.get(leaf.path()).unwrap_or(leaf.tensor()).clone()))?;
+        match &mut self.precision {
+            Some(precision) => precision.update(&mut self.optimizer, model, &totals)?,
+            None => self.optimizer.step(model, &totals)?,
+        }
+        Ok(loss)
     }
 
     /// This rank's loss, and its part of the whole batch's gradient.
@@ -172,18 +180,22 @@ impl<R: Rule + Debug> DataParallel<R> {
         &self,
         model: &M,
         share: f64,
-        outbox: &Outbox,
+        outbox: Option<&Outbox>,
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<(Tensor, M)> {
-        let key = op::apply(&op::NextKey::default(), &[])?.one()?.to_vec::<i64>()?;
-        let stream = (self.world.rank() as u64 + 1).wrapping_mul(0xd1b5_4a32_d192_ed03);
-        let generator = Generator::resume(key[0] as u64 ^ stream, (key[1] as u64) << 28);
-        let shard = Shard { world: self.world.clone(), share };
+        let world = &self.exchange.world;
+        let generator = Generator::fork(world.rank() as u64)?;
+        let shard = Shard { world: world.clone(), share };
+        let autocast = self.precision.as_ref().map(MixedPrecision::autocast).transpose()?;
+        let loss = |model: &M| match autocast {
+            Some(autocast) => within(autocast, || loss(model))?.promoted(),
+            None => loss(model),
+        };
         let loss = |model: &M| match self.shares_batch_norm {
             true => generator.scope(|| marked(shard, || loss(model))),
             false => generator.scope(|| loss(model)),
         };
-        let (value, pullback) = if self.steps > 0 && self.overlap.is_on() {
+        let (value, pullback) = if let Some(outbox) = outbox.filter(|_| self.exchange.overlaps()) {
             let (taps, model) = Taps::new(model, outbox)?;
             vjp(&model, |model| within(taps, || loss(model)))?
         } else {
@@ -194,8 +206,11 @@ impl<R: Rule + Debug> DataParallel<R> {
             Invalid,
             "the loss must be one float, not {value:?}; average it over this rank's examples"
         );
-        let gradients = pullback.apply_once(&value.full_like(share)?)?;
-        Ok((value, gradients))
+        let mut seed = value.full_like(share)?;
+        if let Some(precision) = &self.precision {
+            seed = precision.scaled(&seed)?;
+        }
+        Ok((value, pullback.apply_once(&seed)?))
     }
 }
 
@@ -210,13 +225,4 @@ fn without_addresses(text: &str) -> String {
 
 fn weighted(values: &Tensor, share: f64) -> Result<Tensor> {
     if share == 0.0 { values.full_like(0) } else { values * share }
-}
-
-fn check_shares(total: f64) -> Result<()> {
-    ensure!(
-        (total - 1.0).abs() < 1e-6,
-        Invalid,
-        "the ranks' shares of the batch add up to {total}, not 1"
-    );
-    Ok(())
 }

@@ -8,29 +8,45 @@ use super::progress::ByPath;
 /// What PyTorch adds to the norm before it divides by that.
 const NORM_EPSILON: f64 = 1e-6;
 
-/// A check whose outcome only the device knows so far.
-pub(super) struct PendingCheck {
-    pub(super) check: RequireFinite,
-    is_finite: Tensor,
+/// What is known of whether a step's gradients are finite. Its tensors are bools with no axes.
+#[derive(Default)]
+pub(super) struct Check {
+    requirement: Option<RequireFinite>,
+    /// Whether there was no error, if only the device knows so far.
+    pub(super) has_passed: Option<Tensor>,
+    /// Whether the update is to be made, unless that is certain.
+    pub(super) condition: Option<Tensor>,
 }
 
-/// `new`, unless the device finds that the gradients weren't finite. Then it is `old`.
+impl Check {
+    /// The op that will tell of an error, if the device has yet to conclude it.
+    pub(super) fn unconfirmed(&self) -> Option<&RequireFinite> {
+        self.requirement.as_ref().filter(|_| self.has_passed.is_some())
+    }
+}
+
+/// `new`, unless there is a condition and it is false. Then it is `old`.
 pub(super) fn unless_skipped(
-    check: &Option<PendingCheck>,
+    condition: Option<&Tensor>,
     new: &Tensor,
     old: &Tensor,
 ) -> Result<Tensor> {
-    match check {
-        Some(PendingCheck { is_finite, .. }) => is_finite.to(new.device())?.select(new, old),
+    match condition {
+        Some(condition) => condition.select(new, old),
         None => Ok(new.clone()),
     }
 }
 
-/// Fails if a gradient isn't finite, unless its device has yet to tell.
+/// Fails if a gradient isn't finite, unless its device has yet to tell. Where `may_overflow` holds,
+/// that is no error, and only skips the update.
 ///
 /// A sum shows a NaN or an infinity in one pass. It also overflows for finite gradients near the end of
 /// their type's range, which only those that are to be clipped may reach.
-pub(super) fn check_finite(gradients: &ByPath, are_clipped: bool) -> Result<Option<PendingCheck>> {
+pub(super) fn check_finite(
+    gradients: &ByPath,
+    are_clipped: bool,
+    may_overflow: Option<&Tensor>,
+) -> Result<Check> {
     let mut witnesses = Vec::new();
     for gradient in gradients.values() {
         let witness = if are_clipped { largest(gradient) } else { gradient.sum_all() }?;
@@ -41,11 +57,24 @@ pub(super) fn check_finite(gradients: &ByPath, are_clipped: bool) -> Result<Opti
         });
     }
     let Some(device) = witnesses.first().map(|first| first.device().clone()) else {
-        return Ok(None);
+        return Ok(Check::default());
     };
-    let check = RequireFinite::new(gradients.keys().cloned());
-    let is_finite = op::apply(&check, &[&ops::stack(witnesses.to(&device)?, 0)?])?.one()?;
-    Ok(check.has_passed().is_none().then_some(PendingCheck { check, is_finite }))
+    let witnesses = ops::stack(witnesses.to(&device)?, 0)?;
+    let required = match may_overflow {
+        Some(may_overflow) => {
+            may_overflow.to(&device)?.select(&witnesses.full_like(0)?, &witnesses)?
+        }
+        None => witnesses.clone(),
+    };
+    let requirement = RequireFinite::new(gradients.keys().cloned());
+    let outcome = op::apply(&requirement, &[&required])?.one()?;
+    let has_passed = requirement.has_passed().is_none().then(|| outcome.clone());
+    let condition = match may_overflow {
+        // In a graph, the update must come after the op that may fail.
+        Some(_) => Some(RequireFinite::result(&witnesses)?.minimum(&outcome)?),
+        None => has_passed.clone(),
+    };
+    Ok(Check { requirement: Some(requirement), has_passed, condition })
 }
 
 /// Scales the gradients down, if the norm of them all together is above `max`.

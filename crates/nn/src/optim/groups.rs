@@ -1,9 +1,10 @@
 //! Settings for the parameters whose paths match a pattern.
 
-use overdub_core::{Result, ensure};
+use overdub_core::{Adapt, Result, ensure};
 
 /// What differs for some parameters: see [`Optimizer::group`](super::Optimizer::group).
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Adapt)]
+#[adapt(crate = "overdub_core")]
 #[must_use]
 pub struct Group {
     pub(super) rate_factor: Option<f64>,
@@ -35,7 +36,8 @@ impl Group {
 }
 
 /// Patterns with their groups, of which later ones override earlier ones.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Adapt)]
+#[adapt(crate = "overdub_core")]
 pub(super) struct Groups(pub(super) Vec<(String, Group)>);
 
 impl Groups {

@@ -1,109 +1,218 @@
-//! Training in 16 bits, with master weights in `f32`.
+//! Training under [`Autocast`], with a loss scale that keeps small `f16` gradients from vanishing.
 
-use overdub_core::adapt::{Role, lend};
-use overdub_core::context::with_paths;
+use overdub_core::adapt::Role;
+use overdub_core::context::{attributed_to, caller};
 use overdub_core::op::function;
-use overdub_core::{Adapt, DType, Result, Tensor, ensure, vjp};
+use overdub_core::{Adapt, DType, Result, Tensor, ensure, vjp, within};
 
-/// The steps without an overflow after which the scale doubles.
-const GROWTH_INTERVAL: u64 = 2000;
+use super::host::Lineage;
+use super::rules::Rule;
+use super::{Autocast, Optimizer};
 
-/// Takes gradients through a 16-bit copy of a model, while the model itself stays `f32`.
+/// The updates without an overflow after which the scale doubles.
+const GROWTH_INTERVAL: i32 = 2000;
+/// The powers of 2 that the scale of `f16` starts at and stays between.
+const FIRST_EXPONENT: i32 = 15;
+const LEAST_EXPONENT: i32 = -8;
+const GREATEST_EXPONENT: i32 = 24;
+
+/// Takes gradients under [`Autocast`], so that products run in 16 bits while the model and its inputs stay `f32`.
 ///
-/// For `f16`, the loss is scaled up so that small gradients survive. When they overflow instead, there
-/// are none for that batch, and the scale halves. On a CPU this saves memory, but not time.
+/// For `f16`, the loss is scaled up so that small gradients survive. When they overflow instead, that
+/// update is skipped and the scale halves. It is an error if they overflow at the smallest scale, or in `bf16`,
+/// which has no scale. On a CPU this gains no time.
+///
+/// It is [`Adapt`], so it can be part of a compiled step's state.
 ///
 /// ```
 /// use overdub::optim::{MixedPrecision, Sgd};
 /// use overdub::prelude::*;
 ///
-/// let (mut layer, mut mixed) = (overdub::nn::Linear::new(4, 2)?, MixedPrecision::new(DType::BF16));
-/// let x = Tensor::ones([8, 4], DType::BF16)?;
-/// let (loss, gradients) = mixed.value_and_grad(&layer, |layer| layer.forward(&x)?.square()?.mean(..))?;
-/// if let Some(gradients) = gradients {
-///     Sgd::new(0.1).step(&mut layer, &gradients)?;
-/// }
+/// let (mut layer, mut sgd) = (overdub::nn::Linear::new(4, 2)?, Sgd::new(0.1));
+/// let (mut mixed, x) = (MixedPrecision::new(DType::F16), Tensor::ones([8, 4], DType::F32)?);
+/// let loss = mixed.step(&mut sgd, &mut layer, |layer| layer.forward(&x)?.square()?.mean(..))?;
 /// assert_eq!([loss.dtype(), layer.weight.dtype()], [DType::F32; 2]);
 /// # Ok::<(), overdub::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
 pub struct MixedPrecision {
     dtype: DType,
-    /// The scale is 2 to this power.
-    pub(crate) exponent: i32,
-    /// The steps since it last changed.
-    pub(crate) calm: u64,
+    /// A power of 2, which follows the loss to its device.
+    scale: Tensor,
+    /// The updates since the scale last changed, as an `i32`.
+    calm: Tensor,
+    lineage: Lineage,
 }
 
 impl MixedPrecision {
     /// For `DType::F16` or `DType::BF16`.
     pub fn new(dtype: DType) -> Self {
-        Self { dtype, exponent: if dtype == DType::F16 { 15 } else { 0 }, calm: 0 }
+        Self::at(dtype, if dtype == DType::F16 { FIRST_EXPONENT } else { 0 }, 0)
     }
 
-    /// What the loss is multiplied by now.
-    pub fn scale(&self) -> f64 {
-        2f64.powi(self.exponent)
+    fn at(dtype: DType, exponent: i32, calm: i32) -> Self {
+        let tensors =
+            (Tensor::from_vec(vec![2f32.powi(exponent)], []), Tensor::from_vec(vec![calm], []));
+        let (Ok(scale), Ok(calm)) = tensors else { unreachable!("one element fits no axes") };
+        Self { dtype, scale, calm, lineage: Lineage::default() }
     }
 
-    /// [`value_and_grad`](overdub_core::value_and_grad), but `loss` is lent a 16-bit model, and must give it 16-bit
-    /// inputs. Running state is shared as it is. Gradients that aren't finite come back as `None`,
-    /// until no smaller scale is left to try: then they are an error.
+    /// What the loss is multiplied by now. It waits for the device.
+    pub fn scale(&self) -> Result<f64> {
+        Ok(self.scale.cast(DType::F32)?.item::<f32>()?.into())
+    }
+
+    /// Takes the gradient of `loss` and steps the optimiser, and returns the loss.
+    ///
+    /// The device decides whether to skip the update, so this never waits for a GPU, and can be compiled. A
+    /// skipped update still moves the schedule on. After an error, nothing but running state has changed.
+    #[track_caller]
+    pub fn step<M: Adapt, R: Rule>(
+        &mut self,
+        optimizer: &mut Optimizer<R>,
+        model: &mut M,
+        loss: impl FnOnce(&M) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let (value, gradients) = self.scaled_gradients(model, loss)?;
+        self.update(optimizer, model, &gradients)?;
+        Ok(value)
+    }
+
+    /// [`value_and_grad`](overdub_core::value_and_grad) in mixed precision, with `None` for gradients that
+    /// overflowed. It waits for the device to tell, so it can't be compiled.
     #[track_caller]
     pub fn value_and_grad<M: Adapt>(
         &mut self,
         model: &M,
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<(Tensor, Option<M>)> {
-        let (dtype, scale) = (self.dtype, self.scale());
-        let (value, pullback) = vjp(model, |model| {
-            let narrow = lend(model, |leaf| match leaf.role() {
-                Role::Parameter | Role::Frozen => leaf.tensor().cast(dtype),
-                _ => Ok(leaf.tensor().clone()),
-            })?;
-            with_paths(&narrow, || loss(&narrow))?.promoted()
-        })?;
+        let (value, gradients) = self.scaled_gradients(model, loss)?;
         function("value_and_grad", &[&value], || {
-            ensure!(dtype.is_half(), DType, "mixed precision needs f16 or bf16, not {dtype}");
-            ensure!(
-                value.len() == 1 && value.dtype().is_float(),
-                Invalid,
-                "the function must return one float"
-            );
-            Ok(())
-        })?;
-        // A device's checks are read back together, so that a GPU is waited for once.
-        let mut checks = Vec::<Tensor>::new();
-        let gradients = pullback.apply_once(&value.full_like(scale)?)?.adapt(|leaf| {
-            let gradient = leaf.tensor();
-            if leaf.role() != Role::Parameter || gradient.is_empty() {
-                return Ok(gradient.clone());
+            let (gradients, mut is_finite) =
+                (self.unscaled(&gradients)?, value.full_like(1)?.eq(1)?);
+            for gradient in gradients.tensors()?.values().filter(|gradient| !gradient.is_empty()) {
+                is_finite = is_finite.minimum(gradient.is_finite()?.min(..)?.to(value.device()))?;
             }
-            let check = gradient.is_finite()?.min(..)?;
-            match checks.iter_mut().find(|all| all.device() == check.device()) {
-                Some(all) => *all = all.minimum(&check)?,
-                None => checks.push(check),
-            }
-            gradient / scale
-        })?;
-        let is_finite =
-            checks.iter().try_fold(true, |all, check| check.item::<bool>().map(|own| all & own))?;
-        function("value_and_grad", &[&value], || self.adjust(is_finite))?;
-        Ok((value, is_finite.then_some(gradients)))
+            let has_gradients = is_finite.item::<bool>()?;
+            let can_go_on = has_gradients || self.can_shrink()?.item::<bool>()?;
+            ensure!(can_go_on, Invalid, "the gradients aren't finite at any scale");
+            *self = self.adjusted(&is_finite)?;
+            Ok((value.clone(), has_gradients.then_some(gradients)))
+        })
     }
 
-    fn adjust(&mut self, is_finite: bool) -> Result<()> {
-        let (least, most) = if self.dtype == DType::F16 { (-8, 24) } else { (0, 0) };
-        ensure!(
-            is_finite || self.exponent > least,
-            Invalid,
-            "the gradients aren't finite at any scale"
-        );
-        self.calm += 1;
-        if !is_finite || self.calm >= GROWTH_INTERVAL {
-            (self.exponent, self.calm) =
-                ((self.exponent + if is_finite { 1 } else { -1 }).min(most), 0);
+    #[track_caller]
+    fn scaled_gradients<M: Adapt>(
+        &self,
+        model: &M,
+        loss: impl FnOnce(&M) -> Result<Tensor>,
+    ) -> Result<(Tensor, M)> {
+        let autocast = self.autocast()?;
+        let (value, pullback) = vjp(model, |model| within(autocast, || loss(model))?.promoted())?;
+        let seed = function("value_and_grad", &[&value], || {
+            let is_number = value.len() == 1 && value.dtype().is_float();
+            ensure!(is_number, Invalid, "the function must return one float");
+            self.scaled(&value.full_like(1)?)
+        })?;
+        Ok((value, pullback.apply_once(&seed)?))
+    }
+
+    #[track_caller]
+    pub(crate) fn autocast(&self) -> Result<Autocast> {
+        Autocast::new(self.dtype)
+    }
+
+    fn has_scale(&self) -> bool {
+        self.dtype == DType::F16
+    }
+
+    fn scale_beside(&self, x: &Tensor) -> Result<Tensor> {
+        self.scale.to(x.device())?.cast(x.dtype())
+    }
+
+    /// The gradient to start the backward pass with, in place of `seed`.
+    pub(crate) fn scaled(&self, seed: &Tensor) -> Result<Tensor> {
+        if self.has_scale() { seed * self.scale_beside(seed) } else { Ok(seed.clone()) }
+    }
+
+    fn unscaled<M: Adapt>(&self, gradients: &M) -> Result<M> {
+        gradients.adapt(|leaf| {
+            let gradient = leaf.tensor();
+            let is_scaled = self.has_scale()
+                && leaf.role() == Role::Parameter
+                && !gradient.is_unused_gradient();
+            if !is_scaled {
+                return Ok(gradient.clone());
+            }
+            // The scale itself may be too large for 16 bits.
+            let wide = gradient.promoted()?;
+            (&wide / self.scale_beside(&wide))?.cast(gradient.dtype())
+        })
+    }
+
+    fn can_shrink(&self) -> Result<Tensor> {
+        self.scale.gt(if self.has_scale() { 2f64.powi(LEAST_EXPONENT) } else { 1.0 })
+    }
+
+    /// Steps the optimiser with gradients that came from a [`scaled`](Self::scaled) seed.
+    #[track_caller]
+    pub(crate) fn update<M: Adapt, R: Rule>(
+        &mut self,
+        optimizer: &mut Optimizer<R>,
+        model: &mut M,
+        gradients: &M,
+    ) -> Result<()> {
+        if !self.has_scale() {
+            return optimizer.step(model, gradients);
         }
-        Ok(())
+        attributed_to(caller(), || {
+            let is_argument = self.scale.storage().is_placeholder();
+            function("step", &[], || self.lineage.check("the loss scale", is_argument))?;
+            let (gradients, can_shrink) =
+                (self.unscaled(gradients)?.tensors()?, self.can_shrink()?);
+            let (outcome, is_finite) =
+                optimizer.prepare(model, Some(gradients), Some(&can_shrink))?;
+            let adjusted = is_finite.map(|is_finite| self.adjusted(&is_finite)).transpose()?;
+            optimizer.commit(model, outcome)?;
+            if let Some(adjusted) = adjusted {
+                *self = adjusted;
+            }
+            Ok(())
+        })
+    }
+
+    /// The scale after an update whose gradients were finite, or weren't.
+    fn adjusted(&self, is_finite: &Tensor) -> Result<Self> {
+        if !self.has_scale() {
+            return Ok(self.clone());
+        }
+        let device = is_finite.device();
+        let (scale, calm) = (self.scale.to(device)?, (self.calm.to(device)? + 1)?);
+        let is_due = calm.ge(GROWTH_INTERVAL)?;
+        let grown = is_due.select(&(&scale * 2)?.minimum(2f64.powi(GREATEST_EXPONENT))?, &scale)?;
+        let shrunk = (scale * 0.5)?.maximum(2f64.powi(LEAST_EXPONENT))?;
+        Ok(Self {
+            scale: is_finite.select(&grown, shrunk)?,
+            calm: is_finite.select(&is_due.select(&calm.full_like(0)?, &calm)?, 0)?,
+            ..self.clone()
+        })
+    }
+
+    /// What a checkpoint holds: the power of 2 that the scale is, and the updates since it changed.
+    pub(crate) fn stored(&self) -> Result<(i32, u64)> {
+        Ok((self.scale()?.log2().round() as i32, self.calm.item::<i32>()?.unsigned_abs().into()))
+    }
+
+    /// The inverse of [`stored`](Self::stored).
+    pub(crate) fn restore(&mut self, (exponent, calm): (i32, u64)) {
+        if self.has_scale() {
+            let calm = calm.min(GROWTH_INTERVAL as u64) as i32;
+            *self = Self::at(self.dtype, exponent.clamp(LEAST_EXPONENT, GREATEST_EXPONENT), calm);
+        }
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
     }
 }

@@ -15,20 +15,26 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
+mod autocast;
+mod clock;
+mod donation;
 mod gradients;
 mod groups;
+mod host;
 mod mixed;
 mod progress;
 pub mod rules;
 mod schedule;
 mod state;
 mod step;
+mod update;
 
+pub use autocast::Autocast;
 pub use groups::Group;
 use groups::Groups;
+use host::Lineage;
 pub use mixed::MixedPrecision;
-use overdub_core::context::Birthplace;
-use overdub_core::{Result, ensure};
+use overdub_core::{Adapt, Result, ensure};
 use progress::Progress;
 use rules::Rule;
 pub use schedule::Schedule;
@@ -58,7 +64,11 @@ pub type Lion = Optimizer<rules::Lion>;
 /// 16-bit weights that is `f32`, and includes a master copy of them, so that small updates add up.
 ///
 /// A parameter that [took no part](overdub_core::Tensor::is_unused_gradient) in the loss stays as it is.
-#[derive(Clone, Debug)]
+///
+/// It is [`Adapt`], and its moments, counts and learning rate are its tensors. So a whole step can be
+/// compiled, with the model and the optimiser as the state that `compile_mut` is given.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
 #[must_use]
 pub struct Optimizer<R> {
     rule: R,
@@ -70,11 +80,12 @@ pub struct Optimizer<R> {
     batches: u64,
     average: Option<Average>,
     progress: Progress,
-    birthplace: Birthplace,
+    lineage: Lineage,
 }
 
 /// How [`Optimizer::averaged`] weighs the model's past.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Adapt)]
+#[adapt(crate = "overdub_core")]
 #[non_exhaustive]
 pub enum Average {
     /// Each update keeps this share of the average, such as 0.999.
@@ -96,7 +107,7 @@ impl<R: Rule> Optimizer<R> {
             batches: 1,
             average: None,
             progress: Progress::default(),
-            birthplace: Birthplace::default(),
+            lineage: Lineage::default(),
         }
     }
 
@@ -133,14 +144,15 @@ impl<R: Rule> Optimizer<R> {
         Self { average: Some(average), ..self }
     }
 
-    /// Replaces the learning rate or its schedule. The count of updates goes on.
+    /// Replaces the learning rate or its schedule. The count of updates goes on. A compiled step is only
+    /// compiled again for another kind of schedule, another warm-up or another closure.
     pub fn set_rate(&mut self, rate: impl Into<Schedule>) {
         self.schedule = rate.into();
     }
 
-    /// The learning rate of the next update.
+    /// The learning rate of the next update. That is NaN inside a captured step, where it has no value yet.
     pub fn rate(&self) -> f64 {
-        self.schedule.rate(self.progress.updates_made())
+        self.progress.updates_made().map_or(f64::NAN, |updates| self.schedule.rate(updates as u64))
     }
 }
 

@@ -1,7 +1,7 @@
 //! How each optimiser updates one parameter. The formulas and defaults are PyTorch's.
 
 use overdub_core::op::{self, AdamStep, Op, SgdStep};
-use overdub_core::{Adapt, DType, Result, Tensor, ensure};
+use overdub_core::{Adapt, Result, Tensor, ensure};
 
 use super::{Optimizer, Schedule, check_setting, check_size};
 
@@ -10,15 +10,32 @@ pub trait Rule {
     /// The names of the tensors that are kept for each parameter. They start as zeros of its shape.
     fn slots(&self) -> &[&str];
 
-    /// The new weights. `step` counts this parameter's updates from 1.
+    /// The scalars that [`update`](Self::update) needs, which by default are only the learning rate.
+    ///
+    /// `step` is an `i32` that counts a parameter's updates from 1. Both are tensors with no axes, so that a
+    /// compiled step can change them. This is called once for all parameters that have the same two, and floats
+    /// among its results are cast to the weights' type.
+    fn scalars(&self, rate: &Tensor, _step: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(vec![rate.clone()])
+    }
+
+    /// The new weights.
     fn update(
         &self,
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor>;
+
+    /// One op that does all of [`update`](Self::update) and this much [decoupled](Self::decouples_decay) weight
+    /// decay, if there is one. The optimiser then uses that, and [donates](op::apply_in_place) the weights and slots.
+    ///
+    /// Its inputs are the weights, the slots, the gradient, the scalars, and sometimes a `bool` that must
+    /// hold for anything to change. Its results are the new weights and slots.
+    fn fused(&self, _decay: f64) -> Result<Option<Box<dyn Op>>> {
+        Ok(None)
+    }
 
     /// Whether weight decay shrinks the weights beforehand, instead of being added to the gradient.
     fn decouples_decay(&self) -> bool {
@@ -30,7 +47,8 @@ pub trait Rule {
 macro_rules! rules {
     ($($rule:ident $(decaying $decay:literal)? { $(#[doc = $doc:literal] $setting:ident: $type:ty = $default:expr,)* })*) => {$(
         #[doc = concat!("The rule of [`", stringify!($rule), "`](super::", stringify!($rule), ").")]
-        #[derive(Clone, Debug)]
+        #[derive(Clone, Debug, Adapt)]
+        #[adapt(crate = "overdub_core")]
         pub struct $rule {
             $($setting: $type,)*
         }
@@ -133,28 +151,45 @@ fn root(square: &Tensor, epsilon: f64) -> Result<Tensor> {
 }
 
 /// With the direction first, the weights come to be stored as the kernels made their gradient.
-fn descend(weights: &Tensor, direction: Result<Tensor>, rate: f64) -> Result<Tensor> {
+fn descend(weights: &Tensor, direction: Result<Tensor>, rate: &Tensor) -> Result<Tensor> {
     (direction? * -rate) + weights
 }
 
+/// `1 - βᵗ`, computed so that it loses no digits near `β = 1`.
+fn bias_correction(beta: f64, step: &Tensor) -> Result<Tensor> {
+    let exponent = (step * beta.max(f64::MIN_POSITIVE).ln())?;
+    exponent.expm1()? * -1
+}
+
+fn check_betas(betas: [f64; 2]) -> Result<()> {
+    betas.iter().try_for_each(|&beta| check_setting("beta", beta, 0.0..1.0))
+}
+
+/// The scalars as an array, or an error if they aren't the `N` that the rule made.
+fn unpack<const N: usize>(scalars: &[Tensor]) -> Result<[&Tensor; N]> {
+    op::exactly(&Vec::from_iter(scalars))
+}
+
 /// Applies an op whose results are the new weights and the new slots.
-fn fused(
+fn apply_fused(
     op: &dyn Op,
     weights: &Tensor,
     gradient: &Tensor,
     slots: &mut [Tensor],
-    rate: f64,
-    step: Option<u64>,
+    scalars: &[Tensor],
 ) -> Result<Tensor> {
-    let rate = Tensor::full([], rate, weights.dtype())?.to(weights.device())?;
-    let step = step
-        .map(|step| Tensor::full([], step as i32, DType::I32)?.to(weights.device()))
-        .transpose()?;
-    let inputs: Vec<_> =
-        [weights].into_iter().chain(&*slots).chain([gradient, &rate]).chain(&step).collect();
-    let results = op::apply(op, &inputs)?;
+    let state = [weights].into_iter().chain(&*slots);
+    let results = op::apply(op, &Vec::from_iter(state.chain([gradient]).chain(scalars)))?;
     slots.clone_from_slice(&results[1..]);
     Ok(results[0].clone())
+}
+
+impl Sgd {
+    fn op(&self) -> Result<SgdStep> {
+        check_setting("momentum", self.momentum, 0.0..1.0)?;
+        ensure!(!self.nesterov || self.momentum > 0.0, Invalid, "Nesterov's method needs momentum");
+        Ok(SgdStep::new(self.momentum, self.nesterov))
+    }
 }
 
 impl Rule for Sgd {
@@ -167,70 +202,61 @@ impl Rule for Sgd {
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        _: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
-        check_setting("momentum", self.momentum, 0.0..1.0)?;
-        ensure!(!self.nesterov || self.momentum > 0.0, Invalid, "Nesterov's method needs momentum");
-        match slots {
-            [] => descend(weights, Ok(gradient.clone()), rate),
-            [velocity] if self.nesterov => {
-                *velocity = (gradient + &*velocity * self.momentum)?;
-                descend(weights, gradient + &*velocity * self.momentum, rate)
-            }
-            _ => fused(&SgdStep::new(self.momentum, false), weights, gradient, slots, rate, None),
-        }
+        apply_fused(&self.op()?, weights, gradient, slots, scalars)
+    }
+
+    fn fused(&self, _: f64) -> Result<Option<Box<dyn Op>>> {
+        Ok(Some(Box::new(self.op()?)))
     }
 }
 
 const MOMENTS: &[&str] = &["mean", "square"];
 
-impl Rule for Adam {
-    fn slots(&self) -> &[&str] {
-        MOMENTS
-    }
-
-    fn update(
-        &self,
-        weights: &Tensor,
-        gradient: &Tensor,
-        slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
-    ) -> Result<Tensor> {
-        self.betas.iter().try_for_each(|&beta| check_setting("beta", beta, 0.0..1.0))?;
-        check_size("epsilon", self.epsilon)?;
-        fused(
-            &AdamStep::new(self.betas, self.epsilon, 0.0),
-            weights,
-            gradient,
-            slots,
-            rate,
-            Some(step),
-        )
-    }
+fn adam_op(betas: [f64; 2], epsilon: f64, decay: f64) -> Result<AdamStep> {
+    check_betas(betas)?;
+    check_size("epsilon", epsilon)?;
+    Ok(AdamStep::new(betas, epsilon, decay))
 }
 
-impl Rule for AdamW {
-    fn slots(&self) -> &[&str] {
-        MOMENTS
-    }
+/// Adam and AdamW differ only in where their weight decay goes.
+macro_rules! adams {
+    ($($rule:ident decouples $decouples:literal,)*) => {$(
+        impl Rule for $rule {
+            fn slots(&self) -> &[&str] {
+                MOMENTS
+            }
 
-    fn update(
-        &self,
-        weights: &Tensor,
-        gradient: &Tensor,
-        slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
-    ) -> Result<Tensor> {
-        Adam { betas: self.betas, epsilon: self.epsilon }
-            .update(weights, gradient, slots, rate, step)
-    }
+            fn scalars(&self, rate: &Tensor, step: &Tensor) -> Result<Vec<Tensor>> {
+                Ok(vec![rate.clone(), step.clone()])
+            }
 
-    fn decouples_decay(&self) -> bool {
-        true
-    }
+            fn update(
+                &self,
+                weights: &Tensor,
+                gradient: &Tensor,
+                slots: &mut [Tensor],
+                scalars: &[Tensor],
+            ) -> Result<Tensor> {
+                let op = adam_op(self.betas, self.epsilon, 0.0)?;
+                apply_fused(&op, weights, gradient, slots, scalars)
+            }
+
+            fn fused(&self, decay: f64) -> Result<Option<Box<dyn Op>>> {
+                Ok(Some(Box::new(adam_op(self.betas, self.epsilon, decay)?)))
+            }
+
+            fn decouples_decay(&self) -> bool {
+                $decouples
+            }
+        }
+    )*};
+}
+
+adams! {
+    Adam decouples false,
+    AdamW decouples true,
 }
 
 impl Rule for NAdam {
@@ -238,27 +264,32 @@ impl Rule for NAdam {
         MOMENTS
     }
 
+    fn scalars(&self, rate: &Tensor, step: &Tensor) -> Result<Vec<Tensor>> {
+        check_betas(self.betas)?;
+        let ([first, second], step) = (self.betas, step.cast(rate.dtype())?);
+        let momentum =
+            |step: &Tensor| (1.0 - ((step * (0.004 * 0.96f64.ln()))?.exp()? * 0.5)?)? * first;
+        // The first hundred factors are each near a half, so no later one changes `1 - product`.
+        let steps = Tensor::from_vec((1..=100i32).collect(), [100])?;
+        let steps = steps.to(rate.device())?.cast(rate.dtype())?;
+        let product = steps.le(&step)?.select(&momentum(&steps)?.log()?, 0)?.sum_all()?.exp()?;
+        let (now, next) = (momentum(&step)?, momentum(&(&step + 1)?)?);
+        let gradient_share = ((1.0 - now)? / (1.0 - &product))?;
+        let mean_share = (&next / (1.0 - (product * &next)?))?;
+        Ok(vec![rate.clone(), gradient_share, mean_share, bias_correction(second, &step)?])
+    }
+
     fn update(
         &self,
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
-        let [first, second] = self.betas;
+        let [rate, gradient_share, mean_share, square_correction] = unpack(scalars)?;
         let [mean, square] = moments(slots, gradient, self.betas)?;
-        let momentum = |step: u64| first * (1.0 - 0.5 * 0.96f64.powf(0.004 * step as f64));
-        // The first hundred factors are each near a half, so no later one changes `1 - product`.
-        let product: f64 = (1..=step.min(100)).map(momentum).product();
-        let (now, next) = (momentum(step), momentum(step + 1));
-        let blend =
-            (gradient * ((1.0 - now) / (1.0 - product)))? + mean * (next / (1.0 - product * next));
-        descend(
-            weights,
-            blend? / root(&(square / (1.0 - second.powf(step as f64)))?, self.epsilon),
-            rate,
-        )
+        let blend = ((gradient * gradient_share)? + mean * mean_share)?;
+        descend(weights, blend / root(&(square / square_correction)?, self.epsilon), rate)
     }
 }
 
@@ -267,29 +298,38 @@ impl Rule for RAdam {
         MOMENTS
     }
 
+    fn scalars(&self, rate: &Tensor, step: &Tensor) -> Result<Vec<Tensor>> {
+        check_betas(self.betas)?;
+        let [first, second] = self.betas;
+        // The number of gradients that the running square amounts to, in the end and now.
+        let limit = 2.0 / (1.0 - second) - 1.0;
+        let length_at = |step: i32| {
+            limit - 2.0 * f64::from(step) * second.powi(step) / (1.0 - second.powi(step))
+        };
+        // The length passes 5 early or never. When it does is found here, where no rounding can move it.
+        let first_rectified = (1..1000).find(|&step| length_at(step) > 5.0).unwrap_or(i32::MAX);
+        let is_rectified = step.ge(first_rectified)?;
+
+        let step = step.cast(rate.dtype())?;
+        let (rate, seen) =
+            ((rate / bias_correction(first, &step))?, bias_correction(second, &step)?);
+        let length = (limit - ((step * 2)? * (1.0 - &seen) / &seen)?)?;
+        let trust = ((&length - 4)? * (&length - 2) / &length)?;
+        let full_trust = (limit - 4.0) * (limit - 2.0) / limit;
+        let rectified = (&rate * ((seen * trust)? / full_trust)?.sqrt())?;
+        Ok(vec![is_rectified.select(&rectified, &rate)?, is_rectified])
+    }
+
     fn update(
         &self,
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
-        let ([first, second], step) = (self.betas, step as f64);
+        let [rate, is_rectified] = unpack(scalars)?;
         let [mean, square] = moments(slots, gradient, self.betas)?;
-        let (rate, unseen) = (rate / (1.0 - first.powf(step)), second.powf(step));
-        // The number of gradients that the running square amounts to, in the end and now.
-        let limit = 2.0 / (1.0 - second) - 1.0;
-        let length = limit - 2.0 * step * unseen / (1.0 - unseen);
-        if length <= 5.0 {
-            return descend(weights, Ok(mean), rate);
-        }
-        let trust = |length: f64| (length - 4.0) * (length - 2.0) / length;
-        descend(
-            weights,
-            mean / root(&square, self.epsilon),
-            rate * ((1.0 - unseen) * trust(length) / trust(limit)).sqrt(),
-        )
+        descend(weights, mean / is_rectified.select(&root(&square, self.epsilon)?, 1), rate)
     }
 }
 
@@ -303,18 +343,12 @@ impl Rule for RmsProp {
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        step: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
         let scaled = (gradient
             / root(&follow(&mut slots[0], &gradient.square()?, self.alpha)?, self.epsilon))?;
-        Sgd { momentum: self.momentum, nesterov: false }.update(
-            weights,
-            &scaled,
-            &mut slots[1..],
-            rate,
-            step,
-        )
+        let descent = Sgd { momentum: self.momentum, nesterov: false };
+        descent.update(weights, &scaled, &mut slots[1..], scalars)
     }
 }
 
@@ -328,9 +362,9 @@ impl Rule for AdaGrad {
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        _: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
+        let [rate] = unpack(scalars)?;
         slots[0] = (gradient.square() + &slots[0])?;
         descend(weights, gradient / root(&slots[0], self.epsilon), rate)
     }
@@ -346,9 +380,9 @@ impl Rule for AdaDelta {
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        _: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
+        let [rate] = unpack(scalars)?;
         check_size("epsilon", self.epsilon)?;
         let square = follow(&mut slots[0], &gradient.square()?, self.rho)?;
         let change = (gradient * ((&slots[1] + self.epsilon)? / (square + self.epsilon))?.sqrt())?;
@@ -367,9 +401,9 @@ impl Rule for Lion {
         weights: &Tensor,
         gradient: &Tensor,
         slots: &mut [Tensor],
-        rate: f64,
-        _: u64,
+        scalars: &[Tensor],
     ) -> Result<Tensor> {
+        let [rate] = unpack(scalars)?;
         let blend = follow(&mut slots[0].clone(), gradient, self.betas[0])?;
         follow(&mut slots[0], gradient, self.betas[1])?;
         // A sign would turn NaN into 0, and hide that training has diverged.

@@ -5,7 +5,10 @@ use std::f64::consts::PI;
 use std::fmt;
 use std::sync::Arc;
 
-use overdub_core::{Result, Tensor};
+use overdub_core::adapt::Walk;
+use overdub_core::{Adapt, Result, Tensor};
+
+use super::host::OnHost;
 
 /// The learning rate at each update, counted from 0. A number converts to a constant one.
 ///
@@ -15,17 +18,20 @@ use overdub_core::{Result, Tensor};
 /// let schedule = Schedule::linear(1.0, 0.0, 10).warmup(4);
 /// assert_eq!([0, 3, 4, 9, 99].map(|step| schedule.rate(step)), [0.25, 1.0, 1.0, 0.5, 0.0]);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
 #[must_use]
 pub struct Schedule {
-    curve: Curve,
-    warmup: u64,
+    pub(super) curve: Curve,
+    /// What a formula takes.
+    pub(super) settings: OnHost<3>,
+    pub(super) warmup: u64,
 }
 
 #[derive(Clone)]
-enum Curve {
-    /// A position in [`FORMULAS`], and its settings.
-    Formula(usize, [f64; 3]),
+pub(super) enum Curve {
+    /// A position in [`FORMULAS`].
+    Formula(usize),
     Custom(Arc<dyn Fn(u64) -> f64 + Send + Sync>),
 }
 
@@ -53,7 +59,8 @@ fn ease(from: f64, to: f64, share: f64) -> f64 {
 
 impl Schedule {
     fn formula(index: usize, [a, b]: [f64; 2], steps: u64) -> Self {
-        Self { curve: Curve::Formula(index, [a, b, steps.max(1) as f64]), warmup: 0 }
+        let settings = OnHost::Known([a, b, steps.max(1) as f64]);
+        Self { curve: Curve::Formula(index), settings, warmup: 0 }
     }
 
     /// Starts at `first`, and is multiplied by `factor` every so many updates. With 1, it is exponential.
@@ -82,9 +89,10 @@ impl Schedule {
         Self::formula(4, [peak, 0.0], steps)
     }
 
-    /// Any function. A checkpoint can't hold it, so give it again when you resume.
+    /// Any function. A checkpoint can't hold it, so give it again when you resume. A compiled step
+    /// calls it at each update, on the host.
     pub fn from_fn(rate: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
-        Self { curve: Curve::Custom(Arc::new(rate)), warmup: 0 }
+        Self { curve: Curve::Custom(Arc::new(rate)), settings: OnHost::default(), warmup: 0 }
     }
 
     /// First climbs to its first rate in this many equal steps.
@@ -92,21 +100,16 @@ impl Schedule {
         Self { warmup, ..self }
     }
 
-    /// The rate at an update.
+    /// The rate at an update. That is NaN if the schedule is an argument of a function that is being captured.
     pub fn rate(&self, step: u64) -> f64 {
-        let share = if step < self.warmup { (step + 1) as f64 / self.warmup as f64 } else { 1.0 };
-        share
-            * match (&self.curve, step.saturating_sub(self.warmup)) {
-                (&Curve::Formula(index, settings), step) => {
-                    FORMULAS[index].1(settings, step as f64)
-                }
-                (Curve::Custom(rate), step) => rate(step),
-            }
+        let rate = |settings| self.curve.rate(settings, self.warmup, step);
+        self.settings.known().map_or(f64::NAN, rate)
     }
 
     /// Adds `schedule/NAME`, which holds its settings and its warm-up.
     pub(super) fn store(&self, state: &mut BTreeMap<String, Tensor>) -> Result<()> {
-        if let Curve::Formula(index, [a, b, steps]) = self.curve {
+        if let Curve::Formula(index) = self.curve {
+            let [a, b, steps] = self.settings.read()?;
             let settings = Tensor::from_vec(vec![a, b, steps, self.warmup as f64], [4])?;
             state.insert(format!("schedule/{}", FORMULAS[index].0), settings);
         }
@@ -119,7 +122,8 @@ impl Schedule {
             if let Some(settings) = state.remove(&format!("schedule/{name}")) {
                 let all = settings.reshape([4])?.to_vec::<f64>()?;
                 return Ok(Some(Self {
-                    curve: Curve::Formula(index, [all[0], all[1], all[2]]),
+                    curve: Curve::Formula(index),
+                    settings: OnHost::Known([all[0], all[1], all[2]]),
                     warmup: all[3] as u64,
                 }));
             }
@@ -134,10 +138,32 @@ impl From<f64> for Schedule {
     }
 }
 
+impl Curve {
+    pub(super) fn rate(&self, settings: [f64; 3], warmup: u64, step: u64) -> f64 {
+        let share = if step < warmup { (step + 1) as f64 / warmup as f64 } else { 1.0 };
+        let step = step.saturating_sub(warmup);
+        match self {
+            Self::Formula(index) => share * FORMULAS[*index].1(settings, step as f64),
+            Self::Custom(rate) => share * rate(step),
+        }
+    }
+}
+
+impl Adapt for Curve {
+    /// A closure is known by its address, which no other can take while a graph holds it.
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        match self {
+            Self::Formula(index) => walk.field(&"formula", index)?,
+            Self::Custom(rate) => walk.field(&"closure", &Arc::as_ptr(rate).addr())?,
+        };
+        Ok(self.clone())
+    }
+}
+
 impl fmt::Debug for Curve {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Formula(index, settings) => write!(f, "{}{settings:?}", FORMULAS[*index].0),
+            Self::Formula(index) => f.write_str(FORMULAS[*index].0),
             Self::Custom(_) => f.write_str("custom"),
         }
     }

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use overdub_core::{Error, ErrorKind, Result, Tensor};
 
+use super::host::OnHost;
 use super::progress::{Memory, Progress};
 use super::rules::Rule;
 use super::{Optimizer, Schedule};
@@ -19,18 +20,22 @@ impl<R: Rule> Optimizer<R> {
     /// The names are `updates`, `pending` and `schedule/KIND`, and for each parameter `steps/PATH`,
     /// `slot/NAME/PATH`, `sum/PATH`, `average/PATH` and `master/PATH`.
     pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
-        let Progress { updates, pending, sums, averages, masters, memories, .. } =
-            &self.progress.confirmed();
+        let Progress { updates, pending, sums, averages, masters, memories, counts, .. } =
+            &*self.progress.confirmed();
+        let [updates] = updates.read()?;
+        let counts = counts.iter().map(Tensor::item::<i32>).collect::<Result<Vec<_>>>()?;
         let mut state = BTreeMap::from([
-            ("updates".into(), count(*updates)?),
+            ("updates".into(), count(updates as u64)?),
             ("pending".into(), count(*pending)?),
         ]);
         self.schedule.store(&mut state)?;
         for (kind, tensors) in [("sum", sums), ("average", averages), ("master", masters)] {
             state.extend(tensors.iter().map(|(path, x)| (format!("{kind}/{path}"), x.clone())));
         }
-        for (path, Memory { steps, slots }) in memories {
-            state.insert(format!("steps/{path}"), count(*steps)?);
+        for (path, Memory { count: place, slots }) in memories {
+            // The device has skipped all of this parameter's updates.
+            let Ok(steps @ 1..) = u64::try_from(counts[*place]) else { continue };
+            state.insert(format!("steps/{path}"), count(steps)?);
             let names = self.rule.slots().iter().map(|name| format!("slot/{name}/{path}"));
             state.extend(names.zip(slots.iter().cloned()));
         }
@@ -55,13 +60,14 @@ impl<R: Rule> Optimizer<R> {
         let (updates, pending) =
             (number(&take("updates".into())?)?, number(&take("pending".into())?)?);
         let mut progress = Progress {
-            updates,
+            updates: OnHost::Known([updates as f64]),
             pending,
             sums: under("sum/"),
             averages: under("average/"),
             masters: under("master/"),
             ..Progress::default()
         };
+        let mut places = BTreeMap::new();
         for (path, steps) in under("steps/") {
             let slots = self
                 .rule
@@ -69,7 +75,12 @@ impl<R: Rule> Optimizer<R> {
                 .iter()
                 .map(|name| take(format!("slot/{name}/{path}")))
                 .collect::<Result<_>>()?;
-            progress.memories.insert(path, Memory { steps: number(&steps)?, slots });
+            let steps = i32::try_from(number(&steps)?).map_err(|_| foreign())?;
+            let count = *places.entry(steps).or_insert(progress.counts.len());
+            if count == progress.counts.len() {
+                progress.counts.push(Tensor::from_vec(vec![steps], [])?);
+            }
+            progress.memories.insert(path, Memory { count, slots });
         }
         let Progress { sums, averages, masters, memories, .. } = &progress;
         if rest.len() != sums.len() + averages.len() + masters.len() + memories.len() {

@@ -1,13 +1,16 @@
-//! One step of an optimiser: accumulating, clipping, updating and averaging.
+//! One step of an optimiser: checking its settings, accumulating and clipping, and then the update.
 
 use overdub_core::adapt::Role;
 use overdub_core::context::{attributed_to, caller, region};
 use overdub_core::op::function;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
-use super::gradients::{self, PendingCheck, unless_skipped};
-use super::progress::{ByPath, Memory, Progress, Unconfirmed};
+use super::clock::Tick;
+use super::donation::Changes;
+use super::gradients;
+use super::progress::{ByPath, Progress};
 use super::rules::Rule;
+use super::update::Update;
 use super::{Average, Optimizer, check_setting, check_size};
 
 fn check_shape(x: &Tensor, weights: &Tensor) -> Result<()> {
@@ -17,19 +20,31 @@ fn check_shape(x: &Tensor, weights: &Tensor) -> Result<()> {
 }
 
 /// Something remembered, brought to where these weights are now and to the type that updates them.
-fn beside(remembered: &Tensor, weights: &Tensor) -> Result<Tensor> {
+pub(super) fn beside(remembered: &Tensor, weights: &Tensor) -> Result<Tensor> {
     check_shape(remembered, weights)?;
     remembered.to(weights.device())?.cast(weights.dtype())
 }
 
 /// Runs `body` for one parameter, so that an error names it.
-fn for_parameter<T>(path: &str, weights: &Tensor, body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn for_parameter<T>(
+    path: &str,
+    weights: &Tensor,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     region(path, || function("step", &[weights], body))
+}
+
+/// What a step will do.
+pub(super) enum Outcome {
+    /// Its gradients only join those that have been accumulated.
+    Accumulated(Progress),
+    Updated(Changes),
 }
 
 impl<R: Rule> Optimizer<R> {
     /// Moves each parameter of `model` against its gradient. After an error, nothing has changed.
     ///
+    /// SGD, Adam and AdamW write over the weights and their moments, where nothing else holds those.
     /// A gradient that isn't finite is an error. A GPU isn't waited for: it skips the update, and the next
     /// read from it fails.
     #[track_caller]
@@ -65,36 +80,60 @@ impl<R: Rule> Optimizer<R> {
     #[track_caller]
     fn advance<M: Adapt>(&mut self, model: &mut M, gradients: Option<ByPath>) -> Result<()> {
         attributed_to(caller(), || {
-            let mut progress = self.progress.confirmed();
-            let weights = function("step", &[], || self.trained(model))?;
-            let is_due = gradients.is_none() || progress.pending + 1 >= self.batches;
-            if let Some(gradients) = gradients {
-                progress.add(&weights, &gradients)?;
-            }
-            progress.sums.retain(|path, _| weights.contains_key(path));
-            let is_clipped = self.max_value.or(self.max_norm).is_some();
-            let check =
-                function("step", &[], || gradients::check_finite(&progress.sums, is_clipped))?;
-            if is_due {
-                let mut updated = self.update(&weights, &mut progress, check)?;
-                *model = model.adapt(|leaf| {
-                    Ok(updated.remove(leaf.path()).unwrap_or_else(|| leaf.tensor().clone()))
-                })?;
-            }
-            self.progress = progress;
-            Ok(())
+            let (outcome, _) = self.prepare(model, gradients, None)?;
+            self.commit(model, outcome)
         })
+    }
+
+    /// Works a step out, and changes nothing. Where `may_overflow` holds, gradients that aren't finite skip
+    /// the update and are no error. With an update comes its condition, unless that is certain.
+    pub(super) fn prepare(
+        &self,
+        model: &impl Adapt,
+        gradients: Option<ByPath>,
+        may_overflow: Option<&Tensor>,
+    ) -> Result<(Outcome, Option<Tensor>)> {
+        let mut progress = self.progress.confirmed().into_owned();
+        let (weights, tick) = function("step", &[], || {
+            Ok((
+                self.trained(model)?,
+                Tick::after(&progress.updates, &self.schedule, self.average)?,
+            ))
+        })?;
+        let is_due = gradients.is_none() || progress.pending + 1 >= self.batches;
+        if let Some(gradients) = gradients {
+            progress.add(&weights, &gradients)?;
+        }
+        progress.sums.retain(|path, _| weights.contains_key(path));
+        let is_clipped = self.max_value.or(self.max_norm).is_some();
+        let check = function("step", &[], || {
+            gradients::check_finite(&progress.sums, is_clipped, may_overflow)
+        })?;
+        if !is_due {
+            // A graph would drop a check that nothing depends on.
+            if let Some(has_passed) = check.has_passed.filter(|x| x.storage().is_placeholder()) {
+                for sum in progress.sums.values_mut() {
+                    *sum = has_passed.to(sum.device())?.select(sum, 0)?;
+                }
+            }
+            return Ok((Outcome::Accumulated(progress), None));
+        }
+        let gradients = self.take_gradients(&mut progress)?;
+        let changes = Update::new(self, progress, tick, &check).of(weights, gradients)?;
+        Ok((Outcome::Updated(changes), check.condition))
+    }
+
+    pub(super) fn commit<M: Adapt>(&mut self, model: &mut M, outcome: Outcome) -> Result<()> {
+        match outcome {
+            Outcome::Accumulated(progress) => self.progress = progress,
+            Outcome::Updated(changes) => changes.commit(model, &mut self.progress)?,
+        }
+        Ok(())
     }
 
     /// Checks the settings, and returns the parameters that aren't frozen.
     fn trained(&self, model: &impl Adapt) -> Result<ByPath> {
-        let advice = "step it outside the function, or a clone of it inside";
-        ensure!(
-            !self.birthplace.is_outside(),
-            Captured,
-            "a graph can't advance an optimiser; {advice}"
-        );
-        check_size("learning rate", self.rate())?;
+        self.lineage.check("the optimiser", self.progress.updates.known().is_none())?;
         self.max_value
             .iter()
             .chain(&self.max_norm)
@@ -115,42 +154,6 @@ impl<R: Rule> Optimizer<R> {
         Ok(weights)
     }
 
-    /// The new weights of the parameters that have gradients.
-    fn update(
-        &self,
-        weights: &ByPath,
-        progress: &mut Progress,
-        check: Option<PendingCheck>,
-    ) -> Result<ByPath> {
-        let gradients = self.take_gradients(progress)?;
-        let (rate, mut updated) = (self.schedule.rate(progress.updates), ByPath::new());
-        progress.updates += 1;
-        for (path, stored) in weights {
-            for_parameter(path, stored, || {
-                let mut full = progress.in_full_precision(path, stored)?;
-                if let Some(gradient) = gradients.get(path) {
-                    let gradient = beside(gradient, &full)?;
-                    let before = progress.take_memory(path, &full, self.rule.slots().len())?;
-                    let mut memory = before.clone();
-                    let new = self.update_one(path, &full, gradient, &mut memory, rate)?;
-                    for (slot, old) in memory.slots.iter_mut().zip(&before.slots) {
-                        *slot = unless_skipped(&check, slot, old)?;
-                    }
-                    full = unless_skipped(&check, &new, &full)?;
-                    progress.memories.insert(path.clone(), memory);
-                    updated.insert(path.clone(), progress.rounded_like(path, &full, stored)?);
-                }
-                self.follow(path, &full, progress, &check)
-            })?;
-        }
-        if let Some(PendingCheck { check, .. }) = check {
-            progress
-                .unconfirmed
-                .push(Unconfirmed { check, paths: gradients.into_keys().collect() });
-        }
-        Ok(updated)
-    }
-
     /// The mean of the gradients that have been accumulated, clipped.
     fn take_gradients(&self, progress: &mut Progress) -> Result<ByPath> {
         let (mut gradients, pending) =
@@ -167,48 +170,6 @@ impl<R: Rule> Optimizer<R> {
             gradients::clip_norm(&mut gradients, max)?;
         }
         Ok(gradients)
-    }
-
-    fn update_one(
-        &self,
-        path: &str,
-        weights: &Tensor,
-        gradient: Tensor,
-        memory: &mut Memory,
-        rate: f64,
-    ) -> Result<Tensor> {
-        let group = self.groups.of(path);
-        let rate = rate * group.rate_factor.unwrap_or(1.0);
-        let decay = group.weight_decay.unwrap_or(self.weight_decay);
-        check_size("learning rate", rate).and(check_size("weight decay", decay))?;
-        let (weights, gradient) = match decay {
-            0.0 => (weights.clone(), gradient),
-            _ if self.rule.decouples_decay() => ((weights * (1.0 - rate * decay))?, gradient),
-            _ => (weights.clone(), (gradient + weights * decay)?),
-        };
-        memory.steps += 1;
-        self.rule.update(&weights, &gradient, &mut memory.slots, rate, memory.steps)
-    }
-
-    /// Moves a parameter's average towards its weights, if one is kept.
-    fn follow(
-        &self,
-        path: &str,
-        weights: &Tensor,
-        progress: &mut Progress,
-        check: &Option<PendingCheck>,
-    ) -> Result<()> {
-        let share = match self.average {
-            None => return Ok(()),
-            Some(Average::Exponential(kept)) => 1.0 - kept,
-            Some(Average::Uniform(skipped)) => {
-                1.0 / progress.updates.saturating_sub(skipped).max(1) as f64
-            }
-        };
-        let old = beside(progress.averages.get(path).unwrap_or(weights), weights)?;
-        let new = if share < 1.0 { &((weights - &old)? * share + &old)? } else { weights };
-        progress.averages.insert(path.to_owned(), unless_skipped(check, new, &old)?);
-        Ok(())
     }
 }
 
@@ -235,36 +196,5 @@ impl Progress {
         }
         self.pending += 1;
         Ok(())
-    }
-
-    /// What the rule remembers of a parameter, which starts as `slots` tensors of zeros.
-    fn take_memory(&mut self, path: &str, weights: &Tensor, slots: usize) -> Result<Memory> {
-        Ok(match self.memories.remove(path).filter(|memory| memory.slots.len() == slots) {
-            Some(Memory { steps, slots }) => Memory {
-                steps,
-                slots: slots.iter().map(|slot| beside(slot, weights)).collect::<Result<_>>()?,
-            },
-            None => Memory { steps: 0, slots: vec![weights.full_like(0)?; slots] },
-        })
-    }
-
-    /// The weights as `f32` at least. The master copy of 16-bit ones counts wherever it still rounds to
-    /// them, and so not where the program has set them since.
-    fn in_full_precision(&self, path: &str, stored: &Tensor) -> Result<Tensor> {
-        let widened = stored.promoted()?;
-        let Some(master) = self.masters.get(path).filter(|_| stored.dtype().is_half()) else {
-            return Ok(widened);
-        };
-        let master = beside(master, &widened)?;
-        master.cast(stored.dtype())?.eq(stored)?.select(&master, &widened)
-    }
-
-    /// New weights in the type that the model stores them in. If that rounds them, it keeps the master copy.
-    fn rounded_like(&mut self, path: &str, new: &Tensor, stored: &Tensor) -> Result<Tensor> {
-        match stored.dtype().is_half() {
-            true => self.masters.insert(path.to_owned(), new.clone()),
-            false => self.masters.remove(path),
-        };
-        new.cast(stored.dtype())
     }
 }

@@ -92,20 +92,6 @@ fn reading_or_keeping_a_captured_tensor_is_an_error() -> Result<()> {
     Ok(())
 }
 
-/// Its count of steps and its schedule would stand still in the graph.
-#[test]
-fn only_a_clone_of_an_optimiser_can_be_captured() -> Result<()> {
-    let (mut adam, mut x) = (optim::Adam::new(0.25), scalar(1.0));
-    let error = capture(&scalar(3.0), |gradient| adam.step(&mut x, gradient)).unwrap_err();
-    assert!(error.to_string().contains("step it outside"), "{error}");
-    let moved = |(x, gradient): &(Tensor, Tensor)| {
-        let mut x = x.clone();
-        adam.clone().step(&mut x, gradient).map(|()| x)
-    };
-    assert_near(&compile(moved).call(&(x, scalar(3.0)))?, &[0.75], 1e-6);
-    Ok(())
-}
-
 #[test]
 fn a_whole_training_step_compiles_and_moves_the_running_state() -> Result<()> {
     let step = |(net, x, labels): &(nn::Sequential, Tensor, Tensor)| {

@@ -6,6 +6,7 @@ mod algorithms;
 mod attention;
 mod checkpoint;
 mod compile;
+mod compiled_step;
 mod contexts;
 mod convolution;
 mod data;
@@ -14,6 +15,7 @@ mod donation;
 mod errors;
 mod formats;
 mod mistakes;
+mod mixed_precision;
 mod models;
 mod modes;
 mod numerics;
@@ -23,6 +25,7 @@ mod optimizers;
 mod oracle;
 mod passes;
 mod programs;
+mod ranks;
 mod toy_backend;
 mod training;
 mod views;
@@ -47,6 +50,13 @@ fn ones(shape: impl AsRef<[usize]>) -> Tensor {
 
 fn values(x: &Tensor) -> Vec<f32> {
     x.to_vec().unwrap()
+}
+
+/// Where the storage of each float tensor of at least `len` elements lies, by path.
+fn addresses(value: &impl Adapt, len: usize) -> Result<Vec<(String, usize)>> {
+    let large =
+        value.tensors()?.into_iter().filter(|(_, x)| x.dtype().is_float() && x.len() >= len);
+    Ok(large.map(|(path, x)| (path, x.storage().address())).collect())
 }
 
 #[track_caller]

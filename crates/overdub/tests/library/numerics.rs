@@ -196,26 +196,6 @@ fn sixteen_bit_floats_round_to_even_and_accumulate_in_f32() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn mixed_precision_keeps_small_gradients_and_skips_a_batch_that_overflows() -> Result<()> {
-    let (mut mixed, weight) = (optim::MixedPrecision::new(DType::F16), scalar(1.0));
-    // 2⁻³⁰ is below every `f16`.
-    let tiny = |weight: &Tensor| weight.cast(DType::F32)? * 2f64.powi(-30);
-    assert_eq!(values(&mixed.value_and_grad(&weight, tiny)?.1.unwrap()), [2f32.powi(-30)]);
-    let steep = |weight: &Tensor| weight * 3;
-    assert!(mixed.value_and_grad(&weight, steep)?.1.is_none() && mixed.scale() == 16384.0);
-    assert_eq!(values(&mixed.value_and_grad(&weight, steep)?.1.unwrap()), [3.0]);
-    assert!((0..30).any(|_| mixed.value_and_grad(&weight, |weight| weight / 0).is_err()));
-
-    let (norm, x) = (nn::BatchNorm::new(1)?, tensor(&[1.0, 3.0], [2, 1]).cast(DType::BF16)?);
-    training(|| {
-        optim::MixedPrecision::new(DType::BF16)
-            .value_and_grad(&norm, |norm| norm.forward(&x)?.sum_all())
-    })?;
-    assert_near(&norm.running_mean.get()?, &[0.2], 1e-7);
-    Ok(())
-}
-
 /// `-log(1 + 2 exp(-18))` is `-2 exp(-18)` to fifteen digits.
 #[test]
 fn the_log_of_a_near_certainty_keeps_its_digits() -> Result<()> {

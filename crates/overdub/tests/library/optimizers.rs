@@ -1,8 +1,13 @@
 //! What an optimiser does with gradients that are absent, tiny, huge or not finite.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use overdub::optim::{Adam, AdamW, Average, Sgd};
+use overdub::op::{Op, Outputs, SgdStep, Spec};
+use overdub::optim::rules::Rule;
+use overdub::optim::{Adam, AdamW, Average, Optimizer, Sgd};
+use overdub::{Error, ErrorKind};
 
 use crate::*;
 
@@ -124,5 +129,76 @@ fn a_norm_whose_square_overflows_is_still_clipped() -> Result<()> {
         assert_near(&weights[0], &[-0.6], 1e-6);
         assert_near(&weights[1], &[0.8], 1e-6);
     }
+    Ok(())
+}
+
+#[test]
+fn a_step_writes_over_its_own_weights_and_moments_and_leaves_clones_alone() -> Result<()> {
+    // The toy back end runs nothing in place.
+    for device in devices().iter().filter(|device| device.name() != toy_backend::device().name()) {
+        let (mut weights, gradient) = (vector(&[1.0, 2.0]), vector(&[1.0, -1.0])).to(device)?;
+        let mut adam = AdamW::new(0.25).weight_decay(0.0);
+        adam.step(&mut weights, &gradient)?;
+        let mut earlier = (weights.clone(), adam.clone());
+        adam.step(&mut weights, &gradient)?;
+
+        let before = addresses(&(weights.clone(), adam.clone()), 2)?;
+        adam.step(&mut weights, &gradient)?;
+        assert_eq!(addresses(&(weights.clone(), adam.clone()), 2)?, before);
+        // While its gradient is constant, Adam moves a weight by the rate.
+        assert_near(&weights, &[0.25, 2.75], 1e-5);
+        assert_near(&earlier.0, &[0.75, 2.25], 1e-5);
+        earlier.1.step(&mut earlier.0, &gradient)?;
+        assert_near(&earlier.0, &[0.5, 2.5], 1e-5);
+    }
+    Ok(())
+}
+
+/// Descent whose op can't be run for weights of a certain length, as if memory had run out.
+#[derive(Clone, Debug)]
+struct FailingAt(Arc<AtomicUsize>);
+
+impl Op for FailingAt {
+    fn name(&self) -> &str {
+        "failing"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        SgdStep::new(0.5, false).infer(inputs)
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        if inputs[0].len() == self.0.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::OutOfMemory, "there is no room"));
+        }
+        SgdStep::new(0.5, false).decompose(inputs)
+    }
+}
+
+impl Rule for FailingAt {
+    fn slots(&self) -> &[&str] {
+        &["velocity"]
+    }
+
+    fn update(&self, _: &Tensor, _: &Tensor, _: &mut [Tensor], _: &[Tensor]) -> Result<Tensor> {
+        unreachable!("it has an op")
+    }
+
+    fn fused(&self, _: f64) -> Result<Option<Box<dyn Op>>> {
+        Ok(Some(Box::new(self.clone())))
+    }
+}
+
+#[test]
+fn an_update_that_fails_part_of_the_way_gives_back_what_was_donated() -> Result<()> {
+    let (length, gradients) = (Arc::new(AtomicUsize::new(0)), [vector(&[1.0]), vector(&[1.0; 2])]);
+    let mut descent = Optimizer::with_rule(FailingAt(Arc::clone(&length)), 1.0);
+    let mut weights = [vector(&[0.0]), vector(&[0.0; 2])];
+    descent.step(&mut weights, &gradients)?;
+    length.store(2, Ordering::Relaxed);
+    assert_eq!(descent.step(&mut weights, &gradients).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    length.store(0, Ordering::Relaxed);
+    descent.step(&mut weights, &gradients)?;
+    assert_eq!(weights.each_ref().map(values), [vec![-2.5], vec![-2.5; 2]]);
     Ok(())
 }

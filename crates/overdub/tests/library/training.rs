@@ -28,18 +28,16 @@ fn start(adam: Adam, device: &Device) -> Result<(Job, (Tensor, Tensor))> {
 fn train(run: &mut Job, data: &(Tensor, Tensor), end: u64) -> Result<()> {
     for batch in Loader::new(data.clone(), 32)?.shuffle(13).batches(run.position..end) {
         let (x, labels) = batch?;
-        let loss = |net: &nn::Sequential, dtype| {
-            ops::cross_entropy(&net.forward(&x.cast(dtype)?)?, &labels)
-        };
-        let gradients = run.generator.scope(|| {
+        let loss = |net: &nn::Sequential| ops::cross_entropy(&net.forward(&x)?, &labels);
+        run.generator.scope(|| {
             training(|| match &mut run.precision {
-                Some(mixed) => {
-                    mixed.value_and_grad(&run.model, |net| loss(net, DType::F16)).map(|both| both.1)
+                Some(mixed) => mixed.step(&mut run.optimizer, &mut run.model, loss).map(drop),
+                None => {
+                    let gradients = grad(&run.model, loss)?;
+                    run.optimizer.step(&mut run.model, &gradients)
                 }
-                None => grad(&run.model, |net| loss(net, DType::F32)).map(Some),
             })
         })?;
-        gradients.iter().try_for_each(|gradients| run.optimizer.step(&mut run.model, gradients))?;
         run.position += 1;
     }
     Ok(())

@@ -1,0 +1,75 @@
+//! The context that runs products in 16 bits.
+
+use overdub_core::context::{Call, Context, Outputs, attributed_to, marked};
+use overdub_core::op::{Affine, Attention, Convolution, Fused, MatMul, Op, Spec};
+use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+
+/// A context that rounds the `f32` inputs of matrix products, convolutions and attention to 16 bits.
+///
+/// Their results are `f32` again, so the weights, norms, losses and the residual stream keep their precision.
+/// Put it inside `grad`, and the products of the backward pass are in 16 bits too. [`MixedPrecision`](super::MixedPrecision)
+/// does that, and scales the loss for `f16`.
+///
+/// It goes inside a function that is compiled, since a compiled function runs as written under any context.
+///
+/// ```
+/// use overdub::optim::Autocast;
+/// use overdub::prelude::*;
+///
+/// let x = Tensor::from_vec(vec![257.0f32], [1, 1])?;
+/// let y = within(Autocast::new(DType::BF16)?, || x.matmul(&x)? + &x)?;
+/// assert_eq!(y.item::<f32>()?, 256.0 * 256.0 + 257.0);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Autocast {
+    dtype: DType,
+}
+
+/// The marker of [`Autocast::disabled`].
+#[derive(Clone)]
+struct Disabled;
+
+impl Autocast {
+    /// For `DType::F16` or `DType::BF16`.
+    #[track_caller]
+    pub fn new(dtype: DType) -> Result<Self> {
+        if !dtype.is_half() {
+            let message = format!("mixed precision needs f16 or bf16, not {dtype}");
+            return Err(Error::new(ErrorKind::DType, message).in_op("autocast", &[]));
+        }
+        Ok(Self { dtype })
+    }
+
+    /// Runs `body` with no autocast, for a product that needs all of its digits.
+    pub fn disabled<R>(body: impl FnOnce() -> R) -> R {
+        marked(Disabled, body)
+    }
+}
+
+fn is_product(op: &dyn Op) -> bool {
+    op.is::<MatMul>()
+        || op.is::<Affine>()
+        || op.is::<Convolution>()
+        || op.is::<Fused>()
+        || op.is::<Attention>()
+}
+
+impl Context for Autocast {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        let is_narrowed = is_product(call.op())
+            && call.inputs()[0].dtype() == DType::F32
+            && call.marker::<Disabled>().is_none();
+        if !is_narrowed {
+            return call.proceed();
+        }
+        attributed_to(call.location(), || {
+            let narrowed =
+                |x: &&Tensor| x.cast(if x.dtype() == DType::F32 { self.dtype } else { x.dtype() });
+            let inputs = call.inputs().iter().map(narrowed).collect::<Result<Vec<_>>>()?;
+            let outputs = call.proceed_with(&Vec::from_iter(&inputs))?;
+            let widened = |(y, spec): (&Tensor, &Spec)| y.cast(spec.dtype());
+            outputs.iter().zip(call.specs()).map(widened).collect()
+        })
+    }
+}
