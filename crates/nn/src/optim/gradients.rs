@@ -1,9 +1,10 @@
 //! What is done to all of a step's gradients together: checking that they are finite, and clipping them.
 
 use overdub_core::op::{self, RequireFinite};
-use overdub_core::{Adapt, DType, Result, Tensor, ops};
+use overdub_core::{DType, Result, Tensor, ops};
 
 use super::progress::ByPath;
+use super::step::moved;
 
 /// What PyTorch adds to the norm before it divides by that.
 const NORM_EPSILON: f64 = 1e-6;
@@ -59,10 +60,11 @@ pub(super) fn check_finite(
     let Some(device) = witnesses.first().map(|first| first.device().clone()) else {
         return Ok(Check::default());
     };
-    let witnesses = ops::stack(witnesses.to(&device)?, 0)?;
+    let witnesses = witnesses.iter().map(|witness| moved(witness, &device));
+    let witnesses = ops::stack(witnesses.collect::<Result<Vec<_>>>()?, 0)?;
     let required = match may_overflow {
         Some(may_overflow) => {
-            may_overflow.to(&device)?.select(&witnesses.full_like(0)?, &witnesses)?
+            moved(may_overflow, &device)?.select(&witnesses.full_like(0)?, &witnesses)?
         }
         None => witnesses.clone(),
     };
@@ -80,7 +82,7 @@ pub(super) fn check_finite(
 /// Scales the gradients down, if the norm of them all together is above `max`.
 pub(super) fn clip_norm(gradients: &mut ByPath, max: f64) -> Result<()> {
     let Some(first) = gradients.values().next().cloned() else { return Ok(()) };
-    let beside = |scalar: &Tensor, x: &Tensor| scalar.to(x.device())?.cast(x.dtype());
+    let beside = |scalar: &Tensor, x: &Tensor| moved(scalar, x.device())?.cast(x.dtype());
     let gather = |each: &dyn Fn(&Tensor) -> Result<Tensor>, gradients: &ByPath| {
         let scalars = gradients.values().map(|gradient| beside(&each(gradient)?, &first));
         ops::stack(scalars.collect::<Result<Vec<_>>>()?, 0)

@@ -3,7 +3,7 @@
 use overdub_core::adapt::Role;
 use overdub_core::context::{attributed_to, caller, region};
 use overdub_core::op::function;
-use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 
 use super::clock::Tick;
 use super::donation::Changes;
@@ -22,7 +22,12 @@ fn check_shape(x: &Tensor, weights: &Tensor) -> Result<()> {
 /// Something remembered, brought to where these weights are now and to the type that updates them.
 pub(super) fn beside(remembered: &Tensor, weights: &Tensor) -> Result<Tensor> {
     check_shape(remembered, weights)?;
-    remembered.to(weights.device())?.cast(weights.dtype())
+    moved(remembered, weights.device())?.cast(weights.dtype())
+}
+
+/// [`Adapt::to`], without its two traversals for a tensor that is there already, as nearly all in a step are.
+pub(super) fn moved(x: &Tensor, device: &Device) -> Result<Tensor> {
+    if x.device() == device { Ok(x.clone()) } else { x.to(device) }
 }
 
 /// Runs `body` for one parameter, so that an error names it.

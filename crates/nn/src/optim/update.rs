@@ -11,7 +11,7 @@ use super::donation::{Changes, Donation};
 use super::gradients::{Check, unless_skipped};
 use super::progress::{ByPath, Memory, Progress};
 use super::rules::Rule;
-use super::step::{beside, for_parameter};
+use super::step::{beside, for_parameter, moved};
 use super::{Average, Optimizer, check_size};
 
 /// An update that is being worked out. It changes neither the model nor the optimiser.
@@ -138,7 +138,7 @@ impl<'a, R: Rule> Update<'a, R> {
             return Ok(place);
         }
         check_size("learning rate's factor", rate_factor)?;
-        let condition = self.check.condition.to(device)?;
+        let condition = self.check.condition.as_ref().map(|x| moved(x, device)).transpose()?;
         let counts = &mut self.changes.progress.counts;
         let count = match self.cohorts.iter().find(|cohort| counts_alike(cohort)) {
             Some(cohort) => cohort.count,
@@ -148,7 +148,7 @@ impl<'a, R: Rule> Update<'a, R> {
                     None => filled(1, DType::I32, device)?,
                 };
                 counts.push(match old_count {
-                    Some(old) => (counts[old].to(device)? + increment)?,
+                    Some(old) => (moved(&counts[old], device)? + increment)?,
                     None => increment,
                 });
                 counts.len() - 1
@@ -178,7 +178,8 @@ impl<'a, R: Rule> Update<'a, R> {
             Average::Uniform(_) => ((weights * &share)? + &old * (1.0 - share))?,
         };
         // An update that overflowed counts, with the weights that it left alone. One that failed doesn't.
-        let has_passed = self.check.has_passed.to(weights.device())?;
+        let has_passed =
+            self.check.has_passed.as_ref().map(|x| moved(x, weights.device())).transpose()?;
         averages.insert(path.to_owned(), unless_skipped(has_passed.as_ref(), &new, &old)?);
         Ok(())
     }
