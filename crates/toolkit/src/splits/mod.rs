@@ -3,12 +3,14 @@
 mod copies;
 mod fingerprints;
 mod hold_out;
+mod names;
 mod part;
 
 use std::fmt::Debug;
 use std::path::{Component, Path, PathBuf};
 
 pub use fingerprints::{Fingerprints, without_seen};
+pub use names::SplitNames;
 use overdub_core::Result;
 use overdub_core::random::{self, Generator};
 pub use part::Part;

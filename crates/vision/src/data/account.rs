@@ -2,11 +2,12 @@
 
 use std::fmt::{self, Formatter, Write};
 
+use overdub_toolkit::splits::Part;
+use overdub_toolkit::text::first_few;
+
 use super::files::File;
 use super::{Dataset, Layout, Notice, Task};
 use crate::printable;
-use overdub_toolkit::splits::Part;
-use overdub_toolkit::text::first_few;
 
 /// Files of one layout that were read in the same way.
 #[derive(Clone, Debug)]

@@ -5,6 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use overdub_core::Result;
+use overdub_toolkit::splits::Part;
+use overdub_toolkit::text::first_few;
 
 use super::choose::Choice;
 use super::files::{File, Miss, Survey, paths};
@@ -13,8 +15,6 @@ use super::labels::{Frame, Labels};
 use super::reading::{Entry, Reading};
 use super::{Layout, Notice, OpenOptions};
 use crate::malformed;
-use overdub_toolkit::splits::Part;
-use overdub_toolkit::text::first_few;
 
 /// What gives a photo its split, from the surest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

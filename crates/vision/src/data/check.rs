@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use overdub_core::Result;
+use overdub_toolkit::classes;
+use overdub_toolkit::splits::Part;
 
 use super::files::{File, Storage, Survey};
 use super::labels::{Frame, Labels, Mark};
@@ -12,8 +14,6 @@ use super::reading::{Entry, Reading};
 use super::{Item, Notice, Object, OpenOptions, Split, Task, Truth, frames};
 use crate::picture::{self, Header};
 use crate::{malformed, parallel};
-use overdub_toolkit::classes;
-use overdub_toolkit::splits::Part;
 
 pub(super) fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use overdub_core::{Error, Result};
+use overdub_toolkit::text::first_few;
 
 use super::account::Source;
 use super::files::{File, Survey, paths};
@@ -14,7 +15,6 @@ use super::split_folders::SplitFolders;
 use super::unread::{self, BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions, Task};
 use crate::malformed;
-use overdub_toolkit::text::first_few;
 
 /// The labels that were settled on.
 pub(super) struct Choice {

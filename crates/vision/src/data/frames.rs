@@ -5,6 +5,7 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use overdub_core::Result;
+use overdub_toolkit::classes::canonical;
 
 use super::check;
 use super::files::Storage;
@@ -12,7 +13,6 @@ use super::labels::{Frame, Labels};
 use crate::geometry::{Bounds, Size};
 use crate::malformed;
 use crate::picture::Header;
-use overdub_toolkit::classes::canonical;
 
 /// How far two forms of one box may differ, in pixels. Some count from 1, and some round.
 const TOLERANCE: f32 = 1.5;

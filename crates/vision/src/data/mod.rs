@@ -46,9 +46,12 @@ pub use options::{Encoding, OpenOptions};
 use overdub_core::Result;
 use overdub_files::Ledger;
 use overdub_toolkit::Notice;
-use overdub_toolkit::splits::{Part, Purpose, Splits};
+use overdub_toolkit::splits::{Part, Purpose, SplitNames, Splits};
 pub use split::Split;
 pub(crate) use split::{Item, Object, Standing, Truth};
+
+/// Recognises names such as `val` and `train_images`.
+const SPLIT_NAMES: SplitNames = SplitNames::new(&["images", "image", "imgs", "img", "photos"]);
 
 /// What a model is trained to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use overdub_core::{Error, ErrorKind, Result};
+use overdub_toolkit::classes::Lookalikes;
 
 use super::{BoxFormat, Dataset, Layout};
-use overdub_toolkit::classes::Lookalikes;
 
 /// How to open a [`Dataset`]. An error that asks for one of the command's flags is answered by the
 /// method of the same name.

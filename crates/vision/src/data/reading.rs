@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use overdub_core::Result;
 
+use super::SPLIT_NAMES;
 use super::account::Source;
 use super::files::{File, Survey, is_named_as_labels, paths};
 use super::formats::Document;
@@ -13,7 +14,6 @@ use super::resolve::Resolved;
 use super::unread::BadLabel;
 use super::{Layout, Notice, Task, frames};
 use crate::malformed;
-use overdub_toolkit::splits::Part;
 
 /// What is said of one photo.
 pub(super) struct Entry {
@@ -74,7 +74,7 @@ impl Reading {
         self.is_declared |= !document.is_inferred
             || is_named_as_labels(&file)
             || paths::name(&file).contains("data")
-            || Part::of_document(&survey.root, &file).is_some();
+            || SPLIT_NAMES.of_file(&survey.root, &file).is_some();
         if document.is_predicted || paths::name(&file).starts_with("prediction") {
             self.predicted.insert(file.clone());
         }

@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use overdub_toolkit::splits::Part;
+
 use super::Notice;
 use super::files::{File, Finder, Found, Miss, Survey};
 use super::formats::{Name, Record};
 use super::frames;
 use super::labels::{Frame, Labels, MAX_SHARE, Mark};
 use super::unread::BadLabel;
-use overdub_toolkit::splits::Part;
 
 /// What one document says of the photos that are here.
 #[derive(Default)]

@@ -1,5 +1,8 @@
 //! Sorting a data set's documents into labels, splits, and evidence of labels that weren't read.
 
+use overdub_toolkit::splits::Part;
+
+use super::SPLIT_NAMES;
 use super::assign::{Authority, Placements, not_there};
 use super::files::{File, Survey};
 use super::formats::{Content, Document, Record};
@@ -7,7 +10,6 @@ use super::reading::Read;
 use super::resolve::resolve;
 use super::unread::{BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions};
-use overdub_toolkit::splits::Part;
 
 #[derive(Default)]
 pub(super) struct Sorted {
@@ -126,7 +128,7 @@ impl Sorted {
             .skip(1)
             .take_while(|folder| !photo.starts_with(folder) && folder.starts_with(&survey.root));
         let named = folders.find_map(|folder| {
-            Some((folder, Part::called(&folder.file_name()?.to_string_lossy())?))
+            Some((folder, SPLIT_NAMES.exact(&folder.file_name()?.to_string_lossy())?))
         });
         if let Some((folder, part)) =
             named.filter(|_| survey.split_folders.part_of(photo).is_none())
@@ -144,7 +146,7 @@ impl Sorted {
         has_no_class: bool,
     ) -> Vec<File> {
         let has_splits = records.iter().any(|record| record.part.is_some());
-        let is_named = Part::of_document(&survey.root, file).is_some();
+        let is_named = SPLIT_NAMES.of_file(&survey.root, file).is_some();
         let resolved = resolve(survey, file, records);
         if has_splits {
             self.faults.extend(resolved.faults.into_iter().filter(|fault| fault.photo.is_none()));
@@ -161,7 +163,7 @@ impl Sorted {
     }
 
     fn place(&mut self, survey: &Survey, file: &File, parts: Vec<(File, Option<Part>)>) {
-        let named = Part::of_document(&survey.root, file);
+        let named = SPLIT_NAMES.of_file(&survey.root, file);
         for (photo, part) in parts {
             let declared = part.map(|part| (Authority::List, part));
             if let Some((authority, part)) =

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use image::{Rgb, RgbImage};
 use overdub_core::{Result, Tensor, ensure};
+use overdub_toolkit::classes::{self, Lookalikes};
+use overdub_toolkit::splits::{self, Part, Split as _};
 
 use super::files::Storage;
 use super::{Example, Notice, Task};
 use crate::geometry::{Bounds, Size};
 use crate::{Picture, malformed};
-use overdub_toolkit::classes::{self, Lookalikes};
-use overdub_toolkit::splits::{self, Part, Split as _};
 
 /// The labelled images for one purpose: training, validation or testing. A clone shares them.
 #[derive(Clone, Debug)]

@@ -3,8 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::files::{File, paths};
 use overdub_toolkit::splits::Part;
+
+use super::SPLIT_NAMES;
+use super::files::{File, paths};
 
 /// The folders that hold one split each.
 #[derive(Clone, Default)]
@@ -34,7 +36,7 @@ impl SplitFolders {
         let (mut found, mut paired) = (Self::default(), HashSet::new());
         for siblings in children.values() {
             let named = siblings.iter().filter_map(|&folder| {
-                Some((folder, Part::with_rest(&folder.file_name()?.to_string_lossy())?))
+                Some((folder, SPLIT_NAMES.with_rest(&folder.file_name()?.to_string_lossy())?))
             });
             let named = Vec::from_iter(named);
             // The splits that go with each rest of a name, and with each name of a folder inside.

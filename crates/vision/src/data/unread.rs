@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 
 use overdub_core::{Error, Result};
+use overdub_toolkit::splits::Part;
 
+use super::SPLIT_NAMES;
 use super::files::{File, Survey, paths};
 use super::reading::Reading;
 use super::{Notice, OpenOptions, Task};
 use crate::malformed;
-use overdub_toolkit::splits::Part;
 
 /// Labels that are there but can't be read.
 pub(super) struct BadLabel {
@@ -105,16 +106,16 @@ pub(super) fn check_splits(
     unread_files: &[UnreadFile],
 ) -> Result<()> {
     let found = BTreeSet::from_iter(parts.values().copied());
-    let matters =
-        |UnreadFile { file, photos, .. }: &&UnreadFile| match Part::of_document(&survey.root, file)
-        {
-            // TensorFlow's records have photos of their own.
-            _ if photos.is_some() || paths::extension(file).ends_with("record") => false,
-            Some(Part::Train) | None => {
-                found.len() == 1 && Part::is_about_splits(&paths::name(file))
-            }
-            Some(part) => !found.contains(&part),
-        };
+    let matters = |UnreadFile { file, photos, .. }: &&UnreadFile| match SPLIT_NAMES
+        .of_file(&survey.root, file)
+    {
+        // TensorFlow's records have photos of their own.
+        _ if photos.is_some() || paths::extension(file).ends_with("record") => false,
+        Some(Part::Train) | None => {
+            found.len() == 1 && SPLIT_NAMES.is_about_splits(&paths::name(file))
+        }
+        Some(part) => !found.contains(&part),
+    };
     match unread_files.iter().find(matters) {
         Some(UnreadFile { file, cause, .. }) => Err(refusal(survey, options, reading, file, cause)),
         None => Ok(()),

@@ -3,12 +3,12 @@
 use std::fmt::{self, Display};
 
 use overdub_core::{Result, Tensor, ensure};
+use overdub_toolkit::scores::argmax;
+use overdub_toolkit::train::check_finite;
 
 use super::suppress::suppress;
 use crate::geometry::{Bounds, Size};
 use crate::{Task, printable};
-use overdub_toolkit::scores::argmax;
-use overdub_toolkit::train::check_finite;
 
 /// A prediction with its classes as numbers, and its boxes as shares of the picture's sides.
 pub(crate) enum Output {

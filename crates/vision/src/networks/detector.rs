@@ -3,11 +3,11 @@
 
 use overdub_core::ops::{self, Conv, Resize};
 use overdub_core::{Adapt, Device, Result, Tensor};
+use overdub_networks::{Backbone, conv};
 use overdub_nn::Layer;
 use overdub_nn::layers::{BatchNorm, Conv2d, Sequential};
 
 use crate::geometry::Size;
-use overdub_networks::{Backbone, conv};
 
 /// The channels of the pyramid and of the head.
 const WIDTH: usize = 96;

@@ -2,11 +2,11 @@
 
 use image::{Rgb, RgbImage};
 use noto_sans_mono_bitmap::{FontWeight, RasterHeight, get_raster, get_raster_width};
+use overdub_toolkit::report::colour;
 
 use super::Picture;
 use crate::geometry::Bounds;
 use crate::{Detection, Prediction};
-use overdub_toolkit::report::colour;
 
 /// A caption, for a box or else for the whole picture.
 pub(crate) struct Tag {

@@ -5,11 +5,11 @@ use std::fmt::{self, Write};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use overdub_core::Result;
+use overdub_toolkit::report::{Escaped, Report};
+use overdub_toolkit::splits::Split as _;
 
 use crate::evaluation::{Mistake, Verdict};
 use crate::{Evaluation, Split, Task, parallel};
-use overdub_toolkit::report::{Escaped, Report};
-use overdub_toolkit::splits::Split as _;
 
 pub(super) fn write(
     page: &mut Report,

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use fastrand::Rng;
 use overdub_core::{DType, Result, Tensor, random};
 use overdub_nn::data::DataSource;
+use overdub_toolkit::train::DiskCache;
 
 use super::augment::{Augmenter, Scene};
 use super::stock::{Form, Stock};
 use crate::data::Truth;
 use crate::{Picture, parallel};
-use overdub_toolkit::train::DiskCache;
 
 pub(super) struct Feed {
     pub(super) stock: Arc<Stock>,

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
+use overdub_toolkit::splits::Part;
 use twox_hash::XxHash3_64;
 
 use super::{File, paths};
 use crate::data::split_folders::SplitFolders;
-use overdub_toolkit::splits::Part;
 
 pub(super) struct Photo {
     pub(super) file: File,

@@ -6,12 +6,13 @@
 use std::fmt::{self, Display};
 use std::path::Path;
 
+use overdub_toolkit::splits::Part;
 use percent_encoding::percent_decode_str;
 
 use super::index::{self, Photo};
 use super::masks::PHOTO_FOLDERS;
 use super::{File, Survey, paths};
-use overdub_toolkit::splits::Part;
+use crate::data::SPLIT_NAMES;
 
 /// If more photos than this fit a name, nothing else that is known would leave just one.
 const MAX_RIVALS: usize = 32;
@@ -69,7 +70,7 @@ impl<'a> Finder<'a> {
             document,
             home: paths::joined_key(&paths::key(document), ".."),
             folder_part: survey.split_folders.part_of(document),
-            named_part: Part::of_document(&survey.root, document),
+            named_part: SPLIT_NAMES.of_file(&survey.root, document),
         }
     }
 
@@ -199,7 +200,7 @@ impl<'a> Finder<'a> {
     /// Whether a photo may be meant, though these first folders of the name aren't on its path.
     fn may_be(&self, photo: &Photo, dropped: &[&str]) -> bool {
         let known = dropped.iter().rfind(|folder| self.survey.index.has_folder(folder));
-        let written_part = dropped.iter().rev().find_map(|folder| Part::called(folder));
+        let written_part = dropped.iter().rev().find_map(|folder| SPLIT_NAMES.exact(folder));
         known.is_none_or(|known| photo.key.split('/').any(|folder| folder == *known))
             && [self.folder_part, written_part].iter().all(|&part| !differ(part, photo.part))
     }

@@ -7,10 +7,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Content, Document, Layout, Record};
+use crate::data::SPLIT_NAMES;
 use crate::data::labels::{Frame, Labels, Mark};
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
-use overdub_toolkit::splits::Part;
 
 /// Its fields are taken as they come, so that a fault can be told with its photo. An outline is large,
 /// and is parsed only if there is no box.
@@ -87,7 +87,8 @@ pub(super) fn read(fields: &Fields<'_>) -> Result<Content, String> {
             true => by_image.get(&id).into_iter().flatten().try_for_each(&mut add),
             false => Err("it has no `id` of its own".to_owned()),
         };
-        let part = ["split", "subset"].iter().find_map(|key| Part::called(image[key].as_str()?));
+        let part =
+            ["split", "subset"].iter().find_map(|key| SPLIT_NAMES.exact(image[key].as_str()?));
         records.push(Record { part, ..Record::new(name, added.map(|()| Some(labels))) });
     }
     let strays: usize = by_image

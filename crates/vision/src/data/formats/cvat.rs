@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Document, Layout, Record};
+use crate::data::SPLIT_NAMES;
 use crate::data::labels::{Frame, Labels};
 use crate::data::syntax::numbers::Notation;
 use crate::data::syntax::xml::Element;
 use crate::geometry::Bounds;
-use overdub_toolkit::splits::Part;
 
 pub(super) fn is_one(root: &Element) -> bool {
     root.at("meta").is_some()
@@ -62,9 +62,9 @@ pub(super) fn read(root: &Element, photos: usize) -> Document {
     records.extend(
         frames.into_iter().map(|((subset, name), shapes)| record(&name, subset, frame, shapes)),
     );
-    records
-        .iter_mut()
-        .for_each(|record| record.part = record.part.or(subset.and_then(Part::named_in)));
+    records.iter_mut().for_each(|record| {
+        record.part = record.part.or(subset.and_then(|subset| SPLIT_NAMES.mentioned_in(subset)))
+    });
     Document { classes, ..Document::new(Layout::Cvat, records) }
 }
 
@@ -89,7 +89,7 @@ fn record<'a>(
     });
     let name = subset.map_or(name.to_owned(), |subset| format!("{subset}/{name}"));
     Record {
-        part: subset.and_then(Part::named_in),
+        part: subset.and_then(|subset| SPLIT_NAMES.mentioned_in(subset)),
         ..Record::new(name, added.map(|()| Some(labels)))
     }
 }

@@ -1,10 +1,11 @@
 //! What a format's reader is given, and what it gives back.
 
+use overdub_toolkit::splits::Part;
+
 use super::Layout;
 use crate::data::files::{File, Finder, Survey};
 use crate::data::labels::Labels;
 use crate::data::{OpenOptions, Task};
-use overdub_toolkit::splits::Part;
 
 /// A document that is being read.
 pub(super) struct Input<'a> {

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use super::{Content, Input};
+use crate::data::SPLIT_NAMES;
 use crate::data::files::paths;
 use crate::data::syntax::numbers::is_number;
 use crate::data::syntax::text::{self, excerpt};
-use overdub_toolkit::splits::Part;
 
 /// A file shows what it is within this many bytes.
 const SAMPLE_BYTES: usize = 1 << 20;
@@ -51,7 +51,7 @@ pub(super) fn in_unknown(input: &Input<'_>, text: &str) -> Content {
         !["xml", "json", "jsonl", "ndjson", "manifest", "yaml", "yml", "csv", "tsv", "tab"]
             .contains(&&*extension);
     let name = input.file.file_name().unwrap_or_default().to_string_lossy();
-    if Part::is_about_splits(&name) && !is_namesake {
+    if SPLIT_NAMES.is_about_splits(&name) && !is_namesake {
         return Content::Unknown(UNKNOWN_SPLITS.into());
     }
     let is_named_for_boxes = paths::words(&name).iter().any(|word| BOX_WORDS.contains(&&**word));

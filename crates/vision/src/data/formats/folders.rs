@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use overdub_core::Result;
+use overdub_toolkit::splits::Part;
 
 use super::Layout;
 use crate::data::OpenOptions;
+use crate::data::SPLIT_NAMES;
 use crate::data::files::masks::PHOTO_FOLDERS;
 use crate::data::files::{File, LABEL_FOLDERS, Survey, paths};
 use crate::data::split_folders::SplitFolders;
 use crate::malformed;
-use overdub_toolkit::splits::Part;
 
 /// Each photo's class.
 type Classes = BTreeMap<File, String>;
@@ -84,8 +85,9 @@ fn check_all_are_classes(survey: &Survey) -> Result<()> {
             return Err(malformed(message).in_file(&survey.root));
         }
     }
-    let is_held_back =
-        |folder: &&Path| Part::called(&paths::name(folder)).is_some_and(|part| part != Part::Train);
+    let is_held_back = |folder: &&Path| {
+        SPLIT_NAMES.exact(&paths::name(folder)).is_some_and(|part| part != Part::Train)
+    };
     let Some(folder) = survey.split_folders.doubtful().find(is_held_back) else { return Ok(()) };
     let advice = "if it is a class, give --layout folders, and otherwise move it out, or give it a folder for each class";
     Err(malformed(format!("it could be a class, or a split with no labels; {advice}"))

@@ -6,16 +6,16 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Content, Input, Record, evidence};
+use crate::data::SPLIT_NAMES;
 use crate::data::files::{File, paths};
 use crate::data::syntax::grid::{self, Grid, Row};
 use crate::data::syntax::json::{self, Fields};
 use crate::data::syntax::numbers::Notation;
 use crate::data::syntax::text;
-use overdub_toolkit::splits::Part;
 
 /// Whether a file's name is that of a split's list.
 pub(super) fn may_be(file: &Path) -> bool {
-    paths::extension(file) == "txt" && Part::named_in(&stem(file)).is_some()
+    paths::extension(file) == "txt" && SPLIT_NAMES.mentioned_in(&stem(file)).is_some()
 }
 
 fn stem(file: &Path) -> String {
@@ -37,7 +37,8 @@ pub(super) fn read(input: &Input<'_>, text: &str) -> Option<Content> {
                 .range(main.clone()..)
                 .next()
                 .is_some_and(|list| list.starts_with(&main));
-            let part = Part::called(&stem(input.file))
+            let part = SPLIT_NAMES
+                .exact(&stem(input.file))
                 .filter(|_| !has_main || input.file.starts_with(&main));
             let name = |line| {
                 if is_photo(line) { line } else { line.split_whitespace().next().unwrap_or(line) }
@@ -55,7 +56,7 @@ pub(super) fn read(input: &Input<'_>, text: &str) -> Option<Content> {
             if count == 0 || 2 * count < lines.len() {
                 return None;
             }
-            (Part::named_in(&stem(input.file)), lines)
+            (SPLIT_NAMES.mentioned_in(&stem(input.file)), lines)
         }
     };
     let record = |name: &str| Record { part, ..Record::new(name, Ok(None)) };
@@ -79,7 +80,7 @@ pub(super) fn from_map(fields: &Fields<'_>) -> Option<Content> {
     let mut records = Vec::new();
     for (key, list) in fields.iter().filter(|(_, value)| value.get().starts_with('[')) {
         let names = json::parse::<Vec<Value>>(list).ok()?;
-        match Part::called(key) {
+        match SPLIT_NAMES.exact(key) {
             // As in `"ratios": [0.8, 0.2]`.
             None if names.iter().all(Value::is_f64) => {}
             None => return None,
@@ -95,7 +96,7 @@ pub(super) fn from_map(fields: &Fields<'_>) -> Option<Content> {
 
 /// A list of photos, in a file that is named after their split.
 pub(super) fn from_items(input: &Input<'_>, items: &[&RawValue]) -> Option<Content> {
-    let part = Some(Part::named_in(&stem(input.file))?);
+    let part = Some(SPLIT_NAMES.mentioned_in(&stem(input.file))?);
     let record = |item: &&RawValue| {
         Some(Record { part, ..Record::new(json::text(&json::parse(item).ok()?)?, Ok(None)) })
     };

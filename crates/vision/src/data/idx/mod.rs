@@ -9,11 +9,11 @@ use std::sync::Arc;
 use format::{Idx, Source};
 pub(super) use names::files;
 use overdub_core::Result;
+use overdub_toolkit::splits::Part;
 
 use super::{Item, Layout, OpenOptions, Split, Task, Truth, check};
 use crate::geometry::Size;
 use crate::{malformed, picture};
-use overdub_toolkit::splits::Part;
 
 /// By [`Part`], if the path is a folder with such files.
 pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Option<[Option<Split>; 3]>> {

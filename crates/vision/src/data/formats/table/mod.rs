@@ -20,10 +20,10 @@ pub use geometry::BoxFormat;
 use splits::Splits;
 
 use super::{Content, Input, evidence, label_studio, target, via};
+use crate::data::SPLIT_NAMES;
 use crate::data::files::{File, is_named_as_labels, paths};
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::numbers::Notation;
-use overdub_toolkit::splits::Part;
 
 pub(super) struct Table {
     /// In a table that has none, the columns' numbers from 1.
@@ -130,7 +130,7 @@ fn read(
     };
     let is_blank =
         table.has_headings && blank_forms.iter().any(|blank| form(None).is_subset(blank));
-    let is_split_file = Part::is_about_splits(&paths::name(input.file))
+    let is_split_file = SPLIT_NAMES.is_about_splits(&paths::name(input.file))
         && splits.columns().is_empty()
         && target.is_none();
     Ok(vec![match Columns::of(table, &splits, input.options) {

@@ -1,11 +1,13 @@
 //! Finding the columns of a table that give its photos' splits.
 
+use overdub_toolkit::splits::Part;
+
 use super::{Table, cells};
+use crate::data::SPLIT_NAMES;
 use crate::data::files::paths;
 use crate::data::formats::target::{self, is_among};
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::text::{self, excerpt};
-use overdub_toolkit::splits::Part;
 
 /// Headings that may be a column of splits', or another's.
 pub(super) const HEADINGS: &str = "split set subset dataset datasets partition phase usage stage";
@@ -31,16 +33,17 @@ impl Splits {
         let holds_splits = |&&column: &&usize| {
             let (heading, cells) =
                 (&table.headings[column], table.filled(column).filter(is_assigned));
-            let named = cells.clone().filter(|cell| Part::called(cell).is_some()).count();
-            Part::is_about_splits(heading)
+            let named = cells.clone().filter(|cell| SPLIT_NAMES.exact(cell).is_some()).count();
+            SPLIT_NAMES.is_about_splits(heading)
                 || is_among(HEADINGS, heading) && named > 0
                 || !is_among(target::CLASS, heading) && 2 * named > cells.count()
         };
         let Some(&column) = columns.iter().find(holds_splits) else {
             return flags(table, &columns);
         };
-        let is_unknown =
-            |cell: &&str| !cell.is_empty() && is_assigned(cell) && Part::named_in(cell).is_none();
+        let is_unknown = |cell: &&str| {
+            !cell.is_empty() && is_assigned(cell) && SPLIT_NAMES.mentioned_in(cell).is_none()
+        };
         match table.body().find(|row| is_unknown(&row.cell(column))) {
             Some(row) => Err(format!(
                 "{} has the unknown split {}; write train, val or test",
@@ -62,7 +65,7 @@ impl Splits {
     pub(super) fn part(&self, row: &Row) -> Option<Part> {
         match self {
             Self::None => None,
-            Self::Named(column) => Part::named_in(row.cell(*column)),
+            Self::Named(column) => SPLIT_NAMES.mentioned_in(row.cell(*column)),
             Self::Flags(flags) => {
                 let set = flags.iter().filter(|(column, _)| flag(row.cell(*column)) == Some(true));
                 // A row with no flag set is in the split that has no column.
@@ -89,7 +92,8 @@ fn flags(table: &Table, columns: &[usize]) -> Result<Splits, String> {
         let words = paths::words(&table.headings[column]);
         let is_question =
             words.first().is_some_and(|first| ["is", "in", "for"].contains(&&**first));
-        match (Part::called(&words[usize::from(is_question)..].join(" ")), unreadable(column)) {
+        match (SPLIT_NAMES.exact(&words[usize::from(is_question)..].join(" ")), unreadable(column))
+        {
             (Some(_), Some(cell)) if is_question => {
                 return Err(format!("{} has {}; write 1 or 0", table.title(column), excerpt(cell)));
             }

@@ -4,15 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use overdub_core::Result;
+use overdub_toolkit::splits::Part;
 use serde_json::Value;
 
 use super::names::Names;
+use crate::data::SPLIT_NAMES;
 use crate::data::files::{File, Survey, paths};
 use crate::data::formats::recognise::text_of;
 use crate::data::syntax::{json, text, yaml};
 use crate::data::{Layout, OpenOptions};
 use crate::malformed;
-use overdub_toolkit::splits::Part;
 
 pub(in crate::data) struct Manifest {
     pub(in crate::data) file: File,
@@ -78,9 +79,9 @@ impl Manifest {
             fields.get(key).copied().filter(|value| *value != "null").unwrap_or(&Value::Null)
         };
         let is_path = |value: &Value| {
-            value
-                .as_str()
-                .is_some_and(|path| path.contains(['/', '\\', '.']) || Part::called(path).is_some())
+            value.as_str().is_some_and(|path| {
+                path.contains(['/', '\\', '.']) || SPLIT_NAMES.exact(path).is_some()
+            })
         };
         let has_paths = is_path(json::items(field("train")).first().unwrap_or(field("train")));
         let is_meant = survey.chosen.contains(file) || paths::name(file).starts_with("data");
@@ -104,7 +105,8 @@ impl Manifest {
                     .as_str()
                     .ok_or_else(|| format!("`{key}` must be a path or a list of paths"))?;
                 entries.extend(
-                    Part::called(key)
+                    SPLIT_NAMES
+                        .exact(key)
                         .filter(|_| !path.trim().is_empty())
                         .map(|part| (part, path.trim().replace('\\', "/"))),
                 );
@@ -195,12 +197,13 @@ impl Manifest {
         let whole = Path::new(&self.base).join(entry).to_string_lossy().into_owned();
         let whole = paths::components(&whole);
         // The last part alone, such as `images`, might be another split's folder.
-        let shortest =
-            whole.len().min(if whole.last().is_some_and(|last| Part::named_in(last).is_some()) {
+        let shortest = whole.len().min(
+            if whole.last().is_some_and(|last| SPLIT_NAMES.mentioned_in(last).is_some()) {
                 1
             } else {
                 paths::components(entry).len().min(2)
-            });
+            },
+        );
         paths.extend((0..=whole.len() - shortest).map(|start| home.join(whole[start..].join("/"))));
         let inside = paths.iter().find_map(|path| survey.spelt(path).map(|spelt| (path, spelt)));
         // A manifest that is named for part of its data adds no other part.
