@@ -204,7 +204,10 @@ pub(crate) struct Analysis {
 }
 
 fn distance(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|own| (0.0..f64::INFINITY).contains(own)).ok_or("give a number from 0")
+    text.parse()
+        .ok()
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
+        .ok_or("give a number from 0")
 }
 
 /// What a model is timed on.
@@ -227,7 +230,7 @@ pub(crate) struct Sample {
 
 fn float(text: &str) -> Result<DType, &'static str> {
     let all = [DType::F32, DType::F16, DType::BF16];
-    all.into_iter().find(|own| own.to_string() == text).ok_or("give f32, f16 or bf16")
+    all.into_iter().find(|dtype| dtype.to_string() == text).ok_or("give f32, f16 or bf16")
 }
 
 fn named_size(text: &str) -> Result<(String, usize), String> {
@@ -284,14 +287,32 @@ pub(crate) struct Data {
 
 impl Data {
     pub(crate) fn options(&self) -> OpenOptions {
-        let options = self.layout.into_iter().fold(Dataset::options(), OpenOptions::layout);
-        let options = self.labels.iter().fold(options, OpenOptions::labels);
-        let options = self.target.iter().fold(options, OpenOptions::target);
-        let options = self.encoding.into_iter().fold(options, OpenOptions::encoding);
-        let options = self.box_format.into_iter().fold(options, OpenOptions::box_format);
-        let options = if self.merge_classes { options.merge_classes() } else { options };
-        let options = if self.keep_classes { options.keep_classes() } else { options };
-        if self.skip_bad_labels { options.skip_bad_labels() } else { options }
+        let mut options = Dataset::options();
+        for path in &self.labels {
+            options = options.labels(path);
+        }
+        if let Some(layout) = self.layout {
+            options = options.layout(layout);
+        }
+        if let Some(column) = &self.target {
+            options = options.target(column);
+        }
+        if let Some(encoding) = self.encoding {
+            options = options.encoding(encoding);
+        }
+        if let Some(format) = self.box_format {
+            options = options.box_format(format);
+        }
+        if self.merge_classes {
+            options = options.merge_classes();
+        }
+        if self.keep_classes {
+            options = options.keep_classes();
+        }
+        if self.skip_bad_labels {
+            options = options.skip_bad_labels();
+        }
+        options
     }
 }
 
@@ -318,14 +339,22 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn trainer(&self) -> Trainer {
-        let method = self
-            .fine_tune
-            .then_some(Method::FineTune)
-            .or(self.from_scratch.then_some(Method::FromScratch));
-        let trainer = method.into_iter().fold(Trainer::new(), Trainer::method);
-        let trainer = self.backbone.iter().fold(trainer, Trainer::backbone);
-        let trainer = self.resolution.into_iter().fold(trainer, Trainer::resolution);
-        if self.no_flip { trainer.flip(false) } else { trainer }
+        let mut trainer = Trainer::new();
+        if self.fine_tune {
+            trainer = trainer.method(Method::FineTune);
+        } else if self.from_scratch {
+            trainer = trainer.method(Method::FromScratch);
+        }
+        if let Some(backbone) = &self.backbone {
+            trainer = trainer.backbone(backbone);
+        }
+        if let Some(pixels) = self.resolution {
+            trainer = trainer.resolution(pixels);
+        }
+        if self.no_flip {
+            trainer = trainer.flip(false);
+        }
+        trainer
     }
 }
 
@@ -356,12 +385,21 @@ pub(crate) struct Training {
 }
 
 impl Training {
-    /// With everything but the time limit, which opening the data has used some of.
-    pub(crate) fn apply(&self, trainer: Trainer) -> Trainer {
-        let trainer = self.batch.into_iter().fold(trainer, Trainer::batch);
-        let trainer = self.epochs.into_iter().fold(trainer, Trainer::epochs);
-        let trainer = self.patience.into_iter().fold(trainer, Trainer::patience);
-        self.seed.into_iter().fold(trainer, Trainer::seed)
+    /// Sets every option but the time limit, which opening the data has used some of.
+    pub(crate) fn apply(&self, mut trainer: Trainer) -> Trainer {
+        if let Some(batch) = self.batch {
+            trainer = trainer.batch(batch);
+        }
+        if let Some(epochs) = self.epochs {
+            trainer = trainer.epochs(epochs);
+        }
+        if let Some(patience) = self.patience {
+            trainer = trainer.patience(patience);
+        }
+        if let Some(seed) = self.seed {
+            trainer = trainer.seed(seed);
+        }
+        trainer
     }
 }
 

@@ -1,4 +1,4 @@
-//! `devices`.
+//! The `devices` command.
 
 use std::process::ExitCode;
 
@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 use crate::{Job, note};
 
 impl Job {
-    /// `only` is the one device to list. A check is otherwise of the GPUs, and fails if one of them does.
+    /// Lists the devices, or just the one named `only`. With `checks` it also tests that one, or
+    /// else each GPU, and fails if a test does.
     pub(crate) fn devices(&self, only: Option<&str>, checks: bool) -> Result<ExitCode> {
         let is_wanted =
-            |own: &DeviceInfo| only.is_none_or(|name| own.name.eq_ignore_ascii_case(name));
+            |device: &DeviceInfo| only.is_none_or(|name| device.name.eq_ignore_ascii_case(name));
         let (mut entries, mut lines, mut status) = (Vec::new(), Vec::new(), ExitCode::SUCCESS);
         for DeviceInfo { name, description, is_software, reason, libraries, searched, .. } in
             overdub::devices().into_iter().filter(is_wanted)
@@ -26,9 +27,11 @@ impl Job {
                 (None, false) => description,
             });
             if !libraries.is_empty() {
-                let searched = Vec::from_iter(searched.iter().map(|own| own.to_string_lossy()));
-                entry["libraries"] = libraries.iter().map(|own| library(own, &mut lines)).collect();
-                if libraries.iter().any(|own| own.path.is_none()) {
+                let searched =
+                    Vec::from_iter(searched.iter().map(|folder| folder.to_string_lossy()));
+                entry["libraries"] =
+                    libraries.iter().map(|info| library(info, &mut lines)).collect();
+                if libraries.iter().any(|library| library.path.is_none()) {
                     let folders =
                         if searched.is_empty() { "no folder".into() } else { searched.join(", ") };
                     lines.push(format!("  Searched {folders}; OVERDUB_CUDA_PATH names others"));

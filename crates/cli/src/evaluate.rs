@@ -1,4 +1,4 @@
-//! `evaluate`, with which `train` ends too.
+//! Printing an evaluation, for the `evaluate` command and at the end of `train`.
 
 use overdub::Result;
 use overdub::vision::{ClassScores, Dataset, Evaluation, Model, Summary};

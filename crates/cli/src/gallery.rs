@@ -15,8 +15,8 @@ pub(crate) struct Gallery {
 }
 
 impl Gallery {
-    /// For these photos, each with the path that it should have inside the folder. The run's labels may
-    /// go to the same folder.
+    /// Claims a folder for the drawings of these photos. `names` has the path that each should have
+    /// inside it. The run's labels may go to the same folder.
     pub(crate) fn claim(
         folder: &Path,
         photos: &[PathBuf],
@@ -56,7 +56,8 @@ impl Gallery {
     }
 }
 
-/// A PNG stays one, and anything else becomes a JPEG. A name that is taken gets a number.
+/// Names each photo's drawing. A PNG stays one, and anything else becomes a JPEG. A name that is
+/// taken gets a number.
 fn drawing_names(photos: &[PathBuf]) -> Vec<PathBuf> {
     // How often each name has been asked for, in lower case since some file systems don't tell that apart.
     let mut uses = HashMap::<String, usize>::new();

@@ -1,4 +1,4 @@
-//! `info`.
+//! The `info` command.
 
 use std::path::{Path, PathBuf};
 
@@ -57,7 +57,8 @@ fn splits(data: &Dataset) -> impl Iterator<Item = (&'static str, &Split)> {
     named.into_iter().filter_map(|(name, split)| Some((name, split?)))
 }
 
-/// A drawing has the path in `folder` that its photo has in the data.
+/// Draws every photo's labels. Each drawing has the same path in `folder` as its photo has in the
+/// data.
 fn draw_all(data: &Dataset, path: &Path, folder: &Path, ledger: &mut Ledger) -> Result<()> {
     let examples = Vec::from_iter(splits(data).flat_map(|(_, split)| split.examples()));
     let photos = Vec::from_iter(examples.iter().map(|example| example.file().to_owned()));

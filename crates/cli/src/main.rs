@@ -32,8 +32,8 @@ use serde_json::json;
 
 /// The exit status that shells give a process which Ctrl-C has ended.
 const INTERRUPTED: u8 = 130;
-/// A launcher ends all ranks once one has failed. The others wait this long, so that rank 0 is the one to
-/// tell the cause, and speak only if it hasn't ended the job by then.
+/// A launcher ends all ranks once one has failed. The other ranks wait this long before they print
+/// an error, so that normally only rank 0 does.
 const LAST_WORD: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
@@ -53,16 +53,20 @@ fn main() -> ExitCode {
 
 fn run_in_scopes(arguments: &Arguments) -> Result<ExitCode> {
     let mut ledger = Ledger::default();
-    let mut inner = || match arguments.deterministic {
-        true => gpu::deterministic(|| run(arguments, &mut ledger)),
-        false => run(arguments, &mut ledger),
+    let mut inner = || {
+        if arguments.deterministic {
+            gpu::deterministic(|| run(arguments, &mut ledger))
+        } else {
+            run(arguments, &mut ledger)
+        }
     };
     let outcome = if arguments.tf32 { gpu::tf32(inner) } else { inner() };
     ledger.take_backups().for_each(note);
     outcome
 }
 
-/// Each command claims its results in the ledger, and tells it of its inputs, before it does any work.
+/// Runs a command. Each claims its results in the ledger, and declares its inputs, before it does
+/// any work.
 fn run(arguments: &Arguments, ledger: &mut Ledger) -> Result<ExitCode> {
     overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
     match &arguments.command {
@@ -106,9 +110,9 @@ fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Res
             data.enter_in(ledger)?;
             note_lines(&data);
             let evaluation = model.evaluate(data.scored())?;
-            report
-                .iter()
-                .try_for_each(|report| evaluate::write_report(&model, &evaluation, report))?;
+            if let Some(report) = &report {
+                evaluate::write_report(&model, &evaluation, report)?;
+            }
             job.show(&evaluation, &data)?;
         }
         Alone::Export { model, out } => {
@@ -143,7 +147,7 @@ fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Res
     Ok(ExitCode::SUCCESS)
 }
 
-/// What every command is told.
+/// The options that every command uses.
 struct Job {
     device: Device,
     json: bool,
@@ -153,7 +157,7 @@ impl Job {
     fn new(arguments: &Arguments, world: &World) -> Result<Self> {
         let device = match (&arguments.device, &arguments.command) {
             (Some(name), _) => distributed::device(world, name)?,
-            // These do nothing that a GPU is for.
+            // These commands have no use for a GPU.
             (
                 None,
                 Command::Alone(
@@ -183,9 +187,10 @@ impl Job {
     }
 
     fn print_lines(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
-        match self.json {
-            true => output(serde_json::to_string(json).map_err(io::Error::from)?),
-            false => output(text),
+        if self.json {
+            output(serde_json::to_string(json).map_err(io::Error::from)?)
+        } else {
+            output(text)
         }
     }
 }
@@ -203,7 +208,7 @@ fn note(line: impl Display) {
     note_lines(printable(line));
 }
 
-/// Rank 0 speaks for all. If nobody is reading, the work goes on.
+/// Writes to standard error, on rank 0 only. A failed write is ignored, so that the work goes on.
 fn note_lines(lines: impl Display) {
     if distributed::rank() == 0 {
         _ = writeln!(io::stderr(), "{lines}");

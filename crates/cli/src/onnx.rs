@@ -1,4 +1,4 @@
-//! `run`, and the inputs of an ONNX model.
+//! The `run` command, and loading an ONNX model's inputs.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,7 +15,7 @@ use crate::arguments::{Analysis, Sample};
 use crate::{Job, note};
 
 impl Job {
-    /// A model and its inputs, on the device.
+    /// Loads a model and its inputs onto the device.
     pub(crate) fn open_onnx(
         &self,
         path: &Path,
@@ -62,11 +62,11 @@ impl Job {
     }
 }
 
-/// The runs over which digits are counted.
+/// How many randomly rounded runs `--rounding` compares.
 const ROUNDINGS: usize = 10;
 
 impl Analysis {
-    /// The model's outputs, and whatever else was asked for.
+    /// Runs the model. Returns its outputs, with any analyses that were asked for.
     pub(crate) fn run(&self, model: &Model, inputs: &Tensors) -> Result<Tensors> {
         let mut outputs = Runner::new(model).run(inputs)?;
         for (suffix, all) in self.of(model, inputs)? {
@@ -83,7 +83,8 @@ impl Analysis {
         Ok(outputs)
     }
 
-    /// More tensors for each output, with the ending of their names. It also shows the worst of each.
+    /// Runs the analyses, and prints the worst case of each. Returns their tensors, with the suffix
+    /// for their names.
     fn of(&self, model: &Model, inputs: &Tensors) -> Result<Vec<(&'static str, Tensors)>> {
         let floats = |mut all: Tensors| {
             all.retain(|_, x| x.dtype().is_float() && !x.is_empty());
@@ -92,8 +93,9 @@ impl Analysis {
         let mut all = Vec::new();
         if let Some(bits) = self.rounding {
             let digits = floats(Rounding::new(bits).digits(ROUNDINGS, || model.run(inputs))?);
-            for (name, own) in &digits {
-                let (least, mean) = (own.min(..)?.item::<f32>()?, own.mean(..)?.item::<f32>()?);
+            for (name, counts) in &digits {
+                let (least, mean) =
+                    (counts.min(..)?.item::<f32>()?, counts.mean(..)?.item::<f32>()?);
                 note(format_args!(
                     "At {bits} bits, `{name}` has {mean:.1} digits on average, and {least:.1} at least"
                 ));
@@ -102,8 +104,8 @@ impl Analysis {
         }
         if let Some(epsilon) = self.bounds {
             let (low, high) = intervals::around(inputs, epsilon, |inputs| model.run(inputs))?;
-            for (name, own) in floats(high.clone()) {
-                let width = (own - &low[&name])?.max(..)?.cast(DType::F64)?.item::<f64>()?;
+            for (name, upper) in floats(high.clone()) {
+                let width = (upper - &low[&name])?.max(..)?.cast(DType::F64)?.item::<f64>()?;
                 note(format_args!(
                     "Within {epsilon} of the inputs, the bounds of `{name}` are up to {width:.3e} apart"
                 ));
@@ -114,21 +116,22 @@ impl Analysis {
     }
 }
 
-/// Whether a file could be what the same command left: it holds nothing but tensors with the names, shapes
-/// and types of these. NumPy's formats have no room for a mark of ours.
+/// Whether a file could be an earlier result of the same command: it holds only tensors with the
+/// names, shapes and types of these. NumPy's formats have no room for a seal.
 fn holds_outputs_like(path: &Path, outputs: &Tensors) -> bool {
     Reader::open(path).is_ok_and(|reader| reader.notes().is_empty() && reader.load(outputs).is_ok())
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-/// A `.npy` has no name for its tensor, so that goes to a model's only input.
+/// Reads a model's inputs. A `.npy` has no name for its tensor, so that goes to the model's only
+/// input.
 fn read_inputs(model: &Model, reader: Reader) -> Result<Tensors> {
-    let name = |own: &str| match model.inputs() {
-        [only] if own.is_empty() => Some(only.name().to_owned()),
-        _ => Some(own.to_owned()),
+    let name = |stored: &str| match model.inputs() {
+        [only] if stored.is_empty() => Some(only.name().to_owned()),
+        _ => Some(stored.to_owned()),
     };
     reader.renamed(name)?.tensors()
 }

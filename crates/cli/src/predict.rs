@@ -1,4 +1,4 @@
-//! `predict`.
+//! The `predict` command.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use crate::watch::Watcher;
 use crate::{Job, note};
 
 impl Job {
-    /// A file that fails is reported, and the rest still get their turn.
+    /// Predicts on each photo. A file that fails is reported, and the rest go on.
     pub(crate) fn predict(
         &self,
         model: &Model,
@@ -89,8 +89,8 @@ impl Job {
     }
 }
 
-/// A file, or the photos in a folder. Each comes with its path from that folder. When drawings or labels
-/// are being saved, earlier drawings aren't among them.
+/// Lists a file, or the photos in a folder, each with its path from that folder. When drawings or
+/// labels are being saved, earlier drawings are left out.
 fn photos(path: &Path, is_saving: bool) -> Result<Vec<(PathBuf, PathBuf)>> {
     if !path.is_dir() {
         return Ok(vec![(path.to_owned(), path.file_name().unwrap_or_default().into())]);

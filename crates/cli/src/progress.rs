@@ -14,7 +14,7 @@ const READ_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct Display {
     bar: ProgressBar,
     has_stepped: bool,
-    /// When the last such line was written.
+    /// When the last line about reading photos was written.
     last_read: Option<Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! `bench` and `tune`.
+//! The `bench` and `tune` commands.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::{Job, note};
 const BENCH_TIME: Duration = Duration::from_secs(2);
 
 impl Sample {
-    /// The built-in network of this name, unless it is a file's.
+    /// The built-in network with this name. Returns `None` if the name is a file's.
     fn workload(&self, model: &Path) -> Result<Option<Workload>> {
         let refusal = |cause| Err(Error::new(ErrorKind::Invalid, cause).in_file(model));
         let name =
@@ -35,8 +35,11 @@ impl Sample {
                 );
             }
         };
-        let workload = Workload::new(name.unwrap_or_default(), batch)?.training(self.train);
-        Ok(Some(self.dtype.into_iter().fold(workload, Workload::dtype)))
+        let mut workload = Workload::new(name.unwrap_or_default(), batch)?.training(self.train);
+        if let Some(dtype) = self.dtype {
+            workload = workload.dtype(dtype);
+        }
+        Ok(Some(workload))
     }
 }
 
@@ -70,28 +73,29 @@ impl Job {
         )
     }
 
-    /// Of the GPUs, only NVIDIA's have algorithms to choose from. For any other, the CPU is tuned.
+    /// Tunes the device. Only NVIDIA's GPUs have algorithms to choose from, so for any other the
+    /// CPU is tuned.
     pub(crate) fn tune(mut self, model: Option<&Path>, sample: &Sample) -> Result<()> {
         if !self.device.name().starts_with("cuda") {
             self.device = Device::cpu();
         }
         note(format_args!("Tuning {}", self.device.description()));
         let (mut winners, mut file) = (Vec::new(), PathBuf::new());
-        let workloads =
-            match model.map(|path| sample.workload(path).map(|own| own.ok_or(path))).transpose()? {
-                None => Workload::usual()?,
-                Some(Ok(workload)) => vec![workload],
-                Some(Err(path)) => {
-                    let (model, inputs) = self.sampled(path, sample)?;
-                    file = self.measure(
-                        || model.run(&inputs).map_err(|error| error.in_file(path)),
-                        &mut winners,
-                    )?;
-                    Vec::new()
+        match model {
+            None => {
+                for workload in Workload::usual()? {
+                    file = self.measure(workload.on(&self.device)?, &mut winners)?;
                 }
-            };
-        for workload in workloads {
-            file = self.measure(workload.on(&self.device)?, &mut winners)?;
+            }
+            Some(path) => {
+                file = if let Some(workload) = sample.workload(path)? {
+                    self.measure(workload.on(&self.device)?, &mut winners)?
+                } else {
+                    let (model, inputs) = self.sampled(path, sample)?;
+                    let run = || model.run(&inputs).map_err(|error| error.in_file(path));
+                    self.measure(run, &mut winners)?
+                };
+            }
         }
         self.print(
             &json!({ "file": file.to_string_lossy(), "winners": winners }),

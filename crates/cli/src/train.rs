@@ -1,4 +1,4 @@
-//! `train` and `demo`.
+//! The `train` and `demo` commands.
 
 use std::path::Path;
 use std::time::Instant;
@@ -31,17 +31,20 @@ impl Request<'_> {
         open: impl FnOnce() -> Result<Dataset>,
     ) -> Result<()> {
         let on_first = distributed::run(|world| {
-            arguments.threads.inspect(|threads| overdub::set_threads(threads.get()));
+            if let Some(threads) = arguments.threads {
+                overdub::set_threads(threads.get());
+            }
             let job = Job::new(arguments, world)?;
             let trained = self.train(&job, world, ledger, open).map_err(Error::without_location)?;
             Ok((world.rank() == 0).then_some((job, trained)))
         })?;
-        on_first.map_or(Ok(()), |(job, (data, model, report))| {
-            job.score(&model, &data, report.as_ref())
-        })
+        if let Some((job, (data, model, report))) = on_first {
+            job.score(&model, &data, report.as_ref())?;
+        }
+        Ok(())
     }
 
-    /// The data and the model, and the claim on any report.
+    /// Opens the data and trains. Returns the data, the model, and the claim on any report.
     fn train(
         self,
         job: &Job,
@@ -82,7 +85,9 @@ impl Request<'_> {
                 _ => error,
             })
         })?;
-        out.inspect(|out| note(format_args!("Saved {}", out.display())));
+        if let Some(out) = out {
+            note(format_args!("Saved {}", out.display()));
+        }
         Ok((data, model, report))
     }
 }

@@ -1,4 +1,4 @@
-//! `--profile`, `--trace` and `--check-finite`.
+//! The diagnostics `--profile`, `--trace` and `--check-finite`.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::note_lines;
 /// The last member of the trace's JSON object.
 const TRACE_SEAL: Seal = Seal(|checksum| format!(",\"checksum\":\"{checksum}\"}}\n").into());
 
-/// What this rank watches. Only rank 0 profiles.
+/// The diagnostics that this rank runs. Only rank 0 profiles.
 pub(crate) struct Watcher {
     shows_profile: bool,
     trace: Option<Output>,
@@ -33,8 +33,8 @@ impl Watch {
 }
 
 impl Watcher {
-    /// What was measured is shown and written even if `body` fails, so the ledger must know all of the
-    /// command's inputs by now.
+    /// Runs `body` under the diagnostics. Their results are shown and written even if it fails, so
+    /// the ledger must already know all of the command's inputs.
     pub(crate) fn around<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
         let checked = || if self.checks_finite { within(CheckFinite::new(), body) } else { body() };
         if !self.shows_profile && self.trace.is_none() {

@@ -31,7 +31,7 @@ impl Architecture {
             [self as usize]
     }
 
-    /// With the weights of one of timm's classifiers, or else with random ones.
+    /// Builds the backbone with the weights of one of timm's classifiers, or else with random ones.
     pub fn backbone(self, weights: Option<Reader>) -> Result<Backbone> {
         fn loaded<N: Adapt>(
             weights: Option<Reader>,
@@ -56,13 +56,14 @@ impl Architecture {
     }
 }
 
-/// From pixels of 0 to 255 to features at strides 8, 16 and 32.
+/// A convolutional network without its head. It maps pixels of 0 to 255 to features at strides 8,
+/// 16 and 32.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct Backbone {
-    /// It standardises each colour.
+    /// Standardises each colour.
     pixels: Frozen<BatchNorm>,
-    /// Everything down to stride 4.
+    /// The layers down to stride 4.
     stem: Sequential,
     stages: [Sequential; 3],
     widths: [usize; 3],
@@ -72,7 +73,7 @@ impl Backbone {
     /// How many pixels of the input lie between two cells of each stage's output.
     pub const STRIDES: [u32; 3] = [8, 16, 32];
 
-    /// For ImageNet's colours.
+    /// Assembles a backbone that expects ImageNet's colour statistics.
     pub(super) fn new(
         stem: Sequential,
         stages: [Sequential; 3],
@@ -82,7 +83,7 @@ impl Backbone {
         Self { pixels, stem, stages, widths }.for_colours(IMAGENET_MEAN, IMAGENET_DEVIATION)
     }
 
-    /// With each colour's mean and deviation, on a scale of 0 to 1.
+    /// Sets the mean and the standard deviation of each colour, on a scale of 0 to 1.
     pub(super) fn for_colours(self, mean: [f32; 3], deviation: [f32; 3]) -> Result<Self> {
         let mut norm = BatchNorm::new(3)?;
         norm.running_mean =
@@ -99,12 +100,12 @@ impl Backbone {
         self.widths
     }
 
-    /// The first part, which a detector leaves as it was pretrained.
+    /// Runs the layers down to stride 4, which a detector doesn't train.
     pub fn stem(&self, images: &Tensor) -> Result<Tensor> {
         self.stem.forward(&self.pixels.forward(&images.cast(DType::F32)?)?)
     }
 
-    /// What each stage makes of the [`stem`](Self::stem)'s result.
+    /// Runs the stages on the output of [`stem`](Self::stem), and returns each one's features.
     pub fn stages(&self, x: &Tensor) -> Result<[Tensor; 3]> {
         let fine = self.stages[0].forward(x)?;
         let middle = self.stages[1].forward(&fine)?;

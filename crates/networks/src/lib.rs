@@ -16,12 +16,12 @@ pub use pretrained::Source;
 pub use resnet::ResNet;
 pub use small_cnn::SmallCnn;
 
-/// Of red, green and blue, on a scale of 0 to 1.
+/// The mean and the standard deviation of red, green and blue in ImageNet, on a scale of 0 to 1.
 const IMAGENET_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
 
-/// Pixels of `[…, 3, height, width]` from 0 to 255, as the `f32`s that weights trained on ImageNet
-/// expect: less each colour's mean there, and over its deviation.
+/// Converts pixels of `[…, 3, height, width]`, from 0 to 255, to the `f32`s that weights trained on
+/// ImageNet expect. It subtracts each colour's mean, and divides by its standard deviation.
 #[track_caller]
 pub fn standardize(pixels: &Tensor) -> Result<Tensor> {
     op::function("standardize", &[pixels], || {
@@ -31,12 +31,12 @@ pub fn standardize(pixels: &Tensor) -> Result<Tensor> {
             "pixels are […, 3, height, width]"
         );
         let [mean, deviation] = [IMAGENET_MEAN, IMAGENET_DEVIATION]
-            .map(|own| Tensor::from_vec(own.into(), [3, 1, 1])?.to(pixels.device()));
+            .map(|values| Tensor::from_vec(values.into(), [3, 1, 1])?.to(pixels.device()));
         ((pixels.cast(DType::F32)? / 255)? - mean)? / deviation
     })
 }
 
-/// A square convolution that keeps the size but for its stride, and that a batch norm will follow.
+/// A square convolution with "same" padding. It has no bias, because a batch norm will follow it.
 pub fn conv(inputs: usize, outputs: usize, kernel: usize, stride: usize) -> Result<Conv2d> {
     Ok(Conv2d::new(inputs, outputs, kernel, Conv::new().stride(stride).padding(kernel / 2))?
         .without_bias())

@@ -59,7 +59,8 @@ impl MobileNetV3 {
         Self::new(LARGE, [40, 112, 960], 1280, classes)
     }
 
-    /// What its last layer, `classifier`, is given: `[batch, 1024]`, or `[batch, 1280]` from the large one.
+    /// The features that its last layer, `classifier`, reads: `[batch, 1024]`, or `[batch, 1280]`
+    /// for the large model.
     #[track_caller]
     pub fn features(&self, images: &Tensor) -> Result<Tensor> {
         attributed_to(caller(), || {
@@ -110,7 +111,8 @@ impl Layer for MobileNetV3 {
     }
 }
 
-/// An inverted residual block: it widens, filters each channel, and narrows again.
+/// An inverted residual block: a pointwise expansion, a depthwise convolution, and a pointwise
+/// projection.
 #[derive(Clone, Adapt)]
 #[adapt(crate = "overdub_core")]
 struct Block {
@@ -119,7 +121,7 @@ struct Block {
     conv_dw: Conv2d,
     bn2: BatchNorm,
     se: Option<Gate>,
-    /// The narrowing layer. The first block doesn't widen, and there `conv_pw` is that.
+    /// The projection. The first block has no expansion, so there `conv_pw` is the projection.
     conv_pwl: Option<Conv2d>,
     bn3: Option<BatchNorm>,
     is_swish: bool,
@@ -152,7 +154,7 @@ impl Layer for Block {
         let activated = |x: Tensor| if self.is_swish { x.hard_swish() } else { Ok(x) };
         let filtered = |x: &Tensor, norm: &BatchNorm| {
             let y = activated(norm.forward(&self.conv_dw.forward(x)?)?)?;
-            self.se.iter().try_fold(y, |y, gate| gate.forward(&y))
+            if let Some(gate) = &self.se { gate.forward(&y) } else { Ok(y) }
         };
         let y = match (&self.conv_pwl, &self.bn3) {
             (Some(narrow), Some(norm)) => {
@@ -165,7 +167,8 @@ impl Layer for Block {
     }
 }
 
-/// Squeeze and excitation: a weight for each channel, from the means of them all.
+/// Squeeze-and-excitation, which scales each channel by a weight computed from all the channels'
+/// means.
 #[derive(Clone, Adapt)]
 #[adapt(crate = "overdub_core")]
 struct Gate {

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::{Architecture, Backbone};
 
-/// Each with its short name, timm's name for it, and the tag of the weights that those stand for.
+/// Each architecture with its short name, timm's name for it, and the tag of its default weights.
 const KNOWN: [(Architecture, &str, &str, &str); 5] = [
     (Architecture::Resnet18, "resnet18", "resnet18", "a1_in1k"),
     (Architecture::Resnet34, "resnet34", "resnet34", "a1_in1k"),
@@ -36,7 +36,7 @@ pub struct Source {
     stop: Arc<AtomicBool>,
 }
 
-/// What matters in timm's `config.json`.
+/// The fields that we read from timm's `config.json`.
 #[derive(Deserialize)]
 struct Config {
     architecture: String,
@@ -55,14 +55,14 @@ impl Source {
     pub fn new(name: Option<&Path>, stop: &Arc<AtomicBool>) -> Self {
         let name = name.unwrap_or(Path::new(KNOWN[0].1));
         let known = KNOWN.iter().find(|(_, short, full, _)| {
-            !name.is_dir() && [short, full].iter().any(|own| name == Path::new(own))
+            !name.is_dir() && [short, full].iter().any(|known| name == Path::new(known))
         });
         let name =
             known.map_or(name.to_owned(), |(_, _, full, tag)| format!("timm/{full}.{tag}").into());
         Self { name, stop: Arc::clone(stop) }
     }
 
-    /// The files that it is read from, if it is a folder.
+    /// The files that the backbone is read from, if it is a local folder.
     pub fn local_files(&self) -> Vec<PathBuf> {
         let find = |name| self.name.is_dir().then(|| hub::file(&self.name, name).ok())?;
         let mut files = Vec::from_iter([CONFIG, WEIGHTS].into_iter().filter_map(find));
@@ -72,7 +72,7 @@ impl Source {
         files
     }
 
-    /// It downloads nothing if the name tells.
+    /// Which architecture this is. Nothing is downloaded if the name alone says so.
     pub fn architecture(&self) -> Result<Architecture> {
         let name = self
             .name
@@ -91,9 +91,10 @@ impl Source {
         let Config { architecture, pretrained_cfg } = self.config()?;
         let backbone =
             self.called(&architecture)?.backbone(Some(Reader::open(self.file(WEIGHTS)?)?))?;
-        pretrained_cfg
-            .into_iter()
-            .try_fold(backbone, |backbone, Colours { mean, std }| backbone.for_colours(mean, std))
+        match pretrained_cfg {
+            Some(Colours { mean, std }) => backbone.for_colours(mean, std),
+            None => Ok(backbone),
+        }
     }
 
     fn called(&self, name: &str) -> Result<Architecture> {
@@ -132,8 +133,8 @@ impl Source {
         })
     }
 
-    /// A read from the network can't be interrupted, so it has a thread of its own, which a request to
-    /// stop leaves behind.
+    /// Downloads a file. A read from the network can't be interrupted, so it runs on a separate
+    /// thread, which is abandoned if the user asks to stop.
     fn fetch(&self, name: &'static str) -> Result<PathBuf> {
         let (model, (sender, receiver)) = (self.name.clone(), mpsc::channel());
         thread::Builder::new().spawn(move || sender.send(hub::file(model, name)))?;

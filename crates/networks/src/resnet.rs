@@ -48,7 +48,8 @@ impl ResNet {
         Self::new([3, 4, 6, 3], true, classes)
     }
 
-    /// What its last layer, `fc`, is given: `[batch, 512]`, or `[batch, 2048]` from ResNet-50.
+    /// The features that its last layer, `fc`, reads: `[batch, 512]`, or `[batch, 2048]` for
+    /// ResNet-50.
     #[track_caller]
     pub fn features(&self, images: &Tensor) -> Result<Tensor> {
         attributed_to(caller(), || {
@@ -121,7 +122,7 @@ struct Block {
 }
 
 impl Block {
-    /// It is a bottleneck if it has more outputs than its `width`.
+    /// The block is a bottleneck if `outputs` is greater than `width`.
     fn new([inputs, width, outputs]: [usize; 3], stride: usize) -> Result<Self> {
         let bottleneck = outputs > width;
         let (first, second) = if bottleneck { ((1, 1), stride) } else { ((3, stride), 1) };

@@ -21,7 +21,7 @@ pub struct SmallCnn {
 
 impl SmallCnn {
     const HIDDEN: usize = 128;
-    /// The images of one step.
+    /// The batch size that it is trained and evaluated with.
     #[doc(hidden)]
     pub const BATCH: usize = 128;
 

@@ -46,7 +46,7 @@ fn mobilenets_compute_what_timms_do_with_seeded_weights() -> Result<()> {
         assert_eq!(serde_json::json!(shapes), fixture[size]["shapes"]);
         let net = net.adapt(|leaf| {
             let (name, x) = (leaf.path(), leaf.tensor());
-            let noise = noise(x.shape(), tensors.keys().position(|own| own == name).unwrap())?;
+            let noise = noise(x.shape(), tensors.keys().position(|key| key == name).unwrap())?;
             match x.rank() {
                 1 => {
                     (noise * 0.2)?

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Of an image, in pixels.
+/// The size of an image, in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Size {
@@ -37,7 +37,7 @@ impl Size {
         Bounds::from_corner([0.0; 2], self.extent())
     }
 
-    /// It with the same shape, and each side at least one pixel.
+    /// Scales both sides by a factor, to at least one pixel each.
     pub(crate) fn times(self, factor: f32) -> Self {
         let [width, height] = self.extent().map(|side| (side * factor).round().max(1.0) as u32);
         Self { width, height }
@@ -64,7 +64,7 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    /// The whole of an image, in shares of its sides.
+    /// The whole of an image, in normalised coordinates.
     pub(crate) const UNIT: Self = Self { xmin: 0.0, ymin: 0.0, xmax: 1.0, ymax: 1.0 };
 
     pub(crate) fn new([xmin, ymin, xmax, ymax]: [f32; 4]) -> Self {
@@ -96,20 +96,20 @@ impl Bounds {
         self.extent().iter().product()
     }
 
-    /// The part of it that is inside `other`.
+    /// The part of this box that lies inside `other`.
     pub(crate) fn within(self, other: Self) -> Self {
         let [xmin, xmax] = [self.xmin, self.xmax].map(|x| x.max(other.xmin).min(other.xmax));
         let [ymin, ymax] = [self.ymin, self.ymax].map(|y| y.max(other.ymin).min(other.ymax));
         Self { xmin, ymin, xmax, ymax }
     }
 
-    /// The area of the intersection over that of the union.
+    /// The intersection over union.
     pub(crate) fn iou(self, other: Self) -> f32 {
         let shared = self.within(other).area();
         if shared > 0.0 { shared / (self.area() + other.area() - shared) } else { 0.0 }
     }
 
-    /// Where it ends up when `from` is moved and stretched onto `to`.
+    /// Applies to this box the scaling and translation that take `from` to `to`.
     pub(crate) fn carried(self, from: Self, to: Self) -> Self {
         let ([from_width, from_height], [width, height]) = (from.extent(), to.extent());
         let x = |x: f32| to.xmin + (x - from.xmin) * (width / from_width);
@@ -117,12 +117,12 @@ impl Bounds {
         Self::new([x(self.xmin), y(self.ymin), x(self.xmax), y(self.ymax)])
     }
 
-    /// With left and right swapped, in an image of this width.
+    /// Flips the box horizontally, in an image of this width.
     pub(crate) fn mirrored(self, width: f32) -> Self {
         Self { xmin: width - self.xmax, xmax: width - self.xmin, ..self }
     }
 
-    /// With the axes swapped.
+    /// Swaps the box's x and y axes.
     pub(crate) fn transposed(self) -> Self {
         Self::new([self.ymin, self.xmin, self.ymax, self.xmax])
     }

@@ -3,7 +3,7 @@
 use crate::*;
 
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
-    list.as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()
+    list.as_array().unwrap().iter().find(|device| device["name"] == name).unwrap()
 }
 
 #[test]
@@ -28,8 +28,11 @@ fn without_a_driver_the_cpu_is_used_and_the_reason_is_told() {
     assert!(all[0]["name"] == "cpu" && all[0]["usable"] == true && all[0]["reason"].is_null());
     for (name, cause) in [("cuda:0", "broken/libcuda.so.1 (file too short)"), ("wgpu:0", "install")]
     {
-        let own = named(&all, name);
-        assert!(own["usable"] == false && own["reason"].as_str().unwrap().contains(cause), "{own}");
+        let device = named(&all, name);
+        assert!(
+            device["usable"] == false && device["reason"].as_str().unwrap().contains(cause),
+            "{device}"
+        );
     }
     assert_eq!(
         named(&named(&all, "cuda:0")["libraries"], "cuBLAS")["install"],
@@ -58,7 +61,7 @@ fn a_model_goes_from_the_cpu_to_a_gpu_and_back() {
             .run(&format!("train data --out model --resume --epochs {epochs} --device {device}"));
         let shown = [format!("Training on {device} ("), format!("epoch {epochs}/{epochs}")];
         assert!(
-            outcome.status == Some(0) && shown.iter().all(|own| outcome.err.contains(own)),
+            outcome.status == Some(0) && shown.iter().all(|text| outcome.err.contains(text)),
             "{}",
             outcome.err
         );

@@ -97,7 +97,7 @@ fn run_predict_and_train_are_profiled_traced_and_checked() -> Result<()> {
         assert!(outcome.status == Some(0) && outcome.err.contains("MFLOP"), "{}", outcome.err);
         let trace: Value = serde_json::from_slice(&project.read("t.json")).unwrap();
         assert!(
-            trace["traceEvents"].as_array().unwrap().iter().any(|own| own["name"] == op),
+            trace["traceEvents"].as_array().unwrap().iter().any(|event| event["name"] == op),
             "{line}"
         );
     }

@@ -180,8 +180,11 @@ fn without_libheif_each_photo_is_named_and_the_way_to_install_it_is_said_once() 
     for (line, status) in [(&*train, 0), ("predict model photos/red", 1)] {
         let mut command = Command::new(OVERDUB);
         command.args(line.split(' ')).env("LD_LIBRARY_PATH", project.0.path());
-        let Outcome { status: own, err, .. } = project.execute(&mut command);
-        assert!(own == Some(status) && err.matches("apt install libheif1").count() == 1, "{err}");
+        let Outcome { status: actual, err, .. } = project.execute(&mut command);
+        assert!(
+            actual == Some(status) && err.matches("apt install libheif1").count() == 1,
+            "{err}"
+        );
         assert!(err.contains("first.heic") && err.contains("second.heic"), "{err}");
     }
 }

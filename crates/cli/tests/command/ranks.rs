@@ -43,7 +43,7 @@ fn assert_as_accurate_as_one_process(arguments: &str) {
     let [one, two] = [project.run(arguments), project.on_ranks(2, arguments)];
     assert!(two.err.contains("2 ranks share batches of 128, through MPI"), "{}", two.err);
     assert_eq!(two.err.matches("epoch 1/").count(), 1, "{}", two.err);
-    let [one, two] = [one, two].map(|own| own.json()["accuracy"].as_f64().unwrap());
+    let [one, two] = [one, two].map(|outcome| outcome.json()["accuracy"].as_f64().unwrap());
     println!("one process: {one}, two ranks: {two}");
     assert!(one > 0.87 && (one - two).abs() <= 0.005);
 }
@@ -92,7 +92,9 @@ fn ranks_score_an_epoch_as_one_process_does() {
     let epochs = |outcome: Outcome| {
         let lines = outcome.err.lines().filter(|line| line.starts_with("epoch"));
         let parts = lines.map(|line| Vec::from_iter(line.split("  ").map(str::to_owned)));
-        Vec::from_iter(parts.map(|own| (own[1][5..].parse::<f64>().unwrap(), own[2].clone())))
+        Vec::from_iter(
+            parts.map(|fields| (fields[1][5..].parse::<f64>().unwrap(), fields[2].clone())),
+        )
     };
     let [one, three] = [project.run(train), project.on_ranks(3, train)].map(epochs);
     assert_eq!((one.len(), three.len()), (2, 2));

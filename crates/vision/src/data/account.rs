@@ -1,4 +1,4 @@
-//! Telling what was found in a folder, and what was left out.
+//! Describing what was found in a folder, and what was left out.
 
 use std::fmt::{self, Formatter, Write};
 
@@ -13,18 +13,18 @@ use crate::printable;
 #[derive(Clone, Debug)]
 pub(super) struct Source {
     pub(super) layout: Layout,
-    /// Which columns or attributes were taken for what.
+    /// Which columns or attributes were used for what.
     pub(super) choices: Option<String>,
-    /// None are given if each photo has its own.
+    /// The files. This is empty for a layout that has a file for each photo.
     pub(super) files: Vec<File>,
 }
 
-/// How a data set's labels were come by.
+/// Where a data set's labels and splits came from.
 #[derive(Clone, Debug)]
 pub(super) struct Account {
-    /// At least one.
+    /// There is always at least one.
     pub(super) sources: Vec<Source>,
-    /// What gave the photos their splits.
+    /// The files or folders that assigned the photos to splits.
     pub(super) splits: Option<String>,
     pub(super) notices: Vec<Notice>,
 }
@@ -68,7 +68,7 @@ pub(super) fn describe(data: &Dataset, f: &mut Formatter<'_>) -> fmt::Result {
     f.write_str(&text)
 }
 
-/// A column for each split, and a row for each class.
+/// Writes a table with a column for each split, and a row for each class.
 fn tabulate(data: &Dataset, f: &mut String) -> fmt::Result {
     let splits = Vec::from_iter(data.splits.iter());
     let (any, counts) = (data.scored(), Vec::from_iter(splits.iter().map(|split| split.counts())));

@@ -1,5 +1,5 @@
-//! Telling which split each photo is in. What is declared beats the names of files, and those beat the
-//! names of folders.
+//! Assigning each photo to a split. An explicit declaration overrides the name of a file, and that
+//! overrides the name of a folder.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -16,7 +16,7 @@ use super::reading::{Entry, Reading};
 use super::{Layout, Notice, OpenOptions};
 use crate::malformed;
 
-/// What gives a photo its split, from the surest.
+/// The kinds of source that can assign a split, from the highest precedence to the lowest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Authority {
     /// A `data.yaml`.
@@ -36,13 +36,14 @@ struct Placement {
 }
 
 impl Placement {
-    /// Pascal VOC's `trainval.txt` is both of its other lists.
+    /// Whether the source is Pascal VOC's `trainval.txt`, which is the union of its other two
+    /// lists.
     fn is_union(&self) -> bool {
         self.source.as_ref().is_some_and(|source| paths::name(source).contains("trainval"))
     }
 }
 
-/// All that is said of each photo's split.
+/// Every claim that the files make about each photo's split.
 #[derive(Default)]
 pub(super) struct Placements {
     by_photo: HashMap<File, Vec<Placement>>,
@@ -119,9 +120,10 @@ impl Placements {
 
         // Photos in no split are the training split if there is none. If they are all there is to score,
         // they take the name of their one file of labels, or else are test photos.
-        let rest = match parts.is_empty() && options.is_for_scoring {
-            true => Some(sole_name.unwrap_or(Part::Test)),
-            false => Some(Part::Train).filter(|_| !parts.values().any(|&part| part == Part::Train)),
+        let rest = if parts.is_empty() && options.is_for_scoring {
+            Some(sole_name.unwrap_or(Part::Test))
+        } else {
+            Some(Part::Train).filter(|_| !parts.values().any(|&part| part == Part::Train))
         };
         for photo in
             Vec::from_iter(entries.keys().filter(|photo| !parts.contains_key(*photo)).cloned())
@@ -157,9 +159,10 @@ impl Placements {
         Ok(())
     }
 
-    /// Each photo goes to the split that the surest source gives it, or to the earlier of two.
+    /// Gives each photo the split from its source of highest precedence. A tie goes to the earlier
+    /// split.
     fn decide(&self, survey: &Survey, reading: &mut Reading) -> Assignment {
-        // A split that is declared has just those photos, so that a weaker source can't add to it.
+        // A declared split has exactly the declared photos, so a weaker source can't add to it.
         let declared = Part::ALL.map(|part| {
             let placements = self.by_photo.values().flat_map(|placements| surest(placements));
             let authority = placements
@@ -232,8 +235,8 @@ impl Placements {
         }
     }
 
-    /// One file for everything may be called anything, so its name gives no split. It returns the split
-    /// that the name speaks of.
+    /// If one file labels every photo, its name doesn't define a split, so those placements are
+    /// dropped. Returns the split that the name mentions.
     fn drop_sole_file_name(&mut self, photos: usize) -> Option<Part> {
         let mut counts = HashMap::<_, usize>::new();
         for placements in self.by_photo.values() {
@@ -273,7 +276,7 @@ fn listed(
     Ok(photos)
 }
 
-/// The names of folders are labels only in a split that no file labels.
+/// Drops the labels that came from folders' names in any split that also has labels from files.
 fn drop_folders_beside_files(reading: &mut Reading, parts: &mut HashMap<File, Part>) {
     let part = |photo: &File| parts.get(photo).copied().unwrap_or(Part::Train);
     let in_files = reading.entries.iter().filter(|(_, entry)| entry.layout != Layout::Folders);
@@ -291,7 +294,7 @@ fn drop_folders_beside_files(reading: &mut Reading, parts: &mut HashMap<File, Pa
     }
 }
 
-/// Those of a photo's placements that have the most authority.
+/// The placements of a photo that have the highest precedence.
 fn surest(placements: &[Placement]) -> impl Iterator<Item = &Placement> + Clone {
     let rank = |placement: &Placement| (placement.authority, placement.is_union());
     let best = placements.iter().map(rank).min();

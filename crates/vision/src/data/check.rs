@@ -1,4 +1,4 @@
-//! Checking each photo of a reading, and fitting its boxes to it.
+//! Opening each labelled photo, and fitting its boxes to it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
@@ -35,8 +35,9 @@ pub(super) fn inspect(storage: &Storage, photo: &Path) -> Result<Inspected> {
     })
 }
 
-/// To score one split, the others are needed only for their byte-for-byte copies of its photos, and those
-/// have files of the same lengths. A model knows its training photos whatever their metadata.
+/// Drops the photos that can't affect the score, so that they needn't be opened. The other splits
+/// matter only for exact copies of the scored photos, whose files have the same lengths. The model
+/// itself recognises its training photos, whatever their metadata.
 pub(super) fn keep_for_scoring(
     storage: &Storage,
     reading: &mut Reading,
@@ -48,7 +49,7 @@ pub(super) fn keep_for_scoring(
     reading.entries.retain(|photo, _| lengths.contains(&storage.len(photo).ok()));
 }
 
-/// What is usable of a reading, by [`Part`]. It adds to the reading's notices.
+/// Builds the splits from the photos that can be used, and adds a notice for each of the others.
 pub(super) fn splits(
     survey: &Survey,
     reading: &mut Reading,
@@ -110,7 +111,7 @@ pub(super) fn splits(
     }))
 }
 
-/// The boxes in the upright photo's pixels, clipped to it.
+/// Converts a photo's boxes to its upright pixels, and clips them to it.
 fn fit(
     survey: &Survey,
     photo: &Path,
@@ -130,7 +131,7 @@ fn fit(
         let placed = place(mark.bounds);
         let bounds = placed.within(whole);
         if bounds.area() > 0.0 && placed.area().is_finite() {
-            // Pascal VOC counts pixels from 1, and YOLO's shares are rounded.
+            // Allow one pixel, since Pascal VOC counts from 1, and YOLO's coordinates are rounded.
             overhangs |=
                 placed.edges().iter().zip(bounds.edges()).any(|(a, b)| (a - b).abs() > 1.0);
             kept.push(Mark { bounds, ..mark.clone() });

@@ -1,4 +1,4 @@
-//! Settling which labels a data set has. Those in files beat the names of folders.
+//! Choosing which labels to use. Labels in files take precedence over the names of folders.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,7 +16,7 @@ use super::unread::{self, BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions, Task};
 use crate::malformed;
 
-/// The labels that were settled on.
+/// The labels that were chosen.
 pub(super) struct Choice {
     pub(super) reading: Reading,
     pub(super) split_folders: SplitFolders,
@@ -64,7 +64,8 @@ impl Chooser<'_> {
         Ok(Choice { reading, split_folders, skipped })
     }
 
-    /// The labels in the documents. Boxes say more than classes, if most of the photos have them.
+    /// Gathers the labels in the documents. Boxes are preferred to classes, if most of the photos
+    /// have them.
     fn in_files(&self, reads: Vec<Read>) -> Result<Reading> {
         let has_boxes = reads.iter().any(|read| read.task == Some(Task::Detection));
         let richest = if has_boxes { Task::Detection } else { Task::Classification };
@@ -86,8 +87,8 @@ impl Chooser<'_> {
         Ok(reading)
     }
 
-    /// Files that are read in different ways and share no class may call the same classes by different
-    /// names, as when one has their numbers.
+    /// Fails if files that are read in different ways share no class. They may then use different
+    /// names for the same classes, as when one has their numbers.
     fn check_related(&self, reading: &Reading) -> Result<()> {
         let sources = reading.sources.iter().enumerate();
         let positions =
@@ -109,7 +110,8 @@ impl Chooser<'_> {
         }
     }
 
-    /// Fails if fewer than half of the photos that have classes in another layout are in the reading.
+    /// Fails if the chosen labels cover fewer than half as many photos as another layout's classes
+    /// do.
     fn check_coverage(
         &self,
         reading: &Reading,
@@ -127,7 +129,7 @@ impl Chooser<'_> {
         }
     }
 
-    /// Gives the photos the names of their folders, since no file has anything to say.
+    /// Labels the photos with the names of their folders. This is for data with no labels in files.
     fn by_folders(&self, reading: &mut Reading) -> Result<SplitFolders> {
         let (classes, split_folders) = folders::read(self.survey, self.options)?;
         let names = BTreeSet::from_iter(classes.values());
@@ -144,8 +146,9 @@ impl Chooser<'_> {
         Ok(split_folders)
     }
 
-    /// Folders that have the files' own classes also label the photos that no file does. Those count only
-    /// in a split that has no labels in files, which is known later.
+    /// Compares the folders with the labels in files. Folders that are named after the same classes
+    /// also label the photos that no file does. That only counts in a split with no labels in
+    /// files, which is decided later.
     fn beside_folders(&self, reading: &mut Reading, skipped: usize) -> Result<SplitFolders> {
         let survey = self.survey;
         let names = BTreeSet::from_iter(reading.names().into_iter().map(paths::folded));

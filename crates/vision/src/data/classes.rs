@@ -10,7 +10,8 @@ use super::syntax::numbers::is_number;
 use super::syntax::text::excerpt;
 use super::{Layout, Notice, Task};
 
-/// If more than one photo in this many has several classes, that is the task, and not a slip.
+/// If more than one photo in this many has several classes, the data is multi-label, and not just
+/// mistaken.
 const SLIPS_ALLOWED: usize = 10;
 const LIST_SEPARATORS: [char; 3] = [',', ';', '|'];
 
@@ -81,7 +82,7 @@ fn check_no_lists(reading: &Reading) -> Result<(), String> {
     }
 }
 
-/// A photo with two classes has no right answer.
+/// Leaves out the photos that have two classes, since they have no right answer.
 fn leave_out_contradictions(survey: &Survey, reading: &mut Reading) -> Result<(), String> {
     let mut several = Vec::<(File, String)>::new();
     for (photo, entry) in &mut reading.entries {

@@ -1,4 +1,5 @@
-//! Carrying boxes from the frame that they were drawn in to the upright photo, and comparing them there.
+//! Converting boxes from the coordinates that they were drawn in to the upright photo's, and
+//! comparing them there.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -17,7 +18,7 @@ use crate::picture::Header;
 /// How far two forms of one box may differ, in pixels. Some count from 1, and some round.
 const TOLERANCE: f32 = 1.5;
 
-/// Whether both say the same of a photo, in whatever order and units.
+/// Whether two sets of labels for a photo are the same, in whatever order and units.
 pub(super) fn agree(first: &Labels, second: &Labels, storage: &Storage, photo: &Path) -> bool {
     if first == second {
         return true;
@@ -47,7 +48,8 @@ pub(super) fn agree(first: &Labels, second: &Labels, storage: &Storage, photo: &
 /// Boxes by their class, and by the square of a grid that their top left corner is in.
 type Cells = HashMap<(String, [i32; 2]), Vec<Bounds>>;
 
-/// A box's twin has its corner in the same square or the next.
+/// Whether every box has a near-duplicate. Its corner must be in the same square of the grid or a
+/// neighbouring one.
 fn has_twins_of(twins: &Cells, boxes: &Cells) -> bool {
     let are_twins = |a: &Bounds, b: &Bounds| {
         a.edges().iter().zip(b.edges()).all(|(a, b)| (a - b).abs() <= TOLERANCE)
@@ -59,12 +61,12 @@ fn has_twins_of(twins: &Cells, boxes: &Cells) -> bool {
     })
 }
 
-/// What carries a box from the frame that it was drawn in to the upright photo.
+/// Returns the function that maps a box from the frame that it was drawn in to the upright photo.
 pub(super) fn to_photo(
     frame: Frame,
     Header { size, orientation }: Header,
 ) -> Result<impl Fn(Bounds) -> Bounds> {
-    // A copy at another size has each side rounded.
+    // Compares aspect ratios, allowing for each side of a resized copy being rounded.
     let is_like = |drawn: Size, other: Size| {
         let ([width, height], [other_width, other_height]) = (drawn.extent(), other.extent());
         (width * other_height - height * other_width).abs()

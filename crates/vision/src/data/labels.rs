@@ -1,9 +1,10 @@
-//! What a file says of one photo, in its own units.
+//! One photo's labels as a file gives them, in the file's own units.
 
 use super::Standing;
 use crate::geometry::{Bounds, Size};
 
-/// No share of a photo's side passes this, even for a box over the edge, and no box in pixels stays under it.
+/// A normalised coordinate stays below this even for a box over the edge, and no real box in pixels
+/// does.
 pub(super) const MAX_SHARE: f32 = 1.5;
 /// The class of boxes that have none.
 pub(super) const UNNAMED: &str = "object";
@@ -11,7 +12,7 @@ pub(super) const UNNAMED: &str = "object";
 /// What a box's numbers are measured in.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Frame {
-    /// Shares of the upright photo's sides.
+    /// Fractions of the upright photo's sides.
     Shares,
     /// The upright photo's pixels.
     #[default]
@@ -54,7 +55,7 @@ impl Mark {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Labels {
-    /// Those of the whole photo. A classifier needs just one.
+    /// The classes of the whole photo. A classifier needs exactly one.
     pub(super) classes: Vec<String>,
     pub(super) marks: Vec<Mark>,
     pub(super) frame: Frame,

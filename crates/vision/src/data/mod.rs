@@ -7,8 +7,8 @@
 //! 4. Each photo is opened (`check`). The toolkit then holds out a validation split if need be,
 //!    and keeps copies out of the score.
 //!
-//! Nothing falls back to another reading when one fails. What the files leave open is an error that
-//! names the option which settles it.
+//! If reading the labels in one way fails, no other way is tried. Where the files are ambiguous,
+//! the error names the option that decides.
 
 mod account;
 mod assign;
@@ -63,14 +63,14 @@ pub enum Task {
     Detection,
 }
 
-/// Labelled images in up to three splits. Photos stay on disk. It prints as an account of what was
+/// Labelled images in up to three splits. Photos stay on disk. It prints as a summary of what was
 /// found, and of what was left out.
 #[derive(Clone, Debug)]
 pub struct Dataset {
     path: PathBuf,
     splits: Splits<Split>,
-    /// That of the training and validation splits as they were read, with their copies and with their
-    /// classes spelt as in the files. It tells a run's data from other data.
+    /// Identifies the data for a resume. It covers the training and validation splits as they were
+    /// read, with their copies, and with their classes spelt as in the files.
     checksum: u32,
     account: Account,
     /// Every photo and every file of labels that was found, whether it is used or not.
@@ -87,7 +87,8 @@ impl Dataset {
         Self::options().open(path)
     }
 
-    /// Ways to open a folder whose labels are ambiguous, or only to score on it.
+    /// Options for opening a folder whose labels are ambiguous, or for opening one only to score on
+    /// it.
     pub fn options() -> OpenOptions {
         OpenOptions::default()
     }
@@ -108,7 +109,7 @@ impl Dataset {
         self.splits.get(Part::Train)
     }
 
-    /// The images that choose among the epochs.
+    /// The images that the best epoch is chosen on.
     pub fn validation(&self) -> Option<&Split> {
         self.splits.get(Part::Validation)
     }
@@ -143,7 +144,7 @@ impl Dataset {
         &self.account.notices
     }
 
-    /// The files that make it up, which no result may replace.
+    /// All of the data's files. No result may replace one of them.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         // Labels may name photos outside the folder.
         let items = self.splits.iter().flat_map(|split| split.items.iter());
@@ -151,7 +152,7 @@ impl Dataset {
         files.map(|file| self.scored().storage.on_disk(file))
     }
 
-    /// Fails if one of a command's results would replace one of its files.
+    /// Declares the data's files, and fails if one of a command's results would replace one.
     #[doc(hidden)]
     pub fn enter_in(&self, ledger: &Ledger) -> Result<()> {
         Ok(ledger.found(&Vec::from_iter(self.files()))?)
@@ -177,7 +178,7 @@ impl Dataset {
     fn new(path: &Path, loaded: Loaded, options: &OpenOptions) -> Result<Self> {
         let Loaded { mut splits, mut account, files } = loaded;
         let checksum = splits[..2].iter().flatten().map(Split::checksum).fold(0, u32::wrapping_add);
-        // No spreadsheet has rewritten a folder's name.
+        // A folder named `1.0` is meant that way, since no spreadsheet has rewritten it.
         let is_kept = options.keeps_classes() || account.sources[0].layout == Layout::Folders;
         for split in splits.iter_mut().flatten() {
             split.classes = overdub_toolkit::classes::normalized(&split.classes, is_kept).into();

@@ -1,4 +1,4 @@
-//! The ways to open a data set, which settle what its files leave open.
+//! The options for opening a data set, which decide what its files leave ambiguous.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -49,7 +49,7 @@ impl OpenOptions {
         Self { target: Some(column.into()), ..self }
     }
 
-    /// That of the text files which declare none, in place of UTF-8.
+    /// The encoding of the text files that declare none. The default is UTF-8.
     pub fn encoding(self, encoding: Encoding) -> Self {
         Self { encoding: Some(encoding), ..self }
     }

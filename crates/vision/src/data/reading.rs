@@ -1,4 +1,4 @@
-//! Gathering the labels of many documents into one reading, and noticing copies and conflicts among them.
+//! Merging the labels of many documents, and noticing duplicates and conflicts among them.
 
 use std::collections::btree_map::Entry as Slot;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,11 +15,11 @@ use super::unread::BadLabel;
 use super::{Layout, Notice, Task, frames};
 use crate::malformed;
 
-/// What is said of one photo.
+/// The labels of one photo, and where they came from.
 pub(super) struct Entry {
     pub(super) labels: Labels,
     pub(super) layout: Layout,
-    /// The file that says it.
+    /// The file that they were read from.
     pub(super) source: Option<File>,
 }
 

@@ -12,14 +12,14 @@ use super::frames;
 use super::labels::{Frame, Labels, MAX_SHARE, Mark};
 use super::unread::BadLabel;
 
-/// What one document says of the photos that are here.
+/// One document's labels, matched to the photos that exist.
 #[derive(Default)]
 pub(super) struct Resolved {
     pub(super) labels: Vec<(File, Labels)>,
     pub(super) faults: Vec<BadLabel>,
     /// Each photo that it names, with any split that it gives it.
     pub(super) parts: Vec<(File, Option<Part>)>,
-    /// About the photos that aren't here.
+    /// A notice for each photo that it names but that doesn't exist.
     pub(super) missing: Vec<Notice>,
 }
 
@@ -63,7 +63,7 @@ struct Joined {
     positions: HashMap<File, usize>,
     /// The boxes of the photos that have several records, each with its photo's position.
     marks: HashSet<(usize, String, [u32; 4])>,
-    /// Those positions.
+    /// The positions of the photos that have several records.
     repeated: HashSet<usize>,
 }
 
@@ -164,7 +164,7 @@ fn missing(survey: &Survey, finder: &Finder<'_>, source: &Path, name: &Name) -> 
     )
 }
 
-/// A format that is in pixels can't be told from its numbers to be in shares, except by their size.
+/// Fails if boxes that should be in pixels are so small that they must be normalised.
 fn check_units(labels: &Labels) -> Result<(), String> {
     let mut boxes =
         labels.marks.iter().map(|mark| mark.bounds).filter(|_| labels.frame != Frame::Shares);

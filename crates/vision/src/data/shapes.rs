@@ -1,9 +1,9 @@
-//! The upright boxes around shapes. Angles are in degrees, clockwise on the screen.
+//! The axis-aligned boxes around shapes. Angles are in degrees, clockwise on the screen.
 
 use crate::geometry::Bounds;
 
 impl Bounds {
-    /// Around points, which are given as x and y in turn, in any order.
+    /// The box around some points, which are given as x and y in turn.
     pub(super) fn around(coordinates: &[f32]) -> Result<Self, String> {
         let ([first, rest @ ..], []) = coordinates.as_chunks::<2>() else {
             return Err("a shape needs points, each with an x and a y".into());
@@ -21,7 +21,7 @@ impl Bounds {
         ])
     }
 
-    /// Around this box once it is turned about a point.
+    /// The box around this one after it is rotated about a point.
     pub(super) fn turned_about(self, pivot: [f32; 2], degrees: f32) -> Self {
         if degrees == 0.0 {
             return self;
@@ -34,7 +34,7 @@ impl Bounds {
         Self::from_centre(centre, [width * cos + height * sin, width * sin + height * cos])
     }
 
-    /// Around this box once it is turned about its centre.
+    /// The box around this one after it is rotated about its centre.
     pub(super) fn turned(self, degrees: f32) -> Self {
         self.turned_about(self.centre(), degrees)
     }
@@ -46,7 +46,7 @@ impl Bounds {
     }
 }
 
-/// Through `f64`, so that a right angle leaves no error in an `f32`'s pixels.
+/// Computes in `f64`, so that a right angle leaves no rounding error in the pixels.
 fn sin_cos(degrees: f32) -> (f32, f32) {
     let (sin, cos) = f64::from(degrees).to_radians().sin_cos();
     (sin as f32, cos as f32)

@@ -25,8 +25,9 @@ pub(super) struct Sorted {
 }
 
 impl Sorted {
-    /// Labels that `--layout` or `--labels` don't ask for are set aside, but their splits still count.
-    /// Only if `--labels` names lists of splits are the other lists set aside, as for one fold of several.
+    /// Sorts the documents. Labels that `--layout` or `--labels` don't ask for are set aside, but
+    /// their splits still count. Other lists of splits are set aside only if `--labels` names such
+    /// lists, as it does to choose one fold of several.
     pub(super) fn of(
         survey: &Survey,
         contents: Vec<(File, Content)>,
@@ -121,7 +122,8 @@ impl Sorted {
         }
     }
 
-    /// A photo that is in no split's folder takes that of its label file, such as `labels/test`.
+    /// If a photo isn't in a split's folder, gives it the split of its label file's folder, such as
+    /// `labels/test`.
     fn place_by_folder(&mut self, survey: &Survey, file: &File, photo: &File) {
         let mut folders = file
             .ancestors()

@@ -19,10 +19,11 @@ use crate::{Picture, malformed};
 pub struct Split {
     pub(super) part: Part,
     pub(crate) task: Task,
-    /// What the items' numbers stand for. All splits of a data set have the same list.
+    /// The names that the items' class numbers stand for. All splits of a data set have the same
+    /// list.
     pub(crate) classes: Arc<[String]>,
     pub(crate) items: Arc<[Item]>,
-    /// Where errors about its labels point.
+    /// The file or folder that errors about its labels name.
     pub(crate) source: PathBuf,
     /// The images of an IDX file, as `u8[count, 1, height, width]`, and its path.
     pub(crate) grey: Option<(Tensor, PathBuf)>,
@@ -36,13 +37,13 @@ pub struct Split {
 /// One image of a split.
 #[derive(Clone, Debug)]
 pub struct Item {
-    /// Its file. One of an IDX file has none, but a row.
+    /// Its file. An image of an IDX file has none, and is found by `row`.
     pub(crate) file: Option<Arc<Path>>,
     pub(crate) row: usize,
     pub(crate) size: Size,
     /// The CRC-32 of its bytes.
     pub(crate) checksum: u32,
-    /// The same for all copies of it.
+    /// A hash that is the same for all copies of it.
     pub(crate) fingerprint: u64,
     pub(crate) truth: Truth,
 }
@@ -60,13 +61,13 @@ pub(crate) struct Object {
     pub(crate) standing: Standing,
 }
 
-/// Whether a detector is asked for a box. One that it isn't asked for isn't held against it either.
+/// Whether a box counts. A detector is neither rewarded nor penalised for finding one that doesn't.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Standing {
     Counted,
     /// One object that is hard to make out, as Pascal VOC marks them.
     Difficult,
-    /// Many that aren't marked one by one, as in COCO.
+    /// A group of objects that aren't marked one by one, as in COCO.
     Crowd,
 }
 
@@ -77,7 +78,7 @@ impl Object {
 }
 
 impl Item {
-    /// With their boxes as shares of its sides.
+    /// Its objects, with their boxes in normalised coordinates.
     pub(crate) fn objects_in_shares(&self) -> Vec<Object> {
         let in_shares = |object: &Object| Object {
             bounds: object.bounds.carried(self.size.bounds(), Bounds::UNIT),
@@ -124,7 +125,7 @@ impl Split {
         self.items.len()
     }
 
-    /// What its labels teach.
+    /// Whether its labels are classes or boxes.
     pub fn task(&self) -> Task {
         self.task
     }
@@ -145,19 +146,20 @@ impl Split {
         self.items.iter().map(|item| Example { split: self, item })
     }
 
-    /// It as [`OpenOptions::score_all`](crate::OpenOptions::score_all) would give it, so that a model is
-    /// scored on the photos that it was trained on too.
+    /// Returns a split on which a model is also scored on the photos that it was trained on, as
+    /// with [`OpenOptions::score_all`](crate::OpenOptions::score_all).
     #[must_use]
     pub fn score_all(&self) -> Self {
         Self { scores_all: true, ..self.clone() }
     }
 
-    /// The images or the boxes of each of the [`classes`](Self::classes).
+    /// The number of images, or of boxes, that each of the [`classes`](Self::classes) has.
     pub fn counts(&self) -> Vec<usize> {
         splits::Split::counts(self)
     }
 
-    /// Of the images and their labels, whatever their names. That of two splits together is the sum.
+    /// A checksum of the images and their labels, whatever the files' names. The checksum of two
+    /// splits together is the sum of theirs.
     pub(crate) fn checksum(&self) -> u32 {
         let of = |item: &Item| {
             let mut text = item.checksum.to_string();
@@ -174,8 +176,8 @@ impl Split {
         self.items.iter().map(of).fold(0, u32::wrapping_add)
     }
 
-    /// It with a model's classes first in its list, and then any others that it has. They are matched
-    /// by name, but IDX files have only positions.
+    /// Renumbers the classes so that a model's come first, followed by any others. They are matched
+    /// by name, except in IDX files, which have only numbers.
     pub(crate) fn numbered_as(&self, known: &[String]) -> Result<Self> {
         let counts = self.counts();
         if self.grey.is_some() {
@@ -199,7 +201,8 @@ impl Split {
         Ok(Self { classes: classes.into(), ..self.with_items(items.collect()) })
     }
 
-    /// The items whose results are there, with those. The others get a notice.
+    /// Keeps the items whose results are `Ok`, with those results, and adds a notice for each of
+    /// the others.
     pub(crate) fn readable<'a, T>(
         &self,
         items: &'a [Item],
@@ -235,7 +238,8 @@ impl Split {
         })))
     }
 
-    /// Those of a photo's file, if it is still what was checked. An error doesn't name it.
+    /// Reads a photo's file, and fails if it has changed since it was checked. The error doesn't
+    /// name the file.
     pub(crate) fn bytes(&self, item: &Item) -> Result<Vec<u8>> {
         let bytes = self.storage.read_photo(self.file(item))?;
         let is_same = super::check::checksum(&bytes) == item.checksum;

@@ -12,7 +12,7 @@ use super::files::{File, paths};
 #[derive(Clone, Default)]
 pub(super) struct SplitFolders {
     parts: HashMap<PathBuf, Part>,
-    /// Those of them that may be classes instead, such as `toy train` beside `blood test`.
+    /// The ones that may be classes instead, such as `toy train` beside `blood test`.
     doubtful: BTreeSet<PathBuf>,
 }
 
@@ -91,7 +91,7 @@ impl SplitFolders {
         self.doubtful.retain(|folder| self.parts.contains_key(folder));
     }
 
-    /// Without the doubtful ones that are classes.
+    /// Returns a copy without the doubtful folders that `is_class` accepts.
     pub(super) fn without(&self, is_class: impl Fn(&Path) -> bool) -> Self {
         let (mut kept, classes) =
             (self.clone(), self.doubtful.iter().filter(|folder| is_class(folder)));

@@ -26,11 +26,12 @@ pub(super) struct UnreadFile {
     pub(super) file: File,
     /// Why it wasn't read.
     pub(super) cause: String,
-    /// Those that it is about, if that is known.
+    /// The photos that it is about, if that is known.
     pub(super) photos: Option<Vec<File>>,
 }
 
-/// Fails at the first fault, unless the user lets its photo be left out. It returns such photos.
+/// Fails at the first bad label, unless the user lets its photo be left out. Returns the photos
+/// that are left out.
 pub(super) fn skip(
     survey: &Survey,
     options: &OpenOptions,
@@ -122,7 +123,8 @@ pub(super) fn check_splits(
     }
 }
 
-/// With the way to go on without the file, unless the user asked for it.
+/// An error about a file, with advice on how to go on without it, unless the user asked for that
+/// file.
 pub(super) fn refusal(
     survey: &Survey,
     options: &OpenOptions,

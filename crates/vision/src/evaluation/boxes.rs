@@ -1,11 +1,11 @@
-//! Average precision, as COCO defines it: at ten overlaps, over 101 recalls, with each image's hundred
-//! surest boxes of a class.
+//! Average precision, as COCO defines it: at ten IoU thresholds, over 101 recalls, with each
+//! image's hundred most confident boxes of a class.
 
 use crate::Summary;
 use crate::data::{Object, Standing};
 use crate::model::Found;
 
-/// 0.5, 0.55 and so on to 0.95.
+/// The number of IoU thresholds, which are 0.5, 0.55 and so on to 0.95.
 const OVERLAPS: usize = 10;
 const RECALLS: usize = 101;
 const MAX_PER_IMAGE: usize = 100;
@@ -16,22 +16,22 @@ const MAX_PER_IMAGE: usize = 100;
 pub struct BoxScores<'a> {
     /// The class.
     pub label: &'a str,
-    /// Its true boxes.
+    /// The number of its ground-truth boxes.
     pub boxes: usize,
-    /// The average precision, when a box must overlap the true one by half.
+    /// The average precision at an IoU of 0.5.
     pub ap50: f64,
-    /// The mean of that over the overlaps from 0.5 to 0.95.
+    /// The mean of the average precisions at IoUs from 0.5 to 0.95.
     pub ap: f64,
 }
 
-/// What became of the boxes of each class.
+/// For each class, how the detections matched the ground truth.
 #[derive(Clone, Debug)]
 pub(crate) struct Matches(Vec<Class>);
 
 #[derive(Clone, Debug, Default)]
 struct Class {
     truths: usize,
-    /// Each box's score, and its fate at each overlap.
+    /// Each detection's score, and its outcome at each IoU threshold.
     found: Vec<(f32, [Fate; OVERLAPS])>,
 }
 
@@ -43,7 +43,7 @@ enum Fate {
     Ignored,
 }
 
-/// What a box that is shown, or should have been, turned out to be.
+/// How a report marks a detection or a ground-truth box.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
     Right,
@@ -51,7 +51,8 @@ pub(crate) enum Verdict {
     Missed,
 }
 
-/// Each box in turn takes the free true box that it overlaps most. It also returns those that stay free.
+/// Matches each detection in turn to the unmatched ground-truth box that it overlaps most. Returns
+/// the detections' outcomes, and the boxes that are left unmatched.
 fn fates<'a>(truths: &[&'a Object], found: &[&Found], least: f32) -> (Vec<Fate>, Vec<&'a Object>) {
     let mut free = Vec::from_iter(truths.iter().copied().filter(|truth| truth.is_counted()));
     let fate = |&&Found { bounds, .. }| {
@@ -78,8 +79,8 @@ impl Matches {
         Self(vec![Class::default(); classes])
     }
 
-    /// Adds an image, whose boxes come surest first. Returns the verdicts if only those above
-    /// `threshold` are shown.
+    /// Adds an image, whose detections come most confident first. Returns the verdicts for a report
+    /// that shows only those above `threshold`.
     pub(super) fn add(
         &mut self,
         truths: &[Object],
@@ -117,7 +118,8 @@ impl Matches {
         verdicts
     }
 
-    /// For each class that has true boxes, its number and its precisions at an overlap of a half.
+    /// For each class that has ground-truth boxes, its number and its precision-recall curve at an
+    /// IoU of 0.5.
     pub(crate) fn curves(&self) -> impl Iterator<Item = (usize, [f64; RECALLS])> {
         self.present().map(|(number, class)| (number, class.curves()[0]))
     }
@@ -137,7 +139,7 @@ impl Matches {
     pub(super) fn summary(&self) -> Summary {
         let averages = Vec::from_iter(self.present().map(|(_, class)| class.averages()));
         let [map50, map] =
-            [0, 1].map(|which| mean(&Vec::from_iter(averages.iter().map(|own| own[which]))));
+            [0, 1].map(|which| mean(&Vec::from_iter(averages.iter().map(|class| class[which]))));
         Summary::of_boxes(map50, map)
     }
 }
@@ -147,13 +149,13 @@ fn mean(values: &[f64]) -> f64 {
 }
 
 impl Class {
-    /// At an overlap of a half, and over all.
+    /// The average precision at an IoU of 0.5, and its mean over all the thresholds.
     fn averages(&self) -> [f64; 2] {
         let averages = self.curves().map(|curve| mean(&curve));
         [averages[0], mean(&averages)]
     }
 
-    /// For each overlap and each recall, the best precision at that recall or more.
+    /// For each IoU threshold and each recall, the best precision at that recall or more.
     fn curves(&self) -> [[f64; RECALLS]; OVERLAPS] {
         let mut found = self.found.clone();
         found.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -171,7 +173,7 @@ impl Class {
                 .for_each(|hit| precisions[hit - 1] = precisions[hit - 1].max(precisions[hit]));
             let recalls =
                 Vec::from_iter((1..=precisions.len()).map(|hits| hits as f64 / self.truths as f64));
-            // A product and not a quotient, since it must round as COCO's own tool has it.
+            // Multiply by 0.01, and don't divide by 100, to round as pycocotools does.
             std::array::from_fn(|step| {
                 precisions
                     .get(recalls.partition_point(|&recall| recall < step as f64 * 0.01))

@@ -23,7 +23,7 @@ pub(crate) const MIN_SCORE: f32 = 0.001;
 #[derive(Clone, Debug)]
 pub struct Evaluation {
     pub(crate) tally: Tally,
-    /// With the model's classes first.
+    /// The split that was scored, with the model's classes first in its list.
     pub(crate) split: Split,
     pub(crate) mistakes: WorstMistakes<Mistake>,
     images: usize,
@@ -39,14 +39,14 @@ pub(crate) enum Tally {
 #[derive(Clone, Debug)]
 pub(crate) struct Mistake {
     pub(crate) item: Item,
-    /// For each box, or else for the whole image.
+    /// A verdict for each box, or else one for the whole image.
     pub(crate) verdicts: Vec<(Verdict, Found)>,
 }
 
 impl Model {
-    /// Scores it on a split, whose classes are matched to its own by name. What is of a class that it
-    /// doesn't know counts as missed. A photo that it was trained on, or that can't be decoded, is left
-    /// out with a notice.
+    /// Scores the model on a split, whose classes are matched to its own by name. An image or a box
+    /// of a class that the model doesn't know counts as missed. A photo that it was trained on, or
+    /// that can't be decoded, is left out with a notice.
     pub fn evaluate(&self, split: &Split) -> Result<Evaluation> {
         let (unseen, seen) = self.unseen(&self.fitted(split)?)?;
         let mut evaluation = Evaluation::new(unseen);
@@ -75,7 +75,7 @@ impl Model {
         Ok(evaluation)
     }
 
-    /// The split with this model's numbers for its classes, if they go together.
+    /// Checks that a split suits this model, and numbers its classes as the model does.
     fn fitted(&self, split: &Split) -> Result<Split> {
         let refuse = |message: &str| Err(malformed(message).in_file(&split.source));
         match (self.task(), split.task) {
@@ -113,7 +113,7 @@ impl Model {
         without_seen(split, |item| is_same_data || seen.contains(item), split.scores_all)
     }
 
-    /// Those of the items that can be read, and the network's input for them.
+    /// Returns the items that can be read, and the network's input for them.
     fn inputs<'a>(
         &self,
         split: &Split,
@@ -138,7 +138,7 @@ impl Evaluation {
         Self { tally, split, mistakes: WorstMistakes::default(), images: 0, notices: Vec::new() }
     }
 
-    /// Only boxes above `threshold` can be mistakes.
+    /// Scores one image. Only boxes above `threshold` can count as mistakes in a report.
     pub(crate) fn add(&mut self, item: &Item, output: Output, threshold: f32) {
         // A mistake's severity is how sure a classifier was, or how many boxes were missed or made up.
         let (verdicts, severity) = match (&mut self.tally, output, item.truth.class()) {
@@ -166,7 +166,7 @@ impl Evaluation {
         self.mistakes.offer(severity, || Mistake { item: item.clone(), verdicts });
     }
 
-    /// The images that were scored.
+    /// The number of images that were scored.
     pub fn images(&self) -> usize {
         self.images
     }
@@ -183,7 +183,7 @@ impl Evaluation {
         Some(matches.scores(&self.split.classes))
     }
 
-    /// Its headline figures.
+    /// Its headline metrics.
     pub fn summary(&self) -> Summary {
         match &self.tally {
             Tally::Classes(confusion) => confusion.summary(),

@@ -23,7 +23,7 @@ impl Model {
         }
     }
 
-    /// `[channels, height, width]`.
+    /// The input's `[channels, height, width]`.
     fn input_shape(&self) -> [usize; 3] {
         let [height, width] = self.description.size.axes();
         [self.description.channels(), height, width]
@@ -52,9 +52,10 @@ impl Model {
     fn to_onnx(&self, output: &Output) -> Result<()> {
         let image = Tensor::zeros([&[1], &self.input_shape()[..]].concat(), DType::F32)?
             .to(&self.network.device()?)?;
-        let export = overdub_onnx::Export::new().names_from(&self.network)?;
-        let mut export =
-            self.notes()?.iter().fold(export, |export, (name, text)| export.note(name, text));
+        let mut export = overdub_onnx::Export::new().names_from(&self.network)?;
+        for (name, text) in self.notes()? {
+            export = export.note(name, &text);
+        }
         if self.description.network == Kind::Detector {
             export = export.suppress(MAX_IOU, self.threshold, MAX_PER_CLASS);
         }
@@ -83,11 +84,12 @@ impl Model {
             self.resizing()[1],
             self.description
         );
-        let export = overdub_coreml::Export::new(self.input_shape(), self.classes())
+        let mut export = overdub_coreml::Export::new(self.input_shape(), self.classes())
             .device(&self.network.device()?)
             .summary(&summary);
-        let export =
-            self.notes()?.iter().fold(export, |export, (name, text)| export.note(name, text));
+        for (name, text) in self.notes()? {
+            export = export.note(name, &text);
+        }
         let Network::Detector(detector) = &self.network else {
             return export.save_classifier(output, |image| self.network.logits(image));
         };

@@ -31,7 +31,7 @@ pub struct TrainingInfo {
     pub is_finished: bool,
     /// The number of different photos that it remembers being trained on.
     pub photos: usize,
-    /// The figures of its weights on the validation split, if there was one.
+    /// The metrics of its weights on the validation split, if there was one.
     pub validation: Option<Summary>,
 }
 
@@ -71,6 +71,9 @@ impl Display for ModelInfo<'_> {
         if photos > 0 {
             write!(f, "\nTraining photos: {photos}")?;
         }
-        validation.map_or(Ok(()), |figures| write!(f, "\nValidation: {figures}"))
+        if let Some(metrics) = validation {
+            write!(f, "\nValidation: {metrics}")?;
+        }
+        Ok(())
     }
 }

@@ -23,7 +23,7 @@ pub(crate) use tones::Tones;
 use crate::train::Record;
 use crate::{Epoch, Picture, Task, parallel};
 
-/// The photos that are decoded and run at once.
+/// How many photos are decoded and run at once.
 pub(crate) const BATCH: usize = 16;
 
 /// A classifier or a detector, with everything that it needs to predict.
@@ -68,7 +68,7 @@ impl Model {
         Self { network, description, record, threshold, compiled: Cached::default() }
     }
 
-    /// What it does.
+    /// Whether it is a classifier or a detector.
     pub fn task(&self) -> Task {
         if self.description.network == Kind::Detector {
             Task::Detection
@@ -103,8 +103,9 @@ impl Model {
         Ok(Self { threshold, ..self })
     }
 
-    /// What it makes of a picture. A classifier looks at the square in its middle, and a detector at
-    /// all of it. A model of IDX files sees it in grey, with the background and the ink of those files.
+    /// Runs the model on a picture. A classifier looks at the square in its middle, and a detector
+    /// at all of it. A model of IDX files sees it in grey, with the background and the ink of those
+    /// files.
     pub fn predict(&self, picture: &Picture) -> Result<Prediction<'_>> {
         let input = self.description.stack([&self.description.framed(picture)?])?;
         Ok(self
@@ -113,8 +114,8 @@ impl Model {
             .named(self.classes(), picture.size()))
     }
 
-    /// [`predict`](Self::predict) on each file in turn, which are decoded on several threads and run in
-    /// batches. One that can't be read is an error in its place.
+    /// Runs [`predict`](Self::predict) on each file, decoding them on several threads and running
+    /// them in batches. A file that can't be read gives an error in its place.
     pub fn predict_files<P: AsRef<Path> + Sync>(
         &self,
         files: &[P],
@@ -152,7 +153,7 @@ impl Model {
         })
     }
 
-    /// For a batch of inputs that is on any device.
+    /// Runs the network on a batch of inputs, which may be on any device.
     pub(crate) fn outputs(&self, inputs: &Tensor, threshold: f32) -> Result<Vec<Output>> {
         if inputs.is_empty() {
             return Ok(Vec::new());

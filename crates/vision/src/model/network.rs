@@ -12,12 +12,12 @@ use crate::geometry::{Bounds, Size};
 use crate::networks::{Architecture, Backbone, Classifier, Detector, SmallCnn};
 use crate::{Picture, picture};
 
-/// A kind's name fixes its layers, and how its input is prepared.
+/// The kinds of network. The kind determines the layers, and how the input is prepared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     SmallCnn,
-    /// A classifier whose head reads every stage of a backbone that isn't trained.
+    /// A linear probe: a classifier whose head reads every stage of a frozen backbone.
     Probe,
     Classifier,
     Detector,
@@ -29,16 +29,16 @@ pub(crate) enum Kind {
 pub(crate) struct Description {
     pub(crate) network: Kind,
     pub(crate) backbone: Option<Architecture>,
-    /// That of the network's input.
+    /// The size of the network's input.
     pub(crate) size: Size,
     pub(crate) classes: Vec<String>,
-    /// Those of the training images, if they came from an IDX file and were measured.
+    /// The tones of the training images, if they came from an IDX file and were measured.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) tones: Option<Tones>,
 }
 
 impl Description {
-    /// An untrained one, on this backbone if it has one.
+    /// Builds an untrained network, on this backbone if its kind has one.
     pub(crate) fn network(&self, backbone: Option<Backbone>) -> Result<Network> {
         let (classes, [height, width]) = (self.classes.len(), self.size.axes());
         Ok(match backbone {
@@ -58,7 +58,7 @@ impl Description {
         if self.crops() { picture.middle_square() } else { picture.bounds() }
     }
 
-    /// Whether that is the square in its middle, and not all of it.
+    /// Whether the network sees only a picture's central square.
     pub(crate) fn crops(&self) -> bool {
         matches!(self.network, Kind::Probe | Kind::Classifier)
     }
@@ -68,7 +68,8 @@ impl Description {
         self.tones.or((self.network == Kind::SmallCnn).then(|| Tones::presumed(self.size)))
     }
 
-    /// A picture at the network's size. For a model of IDX files, it is grey, and has their tones.
+    /// Crops and resizes a picture to the network's input. For a model of IDX files, it also makes
+    /// the picture grey and gives it their tones.
     pub(crate) fn framed(&self, picture: &Picture) -> Result<Picture> {
         let mut framed = picture.part(self.region(picture.size()), self.size)?;
         if let Some(tones) = self.idx_tones() {
@@ -80,7 +81,7 @@ impl Description {
         Ok(framed)
     }
 
-    /// The input for [`framed`](Self::framed) pictures.
+    /// Stacks [`framed`](Self::framed) pictures into a batch.
     pub(crate) fn stack<'a>(
         &self,
         pictures: impl IntoIterator<Item = &'a Picture>,
@@ -114,8 +115,8 @@ pub(crate) enum Network {
 }
 
 impl Network {
-    /// From pixels of 0 to 255, a classifier's probabilities, or a detector's confidences and its boxes
-    /// as `[images, cells, 4]`.
+    /// Runs on pixels of 0 to 255. Returns a classifier's probabilities, or a detector's
+    /// confidences and its boxes as `[images, cells, 4]`.
     pub(crate) fn infer(&self, images: &Tensor) -> Result<Vec<Tensor>> {
         Ok(match self {
             Self::Detector(detector) => {
@@ -126,7 +127,7 @@ impl Network {
         })
     }
 
-    /// A classifier's, from pixels of 0 to 255.
+    /// The logits of the classes, given pixels of 0 to 255.
     pub(crate) fn logits(&self, images: &Tensor) -> Result<Tensor> {
         match self {
             Self::Small(network) => network.forward(&(images.cast(DType::F32)? / 255)?),

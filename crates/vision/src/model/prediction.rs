@@ -1,4 +1,4 @@
-//! What a model makes of one picture.
+//! A model's prediction for one picture.
 
 use std::fmt::{self, Display};
 
@@ -10,7 +10,7 @@ use super::suppress::suppress;
 use crate::geometry::{Bounds, Size};
 use crate::{Task, printable};
 
-/// A prediction with its classes as numbers, and its boxes as shares of the picture's sides.
+/// A prediction with its classes as numbers, and its boxes in normalised coordinates.
 pub(crate) enum Output {
     Scores(Vec<f32>),
     Boxes(Vec<Found>),
@@ -24,7 +24,7 @@ pub(crate) struct Found {
 }
 
 impl Output {
-    /// For another rank of the same job.
+    /// Serialises the output, to send it to the other ranks.
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let words = match self {
             Self::Scores(scores) => scores.iter().map(|score| score.to_bits()).collect(),
@@ -37,7 +37,8 @@ impl Output {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8], task: Task) -> Self {
-        let words = Vec::from_iter(bytes.as_chunks().0.iter().map(|&own| u32::from_le_bytes(own)));
+        let words =
+            Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)));
         let found = |&[class, score, ref edges @ ..]: &[u32; 6]| Found {
             class: class as usize,
             score: f32::from_bits(score),
@@ -49,7 +50,7 @@ impl Output {
         }
     }
 
-    /// One for each image, from what `Network::infer` gives.
+    /// Splits the tensors that `Network::infer` gives into one output for each image.
     pub(crate) fn each_of(tensors: &[Tensor], threshold: f32) -> Result<Vec<Self>> {
         let values: Vec<Vec<f32>> = tensors.iter().map(Tensor::to_vec).collect::<Result<_>>()?;
         values.iter().try_for_each(|values| check_finite(values))?;
@@ -82,13 +83,13 @@ impl Output {
     }
 }
 
-/// What a model makes of one picture. It prints as one line.
+/// A model's prediction for one picture. It prints as one line.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Prediction<'a> {
-    /// A classifier's.
+    /// A classifier's score for each class.
     Class(Scores<'a>),
-    /// A detector's, surest first.
+    /// A detector's boxes, most confident first.
     Boxes(Vec<Detection<'a>>),
 }
 
@@ -100,7 +101,7 @@ pub struct Scores<'a> {
 }
 
 impl<'a> Scores<'a> {
-    /// Scores from some other source than a model, with one for each class.
+    /// Wraps scores that didn't come from a model. There must be one for each class.
     pub fn new(classes: &'a [String], scores: Vec<f32>) -> Result<Self> {
         ensure!(
             scores.len() == classes.len() && !classes.is_empty(),
@@ -143,7 +144,7 @@ pub struct Detection<'a> {
 }
 
 impl<'a> Detection<'a> {
-    /// A box from some other source than a model, of the class at this position in `classes`.
+    /// Makes a detection that didn't come from a model. `class` is a position in `classes`.
     pub fn new(classes: &'a [String], class: usize, score: f32, bounds: Bounds) -> Result<Self> {
         let count = classes.len();
         ensure!(class < count, Index, "there is no class {class} among {count} classes");

@@ -2,12 +2,12 @@
 
 use super::Found;
 
-/// A box that overlaps a surer one of its class by more than this is the same object.
+/// A box whose IoU with a more confident box of its class is above this is the same object.
 pub(crate) const MAX_IOU: f32 = 0.55;
-/// The boxes of one class that one picture may have.
+/// The most boxes of one class that a picture may have.
 pub(crate) const MAX_PER_CLASS: usize = 300;
 
-/// The boxes that are left, surest first.
+/// Removes overlapping boxes, and returns the rest, most confident first.
 pub(super) fn suppress(mut candidates: Vec<Found>) -> Vec<Found> {
     candidates.sort_by(|a, b| a.class.cmp(&b.class).then(b.score.total_cmp(&a.score)));
     let mut kept = Vec::<Found>::new();
@@ -16,7 +16,7 @@ pub(super) fn suppress(mut candidates: Vec<Found>) -> Vec<Found> {
         for next in class {
             let surer = &kept[first..];
             if surer.len() < MAX_PER_CLASS
-                && surer.iter().all(|own| own.bounds.iou(next.bounds) <= MAX_IOU)
+                && surer.iter().all(|other| other.bounds.iou(next.bounds) <= MAX_IOU)
             {
                 kept.push(*next);
             }

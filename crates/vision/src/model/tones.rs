@@ -16,7 +16,7 @@ const MIN_AGREEMENT: f64 = 0.98;
 /// Enough training images to measure that share.
 const SAMPLE_COUNT: usize = 2000;
 
-/// What the images of an IDX file are like.
+/// The grey levels that the images of an IDX file have in common.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Tones {
@@ -27,7 +27,7 @@ pub(crate) enum Tones {
 }
 
 impl Tones {
-    /// Those of `u8[count, 1, height, width]`.
+    /// Measures the tones of images of `u8[count, 1, height, width]`.
     pub(crate) fn of_images(images: &Tensor, size: Size) -> Result<Self> {
         let count = images.shape()[0];
         let sampled = images.slice_by(0, .., count.div_ceil(SAMPLE_COUNT))?.to_bytes()?;
@@ -42,7 +42,8 @@ impl Tones {
         Ok(if is_plain { Self::Plain { background, ink } } else { Self::Varied })
     }
 
-    /// Those of images that weren't measured, by MNIST's rule that 0 is background and 255 is ink.
+    /// The tones to assume for images that weren't measured. As in MNIST, 0 is background and 255
+    /// is ink.
     pub(super) fn presumed(size: Size) -> Self {
         if has_margin(size) { Self::Plain { background: 0, ink: 255 } } else { Self::Varied }
     }

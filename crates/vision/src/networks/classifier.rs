@@ -10,15 +10,15 @@ use super::Backbone;
 #[adapt(crate = "overdub_core")]
 pub(crate) struct Classifier {
     backbone: Backbone,
-    /// A probe's, which standardises its features.
+    /// Standardises the features. Only a probe has it.
     norm: Option<BatchNorm>,
     head: Linear,
 }
 
 impl Classifier {
-    /// The head reads the mean of each channel of the last stage. That of a probe, whose backbone isn't
-    /// trained, reads each mean and maximum in all three, since the last knows little but ImageNet's
-    /// classes. Every class starts out as likely as any other.
+    /// Adds a head to a backbone. It starts at zero, so every class is equally likely. It reads the
+    /// mean of each channel of the last stage. A probe's head reads the means and maxima of all
+    /// three stages, because a frozen last stage knows little but ImageNet's classes.
     pub(crate) fn new(backbone: Backbone, classes: usize, is_probe: bool) -> Result<Self> {
         let [fine, middle, coarse] = backbone.widths();
         let width = if is_probe { 2 * (fine + middle + coarse) } else { coarse };
@@ -26,7 +26,7 @@ impl Classifier {
         Ok(Self { backbone, norm: is_probe.then(|| BatchNorm::new(width)).transpose()?, head })
     }
 
-    /// `[images, features]`, from pixels of 0 to 255.
+    /// Maps pixels of 0 to 255 to `[images, features]`.
     pub(crate) fn features(&self, images: &Tensor) -> Result<Tensor> {
         let stages = self.backbone.stages(&self.backbone.stem(images)?)?;
         if self.norm.is_none() {

@@ -13,16 +13,17 @@ use crate::geometry::Size;
 const WIDTH: usize = 96;
 /// The side of an untrained box, in cells.
 const FIRST_SIDE: f32 = 4.0;
-/// The logit of an untrained cell, which is 1%, so that the many empty ones don't swamp the first steps.
+/// The initial objectness logit. It means 1%, so that the many empty cells don't swamp the first
+/// steps.
 const FIRST_OBJECTNESS: f64 = -4.6;
 
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub(crate) struct Detector {
     pub(crate) backbone: Backbone,
-    /// For each stage, what brings it to the pyramid's width.
+    /// For each stage, the 1×1 convolution that brings it to the pyramid's width.
     laterals: Vec<Sequential>,
-    /// For each stage, what blends it with the coarser ones.
+    /// For each stage, the 3×3 convolution that follows the sum with the coarser levels.
     blends: Vec<Sequential>,
     class_tower: Tower,
     box_tower: Tower,
@@ -37,7 +38,7 @@ pub(crate) struct Detector {
 #[adapt(crate = "overdub_core")]
 struct Tower {
     conv: Conv2d,
-    /// By level.
+    /// One for each level of the pyramid.
     norms: Vec<BatchNorm>,
 }
 
@@ -60,7 +61,7 @@ pub(crate) struct Anchor {
 }
 
 impl Anchor {
-    /// In the order of a [`Raw`]'s cells.
+    /// The anchors for an input of this size, in the order of the cells of [`Raw`].
     pub(crate) fn all(size: Size) -> Vec<Self> {
         let level = |stride: u32| {
             let cells = (0..size.height / stride)
@@ -74,13 +75,13 @@ impl Anchor {
     }
 }
 
-/// What the head gives, each as `[images, cells, …]`.
+/// The head's outputs, each as `[images, cells, …]`.
 pub(crate) struct Raw {
-    /// One logit.
+    /// The logit that a cell has an object.
     pub(crate) objectness: Tensor,
     /// A logit for each class.
     pub(crate) classes: Tensor,
-    /// From the cell's centre to the box's, in cells.
+    /// The offset from the cell's centre to the box's, in cells.
     offsets: Tensor,
     /// The logarithms of the box's sides over [`FIRST_SIDE`].
     sizes: Tensor,
@@ -99,7 +100,7 @@ impl Detector {
         let output = |channels, bias: f64| {
             let mut layer = Conv2d::new(WIDTH, channels, 1, Conv::new())?;
             layer.weight = (&layer.weight * 0.1)?;
-            layer.bias = layer.bias.map(|own| own.full_like(bias)).transpose()?;
+            layer.bias = layer.bias.map(|initial| initial.full_like(bias)).transpose()?;
             Result::<_>::Ok(layer)
         };
         Ok(Self {
@@ -115,7 +116,7 @@ impl Detector {
         })
     }
 
-    /// From the result of the backbone's stem.
+    /// Runs on the output of the backbone's stem.
     pub(crate) fn forward(&self, stem: &Tensor) -> Result<Raw> {
         let (mut levels, mut coarser) = (Vec::new(), None::<Tensor>);
         for (level, stage) in self.backbone.stages(stem)?.iter().enumerate().rev() {
@@ -154,12 +155,13 @@ impl Detector {
 }
 
 impl Raw {
-    /// `[images, cells, classes]`. A cell's sum to its objectness, as Apple's Vision framework needs.
+    /// The confidences, as `[images, cells, classes]`. A cell's confidences sum to its objectness,
+    /// as Apple's Vision framework requires.
     pub(crate) fn confidences(&self) -> Result<Tensor> {
         self.classes.softmax(2)? * self.objectness.sigmoid()
     }
 
-    /// Each box's top left and bottom right, as `[images, cells, 2]` in shares of the image's sides.
+    /// Each box's top left and bottom right, as `[images, cells, 2]` in normalised coordinates.
     pub(crate) fn corners(&self, size: Size) -> Result<[Tensor; 2]> {
         let (anchors, extent) = (Anchor::all(size), size.extent());
         let table = |device: &Device, pixels: &dyn Fn(&Anchor) -> [f32; 2]| {

@@ -54,11 +54,11 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// For `small-cnn`, `resnet18`, `resnet50`, `mobilenetv3` or `mobilenetv3-small`.
+    /// Takes one of `small-cnn`, `resnet18`, `resnet50`, `mobilenetv3` and `mobilenetv3-small`.
     pub fn new(name: &str, batch: usize) -> Result<Self> {
         ensure!(batch > 0, Invalid, "a batch needs at least one image");
-        let network = *NETWORKS.iter().find(|own| own.name == name).ok_or_else(|| {
-            let names = Vec::from_iter(NETWORKS.iter().map(|own| own.name)).join(", ");
+        let network = *NETWORKS.iter().find(|network| network.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(NETWORKS.iter().map(|network| network.name)).join(", ");
             Error::new(
                 ErrorKind::Invalid,
                 format!("`{name}` is no built-in network; those are {names}"),
@@ -67,8 +67,9 @@ impl Workload {
         Ok(Self { network, batch, dtype: DType::F32, trains: false })
     }
 
-    /// Training the small CNN as the classifier does, whose batches differ in size by one, and ResNet-18 in
-    /// training at batch 16 and in inference at batch 1.
+    /// The workloads that `overdub tune` uses by default. They are the small CNN in training at
+    /// both of its batch sizes, ResNet-18 in training at batch 16, and ResNet-18 in inference at
+    /// batch 1.
     pub fn usual() -> Result<Vec<Self>> {
         let small = |batch| ("small-cnn", batch, true);
         let all = [
@@ -82,7 +83,7 @@ impl Workload {
             .collect()
     }
 
-    /// Whether it is a step of descent with momentum.
+    /// Makes it a training step, with SGD and momentum, in place of inference.
     pub fn training(self, trains: bool) -> Self {
         Self { trains, ..self }
     }
@@ -92,7 +93,8 @@ impl Workload {
         Self { dtype, ..self }
     }
 
-    /// A function that does it once, and waits for the loss, or for the mean of the scores.
+    /// Returns a function that runs the workload once, and waits for the loss or the mean of the
+    /// scores.
     pub fn on(self, device: &Device) -> Result<impl FnMut() -> Result<f32> + use<>> {
         let Self {
             network: Network { image: [channels, height, width], classes, new, .. },
@@ -112,18 +114,19 @@ impl Workload {
         let fixed = narrowed(&all.0)?;
         let scores = compile(move |images| fixed.forward(images)?.cast(DType::F32)?.mean(..));
         let gradients = compile(move |(network, images, labels): &(Sequential, Tensor, Tensor)| {
-            value_and_grad(network, |own| {
-                ops::cross_entropy(&narrowed(own)?.forward(images)?.cast(DType::F32)?, labels)
+            value_and_grad(network, |network| {
+                ops::cross_entropy(&narrowed(network)?.forward(images)?.cast(DType::F32)?, labels)
             })
         });
         let mut descent = Sgd::new(1e-3).momentum(0.9);
-        Ok(move || match trains {
-            true => {
+        Ok(move || {
+            if trains {
                 let (loss, gradients) = training(|| gradients.call(&all))?;
                 descent.step(&mut all.0, &gradients)?;
                 loss.item()
+            } else {
+                scores.call(&all.1)?.item()
             }
-            false => scores.call(&all.1)?.item(),
         })
     }
 

@@ -18,19 +18,20 @@ use super::{footprint, format, heic, png};
 use crate::geometry::Size;
 use crate::malformed;
 
-/// Two and a half times a phone's largest photos.
+/// The most pixels in an image. It is two and a half times as many as a phone's largest photos
+/// have.
 const MAX_PIXELS: u64 = 500_000_000;
 /// A page scanned at 600 dots an inch is within this, and a blank one can be a very small file.
 const MAX_BLANK_PIXELS: u64 = 40_000_000;
 /// What a decoder may allocate beyond its footprint. The headroom of [`memory`] covers it.
 const SPARE_BYTES: u64 = 8 << 20;
 
-/// How an image lies in its file.
+/// An image's size and orientation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
-    /// Once it is upright.
+    /// Its size once it is upright.
     pub(crate) size: Size,
-    /// What makes it upright.
+    /// The transformation that makes it upright.
     pub(crate) orientation: Orientation,
 }
 
@@ -60,7 +61,7 @@ pub(crate) fn read_from(mut file: impl Read, len: u64) -> Result<Vec<u8>> {
     })
 }
 
-/// The image, or the first frame or page of several.
+/// Decodes the image, or the first frame or page of several, and turns it upright.
 pub(super) fn upright(bytes: &[u8]) -> Result<(RgbImage, Orientation)> {
     guarded(|| match format::from_start(bytes)? {
         None => Ok((heic::decode(bytes)?, Orientation::NoTransforms)),
@@ -96,7 +97,7 @@ pub(crate) fn inspect(bytes: &[u8]) -> Result<Header> {
     })
 }
 
-/// One odd photo must not end a run over thousands, even if it trips a decoder up.
+/// Turns a decoder's panic into an error, so that one odd photo doesn't end a run over thousands.
 fn guarded<T>(decode: impl FnOnce() -> Result<T> + UnwindSafe) -> Result<T> {
     catch_unwind(decode).unwrap_or_else(|_| Err(undecodable("the decoder failed on it")))
 }

@@ -37,7 +37,7 @@ impl Picture {
         })
     }
 
-    /// Earlier tags lie on top.
+    /// Draws the tags, with earlier ones on top.
     pub(crate) fn tagged(self, tags: &[Tag]) -> Self {
         let longest = self.0.width().max(self.0.height());
         let (font, zoom) = if longest < 1500 {
@@ -47,7 +47,9 @@ impl Picture {
         };
         let mut pen = Pen { image: self.0, font, zoom };
         for Tag { class, bounds, .. } in tags {
-            bounds.inspect(|&bounds| pen.outline(bounds, colour(*class)));
+            if let Some(bounds) = *bounds {
+                pen.outline(bounds, colour(*class));
+            }
         }
         for Tag { text, class, bounds } in tags.iter().rev() {
             let corner = bounds.map_or([0; 2], |bounds| [bounds.xmin as u32, bounds.ymin as u32]);
@@ -84,7 +86,7 @@ impl Pen {
         self.fill([right.saturating_sub(thick), top, right, bottom], colour);
     }
 
-    /// White text on a tag that stands on a point, and moves as little as keeps it in the picture.
+    /// Draws white text on a coloured tag above a point, moved if need be to stay in the picture.
     fn label(&mut self, [x, y]: [u32; 2], text: &str, colour: [u8; 3]) {
         let (zoom, advance) =
             (self.zoom, get_raster_width(FontWeight::Regular, self.font) as u32 * self.zoom);

@@ -21,7 +21,7 @@ pub(crate) fn fingerprint(bytes: &[u8]) -> u64 {
     of_content.unwrap_or_else(|| XxHash3_64::oneshot(bytes))
 }
 
-/// `None` if it has no scan.
+/// Hashes a JPEG's image data. Returns `None` if it has no scan.
 fn of_jpeg(bytes: &[u8]) -> Option<u64> {
     const COMMENT: u8 = 0xFE;
     let (mut hasher, mut exif, mut has_pixels) = (XxHash3_64::new(), None, false);
@@ -36,7 +36,7 @@ fn of_jpeg(bytes: &[u8]) -> Option<u64> {
     has_pixels.then(|| finish(hasher, exif))
 }
 
-/// `None` if it has no pixel data.
+/// Hashes a PNG's image data. Returns `None` if it has none.
 fn of_png(bytes: &[u8]) -> Option<u64> {
     let (mut hasher, mut exif, mut has_pixels) = (XxHash3_64::new(), None, false);
     for (name, content) in png::chunks(bytes) {

@@ -15,7 +15,7 @@ pub(super) fn pixel_count(size: Size) -> u64 {
     u64::from(size.width) * u64::from(size.height)
 }
 
-/// Of reading a file's header and its metadata.
+/// The memory needed to read a file's header and its metadata.
 pub(super) fn of_header(bytes: &[u8], format: ImageFormat) -> Footprint {
     let file = bytes.len() as u64;
     match format {
@@ -61,22 +61,24 @@ pub(super) fn jpeg_scratch(bytes: &[u8], size: Size, keeps_inks: bool) -> u64 {
     pixel_count(size) * (jpeg_coefficient_bytes(bytes).unwrap_or(0) + 4 * u64::from(keeps_inks))
 }
 
-/// Of following a JPEG's scans, which takes a word for each block of up to four components.
+/// The memory needed to follow a JPEG's scans, which is a word for each block of up to four
+/// components.
 pub(super) fn of_jpeg_scans(size: Size) -> Footprint {
     let blocks = pixel_count(Size::new(size.width.div_ceil(8), size.height.div_ceil(8)));
     Footprint { result: 0, scratch: 4 * 8 * blocks }
 }
 
-/// Of making a conversion from a colour profile of this length. Up to seven tags may share one table of
-/// bytes, and each gets a copy. The one that is used is widened to `f32`, and the conversion may keep it.
+/// The memory needed to make a conversion from a colour profile of this length. Up to seven tags
+/// may share one table of bytes, and each gets a copy. The one that is used is widened to `f32`,
+/// and the conversion may keep it.
 pub(super) fn of_profile(len: usize) -> Footprint {
     const LOOKUP_TABLES_BYTES: u64 = 4 << 20;
     let kept = 4 * len as u64 + LOOKUP_TABLES_BYTES;
     Footprint { result: kept, scratch: 7 * len as u64 + 2 * kept }
 }
 
-/// Of decoding pixels, turning them into 8-bit RGB, and then turning that upright. A colour profile is
-/// applied in place.
+/// The memory needed to decode pixels, convert them to 8-bit RGB, and turn that upright. A colour
+/// profile is applied in place.
 pub(super) fn of_pixels(stored: &Stored) -> Footprint {
     let Stored { size, color, scratch: decoder_scratch, .. } = *stored;
     let pixels = pixel_count(size);
@@ -100,7 +102,8 @@ pub(super) fn heic_scratch(size: Size) -> u64 {
     24 * pixel_count(size) + THREADS_BYTES
 }
 
-/// Of resizing a region of this size. Heights are resized first, into an image as wide as the region.
+/// The memory needed to resize a region of this size. Heights are resized first, into an image as
+/// wide as the region.
 pub(super) fn of_resizing(from: Size, to: Size) -> Footprint {
     let between = 3 * pixel_count(Size::new(from.width, to.height));
     // Each row or column that is read has two weights, and each that is written has a list of them.
@@ -108,8 +111,9 @@ pub(super) fn of_resizing(from: Size, to: Size) -> Footprint {
     Footprint { result: 3 * pixel_count(to), scratch: between + 24 * read + 128 * written }
 }
 
-/// Of encoding a picture. Noise hardly compresses, and the file grows in a buffer that doubles, so it
-/// may take twice the pixels' room, and as much again while it is moved or copied.
+/// The memory needed to encode a picture. Noise hardly compresses, and the file grows in a buffer
+/// that doubles, so it may take twice the pixels' room, and as much again while it is moved or
+/// copied.
 pub(super) fn of_encoding(size: Size) -> Footprint {
     let buffer = 2 * 3 * pixel_count(size);
     Footprint { result: buffer, scratch: buffer }

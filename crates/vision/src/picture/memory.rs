@@ -86,7 +86,8 @@ impl Drop for Running {
     }
 }
 
-/// How much steps may take, to within a factor of two, if that is at least `needed`.
+/// Measures how much memory the steps may take, to within a factor of two. Returns `None` if that
+/// is less than `needed`.
 fn measure_room(needed: u64) -> Option<u64> {
     let halvings = std::iter::successors(Some(MAX_SHARED_BYTES), |room| Some(room / 2));
     let for_threads = overdub_core::threads() as u64 * HEADROOM_BYTES_PER_THREAD;
@@ -96,7 +97,7 @@ fn measure_room(needed: u64) -> Option<u64> {
     halvings.take_while(|&room| room > needed).chain([needed]).find(fits)
 }
 
-/// No page is touched, so this takes microseconds whatever the size.
+/// Tries an allocation. No page is touched, so this takes microseconds whatever the size.
 fn can_allocate(bytes: u64) -> bool {
     let mut block = Vec::<u8>::new();
     let is_granted =

@@ -76,7 +76,7 @@ impl Picture {
         Tensor::from_bytes(&self.0, DType::U8, [height, width, 3])?.permute([2, 0, 1])
     }
 
-    /// It stretched to a size, with a bilinear filter that blurs as it shrinks, as Pillow's does.
+    /// Resizes the picture, with an antialiased bilinear filter like Pillow's.
     pub fn resized(&self, width: u32, height: u32) -> Result<Self> {
         decode::check_size((width, height))?;
         self.stretched(Size::new(width, height))
@@ -96,7 +96,7 @@ impl Picture {
         self.part(self.size().bounds(), size)
     }
 
-    /// A region of it, stretched to a size with Pillow's bilinear filter, which blurs as it shrinks.
+    /// Crops a region and resizes it, with an antialiased bilinear filter like Pillow's.
     pub(crate) fn part(&self, region: Bounds, size: Size) -> Result<Self> {
         let region = region.within(self.size().bounds());
         let [width, height] = region.extent().map(|side| side.ceil() as u32);
@@ -123,7 +123,7 @@ impl Picture {
     }
 }
 
-/// Pictures of one size as `u8[count, 3, height, width]`, which lies with its channels last.
+/// Stacks pictures of one size as `u8[count, 3, height, width]`, stored channels-last.
 pub(crate) fn stack<'a>(
     pictures: impl IntoIterator<Item = &'a Picture>,
     size: Size,
@@ -138,7 +138,7 @@ pub(crate) fn stack<'a>(
     Tensor::from_vec(bytes, [parts.len(), height, width, 3])?.permute([0, 3, 1, 2])
 }
 
-/// With the weights of ITU-R BT.601, as in JPEG and Pillow.
+/// A pixel's luma, with the weights of ITU-R BT.601, as in JPEG and Pillow.
 pub(crate) fn brightness(pixel: [u8; 3]) -> u8 {
     let [red, green, blue] = pixel.map(u32::from);
     ((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8

@@ -38,7 +38,8 @@ pub(super) enum Conversion {
 }
 
 impl Profile {
-    /// `None` for high dynamic range, which has no one rendering in sRGB.
+    /// Makes a profile from H.273's code points. Returns `None` for high dynamic range, which has
+    /// no single rendering in sRGB.
     pub(super) fn from_code_points(primaries: u8, transfer: u8) -> Option<Self> {
         const UNSPECIFIED: u8 = 2;
         const SRGB_PRIMARIES: u8 = 1;
@@ -55,8 +56,9 @@ impl Profile {
         Some(Self::CodePoints([primaries, transfer]))
     }
 
-    /// `None` if the samples are to stay as they are. That is so for sRGB, and, as in browsers, for a
-    /// profile that is damaged or is for another kind of samples.
+    /// Makes the conversion to sRGB, or returns `None` if the samples should stay as they are. That
+    /// is so for sRGB and, as in browsers, for a profile that is damaged or is for another kind of
+    /// samples.
     pub(super) fn conversion(&self, samples: ExtendedColorType) -> Result<Option<Conversion>> {
         type Entry = ((u64, ExtendedColorType), Option<Conversion>);
         static CACHE: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
@@ -169,7 +171,7 @@ pub(super) fn inks_to_rgb(
 /// light, so a print would otherwise look faded.
 fn black_point_compensation(transform: &Transform8BitExecutor) -> Option<[u8; 256]> {
     const LUMINANCE_WEIGHTS: [f64; 3] = [0.2126, 0.7152, 0.0722];
-    /// That of mid-grey, whose lightness is 50.
+    /// The luminance of mid-grey, whose lightness is 50.
     const MAX_BLACK: f64 = 0.184;
     let curve = TransferCharacteristics::Srgb;
     let light = |level: u8| curve.linearize(f64::from(level) / 255.0);

@@ -66,7 +66,7 @@ fn thumbnail(split: &Split, mistake: &Mistake, longest: f32) -> Result<String> {
     Ok(STANDARD.encode(picture.stretched(size.times(factor))?.jpeg(80)?))
 }
 
-/// Returns the caption.
+/// Draws the boxes over a thumbnail, and returns its caption.
 fn write_boxes(page: &mut Report, split: &Split, mistake: &Mistake) -> Result<String, fmt::Error> {
     for (verdict, found) in &mistake.verdicts {
         let name = Escaped(&split.classes[found.class]);

@@ -1,4 +1,4 @@
-//! Choosing the cells that should find each object.
+//! Label assignment: choosing the cells that should predict each object.
 //!
 //! An object takes the cells that already describe it best, and more of them the better they do, as in
 //! OTA (Ge and others, 2021), with the soft costs of RTMDet (Lyu and others, 2022). The host lists the
@@ -11,40 +11,42 @@ use crate::data::{Object, Truth};
 use crate::geometry::{Bounds, Size};
 use crate::networks::Anchor;
 
-/// The cells that an object chooses among, which are the nearest to its centre.
+/// How many cells each object chooses among. They are the nearest to its centre.
 const CANDIDATES: usize = 64;
-/// An object gets as many cells as the sum of its best overlaps, of which this many count.
+/// An object gets as many cells as the sum of this many of its highest IoUs.
 const COUNTED: usize = 13;
-/// The cells from an object's centre at which distance starts to cost more than a poor box.
+/// The distance from an object's centre, in cells, at which distance starts to cost more than a
+/// poor box.
 const RADIUS: f32 = 3.0;
 
-/// What is asked of each cell of a batch. Only `has_object` means anything for a cell that has none.
+/// The training targets for each cell of a batch. Where `has_object` is false, the others mean
+/// nothing.
 pub(super) struct Duties {
     pub(super) has_object: Tensor,
     pub(super) classes: Tensor,
-    /// The object's top left and bottom right, as shares of the image's sides.
+    /// The object's top left and bottom right, in normalised coordinates.
     pub(super) corners: [Tensor; 2],
-    /// How well the cell's box fits it now.
+    /// The IoU of the cell's predicted box with the object.
     pub(super) iou: Tensor,
 }
 
-/// Each object with its candidates.
+/// Each object, paired with its candidate cells.
 #[derive(Adapt)]
 #[adapt(crate = "overdub_core")]
 struct Pairs {
-    /// `[objects]`, and `[objects, 4]` as shares.
+    /// The objects' classes as `[objects]`, and their normalised edges as `[objects, 4]`.
     classes: Tensor,
     edges: Tensor,
     /// `[objects, CANDIDATES]`: a cell of the batch, and what its distance costs. That is infinite where
     /// an object has run out of candidates.
     cells: Tensor,
     penalties: Tensor,
-    /// `[cells, most]`: the pairs that each cell is in, filled up with the first.
+    /// `[cells, most]`: the pairs that each cell is in, padded with the first pair.
     rivals: Tensor,
 }
 
 impl Pairs {
-    /// The first object is a blank with no candidates.
+    /// The first object is a placeholder with no candidates, which the padding points to.
     fn new(truths: &[Truth], size: Size) -> Result<Self> {
         let (anchors, blank) = (Anchor::all(size), (0, f32::INFINITY));
         let (mut classes, mut edges, mut pairs) = (vec![0], vec![0.0; 4], vec![blank; CANDIDATES]);
@@ -63,7 +65,7 @@ impl Pairs {
         }
         let (count, most) = (classes.len(), rivals.iter().map(Vec::len).fold(1, usize::max));
         let (cells, penalties): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-        rivals.iter_mut().for_each(|own| own.resize(most, 0));
+        rivals.iter_mut().for_each(|pairs| pairs.resize(most, 0));
         Ok(Self {
             classes: Tensor::from_vec(classes, [count])?,
             edges: Tensor::from_vec(edges, [count, 4])?,
@@ -92,8 +94,8 @@ fn candidates(object: &Object, anchors: &[Anchor]) -> Vec<(usize, f32)> {
     near
 }
 
-/// From each cell's corners, of `[cells, 2]`, and its confidences, of `[cells, classes]`. A cell that two
-/// objects want goes to the one that it suits better.
+/// Assigns objects to cells, given each cell's corners as `[cells, 2]` and its confidences as
+/// `[cells, classes]`. A cell that two objects choose goes to the one with the lower cost.
 pub(super) fn assign(
     truths: &[Truth],
     size: Size,

@@ -1,4 +1,4 @@
-//! Varying a photo at random, with its boxes.
+//! Random augmentation of a photo, with its boxes.
 
 use fastrand::Rng;
 use image::{Rgb, RgbImage, imageops};
@@ -8,12 +8,12 @@ use crate::data::{Object, Standing};
 use crate::geometry::{Bounds, Size};
 use crate::{Picture, picture};
 
-/// An object with less of its area in view is neither asked for nor held against the detector.
+/// An object with less of its area in view is ignored by the loss.
 const MIN_VISIBLE: f32 = 0.4;
 const BLANK: Rgb<u8> = Rgb([118; 3]);
-/// In degrees, either way.
+/// The greatest rotation in either direction, in degrees.
 const MOST_TILT: f32 = 20.0;
-/// The share of a classifier's images that have a patch hidden.
+/// The chance that a patch of a classifier's image is erased.
 const PATCHED: f32 = 0.3;
 
 pub(super) struct Augmenter {
@@ -22,7 +22,7 @@ pub(super) struct Augmenter {
     pub(super) flips: bool,
 }
 
-/// A photo, and its boxes as shares of its sides.
+/// A photo, and its boxes in normalised coordinates.
 pub(super) type Scene = (Picture, Vec<Object>);
 
 impl Augmenter {
@@ -30,12 +30,12 @@ impl Augmenter {
         low + (high - low) * self.rng.f32()
     }
 
-    /// A factor that is as likely to be `most` as its reciprocal.
+    /// A random factor between `1 / most` and `most`, uniform in its logarithm.
     fn factor(&mut self, most: f32) -> f32 {
         most.powf(self.between(-1.0, 1.0))
     }
 
-    /// A part of a photo, for a classifier.
+    /// A random crop of a photo, for a classifier.
     pub(super) fn crop(&mut self, photo: &Picture) -> Result<Picture> {
         let [width, height] = photo.size().extent();
         let (side, stretch) = (width.min(height) * self.between(0.8, 1.1), self.factor(1.15));
@@ -90,17 +90,17 @@ impl Augmenter {
         Ok((Picture(canvas), objects))
     }
 
-    /// The width and the height that a whole photo gets.
+    /// A random width and height to scale a whole photo to.
     fn zoomed(&mut self, most: f32) -> [f32; 2] {
         let ([width, height], zoom, stretch) =
             (self.size.extent(), self.factor(most), self.factor(1.08));
         [width * zoom * stretch, height * zoom / stretch]
     }
 
-    /// Stretches a photo onto `place`, and draws what of it lies in `tile`.
+    /// Stretches a photo onto `place`, and draws the part of it that lies in `tile`.
     fn paste(
         &mut self,
-        (photo, own): Scene,
+        (photo, photo_objects): Scene,
         place: Bounds,
         tile: Bounds,
         canvas: &mut RgbImage,
@@ -119,11 +119,11 @@ impl Augmenter {
             let standing = if is_sliver { Standing::Difficult } else { object.standing };
             (bounds.area() > 0.0).then_some(Object { bounds, standing, ..*object })
         };
-        let mut own = Vec::from_iter(own.iter().filter_map(in_view));
-        self.flip(&mut part, &mut own);
+        let mut visible = Vec::from_iter(photo_objects.iter().filter_map(in_view));
+        self.flip(&mut part, &mut visible);
         self.recolour(&mut part);
         imageops::replace(canvas, &part.0, shown.xmin as i64, shown.ymin as i64);
-        objects.extend(own.into_iter().map(|object| Object {
+        objects.extend(visible.into_iter().map(|object| Object {
             bounds: object.bounds.carried(size.bounds(), shown),
             ..object
         }));
@@ -139,7 +139,8 @@ impl Augmenter {
         }
     }
 
-    /// Blanks up to a quarter, so that no one detail decides the class (Zhong and others, 2020).
+    /// Random erasing of up to a quarter of the picture, so that no one detail decides the class
+    /// (Zhong and others, 2020).
     fn hide_patch(&mut self, picture: &mut Picture) {
         let room = picture.size().extent();
         let extent = room.map(|side| side * self.between(0.15, 0.5));
@@ -148,20 +149,21 @@ impl Augmenter {
         imageops::replace(&mut picture.0, &patch, x as i64, y as i64);
     }
 
-    /// Changes the brightness, the contrast and the saturation. Hues stay, since a class may be one.
+    /// Jitters the brightness, the contrast and the saturation. Hues stay, since a class may be a
+    /// colour.
     fn recolour(&mut self, picture: &mut Picture) {
         let [brightness, contrast, saturation] = [1.25, 1.25, 1.3].map(|most| self.factor(most));
-        let [own, grey, lift] =
+        let [colour, grey, lift] =
             [contrast * saturation, contrast * (1.0 - saturation), 128.0 * (1.0 - contrast)]
                 .map(|weight| brightness * weight);
         for Rgb(pixel) in picture.0.pixels_mut() {
             let base = grey * f32::from(picture::brightness(*pixel)) + lift + 0.5;
-            *pixel = pixel.map(|value| (own * f32::from(value) + base) as u8);
+            *pixel = pixel.map(|value| (colour * f32::from(value) + base) as u8);
         }
     }
 }
 
-/// A picture turned anticlockwise about its centre. The corners that come into view are blank.
+/// Rotates a picture anticlockwise about its centre. The corners that come into view are blank.
 fn turned(picture: &Picture, degrees: f32) -> Picture {
     let (sin, cos) = degrees.to_radians().sin_cos();
     let centre = picture.size().extent().map(|side| (side - 1.0) / 2.0);

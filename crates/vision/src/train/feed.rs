@@ -1,4 +1,4 @@
-//! A stock as batches to train on.
+//! Making augmented batches from the cached training split.
 
 use std::sync::Arc;
 
@@ -15,12 +15,12 @@ use crate::{Picture, parallel};
 pub(super) struct Feed {
     pub(super) stock: Arc<Stock>,
     pub(super) flips: bool,
-    /// The share of a detector's images that are mosaics.
+    /// The chance that one of a detector's images is a mosaic.
     pub(super) mosaics: f32,
 }
 
 impl DataSource for Feed {
-    /// The inputs, and what is in each. Boxes are in the input's pixels.
+    /// The inputs, and each one's ground truth. Boxes are in the input's pixels.
     type Item = (Tensor, Vec<Truth>);
 
     fn count(&self) -> Result<usize> {

@@ -1,4 +1,4 @@
-//! What training makes small.
+//! The losses of a classifier and of a detector.
 
 use overdub_core::{Adapt, Element, Result, Tensor};
 use overdub_nn::loss::{CrossEntropy, binary_cross_entropy};
@@ -13,14 +13,14 @@ const BOX_WEIGHT: f64 = 2.0;
 /// A detector's classes are balanced only in part, since a rare one's few boxes are soon learnt by heart.
 const RARITY_POWER: f32 = 0.25;
 
-/// Values from the host, on another tensor's device.
+/// Makes a tensor of these values on the same device as `other`.
 fn beside<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Result<Tensor> {
     let values = Vec::from_iter(values);
     let count = values.len();
     Tensor::from_vec(values, [count])?.to(other.device())
 }
 
-/// The cross-entropy, with each image weighed by its class.
+/// The cross-entropy, with each image weighted by its class.
 pub(super) fn of_classes(
     logits: &Tensor,
     truths: &[Truth],
@@ -36,7 +36,8 @@ pub(super) fn of_classes(
 /// The quality focal loss (Li and others, 2020) on every cell's objectness, and for the cells that have
 /// an object, the generalised IoU loss (Rezatofighi and others, 2019) and the cross-entropy of its class.
 ///
-/// It gives their sum, and the weight of the cells that have an object, which that is to be divided by.
+/// Returns their sum, and the total weight of the cells that have an object, which the sum should
+/// be divided by.
 pub(super) fn of_boxes(
     raw: &Raw,
     truths: &[Truth],
@@ -45,9 +46,9 @@ pub(super) fn of_boxes(
 ) -> Result<[Tensor; 2]> {
     let (logits, [low, high]) = (raw.objectness.flatten(0)?, raw.corners(size)?);
     let by_cell = |x: &Tensor| x.reshape([logits.len(), x.size(2)?]);
-    let own = [by_cell(&low)?, by_cell(&high)?];
+    let predicted = [by_cell(&low)?, by_cell(&high)?];
     let Duties { has_object, classes, corners, iou } =
-        assign(truths, size, &own, &by_cell(&raw.confidences()?)?)?;
+        assign(truths, size, &predicted, &by_cell(&raw.confidences()?)?)?;
     let stress = rarity.iter().map(|weight| weight.powf(RARITY_POWER));
     let stress = beside(stress, &logits)?.index_select(0, &classes)?;
 
@@ -56,8 +57,8 @@ pub(super) fn of_boxes(
     let focus = ((logits.sigmoid()? - &wanted)?.square()? * counts)?;
     let objectness = (binary_cross_entropy(&logits, &wanted)?.each() * focus)?;
 
-    // Nothing holds an idle cell's box within bounds, and even a weight of 0 wouldn't hide an overflow.
-    let [low, high] = own.map(|own| has_object.unsqueeze(1)?.select(&own, 0));
+    // A cell with no object may predict an infinite box, which even a weight of 0 wouldn't cancel.
+    let [low, high] = predicted.map(|corner| has_object.unsqueeze(1)?.select(&corner, 0));
     let [fit, slack] = overlap(&[low?, high?], &corners)?;
     let classes = CrossEntropy::new().of(&by_cell(&raw.classes)?, &classes)?.each();
     let each = ((((1.0 - fit)? + slack)? * BOX_WEIGHT)? + classes)?;
@@ -77,8 +78,8 @@ fn outside_uncounted(truths: &[Truth], size: Size) -> Vec<f32> {
     weights
 }
 
-/// The IoU of pairs of boxes, and the share of the box around both that neither covers. Each is given
-/// as its top left and bottom right, of `[…, 2]`.
+/// Returns the IoU of pairs of boxes, and the fraction of their enclosing box that neither covers.
+/// Each box is given as its top left and bottom right, of `[…, 2]`.
 pub(super) fn overlap(
     [low, high]: &[Tensor; 2],
     [other_low, other_high]: &[Tensor; 2],

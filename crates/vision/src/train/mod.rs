@@ -1,7 +1,7 @@
 //! Training a classifier or a detector.
 //!
-//! The options and the data decide a `plan`. The photos are read once into a `stock`, from which a `feed`
-//! makes batches. The toolkit then takes the steps, as the `recipe` says.
+//! The options and the data decide a `plan`. The photos are read once into a `cache`, from which
+//! `batches` are made. The toolkit then takes the steps, as the `recipe` says.
 
 mod assign;
 mod augment;
@@ -126,8 +126,8 @@ impl Trainer {
         self
     }
 
-    /// Shares the work with other ranks, which all call [`train`](Self::train) with the same data and
-    /// settings, and all get the model. Only rank 0 saves and tells of events.
+    /// Shares the work with other ranks, which all call [`train`](Self::train) with the same data
+    /// and settings, and all get the model. Only rank 0 saves it and reports events.
     pub fn world(mut self, world: &World) -> Self {
         self.options.world = Some(world.clone());
         self
@@ -151,7 +151,8 @@ impl Trainer {
         self
     }
 
-    /// Fails if one of a command's results would replace a file that training reads.
+    /// Declares the files that training reads, and fails if one of a command's results would
+    /// replace one.
     #[doc(hidden)]
     pub fn enter_in(&self, ledger: &Ledger, data: &Dataset) -> Result<()> {
         ledger.reads(&self.source().local_files())?;

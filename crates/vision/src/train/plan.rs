@@ -141,7 +141,9 @@ impl Trainer {
         };
         let network = Generator::new(seed).scope(|| {
             let backbone = match method {
-                Method::FromScratch => description.backbone.map(|own| own.backbone(None)),
+                Method::FromScratch => {
+                    description.backbone.map(|architecture| architecture.backbone(None))
+                }
                 _ => source.as_ref().map(Source::load),
             };
             description
@@ -187,7 +189,7 @@ impl Trainer {
     }
 }
 
-/// Those that there is something to learn from.
+/// The classes that have training examples. It is an error if there are too few.
 fn classes(train: &Split) -> Result<Vec<String>> {
     let counts = train.counts();
     let message = match (train.task, counts.iter().filter(|&&count| count > 0).count()) {
@@ -195,7 +197,7 @@ fn classes(train: &Split) -> Result<Vec<String>> {
         (Task::Classification, ..2) => {
             "all its training images have one label; a classifier needs at least two classes"
         }
-        // An IDX file's labels are positions, so none can go.
+        // An IDX file's labels are positions, so no class can be dropped.
         _ => {
             return Ok(train
                 .classes

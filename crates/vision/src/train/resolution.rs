@@ -12,7 +12,8 @@ use crate::model::Kind;
 /// The sides that a backbone's input may have. Each is a multiple of the least, its coarsest stride.
 pub(crate) const SIDES: RangeInclusive<u32> = 32..=2048;
 
-/// A classifier's input is square. A detector's has the photos' usual shape.
+/// Chooses the input's size. A classifier's is square, and a detector's has the photos' median
+/// aspect ratio.
 pub(super) fn size(longer: Option<u32>, kind: Kind, method: Method, train: &Split) -> Result<Size> {
     if let Some(pixels) = longer {
         ensure!(
@@ -56,8 +57,8 @@ fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
     values.get((values.len() as f32 * share) as usize).copied().unwrap_or(1.0)
 }
 
-/// The side of a square with the area of a detector's input. It is 320, or up to twice that if a tenth
-/// of the boxes would be under 12 pixels, but no more than twice the photos' own.
+/// The side of a square with the area of a detector's input. It is 320, or up to 640 if a tenth of
+/// the boxes would otherwise be under 12 pixels. It is never more than twice the photos' size.
 fn detector_side(train: &Split) -> f32 {
     let shares = train.items.iter().flat_map(|item| {
         item.truth
@@ -65,6 +66,6 @@ fn detector_side(train: &Split) -> f32 {
             .iter()
             .map(|object| (object.bounds.area() / item.size.bounds().area()).sqrt())
     });
-    let own = quantile(train.items.iter().map(|item| item.size.bounds().area().sqrt()), 0.5);
-    (12.0 / quantile(shares, 0.1)).clamp(320.0, 640.0).min(2.0 * own)
+    let photo_side = quantile(train.items.iter().map(|item| item.size.bounds().area().sqrt()), 0.5);
+    (12.0 / quantile(shares, 0.1)).clamp(320.0, 640.0).min(2.0 * photo_side)
 }

@@ -11,12 +11,12 @@ use crate::data::Item;
 use crate::model::{BATCH, Description, Kind, Network};
 use crate::{Picture, Split, parallel, picture};
 
-/// How much sharper than the network's input a photo is kept, since augmentation zooms in.
+/// A photo is cached at this multiple of the network's resolution, since augmentation zooms in.
 const SHARPNESS: f32 = 1.5;
-/// A longer file of a small photo holds mostly other pages or a video, which needn't be copied about.
+/// A larger file of a small photo mostly holds other pages or a video, so it is encoded again.
 const MAX_SHELVED_BYTES: usize = 16 << 20;
 
-/// The usable images of a split.
+/// The usable images of a split, ready to be made into batches.
 pub(super) struct Stock {
     pub(super) split: Split,
     pub(super) description: Arc<Description>,
@@ -28,7 +28,7 @@ pub(super) enum Form {
     Rows(Tensor),
     /// Each photo's file, or a JPEG of it if that is far smaller.
     Photos(DiskCache),
-    /// What the backbone makes of each photo, as `f32`s.
+    /// The backbone's features for each photo, as `f32`s.
     Features(DiskCache),
 }
 
@@ -86,7 +86,8 @@ fn features(
     Ok(framed.into_iter().map(|picture| picture.map(|_| rows.next().unwrap_or_default())).collect())
 }
 
-/// Decoding a camera's photo in each epoch would take longer than training on it.
+/// The bytes to cache for a photo. A large one is scaled down, because decoding it in each epoch
+/// would take longer than training on it.
 fn shrunk(split: &Split, item: &Item, description: &Description) -> Result<Vec<u8>> {
     let (wanted, seen) = (description.size.extent(), description.region(item.size).extent());
     let factor = SHARPNESS * (wanted[0] / seen[0]).max(wanted[1] / seen[1]);
@@ -100,7 +101,7 @@ fn shrunk(split: &Split, item: &Item, description: &Description) -> Result<Vec<u
 }
 
 impl Stock {
-    /// Some images as a network takes them, without augmentation, or else their features.
+    /// A batch of images without augmentation, or of their features if those are what is cached.
     pub(super) fn inputs(&self, indices: &[usize]) -> Result<Tensor> {
         match &self.form {
             Form::Rows(images) => {
@@ -127,7 +128,7 @@ impl Stock {
         }
     }
 
-    /// The positions of its images, in batches.
+    /// The positions of all its images, in batches.
     pub(super) fn batches(&self) -> impl Iterator<Item = Vec<usize>> {
         let (count, size) =
             (self.split.len(), if matches!(self.form, Form::Photos(_)) { BATCH } else { 128 });

@@ -59,8 +59,9 @@ fn check_paths_in_listing(out: &Path, names: &Names) -> Result<()> {
     Ok(())
 }
 
-/// A file of one photo's labels stands for every photo with its stem, whether that is being labelled or
-/// not, and whether it is beside the photo or beside the file.
+/// Fails if a sidecar file could be taken for another photo's. It applies to every photo with its
+/// stem, whether that is being labelled or not, and whether it is beside the photo or beside the
+/// sidecar.
 fn check_namesakes(out: &Path, extension: &str, names: &Names) -> Result<()> {
     let mut by_folder = BTreeMap::<&Path, Vec<&Path>>::new();
     for name in names.iter() {
@@ -96,7 +97,7 @@ fn files_by_stem(folder: &Path) -> HashMap<String, Vec<PathBuf>> {
     files
 }
 
-/// The labels of `photo` are right for the photo itself, for a copy of it and for a drawing on it.
+/// Whether `file` is a different photo, and not the same file, a copy of it or a drawing on it.
 fn is_another_photo(file: &Path, photo: &Path) -> bool {
     file != photo
         && is_photo(file)

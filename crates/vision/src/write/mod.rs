@@ -135,9 +135,10 @@ pub struct LabelWriter {
     names: Names,
     /// The names of the photos whose labels have been taken.
     added: HashSet<PathBuf>,
-    /// Those that have yet to be written.
+    /// The lists of classes that have yet to be written.
     class_lists: Vec<ClassList>,
-    /// For a format of one file. It is dropped if a write fails, because that leaves half a record in it.
+    /// The file that is being built, for a format of one file. It is dropped if a write fails,
+    /// because that leaves half a record in it.
     listing: Option<Box<dyn Listing>>,
     /// The path of `folder`.
     path: PathBuf,
@@ -166,7 +167,8 @@ impl LabelWriter {
         }
         let record =
             Record::new(&name, size, prediction, self.task, &self.classes).map_err(in_photo)?;
-        // They come first, so that a run which is stopped leaves no class numbers without their names.
+        // The lists of classes come first, so that a run which is stopped leaves no class numbers
+        // without their names.
         while let Some(list) = self.class_lists.last() {
             self.write_new(&list.name, list.text.as_bytes())?;
             self.class_lists.pop();
@@ -198,7 +200,8 @@ impl LabelWriter {
         Ok(Written { format: self.format, folder: self.path, photos: self.added.len() })
     }
 
-    /// Its claim, if `path` leads to the folder that it writes in, so that other results can go there too.
+    /// Returns the writer's claim if `path` is the folder that it writes in, so that other results
+    /// can go there too.
     #[doc(hidden)]
     pub fn claim_on(&self, path: &Path) -> Option<Arc<OutputFolder>> {
         let is_same = path.canonicalize().ok()? == self.path.canonicalize().ok()?;

@@ -20,8 +20,9 @@ pub(super) struct Names {
 }
 
 impl Names {
-    /// The root holds `folders` too. Files that are missing or aren't photos will get no prediction, so
-    /// they have no say in where the labels go.
+    /// Finds the folder that holds the photos and `folders`, and names the photos from there. Files
+    /// that are missing or aren't photos will get no prediction, so they don't affect where the
+    /// labels go.
     pub(super) fn of<P: AsRef<Path>>(files: &[P], folders: &[PathBuf]) -> Result<Self> {
         let photos = files.iter().map(P::as_ref).filter(|file| is_photo(file));
         let photos: Vec<PathBuf> = photos.map(absolute).collect::<Result<_>>()?;

@@ -10,7 +10,7 @@ use crate::{Detection, Prediction, Task};
 pub(super) struct Record<'a> {
     /// The photo's name, with forward slashes. Formats that write it have refused any that isn't UTF-8.
     pub(super) file: String,
-    /// Of the upright photo.
+    /// The size of the upright photo.
     pub(super) size: Size,
     /// A classifier's label and its score.
     pub(super) class: Option<(&'a str, f64)>,

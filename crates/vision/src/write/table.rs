@@ -76,8 +76,9 @@ impl Listing for Table {
 /// another apostrophe, so that taking one away always gives the name back.
 fn as_text(name: &str) -> Cow<'_, str> {
     let is_number = name.parse().is_ok_and(f64::is_finite);
-    match name.trim_start_matches('\'').starts_with(FORMULA_STARTS) && !is_number {
-        true => format!("'{name}").into(),
-        false => name.into(),
+    if name.trim_start_matches('\'').starts_with(FORMULA_STARTS) && !is_number {
+        format!("'{name}").into()
+    } else {
+        name.into()
     }
 }

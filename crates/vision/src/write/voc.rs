@@ -10,7 +10,7 @@ pub(super) fn can_hold(text: &str) -> bool {
     text.chars().all(|c| matches!(c, '\t' | '\n' | ' '..='\u{fffd}' | '\u{10000}'..))
 }
 
-/// It is UTF-8, which XML needs no declaration for.
+/// One photo's XML. It is UTF-8, so it needs no declaration.
 pub(super) fn text(record: &Record<'_>) -> String {
     let (folder, filename) = record.file.rsplit_once('/').unwrap_or(("", &record.file));
     let [folder, filename] = [folder, filename].map(partial_escape);

@@ -1,5 +1,5 @@
-//! YOLO's text: a line for each box, with its class's number, and its centre and size as shares of the
-//! photo's sides. It has no scores, because Ultralytics and labelImg both refuse a sixth number.
+//! YOLO's text: a line for each box, with its class's number, and its normalised centre and size.
+//! It has no scores, because Ultralytics and labelImg both refuse a sixth number.
 
 use serde_json::Value;
 

@@ -103,7 +103,7 @@ fn a_head_learns_a_rare_class_and_is_scored_by_name() -> Result<()> {
             .classes()
             .unwrap()
             .iter()
-            .map(|own| (own.label, own.precision, own.recall, own.f1)),
+            .map(|class| (class.label, class.precision, class.recall, class.f1)),
     );
     assert_eq!(
         rows,

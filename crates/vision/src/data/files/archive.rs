@@ -18,7 +18,7 @@ use crate::{malformed, picture};
 const MAX_FILES: usize = 2_000_000;
 /// Photos barely shrink in a zip, and labels to about a thirtieth.
 const MAX_GROWTH: u64 = 100;
-/// What any zip may unpack to, since plain drawings shrink far more.
+/// Any zip may unpack to this many bytes, since plain drawings compress far better.
 const ALLOWED_BYTES: u64 = 256 << 20;
 
 /// An open zip, which is within the limits.
@@ -39,7 +39,7 @@ struct Member {
 #[derive(Debug, Default)]
 pub(in crate::data) struct Storage {
     members: HashMap<File, Member>,
-    /// That of the names in a zip which aren't UTF-8.
+    /// The encoding of any names in a zip that aren't UTF-8.
     encoding: Option<Encoding>,
 }
 

@@ -1,4 +1,5 @@
-//! The photos by every ending of their paths, so that a search takes no longer when names repeat.
+//! An index of the photos by every suffix of their paths, so that a search stays fast when names
+//! repeat.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -23,7 +24,7 @@ pub(super) struct Photo {
 pub(super) struct Index {
     /// The key of the data's folder.
     pub(super) root: String,
-    /// In the order of their keys, so that those of any folder lie together.
+    /// Sorted by key, so that the photos of any folder lie together.
     photos: Vec<Photo>,
     /// For the hash of each ending, where its photos are in `positions`. An ending is a whole key or some
     /// last parts of one, with any of the [`names`] of the file. Hashes take far less memory than endings.
@@ -104,7 +105,7 @@ impl Index {
         &self.photos[self.range(folder)]
     }
 
-    /// Those [`inside`](Self::inside) a folder whose paths have this ending.
+    /// The photos [`inside`](Self::inside) a folder whose paths have this ending.
     pub(super) fn ending_in(
         &self,
         ending: &str,

@@ -17,16 +17,16 @@ const OTHER_IMAGES: [&str; 23] = [
 /// Text that may hold labels.
 const TEXTS: &str =
     "csv tsv tab txt json jsonl ndjson manifest xml yaml yml names labels dat list lst cls ann";
-/// Other files that mostly do, though we read none of them.
+/// Other files that usually hold labels, though we read none of them.
 const SPREADSHEETS: &str = "xlsx xlsm xlsb xls ods numbers";
 const DATA_FILES: &str = "parquet feather mat tfrecord record";
-/// Those that do if their names say so, as `labels.npy` does and `weights.npy` doesn't.
+/// Files that hold labels if their names say so, as `labels.npy` does and `weights.npy` doesn't.
 const CONTAINERS: &str =
     "npy npz pkl pickle pt h5 hdf5 sqlite sqlite3 db rds arrow gz bz2 xz zst tgz tar 7z rar";
 const LABEL_WORDS: &str = "label labels annotation annotations annos anno target targets gt y";
 const SYSTEM_FILES: [&str; 7] =
     ["__macosx", "__pycache__", "@eadir", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"];
-/// What is said of scripts, videos and the like.
+/// The reason that is given for leaving out scripts, videos and the like.
 pub(super) const NO_PHOTO: &str = "not being a photo";
 
 /// Files by their kind, each in the order of the names.
@@ -35,7 +35,7 @@ pub(super) struct Listing {
     pub(super) photos: Vec<File>,
     pub(super) documents: Vec<File>,
     pub(super) zips: Vec<File>,
-    /// About all other files.
+    /// A notice for each other file.
     pub(super) notices: Vec<Notice>,
 }
 
@@ -84,7 +84,8 @@ pub(in crate::data) fn is_named_as_labels(file: &Path) -> bool {
     paths::words(&name).iter().any(|word| is_in(LABEL_WORDS, word))
 }
 
-/// Whether it is named as a README or a licence is. So is the label file of `license_plate.jpg`.
+/// Whether a file is named like a README or a licence. Note that the label file of
+/// `license_plate.jpg` is too.
 pub(in crate::data) fn may_be_for_people(file: &Path) -> bool {
     let name = paths::name(file);
     ["readme", "license", "licence", "copying"].iter().any(|start| name.starts_with(start))
@@ -94,7 +95,8 @@ pub(super) fn is_zip(file: &Path) -> bool {
     paths::extension(file) == "zip" && file.is_file()
 }
 
-/// What systems and tools leave in folders, and what is there for people to read.
+/// Whether a file is one that systems and tools leave in folders, or is only there for people to
+/// read.
 fn is_clutter(path: &Path, is_file: bool) -> bool {
     let (name, extension) = (paths::name(path), paths::extension(path));
     let is_for_people = extension == "md" || extension.is_empty() && may_be_for_people(path);

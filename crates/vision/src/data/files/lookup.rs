@@ -14,7 +14,7 @@ use super::masks::PHOTO_FOLDERS;
 use super::{File, Survey, paths};
 use crate::data::SPLIT_NAMES;
 
-/// If more photos than this fit a name, nothing else that is known would leave just one.
+/// If more photos than this match a name, it is ambiguous, and no other clue is tried.
 const MAX_RIVALS: usize = 32;
 /// Linux's limit on a path. A longer cell is something else, such as a photo in Base64.
 const MAX_NAME_BYTES: usize = 4096;
@@ -39,7 +39,7 @@ impl Display for Miss {
 
 pub(in crate::data) struct Found {
     pub(in crate::data) photo: File,
-    /// Whether more than its name fits: it is also where the name, or the document, says that it is.
+    /// Whether the photo is also where the name, or the document, says that it is.
     pub(in crate::data) is_in_place: bool,
     /// The folder that the name gave for it, if that isn't the one that it is in.
     pub(in crate::data) former_folder: Option<String>,
@@ -103,7 +103,8 @@ impl<'a> Finder<'a> {
         !matches!(self.find(name), Err(Miss::Absent))
     }
 
-    /// The photo whose name is the document's own, but for the extension.
+    /// The photo that this document is a sidecar of: the one with the same name, but for the
+    /// extension.
     pub(in crate::data) fn namesake(&self) -> Result<Found, Miss> {
         let stem = self.document.file_stem().unwrap_or_default().to_string_lossy();
         let mut folders = paths::components(&self.home);
@@ -167,7 +168,8 @@ impl<'a> Finder<'a> {
             .then(|| Found::in_place(path.into()))
     }
 
-    /// The photo nearest to the document whose path ends as this one does, for as long as possible.
+    /// Finds a photo that has moved: the nearest one to the document whose path shares the longest
+    /// suffix with this name.
     fn moved(&self, name: &str) -> Result<Found, Miss> {
         let path = index::usual_name(&paths::folded(name));
         let written = paths::components(&path);
@@ -205,7 +207,8 @@ impl<'a> Finder<'a> {
             && [self.folder_part, written_part].iter().all(|&part| !differ(part, photo.part))
     }
 
-    /// The one of these photos that is in the document's split, or else that is spelt just as the name is.
+    /// Chooses among several photos. It prefers one in the document's split, and then one that is
+    /// spelt exactly as the name is.
     fn best<'p>(&self, mut photos: Vec<&'p Photo>, name: &str) -> Result<&'p Photo, Miss> {
         let name = paths::components(name).pop().unwrap_or_default().as_ref();
         let preferences: [&dyn Fn(&&Photo) -> bool; 2] =

@@ -50,7 +50,8 @@ fn unmasked(stem: &str) -> Option<&str> {
     suffixed.map(|(stem, _)| stem).or(prefixed.map(|(_, stem)| stem))
 }
 
-/// The photos and the masks. A mask is named after a photo beside it, or lies in a folder of masks.
+/// Separates the photos from the masks. A mask is named after a photo beside it, or lies in a
+/// folder of masks.
 pub(super) fn set_apart(images: Vec<File>) -> (Vec<File>, Vec<File>) {
     let stems = Vec::from_iter(images.iter().map(|image| stem(image)));
     let folders = mask_folders(&images, &stems);

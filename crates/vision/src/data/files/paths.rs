@@ -21,7 +21,7 @@ pub(in crate::data) fn name(path: &Path) -> String {
     folded(&path.file_name().unwrap_or_default().to_string_lossy())
 }
 
-/// In lower case.
+/// A path's extension, in lower case.
 pub(in crate::data) fn extension(path: &Path) -> String {
     folded(&path.extension().unwrap_or_default().to_string_lossy())
 }
@@ -50,7 +50,8 @@ pub(in crate::data) fn components(path: &str) -> Vec<&str> {
     components
 }
 
-/// What all spellings of a path have in common: it is absolute and [`folded`], with a `/` before each part.
+/// A form that all spellings of a path share. It is absolute and [`folded`], with a `/` before each
+/// part.
 pub(in crate::data) fn key(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     joined_key("", &folded(&absolute.to_string_lossy()))

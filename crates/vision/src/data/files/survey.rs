@@ -17,7 +17,7 @@ use crate::{Picture, malformed, parallel};
 pub(in crate::data) struct Survey {
     pub(in crate::data) root: PathBuf,
     pub(in crate::data) storage: Arc<Storage>,
-    /// In the order of their paths, and without the masks.
+    /// The photos, sorted by path, and without the masks.
     pub(in crate::data) photos: Vec<File>,
     pub(in crate::data) masks: Vec<File>,
     pub(in crate::data) documents: BTreeSet<File>,
@@ -28,14 +28,14 @@ pub(in crate::data) struct Survey {
     pub(super) chosen_paths: Vec<PathBuf>,
     /// The zips that may hold labels but can't be opened, each with the cause.
     pub(in crate::data) unopened: Vec<(File, String)>,
-    /// About files that are neither photos nor documents.
+    /// A notice for each file that is neither a photo nor a document.
     pub(in crate::data) notices: Vec<Notice>,
     pub(in crate::data) split_folders: SplitFolders,
     pub(super) index: Index,
 }
 
 impl Survey {
-    /// Of a folder, a zip, or the folder that a file of labels is in.
+    /// Lists a folder, a zip, or the folder that a file of labels is in.
     pub(in crate::data) fn of(path: &Path, options: &OpenOptions) -> Result<Self> {
         let mut labels = Vec::from_iter(options.labels.iter().map(PathBuf::as_path));
         let mut storage = Storage::new(options.encoding);
@@ -87,7 +87,7 @@ impl Survey {
         Ok(survey.indexed())
     }
 
-    /// It with what is in these folders too, which lie outside its root.
+    /// Adds the contents of these folders, which lie outside the root.
     pub(in crate::data) fn with_folders(mut self, folders: &BTreeSet<PathBuf>) -> Result<Self> {
         for folder in folders {
             let listing = Listing::of_folder(folder)?;
@@ -157,7 +157,8 @@ impl Survey {
         paths::is_inside(&(paths::key(path) + "/"), &self.index.root)
     }
 
-    /// A folder of photos or a text file as it is spelt here, if it is here in any spelling.
+    /// Finds a folder of photos or a text file in any spelling, and returns its path as it is spelt
+    /// here.
     pub(in crate::data) fn spelt(&self, path: &Path) -> Option<PathBuf> {
         if paths::extension(path) != "txt" {
             let is_here = self.holds(path) && self.photos_in(path).next().is_some();
@@ -186,8 +187,9 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// A path that the user gave as the listing spells it, so that no file is read under two names, and the
-/// documents at it or in it. A path that leads nowhere by itself is taken from the root.
+/// Finds the documents at or in a path that the user gave. It also returns the path as the listing
+/// spells it, so that no file is read under two names. A path that doesn't exist is taken as
+/// relative to the root.
 fn documents_at(
     path: &Path,
     root: &Path,
@@ -201,10 +203,12 @@ fn documents_at(
     } else {
         let (real, real_root) = (path.canonicalize()?, root.canonicalize()?);
         path = real.strip_prefix(real_root).map_or(path, |inside| root.join(inside));
-        match () {
-            () if path.is_dir() => Listing::of_folder(&path)?.documents,
-            () if listing::is_zip(&path) => Listing::of_zip(&path, storage)?.documents,
-            () => vec![path.as_path().into()],
+        if path.is_dir() {
+            Listing::of_folder(&path)?.documents
+        } else if listing::is_zip(&path) {
+            Listing::of_zip(&path, storage)?.documents
+        } else {
+            vec![path.as_path().into()]
         }
     };
     if documents.is_empty() {
@@ -214,9 +218,9 @@ fn documents_at(
     }
 }
 
-/// Adds the documents of the zips in a folder, since tools hand labels over in that way. Those of a zip
-/// that has been unpacked are left, as they may have been corrected since. It returns the zips that
-/// can't be opened.
+/// Adds the documents in a folder's zips, since tools often export labels that way. A zip that has
+/// already been unpacked is skipped, as its files may have been corrected since. Returns the zips
+/// that can't be opened.
 fn add_zipped_labels(listing: &mut Listing, storage: &mut Storage) -> Vec<(File, String)> {
     let unpacked = HashSet::<_>::from_iter(listing.documents.iter().map(|file| paths::name(file)));
     let mut unopened = Vec::new();

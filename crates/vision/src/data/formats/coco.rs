@@ -12,15 +12,15 @@ use crate::data::labels::{Frame, Labels, Mark};
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
 
-/// Its fields are taken as they come, so that a fault can be told with its photo. An outline is large,
-/// and is parsed only if there is no box.
+/// One annotation. Its fields stay untyped, so that an error can name its photo. A segmentation is
+/// large, and is parsed only if there is no box.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Annotation<'a> {
     image_id: Value,
     category_id: Value,
     bbox: Value,
-    /// Detectron2's: 0 for two corners, and 1 for COCO's own corner and size.
+    /// Detectron2's field: 0 for two corners, and 1 for COCO's usual corner and size.
     bbox_mode: Value,
     #[serde(borrow)]
     segmentation: Option<&'a RawValue>,
@@ -77,15 +77,17 @@ pub(super) fn read(fields: &Fields<'_>) -> Result<Content, String> {
             let label = json::text(&annotation.category_id).and_then(|id| names.get(&id));
             let label = label
                 .ok_or_else(|| format!("the category {} isn't listed", annotation.category_id))?;
-            match is_for_boxes {
-                true => labels.marks.push(annotation.mark(label)?),
-                false => labels.classes.push(label.clone()),
+            if is_for_boxes {
+                labels.marks.push(annotation.mark(label)?)
+            } else {
+                labels.classes.push(label.clone())
             }
             Ok(())
         };
-        let added = match id.is_some() && uses[&id] == 1 {
-            true => by_image.get(&id).into_iter().flatten().try_for_each(&mut add),
-            false => Err("it has no `id` of its own".to_owned()),
+        let added = if id.is_some() && uses[&id] == 1 {
+            by_image.get(&id).into_iter().flatten().try_for_each(&mut add)
+        } else {
+            Err("it has no `id` of its own".to_owned())
         };
         let part =
             ["split", "subset"].iter().find_map(|key| SPLIT_NAMES.exact(image[key].as_str()?));
@@ -111,7 +113,7 @@ pub(super) fn read(fields: &Fields<'_>) -> Result<Content, String> {
     }))
 }
 
-/// The names in their order, and by their ids.
+/// Returns the categories' names in order, and a map from their ids to their names.
 fn categories(list: &Value) -> Result<(Vec<String>, HashMap<String, String>), String> {
     let (mut classes, mut names) = (Vec::new(), HashMap::new());
     for (category, position) in json::items(list).iter().zip(1..) {

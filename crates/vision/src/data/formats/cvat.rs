@@ -17,9 +17,9 @@ pub(super) fn is_one(root: &Element) -> bool {
             .any(|child| child.attribute("name").or(child.attribute("label")).is_some())
 }
 
-/// `photos` is the number that there are.
+/// Reads a document. `photos` is how many photos the data has.
 pub(super) fn read(root: &Element, photos: usize) -> Document {
-    // It is a task, a job or a project.
+    // The subject of an export is a task, a job or a project.
     let subjects = || root.all("meta").flat_map(|meta| &meta.children);
     let labels =
         subjects().flat_map(|subject| subject.all("labels")).flat_map(|labels| labels.all("label"));

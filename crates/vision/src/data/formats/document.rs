@@ -24,14 +24,14 @@ impl<'a> Input<'a> {
 /// What a document turned out to be.
 pub(in crate::data) enum Content {
     Labels(Document),
-    /// It names photos and may give them splits. If it may have labels too, the cause why those aren't
-    /// read is there.
+    /// The document names photos, and may give them splits. If it may have labels too, the text
+    /// says why they weren't read.
     List(Vec<Record>, Option<String>),
-    /// It may hold labels, but it can't be read as any, for this cause.
+    /// The document may hold labels, but can't be read as any, for this reason.
     Unknown(String),
-    /// It is in one of our formats, or it can't be told what it was, and this is wrong with it.
+    /// The document is damaged in this way. It is in one of our formats, or too damaged to tell.
     Damaged(String),
-    /// It holds no labels. The reason is there if it is worth telling.
+    /// The document holds no labels. There is a reason if one is worth showing.
     Other(Option<String>),
 }
 
@@ -45,11 +45,11 @@ impl From<Result<Document, String>> for Content {
 pub(in crate::data) struct Document {
     pub(in crate::data) layout: Layout,
     pub(in crate::data) records: Vec<Record>,
-    /// Whether its form is for boxes alone, so that it says so even if it has none.
+    /// Whether its format holds only boxes, which makes it a detector's labels even if it has none.
     pub(in crate::data) is_for_boxes: bool,
     /// The classes that it lists.
     pub(in crate::data) classes: Vec<String>,
-    /// Which of its columns or attributes were taken for what, if it leaves that open.
+    /// Which of its columns or attributes were used for what, if the format leaves that open.
     pub(in crate::data) choices: Option<String>,
     /// Whether its classes came from the column that the user named.
     pub(in crate::data) has_target: bool,
@@ -57,7 +57,7 @@ pub(in crate::data) struct Document {
     pub(in crate::data) is_inferred: bool,
     /// Whether it has a model's scores, so that its classes may be only guesses.
     pub(in crate::data) is_predicted: bool,
-    /// What was left out of it that belongs to no photo.
+    /// Problems with parts of it that belong to no photo.
     pub(in crate::data) faults: Vec<String>,
 }
 
@@ -77,12 +77,13 @@ impl Document {
         }
     }
 
-    /// Whether it is one of a file for each photo.
+    /// Whether it is a sidecar file, which has the labels of the one photo that it is named after.
     pub(in crate::data) fn is_for_one_photo(&self) -> bool {
         matches!(self.records[..], [Record { name: Name::Namesake(_), .. }])
     }
 
-    /// Boxes say more than classes. One with neither suits any task.
+    /// The task that its labels are for. Boxes take precedence over classes, and a document with
+    /// neither suits any task.
     pub(in crate::data) fn task(&self) -> Option<Task> {
         let labels = || self.records.iter().flat_map(|record| record.labels.iter().flatten());
         if self.is_for_boxes || labels().any(|labels| !labels.marks.is_empty()) {
@@ -95,10 +96,10 @@ impl Document {
     }
 }
 
-/// A photo's labels, or that it has yet to get any, or why they can't be read.
+/// A photo's labels, `None` if it hasn't been labelled yet, or the reason why they can't be read.
 pub(super) type RecordLabels = Result<Option<Labels>, String>;
 
-/// What one place in a file says of a photo.
+/// One entry of a file, about one photo.
 pub(in crate::data) struct Record {
     pub(in crate::data) name: Name,
     pub(in crate::data) labels: RecordLabels,
@@ -120,6 +121,7 @@ impl Record {
 
 pub(in crate::data) enum Name {
     Written(String),
-    /// The document's own name. That is surer than any name in it, which stays when both files are renamed.
+    /// The photo has the document's own name. That is more reliable than any name written in it,
+    /// which goes stale when both files are renamed.
     Namesake(Option<String>),
 }

@@ -10,7 +10,7 @@ use crate::data::syntax::text::{self, excerpt};
 
 /// A file shows what it is within this many bytes.
 const SAMPLE_BYTES: usize = 1 << 20;
-/// Keys and headings that only labels have, with only their letters.
+/// Keys and headings that only labels have. They are compared by their letters alone.
 const BOX_WORDS: [&str; 12] = [
     "annotation",
     "annotations",
@@ -25,7 +25,7 @@ const BOX_WORDS: [&str; 12] = [
     "shapes",
     "regions",
 ];
-/// Those that they have too, if the file is also about a photo.
+/// Keys and headings that suggest labels, if the file is also about a photo.
 const CLASS_WORDS: [&str; 11] = [
     "label",
     "labels",
@@ -72,7 +72,8 @@ pub(super) fn in_unknown(input: &Input<'_>, text: &str) -> Content {
     }
 }
 
-/// A caption is a sentence, and labels are numbers or a single word.
+/// Looks for signs of labels in a sidecar text file. A caption is a sentence, while labels are
+/// numbers or a single word.
 fn in_caption(text: &str) -> Option<String> {
     let is_word = text.split_whitespace().count() == 1;
     has_box(text).or_else(|| {
@@ -80,7 +81,8 @@ fn in_caption(text: &str) -> Option<String> {
     })
 }
 
-/// A note may speak of a photo, but labels do so on most lines.
+/// Looks for signs of labels in any other text file. A note may mention a photo, but labels do so
+/// on most lines.
 fn in_note(input: &Input<'_>, text: &str) -> Option<String> {
     let lines = Vec::from_iter(text::lines(text).map(|(_, line)| line));
     let names = lines.iter().filter_map(|line| {

@@ -20,8 +20,8 @@ type Classes = BTreeMap<File, String>;
 /// Each image with the names of the folders around it that could be its class, from the outermost.
 struct Levels(Vec<(File, Vec<String>)>);
 
-/// The classes, and the folders that are splits. What could be something else than a class is an error,
-/// unless the user has asked for this layout.
+/// Returns each photo's class, and the folders that are splits. A folder that might not be a class
+/// is an error, unless the user has asked for this layout.
 pub(in crate::data) fn read(
     survey: &Survey,
     options: &OpenOptions,
@@ -59,7 +59,7 @@ pub(in crate::data) fn read(
     Ok((classes, splits))
 }
 
-/// What the classes would be, to compare with those in files.
+/// The classes that the outermost folders would give, to compare with those in files.
 pub(in crate::data) fn outermost(survey: &Survey, splits: &SplitFolders) -> Classes {
     Levels::of(survey, &survey.photos, splits).at(0)
 }
@@ -142,7 +142,8 @@ impl Levels {
         }
     }
 
-    /// A photo that lies less deep has the class of its innermost folder, if that is one of the others'.
+    /// The classes at one level of folders. A photo that lies less deep takes its innermost folder,
+    /// if that is named as a class.
     fn at(&self, level: usize) -> Classes {
         let names =
             BTreeSet::from_iter(self.0.iter().filter_map(|(_, folders)| folders.get(level)));
@@ -153,8 +154,8 @@ impl Levels {
         self.0.iter().filter_map(class).collect()
     }
 
-    /// A name from each of the first two levels, if the inner names come again in other outer folders,
-    /// as diagnoses do in hospitals.
+    /// Detects two levels that could each be the class, as with the same diagnoses inside each
+    /// hospital's folder. Returns a name from each level.
     fn crossed(&self) -> Option<[&str; 2]> {
         let mut outer_by_inner = BTreeMap::<&str, BTreeSet<&str>>::new();
         for (_, folders) in &self.0 {

@@ -29,7 +29,8 @@ impl Answer {
         ["x", "points", "rle"].iter().any(|key| self.value.get(key).is_some())
     }
 
-    /// They are under a key such as `rectanglelabels`, `labels` or `choices`.
+    /// The answer's classes, which are under a key such as `rectanglelabels`, `labels` or
+    /// `choices`.
     fn classes(&self) -> Vec<String> {
         let has_classes =
             |key: &str| key.ends_with("labels") || ["choices", "taxonomy"].contains(&key);
@@ -40,7 +41,7 @@ impl Answer {
         lists.flat_map(|(_, list)| json::items(list)).filter_map(leaf).collect()
     }
 
-    /// The same for all the answers about one region, since each repeats its shape.
+    /// A key that all the answers about one region share, since each repeats its shape.
     fn shape(&self) -> String {
         ["x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points"]
             .map(|key| self.value[key].to_string())
@@ -99,7 +100,8 @@ pub(super) fn from_tasks(input: &Input<'_>, tasks: &[&RawValue]) -> Result<Docum
     read(input, &annotated)
 }
 
-/// The project chooses the key, and other columns may have been imported beside it.
+/// Finds the photo's name in a task's data. The project chooses its key, and other columns may have
+/// been imported beside it.
 fn photo_name(input: &Input<'_>, data: &Value) -> Option<String> {
     let texts = Vec::from_iter(data.as_object()?.values().filter_map(Value::as_str));
     let has_extension = |text: &&str| text.split('?').any(paths::is_photo_name);
@@ -113,7 +115,7 @@ fn photo_name(input: &Input<'_>, data: &Value) -> Option<String> {
     names.first().filter(|_| photos.len() == 1).map(|&name| name.to_owned())
 }
 
-/// `None` if it has no regions, and so is a table of classes like any other.
+/// Reads a table of regions. Returns `None` if it has none, and so is an ordinary table of classes.
 pub(super) fn from_table(input: &Input<'_>, table: &Table) -> Option<Result<Document, String>> {
     let has_regions =
         |&column: &usize| table.rows.iter().any(|row| row.cell(column).contains(SIZE_KEYS[0]));
@@ -244,7 +246,8 @@ fn regions(answers: &[Answer], controls: &[&str]) -> Result<Labels, String> {
     Ok(labels)
 }
 
-/// In pixels, or in shares if the photo's size isn't given. Only pixels can be turned.
+/// A region's box in pixels, or normalised if the photo's size isn't given. A rotated region needs
+/// the size.
 fn bounds(region: &Value, size: Option<[f32; 2]>) -> Result<Option<Bounds>, String> {
     let [width, height] = size.unwrap_or([1.0; 2]);
     let scaled = |[x, y]: [f32; 2]| [x * width / 100.0, y * height / 100.0];

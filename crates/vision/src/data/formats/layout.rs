@@ -37,7 +37,7 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// Each with its name, its description and the extensions of its files.
+    /// Each layout with its name, its description and the extensions of its files.
     const ALL: [(Self, &'static str, &'static str, &'static str); 11] = [
         (Self::Voc, "voc", "Pascal VOC", "xml"),
         (Self::Coco, "coco", "COCO JSON", "json"),
@@ -59,13 +59,14 @@ impl Layout {
 
     /// The command's options that choose between labels in this layout and in another.
     pub(in crate::data) fn options_against(self, other: Self) -> String {
-        match self == other {
-            true => "--labels FILE".to_owned(),
-            false => format!("--layout {} or --layout {}", self.name(), other.name()),
+        if self == other {
+            "--labels FILE".to_owned()
+        } else {
+            format!("--layout {} or --layout {}", self.name(), other.name())
         }
     }
 
-    /// Whether a file that can't be read may be one of its own.
+    /// Whether a file has one of the extensions that this layout uses.
     pub(in crate::data) fn may_be_in(self, file: &Path) -> bool {
         Self::ALL[self as usize]
             .3

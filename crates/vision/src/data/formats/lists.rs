@@ -22,7 +22,8 @@ fn stem(file: &Path) -> String {
     file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// A list with nothing but names, or any of Pascal VOC's lists. Anything else may be a table.
+/// Reads a list that has nothing but names, or any of Pascal VOC's lists. Anything else may be a
+/// table.
 pub(super) fn read(input: &Input<'_>, text: &str) -> Option<Content> {
     let lines = Vec::from_iter(text::lines(text).map(|(_, line)| line));
     let is_photo = |name: &str| input.finder.is_photo(name);
@@ -66,7 +67,8 @@ pub(super) fn read(input: &Input<'_>, text: &str) -> Option<Content> {
     })
 }
 
-/// A name may have spaces and commas. But `cat x/a.jpg` is a row of a table, unless there is a folder `cat x`.
+/// Whether a line is just a photo's name, which may have spaces and commas. `cat x/a.jpg` is a row
+/// of a table, unless there is a folder `cat x`.
 fn is_name(input: &Input<'_>, line: &str) -> bool {
     let is_word = |text: &str| !text.contains([' ', '\t', ',', ';']);
     match line.split_once(['/', '\\']) {

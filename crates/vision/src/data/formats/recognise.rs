@@ -22,7 +22,7 @@ enum Recognised {
     Lines,
 }
 
-/// What is in each document, but for the manifests. Of a file and its copies, the original comes first,
+/// Reads every document but the manifests. Of a file and its copies, the original comes first,
 /// since it has the shortest name.
 pub(in crate::data) fn read_all(
     survey: &Survey,
@@ -48,7 +48,7 @@ pub(in crate::data) fn read_all(
         let recognised = recognise(&input, &text.content)
             .unwrap_or_else(|cause| Recognised::Read(Content::Damaged(cause)));
         match (recognised, &text.problem) {
-            // Those that weren't named would sway how the named ones are read.
+            // Files that the user didn't name must not affect how the named ones are read.
             (Recognised::Lines, _) if has_chosen_lines && !survey.chosen.contains(file) => {}
             (Recognised::Lines, _) => lines.push((input, text)),
             // A note in another encoding does no harm.
@@ -65,7 +65,7 @@ pub(in crate::data) fn read_all(
     contents
 }
 
-/// A document's text, or else what it is without being read.
+/// Returns a document's text. If its name alone tells what it is, that is returned as the error.
 fn text_to_read(input: &Input<'_>) -> Result<Text, Content> {
     let unread = |cause: &str| Err(Content::Unknown(format!("it may hold labels, but {cause}")));
     let (extension, is_chosen) =
@@ -101,18 +101,20 @@ fn recognise(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
     }
 }
 
-/// An editor's or a program's, which often has comments where JSON allows none.
+/// Whether a file holds an editor's or a program's settings, which often have comments where JSON
+/// allows none.
 fn is_settings(file: &Path) -> bool {
     ["settings.json", "tsconfig.json", "launch.json"].contains(&&*paths::name(file))
 }
 
-/// Kaggle's, which has a placeholder for each test photo, or one that a user has made from it.
+/// Whether a file is Kaggle's sample submission, which has a placeholder for each test photo, or a
+/// submission made from it.
 fn is_sample_submission(file: &Path) -> bool {
     let name = paths::name(file);
     name.contains("submission") && !name.contains("label") || name.starts_with("sample_sub")
 }
 
-/// An XML file's own declaration beats the user's.
+/// Decodes a file. An encoding that an XML file declares overrides the user's.
 pub(super) fn text_of(file: &Path, survey: &Survey, options: &OpenOptions) -> Result<Text, String> {
     let bytes = survey.storage.read(file).map_err(|error| error.to_string())?;
     let declared =
@@ -166,23 +168,26 @@ fn from_json(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
     })
 }
 
-/// `None` if it may be just one item of a list.
+/// Recognises a top-level JSON object. Returns `None` if it may be just one item of a list.
 fn from_object(input: &Input<'_>, fields: &Fields<'_>) -> Result<Option<Recognised>, String> {
-    let content = match () {
-        () if coco::is_one(fields) => coco::read(fields)?,
-        () if labelme::is_one(fields) => labelme::read(fields).into(),
-        () if via::is_one(fields) => via::from_json(input, fields).into(),
-        () => match lists::from_map(fields) {
+    let content = if coco::is_one(fields) {
+        coco::read(fields)?
+    } else if labelme::is_one(fields) {
+        labelme::read(fields).into()
+    } else if via::is_one(fields) {
+        via::from_json(input, fields).into()
+    } else {
+        match lists::from_map(fields) {
             Some(lists) => lists,
             None => return Ok(Table::of_map(fields, &input.finder)?.map(Recognised::Table)),
-        },
+        }
     };
     Ok(Some(Recognised::Read(content)))
 }
 
 fn from_separated(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
     let grid = grid::parse(text, |cell| input.finder.is_photo(cell))?;
-    // That is what an export leaves that has failed.
+    // A failed export often leaves only its headings.
     let has_no_rows = grid.rows.len() < 2;
     Ok(match Table::of_grid(grid, &input.finder).filter(|table| !table.rows.is_empty()) {
         Some(table) => Recognised::Table(table),

@@ -5,15 +5,17 @@ use std::collections::{HashMap, HashSet};
 use crate::data::files::paths;
 use crate::data::syntax::numbers::is_number;
 
-/// Headings that say that theirs is the class. These and the next are [`simplified`].
+/// Headings that name the class column. All the headings here are [`simplified`].
 pub(super) const CLASS: &str = "label labels class classes category categories target classname labelname categoryname classid labelid categoryid classlabel annotation annotations";
-/// Headings that say that theirs is something else.
+/// Headings that name something other than the class.
 pub(super) const NOT_CLASS: &str = "note notes comment comments remarks description caption url link license licence photographer credit date time timestamp createdat updatedat leadtime agreement annotator annotationid width height channels filesize bytes md5 sha1 sha256 hash checksum extension fold kfold index unnamed0 confidence conf probability truncated occluded verified";
-/// Of those, the ones for free text, which people also put classes under.
+/// The ones among those that are for free text, which people also put classes under.
 const FREE_TEXT: &str = "note notes comment comments remarks description caption";
-/// Headings that are mostly something else, and always so beside boxes. But there are classifiers of poses.
+/// Headings that rarely name the class, and never do beside boxes. They can't be ruled out, since
+/// there are classifiers of poses.
 const RARELY_CLASS: &str = "source author format size depth score area pose";
-/// If there are more rows than this and each has another text or the next number, those aren't classes.
+/// With more rows than this, a column that has a different text or a running number in each isn't
+/// the class.
 const MAX_UNIQUE: usize = 10;
 
 /// A heading in lower case, with only its letters and digits.
@@ -132,7 +134,8 @@ pub(super) fn class_field(
         candidates
             .extend(fields.iter().enumerate().filter(|(_, field)| field.is_class_in_disguise()));
     }
-    // Twins under unknown headings may be so by chance, as when each hospital sent one diagnosis.
+    // Under unknown headings, two columns may be equivalent by chance, as when each hospital sent
+    // one diagnosis.
     candidates.sort_by_key(|(_, field)| field.is_numbers());
     match &candidates[..] {
         [] => Ok(None),

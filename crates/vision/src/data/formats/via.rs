@@ -11,7 +11,8 @@ use crate::data::labels::{Labels, UNNAMED};
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
 
-/// Where a project keeps what an export of its annotations has at the top.
+/// The key under which a project keeps its photos. An export of annotations has them at the top
+/// level.
 const PHOTOS: &str = "_via_img_metadata";
 const MAX_ATTRIBUTES: usize = 100;
 const SHAPE_COLUMN: &str = "region_shape_attributes";
@@ -60,7 +61,7 @@ pub(super) fn from_json(input: &Input<'_>, fields: &Fields<'_>) -> Result<Docume
     read(input, &photos, &json::field(fields, "_via_attributes")?)
 }
 
-/// It has a row for each region, and an empty shape for a photo with none.
+/// Reads VIA's CSV, which has a row for each region, and an empty shape for a photo with none.
 pub(super) fn from_table(input: &Input<'_>, table: &Table) -> Result<Document, String> {
     table
         .column(SHAPE_COLUMN)

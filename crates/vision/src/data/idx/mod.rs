@@ -15,7 +15,7 @@ use super::{Item, Layout, OpenOptions, Split, Task, Truth, check};
 use crate::geometry::Size;
 use crate::{malformed, picture};
 
-/// By [`Part`], if the path is a folder with such files.
+/// Reads the splits in the order of [`Part::ALL`], if the path is a folder of IDX files.
 pub(super) fn read(path: &Path, options: &OpenOptions) -> Result<Option<[Option<Split>; 3]>> {
     if !path.is_dir()
         || !options.labels.is_empty()
@@ -52,10 +52,10 @@ fn splits(
     let train = train.map(|sources| split(Part::Train, sources)).transpose()?;
     let test = test.map(|sources| split(Part::Test, sources)).transpose()?;
     if let (Some(train), Some(test)) = (&train, &test) {
-        let [own, other] = [test, train].map(|split| split.items[0].size);
-        if own != other {
+        let [test_size, train_size] = [test, train].map(|split| split.items[0].size);
+        if test_size != train_size {
             return Err(malformed(format!(
-                "its images are {own}, but those for training are {other}"
+                "its images are {test_size}, but those for training are {train_size}"
             ))
             .in_file(test.file(&test.items[0])));
         }
@@ -69,7 +69,7 @@ fn splits(
     Ok([train, None, test].map(|split| Some(Split { classes: classes.clone(), ..split? })))
 }
 
-/// It has no classes yet.
+/// Reads one split. The caller fills in the names of its classes.
 fn split(part: Part, [images, labels]: [Source; 2]) -> Result<Split> {
     let (images, labels) = (Idx::open(images, 3)?, Idx::open(labels, 1)?);
     let (count, label_count) = (images.shape()[0], labels.shape()[0]);

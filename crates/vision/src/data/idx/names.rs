@@ -34,12 +34,12 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     paths.map_err(|error| Error::from(error).in_file(folder))
 }
 
-/// Those of a folder that are named as IDX.
+/// The files in a folder that have IDX names.
 pub(in crate::data) fn files(folder: &Path) -> Result<Arc<[Arc<Path>]>> {
     Ok(list(folder)?.into_iter().filter(|path| classify(path).is_some()).map(Arc::from).collect())
 }
 
-/// The images and the labels for training, and those for testing.
+/// Finds the files of images and of labels, first for training and then for testing.
 pub(super) fn find(folder: &Path) -> Result<[Option<[Source; 2]>; 2]> {
     let mut paths = list(folder)?;
     // A file that was unpacked beside its archive has the shorter name, and is the one that is read.

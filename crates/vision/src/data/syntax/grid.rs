@@ -13,7 +13,7 @@ const SAMPLE: usize = 50;
 pub(in crate::data) struct Row {
     /// Its line in the file, or its position in a list, from 1.
     pub(in crate::data) number: usize,
-    /// Each is trimmed.
+    /// Its cells, trimmed.
     pub(in crate::data) cells: Vec<String>,
 }
 
@@ -29,14 +29,14 @@ impl Row {
 }
 
 pub(in crate::data) struct Grid {
-    /// Those that aren't empty.
+    /// The rows that aren't empty.
     pub(in crate::data) rows: Vec<Row>,
-    /// That of its numbers, unless they show another.
+    /// The notation to assume for its numbers, unless they show another.
     pub(in crate::data) notation: Notation,
 }
 
-/// The separator is the one that sets the most keys apart from other cells,
-/// or else the one that the most lines have.
+/// Parses a table. The separator is the one that splits the most keys from other cells, or else the
+/// one that the most lines have.
 pub(in crate::data) fn parse(text: &str, is_key: impl Fn(&str) -> bool) -> Result<Grid, String> {
     let start = &text[..text.match_indices('\n').nth(SAMPLE).map_or(text.len(), |(end, _)| end)];
     let rank = |&separator: &char| {
@@ -83,14 +83,15 @@ fn rows(text: &str, separator: char) -> Result<Vec<Row>, String> {
     Ok(rows)
 }
 
-/// An apostrophe keeps a spreadsheet from running a cell as a formula, and is no part of the text.
+/// Removes the apostrophe that keeps a spreadsheet from running a cell as a formula.
 fn without_guard(cell: &str) -> &str {
     cell.strip_prefix('\'')
         .filter(|rest| rest.trim_start_matches('\'').starts_with(['=', '+', '-', '@', '\t', '\n']))
         .unwrap_or(cell)
 }
 
-/// Scripts for Turi Create write a list of boxes into a cell without quoting it.
+/// Quotes a list of boxes in a line, since scripts for Turi Create write one into a cell without
+/// quotes.
 fn with_list_quoted(line: &str, separator: char) -> Cow<'_, str> {
     let quoted = || {
         let (before, list) = line.split_at(line.find(['"', '['])?);

@@ -98,7 +98,7 @@ pub(in crate::data) fn flat_numbers(list: &Value) -> Result<Vec<f32>, String> {
     flat.map(|item| as_number(item).map_err(|cause| format!("a coordinate {cause}"))).collect()
 }
 
-/// Those of a list. Anything else has none.
+/// The items of a list. Any other value has none.
 pub(in crate::data) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }

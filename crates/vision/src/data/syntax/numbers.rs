@@ -10,13 +10,15 @@ const MAX_PIXELS: f32 = 30_000.0;
 pub(in crate::data) enum Notation {
     Point,
     Comma,
-    /// Nothing shows which, but programs write this kind of file, and they write points.
+    /// The numbers don't show which, but this kind of file is written by programs, and they write
+    /// points.
     Programs,
     Unknown,
 }
 
 impl Notation {
-    /// What those of a file's numbers show that can be read in just one way, or else `usual`.
+    /// Infers the notation from the numbers that can be read in only one way. If there are none, it
+    /// is `usual`.
     pub(in crate::data) fn of<'a>(numbers: impl Iterator<Item = &'a str>, usual: Self) -> Self {
         let shown = numbers.filter_map(|text| match readings(text) {
             [Some(_), None] if text.contains('.') => Some(Self::Point),

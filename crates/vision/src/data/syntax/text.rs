@@ -30,9 +30,10 @@ impl Text {
             )),
             _ => None,
         };
-        let content = match text.contains(['\r', '\0']) {
-            true => text.replace('\0', "").replace("\r\n", "\n").replace('\r', "\n"),
-            false => text.into_owned(),
+        let content = if text.contains(['\r', '\0']) {
+            text.replace('\0', "").replace("\r\n", "\n").replace('\r', "\n")
+        } else {
+            text.into_owned()
         };
         Self { content, problem }
     }

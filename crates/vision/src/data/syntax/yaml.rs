@@ -78,7 +78,7 @@ impl Loader<'_> {
     }
 }
 
-/// From keys and values in turn. The key `<<` merges other maps in.
+/// Builds a map from keys and values in turn. The key `<<` merges other maps in.
 fn mapping(items: Vec<Value>) -> Result<Map<String, Value>, String> {
     let (mut fields, mut merged, mut items) = (Map::new(), Vec::new(), items.into_iter());
     while let Some((key, value)) = items.next().zip(items.next()) {

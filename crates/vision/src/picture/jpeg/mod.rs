@@ -26,7 +26,7 @@ use super::render::Stored;
 use crate::geometry::Size;
 use crate::malformed;
 
-/// A file whose header has been read and found sound.
+/// A JPEG whose header has been read and found valid.
 pub(super) struct Jpeg<'a> {
     bytes: &'a [u8],
     pub(super) stored: Stored,
@@ -128,7 +128,7 @@ impl<'a> Jpeg<'a> {
     }
 }
 
-/// Tables, further scans, applications' data and comments may.
+/// Whether a segment may follow a scan. Tables, further scans, applications' data and comments may.
 fn may_follow_scan(marker: u8) -> bool {
     use segments::{HUFFMAN_TABLES, RESTART_INTERVAL};
     matches!(marker, HUFFMAN_TABLES | START_OF_SCAN..=RESTART_INTERVAL | 0xE0..=0xEF | 0xFE)

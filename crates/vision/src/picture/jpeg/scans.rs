@@ -59,8 +59,9 @@ pub(super) fn end_of_last(bytes: &[u8]) -> Result<usize, Flaw> {
     Err(Irregular)
 }
 
-/// A trailer after a cut may read as codes for the missing blocks. But it seldom ends them as an
-/// encoder does, with ones to fill the byte. Nor does an image end amid padding or amid text.
+/// Whether the image really ends here. Bytes appended to a truncated file may decode as the missing
+/// blocks, but they seldom end as an encoder does, with ones to fill the byte. Nor does an image
+/// end in the middle of padding or text.
 fn is_true_end(image: &[u8], bits: &Bits<'_>) -> bool {
     // About one scan in 100,000 ends in this many printable bytes by chance.
     const TEXT_LEN: usize = 12;
@@ -231,7 +232,8 @@ struct Table<'a> {
 struct Tables<'a>([[Table<'a>; 4]; 2]);
 
 impl<'a> Tables<'a> {
-    /// Those of annex K, which a webcam's frames use without defining them, and which our encoder writes.
+    /// The tables of annex K, which a webcam's frames use without defining them, and which our
+    /// encoder writes.
     fn standard() -> Result<Self, Flaw> {
         static SAMPLE: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
             let mut bytes = Vec::new();

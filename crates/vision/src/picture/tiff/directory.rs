@@ -68,7 +68,7 @@ impl<'a> Directory<'a> {
         Some((self.file.get(start..)?.get(..len)?, number_len))
     }
 
-    /// There are none if the tag is missing.
+    /// A tag's numbers. There are none if the tag is missing.
     pub(super) fn numbers(self, tag: Tag) -> impl Iterator<Item = u64> {
         let (bytes, number_len) = self.values(tag).unwrap_or((&[], 1));
         bytes.chunks(number_len).map(move |digits| number(self.file, digits))

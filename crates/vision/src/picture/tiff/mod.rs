@@ -31,7 +31,7 @@ enum Alpha {
     Premultiplied,
 }
 
-/// A page whose tags have been read and found sound.
+/// A page whose tags have been read and found valid.
 pub(super) struct Tiff<'a> {
     pub(super) stored: Stored,
     layout: Layout<'a>,
@@ -109,7 +109,7 @@ impl<'a> Tiff<'a> {
         if needs_no_conversion { self.layout.decompress() } else { self.converted(colours::narrow) }
     }
 
-    /// The same with 16 bits.
+    /// The channels of each pixel in turn, with 16 bits.
     fn words(&self) -> Result<Vec<u16>> {
         self.converted(|level| level)
     }

@@ -10,7 +10,7 @@ use crate::data::syntax::numbers::is_number;
 use crate::data::syntax::text;
 
 // Headings, in lower case and with only their letters and digits. Earlier ones are preferred.
-/// Of a column whose cells hold whole boxes.
+/// Headings of a column whose cells hold whole boxes.
 pub(super) const BOXES: &str = "annotations annotation bbox bboxes box boxes boundingbox boundingboxes bndbox objects regions rect coordinates polygon points xyxy xywh cxcywh bboxxyxy bboxxywh bboxcxcywh";
 const QUADRILATERAL: [&str; 8] = ["x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4"];
 const CORNERS: [[&str; 4]; 6] = [
@@ -84,7 +84,8 @@ pub(super) fn box_headings(headings: &[(usize, String)]) -> Option<(Vec<usize>, 
 }
 
 impl Free<'_> {
-    /// `options` may say that a table has boxes, or that it is for classes.
+    /// Finds and takes the columns that hold boxes. `options` may say that a table has boxes, or
+    /// that it is for classes.
     pub(super) fn take_boxes(&mut self, options: &OpenOptions) -> Result<Option<Boxes>, String> {
         let table = self.table;
         if let Some((columns, stated)) = box_headings(&self.columns) {
@@ -185,9 +186,6 @@ impl Free<'_> {
         let seems_so = numbers.len() >= 4
             && (has_repeats || !table.has_headings || coordinates.len() >= 2)
             || self.columns.iter().any(|(_, heading)| is_edge(heading));
-        match seems_so && !is_for_classes {
-            true => Err(UNKNOWN_HEADINGS.into()),
-            false => Ok(None),
-        }
+        if seems_so && !is_for_classes { Err(UNKNOWN_HEADINGS.into()) } else { Ok(None) }
     }
 }

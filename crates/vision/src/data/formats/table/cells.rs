@@ -18,9 +18,9 @@ const MISSING: [&str; 9] = ["N/A", "n/a", "NA", "<NA>", "NaN", "nan", "NULL", "n
 /// A box as it is written, before it is known what its numbers mean.
 pub(super) struct Written {
     pub(super) label: Option<String>,
-    /// Four, or else the points of an outline.
+    /// Four numbers, or else the points of an outline.
     pub(super) numbers: Vec<f32>,
-    /// If the cell itself says.
+    /// The format, if the cell itself gives one.
     pub(super) format: Option<BoxFormat>,
 }
 
@@ -32,7 +32,7 @@ pub(super) fn is_placeholder(cell: &str) -> bool {
     is_error(cell) || MISSING.contains(&cell)
 }
 
-/// A name, a list of them, or Label Studio's `choices`.
+/// Parses a cell of classes: a name, a list of names, or Label Studio's `choices`.
 pub(super) fn classes(cell: &str) -> Result<Vec<String>, String> {
     let no_class = || format!("{} isn't a class", excerpt(cell));
     if let Some(value) = json::in_cell(cell) {
@@ -74,7 +74,7 @@ pub(super) fn names_its_boxes(cell: &str) -> bool {
         .map_or(cell.contains("label"), |boxes| boxes.iter().any(|written| written.label.is_some()))
 }
 
-/// Four numbers, a list of such lists, or objects such as Turi Create's.
+/// Parses a cell of boxes: four numbers, a list of such lists, or objects such as Turi Create's.
 pub(super) fn boxes(cell: &str) -> Result<Vec<Written>, String> {
     if cell.contains('{') {
         let value = json::in_cell(cell)

@@ -51,7 +51,7 @@ impl Free<'_> {
         self.columns.retain(|(column, _)| !taken.contains(column));
     }
 
-    /// Those that aren't empty, and whose cells all pass a test.
+    /// The columns that aren't empty, and whose cells all pass a test.
     pub(super) fn holding(&self, test: impl Fn(&str) -> bool) -> Vec<usize> {
         let passes = |&column: &usize| {
             self.table.filled(column).next().is_some() && self.table.filled(column).all(&test)
@@ -114,7 +114,7 @@ impl Free<'_> {
     }
 }
 
-/// Columns of zeros and ones are the classes only if each row has just one of them.
+/// Checks that columns of zeros and ones are one-hot, with exactly one set in each row.
 fn ticked(table: &Table, columns: Vec<usize>) -> Result<Class, String> {
     for row in table.body() {
         let ticks =
@@ -131,7 +131,8 @@ fn ticked(table: &Table, columns: Vec<usize>) -> Result<Class, String> {
 }
 
 impl Columns {
-    /// `None` if the table has no labels. An error is about labels that it may have.
+    /// Works out each column's role. Returns `None` if the table has no labels, and an error if it
+    /// may have labels that can't be read.
     pub(super) fn of(
         table: &Table,
         splits: &Splits,

@@ -10,7 +10,7 @@ use crate::data::check;
 use crate::data::formats::Input;
 use crate::geometry::Bounds;
 
-/// The boxes that are tried on their photos.
+/// How many boxes are tried against their photos.
 const SAMPLE: usize = 200;
 /// A format is ruled out if more than one box in this many has no area, or leaves its photo.
 const MISFITS_ALLOWED: usize = 10;
@@ -81,8 +81,9 @@ impl FromStr for BoxFormat {
     }
 }
 
-/// The format of these boxes, each of which comes with its photo's name. Where the headings leave it
-/// open, it is the one under which the boxes lie in their photos, and if several are, the user is asked.
+/// Infers the format of these boxes, each of which comes with its photo's name. If the headings
+/// don't say, it is the format under which the boxes lie inside their photos. If several formats
+/// fit, the user is asked.
 pub(super) fn settle(
     input: &Input<'_>,
     stated: Stated,
@@ -99,15 +100,18 @@ pub(super) fn settle(
             ((stated == Stated::Unheaded).then_some(Corners), formats)
         }
     };
-    let extent = |name: &str| match is_in_shares {
-        true => Some([1.0; 2]),
-        false => Some(
-            check::inspect(&input.survey.storage, &input.finder.find(name).ok()?.photo)
-                .ok()?
-                .header
-                .size
-                .extent(),
-        ),
+    let extent = |name: &str| {
+        if is_in_shares {
+            Some([1.0; 2])
+        } else {
+            Some(
+                check::inspect(&input.survey.storage, &input.finder.find(name).ok()?.photo)
+                    .ok()?
+                    .header
+                    .size
+                    .extent(),
+            )
+        }
     };
     let sample = boxes.iter().step_by(boxes.len().div_ceil(SAMPLE).max(1));
     let sample =

@@ -15,7 +15,7 @@ use crate::data::syntax::numbers::{Notation, is_number};
 
 /// Headings of a column of photos.
 const FILE: &str = "filename filepath file files path imagepath imagename imagefile imagefilename image images img imgpath imgname imgid photo photoid picture imageid fname";
-/// Headings of one that may be, if its numbers are photos' names.
+/// Headings of a column that may name photos, if its values are their names.
 const KEY: &str = "id name key";
 /// The rows that are looked at to find the column of photos.
 const SAMPLE: usize = 200;
@@ -25,7 +25,7 @@ const MAX_TITLES: usize = 30;
 const MAX_KEYS: usize = 1000;
 
 impl Table {
-    /// `None` if no column names photos.
+    /// Makes a table of rows of cells. Returns `None` if no column names photos.
     pub(in crate::data::formats) fn of_grid(
         Grid { mut rows, notation }: Grid,
         finder: &Finder<'_>,
@@ -48,7 +48,7 @@ impl Table {
         Some(Self { notation, form: Form::Lines, ..Self::new(headings, rows, finder)? })
     }
 
-    /// Each object's keys are its headings.
+    /// Makes a table of a list of objects, whose keys become its headings.
     pub(in crate::data::formats) fn of_objects(
         items: &[&RawValue],
         finder: &Finder<'_>,
@@ -145,7 +145,7 @@ impl Table {
         Some(table)
     }
 
-    /// How well a column does as that of the photos, if it could be that at all.
+    /// Ranks a column as a candidate for the photos' names. Returns `None` if it can't be that.
     fn rank(&self, column: usize, finder: &Finder<'_>) -> Option<impl Ord + use<>> {
         let sample = self.rows.iter().step_by(self.rows.len().div_ceil(SAMPLE).max(1));
         let names = HashSet::<_>::from_iter(sample.map(|row| row.cell(column)));
@@ -182,7 +182,8 @@ impl Table {
         ))
     }
 
-    /// Whether it only gives each class's number and name, which might be taken for a photo and its class.
+    /// Whether the table only lists each class's number and name, which could be mistaken for a
+    /// photo and its class.
     fn is_legend(&self, key: usize) -> bool {
         let cells = |column| self.rows.iter().map(move |row| row.cell(column));
         let is_unique = |column| HashSet::<_>::from_iter(cells(column)).len() == self.rows.len();

@@ -1,9 +1,9 @@
 //! A table of files, with a class or boxes in each row. It may be CSV, or a list of JSON objects, which is
 //! what Create ML's JSON is.
 //!
-//! Its headings and its column of photos are found first (`header`), and then its `splits`, its `box_columns` and
-//! what the other `columns` hold. Some `cells` hold lists, and the four numbers of a box may need their
-//! `geometry` settled.
+//! Its headings and its column of photos are found first (`header`), and then its `splits`, its
+//! `box_columns` and what the other `columns` hold. Some `cells` hold lists, and `geometry` works
+//! out what a box's four numbers mean.
 
 mod box_columns;
 mod cells;
@@ -26,10 +26,10 @@ use crate::data::syntax::grid::Row;
 use crate::data::syntax::numbers::Notation;
 
 pub(super) struct Table {
-    /// In a table that has none, the columns' numbers from 1.
+    /// The headings. A table that has none gets its columns' numbers, from 1.
     pub(super) headings: Vec<String>,
     has_headings: bool,
-    /// Those below the headings.
+    /// The rows below the headings.
     pub(super) rows: Vec<Row>,
     /// The column of photos.
     pub(super) file: usize,
@@ -75,7 +75,7 @@ impl Table {
         self.body.iter().map(|&row| &self.rows[row])
     }
 
-    /// Those of the [`body`](Self::body).
+    /// One column's cells in the [`body`](Self::body).
     fn cells(&self, column: usize) -> impl Iterator<Item = &str> + Clone {
         self.body().map(move |row| row.cell(column))
     }
@@ -93,7 +93,8 @@ impl Table {
     }
 }
 
-/// The widest come first, so that a table that lacks another's class column is known for that.
+/// Reads the tables, widest first, so that one which lacks only another's class column is
+/// recognised as unlabelled.
 pub(super) fn read_all(mut tables: Vec<(Input<'_>, Table)>) -> Vec<(File, Content)> {
     tables.sort_by_key(|(_, table)| std::cmp::Reverse(table.headings.len()));
     let (mut contents, mut blank_forms) = (Vec::new(), BTreeSet::new());
@@ -105,8 +106,9 @@ pub(super) fn read_all(mut tables: Vec<(Input<'_>, Table)>) -> Vec<(File, Conten
     contents
 }
 
-/// `blank_forms` has the headings of each table so far that has a class, less the class's. Kaggle's table
-/// of test photos has just those, and none of them is its class.
+/// Reads one table. `blank_forms` holds the headings of each labelled table so far, without its
+/// class column. Kaggle's table of test photos has exactly those headings, and none of them is its
+/// class.
 fn read(
     input: &Input<'_>,
     table: &Table,

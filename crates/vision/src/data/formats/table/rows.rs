@@ -23,11 +23,10 @@ pub(super) fn unlabelled(table: &Table, splits: &Splits) -> Vec<Record> {
 }
 
 fn record(table: &Table, row: &Row, splits: &Splits, labels: RecordLabels) -> Record {
-    let labels = match row.cells.iter().skip(table.headings.len()).any(|cell| !cell.is_empty()) {
-        true => {
-            Err("it has more cells than the others; quote any that holds the separator".to_owned())
-        }
-        false => labels,
+    let labels = if row.cells.iter().skip(table.headings.len()).any(|cell| !cell.is_empty()) {
+        Err("it has more cells than the others; quote any that holds the separator".to_owned())
+    } else {
+        labels
     };
     let labels = labels.map_err(|cause| format!("in {}, {cause}", table.place(row)));
     Record { part: splits.part(row), ..Record::new(row.cell(table.file), labels) }
@@ -71,12 +70,12 @@ pub(super) fn labels(
             .into_iter()
             .map(|column| format!("the split from {}", table.title(column))),
     );
-    let layout = match () {
-        () if label_studio::is_table(table) => Layout::LabelStudio,
-        () if table.form == Form::List && Layout::CreateMl.may_be_in(input.file) => {
-            Layout::CreateMl
-        }
-        () => Layout::Csv,
+    let layout = if label_studio::is_table(table) {
+        Layout::LabelStudio
+    } else if table.form == Form::List && Layout::CreateMl.may_be_in(input.file) {
+        Layout::CreateMl
+    } else {
+        Layout::Csv
     };
     let records = rows.iter().zip(labels).map(|(row, labels)| record(table, row, splits, labels));
     Ok(Document {
@@ -129,7 +128,7 @@ impl Reader<'_> {
         )
     }
 
-    /// A row with no numbers stands for a photo with nothing in it.
+    /// Reads a row's boxes. A row with no numbers stands for a photo with nothing in it.
     fn written(
         &self,
         row: &Row,
@@ -163,7 +162,7 @@ impl Reader<'_> {
         }
     }
 
-    /// What each row says. It adds how the boxes were read to `choices`.
+    /// Reads each row's labels, and describes in `choices` how the boxes were interpreted.
     fn boxes(
         &self,
         rows: &[&Row],
@@ -183,7 +182,7 @@ impl Reader<'_> {
                 .map(|written| (row.cell(self.table.file), &written.numbers[..]))
         });
         let open = Vec::from_iter(open);
-        // Numbers that never pass 1, or barely, are shares of the photo's sides.
+        // Numbers that never pass 1, or barely do, are normalised coordinates.
         let is_in_shares =
             2 * open.iter().filter(|(_, numbers)| is_small(numbers)).count() > open.len();
         let (place, stated) = match boxes {

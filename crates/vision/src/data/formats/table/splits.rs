@@ -9,7 +9,7 @@ use crate::data::formats::target::{self, is_among};
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::text::{self, excerpt};
 
-/// Headings that may be a column of splits', or another's.
+/// Headings that may name the column of splits, but may also name something else.
 pub(super) const HEADINGS: &str = "split set subset dataset datasets partition phase usage stage";
 /// What a table's author calls a row that is in no split.
 const NO_SPLIT: &str = "unassigned none";
@@ -22,8 +22,8 @@ pub(super) enum Splits {
 }
 
 impl Splits {
-    /// It is an error if there is a column of splits that can't be read, since test photos might then be
-    /// trained on. `target` is the column of classes, if the user has named it.
+    /// Finds the columns of splits. One that can't be read is an error, since test photos might
+    /// otherwise be trained on. `target` is the column of classes, if the user has named it.
     pub(super) fn of(table: &Table, target: Option<usize>) -> Result<Self, String> {
         let is_free = |&column: &usize| {
             column != table.file && Some(column) != target && table.filled(column).next().is_some()
@@ -83,8 +83,9 @@ fn flag(cell: &str) -> Option<bool> {
     text::flag(cell).or(cell.eq_ignore_ascii_case("x").then_some(true))
 }
 
-/// A heading such as `is_test` is surely a split's. A plain `train` among other columns of zeros and ones
-/// is a class, as beside `bus`, and a plain `valid` by itself tells whether a row can be used.
+/// Finds columns of flags that give splits. A heading such as `is_test` certainly does. A plain
+/// `train` among other columns of zeros and ones is a class, as beside `bus`. A plain `valid` by
+/// itself says whether a row can be used.
 fn flags(table: &Table, columns: &[usize]) -> Result<Splits, String> {
     let unreadable = |column| table.filled(column).find(|cell| flag(cell).is_none());
     let (mut sure, mut plain) = (Vec::new(), Vec::new());

@@ -1,5 +1,5 @@
-//! A YOLO label file. Each line has a class's number, and then a box's centre and size, or the points of
-//! an outline, as shares of the photo's sides.
+//! A YOLO label file. Each line has a class's number, and then a box's centre and size, or the
+//! points of an outline, in normalised coordinates.
 
 use crate::data::labels::MAX_SHARE;
 use crate::data::syntax::numbers::{Notation, is_number};
@@ -15,7 +15,7 @@ const UNKNOWN_POINTS: &str = "has numbers after its box that aren't an outline's
 pub(super) struct Line {
     pub(super) number: usize,
     pub(super) class: usize,
-    /// At least four.
+    /// The numbers after the class. There are at least four.
     values: Vec<f32>,
 }
 
@@ -31,7 +31,8 @@ pub(super) enum Extras {
 }
 
 impl Extras {
-    /// A track's id is a whole number, and a triangle's last corner is rarely on the photo's very edge.
+    /// Infers what the extra values are. A track's id is a whole number, and a triangle's last
+    /// corner is rarely on the photo's very edge.
     pub(super) fn of<'a>(lines: impl Iterator<Item = &'a Line>) -> Self {
         let long = Vec::from_iter(lines.filter(|line| line.values.len() > 5));
         // A key point is an x, a y and a whole number for whether it is visible.
@@ -54,7 +55,8 @@ impl Extras {
     }
 }
 
-/// Spaces divide them, and a comma is then a decimal one. Without spaces, semicolons or commas do.
+/// Splits a line into fields. If spaces separate them, a comma is a decimal mark. Otherwise
+/// semicolons or commas separate them.
 fn fields(line: &str) -> Vec<&str> {
     let line = line.split('#').next().unwrap_or(line);
     let separators: [fn(char) -> bool; 3] = [char::is_whitespace, |c| c == ';', |c| c == ','];
@@ -75,7 +77,7 @@ pub(in crate::data::formats) fn starts_as_labels(text: &str) -> bool {
 
 pub(super) fn parse(text: &str) -> Result<Vec<Line>, String> {
     let line = |(number, line): (usize, &str)| {
-        // A share has no thousands.
+        // A normalised coordinate has no thousands separator, so a comma is a decimal mark.
         let value = |field: &str| Notation::Point.parse(&field.replace(',', "."));
         let values = fields(line).into_iter().map(value).collect::<Result<Vec<_>, _>>();
         match values.as_deref() {

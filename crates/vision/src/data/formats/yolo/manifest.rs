@@ -19,7 +19,7 @@ pub(in crate::data) struct Manifest {
     pub(in crate::data) file: File,
     pub(in crate::data) names: Names,
     pub(super) has_key_points: bool,
-    /// Its `path`, which the others start from.
+    /// Its `path`, which the entries are relative to.
     base: String,
     /// Each split's folders, lists and photos, as they are written.
     entries: Vec<(Part, String)>,
@@ -37,7 +37,8 @@ impl Manifest {
         ["yaml", "yml"].contains(&&*paths::extension(file))
     }
 
-    /// Those that the user named, or else all that there are. Other YAML files are settings.
+    /// Reads the manifests that the user named, or else all that there are. Other YAML files are
+    /// ignored as settings.
     pub(in crate::data) fn all_in(survey: &Survey, options: &OpenOptions) -> Result<Vec<Self>> {
         let has_chosen = survey.chosen.iter().any(|file| Self::may_be(file));
         let files = if has_chosen { &survey.chosen } else { &survey.documents };
@@ -149,7 +150,7 @@ impl Manifest {
         self.entries.iter().map(place).collect()
     }
 
-    /// The folders of its photos and their labels that lie outside the survey.
+    /// The folders of its photos and their labels that lie outside the data's root.
     pub(in crate::data) fn folders_outside(
         &self,
         survey: &Survey,
@@ -181,9 +182,10 @@ impl Manifest {
         self.entries.iter().map(target).collect()
     }
 
-    /// An entry starts from `path`, and is tried again without a first `../`, as Roboflow needs. `path`
-    /// is often one on another machine, so the data is also looked for beside this file, under ever
-    /// shorter endings of the whole. In a folder that the user gave, what is inside comes first.
+    /// Finds what an entry refers to. It is relative to `path`, and is tried again without a
+    /// leading `../`, as Roboflow needs. `path` is often on another machine, so ever shorter
+    /// suffixes of the whole are also tried beside this file. What is inside a folder that the user
+    /// gave is preferred.
     fn locate(&self, entry: &str, survey: &Survey) -> Option<PathBuf> {
         let home = self.file.parent()?;
         let bases = [home.join(&self.base), PathBuf::from(&self.base)];

@@ -72,7 +72,7 @@ pub(super) fn read_all(
         .map(|(_, legend)| *legend)
         .filter(|first| declared.iter().all(|(_, other)| other.names == first.names));
     let read = |((input, _), lines): (&(Input<'_>, Text), &Result<Vec<Line>, String>)| {
-        // The nearest, so that two data sets can lie side by side.
+        // The nearest list of classes applies, so that two data sets can lie side by side.
         let legend = match input.file.ancestors().find_map(|folder| legends.get(folder)).or(only) {
             None if !legends.is_empty() => {
                 Err("several lists of classes could be its own; put the right one beside it"
@@ -111,7 +111,8 @@ fn marks(lines: &[Line], legend: &Legend, extras: Extras) -> Result<Vec<Mark>, S
         .collect()
 }
 
-/// By folder. A `data.yaml` beats any list of names, as it does for Ultralytics.
+/// Finds each folder's list of classes. A `data.yaml` overrides any other list, as it does for
+/// Ultralytics.
 fn legends<'a>(
     input: &Input<'a>,
     manifests: &'a [Manifest],

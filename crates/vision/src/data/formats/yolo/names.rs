@@ -20,8 +20,8 @@ pub(super) fn may_be(file: &Path) -> bool {
         .contains(&&*paths::name(file))
 }
 
-/// Tools differ on whether a blank line or one with a `#` takes a number. The numbers that the labels
-/// have `used` must leave just one reading.
+/// Parses a list of classes. Tools differ on whether a blank line or one with a `#` takes a number,
+/// so the numbers that the labels have `used` must fit only one interpretation.
 pub(super) fn parse(text: &str, used: &BTreeSet<usize>) -> Result<Names, String> {
     let is_comment = |line: &&str| line.starts_with("# ") || line.starts_with("##");
     let lines =
