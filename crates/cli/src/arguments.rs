@@ -38,14 +38,14 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     #[command(flatten)]
-    Shared(Shared),
+    Distributed(DistributedCommand),
     #[command(flatten)]
-    Alone(Alone),
+    RankZero(RankZeroCommand),
 }
 
 /// The commands whose work all ranks share, under a launcher.
 #[derive(Subcommand)]
-pub(crate) enum Shared {
+pub(crate) enum DistributedCommand {
     /// Train on a built-in sample of Fashion-MNIST
     Demo {
         /// Where to save the model
@@ -69,13 +69,13 @@ pub(crate) enum Shared {
         #[command(flatten)]
         training: Training,
         #[command(flatten)]
-        watch: Watch,
+        diagnostic_options: DiagnosticOptions,
     },
 }
 
 /// The commands that only rank 0 runs.
 #[derive(Subcommand)]
-pub(crate) enum Alone {
+pub(crate) enum RankZeroCommand {
     /// Show what a data set or a model holds, without training
     #[command(mut_arg("path", |path| path.value_name("PATH").help("A data set, as for `train`, or a model")))]
     Info {
@@ -101,19 +101,19 @@ pub(crate) enum Alone {
     /// Name the class of each image, or find the objects in it
     Predict {
         #[command(flatten)]
-        model: Trained,
+        model: ModelOptions,
         /// JPEG, PNG, WebP, BMP, TIFF, GIF or HEIC files, or folders of them
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<PathBuf>,
         #[command(flatten)]
-        saving: Saving,
+        saving: SaveOptions,
         #[command(flatten)]
-        watch: Watch,
+        diagnostic_options: DiagnosticOptions,
     },
     /// Write a model in a format that other programs run
     Export {
         #[command(flatten)]
-        model: Trained,
+        model: ModelOptions,
         /// Where to write it: a name that ends in .onnx, or in .mlmodel for Core ML
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
@@ -132,7 +132,7 @@ pub(crate) enum Alone {
         #[command(flatten)]
         analysis: Analysis,
         #[command(flatten)]
-        watch: Watch,
+        diagnostic_options: DiagnosticOptions,
     },
     /// Time an ONNX model, or a built-in network
     Bench {
@@ -140,7 +140,7 @@ pub(crate) enum Alone {
         #[arg(value_name = "FILE.onnx")]
         model: PathBuf,
         #[command(flatten)]
-        sample: Sample,
+        sample: InputOptions,
     },
     /// Time the CPU's or cuDNN's convolution algorithms, and remember the winners
     Tune {
@@ -148,7 +148,7 @@ pub(crate) enum Alone {
         #[arg(value_name = "FILE.onnx")]
         model: Option<PathBuf>,
         #[command(flatten)]
-        sample: Sample,
+        sample: InputOptions,
     },
     /// List the devices, and why any can't be used
     Devices {
@@ -165,7 +165,7 @@ pub(crate) enum Alone {
 
 /// What `predict` saves, beside what it prints.
 #[derive(Args)]
-pub(crate) struct Saving {
+pub(crate) struct SaveOptions {
     /// Also save each picture in this folder, with its labelled boxes or its class
     #[arg(long, value_name = "FOLDER")]
     pub(crate) draw: Option<PathBuf>,
@@ -180,7 +180,7 @@ pub(crate) struct Saving {
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Watching")]
-pub(crate) struct Watch {
+pub(crate) struct DiagnosticOptions {
     /// Show the time, arithmetic and memory of each op and layer
     #[arg(long)]
     pub(crate) profile: bool,
@@ -212,7 +212,7 @@ fn distance(text: &str) -> Result<f64, &'static str> {
 
 /// What a model is timed on.
 #[derive(Args)]
-pub(crate) struct Sample {
+pub(crate) struct InputOptions {
     /// Its inputs, as for `run` [default: made up]
     #[arg(long, value_name = "FILE", requires = "model", conflicts_with = "sizes")]
     pub(crate) inputs: Option<PathBuf>,
@@ -240,7 +240,7 @@ fn named_size(text: &str) -> Result<(String, usize), String> {
 }
 
 #[derive(Args)]
-pub(crate) struct Trained {
+pub(crate) struct ModelOptions {
     /// A file that `train` or `demo` saved
     #[arg(value_name = "MODEL")]
     pub(crate) file: PathBuf,

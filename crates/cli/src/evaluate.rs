@@ -21,7 +21,7 @@ impl Job {
     }
 }
 
-pub(crate) fn figures(summary: Summary) -> Value {
+pub(crate) fn metrics_as_json(summary: Summary) -> Value {
     match summary {
         Summary::Classes { accuracy, balanced_accuracy, .. } => {
             json!({ "accuracy": accuracy, "balanced_accuracy": balanced_accuracy })
@@ -42,7 +42,7 @@ fn as_json(evaluation: &Evaluation, data: &Dataset) -> Value {
     });
     let by_class = of_classes.chain(of_boxes).map(|(label, scores)| (label.to_owned(), scores));
     let notices = data.notices().iter().chain(evaluation.notices());
-    let mut result = figures(evaluation.summary());
+    let mut result = metrics_as_json(evaluation.summary());
     result["images"] = evaluation.images().into();
     result["classes"] = Map::from_iter(by_class).into();
     result["left_out"] = notices_as_json(notices.filter(|notice| notice.is_left_out()));

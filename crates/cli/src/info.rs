@@ -8,13 +8,13 @@ use overdub_files::Ledger;
 use serde_json::{Map, Value, json};
 
 use crate::arguments::Data;
-use crate::gallery::Gallery;
+use crate::drawings::DrawingFolder;
 use crate::{Job, evaluate, note};
 
 impl Job {
     pub(crate) fn info(&self, data: &Data, draw: Option<&Path>, ledger: &mut Ledger) -> Result<()> {
         let refuse_drawing = |cause| Err(Error::new(ErrorKind::Invalid, cause).in_file(&data.path));
-        if Model::may_be_in(&data.path) {
+        if Model::looks_like_model(&data.path) {
             if draw.is_some() {
                 return refuse_drawing(
                     "it is a model, and --draw is for data; `predict --draw` shows what a model finds",
@@ -63,10 +63,10 @@ fn draw_all(data: &Dataset, path: &Path, folder: &Path, ledger: &mut Ledger) -> 
     let examples = Vec::from_iter(splits(data).flat_map(|(_, split)| split.examples()));
     let photos = Vec::from_iter(examples.iter().map(|example| example.file().to_owned()));
     let names = Vec::from_iter(examples.iter().map(|example| PathBuf::from(example.name())));
-    let gallery = Gallery::claim(folder, &photos, &names, None, ledger)?;
+    let drawings = DrawingFolder::claim(folder, &photos, &names, None, ledger)?;
     for (index, example) in examples.iter().enumerate() {
         match example.annotated() {
-            Ok(drawing) => gallery.save(index, &drawing)?,
+            Ok(drawing) => drawings.save(index, &drawing)?,
             Err(error) => note(error),
         }
     }
@@ -122,7 +122,7 @@ fn model_as_json(model: &Model) -> Value {
             "epochs": training.epochs,
             "finished": training.is_finished,
             "photos": training.photos,
-            "validation": training.validation.map(evaluate::figures),
+            "validation": training.validation.map(evaluate::metrics_as_json),
         })
     });
     json!({

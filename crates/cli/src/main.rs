@@ -2,8 +2,9 @@
 
 mod arguments;
 mod devices;
+mod diagnostics;
+mod drawings;
 mod evaluate;
-mod gallery;
 mod info;
 mod onnx;
 mod predict;
@@ -11,7 +12,6 @@ mod progress;
 mod signals;
 mod timing;
 mod train;
-mod watch;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -20,7 +20,9 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use arguments::{Alone, Arguments, Command, Shared, Trained, Watch};
+use arguments::{
+    Arguments, Command, DiagnosticOptions, DistributedCommand, ModelOptions, RankZeroCommand,
+};
 use clap::{CommandFactory, Parser};
 use overdub::distributed::{self, World};
 use overdub::prelude::*;
@@ -34,7 +36,7 @@ use serde_json::json;
 const INTERRUPTED: u8 = 130;
 /// A launcher ends all ranks once one has failed. The other ranks wait this long before they print
 /// an error, so that normally only rank 0 does.
-const LAST_WORD: Duration = Duration::from_secs(5);
+const RANK_ERROR_DELAY: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
     run_in_scopes(&Arguments::parse()).unwrap_or_else(|error| {
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
         _ = match distributed::rank() {
             0 => writeln!(io::stderr(), "error: {message}"),
             rank => {
-                thread::sleep(LAST_WORD);
+                thread::sleep(RANK_ERROR_DELAY);
                 writeln!(io::stderr(), "error on rank {rank}: {message}")
             }
         };
@@ -70,44 +72,56 @@ fn run_in_scopes(arguments: &Arguments) -> Result<ExitCode> {
 fn run(arguments: &Arguments, ledger: &mut Ledger) -> Result<ExitCode> {
     overdub::set_threads(arguments.threads.map_or(0, NonZeroUsize::get));
     match &arguments.command {
-        Command::Shared(Shared::Demo { out, training }) => {
+        Command::Distributed(DistributedCommand::Demo { out, training }) => {
             let open = || {
                 note("A sample of Fashion-MNIST, by Zalando Research, under the MIT licence");
                 Dataset::fashion_mnist_sample()
             };
-            let (out, watch) = (out.as_deref(), &Watch::default());
-            let request = train::Request { trainer: Trainer::new(), out, training, watch };
+            let (out, diagnostic_options) = (out.as_deref(), &DiagnosticOptions::default());
+            let request =
+                train::Request { trainer: Trainer::new(), out, training, diagnostic_options };
             request.run(arguments, ledger, open)?;
         }
-        Command::Shared(Shared::Train { data, out, resume, network, training, watch }) => {
+        Command::Distributed(DistributedCommand::Train {
+            data,
+            out,
+            resume,
+            network,
+            training,
+            diagnostic_options,
+        }) => {
             let open = || {
                 note(format_args!("Reading {}", data.path.display()));
                 data.options().open(&data.path)
             };
             let trainer = network.trainer().resume(*resume);
-            let request = train::Request { trainer, out: Some(out), training, watch };
+            let request = train::Request { trainer, out: Some(out), training, diagnostic_options };
             request.run(arguments, ledger, open)?;
         }
-        Command::Alone(command) if distributed::run(|world| Ok(world.rank()))? == 0 => {
-            return run_alone(arguments, command, ledger);
+        Command::RankZero(command) if distributed::run(|world| Ok(world.rank()))? == 0 => {
+            return run_on_rank_zero(arguments, command, ledger);
         }
-        Command::Alone(_) => {}
+        Command::RankZero(_) => {}
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Result<ExitCode> {
+fn run_on_rank_zero(
+    arguments: &Arguments,
+    command: &RankZeroCommand,
+    ledger: &mut Ledger,
+) -> Result<ExitCode> {
     let job = Job::new(arguments, &World::alone())?;
     match command {
-        Alone::Info { data, draw } => job.info(data, draw.as_deref(), ledger)?,
-        Alone::Evaluate { model, data, report, score_all } => {
+        RankZeroCommand::Info { data, draw } => job.info(data, draw.as_deref(), ledger)?,
+        RankZeroCommand::Evaluate { model, data, report, score_all } => {
             let report = report.as_deref().map(|report| ledger.claim(report)).transpose()?;
             ledger.reads(&[model])?;
             let model = Model::open(model)?.to(&job.device)?;
             note(format_args!("Reading {}", data.path.display()));
             let options = data.options().for_scoring();
             let data = if *score_all { options.score_all() } else { options }.open(&data.path)?;
-            data.enter_in(ledger)?;
+            data.declare_inputs(ledger)?;
             note_lines(&data);
             let evaluation = model.evaluate(data.scored())?;
             if let Some(report) = &report {
@@ -115,7 +129,7 @@ fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Res
             }
             job.show(&evaluation, &data)?;
         }
-        Alone::Export { model, out } => {
+        RankZeroCommand::Export { model, out } => {
             let output = ledger.claim(out)?;
             job.load(model, ledger)?.export(&output)?;
             job.print(
@@ -123,22 +137,24 @@ fn run_alone(arguments: &Arguments, command: &Alone, ledger: &mut Ledger) -> Res
                 format_args!("Wrote {}", out.display()),
             )?;
         }
-        Alone::Run { model, inputs, out, analysis, watch } => {
-            let (out, watcher) = (ledger.claim(out)?, watch.claim(ledger)?);
+        RankZeroCommand::Run { model, inputs, out, analysis, diagnostic_options } => {
+            let (out, diagnostics) = (ledger.claim(out)?, diagnostic_options.claim(ledger)?);
             let (loaded, inputs) = job.open_onnx(model, inputs.as_deref(), ledger)?;
-            let outputs = watcher
+            let outputs = diagnostics
                 .around(|| analysis.run(&loaded, &inputs).map_err(|error| error.in_file(model)))?;
             job.save_outputs(&outputs, &out)?;
         }
-        Alone::Bench { model, sample } => job.bench(model, sample)?,
-        Alone::Tune { model, sample } => job.tune(model.as_deref(), sample)?,
-        Alone::Devices { check } => return job.devices(arguments.device.as_deref(), *check),
-        Alone::Predict { model, images, saving, watch } => {
-            let watcher = watch.claim(ledger)?;
-            let model = job.load(model, ledger)?;
-            return job.predict(&model, images, saving, &watcher, ledger);
+        RankZeroCommand::Bench { model, sample } => job.bench(model, sample)?,
+        RankZeroCommand::Tune { model, sample } => job.tune(model.as_deref(), sample)?,
+        RankZeroCommand::Devices { check } => {
+            return job.devices(arguments.device.as_deref(), *check);
         }
-        Alone::Completions { shell } => {
+        RankZeroCommand::Predict { model, images, saving, diagnostic_options } => {
+            let diagnostics = diagnostic_options.claim(ledger)?;
+            let model = job.load(model, ledger)?;
+            return job.predict(&model, images, saving, &diagnostics, ledger);
+        }
+        RankZeroCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Arguments::command(), "overdub", &mut script);
             output(String::from_utf8_lossy(&script))?;
@@ -160,11 +176,11 @@ impl Job {
             // These commands have no use for a GPU.
             (
                 None,
-                Command::Alone(
-                    Alone::Info { .. }
-                    | Alone::Devices { .. }
-                    | Alone::Export { .. }
-                    | Alone::Completions { .. },
+                Command::RankZero(
+                    RankZeroCommand::Info { .. }
+                    | RankZeroCommand::Devices { .. }
+                    | RankZeroCommand::Export { .. }
+                    | RankZeroCommand::Completions { .. },
                 ),
             ) => Device::cpu(),
             (None, _) => distributed::best_device(world)?,
@@ -172,7 +188,7 @@ impl Job {
         Ok(Self { device, json: arguments.json })
     }
 
-    fn load(&self, trained: &Trained, ledger: &Ledger) -> Result<Model> {
+    fn load(&self, trained: &ModelOptions, ledger: &Ledger) -> Result<Model> {
         ledger.reads(&[&trained.file])?;
         let mut model = Model::open(&trained.file)?;
         if let Some(threshold) = trained.threshold {

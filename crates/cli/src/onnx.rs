@@ -11,7 +11,7 @@ use overdub::{Adapt, DType, Result, ensure};
 use overdub_files::{Ledger, Output};
 use serde_json::{Value, json};
 
-use crate::arguments::{Analysis, Sample};
+use crate::arguments::{Analysis, InputOptions};
 use crate::{Job, note};
 
 impl Job {
@@ -50,7 +50,11 @@ impl Job {
         )
     }
 
-    pub(crate) fn sampled(&self, path: &Path, sample: &Sample) -> Result<(Model, Tensors)> {
+    pub(crate) fn open_for_timing(
+        &self,
+        path: &Path,
+        sample: &InputOptions,
+    ) -> Result<(Model, Tensors)> {
         let model = Model::open(path)?;
         let inputs = match &sample.inputs {
             Some(file) => read_inputs(&model, Reader::open(file)?)?,

@@ -9,9 +9,9 @@ use overdub::{Error, ErrorKind, Result};
 use overdub_files::Ledger;
 use serde::{Serialize, Serializer};
 
-use crate::arguments::Saving;
-use crate::gallery::Gallery;
-use crate::watch::Watcher;
+use crate::arguments::SaveOptions;
+use crate::diagnostics::Diagnostics;
+use crate::drawings::DrawingFolder;
 use crate::{Job, note};
 
 impl Job {
@@ -20,8 +20,8 @@ impl Job {
         &self,
         model: &Model,
         paths: &[PathBuf],
-        saving: &Saving,
-        watcher: &Watcher,
+        saving: &SaveOptions,
+        diagnostics: &Diagnostics,
         ledger: &mut Ledger,
     ) -> Result<ExitCode> {
         let (mut status, mut advised) = (ExitCode::SUCCESS, HashSet::new());
@@ -58,9 +58,9 @@ impl Job {
             }
             labels = Some(options.create_in(ledger, model.task(), model.classes(), &files)?);
         }
-        let claim = |folder| Gallery::claim(folder, &files, &names, labels.as_ref(), ledger);
-        let gallery = saving.draw.as_deref().map(claim).transpose()?;
-        watcher.around(|| {
+        let claim = |folder| DrawingFolder::claim(folder, &files, &names, labels.as_ref(), ledger);
+        let drawings = saving.draw.as_deref().map(claim).transpose()?;
+        diagnostics.around(|| {
             for ((index, file), prediction) in
                 files.iter().enumerate().zip(model.predict_files_with_sizes(&files))
             {
@@ -72,11 +72,11 @@ impl Job {
                 if let Some(labels) = &mut labels {
                     labels.add(file, size, &prediction).unwrap_or_else(&mut fail);
                 }
-                if let Some(gallery) = &gallery {
+                if let Some(drawings) = &drawings {
                     let drawing =
                         Picture::open(file).map(|photo| photo.into_annotated(&prediction));
                     drawing
-                        .and_then(|drawing| gallery.save(index, &drawing))
+                        .and_then(|drawing| drawings.save(index, &drawing))
                         .unwrap_or_else(&mut fail);
                 }
             }

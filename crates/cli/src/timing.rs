@@ -9,14 +9,14 @@ use overdub::vision::networks::Workload;
 use overdub::{Device, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::arguments::Sample;
+use crate::arguments::InputOptions;
 use crate::onnx::describe;
 use crate::{Job, note};
 
 /// How long `bench` times a model for.
 const BENCH_TIME: Duration = Duration::from_secs(2);
 
-impl Sample {
+impl InputOptions {
     /// The built-in network with this name. Returns `None` if the name is a file's.
     fn workload(&self, model: &Path) -> Result<Option<Workload>> {
         let refusal = |cause| Err(Error::new(ErrorKind::Invalid, cause).in_file(model));
@@ -44,7 +44,7 @@ impl Sample {
 }
 
 impl Job {
-    pub(crate) fn bench(&self, path: &Path, sample: &Sample) -> Result<()> {
+    pub(crate) fn bench(&self, path: &Path, sample: &InputOptions) -> Result<()> {
         let device = self.device.description();
         let (times, mut json) = match sample.workload(path)? {
             Some(workload) => {
@@ -55,7 +55,7 @@ impl Job {
                 )
             }
             None => {
-                let (model, inputs) = self.sampled(path, sample)?;
+                let (model, inputs) = self.open_for_timing(path, sample)?;
                 let ((shapes, text), runner) = (describe(&inputs), Runner::new(&model));
                 note(format_args!("Timing {text} on {device}"));
                 let times =
@@ -75,7 +75,7 @@ impl Job {
 
     /// Tunes the device. Only NVIDIA's GPUs have algorithms to choose from, so for any other the
     /// CPU is tuned.
-    pub(crate) fn tune(mut self, model: Option<&Path>, sample: &Sample) -> Result<()> {
+    pub(crate) fn tune(mut self, model: Option<&Path>, sample: &InputOptions) -> Result<()> {
         if !self.device.name().starts_with("cuda") {
             self.device = Device::cpu();
         }
@@ -91,7 +91,7 @@ impl Job {
                 file = if let Some(workload) = sample.workload(path)? {
                     self.measure(workload.on(&self.device)?, &mut winners)?
                 } else {
-                    let (model, inputs) = self.sampled(path, sample)?;
+                    let (model, inputs) = self.open_for_timing(path, sample)?;
                     let run = || model.run(&inputs).map_err(|error| error.in_file(path));
                     self.measure(run, &mut winners)?
                 };

@@ -9,7 +9,7 @@ use overdub::{Error, ErrorKind, Result};
 use overdub_files::{Ledger, Output};
 use serde_json::json;
 
-use crate::arguments::{Arguments, Training, Watch};
+use crate::arguments::{Arguments, DiagnosticOptions, Training};
 use crate::evaluate::write_report;
 use crate::info::notices_as_json;
 use crate::{Job, note, note_lines, progress, signals};
@@ -19,7 +19,7 @@ pub(crate) struct Request<'a> {
     pub(crate) trainer: Trainer,
     pub(crate) out: Option<&'a Path>,
     pub(crate) training: &'a Training,
-    pub(crate) watch: &'a Watch,
+    pub(crate) diagnostic_options: &'a DiagnosticOptions,
 }
 
 impl Request<'_> {
@@ -52,14 +52,14 @@ impl Request<'_> {
         ledger: &mut Ledger,
         open: impl FnOnce() -> Result<Dataset>,
     ) -> Result<(Dataset, Model, Option<Output>)> {
-        let (Self { trainer, out, training, watch }, start) = (self, Instant::now());
+        let (Self { trainer, out, training, diagnostic_options }, start) = (self, Instant::now());
         let mut claim = |path: Option<&Path>| {
             path.filter(|_| world.rank() == 0).map(|path| ledger.claim(path)).transpose()
         };
         let (output, report) = (claim(out)?, claim(training.report.as_deref())?);
-        let watcher = watch.claim(ledger)?;
+        let diagnostics = diagnostic_options.claim(ledger)?;
         let data = open()?;
-        trainer.enter_in(ledger, &data)?;
+        trainer.declare_inputs(ledger, &data)?;
         note_lines(&data);
 
         let mut trainer = training.apply(trainer).device(&job.device).world(world);
@@ -72,7 +72,7 @@ impl Request<'_> {
         if let Some(output) = output {
             trainer = trainer.claimed(output);
         }
-        let model = watcher.around(|| {
+        let model = diagnostics.around(|| {
             let mut display = progress::Display::new();
             let trained = trainer.train(&data, |event| display.update(event));
             let is_saved = display.finish();

@@ -80,11 +80,16 @@ impl Backbone {
         widths: [usize; 3],
     ) -> Result<Self> {
         let pixels = Frozen::new(BatchNorm::new(3)?);
-        Self { pixels, stem, stages, widths }.for_colours(IMAGENET_MEAN, IMAGENET_DEVIATION)
+        Self { pixels, stem, stages, widths }
+            .with_colour_statistics(IMAGENET_MEAN, IMAGENET_DEVIATION)
     }
 
     /// Sets the mean and the standard deviation of each colour, on a scale of 0 to 1.
-    pub(super) fn for_colours(self, mean: [f32; 3], deviation: [f32; 3]) -> Result<Self> {
+    pub(super) fn with_colour_statistics(
+        self,
+        mean: [f32; 3],
+        deviation: [f32; 3],
+    ) -> Result<Self> {
         let mut norm = BatchNorm::new(3)?;
         norm.running_mean =
             State::new(Tensor::from_vec(mean.map(|mean| 255.0 * mean).into(), [3])?);

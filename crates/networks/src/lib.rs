@@ -12,7 +12,7 @@ pub use mobilenet::MobileNetV3;
 use overdub_core::ops::Conv;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, op};
 use overdub_nn::layers::Conv2d;
-pub use pretrained::Source;
+pub use pretrained::Pretrained;
 pub use resnet::ResNet;
 pub use small_cnn::SmallCnn;
 

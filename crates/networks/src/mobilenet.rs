@@ -77,7 +77,7 @@ impl MobileNetV3 {
             blocks.push(rows.iter().map(block).collect::<Result<_>>()?);
         }
         let last =
-            Widening { conv: conv(channels, widths[2], 1, 1)?, bn1: BatchNorm::new(widths[2])? };
+            FinalConv { conv: conv(channels, widths[2], 1, 1)?, bn1: BatchNorm::new(widths[2])? };
         blocks.push(Sequential::new().then(last));
         Ok(Self {
             conv_stem: conv(3, STEM_CHANNELS, 3, 2)?,
@@ -120,7 +120,7 @@ struct Block {
     bn1: BatchNorm,
     conv_dw: Conv2d,
     bn2: BatchNorm,
-    se: Option<Gate>,
+    se: Option<SqueezeExcite>,
     /// The projection. The first block has no expansion, so there `conv_pw` is the projection.
     conv_pwl: Option<Conv2d>,
     bn3: Option<BatchNorm>,
@@ -130,18 +130,18 @@ struct Block {
 
 impl Block {
     fn new(inputs: usize, (kernel, stride, inner, outputs, gate, is_swish): Row) -> Result<Self> {
-        let (widens, options) =
+        let (expands, options) =
             (inner > inputs, Conv::new().stride(stride).padding(kernel / 2).groups(inner));
         let inner_norm =
             || BatchNorm::new(inner).map(|norm| if is_swish { norm } else { norm.relu() });
         Ok(Self {
-            conv_pw: conv(inputs, if widens { inner } else { outputs }, 1, 1)?,
+            conv_pw: conv(inputs, if expands { inner } else { outputs }, 1, 1)?,
             bn1: inner_norm()?,
             conv_dw: Conv2d::new(inner, inner, kernel, options)?.without_bias(),
-            bn2: if widens { inner_norm()? } else { BatchNorm::new(outputs)? },
-            se: (gate > 0).then(|| Gate::new(inner, gate)).transpose()?,
-            conv_pwl: widens.then(|| conv(inner, outputs, 1, 1)).transpose()?,
-            bn3: widens.then(|| BatchNorm::new(outputs)).transpose()?,
+            bn2: if expands { inner_norm()? } else { BatchNorm::new(outputs)? },
+            se: (gate > 0).then(|| SqueezeExcite::new(inner, gate)).transpose()?,
+            conv_pwl: expands.then(|| conv(inner, outputs, 1, 1)).transpose()?,
+            bn3: expands.then(|| BatchNorm::new(outputs)).transpose()?,
             is_swish,
             has_shortcut: stride == 1 && inputs == outputs,
         })
@@ -171,12 +171,12 @@ impl Layer for Block {
 /// means.
 #[derive(Clone, Adapt)]
 #[adapt(crate = "overdub_core")]
-struct Gate {
+struct SqueezeExcite {
     conv_reduce: Conv2d,
     conv_expand: Conv2d,
 }
 
-impl Gate {
+impl SqueezeExcite {
     fn new(channels: usize, hidden: usize) -> Result<Self> {
         let pointwise = |inputs, outputs| Conv2d::new(inputs, outputs, 1, Conv::new());
         Ok(Self {
@@ -186,7 +186,7 @@ impl Gate {
     }
 }
 
-impl Layer for Gate {
+impl Layer for SqueezeExcite {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let hidden = self.conv_reduce.forward(&x.mean(Keep([2, 3]))?)?.relu()?;
         x * self.conv_expand.forward(&hidden)?.hard_sigmoid()
@@ -196,12 +196,12 @@ impl Layer for Gate {
 /// The 1×1 layer after the last block.
 #[derive(Clone, Adapt)]
 #[adapt(crate = "overdub_core")]
-struct Widening {
+struct FinalConv {
     conv: Conv2d,
     bn1: BatchNorm,
 }
 
-impl Layer for Widening {
+impl Layer for FinalConv {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.bn1.forward(&self.conv.forward(x)?)?.hard_swish()
     }

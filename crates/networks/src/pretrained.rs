@@ -30,7 +30,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A model in timm's format, on the hub or in a folder.
 #[derive(Debug)]
-pub struct Source {
+pub struct Pretrained {
     name: PathBuf,
 
     stop: Arc<AtomicBool>,
@@ -49,7 +49,7 @@ struct Colours {
     std: [f32; 3],
 }
 
-impl Source {
+impl Pretrained {
     /// Takes a short name such as `resnet18`, a name on the hub, or a folder. The default is ResNet-18.
     /// Once `stop` is set, a download is no longer waited for.
     pub fn new(name: Option<&Path>, stop: &Arc<AtomicBool>) -> Self {
@@ -80,8 +80,8 @@ impl Source {
             .filter(|_| !self.name.is_dir())
             .and_then(|name| name.strip_prefix("timm/"));
         match name.and_then(|name| name.split(['.', '@']).next()) {
-            Some(name) => self.called(name),
-            None => self.called(&self.config()?.architecture),
+            Some(name) => self.architecture_named(name),
+            None => self.architecture_named(&self.config()?.architecture),
         }
     }
 
@@ -89,22 +89,23 @@ impl Source {
     pub fn load(&self) -> Result<Backbone> {
         self.architecture()?;
         let Config { architecture, pretrained_cfg } = self.config()?;
-        let backbone =
-            self.called(&architecture)?.backbone(Some(Reader::open(self.file(WEIGHTS)?)?))?;
+        let backbone = self
+            .architecture_named(&architecture)?
+            .backbone(Some(Reader::open(self.file(WEIGHTS)?)?))?;
         match pretrained_cfg {
-            Some(Colours { mean, std }) => backbone.for_colours(mean, std),
+            Some(Colours { mean, std }) => backbone.with_colour_statistics(mean, std),
             None => Ok(backbone),
         }
     }
 
-    fn called(&self, name: &str) -> Result<Architecture> {
+    fn architecture_named(&self, name: &str) -> Result<Architecture> {
         let found = KNOWN.iter().find(|(_, _, full, _)| *full == name);
         found
             .map(|(architecture, ..)| *architecture)
-            .ok_or_else(|| self.foreign(format_args!("it is a {name}")))
+            .ok_or_else(|| self.unsupported(format_args!("it is a {name}")))
     }
 
-    fn foreign(&self, cause: impl std::fmt::Display) -> Error {
+    fn unsupported(&self, cause: impl std::fmt::Display) -> Error {
         let names = KNOWN.map(|(_, name, ..)| name).join(", ");
         malformed(format!("{cause}; a backbone must be one of timm's {names}")).in_file(&self.name)
     }
@@ -113,8 +114,9 @@ impl Source {
         let path = self.file(CONFIG)?;
         let text =
             std::fs::read_to_string(&path).map_err(|error| Error::from(error).in_file(&path))?;
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| self.foreign(format_args!("its config.json isn't timm's ({error})")))
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+            self.unsupported(format_args!("its config.json isn't timm's ({error})"))
+        })
     }
 
     fn file(&self, name: &'static str) -> Result<PathBuf> {

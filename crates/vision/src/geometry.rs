@@ -38,7 +38,7 @@ impl Size {
     }
 
     /// Scales both sides by a factor, to at least one pixel each.
-    pub(crate) fn times(self, factor: f32) -> Self {
+    pub(crate) fn scaled(self, factor: f32) -> Self {
         let [width, height] = self.extent().map(|side| (side * factor).round().max(1.0) as u32);
         Self { width, height }
     }
@@ -97,7 +97,7 @@ impl Bounds {
     }
 
     /// The part of this box that lies inside `other`.
-    pub(crate) fn within(self, other: Self) -> Self {
+    pub(crate) fn clipped_to(self, other: Self) -> Self {
         let [xmin, xmax] = [self.xmin, self.xmax].map(|x| x.max(other.xmin).min(other.xmax));
         let [ymin, ymax] = [self.ymin, self.ymax].map(|y| y.max(other.ymin).min(other.ymax));
         Self { xmin, ymin, xmax, ymax }
@@ -105,12 +105,12 @@ impl Bounds {
 
     /// The intersection over union.
     pub(crate) fn iou(self, other: Self) -> f32 {
-        let shared = self.within(other).area();
+        let shared = self.clipped_to(other).area();
         if shared > 0.0 { shared / (self.area() + other.area() - shared) } else { 0.0 }
     }
 
     /// Applies to this box the scaling and translation that take `from` to `to`.
-    pub(crate) fn carried(self, from: Self, to: Self) -> Self {
+    pub(crate) fn remapped(self, from: Self, to: Self) -> Self {
         let ([from_width, from_height], [width, height]) = (from.extent(), to.extent());
         let x = |x: f32| to.xmin + (x - from.xmin) * (width / from_width);
         let y = |y: f32| to.ymin + (y - from.ymin) * (height / from_height);

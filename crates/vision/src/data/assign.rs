@@ -9,16 +9,16 @@ use overdub_toolkit::splits::Part;
 use overdub_toolkit::text::first_few;
 
 use super::choose::Choice;
-use super::files::{File, Miss, Survey, paths};
+use super::files::{File, Inventory, LookupError, paths};
 use super::formats::yolo::{Manifest, Place};
+use super::label_set::{Entry, LabelSet};
 use super::labels::{Frame, Labels};
-use super::reading::{Entry, Reading};
 use super::{Layout, Notice, OpenOptions};
 use crate::malformed;
 
 /// The kinds of source that can assign a split, from the highest precedence to the lowest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Authority {
+pub(super) enum Precedence {
     /// A `data.yaml`.
     Manifest,
     /// A list such as `val.txt`, a table's column, or a format's own field.
@@ -30,7 +30,7 @@ pub(super) enum Authority {
 }
 
 struct Placement {
-    authority: Authority,
+    precedence: Precedence,
     part: Part,
     source: Option<File>,
 }
@@ -58,26 +58,27 @@ pub(super) struct Assignment {
 }
 
 impl Placements {
-    pub(super) fn add(&mut self, photo: File, part: Part, authority: Authority, source: &File) {
+    pub(super) fn add(&mut self, photo: File, part: Part, precedence: Precedence, source: &File) {
         let placements = self.by_photo.entry(photo).or_default();
         if !placements.iter().any(|known| {
-            (known.authority, known.part, known.source.as_ref()) == (authority, part, Some(source))
+            (known.precedence, known.part, known.source.as_ref())
+                == (precedence, part, Some(source))
         }) {
-            placements.push(Placement { authority, part, source: Some(source.clone()) });
+            placements.push(Placement { precedence, part, source: Some(source.clone()) });
         }
     }
 
     pub(super) fn add_manifest(
         &mut self,
         manifest: &Manifest,
-        survey: &Survey,
+        inventory: &Inventory,
         options: &OpenOptions,
         notices: &mut Vec<Notice>,
     ) -> Result<()> {
-        for (part, entry, place) in manifest.places(survey, options)? {
+        for (part, entry, place) in manifest.places(inventory, options)? {
             let photos = match place {
-                Some(Place::Folder(folder)) => survey.photos_in(&folder).cloned().collect(),
-                Some(Place::Names(list, names)) => listed(survey, &list, &names, notices)?,
+                Some(Place::Folder(folder)) => inventory.photos_in(&folder).cloned().collect(),
+                Some(Place::Names(list, names)) => listed(inventory, &list, &names, notices)?,
                 None => Vec::new(),
             };
             if photos.is_empty() {
@@ -86,7 +87,7 @@ impl Placements {
             }
             photos
                 .into_iter()
-                .for_each(|photo| self.add(photo, part, Authority::Manifest, &manifest.file));
+                .for_each(|photo| self.add(photo, part, Precedence::Manifest, &manifest.file));
         }
         Ok(())
     }
@@ -94,25 +95,25 @@ impl Placements {
     /// Gives each entry its split, and drops those that are in none.
     pub(super) fn assign(
         mut self,
-        survey: &Survey,
+        inventory: &Inventory,
         choice: &mut Choice,
         options: &OpenOptions,
     ) -> Result<Assignment> {
-        self.add_backgrounds(survey, choice);
-        let Choice { reading, split_folders, skipped } = choice;
-        self.by_photo.retain(|photo, _| reading.entries.contains_key(photo));
-        let sole_name = self.drop_sole_file_name(reading.entries.len());
-        self.check_missing(reading)?;
-        for photo in reading.entries.keys() {
+        self.add_backgrounds(inventory, choice);
+        let Choice { label_set, split_folders, skipped } = choice;
+        self.by_photo.retain(|photo, _| label_set.entries.contains_key(photo));
+        let sole_name = self.drop_sole_file_name(label_set.entries.len());
+        self.check_missing(label_set)?;
+        for photo in label_set.entries.keys() {
             if let Some(part) = split_folders.part_of(photo) {
-                let placement = Placement { authority: Authority::Folder, part, source: None };
+                let placement = Placement { precedence: Precedence::Folder, part, source: None };
                 self.by_photo.entry(photo.clone()).or_default().push(placement);
             }
         }
-        let Assignment { mut parts, sources } = self.decide(survey, reading);
-        drop_folders_beside_files(reading, &mut parts);
-        let Reading { entries, notices, .. } = reading;
-        let unlabelled = survey
+        let Assignment { mut parts, sources } = self.decide(inventory, label_set);
+        drop_folders_beside_files(label_set, &mut parts);
+        let LabelSet { entries, notices, .. } = label_set;
+        let unlabelled = inventory
             .photos
             .iter()
             .filter(|photo| !entries.contains_key(*photo) && !skipped.contains(*photo));
@@ -140,20 +141,20 @@ impl Placements {
 
     /// Roboflow declares splits that it hasn't made. But if some photos are in no declared split, they
     /// may be those of the missing one.
-    fn check_missing(&self, reading: &mut Reading) -> Result<()> {
+    fn check_missing(&self, label_set: &mut LabelSet) -> Result<()> {
         let is_declared = |photo| {
             self.by_photo
                 .get(photo)
                 .into_iter()
                 .flatten()
-                .any(|placement| placement.authority == Authority::Manifest)
+                .any(|placement| placement.precedence == Precedence::Manifest)
         };
         if let Some((manifest, cause)) =
-            self.missing.first().filter(|_| !reading.entries.keys().all(is_declared))
+            self.missing.first().filter(|_| !label_set.entries.keys().all(is_declared))
         {
             return Err(malformed(format!("{cause}; correct the path")).in_file(manifest));
         }
-        reading
+        label_set
             .notices
             .extend(self.missing.iter().map(|(manifest, cause)| Notice::remark(manifest, cause)));
         Ok(())
@@ -161,32 +162,32 @@ impl Placements {
 
     /// Gives each photo the split from its source of highest precedence. A tie goes to the earlier
     /// split.
-    fn decide(&self, survey: &Survey, reading: &mut Reading) -> Assignment {
+    fn decide(&self, inventory: &Inventory, label_set: &mut LabelSet) -> Assignment {
         // A declared split has exactly the declared photos, so a weaker source can't add to it.
         let declared = Part::ALL.map(|part| {
-            let placements = self.by_photo.values().flat_map(|placements| surest(placements));
-            let authority = placements
+            let placements = self.by_photo.values().flat_map(|placements| strongest(placements));
+            let precedence = placements
                 .filter(|placement| placement.part == part)
-                .map(|placement| placement.authority)
+                .map(|placement| placement.precedence)
                 .min();
-            authority.filter(|&authority| authority <= Authority::List)
+            precedence.filter(|&precedence| precedence <= Precedence::List)
         });
         let counts = |placement: &&Placement| {
             declared[placement.part as usize]
-                .is_none_or(|authority| authority == placement.authority)
+                .is_none_or(|precedence| precedence == placement.precedence)
         };
         let (mut parts, mut sources) = (HashMap::new(), BTreeSet::new());
         for (photo, placements) in
-            reading.entries.keys().filter_map(|photo| self.by_photo.get_key_value(photo))
+            label_set.entries.keys().filter_map(|photo| self.by_photo.get_key_value(photo))
         {
-            let placements = surest(placements).filter(counts);
+            let placements = strongest(placements).filter(counts);
             let named = placements.clone().map(|placement| placement.part);
             let Some((first, last)) = named.clone().min().zip(named.max()) else { continue };
             if first != last {
                 let reason = format!(
                     "in both the {first} and the {last} split, so it is left out of the {last} split"
                 );
-                reading.notices.push(Notice::remark(photo, reason));
+                label_set.notices.push(Notice::remark(photo, reason));
             }
             parts.insert(photo.clone(), first);
             sources.extend(placements.map(|placement| placement.source.as_ref()));
@@ -195,7 +196,7 @@ impl Placements {
         let mut sources = Vec::from_iter(sources);
         sources.sort_by_key(|source| source.map(|source| source.as_os_str().len()));
         let name = |source: &Option<&File>| {
-            source.map_or("the folders' names".to_owned(), |file| survey.short(file).to_string())
+            source.map_or("the folders' names".to_owned(), |file| inventory.short(file).to_string())
         };
         Assignment {
             parts,
@@ -205,33 +206,39 @@ impl Placements {
 
     /// In YOLO, a photo of a declared split needs no label file if there is nothing in it. But a test
     /// split with no label files at all has yet to be labelled.
-    fn add_backgrounds(&self, survey: &Survey, Choice { reading, skipped, .. }: &mut Choice) {
-        if reading.sources.iter().any(|source| source.layout != Layout::Yolo) {
+    fn add_backgrounds(
+        &self,
+        inventory: &Inventory,
+        Choice { label_set, skipped, .. }: &mut Choice,
+    ) {
+        if label_set.sources.iter().any(|source| source.layout != Layout::Yolo) {
             return;
         }
         let declared = self.by_photo.iter().filter_map(|(photo, placements)| {
             Some((
                 photo,
-                surest(placements).find(|placement| placement.authority <= Authority::List)?.part,
+                strongest(placements)
+                    .find(|placement| placement.precedence <= Precedence::List)?
+                    .part,
             ))
         });
         let has_test = declared
             .clone()
-            .any(|(photo, part)| part == Part::Test && reading.entries.contains_key(photo));
+            .any(|(photo, part)| part == Part::Test && label_set.entries.contains_key(photo));
         let is_background = |(photo, part): &(&File, Part)| {
-            !reading.entries.contains_key(*photo)
+            !label_set.entries.contains_key(*photo)
                 && !skipped.contains(*photo)
-                && survey.masks.binary_search(photo).is_err()
+                && inventory.masks.binary_search(photo).is_err()
                 && (*part != Part::Test || has_test)
         };
         for photo in
             BTreeSet::from_iter(declared.filter(is_background).map(|(photo, _)| photo.clone()))
         {
-            reading
+            label_set
                 .notices
                 .push(Notice::remark(&photo, "taken as background, having no label file"));
-            let labels = Labels::of_marks(Vec::new(), Frame::Shares);
-            reading.entries.insert(photo, Entry { labels, layout: Layout::Yolo, source: None });
+            let labels = Labels::of_boxes(Vec::new(), Frame::Normalized);
+            label_set.entries.insert(photo, Entry { labels, layout: Layout::Yolo, source: None });
         }
     }
 
@@ -241,7 +248,7 @@ impl Placements {
         let mut counts = HashMap::<_, usize>::new();
         for placements in self.by_photo.values() {
             let named =
-                placements.iter().filter(|placement| placement.authority == Authority::FileName);
+                placements.iter().filter(|placement| placement.precedence == Precedence::FileName);
             BTreeSet::from_iter(named.map(|placement| placement.part))
                 .into_iter()
                 .for_each(|part| *counts.entry(part).or_default() += 1);
@@ -250,7 +257,7 @@ impl Placements {
             .into_iter()
             .find(|part| counts.get(part) == Some(&photos) && counts.len() == 1)?;
         self.by_photo.values_mut().for_each(|placements| {
-            placements.retain(|placement| placement.authority != Authority::FileName)
+            placements.retain(|placement| placement.precedence != Precedence::FileName)
         });
         Some(sole)
     }
@@ -258,16 +265,16 @@ impl Placements {
 
 /// The photos that a manifest's list names.
 fn listed(
-    survey: &Survey,
+    inventory: &Inventory,
     list: &Path,
     names: &[String],
     notices: &mut Vec<Notice>,
 ) -> Result<Vec<File>> {
-    let (finder, mut photos) = (survey.finder(list), Vec::new());
+    let (finder, mut photos) = (inventory.finder(list), Vec::new());
     for name in names {
         match finder.find(name) {
             Ok(found) => photos.push(found.photo),
-            Err(Miss::Absent) => notices.push(not_there(survey, list, Path::new(name))),
+            Err(LookupError::Absent) => notices.push(not_there(inventory, list, Path::new(name))),
             Err(miss) => {
                 return Err(malformed(format!("it lists `{name}`, but {miss}")).in_file(list));
             }
@@ -277,11 +284,11 @@ fn listed(
 }
 
 /// Drops the labels that came from folders' names in any split that also has labels from files.
-fn drop_folders_beside_files(reading: &mut Reading, parts: &mut HashMap<File, Part>) {
+fn drop_folders_beside_files(label_set: &mut LabelSet, parts: &mut HashMap<File, Part>) {
     let part = |photo: &File| parts.get(photo).copied().unwrap_or(Part::Train);
-    let in_files = reading.entries.iter().filter(|(_, entry)| entry.layout != Layout::Folders);
+    let in_files = label_set.entries.iter().filter(|(_, entry)| entry.layout != Layout::Folders);
     let labelled = BTreeSet::from_iter(in_files.map(|(photo, _)| part(photo)));
-    reading.entries.retain(|photo, entry| {
+    label_set.entries.retain(|photo, entry| {
         let is_kept = entry.layout != Layout::Folders
             || !labelled.contains(parts.get(photo).unwrap_or(&Part::Train));
         if !is_kept {
@@ -289,21 +296,21 @@ fn drop_folders_beside_files(reading: &mut Reading, parts: &mut HashMap<File, Pa
         }
         is_kept
     });
-    if reading.entries.values().any(|entry| entry.layout == Layout::Folders) {
-        reading.add_source(Layout::Folders, None, None);
+    if label_set.entries.values().any(|entry| entry.layout == Layout::Folders) {
+        label_set.add_source(Layout::Folders, None, None);
     }
 }
 
 /// The placements of a photo that have the highest precedence.
-fn surest(placements: &[Placement]) -> impl Iterator<Item = &Placement> + Clone {
-    let rank = |placement: &Placement| (placement.authority, placement.is_union());
+fn strongest(placements: &[Placement]) -> impl Iterator<Item = &Placement> + Clone {
+    let rank = |placement: &Placement| (placement.precedence, placement.is_union());
     let best = placements.iter().map(rank).min();
     placements.iter().filter(move |placement| Some(rank(placement)) == best)
 }
 
-pub(super) fn not_there(survey: &Survey, list: &Path, name: &Path) -> Notice {
+pub(super) fn not_there(inventory: &Inventory, list: &Path, name: &Path) -> Notice {
     Notice::left_out(
         name,
-        format_args!("being listed in {}, though there is no such photo", survey.short(list)),
+        format_args!("being listed in {}, though there is no such photo", inventory.short(list)),
     )
 }

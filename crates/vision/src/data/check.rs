@@ -8,10 +8,10 @@ use overdub_core::Result;
 use overdub_toolkit::classes;
 use overdub_toolkit::splits::Part;
 
-use super::files::{File, Storage, Survey};
-use super::labels::{Frame, Labels, Mark};
-use super::reading::{Entry, Reading};
-use super::{Item, Notice, Object, OpenOptions, Split, Task, Truth, frames};
+use super::files::{File, Inventory, Storage};
+use super::label_set::{Entry, LabelSet};
+use super::labels::{BoxLabel, Frame, Labels};
+use super::{GroundTruth, Item, Notice, Object, OpenOptions, Split, Task, frames};
 use crate::picture::{self, Header};
 use crate::{malformed, parallel};
 
@@ -40,30 +40,30 @@ pub(super) fn inspect(storage: &Storage, photo: &Path) -> Result<Inspected> {
 /// itself recognises its training photos, whatever their metadata.
 pub(super) fn keep_for_scoring(
     storage: &Storage,
-    reading: &mut Reading,
+    label_set: &mut LabelSet,
     parts: &HashMap<File, Part>,
     scored: Part,
 ) {
-    let scored = reading.entries.keys().filter(|photo| parts[*photo] == scored);
+    let scored = label_set.entries.keys().filter(|photo| parts[*photo] == scored);
     let lengths = HashSet::<_>::from_iter(scored.map(|photo| storage.len(photo).ok()));
-    reading.entries.retain(|photo, _| lengths.contains(&storage.len(photo).ok()));
+    label_set.entries.retain(|photo, _| lengths.contains(&storage.len(photo).ok()));
 }
 
 /// Builds the splits from the photos that can be used, and adds a notice for each of the others.
 pub(super) fn splits(
-    survey: &Survey,
-    reading: &mut Reading,
+    inventory: &Inventory,
+    label_set: &mut LabelSet,
     parts: &HashMap<File, Part>,
     options: &OpenOptions,
 ) -> Result<[Option<Split>; 3]> {
-    let (task, notices) = (reading.task, &mut reading.notices);
-    let entries = Vec::from_iter(std::mem::take(&mut reading.entries));
-    let inspected = parallel::map(&entries, |(photo, _)| inspect(&survey.storage, photo));
+    let (task, notices) = (label_set.task, &mut label_set.notices);
+    let entries = Vec::from_iter(std::mem::take(&mut label_set.entries));
+    let inspected = parallel::map(&entries, |(photo, _)| inspect(&inventory.storage, photo));
     let mut usable = Vec::new();
     for ((photo, entry), inspected) in entries.into_iter().zip(inspected) {
         let fitted = inspected.and_then(|inspected| {
-            let marks = fit(survey, &photo, &entry, inspected.header, notices)?;
-            Ok((Labels { marks, ..entry.labels }, inspected))
+            let box_labels = fit(inventory, &photo, &entry, inspected.header, notices)?;
+            Ok((Labels { box_labels, ..entry.labels }, inspected))
         });
         match fitted {
             Ok((labels, inspected)) => usable.push((photo, labels, inspected)),
@@ -77,19 +77,19 @@ pub(super) fn splits(
         } else {
             "its labels have no usable boxes"
         };
-        return Err(malformed(format!("{cause}{}", Notice::hint(notices))).in_file(&survey.root));
+        return Err(malformed(format!("{cause}{}", Notice::hint(notices))).in_file(&inventory.root));
     }
-    let classes: Arc<[String]> = classes::in_order(used, &reading.declared).into();
+    let classes: Arc<[String]> = classes::in_order(used, &label_set.declared).into();
     let numbers = HashMap::<_, _>::from_iter(classes.iter().map(String::as_str).zip(0..));
     let item = |(photo, labels, inspected): &(File, Labels, Inspected)| {
-        let object = |mark: &Mark| Object {
-            class: numbers[&*mark.label],
-            bounds: mark.bounds,
-            standing: mark.standing,
+        let object = |box_label: &BoxLabel| Object {
+            class: numbers[&*box_label.label],
+            bounds: box_label.bounds,
+            status: box_label.status,
         };
         let truth = match task {
-            Task::Classification => Truth::Class(numbers[&*labels.classes[0]]),
-            Task::Detection => Truth::Objects(labels.marks.iter().map(object).collect()),
+            Task::Classification => GroundTruth::Class(numbers[&*labels.classes[0]]),
+            Task::Detection => GroundTruth::Objects(labels.box_labels.iter().map(object).collect()),
         };
         let &Inspected { header, checksum, fingerprint } = inspected;
         Item { file: Some(photo.clone()), row: 0, size: header.size, checksum, fingerprint, truth }
@@ -102,8 +102,8 @@ pub(super) fn splits(
             task,
             classes: classes.clone(),
             items,
-            source: survey.root.clone(),
-            storage: survey.storage.clone(),
+            source: inventory.root.clone(),
+            storage: inventory.storage.clone(),
             grey: None,
             lookalikes: options.lookalikes,
             scores_all: options.scores_all,
@@ -113,13 +113,13 @@ pub(super) fn splits(
 
 /// Converts a photo's boxes to its upright pixels, and clips them to it.
 fn fit(
-    survey: &Survey,
+    inventory: &Inventory,
     photo: &Path,
     entry: &Entry,
     header: Header,
     notices: &mut Vec<Notice>,
-) -> Result<Vec<Mark>> {
-    let Labels { marks, frame, .. } = &entry.labels;
+) -> Result<Vec<BoxLabel>> {
+    let Labels { box_labels, frame, .. } = &entry.labels;
     let (whole, place) = (header.size.bounds(), frames::to_photo(*frame, header)?);
     if let Frame::Declared(size) = *frame
         && ![size, size.transposed()].contains(&header.size)
@@ -127,23 +127,23 @@ fn fit(
         notices.push(Notice::remark(photo, "labelled at another size, so its boxes are scaled"));
     }
     let (mut kept, mut overhangs) = (Vec::new(), false);
-    for mark in marks {
-        let placed = place(mark.bounds);
-        let bounds = placed.within(whole);
+    for box_label in box_labels {
+        let placed = place(box_label.bounds);
+        let bounds = placed.clipped_to(whole);
         if bounds.area() > 0.0 && placed.area().is_finite() {
             // Allow one pixel, since Pascal VOC counts from 1, and YOLO's coordinates are rounded.
             overhangs |=
                 placed.edges().iter().zip(bounds.edges()).any(|(a, b)| (a - b).abs() > 1.0);
-            kept.push(Mark { bounds, ..mark.clone() });
+            kept.push(BoxLabel { bounds, ..box_label.clone() });
         } else {
             let cause = if placed.area() > 0.0 { "is outside the photo" } else { "has no area" };
             let source = entry
                 .source
                 .as_ref()
-                .map_or(String::new(), |source| format!(" in {}", survey.short(source)));
+                .map_or(String::new(), |source| format!(" in {}", inventory.short(source)));
             let reason = format!(
                 "the box of `{}` at {:?}{source} {cause}, and is left out",
-                mark.label,
+                box_label.label,
                 placed.edges()
             );
             notices.push(Notice::fault(photo, reason));

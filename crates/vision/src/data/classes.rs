@@ -4,50 +4,53 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use overdub_toolkit::classes::{Lookalikes, canonical, numeric_value, preferred_spellings};
 
-use super::files::{File, Survey};
-use super::reading::Reading;
+use super::files::{File, Inventory};
+use super::label_set::LabelSet;
 use super::syntax::numbers::is_number;
 use super::syntax::text::excerpt;
 use super::{Layout, Notice, Task};
 
 /// If more than one photo in this many has several classes, the data is multi-label, and not just
 /// mistaken.
-const SLIPS_ALLOWED: usize = 10;
+const MULTI_LABEL_RATIO: usize = 10;
 const LIST_SEPARATORS: [char; 3] = [',', ';', '|'];
 
 /// Gives each class one spelling, and each photo of a classifier one class.
-pub(super) fn settle(
-    survey: &Survey,
-    reading: &mut Reading,
+pub(super) fn normalize(
+    inventory: &Inventory,
+    label_set: &mut LabelSet,
     lookalikes: Option<Lookalikes>,
 ) -> Result<(), String> {
     let mut counts = BTreeMap::<String, usize>::new();
-    for name in reading.entries.values().flat_map(|entry| entry.labels.names()) {
+    for name in label_set.entries.values().flat_map(|entry| entry.labels.names()) {
         *counts.entry(name.to_owned()).or_default() += 1;
     }
     let spellings = preferred_spellings(&counts, lookalikes)?;
-    let names = reading.entries.values_mut().flat_map(|entry| entry.labels.names_mut());
-    for name in names.chain(&mut reading.declared) {
+    let names = label_set.entries.values_mut().flat_map(|entry| entry.labels.names_mut());
+    for name in names.chain(&mut label_set.declared) {
         if let Some(spelling) = spellings.get(name) {
             name.clone_from(spelling);
         }
     }
     let merged = spellings.iter().filter(|(name, spelling)| canonical(name) != canonical(spelling));
-    reading.notices.extend(merged.map(|(name, spelling)| {
-        Notice::remark(&survey.root, format_args!("the class `{name}` is merged into `{spelling}`"))
+    label_set.notices.extend(merged.map(|(name, spelling)| {
+        Notice::remark(
+            &inventory.root,
+            format_args!("the class `{name}` is merged into `{spelling}`"),
+        )
     }));
-    if reading.task == Task::Classification {
+    if label_set.task == Task::Classification {
         if lookalikes != Some(Lookalikes::Kept) {
-            check_no_lists(reading)?;
+            check_no_lists(label_set)?;
         }
-        leave_out_contradictions(survey, reading)?;
+        leave_out_contradictions(inventory, label_set)?;
     }
     Ok(())
 }
 
 /// A label such as `hat,red` is a list of classes, and would otherwise be learnt as one more class.
-fn check_no_lists(reading: &Reading) -> Result<(), String> {
-    let names = reading.names();
+fn check_no_lists(label_set: &LabelSet) -> Result<(), String> {
+    let names = label_set.names();
     // As `0,0` and `1,0` are, with decimal commas.
     if names.iter().all(|name| numeric_value(name).is_some_and(|number| number.fract() == 0.0)) {
         return Ok(());
@@ -62,7 +65,7 @@ fn check_no_lists(reading: &Reading) -> Result<(), String> {
         .flat_map(|name| BTreeSet::from_iter(parts(name)))
         .for_each(|part| *uses.entry(part).or_default() += 1);
     // A folder is one class, unless each part of its name is another. And prose has a space after its comma.
-    let is_from_folders = reading.entries.values().all(|entry| entry.layout == Layout::Folders);
+    let is_from_folders = label_set.entries.values().all(|entry| entry.layout == Layout::Folders);
     let is_list = |name: &&&str| {
         let (parts, words) = (parts(name), Vec::from_iter(name.split(' ')));
         let is_tight = name.replace(", ", "").contains(LIST_SEPARATORS) && !is_number(name);
@@ -83,9 +86,9 @@ fn check_no_lists(reading: &Reading) -> Result<(), String> {
 }
 
 /// Leaves out the photos that have two classes, since they have no right answer.
-fn leave_out_contradictions(survey: &Survey, reading: &mut Reading) -> Result<(), String> {
+fn leave_out_contradictions(inventory: &Inventory, label_set: &mut LabelSet) -> Result<(), String> {
     let mut several = Vec::<(File, String)>::new();
-    for (photo, entry) in &mut reading.entries {
+    for (photo, entry) in &mut label_set.entries {
         let classes = &mut entry.labels.classes;
         classes.sort();
         classes.dedup();
@@ -95,18 +98,18 @@ fn leave_out_contradictions(survey: &Survey, reading: &mut Reading) -> Result<()
         );
     }
     if let [(photo, classes), more @ ..] = &several[..]
-        && (!more.is_empty() || reading.entries.len() == 1)
-        && SLIPS_ALLOWED * several.len() > reading.entries.len()
+        && (!more.is_empty() || label_set.entries.len() == 1)
+        && MULTI_LABEL_RATIO * several.len() > label_set.entries.len()
     {
         return Err(format!(
             "{} photos have several classes, as {} has {classes}, but multi-label classification isn't supported; give each photo one",
             several.len(),
-            survey.short(photo)
+            inventory.short(photo)
         ));
     }
     for (photo, classes) in several {
-        reading.entries.remove(&photo);
-        reading
+        label_set.entries.remove(&photo);
+        label_set
             .notices
             .push(Notice::skipped(&photo, format_args!("it has two classes, {classes}")));
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use overdub_core::Result;
 use overdub_toolkit::splits::Split as _;
 
-use super::{Item, Split, Standing};
+use super::{BoxStatus, Item, Split};
 use crate::Picture;
 use crate::geometry::Bounds;
 use crate::picture::Tag;
@@ -36,10 +36,10 @@ impl<'a> Example<'a> {
             bounds,
         };
         let boxes = self.item.truth.objects().iter().map(|object| {
-            let note = match object.standing {
-                Standing::Counted => "",
-                Standing::Difficult => " (difficult)",
-                Standing::Crowd => " (crowd)",
+            let note = match object.status {
+                BoxStatus::Counted => "",
+                BoxStatus::Difficult => " (difficult)",
+                BoxStatus::Crowd => " (crowd)",
             };
             tag(object.class, note, Some(object.bounds))
         });

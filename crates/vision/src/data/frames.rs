@@ -23,7 +23,7 @@ pub(super) fn agree(first: &Labels, second: &Labels, storage: &Storage, photo: &
     if first == second {
         return true;
     }
-    if first.marks.is_empty() && second.marks.is_empty() {
+    if first.box_labels.is_empty() && second.box_labels.is_empty() {
         let classes = |labels: &Labels| BTreeSet::from_iter(labels.names().map(canonical));
         return classes(first) == classes(second);
     }
@@ -32,17 +32,17 @@ pub(super) fn agree(first: &Labels, second: &Labels, storage: &Storage, photo: &
     let placed = |labels: &Labels| {
         let place = to_photo(labels.frame, header).ok()?;
         let mut cells = Cells::new();
-        for mark in &labels.marks {
-            let bounds = place(mark.bounds).within(header.size.bounds());
+        for box_label in &labels.box_labels {
+            let bounds = place(box_label.bounds).clipped_to(header.size.bounds());
             if bounds.extent().iter().all(|&side| side > TOLERANCE) {
                 let corner = [bounds.xmin, bounds.ymin].map(|edge| (edge / TOLERANCE) as i32);
-                cells.entry((canonical(&mark.label), corner)).or_default().push(bounds);
+                cells.entry((canonical(&box_label.label), corner)).or_default().push(bounds);
             }
         }
         Some(cells)
     };
     let (Some(first), Some(second)) = (placed(first), placed(second)) else { return false };
-    has_twins_of(&first, &second) && has_twins_of(&second, &first)
+    has_duplicates_of(&first, &second) && has_duplicates_of(&second, &first)
 }
 
 /// Boxes by their class, and by the square of a grid that their top left corner is in.
@@ -50,14 +50,14 @@ type Cells = HashMap<(String, [i32; 2]), Vec<Bounds>>;
 
 /// Whether every box has a near-duplicate. Its corner must be in the same square of the grid or a
 /// neighbouring one.
-fn has_twins_of(twins: &Cells, boxes: &Cells) -> bool {
-    let are_twins = |a: &Bounds, b: &Bounds| {
+fn has_duplicates_of(duplicates: &Cells, boxes: &Cells) -> bool {
+    let are_duplicates = |a: &Bounds, b: &Bounds| {
         a.edges().iter().zip(b.edges()).all(|(a, b)| (a - b).abs() <= TOLERANCE)
     };
     boxes.iter().all(|((label, [column, row]), boxes)| {
         let squares = (0..9).map(|step| [column + step % 3 - 1, row + step / 3 - 1]);
-        let near = squares.filter_map(|square| twins.get(&(label.clone(), square))).flatten();
-        boxes.iter().all(|bounds| near.clone().any(|twin| are_twins(bounds, twin)))
+        let near = squares.filter_map(|square| duplicates.get(&(label.clone(), square))).flatten();
+        boxes.iter().all(|bounds| near.clone().any(|duplicate| are_duplicates(bounds, duplicate)))
     })
 }
 
@@ -74,7 +74,7 @@ pub(super) fn to_photo(
     };
     let is_sideways = matches!(orientation.to_exif(), 5..);
     let (from, turn) = match frame {
-        Frame::Shares => (Bounds::UNIT, Orientation::NoTransforms),
+        Frame::Normalized => (Bounds::UNIT, Orientation::NoTransforms),
         Frame::Pixels => (size.bounds(), Orientation::NoTransforms),
         Frame::Declared(drawn) if is_sideways && drawn != size && drawn.transposed() == size => {
             (drawn.bounds(), orientation)
@@ -92,14 +92,14 @@ pub(super) fn to_photo(
         }
     };
     Ok(move |bounds: Bounds| {
-        let ([width, height], turned) = (from.extent(), bounds.transposed());
+        let ([width, height], rotated) = (from.extent(), bounds.transposed());
         let upright = match turn {
-            Orientation::Rotate90FlipH => turned,
-            Orientation::Rotate90 => turned.mirrored(height),
+            Orientation::Rotate90FlipH => rotated,
+            Orientation::Rotate90 => rotated.mirrored(height),
             Orientation::Rotate270 => bounds.mirrored(width).transposed(),
             Orientation::Rotate270FlipH => bounds.mirrored(width).transposed().mirrored(height),
-            _ => return bounds.carried(from, size.bounds()),
+            _ => return bounds.remapped(from, size.bounds()),
         };
-        upright.carried(from.transposed(), size.bounds())
+        upright.remapped(from.transposed(), size.bounds())
     })
 }

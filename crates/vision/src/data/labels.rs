@@ -1,11 +1,11 @@
 //! One photo's labels as a file gives them, in the file's own units.
 
-use super::Standing;
+use super::BoxStatus;
 use crate::geometry::{Bounds, Size};
 
 /// A normalised coordinate stays below this even for a box over the edge, and no real box in pixels
 /// does.
-pub(super) const MAX_SHARE: f32 = 1.5;
+pub(super) const MAX_NORMALIZED: f32 = 1.5;
 /// The class of boxes that have none.
 pub(super) const UNNAMED: &str = "object";
 
@@ -13,7 +13,7 @@ pub(super) const UNNAMED: &str = "object";
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Frame {
     /// Fractions of the upright photo's sides.
-    Shares,
+    Normalized,
     /// The upright photo's pixels.
     #[default]
     Pixels,
@@ -33,21 +33,21 @@ impl Frame {
 
 /// A box as a file has it.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Mark {
+pub(super) struct BoxLabel {
     pub(super) label: String,
     pub(super) bounds: Bounds,
-    pub(super) standing: Standing,
+    pub(super) status: BoxStatus,
 }
 
-impl Mark {
+impl BoxLabel {
     pub(super) fn new(label: &str, bounds: Bounds) -> Self {
-        Self { label: label.trim().to_owned(), bounds, standing: Standing::Counted }
+        Self { label: label.trim().to_owned(), bounds, status: BoxStatus::Counted }
     }
 
     pub(super) fn flagged(self, is_difficult: bool, is_crowd: bool) -> Self {
         match (is_difficult, is_crowd) {
-            (_, true) => Self { standing: Standing::Crowd, ..self },
-            (true, _) => Self { standing: Standing::Difficult, ..self },
+            (_, true) => Self { status: BoxStatus::Crowd, ..self },
+            (true, _) => Self { status: BoxStatus::Difficult, ..self },
             _ => self,
         }
     }
@@ -57,10 +57,10 @@ impl Mark {
 pub(super) struct Labels {
     /// The classes of the whole photo. A classifier needs exactly one.
     pub(super) classes: Vec<String>,
-    pub(super) marks: Vec<Mark>,
+    pub(super) box_labels: Vec<BoxLabel>,
     pub(super) frame: Frame,
     /// The number of points and lines, which have no box.
-    pub(super) strokes: usize,
+    pub(super) points_and_lines: usize,
 }
 
 impl Labels {
@@ -68,21 +68,26 @@ impl Labels {
         Self { classes, ..Self::default() }
     }
 
-    pub(super) fn of_marks(marks: Vec<Mark>, frame: Frame) -> Self {
-        Self { marks, frame, ..Self::default() }
+    pub(super) fn of_boxes(box_labels: Vec<BoxLabel>, frame: Frame) -> Self {
+        Self { box_labels, frame, ..Self::default() }
     }
 
     /// Adds a shape, which is a point or a line if it has no `bounds`.
     pub(super) fn add_shape(&mut self, label: &str, bounds: Option<Bounds>) {
-        self.marks.extend(bounds.map(|bounds| Mark::new(label, bounds)));
-        self.strokes += usize::from(bounds.is_none());
+        self.box_labels.extend(bounds.map(|bounds| BoxLabel::new(label, bounds)));
+        self.points_and_lines += usize::from(bounds.is_none());
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        self.classes.iter().chain(self.marks.iter().map(|mark| &mark.label)).map(String::as_str)
+        self.classes
+            .iter()
+            .chain(self.box_labels.iter().map(|box_label| &box_label.label))
+            .map(String::as_str)
     }
 
     pub(super) fn names_mut(&mut self) -> impl Iterator<Item = &mut String> {
-        self.classes.iter_mut().chain(self.marks.iter_mut().map(|mark| &mut mark.label))
+        self.classes
+            .iter_mut()
+            .chain(self.box_labels.iter_mut().map(|box_label| &mut box_label.label))
     }
 }

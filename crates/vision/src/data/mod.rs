@@ -3,14 +3,13 @@
 //! 1. The `files` of a folder or a zip are listed.
 //! 2. Each document is read by the rules of one of the `formats`, and its records are matched to photos
 //!    (`resolve`). The documents are sorted into labels, splits and what stays `unread` (`sort`).
-//! 3. One `reading` is settled on (`choose`), with its `classes`, and its photos get their splits (`assign`).
+//! 3. One `label_set` is chosen (`choose`), with its `classes`, and its photos get their splits (`assign`).
 //! 4. Each photo is opened (`check`). The toolkit then holds out a validation split if need be,
 //!    and keeps copies out of the score.
 //!
 //! If reading the labels in one way fails, no other way is tried. Where the files are ambiguous,
 //! the error names the option that decides.
 
-mod account;
 mod assign;
 mod check;
 mod choose;
@@ -20,10 +19,11 @@ mod files;
 mod formats;
 mod frames;
 mod idx;
+mod label_set;
 mod labels;
 mod load;
 mod options;
-mod reading;
+mod provenance;
 mod resolve;
 mod shapes;
 mod sort;
@@ -36,11 +36,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use account::Account;
 pub use example::Example;
 pub use files::photos_in;
 pub use formats::{BoxFormat, Layout};
 use load::Loaded;
+use provenance::Provenance;
 
 pub use options::{Encoding, OpenOptions};
 use overdub_core::Result;
@@ -48,7 +48,7 @@ use overdub_files::Ledger;
 use overdub_toolkit::Notice;
 use overdub_toolkit::splits::{Part, Purpose, SplitNames, Splits};
 pub use split::Split;
-pub(crate) use split::{Item, Object, Standing, Truth};
+pub(crate) use split::{BoxStatus, GroundTruth, Item, Object};
 
 /// Recognises names such as `val` and `train_images`.
 const SPLIT_NAMES: SplitNames = SplitNames::new(&["images", "image", "imgs", "img", "photos"]);
@@ -72,7 +72,7 @@ pub struct Dataset {
     /// Identifies the data for a resume. It covers the training and validation splits as they were
     /// read, with their copies, and with their classes spelt as in the files.
     checksum: u32,
-    account: Account,
+    provenance: Provenance,
     /// Every photo and every file of labels that was found, whether it is used or not.
     files: Arc<[Arc<Path>]>,
 }
@@ -96,10 +96,10 @@ impl Dataset {
     /// The first 6,000 training and 1,000 test images of Fashion-MNIST, which are built in.
     /// They are the work of Zalando Research, under the MIT licence.
     pub fn fashion_mnist_sample() -> Result<Self> {
-        let (splits, account) = (idx::fashion_mnist_sample()?, Account::of_idx());
+        let (splits, provenance) = (idx::fashion_mnist_sample()?, Provenance::of_idx());
         Self::new(
             "the demo".as_ref(),
-            Loaded { splits, account, files: Arc::default() },
+            Loaded { splits, provenance, files: Arc::default() },
             &Self::options(),
         )
     }
@@ -131,17 +131,17 @@ impl Dataset {
 
     /// The form that the labels were read from.
     pub fn layout(&self) -> Layout {
-        self.account.sources[0].layout
+        self.provenance.sources[0].layout
     }
 
     /// Sentences on where the labels and the splits were taken from, such as which column is the class.
     pub fn provenance(&self) -> Vec<String> {
-        account::provenance(self)
+        provenance::provenance(self)
     }
 
     /// Everything that was left out or changed.
     pub fn notices(&self) -> &[Notice] {
-        &self.account.notices
+        &self.provenance.notices
     }
 
     /// All of the data's files. No result may replace one of them.
@@ -154,7 +154,7 @@ impl Dataset {
 
     /// Declares the data's files, and fails if one of a command's results would replace one.
     #[doc(hidden)]
-    pub fn enter_in(&self, ledger: &Ledger) -> Result<()> {
+    pub fn declare_inputs(&self, ledger: &Ledger) -> Result<()> {
         Ok(ledger.found(&Vec::from_iter(self.files()))?)
     }
 
@@ -168,7 +168,9 @@ impl Dataset {
 
     fn read(path: &Path, options: &OpenOptions) -> Result<Self> {
         let loaded = match idx::read(path, options)? {
-            Some(splits) => Loaded { splits, account: Account::of_idx(), files: idx::files(path)? },
+            Some(splits) => {
+                Loaded { splits, provenance: Provenance::of_idx(), files: idx::files(path)? }
+            }
             None => load::load(path, options)?,
         };
         Self::new(path, loaded, options)
@@ -176,21 +178,22 @@ impl Dataset {
 
     /// Holds out any validation split that is needed, and keeps copies out of the score.
     fn new(path: &Path, loaded: Loaded, options: &OpenOptions) -> Result<Self> {
-        let Loaded { mut splits, mut account, files } = loaded;
+        let Loaded { mut splits, mut provenance, files } = loaded;
         let checksum = splits[..2].iter().flatten().map(Split::checksum).fold(0, u32::wrapping_add);
         // A folder named `1.0` is meant that way, since no spreadsheet has rewritten it.
-        let is_kept = options.keeps_classes() || account.sources[0].layout == Layout::Folders;
+        let is_kept = options.keeps_classes() || provenance.sources[0].layout == Layout::Folders;
         for split in splits.iter_mut().flatten() {
             split.classes = overdub_toolkit::classes::normalized(&split.classes, is_kept).into();
         }
         let purpose = if options.is_for_scoring { Purpose::Scoring } else { Purpose::Training };
-        let splits = Splits::new(path, splits, purpose, options.scores_all, &mut account.notices)?;
-        Ok(Self { path: path.to_owned(), splits, checksum, account, files })
+        let splits =
+            Splits::new(path, splits, purpose, options.scores_all, &mut provenance.notices)?;
+        Ok(Self { path: path.to_owned(), splits, checksum, provenance, files })
     }
 }
 
 impl fmt::Display for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        account::describe(self, f)
+        provenance::describe(self, f)
     }
 }

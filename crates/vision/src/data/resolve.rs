@@ -6,10 +6,10 @@ use std::path::Path;
 use overdub_toolkit::splits::Part;
 
 use super::Notice;
-use super::files::{File, Finder, Found, Miss, Survey};
+use super::files::{File, Finder, Inventory, LookupError, PhotoMatch};
 use super::formats::{Name, Record};
 use super::frames;
-use super::labels::{Frame, Labels, MAX_SHARE, Mark};
+use super::labels::{BoxLabel, Frame, Labels, MAX_NORMALIZED};
 use super::unread::BadLabel;
 
 /// One document's labels, matched to the photos that exist.
@@ -23,22 +23,22 @@ pub(super) struct Resolved {
     pub(super) missing: Vec<Notice>,
 }
 
-pub(super) fn resolve(survey: &Survey, source: &File, records: Vec<Record>) -> Resolved {
-    let finder = survey.finder(source);
+pub(super) fn resolve(inventory: &Inventory, source: &File, records: Vec<Record>) -> Resolved {
+    let finder = inventory.finder(source);
     let mut found = Vec::from_iter(records.iter().map(|record| find(&finder, &record.name)));
     drop_false_matches(&mut found);
     let (mut resolved, mut joined) = (Resolved::default(), Joined::default());
     for (Record { name, labels, part, is_whole }, found) in records.into_iter().zip(found) {
         let (photo, outcome) = match found {
-            Ok(Found { photo, .. }) => {
+            Ok(PhotoMatch { photo, .. }) => {
                 resolved.parts.push((photo.clone(), part));
-                let add = |labels| joined.add(survey, &photo, labels, is_whole);
+                let add = |labels| joined.add(inventory, &photo, labels, is_whole);
                 let outcome = labels.and_then(|labels| labels.map_or(Ok(()), add));
                 (Some(photo), outcome)
             }
-            Err(Miss::Several) => (None, Err(ambiguity(&name))),
-            Err(Miss::Absent) => {
-                resolved.missing.push(missing(survey, &finder, source, &name));
+            Err(LookupError::Several) => (None, Err(ambiguity(&name))),
+            Err(LookupError::Absent) => {
+                resolved.missing.push(missing(inventory, &finder, source, &name));
                 continue;
             }
         };
@@ -62,7 +62,7 @@ struct Joined {
     labels: Vec<(File, Labels)>,
     positions: HashMap<File, usize>,
     /// The boxes of the photos that have several records, each with its photo's position.
-    marks: HashSet<(usize, String, [u32; 4])>,
+    box_labels: HashSet<(usize, String, [u32; 4])>,
     /// The positions of the photos that have several records.
     repeated: HashSet<usize>,
 }
@@ -70,7 +70,7 @@ struct Joined {
 impl Joined {
     fn add(
         &mut self,
-        survey: &Survey,
+        inventory: &Inventory,
         photo: &File,
         mut more: Labels,
         is_whole: bool,
@@ -84,27 +84,28 @@ impl Joined {
         if is_whole {
             let cause =
                 "it has two annotations that differ; keep one, or make one the ground truth";
-            return if frames::agree(labels, &more, &survey.storage, photo) {
+            return if frames::agree(labels, &more, &inventory.storage, photo) {
                 Ok(())
             } else {
                 Err(cause.into())
             };
         }
-        if labels.marks.is_empty() {
+        if labels.box_labels.is_empty() {
             labels.frame = more.frame;
-        } else if labels.frame != more.frame && !more.marks.is_empty() {
+        } else if labels.frame != more.frame && !more.box_labels.is_empty() {
             return Err("it is given two sizes".into());
         }
         // A row that is repeated adds nothing.
-        let key =
-            |mark: &Mark| (position, mark.label.clone(), mark.bounds.edges().map(f32::to_bits));
+        let key = |box_label: &BoxLabel| {
+            (position, box_label.label.clone(), box_label.bounds.edges().map(f32::to_bits))
+        };
         if self.repeated.insert(position) {
-            self.marks.extend(labels.marks.iter().map(key));
+            self.box_labels.extend(labels.box_labels.iter().map(key));
         }
-        more.marks.retain(|mark| self.marks.insert(key(mark)));
+        more.box_labels.retain(|box_label| self.box_labels.insert(key(box_label)));
         labels.classes.extend(more.classes);
-        labels.marks.extend(more.marks);
-        labels.strokes += more.strokes;
+        labels.box_labels.extend(more.box_labels);
+        labels.points_and_lines += more.points_and_lines;
         Ok(())
     }
 }
@@ -112,15 +113,15 @@ impl Joined {
 fn ambiguity(name: &Name) -> String {
     match name {
         Name::Written(name) => format!("several photos are called `{name}`; write its folder too"),
-        Name::Namesake(_) => "several photos have its name; give each a name of its own".into(),
+        Name::Sidecar(_) => "several photos have its name; give each a name of its own".into(),
     }
 }
 
-fn find(finder: &Finder<'_>, name: &Name) -> Result<Found, Miss> {
+fn find(finder: &Finder<'_>, name: &Name) -> Result<PhotoMatch, LookupError> {
     match name {
         Name::Written(name) => finder.find(name),
-        Name::Namesake(written) => finder
-            .namesake()
+        Name::Sidecar(written) => finder
+            .sidecar_photo()
             .or_else(|miss| written.as_ref().and_then(|name| finder.find(name).ok()).ok_or(miss)),
     }
 }
@@ -130,7 +131,7 @@ fn find(finder: &Finder<'_>, name: &Name) -> Result<Found, Miss> {
 /// - If most of its photos are where it says, the set hasn't been moved. A photo of the right name
 ///   elsewhere is then another one, and the photo that was meant is missing.
 /// - `day1/3.jpg` and `day2/3.jpg` can't both be `3.jpg`.
-fn drop_false_matches(all: &mut [Result<Found, Miss>]) {
+fn drop_false_matches(all: &mut [Result<PhotoMatch, LookupError>]) {
     let (in_place, moved): (Vec<_>, Vec<_>) =
         all.iter().flatten().partition(|found| found.is_in_place);
     let is_settled = in_place.len() >= moved.len();
@@ -142,34 +143,37 @@ fn drop_false_matches(all: &mut [Result<Found, Miss>]) {
     }
     for result in all {
         match result {
-            Ok(found) if is_settled && !found.is_in_place => *result = Err(Miss::Absent),
+            Ok(found) if is_settled && !found.is_in_place => *result = Err(LookupError::Absent),
             Ok(found) if former_folders.get(&found.photo).is_some_and(|all| all.len() > 1) => {
-                *result = Err(Miss::Absent)
+                *result = Err(LookupError::Absent)
             }
             _ => {}
         }
     }
 }
 
-fn missing(survey: &Survey, finder: &Finder<'_>, source: &Path, name: &Name) -> Notice {
-    let Name::Written(name) = name else { return Notice::skipped(source, Miss::Absent) };
+fn missing(inventory: &Inventory, finder: &Finder<'_>, source: &Path, name: &Name) -> Notice {
+    let Name::Written(name) = name else { return Notice::skipped(source, LookupError::Absent) };
     let other = finder
         .in_another_format(name)
         .filter(|other| !name.ends_with(&*other.file_name().unwrap_or_default().to_string_lossy()));
-    let other =
-        other.map_or(String::new(), |other| format!(", though there is {}", survey.short(&other)));
+    let other = other
+        .map_or(String::new(), |other| format!(", though there is {}", inventory.short(&other)));
     Notice::skipped(
         Path::new(name),
-        format_args!("{} names it, but {}{other}", survey.short(source), Miss::Absent),
+        format_args!("{} names it, but {}{other}", inventory.short(source), LookupError::Absent),
     )
 }
 
 /// Fails if boxes that should be in pixels are so small that they must be normalised.
 fn check_units(labels: &Labels) -> Result<(), String> {
-    let mut boxes =
-        labels.marks.iter().map(|mark| mark.bounds).filter(|_| labels.frame != Frame::Shares);
+    let mut boxes = labels
+        .box_labels
+        .iter()
+        .map(|box_label| box_label.bounds)
+        .filter(|_| labels.frame != Frame::Normalized);
     match boxes.find(|bounds| {
-        bounds.area() > 0.0 && bounds.edges().iter().all(|edge| edge.abs() < MAX_SHARE)
+        bounds.area() > 0.0 && bounds.edges().iter().all(|edge| edge.abs() < MAX_NORMALIZED)
     }) {
         Some(bounds) => Err(format!(
             "the box {:?} is within one pixel, so it seems to be in shares of the photo's sides, where pixels are needed",

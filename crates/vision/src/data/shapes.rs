@@ -22,7 +22,7 @@ impl Bounds {
     }
 
     /// The box around this one after it is rotated about a point.
-    pub(super) fn turned_about(self, pivot: [f32; 2], degrees: f32) -> Self {
+    pub(super) fn rotated_about(self, pivot: [f32; 2], degrees: f32) -> Self {
         if degrees == 0.0 {
             return self;
         }
@@ -35,8 +35,8 @@ impl Bounds {
     }
 
     /// The box around this one after it is rotated about its centre.
-    pub(super) fn turned(self, degrees: f32) -> Self {
-        self.turned_about(self.centre(), degrees)
+    pub(super) fn rotated(self, degrees: f32) -> Self {
+        self.rotated_about(self.centre(), degrees)
     }
 
     pub(super) fn of_ellipse(centre: [f32; 2], [across, down]: [f32; 2], degrees: f32) -> Self {

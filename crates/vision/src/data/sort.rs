@@ -3,18 +3,18 @@
 use overdub_toolkit::splits::Part;
 
 use super::SPLIT_NAMES;
-use super::assign::{Authority, Placements, not_there};
-use super::files::{File, Survey};
+use super::assign::{Placements, Precedence, not_there};
+use super::files::{File, Inventory};
 use super::formats::{Content, Document, Record};
-use super::reading::Read;
+use super::label_set::MatchedDocument;
 use super::resolve::resolve;
 use super::unread::{BadLabel, UnreadFile};
 use super::{Layout, Notice, OpenOptions};
 
 #[derive(Default)]
-pub(super) struct Sorted {
+pub(super) struct SortedDocuments {
     /// The documents with labels, in the order in which their layouts are preferred.
-    pub(super) reads: Vec<Read>,
+    pub(super) documents: Vec<MatchedDocument>,
     /// What is wrong with the files that are damaged, and with the lists of splits.
     pub(super) faults: Vec<BadLabel>,
     pub(super) unread_files: Vec<UnreadFile>,
@@ -24,12 +24,12 @@ pub(super) struct Sorted {
     pub(super) is_restricted: bool,
 }
 
-impl Sorted {
+impl SortedDocuments {
     /// Sorts the documents. Labels that `--layout` or `--labels` don't ask for are set aside, but
     /// their splits still count. Other lists of splits are set aside only if `--labels` names such
     /// lists, as it does to choose one fold of several.
     pub(super) fn of(
-        survey: &Survey,
+        inventory: &Inventory,
         contents: Vec<(File, Content)>,
         options: &OpenOptions,
     ) -> Self {
@@ -40,7 +40,7 @@ impl Sorted {
         let chosen = Vec::from_iter(
             contents
                 .iter()
-                .filter(|(file, _)| survey.chosen.contains(file))
+                .filter(|(file, _)| inventory.chosen.contains(file))
                 .map(|(_, content)| content),
         );
         let has_chosen_lists = chosen.iter().any(|content| is_list(content));
@@ -52,11 +52,12 @@ impl Sorted {
         );
         let mut sorted = Self { is_restricted, ..Self::default() };
         for (file, content) in contents {
-            let is_chosen = survey.chosen.contains(&file);
+            let is_chosen = inventory.chosen.contains(&file);
             let is_named = is_chosen || !is_restricted;
             let may_be_wanted =
                 is_named && options.layout.is_none_or(|layout| layout.may_be_in(&file));
-            let namesake = || survey.finder(&file).namesake().ok().map(|found| found.photo);
+            let sidecar_photo =
+                || inventory.finder(&file).sidecar_photo().ok().map(|found| found.photo);
             match content {
                 list if has_chosen_lists && !is_chosen && is_list(&list) => {}
                 Content::Labels(document) => {
@@ -65,11 +66,15 @@ impl Sorted {
                         layout == document.layout || layout == Layout::Csv && may_be_wanted
                     };
                     let is_wanted = is_named && options.layout.is_none_or(is_wanted);
-                    sorted.add_labels(survey, file, document, is_wanted);
+                    sorted.add_labels(inventory, file, document, is_wanted);
                 }
                 Content::List(records, cause) => {
-                    let photos =
-                        Some(sorted.add_list(survey, &file, records, cause.is_none() && is_named));
+                    let photos = Some(sorted.add_list(
+                        inventory,
+                        &file,
+                        records,
+                        cause.is_none() && is_named,
+                    ));
                     // Once a table has the column that the user named, the others aren't meant.
                     let cause = cause.filter(|_| may_be_wanted && !is_targeted);
                     sorted.unread_files.extend(cause.map(|cause| UnreadFile {
@@ -79,7 +84,7 @@ impl Sorted {
                     }));
                 }
                 Content::Damaged(cause) if may_be_wanted => {
-                    let photo = namesake();
+                    let photo = sidecar_photo();
                     sorted.faults.push(BadLabel {
                         source: file,
                         is_skippable: photo.is_some(),
@@ -88,7 +93,7 @@ impl Sorted {
                     });
                 }
                 Content::Unknown(cause) if may_be_wanted => {
-                    let photos = namesake().map(|photo| vec![photo]);
+                    let photos = sidecar_photo().map(|photo| vec![photo]);
                     sorted.unread_files.push(UnreadFile { file, cause, photos });
                 }
                 Content::Damaged(cause) | Content::Unknown(cause) => {
@@ -99,18 +104,24 @@ impl Sorted {
                 }
             }
         }
-        sorted.reads.sort_by_key(|read| read.document.layout);
+        sorted.documents.sort_by_key(|matched| matched.document.layout);
         sorted
     }
 
-    fn add_labels(&mut self, survey: &Survey, file: File, mut document: Document, is_wanted: bool) {
+    fn add_labels(
+        &mut self,
+        inventory: &Inventory,
+        file: File,
+        mut document: Document,
+        is_wanted: bool,
+    ) {
         let (task, is_for_one_photo) = (document.task(), document.is_for_one_photo());
-        let mut resolved = resolve(survey, &file, std::mem::take(&mut document.records));
+        let mut resolved = resolve(inventory, &file, std::mem::take(&mut document.records));
         let parts = std::mem::take(&mut resolved.parts);
         let has_no_photos = parts.is_empty() && resolved.faults.is_empty();
         match &parts[..] {
-            [(photo, _)] if is_for_one_photo => self.place_by_folder(survey, &file, photo),
-            _ => self.place(survey, &file, parts),
+            [(photo, _)] if is_for_one_photo => self.place_by_folder(inventory, &file, photo),
+            _ => self.place(inventory, &file, parts),
         }
         match &resolved.missing[..] {
             _ if !is_wanted => {}
@@ -118,60 +129,66 @@ impl Sorted {
                 let cause = format!("none of the photos that it names is here ({first})");
                 self.unread_files.push(UnreadFile { file, cause, photos: None });
             }
-            _ => self.reads.push(Read { file, document, task, is_for_one_photo, resolved }),
+            _ => self.documents.push(MatchedDocument {
+                file,
+                document,
+                task,
+                is_for_one_photo,
+                resolved,
+            }),
         }
     }
 
     /// If a photo isn't in a split's folder, gives it the split of its label file's folder, such as
     /// `labels/test`.
-    fn place_by_folder(&mut self, survey: &Survey, file: &File, photo: &File) {
+    fn place_by_folder(&mut self, inventory: &Inventory, file: &File, photo: &File) {
         let mut folders = file
             .ancestors()
             .skip(1)
-            .take_while(|folder| !photo.starts_with(folder) && folder.starts_with(&survey.root));
+            .take_while(|folder| !photo.starts_with(folder) && folder.starts_with(&inventory.root));
         let named = folders.find_map(|folder| {
             Some((folder, SPLIT_NAMES.exact(&folder.file_name()?.to_string_lossy())?))
         });
         if let Some((folder, part)) =
-            named.filter(|_| survey.split_folders.part_of(photo).is_none())
+            named.filter(|_| inventory.split_folders.part_of(photo).is_none())
         {
-            self.placements.add(photo.clone(), part, Authority::FileName, &folder.into());
+            self.placements.add(photo.clone(), part, Precedence::FileName, &folder.into());
         }
     }
 
     /// Takes any splits from a file that has no labels to take, and returns its photos.
     fn add_list(
         &mut self,
-        survey: &Survey,
+        inventory: &Inventory,
         file: &File,
         records: Vec<Record>,
         has_no_class: bool,
     ) -> Vec<File> {
         let has_splits = records.iter().any(|record| record.part.is_some());
-        let is_named = SPLIT_NAMES.of_file(&survey.root, file).is_some();
-        let resolved = resolve(survey, file, records);
+        let is_named = SPLIT_NAMES.of_file(&inventory.root, file).is_some();
+        let resolved = resolve(inventory, file, records);
         if has_splits {
             self.faults.extend(resolved.faults.into_iter().filter(|fault| fault.photo.is_none()));
             self.notices.extend(
-                resolved.missing.iter().map(|notice| not_there(survey, file, notice.file())),
+                resolved.missing.iter().map(|notice| not_there(inventory, file, notice.file())),
             );
         }
         if has_no_class && !has_splits && !is_named {
             self.notices.push(Notice::left_out(file, "having no column that could be the class"));
         }
         let photos = resolved.parts.iter().map(|(photo, _)| photo.clone()).collect();
-        self.place(survey, file, resolved.parts);
+        self.place(inventory, file, resolved.parts);
         photos
     }
 
-    fn place(&mut self, survey: &Survey, file: &File, parts: Vec<(File, Option<Part>)>) {
-        let named = SPLIT_NAMES.of_file(&survey.root, file);
+    fn place(&mut self, inventory: &Inventory, file: &File, parts: Vec<(File, Option<Part>)>) {
+        let named = SPLIT_NAMES.of_file(&inventory.root, file);
         for (photo, part) in parts {
-            let declared = part.map(|part| (Authority::List, part));
-            if let Some((authority, part)) =
-                declared.or(named.map(|part| (Authority::FileName, part)))
+            let declared = part.map(|part| (Precedence::List, part));
+            if let Some((precedence, part)) =
+                declared.or(named.map(|part| (Precedence::FileName, part)))
             {
-                self.placements.add(photo, part, authority, file);
+                self.placements.add(photo, part, precedence, file);
             }
         }
     }

@@ -45,11 +45,11 @@ pub struct Item {
     pub(crate) checksum: u32,
     /// A hash that is the same for all copies of it.
     pub(crate) fingerprint: u64,
-    pub(crate) truth: Truth,
+    pub(crate) truth: GroundTruth,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Truth {
+pub(crate) enum GroundTruth {
     Class(usize),
     Objects(Vec<Object>),
 }
@@ -58,12 +58,12 @@ pub(crate) enum Truth {
 pub(crate) struct Object {
     pub(crate) class: usize,
     pub(crate) bounds: Bounds,
-    pub(crate) standing: Standing,
+    pub(crate) status: BoxStatus,
 }
 
 /// Whether a box counts. A detector is neither rewarded nor penalised for finding one that doesn't.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum BoxStatus {
     Counted,
     /// One object that is hard to make out, as Pascal VOC marks them.
     Difficult,
@@ -73,22 +73,22 @@ pub(crate) enum Standing {
 
 impl Object {
     pub(crate) fn is_counted(&self) -> bool {
-        self.standing == Standing::Counted
+        self.status == BoxStatus::Counted
     }
 }
 
 impl Item {
     /// Its objects, with their boxes in normalised coordinates.
-    pub(crate) fn objects_in_shares(&self) -> Vec<Object> {
-        let in_shares = |object: &Object| Object {
-            bounds: object.bounds.carried(self.size.bounds(), Bounds::UNIT),
+    pub(crate) fn normalized_objects(&self) -> Vec<Object> {
+        let normalized = |object: &Object| Object {
+            bounds: object.bounds.remapped(self.size.bounds(), Bounds::UNIT),
             ..*object
         };
-        self.truth.objects().iter().map(in_shares).collect()
+        self.truth.objects().iter().map(normalized).collect()
     }
 }
 
-impl Truth {
+impl GroundTruth {
     pub(crate) fn class(&self) -> Option<usize> {
         match *self {
             Self::Class(class) => Some(class),
@@ -164,7 +164,7 @@ impl Split {
         let of = |item: &Item| {
             let mut text = item.checksum.to_string();
             let single =
-                item.truth.objects().iter().filter(|object| object.standing != Standing::Crowd);
+                item.truth.objects().iter().filter(|object| object.status != BoxStatus::Crowd);
             for class in item.truth.class().into_iter().chain(single.map(|object| object.class)) {
                 _ = write!(text, "{:?}", self.classes[class]);
             }
@@ -178,7 +178,7 @@ impl Split {
 
     /// Renumbers the classes so that a model's come first, followed by any others. They are matched
     /// by name, except in IDX files, which have only numbers.
-    pub(crate) fn numbered_as(&self, known: &[String]) -> Result<Self> {
+    pub(crate) fn renumbered_for(&self, known: &[String]) -> Result<Self> {
         let counts = self.counts();
         if self.grey.is_some() {
             if let Some(label) =

@@ -69,13 +69,13 @@ impl SplitFolders {
                 }
             }
         }
-        found.settle_nesting(&paired);
+        found.resolve_nesting(&paired);
         found
     }
 
     /// Decides between a split's folder and another inside it. `paired` are the folders that surely are
     /// splits wherever they lie, such as `train` beside `test`.
-    fn settle_nesting(&mut self, paired: &HashSet<&Path>) {
+    fn resolve_nesting(&mut self, paired: &HashSet<&Path>) {
         // A folder such as `training_data` only wraps the splits in it.
         for wrapper in paired.iter().flat_map(|folder| folder.ancestors().skip(1)) {
             if !paired.contains(wrapper) {

@@ -6,8 +6,8 @@ use overdub_core::{Error, Result};
 use overdub_toolkit::splits::Part;
 
 use super::SPLIT_NAMES;
-use super::files::{File, Survey, paths};
-use super::reading::Reading;
+use super::files::{File, Inventory, paths};
+use super::label_set::LabelSet;
 use super::{Notice, OpenOptions, Task};
 use crate::malformed;
 
@@ -33,18 +33,18 @@ pub(super) struct UnreadFile {
 /// Fails at the first bad label, unless the user lets its photo be left out. Returns the photos
 /// that are left out.
 pub(super) fn skip(
-    survey: &Survey,
+    inventory: &Inventory,
     options: &OpenOptions,
-    reading: &mut Reading,
+    label_set: &mut LabelSet,
 ) -> Result<BTreeSet<File>> {
-    let faults = std::mem::take(&mut reading.faults);
+    let faults = std::mem::take(&mut label_set.faults);
     let stopping = faults.iter().filter(|fault| !(options.skips_bad_labels && fault.is_skippable));
     if let Some(BadLabel { source, photo, cause, is_skippable }) =
         stopping.clone().min_by_key(|fault| fault.is_skippable)
     {
         let mut message =
             match photo.as_ref().filter(|photo| photo.file_stem() != source.file_stem()) {
-                Some(photo) => format!("for {}, {cause}", survey.short(photo)),
+                Some(photo) => format!("for {}, {cause}", inventory.short(photo)),
                 None => cause.clone(),
             };
         if let more @ 1.. = stopping.count() - 1 {
@@ -52,63 +52,64 @@ pub(super) fn skip(
         }
         return Err(match is_skippable {
             // Skipping would leave nothing.
-            true if reading.entries.is_empty() && reading.task == Task::Detection => {
+            true if label_set.entries.is_empty() && label_set.task == Task::Detection => {
                 malformed(message).in_file(source)
             }
             true => malformed(message + ". To leave such photos out, give --skip-bad-labels")
                 .in_file(source),
-            false => refusal(survey, options, reading, source, &message),
+            false => refusal(inventory, options, label_set, source, &message),
         });
     }
     let mut skipped = BTreeSet::new();
     for BadLabel { source, photo, cause, .. } in faults {
-        reading.notices.push(match &photo {
+        label_set.notices.push(match &photo {
             Some(photo) => {
-                Notice::skipped(photo, format_args!("in {}, {cause}", survey.short(&source)))
+                Notice::skipped(photo, format_args!("in {}, {cause}", inventory.short(&source)))
             }
             None => Notice::fault(&source, cause),
         });
         skipped.extend(photo);
     }
-    reading.entries.retain(|photo, _| !skipped.contains(photo));
+    label_set.entries.retain(|photo, _| !skipped.contains(photo));
     Ok(skipped)
 }
 
 /// Fails if an unread file may have the labels of a photo that has none. Otherwise it is only noted.
 pub(super) fn check(
-    survey: &Survey,
+    inventory: &Inventory,
     options: &OpenOptions,
-    reading: &mut Reading,
+    label_set: &mut LabelSet,
     skipped: &BTreeSet<File>,
     unread_files: &[UnreadFile],
 ) -> Result<()> {
-    let is_labelled = |photo: &File| reading.entries.contains_key(photo) || skipped.contains(photo);
-    let is_complete = survey.photos.iter().all(is_labelled);
+    let is_labelled =
+        |photo: &File| label_set.entries.contains_key(photo) || skipped.contains(photo);
+    let is_complete = inventory.photos.iter().all(is_labelled);
     let matters = |unread: &&UnreadFile| match &unread.photos {
-        Some(photos) if !reading.entries.is_empty() => !photos.iter().all(is_labelled),
+        Some(photos) if !label_set.entries.is_empty() => !photos.iter().all(is_labelled),
         _ => !is_complete,
     };
     if let Some(UnreadFile { file, cause, .. }) = unread_files.iter().find(matters) {
-        return Err(refusal(survey, options, reading, file, cause));
+        return Err(refusal(inventory, options, label_set, file, cause));
     }
     let notice = |UnreadFile { file, cause, .. }: &UnreadFile| {
         Notice::left_out(file, format_args!("since {cause}"))
     };
-    reading.notices.extend(unread_files.iter().map(notice));
+    label_set.notices.extend(unread_files.iter().map(notice));
     Ok(())
 }
 
 /// Fails if an unread file such as `test.xlsx` or `splits.mat` may be all that keeps some photos out of training.
 pub(super) fn check_splits(
-    survey: &Survey,
+    inventory: &Inventory,
     options: &OpenOptions,
-    reading: &Reading,
+    label_set: &LabelSet,
     parts: &HashMap<File, Part>,
     unread_files: &[UnreadFile],
 ) -> Result<()> {
     let found = BTreeSet::from_iter(parts.values().copied());
     let matters = |UnreadFile { file, photos, .. }: &&UnreadFile| match SPLIT_NAMES
-        .of_file(&survey.root, file)
+        .of_file(&inventory.root, file)
     {
         // TensorFlow's records have photos of their own.
         _ if photos.is_some() || paths::extension(file).ends_with("record") => false,
@@ -118,7 +119,9 @@ pub(super) fn check_splits(
         Some(part) => !found.contains(&part),
     };
     match unread_files.iter().find(matters) {
-        Some(UnreadFile { file, cause, .. }) => Err(refusal(survey, options, reading, file, cause)),
+        Some(UnreadFile { file, cause, .. }) => {
+            Err(refusal(inventory, options, label_set, file, cause))
+        }
         None => Ok(()),
     }
 }
@@ -126,16 +129,16 @@ pub(super) fn check_splits(
 /// An error about a file, with advice on how to go on without it, unless the user asked for that
 /// file.
 pub(super) fn refusal(
-    survey: &Survey,
+    inventory: &Inventory,
     options: &OpenOptions,
-    reading: &Reading,
+    label_set: &LabelSet,
     file: &File,
     cause: &str,
 ) -> Error {
     let has_folders =
-        || survey.photos.iter().any(|photo| photo.parent() != survey.photos[0].parent());
-    let advice = match reading.sources.first() {
-        _ if survey.chosen.contains(file) => String::new(),
+        || inventory.photos.iter().any(|photo| photo.parent() != inventory.photos[0].parent());
+    let advice = match label_set.sources.first() {
+        _ if inventory.chosen.contains(file) => String::new(),
         Some(source) if options.layout.is_none() && !source.layout.may_be_in(file) => {
             format!(". To go on without it, give --layout {}", source.layout.name())
         }

@@ -2,11 +2,11 @@
 //! image's hundred most confident boxes of a class.
 
 use crate::Summary;
-use crate::data::{Object, Standing};
-use crate::model::Found;
+use crate::data::{BoxStatus, Object};
+use crate::model::ScoredBox;
 
 /// The number of IoU thresholds, which are 0.5, 0.55 and so on to 0.95.
-const OVERLAPS: usize = 10;
+const IOU_THRESHOLDS: usize = 10;
 const RECALLS: usize = 101;
 const MAX_PER_IMAGE: usize = 100;
 
@@ -32,13 +32,13 @@ pub(crate) struct Matches(Vec<Class>);
 struct Class {
     truths: usize,
     /// Each detection's score, and its outcome at each IoU threshold.
-    found: Vec<(f32, [Fate; OVERLAPS])>,
+    found: Vec<(f32, [Outcome; IOU_THRESHOLDS])>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
-    Hit,
-    Miss,
+enum Outcome {
+    TruePositive,
+    FalsePositive,
     /// It lies in a crowd or matches a difficult box, and doesn't count.
     Ignored,
 }
@@ -53,25 +53,29 @@ pub(crate) enum Verdict {
 
 /// Matches each detection in turn to the unmatched ground-truth box that it overlaps most. Returns
 /// the detections' outcomes, and the boxes that are left unmatched.
-fn fates<'a>(truths: &[&'a Object], found: &[&Found], least: f32) -> (Vec<Fate>, Vec<&'a Object>) {
-    let mut free = Vec::from_iter(truths.iter().copied().filter(|truth| truth.is_counted()));
-    let fate = |&&Found { bounds, .. }| {
-        let overlaps = free.iter().map(|truth| truth.bounds.iou(bounds)).enumerate();
-        let excuses = |truth: &&Object| match truth.standing {
-            Standing::Counted => false,
-            Standing::Difficult => truth.bounds.iou(bounds) >= least,
-            Standing::Crowd => bounds.within(truth.bounds).area() / bounds.area() >= least,
+fn match_detections<'a>(
+    truths: &[&'a Object],
+    found: &[&ScoredBox],
+    min_iou: f32,
+) -> (Vec<Outcome>, Vec<&'a Object>) {
+    let mut unmatched = Vec::from_iter(truths.iter().copied().filter(|truth| truth.is_counted()));
+    let outcome = |&&ScoredBox { bounds, .. }| {
+        let overlaps = unmatched.iter().map(|truth| truth.bounds.iou(bounds)).enumerate();
+        let is_ignored_by = |truth: &&Object| match truth.status {
+            BoxStatus::Counted => false,
+            BoxStatus::Difficult => truth.bounds.iou(bounds) >= min_iou,
+            BoxStatus::Crowd => bounds.clipped_to(truth.bounds).area() / bounds.area() >= min_iou,
         };
-        match overlaps.filter(|&(_, iou)| iou >= least).max_by(|a, b| a.1.total_cmp(&b.1)) {
+        match overlaps.filter(|&(_, iou)| iou >= min_iou).max_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((taken, _)) => {
-                free.remove(taken);
-                Fate::Hit
+                unmatched.remove(taken);
+                Outcome::TruePositive
             }
-            None if truths.iter().any(excuses) => Fate::Ignored,
-            None => Fate::Miss,
+            None if truths.iter().any(is_ignored_by) => Outcome::Ignored,
+            None => Outcome::FalsePositive,
         }
     };
-    (found.iter().map(fate).collect(), free)
+    (found.iter().map(outcome).collect(), unmatched)
 }
 
 impl Matches {
@@ -84,35 +88,38 @@ impl Matches {
     pub(super) fn add(
         &mut self,
         truths: &[Object],
-        found: &[Found],
+        found: &[ScoredBox],
         threshold: f32,
-    ) -> Vec<(Verdict, Found)> {
+    ) -> Vec<(Verdict, ScoredBox)> {
         let mut verdicts = Vec::new();
         for (number, class) in self.0.iter_mut().enumerate() {
             let truths = Vec::from_iter(truths.iter().filter(|truth| truth.class == number));
             let found = Vec::from_iter(found.iter().filter(|found| found.class == number));
             let counted = &found[..found.len().min(MAX_PER_IMAGE)];
-            let all: [_; OVERLAPS] =
-                std::array::from_fn(|step| fates(&truths, counted, 0.5 + 0.05 * step as f32).0);
+            let all: [_; IOU_THRESHOLDS] = std::array::from_fn(|step| {
+                match_detections(&truths, counted, 0.5 + 0.05 * step as f32).0
+            });
             class.truths += truths.iter().filter(|truth| truth.is_counted()).count();
             class.found.extend(
-                counted
-                    .iter()
-                    .enumerate()
-                    .map(|(rank, found)| (found.score, all.each_ref().map(|fates| fates[rank]))),
+                counted.iter().enumerate().map(|(rank, found)| {
+                    (found.score, all.each_ref().map(|outcomes| outcomes[rank]))
+                }),
             );
 
-            let (shown, missed) = fates(
+            let (shown, missed) = match_detections(
                 &truths,
                 &found[..found.partition_point(|found| found.score > threshold)],
                 0.5,
             );
-            let verdict = |(fate, &&found)| {
-                (if fate == Fate::Miss { Verdict::Wrong } else { Verdict::Right }, found)
+            let verdict = |(outcome, &&found)| {
+                (
+                    if outcome == Outcome::FalsePositive { Verdict::Wrong } else { Verdict::Right },
+                    found,
+                )
             };
             verdicts.extend(shown.into_iter().zip(&found).map(verdict));
             verdicts.extend(missed.iter().map(|truth| {
-                (Verdict::Missed, Found { class: number, score: 0.0, bounds: truth.bounds })
+                (Verdict::Missed, ScoredBox { class: number, score: 0.0, bounds: truth.bounds })
             }));
         }
         verdicts
@@ -156,14 +163,18 @@ impl Class {
     }
 
     /// For each IoU threshold and each recall, the best precision at that recall or more.
-    fn curves(&self) -> [[f64; RECALLS]; OVERLAPS] {
+    fn curves(&self) -> [[f64; RECALLS]; IOU_THRESHOLDS] {
         let mut found = self.found.clone();
         found.sort_by(|a, b| b.0.total_cmp(&a.0));
         std::array::from_fn(|overlap| {
-            let counted =
-                found.iter().map(|(_, fates)| fates[overlap]).filter(|&fate| fate != Fate::Ignored);
-            let ranks =
-                counted.zip(1u32..).filter(|&(fate, _)| fate == Fate::Hit).map(|(_, rank)| rank);
+            let counted = found
+                .iter()
+                .map(|(_, outcomes)| outcomes[overlap])
+                .filter(|&outcome| outcome != Outcome::Ignored);
+            let ranks = counted
+                .zip(1u32..)
+                .filter(|&(outcome, _)| outcome == Outcome::TruePositive)
+                .map(|(_, rank)| rank);
             // The precision when each hit is made.
             let mut precisions = Vec::from_iter(
                 ranks.zip(1u32..).map(|(rank, hits)| f64::from(hits) / f64::from(rank)),

@@ -12,7 +12,7 @@ use overdub_toolkit::splits::{Split as _, without_seen};
 
 use crate::data::Item;
 use crate::geometry::Bounds;
-use crate::model::{BATCH, Found, Kind, Output};
+use crate::model::{BATCH, Kind, Output, ScoredBox};
 use crate::networks::SmallCnn;
 use crate::{Model, Notice, Split, Summary, Task, malformed, parallel};
 
@@ -22,7 +22,7 @@ pub(crate) const MIN_SCORE: f32 = 0.001;
 /// How a model did on a split. It prints as a table by class.
 #[derive(Clone, Debug)]
 pub struct Evaluation {
-    pub(crate) tally: Tally,
+    pub(crate) metrics: Metrics,
     /// The split that was scored, with the model's classes first in its list.
     pub(crate) split: Split,
     pub(crate) mistakes: WorstMistakes<Mistake>,
@@ -31,7 +31,7 @@ pub struct Evaluation {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Tally {
+pub(crate) enum Metrics {
     Classes(Confusion),
     Boxes(Matches),
 }
@@ -40,7 +40,7 @@ pub(crate) enum Tally {
 pub(crate) struct Mistake {
     pub(crate) item: Item,
     /// A verdict for each box, or else one for the whole image.
-    pub(crate) verdicts: Vec<(Verdict, Found)>,
+    pub(crate) verdicts: Vec<(Verdict, ScoredBox)>,
 }
 
 impl Model {
@@ -48,7 +48,7 @@ impl Model {
     /// of a class that the model doesn't know counts as missed. A photo that it was trained on, or
     /// that can't be decoded, is left out with a notice.
     pub fn evaluate(&self, split: &Split) -> Result<Evaluation> {
-        let (unseen, seen) = self.unseen(&self.fitted(split)?)?;
+        let (unseen, seen) = self.unseen(&self.aligned(split)?)?;
         let mut evaluation = Evaluation::new(unseen);
         let split = evaluation.split.clone();
         let batch =
@@ -76,7 +76,7 @@ impl Model {
     }
 
     /// Checks that a split suits this model, and numbers its classes as the model does.
-    fn fitted(&self, split: &Split) -> Result<Split> {
+    fn aligned(&self, split: &Split) -> Result<Split> {
         let refuse = |message: &str| Err(malformed(message).in_file(&split.source));
         match (self.task(), split.task) {
             (Task::Classification, Task::Detection) => {
@@ -92,7 +92,7 @@ impl Model {
             return Err(malformed(format!("its images are {given}, but the model's are {size}"))
                 .in_file(split.file(&split.items[0])));
         }
-        let split = split.numbered_as(self.classes())?;
+        let split = split.renumbered_for(self.classes())?;
         match split.counts().iter().position(|&count| count > 0) {
             None => refuse(&format!("its {} split has no boxes to score on", split.part())),
             Some(first) if first >= self.classes().len() => refuse(&format!(
@@ -123,39 +123,40 @@ impl Model {
         if let (Some((images, _)), Kind::SmallCnn) = (&split.grey, self.description.network) {
             return Ok((items.iter().collect(), Split::rows(images, items)?));
         }
-        let framed = parallel::map(items, |item| self.description.framed(&split.picture(item)?));
-        let (items, pictures) = split.readable(items, framed, notices);
+        let preprocessed =
+            parallel::map(items, |item| self.description.preprocess(&split.picture(item)?));
+        let (items, pictures) = split.readable(items, preprocessed, notices);
         Ok((items, self.description.stack(&pictures)?))
     }
 }
 
 impl Evaluation {
     pub(crate) fn new(split: Split) -> Self {
-        let tally = match split.task {
-            Task::Classification => Tally::Classes(Confusion::new(split.classes.len())),
-            Task::Detection => Tally::Boxes(Matches::new(split.classes.len())),
+        let metrics = match split.task {
+            Task::Classification => Metrics::Classes(Confusion::new(split.classes.len())),
+            Task::Detection => Metrics::Boxes(Matches::new(split.classes.len())),
         };
-        Self { tally, split, mistakes: WorstMistakes::default(), images: 0, notices: Vec::new() }
+        Self { metrics, split, mistakes: WorstMistakes::default(), images: 0, notices: Vec::new() }
     }
 
     /// Scores one image. Only boxes above `threshold` can count as mistakes in a report.
     pub(crate) fn add(&mut self, item: &Item, output: Output, threshold: f32) {
         // A mistake's severity is how sure a classifier was, or how many boxes were missed or made up.
-        let (verdicts, severity) = match (&mut self.tally, output, item.truth.class()) {
-            (Tally::Classes(confusion), Output::Scores(scores), Some(class)) => {
-                let called = Found {
+        let (verdicts, severity) = match (&mut self.metrics, output, item.truth.class()) {
+            (Metrics::Classes(confusion), Output::Scores(scores), Some(class)) => {
+                let predicted = ScoredBox {
                     class: argmax(&scores),
                     score: scores[argmax(&scores)],
                     bounds: Bounds::UNIT,
                 };
-                confusion.add(class, called.class);
+                confusion.add(class, predicted.class);
                 (
-                    vec![(Verdict::Wrong, called)],
-                    if called.class == class { 0.0 } else { called.score },
+                    vec![(Verdict::Wrong, predicted)],
+                    if predicted.class == class { 0.0 } else { predicted.score },
                 )
             }
-            (Tally::Boxes(matches), Output::Boxes(found), _) => {
-                let verdicts = matches.add(&item.objects_in_shares(), &found, threshold);
+            (Metrics::Boxes(matches), Output::Boxes(found), _) => {
+                let verdicts = matches.add(&item.normalized_objects(), &found, threshold);
                 let errors =
                     verdicts.iter().filter(|(verdict, _)| *verdict != Verdict::Right).count();
                 (verdicts, errors as f32)
@@ -173,21 +174,21 @@ impl Evaluation {
 
     /// A classifier's scores.
     pub fn classes(&self) -> Option<Vec<ClassScores<'_>>> {
-        let Tally::Classes(confusion) = &self.tally else { return None };
+        let Metrics::Classes(confusion) = &self.metrics else { return None };
         Some(confusion.scores(&self.split.classes))
     }
 
     /// A detector's scores, for each class that has boxes here.
     pub fn boxes(&self) -> Option<Vec<BoxScores<'_>>> {
-        let Tally::Boxes(matches) = &self.tally else { return None };
+        let Metrics::Boxes(matches) = &self.metrics else { return None };
         Some(matches.scores(&self.split.classes))
     }
 
     /// Its headline metrics.
     pub fn summary(&self) -> Summary {
-        match &self.tally {
-            Tally::Classes(confusion) => confusion.summary(),
-            Tally::Boxes(matches) => matches.summary(),
+        match &self.metrics {
+            Metrics::Classes(confusion) => confusion.summary(),
+            Metrics::Boxes(matches) => matches.summary(),
         }
     }
 
@@ -203,9 +204,9 @@ impl Evaluation {
 
     /// The scores by class.
     pub(crate) fn table(&self) -> Table {
-        match &self.tally {
-            Tally::Classes(confusion) => confusion.table(&self.split.classes, "images"),
-            Tally::Boxes(matches) => {
+        match &self.metrics {
+            Metrics::Classes(confusion) => confusion.table(&self.split.classes, "images"),
+            Metrics::Boxes(matches) => {
                 let mut table = Table::new("boxes", &["AP@0.5", "AP@0.5:0.95"]);
                 for class in matches.scores(&self.split.classes) {
                     table.add(class.label, class.boxes, &[class.ap50, class.ap]);

@@ -27,7 +27,7 @@ impl Model {
 
     /// Whether a file should be opened as a model and not as data, by its name or its first bytes.
     #[doc(hidden)]
-    pub fn may_be_in(path: &Path) -> bool {
+    pub fn looks_like_model(path: &Path) -> bool {
         model_file::looks_like_model(path)
     }
 }

@@ -17,7 +17,7 @@ use overdub_core::adapt::Walk;
 use overdub_core::{Adapt, Error, Result, Tensor, ensure};
 use overdub_graph::{Compiled, compile};
 pub use prediction::{Detection, Prediction, Scores};
-pub(crate) use prediction::{Found, Output};
+pub(crate) use prediction::{Output, ScoredBox};
 pub(crate) use tones::Tones;
 
 use crate::train::Record;
@@ -107,7 +107,7 @@ impl Model {
     /// at all of it. A model of IDX files sees it in grey, with the background and the ink of those
     /// files.
     pub fn predict(&self, picture: &Picture) -> Result<Prediction<'_>> {
-        let input = self.description.stack([&self.description.framed(picture)?])?;
+        let input = self.description.stack([&self.description.preprocess(picture)?])?;
         Ok(self
             .outputs(&input, self.threshold)?
             .swap_remove(0)
@@ -130,16 +130,16 @@ impl Model {
         files: &[P],
     ) -> impl Iterator<Item = Result<(Prediction<'_>, [u32; 2])>> {
         files.chunks(BATCH).flat_map(move |files| {
-            let framed = parallel::map(files, |file| {
+            let preprocessed = parallel::map(files, |file| {
                 let picture = Picture::open(file)?;
-                Ok::<_, Error>((self.description.framed(&picture)?, picture.size()))
+                Ok::<_, Error>((self.description.preprocess(&picture)?, picture.size()))
             });
             let inputs =
-                self.description.stack(framed.iter().flatten().map(|(picture, _)| picture));
+                self.description.stack(preprocessed.iter().flatten().map(|(picture, _)| picture));
             let mut outputs =
                 inputs.and_then(|inputs| self.outputs(&inputs, self.threshold)).map(Vec::into_iter);
-            framed.into_iter().zip(files).filter_map(move |(framed, file)| {
-                match (framed, &mut outputs) {
+            preprocessed.into_iter().zip(files).filter_map(move |(preprocessed, file)| {
+                match (preprocessed, &mut outputs) {
                     (Ok((_, size)), Ok(outputs)) => {
                         let prediction = outputs.next()?.named(self.classes(), size);
                         Some(Ok((prediction, [size.width, size.height])))
@@ -162,6 +162,6 @@ impl Model {
             let network = self.network.clone();
             compile(move |images| network.infer(images))
         });
-        Output::each_of(&compiled.call(&inputs.to(&self.network.device()?)?)?, threshold)
+        Output::per_image(&compiled.call(&inputs.to(&self.network.device()?)?)?, threshold)
     }
 }

@@ -70,18 +70,22 @@ impl Description {
 
     /// Crops and resizes a picture to the network's input. For a model of IDX files, it also makes
     /// the picture grey and gives it their tones.
-    pub(crate) fn framed(&self, picture: &Picture) -> Result<Picture> {
-        let mut framed = picture.part(self.region(picture.size()), self.size)?;
+    pub(crate) fn preprocess(&self, picture: &Picture) -> Result<Picture> {
+        let mut preprocessed = picture.part(self.region(picture.size()), self.size)?;
         if let Some(tones) = self.idx_tones() {
             let mut levels =
-                Vec::from_iter(framed.0.pixels().map(|pixel| picture::brightness(pixel.0)));
+                Vec::from_iter(preprocessed.0.pixels().map(|pixel| picture::brightness(pixel.0)));
             tones.impose(&mut levels, self.size);
-            framed.0.pixels_mut().zip(levels).for_each(|(pixel, level)| *pixel = Rgb([level; 3]));
+            preprocessed
+                .0
+                .pixels_mut()
+                .zip(levels)
+                .for_each(|(pixel, level)| *pixel = Rgb([level; 3]));
         }
-        Ok(framed)
+        Ok(preprocessed)
     }
 
-    /// Stacks [`framed`](Self::framed) pictures into a batch.
+    /// Stacks [`preprocess`](Self::preprocess) pictures into a batch.
     pub(crate) fn stack<'a>(
         &self,
         pictures: impl IntoIterator<Item = &'a Picture>,

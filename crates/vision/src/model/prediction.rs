@@ -13,11 +13,11 @@ use crate::{Task, printable};
 /// A prediction with its classes as numbers, and its boxes in normalised coordinates.
 pub(crate) enum Output {
     Scores(Vec<f32>),
-    Boxes(Vec<Found>),
+    Boxes(Vec<ScoredBox>),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Found {
+pub(crate) struct ScoredBox {
     pub(crate) class: usize,
     pub(crate) score: f32,
     pub(crate) bounds: Bounds,
@@ -39,7 +39,7 @@ impl Output {
     pub(crate) fn from_bytes(bytes: &[u8], task: Task) -> Self {
         let words =
             Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)));
-        let found = |&[class, score, ref edges @ ..]: &[u32; 6]| Found {
+        let found = |&[class, score, ref edges @ ..]: &[u32; 6]| ScoredBox {
             class: class as usize,
             score: f32::from_bits(score),
             bounds: Bounds::new(edges.map(f32::from_bits)),
@@ -51,7 +51,7 @@ impl Output {
     }
 
     /// Splits the tensors that `Network::infer` gives into one output for each image.
-    pub(crate) fn each_of(tensors: &[Tensor], threshold: f32) -> Result<Vec<Self>> {
+    pub(crate) fn per_image(tensors: &[Tensor], threshold: f32) -> Result<Vec<Self>> {
         let values: Vec<Vec<f32>> = tensors.iter().map(Tensor::to_vec).collect::<Result<_>>()?;
         values.iter().try_for_each(|values| check_finite(values))?;
         let (images, classes) = (tensors[0].size(0)?, tensors[0].size(-1)?);
@@ -62,7 +62,7 @@ impl Output {
         let of_image = |(scores, boxes): (&[f32], &[f32])| {
             let found = scores.chunks(classes).zip(boxes.as_chunks().0).map(|(scores, &edges)| {
                 let class = argmax(scores);
-                Found { class, score: scores[class], bounds: Bounds::new(edges) }
+                ScoredBox { class, score: scores[class], bounds: Bounds::new(edges) }
             });
             Self::Boxes(suppress(found.filter(|found| found.score > threshold).collect()))
         };
@@ -70,10 +70,10 @@ impl Output {
     }
 
     pub(crate) fn named(self, classes: &[String], picture: Size) -> Prediction<'_> {
-        let detection = |Found { class, score, bounds }| Detection {
+        let detection = |ScoredBox { class, score, bounds }| Detection {
             label: &classes[class],
             score,
-            bounds: bounds.carried(Bounds::UNIT, picture.bounds()),
+            bounds: bounds.remapped(Bounds::UNIT, picture.bounds()),
             class,
         };
         match self {

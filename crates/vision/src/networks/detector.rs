@@ -12,10 +12,10 @@ use crate::geometry::Size;
 /// The channels of the pyramid and of the head.
 const WIDTH: usize = 96;
 /// The side of an untrained box, in cells.
-const FIRST_SIDE: f32 = 4.0;
+const INITIAL_SIDE: f32 = 4.0;
 /// The initial objectness logit. It means 1%, so that the many empty cells don't swamp the first
 /// steps.
-const FIRST_OBJECTNESS: f64 = -4.6;
+const INITIAL_OBJECTNESS: f64 = -4.6;
 
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
@@ -61,7 +61,7 @@ pub(crate) struct Anchor {
 }
 
 impl Anchor {
-    /// The anchors for an input of this size, in the order of the cells of [`Raw`].
+    /// The anchors for an input of this size, in the order of the cells of [`HeadOutputs`].
     pub(crate) fn all(size: Size) -> Vec<Self> {
         let level = |stride: u32| {
             let cells = (0..size.height / stride)
@@ -76,14 +76,14 @@ impl Anchor {
 }
 
 /// The head's outputs, each as `[images, cells, …]`.
-pub(crate) struct Raw {
+pub(crate) struct HeadOutputs {
     /// The logit that a cell has an object.
     pub(crate) objectness: Tensor,
     /// A logit for each class.
     pub(crate) classes: Tensor,
     /// The offset from the cell's centre to the box's, in cells.
     offsets: Tensor,
-    /// The logarithms of the box's sides over [`FIRST_SIDE`].
+    /// The logarithms of the box's sides over [`INITIAL_SIDE`].
     sizes: Tensor,
 }
 
@@ -109,7 +109,7 @@ impl Detector {
             backbone,
             class_tower: Tower::new()?,
             box_tower: Tower::new()?,
-            objectness: output(1, FIRST_OBJECTNESS)?,
+            objectness: output(1, INITIAL_OBJECTNESS)?,
             classes: output(classes, 0.0)?,
             offsets: output(2, 0.0)?,
             sizes: output(2, 0.0)?,
@@ -117,7 +117,7 @@ impl Detector {
     }
 
     /// Runs on the output of the backbone's stem.
-    pub(crate) fn forward(&self, stem: &Tensor) -> Result<Raw> {
+    pub(crate) fn forward(&self, stem: &Tensor) -> Result<HeadOutputs> {
         let (mut levels, mut coarser) = (Vec::new(), None::<Tensor>);
         for (level, stage) in self.backbone.stages(stem)?.iter().enumerate().rev() {
             let mut x = self.laterals[level].forward(stage)?;
@@ -137,7 +137,7 @@ impl Detector {
             };
             ops::concat(levels.iter().map(flat).collect::<Result<Vec<_>>>()?, 1)
         };
-        Ok(Raw {
+        Ok(HeadOutputs {
             objectness: by_cell(&self.objectness, 0)?,
             classes: by_cell(&self.classes, 0)?,
             offsets: by_cell(&self.offsets, 1)?,
@@ -154,7 +154,7 @@ impl Detector {
     }
 }
 
-impl Raw {
+impl HeadOutputs {
     /// The confidences, as `[images, cells, classes]`. A cell's confidences sum to its objectness,
     /// as Apple's Vision framework requires.
     pub(crate) fn confidences(&self) -> Result<Tensor> {
@@ -174,7 +174,7 @@ impl Raw {
         let centres = ((&self.offsets * table(device, &|anchor| [anchor.stride; 2]))?
             + table(device, &|anchor| anchor.centre))?;
         let halves =
-            (self.sizes.exp()? * table(device, &|anchor| [anchor.stride * FIRST_SIDE / 2.0; 2]))?;
+            (self.sizes.exp()? * table(device, &|anchor| [anchor.stride * INITIAL_SIDE / 2.0; 2]))?;
         Ok([(&centres - &halves)?, (centres + halves)?])
     }
 }

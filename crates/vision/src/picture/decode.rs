@@ -12,7 +12,7 @@ use overdub_core::{Error, Result};
 use super::jpeg::Jpeg;
 use super::memory::{self, Footprint};
 use super::profile::Profile;
-use super::render::Stored;
+use super::render::ImageInfo;
 use super::tiff::Tiff;
 use super::{footprint, format, heic, png};
 use crate::geometry::Size;
@@ -54,7 +54,7 @@ pub(crate) fn read_from(mut file: impl Read, len: u64) -> Result<Vec<u8>> {
     if len > memory::SMALL_BYTES {
         format::from_start(&bytes)?;
     }
-    memory::with_room(Footprint { result: len, scratch: 0 }, || {
+    memory::with_reserved(Footprint { result: len, scratch: 0 }, || {
         bytes.reserve_exact((len as usize).saturating_sub(bytes.len()));
         file.read_to_end(&mut bytes)?;
         Ok(bytes)
@@ -91,7 +91,7 @@ pub(crate) fn inspect(bytes: &[u8]) -> Result<Header> {
     guarded(|| {
         let jpeg = Jpeg::open(bytes)?;
         jpeg.check()?;
-        let Stored { size, orientation, .. } = jpeg.stored;
+        let ImageInfo { size, orientation, .. } = jpeg.stored;
         let size = if jpeg.stored.is_sideways() { size.transposed() } else { size };
         Ok(Header { size, orientation })
     })
@@ -103,13 +103,13 @@ fn guarded<T>(decode: impl FnOnce() -> Result<T> + UnwindSafe) -> Result<T> {
 }
 
 /// Reads the header of a PNG, a WebP, a BMP or a GIF, which `image` decodes.
-fn open(bytes: &[u8], format: ImageFormat) -> Result<(impl ImageDecoder, Stored)> {
+fn open(bytes: &[u8], format: ImageFormat) -> Result<(impl ImageDecoder, ImageInfo)> {
     let limited_to = |max_bytes: u64| {
         let mut limits = Limits::default();
         limits.max_alloc = Some(max_bytes.saturating_add(SPARE_BYTES));
         limits
     };
-    memory::with_room(footprint::of_header(bytes, format), || {
+    memory::with_reserved(footprint::of_header(bytes, format), || {
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
         // A PNG's colour profile is inflated with its header, and is dropped if it outgrows this.
         reader.limits(limited_to(2 * bytes.len() as u64));
@@ -122,7 +122,7 @@ fn open(bytes: &[u8], format: ImageFormat) -> Result<(impl ImageDecoder, Stored)
         let orientation = orientation(&mut decoder).unwrap_or(Orientation::NoTransforms);
         let profile = png::code_points(bytes)
             .or_else(|| decoder.icc_profile().ok().flatten().map(Profile::Icc));
-        let stored = Stored { size, color: decoder.color_type(), orientation, profile, scratch };
+        let stored = ImageInfo { size, color: decoder.color_type(), orientation, profile, scratch };
         Ok((decoder, stored))
     })
 }

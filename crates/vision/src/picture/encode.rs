@@ -63,7 +63,7 @@ impl Picture {
     }
 
     fn encode(&self, write: impl FnOnce(&mut Vec<u8>) -> ImageResult<()>) -> Result<Vec<u8>> {
-        memory::with_room(footprint::of_encoding(self.size()), || {
+        memory::with_reserved(footprint::of_encoding(self.size()), || {
             let mut bytes = Vec::new();
             write(&mut bytes).map_err(malformed)?;
             Ok(bytes)

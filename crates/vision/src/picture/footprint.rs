@@ -8,7 +8,7 @@ use image::{ColorType, ImageDecoder, ImageFormat};
 
 use super::jpeg::{self, BASELINE_FRAME, PROGRESSIVE_FRAME};
 use super::memory::Footprint;
-use super::render::Stored;
+use super::render::ImageInfo;
 use crate::geometry::Size;
 
 pub(super) fn pixel_count(size: Size) -> u64 {
@@ -79,8 +79,8 @@ pub(super) fn of_profile(len: usize) -> Footprint {
 
 /// The memory needed to decode pixels, convert them to 8-bit RGB, and turn that upright. A colour
 /// profile is applied in place.
-pub(super) fn of_pixels(stored: &Stored) -> Footprint {
-    let Stored { size, color, scratch: decoder_scratch, .. } = *stored;
+pub(super) fn of_pixels(stored: &ImageInfo) -> Footprint {
+    let ImageInfo { size, color, scratch: decoder_scratch, .. } = *stored;
     let pixels = pixel_count(size);
     let (decoded, rgb, rgba) =
         (pixels * u64::from(color.bytes_per_pixel()), 3 * pixels, 4 * pixels);

@@ -16,7 +16,7 @@ use super::decode::{check_declared_size, undecodable};
 use super::footprint;
 use super::memory::{self, Footprint};
 use super::profile::Profile;
-use super::render::{Stored, unmultiplied};
+use super::render::{ImageInfo, unmultiplied};
 use crate::geometry::Size;
 
 const NAMES: &[&str] = if cfg!(windows) {
@@ -167,7 +167,7 @@ impl Heif {
                 [self.handle_width, self.handle_height].map(|of| of(handle.0) as u32);
             let size = Size::new(width, height);
             check_declared_size(size, bytes.len(), None)?;
-            let stored = Stored {
+            let stored = ImageInfo {
                 size,
                 color: ColorType::Rgba8,
                 orientation: Orientation::NoTransforms,
@@ -207,7 +207,7 @@ impl Heif {
         unsafe {
             let len = (self.icc_len)(handle.0);
             if len > 0 {
-                return memory::with_room(Footprint { result: len as u64, scratch: 0 }, || {
+                return memory::with_reserved(Footprint { result: len as u64, scratch: 0 }, || {
                     let mut icc = vec![0; len];
                     (self.icc)(handle.0, icc.as_mut_ptr()).check()?;
                     Ok(Some(Profile::Icc(icc)))

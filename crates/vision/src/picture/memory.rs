@@ -30,7 +30,10 @@ pub(super) struct Footprint {
 
 /// Runs a step once there is room for it. It is an error if there is none even with no other step
 /// running. Steps must not be nested, since the inner one could wait for the outer.
-pub(super) fn with_room<T>(footprint: Footprint, step: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn with_reserved<T>(
+    footprint: Footprint,
+    step: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let bytes = footprint.result.saturating_add(footprint.scratch);
     if bytes <= SMALL_BYTES {
         return step();

@@ -98,7 +98,7 @@ impl Picture {
 
     /// Crops a region and resizes it, with an antialiased bilinear filter like Pillow's.
     pub(crate) fn part(&self, region: Bounds, size: Size) -> Result<Self> {
-        let region = region.within(self.size().bounds());
+        let region = region.clipped_to(self.size().bounds());
         let [width, height] = region.extent().map(|side| side.ceil() as u32);
         let footprint = footprint::of_resizing(Size::new(width, height), size);
         // Heights are resized first, so a long, low strip would grow huge on its way. It is narrowed first.
@@ -112,7 +112,7 @@ impl Picture {
         let options = ResizeOptions::new()
             .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
             .crop(left, top, right - left, bottom - top);
-        memory::with_room(footprint, || {
+        memory::with_reserved(footprint, || {
             let mut bytes = vec![0; 3 * size.axes().iter().product::<usize>()];
             let from = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
             let to = TypedImage::from_buffer(size.width, size.height, &mut bytes);

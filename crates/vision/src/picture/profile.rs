@@ -71,7 +71,7 @@ impl Profile {
         if let Some((_, conversion)) = cache().iter().find(|(cached, _)| *cached == key) {
             return Ok(conversion.clone());
         }
-        let conversion = memory::with_room(footprint::of_profile(bytes.len()), || {
+        let conversion = memory::with_reserved(footprint::of_profile(bytes.len()), || {
             Ok(catch_unwind(|| Conversion::new(self.parse()?, samples)).ok().flatten())
         })?;
         let mut cache = cache();

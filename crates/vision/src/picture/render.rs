@@ -9,7 +9,7 @@ use super::{footprint, memory};
 use crate::geometry::Size;
 
 /// What a file's header says of the image that its decoder will give.
-pub(super) struct Stored {
+pub(super) struct ImageInfo {
     pub(super) size: Size,
     pub(super) color: ColorType,
     pub(super) orientation: Orientation,
@@ -18,7 +18,7 @@ pub(super) struct Stored {
     pub(super) scratch: u64,
 }
 
-impl Stored {
+impl ImageInfo {
     pub(super) fn is_sideways(&self) -> bool {
         matches!(self.orientation.to_exif(), 5..)
     }
@@ -29,7 +29,7 @@ impl Stored {
             Some(profile) => profile.conversion(self.color.into())?,
             None => None,
         };
-        memory::with_room(footprint::of_pixels(self), || {
+        memory::with_reserved(footprint::of_pixels(self), || {
             let mut decoded = decode()?;
             if let Some(conversion) = conversion {
                 conversion.apply(&mut decoded)?;

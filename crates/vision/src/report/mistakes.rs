@@ -42,12 +42,12 @@ pub(super) fn write(
         }
         let caption = match mistake.item.truth.class() {
             Some(class) => {
-                let (_, called) = mistake.verdicts[0];
+                let (_, predicted) = mistake.verdicts[0];
                 format!(
                     "<b>{}</b>, called <b>{}</b> ({:.0}%)",
                     Escaped(&split.classes[class]),
-                    Escaped(&split.classes[called.class]),
-                    100.0 * called.score
+                    Escaped(&split.classes[predicted.class]),
+                    100.0 * predicted.score
                 )
             }
             None => write_boxes(page, split, mistake)?,
@@ -63,7 +63,7 @@ pub(super) fn write(
 fn thumbnail(split: &Split, mistake: &Mistake, longest: f32) -> Result<String> {
     let (picture, size) = (split.picture(&mistake.item)?, mistake.item.size);
     let factor = (longest / size.width.max(size.height) as f32).min(1.0);
-    Ok(STANDARD.encode(picture.stretched(size.times(factor))?.jpeg(80)?))
+    Ok(STANDARD.encode(picture.stretched(size.scaled(factor))?.jpeg(80)?))
 }
 
 /// Draws the boxes over a thumbnail, and returns its caption.

@@ -6,7 +6,7 @@ use overdub_core::Result;
 use overdub_files::Destination;
 use overdub_toolkit::report::Report;
 
-use crate::evaluation::Tally;
+use crate::evaluation::Metrics;
 use crate::{Evaluation, Model, malformed};
 
 impl Model {
@@ -23,9 +23,9 @@ impl Model {
             report.add_history(record.history(), record.best_epoch());
         }
         report.add_scores(&evaluation.table());
-        match &evaluation.tally {
-            Tally::Classes(confusion) => report.add_confusion(confusion, &split.classes),
-            Tally::Boxes(matches) => {
+        match &evaluation.metrics {
+            Metrics::Classes(confusion) => report.add_confusion(confusion, &split.classes),
+            Metrics::Boxes(matches) => {
                 let curves =
                     matches.curves().map(|(class, curve)| (&*split.classes[class], curve.to_vec()));
                 let title = "Precision against recall, at an overlap of 0.5";

@@ -7,21 +7,21 @@
 use overdub_core::{Adapt, DType, Keep, Result, Tensor};
 
 use super::loss::overlap;
-use crate::data::{Object, Truth};
+use crate::data::{GroundTruth, Object};
 use crate::geometry::{Bounds, Size};
 use crate::networks::Anchor;
 
 /// How many cells each object chooses among. They are the nearest to its centre.
 const CANDIDATES: usize = 64;
 /// An object gets as many cells as the sum of this many of its highest IoUs.
-const COUNTED: usize = 13;
+const TOP_K: usize = 13;
 /// The distance from an object's centre, in cells, at which distance starts to cost more than a
 /// poor box.
 const RADIUS: f32 = 3.0;
 
 /// The training targets for each cell of a batch. Where `has_object` is false, the others mean
 /// nothing.
-pub(super) struct Duties {
+pub(super) struct Targets {
     pub(super) has_object: Tensor,
     pub(super) classes: Tensor,
     /// The object's top left and bottom right, in normalised coordinates.
@@ -42,36 +42,36 @@ struct Pairs {
     cells: Tensor,
     penalties: Tensor,
     /// `[cells, most]`: the pairs that each cell is in, padded with the first pair.
-    rivals: Tensor,
+    pairs_by_cell: Tensor,
 }
 
 impl Pairs {
     /// The first object is a placeholder with no candidates, which the padding points to.
-    fn new(truths: &[Truth], size: Size) -> Result<Self> {
+    fn new(truths: &[GroundTruth], size: Size) -> Result<Self> {
         let (anchors, blank) = (Anchor::all(size), (0, f32::INFINITY));
         let (mut classes, mut edges, mut pairs) = (vec![0], vec![0.0; 4], vec![blank; CANDIDATES]);
-        let mut rivals = vec![Vec::new(); truths.len() * anchors.len()];
+        let mut pairs_by_cell = vec![Vec::new(); truths.len() * anchors.len()];
         for (image, truth) in truths.iter().enumerate() {
             for object in truth.objects().iter().filter(|object| object.is_counted()) {
                 for (cell, distance) in candidates(object, &anchors) {
                     let cell = image * anchors.len() + cell;
-                    rivals[cell].push(pairs.len() as i64);
+                    pairs_by_cell[cell].push(pairs.len() as i64);
                     pairs.push((cell as i64, 10f32.powf(distance - RADIUS)));
                 }
                 classes.push(object.class as i64);
-                edges.extend(object.bounds.carried(size.bounds(), Bounds::UNIT).edges());
+                edges.extend(object.bounds.remapped(size.bounds(), Bounds::UNIT).edges());
                 pairs.resize(classes.len() * CANDIDATES, blank);
             }
         }
-        let (count, most) = (classes.len(), rivals.iter().map(Vec::len).fold(1, usize::max));
+        let (count, most) = (classes.len(), pairs_by_cell.iter().map(Vec::len).fold(1, usize::max));
         let (cells, penalties): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-        rivals.iter_mut().for_each(|pairs| pairs.resize(most, 0));
+        pairs_by_cell.iter_mut().for_each(|pairs| pairs.resize(most, 0));
         Ok(Self {
             classes: Tensor::from_vec(classes, [count])?,
             edges: Tensor::from_vec(edges, [count, 4])?,
             cells: Tensor::from_vec(cells, [count, CANDIDATES])?,
             penalties: Tensor::from_vec(penalties, [count, CANDIDATES])?,
-            rivals: Tensor::from_vec(rivals.concat(), [rivals.len(), most])?,
+            pairs_by_cell: Tensor::from_vec(pairs_by_cell.concat(), [pairs_by_cell.len(), most])?,
         })
     }
 }
@@ -97,31 +97,32 @@ fn candidates(object: &Object, anchors: &[Anchor]) -> Vec<(usize, f32)> {
 /// Assigns objects to cells, given each cell's corners as `[cells, 2]` and its confidences as
 /// `[cells, classes]`. A cell that two objects choose goes to the one with the lower cost.
 pub(super) fn assign(
-    truths: &[Truth],
+    truths: &[GroundTruth],
     size: Size,
     corners: &[Tensor; 2],
     confidences: &Tensor,
-) -> Result<Duties> {
-    let Pairs { classes, edges, cells, penalties, rivals } =
+) -> Result<Targets> {
+    let Pairs { classes, edges, cells, penalties, pairs_by_cell } =
         Pairs::new(truths, size)?.to(confidences.device())?;
-    let guess = |x: &Tensor, places: &Tensor| x.stop_gradient()?.index_select(0, places);
-    let guessed = [guess(&corners[0], &cells)?, guess(&corners[1], &cells)?];
-    let [iou, _] = overlap(&guessed, &edges.unsqueeze(1)?.chunk(2)?)?;
+    let predicted_at = |x: &Tensor, places: &Tensor| x.stop_gradient()?.index_select(0, places);
+    let predicted = [predicted_at(&corners[0], &cells)?, predicted_at(&corners[1], &cells)?];
+    let [iou, _] = overlap(&predicted, &edges.unsqueeze(1)?.chunk(2)?)?;
     let iou = penalties.is_finite()?.select(&iou, 0)?;
     let places = ((&cells * confidences.size(1)? as i64)? + classes.unsqueeze(1))?;
-    let confidence = guess(&confidences.flatten(0)?, &places)?.clamp(1e-6, 1.0 - 1e-6)?;
+    let confidence = predicted_at(&confidences.flatten(0)?, &places)?.clamp(1e-6, 1.0 - 1e-6)?;
 
     let likelihood = ((&iou * confidence.log())? + (1.0 - &iou)? * (1.0 - &confidence)?.log())?;
-    let misfit = ((likelihood * (&iou - &confidence)?.square())? + (&iou + 1e-7)?.log()? * 3)?;
-    let costs = (penalties - misfit)?;
-    let counts = iou.top_k(1, COUNTED)?.0.sum(Keep(1))?.maximum(1)?.cast(DType::I64)?;
+    let fit = ((likelihood * (&iou - &confidence)?.square())? + (&iou + 1e-7)?.log()? * 3)?;
+    let costs = (penalties - fit)?;
+    let counts = iou.top_k(1, TOP_K)?.0.sum(Keep(1))?.maximum(1)?.cast(DType::I64)?;
     let is_taken = costs.argsort(1, false)?.argsort(1, false)?.lt(counts)?;
 
-    let bids = is_taken.select(&costs, f64::INFINITY)?.flatten(0)?.index_select(0, &rivals)?;
-    let winners = rivals.gather(1, &bids.argmin(1)?.unsqueeze(1)?)?.squeeze(1)?;
+    let candidate_costs =
+        is_taken.select(&costs, f64::INFINITY)?.flatten(0)?.index_select(0, &pairs_by_cell)?;
+    let winners = pairs_by_cell.gather(1, &candidate_costs.argmin(1)?.unsqueeze(1)?)?.squeeze(1)?;
     let objects = winners.quotient(CANDIDATES as i64)?;
-    Ok(Duties {
-        has_object: bids.min(1)?.is_finite()?,
+    Ok(Targets {
+        has_object: candidate_costs.min(1)?.is_finite()?,
         classes: classes.index_select(0, &objects)?,
         corners: edges.index_select(0, &objects)?.chunk(1)?,
         iou: iou.flatten(0)?.index_select(0, &winners)?,

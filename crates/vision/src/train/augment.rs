@@ -4,7 +4,7 @@ use fastrand::Rng;
 use image::{Rgb, RgbImage, imageops};
 use overdub_core::Result;
 
-use crate::data::{Object, Standing};
+use crate::data::{BoxStatus, Object};
 use crate::geometry::{Bounds, Size};
 use crate::{Picture, picture};
 
@@ -12,9 +12,9 @@ use crate::{Picture, picture};
 const MIN_VISIBLE: f32 = 0.4;
 const BLANK: Rgb<u8> = Rgb([118; 3]);
 /// The greatest rotation in either direction, in degrees.
-const MOST_TILT: f32 = 20.0;
+const MAX_ROTATION: f32 = 20.0;
 /// The chance that a patch of a classifier's image is erased.
-const PATCHED: f32 = 0.3;
+const ERASE_CHANCE: f32 = 0.3;
 
 pub(super) struct Augmenter {
     pub(super) rng: Rng,
@@ -43,12 +43,12 @@ impl Augmenter {
         let corner = [self.between(0.0, width - extent[0]), self.between(0.0, height - extent[1])];
         let mut part = photo.part(Bounds::from_corner(corner, extent), self.size)?;
         self.flip(&mut part, &mut []);
-        self.recolour(&mut part);
+        self.jitter_colours(&mut part);
         if self.rng.bool() {
-            part = turned(&part, self.between(-MOST_TILT, MOST_TILT));
+            part = rotated(&part, self.between(-MAX_ROTATION, MAX_ROTATION));
         }
-        if self.rng.f32() < PATCHED {
-            self.hide_patch(&mut part);
+        if self.rng.f32() < ERASE_CHANCE {
+            self.erase_patch(&mut part);
         }
         Ok(part)
     }
@@ -107,24 +107,24 @@ impl Augmenter {
         objects: &mut Vec<Object>,
     ) -> Result<()> {
         let place = Bounds::new(place.edges().map(f32::round));
-        let shown = place.within(tile);
+        let shown = place.clipped_to(tile);
         let [width, height] = shown.extent();
         let size = Size::new(width as u32, height as u32);
-        let mut part = photo.part(shown.carried(place, photo.size().bounds()), size)?;
-        let in_part = place.carried(shown, size.bounds());
+        let mut part = photo.part(shown.remapped(place, photo.size().bounds()), size)?;
+        let in_part = place.remapped(shown, size.bounds());
         let in_view = |object: &Object| {
-            let whole = object.bounds.carried(Bounds::UNIT, in_part);
-            let bounds = whole.within(size.bounds());
+            let whole = object.bounds.remapped(Bounds::UNIT, in_part);
+            let bounds = whole.clipped_to(size.bounds());
             let is_sliver = bounds.area() < MIN_VISIBLE * whole.area();
-            let standing = if is_sliver { Standing::Difficult } else { object.standing };
-            (bounds.area() > 0.0).then_some(Object { bounds, standing, ..*object })
+            let status = if is_sliver { BoxStatus::Difficult } else { object.status };
+            (bounds.area() > 0.0).then_some(Object { bounds, status, ..*object })
         };
         let mut visible = Vec::from_iter(photo_objects.iter().filter_map(in_view));
         self.flip(&mut part, &mut visible);
-        self.recolour(&mut part);
+        self.jitter_colours(&mut part);
         imageops::replace(canvas, &part.0, shown.xmin as i64, shown.ymin as i64);
         objects.extend(visible.into_iter().map(|object| Object {
-            bounds: object.bounds.carried(size.bounds(), shown),
+            bounds: object.bounds.remapped(size.bounds(), shown),
             ..object
         }));
         Ok(())
@@ -141,7 +141,7 @@ impl Augmenter {
 
     /// Random erasing of up to a quarter of the picture, so that no one detail decides the class
     /// (Zhong and others, 2020).
-    fn hide_patch(&mut self, picture: &mut Picture) {
+    fn erase_patch(&mut self, picture: &mut Picture) {
         let room = picture.size().extent();
         let extent = room.map(|side| side * self.between(0.15, 0.5));
         let [x, y] = [0, 1].map(|axis| self.between(0.0, room[axis] - extent[axis]));
@@ -151,7 +151,7 @@ impl Augmenter {
 
     /// Jitters the brightness, the contrast and the saturation. Hues stay, since a class may be a
     /// colour.
-    fn recolour(&mut self, picture: &mut Picture) {
+    fn jitter_colours(&mut self, picture: &mut Picture) {
         let [brightness, contrast, saturation] = [1.25, 1.25, 1.3].map(|most| self.factor(most));
         let [colour, grey, lift] =
             [contrast * saturation, contrast * (1.0 - saturation), 128.0 * (1.0 - contrast)]
@@ -164,7 +164,7 @@ impl Augmenter {
 }
 
 /// Rotates a picture anticlockwise about its centre. The corners that come into view are blank.
-fn turned(picture: &Picture, degrees: f32) -> Picture {
+fn rotated(picture: &Picture, degrees: f32) -> Picture {
     let (sin, cos) = degrees.to_radians().sin_cos();
     let centre = picture.size().extent().map(|side| (side - 1.0) / 2.0);
     Picture(RgbImage::from_fn(picture.0.width(), picture.0.height(), |x, y| {

@@ -3,18 +3,18 @@
 use overdub_core::{Adapt, Element, Result, Tensor};
 use overdub_nn::loss::{CrossEntropy, binary_cross_entropy};
 
-use super::assign::{Duties, assign, is_inside};
-use crate::data::Truth;
+use super::assign::{Targets, assign, is_inside};
+use crate::data::GroundTruth;
 use crate::geometry::Size;
-use crate::networks::{Anchor, Raw};
+use crate::networks::{Anchor, HeadOutputs};
 
 /// How much a box's fit counts, beside its class and its objectness.
 const BOX_WEIGHT: f64 = 2.0;
 /// A detector's classes are balanced only in part, since a rare one's few boxes are soon learnt by heart.
-const RARITY_POWER: f32 = 0.25;
+const CLASS_WEIGHT_POWER: f32 = 0.25;
 
 /// Makes a tensor of these values on the same device as `other`.
-fn beside<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Result<Tensor> {
+fn on_device_of<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Result<Tensor> {
     let values = Vec::from_iter(values);
     let count = values.len();
     Tensor::from_vec(values, [count])?.to(other.device())
@@ -23,14 +23,14 @@ fn beside<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Re
 /// The cross-entropy, with each image weighted by its class.
 pub(super) fn of_classes(
     logits: &Tensor,
-    truths: &[Truth],
+    truths: &[GroundTruth],
     weights: &[f32],
     smoothing: f64,
 ) -> Result<Tensor> {
-    let classes = || truths.iter().filter_map(Truth::class);
-    let wanted = beside(classes().map(|class| class as i64), logits)?;
-    let each = CrossEntropy::new().smoothing(smoothing).of(logits, &wanted)?.each();
-    (each * beside(classes().map(|class| weights[class]), logits)?)?.mean(..)
+    let classes = || truths.iter().filter_map(GroundTruth::class);
+    let targets = on_device_of(classes().map(|class| class as i64), logits)?;
+    let each = CrossEntropy::new().smoothing(smoothing).of(logits, &targets)?.each();
+    (each * on_device_of(classes().map(|class| weights[class]), logits)?)?.mean(..)
 }
 
 /// The quality focal loss (Li and others, 2020) on every cell's objectness, and for the cells that have
@@ -39,37 +39,38 @@ pub(super) fn of_classes(
 /// Returns their sum, and the total weight of the cells that have an object, which the sum should
 /// be divided by.
 pub(super) fn of_boxes(
-    raw: &Raw,
-    truths: &[Truth],
+    raw: &HeadOutputs,
+    truths: &[GroundTruth],
     size: Size,
-    rarity: &[f32],
+    class_weights: &[f32],
 ) -> Result<[Tensor; 2]> {
     let (logits, [low, high]) = (raw.objectness.flatten(0)?, raw.corners(size)?);
     let by_cell = |x: &Tensor| x.reshape([logits.len(), x.size(2)?]);
     let predicted = [by_cell(&low)?, by_cell(&high)?];
-    let Duties { has_object, classes, corners, iou } =
+    let Targets { has_object, classes, corners, iou } =
         assign(truths, size, &predicted, &by_cell(&raw.confidences()?)?)?;
-    let stress = rarity.iter().map(|weight| weight.powf(RARITY_POWER));
-    let stress = beside(stress, &logits)?.index_select(0, &classes)?;
+    let cell_weights = class_weights.iter().map(|weight| weight.powf(CLASS_WEIGHT_POWER));
+    let cell_weights = on_device_of(cell_weights, &logits)?.index_select(0, &classes)?;
 
-    let wanted = has_object.select(&iou, 0)?;
-    let counts = has_object.select(&stress, beside(outside_uncounted(truths, size), &logits))?;
-    let focus = ((logits.sigmoid()? - &wanted)?.square()? * counts)?;
-    let objectness = (binary_cross_entropy(&logits, &wanted)?.each() * focus)?;
+    let targets = has_object.select(&iou, 0)?;
+    let counts =
+        has_object.select(&cell_weights, on_device_of(outside_uncounted(truths, size), &logits))?;
+    let focal_weights = ((logits.sigmoid()? - &targets)?.square()? * counts)?;
+    let objectness = (binary_cross_entropy(&logits, &targets)?.each() * focal_weights)?;
 
     // A cell with no object may predict an infinite box, which even a weight of 0 wouldn't cancel.
     let [low, high] = predicted.map(|corner| has_object.unsqueeze(1)?.select(&corner, 0));
-    let [fit, slack] = overlap(&[low?, high?], &corners)?;
+    let [box_iou, uncovered] = overlap(&[low?, high?], &corners)?;
     let classes = CrossEntropy::new().of(&by_cell(&raw.classes)?, &classes)?.each();
-    let each = ((((1.0 - fit)? + slack)? * BOX_WEIGHT)? + classes)?;
-    let weights = has_object.select(&(iou.maximum(0.1)? * stress)?, 0)?;
+    let each = ((((1.0 - box_iou)? + uncovered)? * BOX_WEIGHT)? + classes)?;
+    let weights = has_object.select(&(iou.maximum(0.1)? * cell_weights)?, 0)?;
     Ok([(objectness + each * &weights)?.sum_all()?, weights.sum_all()?])
 }
 
 /// For each cell of a batch, 0 if it lies in a crowd or a difficult box, and otherwise 1.
-fn outside_uncounted(truths: &[Truth], size: Size) -> Vec<f32> {
+fn outside_uncounted(truths: &[GroundTruth], size: Size) -> Vec<f32> {
     let (anchors, mut weights) = (Anchor::all(size), Vec::new());
-    for objects in truths.iter().map(Truth::objects) {
+    for objects in truths.iter().map(GroundTruth::objects) {
         let uncounted = Vec::from_iter(objects.iter().filter(|object| !object.is_counted()));
         let is_free =
             |cell: &Anchor| !uncounted.iter().any(|object| is_inside(cell.centre, object.bounds));
@@ -88,8 +89,8 @@ pub(super) fn overlap(
         let [width, height] = (high - low)?.relu()?.chunk(-1)?;
         (width * height)?.squeeze(-1)
     };
-    let shared = area(&low.maximum(other_low)?, &high.minimum(other_high)?)?;
-    let around = (area(&low.minimum(other_low)?, &high.maximum(other_high)?)? + 1e-12)?;
-    let union = ((area(low, high)? + area(other_low, other_high) - &shared)? + 1e-12)?;
-    Ok([(shared / &union)?, ((&around - &union)? / around)?])
+    let intersection = area(&low.maximum(other_low)?, &high.minimum(other_high)?)?;
+    let enclosing = (area(&low.minimum(other_low)?, &high.maximum(other_high)?)? + 1e-12)?;
+    let union = ((area(low, high)? + area(other_low, other_high) - &intersection)? + 1e-12)?;
+    Ok([(intersection / &union)?, ((&enclosing - &union)? / enclosing)?])
 }

@@ -5,14 +5,14 @@
 
 mod assign;
 mod augment;
-mod feed;
+mod batches;
+mod cache;
 mod hyperparameters;
 mod loss;
 mod plan;
 mod recipe;
 mod resolution;
 mod settings;
-mod stock;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub(crate) use resolution::SIDES;
 pub use settings::Method;
 pub(crate) use settings::{Record, Settings};
 
-use crate::networks::Source;
+use crate::networks::Pretrained;
 use crate::{Dataset, Model};
 
 /// How to train a [`Model`]: a classifier or a detector, whichever the data is labelled for. What isn't
@@ -154,9 +154,9 @@ impl Trainer {
     /// Declares the files that training reads, and fails if one of a command's results would
     /// replace one.
     #[doc(hidden)]
-    pub fn enter_in(&self, ledger: &Ledger, data: &Dataset) -> Result<()> {
+    pub fn declare_inputs(&self, ledger: &Ledger, data: &Dataset) -> Result<()> {
         ledger.reads(&self.source().local_files())?;
-        data.enter_in(ledger)
+        data.declare_inputs(ledger)
     }
 
     /// Whether to go on from the file [`out`](Self::out), if there is one. Its settings are then the
@@ -191,7 +191,7 @@ impl Trainer {
         Ok(Model::new(network, description, Some(record)))
     }
 
-    fn source(&self) -> Source {
-        Source::new(self.backbone.as_deref(), &self.options.stop)
+    fn source(&self) -> Pretrained {
+        Pretrained::new(self.backbone.as_deref(), &self.options.stop)
     }
 }

@@ -13,7 +13,7 @@ use super::hyperparameters::Hyperparameters;
 use super::resolution::{self, side};
 use super::{Method, Record, Settings, Trainer};
 use crate::model::{Description, Kind, Network, Tones};
-use crate::networks::Source;
+use crate::networks::Pretrained;
 use crate::{Dataset, Split, Task, malformed};
 
 pub(super) struct Plan {
@@ -56,11 +56,13 @@ impl Plan {
             }
             None => trainer.new_run(train, data.checksum(), session)?,
         };
-        let validation =
-            data.validation().map(|split| split.numbered_as(&description.classes)).transpose()?;
+        let validation = data
+            .validation()
+            .map(|split| split.renumbered_for(&description.classes))
+            .transpose()?;
         Ok(Self {
             network: network.to(session.device())?,
-            train: train.numbered_as(&description.classes)?,
+            train: train.renumbered_for(&description.classes)?,
             // With no boxes in it, every epoch would score the same.
             validation: validation.filter(|split| split.counts().iter().any(|&count| count > 0)),
             description: description.into(),
@@ -136,7 +138,7 @@ impl Trainer {
             network: kind,
             classes: classes(train)?,
             size: resolution::size(self.resolution, kind, method, train)?,
-            backbone: source.as_ref().map(Source::architecture).transpose()?,
+            backbone: source.as_ref().map(Pretrained::architecture).transpose()?,
             tones: tones.transpose()?,
         };
         let network = Generator::new(seed).scope(|| {
@@ -144,7 +146,7 @@ impl Trainer {
                 Method::FromScratch => {
                     description.backbone.map(|architecture| architecture.backbone(None))
                 }
-                _ => source.as_ref().map(Source::load),
+                _ => source.as_ref().map(Pretrained::load),
             };
             description
                 .network(backbone.transpose()?)

@@ -9,12 +9,12 @@ use overdub_nn::optim::{AdamW, Schedule};
 use overdub_toolkit::classes::balancing_weights;
 use overdub_toolkit::train::{self, Session, ranks};
 
-use super::feed::Feed;
+use super::batches::TrainingBatches;
+use super::cache::{self, Cached, CachedSplit};
 use super::hyperparameters::Hyperparameters;
 use super::loss;
 use super::plan::Plan;
-use super::stock::{self, Form, Stock};
-use crate::data::Truth;
+use crate::data::GroundTruth;
 use crate::evaluation::MIN_SCORE;
 use crate::model::{Network, Output};
 use crate::{Evaluation, Model, Summary};
@@ -26,8 +26,8 @@ const FINAL_PHASE: f64 = 0.15;
 
 pub(super) struct Recipe {
     hyperparameters: Hyperparameters,
-    train: Arc<Stock>,
-    validation: Option<Stock>,
+    train: Arc<CachedSplit>,
+    validation: Option<CachedSplit>,
     flips: bool,
     class_weights: Vec<f32>,
     /// A detector's stem, if that isn't trained.
@@ -39,10 +39,11 @@ pub(super) struct Recipe {
 impl Recipe {
     /// Reads the photos, and completes the parts of the plan that depend on them.
     pub(super) fn prepare(plan: &mut Plan, session: &mut Session<'_>) -> Result<Self> {
-        let (train, validation) = stock::read(plan, session)?;
+        let (train, validation) = cache::read(plan, session)?;
         let Plan { description, record, network, .. } = plan;
         record.settings.photos.add(&train.split);
-        if let (Network::Classifier(classifier), Form::Features(_)) = (&mut *network, &train.form)
+        if let (Network::Classifier(classifier), Cached::Features(_)) =
+            (&mut *network, &train.contents)
             && record.starts_afresh(train.split.len())
         {
             let [mean, variance] = train.moments()?.to(session.device())?;
@@ -69,18 +70,18 @@ impl Recipe {
         })
     }
 
-    fn class_loss(&self, logits: &Tensor, truths: &[Truth]) -> Result<Tensor> {
+    fn class_loss(&self, logits: &Tensor, truths: &[GroundTruth]) -> Result<Tensor> {
         loss::of_classes(logits, truths, &self.class_weights, self.hyperparameters.label_smoothing)
     }
 }
 
 impl train::Recipe for Recipe {
     type Network = Network;
-    type Data = Feed;
+    type Data = TrainingBatches;
 
-    fn data(&self, progress: f64) -> Feed {
-        let mosaics = if progress >= 1.0 - FINAL_PHASE { 0.0 } else { MOSAIC_CHANCE };
-        Feed { stock: self.train.clone(), flips: self.flips, mosaics }
+    fn data(&self, progress: f64) -> TrainingBatches {
+        let mosaic_chance = if progress >= 1.0 - FINAL_PHASE { 0.0 } else { MOSAIC_CHANCE };
+        TrainingBatches { cached: self.train.clone(), flips: self.flips, mosaic_chance }
     }
 
     fn optimizer(&self) -> AdamW {
@@ -97,7 +98,7 @@ impl train::Recipe for Recipe {
 
     fn objective(
         &self,
-        (inputs, truths): (Tensor, Vec<Truth>),
+        (inputs, truths): (Tensor, Vec<GroundTruth>),
         share: f64,
     ) -> Result<impl FnOnce(&Network) -> Result<Tensor>> {
         let inputs = inputs.to(&self.device)?;
@@ -119,20 +120,20 @@ impl train::Recipe for Recipe {
     }
 
     fn validate(&self, network: &Network) -> Result<Option<Summary>> {
-        let Some(stock) = &self.validation else { return Ok(None) };
-        let model = Model::new(network.clone(), stock.description.clone(), None);
+        let Some(cached) = &self.validation else { return Ok(None) };
+        let model = Model::new(network.clone(), cached.description.clone(), None);
         let outputs_of = |indices: &[usize]| {
-            let inputs = stock.inputs(indices)?.to(&self.device)?;
-            match (network, &stock.form) {
-                (Network::Classifier(classifier), Form::Features(_)) => {
-                    Output::each_of(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
+            let inputs = cached.inputs(indices)?.to(&self.device)?;
+            match (network, &cached.contents) {
+                (Network::Classifier(classifier), Cached::Features(_)) => {
+                    Output::per_image(&[classifier.logits(&inputs)?.softmax(1)?], MIN_SCORE)
                 }
                 _ => model.outputs(&inputs, MIN_SCORE),
             }
         };
-        let mut evaluation = Evaluation::new(stock.split.clone());
+        let mut evaluation = Evaluation::new(cached.split.clone());
         // In each round, every rank takes one batch.
-        for round in Vec::from_iter(stock.batches()).chunks(self.world.size()) {
+        for round in Vec::from_iter(cached.batches()).chunks(self.world.size()) {
             let local = match round.get(self.world.rank()) {
                 Some(indices) => outputs_of(indices)?.iter().map(Output::to_bytes).collect(),
                 None => Vec::new(),
@@ -140,8 +141,8 @@ impl train::Recipe for Recipe {
             for (&index, bytes) in
                 round.iter().flatten().zip(ranks::all_gather(&self.world, local)?)
             {
-                let output = Output::from_bytes(&bytes, stock.split.task);
-                evaluation.add(&stock.split.items[index], output, 1.0);
+                let output = Output::from_bytes(&bytes, cached.split.task);
+                evaluation.add(&cached.split.items[index], output, 1.0);
             }
         }
         Ok(Some(evaluation.summary()))

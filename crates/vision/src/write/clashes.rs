@@ -31,7 +31,7 @@ pub(super) fn check(out: &Path, files: Files, names: &Names, lists: &[ClassList]
                 }
                 check_free(&out.join(labels))?;
             }
-            check_namesakes(out, extension, names)?;
+            check_sidecars(out, extension, names)?;
         }
     }
     for list in lists {
@@ -62,7 +62,7 @@ fn check_paths_in_listing(out: &Path, names: &Names) -> Result<()> {
 /// Fails if a sidecar file could be taken for another photo's. It applies to every photo with its
 /// stem, whether that is being labelled or not, and whether it is beside the photo or beside the
 /// sidecar.
-fn check_namesakes(out: &Path, extension: &str, names: &Names) -> Result<()> {
+fn check_sidecars(out: &Path, extension: &str, names: &Names) -> Result<()> {
     let mut by_folder = BTreeMap::<&Path, Vec<&Path>>::new();
     for name in names.iter() {
         by_folder.entry(name.parent().unwrap_or(name)).or_default().push(name);

@@ -67,7 +67,7 @@ impl<'a> Object<'a> {
         ensure!(is_declared, Invalid, "`{label}` isn't class {class} of the classes");
         let is_finite = bounds.edges().iter().all(|edge| edge.is_finite());
         ensure!(is_finite, Invalid, "a box of `{label}` has the edges {:?}", bounds.edges());
-        let edges = bounds.within(photo.bounds()).edges().map(|edge| rounded(edge.into(), 2));
+        let edges = bounds.clipped_to(photo.bounds()).edges().map(|edge| rounded(edge.into(), 2));
         let object = Self { label, class, score: rounded_score(score)?, edges };
         Ok(object.extent().iter().all(|&side| side > 0.0).then_some(object))
     }

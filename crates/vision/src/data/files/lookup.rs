@@ -11,11 +11,11 @@ use percent_encoding::percent_decode_str;
 
 use super::index::{self, Photo};
 use super::masks::PHOTO_FOLDERS;
-use super::{File, Survey, paths};
+use super::{File, Inventory, paths};
 use crate::data::SPLIT_NAMES;
 
 /// If more photos than this match a name, it is ambiguous, and no other clue is tried.
-const MAX_RIVALS: usize = 32;
+const MAX_CANDIDATES: usize = 32;
 /// Linux's limit on a path. A longer cell is something else, such as a photo in Base64.
 const MAX_NAME_BYTES: usize = 4096;
 /// The folders that YOLO and Pascal VOC keep labels in, beside a folder of photos.
@@ -23,12 +23,12 @@ pub(in crate::data) const LABEL_FOLDERS: [&str; 2] = ["labels", "annotations"];
 
 /// Why a name leads to no photo.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::data) enum Miss {
+pub(in crate::data) enum LookupError {
     Absent,
     Several,
 }
 
-impl Display for Miss {
+impl Display for LookupError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Absent => "there is no such photo",
@@ -37,7 +37,7 @@ impl Display for Miss {
     }
 }
 
-pub(in crate::data) struct Found {
+pub(in crate::data) struct PhotoMatch {
     pub(in crate::data) photo: File,
     /// Whether the photo is also where the name, or the document, says that it is.
     pub(in crate::data) is_in_place: bool,
@@ -45,7 +45,7 @@ pub(in crate::data) struct Found {
     pub(in crate::data) former_folder: Option<String>,
 }
 
-impl Found {
+impl PhotoMatch {
     fn in_place(photo: File) -> Self {
         Self { photo, is_in_place: true, former_folder: None }
     }
@@ -53,7 +53,7 @@ impl Found {
 
 /// Finds photos for one document.
 pub(in crate::data) struct Finder<'a> {
-    survey: &'a Survey,
+    inventory: &'a Inventory,
     document: &'a Path,
     /// The key of the document's folder.
     home: String,
@@ -64,48 +64,52 @@ pub(in crate::data) struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    pub(super) fn new(survey: &'a Survey, document: &'a Path) -> Self {
+    pub(super) fn new(inventory: &'a Inventory, document: &'a Path) -> Self {
         Self {
-            survey,
+            inventory,
             document,
             home: paths::joined_key(&paths::key(document), ".."),
-            folder_part: survey.split_folders.part_of(document),
-            named_part: SPLIT_NAMES.of_file(&survey.root, document),
+            folder_part: inventory.split_folders.part_of(document),
+            named_part: SPLIT_NAMES.of_file(&inventory.root, document),
         }
     }
 
-    pub(in crate::data) fn find(&self, name: &str) -> Result<Found, Miss> {
+    pub(in crate::data) fn find(&self, name: &str) -> Result<PhotoMatch, LookupError> {
         let name = name.trim();
         if name.len() > MAX_NAME_BYTES {
-            return Err(Miss::Absent);
+            return Err(LookupError::Absent);
         }
         let mut results = spellings(name).map(|spelling| {
             self.at_path(&spelling).or_else(|miss| match miss {
-                Miss::Absent => self.outside(&spelling).map_or_else(|| self.moved(&spelling), Ok),
-                Miss::Several => Err(miss),
+                LookupError::Absent => {
+                    self.outside(&spelling).map_or_else(|| self.moved(&spelling), Ok)
+                }
+                LookupError::Several => Err(miss),
             })
         });
-        results.find(|result| !matches!(result, Err(Miss::Absent))).unwrap_or(Err(Miss::Absent))
+        results
+            .find(|result| !matches!(result, Err(LookupError::Absent)))
+            .unwrap_or(Err(LookupError::Absent))
     }
 
     /// The number of photos that there are.
     pub(in crate::data) fn photos(&self) -> usize {
-        self.survey.photos.len()
+        self.inventory.photos.len()
     }
 
     /// Whether a folder of this name holds any photos.
     pub(in crate::data) fn is_folder(&self, name: &str) -> bool {
-        self.survey.index.has_folder(&paths::folded(name))
+        self.inventory.index.has_folder(&paths::folded(name))
     }
 
     /// Whether any photo goes by this name.
     pub(in crate::data) fn is_photo(&self, name: &str) -> bool {
-        !matches!(self.find(name), Err(Miss::Absent))
+        !matches!(self.find(name), Err(LookupError::Absent))
     }
 
     /// The photo that this document is a sidecar of: the one with the same name, but for the
     /// extension.
-    pub(in crate::data) fn namesake(&self) -> Result<Found, Miss> {
+    pub(in crate::data) fn sidecar_photo(&self) -> Result<PhotoMatch, LookupError> {
         let stem = self.document.file_stem().unwrap_or_default().to_string_lossy();
         let mut folders = paths::components(&self.home);
         let mut places = vec![self.home.clone()];
@@ -114,9 +118,9 @@ impl<'a> Finder<'a> {
             places.extend(PHOTO_FOLDERS.map(|photos| format!("/{before}/{photos}/{after}")));
         }
         // A folder of labels may also mirror the data's.
-        let index = &self.survey.index;
+        let index = &self.inventory.index;
         let tops = self
-            .survey
+            .inventory
             .chosen_paths
             .iter()
             .map(|path| paths::key(path))
@@ -130,13 +134,15 @@ impl<'a> Finder<'a> {
         places.push(format!("{}/{}", index.root, folders.join("/")));
         for place in places {
             match self.at_path(&format!("{place}/{stem}")) {
-                Err(Miss::Absent) => {}
+                Err(LookupError::Absent) => {}
                 result => return result,
             }
         }
         let mut results =
             spellings(&stem).map(|stem| self.moved(&format!("{}/{stem}", folders.join("/"))));
-        results.find(|result| !matches!(result, Err(Miss::Absent))).unwrap_or(Err(Miss::Absent))
+        results
+            .find(|result| !matches!(result, Err(LookupError::Absent)))
+            .unwrap_or(Err(LookupError::Absent))
     }
 
     /// A photo that has this name but for its extension, to explain why none was found.
@@ -145,36 +151,38 @@ impl<'a> Finder<'a> {
     }
 
     /// The photo at just this path, from the document's folder or from the root.
-    fn at_path(&self, name: &str) -> Result<Found, Miss> {
-        let (index, path) = (&self.survey.index, index::usual_name(&paths::folded(name)));
+    fn at_path(&self, name: &str) -> Result<PhotoMatch, LookupError> {
+        let (index, path) = (&self.inventory.index, index::usual_name(&paths::folded(name)));
         for folder in [&self.home, &index.root] {
             let photos = Vec::from_iter(
-                index.ending_in(&paths::joined_key(folder, &path), "").take(MAX_RIVALS),
+                index.ending_in(&paths::joined_key(folder, &path), "").take(MAX_CANDIDATES),
             );
             if !photos.is_empty() {
-                return self.best(photos, name).map(|photo| Found::in_place(photo.file.clone()));
+                return self
+                    .best(photos, name)
+                    .map(|photo| PhotoMatch::in_place(photo.file.clone()));
             }
         }
-        Err(Miss::Absent)
+        Err(LookupError::Absent)
     }
 
     /// A photo outside the data's folder that a relative path leads to. An absolute one counts only if
     /// the photo isn't here, since a data set that was copied still has the paths of the original.
-    fn outside(&self, name: &str) -> Option<Found> {
+    fn outside(&self, name: &str) -> Option<PhotoMatch> {
         let path = self.document.parent()?.join(name.replace('\\', "/"));
-        let is_outside = || !paths::is_inside(&paths::key(&path), &self.survey.index.root);
+        let is_outside = || !paths::is_inside(&paths::key(&path), &self.inventory.index.root);
         let is_here = || Path::new(name).is_absolute() && self.moved(name).is_ok();
         (paths::is_photo_name(name) && is_outside() && !is_here() && path.is_file())
-            .then(|| Found::in_place(path.into()))
+            .then(|| PhotoMatch::in_place(path.into()))
     }
 
     /// Finds a photo that has moved: the nearest one to the document whose path shares the longest
     /// suffix with this name.
-    fn moved(&self, name: &str) -> Result<Found, Miss> {
+    fn moved(&self, name: &str) -> Result<PhotoMatch, LookupError> {
         let path = index::usual_name(&paths::folded(name));
         let written = paths::components(&path);
         let around = self.home.rmatch_indices('/').map(|(slash, _)| &self.home[..slash]);
-        let is_in_root = |folder: &&str| folder.len() >= self.survey.index.root.len();
+        let is_in_root = |folder: &&str| folder.len() >= self.inventory.index.root.len();
         for folder in [&*self.home].into_iter().chain(around).take_while(is_in_root).chain([""]) {
             for start in 0..written.len() {
                 let (dropped, ending) = written.split_at(start);
@@ -182,11 +190,15 @@ impl<'a> Finder<'a> {
                 if dropped.last().is_some_and(|last| last.contains(['\t', ';', '|'])) {
                     break;
                 }
-                let photos = self.survey.index.ending_in(&ending.join("/"), folder);
-                if photos.len() > MAX_RIVALS {
+                let photos = self.inventory.index.ending_in(&ending.join("/"), folder);
+                if photos.len() > MAX_CANDIDATES {
                     let is_elsewhere =
-                        dropped.last().is_some_and(|last| self.survey.index.has_folder(last));
-                    return Err(if is_elsewhere { Miss::Absent } else { Miss::Several });
+                        dropped.last().is_some_and(|last| self.inventory.index.has_folder(last));
+                    return Err(if is_elsewhere {
+                        LookupError::Absent
+                    } else {
+                        LookupError::Several
+                    });
                 }
                 // What looks like a mask is a photo only if its folder is named too.
                 let photos = photos.filter(|photo| !photo.is_mask || ending.len() > 1);
@@ -196,12 +208,12 @@ impl<'a> Finder<'a> {
                 }
             }
         }
-        Err(Miss::Absent)
+        Err(LookupError::Absent)
     }
 
     /// Whether a photo may be meant, though these first folders of the name aren't on its path.
     fn may_be(&self, photo: &Photo, dropped: &[&str]) -> bool {
-        let known = dropped.iter().rfind(|folder| self.survey.index.has_folder(folder));
+        let known = dropped.iter().rfind(|folder| self.inventory.index.has_folder(folder));
         let written_part = dropped.iter().rev().find_map(|folder| SPLIT_NAMES.exact(folder));
         known.is_none_or(|known| photo.key.split('/').any(|folder| folder == *known))
             && [self.folder_part, written_part].iter().all(|&part| !differ(part, photo.part))
@@ -209,7 +221,7 @@ impl<'a> Finder<'a> {
 
     /// Chooses among several photos. It prefers one in the document's split, and then one that is
     /// spelt exactly as the name is.
-    fn best<'p>(&self, mut photos: Vec<&'p Photo>, name: &str) -> Result<&'p Photo, Miss> {
+    fn best<'p>(&self, mut photos: Vec<&'p Photo>, name: &str) -> Result<&'p Photo, LookupError> {
         let name = paths::components(name).pop().unwrap_or_default().as_ref();
         let preferences: [&dyn Fn(&&Photo) -> bool; 2] =
             [&|photo| photo.part.is_some() && photo.part == self.named_part, &|photo| {
@@ -222,11 +234,11 @@ impl<'a> Finder<'a> {
         }
         match photos[..] {
             [photo] => Ok(photo),
-            _ => Err(Miss::Several),
+            _ => Err(LookupError::Several),
         }
     }
 
-    fn found(&self, photo: &Photo, dropped: &[&str], ending: &[&str]) -> Found {
+    fn found(&self, photo: &Photo, dropped: &[&str], ending: &[&str]) -> PhotoMatch {
         let folder = paths::joined_key(&photo.key, "..");
         let is_in_place = match (dropped, ending) {
             (_, [_, _, ..]) => true,
@@ -235,12 +247,13 @@ impl<'a> Finder<'a> {
             }
             ([], _) => paths::is_inside(&photo.key, &self.home),
             _ => {
-                folder == self.home || dropped.iter().any(|name| self.survey.index.has_folder(name))
+                folder == self.home
+                    || dropped.iter().any(|name| self.inventory.index.has_folder(name))
             }
         };
         let former_folder =
             dropped.last().filter(|_| ending.len() == 1).map(|&name| name.to_owned());
-        Found { photo: photo.file.clone(), is_in_place, former_folder }
+        PhotoMatch { photo: photo.file.clone(), is_in_place, former_folder }
     }
 }
 

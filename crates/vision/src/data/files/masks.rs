@@ -44,15 +44,15 @@ fn stem(photo: &Path) -> String {
 
 /// The stem of the photo that a file such as `1_mask.png` or `mask_1.png` belongs to.
 fn unmasked(stem: &str) -> Option<&str> {
-    let marks = ['_', '-', '.', ' '];
-    let suffixed = stem.rsplit_once(marks).filter(|(_, word)| MASK_WORDS.contains(word));
-    let prefixed = stem.split_once(marks).filter(|(word, _)| MASK_WORDS.contains(word));
+    let separators = ['_', '-', '.', ' '];
+    let suffixed = stem.rsplit_once(separators).filter(|(_, word)| MASK_WORDS.contains(word));
+    let prefixed = stem.split_once(separators).filter(|(word, _)| MASK_WORDS.contains(word));
     suffixed.map(|(stem, _)| stem).or(prefixed.map(|(_, stem)| stem))
 }
 
 /// Separates the photos from the masks. A mask is named after a photo beside it, or lies in a
 /// folder of masks.
-pub(super) fn set_apart(images: Vec<File>) -> (Vec<File>, Vec<File>) {
+pub(super) fn separate(images: Vec<File>) -> (Vec<File>, Vec<File>) {
     let stems = Vec::from_iter(images.iter().map(|image| stem(image)));
     let folders = mask_folders(&images, &stems);
     let places = HashSet::<_>::from_iter(
@@ -74,10 +74,10 @@ pub(super) fn set_apart(images: Vec<File>) -> (Vec<File>, Vec<File>) {
 fn mask_folders<'a>(images: &'a [File], stems: &'a [String]) -> HashSet<&'a Path> {
     let mut all = HashSet::new();
     images.iter().for_each(|image| _ = image.ancestors().skip(1).all(|folder| all.insert(folder)));
-    let is_suspect =
+    let has_mask_name =
         |folder: &Path| has_mask_word(&folder.file_name().unwrap_or_default().to_string_lossy());
     let parents = HashSet::<_>::from_iter(
-        all.into_iter().filter(|folder| is_suspect(folder)).filter_map(Path::parent),
+        all.into_iter().filter(|folder| has_mask_name(folder)).filter_map(Path::parent),
     );
     let mut children = BTreeMap::<&Path, BTreeMap<&Path, Vec<&str>>>::new();
     for (image, stem) in images.iter().zip(stems) {
@@ -90,7 +90,7 @@ fn mask_folders<'a>(images: &'a [File], stems: &'a [String]) -> HashSet<&'a Path
     let mut folders = HashSet::new();
     for siblings in children.values() {
         let (suspects, others): (Vec<_>, Vec<_>) =
-            siblings.iter().partition(|(folder, _)| is_suspect(folder));
+            siblings.iter().partition(|(folder, _)| has_mask_name(folder));
         let photos =
             HashSet::<&str>::from_iter(others.iter().flat_map(|(_, stems)| stems.iter().copied()));
         let is_beside_photos =

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::{Content, Document, Layout, Record};
 use crate::data::SPLIT_NAMES;
-use crate::data::labels::{Frame, Labels, Mark};
+use crate::data::labels::{BoxLabel, Frame, Labels};
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
 
@@ -30,7 +30,7 @@ struct Annotation<'a> {
     caption: Value,
 }
 
-pub(super) fn is_one(fields: &Fields<'_>) -> bool {
+pub(super) fn has_format(fields: &Fields<'_>) -> bool {
     let is_list = |key: &str| fields.get(key).is_some_and(|value| value.get().starts_with('['));
     is_list("images") && (is_list("annotations") || is_list("categories"))
 }
@@ -78,7 +78,7 @@ pub(super) fn read(fields: &Fields<'_>) -> Result<Content, String> {
             let label = label
                 .ok_or_else(|| format!("the category {} isn't listed", annotation.category_id))?;
             if is_for_boxes {
-                labels.marks.push(annotation.mark(label)?)
+                labels.box_labels.push(annotation.box_label(label)?)
             } else {
                 labels.classes.push(label.clone())
             }
@@ -131,7 +131,7 @@ fn categories(list: &Value) -> Result<(Vec<String>, HashMap<String, String>), St
 }
 
 impl Annotation<'_> {
-    fn mark(&self, label: &str) -> Result<Mark, String> {
+    fn box_label(&self, label: &str) -> Result<BoxLabel, String> {
         let bounds = match (&json::flat_numbers(&self.bbox)?[..], self.segmentation) {
             (corners @ [_, _, _, _], _) if self.bbox_mode == 0 => Bounds::around(corners)?,
             (&[x, y, width, height], _) => Bounds::from_corner([x, y], [width, height]),
@@ -147,7 +147,7 @@ impl Annotation<'_> {
         let degrees = if is_turned { json::number(&self.attributes, "rotation")? } else { 0.0 };
         let is_difficult =
             json::is_set(&self.ignore) || json::is_set(&self.attributes["difficult"]);
-        Ok(Mark::new(label, bounds.turned(degrees))
+        Ok(BoxLabel::new(label, bounds.rotated(degrees))
             .flagged(is_difficult, json::is_set(&self.iscrowd)))
     }
 }

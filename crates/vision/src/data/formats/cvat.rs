@@ -9,7 +9,7 @@ use crate::data::syntax::numbers::Notation;
 use crate::data::syntax::xml::Element;
 use crate::geometry::Bounds;
 
-pub(super) fn is_one(root: &Element) -> bool {
+pub(super) fn has_format(root: &Element) -> bool {
     root.at("meta").is_some()
         || root
             .children
@@ -99,7 +99,7 @@ fn bounds(shape: &Element) -> Result<Option<Bounds>, String> {
     let degrees = shape.attribute("rotation").map_or(Ok(0.0), |_| number(shape, "rotation"))?;
     Ok(Some(match &*shape.name {
         "box" => Bounds::around(&[pair(["xtl", "ytl"])?, pair(["xbr", "ybr"])?].concat())?
-            .turned(degrees),
+            .rotated(degrees),
         "ellipse" => Bounds::of_ellipse(pair(["cx", "cy"])?, pair(["rx", "ry"])?, degrees),
         "mask" => Bounds::from_corner(pair(["left", "top"])?, pair(["width", "height"])?),
         "polygon" => {
@@ -123,6 +123,6 @@ fn bounds(shape: &Element) -> Result<Option<Bounds>, String> {
 
 fn number(element: &Element, attribute: &str) -> Result<f32, String> {
     let text = element.attribute(attribute);
-    Notation::Programs
+    Notation::MachineWritten
         .parse(text.ok_or_else(|| format!("a `{}` has no `{attribute}`", element.name))?)
 }

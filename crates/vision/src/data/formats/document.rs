@@ -3,7 +3,7 @@
 use overdub_toolkit::splits::Part;
 
 use super::Layout;
-use crate::data::files::{File, Finder, Survey};
+use crate::data::files::{File, Finder, Inventory};
 use crate::data::labels::Labels;
 use crate::data::{OpenOptions, Task};
 
@@ -11,13 +11,13 @@ use crate::data::{OpenOptions, Task};
 pub(super) struct Input<'a> {
     pub(super) file: &'a File,
     pub(super) finder: Finder<'a>,
-    pub(super) survey: &'a Survey,
+    pub(super) inventory: &'a Inventory,
     pub(super) options: &'a OpenOptions,
 }
 
 impl<'a> Input<'a> {
-    pub(super) fn new(file: &'a File, survey: &'a Survey, options: &'a OpenOptions) -> Self {
-        Self { file, finder: survey.finder(file), survey, options }
+    pub(super) fn new(file: &'a File, inventory: &'a Inventory, options: &'a OpenOptions) -> Self {
+        Self { file, finder: inventory.finder(file), inventory, options }
     }
 }
 
@@ -79,14 +79,14 @@ impl Document {
 
     /// Whether it is a sidecar file, which has the labels of the one photo that it is named after.
     pub(in crate::data) fn is_for_one_photo(&self) -> bool {
-        matches!(self.records[..], [Record { name: Name::Namesake(_), .. }])
+        matches!(self.records[..], [Record { name: Name::Sidecar(_), .. }])
     }
 
     /// The task that its labels are for. Boxes take precedence over classes, and a document with
     /// neither suits any task.
     pub(in crate::data) fn task(&self) -> Option<Task> {
         let labels = || self.records.iter().flat_map(|record| record.labels.iter().flatten());
-        if self.is_for_boxes || labels().any(|labels| !labels.marks.is_empty()) {
+        if self.is_for_boxes || labels().any(|labels| !labels.box_labels.is_empty()) {
             return Some(Task::Detection);
         }
         // Among files with boxes, one with only a flag is a photo with nothing in it.
@@ -114,8 +114,8 @@ impl Record {
     }
 
     /// The one record of a file that is named after its photo.
-    pub(super) fn of_namesake(written: Option<String>, labels: Result<Labels, String>) -> Self {
-        Self { name: Name::Namesake(written), labels: labels.map(Some), part: None, is_whole: true }
+    pub(super) fn of_sidecar(written: Option<String>, labels: Result<Labels, String>) -> Self {
+        Self { name: Name::Sidecar(written), labels: labels.map(Some), part: None, is_whole: true }
     }
 }
 
@@ -123,5 +123,5 @@ pub(in crate::data) enum Name {
     Written(String),
     /// The photo has the document's own name. That is more reliable than any name written in it,
     /// which goes stale when both files are renamed.
-    Namesake(Option<String>),
+    Sidecar(Option<String>),
 }

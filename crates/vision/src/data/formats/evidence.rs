@@ -39,23 +39,23 @@ const CLASS_WORDS: [&str; 11] = [
     "tags",
     "points",
 ];
-const MARKS: [char; 13] = ['"', '\'', '<', '>', ',', ';', '\t', '|', '\n', '[', ']', '{', '}'];
+const DELIMITERS: [char; 13] = ['"', '\'', '<', '>', ',', ';', '\t', '|', '\n', '[', ']', '{', '}'];
 
 pub(super) const UNKNOWN_SPLITS: &str = "it may give the photos' splits, in a form that isn't read; list them in train.txt and test.txt";
 
 pub(super) fn in_unknown(input: &Input<'_>, text: &str) -> Content {
     let end = (0..=SAMPLE_BYTES.min(text.len())).rfind(|&end| text.is_char_boundary(end));
     let (text, extension) = (&text[..end.unwrap_or(0)], paths::extension(input.file));
-    let is_namesake = input.finder.namesake().is_ok();
+    let is_sidecar = input.finder.sidecar_photo().is_ok();
     let is_lines =
         !["xml", "json", "jsonl", "ndjson", "manifest", "yaml", "yml", "csv", "tsv", "tab"]
             .contains(&&*extension);
     let name = input.file.file_name().unwrap_or_default().to_string_lossy();
-    if SPLIT_NAMES.is_about_splits(&name) && !is_namesake {
+    if SPLIT_NAMES.is_about_splits(&name) && !is_sidecar {
         return Content::Unknown(UNKNOWN_SPLITS.into());
     }
     let is_named_for_boxes = paths::words(&name).iter().any(|word| BOX_WORDS.contains(&&**word));
-    let sign = match (is_lines, is_namesake) {
+    let sign = match (is_lines, is_sidecar) {
         (true, true) => in_caption(text),
         (true, false) => {
             in_note(input, text).or_else(|| has_box(text).filter(|_| is_named_for_boxes))
@@ -103,7 +103,7 @@ pub(super) fn has_box(text: &str) -> Option<String> {
 }
 
 fn tokens(text: &str) -> impl Iterator<Item = &str> {
-    text.split(MARKS).map(str::trim).filter(|token| !token.is_empty())
+    text.split(DELIMITERS).map(str::trim).filter(|token| !token.is_empty())
 }
 
 fn has_word(text: &str, words: &[&str]) -> Option<String> {

@@ -10,7 +10,7 @@ use super::Layout;
 use crate::data::OpenOptions;
 use crate::data::SPLIT_NAMES;
 use crate::data::files::masks::PHOTO_FOLDERS;
-use crate::data::files::{File, LABEL_FOLDERS, Survey, paths};
+use crate::data::files::{File, Inventory, LABEL_FOLDERS, paths};
 use crate::data::split_folders::SplitFolders;
 use crate::malformed;
 
@@ -23,16 +23,16 @@ struct Levels(Vec<(File, Vec<String>)>);
 /// Returns each photo's class, and the folders that are splits. A folder that might not be a class
 /// is an error, unless the user has asked for this layout.
 pub(in crate::data) fn read(
-    survey: &Survey,
+    inventory: &Inventory,
     options: &OpenOptions,
 ) -> Result<(Classes, SplitFolders)> {
     let is_asked = options.layout == Some(Layout::Folders);
     if !is_asked {
-        check_all_are_classes(survey)?;
+        check_all_are_classes(inventory)?;
     }
-    let splits = survey.split_folders.without(|_| true);
-    let levels = Levels::of(survey, &survey.photos, &splits);
-    let refuse = |message: String| Err(malformed(message).in_file(&survey.root));
+    let splits = inventory.split_folders.without(|_| true);
+    let levels = Levels::of(inventory, &inventory.photos, &splits);
+    let refuse = |message: String| Err(malformed(message).in_file(&inventory.root));
     let level = match (&options.target, levels.crossed().filter(|_| !is_asked)) {
         (Some(target), _) => match target.parse::<usize>() {
             Ok(level @ 1..) => level - 1,
@@ -51,29 +51,30 @@ pub(in crate::data) fn read(
     };
     let mut classes = levels.at(level);
     // What looked like masks may be a class of its own, but not a part of another.
-    if !survey.masks.is_empty() {
+    if !inventory.masks.is_empty() {
         let names = BTreeSet::from_iter(classes.values().cloned());
-        let all = Levels::of(survey, &[&survey.photos[..], &survey.masks].concat(), &splits);
+        let all =
+            Levels::of(inventory, &[&inventory.photos[..], &inventory.masks].concat(), &splits);
         classes.extend(all.at(level).into_iter().filter(|(_, class)| !names.contains(class)));
     }
     Ok((classes, splits))
 }
 
 /// The classes that the outermost folders would give, to compare with those in files.
-pub(in crate::data) fn outermost(survey: &Survey, splits: &SplitFolders) -> Classes {
-    Levels::of(survey, &survey.photos, splits).at(0)
+pub(in crate::data) fn outermost(inventory: &Inventory, splits: &SplitFolders) -> Classes {
+    Levels::of(inventory, &inventory.photos, splits).at(0)
 }
 
-fn check_all_are_classes(survey: &Survey) -> Result<()> {
-    if let Some(mask) = survey.masks.first() {
+fn check_all_are_classes(inventory: &Inventory) -> Result<()> {
+    if let Some(mask) = inventory.masks.first() {
         let message = format!(
             "it has masks, such as {}, but segmentation isn't supported; to learn the folders' names as classes, give --layout folders",
-            survey.short(mask)
+            inventory.short(mask)
         );
-        return Err(malformed(message).in_file(&survey.root));
+        return Err(malformed(message).in_file(&inventory.root));
     }
-    if PHOTO_FOLDERS.contains(&&*paths::name(&survey.root)) {
-        let beside = survey.root.join("..").read_dir().into_iter().flatten().flatten();
+    if PHOTO_FOLDERS.contains(&&*paths::name(&inventory.root)) {
+        let beside = inventory.root.join("..").read_dir().into_iter().flatten().flatten();
         if let Some(labels) = beside
             .map(|entry| entry.path())
             .find(|path| path.is_dir() && LABEL_FOLDERS.contains(&&*paths::name(path)))
@@ -82,23 +83,23 @@ fn check_all_are_classes(survey: &Survey) -> Result<()> {
                 "its labels may be in `{}` beside it; give the folder that holds both, or --layout folders if its folders' names are the classes",
                 paths::name(&labels)
             );
-            return Err(malformed(message).in_file(&survey.root));
+            return Err(malformed(message).in_file(&inventory.root));
         }
     }
     let is_held_back = |folder: &&Path| {
         SPLIT_NAMES.exact(&paths::name(folder)).is_some_and(|part| part != Part::Train)
     };
-    let Some(folder) = survey.split_folders.doubtful().find(is_held_back) else { return Ok(()) };
+    let Some(folder) = inventory.split_folders.doubtful().find(is_held_back) else { return Ok(()) };
     let advice = "if it is a class, give --layout folders, and otherwise move it out, or give it a folder for each class";
     Err(malformed(format!("it could be a class, or a split with no labels; {advice}"))
         .in_file(folder))
 }
 
 impl Levels {
-    fn of(survey: &Survey, images: &[File], splits: &SplitFolders) -> Self {
-        let inside = images.iter().filter(|photo| photo.starts_with(&survey.root));
+    fn of(inventory: &Inventory, images: &[File], splits: &SplitFolders) -> Self {
+        let inside = images.iter().filter(|photo| photo.starts_with(&inventory.root));
         let mut placed = Vec::from_iter(
-            inside.map(|photo| (photo.clone(), around(&survey.root, splits, photo))),
+            inside.map(|photo| (photo.clone(), around(&inventory.root, splits, photo))),
         );
         // Folders that only wrap the classes, such as an archive's own, aren't classes. Nor does a folder
         // of unlabelled photos beside the splits count.

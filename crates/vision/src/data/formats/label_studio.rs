@@ -166,7 +166,7 @@ fn read(input: &Input<'_>, annotated: &[Annotated]) -> Result<Document, String> 
     let controls = match (&target, is_for_boxes) {
         (Some(target), _) => vec![&**target],
         (None, true) => class_controls(answers(), of_regions)?,
-        (None, false) if of_photos.len() > 1 => return Err(undecided(&of_photos)),
+        (None, false) if of_photos.len() > 1 => return Err(ambiguous(&of_photos)),
         (None, false) => of_photos,
     };
     let labels = |answers: &Option<Vec<Answer>>| -> RecordLabels {
@@ -209,14 +209,14 @@ fn class_controls<'a>(
         .filter(|answer| answer.value.get("labels").is_some())
         .map(|answer| &answer.control);
     match controls.len() {
-        0 if all.len() > 1 => Err(undecided(&all)),
+        0 if all.len() > 1 => Err(ambiguous(&all)),
         0 => Ok(all),
-        _ if HashSet::<_>::from_iter(shared).len() > 1 => Err(undecided(&controls)),
+        _ if HashSet::<_>::from_iter(shared).len() > 1 => Err(ambiguous(&controls)),
         _ => Ok(controls),
     }
 }
 
-fn undecided(controls: &[&str]) -> String {
+fn ambiguous(controls: &[&str]) -> String {
     format!("the class could be in `{}`; name it with --target NAME", controls.join("` or `"))
 }
 
@@ -235,9 +235,9 @@ fn regions(answers: &[Answer], controls: &[&str]) -> Result<Labels, String> {
     for answer in naming.into_iter().chain(unnamed) {
         let size = json::numbers(&answer.value, SIZE_KEYS).ok();
         labels.frame =
-            size.map_or(Frame::Shares, |[width, height]| Frame::of(Some(width), Some(height)));
+            size.map_or(Frame::Normalized, |[width, height]| Frame::of(Some(width), Some(height)));
         match (bounds(&answer.value, size)?, &answer.classes()[..]) {
-            (None, _) => labels.strokes += 1,
+            (None, _) => labels.points_and_lines += 1,
             (bounds, [class]) => labels.add_shape(class, bounds),
             (bounds, []) if controls.is_empty() => labels.add_shape(UNNAMED, bounds),
             (_, classes) => return Err(format!("a region has {} classes", classes.len())),
@@ -269,7 +269,7 @@ fn bounds(region: &Value, size: Option<[f32; 2]>) -> Result<Option<Bounds>, Stri
         Bounds::of_ellipse(pair(["x", "y"])?, pair(["radiusX", "radiusY"])?, degrees)
     } else if has("height") {
         let corner = pair(["x", "y"])?;
-        Bounds::from_corner(corner, pair(["width", "height"])?).turned_about(corner, degrees)
+        Bounds::from_corner(corner, pair(["width", "height"])?).rotated_about(corner, degrees)
     } else {
         return Ok(None);
     }))

@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::{Document, Layout, Record};
-use crate::data::labels::{Frame, Labels, Mark};
+use crate::data::labels::{BoxLabel, Frame, Labels};
 use crate::data::syntax::json::{self, Fields};
 use crate::geometry::Bounds;
 
 /// The labels that LabelMe's own converters take for no class.
 const NO_CLASS: [&str; 2] = ["__ignore__", "_background_"];
 
-pub(super) fn is_one(fields: &Fields<'_>) -> bool {
+pub(super) fn has_format(fields: &Fields<'_>) -> bool {
     fields.get("shapes").is_some_and(|shapes| shapes.get().starts_with('['))
 }
 
@@ -25,7 +25,7 @@ pub(super) fn read(fields: &Fields<'_>) -> Result<Document, String> {
         set.map(|(name, _)| name.clone()).filter(|name| !NO_CLASS.contains(&&**name)).collect();
     let frame = Frame::of(side("imageWidth"), side("imageHeight"));
     let labels = shapes(&field("shapes")?).map(|labels| Labels { classes, frame, ..labels });
-    let record = Record::of_namesake(json::text(&field("imagePath")?), labels);
+    let record = Record::of_sidecar(json::text(&field("imagePath")?), labels);
     Ok(Document::new(Layout::LabelMe, vec![record]))
 }
 
@@ -41,17 +41,17 @@ fn shapes(shapes: &Value) -> Result<Labels, String> {
         let Some(bounds) =
             bounds(shape).map_err(|cause| format!("in shape {position}, {cause}"))?
         else {
-            labels.strokes += 1;
+            labels.points_and_lines += 1;
             continue;
         };
-        let next = labels.marks.len();
+        let next = labels.box_labels.len();
         let group = json::text(&shape["group_id"])
             .map(|group| *groups.entry((label.clone(), group)).or_insert(next));
-        match group.and_then(|group| labels.marks.get_mut(group)) {
+        match group.and_then(|group| labels.box_labels.get_mut(group)) {
             Some(object) => object.bounds = object.bounds.union(bounds),
-            None => labels
-                .marks
-                .push(Mark::new(&label, bounds).flagged(json::is_set(&shape["difficult"]), false)),
+            None => labels.box_labels.push(
+                BoxLabel::new(&label, bounds).flagged(json::is_set(&shape["difficult"]), false),
+            ),
         }
     }
     Ok(labels)

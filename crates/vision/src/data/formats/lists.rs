@@ -33,7 +33,7 @@ pub(super) fn read(input: &Input<'_>, text: &str) -> Option<Content> {
         Some(sets) => {
             let main = File::from(sets.join("Main"));
             let has_main = input
-                .survey
+                .inventory
                 .documents
                 .range(main.clone()..)
                 .next()
@@ -130,5 +130,5 @@ pub(super) fn grid(input: &Input<'_>, text: &str) -> Grid {
         };
         Row { number, cells: cells.into_iter().map(str::to_owned).collect() }
     };
-    Grid { rows: text::lines(text).map(row).collect(), notation: Notation::Programs }
+    Grid { rows: text::lines(text).map(row).collect(), notation: Notation::MachineWritten }
 }

@@ -9,7 +9,7 @@ use super::table::{self, Table};
 use super::yolo::{self, Manifest};
 use super::{Content, Input, coco, cvat, evidence, label_studio, labelme, lists, via, voc};
 use crate::data::OpenOptions;
-use crate::data::files::{self, DocumentKind, File, Survey, paths};
+use crate::data::files::{self, DocumentKind, File, Inventory, paths};
 use crate::data::syntax::json::{self, Fields, Top};
 use crate::data::syntax::text::Text;
 use crate::data::syntax::{grid, xml, yaml};
@@ -25,19 +25,19 @@ enum Recognised {
 /// Reads every document but the manifests. Of a file and its copies, the original comes first,
 /// since it has the shortest name.
 pub(in crate::data) fn read_all(
-    survey: &Survey,
+    inventory: &Inventory,
     manifests: &[Manifest],
     options: &OpenOptions,
 ) -> Vec<(File, Content)> {
     let (mut contents, mut tables, mut lines) = (Vec::new(), Vec::new(), Vec::new());
     let declarations = HashSet::<_>::from_iter(manifests.iter().map(|manifest| &manifest.file));
     let mut documents =
-        Vec::from_iter(survey.documents.iter().filter(|file| !declarations.contains(file)));
+        Vec::from_iter(inventory.documents.iter().filter(|file| !declarations.contains(file)));
     documents.sort_by_key(|file| file.as_os_str().len());
     let has_chosen_lines =
-        survey.chosen.iter().any(|file| !yolo::is_declaration(file) && !lists::may_be(file));
+        inventory.chosen.iter().any(|file| !yolo::is_declaration(file) && !lists::may_be(file));
     for file in documents {
-        let input = Input::new(file, survey, options);
+        let input = Input::new(file, inventory, options);
         let text = match text_to_read(&input) {
             Ok(text) => text,
             Err(content) => {
@@ -49,7 +49,7 @@ pub(in crate::data) fn read_all(
             .unwrap_or_else(|cause| Recognised::Read(Content::Damaged(cause)));
         match (recognised, &text.problem) {
             // Files that the user didn't name must not affect how the named ones are read.
-            (Recognised::Lines, _) if has_chosen_lines && !survey.chosen.contains(file) => {}
+            (Recognised::Lines, _) if has_chosen_lines && !inventory.chosen.contains(file) => {}
             (Recognised::Lines, _) => lines.push((input, text)),
             // A note in another encoding does no harm.
             (Recognised::Read(content @ Content::Other(_)), _)
@@ -60,7 +60,7 @@ pub(in crate::data) fn read_all(
     }
     contents.extend(table::read_all(tables));
     contents.extend(yolo::read_all(lines, manifests));
-    let unopened = survey.unopened.iter().cloned();
+    let unopened = inventory.unopened.iter().cloned();
     contents.extend(unopened.map(|(zip, cause)| (zip, Content::Unknown(cause))));
     contents
 }
@@ -69,7 +69,7 @@ pub(in crate::data) fn read_all(
 fn text_to_read(input: &Input<'_>) -> Result<Text, Content> {
     let unread = |cause: &str| Err(Content::Unknown(format!("it may hold labels, but {cause}")));
     let (extension, is_chosen) =
-        (paths::extension(input.file), input.survey.chosen.contains(input.file));
+        (paths::extension(input.file), input.inventory.chosen.contains(input.file));
     match DocumentKind::of(input.file) {
         Some(DocumentKind::Spreadsheet) => unread("spreadsheets aren't read; save it as CSV"),
         Some(DocumentKind::Binary) => {
@@ -81,12 +81,12 @@ fn text_to_read(input: &Input<'_>) -> Result<Text, Content> {
         _ if is_settings(input.file) && !is_chosen => Err(Content::Other(None)),
         _ if extension == "txt"
             && files::may_be_for_people(input.file)
-            && input.finder.namesake().is_err()
+            && input.finder.sidecar_photo().is_err()
             && !is_chosen =>
         {
             Err(Content::Other(None))
         }
-        _ => text_of(input.file, input.survey, input.options).map_err(Content::Damaged),
+        _ => text_of(input.file, input.inventory, input.options).map_err(Content::Damaged),
     }
 }
 
@@ -115,8 +115,12 @@ fn is_sample_submission(file: &Path) -> bool {
 }
 
 /// Decodes a file. An encoding that an XML file declares overrides the user's.
-pub(super) fn text_of(file: &Path, survey: &Survey, options: &OpenOptions) -> Result<Text, String> {
-    let bytes = survey.storage.read(file).map_err(|error| error.to_string())?;
+pub(super) fn text_of(
+    file: &Path,
+    inventory: &Inventory,
+    options: &OpenOptions,
+) -> Result<Text, String> {
+    let bytes = inventory.storage.read(file).map_err(|error| error.to_string())?;
     let declared =
         if paths::extension(file) == "xml" { xml::declared_encoding(&bytes)? } else { None };
     let mut text = Text::decode(&bytes, declared.or(options.encoding.map(|encoding| encoding.0)));
@@ -133,7 +137,7 @@ fn from_xml(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
     let root = xml::parse(text)?;
     Ok(Recognised::Read(match &*root.name {
         "annotation" => Content::Labels(voc::read(&root)),
-        "annotations" if cvat::is_one(&root) => {
+        "annotations" if cvat::has_format(&root) => {
             Content::Labels(cvat::read(&root, input.finder.photos()))
         }
         _ => evidence::in_unknown(input, text),
@@ -158,10 +162,10 @@ fn from_json(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
     if coco::is_result(&first) {
         return Ok(Recognised::Read(Content::Other(Some("being a detector's results".into()))));
     }
-    let is_namesake = || input.finder.namesake().is_ok();
+    let is_sidecar = || input.finder.sidecar_photo().is_ok();
     Ok(match Table::of_objects(&items, &input.finder)? {
         // What lies beside a photo and names it is mostly a camera's or a website's notes on it.
-        Some(table) if items.len() > 1 || !is_namesake() || table.has_label_heading() => {
+        Some(table) if items.len() > 1 || !is_sidecar() || table.has_label_heading() => {
             Recognised::Table(table)
         }
         _ => Recognised::Read(evidence::in_unknown(input, text)),
@@ -170,11 +174,11 @@ fn from_json(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
 
 /// Recognises a top-level JSON object. Returns `None` if it may be just one item of a list.
 fn from_object(input: &Input<'_>, fields: &Fields<'_>) -> Result<Option<Recognised>, String> {
-    let content = if coco::is_one(fields) {
+    let content = if coco::has_format(fields) {
         coco::read(fields)?
-    } else if labelme::is_one(fields) {
+    } else if labelme::has_format(fields) {
         labelme::read(fields).into()
-    } else if via::is_one(fields) {
+    } else if via::has_format(fields) {
         via::from_json(input, fields).into()
     } else {
         match lists::from_map(fields) {
@@ -199,10 +203,11 @@ fn from_separated(input: &Input<'_>, text: &str) -> Result<Recognised, String> {
 }
 
 fn from_lines(input: &Input<'_>, text: &str) -> Recognised {
-    let (is_namesake, is_yolo) = (input.finder.namesake().is_ok(), yolo::starts_as_labels(text));
+    let (is_sidecar, is_yolo) =
+        (input.finder.sidecar_photo().is_ok(), yolo::starts_as_labels(text));
     let is_names =
-        yolo::is_declaration(input.file) && !(is_namesake && (is_yolo || text.trim().is_empty()));
-    if !is_names && (is_namesake || is_yolo && !lists::may_be(input.file)) {
+        yolo::is_declaration(input.file) && !(is_sidecar && (is_yolo || text.trim().is_empty()));
+    if !is_names && (is_sidecar || is_yolo && !lists::may_be(input.file)) {
         return Recognised::Lines;
     }
     if let Some(content) = lists::read(input, text) {

@@ -52,7 +52,7 @@ impl Field<'_> {
     }
 
     /// Whether it is headed as free text, but has one of a few values in every row.
-    fn is_class_in_disguise(&self) -> bool {
+    fn is_categorical_text(&self) -> bool {
         let is_full = self.filled().count() == self.values.len();
         is_among(FREE_TEXT, self.heading)
             && is_full
@@ -88,10 +88,14 @@ impl Field<'_> {
     }
 
     /// Whether both divide the rows in the same way, as a class's number and its name do.
-    fn is_twin_of(&self, other: &Self) -> bool {
+    fn is_equivalent_to(&self, other: &Self) -> bool {
         let pairs = HashMap::<_, _>::from_iter(self.values.iter().zip(&other.values));
         self.distinct() == other.distinct()
-            && self.values.iter().zip(&other.values).all(|(value, twin)| pairs[value] == twin)
+            && self
+                .values
+                .iter()
+                .zip(&other.values)
+                .all(|(value, duplicate)| pairs[value] == duplicate)
     }
 }
 
@@ -122,7 +126,7 @@ pub(super) fn class_field(
                 && !field.is_key()
                 && declared
                     .iter()
-                    .all(|(_, number)| number.is_numbers() && number.is_twin_of(field))
+                    .all(|(_, number)| number.is_numbers() && number.is_equivalent_to(field))
         };
         candidates = others.into_iter().filter(is_name).chain(declared.iter().copied()).collect();
     } else {
@@ -132,7 +136,7 @@ pub(super) fn class_field(
     }
     if candidates.is_empty() {
         candidates
-            .extend(fields.iter().enumerate().filter(|(_, field)| field.is_class_in_disguise()));
+            .extend(fields.iter().enumerate().filter(|(_, field)| field.is_categorical_text()));
     }
     // Under unknown headings, two columns may be equivalent by chance, as when each hospital sent
     // one diagnosis.
@@ -144,7 +148,7 @@ pub(super) fn class_field(
                 .iter()
                 .any(|headings| is_among(headings, first.heading))
                 && rest.iter().all(|(_, field)| {
-                    is_declared && field.is_numbers() && field.is_twin_of(first)
+                    is_declared && field.is_numbers() && field.is_equivalent_to(first)
                 }) =>
         {
             Ok(Some(*position))

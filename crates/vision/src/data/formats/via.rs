@@ -24,7 +24,7 @@ struct Photo {
     regions: Vec<[Value; 2]>,
 }
 
-pub(super) fn is_one(fields: &Fields<'_>) -> bool {
+pub(super) fn has_format(fields: &Fields<'_>) -> bool {
     let first = fields.values().next().and_then(|first| json::parse::<Fields<'_>>(first).ok());
     fields.contains_key(PHOTOS)
         || first
@@ -115,7 +115,7 @@ fn read(input: &Input<'_>, photos: &[Photo], settings: &Value) -> Result<Documen
         let mut labels = Labels::default();
         for [shape, attributes] in &photo.regions {
             match (bounds(shape)?, &classes(attributes)[..]) {
-                (None, _) => labels.strokes += 1,
+                (None, _) => labels.points_and_lines += 1,
                 (bounds, [class]) => labels.add_shape(class, bounds),
                 (_, classes) => {
                     return Err(format!(
@@ -175,7 +175,7 @@ fn class_attribute(
 /// An attribute is a text, or a map of the boxes that are ticked.
 fn options(attribute: &Value) -> Vec<String> {
     match attribute.as_object() {
-        Some(ticks) => ticks
+        Some(checkboxes) => checkboxes
             .iter()
             .filter(|(_, tick)| json::is_set(tick))
             .map(|(option, _)| option.clone())

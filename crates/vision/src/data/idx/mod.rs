@@ -11,7 +11,7 @@ pub(super) use names::files;
 use overdub_core::Result;
 use overdub_toolkit::splits::Part;
 
-use super::{Item, Layout, OpenOptions, Split, Task, Truth, check};
+use super::{GroundTruth, Item, Layout, OpenOptions, Split, Task, check};
 use crate::geometry::Size;
 use crate::{malformed, picture};
 
@@ -85,7 +85,14 @@ fn split(part: Part, [images, labels]: [Source; 2]) -> Result<Split> {
     let item = |(row, label): (usize, u8)| {
         let bytes = pixels.at(0, row)?.to_bytes()?;
         let (checksum, fingerprint) = (check::checksum(&bytes), picture::fingerprint(&bytes));
-        Ok(Item { file: None, row, size, checksum, fingerprint, truth: Truth::Class(label.into()) })
+        Ok(Item {
+            file: None,
+            row,
+            size,
+            checksum,
+            fingerprint,
+            truth: GroundTruth::Class(label.into()),
+        })
     };
     Ok(Split {
         part,

@@ -54,7 +54,7 @@ pub(in crate::data) fn parse(text: &str, is_key: impl Fn(&str) -> bool) -> Resul
             Err(format!("line {} opens a quote that is never closed", last.number))
         }
         // Spreadsheets that write decimal commas divide their cells with something else.
-        _ if separator == ',' => Ok(Grid { rows, notation: Notation::Programs }),
+        _ if separator == ',' => Ok(Grid { rows, notation: Notation::MachineWritten }),
         _ => Ok(Grid { rows, notation: Notation::Unknown }),
     }
 }

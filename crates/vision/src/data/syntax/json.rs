@@ -75,7 +75,7 @@ pub(in crate::data) fn as_number(value: &Value) -> Result<f32, String> {
     // NumPy prints one as `np.float64(2.5)`.
     let wrapped =
         text.strip_prefix("np.").and_then(|call| call.split_once('(')?.1.strip_suffix(')'));
-    Notation::Programs
+    Notation::MachineWritten
         .parse(wrapped.unwrap_or(&text))
         .map_err(|cause| format!("can't be read: {cause}"))
 }

@@ -12,7 +12,7 @@ pub(in crate::data) enum Notation {
     Comma,
     /// The numbers don't show which, but this kind of file is written by programs, and they write
     /// points.
-    Programs,
+    MachineWritten,
     Unknown,
 }
 
@@ -33,7 +33,7 @@ impl Notation {
             [Some(point), Some(comma)] if point != comma => match self {
                 Self::Point => Ok(point),
                 Self::Comma => Ok(comma),
-                Self::Programs if text.contains('.') => Ok(point),
+                Self::MachineWritten if text.contains('.') => Ok(point),
                 _ => Err(format!(
                     "`{}` may be {} or {}; write it with no thousands separator, or with a fourth decimal",
                     text.trim(),

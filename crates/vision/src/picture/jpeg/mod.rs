@@ -9,7 +9,7 @@ mod segments;
 use image::metadata::Orientation;
 use image::{ColorType, DynamicImage, ExtendedColorType, GrayImage, ImageFormat, RgbImage};
 use overdub_core::{Error, ErrorKind, Result};
-use scans::Flaw;
+use scans::ScanError;
 pub(super) use segments::{
     BASELINE_FRAME, END_OF_IMAGE, PROGRESSIVE_FRAME, START_OF_SCAN, Segment, segments,
 };
@@ -22,14 +22,14 @@ use super::decode::{check_declared_size, undecodable};
 use super::footprint;
 use super::memory::{self, Footprint};
 use super::profile::{self, Profile};
-use super::render::Stored;
+use super::render::ImageInfo;
 use crate::geometry::Size;
 use crate::malformed;
 
 /// A JPEG whose header has been read and found valid.
 pub(super) struct Jpeg<'a> {
     bytes: &'a [u8],
-    pub(super) stored: Stored,
+    pub(super) stored: ImageInfo,
     /// The profile of a CMYK image. Inks without one are left to the decoder.
     inks: Option<Profile>,
     /// Whether its scans lead to an end marker, with nothing out of place on the way.
@@ -45,7 +45,7 @@ impl<'a> Jpeg<'a> {
         if !has_scan {
             return Err(cut_short());
         }
-        memory::with_room(footprint::of_header(bytes, ImageFormat::Jpeg), || {
+        memory::with_reserved(footprint::of_header(bytes, ImageFormat::Jpeg), || {
             let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options());
             decoder.decode_headers().map_err(undecodable)?;
             let (width, height) = decoder.dimensions().unwrap_or_default();
@@ -60,7 +60,7 @@ impl<'a> Jpeg<'a> {
             let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
             let orientation = orientation.unwrap_or(Orientation::NoTransforms);
             let scratch = footprint::jpeg_scratch(bytes, size, inks.is_some());
-            let stored = Stored { size, color, orientation, profile, scratch };
+            let stored = ImageInfo { size, color, orientation, profile, scratch };
             let is_progressive = decoder.info().is_some_and(|info| info.sof.is_progressive());
             Ok(Self { bytes, stored, inks, is_well_formed, is_progressive })
         })
@@ -81,7 +81,7 @@ impl<'a> Jpeg<'a> {
             }
         }
         let len = self.image_len()?;
-        let closed = memory::with_room(Footprint { result: len as u64, scratch: 0 }, || {
+        let closed = memory::with_reserved(Footprint { result: len as u64, scratch: 0 }, || {
             Ok([&self.bytes[..len], &[0xFF, END_OF_IMAGE]].concat())
         })?;
         self.render(&closed, options())
@@ -90,10 +90,10 @@ impl<'a> Jpeg<'a> {
     /// The length of the file without any trailer.
     fn image_len(&self) -> Result<usize> {
         let footprint = footprint::of_jpeg_scans(self.stored.size);
-        memory::with_room(footprint, || match scans::end_of_last(self.bytes) {
+        memory::with_reserved(footprint, || match scans::end_of_last(self.bytes) {
             Ok(len) => Ok(len),
             // Viewers show such a file, with at worst a blemish.
-            Err(Flaw::Irregular) if self.is_well_formed => Ok(self.bytes.len()),
+            Err(ScanError::Irregular) if self.is_well_formed => Ok(self.bytes.len()),
             Err(_) => Err(cut_short()),
         })
     }

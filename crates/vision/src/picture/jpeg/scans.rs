@@ -16,17 +16,17 @@ use super::segments::{
 const MAX_SCANS: usize = 256;
 
 /// Why the end of an image wasn't found.
-pub(super) enum Flaw {
+pub(super) enum ScanError {
     /// A scan's data ends before its last block, or a table or a scan's header runs on into something else.
     CutShort,
     /// The coded data breaks the standard, or the scans leave some coefficients out.
     Irregular,
 }
 
-use Flaw::{CutShort, Irregular};
+use ScanError::{CutShort, Irregular};
 
 /// Where in the file the scan ends that completes the image.
-pub(super) fn end_of_last(bytes: &[u8]) -> Result<usize, Flaw> {
+pub(super) fn end_of_last(bytes: &[u8]) -> Result<usize, ScanError> {
     let (mut frame, mut tables, mut restart_interval) = (None, Tables::standard()?, 0);
     let mut scans = 0;
     for segment in segments(bytes) {
@@ -118,7 +118,7 @@ impl Frame {
         tables: &Tables<'_>,
         restart_interval: usize,
         bits: &mut Bits<'_>,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), ScanError> {
         let &[_count, ref selectors @ .., first, last, approximation] = header else {
             return Err(CutShort);
         };
@@ -179,7 +179,7 @@ struct Scan<'a, 'b> {
 }
 
 impl Scan<'_, '_> {
-    fn block(&mut self, [dc, ac]: [Table<'_>; 2], nonzero: &mut u64) -> Result<(), Flaw> {
+    fn block(&mut self, [dc, ac]: [Table<'_>; 2], nonzero: &mut u64) -> Result<(), ScanError> {
         let (mut next, last) = self.band.clone().into_inner();
         if next == 0 {
             let len = if self.is_refinement { 1 } else { self.bits.symbol(dc)? };
@@ -234,7 +234,7 @@ struct Tables<'a>([[Table<'a>; 4]; 2]);
 impl<'a> Tables<'a> {
     /// The tables of annex K, which a webcam's frames use without defining them, and which our
     /// encoder writes.
-    fn standard() -> Result<Self, Flaw> {
+    fn standard() -> Result<Self, ScanError> {
         static SAMPLE: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
             let mut bytes = Vec::new();
             JpegEncoder::new(&mut bytes).encode_image(&RgbImage::new(1, 1)).ok()?;
@@ -276,7 +276,7 @@ struct Bits<'a> {
 }
 
 impl Bits<'_> {
-    fn next(&mut self) -> Result<u32, Flaw> {
+    fn next(&mut self) -> Result<u32, ScanError> {
         if self.count == 0 {
             (self.byte, self.unread) = match self.unread {
                 [0xFF, 0x00, rest @ ..] => (0xFF, rest),
@@ -291,11 +291,11 @@ impl Bits<'_> {
     }
 
     /// Only the last 32 bits are returned.
-    fn read(&mut self, count: u32) -> Result<u32, Flaw> {
+    fn read(&mut self, count: u32) -> Result<u32, ScanError> {
         (0..count).try_fold(0, |number, _| Ok(number << 1 | self.next()?))
     }
 
-    fn symbol(&mut self, table: Table<'_>) -> Result<u8, Flaw> {
+    fn symbol(&mut self, table: Table<'_>) -> Result<u8, ScanError> {
         // The codes of one length are consecutive numbers, and `rank` counts from the first of them.
         let (mut rank, mut shorter_codes) = (0, 0);
         for count in table.counts.iter().copied().map(usize::from) {
@@ -309,7 +309,7 @@ impl Bits<'_> {
     }
 
     /// Passes the rest of this byte, any fill bytes, and a restart marker.
-    fn restart(&mut self) -> Result<(), Flaw> {
+    fn restart(&mut self) -> Result<(), ScanError> {
         let fill_len = self.unread.iter().take_while(|&&byte| byte == 0xFF).count();
         self.unread = match &self.unread[fill_len..] {
             [0xD0..=0xD7, rest @ ..] if fill_len > 0 => rest,

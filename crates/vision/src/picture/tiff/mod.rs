@@ -19,7 +19,7 @@ use tiff::tags::Tag;
 use super::decode::{check_declared_size, undecodable};
 use super::memory::{self, Footprint};
 use super::profile::Profile;
-use super::render::{Stored, unmultiplied};
+use super::render::{ImageInfo, unmultiplied};
 use crate::geometry::Size;
 use crate::malformed;
 
@@ -33,7 +33,7 @@ enum Alpha {
 
 /// A page whose tags have been read and found valid.
 pub(super) struct Tiff<'a> {
-    pub(super) stored: Stored,
+    pub(super) stored: ImageInfo,
     layout: Layout<'a>,
     colours: Colours,
     alpha: Alpha,
@@ -60,7 +60,7 @@ impl<'a> Tiff<'a> {
         let mut profile = match tags.values(Tag::IccProfile) {
             Some((icc, _)) => {
                 let footprint = Footprint { result: icc.len() as u64, scratch: 0 };
-                memory::with_room(footprint, || Ok(Some(Profile::Icc(icc.to_vec()))))?
+                memory::with_reserved(footprint, || Ok(Some(Profile::Icc(icc.to_vec()))))?
             }
             None => None,
         };
@@ -77,7 +77,7 @@ impl<'a> Tiff<'a> {
             .number(Tag::Orientation)
             .and_then(|code| Orientation::from_exif(code.try_into().ok()?))
             .unwrap_or(Orientation::NoTransforms);
-        let stored = Stored { size, color, orientation, profile, scratch: layout.scratch() };
+        let stored = ImageInfo { size, color, orientation, profile, scratch: layout.scratch() };
         Ok(Self { stored, layout, colours, alpha })
     }
 

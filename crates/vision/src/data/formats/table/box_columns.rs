@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::columns::{Free, SAMPLE};
+use super::columns::{SAMPLE, UnusedColumns};
 use super::{BoxFormat, cells};
 use crate::data::OpenOptions;
 use crate::data::formats::target::is_among;
@@ -36,13 +36,13 @@ const UNKNOWN_HEADINGS: &str = "it seems to hold boxes; head their columns xmin,
 
 pub(super) enum Boxes {
     /// A column for each number.
-    Numbers(Vec<usize>, Stated),
-    Cells(usize, Stated),
+    Numbers(Vec<usize>, DeclaredFormat),
+    Cells(usize, DeclaredFormat),
 }
 
 /// What the headings say of a box's numbers.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stated {
+pub(super) enum DeclaredFormat {
     Format(BoxFormat),
     /// They are a position and a size, but not which position.
     PositionAndSize,
@@ -61,7 +61,7 @@ pub(super) fn is_known(heading: &str) -> bool {
 }
 
 /// The positions among these headings of a box's numbers, and what the headings say of them.
-pub(super) fn box_headings(headings: &[(usize, String)]) -> Option<(Vec<usize>, Stated)> {
+pub(super) fn box_headings(headings: &[(usize, String)]) -> Option<(Vec<usize>, DeclaredFormat)> {
     let find = |names: &str| {
         let mut spellings = PREFIXES
             .iter()
@@ -72,23 +72,23 @@ pub(super) fn box_headings(headings: &[(usize, String)]) -> Option<(Vec<usize>, 
     let corners = [&QUADRILATERAL[..]]
         .into_iter()
         .chain(corners)
-        .map(|names| (names, Stated::Format(BoxFormat::Corners)));
+        .map(|names| (names, DeclaredFormat::Format(BoxFormat::Corners)));
     let sized = [
-        (&CENTRE[..], Stated::Format(BoxFormat::CentreAndSize)),
-        (&CORNER[..], Stated::Format(BoxFormat::CornerAndSize)),
-        (&POSITION[..], Stated::PositionAndSize),
+        (&CENTRE[..], DeclaredFormat::Format(BoxFormat::CentreAndSize)),
+        (&CORNER[..], DeclaredFormat::Format(BoxFormat::CornerAndSize)),
+        (&POSITION[..], DeclaredFormat::PositionAndSize),
     ];
-    corners.chain(sized).find_map(|(names, stated)| {
-        Some((names.iter().map(|names| find(names)).collect::<Option<_>>()?, stated))
+    corners.chain(sized).find_map(|(names, declared_format)| {
+        Some((names.iter().map(|names| find(names)).collect::<Option<_>>()?, declared_format))
     })
 }
 
-impl Free<'_> {
+impl UnusedColumns<'_> {
     /// Finds and takes the columns that hold boxes. `options` may say that a table has boxes, or
     /// that it is for classes.
     pub(super) fn take_boxes(&mut self, options: &OpenOptions) -> Result<Option<Boxes>, String> {
         let table = self.table;
-        if let Some((columns, stated)) = box_headings(&self.columns) {
+        if let Some((columns, declared_format)) = box_headings(&self.columns) {
             if let Some(&column) =
                 columns.iter().find(|&&column| table.headings[column].contains('%'))
             {
@@ -103,7 +103,7 @@ impl Free<'_> {
                 return Err("its rows seem to hold two boxes each; give each box a row".into());
             }
             self.remove(&columns);
-            return Ok(Some(Boxes::Numbers(columns, stated)));
+            return Ok(Some(Boxes::Numbers(columns, declared_format)));
         }
         let holds_boxes = |(column, heading): &&(usize, String)| {
             let mut sample =
@@ -130,10 +130,13 @@ impl Free<'_> {
             }
             [(column, heading), ..] => {
                 self.remove(&Vec::from_iter(found.iter().map(|&(column, _)| column)));
-                let stated = BoxFormat::ALL.iter().rev().find(|(_, name)| heading.ends_with(name));
+                let declared_format =
+                    BoxFormat::ALL.iter().rev().find(|(_, name)| heading.ends_with(name));
                 Ok(Some(Boxes::Cells(
                     *column,
-                    stated.map_or(Stated::Nothing, |&(format, _)| Stated::Format(format)),
+                    declared_format.map_or(DeclaredFormat::Nothing, |&(format, _)| {
+                        DeclaredFormat::Format(format)
+                    }),
                 )))
             }
         }
@@ -173,7 +176,7 @@ impl Free<'_> {
         });
         if let Some(columns) = given.cloned() {
             self.remove(&columns);
-            return Ok(Some(Boxes::Numbers(columns, Stated::Unheaded)));
+            return Ok(Some(Boxes::Numbers(columns, DeclaredFormat::Unheaded)));
         }
         let flags = self.holding(|cell| text::flag(cell).is_some());
         numbers.retain(|column| flags.binary_search(column).is_err());

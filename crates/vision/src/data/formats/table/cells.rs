@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::BoxFormat;
-use super::box_columns::{self, BOXES, Stated};
+use super::box_columns::{self, BOXES, DeclaredFormat};
 use crate::data::formats::target::{self, is_among, simplified};
 use crate::data::syntax::json;
 use crate::data::syntax::numbers::{Notation, is_number};
@@ -16,7 +16,7 @@ const ERRORS: [&str; 9] =
 const MISSING: [&str; 9] = ["N/A", "n/a", "NA", "<NA>", "NaN", "nan", "NULL", "null", "\\N"];
 
 /// A box as it is written, before it is known what its numbers mean.
-pub(super) struct Written {
+pub(super) struct RawBox {
     pub(super) label: Option<String>,
     /// Four numbers, or else the points of an outline.
     pub(super) numbers: Vec<f32>,
@@ -75,7 +75,7 @@ pub(super) fn names_its_boxes(cell: &str) -> bool {
 }
 
 /// Parses a cell of boxes: four numbers, a list of such lists, or objects such as Turi Create's.
-pub(super) fn boxes(cell: &str) -> Result<Vec<Written>, String> {
+pub(super) fn boxes(cell: &str) -> Result<Vec<RawBox>, String> {
     if cell.contains('{') {
         let value = json::in_cell(cell)
             .ok_or_else(|| format!("{} isn't a list of boxes", excerpt(cell)))?;
@@ -98,9 +98,9 @@ pub(super) fn boxes(cell: &str) -> Result<Vec<Written>, String> {
     in_groups(groups).ok_or_else(|| format!("{} isn't four numbers", excerpt(cell)))
 }
 
-fn in_groups(groups: Vec<Vec<f32>>) -> Option<Vec<Written>> {
+fn in_groups(groups: Vec<Vec<f32>>) -> Option<Vec<RawBox>> {
     if groups.len() > 1 && groups.iter().all(|group| group.len() == 2) {
-        return Some(vec![Written {
+        return Some(vec![RawBox {
             label: None,
             numbers: groups.concat(),
             format: Some(BoxFormat::Corners),
@@ -109,13 +109,13 @@ fn in_groups(groups: Vec<Vec<f32>>) -> Option<Vec<Written>> {
     groups
         .into_iter()
         .map(|numbers| {
-            (numbers.len() == 4).then_some(Written { label: None, numbers, format: None })
+            (numbers.len() == 4).then_some(RawBox { label: None, numbers, format: None })
         })
         .collect()
 }
 
 /// One box with its `label`, or lists of boxes and of their classes, as in Hugging Face's `objects`.
-fn in_object(object: &Value) -> Result<Vec<Written>, String> {
+fn in_object(object: &Value) -> Result<Vec<RawBox>, String> {
     let fields = Vec::from_iter(object.as_object().into_iter().flatten());
     let under =
         |headings| fields.iter().find(|(key, _)| is_among(headings, key)).map(|(_, value)| *value);
@@ -123,7 +123,7 @@ fn in_object(object: &Value) -> Result<Vec<Written>, String> {
         // Turi Create's and Create ML's `x` and `y` are the centre.
         Some(inner) if inner.is_object() && object.get("coordinates").is_some() => {
             let numbers = json::numbers(inner, ["x", "y", "width", "height"])?.to_vec();
-            vec![Written { label: None, numbers, format: Some(BoxFormat::CentreAndSize) }]
+            vec![RawBox { label: None, numbers, format: Some(BoxFormat::CentreAndSize) }]
         }
         Some(inner) if inner.is_object() => vec![in_keys(inner)?],
         Some(list) => {
@@ -149,16 +149,19 @@ fn in_object(object: &Value) -> Result<Vec<Written>, String> {
 }
 
 /// An object whose keys are those that a table's headings might be.
-fn in_keys(object: &Value) -> Result<Written, String> {
+fn in_keys(object: &Value) -> Result<RawBox, String> {
     let keys = Vec::from_iter(object.as_object().into_iter().flat_map(|fields| fields.keys()));
     let headings = Vec::from_iter(keys.iter().map(|key| simplified(key)).enumerate());
-    let (positions, stated) = box_columns::box_headings(&headings)
+    let (positions, declared_format) = box_columns::box_headings(&headings)
         .ok_or("a box needs `coordinates` of x, y, width and height")?;
     let numbers = positions
         .iter()
         .map(|&position| json::number(object, keys[position]))
         .collect::<Result<_, _>>()?;
-    let format =
-        if let Stated::Format(format) = stated { format } else { BoxFormat::CornerAndSize };
-    Ok(Written { label: None, numbers, format: Some(format) })
+    let format = if let DeclaredFormat::Format(format) = declared_format {
+        format
+    } else {
+        BoxFormat::CornerAndSize
+    };
+    Ok(RawBox { label: None, numbers, format: Some(format) })
 }

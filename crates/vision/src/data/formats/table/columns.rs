@@ -28,18 +28,18 @@ pub(super) struct Columns {
 pub(super) enum Class {
     Named(usize),
     /// A column of zeros and ones for each class.
-    Ticked(Vec<usize>),
+    OneHot(Vec<usize>),
     /// Boxes that name their own classes, or that are all of one kind.
     Unnamed,
 }
 
 /// The columns that have no role yet, each with its simplified heading.
-pub(super) struct Free<'a> {
+pub(super) struct UnusedColumns<'a> {
     pub(super) table: &'a Table,
     pub(super) columns: Vec<(usize, String)>,
 }
 
-impl Free<'_> {
+impl UnusedColumns<'_> {
     fn take(&mut self, headings: &str) -> Option<usize> {
         let found = headings
             .split(' ')
@@ -99,14 +99,14 @@ impl Free<'_> {
                 .filter(|(_, field)| field.may_be_class())
                 .map(|((column, _), _)| *column),
         );
-        let ticks = self.holding(|cell| text::flag(cell).is_some());
+        let flag_columns = self.holding(|cell| text::flag(cell).is_some());
         if table.has_headings
             && !has_boxes
             && !is_declared
             && rest.len() > 1
-            && rest.iter().all(|column| ticks.contains(column))
+            && rest.iter().all(|column| flag_columns.contains(column))
         {
-            return ticked(table, rest).map(Some);
+            return one_hot(table, rest).map(Some);
         }
         let named = target::class_field(&fields, "column", has_boxes)?
             .map(|field| Class::Named(self.columns[field].0));
@@ -115,19 +115,19 @@ impl Free<'_> {
 }
 
 /// Checks that columns of zeros and ones are one-hot, with exactly one set in each row.
-fn ticked(table: &Table, columns: Vec<usize>) -> Result<Class, String> {
+fn one_hot(table: &Table, columns: Vec<usize>) -> Result<Class, String> {
     for row in table.body() {
-        let ticks =
+        let flag_columns =
             Vec::from_iter(columns.iter().filter_map(|&column| text::flag(row.cell(column))));
-        let count = ticks.iter().filter(|&&is_set| is_set).count();
-        if count != 1 && !ticks.is_empty() {
+        let count = flag_columns.iter().filter(|&&is_set| is_set).count();
+        if count != 1 && !flag_columns.is_empty() {
             return Err(format!(
                 "{} ticks {count} of its columns, but multi-label classification isn't supported; to learn one column, name it with --target COLUMN",
                 table.place(row)
             ));
         }
     }
-    Ok(Class::Ticked(columns))
+    Ok(Class::OneHot(columns))
 }
 
 impl Columns {
@@ -141,7 +141,7 @@ impl Columns {
         let heading = |column: usize| {
             if table.has_headings { simplified(&table.headings[column]) } else { String::new() }
         };
-        let mut free = Free {
+        let mut unused = UnusedColumns {
             table,
             columns: (0..table.headings.len()).map(|column| (column, heading(column))).collect(),
         };
@@ -150,14 +150,14 @@ impl Columns {
             table.filled(column).take(SAMPLE).any(|cell| cells::holds_boxes(cell, &heading(column)))
         };
         let class = target.filter(|column| !is_boxes(column)).map(Class::Named);
-        free.remove(&Vec::from_iter(
+        unused.remove(&Vec::from_iter(
             [table.file]
                 .into_iter()
                 .chain(splits.columns())
                 .chain(target.filter(|_| class.is_some())),
         ));
-        let boxes = free.take_boxes(options)?;
-        let mut take = |headings| boxes.as_ref().and_then(|_| free.take(headings));
+        let boxes = unused.take_boxes(options)?;
+        let mut take = |headings| boxes.as_ref().and_then(|_| unused.take(headings));
         let (size, difficult, crowd, angle) =
             (take(SIZE[0]).zip(take(SIZE[1])), take(DIFFICULT), take(CROWD), take(ANGLE));
         if let Some(angle) =
@@ -183,7 +183,7 @@ impl Columns {
                     Vec::from_iter(headings).join(", ")
                 ));
             }
-            None => free.class(boxes.is_some())?,
+            None => unused.class(boxes.is_some())?,
             named => named,
         };
         Ok(class.map(|class| Self {

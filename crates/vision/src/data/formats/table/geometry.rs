@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use overdub_core::{Error, ErrorKind};
 
-use super::box_columns::Stated;
+use super::box_columns::DeclaredFormat;
 use crate::data::check;
 use crate::data::formats::Input;
 use crate::geometry::Bounds;
@@ -60,7 +60,7 @@ impl BoxFormat {
         is_ordered
             && self
                 .bounds(numbers)
-                .is_ok_and(|bounds| bounds.area() > 0.0 && bounds.within(room) == bounds)
+                .is_ok_and(|bounds| bounds.area() > 0.0 && bounds.clipped_to(room) == bounds)
     }
 }
 
@@ -84,28 +84,31 @@ impl FromStr for BoxFormat {
 /// Infers the format of these boxes, each of which comes with its photo's name. If the headings
 /// don't say, it is the format under which the boxes lie inside their photos. If several formats
 /// fit, the user is asked.
-pub(super) fn settle(
+pub(super) fn infer_format(
     input: &Input<'_>,
-    stated: Stated,
+    declared_format: DeclaredFormat,
     boxes: &[(&str, &[f32])],
-    is_in_shares: bool,
+    is_normalized: bool,
 ) -> Result<BoxFormat, String> {
     use BoxFormat::{CentreAndSize, CornerAndSize, Corners};
     // Centres come in pixels only from tools that say so.
-    let (usual, formats): (_, &[_]) = match (stated, input.options.box_format) {
-        (Stated::Format(format), _) | (_, Some(format)) => return Ok(format),
-        (Stated::PositionAndSize, _) => (Some(CornerAndSize), &[CornerAndSize, CentreAndSize]),
-        (Stated::Unheaded | Stated::Nothing, _) => {
-            let formats = &[Corners, CornerAndSize, CentreAndSize][..2 + usize::from(is_in_shares)];
-            ((stated == Stated::Unheaded).then_some(Corners), formats)
+    let (usual, formats): (_, &[_]) = match (declared_format, input.options.box_format) {
+        (DeclaredFormat::Format(format), _) | (_, Some(format)) => return Ok(format),
+        (DeclaredFormat::PositionAndSize, _) => {
+            (Some(CornerAndSize), &[CornerAndSize, CentreAndSize])
+        }
+        (DeclaredFormat::Unheaded | DeclaredFormat::Nothing, _) => {
+            let formats =
+                &[Corners, CornerAndSize, CentreAndSize][..2 + usize::from(is_normalized)];
+            ((declared_format == DeclaredFormat::Unheaded).then_some(Corners), formats)
         }
     };
     let extent = |name: &str| {
-        if is_in_shares {
+        if is_normalized {
             Some([1.0; 2])
         } else {
             Some(
-                check::inspect(&input.survey.storage, &input.finder.find(name).ok()?.photo)
+                check::inspect(&input.inventory.storage, &input.finder.find(name).ok()?.photo)
                     .ok()?
                     .header
                     .size
@@ -125,7 +128,7 @@ pub(super) fn settle(
     match (usual, &Vec::from_iter(formats.iter().copied().filter(is_possible))[..]) {
         (Some(usual), possible) if possible.contains(&usual) => Ok(usual),
         (Some(usual), possible)
-            if (possible.is_empty() || !is_in_shares && usual == CornerAndSize)
+            if (possible.is_empty() || !is_normalized && usual == CornerAndSize)
                 && is_mostly_right(usual) =>
         {
             Ok(usual)

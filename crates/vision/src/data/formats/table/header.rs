@@ -131,7 +131,7 @@ impl Table {
             rows,
             file: 0,
             body: Vec::new(),
-            notation: Notation::Programs,
+            notation: Notation::MachineWritten,
             form: Form::Map,
         };
         let ranks = (0..table.headings.len())

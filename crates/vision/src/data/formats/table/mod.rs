@@ -97,22 +97,22 @@ impl Table {
 /// recognised as unlabelled.
 pub(super) fn read_all(mut tables: Vec<(Input<'_>, Table)>) -> Vec<(File, Content)> {
     tables.sort_by_key(|(_, table)| std::cmp::Reverse(table.headings.len()));
-    let (mut contents, mut blank_forms) = (Vec::new(), BTreeSet::new());
+    let (mut contents, mut unlabelled_headings) = (Vec::new(), BTreeSet::new());
     for (input, table) in &tables {
-        let read = read(input, table, &mut blank_forms)
+        let read = read(input, table, &mut unlabelled_headings)
             .unwrap_or_else(|cause| vec![Content::Damaged(cause)]);
         contents.extend(read.into_iter().map(|content| (input.file.clone(), content)));
     }
     contents
 }
 
-/// Reads one table. `blank_forms` holds the headings of each labelled table so far, without its
+/// Reads one table. `unlabelled_headings` holds the headings of each labelled table so far, without its
 /// class column. Kaggle's table of test photos has exactly those headings, and none of them is its
 /// class.
 fn read(
     input: &Input<'_>,
     table: &Table,
-    blank_forms: &mut BTreeSet<BTreeSet<String>>,
+    unlabelled_headings: &mut BTreeSet<BTreeSet<String>>,
 ) -> Result<Vec<Content>, String> {
     let target = input.options.target.as_ref().and_then(|target| table.column(target));
     let splits = Splits::of(table, target)?;
@@ -131,7 +131,7 @@ fn read(
         BTreeSet::from_iter(columns.map(|column| target::simplified(&table.headings[column])))
     };
     let is_blank =
-        table.has_headings && blank_forms.iter().any(|blank| form(None).is_subset(blank));
+        table.has_headings && unlabelled_headings.iter().any(|blank| form(None).is_subset(blank));
     let is_split_file = SPLIT_NAMES.is_about_splits(&paths::name(input.file))
         && splits.columns().is_empty()
         && target.is_none();
@@ -146,7 +146,7 @@ fn read(
         }
         Ok(Some(columns)) => {
             if let Class::Named(class) = columns.class {
-                blank_forms.insert(form(Some(class)));
+                unlabelled_headings.insert(form(Some(class)));
             }
             Content::Labels(rows::labels(input, table, &columns, &splits)?)
         }

@@ -2,14 +2,14 @@
 
 use std::collections::HashSet;
 
-use super::box_columns::{Boxes, Stated};
-use super::cells::{self, Written};
+use super::box_columns::{Boxes, DeclaredFormat};
+use super::cells::{self, RawBox};
 use super::columns::{Class, Columns};
 use super::splits::Splits;
 use super::{BoxFormat, Form, Table, geometry};
 use crate::data::formats::target::is_among;
 use crate::data::formats::{Document, Input, Layout, Record, RecordLabels, label_studio};
-use crate::data::labels::{Frame, Labels, MAX_SHARE, Mark, UNNAMED};
+use crate::data::labels::{BoxLabel, Frame, Labels, MAX_NORMALIZED, UNNAMED};
 use crate::data::syntax::grid::Row;
 use crate::data::syntax::numbers::{self, Notation};
 use crate::data::syntax::text;
@@ -44,8 +44,8 @@ pub(super) fn labels(
     let mut choices = vec![format!("the photo from {}", table.title(table.file))];
     match &columns.class {
         Class::Named(column) => choices.push(format!("the class from {}", table.title(*column))),
-        Class::Ticked(ticks) => {
-            choices.push(format!("the class from {} columns of zeros and ones", ticks.len()))
+        Class::OneHot(flag_columns) => {
+            choices.push(format!("the class from {} columns of zeros and ones", flag_columns.len()))
         }
         Class::Unnamed => {}
     }
@@ -104,7 +104,7 @@ impl Reader<'_> {
     fn classes(&self, row: &Row) -> Result<Vec<String>, String> {
         let mut classes = match &self.columns.class {
             Class::Named(column) => cells::classes(row.cell(*column))?,
-            Class::Ticked(columns) => {
+            Class::OneHot(columns) => {
                 let ticked =
                     columns.iter().filter(|&&column| text::flag(row.cell(column)) == Some(true));
                 return Ok(ticked.map(|&column| self.table.headings[column].clone()).collect());
@@ -121,7 +121,7 @@ impl Reader<'_> {
     }
 
     fn notation(&self, boxes: &Boxes) -> Notation {
-        let Boxes::Numbers(columns, _) = boxes else { return Notation::Programs };
+        let Boxes::Numbers(columns, _) = boxes else { return Notation::MachineWritten };
         Notation::of(
             columns.iter().flat_map(|&column| self.table.filled(column)),
             self.table.notation,
@@ -129,12 +129,7 @@ impl Reader<'_> {
     }
 
     /// Reads a row's boxes. A row with no numbers stands for a photo with nothing in it.
-    fn written(
-        &self,
-        row: &Row,
-        boxes: &Boxes,
-        notation: Notation,
-    ) -> Result<Vec<Written>, String> {
+    fn written(&self, row: &Row, boxes: &Boxes, notation: Notation) -> Result<Vec<RawBox>, String> {
         let is_blank = |cell: &str| {
             cell.is_empty()
                 || cell == "None"
@@ -153,7 +148,7 @@ impl Reader<'_> {
                     "" => Err(format!("the box has no number in {}", self.table.title(column))),
                     cell => notation.parse(cell),
                 };
-                Ok(vec![Written {
+                Ok(vec![RawBox {
                     label: None,
                     numbers: columns.iter().map(number).collect::<Result<_, _>>()?,
                     format: None,
@@ -172,7 +167,7 @@ impl Reader<'_> {
     ) -> Result<Vec<RecordLabels>, String> {
         let written = Vec::from_iter(rows.iter().map(|row| self.written(row, boxes, notation)));
         let open = rows.iter().zip(&written).flat_map(|(row, written)| {
-            let is_open = |written: &&Written| {
+            let is_open = |written: &&RawBox| {
                 written.format.is_none() && written.numbers.iter().any(|&number| number > 0.0)
             };
             written
@@ -183,25 +178,25 @@ impl Reader<'_> {
         });
         let open = Vec::from_iter(open);
         // Numbers that never pass 1, or barely do, are normalised coordinates.
-        let is_in_shares =
+        let is_normalized =
             2 * open.iter().filter(|(_, numbers)| is_small(numbers)).count() > open.len();
-        let (place, stated) = match boxes {
-            Boxes::Numbers(columns, stated) => (
+        let (place, declared_format) = match boxes {
+            Boxes::Numbers(columns, declared_format) => (
                 Vec::from_iter(columns.iter().map(|&column| self.table.title(column))).join(" "),
-                *stated,
+                *declared_format,
             ),
-            Boxes::Cells(column, stated) => (self.table.title(*column), *stated),
+            Boxes::Cells(column, declared_format) => (self.table.title(*column), *declared_format),
         };
-        let format = geometry::settle(self.input, stated, &open, is_in_shares)?;
-        let is_plain =
-            open.is_empty() || matches!((boxes, stated), (Boxes::Numbers(..), Stated::Format(_)));
+        let format = geometry::infer_format(self.input, declared_format, &open, is_normalized)?;
+        let is_plain = open.is_empty()
+            || matches!((boxes, declared_format), (Boxes::Numbers(..), DeclaredFormat::Format(_)));
         let manner = if is_plain { String::new() } else { format!(" as {format}") };
         choices.push(format!(
             "boxes from {place}{manner}, in {}",
-            if is_in_shares { "shares of the photo's sides" } else { "pixels" }
+            if is_normalized { "shares of the photo's sides" } else { "pixels" }
         ));
         // A row with no box may have a class such as `background`, but not one that boxes have.
-        let has_box = |written: &Result<Vec<Written>, String>| {
+        let has_box = |written: &Result<Vec<RawBox>, String>| {
             written.as_ref().is_ok_and(|boxes| !boxes.is_empty())
         };
         let class = |row: &&'_ Row| {
@@ -219,57 +214,63 @@ impl Reader<'_> {
             (written, Some(class)) if written.is_empty() && boxed.contains(&class) => {
                 Err(format!("there is a `{class}`, but no box for it"))
             }
-            (written, _) => self.marks(row, written, format, is_in_shares).map(Some),
+            (written, _) => self.box_labels(row, written, format, is_normalized).map(Some),
         });
         Ok(labels.collect())
     }
 
-    fn marks(
+    fn box_labels(
         &self,
         row: &Row,
-        written: Vec<Written>,
+        written: Vec<RawBox>,
         format: BoxFormat,
-        is_in_shares: bool,
+        is_normalized: bool,
     ) -> Result<Labels, String> {
         let side = |column| numbers::whole(row.cell(column));
         let frame = match self.columns.size {
-            _ if is_in_shares => Frame::Shares,
+            _ if is_normalized => Frame::Normalized,
             Some([width, height]) => Frame::of(side(width), side(height)),
             None => Frame::Pixels,
         };
         let is_set = |column: Option<usize>| {
             column.is_some_and(|column| text::flag(row.cell(column)) == Some(true))
         };
-        let is_named = |written: &Written| written.label.is_some();
+        let is_named = |written: &RawBox| written.label.is_some();
         if written.iter().any(is_named) && !written.iter().all(is_named) {
             return Err("a box has no `label`".into());
         }
         let classes = if written.iter().all(is_named) { Vec::new() } else { self.classes(row)? };
         let count = written.len();
-        let mark = |(position, Written { label, numbers, format: stated }): (usize, Written)| {
-            if is_in_shares && !is_small(&numbers) {
-                return Err("the box is in pixels, but the others are shares of the photo's sides"
-                    .to_owned());
-            }
-            let class = match (&label, &classes[..]) {
-                (Some(class), _) | (None, [class]) => class,
-                (None, []) => return Err("the box has no class".into()),
-                (None, _) if classes.len() == count => &classes[position],
-                (None, _) => {
-                    return Err(format!("there are {count} boxes, but {} classes", classes.len()));
+        let box_label =
+            |(position, RawBox { label, numbers, format: declared_format }): (usize, RawBox)| {
+                if is_normalized && !is_small(&numbers) {
+                    return Err(
+                        "the box is in pixels, but the others are shares of the photo's sides"
+                            .to_owned(),
+                    );
                 }
+                let class = match (&label, &classes[..]) {
+                    (Some(class), _) | (None, [class]) => class,
+                    (None, []) => return Err("the box has no class".into()),
+                    (None, _) if classes.len() == count => &classes[position],
+                    (None, _) => {
+                        return Err(format!(
+                            "there are {count} boxes, but {} classes",
+                            classes.len()
+                        ));
+                    }
+                };
+                let bounds = declared_format.unwrap_or(format).bounds(&numbers)?;
+                Ok(BoxLabel::new(class, bounds)
+                    .flagged(is_set(self.columns.difficult), is_set(self.columns.crowd)))
             };
-            let bounds = stated.unwrap_or(format).bounds(&numbers)?;
-            Ok(Mark::new(class, bounds)
-                .flagged(is_set(self.columns.difficult), is_set(self.columns.crowd)))
-        };
-        Ok(Labels::of_marks(
-            written.into_iter().enumerate().map(mark).collect::<Result<_, _>>()?,
+        Ok(Labels::of_boxes(
+            written.into_iter().enumerate().map(box_label).collect::<Result<_, _>>()?,
             frame,
         ))
     }
 }
 
 fn is_small(numbers: &[f32]) -> bool {
-    numbers.iter().all(|&number| number < MAX_SHARE)
+    numbers.iter().all(|&number| number < MAX_NORMALIZED)
 }

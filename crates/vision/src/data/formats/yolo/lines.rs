@@ -1,7 +1,7 @@
 //! A YOLO label file. Each line has a class's number, and then a box's centre and size, or the
 //! points of an outline, in normalised coordinates.
 
-use crate::data::labels::MAX_SHARE;
+use crate::data::labels::MAX_NORMALIZED;
 use crate::data::syntax::numbers::{Notation, is_number};
 use crate::data::syntax::text;
 use crate::geometry::Bounds;
@@ -107,7 +107,7 @@ impl Line {
             (points, _) if points.len() % 2 == 0 => (Bounds::around(points)?, points),
             _ => return Err(UNKNOWN_POINTS.into()),
         };
-        match shares.iter().position(|&share| share > MAX_SHARE) {
+        match shares.iter().position(|&share| share > MAX_NORMALIZED) {
             Some(..4) => Err("is in pixels, not shares of the photo's sides".into()),
             Some(_) => Err(UNKNOWN_POINTS.into()),
             None => Ok(bounds),

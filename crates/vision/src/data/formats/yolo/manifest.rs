@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::names::Names;
 use crate::data::SPLIT_NAMES;
-use crate::data::files::{File, Survey, paths};
+use crate::data::files::{File, Inventory, paths};
 use crate::data::formats::recognise::text_of;
 use crate::data::syntax::{json, text, yaml};
 use crate::data::{Layout, OpenOptions};
@@ -39,13 +39,16 @@ impl Manifest {
 
     /// Reads the manifests that the user named, or else all that there are. Other YAML files are
     /// ignored as settings.
-    pub(in crate::data) fn all_in(survey: &Survey, options: &OpenOptions) -> Result<Vec<Self>> {
-        let has_chosen = survey.chosen.iter().any(|file| Self::may_be(file));
-        let files = if has_chosen { &survey.chosen } else { &survey.documents };
+    pub(in crate::data) fn all_in(
+        inventory: &Inventory,
+        options: &OpenOptions,
+    ) -> Result<Vec<Self>> {
+        let has_chosen = inventory.chosen.iter().any(|file| Self::may_be(file));
+        let files = if has_chosen { &inventory.chosen } else { &inventory.documents };
         // For each folder, the position of its first manifest that has splits.
         let (mut manifests, mut declaring) = (Vec::<Self>::new(), HashMap::new());
         for file in files.iter().filter(|file| Self::may_be(file)) {
-            let manifest = match Self::read(file, survey, options) {
+            let manifest = match Self::read(file, inventory, options) {
                 Err(_) if options.layout.is_some_and(|layout| layout != Layout::Yolo) => None,
                 read => read.map_err(|cause| malformed(cause).in_file(file))?,
             };
@@ -54,7 +57,7 @@ impl Manifest {
                 let first = *declaring.entry(file.parent()).or_insert(manifests.len());
                 if let Some(rival) = manifests
                     .get(first)
-                    .filter(|first| first.targets(survey) != manifest.targets(survey))
+                    .filter(|first| first.targets(inventory) != manifest.targets(inventory))
                 {
                     let advice = "give one of them in place of the folder";
                     let message = format!(
@@ -69,8 +72,12 @@ impl Manifest {
         Ok(manifests)
     }
 
-    fn read(file: &File, survey: &Survey, options: &OpenOptions) -> Result<Option<Self>, String> {
-        let text = text_of(file, survey, options)?;
+    fn read(
+        file: &File,
+        inventory: &Inventory,
+        options: &OpenOptions,
+    ) -> Result<Option<Self>, String> {
+        let text = text_of(file, inventory, options)?;
         let tree =
             yaml::parse(&text.content).map_err(|cause| text.problem.clone().unwrap_or(cause))?;
         let fields = HashMap::<_, _>::from_iter(
@@ -85,7 +92,7 @@ impl Manifest {
             })
         };
         let has_paths = is_path(json::items(field("train")).first().unwrap_or(field("train")));
-        let is_meant = survey.chosen.contains(file) || paths::name(file).starts_with("data");
+        let is_meant = inventory.chosen.contains(file) || paths::name(file).starts_with("data");
         if tree.is_null() && is_meant {
             return Err("it is empty".into());
         }
@@ -126,18 +133,18 @@ impl Manifest {
     /// Each of the splits' entries, with what it leads to, if anything.
     pub(in crate::data) fn places(
         &self,
-        survey: &Survey,
+        inventory: &Inventory,
         options: &OpenOptions,
     ) -> Result<Vec<(Part, String, Option<Place>)>> {
         let place = |(part, entry): &(Part, String)| {
-            let place = match self.locate(entry, survey) {
+            let place = match self.locate(entry, inventory) {
                 _ if paths::is_photo_name(entry) => {
                     Place::Names(self.file.clone(), vec![entry.clone()])
                 }
                 None => return Ok((*part, entry.clone(), None)),
                 Some(folder) if paths::extension(&folder) != "txt" => Place::Folder(folder),
                 Some(list) => {
-                    let text = text_of(&list, survey, options).and_then(|text| text.checked());
+                    let text = text_of(&list, inventory, options).and_then(|text| text.checked());
                     let text = text.map_err(|cause| malformed(cause).in_file(&list))?;
                     Place::Names(
                         list.into(),
@@ -153,15 +160,15 @@ impl Manifest {
     /// The folders of its photos and their labels that lie outside the data's root.
     pub(in crate::data) fn folders_outside(
         &self,
-        survey: &Survey,
+        inventory: &Inventory,
         options: &OpenOptions,
     ) -> Result<BTreeSet<PathBuf>> {
         let mut folders = BTreeSet::new();
-        for place in self.places(survey, options)?.into_iter().filter_map(|(.., place)| place) {
+        for place in self.places(inventory, options)?.into_iter().filter_map(|(.., place)| place) {
             match place {
                 Place::Folder(folder) => _ = folders.insert(folder),
                 Place::Names(list, names) => {
-                    let finder = survey.finder(&list);
+                    let finder = inventory.finder(&list);
                     let photos =
                         names.iter().filter_map(|name| Some(finder.find(name).ok()?.photo));
                     folders.extend(photos.filter_map(|photo| Some(photo.parent()?.to_owned())));
@@ -170,14 +177,14 @@ impl Manifest {
         }
         let labels = Vec::from_iter(folders.iter().filter_map(|folder| labels_for(folder)));
         folders.extend(labels);
-        folders.retain(|folder| !survey.holds(folder) && folder.is_dir());
+        folders.retain(|folder| !inventory.holds(folder) && folder.is_dir());
         Ok(folders.iter().filter_map(|folder| folder.canonicalize().ok()).collect())
     }
 
     /// The keys of where its entries lead, which are the same for a copy with another machine's paths.
-    fn targets(&self, survey: &Survey) -> BTreeSet<(Part, Option<String>)> {
+    fn targets(&self, inventory: &Inventory) -> BTreeSet<(Part, Option<String>)> {
         let target = |(part, entry): &(Part, String)| {
-            (*part, self.locate(entry, survey).map(|path| paths::key(&path)))
+            (*part, self.locate(entry, inventory).map(|path| paths::key(&path)))
         };
         self.entries.iter().map(target).collect()
     }
@@ -186,7 +193,7 @@ impl Manifest {
     /// leading `../`, as Roboflow needs. `path` is often on another machine, so ever shorter
     /// suffixes of the whole are also tried beside this file. What is inside a folder that the user
     /// gave is preferred.
-    fn locate(&self, entry: &str, survey: &Survey) -> Option<PathBuf> {
+    fn locate(&self, entry: &str, inventory: &Inventory) -> Option<PathBuf> {
         let home = self.file.parent()?;
         let bases = [home.join(&self.base), PathBuf::from(&self.base)];
         let bases = &bases[..1 + usize::from(!self.base.is_empty())];
@@ -207,15 +214,19 @@ impl Manifest {
             },
         );
         paths.extend((0..=whole.len() - shortest).map(|start| home.join(whole[start..].join("/"))));
-        let inside = paths.iter().find_map(|path| survey.spelt(path).map(|spelt| (path, spelt)));
+        let inside = paths
+            .iter()
+            .find_map(|path| inventory.actual_path(path).map(|actual_path| (path, actual_path)));
         // A manifest that is named for part of its data adds no other part.
-        let may_leave = survey.holds(&self.file)
-            && !survey.root.is_file()
-            && (inside.is_none() || survey.chosen.contains(&self.file));
+        let may_leave = inventory.holds(&self.file)
+            && !inventory.root.is_file()
+            && (inside.is_none() || inventory.chosen.contains(&self.file));
         let mut earlier =
             paths.iter().take_while(|path| inside.as_ref().is_none_or(|(found, _)| found != path));
-        let outside = earlier.find(|path| may_leave && !survey.holds(path) && path.exists());
-        outside.and_then(|path| path.canonicalize().ok()).or(inside.map(|(_, spelt)| spelt))
+        let outside = earlier.find(|path| may_leave && !inventory.holds(path) && path.exists());
+        outside
+            .and_then(|path| path.canonicalize().ok())
+            .or(inside.map(|(_, actual_path)| actual_path))
     }
 }
 

@@ -16,7 +16,7 @@ use names::Names;
 use super::recognise::text_of;
 use super::{Content, Document, Input, Layout, Record, evidence};
 use crate::data::files::{File, paths};
-use crate::data::labels::{Frame, Labels, Mark};
+use crate::data::labels::{BoxLabel, Frame, Labels};
 use crate::data::syntax::text::Text;
 
 /// What a data set says of its label files.
@@ -39,7 +39,7 @@ pub(super) fn read_all(
 ) -> Vec<(File, Content)> {
     let is_labels = |(input, text): &&(Input<'_>, Text)| {
         let is_placed = || {
-            input.finder.namesake().is_ok()
+            input.finder.sidecar_photo().is_ok()
                 || input.file.ancestors().any(|folder| paths::name(folder) == "labels")
         };
         starts_as_labels(&text.content) && is_placed()
@@ -80,9 +80,11 @@ pub(super) fn read_all(
             }
             legend => Ok(legend.unwrap_or(&blank)),
         };
-        let marks = lines.clone().and_then(|lines| marks(&lines, legend?, extras));
-        let record =
-            Record::of_namesake(None, marks.map(|marks| Labels::of_marks(marks, Frame::Shares)));
+        let box_labels = lines.clone().and_then(|lines| box_labels(&lines, legend?, extras));
+        let record = Record::of_sidecar(
+            None,
+            box_labels.map(|box_labels| Labels::of_boxes(box_labels, Frame::Normalized)),
+        );
         let choices = legends
             .is_empty()
             .then(|| "classes named by their numbers, with no data.yaml or classes.txt".to_owned());
@@ -96,18 +98,18 @@ pub(super) fn read_all(
     files.iter().zip(&parsed).map(read).collect()
 }
 
-fn marks(lines: &[Line], legend: &Legend, extras: Extras) -> Result<Vec<Mark>, String> {
-    let mark = |line: &Line| {
+fn box_labels(lines: &[Line], legend: &Legend, extras: Extras) -> Result<Vec<BoxLabel>, String> {
+    let box_label = |line: &Line| {
         let bounds = line.bounds(if legend.has_key_points { Extras::Ignored } else { extras })?;
         match legend.names.get(&line.class) {
-            Some(name) => Ok(Mark::new(name, bounds)),
-            None if legend.names.is_empty() => Ok(Mark::new(&line.class.to_string(), bounds)),
+            Some(name) => Ok(BoxLabel::new(name, bounds)),
+            None if legend.names.is_empty() => Ok(BoxLabel::new(&line.class.to_string(), bounds)),
             None => Err(format!("has the class {}, which isn't listed", line.class)),
         }
     };
     lines
         .iter()
-        .map(|line| mark(line).map_err(|cause| format!("line {} {cause}", line.number)))
+        .map(|line| box_label(line).map_err(|cause| format!("line {} {cause}", line.number)))
         .collect()
 }
 
@@ -126,11 +128,11 @@ fn legends<'a>(
         )
     }));
     if found.is_empty() {
-        for file in input.survey.documents.iter().filter(|file| names::may_be(file)) {
-            let text = text_of(file, input.survey, input.options).and_then(Text::checked);
+        for file in input.inventory.documents.iter().filter(|file| names::may_be(file)) {
+            let text = text_of(file, input.inventory, input.options).and_then(Text::checked);
             // A photo may be called `labels.jpg`.
-            let is_namesake = input.survey.finder(file).namesake().is_ok();
-            let parse = |text: String| match (text.trim().is_empty(), is_namesake) {
+            let is_sidecar = input.inventory.finder(file).sidecar_photo().is_ok();
+            let parse = |text: String| match (text.trim().is_empty(), is_sidecar) {
                 (true, false) => Err("it is empty".to_owned()),
                 (_, true) if starts_as_labels(&text) => Ok(Names::new()),
                 _ => names::parse(&text, used),

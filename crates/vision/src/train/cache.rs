@@ -12,18 +12,18 @@ use crate::model::{BATCH, Description, Kind, Network};
 use crate::{Picture, Split, parallel, picture};
 
 /// A photo is cached at this multiple of the network's resolution, since augmentation zooms in.
-const SHARPNESS: f32 = 1.5;
+const OVERSAMPLING: f32 = 1.5;
 /// A larger file of a small photo mostly holds other pages or a video, so it is encoded again.
-const MAX_SHELVED_BYTES: usize = 16 << 20;
+const MAX_CACHED_BYTES: usize = 16 << 20;
 
 /// The usable images of a split, ready to be made into batches.
-pub(super) struct Stock {
+pub(super) struct CachedSplit {
     pub(super) split: Split,
     pub(super) description: Arc<Description>,
-    pub(super) form: Form,
+    pub(super) contents: Cached,
 }
 
-pub(super) enum Form {
+pub(super) enum Cached {
     /// The images of an IDX file, which are in memory.
     Rows(Tensor),
     /// Each photo's file, or a JPEG of it if that is far smaller.
@@ -33,7 +33,10 @@ pub(super) enum Form {
 }
 
 /// Reads the training split, and the validation split if there is one.
-pub(super) fn read(plan: &Plan, session: &mut Session<'_>) -> Result<(Stock, Option<Stock>)> {
+pub(super) fn read(
+    plan: &Plan,
+    session: &mut Session<'_>,
+) -> Result<(CachedSplit, Option<CachedSplit>)> {
     let (description, device) = (&plan.description, session.device());
     let backbone = match &plan.network {
         Network::Classifier(classifier) if description.network == Kind::Probe => {
@@ -43,24 +46,24 @@ pub(super) fn read(plan: &Plan, session: &mut Session<'_>) -> Result<(Stock, Opt
     };
     let photos = plan.train.len() + plan.validation.as_ref().map_or(0, Split::len);
     let mut preprocessor = Preprocessor::new(session, photos, BATCH);
-    let mut read_split = |split: &Split| -> Result<Stock> {
-        let (split, form) = match (&split.grey, description.network, &backbone) {
-            (Some((images, _)), Kind::SmallCnn, _) => (split.clone(), Form::Rows(images.clone())),
+    let mut read_split = |split: &Split| -> Result<CachedSplit> {
+        let (split, contents) = match (&split.grey, description.network, &backbone) {
+            (Some((images, _)), Kind::SmallCnn, _) => (split.clone(), Cached::Rows(images.clone())),
             (.., Some(backbone)) => {
                 let convert =
                     |items: &[Item]| features(split, items, description, backbone, device);
                 let (usable, cache) = preprocessor.cache(split, convert)?;
-                (usable, Form::Features(cache))
+                (usable, Cached::Features(cache))
             }
             (.., None) => {
                 let convert = |items: &[Item]| {
-                    Ok(parallel::map(items, |item| shrunk(split, item, description)))
+                    Ok(parallel::map(items, |item| downscaled(split, item, description)))
                 };
                 let (usable, cache) = preprocessor.cache(split, convert)?;
-                (usable, Form::Photos(cache))
+                (usable, Cached::Photos(cache))
             }
         };
-        Ok(Stock { split, description: description.clone(), form })
+        Ok(CachedSplit { split, description: description.clone(), contents })
     };
     let validation = plan.validation.as_ref().map(&mut read_split).transpose()?;
     Ok((read_split(&plan.train)?, validation))
@@ -74,8 +77,8 @@ fn features(
     backbone: &Compiled<'_, Tensor, Tensor>,
     device: &Device,
 ) -> Result<Vec<Result<Vec<u8>>>> {
-    let framed = parallel::map(items, |item| description.framed(&split.picture(item)?));
-    let pictures = Vec::from_iter(framed.iter().flatten());
+    let preprocessed = parallel::map(items, |item| description.preprocess(&split.picture(item)?));
+    let pictures = Vec::from_iter(preprocessed.iter().flatten());
     let mut rows = Vec::new();
     if !pictures.is_empty() {
         let images = picture::stack(pictures.iter().copied(), description.size)?.to(device)?;
@@ -83,40 +86,43 @@ fn features(
         rows.extend(bytes.chunks(bytes.len() / pictures.len()).map(<[u8]>::to_vec));
     }
     let mut rows = rows.into_iter();
-    Ok(framed.into_iter().map(|picture| picture.map(|_| rows.next().unwrap_or_default())).collect())
+    Ok(preprocessed
+        .into_iter()
+        .map(|picture| picture.map(|_| rows.next().unwrap_or_default()))
+        .collect())
 }
 
 /// The bytes to cache for a photo. A large one is scaled down, because decoding it in each epoch
 /// would take longer than training on it.
-fn shrunk(split: &Split, item: &Item, description: &Description) -> Result<Vec<u8>> {
+fn downscaled(split: &Split, item: &Item, description: &Description) -> Result<Vec<u8>> {
     let (wanted, seen) = (description.size.extent(), description.region(item.size).extent());
-    let factor = SHARPNESS * (wanted[0] / seen[0]).max(wanted[1] / seen[1]);
+    let factor = OVERSAMPLING * (wanted[0] / seen[0]).max(wanted[1] / seen[1]);
     if split.grey.is_none() && factor >= 0.7 {
         let bytes = split.bytes(item)?;
-        if bytes.len() <= MAX_SHELVED_BYTES {
+        if bytes.len() <= MAX_CACHED_BYTES {
             return Picture::decode(&bytes).map(|_| bytes);
         }
     }
-    split.picture(item)?.stretched(item.size.times(factor.min(1.0)))?.jpeg(95)
+    split.picture(item)?.stretched(item.size.scaled(factor.min(1.0)))?.jpeg(95)
 }
 
-impl Stock {
+impl CachedSplit {
     /// A batch of images without augmentation, or of their features if those are what is cached.
     pub(super) fn inputs(&self, indices: &[usize]) -> Result<Tensor> {
-        match &self.form {
-            Form::Rows(images) => {
+        match &self.contents {
+            Cached::Rows(images) => {
                 Split::rows(images, indices.iter().map(|&index| &self.split.items[index]))
             }
-            Form::Photos(shelf) => {
-                let framed = parallel::map(indices, |&index| {
-                    self.description.framed(&Picture::decode(&shelf.get(index)?)?)
+            Cached::Photos(entries) => {
+                let preprocessed = parallel::map(indices, |&index| {
+                    self.description.preprocess(&Picture::decode(&entries.get(index)?)?)
                 });
-                self.description.stack(&framed.into_iter().collect::<Result<Vec<_>>>()?)
+                self.description.stack(&preprocessed.into_iter().collect::<Result<Vec<_>>>()?)
             }
-            Form::Features(shelf) => {
+            Cached::Features(entries) => {
                 let bytes = indices
                     .iter()
-                    .map(|&index| shelf.get(index))
+                    .map(|&index| entries.get(index))
                     .collect::<Result<Vec<_>>>()?
                     .concat();
                 Tensor::from_bytes(
@@ -130,8 +136,10 @@ impl Stock {
 
     /// The positions of all its images, in batches.
     pub(super) fn batches(&self) -> impl Iterator<Item = Vec<usize>> {
-        let (count, size) =
-            (self.split.len(), if matches!(self.form, Form::Photos(_)) { BATCH } else { 128 });
+        let (count, size) = (
+            self.split.len(),
+            if matches!(self.contents, Cached::Photos(_)) { BATCH } else { 128 },
+        );
         (0..count).step_by(size).map(move |start| (start..count.min(start + size)).collect())
     }
 

@@ -8,23 +8,23 @@ use overdub_nn::data::DataSource;
 use overdub_toolkit::train::DiskCache;
 
 use super::augment::{Augmenter, Scene};
-use super::stock::{Form, Stock};
-use crate::data::Truth;
+use super::cache::{Cached, CachedSplit};
+use crate::data::GroundTruth;
 use crate::{Picture, parallel};
 
-pub(super) struct Feed {
-    pub(super) stock: Arc<Stock>,
+pub(super) struct TrainingBatches {
+    pub(super) cached: Arc<CachedSplit>,
     pub(super) flips: bool,
     /// The chance that one of a detector's images is a mosaic.
-    pub(super) mosaics: f32,
+    pub(super) mosaic_chance: f32,
 }
 
-impl DataSource for Feed {
+impl DataSource for TrainingBatches {
     /// The inputs, and each one's ground truth. Boxes are in the input's pixels.
-    type Item = (Tensor, Vec<Truth>);
+    type Item = (Tensor, Vec<GroundTruth>);
 
     fn count(&self) -> Result<usize> {
-        Ok(self.stock.split.len())
+        Ok(self.cached.split.len())
     }
 
     fn get(&self, index: usize) -> Result<Self::Item> {
@@ -33,19 +33,19 @@ impl DataSource for Feed {
     }
 
     fn batch(&self, indices: &[usize]) -> Result<Self::Item> {
-        let Stock { split, description, form } = &*self.stock;
-        let Form::Photos(shelf) = form else {
+        let CachedSplit { split, description, contents } = &*self.cached;
+        let Cached::Photos(entries) = contents else {
             return Ok((
-                self.stock.inputs(indices)?,
+                self.cached.inputs(indices)?,
                 indices.iter().map(|&index| split.items[index].truth.clone()).collect(),
             ));
         };
         // Each image has a generator of its own, so that it doesn't matter which thread takes it.
         let seeds: Vec<f64> = random::uniform([indices.len()], DType::F64)?.to_vec()?;
-        let varied =
+        let augmented =
             parallel::map(&Vec::from_iter(indices.iter().zip(seeds)), |&(&index, seed)| {
-                self.varied(
-                    shelf,
+                self.augmented(
+                    entries,
                     index,
                     Augmenter {
                         rng: Rng::with_seed(seed.to_bits()),
@@ -54,33 +54,33 @@ impl DataSource for Feed {
                     },
                 )
             });
-        let (pictures, truths): (Vec<_>, _) = varied.into_iter().collect::<Result<_>>()?;
+        let (pictures, truths): (Vec<_>, _) = augmented.into_iter().collect::<Result<_>>()?;
         Ok((description.stack(&pictures)?, truths))
     }
 }
 
-impl Feed {
-    fn varied(
+impl TrainingBatches {
+    fn augmented(
         &self,
-        shelf: &DiskCache,
+        entries: &DiskCache,
         index: usize,
         mut augmenter: Augmenter,
-    ) -> Result<(Picture, Truth)> {
-        let items = &self.stock.split.items;
+    ) -> Result<(Picture, GroundTruth)> {
+        let items = &self.cached.split.items;
         let scene = |index| -> Result<Scene> {
-            Ok((Picture::decode(&shelf.get(index)?)?, items[index].objects_in_shares()))
+            Ok((Picture::decode(&entries.get(index)?)?, items[index].normalized_objects()))
         };
         let (picture, objects) = match items[index].truth {
-            Truth::Class(class) => {
-                return Ok((augmenter.crop(&scene(index)?.0)?, Truth::Class(class)));
+            GroundTruth::Class(class) => {
+                return Ok((augmenter.crop(&scene(index)?.0)?, GroundTruth::Class(class)));
             }
-            Truth::Objects(_) if augmenter.rng.f32() < self.mosaics => {
+            GroundTruth::Objects(_) if augmenter.rng.f32() < self.mosaic_chance => {
                 let [b, c, d] =
                     [(); 3].map(|()| scene(augmenter.rng.u64(..items.len() as u64) as usize));
                 augmenter.mosaic([scene(index)?, b?, c?, d?])?
             }
-            Truth::Objects(_) => augmenter.single(scene(index)?)?,
+            GroundTruth::Objects(_) => augmenter.single(scene(index)?)?,
         };
-        Ok((picture, Truth::Objects(objects)))
+        Ok((picture, GroundTruth::Objects(objects)))
     }
 }

@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use overdub_core::Result;
 
 use super::SPLIT_NAMES;
-use super::account::Source;
-use super::files::{File, Survey, is_named_as_labels, paths};
+use super::files::{File, Inventory, is_named_as_labels, paths};
 use super::formats::Document;
 use super::labels::Labels;
+use super::provenance::Source;
 use super::resolve::Resolved;
 use super::unread::BadLabel;
 use super::{Layout, Notice, Task, frames};
@@ -24,7 +24,7 @@ pub(super) struct Entry {
 }
 
 /// A document whose records have been matched to photos.
-pub(super) struct Read {
+pub(super) struct MatchedDocument {
     pub(super) file: File,
     pub(super) document: Document,
     pub(super) task: Option<Task>,
@@ -33,7 +33,7 @@ pub(super) struct Read {
 }
 
 /// A data set's labels for one task, before its photos are checked.
-pub(super) struct Reading {
+pub(super) struct LabelSet {
     pub(super) task: Task,
     pub(super) entries: BTreeMap<File, Entry>,
     pub(super) faults: Vec<BadLabel>,
@@ -47,7 +47,7 @@ pub(super) struct Reading {
     pub(super) notices: Vec<Notice>,
 }
 
-impl Reading {
+impl LabelSet {
     pub(super) fn new(task: Task) -> Self {
         Self {
             task,
@@ -66,15 +66,15 @@ impl Reading {
     }
 
     /// Adds a document. It is an error if it contradicts an earlier one.
-    pub(super) fn add(&mut self, survey: &Survey, read: Read) -> Result<()> {
-        let Read { file, document, is_for_one_photo, resolved, .. } = read;
-        let (layout, mut twin, mut is_new) = (document.layout, None, false);
+    pub(super) fn add(&mut self, inventory: &Inventory, matched: MatchedDocument) -> Result<()> {
+        let MatchedDocument { file, document, is_for_one_photo, resolved, .. } = matched;
+        let (layout, mut duplicate, mut is_new) = (document.layout, None, false);
         self.faults.extend(resolved.faults);
         self.declared.extend(document.classes);
         self.is_declared |= !document.is_inferred
             || is_named_as_labels(&file)
             || paths::name(&file).contains("data")
-            || SPLIT_NAMES.of_file(&survey.root, &file).is_some();
+            || SPLIT_NAMES.of_file(&inventory.root, &file).is_some();
         if document.is_predicted || paths::name(&file).starts_with("prediction") {
             self.predicted.insert(file.clone());
         }
@@ -87,19 +87,19 @@ impl Reading {
                     if frames::agree(
                         &slot.get().labels,
                         &entry.labels,
-                        &survey.storage,
+                        &inventory.storage,
                         slot.key(),
                     ) =>
                 {
-                    twin = Some(slot.get().layout);
+                    duplicate = Some(slot.get().layout);
                 }
                 Slot::Occupied(slot) => {
-                    return Err(conflict(survey, slot.key(), slot.get(), &entry));
+                    return Err(conflict(inventory, slot.key(), slot.get(), &entry));
                 }
             }
         }
-        match twin.filter(|_| !is_new) {
-            Some(twin) if twin == layout => {
+        match duplicate.filter(|_| !is_new) {
+            Some(duplicate) if duplicate == layout => {
                 self.notices.push(Notice::left_out(&file, "being a copy of labels that were read"))
             }
             Some(_) => self.notices.push(Notice::remark(
@@ -140,7 +140,7 @@ impl Reading {
 
     /// The part of a photo's labels that the task is about, if it has any.
     fn for_task(&mut self, source: &File, photo: &File, labels: Labels) -> Option<Labels> {
-        match (self.task, labels.marks.is_empty(), labels.strokes) {
+        match (self.task, labels.box_labels.is_empty(), labels.points_and_lines) {
             (Task::Classification, ..) if !labels.classes.is_empty() => {
                 return Some(Labels::of_classes(labels.classes));
             }
@@ -161,17 +161,22 @@ impl Reading {
                 return None;
             }
         }
-        Some(Labels::of_marks(labels.marks, labels.frame))
+        Some(Labels::of_boxes(labels.box_labels, labels.frame))
     }
 }
 
-fn conflict(survey: &Survey, photo: &File, first: &Entry, second: &Entry) -> overdub_core::Error {
+fn conflict(
+    inventory: &Inventory,
+    photo: &File,
+    first: &Entry,
+    second: &Entry,
+) -> overdub_core::Error {
     let flags = first.layout.options_against(second.layout);
     let [first, second] =
-        [first, second].map(|entry| survey.short(entry.source.as_ref().unwrap_or(photo)));
+        [first, second].map(|entry| inventory.short(entry.source.as_ref().unwrap_or(photo)));
     malformed(format!(
         "{first} and {second} differ on {}; choose with {flags}",
-        survey.short(photo)
+        inventory.short(photo)
     ))
-    .in_file(&survey.root)
+    .in_file(&inventory.root)
 }

@@ -14,7 +14,7 @@ use crate::data::{Notice, OpenOptions};
 use crate::{Picture, malformed, parallel};
 
 /// What is in a folder or a zip at any depth, and in the other places that were named.
-pub(in crate::data) struct Survey {
+pub(in crate::data) struct Inventory {
     pub(in crate::data) root: PathBuf,
     pub(in crate::data) storage: Arc<Storage>,
     /// The photos, sorted by path, and without the masks.
@@ -34,7 +34,7 @@ pub(in crate::data) struct Survey {
     pub(super) index: Index,
 }
 
-impl Survey {
+impl Inventory {
     /// Lists a folder, a zip, or the folder that a file of labels is in.
     pub(in crate::data) fn of(path: &Path, options: &OpenOptions) -> Result<Self> {
         let mut labels = Vec::from_iter(options.labels.iter().map(PathBuf::as_path));
@@ -70,7 +70,7 @@ impl Survey {
         } else {
             Vec::new()
         };
-        let survey = Self {
+        let inventory = Self {
             root: root.to_owned(),
             storage: storage.into(),
             photos: listing.photos,
@@ -84,7 +84,7 @@ impl Survey {
             split_folders: SplitFolders::default(),
             index: Index::default(),
         };
-        Ok(survey.indexed())
+        Ok(inventory.indexed())
     }
 
     /// Adds the contents of these folders, which lie outside the root.
@@ -110,7 +110,7 @@ impl Survey {
             drawings
                 .map(|file| Notice::left_out(&file, "being one of our drawings, and not a photo")),
         );
-        (self.photos, self.masks) = masks::set_apart(self.photos);
+        (self.photos, self.masks) = masks::separate(self.photos);
         self.split_folders = SplitFolders::of(&self.root, &self.photos);
         self.index = Index::of(&self.root, &self.photos, &self.masks, &self.split_folders);
         self
@@ -159,7 +159,7 @@ impl Survey {
 
     /// Finds a folder of photos or a text file in any spelling, and returns its path as it is spelt
     /// here.
-    pub(in crate::data) fn spelt(&self, path: &Path) -> Option<PathBuf> {
+    pub(in crate::data) fn actual_path(&self, path: &Path) -> Option<PathBuf> {
         if paths::extension(path) != "txt" {
             let is_here = self.holds(path) && self.photos_in(path).next().is_some();
             return is_here.then(|| path.to_owned());

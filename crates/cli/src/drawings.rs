@@ -8,13 +8,13 @@ use overdub::vision::{LabelWriter, Picture};
 use overdub::{Error, ErrorKind, Result};
 use overdub_files::{Ledger, OutputFolder};
 
-pub(crate) struct Gallery {
+pub(crate) struct DrawingFolder {
     folder: Arc<OutputFolder>,
     /// For each photo, its drawing's path inside the folder.
     drawings: Vec<PathBuf>,
 }
 
-impl Gallery {
+impl DrawingFolder {
     /// Claims a folder for the drawings of these photos. `names` has the path that each should have
     /// inside it. The run's labels may go to the same folder.
     pub(crate) fn claim(

@@ -21,7 +21,7 @@ pub(super) struct Source {
 
 /// Where a data set's labels and splits came from.
 #[derive(Clone, Debug)]
-pub(super) struct Account {
+pub(super) struct Provenance {
     /// There is always at least one.
     pub(super) sources: Vec<Source>,
     /// The files or folders that assigned the photos to splits.
@@ -29,7 +29,7 @@ pub(super) struct Account {
     pub(super) notices: Vec<Notice>,
 }
 
-impl Account {
+impl Provenance {
     pub(super) fn of_idx() -> Self {
         let source = Source { layout: Layout::Idx, choices: None, files: Vec::new() };
         Self { sources: vec![source], splits: None, notices: Vec::new() }
@@ -38,7 +38,7 @@ impl Account {
 
 pub(super) fn provenance(data: &Dataset) -> Vec<String> {
     let (mut lines, root) = (Vec::new(), &data.scored().source);
-    for Source { layout, choices, files } in &data.account.sources {
+    for Source { layout, choices, files } in &data.provenance.sources {
         let mut files =
             Vec::from_iter(files.iter().map(|file| file.strip_prefix(root).unwrap_or(file)));
         files.sort();
@@ -50,7 +50,7 @@ pub(super) fn provenance(data: &Dataset) -> Vec<String> {
         lines.push(format!("Layout: {layout}{}", files.unwrap_or_default()));
         lines.extend(choices.as_ref().map(|choices| format!("Taken: {}", printable(choices))));
     }
-    lines.extend(data.account.splits.as_ref().map(|sources| format!("Splits: from {sources}")));
+    lines.extend(data.provenance.splits.as_ref().map(|sources| format!("Splits: from {sources}")));
     lines
 }
 

@@ -7,24 +7,24 @@ use overdub::contexts::profile::{By, Profile};
 use overdub::{Result, distributed, within};
 use overdub_files::{Ledger, Output, Seal};
 
-use crate::arguments::Watch;
+use crate::arguments::DiagnosticOptions;
 use crate::note_lines;
 
 /// The last member of the trace's JSON object.
 const TRACE_SEAL: Seal = Seal(|checksum| format!(",\"checksum\":\"{checksum}\"}}\n").into());
 
 /// The diagnostics that this rank runs. Only rank 0 profiles.
-pub(crate) struct Watcher {
+pub(crate) struct Diagnostics {
     shows_profile: bool,
     trace: Option<Output>,
     checks_finite: bool,
 }
 
-impl Watch {
-    pub(crate) fn claim(&self, ledger: &mut Ledger) -> Result<Watcher> {
+impl DiagnosticOptions {
+    pub(crate) fn claim(&self, ledger: &mut Ledger) -> Result<Diagnostics> {
         let is_first = distributed::rank() == 0;
         let trace = self.trace.as_deref().filter(|_| is_first);
-        Ok(Watcher {
+        Ok(Diagnostics {
             shows_profile: self.profile && is_first,
             trace: trace.map(|trace| ledger.claim(trace)).transpose()?,
             checks_finite: self.check_finite,
@@ -32,7 +32,7 @@ impl Watch {
     }
 }
 
-impl Watcher {
+impl Diagnostics {
     /// Runs `body` under the diagnostics. Their results are shown and written even if it fails, so
     /// the ledger must already know all of the command's inputs.
     pub(crate) fn around<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
