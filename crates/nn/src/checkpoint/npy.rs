@@ -1,4 +1,7 @@
 //! NumPy's `.npy`: a magic string, a version, a header that is a Python dictionary, and the elements.
+//!
+//! The `npyz` crate would need a C compiler, which the library with no features must not. It also
+//! allocates whatever length a header claims, and refuses the files that Python 2 wrote.
 
 use std::io::Read;
 
