@@ -5,7 +5,7 @@
 //! 1. It opens a [`Session`] with the user's [`Options`].
 //! 2. It makes a [`Record`] of the run's settings, or has the session resume a saved one.
 //! 3. It converts each example once, into a [`DiskCache`], with a [`Preprocessor`].
-//! 4. It passes its [`Recipe`] to [`run`], which takes the steps and saves the model.
+//! 4. It passes its [`Recipe`] to [`run()`], which takes the steps and saves the model.
 
 mod disk_cache;
 mod events;
