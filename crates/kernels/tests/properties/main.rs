@@ -3,6 +3,8 @@
 mod attention;
 mod conv;
 mod elementwise;
+mod filter;
+mod fourier;
 mod functions;
 mod gemm;
 mod lstm;
