@@ -79,6 +79,15 @@ pub(super) enum Alignment {
     AtEnd,
 }
 
+impl Heads {
+    fn made_causal(&self, options: Attend) -> Result<Attend> {
+        Ok(match self.alignment {
+            Alignment::After(cached) => options.causal_after(cached),
+            Alignment::AtEnd => options.causal_at_end(),
+        })
+    }
+}
+
 impl Scoring {
     /// The attended values by head, and the scores if they are to be shown.
     pub(super) fn attend(self, heads: &Heads) -> Result<(Tensor, Option<Tensor>)> {
@@ -96,16 +105,20 @@ impl Scoring {
         if let Some(scale) = self.scale {
             options = options.scale(scale);
         }
-        let mask = match heads.alignment {
-            Alignment::After(cached) if self.window == [None; 2] && heads.lengths.is_none() => {
-                options = if self.is_causal { options.causal_after(cached) } else { options };
-                heads.mask.as_ref().map(with_four_axes).transpose()?
-            }
-            _ => Some(self.bias(heads, query.dtype())?),
+        let mask = if self.window == [None; 2] {
+            options = if self.is_causal { heads.made_causal(options)? } else { options };
+            heads.mask.as_ref().map(with_four_axes).transpose()?
+        } else {
+            Some(self.bias(heads, query.dtype())?)
         };
-        let [key, value] = [key, value].map(|x| x.repeat_interleave(1, count / key_count));
-        let value = value?.cast(query.dtype())?;
-        Ok((ops::attention(query, &key?, &value, mask.as_ref(), &options)?, None))
+        let (value, mask) = (&value.cast(query.dtype())?, mask.as_ref());
+        let y = match &heads.lengths {
+            Some(lengths) => {
+                ops::attention_with_lengths(query, key, value, lengths, mask, &options)
+            }
+            None => ops::attention(query, key, value, mask, &options),
+        };
+        Ok((y?, None))
     }
 
     /// Attention with all its scores in memory, for the settings that the fused op lacks.
