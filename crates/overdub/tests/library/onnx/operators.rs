@@ -101,3 +101,35 @@ fn group_query_attention_skips_the_padding_in_each_samples_cache() -> Result<()>
     assert_near(&compiled(&Runner::new(&model), &ones([2, 1, 2]))?, &[4.0; 4], 1e-6);
     Ok(())
 }
+
+#[test]
+fn draws_of_classes_follow_their_odds() -> Result<()> {
+    let cast = || node("Cast", &["drawn"], "y").with_int("to", FLOAT);
+    let multinomial = node("Multinomial", &["x"], "drawn").with_int("sample_size", 4000);
+    let (multinomial, bernoulli) =
+        (opened(&[multinomial, cast()], &[])?, opened(&[node("Bernoulli", &["x"], "y")], &[])?);
+    Generator::new(4).scope(|| {
+        let classes = multinomial.forward(&vector(&[0.0, 1.0, 3.0, 0.0]).log()?.unsqueeze(0)?)?;
+        let shares = classes.cast(DType::I64)?.one_hot(4, DType::F32)?.mean(1)?;
+        assert_near(&shares, &[0.0, 0.25, 0.75, 0.0], 0.03);
+        let chances = vector(&[0.0, 0.2, 1.0]).broadcast_to([4000, 3])?;
+        assert_near(&bernoulli.forward(&chances)?.mean(0)?, &[0.0, 0.2, 1.0], 0.03);
+        Ok(())
+    })
+}
+
+#[test]
+fn skip_group_norm_adds_its_terms_to_images_that_are_channels_last() -> Result<()> {
+    let norm = node("SkipGroupNorm", &["x", "weight", "shift", "skip", "bias"], "y");
+    let tensors = [
+        floats("weight", &[2], &[1.0, 10.0]),
+        floats("shift", &[2], &[0.0, 100.0]),
+        floats("skip", &[1, 2], &[1.0, 0.0]),
+        floats("bias", &[2], &[0.0, 2.0]),
+    ];
+    let model = opened(&[norm.bytes(7, "com.microsoft").with_int("groups", 1)], &tensors)?;
+    // The sums are 7, -7, 1 and -1, whose deviation is 5.
+    let y = model.forward(&vector(&[6.0, -9.0, 0.0, -3.0]).reshape([1, 1, 2, 2])?)?;
+    assert_near(&y, &[1.4, 86.0, 0.2, 98.0], 1e-4);
+    Ok(())
+}
