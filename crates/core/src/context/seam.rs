@@ -34,6 +34,12 @@ pub fn apply_into(
         check_devices(inputs)?;
         let specs = op.infer(inputs)?;
         specs.iter().try_for_each(Spec::check)?;
+        // This comes before the contexts, so that a gradient stays unused while it is being captured too.
+        if inputs.iter().any(|input| input.is_unused_gradient())
+            && let Some(unused) = unused::passed_on(op, inputs, &specs)?
+        {
+            return Ok(unused.into());
+        }
         Request { op, inputs, specs: &specs, line }.dispatch(buffers)
     };
     run().map_err(|error| error.in_op_at(op.name(), inputs, line))
@@ -97,11 +103,6 @@ impl Request<'_> {
              carry the contexts to another thread with `context::Handle`"
         );
         inputs.iter().try_for_each(|input| input.storage().expect_elements())?;
-        if inputs.iter().any(|input| input.is_unused_gradient())
-            && let Some(unused) = unused::passed_on(op, inputs, specs)?
-        {
-            return Ok(unused.into());
-        }
         let bare = |outputs: Outputs| outputs.iter().map(Tensor::bare).collect();
         if let Some(outputs) = op.evaluate(inputs)? {
             return Ok(bare(outputs));

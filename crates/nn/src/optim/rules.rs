@@ -1,7 +1,8 @@
 //! How each optimiser updates one parameter. The formulas and defaults are PyTorch's.
 
+use overdub_core::context::is_intercepted;
 use overdub_core::op::{self, AdamStep, Op, SgdStep};
-use overdub_core::{Adapt, Result, Tensor, ensure};
+use overdub_core::{Adapt, Device, Result, Tensor, ensure};
 
 use super::{Optimizer, Schedule, check_setting, check_size};
 
@@ -329,7 +330,13 @@ impl Rule for RAdam {
     ) -> Result<Tensor> {
         let [rate, is_rectified] = unpack(scalars)?;
         let [mean, square] = moments(slots, gradient, self.betas)?;
-        descend(weights, mean / is_rectified.select(&root(&square, self.epsilon)?, 1), rate)
+        let mut divisor = root(&square, self.epsilon)?;
+        // Reading the CPU's memory waits for nothing, and saves a pass once the early steps are over.
+        let is_readable = *rate.device() == Device::cpu() && !is_intercepted();
+        if !(is_readable && is_rectified.item::<bool>()?) {
+            divisor = is_rectified.select(&divisor, 1)?;
+        }
+        descend(weights, mean / divisor, rate)
     }
 }
 

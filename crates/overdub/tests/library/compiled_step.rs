@@ -190,6 +190,29 @@ fn a_new_rate_takes_effect_and_only_a_new_closure_compiles_again() -> Result<()>
 }
 
 #[test]
+fn a_step_leaves_an_earlier_clone_of_its_state_alone() -> Result<()> {
+    let (step, mut state) = (compile_mut(descend), (scalar(0.0), Sgd::new(1.0).momentum(0.5)));
+    (0..2).try_for_each(|_| step.call(&mut state, &scalar(1.0)))?;
+    let mut earlier = state.clone();
+    (0..2).try_for_each(|_| step.call(&mut state, &scalar(1.0)))?;
+    step.call(&mut earlier, &scalar(1.0))?;
+    assert_eq!([&earlier.0, &state.0].map(values), [[-4.25], [-6.125]]);
+    Ok(())
+}
+
+#[test]
+fn an_unused_gradient_stays_so_when_a_compiled_step_scales_it() -> Result<()> {
+    let step = compile_mut(|(heads, sgd): &mut ([Tensor; 2], Sgd), factor: &Tensor| {
+        let gradients = grad(heads, |heads| heads[0].square())?;
+        sgd.step(heads, &gradients.adapt(|leaf| leaf.tensor() * factor)?)
+    });
+    let mut state = ([scalar(1.0), scalar(1.0)], Sgd::new(0.25).weight_decay(1.0));
+    step.call(&mut state, &scalar(0.5))?;
+    assert_eq!(state.0.each_ref().map(values), [[0.5], [1.0]]);
+    Ok(())
+}
+
+#[test]
 fn a_gradient_that_is_not_finite_fails_a_compiled_step_and_changes_nothing() -> Result<()> {
     for batches in [1, 2] {
         let sgd = Sgd::new(1.0).momentum(0.5).accumulate(batches);
