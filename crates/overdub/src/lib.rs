@@ -134,6 +134,7 @@ mod manual {
         Distributed "docs/distributed.md"
         Kernels "docs/kernels.md"
         Onnx "docs/onnx.md"
+        Steps "docs/steps.md"
         Training "docs/training.md"
     }
 }
