@@ -12,6 +12,7 @@ mod cpu;
 mod derivatives;
 mod dtype;
 mod error;
+mod foreign;
 mod layout;
 pub mod op;
 pub mod ops;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use crate::backend::Storage;
 use crate::context::Attachments;
 use crate::error::{InOp, ensure};
-use crate::layout::{self, Layout};
+use crate::layout::Layout;
 use crate::op::Spec;
-use crate::{DType, Device, Element, Result, cpu};
+use crate::{DType, Device, Element, Result, cpu, foreign};
 
 /// An immutable array whose rank, element type and device are run-time values.
 ///
@@ -43,28 +43,16 @@ pub(crate) struct View {
 }
 
 impl Tensor {
-    /// A tensor on the CPU, from its elements in row-major order.
+    /// A tensor on the CPU, from its elements in row-major order. A long vector is kept, and not copied.
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
-        Self::from_bytes(bytemuck::cast_slice(&values), T::DTYPE, shape)
+        foreign::adopt(values, shape.as_ref())
     }
 
     /// A tensor on the CPU, from its elements' bytes in row-major and native byte order.
     #[track_caller]
     pub fn from_bytes(bytes: &[u8], dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
-        fn upload(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
-            let (needed, given) = (layout::count(shape)?, bytes.len() as f64 / dtype.size() as f64);
-            let fits = bytes.len() == needed * dtype.size();
-            ensure!(
-                fits,
-                Invalid,
-                "the shape {shape:?} needs {needed} elements, but there are {given}"
-            );
-            let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
-            ensure!(valid, Invalid, "the byte of a bool must be 0 or 1");
-            Ok(Tensor::new(Device::cpu().upload(dtype, bytes)?, Layout::row_major(shape)))
-        }
-        upload(bytes, dtype, shape.as_ref()).in_op("tensor", &[])
+        foreign::copy(bytes, dtype, shape.as_ref()).in_op("tensor", &[])
     }
 
     /// The elements in row-major order. `T` must be the tensor's own element type.
@@ -148,9 +136,10 @@ impl Tensor {
     }
 
     /// A key for caches, which is equal for the same view of the same storage. A tensor that carries
-    /// a context's data has none, because caches must skip it.
+    /// a context's data, or whose owner may change it, has none, because caches must skip it.
     pub fn identity(&self) -> Option<Identity> {
-        self.attachments.is_empty().then(|| Identity(self.clone()))
+        (self.attachments.is_empty() && !cpu::may_change(&self.storage))
+            .then(|| Identity(self.clone()))
     }
 
     #[inline]

@@ -22,6 +22,7 @@ mod import;
 mod operators;
 mod proto;
 mod runner;
+mod stream;
 mod tensor;
 
 pub use export::Export;

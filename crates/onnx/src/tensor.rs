@@ -1,7 +1,5 @@
 //! Tensors and their element types, as ONNX stores them.
 
-use std::borrow::Cow;
-
 use overdub_core::context::without_contexts;
 use overdub_core::{DType, Element, Result, Tensor, ensure};
 use prost::bytes::Bytes;
@@ -71,8 +69,8 @@ pub(crate) fn describe(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usi
         .ok_or_else(|| malformed(format!("its shape {:?} is impossible", tensor.dims)))
 }
 
-/// The tensor, from these bytes if it has any, or else from its list of numbers.
-pub(crate) fn decode(tensor: &proto::Tensor, raw: Option<&[u8]>) -> Result<Tensor> {
+/// The tensor, over its raw bytes if it has any, or else from its list of numbers.
+pub(crate) fn decode(tensor: &proto::Tensor) -> Result<Tensor> {
     let (dtype, shape, needed) = describe(tensor)?;
     let listed = || -> Vec<u8> {
         match dtype {
@@ -86,14 +84,13 @@ pub(crate) fn decode(tensor: &proto::Tensor, raw: Option<&[u8]>) -> Result<Tenso
                 .collect(),
         }
     };
-    let mut bytes =
-        raw.filter(|raw| !raw.is_empty()).map_or_else(|| Cow::Owned(listed()), Cow::Borrowed);
+    let bytes = tensor.raw.clone().filter(|raw| !raw.is_empty()).unwrap_or_else(|| listed().into());
     let found = bytes.len();
     ensure!(found == needed, Format, "it has {found} bytes, but {dtype}{shape:?} needs {needed}");
     if cfg!(target_endian = "big") {
-        bytes.to_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        return Tensor::from_reader(&bytes[..], dtype, shape);
     }
-    Tensor::from_bytes(&bytes, dtype, shape)
+    Tensor::from_owner(bytes, dtype, shape)
 }
 
 pub(crate) fn encode(name: &str, tensor: &Tensor) -> Result<proto::Tensor> {

@@ -16,8 +16,19 @@ use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// What a CPU [`Storage`] holds.
 pub(super) struct Memory {
+    /// It is empty if the elements are foreign.
     bytes: Buffer<u8>,
+    foreign: Option<Box<Foreign>>,
     uses: OnceLock<Box<Uses>>,
+}
+
+/// What keeps some bytes alive that we didn't allocate.
+pub(crate) type Owner = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Elements that aren't ours, and so are never written.
+struct Foreign {
+    owner: Owner,
+    may_change: bool,
 }
 
 #[inline(always)]
@@ -26,7 +37,7 @@ pub(super) fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
         &Device::cpu(),
         dtype,
         bytes.len() >> dtype.size().ilog2(),
-        Memory { bytes, uses: OnceLock::new() },
+        Memory { bytes, foreign: None, uses: OnceLock::new() },
     )
 }
 
@@ -36,6 +47,31 @@ pub(super) fn upload(dtype: DType, bytes: &[u8]) -> Result<Storage> {
     Ok(storage(dtype, buffer))
 }
 
+/// Storage for `len` elements, all of whose bytes `fill` writes.
+pub(crate) fn filled(
+    dtype: DType,
+    len: usize,
+    fill: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> Result<Storage> {
+    let mut buffer = Buffer::new(len * dtype.size())?;
+    fill(&mut buffer)?;
+    Ok(storage(dtype, buffer))
+}
+
+/// Storage over an owner's bytes, which must be aligned for `dtype`.
+pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
+    let len = (*owner).as_ref().len() / dtype.size();
+    let foreign = Some(Box::new(Foreign { owner, may_change }));
+    let memory = Memory { bytes: Buffer::default(), foreign, uses: OnceLock::new() };
+    Storage::new(&Device::cpu(), dtype, len, memory)
+}
+
+/// Whether these are elements that their owner may change, so that nothing made from them may be kept.
+pub(crate) fn may_change(storage: &Storage) -> bool {
+    let foreign = storage.data::<Memory>().and_then(|memory| memory.foreign.as_ref());
+    foreign.is_some_and(|foreign| foreign.may_change)
+}
+
 #[inline(always)]
 fn memory(storage: &Storage) -> Result<&Memory> {
     storage.data().ok_or_else(|| Error::new(ErrorKind::Device, "the CPU didn't make this storage"))
@@ -43,7 +79,20 @@ fn memory(storage: &Storage) -> Result<&Memory> {
 
 #[inline(always)]
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
-    Ok(bytemuck::cast_slice(&memory(storage)?.bytes))
+    let memory = memory(storage)?;
+    match &memory.foreign {
+        None => Ok(bytemuck::cast_slice(&memory.bytes)),
+        Some(foreign) => foreign_elements(foreign, storage),
+    }
+}
+
+/// The owner is asked anew each time, and nothing makes it give the same answer.
+fn foreign_elements<'a, T: Number>(foreign: &'a Foreign, storage: &Storage) -> Result<&'a [T]> {
+    let bytes = (*foreign.owner).as_ref();
+    let is_whole = bytes.len() == storage.len() * storage.dtype().size();
+    let elements = bytemuck::try_cast_slice(bytes).ok().filter(|_| is_whole);
+    let message = "the owner of a tensor's bytes has changed their length or their alignment";
+    elements.ok_or_else(|| Error::new(ErrorKind::Invalid, message))
 }
 
 pub(super) fn uses_of(storage: &Storage) -> Result<&Uses> {
@@ -58,14 +107,15 @@ pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
 
 /// Whether this is the last handle on memory that the CPU may write.
 pub(super) fn is_writable(storage: &Storage) -> bool {
-    !storage.is_shared() && memory(storage).is_ok()
+    !storage.is_shared() && memory(storage).is_ok_and(|memory| memory.foreign.is_none())
 }
 
 /// [`data`] of a tensor whose storage [`is_writable`]. The packed forms of its old elements are dropped.
 pub(super) fn data_mut<T: Number>(x: &mut Tensor) -> Result<&mut [T]> {
     let offset = x.offset();
     let shared = || Error::new(ErrorKind::Invalid, "this storage may not be written");
-    let memory = x.data_mut::<Memory>().ok_or_else(shared)?;
+    let memory =
+        x.data_mut::<Memory>().filter(|memory| memory.foreign.is_none()).ok_or_else(shared)?;
     memory.uses.take();
     Ok(&mut bytemuck::cast_slice_mut(&mut memory.bytes)[offset..])
 }
@@ -116,7 +166,7 @@ pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
 #[inline(always)]
 pub(super) fn allocate(task: &mut Task<'_>, index: usize, len: usize) -> Result<Buffer<u8>> {
     match task.take_buffer(index).as_mut().and_then(Storage::data_mut::<Memory>) {
-        Some(memory) => Ok(std::mem::take(&mut memory.bytes)),
+        Some(memory) if memory.foreign.is_none() => Ok(std::mem::take(&mut memory.bytes)),
         _ => Ok(Buffer::new(len * task.specs()[index].dtype().size())?),
     }
 }

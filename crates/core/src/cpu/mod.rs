@@ -23,7 +23,7 @@ use crate::op::*;
 use crate::{DType, Device, Result};
 pub(crate) use elementwise::is_free_of_nan;
 pub(crate) use half::half_format;
-pub(crate) use memory::{read, read_bytes};
+pub(crate) use memory::{Owner, filled, foreign, may_change, read, read_bytes};
 
 pub(crate) struct Cpu;
 

@@ -1,12 +1,13 @@
-//! Keeping packed weights with their storage, until that is written in place.
+//! Keeping packed weights with their storage, unless its owner may change it. Writing in place drops them.
 //!
 //! They are kept from the second time that a kernel meets the same weights. A training step meets
 //! most only once, so it holds no packed form for longer than it uses it.
 
 use std::any::Any;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::memory::uses_of;
+use super::memory::{may_change, uses_of};
 use crate::layout::Layout;
 use crate::op::ConvPass;
 use crate::{Result, Tensor};
@@ -37,6 +38,18 @@ pub(super) fn kept<P: Any + Send + Sync>(
     purpose: Purpose,
     pack: impl FnOnce() -> Result<P>,
 ) -> Result<Option<Arc<P>>> {
+    kept_if(weights, purpose, || pack().map(Some))
+}
+
+/// [`kept`], where `pack` may decline. It is then asked again the next time.
+pub(super) fn kept_if<P: Any + Send + Sync>(
+    weights: &Tensor,
+    purpose: Purpose,
+    pack: impl FnOnce() -> Result<Option<P>>,
+) -> Result<Option<Arc<P>>> {
+    if may_change(weights.storage()) {
+        return Ok(None);
+    }
     let mut uses = uses_of(weights.storage())?.0.lock().unwrap_or_else(PoisonError::into_inner);
     let is_same = |used: &&mut Use| used.purpose == purpose && used.view == *weights.layout();
     let Some(earlier) = uses.iter_mut().find(is_same) else {
@@ -46,7 +59,31 @@ pub(super) fn kept<P: Any + Send + Sync>(
         return Ok(None);
     };
     if earlier.kept.is_none() {
-        earlier.kept = Some(Arc::new(pack()?));
+        earlier.kept = pack()?.map(|packed| Arc::new(packed) as _);
     }
     Ok(earlier.kept.clone().and_then(|kept| kept.downcast().ok()))
+}
+
+/// The most bytes, in the whole process, of packed weights that their products could do without.
+///
+/// Packing pays while a model's weights stay in the processor's caches, and this is about the most that
+/// those hold. A larger model waits on memory either way.
+const SPARE_BYTES: usize = 48 << 20;
+static SPARE_BYTES_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// A share of [`SPARE_BYTES`], which is given back when this is dropped.
+pub(super) struct Allowance(usize);
+
+impl Allowance {
+    pub(super) fn claim(bytes: usize) -> Option<Self> {
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= SPARE_BYTES);
+        let claimed = SPARE_BYTES_IN_USE.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+        claimed.ok().map(|_| Self(bytes))
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        SPARE_BYTES_IN_USE.fetch_sub(self.0, Ordering::Relaxed);
+    }
 }

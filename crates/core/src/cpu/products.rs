@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use overdub_kernels::gemm::{self, Matrix};
+use overdub_kernels::gemm::{self, FEW_ROWS, Matrix};
 use overdub_kernels::{Finish, Float, Number};
 
 use super::images;
 use super::memory::{Unwritten, data, dense, row_major};
-use super::packed::{Purpose, kept};
+use super::packed::{Allowance, Purpose, kept_if};
 use crate::backend::Task;
 use crate::op::*;
 use crate::{Result, Tensor};
 
-/// Up to this many rows, packing the right operand is a fair part of a product, so its packed form is
-/// kept, unless it is too small to matter.
-const FEW_ROWS: usize = 64;
+/// The packed form of a right operand with fewer elements than this is too small to matter.
 const MIN_PACKED: usize = 1 << 12;
 
 pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
@@ -35,7 +33,7 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
     }
     if let Some(b) = kept_for(a, b, FEW_ROWS)? {
         let a = matrix(a, 0)?;
-        return out.write::<T>(|out| gemm::matmul_packed(a, &b, Finish::default(), out));
+        return out.write::<T>(|out| gemm::matmul_packed(a, &b.packed, Finish::default(), out));
     }
     let count = a.shape()[..a.rank() - 2].iter().product();
     let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
@@ -72,17 +70,18 @@ fn finished<T: Float>(
     let (a, b) = (task.inputs()[0], task.inputs()[1]);
     let (packed, a, b) = (kept_for::<T>(a, b, max_rows)?, matrix(a, 0)?, matrix(b, 0)?);
     Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
-        Some(b) => gemm::matmul_packed(a, &b, finish, out),
+        Some(b) => gemm::matmul_packed(a, &b.packed, finish, out),
         None => gemm::matmul(&[(a, b)], finish, out),
     })
 }
 
+struct Weights<T> {
+    packed: gemm::Packed<T>,
+    _allowance: Option<Allowance>,
+}
+
 /// The packed form of `b`, if it is worth keeping for a product with `a`.
-fn kept_for<T: Float>(
-    a: &Tensor,
-    b: &Tensor,
-    max_rows: usize,
-) -> Result<Option<Arc<gemm::Packed<T>>>> {
+fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<Arc<Weights<T>>>> {
     if a.rank() > 2
         || !(1..=max_rows).contains(&a.shape()[0])
         || b.len() < MIN_PACKED
@@ -90,7 +89,16 @@ fn kept_for<T: Float>(
     {
         return Ok(None);
     }
-    kept(b, Purpose::Product, || Ok(gemm::pack(matrix(b, 0)?)?))
+    kept_if(b, Purpose::Product, || {
+        let (matrix, mut allowance) = (matrix(b, 0)?, None);
+        if gemm::is_streamed(a.shape()[0], matrix) {
+            allowance = Allowance::claim(b.len() * size_of::<T>());
+            if allowance.is_none() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Weights { packed: gemm::pack(matrix)?, _allowance: allowance }))
+    })
 }
 
 /// One matrix of a batch, by its row-major position.

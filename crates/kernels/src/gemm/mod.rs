@@ -9,6 +9,7 @@ mod matrix;
 mod output;
 mod packed;
 mod panels;
+mod streamed;
 mod tile;
 
 pub(crate) use ahead::{Ahead, share, stretch};
@@ -18,6 +19,7 @@ pub(crate) use output::{Output, Piece};
 pub(crate) use packed::multiply_packed;
 pub use packed::{Packed, matmul_packed, pack};
 pub(crate) use panels::{Packing, Panels};
+pub use streamed::{FEW_ROWS, is_streamed};
 pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_width};
 
 use tile::block_width;
@@ -59,6 +61,13 @@ precompiled!(
             out.fill(T::ZERO);
             Output::finished(out, columns, &finish).finish_in_place();
             return Ok(());
+        }
+
+        if let [(a, b)] = *pairs
+            && is_streamed(rows, b)
+            && !b.sample_has_subnormal()
+        {
+            return streamed::multiply_streamed(a, b, Output::finished(out, columns, &finish));
         }
 
         let block = block_width::<T>(depth.min(block_depth::<T>()));

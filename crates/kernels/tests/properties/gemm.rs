@@ -56,6 +56,14 @@ proptest! {
 }
 
 #[test]
+fn few_rows_times_weights_that_are_read_where_they_lie_have_the_bits_of_packed_ones() {
+    for rows in [15, 32, 57, 64] {
+        check::<f32>(1, [rows, 1101, 203], [0, 1], 3);
+        check::<f64>(1, [rows, 101, 203], [1, 1], 1);
+    }
+}
+
+#[test]
 fn seventy_thousand_tiny_products_are_right() {
     let values = narrow::<f32>(&noise(70_000, 3));
     let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());

@@ -184,6 +184,9 @@ impl Reader {
     /// The names, shapes and element types must all agree, though floats may be widened. That is
     /// checked before anything is read, and the error lists what is missing, misshapen or unexpected.
     /// PyTorch's `num_batches_tracked` and a [`Run`](super::Run)'s state are never unexpected.
+    ///
+    /// Each tensor is read straight into its own memory, so the file may change or go afterwards. If `like` is
+    /// made of [`Tensor::zeros`], which take no memory, the weights are only ever held once.
     pub fn load<M: Adapt>(self, like: &M) -> Result<M> {
         self.load_except(like, [""; 0])
     }
@@ -207,10 +210,13 @@ impl Reader {
             wanted.retain(|name, _| is_loaded(name));
             self.entries.retain(|name, _| is_loaded(name));
             self.check(&wanted)?;
-            like.adapt(|leaf| match (leaf.tensor(), self.entries.get(leaf.path())) {
+            let loaded = like.adapt(|leaf| match (leaf.tensor(), self.entries.get(leaf.path())) {
                 (old, Some(entry)) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
                 (old, None) => Ok(old.clone()),
-            })
+            });
+            // What was cast or moved has left its first memory idle, in sizes that the model won't ask for.
+            overdub_core::release_cached_memory();
+            loaded
         };
         load().map_err(|error| error.in_file(&self.path))
     }

@@ -9,7 +9,7 @@ use safetensors::tensor::{Metadata, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::entry::{Entries, Entry, Notes, malformed, read_bytes};
+use super::entry::{Entries, Entry, Notes, malformed};
 
 /// The newest version of what we put in the metadata.
 const VERSION: u32 = 1;
@@ -171,9 +171,7 @@ impl File {
 
     pub(super) fn read(&mut self, entry: &Entry, dtype: DType) -> Result<Tensor> {
         self.file.seek(SeekFrom::Start(self.starts[&entry.name]))?;
-        let mut bytes = read_bytes(&mut self.file, &entry.shape, dtype.size())?;
-        swap_if_big_endian(&mut bytes, dtype);
-        Tensor::from_bytes(&bytes, dtype, &entry.shape)
+        Tensor::from_reader(&self.file, dtype, &entry.shape)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use overdub_core::{Error, Result, Tensor, ensure};
@@ -38,7 +38,7 @@ impl Store {
 
     pub(crate) fn read(&mut self, stored: &proto::Tensor) -> Result<Tensor> {
         if stored.location == 0 {
-            return tensor::decode(stored, stored.raw.as_deref());
+            return tensor::decode(stored);
         }
         let entry = |key: &str| {
             stored.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
@@ -51,13 +51,13 @@ impl Store {
             };
             entry(key).map(parse).transpose()
         };
-        let (needed, offset) = (tensor::describe(stored)?.2 as u64, number("offset")?.unwrap_or(0));
+        let (dtype, shape, needed) = tensor::describe(stored)?;
+        let (needed, offset) = (needed as u64, number("offset")?.unwrap_or(0));
         let length = number("length")?.unwrap_or(needed);
         ensure!(length == needed, Format, "it has {length} bytes, but its shape needs {needed}");
-        let bytes = self
-            .bytes(name, offset, length)
-            .map_err(|error| error.in_part(format_args!("its data in `{name}`")))?;
-        tensor::decode(stored, Some(&bytes))
+        self.open(name, offset, length)
+            .and_then(|file| Tensor::from_reader(file, dtype, shape))
+            .map_err(|error| error.in_part(format_args!("its data in `{name}`")))
     }
 
     /// Whether a file, with its links resolved, is in the model's folder or is a blob of the download
@@ -80,7 +80,8 @@ impl Store {
             || folder.ancestors().find(is_cached_model).is_some_and(holds_blobs)
     }
 
-    fn bytes(&mut self, name: &str, offset: u64, length: u64) -> Result<Vec<u8>> {
+    /// A file at `offset`, which has `length` bytes from there on.
+    fn open(&mut self, name: &str, offset: u64, length: u64) -> Result<File> {
         const OUTSIDE: &str = "that is outside the model's folder, and so isn't read";
         let stays = Path::new(name)
             .components()
@@ -106,14 +107,7 @@ impl Store {
         );
         *taken += length;
         ensure!(*taken / MAX_READINGS <= size, Format, "too many tensors share its bytes");
-        let mut bytes = Vec::new();
-        ensure!(
-            bytes.try_reserve_exact(length as usize).is_ok(),
-            OutOfMemory,
-            "could not allocate {length} bytes"
-        );
         file.seek(SeekFrom::Start(offset))?;
-        file.take(length).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        Ok(file)
     }
 }

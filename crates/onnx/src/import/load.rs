@@ -1,13 +1,11 @@
 //! Turning a file into a program, and finding everything that stands in the way.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Cursor;
+use std::io::Seek;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use overdub_core::{Result, Tensor, ensure};
-use prost::Message;
-use prost::bytes::Bytes;
 
 use super::external::Store;
 use super::port::Port;
@@ -111,9 +109,10 @@ fn decode(path: &Path) -> Result<proto::Model> {
     let about = path.metadata()?;
     ensure!(about.is_file(), Io, "it isn't a plain file");
     ensure!(about.len() <= MAX_BYTES, Format, "it is over 2 GiB, which no ONNX file can be");
-    let bytes = std::fs::read(path)?;
-    checksum::verify(checksum::SEAL, Cursor::new(&bytes))?;
-    proto::Model::decode(Bytes::from(bytes)).map_err(|error| {
+    let mut file = std::fs::File::open(path)?;
+    checksum::verify(checksum::SEAL, &file)?;
+    file.rewind()?;
+    crate::stream::decode(file, about.len() as usize)?.map_err(|error| {
         malformed(format!(
             "it is cut short, or isn't an ONNX model ({error}); copy or export it again"
         ))

@@ -13,6 +13,7 @@ mod data;
 mod derivatives;
 mod donation;
 mod errors;
+mod foreign;
 mod formats;
 mod mistakes;
 mod mixed_precision;

@@ -1,0 +1,135 @@
+//! Making tensors on the CPU without a second copy of their elements.
+
+use std::io::Read;
+
+use crate::error::{InOp, ensure};
+use crate::layout::{self, Layout};
+use crate::{DType, Device, Element, Result, Tensor, cpu};
+
+/// Fewer bytes than this are copied. That is as quick as keeping their owner, and gives them the
+/// alignment that kernels are fastest on while their data is in the first-level cache.
+const MIN_BORROWED_BYTES: usize = 16 << 10;
+
+impl Tensor {
+    /// A tensor on the CPU over bytes that `owner` keeps alive, such as a `bytes::Bytes` or another library's
+    /// array. They are the elements in row-major and native byte order.
+    ///
+    /// They are never written, and must never change. They are only copied if there are few, or if they
+    /// aren't aligned for `dtype`. The owner is dropped with the last view.
+    ///
+    /// ```
+    /// use std::sync::Arc;
+    /// use overdub::prelude::*;
+    ///
+    /// let pixels: Arc<[u8]> = vec![7; 480 * 640].into();
+    /// let picture = Tensor::from_owner(pixels.clone(), DType::U8, [480, 640])?;
+    /// assert_eq!(picture.max(..)?.item::<u8>()?, 7);
+    /// # Ok::<(), overdub::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn from_owner(
+        owner: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let bytes = owner.as_ref();
+        if bytes.len() < MIN_BORROWED_BYTES || !is_aligned(bytes, dtype) {
+            return Self::from_bytes(bytes, dtype, shape);
+        }
+        borrow(Box::new(owner), false, dtype, shape.as_ref()).in_op("tensor", &[])
+    }
+
+    /// [`from_owner`](Self::from_owner), for bytes that their owner may change, such as a camera's frame.
+    /// Each op reads them as they are then. They are never copied, so they must be aligned, and nothing that
+    /// is made from them is cached.
+    ///
+    /// They must not change while an op runs, nor between a forward pass and its backward pass.
+    #[track_caller]
+    pub fn from_changing_owner(
+        owner: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let make = || {
+            ensure!(dtype != DType::Bool, DType, "bools that may change can't be checked; use u8");
+            if owner.as_ref().is_empty() {
+                return Self::from_bytes(&[], dtype, shape);
+            }
+            ensure!(
+                is_aligned(owner.as_ref(), dtype),
+                Invalid,
+                "the bytes aren't aligned for {dtype}"
+            );
+            borrow(Box::new(owner), true, dtype, shape.as_ref())
+        };
+        make().in_op("tensor", &[])
+    }
+
+    /// A tensor on the CPU, whose elements are read straight into its memory. They are in row-major and
+    /// little-endian order, as files have them. It is an error if the reader ends before they do.
+    pub fn from_reader(
+        mut reader: impl Read,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let shape = shape.as_ref();
+        let storage = cpu::filled(dtype, layout::count(shape)?, |bytes| {
+            let outcome = reader.read_exact(bytes);
+            let has_ended =
+                |error: &std::io::Error| error.kind() == std::io::ErrorKind::UnexpectedEof;
+            ensure!(
+                !outcome.as_ref().is_err_and(has_ended),
+                Format,
+                "it is cut short; copy it again"
+            );
+            outcome?;
+            if cfg!(target_endian = "big") {
+                bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+            }
+            check(bytes, dtype, shape)
+        })?;
+        storage.into_tensor(shape)
+    }
+}
+
+/// A tensor that keeps a vector, unless that is short.
+#[track_caller]
+pub(crate) fn adopt<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Tensor> {
+    struct Elements<T>(Vec<T>);
+
+    impl<T: Element> AsRef<[u8]> for Elements<T> {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
+        }
+    }
+
+    if size_of_val(&values[..]) >= MIN_BORROWED_BYTES {
+        values.shrink_to_fit();
+    }
+    Tensor::from_owner(Elements(values), T::DTYPE, shape)
+}
+
+/// A tensor with a copy of some bytes.
+pub(crate) fn copy(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    check(bytes, dtype, shape)?;
+    Ok(Tensor::new(Device::cpu().upload(dtype, bytes)?, Layout::row_major(shape)))
+}
+
+fn borrow(owner: cpu::Owner, may_change: bool, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    check((*owner).as_ref(), dtype, shape)?;
+    cpu::foreign(dtype, owner, may_change).into_tensor(shape)
+}
+
+fn is_aligned(bytes: &[u8], dtype: DType) -> bool {
+    bytes.as_ptr().addr().is_multiple_of(dtype.size())
+}
+
+/// Checks that these are the bytes of such a tensor.
+fn check(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<()> {
+    let (needed, given) = (layout::count(shape)?, bytes.len() as f64 / dtype.size() as f64);
+    let fits = bytes.len() == needed * dtype.size();
+    ensure!(fits, Invalid, "the shape {shape:?} needs {needed} elements, but there are {given}");
+    let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
+    ensure!(valid, Invalid, "the byte of a bool must be 0 or 1");
+    Ok(())
+}

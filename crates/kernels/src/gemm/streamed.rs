@@ -1,0 +1,66 @@
+//! Products of a few rows with weights that are stored by columns, as a linear layer's are.
+//!
+//! The micro-kernel takes any left operand as it is, so these are computed as their transposes. The weights are
+//! then read once, in the order that they lie in memory, and only the few rows are packed. Each sum takes its
+//! terms in the same order as in any other product, and so has the same bits.
+
+use super::tile::panel_width;
+use super::{
+    Ahead, Gathered, Matrix, Onto, Output, Panels, TILE_ROWS, multiples, multiply, stretch,
+};
+use crate::threads::{self, split};
+use crate::{Buffer, Float, Result};
+
+/// With more rows than this, packing the right operand is a small part of a product.
+pub const FEW_ROWS: usize = 64;
+/// The columns that are multiplied while as many more are fetched: whole tiles, and whole squares to transpose.
+const BAND: usize = 8 * TILE_ROWS;
+
+/// Whether [`matmul`](super::matmul) reads `b` where it lies, for a left operand of this many rows. That
+/// takes about as long as reading a packed copy that isn't in cache.
+pub fn is_streamed<T: Float>(rows: usize, b: Matrix<'_, T>) -> bool {
+    // The rows become the micro-kernel's columns, and a panel that is half empty is nearly as slow as a full one.
+    let fills_panels = 8 * rows >= 7 * rows.next_multiple_of(panel_width::<T>());
+    b.strides[0] == 1 && b.rows.min(b.columns) >= 2 * BAND && rows <= FEW_ROWS && fills_panels
+}
+
+#[derive(Default)]
+struct Scratch<T> {
+    /// A band's sums, by columns and then by rows.
+    sums: [Buffer<T>; 2],
+    offsets: Vec<usize>,
+}
+
+/// Writes the finished product, for which [`is_streamed`] must hold.
+pub(super) fn multiply_streamed<T: Float>(
+    a: Matrix<'_, T>,
+    b: Matrix<'_, T>,
+    c: Output<'_, T>,
+) -> Result<()> {
+    let (height, depth, pitch) = (a.rows, b.rows, b.strides[1]);
+    let (mut packed, terms) = (Buffer::default(), Vec::from_iter(0..depth));
+    let right = Panels::pack(a.transposed(), &mut packed)?;
+    let tasks = threads::tasks_for((height * b.columns).saturating_mul(depth));
+    let pieces = c.grid(split(height, 1, 1), split(b.columns, BAND, tasks));
+    threads::try_for_each(pieces.into_iter(), |scratch: &mut Scratch<T>, mut piece| {
+        for band in split(piece.columns.len(), BAND, usize::MAX) {
+            let (first, width) = (piece.columns.start + band.start, band.len());
+            let rows = multiples(&mut scratch.offsets, width, pitch);
+            let left = Gathered { data: &b.data[first * pitch..], rows, columns: &terms };
+            let mut ahead = Ahead::new([stretch(b.data, (first + width) * pitch, BAND * depth)]);
+            let [by_columns, by_rows] = &mut scratch.sums;
+            let by_columns = by_columns.resized(width * height)?;
+            multiply(left, right, Onto::Zero, Output::new(by_columns, height), None, &mut ahead);
+
+            let by_rows = by_rows.resized(height * width)?;
+            Matrix::with_pitch(by_columns, width, height, height)
+                .transposed()
+                .copy_to(by_rows, width);
+            for (row, sums) in by_rows.chunks(width).enumerate() {
+                piece.output.row(row)[band.clone()].copy_from_slice(sums);
+            }
+        }
+        piece.output.finish_in_place();
+        Ok(())
+    })
+}
