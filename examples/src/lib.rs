@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod gpt2;
+pub mod llama;
 
 use std::process::ExitCode;
 

@@ -4,10 +4,10 @@
 //! then read once, in the order that they lie in memory, and only the few rows are packed. Each sum takes its
 //! terms in the same order as in any other product, and so has the same bits.
 
-use super::tile::panel_width;
 use super::{
     Ahead, Gathered, Matrix, Onto, Output, Panels, TILE_ROWS, multiples, multiply, stretch,
 };
+use crate::simd::lanes;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -19,9 +19,9 @@ const BAND: usize = 8 * TILE_ROWS;
 /// Whether [`matmul`](super::matmul) reads `b` where it lies, for a left operand of this many rows. That
 /// takes about as long as reading a packed copy that isn't in cache.
 pub fn is_streamed<T: Float>(rows: usize, b: Matrix<'_, T>) -> bool {
-    // The rows become the micro-kernel's columns, and a panel that is half empty is nearly as slow as a full one.
-    let fills_panels = 8 * rows >= 7 * rows.next_multiple_of(panel_width::<T>());
-    b.strides[0] == 1 && b.rows.min(b.columns) >= 2 * BAND && rows <= FEW_ROWS && fills_panels
+    // The rows become the micro-kernel's columns, and a tile of one vector is nearly as slow as one of two.
+    let fills_tiles = 8 * rows >= 7 * rows.next_multiple_of(2 * lanes::<T>());
+    b.strides[0] == 1 && b.rows.min(b.columns) >= 2 * BAND && rows <= FEW_ROWS && fills_tiles
 }
 
 #[derive(Default)]
