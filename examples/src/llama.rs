@@ -1,6 +1,7 @@
 //! Llama, with the names that its checkpoints use: RMS norms, rotary positions and grouped heads.
 
 use overdub::checkpoint::Reader;
+use overdub::nn::KvCache;
 use overdub::ops::{self, Attend};
 use overdub::prelude::*;
 use overdub::{ensure, hub, nn};
@@ -137,34 +138,69 @@ impl Llama {
     }
 }
 
-impl Layer for Llama {
-    /// For tokens of `[batch, length]`, the logits of the token after each.
-    fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
+impl Llama {
+    /// An empty cache of keys and values for each block.
+    pub fn caches(&self, batch: usize) -> Result<Vec<KvCache>> {
+        let cache = |Block { self_attn, .. }: &Block| {
+            let (weight, features) = (&self_attn.k_proj.weight, self.head_features);
+            KvCache::new(batch, self_attn.heads(&self_attn.k_proj)?, features, weight.dtype())?
+                .to(weight.device())
+        };
+        self.layers.iter().map(cache).collect()
+    }
+
+    /// For tokens of `[batch, length]` that follow those in the caches, the logits of the token after each.
+    pub fn decode(&self, caches: &mut [KvCache], tokens: &Tensor) -> Result<Tensor> {
+        ensure!(caches.len() == self.layers.len(), Invalid, "each block needs a cache");
+        self.logits(caches, tokens)
+    }
+
+    /// Without caches, the tokens are the first.
+    fn logits(&self, caches: &mut [KvCache], tokens: &Tensor) -> Result<Tensor> {
         ensure!(tokens.rank() == 2, Invalid, "the tokens must be [batch, length]");
         let mut x = self.embed_tokens.weight.index_select(0, tokens)?;
-        let positions = Tensor::arange(tokens.size(1)?)?;
+        let first = caches.first().map_or(0.into(), KvCache::tokens);
+        let positions = Tensor::progression(first, 1, tokens.dim(1)?)?;
         let rotation = Rotation::new(&positions, self.head_features, self.rotary_base, &x)?;
+        let mut caches = caches.iter_mut();
         for block in &self.layers {
-            x = (block.self_attn.forward(&block.input_layernorm.forward(&x)?, &rotation) + x)?;
+            let normalized = block.input_layernorm.forward(&x)?;
+            x = (block.self_attn.forward(&normalized, &rotation, caches.next()) + x)?;
             x = (block.mlp.forward(&block.post_attention_layernorm.forward(&x)?) + x)?;
         }
         self.lm_head.as_ref().unwrap_or(&self.embed_tokens).forward(&self.norm.forward(&x)?)
     }
 }
 
+impl Layer for Llama {
+    /// For tokens of `[batch, length]`, the logits of the token after each.
+    fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.logits(&mut [], tokens)
+    }
+}
+
 impl Attention {
-    fn forward(&self, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
-        let (batch, length) = (x.size(0)?, x.size(1)?);
+    fn heads(&self, projection: &Matrix) -> Result<usize> {
+        Ok(projection.weight.size(0)? / self.head_features.max(1))
+    }
+
+    fn forward(
+        &self,
+        x: &Tensor,
+        rotation: &Rotation,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Tensor> {
         let by_head = |projection: &Matrix| {
-            let heads = projection.weight.size(0)? / self.head_features.max(1);
-            projection
-                .forward(x)?
-                .reshape([batch, length, heads, self.head_features])?
-                .transpose(1, 2)
+            let shape = (x.dim(0)?, x.dim(1)?, self.heads(projection)?, self.head_features);
+            projection.forward(x)?.reshape(shape)?.transpose(1, 2)
         };
         let query = rotation.apply(&by_head(&self.q_proj)?)?;
         let (key, value) = (rotation.apply(&by_head(&self.k_proj)?)?, by_head(&self.v_proj)?);
-        let mixed = ops::attention(&query, &key, &value, None, &Attend::new().causal_at_end())?;
+        let (keys, values) = match cache {
+            Some(cache) => cache.append(&key, &value)?,
+            None => (key, value),
+        };
+        let mixed = ops::attention(&query, &keys, &values, None, &Attend::new().causal_at_end())?;
         self.o_proj.forward(&mixed.transpose(1, 2)?.flatten(2)?)
     }
 }

@@ -1,7 +1,12 @@
 //! The Llama, against what `tools/llama.py` computes with PyTorch. One test reads the peak memory of
 //! its process, so these have a binary of their own.
 
-use overdub::checkpoint::Reader;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use overdub::checkpoint::{self, Reader};
+use overdub::nn::KvCache;
+use overdub::onnx::{self, Export};
 use overdub::prelude::*;
 use overdub_examples::Failure;
 use overdub_examples::llama::Llama;
@@ -12,6 +17,11 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/llama");
 fn pytorch(model: &str) -> Result<[Tensor; 2]> {
     let all = Reader::open(format!("{FOLDER}/expected.safetensors"))?.tensors()?;
     Ok(["tokens", "logits"].map(|part| all[&format!("{model}_{part}")].clone()))
+}
+
+/// Tokens that the tiny model has.
+fn text(batch: usize, length: usize) -> Result<Tensor> {
+    (Tensor::arange(batch * length)? * 7)?.fmod(23)?.reshape([batch, length])
 }
 
 /// The expected logits may be only every so many.
@@ -30,6 +40,55 @@ fn a_tiny_llama_gives_pytorchs_logits() -> Result<(), Failure> {
     assert_near(&model.forward(&tokens)?, &expected, 1e-4)?;
     let compiled = overdub::compile(|tokens| model.forward(tokens));
     Ok(assert_near(&compiled.call(&tokens)?, &expected, 1e-4)?)
+}
+
+#[test]
+fn fifty_lengths_compile_once() -> Result<(), Failure> {
+    let model = Llama::load(FOLDER)?;
+    let (compiled, tokens) = (overdub::compile(|tokens| model.forward(tokens)), text(2, 50)?);
+    let expected = model.forward(&tokens)?;
+    for length in 1..=50 {
+        let logits = compiled.call(&tokens.slice(1, ..length)?)?;
+        assert_near(&logits, &expected.slice(1, ..length)?, 1e-4)?;
+    }
+    assert_eq!(compiled.compilations(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_prompt_and_200_steps_of_decoding_compile_once() -> Result<(), Failure> {
+    let model = Llama::load(FOLDER)?;
+    let step = overdub::compile_mut(|caches: &mut Vec<KvCache>, x| model.decode(caches, x));
+    let (mut caches, tokens) = (model.caches(2)?, text(2, 207)?);
+    let expected = model.forward(&tokens)?;
+    for span in [0..7].into_iter().chain((7..207).map(|position| position..position + 1)) {
+        let logits = step.call(&mut caches, &tokens.slice(1, span.clone())?)?;
+        assert_near(&logits, &expected.slice(1, span)?, 1e-4)?;
+    }
+    assert_eq!(step.compilations(), 1);
+    Ok(())
+}
+
+/// Each case is left in the folder that `OVERDUB_EXPORTS` names, for `tools/onnx_check.py` to give ONNX Runtime.
+#[test]
+fn its_export_takes_any_batch_and_length() -> Result<(), Failure> {
+    let (model, folder) = (Llama::load(FOLDER)?, tempfile::tempdir()?);
+    let (file, export) =
+        (folder.path().join("m.onnx"), Export::new().free_axis("input", 1, "length"));
+    export.save(&file, &text(2, 5)?, |tokens| model.forward(tokens))?;
+    let exported = onnx::Model::open(&file)?;
+    for (batch, length) in [(1, 1), (3, 1), (1, 9), (4, 4), (2, 150)] {
+        let tokens = text(batch, length)?;
+        let expected = model.forward(&tokens)?;
+        assert_near(&exported.forward(&tokens)?, &expected, 1e-4)?;
+        if let Some(exports) = std::env::var_os("OVERDUB_EXPORTS") {
+            let path = Path::new(&exports).join(format!("llama_{batch}_{length}.onnx"));
+            std::fs::copy(&file, &path)?;
+            let case = BTreeMap::from([("input", tokens), ("output", expected)]);
+            checkpoint::save(path.with_extension("npz"), &case)?;
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! Every op, as a function of some inputs.
 
+use overdub_core::adapt::Leaf;
 use overdub_core::op::{
     self, AdamStep, Attention, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad,
     Lstm, MatMul, Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
+use overdub_core::random::Generator;
 use overdub_core::{Adapt, DType, Keep, Result, State, Tensor};
-use overdub_graph::capture;
+use overdub_graph::{capture_varying, cond, scan};
 
 use crate::inputs::Input::{self, Any, Column, Indices, Positive, Row, Ties};
 
@@ -69,10 +71,27 @@ fn promoting() -> MatMul {
     op
 }
 
-/// The function as the graph compiler rewrites it, with its ops fused.
+/// The function as the graph compiler rewrites it, with its ops fused and its first size left open.
 fn compiled(x: &[Tensor], function: Function) -> Result<Tensor> {
     let x = x.to_vec();
-    Ok(capture(&x, |x| function(x))?.optimized()?.plan().run(&x)?.swap_remove(0))
+    let rows = |leaf: Leaf<'_>, axis| (leaf.path() == "0" && axis == 0).then(|| "rows".to_owned());
+    Ok(capture_varying(&x, rows, |x| function(x))?.optimized()?.plan().run(&x)?.swap_remove(0))
+}
+
+fn appended(x: &[Tensor]) -> Result<Tensor> {
+    let mut all = x[0].clone();
+    all.append(1, &x[1])?;
+    all.append(1, &x[0])?;
+    Ok(all)
+}
+
+/// A running sum of the rows, with dropout on those that start with a positive number.
+fn looped(x: &[Tensor]) -> Result<Tensor> {
+    let step = |sum: &Tensor, row: &Tensor| {
+        let row = cond(&row.at(0, 0)?.gt(0)?, || ops::dropout(row, 0.5), || Ok(row.clone()))?;
+        Ok(((sum + row)?, sum.clone()))
+    };
+    Ok(scan(&x[0].at(0, 0)?, &x[0], step)?.1)
 }
 
 fn arithmetic(x: &[Tensor]) -> Result<Tensor> {
@@ -159,6 +178,7 @@ const ELEMENTS: &[Case] = cases! {
     "other activations": F32, [Any(&[99])], |x| joined([x[0].softsign(), x[0].lisht(), x[0].threshold_relu(0.5), x[0].hard_shrink(0.5), x[0].soft_shrink(0.5), x[0].tanh_shrink()]);
     "a fused chain": WIDE, [Any(&[7, 9]), Any(&[9])], |x| compiled(x, |x| x[0].lt(&x[1])?.select(&(&x[0] * &x[1])?.silu()?, x[0].exp()? + 1));
     "dropout": FLOATS, [Any(&[7, 41])], |x| ops::dropout(&x[0], 0.3);
+    "a forked generator": F32, [Any(&[41])], |x| Generator::fork(1)?.scope(|| ops::dropout(&x[0], 0.3));
     "adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&AdamStep::new([0.9, 0.999], 1e-8, 0.1), &[x, &[Tensor::full([], 3, DType::I32)?.to(x[0].device())?]].concat());
     "an optimiser's check": F32, [Any(&[2])], |x| op::apply(&RequireFinite::new(["a".into(), "b".into()]), &[&x[0]])?.one();
     "a masked logarithm": FLOATS, [Ties(&[40])], |x| x[0].gt(0)?.select(&x[0].log()?, &x[0]);
@@ -196,6 +216,10 @@ const ARRAYS: &[Case] = cases! {
     "long extremes": F32, [Ties(&[2, 70_001])], |x| joined([x[0].max(1), x[0].argmax(1)?.cast(DType::F32), x[0].argmin(1)?.cast(DType::F32)]);
     "a long sort": F32, [Ties(&[5000])], |x| x[0].argsort(0, true);
     "cumsum": F32, [Any(&[3, 9])], |x| x[0].cumsum(1);
+    "append": ALL, [Any(&[2, 3, 4]), Any(&[2, 1, 4])], appended;
+    "a mask's elements": F32, [Any(&[7, 9])], |x| x[0].masked(&x[0].gt(0)?);
+    "sizes as values": F32, [Any(&[7, 9])], |x| compiled(x, |x| x[0].flip(0)? / x[0].dim(0)?);
+    "a loop with a branch": F32, [Any(&[5, 9])], |x| compiled(x, looped);
     "gather": ALL, [Any(&[4, 5, 6]), Indices(&[4, 9, 6], 5)], |x| x[0].gather(1, &x[1]);
     "scatter": NUMBERS, [Any(&[4, 9, 6]), Indices(&[4, 9, 6], 5)], |x| x[0].scatter(1, &x[1], 5);
     "a long scatter": WIDE, [Any(&[20_000]), Indices(&[20_000], 50)], |x| x[0].scatter(0, &x[1], 50);

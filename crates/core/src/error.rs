@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Context,
     /// A value was needed while its function was being captured, and so didn't exist.
     Captured,
+    /// A graph was given sizes that it wasn't captured for. A compiled function is then captured again.
+    Guard,
     /// A file could not be read or written.
     Io,
     /// A file's contents are damaged, or aren't what was expected.
@@ -127,7 +129,7 @@ impl Error {
         location: &'static Location<'static>,
     ) -> Self {
         let inputs: Vec<_> =
-            inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.shape())).collect();
+            inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.dims())).collect();
         let of = if inputs.is_empty() { "" } else { " of " };
         self.0.subject = Some(format!("{name}{of}{}", inputs.join(", ")));
         self.0.region = context::path();

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::Result;
-use crate::error::ensure;
+use crate::{Error, ErrorKind, Result};
 
 /// One number for each axis. Up to five need no allocation.
 pub(crate) type Dims = SmallVec<[usize; 5]>;
@@ -26,26 +25,21 @@ pub(crate) fn dims(sizes: &[usize]) -> Dims {
 pub(crate) fn count(shape: &[usize]) -> Result<usize> {
     let bound = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
     let fits = bound.is_some_and(|bound| bound <= isize::MAX as usize / size_of::<f64>());
-    ensure!(fits, Invalid, "the sizes {shape:?} overflow");
+    if !fits {
+        return Err(too_large(shape));
+    }
     Ok(shape.iter().product())
 }
 
-/// The shape that two shapes broadcast to.
-#[inline]
-pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Dims> {
-    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = dims(long);
-    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-        ensure!(
-            *size == other || *size == 1 || other == 1,
-            Invalid,
-            "{a:?} and {b:?} don't broadcast"
-        );
-        if *size == 1 {
-            *size = other;
-        }
-    }
-    Ok(shape)
+#[cold]
+fn too_large(shape: &[usize]) -> Error {
+    // A negative `Size` arrives as a number with its top bit set.
+    let signed = Vec::from_iter(shape.iter().map(|&size| size as isize));
+    let message = match signed.iter().any(|size| (-(1 << 30)..0).contains(size)) {
+        true => format!("the sizes {signed:?} can't be negative"),
+        false => format!("the sizes {shape:?} overflow"),
+    };
+    Error::new(ErrorKind::Invalid, message)
 }
 
 /// `shape` with another size along one axis.

@@ -14,10 +14,13 @@ mod dtype;
 mod error;
 mod foreign;
 mod layout;
+#[doc(hidden)]
+pub mod math;
 pub mod op;
 pub mod ops;
 mod print;
 pub mod random;
+pub mod size;
 mod tensor;
 pub mod tuning;
 
@@ -34,4 +37,5 @@ pub use ops::operators::Operand;
 pub use overdub_derive::Adapt;
 pub use overdub_kernels::release_cached_memory;
 pub use overdub_kernels::threads::{count as threads, set_count as set_threads};
+pub use size::Size;
 pub use tensor::Tensor;

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use crate::backend::Storage;
 use crate::context::Attachments;
 use crate::error::{InOp, ensure};
-use crate::layout::Layout;
+use crate::layout::{self, Layout};
 use crate::op::Spec;
+use crate::size::{self, Shape, Size};
 use crate::{DType, Device, Element, Result, cpu, foreign};
 
 /// An immutable array whose rank, element type and device are run-time values.
@@ -17,6 +18,7 @@ use crate::{DType, Device, Element, Result, cpu, foreign};
 ///
 /// An operator gives a `Result`, and takes one on either side, but the other side must then be a tensor.
 /// So `&a * &b + &c` needs no `?`, while `(&a * &b)? / 2.0` and `(&a * &b)? + &c * &d` do.
+/// [`math!`](crate::math!) takes any formula as it stands.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -40,6 +42,41 @@ pub(crate) struct View {
     len: usize,
     /// Whether the elements are the first of their storage, in row-major order.
     pub(crate) is_slice: bool,
+    /// The sizes of a placeholder, if any is a formula. The layout then has their hints.
+    formulas: Option<Box<[Size]>>,
+}
+
+impl View {
+    /// That of a placeholder.
+    pub(crate) fn row_major(sizes: &[Size]) -> Self {
+        let formulas = sizes.iter().any(|size| size.is_symbolic()).then(|| sizes.into());
+        let shape = size::hints(sizes);
+        // Sizes that overflow are refused when the op is validated.
+        let len = layout::count(&shape).ok();
+        let layout = match len {
+            Some(_) => Layout::row_major(&shape),
+            None => Layout { strides: shape.clone(), shape, offset: 0 },
+        };
+        Self { layout, len: len.unwrap_or(usize::MAX), is_slice: true, formulas }
+    }
+
+    #[inline]
+    pub(crate) fn dims(&self) -> &[Size] {
+        self.formulas.as_deref().unwrap_or(size::of_shape(&self.layout.shape))
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn shape(&self) -> &[usize] {
+        if let Some(formulas) = &self.formulas {
+            size::pinned(formulas);
+        }
+        &self.layout.shape
+    }
+
+    pub(crate) fn has_formulas(&self) -> bool {
+        self.formulas.is_some()
+    }
 }
 
 impl Tensor {
@@ -78,27 +115,43 @@ impl Tensor {
         read().in_op("item", &[self])
     }
 
-    /// The size along each axis.
+    /// The size along each axis, as plain numbers. A compiled function that reads these is compiled again
+    /// for other sizes, which [`dims`](Self::dims) avoids.
     #[inline]
+    #[track_caller]
     pub fn shape(&self) -> &[usize] {
-        &self.layout().shape
+        self.view.shape()
+    }
+
+    /// The size along each axis, which may [vary](crate::size) in a compiled function.
+    #[inline]
+    pub fn dims(&self) -> &[Size] {
+        self.view.dims()
     }
 
     /// The number of axes.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.shape().len()
+        self.layout().shape.len()
     }
 
-    /// The number of elements, over all axes.
+    /// The number of elements, over all axes. It is a plain number, as those of [`shape`](Self::shape) are.
     #[inline]
+    #[track_caller]
     pub fn len(&self) -> usize {
-        self.view.len
+        if self.view.has_formulas() { self.count().pinned() } else { self.view.len }
+    }
+
+    /// The number of elements, which may [vary](crate::size) in a compiled function.
+    pub fn count(&self) -> Size {
+        size::product(self.dims())
     }
 
     /// Whether some axis has size 0.
+    #[inline]
+    #[track_caller]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        if self.view.has_formulas() { self.count() == 0 } else { self.view.len == 0 }
     }
 
     /// The type of the elements.
@@ -148,8 +201,13 @@ impl Tensor {
         if len == 0 {
             layout.offset = 0;
         }
-        let view = View { len, is_slice: layout.offset == 0 && layout.is_row_major(), layout };
-        Self { storage, view: Arc::new(view), attachments: Attachments::default() }
+        let is_slice = layout.offset == 0 && layout.is_row_major();
+        Self::with_view(storage, Arc::new(View { len, is_slice, layout, formulas: None }))
+    }
+
+    #[inline]
+    pub(crate) fn with_view(storage: Storage, view: Arc<View>) -> Self {
+        Self { storage, view, attachments: Attachments::default() }
     }
 
     #[inline(always)]
@@ -162,7 +220,7 @@ impl Tensor {
     /// The same view of another storage.
     #[inline]
     pub(crate) fn with_storage(&self, storage: Storage) -> Self {
-        Self { storage, view: Arc::clone(&self.view), attachments: Attachments::default() }
+        Self::with_view(storage, Arc::clone(&self.view))
     }
 
     #[inline]
@@ -199,9 +257,10 @@ impl Tensor {
     }
 
     /// Checks that this tensor, called `name`, has the given shape and the element type of `like`.
-    pub(crate) fn expect(&self, name: &str, shape: &[usize], like: &Self) -> Result<()> {
-        let found = self.shape();
-        ensure!(found == shape, Invalid, "{name} must have the shape {shape:?}, not {found:?}");
+    pub(crate) fn expect(&self, name: &str, shape: impl Shape, like: &Self) -> Result<()> {
+        let (found, shape) = (self.dims(), &shape.sizes()[..]);
+        let fits = size::must_match(found, shape);
+        ensure!(fits, Invalid, "{name} must have the shape {shape:?}, not {found:?}");
         self.expect_dtype(like.dtype())
     }
 }
@@ -226,6 +285,6 @@ impl Eq for Identity {}
 
 impl Hash for Identity {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.storage.address(), self.0.offset(), self.0.shape()).hash(state);
+        (self.0.storage.address(), self.0.offset(), self.0.dims()).hash(state);
     }
 }

@@ -3,6 +3,7 @@
 
 #[cfg(feature = "kernel")]
 mod kernel;
+mod math;
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
@@ -21,6 +22,14 @@ use syn::{
 pub fn derive_adapt(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     let input = syn::parse_macro_input!(input as DeriveInput);
     expand(&input).unwrap_or_else(Error::into_compile_error).into()
+}
+
+/// The body of `overdub::math!`. It takes the crate's path, and then the formula.
+#[doc(hidden)]
+#[proc_macro]
+pub fn math(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    let mut tokens = TokenStream::from(input).into_iter();
+    tokens.next().map(|root| math::expand(&root, tokens.collect())).unwrap_or_default().into()
 }
 
 /// Makes a function, or each in an `impl`, part of a GPU kernel. Such functions call each other as usual.

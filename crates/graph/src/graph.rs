@@ -6,8 +6,13 @@ use std::ops::Range;
 use overdub_core::Tensor;
 use overdub_core::context::{Identity, Site};
 use overdub_core::op::{Op, ReadState, Spec};
+use overdub_core::size::{self, Guard, Size, Symbols};
 
-/// The ops of a function, for inputs of fixed shapes. Each comes after those that it reads, and is
+use crate::control;
+use crate::deferred::Deferred;
+use crate::symbols::{UsedSymbols, sizes_of};
+
+/// The ops of a function, for inputs whose sizes meet its [guards](Self::guards). Each comes after those that it reads, and is
 /// either needed for a result or an effect.
 ///
 /// It prints as one line for each op.
@@ -22,6 +27,15 @@ pub struct Graph {
     pub(crate) updates: Vec<(usize, usize)>,
     /// Running state that has been taken as a constant, and what it was.
     pub(crate) assumptions: Vec<(ReadState, Option<Identity>)>,
+    /// The sizes that the function's argument and its result hold, beside their tensors.
+    pub(crate) size_inputs: Vec<Size>,
+    pub(crate) size_outputs: Vec<Size>,
+    pub(crate) symbols: Symbols,
+    pub(crate) guards: Vec<Guard>,
+    /// Whether a control-flow op owns it. It then shares its symbols with the graph around it.
+    pub(crate) is_body: bool,
+    /// The symbols of a lower [age](Size::age) are from there.
+    pub(crate) first_symbol: usize,
 }
 
 #[derive(Clone)]
@@ -46,6 +60,36 @@ pub(crate) struct NodeData {
     pub(crate) inputs: Vec<usize>,
     pub(crate) outputs: Range<usize>,
     pub(crate) site: Site,
+    /// Whether some setting of its op varies from call to call.
+    pub(crate) has_formulas: bool,
+    /// The symbols that get their values from the sizes of its results.
+    pub(crate) binds: Vec<Size>,
+    /// Whether it was recorded in an attempt that was given up.
+    pub(crate) is_abandoned: bool,
+}
+
+impl NodeData {
+    pub(crate) fn new(
+        op: Box<dyn Op>,
+        inputs: Vec<usize>,
+        outputs: Range<usize>,
+        site: Site,
+    ) -> Self {
+        Self {
+            op,
+            inputs,
+            outputs,
+            site,
+            has_formulas: false,
+            binds: Vec::new(),
+            is_abandoned: false,
+        }
+    }
+
+    /// Whether it has an effect that counts even if its results aren't used.
+    fn must_run(&self) -> bool {
+        self.op.is_effect() && !self.op.is::<ReadState>() && !self.is_abandoned
+    }
 }
 
 impl Graph {
@@ -71,6 +115,16 @@ impl Graph {
             .map(|&(input, index)| (self.inputs[input].0.as_str(), self.value(index)))
     }
 
+    /// What the function found out about its sizes, beyond what the shapes of its inputs show.
+    pub fn guards(&self) -> &[Guard] {
+        &self.guards
+    }
+
+    /// Every guard that the function made, also those that have gone into the shapes of its inputs.
+    pub fn history(&self) -> Vec<Guard> {
+        self.symbols.guards()
+    }
+
     pub(crate) fn node(&self, index: usize) -> Node<'_> {
         Node { graph: self, index }
     }
@@ -94,10 +148,21 @@ impl Graph {
         let mut is_needed =
             Vec::from_iter(self.values.iter().map(|v| matches!(v.source, Source::Input)));
         self.results().for_each(|value| is_needed[*value] = true);
-        let mut nodes = Vec::new();
+        let (mut nodes, mut used) = (Vec::new(), UsedSymbols::default());
+        let has_binder = self.nodes.iter().any(|node| !node.binds.is_empty());
+        used.add(self.guards.iter().map(Guard::formula).chain(self.size_outputs.iter().copied()));
         for node in std::mem::take(&mut self.nodes).into_iter().rev() {
-            let must_run = node.op.is_effect() && !node.op.is::<ReadState>();
-            if must_run || is_needed[node.outputs.clone()].contains(&true) {
+            let binds_a_used_symbol = node.binds.iter().any(|&symbol| used.contains(symbol));
+            if node.must_run()
+                || binds_a_used_symbol
+                || is_needed[node.outputs.clone()].contains(&true)
+            {
+                if has_binder {
+                    let results = self.values[node.outputs.clone()]
+                        .iter()
+                        .flat_map(|value| value.spec.dims());
+                    used.add(results.copied().chain(sizes_of(&*node.op)));
+                }
                 node.inputs
                     .iter()
                     .copied()
@@ -187,7 +252,17 @@ impl<'a> Node<'a> {
         Self { index, ..self }
     }
 
-    fn data(self) -> &'a NodeData {
+    /// Whether the host reads its inputs' elements, to know what to run or what size a result has.
+    pub(crate) fn reads_values(self) -> bool {
+        let op = self.op();
+        !self.data().binds.is_empty() || op.is::<Deferred>() || !control::subgraphs(op).is_empty()
+    }
+
+    pub(crate) fn must_run(self) -> bool {
+        self.data().must_run()
+    }
+
+    pub(crate) fn data(self) -> &'a NodeData {
         &self.graph.nodes[self.index]
     }
 }
@@ -225,9 +300,20 @@ impl<'a> Value<'a> {
         &self.data().spec
     }
 
-    /// The size along each axis.
+    /// The size along each axis, as plain numbers. A graph that a pass makes after reading these only runs for them.
+    #[track_caller]
     pub fn shape(self) -> &'a [usize] {
         self.spec().shape()
+    }
+
+    /// The size along each axis, which may vary from call to call.
+    pub fn dims(self) -> &'a [Size] {
+        self.spec().dims()
+    }
+
+    /// Whether it has the sizes of `other` at every call.
+    pub fn is_shaped_like(self, other: Self) -> bool {
+        size::are_same(self.dims(), other.dims())
     }
 
     /// The op that makes it.
@@ -260,8 +346,14 @@ impl<'a> Value<'a> {
         self.data().is_result
     }
 
-    pub(crate) fn len(self) -> usize {
-        self.shape().iter().product()
+    /// The number of elements.
+    pub(crate) fn count(self) -> Size {
+        size::product(self.dims())
+    }
+
+    /// That number in the call that was captured.
+    pub(crate) fn usual_len(self) -> usize {
+        self.dims().iter().map(|size| size.hint() as usize).product()
     }
 
     fn data(self) -> &'a ValueData {

@@ -17,14 +17,21 @@
 
 mod capture;
 mod compile;
+mod control;
+mod deferred;
+mod flat;
 mod graph;
 pub mod passes;
 mod plan;
 mod print;
+mod renamed;
 mod rewrite;
+mod symbols;
 
-pub use capture::capture;
-pub use compile::{Compiled, compile};
+pub use capture::{capture, capture_varying, sizes_in};
+pub use compile::{Argument, Compiled, CompiledMut, compile, compile_mut};
+pub use control::{Cond, Loop, Subgraph, cond, scan, scan_while, while_loop};
+pub use deferred::deferrable;
 pub use graph::{Graph, Node, Value};
 pub use plan::Plan;
 pub use rewrite::{Pass, Values};

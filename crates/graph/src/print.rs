@@ -5,10 +5,14 @@ use std::fmt::{self, Display, Write};
 use overdub_core::op::{Chain, Fused};
 
 use crate::passes::pattern::number;
-use crate::{Graph, Node, Value};
+use crate::{Graph, Node, Value, control};
 
 fn type_of(value: Value<'_>) -> String {
-    format!("{}{:?}", value.spec().dtype(), value.shape())
+    format!(
+        "{}[{}]",
+        value.spec().dtype(),
+        listed(value.dims().iter().map(|size| format!("{size:#}")))
+    )
 }
 
 /// A constant is its number or its type, and anything else is its own name.
@@ -88,6 +92,9 @@ impl Display for Graph {
         for (path, value) in self.inputs() {
             writeln!(f, "{} = input{}: {}", name_of(value), spaced(path), type_of(value))?;
         }
+        for guard in self.guards() {
+            writeln!(f, "guard {guard}  # {}", guard.location())?;
+        }
         for node in self.nodes() {
             let call = format!("{}({})", title(node), listed(node.inputs().map(name_of)));
             match listed(node.outputs().map(name_of)) {
@@ -104,6 +111,13 @@ impl Display for Graph {
                 )?,
                 (false, path) if path.is_empty() => writeln!(f)?,
                 (false, path) => writeln!(f, "  # {path}")?,
+            }
+            for subgraph in control::subgraphs(node.op()) {
+                let graph = subgraph.graph();
+                let text = if f.alternate() { format!("{graph:#}") } else { graph.to_string() };
+                writeln!(f, "{{")?;
+                text.lines().try_for_each(|line| writeln!(f, "  {line}"))?;
+                writeln!(f, "}}")?;
             }
         }
         self.ends().try_for_each(|(kind, path, value)| {

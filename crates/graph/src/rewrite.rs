@@ -1,14 +1,13 @@
 //! Rewriting a graph by capturing it again, with a pass that may stand in for each op.
 
 use std::ops::Index;
-use std::sync::Arc;
 
-use overdub_core::context::{Outputs, rehearse};
-use overdub_core::op::{Spec, apply};
-use overdub_core::{Result, Tensor, ensure, within};
+use overdub_core::context::Outputs;
+use overdub_core::{Result, Tensor, ensure, size};
 
-use crate::capture::Recorder;
+use crate::capture::{Example, Recorder};
 use crate::graph::Source;
+use crate::renamed::Rename;
 use crate::{Graph, Node, Value};
 
 /// A rewrite. It looks at the old graph, and writes the new one as ordinary tensor code.
@@ -73,34 +72,41 @@ impl Graph {
     /// The graph that a pass makes of this one.
     pub fn rewritten(&self, mut pass: impl Pass) -> Result<Self> {
         pass.prepare(self);
-        let recorder = Arc::new(Recorder::default());
+        let recorder = Recorder::new(Self {
+            assumptions: self.assumptions.clone(),
+            size_inputs: self.size_inputs.clone(),
+            size_outputs: self.size_outputs.clone(),
+            symbols: self.symbols.clone(),
+            is_body: self.is_body,
+            first_symbol: self.first_symbol,
+            ..Self::default()
+        });
         let mut new = Values(self.constants().collect());
         for (path, value) in self.inputs() {
-            new.0[value.index()] = Some(recorder.input(path, value.spec().clone())?);
+            new.0[value.index()] =
+                Some(recorder.input(path, value.spec().clone(), Example::Missing)?);
         }
         let mut copy = |node: Node<'_>| {
-            let outputs = node.site().revisit(|| match pass.rewrite(node, &new)? {
-                Some(outputs) => Ok(outputs),
-                None => apply(node.op(), &new.inputs(node)),
-            })?;
             let specs = node.outputs().map(|value| value.spec().clone());
-            let (name, found) = (node.op().name(), &outputs[..]);
-            ensure!(
-                specs.eq(outputs.iter().map(Spec::like)),
-                Context,
-                "a pass gave {name} the results {found:?}"
-            );
+            let outputs = match node.site().revisit(|| pass.rewrite(node, &new))? {
+                Some(outputs) => checked(node, outputs, &recorder)?,
+                None => {
+                    recorder.add_node(node.op(), &new.inputs(node), specs, node.site().clone())?
+                }
+            };
             for (value, tensor) in node.outputs().zip(outputs.iter()) {
                 new.0[value.index()] = Some(tensor.clone());
             }
-            Ok(())
+            Result::<_>::Ok(())
         };
-        rehearse(|| within(Arc::clone(&recorder), || self.nodes().try_for_each(&mut copy)))?;
-        self.outputs().for_each(|(path, value)| recorder.output(path, &new[value]));
-        self.updates
-            .iter()
-            .for_each(|&(input, value)| recorder.update(input, &new[self.value(value)]));
-        Ok(Self { assumptions: self.assumptions.clone(), ..recorder.finish() })
+        recorder.record(|| self.nodes().try_for_each(&mut copy))?;
+        for (path, value) in self.outputs() {
+            recorder.output(path, &new[value])?;
+        }
+        for &(input, value) in &self.updates {
+            recorder.update(input, &new[self.value(value)])?;
+        }
+        recorder.finish()
     }
 
     /// For each value, its tensor if it is a constant.
@@ -110,4 +116,25 @@ impl Graph {
             _ => None,
         })
     }
+}
+
+/// What a pass gave for a node's results, under the sizes that the rest of the graph knows them by.
+fn checked(node: Node<'_>, outputs: Outputs, recorder: &Recorder) -> Result<Outputs> {
+    let binds_symbols = !node.data().binds.is_empty();
+    let fits = |(value, y): (Value<'_>, &Tensor)| {
+        let spec = value.spec();
+        (spec.dtype(), spec.device(), spec.dims().len()) == (y.dtype(), y.device(), y.rank())
+            && (binds_symbols || size::must_match(spec.dims(), y.dims()))
+    };
+    let (name, found) = (node.op().name(), &outputs[..]);
+    let all_fit = found.len() == node.outputs().len() && node.outputs().zip(found).all(fits);
+    ensure!(all_fit, Context, "a pass gave {name} the results {found:?}");
+    if !binds_symbols {
+        return Ok(outputs);
+    }
+    let rename = |(value, y): (Value<'_>, &Tensor)| {
+        let spec = [value.spec().clone()].into_iter();
+        recorder.add_node(&Rename::default(), &[y], spec, node.site().clone())?.one()
+    };
+    node.outputs().zip(found).map(rename).collect()
 }

@@ -26,7 +26,7 @@ const IMAGENET_DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
 pub fn standardize(pixels: &Tensor) -> Result<Tensor> {
     op::function("standardize", &[pixels], || {
         ensure!(
-            matches!(pixels.shape(), [.., 3, _, _]),
+            matches!(pixels.dims(), [.., channels, _, _] if channels.must_equal(3)),
             Invalid,
             "pixels are […, 3, height, width]"
         );

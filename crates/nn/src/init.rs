@@ -24,7 +24,7 @@ pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64) -> Result<Tensor
             Invalid,
             "{low} to {high} isn't a finite range"
         );
-        (random::uniform(shape, DType::F32)? * (high - low))? + low
+        (random::uniform(shape.as_ref(), DType::F32)? * (high - low))? + low
     })
 }
 
@@ -33,7 +33,7 @@ pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64) -> Result<Tensor
 pub fn normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
     function("normal", &[], || {
         check_deviation(deviation)?;
-        random::normal(shape, DType::F32)? * deviation
+        random::normal(shape.as_ref(), DType::F32)? * deviation
     })
 }
 
@@ -42,13 +42,13 @@ pub fn normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
 pub fn truncated_normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
     function("truncated_normal", &[], || {
         check_deviation(deviation)?;
-        let mut values = random::normal(&shape, DType::F32)?;
+        let mut values = random::normal(shape.as_ref(), DType::F32)?;
         loop {
             let is_far = values.abs()?.gt(2)?;
             if is_far.sum_all()?.item::<i64>()? == 0 {
                 return values * deviation;
             }
-            values = is_far.select(&random::normal(&shape, DType::F32)?, values)?;
+            values = is_far.select(&random::normal(shape.as_ref(), DType::F32)?, values)?;
         }
     })
 }
@@ -64,7 +64,7 @@ pub fn xavier_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
 #[track_caller]
 pub fn xavier_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, fan_out] = fans(shape.as_ref())?;
-    normal(shape, gain * (2.0 / (fan_in + fan_out)).sqrt())
+    normal(shape.as_ref(), gain * (2.0 / (fan_in + fan_out)).sqrt())
 }
 
 /// Uniform, with a deviation of `gain / √fan-in` (He, Zhang, Ren and Sun, 2015).
@@ -78,7 +78,7 @@ pub fn kaiming_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> 
 #[track_caller]
 pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, _] = fans(shape.as_ref())?;
-    normal(shape, gain / fan_in.sqrt())
+    normal(shape.as_ref(), gain / fan_in.sqrt())
 }
 
 /// As a matrix of `[outputs, fan-in]`, orthogonal rows of length `gain`, or columns if those are fewer.
@@ -86,7 +86,7 @@ pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
 pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     fans(shape.as_ref())?;
     function("orthogonal", &[], || {
-        let draws = random::normal(&shape, DType::F64)?.flatten(1)?;
+        let draws = random::normal(shape.as_ref(), DType::F64)?.flatten(1)?;
         let is_tall = draws.shape()[0] > draws.shape()[1];
         let upright = |x: Tensor| if is_tall { x.transpose(0, 1) } else { Ok(x) };
         let draws = upright(draws)?;
@@ -102,7 +102,9 @@ pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
                 other.iter_mut().zip(&*row).for_each(|(value, along)| *value -= overlap * along);
             }
         }
-        (upright(Tensor::from_vec(rows, draws.shape())?)? * gain)?.cast(DType::F32)?.reshape(&shape)
+        (upright(Tensor::from_vec(rows, draws.shape())?)? * gain)?
+            .cast(DType::F32)?
+            .reshape(shape.as_ref())
     })
 }
 
@@ -114,7 +116,7 @@ pub(crate) fn default(shape: &[usize], fan_in: f64) -> Result<Tensor> {
 
 #[track_caller]
 fn centred(shape: impl AsRef<[usize]>, bound: f64) -> Result<Tensor> {
-    uniform(shape, -bound, bound)
+    uniform(shape.as_ref(), -bound, bound)
 }
 
 #[track_caller]

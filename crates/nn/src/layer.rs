@@ -36,7 +36,7 @@ mod sealed {
 
     /// `Clone` and `Adapt` in a form that a `dyn Layer` can have.
     #[diagnostic::on_unimplemented(message = "a layer must derive `Clone` and `Adapt`")]
-    pub trait Boxed {
+    pub trait Boxed: std::any::Any {
         fn clone_boxed(&self) -> Box<dyn Layer>;
         fn rebuild_boxed(&self, walk: &mut Walk<'_>) -> Result<Box<dyn Layer>>;
     }
@@ -49,6 +49,18 @@ mod sealed {
         fn rebuild_boxed(&self, walk: &mut Walk<'_>) -> Result<Box<dyn Layer>> {
             Ok(Box::new(walk.inner(self)?))
         }
+    }
+}
+
+impl dyn Layer {
+    /// The layer, if it is an `L`.
+    pub fn downcast_ref<L: Layer>(&self) -> Option<&L> {
+        (self as &dyn std::any::Any).downcast_ref()
+    }
+
+    /// The layer, to change, if it is an `L`.
+    pub fn downcast_mut<L: Layer>(&mut self) -> Option<&mut L> {
+        (self as &mut dyn std::any::Any).downcast_mut()
     }
 }
 

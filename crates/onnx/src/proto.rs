@@ -18,6 +18,30 @@ pub(crate) struct Model {
     pub(crate) opsets: Vec<Opset>,
     #[prost(message, repeated, tag = "14")]
     pub(crate) metadata: Vec<Entry>,
+    #[prost(message, repeated, tag = "25")]
+    pub(crate) functions: Vec<Function>,
+}
+
+/// An operator that a model defines for itself, in terms of others.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Function {
+    #[prost(string, tag = "1")]
+    pub(crate) name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub(crate) inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub(crate) outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub(crate) nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub(crate) opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub(crate) domain: String,
+    /// The attributes that a call may leave out.
+    #[prost(message, repeated, tag = "11")]
+    pub(crate) defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub(crate) overload: String,
 }
 
 /// The version of a set of operators.
@@ -71,6 +95,9 @@ pub(crate) struct Node {
     pub(crate) attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub(crate) domain: String,
+    /// Which of several functions of one name it calls.
+    #[prost(string, tag = "8")]
+    pub(crate) overload: String,
 }
 
 /// A setting of a node. Its `kind` is one of [`kind`], and tells which field holds it.
@@ -86,6 +113,8 @@ pub(crate) struct Attribute {
     pub(crate) string: Option<Bytes>,
     #[prost(message, boxed, optional, tag = "5")]
     pub(crate) tensor: Option<Box<Tensor>>,
+    #[prost(message, boxed, optional, tag = "6")]
+    pub(crate) graph: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub(crate) floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
@@ -94,6 +123,9 @@ pub(crate) struct Attribute {
     pub(crate) strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub(crate) kind: i32,
+    /// In a function, the attribute of the call whose value it takes.
+    #[prost(string, tag = "21")]
+    pub(crate) reference: String,
 }
 
 /// The kinds of attribute that the supported operators have.
@@ -102,6 +134,7 @@ pub(crate) mod kind {
     pub(crate) const INT: i32 = 2;
     pub(crate) const STRING: i32 = 3;
     pub(crate) const TENSOR: i32 = 4;
+    pub(crate) const GRAPH: i32 = 5;
     pub(crate) const FLOATS: i32 = 6;
     pub(crate) const INTS: i32 = 7;
     pub(crate) const STRINGS: i32 = 8;

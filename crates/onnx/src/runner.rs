@@ -1,46 +1,38 @@
 //! Running a model many times, and timing that.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use overdub_core::random::{self, Generator};
-use overdub_core::{Adapt, Device, ErrorKind, Result, Tensor, ensure};
-use overdub_graph::{Compiled, compile};
+use overdub_core::{Adapt, Device, Result, Tensor, ensure};
+use overdub_graph::{Compiled, Plan, compile};
 
 use crate::{Model, Tensors};
 
-/// A [`Model`] that is compiled for each shape of its inputs. If some size in it depends on the
-/// inputs' values, as after non-maximum suppression, it runs node by node instead.
+/// A [`Model`] that is [compiled](overdub_graph::compile), for inputs of any size.
 #[derive(Debug)]
-pub struct Runner<'a> {
-    model: &'a Model,
-    compiled: Compiled<'a, Tensors, Tensors>,
-    is_compiled: AtomicBool,
-}
+pub struct Runner<'a>(Compiled<'a, Tensors, Tensors>);
 
 impl<'a> Runner<'a> {
     /// Nothing is compiled until it runs.
     pub fn new(model: &'a Model) -> Self {
-        Self { model, compiled: compile(|inputs| model.run(inputs)), is_compiled: true.into() }
+        Self(compile(|inputs| model.run(inputs)))
     }
 
     /// As [`Model::run`].
     pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
-        if self.is_compiled() {
-            match self.compiled.call(inputs) {
-                Err(error) if error.kind() == ErrorKind::Captured => {
-                    self.is_compiled.store(false, Ordering::Relaxed)
-                }
-                outcome => return outcome,
-            }
-        }
-        self.model.run(inputs)
+        self.0.call(inputs)
     }
 
-    /// Whether it hasn't had to fall back on running node by node.
-    pub fn is_compiled(&self) -> bool {
-        self.is_compiled.load(Ordering::Relaxed)
+    /// The plan that [`run`](Self::run) would use.
+    pub fn plan(&self, inputs: &Tensors) -> Result<Arc<Plan>> {
+        self.0.plan(inputs)
+    }
+
+    /// How many times the model has been compiled. That is once, unless its nodes choose by the sizes of the inputs.
+    pub fn compilations(&self) -> usize {
+        self.0.compilations()
     }
 
     /// Warms up, and then runs at least three times and for about this long. The times are in order.

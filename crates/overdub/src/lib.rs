@@ -92,7 +92,7 @@ pub use overdub_coreml as coreml;
 #[doc(inline)]
 pub use overdub_gpu as gpu;
 #[doc(inline)]
-pub use overdub_graph::{self as graph, compile};
+pub use overdub_graph::{self as graph, compile, compile_mut, cond, scan, while_loop};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
 pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
@@ -113,7 +113,7 @@ pub mod cuda {
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        Adapt, DType, Device, Frozen, Keep, Layer, Result, Tensor, Tied, grad, jvp, training,
+        Adapt, DType, Device, Frozen, Keep, Layer, Result, Size, Tensor, Tied, grad, jvp, training,
         value_and_grad, within,
     };
 }

@@ -33,6 +33,7 @@
 //! ```
 
 mod containers;
+mod pattern;
 pub(crate) mod state;
 mod summary;
 mod ties;
@@ -41,16 +42,17 @@ mod wrappers;
 
 use std::collections::BTreeMap;
 
+pub use pattern::is_inside;
 pub use state::State;
 pub use summary::Summary;
 pub(crate) use walk::{FieldPaths, field_paths};
-pub use walk::{Leaf, Role, Walk, is_inside, lend, outline, skipped};
+pub use walk::{Leaf, Role, Walk, lend, lending, outline, skipped, with_sizes};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};
 use crate::error::{InOp, ensure};
 use crate::ops::transfer;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Size, Tensor};
 
 /// A value that can be rebuilt with other tensors in it. Derive it.
 ///
@@ -87,6 +89,19 @@ pub trait Adapt: Sized {
                 attributed_to(line, || leaf.tensor().passed_through()),
             );
             ensure!(earlier.is_none(), Invalid, "two tensors have the path `{}`", leaf.path());
+            Ok(leaf.tensor().clone())
+        })?;
+        Ok(tensors)
+    }
+
+    /// Those of its [`tensors`](Self::tensors) that are trained. Saving these alone saves only the adapters of a model
+    /// that is otherwise [`Frozen`].
+    fn parameters(&self) -> Result<BTreeMap<String, Tensor>> {
+        let mut tensors = self.tensors()?;
+        self.adapt(|leaf| {
+            if leaf.role() != Role::Parameter {
+                tensors.remove(leaf.path());
+            }
             Ok(leaf.tensor().clone())
         })?;
         Ok(tensors)
@@ -133,5 +148,12 @@ pub trait Adapt: Sized {
 impl Adapt for Tensor {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         walk.leaf(self, None)
+    }
+}
+
+/// In a compiled function's argument, it varies from call to call as the size of an axis does.
+impl Adapt for Size {
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        Ok(walk.size(*self))
     }
 }

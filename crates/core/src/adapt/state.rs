@@ -77,6 +77,19 @@ impl State {
         if is_outside { self.get() } else { Ok(self.0.value()) }
     }
 
+    /// Whether both are handles on the same state.
+    #[doc(hidden)]
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.0, &other.0.0)
+    }
+
+    /// The state that an op reads or writes, if it is [`ReadState`] or [`WriteState`].
+    #[doc(hidden)]
+    pub fn used_by(op: &dyn Op) -> Option<Self> {
+        let read = op.downcast_ref().map(|ReadState(cell)| cell);
+        read.or(op.downcast_ref().map(|WriteState(cell)| cell)).cloned().map(Self)
+    }
+
     /// Whether it is inside a [`Frozen`](super::Frozen).
     pub fn is_frozen(&self) -> bool {
         self.0.lock().frozen
@@ -99,7 +112,7 @@ impl Adapt for State {
         );
         walk.setting(&self.is_frozen());
         if walk.cells == Cells::Mark {
-            self.0.lock().frozen = walk.frozen;
+            self.0.lock().frozen = walk.is_frozen();
         }
         Ok(Self(match walk.cells {
             Cells::Copy => Cell::new(&walk.leaf(&self.copied()?, Some(self))?, self.is_frozen()),
@@ -154,7 +167,7 @@ impl Op for WriteState {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let ([new], old) = (exactly(inputs)?, self.0.value());
-        new.expect("the new value", old.shape(), &old)?;
+        new.expect("the new value", old.dims(), &old)?;
         ensure!(new.device() == old.device(), Device, "the state is on {}", old.device());
         Ok(Outputs::default())
     }

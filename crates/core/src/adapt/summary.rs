@@ -74,7 +74,7 @@ impl Summary {
 
     pub(super) fn add_leaf(&mut self, leaf: Leaf<'_>) {
         let ((part, field), len) = (self.enter(leaf.path()), leaf.tensor().len() as u128);
-        let mut text = format!("{field} {:?}", leaf.tensor().shape()).trim_start().to_owned();
+        let mut text = format!("{field} {:?}", leaf.tensor().dims()).trim_start().to_owned();
         match leaf.role() {
             Role::Parameter => {
                 self.open.iter().for_each(|&part| self.parts[part].parameters += len)

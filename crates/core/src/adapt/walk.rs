@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::fmt::{self, Debug, Display, Write};
 
 use super::ties::TieLog;
+use super::wrappers::Freeze;
 use super::{State, Summary};
-use crate::{Adapt, Result, Tensor};
+use crate::{Adapt, Result, Size, Tensor};
 
 /// What a tensor is to its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +31,7 @@ pub struct Leaf<'a> {
     role: Role,
     state: Option<&'a State>,
     is_tied: bool,
+    is_in_struct: bool,
 }
 
 impl<'a> Leaf<'a> {
@@ -54,6 +56,11 @@ impl<'a> Leaf<'a> {
         self.state
     }
 
+    /// Whether it is a field of a struct that may be a model, so that its sizes aren't expected to change.
+    pub fn is_in_struct(&self) -> bool {
+        self.is_in_struct
+    }
+
     pub(crate) fn is_tied(&self) -> bool {
         self.is_tied
     }
@@ -75,10 +82,11 @@ pub struct Walk<'a> {
     adaptor: &'a mut Adaptor<'a>,
     pub(super) path: String,
     pub(super) cells: Cells,
-    pub(super) frozen: bool,
-    /// The parts that a [`Frozen::only`](super::Frozen::only) around this one has named.
-    pub(super) frozen_paths: Vec<String>,
+    /// What each [`Frozen`](super::Frozen) around this part freezes, and the length of its own path.
+    pub(super) freezes: Vec<(Freeze, usize)>,
     pub(super) tied: bool,
+    is_in_struct: bool,
+    size_adaptor: Option<&'a mut dyn FnMut(Size) -> Size>,
     /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
     pub(super) tie_log: TieLog,
@@ -100,9 +108,10 @@ impl<'a> Walk<'a> {
             adaptor,
             path,
             cells: Cells::Copy,
-            frozen: false,
-            frozen_paths: Vec::new(),
+            freezes: Vec::new(),
             tied: false,
+            is_in_struct: false,
+            size_adaptor: None,
             ties,
             tie_log: TieLog::default(),
             outline: None,
@@ -115,10 +124,7 @@ impl<'a> Walk<'a> {
     pub fn field<T: Adapt>(&mut self, name: &dyn Display, value: &T) -> Result<T> {
         let outer = self.path.len();
         _ = write!(self.path, "{}{name}", if outer > 0 { "." } else { "" });
-        let was_frozen = self.frozen;
-        self.frozen |= self.frozen_paths.iter().any(|part| is_inside(&self.path, part));
         let rebuilt = self.inner(value);
-        self.frozen = was_frozen;
         self.path.truncate(outer);
         rebuilt
     }
@@ -135,7 +141,9 @@ impl<'a> Walk<'a> {
             outline.extend([&self.path, ":", type_name::<T>(), ";"]);
         }
         let first_tie = self.tie_log.len();
+        let was_in_struct = self.is_in_struct;
         let rebuilt = value.rebuild(self)?;
+        self.is_in_struct = was_in_struct;
         if self.tie_log.len() > first_tie + 1 {
             self.tie_log.end_part(first_tie, type_name::<T>(), &self.path)?;
         }
@@ -151,32 +159,43 @@ impl<'a> Walk<'a> {
 
     /// Gives the value that is being rebuilt a line of this name in a [`Summary`].
     pub fn named(&mut self, name: &str) {
+        self.is_in_struct = true;
         if let Some(summary) = &mut self.summary {
             summary.add_part(&self.path, name);
         }
     }
 
+    /// Says that the sizes of the tensors in the value that is being rebuilt are expected to change.
+    pub fn sizes_vary(&mut self) {
+        self.is_in_struct = false;
+    }
+
+    /// Whether the part that is being rebuilt is frozen.
+    pub(super) fn is_frozen(&self) -> bool {
+        self.freezes
+            .iter()
+            .any(|(freeze, start)| freeze.covers(self.path[*start..].trim_start_matches('.')))
+    }
+
+    pub(super) fn size(&mut self, size: Size) -> Size {
+        self.size_adaptor.as_mut().map_or(size, |adaptor| adaptor(size))
+    }
+
     pub(super) fn leaf(&mut self, tensor: &Tensor, state: Option<&State>) -> Result<Tensor> {
-        self.setting(tensor);
+        self.setting(&(tensor.dtype(), tensor.rank(), tensor.device()));
         let role = match () {
             () if state.is_some() => Role::State,
             () if !tensor.dtype().is_float() => Role::Discrete,
-            () if self.frozen => Role::Frozen,
+            () if self.is_frozen() => Role::Frozen,
             () => Role::Parameter,
         };
-        let leaf = Leaf { tensor, path: &self.path, role, state, is_tied: self.tied };
+        let (is_tied, is_in_struct) = (self.tied, self.is_in_struct);
+        let leaf = Leaf { tensor, path: &self.path, role, state, is_tied, is_in_struct };
         if let Some(summary) = &mut self.summary {
             summary.add_leaf(leaf);
         }
         (self.adaptor)(leaf)
     }
-}
-
-/// Whether a field path is that of a part, or of something in it.
-#[doc(hidden)]
-pub fn is_inside(path: &str, part: &str) -> bool {
-    !part.is_empty()
-        && path.strip_prefix(part).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
@@ -190,8 +209,24 @@ pub fn lend<T: Adapt>(model: &T, mut adaptor: impl FnMut(Leaf<'_>) -> Result<Ten
     Walk { cells: Cells::Share, ..Walk::new(&mut adaptor) }.inner(model)
 }
 
-/// Text that tells two values apart by anything but their tensors' elements: by structure, sizes,
-/// types and plain data. A field with `#[adapt(skip)]` counts only if it is `Debug`.
+/// Runs a traversal whose copies have the same tensors, and share their running state with the originals.
+#[doc(hidden)]
+pub fn lending<R>(rebuild: impl FnOnce(&mut Walk<'_>) -> Result<R>) -> Result<R> {
+    rebuild(&mut Walk { cells: Cells::Share, ..Walk::new(&mut unchanged) })
+}
+
+/// Like [`Adapt::adapt`], with a second adaptor for each [`Size`] in the value.
+#[doc(hidden)]
+pub fn with_sizes<T: Adapt>(
+    value: &T,
+    mut adaptor: impl FnMut(Leaf<'_>) -> Result<Tensor>,
+    mut size_adaptor: impl FnMut(Size) -> Size,
+) -> Result<T> {
+    Walk { size_adaptor: Some(&mut size_adaptor), ..Walk::new(&mut adaptor) }.inner(value)
+}
+
+/// Text that tells two values apart by anything but their tensors' elements and sizes: by structure,
+/// ranks, types and plain data. A field with `#[adapt(skip)]` counts only if it is `Debug`.
 pub fn outline(value: &impl Adapt) -> Result<String> {
     let mut adaptor = unchanged;
     let mut walk = Walk { outline: Some(String::new()), ..Walk::new(&mut adaptor) };

@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::is_inside;
 use super::ties::Place;
-use super::walk::{Cells, Walk, is_inside, unchanged};
+use super::walk::{Cells, Walk, unchanged};
 use crate::error::ensure;
 use crate::{Adapt, Result, Tensor};
 
@@ -66,7 +67,7 @@ impl<T: Adapt + 'static> Adapt for Tied<T> {
         {
             let path = &walk.path;
             ensure!(
-                frozen == walk.frozen,
+                frozen == walk.is_frozen(),
                 Invalid,
                 "`{path}` is frozen in only some of its tied places; to untie a clone of a model, use `deep_clone`"
             );
@@ -76,7 +77,8 @@ impl<T: Adapt + 'static> Adapt for Tied<T> {
         let outer = std::mem::replace(&mut walk.tied, true);
         let value = Arc::new(walk.inner(&*self.value)?);
         walk.tied = outer;
-        walk.ties.insert(address, (walk.frozen, walk.ties.len(), Box::new(Arc::clone(&value))));
+        walk.ties
+            .insert(address, (walk.is_frozen(), walk.ties.len(), Box::new(Arc::clone(&value))));
         Ok(Self { value, place })
     }
 }
@@ -87,18 +89,37 @@ impl<T: Adapt + 'static> Adapt for Tied<T> {
 #[derive(Clone, Debug)]
 pub struct Frozen<T = Tensor> {
     value: T,
-    /// The parts that are frozen, if not all of it is.
-    paths: Option<Arc<[String]>>,
+    freeze: Freeze,
+}
+
+/// Which parts are frozen.
+#[derive(Clone, Debug, Hash)]
+pub(super) enum Freeze {
+    All,
+    Only(Arc<[String]>),
+    Except(Arc<[String]>),
+}
+
+impl Freeze {
+    pub(super) fn covers(&self, path: &str) -> bool {
+        let is_named =
+            |patterns: &[String]| patterns.iter().any(|pattern| is_inside(path, pattern));
+        match self {
+            Self::All => true,
+            Self::Only(patterns) => is_named(patterns),
+            Self::Except(patterns) => !is_named(patterns),
+        }
+    }
 }
 
 impl<T: Adapt> Frozen<T> {
     /// Freezes `value`.
     pub fn new(value: T) -> Self {
-        marked(Self { value, paths: None })
+        marked(Self { value, freeze: Freeze::All })
     }
 
     /// Freezes only the parts at these field paths, as for the early layers of a network whose fields
-    /// are private. A path that has no tensor is an error.
+    /// are private. A `*` in a path stands for any text. A path that has no tensor is an error.
     ///
     /// ```
     /// use overdub::nn::{Linear, Sequential};
@@ -112,13 +133,26 @@ impl<T: Adapt> Frozen<T> {
     /// # Ok::<(), overdub::Error>(())
     /// ```
     pub fn only(value: T, paths: impl IntoIterator<Item: Into<String>>) -> Result<Self> {
-        let (paths, tensors): (Arc<[String]>, _) =
-            (paths.into_iter().map(Into::into).collect(), value.tensors()?);
-        for path in paths.iter() {
-            let is_there = tensors.keys().any(|own| is_inside(own, path));
-            ensure!(is_there, Invalid, "there is no tensor to freeze at `{path}`");
+        Self::partly(value, paths.into_iter().map(Into::into).collect(), Freeze::Only)
+    }
+
+    /// Freezes everything but the parts at these field paths, which are written as for [`only`](Self::only).
+    /// `Frozen::except(model, ["*.lora_*"])` trains only a model's adapters.
+    pub fn except(value: T, paths: impl IntoIterator<Item: Into<String>>) -> Result<Self> {
+        Self::partly(value, paths.into_iter().map(Into::into).collect(), Freeze::Except)
+    }
+
+    fn partly(
+        value: T,
+        patterns: Arc<[String]>,
+        freeze: fn(Arc<[String]>) -> Freeze,
+    ) -> Result<Self> {
+        let tensors = value.tensors()?;
+        for pattern in patterns.iter() {
+            let is_there = tensors.keys().any(|path| is_inside(path, pattern));
+            ensure!(is_there, Invalid, "there is no tensor at `{pattern}`");
         }
-        let frozen = marked(Self { value, paths: Some(paths) });
+        let frozen = marked(Self { value, freeze: freeze(patterns) });
         // A tie may now be frozen in only some of its places.
         frozen.tensors().map(|_| frozen)
     }
@@ -150,16 +184,10 @@ impl<T> Deref for Frozen<T> {
 
 impl<T: Adapt> Adapt for Frozen<T> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        let (was_frozen, outer_paths) = (walk.frozen, walk.frozen_paths.len());
-        walk.frozen |= self.paths.is_none();
-        for path in self.paths.iter().flat_map(|paths| paths.iter()) {
-            let dot = if walk.path.is_empty() { "" } else { "." };
-            walk.frozen_paths.push(format!("{}{dot}{path}", walk.path));
-            walk.setting(path);
-        }
+        walk.setting(&self.freeze);
+        walk.freezes.push((self.freeze.clone(), walk.path.len()));
         let value = walk.inner(&self.value)?;
-        walk.frozen = was_frozen;
-        walk.frozen_paths.truncate(outer_paths);
-        Ok(Self { value, paths: self.paths.clone() })
+        walk.freezes.pop();
+        Ok(Self { value, freeze: self.freeze.clone() })
     }
 }

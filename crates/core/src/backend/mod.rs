@@ -5,8 +5,8 @@
 //! [`Contiguous`], [`Cast`], [`Unary`] (but for `Relu`), [`Math`], [`Binary`] (but for `Gate`),
 //! [`Compare`], [`Select`], [`Reduce`] (but for `Prod`), [`Locate`], [`MatMul`], [`Gather`],
 //! [`Scatter`] and [`Uniform`]. It may decline any other op, and is then sent that op's parts.
-//! Views, transfers and effects never reach it. On 16-bit floats it must compute in `f32`, and round
-//! each result once, to the type in the task's specs.
+//! Views, transfers, effects and ops whose sizes depend on values never reach it. On 16-bit floats it must
+//! compute in `f32`, and round each result once, to the type in the task's specs.
 
 mod device;
 mod storage;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use crate::error::ensure;
 use crate::layout::{self, Layout};
 use crate::op::Spec;
+use crate::tensor::View;
 use crate::{DType, Device, Result, Tensor};
 
 /// A flat array of elements on a device, in whatever form its back end keeps them.
@@ -52,17 +53,17 @@ impl Storage {
     /// Stands for a result that hasn't been computed. A context knows it by `data`, and it is an error
     /// for it to be read or to reach a back end.
     pub fn placeholder(spec: &Spec, data: impl Any + Send + Sync) -> Result<Tensor> {
-        let (device, dtype, len) =
-            (spec.device().clone(), spec.dtype(), layout::count(spec.shape())?);
-        Self(Arc::new(Block {
-            device,
-            dtype,
-            len,
+        spec.check()?;
+        let view = View::row_major(spec.dims());
+        let storage = Self(Arc::new(Block {
+            device: spec.device().clone(),
+            dtype: spec.dtype(),
+            len: view.layout.len(),
             is_placeholder: true,
             is_unused_gradient: false.into(),
             data,
-        }))
-        .into_tensor(spec.shape())
+        }));
+        Ok(Tensor::with_view(storage, view.into()))
     }
 
     /// Whether it is a [`placeholder`](Self::placeholder).

@@ -41,7 +41,8 @@ pub(crate) use attach::{Attachments, Shared};
 pub use region::{
     as_field, evaluating, is_training, marked, marker, path, region, training, with_paths,
 };
-pub use rehearsal::{Birthplace, Site, rehearse};
+pub(crate) use rehearsal::marker_in_trace;
+pub use rehearsal::{Birthplace, Site, is_tracing, rehearse};
 pub use seam::Call;
 pub use stack::{Handle, attributed_to, caller, is_intercepted, within, without_contexts};
 pub(crate) use stack::{Line, Origin};

@@ -83,6 +83,15 @@ pub fn marker<M: Clone + 'static>() -> Option<M> {
     })
 }
 
+/// The innermost marker of type `M`, unless one of type `Boundary` lies inside it.
+pub(super) fn marker_inside<M: Clone + 'static, Boundary: 'static>() -> Option<M> {
+    let is_either = |label: &&Label| matches!(label, Label::Marker(marker) if marker.is::<M>() || marker.is::<Boundary>());
+    match outwards(regions().as_deref()).find(is_either)? {
+        Label::Marker(marker) => marker.downcast_ref().cloned(),
+        _ => None,
+    }
+}
+
 /// The marker of training mode, or of its end.
 #[derive(Clone, Copy)]
 struct Training(bool);

@@ -52,6 +52,17 @@ pub fn rehearse<R>(body: impl FnOnce() -> R) -> R {
     marked(Rehearsal(NEXT.fetch_add(1, Ordering::Relaxed)), body)
 }
 
+/// Whether this is inside a function that is being captured.
+#[doc(hidden)]
+pub fn is_tracing() -> bool {
+    marker::<Rehearsal>().is_some()
+}
+
+/// The innermost marker of type `M`, unless it was set outside the function that is being captured.
+pub(crate) fn marker_in_trace<M: Clone + 'static>() -> Option<M> {
+    region::marker_inside::<M, Rehearsal>()
+}
+
 /// Where an op stands in a function that is being captured: its line, and the regions and markers around it.
 #[derive(Clone)]
 pub struct Site {

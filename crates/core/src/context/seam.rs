@@ -87,7 +87,7 @@ impl Request<'_> {
             Context,
             "the results {:?} should have the shapes {:?}",
             &outputs[..],
-            self.specs.iter().map(Spec::shape).collect::<Vec<_>>()
+            self.specs.iter().map(Spec::dims).collect::<Vec<_>>()
         );
         Ok(outputs)
     }
@@ -108,6 +108,7 @@ impl Request<'_> {
             return Ok(bare(outputs));
         }
         if let Some(spec) = specs.first()
+            && !specs.iter().any(Spec::has_unknown_size)
             && let Some(outputs) =
                 spec.device().backend().run(&mut Task { op, inputs, specs, buffers })?
         {

@@ -130,7 +130,9 @@ impl Origin {
 /// assert_eq!(slope.item::<f32>()?, 6.0);
 /// # Ok::<(), overdub::Error>(())
 /// ```
-#[derive(Clone)]
+///
+/// The default handle has none of those.
+#[derive(Clone, Default)]
 pub struct Handle {
     contexts: Option<Arc<Frame>>,
     regions: Option<Arc<Region>>,

@@ -1,8 +1,8 @@
 //! The ops that the CPU can run over their own inputs.
 
-use super::{optim, typed};
+use super::{append, optim, typed};
 use crate::Result;
-use crate::op::{AdamStep, InPlace, SgdStep};
+use crate::op::{AdamStep, Append, InPlace, SgdStep};
 
 type Kernel = fn(&mut InPlace<'_>) -> Result<()>;
 
@@ -18,6 +18,9 @@ pub(super) fn kernel(job: &InPlace<'_>) -> Option<Kernel> {
                 });
             }
         )*};
+    }
+    if job.op().is::<Append>() {
+        return Some(append::append);
     }
     // These are computed as `f32`, in memory of their own.
     if job.donated()[0].dtype().is_half() {

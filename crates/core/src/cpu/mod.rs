@@ -1,5 +1,6 @@
 //! The CPU back end. It lays tensors out as `overdub-kernels` wants them, and calls it.
 
+mod append;
 mod arrays;
 mod attention;
 mod elementwise;

@@ -10,7 +10,7 @@ use crate::context::{Call, Context, Key, attributed_to, caller};
 use crate::error::ensure;
 use crate::op::derivative::{Changes, Forwards};
 use crate::op::{Derivative, Forward, Outputs, Spec};
-use crate::{Adapt, Result, Tensor, within};
+use crate::{Adapt, Result, Tensor, size, within};
 
 /// The value of `function` at `at`, and how fast it changes as `at` moves along `direction`.
 ///
@@ -38,7 +38,7 @@ pub fn jvp<T: Adapt, U: Adapt>(
         let tangent =
             Spec::like(leaf.tensor()).matching(leaf.path(), direction.remove(leaf.path()));
         let change = tangent.map_err(|error| error.in_op_at("jvp", &[], line))?;
-        Ok(key.attach(leaf.tensor(), Tangent { is_masked: change.len() > 1, change }))
+        Ok(key.attach(leaf.tensor(), Tangent { is_masked: !change.count().is(1), change }))
     };
     let run =
         || within(Arc::clone(&context), || call_with_lent(at, line, attach, has_tangent, body));
@@ -83,9 +83,9 @@ impl Context for Tangents {
         let mut results = attributed_to(call.location(), push)?.into_iter();
         let attach = |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_float()) {
             Some(tangent) => {
-                let (found, shape) = (tangent.shape(), y.shape());
+                let (found, shape) = (tangent.dims(), y.dims());
                 ensure!(
-                    found == shape,
+                    size::must_match(found, shape),
                     Invalid,
                     "a rule gave a tangent of {found:?} for the shape {shape:?}"
                 );
@@ -106,7 +106,7 @@ fn push_forward(
     let (inputs, specs) = (call.inputs(), call.specs());
     let total = |terms: &mut dyn Iterator<Item = Result<Tensor>>| {
         let sum = terms.reduce(|sum, term| sum? + term);
-        Ok(vec![sum.map(|sum| sum?.broadcast_to(specs[0].shape())).transpose()?])
+        Ok(vec![sum.map(|sum| sum?.broadcast_to(specs[0].dims())).transpose()?])
     };
     match &derivative.forwards {
         Some(Forwards::Rule(rule)) => rule(tangents),
@@ -135,7 +135,7 @@ fn push_forward(
             }
             let pull_back = |at_outputs: &[Option<Tensor>]| {
                 let mut gradients: Changes = vec![None; inputs.len()];
-                let shape = |index: usize| tangents.get(index)?.as_ref().map(Tensor::shape);
+                let shape = |index: usize| tangents.get(index)?.as_ref().map(Tensor::dims);
                 derivative.pull_back(at_outputs, false, shape, |index, gradient| {
                     let earlier = gradients[index].take();
                     gradients[index] =

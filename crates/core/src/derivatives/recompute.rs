@@ -6,7 +6,7 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::tape::{Tape, backward_rule};
-use crate::context::{Backward, Handle, Key, attributed_to, marked, marker};
+use crate::context::{Backward, Handle, Key, attributed_to, marked, marker_in_trace};
 use crate::op::{Derivative, Forward, Op, Outputs};
 use crate::{Adapt, Result, Tensor};
 
@@ -59,7 +59,7 @@ impl PartialEq for Scope {
 
 impl Scope {
     pub(super) fn current() -> Option<Self> {
-        marker()
+        marker_in_trace()
     }
 
     pub(super) fn segment(&self, tape: &Tape) -> Option<Arc<Segment>> {

@@ -55,7 +55,7 @@ pub fn value_and_grad<T: Adapt>(
 
 fn check_scalar(value: &Tensor) -> Result<()> {
     ensure!(
-        value.len() == 1,
+        value.count().must_equal(1),
         Invalid,
         "the function must return one number; sum or average its result"
     );

@@ -158,7 +158,7 @@ impl Tape {
         let (mut pending, mut replays) = (Pending::default(), Replays::default());
         for (edge, seed) in seeds {
             // One with several elements may pick some of them, as each row of a Jacobian does.
-            let is_masked = seed.len() > 1;
+            let is_masked = !seed.count().is(1);
             pending.add(&edge, seed, is_masked)?;
         }
         let mut leaves = BTreeMap::new();
@@ -173,7 +173,7 @@ impl Tape {
                 Rule::Deferred(deferred) => &replays.take(deferred)?,
             };
             let edge = |input: usize| inputs.get(input).and_then(Option::as_ref);
-            let shape = |input| edge(input).map(|edge| edge.node.specs[edge.output].shape());
+            let shape = |input| edge(input).map(|edge| edge.node.specs[edge.output].dims());
             let are_inputs_masked = is_masked || !derivative.masks_nothing;
             let add = |input, gradient| {
                 edge(input).map_or(Ok(()), |edge| pending.add(edge, gradient, are_inputs_masked))

@@ -8,7 +8,7 @@ use super::{Op, Outputs, apply};
 use crate::context::Call;
 use crate::error::ensure;
 use crate::ops::mask_nan;
-use crate::{Error, ErrorKind, Result, Tensor};
+use crate::{Error, ErrorKind, Result, Size, Tensor, size};
 
 /// The call that a derivative rule is asked about.
 #[derive(Debug)]
@@ -238,16 +238,16 @@ impl Derivative {
         &self,
         at_outputs: &[Option<Tensor>],
         is_masked: bool,
-        shape: impl Fn(usize) -> Option<&'s [usize]>,
+        shape: impl Fn(usize) -> Option<&'s [Size]>,
         mut add: impl FnMut(usize, Tensor) -> Result<()>,
     ) -> Result<()> {
         let mut add = |index: usize, gradient: Tensor, is_elementwise: bool| {
             let Some(shape) = shape(index) else { return Ok(()) };
             let is_broadcast = is_elementwise && gradient.rank() >= shape.len();
             let gradient = if is_broadcast { gradient.sum_to(shape)? } else { gradient };
-            let found = gradient.shape();
+            let found = gradient.dims();
             ensure!(
-                found == shape,
+                size::must_match(found, shape),
                 Invalid,
                 "a rule gave a gradient of {found:?} for input {index}, of {shape:?}"
             );

@@ -53,8 +53,8 @@ pub use crate::adapt::state::{ReadState, WriteState};
 pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
 pub use crate::ops::types::*;
-pub use crate::random::keys::{NextKey, Uniform};
-use crate::{Error, ErrorKind, Result, Tensor};
+pub use crate::random::keys::{NextKey, SetNextKey, Uniform};
+use crate::{Error, ErrorKind, Result, Size, Tensor};
 
 /// An operation on tensors, as a value. It holds parameters, but never tensors.
 ///
@@ -65,7 +65,8 @@ pub trait Op: erased::Value + Debug + Send + Sync {
     /// A name for people, in lower case.
     fn name(&self) -> &str;
 
-    /// Validates the inputs, and tells what the results will be. It reads no element.
+    /// Validates the inputs, and tells what the results will be. It reads no element, so an axis that
+    /// depends on their values is [`Size::UNKNOWN`].
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>>;
 
     /// The same results from simpler ops. A primitive returns `None`.
@@ -83,6 +84,12 @@ pub trait Op: erased::Value + Debug + Send + Sync {
     /// Without one, the op is decomposed.
     fn derivative(&self, _forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         Ok(None)
+    }
+
+    /// A copy with each of its settings that is a [`Size`] replaced. An op that holds one must have this,
+    /// since that is how a graph gives it the sizes of each call.
+    fn map_sizes(&self, _replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        None
     }
 
     /// Whether its parts would round too much in 16 bits. They then get such inputs as `f32`, and

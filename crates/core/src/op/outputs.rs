@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::layout;
+use crate::size::{self, Size};
 use crate::tensor::View;
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
@@ -94,14 +95,14 @@ pub struct Spec {
 
 #[derive(Clone)]
 enum Shape {
-    /// That of an existing tensor, which needs neither copying nor checking.
+    /// That of an existing tensor, which needs no copying, or one with formulas.
     Of(Arc<View>),
-    New(Box<[usize]>),
+    Numbers(Box<[usize]>),
 }
 
 impl PartialEq for Spec {
     fn eq(&self, other: &Self) -> bool {
-        (self.shape(), self.dtype, &self.device) == (other.shape(), other.dtype, &other.device)
+        (self.dtype, &self.device) == (other.dtype, &other.device) && self.dims() == other.dims()
     }
 }
 
@@ -110,7 +111,7 @@ impl Eq for Spec {}
 /// As in `f32[2, 3] on cpu`.
 impl fmt::Debug for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?} on {}", self.dtype, self.shape(), self.device)
+        write!(f, "{}{:?} on {}", self.dtype, self.dims(), self.device)
     }
 }
 
@@ -118,7 +119,32 @@ impl Spec {
     /// From its parts.
     #[inline]
     pub fn new(shape: &[usize], dtype: DType, device: &Device) -> Self {
-        Self { shape: Shape::New(shape.into()), dtype, device: device.clone() }
+        Self { shape: Shape::Numbers(shape.into()), dtype, device: device.clone() }
+    }
+
+    /// From its parts, with sizes that may [vary](crate::size).
+    #[inline]
+    pub fn with_dims(dims: &[Size], dtype: DType, device: &Device) -> Self {
+        match dims.iter().any(|size| size.is_symbolic()) {
+            true => Self {
+                shape: Shape::Of(View::row_major(dims).into()),
+                dtype,
+                device: device.clone(),
+            },
+            false => Self::new(size::as_shape(dims), dtype, device),
+        }
+    }
+
+    /// Sizes that may vary, with the element type and device of an existing tensor.
+    #[inline]
+    pub fn sized(dims: &[Size], like: &Tensor) -> Self {
+        Self::with_dims(dims, like.dtype(), like.device())
+    }
+
+    /// The same, with each size replaced.
+    pub fn map_sizes(&self, replace: impl FnMut(Size) -> Size) -> Self {
+        let dims: size::Sizes = self.dims().iter().copied().map(replace).collect();
+        Self::with_dims(&dims, self.dtype, &self.device)
     }
 
     /// That of an existing tensor.
@@ -134,26 +160,49 @@ impl Spec {
         Self::new(shape, like.dtype(), like.device())
     }
 
-    /// The size along each axis.
+    /// The size along each axis, as plain numbers: see [`Tensor::shape`].
     #[inline]
+    #[track_caller]
     pub fn shape(&self) -> &[usize] {
         match &self.shape {
-            Shape::Of(view) => &view.layout.shape,
-            Shape::New(shape) => shape,
+            Shape::Of(view) => view.shape(),
+            Shape::Numbers(shape) => shape,
         }
+    }
+
+    /// The size along each axis, which may vary.
+    #[inline]
+    pub fn dims(&self) -> &[Size] {
+        match &self.shape {
+            Shape::Of(view) => view.dims(),
+            // One that is too large to be a size doesn't pass `check`.
+            Shape::Numbers(shape) => size::of_shape(shape),
+        }
+    }
+
+    /// Whether some size is [`Size::UNKNOWN`].
+    #[inline]
+    pub fn has_unknown_size(&self) -> bool {
+        matches!(&self.shape, Shape::Of(view) if view.has_formulas() && view.dims().iter().any(|size| size.is_unknown()))
     }
 
     /// Checks that the sizes don't overflow.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        if let Shape::New(shape) = &self.shape { layout::count(shape).map(drop) } else { Ok(()) }
+        match &self.shape {
+            Shape::Of(view) if !view.has_formulas() => Ok(()),
+            Shape::Of(view) => layout::count(&view.layout.shape).map(drop),
+            Shape::Numbers(shape) => layout::count(shape).map(drop),
+        }
     }
 
     /// Whether `tensor` has this shape.
     #[inline]
     pub(crate) fn fits(&self, tensor: &Tensor) -> bool {
+        let fits = |(size, &found): (&Size, &Size)| size.is_unknown() || size.must_equal(found);
         matches!(&self.shape, Shape::Of(view) if Arc::ptr_eq(view, &tensor.view))
-            || tensor.has_shape(self.shape())
+            || (self.dims().len() == tensor.rank()
+                && self.dims().iter().zip(tensor.dims()).all(fits))
     }
 
     /// Checks that a tensor was given for the field at `path`, and is like this.

@@ -182,7 +182,7 @@ impl Op for ActivationGrad {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, dy] = exactly(inputs)?;
-        dy.expect("the output's gradient", x.shape(), x)?;
+        dy.expect("the output's gradient", x.dims(), x)?;
         self.activation.infer(&[x])
     }
 
@@ -210,7 +210,7 @@ impl Tensor {
             let slopes = match slopes.len() {
                 1 => slopes.reshape([])?,
                 _ => slopes
-                    .expect("the slopes", &[self.size(1)?], self)
+                    .expect("the slopes", [self.dim(1)?], self)
                     .and_then(|()| slopes.per_channel(self.rank()))?,
             };
             self.gt(0)?.select(self, self * slopes)
@@ -222,7 +222,7 @@ impl Tensor {
     pub fn rrelu(&self, low: f64, high: f64) -> Result<Self> {
         self.formula("rrelu", |x| {
             ensure!(low <= high, Invalid, "the bounds {low} and {high} aren't in order");
-            let draws = random::uniform(x.shape(), x.dtype())?.to(x.device())?;
+            let draws = random::uniform(x.dims(), x.dtype())?.to(x.device())?;
             x.gt(0)?.select(x, x * ((draws * (high - low))? + low))
         })
     }

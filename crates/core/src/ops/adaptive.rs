@@ -4,22 +4,22 @@
 use std::ops::Range;
 
 use super::create::positions;
-use super::window::{THREE_AXES, could_be_one_picture, spatial_axes};
+use super::window::{THREE_AXES, could_be_one_picture, spatial_axes, spatial_rank};
 use super::{PerAxis, Pool, avg_pool, max_pool};
 use crate::error::ensure;
 use crate::op::function;
-use crate::{Result, Tensor, layout};
+use crate::{Result, Tensor, layout, size};
 
 /// The mean of each of `size` windows along each spatial axis of `[batch, channels, …]`.
 #[track_caller]
 pub fn adaptive_avg_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor> {
     x.formula("adaptive_avg_pool", |x| {
         adaptive(x, &size.into(), avg_pool, |windows, axis, counts| {
-            let taps = positions(windows.shape()[axis + 1], |tap| tap, x.device())?;
+            let taps = positions(windows.size(axis + 1)?, |tap| tap, x.device())?;
             let is_real =
-                taps.along(axis + 1, windows.shape())?.lt(counts.along(axis, windows.shape()))?;
+                taps.along(axis + 1, windows.dims())?.lt(counts.along(axis, windows.dims()))?;
             let sums = is_real.select(windows, 0)?.sum(axis + 1)?;
-            &sums / counts.cast(x.dtype())?.along(axis, sums.shape())
+            &sums / counts.cast(x.dtype())?.along(axis, sums.dims())
         })
     })
 }
@@ -41,11 +41,13 @@ pub fn adaptive_max_pool(x: &Tensor, size: impl Into<PerAxis>) -> Result<Tensor>
 pub fn global_avg_pool(x: &Tensor) -> Result<Tensor> {
     function("global_avg_pool", &[x], || {
         ensure!(
-            !could_be_one_picture(x.shape()),
+            !could_be_one_picture(x.dims()),
             Invalid,
             "{THREE_AXES}, and signals take `mean(2)`"
         );
-        x.mean(Vec::from_iter(spatial_axes(x, &1.into())?.map(|(axis, _)| axis)))
+        let hints = size::hints(x.dims());
+        ensure!(!hints[2.min(x.rank())..].contains(&0), Invalid, "an image can't have a size of 0");
+        x.mean(Vec::from_iter((2..2 + spatial_rank(&hints)?).rev()))
     })
 }
 
@@ -54,11 +56,11 @@ pub fn global_avg_pool(x: &Tensor) -> Result<Tensor> {
 pub fn global_max_pool(x: &Tensor) -> Result<Tensor> {
     function("global_max_pool", &[x], || {
         ensure!(
-            !could_be_one_picture(x.shape()),
+            !could_be_one_picture(x.dims()),
             Invalid,
             "{THREE_AXES}, and signals take `max(2)`"
         );
-        adaptive_max_pool(x, 1)?.reshape(&x.shape()[..2])
+        adaptive_max_pool(x, 1)?.reshape(&x.dims()[..2])
     })
 }
 
@@ -71,12 +73,13 @@ fn adaptive(
     uneven: impl Fn(&Tensor, usize, &Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
     let axes: Vec<_> = spatial_axes(x, size)?.collect();
-    if axes.iter().all(|&(axis, new)| x.shape()[axis].is_multiple_of(new)) {
-        let windows: Vec<_> = axes.iter().rev().map(|&(axis, new)| x.shape()[axis] / new).collect();
+    let sizes = crate::size::pinned(&x.dims()[2..]);
+    if axes.iter().all(|&(axis, new)| sizes[axis - 2].is_multiple_of(new)) {
+        let windows: Vec<_> = axes.iter().rev().map(|&(axis, new)| sizes[axis - 2] / new).collect();
         return even(x, &Pool::new(&windows[..]));
     }
     axes.into_iter().try_fold(x.clone(), |x, (axis, new)| {
-        let old = x.shape()[axis];
+        let old = sizes[axis - 2];
         let window = |i: usize| -> Range<usize> {
             let edge = |i: usize| i as u128 * old as u128;
             (edge(i) / new as u128) as usize..edge(i + 1).div_ceil(new as u128) as usize

@@ -1,6 +1,6 @@
 //! Element-wise functions that are a line or two of others.
 
-use super::create::positions;
+use super::create::arange;
 use crate::error::ensure;
 use crate::op::function;
 use crate::{DType, Result, Scalar, Tensor};
@@ -81,7 +81,7 @@ impl Tensor {
 
     /// Each column's position less each row's.
     pub(super) fn diagonals(&self) -> Result<Self> {
-        let along = |axis: i32| positions(self.size(axis)?, |i| i, self.device());
+        let along = |axis: i32| arange(self.dim(axis)?, self.device());
         along(-1) - along(-2)?.unsqueeze(1)?
     }
 }

@@ -4,7 +4,8 @@ use overdub_kernels::elementwise::chain::Step;
 
 use crate::error::ensure;
 use crate::op::{Activation, Binary, Compare, Math, Op, Outputs, Select, Spec, Unary, run};
-use crate::{DType, Error, ErrorKind, Result, Tensor, layout};
+use crate::size::{self, Sizes};
+use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 /// A composite of floats of one type and of masks, which all broadcast. Its result is its last step's.
 #[derive(Clone, Debug, Default)]
@@ -77,10 +78,9 @@ impl Op for Chain {
         for (count, (_, operands)) in (inputs.len()..).zip(self.steps()) {
             ensure!(operands.iter().all(|&x| x < count), Invalid, "a step reads a later one");
         }
-        let shape = inputs
-            .iter()
-            .try_fold(layout::dims(&[]), |all, x| layout::broadcast(&all, x.shape()))?;
-        Ok(Spec::shaped(&shape, numbers[0]).into())
+        let shape =
+            inputs.iter().try_fold(Sizes::new(), |all, x| size::broadcast(&all, x.dims()))?;
+        Ok(Spec::sized(&shape, numbers[0]).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -88,6 +88,6 @@ impl Op for Chain {
         for (op, operands) in self.steps() {
             values.push(run(op, &Vec::from_iter(operands.iter().map(|&x| &values[x])))?);
         }
-        Ok(Some(values[values.len() - 1].broadcast_to(self.infer(inputs)?[0].shape())?.into()))
+        Ok(Some(values[values.len() - 1].broadcast_to(self.infer(inputs)?[0].dims())?.into()))
     }
 }

@@ -5,8 +5,9 @@ use overdub_kernels::conv::Problem;
 use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
-use crate::layout::Dims;
+use crate::layout::{self, Dims};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
 /// The options of a convolution. The default has stride 1, no padding and one group.
@@ -72,7 +73,7 @@ pub fn conv_with_bias(
     bias: Option<&Tensor>,
     options: &Conv,
 ) -> Result<Tensor> {
-    let (op, weight) = Convolution::new(ConvPass::Forward, x.shape(), weight, options)?;
+    let (op, weight) = Convolution::new(ConvPass::Forward, x.dims(), weight, options)?;
     match bias {
         Some(bias) => run(&op, &[x, &weight, bias]),
         None => run(&op, &[x, &weight]),
@@ -90,7 +91,7 @@ pub fn conv_transpose(
     options: &Conv,
     output_padding: impl Into<PerAxis>,
 ) -> Result<Tensor> {
-    let shape = transposed_shape(x.shape(), weight.shape(), options, &output_padding.into());
+    let shape = transposed_shape(x.dims(), weight.shape(), options, &output_padding.into());
     let (op, weight) = Convolution::new(
         ConvPass::InputGrad,
         &shape.in_op("conv_transpose", &[x, weight])?,
@@ -101,16 +102,16 @@ pub fn conv_transpose(
 }
 
 fn transposed_shape(
-    x: &[usize],
+    x: &[Size],
     weight: &[usize],
     options: &Conv,
     extra: &PerAxis,
-) -> Result<Vec<usize>> {
-    let fits = x.len() >= 3 && x.len() == weight.len() && x[1] == weight[0];
+) -> Result<Vec<Size>> {
+    let fits = x.len() >= 3 && x.len() == weight.len() && x[1].must_equal(weight[0]);
     ensure!(fits, Invalid, "an input of [batch, channels, …] needs a weight of [channels, _, …]");
     let Steps { stride, dilation, before, after } = options.steps(x.len() - 2)?;
     let extra = extra.for_axes(x.len() - 2)?;
-    let mut shape = vec![x[0], weight[1].saturating_mul(options.groups)];
+    let mut shape = vec![x[0], Size::from(weight[1]) * options.groups];
     for (a, (&len, &taps)) in x[2..].iter().zip(&weight[2..]).enumerate() {
         ensure!(
             extra[a] < stride[a],
@@ -119,12 +120,10 @@ fn transposed_shape(
             extra[a],
             stride[a]
         );
-        let reach = |count: usize, step: usize| count.saturating_sub(1).saturating_mul(step);
-        let full = reach(len, stride[a])
-            .saturating_add(reach(taps, dilation[a]))
-            .saturating_add(extra[a] + 1);
-        let size = full.saturating_sub(before[a].saturating_add(after[a]));
-        ensure!(size > 0, Invalid, "the padding leaves nothing of an output of {full}");
+        let reach = |count: Size, step: usize| (count - 1) * step;
+        let full = reach(len, stride[a]) + reach(taps.into(), dilation[a]) + extra[a] + 1;
+        let size = full - before[a] - after[a];
+        ensure!(size.hint() > 0, Invalid, "the padding leaves nothing of an output of {full}");
         shape.push(size);
     }
     Ok(shape)
@@ -150,7 +149,7 @@ pub struct Convolution {
     /// The options. A kernel that was to be flipped already has been.
     pub options: Conv,
     /// The shape of the forward pass's input.
-    pub input: Vec<usize>,
+    pub input: Vec<Size>,
     /// The shape of its weight.
     pub weight: Vec<usize>,
 }
@@ -160,7 +159,7 @@ impl Convolution {
     #[track_caller]
     fn new(
         pass: ConvPass,
-        input: &[usize],
+        input: &[Size],
         weight: &Tensor,
         options: &Conv,
     ) -> Result<(Self, Tensor)> {
@@ -174,8 +173,13 @@ impl Convolution {
         Ok((op, weight.flip(flipped)?))
     }
 
-    fn slides(&self) -> Result<Vec<Slide>> {
-        let (input, weight, groups) = (&self.input, &self.weight, self.options.groups);
+    /// The shape of the forward pass's input, as plain numbers.
+    pub fn input_shape(&self) -> Vec<usize> {
+        size::pinned(&self.input).into_vec()
+    }
+
+    fn slides(&self, input: &[usize]) -> Result<Vec<Slide>> {
+        let (weight, groups) = (&self.weight, self.options.groups);
         ensure!(
             input.len() == weight.len(),
             Invalid,
@@ -192,12 +196,20 @@ impl Convolution {
         Ok(slides)
     }
 
-    /// The checked sizes, and the shape of the forward pass's output.
+    /// The checked sizes, from their hints, and the shape of the forward pass's output.
     pub(crate) fn problem(&self) -> Result<(Problem, Dims)> {
-        let slides = self.slides()?;
-        let (batch, channels) = (self.input[0], [self.input[1], self.weight[0]]);
+        let input = size::hints(&self.input);
+        layout::count(&input)?;
+        let slides = self.slides(&input)?;
+        let (batch, channels) = (input[0], [input[1], self.weight[0]]);
         let problem = Problem::new(batch, channels, self.options.groups, &Slide::windows(&slides))?;
         Ok((problem, Slide::output_shape(&slides, batch, channels[1])))
+    }
+
+    pub(super) fn with_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Self {
+        let mut op = self.clone();
+        size::replace_all(&mut op.input, replace);
+        op
     }
 
     /// A rule that runs another pass, on the gradient and one tensor that it keeps.
@@ -212,9 +224,9 @@ impl Convolution {
 
     /// The forward pass as one matrix product for each tap.
     fn by_taps(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let (slides, groups) = (self.slides()?, self.options.groups);
+        let (slides, groups) = (self.slides(x.shape())?, self.options.groups);
         let taps = Slide::all_taps(&slides, x)?;
-        let shape = Slide::output_shape(&slides, self.input[0], self.weight[0]);
+        let shape = Slide::output_shape(&slides, x.shape()[0], self.weight[0]);
         let (inputs, pixels) = (self.weight[1], shape[2..].iter().product());
         let weight = weight.reshape([groups, shape[1] / groups, inputs, taps.len()])?;
         let product = |(index, x): (usize, &Tensor)| {
@@ -239,7 +251,13 @@ impl Op for Convolution {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let (_, output) = self.problem()?;
+        let (weight, mut output): (_, size::Sizes) =
+            (size::of_shape(&self.weight), size::of_shape(&self.problem()?.1).into());
+        if self.input.iter().any(|size| size.is_symbolic()) {
+            self.input[1].must_equal(self.input[1].hint());
+            output = self.options.motion.output_dims(&self.input, &self.weight[2..].into())?;
+            output[1] = weight[0];
+        }
         let [a, b] = match *inputs {
             [x, weight, bias] if self.pass == ConvPass::Forward => {
                 bias.expect("the bias", &self.weight[..1], x)?;
@@ -247,15 +265,19 @@ impl Op for Convolution {
             }
             _ => exactly(inputs)?,
         };
-        let [a_shape, b_shape, result]: [&[usize]; 3] = match self.pass {
-            ConvPass::Forward => [&self.input, &self.weight, &output],
-            ConvPass::InputGrad => [&output, &self.weight, &self.input],
-            ConvPass::WeightGrad => [&self.input, &output, &self.weight],
+        let [a_shape, b_shape, result]: [&[Size]; 3] = match self.pass {
+            ConvPass::Forward => [&self.input, weight, &output],
+            ConvPass::InputGrad => [&output, weight, &self.input],
+            ConvPass::WeightGrad => [&self.input, &output, weight],
         };
         a.expect_float()?;
         a.expect("the first input", a_shape, a)?;
         b.expect("the second input", b_shape, a)?;
-        Ok(Spec::shaped(result, a).into())
+        Ok(Spec::sized(result, a).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        Some(Box::new(self.with_sizes(replace)))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -265,7 +287,9 @@ impl Op for Convolution {
         let result = match (self.pass, inputs.get(2)) {
             (ConvPass::Forward, None) => self.by_taps(a, b),
             (ConvPass::Forward, Some(bias)) => self.by_taps(a, b)? + bias.per_channel(a.rank()),
-            (ConvPass::InputGrad, _) => pull_back(&zeros(&self.input)?, a, |x| self.by_taps(x, b)),
+            (ConvPass::InputGrad, _) => {
+                pull_back(&zeros(&self.input_shape())?, a, |x| self.by_taps(x, b))
+            }
             (ConvPass::WeightGrad, _) => {
                 pull_back(&zeros(&self.weight)?, b, |w| self.by_taps(a, w))
             }

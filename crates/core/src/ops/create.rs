@@ -2,9 +2,11 @@
 
 use overdub_kernels::{Buffer, Number};
 
+use crate::context::{attributed_to, caller, without_contexts};
 use crate::error::{InOp, ensure};
 use crate::op::{Op, Outputs, Spec, exactly, run};
-use crate::{DType, Device, Element, Result, Scalar, Tensor, layout};
+use crate::size::{self, Shape, Size};
+use crate::{Adapt, DType, Device, Element, Result, Scalar, Tensor, layout};
 
 /// The primitive that makes a tensor of one value. It has no input.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,31 +36,120 @@ impl Op for Full {
         ensure!(value.fits(dtype), DType, "{dtype} can't hold {value}");
         Ok(self.spec.clone().into())
     }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        Some(Box::new(Self { value: self.value, spec: self.spec.map_sizes(replace) }))
+    }
+}
+
+/// Makes a vector of evenly spaced `i64`s, whose ends vary from call to call. It has no input.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Progression {
+    /// The first element.
+    pub start: Size,
+    /// What each adds to the one before.
+    pub step: Size,
+    /// The number of elements.
+    pub len: Size,
+    /// Where they are.
+    pub device: Device,
+}
+
+impl Op for Progression {
+    fn name(&self) -> &str {
+        "arange"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [] = exactly(inputs)?;
+        Ok(Spec::with_dims(&[self.len], DType::I64, &self.device).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let [start, step, len] = [self.start, self.step, self.len].map(replace);
+        Some(Box::new(Self { start, step, len, device: self.device.clone() }))
+    }
+
+    fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [start, step] = [self.start, self.step].map(|size| size.pinned() as isize as i64);
+        let entry = |i: usize| start.wrapping_add(step.wrapping_mul(i as i64));
+        Ok(Some(table(self.len.pinned(), entry, &self.device)?.into()))
+    }
+}
+
+/// Makes a tensor of `i64`s on the CPU from sizes that vary from call to call. It has no input.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FromSizes {
+    /// The elements, in row-major order.
+    pub sizes: Vec<Size>,
+    /// The result's shape.
+    pub shape: Vec<usize>,
+}
+
+impl Op for FromSizes {
+    fn name(&self) -> &str {
+        "from_sizes"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let ([], Self { sizes, shape }) = (exactly(inputs)?, self);
+        let (needed, given) = (layout::count(shape)?, sizes.len());
+        ensure!(needed == given, Invalid, "the shape {shape:?} needs {needed} sizes, not {given}");
+        Ok(Spec::new(shape, DType::I64, &Device::cpu()).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let mut op = self.clone();
+        size::replace_all(&mut op.sizes, replace);
+        Some(Box::new(op))
+    }
+
+    fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
+        let values = self.sizes.iter().map(|size| size.pinned() as isize as i64).collect();
+        Ok(Some(Tensor::from_vec::<i64>(values, &self.shape)?.into()))
+    }
+}
+
+/// Applies an op that has no input. Without a formula in it, its result is a constant that no context need see made.
+#[track_caller]
+fn constant(op: &dyn Op, sizes: &[Size]) -> Result<Tensor> {
+    match sizes.iter().all(|size| size.constant().is_some()) {
+        true => attributed_to(caller(), || without_contexts(|| run(op, &[]))),
+        false => run(op, &[]),
+    }
+}
+
+/// `len` positions from `start`, `step` apart.
+#[track_caller]
+pub(crate) fn progression(start: Size, step: Size, len: Size, device: &Device) -> Result<Tensor> {
+    constant(&Progression { start, step, len, device: device.clone() }, &[start, step, len])
+}
+
+/// The positions from 0 up to `len`.
+#[track_caller]
+pub(crate) fn arange(len: Size, device: &Device) -> Result<Tensor> {
+    progression(0.into(), 1.into(), len, device)
 }
 
 impl Tensor {
     /// A tensor on the CPU with `value` everywhere. It takes the memory of one element.
     #[track_caller]
-    pub fn full(
-        shape: impl AsRef<[usize]>,
-        value: impl Into<Scalar>,
-        dtype: DType,
-    ) -> Result<Self> {
-        run(
-            &Full { value: value.into(), spec: Spec::new(shape.as_ref(), dtype, &Device::cpu()) },
-            &[],
-        )
+    pub fn full(shape: impl Shape, value: impl Into<Scalar>, dtype: DType) -> Result<Self> {
+        let spec = Spec::with_dims(&shape.sizes(), dtype, &Device::cpu());
+        run(&Full { value: value.into(), spec }, &[])
     }
 
     /// [`full`](Self::full) of 0.
     #[track_caller]
-    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+    pub fn zeros(shape: impl Shape, dtype: DType) -> Result<Self> {
         Self::full(shape, 0, dtype)
     }
 
     /// [`full`](Self::full) of 1.
     #[track_caller]
-    pub fn ones(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
+    pub fn ones(shape: impl Shape, dtype: DType) -> Result<Self> {
         Self::full(shape, 1, dtype)
     }
 
@@ -70,8 +161,24 @@ impl Tensor {
 
     /// The `i64`s from 0 up to `len`, on the CPU.
     #[track_caller]
-    pub fn arange(len: usize) -> Result<Self> {
-        positions(len, |i| i, &Device::cpu())
+    pub fn arange(len: impl Into<Size>) -> Result<Self> {
+        arange(len.into(), &Device::cpu())
+    }
+
+    /// `len` of the `i64`s from `start` on, `step` apart, on the CPU.
+    #[track_caller]
+    pub fn progression(
+        start: impl Into<Size>,
+        step: impl Into<Size>,
+        len: impl Into<Size>,
+    ) -> Result<Self> {
+        progression(start.into(), step.into(), len.into(), &Device::cpu())
+    }
+
+    /// Sizes as `i64`s on the CPU, in row-major order.
+    #[track_caller]
+    pub fn from_sizes(sizes: &[Size], shape: impl AsRef<[usize]>) -> Result<Self> {
+        constant(&FromSizes { sizes: sizes.to_vec(), shape: shape.as_ref().to_vec() }, sizes)
     }
 
     /// The identity matrix, on the CPU.
@@ -91,6 +198,15 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Result<Self> {
         run(&Full { value: value.into(), spec: Spec::shaped(&[], self) }, &[])
+    }
+
+    /// [`scalar`](Self::scalar), of a size.
+    #[track_caller]
+    pub(crate) fn scalar_from_size(&self, size: Size) -> Result<Self> {
+        match size.constant() {
+            Some(number) => self.scalar(number),
+            None => Self::from_sizes(&[size], [])?.cast(self.dtype())?.to(self.device()),
+        }
     }
 }
 

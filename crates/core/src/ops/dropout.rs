@@ -28,7 +28,7 @@ impl Op for Dropout {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let ([x, key], p) = (exactly(inputs)?, self.probability);
-        let draws = run(&Uniform { shape: x.shape().to_vec(), dtype: DType::F32 }, &[key])?;
+        let draws = run(&Uniform { shape: x.dims().to_vec(), dtype: DType::F32 }, &[key])?;
         let scale = x.scalar(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })?;
         Ok(Some((x * draws.ge(p)?.select(&scale, 0))?.into()))
     }

@@ -3,9 +3,10 @@
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
-use super::create::positions;
+use super::create::arange;
 use crate::error::ensure;
 use crate::op::function;
+use crate::size::{self, Size};
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// The name of an axis.
@@ -85,12 +86,7 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
     let (mut inputs, mut counts) = (Vec::new(), BTreeMap::<Label, usize>::new());
     for (term, x) in terms.into_iter().zip(operands) {
         let own = labels(term, &|letters| x.rank().saturating_sub(letters))?;
-        ensure!(
-            own.len() == x.rank(),
-            Invalid,
-            "`{term}` doesn't name the axes of {:?}",
-            x.shape()
-        );
+        ensure!(own.len() == x.rank(), Invalid, "`{term}` doesn't name the axes of {:?}", x.dims());
         own.iter().for_each(|&label| *counts.entry(label).or_default() += 1);
         inputs.push(own);
     }
@@ -111,15 +107,14 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
     Ok((inputs, result))
 }
 
-fn sizes(labels: &[Vec<Label>], operands: &[&Tensor]) -> Result<BTreeMap<Label, usize>> {
+fn sizes(labels: &[Vec<Label>], operands: &[&Tensor]) -> Result<BTreeMap<Label, Size>> {
     let mut sizes = BTreeMap::new();
-    for (&label, &size) in
-        labels.iter().zip(operands).flat_map(|(own, x)| own.iter().zip(x.shape()))
+    for (&label, &size) in labels.iter().zip(operands).flat_map(|(own, x)| own.iter().zip(x.dims()))
     {
-        match *sizes.entry(label).or_insert(size) {
-            1 => drop(sizes.insert(label, size)),
-            known if size == known || size == 1 => {}
-            known => {
+        let known = *sizes.entry(label).or_insert(size);
+        match known.broadcast(size) {
+            Some(joint) => drop(sizes.insert(label, joint)),
+            None => {
                 let name = if let Label::Letter(letter) = label {
                     letter.into()
                 } else {
@@ -156,9 +151,9 @@ impl Term {
             if let [first] = self.axes(&self.labels[second..=second])[..]
                 && first != second
             {
-                let size = self.x.shape()[first];
-                let shape = crate::layout::resized(self.x.shape(), second, 1);
-                let same = positions(size, |i| i, self.x.device())?.along(first, &shape)?;
+                let size = self.x.dims()[first];
+                let shape = size::resized(self.x.dims(), second, 1);
+                let same = arange(size, self.x.device())?.along(first, &shape)?;
                 self.x = self.x.gather(second, &same)?.squeeze(second)?;
                 self.labels.remove(second);
             }
@@ -185,11 +180,11 @@ impl Term {
         let columns: Vec<_> =
             right.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
         let shape = |term: &Self, labels: &[Label]| {
-            Vec::from_iter(term.axes(labels).into_iter().map(|axis| term.x.shape()[axis]))
+            Vec::from_iter(term.axes(labels).into_iter().map(|axis| term.x.dims()[axis]))
         };
         let matrices = |term: &Self, groups: [&[Label]; 3]| {
             term.arranged(&groups.concat())?
-                .reshape(groups.map(|group| shape(term, group).iter().product()))
+                .reshape(groups.map(|group| size::product(&shape(term, group))))
         };
         let product = matrices(&left, [&batch, &rows, &depth])?
             .matmul(&matrices(&right, [&batch, &depth, &columns])?)?;

@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::op::{
     Binary, Compare, Derivative, Forward, Math, Op, Outputs, Spec, Unary, exactly, run,
 };
-use crate::{DType, Operand, Result, Tensor, layout};
+use crate::{DType, Operand, Result, Tensor, size};
 
 fn expect_numbers(x: &Tensor) -> Result<()> {
     ensure!(x.dtype() != DType::Bool, DType, "bools have no arithmetic; convert with `cast`");
@@ -86,10 +86,10 @@ impl Op for Binary {
             Self::Maximum | Self::Minimum => {}
             _ => expect_numbers(a)?,
         }
-        if a.has_shape(b.shape()) {
+        if size::are_same(a.dims(), b.dims()) {
             return Ok(Spec::like(a).into());
         }
-        Ok(Spec::shaped(&layout::broadcast(a.shape(), b.shape())?, a).into())
+        Ok(Spec::sized(&size::broadcast(a.dims(), b.dims())?, a).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -161,7 +161,7 @@ impl Op for Compare {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [a, b] = exactly(inputs)?;
         b.expect_dtype(a.dtype())?;
-        Ok(Spec::new(&layout::broadcast(a.shape(), b.shape())?, DType::Bool, a.device()).into())
+        Ok(Spec::with_dims(&size::broadcast(a.dims(), b.dims())?, DType::Bool, a.device()).into())
     }
 }
 
@@ -179,8 +179,8 @@ impl Op for Select {
         let [mask, a, b] = exactly(inputs)?;
         mask.expect_dtype(DType::Bool)?;
         b.expect_dtype(a.dtype())?;
-        let shape = layout::broadcast(mask.shape(), &layout::broadcast(a.shape(), b.shape())?)?;
-        Ok(Spec::shaped(&shape, a).into())
+        let shape = size::broadcast(mask.dims(), &size::broadcast(a.dims(), b.dims())?)?;
+        Ok(Spec::sized(&shape, a).into())
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
@@ -207,7 +207,7 @@ impl Op for Cast {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         ensure!(self.dtype != DType::Bool, DType, "bools come from comparisons");
-        Ok(Spec::new(x.shape(), self.dtype, x.device()).into())
+        Ok(Spec::with_dims(x.dims(), self.dtype, x.device()).into())
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {

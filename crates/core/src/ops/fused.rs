@@ -4,7 +4,7 @@ use overdub_kernels::elementwise::activation::Activation as Kernel;
 
 use crate::error::ensure;
 use crate::op::{Activation, ConvPass, Convolution, MatMul, Op, Outputs, Spec, Unary, run};
-use crate::{Result, Tensor};
+use crate::{Result, Size, Tensor};
 
 /// `activation(product + bias + residual)`: a composite of the product's two inputs, then any bias,
 /// with one value for each position along axis 1, and then any residual, of the result's shape.
@@ -91,10 +91,15 @@ impl Op for Fused {
             Invalid,
             "both factors must be matrices"
         );
-        let ([bias, residual], shape) = (self.terms(inputs), specs[0].shape());
+        let ([bias, residual], shape) = (self.terms(inputs), specs[0].dims());
         bias.map(|bias| bias.expect("the bias", &shape[1..2], x)).transpose()?;
         residual.map(|residual| residual.expect("the residual", shape, x)).transpose()?;
         Ok(specs)
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let convolution = Some(self.convolution()?.with_sizes(replace));
+        Some(Box::new(Self { convolution, ..self.clone() }))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

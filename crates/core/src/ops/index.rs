@@ -1,9 +1,10 @@
 //! Reading and accumulating at indices.
 
-use super::create::positions;
+use super::create::progression;
 use crate::error::{InOp, ensure};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
-use crate::{Axes, Axis, DType, Result, Tensor, layout};
+use crate::size::{self, Size};
+use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// The primitive behind [`Tensor::gather`], of a table and `i64` indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,19 +22,19 @@ impl Op for Gather {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [table, indices] = exactly(inputs)?;
         indices.expect_dtype(DType::I64)?;
-        let (axis, size) = (self.axis, table.size(self.axis)?);
+        let (axis, size) = (self.axis, table.dim(self.axis)?);
         ensure!(
             indices.rank() == table.rank()
-                && layout::resized(indices.shape(), axis, size)[..] == *table.shape(),
+                && size::must_match(&size::resized(indices.dims(), axis, size), table.dims()),
             Invalid,
             "the indices must have the table's shape, except along axis {axis}"
         );
-        Ok(Spec::shaped(indices.shape(), table).into())
+        Ok(Spec::sized(indices.dims(), table).into())
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [table, indices] = forward.inputs()?;
-        let (axis, size) = (self.axis, table.shape()[self.axis]);
+        let (axis, size) = (self.axis, table.dims()[self.axis]);
         Ok(Some(Derivative::new().input(0, move |dy| dy.scatter(axis, &indices, size)).linear()))
     }
 }
@@ -45,7 +46,7 @@ pub struct Scatter {
     /// The axis that is indexed.
     pub axis: usize,
     /// The result's size along it.
-    pub size: usize,
+    pub size: Size,
 }
 
 impl Op for Scatter {
@@ -56,10 +57,18 @@ impl Op for Scatter {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [values, indices] = exactly(inputs)?;
         indices.expect_dtype(DType::I64)?;
-        values.size(self.axis)?;
+        values.dim(self.axis)?;
         ensure!(values.dtype() != DType::Bool, DType, "bools can't be summed; convert with `cast`");
-        ensure!(indices.shape() == values.shape(), Invalid, "each value needs one index");
-        Ok(Spec::shaped(&layout::resized(values.shape(), self.axis, self.size), values).into())
+        ensure!(
+            size::must_match(indices.dims(), values.dims()),
+            Invalid,
+            "each value needs one index"
+        );
+        Ok(Spec::sized(&size::resized(values.dims(), self.axis, self.size), values).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        Some(Box::new(Self { size: replace(self.size), ..*self }))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
@@ -80,8 +89,8 @@ impl Tensor {
     /// The transpose of [`gather`](Self::gather): adds each element at its index, into zeros that
     /// have `size` positions along `axis`.
     #[track_caller]
-    pub fn scatter(&self, axis: impl Axis, indices: &Self, size: usize) -> Result<Self> {
-        let op = Scatter { axis: self.axis("scatter", axis)?, size };
+    pub fn scatter(&self, axis: impl Axis, indices: &Self, size: impl Into<Size>) -> Result<Self> {
+        let op = Scatter { axis: self.axis("scatter", axis)?, size: size.into() };
         run(&op, &[self, &indices.as_indices("scatter")?])
     }
 
@@ -89,8 +98,8 @@ impl Tensor {
     #[track_caller]
     pub fn scatter_add(&self, axis: impl Axis, indices: &Self, values: &Self) -> Result<Self> {
         function("scatter_add", &[self, indices, values], || {
-            let sums = values.scatter(axis, indices, self.size(axis)?)?;
-            sums.expect("the scattered values", self.shape(), self)?;
+            let sums = values.scatter(axis, indices, self.dim(axis)?)?;
+            sums.expect("the scattered values", self.dims(), self)?;
             self + sums
         })
     }
@@ -100,9 +109,9 @@ impl Tensor {
     #[track_caller]
     pub fn scatter_set(&self, axis: impl Axis, indices: &Self, values: &Self) -> Result<Self> {
         function("scatter_set", &[self, indices, values], || {
-            let size = self.size(axis)?;
+            let size = self.dim(axis)?;
             let sums = values.scatter(axis, indices, size)?;
-            sums.expect("the scattered values", self.shape(), self)?;
+            sums.expect("the scattered values", self.dims(), self)?;
             let hits = indices.cast(DType::I64)?.full_like(1)?.scatter(axis, indices, size)?;
             hits.ne(0)?.select(&sums, self)
         })
@@ -110,7 +119,7 @@ impl Tensor {
 
     /// For integer classes, a new last axis with 1 at each one's position and 0 elsewhere.
     #[track_caller]
-    pub fn one_hot(&self, classes: usize, dtype: DType) -> Result<Self> {
+    pub fn one_hot(&self, classes: impl Into<Size>, dtype: DType) -> Result<Self> {
         function("one_hot", &[self], || {
             let indices = self.as_indices("one_hot")?.unsqueeze(-1)?;
             let ones = indices.full_like(1)?.cast(DType::U8)?;
@@ -123,8 +132,8 @@ impl Tensor {
     pub fn index_select(&self, axis: impl Axis, indices: &Self) -> Result<Self> {
         let axis = self.axis("index_select", axis)?;
         let picked =
-            self.gather(axis, &indices.as_indices("index_select")?.along(axis, self.shape())?)?;
-        picked.reshape([&self.shape()[..axis], indices.shape(), &self.shape()[axis + 1..]].concat())
+            self.gather(axis, &indices.as_indices("index_select")?.along(axis, self.dims())?)?;
+        picked.reshape([&self.dims()[..axis], indices.dims(), &self.dims()[axis + 1..]].concat())
     }
 
     /// A copy with the order along some axes reversed.
@@ -132,9 +141,9 @@ impl Tensor {
     pub fn flip(&self, axes: impl Axes) -> Result<Self> {
         let mut flipped = self.clone();
         for axis in axes.resolve_all(self.rank()).in_op("flip", &[self])? {
-            let size = self.shape()[axis];
-            flipped =
-                flipped.index_select(axis, &positions(size, |i| size - 1 - i, self.device())?)?;
+            let size = self.dims()[axis];
+            flipped = flipped
+                .index_select(axis, &progression(size - 1, (-1).into(), size, self.device())?)?;
         }
         Ok(flipped)
     }

@@ -1,13 +1,12 @@
 //! Joining tensors along an axis, and cutting them apart.
 
 use std::borrow::Borrow;
-use std::ops::RangeBounds;
 
 use super::create::positions;
 use super::view::within;
 use crate::error::{InOp, ensure};
-use crate::layout::resized;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
+use crate::size::{self, Shape, Size, Span, resized};
 use crate::{Axis, Result, Scalar, Tensor};
 
 /// The composite behind [`concat`](fn@concat), of one input or more.
@@ -25,14 +24,14 @@ impl Op for Concat {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         ensure!(!inputs.is_empty(), Invalid, "there is nothing to join");
-        let (first, mut total) = (inputs[0], 0usize);
-        first.size(self.axis)?;
+        let (first, mut total) = (inputs[0], Size::from(0));
+        first.dim(self.axis)?;
         for x in inputs {
-            let size = x.size(self.axis)?;
-            x.expect("each part", &resized(first.shape(), self.axis, size), first)?;
-            total = total.saturating_add(size);
+            let size = x.dim(self.axis)?;
+            x.expect("each part", resized(first.dims(), self.axis, size), first)?;
+            total = total + size;
         }
-        Ok(Spec::shaped(&resized(first.shape(), self.axis, total), first).into())
+        Ok(Spec::sized(&resized(first.dims(), self.axis, total), first).into())
     }
 
     /// Halves are stretched to the whole length and chosen between, which is exact for every type.
@@ -54,7 +53,7 @@ impl Op for Concat {
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let sizes = forward.inputs.iter().map(|x| x.shape()[self.axis]).collect();
+        let sizes = forward.inputs.iter().map(|x| x.dims()[self.axis]).collect();
         let split = Split { axis: self.axis, sizes };
         Ok(Some(
             Derivative::dense(forward, move |dy| Ok(apply(&split, &[&dy[0]])?.to_vec()))?.linear(),
@@ -69,7 +68,7 @@ pub struct Split {
     /// The axis that is cut.
     pub axis: usize,
     /// Each result's size along it.
-    pub sizes: Vec<usize>,
+    pub sizes: Vec<Size>,
 }
 
 impl Op for Split {
@@ -79,18 +78,21 @@ impl Op for Split {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let ([x], sizes) = (exactly(inputs)?, &self.sizes);
-        let (size, total) = (x.size(self.axis)?, sizes.iter().map(|&n| n as u128).sum::<u128>());
-        ensure!(total == size as u128, Invalid, "the sizes {sizes:?} don't add up to {size}");
-        Ok(sizes
-            .iter()
-            .map(|&size| Spec::shaped(&resized(x.shape(), self.axis, size), x))
-            .collect())
+        let (size, total) = (x.dim(self.axis)?, sizes.iter().copied().sum::<Size>());
+        ensure!(total.must_equal(size), Invalid, "the sizes {sizes:?} don't add up to {size}");
+        Ok(sizes.iter().map(|&size| Spec::sized(&resized(x.dims(), self.axis, size), x)).collect())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let mut op = self.clone();
+        size::replace_all(&mut op.sizes, replace);
+        Some(Box::new(op))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let mut end = 0;
-        let part = |&size: &usize| {
-            end += size;
+        let mut end = Size::from(0);
+        let part = |&size: &Size| {
+            end = end + size;
             inputs[0].slice(self.axis, end - size..end)
         };
         self.sizes.iter().map(part).collect::<Result<_>>().map(Some)
@@ -127,7 +129,7 @@ pub fn stack(parts: impl IntoIterator<Item: Borrow<Tensor>>, axis: impl Axis) ->
     let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
     function("stack", &parts, || {
         let lifted = |x: &&Tensor| {
-            x.expect("each part", parts[0].shape(), parts[0]).and_then(|()| x.unsqueeze(axis))
+            x.expect("each part", parts[0].dims(), parts[0]).and_then(|()| x.unsqueeze(axis))
         };
         concat(parts.iter().map(lifted).collect::<Result<Vec<_>>>()?, axis)
     })
@@ -137,8 +139,8 @@ pub fn stack(parts: impl IntoIterator<Item: Borrow<Tensor>>, axis: impl Axis) ->
 impl Tensor {
     /// Consecutive parts along an axis, whose sizes must add up to its own.
     #[track_caller]
-    pub fn split(&self, axis: impl Axis, sizes: impl AsRef<[usize]>) -> Result<Vec<Self>> {
-        let op = Split { axis: self.axis("split", axis)?, sizes: sizes.as_ref().to_vec() };
+    pub fn split(&self, axis: impl Axis, sizes: impl Shape) -> Result<Vec<Self>> {
+        let op = Split { axis: self.axis("split", axis)?, sizes: sizes.sizes().into_vec() };
         Ok(apply(&op, &[self])?.to_vec())
     }
 
@@ -146,9 +148,9 @@ impl Tensor {
     #[track_caller]
     pub fn chunk<const N: usize>(&self, axis: impl Axis) -> Result<[Self; N]> {
         function("chunk", &[self], || {
-            let (axis, size) = (axis.resolve(self.rank())?, self.size(axis)?);
+            let (axis, size) = (axis.resolve(self.rank())?, self.dim(axis)?);
             ensure!(
-                N > 0 && size.is_multiple_of(N),
+                N > 0 && (size % N).must_equal(0),
                 Invalid,
                 "{size} doesn't divide into {N} equal parts"
             );
@@ -173,29 +175,30 @@ impl Tensor {
     pub fn with_slice(
         &self,
         axis: impl Axis,
-        range: impl RangeBounds<usize>,
+        range: impl Span,
         values: impl crate::Operand,
     ) -> Result<Self> {
         let values = values.beside(self)?;
         function("with_slice", &[self, &values], || {
-            let (size, range) = (self.size(axis)?, within(range, self.size(axis)?)?);
-            let mut parts = self.split(axis, [range.start, range.len(), size - range.end])?;
-            parts[1] = values.broadcast_to(parts[1].shape())?;
+            let size = self.dim(axis)?;
+            let [start, end] = within(range, size)?;
+            let mut parts = self.split(axis, [start, end - start, size - end])?;
+            parts[1] = values.broadcast_to(parts[1].dims())?;
             concat(parts, axis)
         })
     }
 
     /// This many copies one after another along an axis.
     #[track_caller]
-    pub fn repeat(&self, axis: impl Axis, times: usize) -> Result<Self> {
-        function("repeat", &[self], || self.repeated(axis.resolve(self.rank())?, 0, times))
+    pub fn repeat(&self, axis: impl Axis, times: impl Into<Size>) -> Result<Self> {
+        function("repeat", &[self], || self.repeated(axis.resolve(self.rank())?, 0, times.into()))
     }
 
     /// Each position along an axis this many times in a row.
     #[track_caller]
-    pub fn repeat_interleave(&self, axis: impl Axis, times: usize) -> Result<Self> {
+    pub fn repeat_interleave(&self, axis: impl Axis, times: impl Into<Size>) -> Result<Self> {
         function("repeat_interleave", &[self], || {
-            self.repeated(axis.resolve(self.rank())?, 1, times)
+            self.repeated(axis.resolve(self.rank())?, 1, times.into())
         })
     }
 
@@ -203,24 +206,24 @@ impl Tensor {
     #[track_caller]
     pub fn roll(&self, axis: impl Axis, shift: isize) -> Result<Self> {
         function("roll", &[self], || {
-            let size = self.size(axis)?;
-            let shift = shift.rem_euclid(size.max(1) as isize) as usize;
+            let size = self.dim(axis)?;
+            let shift = Size::from(shift) % size.max(1);
             concat(self.split(axis, [size - shift, shift])?.iter().rev(), axis)
         })
     }
 
     /// Repeats along a new axis, `after` places past `axis`, and merges the two.
-    fn repeated(&self, axis: usize, after: usize, times: usize) -> Result<Self> {
+    fn repeated(&self, axis: usize, after: usize, times: Size) -> Result<Self> {
         let lifted = self.unsqueeze(axis + after)?;
-        let copies = lifted.broadcast_to(resized(lifted.shape(), axis + after, times))?;
-        copies.reshape(resized(self.shape(), axis, self.shape()[axis] * times))
+        let copies = lifted.broadcast_to(resized(lifted.dims(), axis + after, times))?;
+        copies.reshape(resized(self.dims(), axis, self.dims()[axis] * times))
     }
 
     /// With this many positions of `value` before and after, along one axis.
-    pub(crate) fn bordered(&self, axis: usize, widths: [usize; 2], value: Scalar) -> Result<Self> {
+    pub(crate) fn bordered(&self, axis: usize, widths: [Size; 2], value: Scalar) -> Result<Self> {
         let value = self.scalar(value)?;
         let [before, after] =
-            widths.map(|width| value.broadcast_to(resized(self.shape(), axis, width)));
+            widths.map(|width| value.broadcast_to(resized(self.dims(), axis, width)));
         concat([&before?, self, &after?], axis)
     }
 }

@@ -5,7 +5,7 @@ use overdub_kernels::layer_norm::Scaling;
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
-use crate::{Keep, Result, Tensor};
+use crate::{Keep, Result, Tensor, size};
 
 /// Layer or RMS norm along the last axis: a composite of `x`, a weight and a bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,12 +34,13 @@ impl LayerNorm {
 
     /// Normalises over the last axes, which have the weight's shape.
     fn over(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let fits = weight.rank() > 0 && x.shape().ends_with(weight.shape());
+        let fits = (1..=x.rank()).contains(&weight.rank())
+            && size::must_match(&x.dims()[x.rank() - weight.rank()..], weight.dims());
         ensure!(fits, Invalid, "the input's last axes must have the weight's shape");
         let bias = bias.cloned().map_or_else(|| weight.full_like(0), Ok)?;
-        bias.expect("the bias", weight.shape(), weight)?;
+        bias.expect("the bias", weight.dims(), weight)?;
         let rows = x.flatten(x.rank() - weight.rank())?;
-        run(&self, &[&rows, &weight.flatten(0)?, &bias.flatten(0)?])?.reshape(x.shape())
+        run(&self, &[&rows, &weight.flatten(0)?, &bias.flatten(0)?])?.reshape(x.dims())
     }
 }
 
@@ -55,11 +56,11 @@ impl Op for LayerNorm {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, weight, bias] = exactly(inputs)?;
         x.expect_float()?;
-        let len = x.size(-1)?;
-        ensure!(len > 0, Invalid, "there is nothing to normalise over");
+        let len = x.dim(-1)?;
+        ensure!(len.hint() > 0, Invalid, "there is nothing to normalise over");
         ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
-        weight.expect("the weight", &[len], x)?;
-        bias.expect("the bias", &[len], x)?;
+        weight.expect("the weight", [len], x)?;
+        bias.expect("the bias", [len], x)?;
         Ok(Spec::like(x).into())
     }
 
@@ -94,7 +95,7 @@ impl Op for LayerNormGrad {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, weight, dy] = exactly(inputs)?;
-        dy.expect("the output's gradient", self.norm.infer(&[x, weight, weight])?[0].shape(), x)?;
+        dy.expect("the output's gradient", self.norm.infer(&[x, weight, weight])?[0].dims(), x)?;
         Ok([x, weight, weight].map(Spec::like).into())
     }
 
@@ -144,14 +145,14 @@ pub fn group_norm(
             Invalid,
             "{groups} groups don't divide {channels} channels"
         );
-        let len = x.shape()[1..].iter().product::<usize>() / groups;
-        ensure!(len != 1, Invalid, "a group of one value has no variance");
+        let len = size::product(&x.dims()[1..]) / groups;
+        ensure!(len.hint() != 1, Invalid, "a group of one value has no variance");
         let ones = wide.scalar(1)?.broadcast_to([len])?;
-        let rows = wide.reshape([x.shape()[0], groups, len])?;
-        let unit = layer_norm(&rows, &ones, None, epsilon)?.reshape(x.shape())?;
+        let rows = wide.reshape((x.dims()[0], groups, len))?;
+        let unit = layer_norm(&rows, &ones, None, epsilon)?.reshape(x.dims())?;
         let Some(affine) = affine else { return Ok(unit) };
         let [weight, bias] = affine.map(|values| {
-            values.expect("each parameter", &[channels], x)?;
+            values.expect("each parameter", [channels], x)?;
             values.promoted()?.per_channel(x.rank())
         });
         (unit * weight)? + bias

@@ -64,15 +64,15 @@ impl Op for Lstm {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [weight, hidden, cell, terms] = exactly(inputs)?;
-        let (steps, batch, units) = (terms.size(0)?, cell.size(0)?, cell.size(1)?);
+        let (steps, batch, units) = (terms.dim(0)?, cell.dim(0)?, cell.dim(1)?);
         cell.expect_float()?;
-        ensure!(steps > 0, Invalid, "the sequence is empty");
-        weight.expect("the weight", &[4 * units, units], cell)?;
+        ensure!(steps.hint() > 0, Invalid, "the sequence is empty");
+        weight.expect("the weight", [units * 4, units], cell)?;
         [hidden, cell]
             .iter()
-            .try_for_each(|state| state.expect("the state", &[batch, units], cell))?;
-        terms.expect("the gates", &[steps, batch, 4 * units], cell)?;
-        let sequence = Spec::shaped(&[steps, batch, units], cell);
+            .try_for_each(|state| state.expect("the state", [batch, units], cell))?;
+        terms.expect("the gates", [steps, batch, units * 4], cell)?;
+        let sequence = Spec::sized(&[steps, batch, units], cell);
         Ok([sequence.clone(), Spec::like(cell), Spec::like(cell), sequence, Spec::like(terms)]
             .into())
     }
@@ -135,7 +135,7 @@ impl Op for LstmGrad {
         let specs = self.lstm.infer(&[weight, at_hidden, at_cell, gates])?;
         [cells, at_hiddens]
             .iter()
-            .try_for_each(|x| x.expect("each sequence", specs[0].shape(), gates))?;
+            .try_for_each(|x| x.expect("each sequence", specs[0].dims(), gates))?;
         Ok([gates, at_cell, at_cell].map(Spec::like).into())
     }
 

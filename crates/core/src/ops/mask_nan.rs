@@ -4,7 +4,7 @@
 //! an infinite slope. It adds nothing to the result, so it must add nothing to the derivative.
 
 use crate::op::{Op, Outputs, Spec, exactly, run};
-use crate::{Result, Tensor, cpu, layout};
+use crate::{Result, Tensor, cpu, size};
 
 /// A product with 0 in place of each NaN whose factor was 0: a composite of the product and that factor,
 /// which broadcasts to it.
@@ -20,7 +20,7 @@ impl Op for MaskNan {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [product, factor] = exactly(inputs)?;
         product.expect_float()?;
-        Ok(Spec::shaped(&layout::broadcast(product.shape(), factor.shape())?, product).into())
+        Ok(Spec::sized(&size::broadcast(product.dims(), factor.dims())?, product).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

@@ -1,8 +1,8 @@
 //! Matrix products.
 
 use crate::error::{InOp, ensure};
-use crate::layout::{self, Dims};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::size::{self, Sizes};
 use crate::{Result, Tensor};
 
 /// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
@@ -33,11 +33,11 @@ impl Op for MatMul {
         let [a, b] = exactly(inputs)?;
         let batch = check(a, b)?;
         let alike = a.rank() == batch.len() + 2 && b.rank() == a.rank();
-        let alike = alike && a.shape().starts_with(&batch) && b.shape().starts_with(&batch);
+        let alike = alike && size::must_match(&a.dims()[..batch.len()], &b.dims()[..batch.len()]);
         ensure!(alike, Invalid, "both must be matrices, with the same leading axes");
-        let shape = layout::resized(a.shape(), a.rank() - 1, b.size(-1)?);
+        let shape = size::resized(a.dims(), a.rank() - 1, b.dim(-1)?);
         let dtype = if self.promotes { a.dtype().promoted() } else { a.dtype() };
-        Ok(Spec::new(&shape, dtype, a.device()).into())
+        Ok(Spec::with_dims(&shape, dtype, a.device()).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -61,14 +61,14 @@ fn of_product([a, b]: [Tensor; 2]) -> Derivative {
 }
 
 /// Checks two factors, and returns the leading axes that theirs broadcast to.
-fn check(a: &Tensor, b: &Tensor) -> Result<Dims> {
+fn check(a: &Tensor, b: &Tensor) -> Result<Sizes> {
     a.expect_float()?;
     b.expect_dtype(a.dtype())?;
     ensure!(a.rank() > 0 && b.rank() > 0, Invalid, "each factor needs at least one axis");
     let (a_batch, b_batch) = (a.rank().saturating_sub(2), b.rank().saturating_sub(2));
-    let (left, right) = (a.shape()[a.rank() - 1], b.shape()[b_batch]);
-    ensure!(left == right, Invalid, "the inner sizes {left} and {right} differ");
-    layout::broadcast(&a.shape()[..a_batch], &b.shape()[..b_batch])
+    let (left, right) = (a.dims()[a.rank() - 1], b.dims()[b_batch]);
+    ensure!(left.must_equal(right), Invalid, "the inner sizes {left} and {right} differ");
+    size::broadcast(&a.dims()[..a_batch], &b.dims()[..b_batch])
 }
 
 impl Tensor {
@@ -77,13 +77,13 @@ impl Tensor {
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         let batch = check(self, other).in_op("matmul", &[self, other])?;
-        match (self.shape(), other.shape()) {
+        match (self.dims(), other.dims()) {
             ([_, _], [_, _]) => run(&MatMul::PLAIN, &[self, other]),
             (_, [_]) => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
             ([_], _) => self.unsqueeze(0)?.matmul(other)?.squeeze(-2),
             // One tall product is faster than a batch, and gives `other` its gradient in one piece.
             ([rows @ .., depth], [_, columns]) => {
-                let product = self.reshape([rows.iter().product(), *depth])?.matmul(other)?;
+                let product = self.reshape([size::product(rows), *depth])?.matmul(other)?;
                 product.reshape([rows, &[*columns]].concat())
             }
             (a, b) => {
@@ -101,17 +101,17 @@ impl Tensor {
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let check = || {
         ensure!(weight.rank() == 2, Invalid, "the weight must be [outputs, inputs]");
-        let inputs = weight.shape()[1];
-        let fits = x.shape().last() == Some(&inputs);
+        let inputs = weight.dims()[1];
+        let fits = x.dims().last().is_some_and(|features| features.must_equal(inputs));
         ensure!(fits, Invalid, "the weight takes {inputs} features along the input's last axis");
         x.expect_dtype(weight.dtype())?;
-        bias.map_or(Ok(()), |bias| bias.expect("the bias", &weight.shape()[..1], x))
+        bias.map_or(Ok(()), |bias| bias.expect("the bias", &weight.dims()[..1], x))
     };
     check().in_op("linear", &[x, weight])?;
-    let (weight, leading) = (weight.transpose(0, 1)?, &x.shape()[..x.rank() - 1]);
+    let (weight, leading) = (weight.transpose(0, 1)?, &x.dims()[..x.rank() - 1]);
     let Some(bias) = bias else { return x.matmul(&weight) };
-    let rows = x.reshape([leading.iter().product(), weight.shape()[0]])?;
-    run(&Affine, &[&rows, &weight, bias])?.reshape([leading, bias.shape()].concat())
+    let rows = x.reshape([size::product(leading), weight.dims()[0]])?;
+    run(&Affine, &[&rows, &weight, bias])?.reshape([leading, bias.dims()].concat())
 }
 
 /// The product of `[m, k]` and `[k, n]`, plus a bias of `[n]`: a composite.
@@ -131,7 +131,7 @@ impl Op for Affine {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [a, b, bias] = exactly(inputs)?;
         ensure!(a.rank() == 2, Invalid, "both factors must be matrices");
-        bias.expect("the bias", &[b.size(1)?], a)?;
+        bias.expect("the bias", [b.dim(1)?], a)?;
         MatMul::PLAIN.infer(&[a, b])
     }
 

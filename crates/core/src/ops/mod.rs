@@ -8,6 +8,7 @@
 
 mod activation;
 mod adaptive;
+mod append;
 mod arithmetic;
 mod attention;
 mod chain;
@@ -22,6 +23,7 @@ mod index;
 mod join;
 mod layer_norm;
 mod lstm;
+mod mask;
 mod mask_nan;
 mod matmul;
 mod norm;
@@ -58,10 +60,11 @@ pub use window::PerAxis;
 /// The ops themselves, which are public as `op::…`.
 pub(crate) mod types {
     pub use super::activation::{Activation, ActivationGrad};
+    pub use super::append::Append;
     pub use super::attention::{Attention, AttentionGrad, AttentionInputs};
     pub use super::chain::Chain;
     pub use super::conv::{ConvPass, Convolution};
-    pub use super::create::Full;
+    pub use super::create::{FromSizes, Full, Progression};
     pub use super::dropout::Dropout;
     pub use super::elementwise::{Cast, Select};
     pub use super::fused::Fused;
@@ -69,6 +72,7 @@ pub(crate) mod types {
     pub use super::join::{Concat, Split};
     pub use super::layer_norm::{LayerNorm, LayerNormGrad};
     pub use super::lstm::{Lstm, LstmGrad};
+    pub use super::mask::TruePositions;
     pub use super::mask_nan::MaskNan;
     pub use super::matmul::{Affine, MatMul};
     pub use super::norm::{
@@ -76,7 +80,7 @@ pub(crate) mod types {
         Normalize,
     };
     pub use super::optim::{AdamStep, RequireFinite, SgdStep};
-    pub use super::order::ArgSort;
+    pub use super::order::{ArgSort, CumSum};
     pub use super::pool::{PoolKind, Pooling, PoolingGrad};
     pub use super::reduce::{Locate, LogSumExp, Reduce, Root};
     pub use super::resize::Enlarge;

@@ -2,8 +2,8 @@
 
 use super::create::{positions, table};
 use crate::error::ensure;
-use crate::op::{Op, Outputs, Spec, exactly, function, run};
-use crate::{Axis, DType, Result, Tensor};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
+use crate::{Axis, DType, Result, Size, Tensor};
 
 /// The composite behind [`Tensor::argsort`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +40,8 @@ impl Op for ArgSort {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        x.size(self.axis)?;
-        Ok(Spec::new(x.shape(), DType::I64, x.device()).into())
+        x.dim(self.axis)?;
+        Ok(Spec::with_dims(x.dims(), DType::I64, x.device()).into())
     }
 
     /// A bitonic network whose exchanges all point one way, so that it serves any length.
@@ -75,10 +75,14 @@ impl Tensor {
 
     /// The `k` largest elements, from the largest, and where each came from.
     #[track_caller]
-    pub fn top_k(&self, axis: impl Axis, k: usize) -> Result<(Self, Self)> {
+    pub fn top_k(&self, axis: impl Axis, k: impl Into<Size>) -> Result<(Self, Self)> {
         function("top_k", &[self], || {
-            let size = self.size(axis)?;
-            ensure!(k <= size, Invalid, "there are only {size} elements to take {k} from");
+            let (size, k) = (self.dim(axis)?, k.into());
+            ensure!(
+                k.hint() <= size.hint(),
+                Invalid,
+                "there are only {size} elements to take {k} from"
+            );
             let places = self.argsort(axis, true)?.slice(axis, ..k)?;
             Ok((self.gather(axis, &places)?, places))
         })
@@ -89,13 +93,47 @@ impl Tensor {
     pub fn cumsum(&self, axis: impl Axis) -> Result<Self> {
         function("cumsum", &[self], || {
             let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
-            let (axis, mut sums) = (axis.resolve(self.rank())?, self.cast(dtype)?.promoted()?);
-            let len = self.shape()[axis];
-            // Each round doubles the elements that a sum covers, so rounding grows with their logarithm.
-            for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1 << round) {
-                sums = (&sums + sums.slice(axis, ..len - shift)?.spread(axis, shift, 1, len))?;
-            }
-            sums.cast(dtype)
+            run(&CumSum { axis: axis.resolve(self.rank())? }, &[&self.cast(dtype)?])
         })
+    }
+}
+
+/// The composite behind [`Tensor::cumsum`], of one input of numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CumSum {
+    /// The axis.
+    pub axis: usize,
+}
+
+impl Op for CumSum {
+    fn name(&self) -> &str {
+        "cumsum"
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.dim(self.axis)?;
+        ensure!(x.dtype() != DType::Bool, DType, "bools have no arithmetic");
+        Ok(Spec::like(x).into())
+    }
+
+    /// Each round doubles the elements that a sum covers, so rounding grows with their logarithm.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (axis, len, mut sums) = (self.axis, inputs[0].size(self.axis)?, inputs[0].clone());
+        for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1usize << round) {
+            sums = (&sums + sums.slice(axis, ..len - shift)?.spread(axis, shift, 1, len))?;
+        }
+        Ok(Some(sums.into()))
+    }
+
+    fn derivative(&self, _: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let op = *self;
+        let from_the_end = move |dy: &Tensor| run(&op, &[&dy.flip(op.axis)?])?.flip(op.axis);
+        Ok(Some(Derivative::new().input(0, from_the_end).linear()))
     }
 }

@@ -1,6 +1,6 @@
 //! Extending a tensor past its edges.
 
-use super::create::positions;
+use super::concat;
 use crate::error::ensure;
 use crate::op::function;
 use crate::{Result, Scalar, Tensor};
@@ -47,23 +47,27 @@ fn pad_axis(
     [before, after]: [usize; 2],
     padding: Padding,
 ) -> Result<Tensor> {
-    let size = x.shape()[axis];
-    let (source, widest): (fn(isize, isize) -> isize, _) = match padding {
-        Padding::Constant(value) => return x.bordered(axis, [before, after], Scalar::Float(value)),
-        Padding::Reflect => {
-            (|at, size| (size - 1) - (size - 1 - at.abs()).abs(), size.saturating_sub(1))
+    let size = x.dims()[axis];
+    let widest = match padding {
+        Padding::Constant(value) => {
+            return x.bordered(axis, [before.into(), after.into()], Scalar::Float(value));
         }
-        Padding::Replicate => {
-            (|at, size| at.clamp(0, size - 1), if size > 0 { usize::MAX } else { 0 })
-        }
-        Padding::Circular => (isize::rem_euclid, size),
+        Padding::Reflect => size - 1,
+        Padding::Replicate => size * i64::MAX,
+        Padding::Circular => size,
     };
+    // The slices below check this again at each call, so it needs no guard.
     ensure!(
-        before.max(after) <= widest,
+        before.max(after) as i128 <= widest.hint().into(),
         Invalid,
         "axis {axis} is too short for {before} and {after} of {padding:?}"
     );
-    let len = size.saturating_add(before).saturating_add(after);
-    let source = |i: usize| source(i as isize - before as isize, size as isize) as usize;
-    x.index_select(axis, &positions(len, source, x.device())?)
+    let [head, tail] = match padding {
+        Padding::Reflect => [x.slice(axis, 1..=before), x.slice(axis, size - 1 - after..size - 1)]
+            .map(|part| part?.flip(axis)),
+        Padding::Circular => [x.slice(axis, size - before..), x.slice(axis, ..after)],
+        _ => [(0, before), (-1, after)]
+            .map(|(edge, width)| x.slice(axis, edge..=edge)?.repeat(axis, width)),
+    };
+    concat([&head?, x, &tail?], axis)
 }

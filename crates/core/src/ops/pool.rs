@@ -8,7 +8,7 @@ use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::layout::Dims;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, size};
 
 /// The options of a pooling. By default windows don't overlap, and there is no padding.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -170,7 +170,8 @@ impl Op for Pooling {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         x.expect_float()?;
-        Ok(Spec::shaped(&self.options.problem(x.shape())?.1, x).into())
+        self.options.problem(&size::hints(x.dims()))?;
+        Ok(Spec::sized(&self.options.motion.output_dims(x.dims(), &self.options.size)?, x).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -204,7 +205,7 @@ impl Op for PoolingGrad {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, dy] = exactly(inputs)?;
-        dy.expect("the output's gradient", self.pooling.infer(&[x])?[0].shape(), x)?;
+        dy.expect("the output's gradient", self.pooling.infer(&[x])?[0].dims(), x)?;
         Ok(Spec::like(x).into())
     }
 

@@ -2,10 +2,11 @@
 
 use super::mask_nan;
 use crate::error::{InOp, ensure};
-use crate::layout::{self, Dims};
+use crate::layout;
 use crate::op::{
     Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
 };
+use crate::size::{self, Size, Sizes};
 use crate::{Axes, Axis, DType, Keep, Result, Tensor};
 
 /// Reduces some axes of one input to size 1. `Prod` is a composite, and the rest are primitives.
@@ -31,12 +32,12 @@ impl Op for Reduce {
         let [x] = exactly(inputs)?;
         let is_extreme = matches!(self.reduction, Reduction::Max | Reduction::Min);
         ensure!(is_extreme || x.dtype() != DType::Bool, DType, "bools have no arithmetic");
-        let mut shape = Dims::from(x.shape());
+        let mut shape = Sizes::from(x.dims());
         for &axis in &self.axes {
-            ensure!(x.size(axis)? > 0 || !is_extreme, Invalid, "axis {axis} is empty");
-            shape[axis] = 1;
+            ensure!(x.dim(axis)?.hint() > 0 || !is_extreme, Invalid, "axis {axis} is empty");
+            shape[axis] = 1.into();
         }
-        Ok(Spec::shaped(&shape, x).into())
+        Ok(Spec::sized(&shape, x).into())
     }
 
     /// A product is a tree of multiplications, whose derivatives are exact at zeros, to any order.
@@ -63,7 +64,7 @@ impl Op for Reduce {
         Ok(match self.reduction {
             Reduction::Prod => None,
             Reduction::Sum => {
-                let shape = Dims::from(x.shape());
+                let shape = Sizes::from(x.dims());
                 Some(rule.input(0, move |dy| dy.broadcast_to(&shape)).linear().masking_nothing())
             }
             Reduction::Max | Reduction::Min => {
@@ -72,7 +73,7 @@ impl Op for Reduce {
                     let (winners, share) = (x.eq(&y)?, dy.promoted()?);
                     let winners = winners.cast(share.dtype())?;
                     // Beside a NaN, nothing wins.
-                    let share = mask_nan(&(&share / winners.sum_to(y.shape()))?, &share)?;
+                    let share = mask_nan(&(&share / winners.sum_to(y.dims()))?, &share)?;
                     (share * winners)?.cast(dy.dtype())
                 }))
             }
@@ -97,8 +98,8 @@ impl Op for Locate {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        ensure!(x.size(self.axis)? > 0, Invalid, "axis {} is empty", self.axis);
-        Ok(Spec::new(&layout::resized(x.shape(), self.axis, 1), DType::I64, x.device()).into())
+        ensure!(x.dim(self.axis)?.hint() > 0, Invalid, "axis {} is empty", self.axis);
+        Ok(Spec::with_dims(&size::resized(x.dims(), self.axis, 1), DType::I64, x.device()).into())
     }
 }
 
@@ -181,8 +182,8 @@ impl Tensor {
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Result<Self> {
         self.formula("mean", |x| {
-            let sum = x.sum(axes)?;
-            &sum / (x.len() / sum.len().max(1)) as f64
+            let count = x.count_along(&axes)?;
+            x.sum(axes)? / count
         })
     }
 
@@ -192,8 +193,8 @@ impl Tensor {
     pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
         self.formula("var", |x| {
             let centred = (x - x.mean(Keep(axes.resolve_all(x.rank())?.to_vec())))?;
-            let sum = (&centred * &centred)?.sum(axes)?;
-            &sum / (x.len() / sum.len().max(1)).saturating_sub(correction) as f64
+            let count = (x.count_along(&axes)? - correction).max(0);
+            (&centred * &centred)?.sum(axes)? / count
         })
     }
 
@@ -243,6 +244,11 @@ impl Tensor {
         run(&Locate { extreme: Extreme::Min, axis }, &[self])?.squeeze(axis)
     }
 
+    /// The elements that a reduction over these axes combines.
+    fn count_along(&self, axes: &impl Axes) -> Result<Size> {
+        Ok(axes.resolve_all(self.rank())?.iter().map(|&axis| self.dims()[axis]).product())
+    }
+
     /// The `degree`th root, with a gradient of zero at zero.
     pub(crate) fn root(&self, degree: f64) -> Result<Self> {
         run(&Root { degree }, &[self])
@@ -262,11 +268,15 @@ impl Tensor {
     }
 
     /// The transpose of broadcasting from `shape`.
-    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
+    pub(crate) fn sum_to(&self, shape: &[Size]) -> Result<Self> {
         let leading = self.rank() - shape.len();
-        let size = |axis: usize| axis.checked_sub(leading).map_or(1, |axis| shape[axis]);
-        let axes: Vec<_> =
-            (0..self.rank()).filter(|&axis| size(axis) != self.shape()[axis]).collect();
+        let size = |axis: usize| axis.checked_sub(leading).map_or(1.into(), |axis| shape[axis]);
+        // Summing an axis of 1 changes nothing, so that case needs no guard.
+        let is_repeated = |&axis: &usize| match (size(axis), self.dims()[axis]) {
+            (wanted, found) if wanted.is(1) => !found.is(1),
+            (wanted, found) => wanted != found,
+        };
+        let axes = Vec::from_iter((0..self.rank()).filter(is_repeated));
         if axes.is_empty() {
             return self.reshape(shape);
         }
@@ -293,7 +303,7 @@ impl Tensor {
         let axes = axes.resolve_all(self.rank()).in_op(name, &[self])?;
         let kept = run(&op(axes.to_vec()), &[self])?;
         let sizes =
-            kept.shape().iter().enumerate().filter(|(axis, _)| A::KEEP || !axes.contains(axis));
-        kept.reshape(sizes.map(|(_, &size)| size).collect::<Dims>())
+            kept.dims().iter().enumerate().filter(|(axis, _)| A::KEEP || !axes.contains(axis));
+        kept.reshape(sizes.map(|(_, &size)| size).collect::<Sizes>())
     }
 }

@@ -55,7 +55,7 @@ impl Resize {
     }
 
     fn along(self, x: &Tensor, axis: usize, new: usize) -> Result<Tensor> {
-        let (old, device) = (x.shape()[axis], x.device());
+        let (old, device) = (x.size(axis)?, x.device());
         if self.taps == 1 {
             let source = |i: usize| (i as u128 * old as u128 / new as u128) as usize;
             return x.index_select(axis, &positions(new, source, device)?);
@@ -71,7 +71,7 @@ impl Resize {
             let source = |i| (centre(i).floor() + tap as f64 - self.lead() as f64) as usize;
             let values =
                 x.index_select(axis, &positions(new, |i| source(i).min(old - 1), device)?)?;
-            &values * weights.cast(x.dtype())?.to(device)?.along(axis, values.shape())
+            &values * weights.cast(x.dtype())?.to(device)?.along(axis, values.dims())
         }))
     }
 }
@@ -91,8 +91,9 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
             x.expect_float()?;
         }
         let sizes = Vec::from_iter(spatial_axes(x, &size.into())?);
+        let old = crate::size::pinned(&x.dims()[2..]);
         let factor = |&(axis, size): &(usize, usize)| {
-            size.is_multiple_of(x.shape()[axis]).then(|| size / x.shape()[axis])
+            size.is_multiple_of(old[axis - 2]).then(|| size / old[axis - 2])
         };
         if let Some(factors) =
             sizes.iter().rev().map(factor).collect::<Option<_>>().filter(|_| is_nearest)
@@ -101,7 +102,7 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
         }
         sizes
             .into_iter()
-            .filter(|&(axis, size)| size != x.shape()[axis])
+            .filter(|&(axis, size)| size != old[axis - 2])
             .try_fold(x.promoted()?, |x, (axis, size)| method.along(&x, axis, size))?
             .cast(x.dtype())
     })
@@ -113,6 +114,13 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
 pub struct Enlarge {
     /// How many times, along each spatial axis.
     pub factors: Vec<usize>,
+}
+
+impl Enlarge {
+    /// By these factors.
+    pub fn new(factors: Vec<usize>) -> Self {
+        Self { factors }
+    }
 }
 
 impl Op for Enlarge {
@@ -128,9 +136,8 @@ impl Op for Enlarge {
             "it needs a factor for each spatial axis"
         );
         let factors = [1, 1].iter().chain(&self.factors);
-        let shape =
-            x.shape().iter().zip(factors).map(|(size, &factor)| size.saturating_mul(factor));
-        Ok(Spec::shaped(&Vec::from_iter(shape), x).into())
+        let shape = x.dims().iter().zip(factors).map(|(&size, &factor)| size * factor);
+        Ok(Spec::sized(&Vec::from_iter(shape), x).into())
     }
 
     /// With the channels last, the one copy moves whole pixels, and lies as convolutions like it.

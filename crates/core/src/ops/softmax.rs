@@ -3,7 +3,7 @@
 use super::mask_nan;
 use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
-use crate::{Axis, DType, Keep, Result, Tensor};
+use crate::{Axis, DType, Keep, Result, Tensor, size};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
 pub const IGNORED_CLASS: i64 = -100;
@@ -30,7 +30,7 @@ impl Op for Softmax {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         x.expect_float()?;
-        x.size(self.axis)?;
+        x.dim(self.axis)?;
         Ok(Spec::like(x).into())
     }
 
@@ -95,7 +95,7 @@ impl Op for CrossEntropy {
         let [logits, classes] = exactly(inputs)?;
         logits.expect_float()?;
         classes.expect_dtype(DType::I64)?;
-        let fits = matches!(logits.shape(), [batch, _, rest @ ..] if [&[*batch], rest].concat() == classes.shape());
+        let fits = matches!(logits.dims(), [batch, _, rest @ ..] if size::must_match(&[&[*batch], rest].concat(), classes.dims()));
         ensure!(fits, Invalid, "logits of [batch, classes, …] need classes of [batch, …]");
         Ok(Spec::shaped(&[], logits).into())
     }

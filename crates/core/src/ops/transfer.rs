@@ -24,7 +24,7 @@ impl Op for Transfer {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         ensure!(!inputs.is_empty(), Invalid, "there is nothing to move");
-        Ok(inputs.iter().map(|x| Spec::new(x.shape(), x.dtype(), &self.device)).collect())
+        Ok(inputs.iter().map(|x| Spec::with_dims(x.dims(), x.dtype(), &self.device)).collect())
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

@@ -1,11 +1,10 @@
 //! Views, which rearrange a tensor without copying it.
 
-use std::ops::{Bound, Range, RangeBounds};
-
-use super::create::positions;
+use super::create::progression;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims, Layout};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::size::{self, NewShape, Position, Shape, Size, Sizes, Span};
 use crate::{Axes, Axis, Result, Tensor};
 
 /// A rearrangement of one input. The core runs these itself, for every device.
@@ -16,7 +15,7 @@ pub enum View {
     #[non_exhaustive]
     Reshape {
         /// The result's shape.
-        shape: Vec<usize>,
+        shape: Vec<Size>,
     },
     /// The axes in another order.
     #[non_exhaustive]
@@ -28,7 +27,7 @@ pub enum View {
     #[non_exhaustive]
     Broadcast {
         /// The result's shape.
-        shape: Vec<usize>,
+        shape: Vec<Size>,
     },
     /// Evenly spaced positions along one axis.
     #[non_exhaustive]
@@ -36,9 +35,9 @@ pub enum View {
         /// The axis.
         axis: usize,
         /// The first position.
-        start: usize,
+        start: Size,
         /// The number of positions.
-        len: usize,
+        len: Size,
         /// The distance between them.
         step: usize,
     },
@@ -59,40 +58,60 @@ impl Op for View {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        let shape: Dims = match *self {
+        let shape: Sizes = match *self {
             Self::Reshape { ref shape } => {
-                let (len, needed) = (x.len(), layout::count(shape)?);
-                ensure!(len == needed, Invalid, "{shape:?} needs {needed} elements, not {len}");
+                layout::count(&size::hints(shape))?;
+                let (len, needed) = (x.count(), size::product(shape));
+                ensure!(
+                    len.must_equal(needed),
+                    Invalid,
+                    "{shape:?} needs {needed} elements, not {len}"
+                );
                 shape[..].into()
             }
             Self::Permute { ref axes } => {
                 let each_once = axes.len() == x.rank() && (0..x.rank()).all(|a| axes.contains(&a));
                 ensure!(each_once, Invalid, "{axes:?} doesn't name each axis once");
-                axes.iter().map(|&axis| x.shape()[axis]).collect()
+                axes.iter().map(|&axis| x.dims()[axis]).collect()
             }
             Self::Broadcast { ref shape } => {
-                let joint = layout::broadcast(x.shape(), shape)?;
-                ensure!(joint[..] == shape[..], Invalid, "it doesn't broadcast to {shape:?}");
-                joint
+                let joint = size::broadcast(x.dims(), shape)?;
+                // Each call checks this again, so it needs no guard.
+                let fits = size::hints(&joint) == size::hints(shape);
+                ensure!(fits, Invalid, "it doesn't broadcast to {shape:?}");
+                shape[..].into()
             }
             Self::Slice { axis, start, len, step } => {
-                let size = x.size(axis)?;
+                let (size, first, count) = (x.dim(axis)?.hint(), start.hint(), len.hint());
                 ensure!(step > 0, Invalid, "the step must be at least 1");
-                let end =
-                    (len as u128 * step as u128).saturating_sub(step as u128 - 1) + start as u128;
-                ensure!(end <= size as u128, Invalid, "axis {axis} ends at {size}, before {end}");
-                layout::resized(x.shape(), axis, len)
+                let reach = (i128::from(count) - 1).saturating_mul(step as i128) + 1;
+                let end = i128::from(first) + if count > 0 { reach } else { count.into() };
+                let fits = first >= 0 && count >= 0 && end <= size.into();
+                ensure!(fits, Invalid, "{first}..{end} isn't within 0..{size}");
+                size::resized(x.dims(), axis, len)
             }
-            Self::StopGradient => x.shape().into(),
+            Self::StopGradient => x.dims().into(),
         };
-        Ok(Spec::shaped(&shape, x).into())
+        Ok(Spec::sized(&shape, x).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Reshape { shape } | Self::Broadcast { shape } => {
+                size::replace_all(shape, replace)
+            }
+            Self::Slice { start, len, .. } => (*start, *len) = (replace(*start), replace(*len)),
+            Self::Permute { .. } | Self::StopGradient => return None,
+        }
+        Some(Box::new(op))
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x] = exactly(inputs)?;
         let mut new = x.layout().clone();
         match *self {
-            Self::Reshape { ref shape } => match x.layout().reshaped(shape) {
+            Self::Reshape { ref shape } => match x.layout().reshaped(&size::pinned(shape)) {
                 Some(layout) => new = layout,
                 None => {
                     let dense = run(&Contiguous, &[x])?;
@@ -106,9 +125,10 @@ impl Op for View {
             }
             Self::Broadcast { ref shape } => {
                 let strides = (0..shape.len()).map(|axis| new.broadcast_stride(shape.len(), axis));
-                new = Layout { shape: shape[..].into(), strides: strides.collect(), ..new };
+                new = Layout { shape: size::pinned(shape), strides: strides.collect(), ..new };
             }
             Self::Slice { axis, start, len, step } => {
+                let (start, len) = (start.pinned(), len.pinned());
                 new.offset += start * new.strides[axis];
                 new.shape[axis] = len;
                 new.strides[axis] *= if len > 1 { step } else { 1 };
@@ -119,7 +139,7 @@ impl Op for View {
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let ([shape], rule) = (forward.inputs()?.map(|x| Dims::from(x.shape())), Derivative::new());
+        let ([shape], rule) = (forward.inputs()?.map(|x| Sizes::from(x.dims())), Derivative::new());
         let rule = match *self {
             Self::Reshape { .. } => rule.input(0, move |dy| dy.reshape(&shape)),
             Self::Permute { ref axes } => {
@@ -154,58 +174,76 @@ impl Op for Contiguous {
     }
 }
 
-/// A range of the positions of an axis of this size.
-pub(super) fn within(range: impl RangeBounds<usize>, size: usize) -> Result<Range<usize>> {
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(&before) => before.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&last) => last.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => size,
-    };
-    ensure!(start <= end && end <= size, Invalid, "{start}..{end} isn't within 0..{size}");
-    Ok(start..end)
+/// The first position of a range on an axis of this size, and the one after its last.
+pub(super) fn within(range: impl Span, size: Size) -> Result<[Size; 2]> {
+    let [start, end] = range.on_axis(size);
+    // The op that takes these checks them again at each call, so this needs no guard.
+    let fits = [0, start.hint(), end.hint(), size.hint()].is_sorted();
+    ensure!(fits, Invalid, "{start}..{end} isn't within 0..{size}");
+    Ok([start, end])
+}
+
+/// The sizes of `shape`, of which one may be -1 for whatever `count` elements leave.
+fn completed(shape: &dyn NewShape, count: Size) -> Result<Vec<Size>> {
+    let (mut sizes, mut free) = (Vec::new(), Dims::new());
+    shape.for_each(&mut |size, is_free| {
+        free.extend(is_free.then_some(sizes.len()));
+        sizes.push(size);
+    });
+    ensure!(free.len() <= 1, Invalid, "only one of the sizes {sizes:?} can be -1");
+    if let [axis] = free[..] {
+        let others = -size::product(&sizes);
+        let fits = others.hint() > 0 && count.hint() % others.hint() == 0;
+        ensure!(fits, Invalid, "no one size in place of the -1 gives {sizes:?} {count} elements");
+        sizes[axis] = count / others;
+    }
+    Ok(sizes)
 }
 
 /// Views. They share the tensor's storage.
 impl Tensor {
-    /// The size along one axis.
+    /// The size along one axis, as a plain number: see [`shape`](Self::shape).
     #[track_caller]
     pub fn size(&self, axis: impl Axis) -> Result<usize> {
-        Ok(self.shape()[self.axis("size", axis)?])
+        Ok(self.dims()[self.axis("size", axis)?].pinned())
+    }
+
+    /// The size along one axis, which may [vary](crate::size) in a compiled function.
+    #[track_caller]
+    pub fn dim(&self, axis: impl Axis) -> Result<Size> {
+        Ok(self.dims()[self.axis("dim", axis)?])
     }
 
     /// The same elements, in row-major order, under another shape. It copies only if it must.
+    /// One size may be -1, for whatever the others leave: `logits.reshape((-1, vocabulary))`.
     #[track_caller]
-    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        self.unless_shaped(shape.as_ref(), |shape| View::Reshape { shape })
+    pub fn reshape(&self, shape: impl NewShape) -> Result<Self> {
+        let shape = completed(&shape, self.count()).in_op("reshape", &[self])?;
+        self.unless_shaped(shape, |shape| View::Reshape { shape })
     }
 
     /// Merges the axes from `first` on into one.
     #[track_caller]
     pub fn flatten(&self, first: impl Axis) -> Result<Self> {
-        let (kept, merged) = self.shape().split_at(self.axis("flatten", first)?);
-        self.reshape([kept, &[merged.iter().product()]].concat())
+        let (kept, merged) = self.dims().split_at(self.axis("flatten", first)?);
+        self.reshape([kept, &[size::product(merged)]].concat())
     }
 
     /// Adds an axis of size 1, which is the result's `axis`.
     #[track_caller]
     pub fn unsqueeze(&self, axis: impl Axis) -> Result<Self> {
-        let mut shape = self.shape().to_vec();
-        shape.insert(axis.resolve(self.rank() + 1).in_op("unsqueeze", &[self])?, 1);
+        let mut shape = Sizes::from(self.dims());
+        shape.insert(axis.resolve(self.rank() + 1).in_op("unsqueeze", &[self])?, 1.into());
         self.reshape(shape)
     }
 
     /// Removes an axis, which must have size 1.
     #[track_caller]
     pub fn squeeze(&self, axis: impl Axis) -> Result<Self> {
-        let mut shape = self.shape().to_vec();
+        let mut shape = Sizes::from(self.dims());
         let remove = || {
             let size = shape.remove(axis.resolve(self.rank())?);
-            ensure!(size == 1, Invalid, "the axis has size {size}, not 1");
+            ensure!(size.must_equal(1), Invalid, "the axis has size {size}, not 1");
             Ok(shape)
         };
         self.reshape(remove().in_op("squeeze", &[self])?)
@@ -228,35 +266,32 @@ impl Tensor {
 
     /// Repeats the elements along new leading axes, and along axes of size 1.
     #[track_caller]
-    pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        self.unless_shaped(shape.as_ref(), |shape| View::Broadcast { shape })
+    pub fn broadcast_to(&self, shape: impl Shape) -> Result<Self> {
+        self.unless_shaped(shape.sizes().into_vec(), |shape| View::Broadcast { shape })
     }
 
-    /// A range of positions along one axis. A range that runs past the end is an error.
+    /// A range of positions along one axis. A negative one counts from the end, and a range that runs
+    /// past the end is an error.
     #[track_caller]
-    pub fn slice(&self, axis: impl Axis, range: impl RangeBounds<usize>) -> Result<Self> {
+    pub fn slice(&self, axis: impl Axis, range: impl Span) -> Result<Self> {
         self.slice_by(axis, range, 1)
     }
 
-    /// One position along an axis, without that axis: PyTorch's `select`.
+    /// One position along an axis, without that axis: PyTorch's `select`. The last is -1.
     #[track_caller]
-    pub fn at(&self, axis: impl Axis, position: usize) -> Result<Self> {
+    pub fn at(&self, axis: impl Axis, position: impl Position) -> Result<Self> {
         self.slice(axis, position..=position)?.squeeze(axis)
     }
 
     /// Every `step`th position of a range along one axis.
     #[track_caller]
-    pub fn slice_by(
-        &self,
-        axis: impl Axis,
-        range: impl RangeBounds<usize>,
-        step: usize,
-    ) -> Result<Self> {
+    pub fn slice_by(&self, axis: impl Axis, range: impl Span, step: usize) -> Result<Self> {
         let view = || {
             let axis = axis.resolve(self.rank())?;
-            let Range { start, end } = within(range, self.shape()[axis])?;
+            let [start, end] = within(range, self.dims()[axis])?;
             ensure!(step > 0, Invalid, "the step must be at least 1");
-            Ok(View::Slice { axis, start, len: (end - start).div_ceil(step), step })
+            let len = if step == 1 { end - start } else { (end - start - 1) / step + 1 };
+            Ok(View::Slice { axis, start, len, step })
         };
         run(&view().in_op("slice", &[self])?, &[self])
     }
@@ -271,26 +306,27 @@ impl Tensor {
     pub(crate) fn spread(
         &self,
         axis: usize,
-        start: usize,
+        start: impl Into<Size>,
         step: usize,
-        size: usize,
+        size: impl Into<Size>,
     ) -> Result<Self> {
-        let len = self.shape()[axis];
-        if len == size {
+        let (start, len, size) = (start.into(), self.dims()[axis], size.into());
+        if len.is(size) {
             return Ok(self.clone());
         }
         if step == 1 {
             return self.bordered(axis, [start, size - start - len], 0.into());
         }
-        let places = positions(len, |i| start + i * step, self.device())?;
-        self.scatter(axis, &places.along(axis, self.shape())?, size)
+        let places = progression(start, step.into(), len, self.device())?;
+        self.scatter(axis, &places.along(axis, self.dims())?, size)
     }
 
     /// Lays this vector along one axis, and repeats it along the others of `shape`.
     #[track_caller]
-    pub(crate) fn along(&self, axis: usize, shape: &[usize]) -> Result<Self> {
-        let line = self.reshape(layout::resized(&vec![1; shape.len()], axis, self.len()))?;
-        line.broadcast_to(layout::resized(shape, axis, self.len()))
+    pub(crate) fn along(&self, axis: usize, shape: impl Shape) -> Result<Self> {
+        let shape = shape.sizes();
+        let line = self.reshape(size::resized(&vec![1.into(); shape.len()], axis, self.count()))?;
+        line.broadcast_to(size::resized(&shape, axis, self.count()))
     }
 
     /// Resolves an axis that was passed to the function `name`.
@@ -300,11 +336,11 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn unless_shaped(&self, shape: &[usize], view: fn(Vec<usize>) -> View) -> Result<Self> {
-        if shape == self.shape() {
+    fn unless_shaped(&self, shape: Vec<Size>, view: fn(Vec<Size>) -> View) -> Result<Self> {
+        if size::are_same(&shape, self.dims()) {
             Ok(self.passed_through())
         } else {
-            run(&view(shape.to_vec()), &[self])
+            run(&view(shape), &[self])
         }
     }
 }

@@ -6,6 +6,7 @@ use overdub_kernels::Window;
 
 use crate::error::ensure;
 use crate::layout::Dims;
+use crate::size::{self, Size, Sizes};
 use crate::{Result, Tensor};
 
 /// A setting for the spatial axes: one `usize` for all, or an array with one for each.
@@ -32,7 +33,7 @@ impl PerAxis {
     fn for_images(&self, shape: &[usize]) -> Result<Vec<usize>> {
         let count = spatial_rank(shape)?;
         ensure!(
-            !(self.is_for_all && could_be_one_picture(shape)),
+            !(self.is_for_all && could_be_one_picture(size::of_shape(shape))),
             Invalid,
             "{THREE_AXES}, and signals take the size as an array, {:?}",
             &self.given[..]
@@ -42,7 +43,7 @@ impl PerAxis {
 }
 
 /// Whether `[batch, channels, length]` could as well be `[channels, height, width]`.
-pub(super) fn could_be_one_picture(shape: &[usize]) -> bool {
+pub(super) fn could_be_one_picture(shape: &[Size]) -> bool {
     matches!(shape, [_, height, _] if *height > 1)
 }
 
@@ -144,7 +145,36 @@ impl Motion {
     }
 }
 
+impl Motion {
+    /// The shape of the positions on images of this shape, with the images' own channels.
+    pub(super) fn output_dims(&self, images: &[Size], sizes: &PerAxis) -> Result<Sizes> {
+        // Each call checks the window again, so this needs no guard.
+        let slides = self.slides(&size::hints(images), sizes)?;
+        let mut dims = Sizes::from(images);
+        for (dim, slide) in dims[2..].iter_mut().zip(slides) {
+            *dim = if dim.is_symbolic() {
+                slide.output_for(*dim, self.ceil)
+            } else {
+                slide.output.into()
+            };
+        }
+        Ok(dims)
+    }
+}
+
 impl Slide {
+    /// [`Window::output`], as a formula.
+    fn output_for(&self, input: Size, ceil: bool) -> Size {
+        let ([before, after], stride) = (self.padding, self.stride);
+        let slack = input + before + after - ((self.size - 1) * self.dilation + 1);
+        match ceil {
+            // The last window must start before the input's end.
+            true => (slack.div_ceil(stride) + 1)
+                .min((slack.div_ceil(stride)).max((input + before).div_ceil(stride))),
+            false => slack / stride + 1,
+        }
+    }
+
     /// `[batch, channels]`, then each slide's number of positions.
     pub(super) fn output_shape(slides: &[Self], batch: usize, channels: usize) -> Dims {
         [batch, channels].into_iter().chain(slides.iter().map(|slide| slide.output)).collect()
@@ -183,9 +213,10 @@ pub(super) fn spatial_axes(
     x: &Tensor,
     sizes: &PerAxis,
 ) -> Result<impl Iterator<Item = (usize, usize)> + use<>> {
-    let sizes = sizes.for_images(x.shape())?;
+    let hints = size::hints(x.dims());
+    let sizes = sizes.for_images(&hints)?;
     ensure!(
-        !sizes.contains(&0) && !x.shape()[2..].contains(&0),
+        !sizes.contains(&0) && !hints[2..].contains(&0),
         Invalid,
         "an image can't have a size of 0"
     );

@@ -4,9 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use crate::context::{Birthplace, marked, marker};
+use crate::context::{Birthplace, Handle, marked, marker};
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
+use crate::size::{self, Size};
 use crate::{DType, Device, Result, Tensor};
 
 /// A seed, and a count of the keys that have been drawn with it.
@@ -29,8 +30,10 @@ impl Counter {
     }
 }
 
+/// Draws a key from the current generator.
+#[doc(hidden)]
 #[track_caller]
-pub(crate) fn next_key() -> Result<Tensor> {
+pub fn next_key() -> Result<Tensor> {
     match marker::<Arc<Counter>>() {
         Some(counter) if counter.birthplace.is_inside() && !counter.is_fork => counter.draw(),
         _ => run(&NextKey, &[]),
@@ -94,9 +97,7 @@ impl Op for NextKey {
     }
 
     fn evaluate(&self, _: &[&Tensor]) -> Result<Option<Outputs>> {
-        static UNSEEDED: LazyLock<Generator> =
-            LazyLock::new(|| Generator::new(RandomState::new().hash_one(())));
-        Ok(Some(marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0)).draw()?.into()))
+        Ok(Some(current().draw()?.into()))
     }
 
     fn is_effect(&self) -> bool {
@@ -137,6 +138,53 @@ impl Op for Reseed {
     }
 }
 
+/// The effect that makes its input the current generator's next key. It has no result.
+///
+/// A captured loop counts its own keys from one that was drawn before it, and ends with this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SetNextKey;
+
+impl Op for SetNextKey {
+    fn name(&self) -> &str {
+        "set_next_key"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [key] = exactly(inputs)?;
+        check_key(key)?;
+        ensure!(
+            !current().birthplace.is_inside() || current().is_fork,
+            Captured,
+            "control flow can't draw from a generator that the captured function made; make it outside"
+        );
+        Ok(Outputs::default())
+    }
+
+    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        current().drawn.store(inputs[0].to_vec::<i64>()?[1] as u64, Ordering::Relaxed);
+        Ok(Some(Outputs::default()))
+    }
+
+    fn is_effect(&self) -> bool {
+        true
+    }
+}
+
+fn current() -> Arc<Counter> {
+    static UNSEEDED: LazyLock<Generator> = LazyLock::new(|| {
+        // It outlives any capture that happens to use it first.
+        Handle::default().enter(|| Generator::new(RandomState::new().hash_one(())))
+    });
+    marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0))
+}
+
+/// A number that tells the current generator from every other that exists.
+#[doc(hidden)]
+pub fn generator_id() -> usize {
+    Arc::as_ptr(&current()).addr()
+}
+
 pub(crate) fn check_key(key: &Tensor) -> Result<()> {
     ensure!(key.shape() == [2] && key.dtype() == DType::I64, Invalid, "a key is two i64s");
     Ok(())
@@ -150,7 +198,7 @@ pub(crate) fn check_key(key: &Tensor) -> Result<()> {
 #[non_exhaustive]
 pub struct Uniform {
     /// The result's shape.
-    pub shape: Vec<usize>,
+    pub shape: Vec<Size>,
     /// The result's type: `f32` or `f64`.
     pub dtype: DType,
 }
@@ -169,6 +217,12 @@ impl Op for Uniform {
             DType,
             "random numbers are floats, not {dtype}"
         );
-        Ok(Spec::new(&self.shape, self.dtype, key.device()).into())
+        Ok(Spec::with_dims(&self.shape, self.dtype, key.device()).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        let mut op = self.clone();
+        size::replace_all(&mut op.shape, replace);
+        Some(Box::new(op))
     }
 }

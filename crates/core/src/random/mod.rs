@@ -14,26 +14,27 @@
 
 pub(crate) mod keys;
 
-pub use keys::Generator;
-use keys::{Uniform, next_key};
+use keys::Uniform;
+pub use keys::{Generator, generator_id, next_key};
 
 use crate::op::run;
+use crate::size::Shape;
 use crate::{DType, Result, Tensor};
 
 /// Uniform floats in `[0, 1)`, on the CPU.
 #[track_caller]
-pub fn uniform(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+pub fn uniform(shape: impl Shape, dtype: DType) -> Result<Tensor> {
     if dtype.is_half() {
         // Rounding to the nearest could give 1.
         let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
         return ((uniform(shape, DType::F32)? * steps)?.floor()? / steps)?.cast(dtype);
     }
-    run(&Uniform { shape: shape.as_ref().to_vec(), dtype }, &[&next_key()?])
+    run(&Uniform { shape: shape.sizes().into_vec(), dtype }, &[&next_key()?])
 }
 
 /// Normal floats of mean 0 and variance 1, on the CPU.
 #[track_caller]
-pub fn normal(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+pub fn normal(shape: impl Shape, dtype: DType) -> Result<Tensor> {
     if dtype.is_half() {
         return normal(shape, DType::F32)?.cast(dtype);
     }

@@ -55,7 +55,7 @@ impl Dnn {
             let problem = Problem {
                 pass: op.pass,
                 options: op.options.clone(),
-                shapes: [op.input.clone(), op.weight.clone(), output.to_vec()],
+                shapes: [op.input_shape(), op.weight.clone(), output.to_vec()],
                 dtype,
                 layout,
                 uses_tensor_cores,

@@ -35,8 +35,7 @@ impl Pass for Chains {
             let shared =
                 y.readers().map(|reader| ends[reader.index()]).reduce(|a, b| a.filter(|_| a == b));
             let fits = |&end: &usize| {
-                let is_alike =
-                    |(last, own): (Value<'_>, _)| last.shape() == y.shape() && own == dtype;
+                let is_alike = |(last, own): (Value<'_>, _)| last.is_shaped_like(y) && own == dtype;
                 !y.is_result()
                     && self.0[end].len() < MAX_STEPS
                     && step(graph.node(end)).is_some_and(is_alike)

@@ -1,7 +1,7 @@
 //! Doing beforehand what doesn't depend on the inputs.
 
 use overdub_core::context::{Outputs, without_contexts};
-use overdub_core::op::{ReadState, WriteState, apply};
+use overdub_core::op::{Op, ReadState, WriteState, apply};
 use overdub_core::{Result, Tensor};
 
 use crate::graph::is_plain;
@@ -11,7 +11,9 @@ use crate::{Graph, Node, Pass, Values};
 pub fn fold_constants() -> impl Pass {
     |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
         let inputs = new.inputs(node);
-        let is_known = !node.op().is_effect() && inputs.iter().all(|x| is_plain(x));
+        let is_known = !node.op().is_effect()
+            && !node.data().has_formulas
+            && inputs.iter().all(|x| is_plain(x));
         is_known.then(|| without_contexts(|| apply(node.op(), &inputs))).transpose()
     }
 }
@@ -24,7 +26,8 @@ impl Graph {
     /// The graph with the running state that it reads as constants, unless it also writes some.
     /// Running it after that state has changed is an error.
     pub fn frozen(&self) -> Result<Self> {
-        if self.nodes().any(|node| node.op().is::<WriteState>()) {
+        let uses = |is_it: fn(&dyn Op) -> bool| self.nodes().any(|node| is_it(node.op()));
+        if uses(<dyn Op>::is::<WriteState>) || !uses(<dyn Op>::is::<ReadState>) {
             return Ok(self.clone());
         }
         let mut assumptions = self.assumptions.clone();

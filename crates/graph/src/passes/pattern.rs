@@ -7,7 +7,7 @@ use crate::Value;
 
 /// Its one number, if it is a float of 32 or 64 bits that is known.
 pub(crate) fn number(value: Value<'_>) -> Option<f64> {
-    let dtype = Some(value.spec().dtype()).filter(|_| value.len() == 1)?;
+    let dtype = Some(value.spec().dtype()).filter(|_| value.count().is(1))?;
     match (value.made_by::<Full, 0>().map(|(full, [])| full.value.to_f64()), dtype) {
         (Some(number), DType::F32) => Some((number as f32).into()),
         (Some(number), DType::F64) => Some(number),
@@ -49,15 +49,14 @@ pub(super) fn either<'a, R>(
     let orders = if a.index() > b.index() { [[a, b], [b, a]] } else { [[b, a], [a, b]] };
     orders
         .into_iter()
-        .filter(|[whole, _]| whole.shape() == value.shape())
+        .filter(|[whole, _]| whole.is_shaped_like(value))
         .find_map(|[a, b]| matching(a, b))
 }
 
 /// The value that this is a multiple of, and the factor, if it was multiplied or divided by a number.
 pub(super) fn scaled(value: Value<'_>) -> Option<(Value<'_>, f64)> {
     either(value, Binary::Mul, |x, factor| Some((x, number(factor)?))).or_else(|| {
-        let [x, divisor] =
-            binary(value, Binary::Div).filter(|[x, _]| x.shape() == value.shape())?;
+        let [x, divisor] = binary(value, Binary::Div).filter(|[x, _]| x.is_shaped_like(value))?;
         Some((x, number(divisor)?.recip()))
     })
 }

@@ -2,7 +2,7 @@
 
 use overdub_core::context::Outputs;
 use overdub_core::op::{Affine, Binary, Convolution, Fused, MatMul, Normalize, View, apply};
-use overdub_core::{Result, Tensor};
+use overdub_core::{Result, Size, Tensor, size};
 
 use super::pattern::{either, is_private};
 use crate::{Node, Pass, Value, Values};
@@ -12,7 +12,7 @@ use crate::{Node, Pass, Value, Values};
 struct Product<'a> {
     op: Fused,
     factors: [Value<'a>; 2],
-    shape: &'a [usize],
+    shape: &'a [Size],
     bias: Option<Value<'a>>,
     residual: Option<Value<'a>>,
 }
@@ -28,10 +28,10 @@ impl<'a> Product<'a> {
         let is_matmul = op.is::<Affine>() || op.downcast_ref() == Some(&MatMul::PLAIN);
         let op = match op.downcast_ref::<Convolution>() {
             Some(convolution) => Fused::conv(convolution)?,
-            None => (is_matmul && y.shape().len() == 2).then(Fused::matmul)?,
+            None => (is_matmul && y.dims().len() == 2).then(Fused::matmul)?,
         };
         let (factors, bias) = ([inputs[0], inputs[1]], inputs.get(2).copied());
-        Some(Self { op, factors, shape: y.shape(), bias, residual: None })
+        Some(Self { op, factors, shape: y.dims(), bias, residual: None })
     }
 
     /// The product that this value holds, through sums and reshapes that nothing else reads.
@@ -40,23 +40,23 @@ impl<'a> Product<'a> {
         if let Some((View::Reshape { .. }, [x])) = y.made_by() {
             return inner(x).filter(|product| product.op.convolution().is_none());
         }
-        either(y, Binary::Add, |x, term| inner(x)?.plus(term, y.shape()))
-            .or_else(|| Self::making(y))
+        either(y, Binary::Add, |x, term| inner(x)?.plus(term, y.dims())).or_else(|| Self::making(y))
     }
 
     /// With a further term, which is added to the product as it lies in `shape`.
-    fn plus(self, term: Value<'a>, shape: &[usize]) -> Option<Self> {
+    fn plus(self, term: Value<'a>, shape: &[Size]) -> Option<Self> {
         // The channels' axis, counted from the last.
         let (channels, place) = (self.shape[1], self.shape.len() - 2);
-        let is_there = |shape: &[usize]| shape.iter().rev().nth(place) == Some(&channels);
+        let is_there =
+            |shape: &[Size]| shape.iter().rev().nth(place).is_some_and(|size| size.is(channels));
         if self.bias.is_none()
-            && term.len() == channels
-            && is_there(term.shape())
+            && term.count().is(channels)
+            && is_there(term.dims())
             && is_there(shape)
         {
             return Some(Self { bias: Some(term), ..self });
         }
-        (self.residual.is_none() && term.shape() == shape)
+        (self.residual.is_none() && size::are_same(term.dims(), shape))
             .then(|| Self { residual: Some(term), ..self })
     }
 
@@ -84,7 +84,7 @@ pub fn fuse_products() -> impl Pass {
             product.bias.or(product.residual).is_some() || product.factors[1].constant().is_some()
         };
         let product = Product::behind(y, Product::REACH).filter(gains).or_else(activated);
-        product.map(|product| Ok(product.apply(new)?.reshape(y.shape())?.into())).transpose()
+        product.map(|product| Ok(product.apply(new)?.reshape(y.dims())?.into())).transpose()
     }
 }
 
@@ -106,8 +106,7 @@ pub fn fold_batch_norm() -> impl Pass {
         let (input, weights) = (&new[input], &new[weights]);
         let y = match op.convolution() {
             Some(convolution) => {
-                let by_output =
-                    scale.reshape([&[scale.len()], &vec![1; weights.rank() - 1][..]].concat());
+                let by_output = scale.reshape([&[-1], &vec![1; weights.rank() - 1][..]].concat());
                 apply(convolution, &[input, &(weights * by_output)?, &bias])?.one()?
             }
             None => (input.matmul(&(weights * scale)?) + bias)?,

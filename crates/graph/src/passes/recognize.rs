@@ -38,7 +38,7 @@ fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
 
     let (MatMul { promotes: false, .. }, [weights, value]) = y.made_by()? else { return None };
     let (&Softmax { axis, log: false, .. }, [scores]) = weights.made_by()? else { return None };
-    if axis + 1 != y.shape().len() || !is_private(weights) || !is_private(scores) {
+    if axis + 1 != y.dims().len() || !is_private(weights) || !is_private(scores) {
         return None;
     }
     let masked =
@@ -49,7 +49,7 @@ fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
         // With all of its axes, the mask can't be taken for one of padding.
         let whole = |mask: &Tensor| {
             mask.reshape(
-                [&vec![1; y.shape().len().saturating_sub(mask.rank())], mask.shape()].concat(),
+                [&vec![1.into(); y.dims().len().saturating_sub(mask.rank())], mask.dims()].concat(),
             )
         };
         let (key, mask) = (new[keys].transpose(-1, -2)?, mask.map(whole).transpose()?);
@@ -82,7 +82,8 @@ fn softmax(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
 fn mean(y: Value<'_>) -> Option<Value<'_>> {
     let (sum, factor) = scaled(y)?;
     let (x, axis) = reduced(sum, Reduction::Sum)?;
-    (axis + 1 == x.shape().len() && is_near(factor * x.shape()[axis] as f64, 1.0, y)).then_some(x)
+    (axis + 1 == x.dims().len() && is_near(factor * x.dims()[axis].constant()? as f64, 1.0, y))
+        .then_some(x)
 }
 
 /// `x` and `epsilon`, if this is `x / √(mean(x²) + epsilon)`.
@@ -93,17 +94,18 @@ fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
     };
     let [x, root] = binary(y, Binary::Div).or_else(|| either(y, Binary::Mul, by_reciprocal))?;
     either(math(root, Math::Sqrt)?, Binary::Add, |square, epsilon| {
-        let is_own = binary(mean(square)?, Binary::Mul)? == [x, x] && x.shape() == y.shape();
+        let is_own = binary(mean(square)?, Binary::Mul)? == [x, x] && x.is_shaped_like(y);
         Some((x, number(epsilon)?)).filter(|&(_, epsilon)| is_own && epsilon >= 0.0)
     })
 }
 
 /// [`unit`], perhaps of centred values, then perhaps times a weight, and then perhaps plus a bias.
 fn norm(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
-    let len = *y.shape().last()?;
+    let len = *y.dims().last()?;
     let row = |value| {
-        Some(value)
-            .filter(|value: &Value<'_>| value.len() == len && value.shape().last() == Some(&len))
+        Some(value).filter(|value: &Value<'_>| {
+            value.count().is(len) && value.dims().last().is_some_and(|size| size.is(len))
+        })
     };
     let weighted = |y| {
         let found = either(y, Binary::Mul, |x, weight| {
@@ -142,7 +144,7 @@ fn gated(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
             candidates.get(index).and_then(|&x| binary(x, Binary::Mul).or(binary(x, Binary::Div)));
         candidates.extend(factors.into_iter().flatten());
     }
-    candidates.into_iter().skip(1).filter(|x| x.shape() == y.shape()).find_map(|x| {
+    candidates.into_iter().skip(1).filter(|x| x.is_shaped_like(y)).find_map(|x| {
         let Term { factor, power: 1, gate: Some(gate) } = Term::of(y, x, REACH)? else {
             return None;
         };

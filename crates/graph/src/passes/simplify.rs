@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View, apply};
+use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View};
 use overdub_core::{Result, Tensor};
 
 use super::pattern::{number, scaled};
+use crate::symbols::{Formula, sizes_of};
 use crate::{Node, Pass, Value, Values};
 
 /// Runs an op only once for the same inputs, if it has a [`signature`](overdub_core::op::Op::signature).
@@ -18,13 +19,14 @@ pub fn merge_repeats() -> impl Pass {
         let Some(key) = op.signature().filter(|_| !op.is_effect()).zip(identities) else {
             return Ok(None);
         };
-        let is_alike = |known: &&Outputs| {
-            known.iter().map(Tensor::device).eq(node.outputs().map(|value| value.spec().device()))
-        };
-        let outputs =
-            earlier.get(&key).filter(is_alike).cloned().map_or_else(|| apply(op, &inputs), Ok)?;
-        earlier.insert(key, outputs.clone());
-        Ok(Some(outputs))
+        let sizes = Vec::from_iter(sizes_of(op).into_iter().map(Formula));
+        let first = node.sibling(*earlier.entry((key, sizes)).or_insert(node.index()));
+        let is_repeat = first.index() != node.index()
+            && first
+                .outputs()
+                .zip(node.outputs())
+                .all(|(a, b)| a.spec().device() == b.spec().device());
+        Ok(is_repeat.then(|| first.outputs().map(|value| new[value].clone()).collect()))
     }
 }
 
@@ -47,7 +49,7 @@ fn view(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     let (op, [x]) = y.made_by::<View, 1>()?;
     Some(match (op, x.made_by::<View, 1>()) {
         (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
-            new[source].reshape(y.shape())
+            new[source].reshape(y.dims())
         }
         (View::Permute { axes, .. }, inner) => {
             let (source, axes) = match inner {
@@ -58,14 +60,18 @@ fn view(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
             };
             if axes.is_sorted() { Ok(new[source].clone()) } else { new[source].permute(axes) }
         }
-        (View::Slice { .. }, _) if x.shape() == y.shape() => Ok(new[x].clone()),
+        (View::Slice { .. } | View::Reshape { .. } | View::Broadcast { .. }, _)
+            if x.is_shaped_like(y) =>
+        {
+            Ok(new[x].clone())
+        }
         _ => return None,
     })
 }
 
 fn arithmetic(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     match y.made_by()? {
-        (Binary::Pow, [x, power]) if number(power) == Some(2.0) && x.shape() == y.shape() => {
+        (Binary::Pow, [x, power]) if number(power) == Some(2.0) && x.is_shaped_like(y) => {
             Some(new[x].square())
         }
         _ => scaled(y).filter(|&(_, factor)| factor == 1.0).map(|(x, _)| Ok(new[x].clone())),

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use overdub_core::Device;
 use overdub_core::op::{Affine, Attention, Convolution, Fused, MatMul, View};
+use overdub_core::{Device, size};
 
 use super::Step;
 use super::order::{Dependencies, positions};
@@ -24,24 +24,27 @@ const REACH: usize = 16;
 fn work(node: Node<'_>) -> usize {
     let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
     let (results, last) =
-        (node.outputs().map(Value::len).max().unwrap_or_default(), |x: Value<'_>| {
-            x.shape()[x.shape().len() - 1]
+        (node.outputs().map(Value::usual_len).max().unwrap_or_default(), |x: Value<'_>| {
+            x.dims()[x.dims().len() - 1].hint() as usize
         });
     let fused = op.downcast_ref::<Fused>();
     if let Some(convolution) =
         op.downcast_ref::<Convolution>().or(fused.and_then(Fused::convolution))
     {
-        let pixels = convolution.input[2..].iter().product::<usize>() * convolution.input[0];
+        let pixels =
+            (size::product(&convolution.input[2..]) * convolution.input[0]).hint() as usize;
         return pixels.saturating_mul(convolution.weight.iter().product());
     }
     match () {
         () if op.is::<View>() => 0,
-        () if op.is::<Attention>() => (inputs[0].len() + results)
-            .saturating_mul(inputs[1].shape()[inputs[1].shape().len() - 2]),
-        () if fused.is_some() || op.is::<MatMul>() || op.is::<Affine>() => {
-            results.saturating_mul(last(inputs[0])).max(inputs[1].len().saturating_mul(ELEMENT))
+        () if op.is::<Attention>() => (inputs[0].usual_len() + results)
+            .saturating_mul(inputs[1].dims()[inputs[1].dims().len() - 2].hint() as usize),
+        () if fused.is_some() || op.is::<MatMul>() || op.is::<Affine>() => results
+            .saturating_mul(last(inputs[0]))
+            .max(inputs[1].usual_len().saturating_mul(ELEMENT)),
+        () => {
+            inputs.iter().map(|x| x.usual_len()).fold(results, usize::max).saturating_mul(ELEMENT)
         }
-        () => inputs.iter().map(|x| x.len()).fold(results, usize::max).saturating_mul(ELEMENT),
     }
 }
 

@@ -40,12 +40,14 @@ impl Footprint {
         let (mut owners, mut bytes, mut escapes) =
             (Vec::from_iter(0..len), vec![0; len], vec![false; len]);
         for node in graph.nodes() {
-            let takes_none = node.op().is_effect() || node.matching::<Full, 0>().is_some();
+            let takes_none = node.op().is_effect() || node.op().is::<Full>();
             for y in node.outputs() {
                 match node.matching::<View, 1>() {
                     Some((_, [x])) => owners[y.index()] = owners[x.index()],
+                    // Its results take over its inputs' memory, which a buffer would still hold.
+                    None if node.op().donated() > 0 => {}
                     None if takes_none => {}
-                    None => bytes[y.index()] = y.len() * y.spec().dtype().size(),
+                    None => bytes[y.index()] = y.usual_len().max(1) * y.spec().dtype().size(),
                 }
                 escapes[owners[y.index()]] |=
                     y.is_result() || y.readers().any(|reader| reader.op().is_effect());

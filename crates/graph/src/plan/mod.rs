@@ -2,33 +2,43 @@
 
 mod branches;
 mod buffers;
+mod donation;
 mod order;
+mod run;
 mod stretch;
 
+use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use buffers::{Assignment, Footprint};
+use donation::Donations;
 use order::Dependencies;
 use overdub_core::backend::{Repeater, Storage};
-use overdub_core::context::{Handle, is_intercepted};
-use overdub_core::op::apply_into;
-use overdub_core::{Adapt, Result, Tensor, ensure};
+use overdub_core::context::is_intercepted;
+use overdub_core::size::{Binding, Guard};
+use overdub_core::{Adapt, Error, ErrorKind, Result, Size, Tensor, ensure};
 use overdub_kernels::threads;
+use run::Run;
 use stretch::Stretch;
 
+use crate::flat::Flat;
 use crate::{Graph, Node, lock};
+
+/// The sizes for which a device's recording is kept.
+const MAX_REPEATERS: usize = 8;
 
 /// Runs of nodes that don't depend on each other, and that go side by side if there are several.
 type Step = Vec<Vec<usize>>;
 
-/// The storage in each of the plan's buffers. Each has its full size once the plan has run.
+/// The storage in each of the plan's buffers. Each grows to the most that has been asked of it.
 type Buffers = Vec<Mutex<Option<Storage>>>;
 
 /// What one run leaves for the next.
 struct Leftovers {
     buffers: Buffers,
-    repeater: Option<Box<dyn Repeater>>,
+    /// Each with the sizes of its argument, from the one that was used last.
+    repeaters: Vec<(Vec<i64>, Box<dyn Repeater>)>,
 }
 
 /// A graph with an order for its ops, and with buffers that its intermediate values share.
@@ -38,6 +48,9 @@ pub struct Plan {
     /// The values that are dropped after each step.
     dead: Vec<Vec<usize>>,
     assignment: Assignment,
+    donations: Donations,
+    /// Each with the node after which it can be checked, unless that is at the start.
+    guards: Vec<(Option<usize>, Guard)>,
     stretch: Option<Stretch>,
     /// One for each run that has gone on at the same time.
     idle: Mutex<Vec<Leftovers>>,
@@ -48,20 +61,39 @@ impl Graph {
     /// lets values that never exist together share a buffer.
     pub fn plan(self) -> Plan {
         let (footprint, dependencies) = (Footprint::of(&self), Dependencies::of(&self));
-        let order = order::leanest(&self, &dependencies, &footprint);
-        let steps = branches::side_by_side(&self, &dependencies, &order, threads::count());
+        let donations = Donations::find(&self);
+        // An op must come after those that bind its symbols, and a donation after every other use.
+        let keeps_order =
+            !donations.is_empty() || self.nodes.iter().any(|node| !node.binds.is_empty());
+        let (order, threads) = match keeps_order {
+            true => (Vec::from_iter(0..self.nodes.len()), 1),
+            false => (order::leanest(&self, &dependencies, &footprint), threads::count()),
+        };
+        let steps = branches::side_by_side(&self, &dependencies, &order, threads);
         let mut times = vec![0; order.len()];
         for (time, step) in steps.iter().enumerate() {
             step.iter().flatten().for_each(|&node| times[node] = time);
         }
         let mut dead = vec![Vec::new(); steps.len()];
+        let successors =
+            HashSet::<_>::from_iter(donations.successors().iter().map(|&(value, _)| value));
         for node in self.nodes() {
-            for value in node.outputs().filter(|value| !value.is_result()) {
+            for value in node
+                .outputs()
+                .filter(|value| !value.is_result() && !successors.contains(&value.index()))
+            {
                 let last = value.readers().chain([node]).map(|user| times[user.index()]).max();
                 dead[last.unwrap_or_default()].push(value.index());
             }
         }
+        let last_binder = |guard: &Guard| {
+            let symbols = guard.formula().symbols();
+            let binds = |size: &Size| symbols.iter().any(|symbol| symbol.is_identical(*size));
+            self.nodes.iter().rposition(|node| node.binds.iter().any(binds))
+        };
         Plan {
+            guards: self.guards.iter().map(|guard| (last_binder(guard), *guard)).collect(),
+            donations,
             assignment: footprint.assign(&self, &times),
             stretch: Stretch::of(&self, &dependencies, &order),
             graph: self,
@@ -78,7 +110,8 @@ impl Plan {
         &self.graph
     }
 
-    /// The bytes of the buffers, which hold every value but the inputs, constants and results.
+    /// The bytes of the buffers, for the sizes that it was captured with. They hold every value but the inputs, constants
+    /// and results.
     pub fn buffer_bytes(&self) -> usize {
         self.assignment.bytes
     }
@@ -96,73 +129,109 @@ impl Plan {
     /// The graph's [outputs](Graph::outputs), for an argument like the one that it was captured with.
     /// Contexts see the graph's ops as they are now.
     pub fn run(&self, argument: &impl Adapt) -> Result<Vec<Tensor>> {
-        let graph = &self.graph;
         let stale = "running state has changed since the graph was frozen; capture it again";
-        ensure!(graph.is_up_to_date()?, Invalid, "{stale}");
+        ensure!(self.graph.is_up_to_date()?, Invalid, "{stale}");
+        let ((mut flat, _), mut binding) = (Flat::split(argument)?, Binding::default());
+        self.bind(&flat.tensors, &flat.sizes, &mut binding)?;
+        let (results, updates) = self.results(&mut flat.tensors, &mut binding)?;
+        self.write_back(argument, updates)?;
+        Ok(results.tensors)
+    }
+
+    /// Gives the symbols of the inputs their values. It fails if the graph isn't valid for those.
+    pub(crate) fn bind(
+        &self,
+        inputs: &[Tensor],
+        sizes: &[Size],
+        binding: &mut Binding,
+    ) -> Result<()> {
+        let graph = &self.graph;
+        let (count, given) =
+            (graph.inputs.len() + graph.size_inputs.len(), inputs.len() + sizes.len());
+        let is_complete = given == count && inputs.len() == graph.inputs.len();
+        ensure!(is_complete, Invalid, "the graph has {count} inputs, not {given}");
+        for ((path, value), x) in graph.inputs().zip(inputs) {
+            let spec = value.spec();
+            let fits = (spec.dtype(), spec.device(), spec.dims().len())
+                == (x.dtype(), x.device(), x.rank())
+                && spec
+                    .dims()
+                    .iter()
+                    .zip(x.dims())
+                    .all(|(&size, &found)| binding.unify(size, found));
+            if !fits {
+                spec.map_sizes(|size| binding.evaluate(size).hint().into())
+                    .matching(path, Some(x.clone()))?;
+            }
+        }
+        for (&size, &found) in graph.size_inputs.iter().zip(sizes) {
+            let fits = (found >= 0 || !size.is_symbolic()) && binding.unify(size, found);
+            ensure!(fits, Invalid, "the graph wasn't captured for the size {found}");
+        }
+        run::check(
+            self.guards.iter().filter(|(after, _)| after.is_none()).map(|(_, guard)| guard),
+            binding,
+        )
+    }
+
+    /// The outputs, and the new running state, for inputs that have been [bound](Self::bind). It takes the inputs,
+    /// and after an error it leaves what has become of each.
+    pub(crate) fn results(
+        &self,
+        inputs: &mut Vec<Tensor>,
+        binding: &mut Binding,
+    ) -> Result<(Flat, Vec<Tensor>)> {
+        let graph = &self.graph;
         let mut leftovers = lock(&self.idle).pop().unwrap_or_else(|| Leftovers {
             buffers: (0..self.assignment.count).map(|_| Mutex::default()).collect(),
-            repeater: self.stretch.as_ref().and_then(Stretch::repeater),
+            repeaters: Vec::new(),
         });
-        let whole = self.stretch.as_ref().zip(leftovers.repeater.as_mut());
-        let whole = whole.filter(|_| !is_intercepted());
-        let mut run = Run::new(self, if whole.is_some() { &[] } else { &leftovers.buffers });
-        run.bind(argument)?;
-        match whole {
-            Some((stretch, repeater)) => stretch.run(&mut run, &mut **repeater)?,
-            None => run.steps()?,
-        }
-        run.write_back(argument)?;
-        let outputs = graph.outputs().map(|(_, value)| run.get(value.index()).clone()).collect();
-        lock(&self.idle).push(leftovers);
-        Ok(outputs)
-    }
-}
-
-impl fmt::Debug for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ops, bytes) = (self.graph.nodes.len(), self.buffer_bytes());
-        write!(f, "Plan({ops} ops in {} steps, with {bytes} bytes of buffers)", self.steps.len())
-    }
-}
-
-struct Run<'a> {
-    plan: &'a Plan,
-    values: Vec<OnceLock<Tensor>>,
-    /// Either all of the plan's, or none.
-    buffers: &'a [Mutex<Option<Storage>>],
-}
-
-impl<'a> Run<'a> {
-    fn new(plan: &'a Plan, buffers: &'a [Mutex<Option<Storage>>]) -> Self {
-        let known = |constant: Option<Tensor>| constant.map_or_else(OnceLock::new, OnceLock::from);
-        Self { plan, values: plan.graph.constants().map(known).collect(), buffers }
-    }
-
-    fn get(&self, value: usize) -> &Tensor {
-        self.values[value].get().expect("a value is made before it is read, and dropped after")
-    }
-
-    fn bind(&mut self, argument: &impl Adapt) -> Result<()> {
-        let mut inputs = self.plan.graph.inputs();
-        let (count, mut given) = (inputs.len(), 0);
-        argument.adapt(|leaf| {
-            given += 1;
-            if let Some((path, value)) = inputs.next() {
-                self.values[value.index()] =
-                    value.spec().matching(path, Some(leaf.tensor().clone()))?.into();
+        let stretch = self.stretch.as_ref().filter(|_| !is_intercepted());
+        let repeater = stretch.and_then(|stretch| {
+            let sizes = graph.size_inputs.iter().map(|&size| binding.evaluate(size));
+            let sizes = inputs.iter().flat_map(|x| x.dims()).copied().chain(sizes);
+            repeater_for(stretch, sizes.map(Size::hint).collect(), &mut leftovers.repeaters)
+        });
+        // Branches were chosen for being small.
+        let may_branch = self.branches() > 1
+            && graph
+                .inputs()
+                .zip(&*inputs)
+                .all(|((_, value), x)| x.count().hint() as usize <= 2 * value.usual_len());
+        let shared = Mutex::new(std::mem::take(binding));
+        let mut run =
+            Run::new(self, if repeater.is_some() { &[] } else { &leftovers.buffers }, &shared);
+        let input_values = Vec::from_iter(graph.inputs.iter().map(|&(_, value)| value));
+        run.set_all(&input_values, inputs.drain(..));
+        let outcome = match stretch.zip(repeater) {
+            Some((stretch, repeater)) => stretch.run(&mut run, repeater),
+            None => run.steps(may_branch),
+        };
+        if let Err(error) = outcome {
+            let mut latest = input_values;
+            for &(value, position) in self.donations.successors() {
+                if run.values[latest[position]].get().is_none() {
+                    latest[position] = value;
+                }
             }
-            Ok(leaf.tensor().clone())
-        })?;
-        ensure!(given == count, Invalid, "the graph has {count} inputs, not {given}");
-        Ok(())
+            *inputs = run.get_all(&latest);
+            return Err(error);
+        }
+        let tensors = graph.outputs().map(|(_, value)| run.get(value.index()).clone()).collect();
+        let updates = graph.updates().map(|(_, value)| run.get(value.index()).clone()).collect();
+        *binding = std::mem::take(&mut lock(&shared));
+        let sizes = graph.size_outputs.iter().map(|&size| binding.evaluate(size)).collect();
+        lock(&self.idle).push(leftovers);
+        Ok((Flat { tensors, sizes }, updates))
     }
 
-    fn write_back(&self, argument: &impl Adapt) -> Result<()> {
-        let (mut updates, mut position) = (self.plan.graph.updates.iter().peekable(), 0);
+    /// Gives the running state in `argument` its new values.
+    pub(crate) fn write_back(&self, argument: &impl Adapt, values: Vec<Tensor>) -> Result<()> {
+        let (mut updates, mut position) = (self.graph.updates.iter().zip(values).peekable(), 0);
         if updates.peek().is_some() {
             argument.adapt(|leaf| {
-                if let Some(&(_, value)) = updates.next_if(|(input, _)| *input == position) {
-                    leaf.state().map(|state| state.set(self.get(value))).transpose()?;
+                if let Some((_, value)) = updates.next_if(|((input, _), _)| *input == position) {
+                    leaf.state().map(|state| state.set(&value)).transpose()?;
                 }
                 position += 1;
                 Ok(leaf.tensor().clone())
@@ -171,51 +240,32 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn steps(&mut self) -> Result<()> {
-        for (step, dead) in self.plan.steps.iter().zip(&self.plan.dead) {
-            self.step(step)?;
-            dead.iter().for_each(|&value| drop(self.values[value].take()));
-        }
-        Ok(())
+    /// Whether a run that ended in this error may be repeated with another plan.
+    pub(crate) fn can_start_afresh(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Guard
+            && self.donations.is_empty()
+            && !self.graph.nodes().any(Node::must_run)
     }
+}
 
-    fn step(&self, step: &Step) -> Result<()> {
-        let branch = |nodes: &Vec<usize>| {
-            nodes.iter().try_for_each(|&node| self.node(self.plan.graph.node(node)))
-        };
-        if step.len() == 1 || is_intercepted() {
-            return step.iter().try_for_each(branch);
-        }
-        let (handle, mut outcomes) =
-            (Handle::current(), Vec::from_iter(step.iter().map(|_| Ok(()))));
-        threads::for_each(step.iter().zip(&mut outcomes), |(nodes, outcome)| {
-            *outcome = handle.enter(|| branch(nodes));
-        });
-        outcomes.into_iter().collect()
-    }
+/// The device's recording for an argument of these sizes.
+fn repeater_for<'a>(
+    stretch: &Stretch,
+    sizes: Vec<i64>,
+    recent: &'a mut Vec<(Vec<i64>, Box<dyn Repeater>)>,
+) -> Option<&'a mut (dyn Repeater + 'static)> {
+    let repeater = match recent.iter().position(|(known, _)| *known == sizes) {
+        Some(position) => recent.remove(position).1,
+        None => stretch.repeater()?,
+    };
+    recent.insert(0, (sizes, repeater));
+    recent.truncate(MAX_REPEATERS);
+    Some(&mut *recent[0].1)
+}
 
-    /// A back end writes a buffer only if nothing else holds it, so a wrong plan could only be slow.
-    fn node(&self, node: Node<'_>) -> Result<()> {
-        let inputs = Vec::from_iter(node.inputs().map(|value| self.get(value.index())));
-        let places = node.outputs().map(|value| {
-            let place = self.buffers.get(self.plan.assignment.buffers[value.index()]?);
-            place.filter(|_| !is_intercepted())
-        });
-        let mut offered = Vec::from_iter(places.clone().map(|place| lock(place?).take()));
-        let outputs = node.site().revisit(|| apply_into(node.op(), &inputs, &mut offered))?;
-        let known = inputs.iter().copied().chain(outputs.iter());
-        for (index, (place, unused)) in places.zip(offered).enumerate() {
-            // A view of an input or of another result must not hold on to that one's buffer.
-            let storage = outputs[index].storage();
-            let is_own =
-                || !known.clone().take(inputs.len() + index).any(|x| x.storage().is(storage));
-            place.inspect(|place| {
-                *lock(place) = unused.or_else(|| is_own().then(|| storage.clone()))
-            });
-        }
-        node.outputs()
-            .zip(outputs.iter())
-            .for_each(|(value, y)| _ = self.values[value.index()].set(y.clone()));
-        Ok(())
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (ops, bytes) = (self.graph.nodes.len(), self.buffer_bytes());
+        write!(f, "Plan({ops} ops in {} steps, with {bytes} bytes of buffers)", self.steps.len())
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use overdub_core::backend::Repeater;
+use overdub_core::op::Progression;
 use overdub_core::{Device, Result, Tensor};
 
-use super::Run;
 use super::order::Dependencies;
+use super::run::Run;
 use crate::{Graph, Node, Value};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,9 +34,14 @@ impl Stretch {
     pub(super) fn of(graph: &Graph, dependencies: &Dependencies, order: &[usize]) -> Option<Self> {
         let mut devices = graph.values.iter().map(|value| value.spec.device());
         let device = devices.find(|&own| *own != Device::cpu())?;
+        if graph.nodes().any(Node::reads_values) {
+            return None;
+        }
         let (mut phases, mut times) = (vec![Phase::Before; order.len()], vec![0; order.len()]);
         for (time, node) in order.iter().map(|&index| graph.node(index)).enumerate() {
+            // A progression is uploaded, which a device can't record.
             let is_local = !node.op().is_effect()
+                && !node.op().is::<Progression>()
                 && node.inputs().chain(node.outputs()).all(|own| own.spec().device() == device);
             let latest = dependencies.before[node.index()].iter().map(|&own| phases[own]).max();
             times[node.index()] = time;
@@ -80,9 +86,9 @@ impl Stretch {
 
     /// Runs the whole graph.
     pub(super) fn run(&self, run: &mut Run<'_>, repeater: &mut dyn Repeater) -> Result<()> {
-        let (plan, graph) = (run.plan, &run.plan.graph);
+        let (plan, graph, binding) = (run.plan, &run.plan.graph, run.binding);
         let routine = |inputs: &[Tensor]| {
-            let mut run = Run::new(plan, &[]);
+            let mut run = Run::new(plan, &[], binding);
             run.set_all(&self.inputs, inputs.iter().cloned());
             for (node, dead) in &self.inside {
                 run.node(graph.node(*node))?;
@@ -90,19 +96,9 @@ impl Stretch {
             }
             Ok(run.get_all(&self.outputs))
         };
-        self.before.iter().try_for_each(|&node| run.node(graph.node(node)))?;
+        run.branch(&self.before)?;
         let outputs = repeater.call(&routine, &run.get_all(&self.inputs))?;
         run.set_all(&self.outputs, outputs);
-        self.after.iter().try_for_each(|&node| run.node(graph.node(node)))
-    }
-}
-
-impl Run<'_> {
-    fn get_all(&self, values: &[usize]) -> Vec<Tensor> {
-        values.iter().map(|&value| self.get(value).clone()).collect()
-    }
-
-    fn set_all(&mut self, values: &[usize], tensors: impl IntoIterator<Item = Tensor>) {
-        values.iter().zip(tensors).for_each(|(&value, x)| self.values[value] = x.into());
+        run.branch(&self.after)
     }
 }

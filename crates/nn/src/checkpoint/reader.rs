@@ -6,7 +6,7 @@ use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use overdub_core::adapt::is_inside;
-use overdub_core::{Adapt, DType, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
 use super::entry::{Entries, Entry, Notes, malformed};
 use super::shards::{INDEX_SUFFIX, Index};
@@ -194,22 +194,31 @@ impl Reader {
     /// [`load`](Self::load), but the parts at these field paths stay as they are, as a new head should
     /// in fine-tuning. Whatever the file has there is ignored. A path that neither has is an error.
     pub fn load_except<M: Adapt>(
-        mut self,
+        self,
         like: &M,
         paths: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<M> {
-        let load = || {
-            let mut wanted = like.tensors()?;
-            let paths = Vec::from_iter(paths);
-            for path in paths.iter().map(AsRef::as_ref) {
-                let is_there =
-                    wanted.keys().chain(self.entries.keys()).any(|name| is_inside(name, path));
-                ensure!(is_there, Invalid, "neither it nor the model has a tensor at `{path}`");
+        let (mut wanted, paths) = (like.tensors()?, Vec::from_iter(paths));
+        for path in paths.iter().map(AsRef::as_ref) {
+            if !wanted.keys().chain(self.entries.keys()).any(|name| is_inside(name, path)) {
+                let message = format!("neither it nor the model has a tensor at `{path}`");
+                return Err(Error::new(ErrorKind::Invalid, message).in_file(&self.path));
             }
-            let is_loaded = |name: &str| !paths.iter().any(|path| is_inside(name, path.as_ref()));
-            wanted.retain(|name, _| is_loaded(name));
-            self.entries.retain(|name, _| is_loaded(name));
-            self.check(&wanted)?;
+        }
+        let is_loaded = |name: &str| !paths.iter().any(|path| is_inside(name, path.as_ref()));
+        wanted.retain(|name, _| is_loaded(name));
+        self.renamed(|name| is_loaded(name).then(|| name.to_owned()))?.load_some(like, &wanted)
+    }
+
+    /// [`load`](Self::load), from a file that holds only the model's [`parameters`](Adapt::parameters), such as its adapters.
+    pub fn load_parameters<M: Adapt>(self, like: &M) -> Result<M> {
+        self.load_some(like, &like.parameters()?)
+    }
+
+    /// A copy of `like` with the tensors of `wanted` replaced, which must be all that the file has.
+    fn load_some<M: Adapt>(mut self, like: &M, wanted: &BTreeMap<String, Tensor>) -> Result<M> {
+        let mut load = || {
+            self.check(wanted)?;
             let loaded = like.adapt(|leaf| match (leaf.tensor(), self.entries.get(leaf.path())) {
                 (old, Some(entry)) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
                 (old, None) => Ok(old.clone()),

@@ -3,6 +3,7 @@
 use overdub_core::op::function;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
+use super::check_weights;
 use crate::layer::scoped;
 use crate::{Layer, init};
 
@@ -18,6 +19,13 @@ pub struct Linear {
 }
 
 impl Linear {
+    /// A layer with these weights.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
+        check_weights("Linear", &weight, 2, bias.as_ref(), |shape| shape[0])?;
+        Ok(Self { weight, bias })
+    }
+
     /// A layer with random weights and a bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Result<Self> {
@@ -52,6 +60,13 @@ pub struct Bilinear {
 }
 
 impl Bilinear {
+    /// A layer with these weights.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
+        check_weights("Bilinear", &weight, 3, bias.as_ref(), |shape| shape[0])?;
+        Ok(Self { weight, bias })
+    }
+
     /// A layer with random weights and a bias.
     #[track_caller]
     pub fn new([first, second]: [usize; 2], outputs: usize) -> Result<Self> {
@@ -63,9 +78,9 @@ impl Bilinear {
     #[track_caller]
     pub fn combine(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let body = || {
-            let leading = &a.shape()[..a.rank().saturating_sub(1)];
+            let leading = &a.dims()[..a.rank().saturating_sub(1)];
             let fits =
-                |x: &Tensor, axis| Ok(x.shape() == [leading, &[self.weight.size(axis)?]].concat());
+                |x: &Tensor, axis| Ok(x.dims() == [leading, &[self.weight.dim(axis)?]].concat());
             let both: Result<bool> = fits(a, 1).and_then(|first| Ok(first && fits(b, 2)?));
             ensure!(
                 both?,
@@ -96,6 +111,13 @@ pub struct Embedding {
 }
 
 impl Embedding {
+    /// A layer with this table.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor) -> Result<Self> {
+        check_weights("Embedding", &weight, 2, None, |shape| shape[0])?;
+        Ok(Self { weight, padding: None })
+    }
+
     /// A table of normal values.
     #[track_caller]
     pub fn new(entries: usize, features: usize) -> Result<Self> {
@@ -134,6 +156,13 @@ pub struct Prelu {
 }
 
 impl Prelu {
+    /// A layer with these slopes.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor) -> Result<Self> {
+        check_weights("Prelu", &weight, 1, None, |shape| shape[0])?;
+        Ok(Self { weight })
+    }
+
     /// A layer whose slopes start at 0.25.
     #[track_caller]
     pub fn new(slopes: usize) -> Result<Self> {

@@ -75,9 +75,9 @@ impl MultiHeadAttention {
             let heads = |x: &Tensor, part: usize| {
                 ensure!(x.rank() == 3, Invalid, "each input must be [batch, time, features]");
                 let projected = ops::linear(x, &weights[part], Some(&biases[part]))?;
-                let shape = projected.shape();
+                let shape = projected.dims();
                 projected
-                    .reshape([shape[0], shape[1], self.heads, shape[2] / self.heads])?
+                    .reshape((shape[0], shape[1], self.heads, shape[2] / self.heads))?
                     .transpose(1, 2)
             };
             let options = if is_training() { self.options } else { self.options.dropout(0.0) };

@@ -34,6 +34,38 @@ impl Sequential {
         self.0.push(Box::new(layer));
         self
     }
+
+    /// Puts `layer` in place of the one at `index`, and returns that.
+    pub fn replace(&mut self, index: usize, layer: impl Layer) -> Result<Box<dyn Layer>> {
+        let count = self.0.len();
+        ensure!(index < count, Index, "there is no layer {index} among {count}");
+        Ok(std::mem::replace(&mut self.0[index], Box::new(layer)))
+    }
+}
+
+/// The layers are a `Vec`, so they can be indexed, inserted, removed and cut off:
+///
+/// ```
+/// use overdub::nn::{Linear, Relu, Sequential};
+///
+/// let mut net = Sequential::new().then(Linear::new(8, 4)?).then(Relu).then(Linear::new(4, 2)?);
+/// assert_eq!(net[0].downcast_ref::<Linear>().unwrap().weight.shape(), [4, 8]);
+/// net.replace(2, Linear::new(4, 10)?)?;
+/// net.truncate(2);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+impl std::ops::Deref for Sequential {
+    type Target = Vec<Box<dyn Layer>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Sequential {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
 }
 
 impl<L: Layer> FromIterator<L> for Sequential {
@@ -69,7 +101,7 @@ impl Merge {
         let Self::Concat(axis) = self else {
             return function("sum", &Vec::from_iter(results), || {
                 let agree =
-                    !results.is_empty() && results.iter().all(|y| y.shape() == results[0].shape());
+                    !results.is_empty() && results.iter().all(|y| y.dims() == results[0].dims());
                 ensure!(agree, Invalid, "there must be branches, with results of one shape");
                 results[1..].iter().try_fold(results[0].clone(), |sum, y| sum + y)
             });

@@ -1,9 +1,9 @@
 //! Convolutions and transposed convolutions, in one to three dimensions.
 
 use overdub_core::ops::{self, Conv, PerAxis};
-use overdub_core::{Adapt, Result, Tensor, ensure};
+use overdub_core::{Adapt, Result, Size, Tensor, ensure};
 
-use super::building;
+use super::{building, check_weights};
 use crate::layer::scoped;
 use crate::{Layer, init};
 
@@ -38,6 +38,13 @@ macro_rules! layers {
         }
 
         impl $plain {
+            /// A layer with these weights.
+            #[track_caller]
+            pub fn from_weights(weight: Tensor, bias: Option<Tensor>, options: Conv) -> Result<Self> {
+                check_weights(stringify!($plain), &weight, 2 + $axes, bias.as_ref(), |shape| shape[0])?;
+                Ok(Self { weight, bias, options })
+            }
+
             /// A layer from `inputs` channels to `outputs`, with random weights and a bias.
             #[track_caller]
             pub fn new(inputs: usize, outputs: usize, kernel: impl Into<PerAxis>, options: Conv) -> Result<Self> {
@@ -76,6 +83,14 @@ macro_rules! layers {
         }
 
         impl $transposed {
+            /// A layer with these weights.
+            #[track_caller]
+            pub fn from_weights(weight: Tensor, bias: Option<Tensor>, options: Conv) -> Result<Self> {
+                let outputs = |shape: &[Size]| shape[1] * options.group_count();
+                check_weights(stringify!($transposed), &weight, 2 + $axes, bias.as_ref(), outputs)?;
+                Ok(Self { weight, bias, options, output_padding: 0.into() })
+            }
+
             /// A layer from `inputs` channels to `outputs`, with random weights and a bias.
             #[track_caller]
             pub fn new(inputs: usize, outputs: usize, kernel: impl Into<PerAxis>, options: Conv) -> Result<Self> {
@@ -104,7 +119,7 @@ macro_rules! layers {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 scoped(self, || {
                     let y = ops::conv_transpose(x, &self.weight, &self.options, self.output_padding.clone())?;
-                    let shape = [&y.shape()[1..2], &[1; $axes]].concat();
+                    let shape = [&y.dims()[1..2], &[1.into(); $axes]].concat();
                     self.bias.iter().try_fold(y, |y, bias| y + bias.reshape(&shape))
                 })
             }

@@ -5,6 +5,7 @@
 
 mod affine;
 mod attention;
+mod cache;
 mod containers;
 mod conv;
 mod norm;
@@ -13,17 +14,38 @@ mod stateless;
 
 pub use affine::{Bilinear, Embedding, Linear, Prelu};
 pub use attention::{MultiHeadAttention, TransformerBlock};
+pub use cache::KvCache;
 pub use containers::{Evaluating, Parallel, Sequential, Skip};
 pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 pub use norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
-pub use recurrent::{Gru, GruCell, Lstm, LstmCell, Recurrent, Rnn, RnnCell};
+use overdub_core::op::function;
+use overdub_core::{Result, Size, Tensor, ensure};
+pub use recurrent::{CellKind, Gru, GruCell, Lstm, LstmCell, Recurrence, Recurrent, Rnn, RnnCell};
 pub use stateless::{Apply, AvgPool, ChannelDropout, Dropout, Flatten, MaxPool, Relu};
 
 /// Makes an error name the layer that was being built.
 #[track_caller]
-fn building<L>(
+fn building<L>(name: &str, body: impl FnOnce() -> Result<L>) -> Result<L> {
+    function(name, &[], body)
+}
+
+/// Checks the tensors that a layer is to be made from: a weight of floats with `rank` axes, and any bias, with `outputs`
+/// elements for a weight of that shape.
+#[track_caller]
+fn check_weights(
     name: &str,
-    body: impl FnOnce() -> overdub_core::Result<L>,
-) -> overdub_core::Result<L> {
-    overdub_core::op::function(name, &[], body)
+    weight: &Tensor,
+    rank: usize,
+    bias: Option<&Tensor>,
+    outputs: impl Fn(&[Size]) -> Size,
+) -> Result<()> {
+    function(name, &Vec::from_iter([weight].into_iter().chain(bias)), || {
+        ensure!(weight.dtype().is_float(), DType, "the weight must hold floats");
+        ensure!(weight.rank() == rank, Invalid, "the weight must have {rank} axes");
+        let Some(bias) = bias else { return Ok(()) };
+        let outputs = outputs(weight.dims());
+        ensure!(bias.dims() == [outputs], Invalid, "the bias must have the shape [{outputs}]");
+        ensure!(bias.dtype() == weight.dtype(), DType, "the bias must have the weight's type");
+        Ok(())
+    })
 }

@@ -5,6 +5,7 @@ use overdub_core::op::{self, Normalize};
 use overdub_core::ops;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, is_training};
 
+use super::check_weights;
 use crate::Layer;
 use crate::distributed::Shard;
 use crate::layer::scoped;
@@ -79,9 +80,14 @@ impl BatchNorm {
         let results = op::apply(&op::BatchNorm::new(self.normalize), &[x, weight, bias])?;
         let [y, mean, variance] = results.array()?;
         if !x.is_empty() {
-            let count = (x.len() / mean.len()) as f64;
+            let count = x.count() / mean.count();
             self.follow(&self.running_mean, &mean, 1.0)?;
-            self.follow(&self.running_var, &variance, count / (count - 1.0))?;
+            match count.constant().map(|count| count as f64) {
+                Some(count) => self.follow(&self.running_var, &variance, count / (count - 1.0))?,
+                None => {
+                    self.follow(&self.running_var, &((variance * count)? / (count - 1))?, 1.0)?
+                }
+            }
         }
         Ok(y)
     }
@@ -123,6 +129,13 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
+    /// A norm with these weights.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
+        check_weights("LayerNorm", &weight, 1, bias.as_ref(), |shape| shape[0])?;
+        Ok(Self { weight, bias, ..Self::new(1)? })
+    }
+
     /// A layer with epsilon 10⁻⁵.
     #[track_caller]
     pub fn new(features: usize) -> Result<Self> {
@@ -141,6 +154,13 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
+    /// A norm with this weight.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor) -> Result<Self> {
+        check_weights("RmsNorm", &weight, 1, None, |shape| shape[0])?;
+        Ok(Self { weight, ..Self::new(1)? })
+    }
+
     /// A layer whose epsilon is `f32::EPSILON`.
     #[track_caller]
     pub fn new(features: usize) -> Result<Self> {

@@ -36,7 +36,7 @@ layers! {
     Dropout(f64): |&Dropout(chance), x| if is_training() && chance != 0.0 { ops::dropout(x, chance) } else { Ok(x.clone()) };
     /// [`Dropout`] of whole channels of `[batch, channels, …]`.
     ChannelDropout(f64): |&ChannelDropout(chance), x| {
-        let shape = [&[x.size(0)?, x.size(1)?][..], &vec![1; x.rank() - 2]].concat();
+        let shape = [&[x.dim(0)?, x.dim(1)?][..], &vec![1.into(); x.rank() - 2]].concat();
         let ones = Tensor::ones(shape, x.dtype())?.to(x.device())?;
         x * Dropout(chance).forward(&ones)
     };

@@ -84,7 +84,7 @@ impl CrossEntropy {
             };
             if target.dtype().is_float() {
                 ensure!(
-                    target.shape() == logits.shape(),
+                    target.dims() == logits.dims(),
                     Invalid,
                     "probabilities need the shape of the logits"
                 );
@@ -93,7 +93,7 @@ impl CrossEntropy {
                 return Ok(Losses { each: smoothed(expected)?, divisors: None });
             }
             let (counted, places) = places(logits, target, self.ignored)?;
-            let own = |x: &Tensor| x.broadcast_to(logits.shape())?.gather(1, &places)?.squeeze(1);
+            let own = |x: &Tensor| x.broadcast_to(logits.dims())?.gather(1, &places)?.squeeze(1);
             let total = counted.select(&own(&weights)?, 0)?.sum_all()?;
             Ok(Losses {
                 each: counted.select(&smoothed(own(&surprises)?)?, 0)?,

@@ -60,7 +60,7 @@ fn paired(
 ) -> Result<Losses> {
     function(name, &[x, target], || {
         ensure!(
-            x.shape() == target.shape(),
+            x.dims() == target.dims(),
             Invalid,
             "the prediction and the target need the same shape"
         );
@@ -145,8 +145,8 @@ pub fn kl_divergence(log_probabilities: &Tensor, target: &Tensor) -> Result<Loss
             let counts = target.ne(0)?;
             target * counts.select(&(counts.select(target, 1)?.log() - logs)?, 0)
         })?;
-    let batch = if each.rank() > 1 { each.shape()[0] } else { 1 };
-    Ok(Losses { divisors: Some(each.full_like(batch as f64)?), each })
+    let batch = if each.rank() > 1 { each.dims()[0] } else { 1.into() };
+    Ok(Losses { divisors: Some((each.full_like(0)? + batch)?), each })
 }
 
 /// The negative log-likelihood of counts under Poisson rates, less the term that has no gradient.

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use overdub_core::context::Identity;
-use overdub_core::{DType, Error, ErrorKind, Result, Scalar, Tensor, ensure};
+use overdub_core::{DType, Error, ErrorKind, Result, Scalar, Size, Tensor, ensure};
 use overdub_graph::{Graph, Node, Value};
 
+use super::sizes::Sizes;
 use crate::proto::{self, kind};
 use crate::tensor::{self, signed};
 
@@ -16,7 +17,11 @@ pub(super) struct Draft {
     pub(super) constants: Vec<(String, Tensor)>,
     taken: HashSet<String>,
     /// By the index of each value of the graph that is being written.
-    names: HashMap<usize, String>,
+    pub(super) names: HashMap<usize, String>,
+    pub(super) sizes: Sizes,
+    /// The names that weights are to have, and those that constants have been given.
+    weight_names: HashMap<Identity, String>,
+    constant_names: HashMap<Identity, String>,
 }
 
 /// An attribute's value.
@@ -25,29 +30,80 @@ pub(super) enum Setting {
     Float(f64),
     Ints(Vec<i64>),
     Text(&'static str),
+    Texts(&'static [&'static str]),
+    Graph(proto::Graph),
 }
 
 pub(super) type Settings = Vec<(&'static str, Setting)>;
 
+/// What the input or the output at this field path is called.
+pub(super) fn port_name(role: &str, path: &str) -> String {
+    match path.chars().next() {
+        None => role.to_owned(),
+        Some(first) if first.is_ascii_digit() => format!("{role}_{path}"),
+        Some(_) => path.to_owned(),
+    }
+}
+
+/// A value's type. A size that varies has a name if it is one of `symbols`.
+pub(super) fn value_info(
+    name: &str,
+    dtype: DType,
+    dims: &[Size],
+    symbols: &[(Size, String)],
+) -> proto::ValueInfo {
+    let dims = dims.iter().map(|size| proto::Dimension {
+        size: size.constant(),
+        name: symbols.iter().find(|(symbol, _)| symbol.is(*size)).map(|(_, name)| name.clone()),
+    });
+    let shape = Some(proto::Shape { dims: dims.collect() });
+    let tensor = Some(proto::TensorType { data_type: tensor::code(dtype), shape });
+    proto::ValueInfo { name: name.to_owned(), kind: Some(proto::Type { tensor }) }
+}
+
 impl Draft {
-    pub(super) fn of(graph: &Graph, weights: &HashMap<Identity, String>) -> Result<Self> {
-        let mut draft = Self::default();
+    pub(super) fn of(
+        graph: &Graph,
+        weights: &HashMap<Identity, String>,
+        symbols: &[(Size, String)],
+    ) -> Result<Self> {
+        let mut draft = Self { weight_names: weights.clone(), ..Self::default() };
         draft.graph.name = "main".into();
-        for (path, value) in graph.inputs() {
-            let port = draft.port("input", path, value);
-            draft.names.insert(value.index(), port.name.clone());
-            draft.graph.inputs.push(port);
+        let mut port = |role: &str, (path, value): (&str, Value<'_>)| {
+            value_info(
+                &draft.unique(&port_name(role, path)),
+                value.spec().dtype(),
+                value.dims(),
+                symbols,
+            )
+        };
+        let inputs = Vec::from_iter(graph.inputs().map(|input| port("input", input)));
+        let outputs = Vec::from_iter(graph.outputs().map(|output| port("output", output)));
+        for (port, (_, value)) in inputs.iter().zip(graph.inputs()) {
+            draft.define(value, port.name.clone());
         }
-        let outputs =
-            Vec::from_iter(graph.outputs().map(|(path, value)| draft.port("output", path, value)));
+        draft.nodes(graph)?;
+        for (port, (_, value)) in outputs.iter().zip(graph.outputs()) {
+            draft.add("Identity", &[&draft.name(value)?], vec![]);
+            draft.rename_last(&port.name);
+        }
+        (draft.graph.inputs, draft.graph.outputs) = (inputs, outputs);
+        Ok(draft)
+    }
+
+    /// Writes the constants and the ops of a graph whose inputs have names.
+    pub(super) fn nodes(&mut self, graph: &Graph) -> Result<()> {
         let read =
             graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, value)| value));
         for (value, tensor) in read.filter_map(|value| Some((value, value.constant()?))) {
-            if !draft.names.contains_key(&value.index()) {
-                let path = tensor.identity().and_then(|identity| weights.get(&identity));
-                let name = draft.constant(path.map_or("constant", |path| path), tensor.clone());
-                draft.names.insert(value.index(), name);
+            let Some(identity) = tensor.identity() else { continue };
+            if !self.constant_names.contains_key(&identity) {
+                let wanted =
+                    self.weight_names.get(&identity).map_or("constant", |path| path).to_owned();
+                let name = self.constant(&wanted, tensor.clone());
+                self.constant_names.insert(identity.clone(), name);
             }
+            self.names.insert(value.index(), self.constant_names[&identity].clone());
         }
         for node in graph.nodes() {
             let (name, line) = (node.op().name(), node.site().location());
@@ -57,32 +113,16 @@ impl Draft {
                 Unsupported,
                 "ONNX can't hold the effect {name}, at {line}; {advice}"
             );
-            for (position, y) in node.outputs().enumerate() {
-                let name = draft.node(node, position, y)?;
-                draft.names.insert(y.index(), name);
+            for (value, name) in node.outputs().zip(self.node(node)?) {
+                self.define(value, name);
             }
         }
-        for (port, (_, value)) in outputs.into_iter().zip(graph.outputs()) {
-            draft.add("Identity", &[&draft.name(value)?], vec![]);
-            draft.rename_last(&port.name);
-            draft.graph.outputs.push(port);
-        }
-        Ok(draft)
+        Ok(())
     }
 
-    fn port(&mut self, role: &str, path: &str, value: Value<'_>) -> proto::ValueInfo {
-        let name = match path.chars().next() {
-            None => role.to_owned(),
-            Some(first) if first.is_ascii_digit() => format!("{role}_{path}"),
-            Some(_) => path.to_owned(),
-        };
-        let dims = signed(value.shape())
-            .into_iter()
-            .map(|size| proto::Dimension { size: Some(size), name: None });
-        let shape = Some(proto::Shape { dims: dims.collect() });
-        let tensor =
-            Some(proto::TensorType { data_type: tensor::code(value.spec().dtype()), shape });
-        proto::ValueInfo { name: self.unique(&name), kind: Some(proto::Type { tensor }) }
+    fn define(&mut self, value: Value<'_>, name: String) {
+        self.sizes.offer(&name, value.dims());
+        self.names.insert(value.index(), name);
     }
 
     pub(super) fn unique(&mut self, wanted: &str) -> String {
@@ -109,7 +149,7 @@ impl Draft {
         name
     }
 
-    pub(super) fn sizes(&mut self, sizes: &[usize]) -> Result<String> {
+    pub(super) fn ints(&mut self, sizes: &[usize]) -> Result<String> {
         Ok(self.constant("sizes", tensor::ints(signed(sizes))?))
     }
 
@@ -119,6 +159,17 @@ impl Draft {
 
     /// Adds a node, and returns the name of its output.
     pub(super) fn add(&mut self, op_type: &str, inputs: &[&String], settings: Settings) -> String {
+        self.add_with_outputs(op_type, inputs, settings, 1).remove(0)
+    }
+
+    /// Adds a node, and returns the names of its outputs.
+    pub(super) fn add_with_outputs(
+        &mut self,
+        op_type: &str,
+        inputs: &[&String],
+        settings: Settings,
+        count: usize,
+    ) -> Vec<String> {
         let attribute = |(name, setting): (&str, Setting)| {
             let blank = proto::Attribute { name: name.into(), ..Default::default() };
             match setting {
@@ -132,18 +183,25 @@ impl Draft {
                 Setting::Text(text) => {
                     proto::Attribute { kind: kind::STRING, string: Some(text.into()), ..blank }
                 }
+                Setting::Texts(texts) => {
+                    let strings = texts.iter().map(|&text| text.into()).collect();
+                    proto::Attribute { kind: kind::STRINGS, strings, ..blank }
+                }
+                Setting::Graph(graph) => {
+                    proto::Attribute { kind: kind::GRAPH, graph: Some(graph.into()), ..blank }
+                }
             }
         };
-        let name = self.unique(&op_type.to_lowercase());
+        let outputs = Vec::from_iter((0..count).map(|_| self.unique(&op_type.to_lowercase())));
         self.graph.nodes.push(proto::Node {
             inputs: inputs.iter().map(|&name| name.clone()).collect(),
-            outputs: vec![name.clone()],
-            name: name.clone(),
+            outputs: outputs.clone(),
+            name: outputs.first().cloned().unwrap_or_default(),
             op_type: op_type.into(),
             attributes: settings.into_iter().map(attribute).collect(),
-            domain: String::new(),
+            ..Default::default()
         });
-        name
+        outputs
     }
 
     /// Gives the output of the newest node this name.

@@ -3,6 +3,7 @@
 use overdub_core::context::{Call, Context, Outputs};
 use overdub_core::op::{Binary, Compare, Enlarge, Locate, Math, Reduce, Scatter, Select, Unary};
 use overdub_core::{DType, Result, Tensor};
+use overdub_nn::layers::Recurrence;
 
 use super::nodes::is_writable;
 
@@ -27,6 +28,8 @@ impl Context for Lower {
         }
         match formula(call) {
             Some(result) => Ok(result?.into()),
+            // ONNX Runtime has its recurrent layers only in `f32`.
+            None if op.is::<Recurrence>() && inputs[0].dtype() == DType::F64 => call.recurse(),
             None if is_writable(op) => call.proceed(),
             None => call.recurse(),
         }

@@ -1,21 +1,25 @@
 //! Writing a function over tensors as an ONNX file.
 
-mod batch;
+mod control;
 mod draft;
 mod lower;
 mod nodes;
+mod recurrent;
+mod sizes;
 mod suppress;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::Read;
 
-use draft::Draft;
+use draft::{Draft, port_name};
+use overdub_core::adapt::Leaf;
 use overdub_core::context::Identity;
-use overdub_core::{Adapt, Result, Tensor, ensure, within};
+use overdub_core::{Adapt, Error, ErrorKind, Result, Tensor, ensure, within};
 use overdub_files::{Destination, Output};
-use overdub_graph::capture;
+use overdub_graph::capture_varying;
 use prost::Message;
 use prost::bytes::Bytes;
+use sizes::FreeAxis;
 use suppress::Suppression;
 
 use crate::checksum::SEAL;
@@ -32,6 +36,8 @@ const MAX_INLINE_BYTES: usize = 1900 << 20;
 #[must_use]
 pub struct Export {
     is_fixed: bool,
+    /// By the input's name and the axis.
+    free_axes: BTreeMap<(String, usize), String>,
     names: HashMap<Identity, String>,
     notes: BTreeMap<String, String>,
     suppression: Option<Suppression>,
@@ -43,9 +49,17 @@ impl Export {
         Self::default()
     }
 
-    /// Keeps every size as it is in the example.
+    /// Keeps the first axis as it is in the example.
     pub fn fixed_batch(self) -> Self {
         Self { is_fixed: true, ..self }
+    }
+
+    /// Leaves an axis of an input free, under a name. Axes of one name have one size.
+    ///
+    /// The function must pass that size on as a [`Size`](overdub_core::Size), or the export is refused.
+    pub fn free_axis(mut self, input: &str, axis: usize, name: &str) -> Self {
+        self.free_axes.insert((input.to_owned(), axis), name.to_owned());
+        self
     }
 
     /// Names the weights by their field paths in `model`.
@@ -74,35 +88,67 @@ impl Export {
     /// Writes `function`, for inputs like `example`. Inputs and outputs are named by their field paths,
     /// or else `input` and `output`. If that fails, the file at `path` is intact.
     ///
-    /// The function is captured at three batch sizes, and must run the same ops at each, with sizes
-    /// that grow in step. An input whose first size differs from that of the first input stays fixed.
+    /// An input whose first size differs from that of the first input has no batch, so that size stays fixed.
     pub fn save<T: Adapt, U: Adapt>(
         &self,
         path: impl Destination,
         example: &T,
         function: impl Fn(&T) -> Result<U>,
     ) -> Result<()> {
-        let draft = |example: &T| {
-            let graph = capture(example, |x| within(lower::Lower, || function(x)))?.frozen()?;
-            ensure!(
-                graph.updates().len() == 0,
-                Unsupported,
-                "ONNX can't hold a change to running state"
-            );
-            Draft::of(&graph, &self.names)
-        };
         let output = path.output()?;
-        let drafted = || {
-            // What fails for the example itself has nothing to do with the batch.
-            let fixed = draft(example)?;
-            let mut draft =
-                if self.is_fixed { fixed } else { batch::with_free_batch(example, draft)? };
-            self.suppression
-                .into_iter()
-                .try_for_each(|suppression| draft.suppress(suppression))
-                .map(|()| draft)
+        let draft = self.draft(example, function).map_err(|error| error.in_file(output.path()))?;
+        self.write(&output, draft)
+    }
+
+    fn draft<T: Adapt, U: Adapt>(
+        &self,
+        example: &T,
+        function: impl Fn(&T) -> Result<U>,
+    ) -> Result<Draft> {
+        let (free, mut paths) = (self.free_axes_of(example)?, Vec::new());
+        example.adapt(|leaf| {
+            paths.push(leaf.path().to_owned());
+            Ok(leaf.tensor().clone())
+        })?;
+        let name = |leaf: Leaf<'_>, axis: usize| {
+            let is_it = |free: &&FreeAxis| free.axis == axis && paths[free.input] == leaf.path();
+            free.iter().find(is_it).map(|free| free.name.clone())
         };
-        self.write(&output, drafted().map_err(|error| error.in_file(output.path()))?)
+        let graph =
+            capture_varying(example, name, |x| within(lower::Lower, || function(x)))?.frozen()?;
+        ensure!(
+            graph.updates().len() == 0,
+            Unsupported,
+            "ONNX can't hold a change to running state"
+        );
+        let mut draft = Draft::of(&graph, &self.names, &sizes::name_symbols(&graph, &free)?)?;
+        if let Some(suppression) = self.suppression {
+            draft.suppress(suppression)?;
+        }
+        Ok(draft)
+    }
+
+    fn free_axes_of(&self, example: &impl Adapt) -> Result<Vec<FreeAxis>> {
+        let (mut free, mut asked, mut inputs, mut batch) =
+            (Vec::new(), self.free_axes.clone(), Vec::new(), None);
+        example.adapt(|leaf| {
+            let input = port_name("input", leaf.path());
+            for (axis, &size) in leaf.tensor().shape().iter().enumerate() {
+                let is_batch = axis == 0 && !self.is_fixed && *batch.get_or_insert(size) == size;
+                let name =
+                    asked.remove(&(input.clone(), axis)).or(is_batch.then(|| "batch".to_owned()));
+                free.extend(name.map(|name| FreeAxis { input: inputs.len(), axis, name }));
+            }
+            inputs.push(input);
+            Ok(leaf.tensor().clone())
+        })?;
+        if let Some((input, axis)) = asked.keys().next() {
+            let message = format!(
+                "no input `{input}` has an axis {axis} to leave free; the inputs are {inputs:?}"
+            );
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        Ok(free)
     }
 
     fn write(&self, output: &Output, Draft { mut graph, constants, .. }: Draft) -> Result<()> {
@@ -123,6 +169,7 @@ impl Export {
                 .into_iter()
                 .map(|(key, value)| proto::Entry { key, value })
                 .collect(),
+            functions: Vec::new(),
         };
         Ok(match data {
             None => output.write_sealed(SEAL, &model.encode_to_vec()[..]),

@@ -1,11 +1,9 @@
 //! One ONNX node, or a few, for each op of a graph.
-//!
-//! Every size that a node needs is a constant input, and never an attribute, so that it can be
-//! replaced by one that follows the batch.
 
 use overdub_core::op::*;
-use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+use overdub_core::{DType, Error, ErrorKind, Result, Size, Tensor, size};
 use overdub_graph::{Node, Value};
+use overdub_nn::layers::Recurrence;
 
 use super::draft::Setting::{Float, Int, Ints, Text};
 use super::draft::{Draft, Settings};
@@ -16,9 +14,11 @@ pub(super) fn is_writable(op: &dyn Op) -> bool {
     op.is::<Affine>()
         || op.is::<ArgSort>()
         || op.is::<Concat>()
+        || op.is::<CumSum>()
         || op.is::<Enlarge>()
         || op.is::<Normalize>()
         || op.is::<Pooling>()
+        || op.is::<Recurrence>()
         || op.is::<Reduce>()
         || op.is::<Softmax>()
         || op.is::<Unary>()
@@ -78,15 +78,57 @@ fn windows(steps: &Steps, kernel: &[usize]) -> Settings {
 }
 
 impl Draft {
-    fn expand(&mut self, x: &String, shape: &[usize]) -> Result<String> {
-        let sizes = self.sizes(shape)?;
+    fn expand(&mut self, x: &String, dims: &[Size]) -> Result<String> {
+        let sizes = self.dims(dims)?;
         Ok(self.add("Expand", &[x, &sizes], vec![]))
     }
 
-    /// Writes the nodes that make one of an op's results.
-    pub(super) fn node(&mut self, node: Node<'_>, position: usize, y: Value<'_>) -> Result<String> {
+    fn reshape(&mut self, x: &String, dims: &[Size]) -> Result<String> {
+        // Runtimes optimise a reshape better if it has a constant shape, with -1 for the free size.
+        let numbers = Vec::from_iter(dims.iter().map(|size| size.constant().unwrap_or(-1)));
+        if numbers.iter().filter(|&&number| number == -1).count() <= 1 && !numbers.contains(&0) {
+            let sizes = self.constant("sizes", tensor::ints(numbers)?);
+            return Ok(self.add("Reshape", &[x, &sizes], vec![]));
+        }
+        let sizes = self.dims(dims)?;
+        Ok(self.add("Reshape", &[x, &sizes], vec![("allowzero", Int(1))]))
+    }
+
+    pub(super) fn progression(&mut self, start: Size, step: Size, len: Size) -> Result<String> {
+        let [zero, one, len] = [0.into(), 1.into(), len].map(|size| self.size(size));
+        let mut values = self.add("Range", &[&zero?, &len?, &one?], vec![]);
+        for (op_type, operand, neutral) in [("Mul", step, 1), ("Add", start, 0)] {
+            if !operand.is(neutral) {
+                let operand = self.size(operand)?;
+                values = self.add(op_type, &[&values, &operand], vec![]);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Writes the nodes that make an op's results, and returns their names.
+    pub(super) fn node(&mut self, node: Node<'_>) -> Result<Vec<String>> {
         let names = node.inputs().map(|value| self.name(value)).collect::<Result<Vec<_>>>()?;
-        let (op, x, dtype) = (node.op(), Vec::from_iter(&names), y.spec().dtype());
+        match (node.op().downcast_ref(), node.op().downcast_ref(), node.op().downcast_ref()) {
+            (Some(cond), ..) => self.cond(cond, node, &names),
+            (_, Some(repeat), _) => self.repeat(repeat, node, &names),
+            (.., Some(&recurrence)) => self.recurrence(recurrence, node, &names),
+            _ => node
+                .outputs()
+                .enumerate()
+                .map(|(position, y)| self.result_of(node, &names, position, y))
+                .collect(),
+        }
+    }
+
+    fn result_of(
+        &mut self,
+        node: Node<'_>,
+        names: &[String],
+        position: usize,
+        y: Value<'_>,
+    ) -> Result<String> {
+        let (op, x, dtype) = (node.op(), Vec::from_iter(names), y.spec().dtype());
         let axis = |axis: usize| ("axis", Int(axis as i64));
         if let Some(name) = plain(op, dtype) {
             return Ok(self.add(
@@ -111,11 +153,11 @@ impl Draft {
             Cast { .. } => self.add("Cast", &x, vec![("to", Int(tensor::code(dtype).into()))]),
             &Full { value, .. } => {
                 let scalar = self.scalar(value, dtype)?;
-                if y.shape().is_empty() { scalar } else { self.expand(&scalar, y.shape())? }
+                if y.dims().is_empty() { scalar } else { self.expand(&scalar, y.dims())? }
             },
             Enlarge { factors, .. } => {
                 let scales = Vec::from_iter([1, 1].iter().chain(factors).map(|&factor| factor as f32));
-                let scales = self.constant("scales", Tensor::from_vec(scales, [y.shape().len()])?);
+                let scales = self.constant("scales", Tensor::from_vec(scales, [y.dims().len()])?);
                 let rounding = vec![("coordinate_transformation_mode", Text("asymmetric")), ("nearest_mode", Text("floor"))];
                 self.add("Resize", &[x[0], &String::new(), &scales], rounding)
             },
@@ -133,25 +175,33 @@ impl Draft {
             Reduce { reduction, axes, .. } => {
                 let names = [(Reduction::Prod, "ReduceProd"), (Reduction::Max, "ReduceMax"), (Reduction::Min, "ReduceMin")];
                 let name = names.iter().find(|(own, _)| own == reduction).map_or("ReduceSum", |(_, name)| name);
-                let axes = self.sizes(axes)?;
+                let axes = self.ints(axes)?;
                 self.add(name, &[x[0], &axes], vec![("noop_with_empty_axes", Int(1))])
             },
             &ArgSort { axis: along, descending, .. } => {
-                let (count, places) = (self.sizes(&y.shape()[along..=along])?, self.unique("places"));
-                self.add("TopK", &[x[0], &count], vec![axis(along), ("largest", Int(descending.into()))]);
-                self.graph.nodes.last_mut().into_iter().for_each(|node| node.outputs.push(places.clone()));
-                places
+                let (count, settings) = (self.dims(&y.dims()[along..=along])?, vec![axis(along), ("largest", Int(descending.into()))]);
+                self.add_with_outputs("TopK", &[x[0], &count], settings, 2).remove(1)
+            },
+            &CumSum { axis: along, .. } => {
+                let along = self.scalar(along as i64, DType::I64)?;
+                self.add("CumSum", &[x[0], &along], vec![])
+            },
+            &Progression { start, step, len, .. } => self.progression(start, step, len)?,
+            FromSizes { sizes, .. } => self.dims(sizes).and_then(|sizes| self.reshape(&sizes, y.dims()))?,
+            TruePositions { .. } => {
+                let flat = self.reshape(x[0], &[(-1).into()])?;
+                let (positions, first) = (self.add("NonZero", &[&flat], vec![]), self.ints(&[0])?);
+                self.add("Squeeze", &[&positions, &first], vec![])
             },
             &Gather { axis: along, .. } => match node.inputs().nth(1).and_then(|indices| line(indices, along)) {
                 Some(line) => {
-                    let (line, all) = (self.name(line)?, self.sizes(&y.shape()[along..=along])?);
-                    let line = self.add("Reshape", &[&line, &all], vec![]);
+                    let line = self.reshape(&self.name(line)?, &y.dims()[along..=along])?;
                     self.add("Gather", &[x[0], &line], vec![axis(along)])
                 }
                 None => self.add("GatherElements", &x, vec![axis(along)]),
             },
             &Scatter { axis: along, .. } => {
-                let zeros = self.scalar(0, dtype).and_then(|zero| self.expand(&zero, y.shape()))?;
+                let zeros = self.scalar(0, dtype).and_then(|zero| self.expand(&zero, y.dims()))?;
                 self.add("ScatterElements", &[&zeros, x[1], x[0]], vec![axis(along), ("reduction", Text("add"))])
             },
         }
@@ -163,9 +213,9 @@ impl Draft {
             return Ok(self.add(name, &[x, Vec::from_iter(&bounds)].concat(), settings));
         }
         match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
-            (Some(view), ..) => self.view(view, x[0], y.shape()),
+            (Some(view), ..) => self.view(view, node, x[0], y.dims()),
             (_, Some(convolution), _) => self.convolution(convolution, node, &x),
-            (.., Some(pooling)) => self.pooling(pooling, x[0], y.shape().len() - 2),
+            (.., Some(pooling)) => self.pooling(pooling, x[0], y.dims().len() - 2),
             _ => {
                 let message = format!(
                     "ONNX has nothing for {} or its parts, at {}",
@@ -177,25 +227,28 @@ impl Draft {
         }
     }
 
-    fn view(&mut self, view: &View, x: &String, shape: &[usize]) -> Result<String> {
+    fn view(&mut self, view: &View, node: Node<'_>, x: &String, shape: &[Size]) -> Result<String> {
         Ok(match *view {
-            View::Reshape { .. } => {
-                let sizes = self.sizes(shape)?;
-                self.add(
-                    "Reshape",
-                    &[x, &sizes],
-                    Vec::from_iter(shape.contains(&0).then_some(("allowzero", Int(1)))),
-                )
-            }
+            View::Reshape { .. } => self.reshape(x, shape)?,
             View::Permute { ref axes, .. } if !axes.is_empty() => {
                 self.add("Transpose", &[x], vec![("perm", Ints(signed(axes)))])
             }
             View::Broadcast { .. } => self.expand(x, shape)?,
             View::Slice { axis, start, len, step, .. } => {
-                let end = start + (len * step).saturating_sub(step - 1);
-                let settings = [start, end, axis, step].map(|setting| self.sizes(&[setting]));
+                let end = start + len * step;
+                let settings =
+                    [start, end, axis.into(), step.into()].map(|setting| self.dims(&[setting]));
                 let settings = settings.into_iter().collect::<Result<Vec<_>>>()?;
-                self.add("Slice", &Vec::from_iter([x].into_iter().chain(&settings)), vec![])
+                let part =
+                    self.add("Slice", &Vec::from_iter([x].into_iter().chain(&settings)), vec![]);
+                // ONNX cuts a range short where we refuse it. The reshape then fails in its place.
+                let size = node.inputs().next().map_or(end, |whole| whole.dims()[axis]);
+                let is_within = (size - end + (step - 1)).min(start).min(len).min(0).is(0);
+                if is_within {
+                    return Ok(part);
+                }
+                let sizes = self.dims(shape)?;
+                self.add("Reshape", &[&part, &sizes], vec![("allowzero", Int(1))])
             }
             _ => x.clone(),
         })
@@ -210,14 +263,16 @@ impl Draft {
         }
         // What the stride leaves over at the end of each axis.
         let Steps { stride, dilation, before, after, .. } = steps;
-        let given = node.inputs().next().map(Value::shape).unwrap_or_default();
+        let given = node.inputs().next().map(Value::dims).unwrap_or_default();
         let extra = (0..stride.len()).map(|a| {
-            op.input[a + 2] + before[a] + after[a]
-                - (given[a + 2] - 1) * stride[a]
-                - (op.weight[a + 2] - 1) * dilation[a]
-                - 1
+            let reach = (given[a + 2] - 1) * stride[a] + (op.weight[a + 2] - 1) * dilation[a] + 1;
+            (op.input[a + 2] + before[a] + after[a] - reach).constant()
         });
-        settings.push(("output_padding", Ints(signed(&Vec::from_iter(extra)))));
+        let message = "ONNX can't hold the gradient of a strided convolution over a free size";
+        let extra = extra
+            .collect::<Option<_>>()
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, message))?;
+        settings.push(("output_padding", Ints(extra)));
         Ok(self.add("ConvTranspose", x, settings))
     }
 
@@ -240,7 +295,7 @@ impl Draft {
 /// What indices were broadcast from, if they only vary along this axis, and so pick whole slices.
 fn line(indices: Value<'_>, axis: usize) -> Option<Value<'_>> {
     let (View::Broadcast { .. }, [line]) = indices.made_by()? else { return None };
-    let len = indices.shape()[axis];
-    let is_along = line.shape().len() == indices.shape().len() && line.shape()[axis] == len;
-    (is_along && len > 0 && line.shape().iter().product::<usize>() == len).then_some(line)
+    let len = indices.dims()[axis];
+    let is_along = line.dims().len() == indices.dims().len() && line.dims()[axis].is(len);
+    (is_along && !len.is(0) && size::product(line.dims()).is(len)).then_some(line)
 }

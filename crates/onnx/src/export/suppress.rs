@@ -40,7 +40,7 @@ impl Draft {
         });
 
         let scores = self.add("Transpose", &[&scores], vec![("perm", Ints(vec![0, 2, 1]))]);
-        let most = self.sizes(&[max_per_class.min(i32::MAX as usize)])?;
+        let most = self.ints(&[max_per_class.min(i32::MAX as usize)])?;
         let [max_iou, min_score] =
             [max_iou, min_score].map(|threshold| self.scalar(threshold, DType::F32));
         // Each row is the image, the class and the box of one that is kept.
@@ -49,7 +49,7 @@ impl Draft {
             &[&boxes, &scores, &most, &max_iou?, &min_score?],
             vec![],
         );
-        let image_and_box = self.sizes(&[0, 2])?;
+        let image_and_box = self.ints(&[0, 2])?;
         let places = self.add("Gather", &[&kept, &image_and_box], vec![("axis", Int(1))]);
         self.add("GatherND", &[&boxes, &places], vec![]);
         self.result("boxes", DType::F32, Some(4));

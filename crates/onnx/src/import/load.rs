@@ -1,15 +1,18 @@
-//! Turning a file into a program, and finding everything that stands in the way.
+//! Reading a file, and finding everything that stands in the way of running it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Seek;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use overdub_core::{Result, Tensor, ensure};
 
 use super::external::Store;
+use super::names::Names;
 use super::port::Port;
-use super::program::{Node, Program, Weight};
+use super::translate::{Body, Node};
+use super::{Definition, Weight, scopes};
 use crate::operators::{self, NEWEST_OPSET, Setup, canonical_domain};
 use crate::{checksum, malformed, proto, tensor};
 
@@ -18,68 +21,32 @@ const MAX_BYTES: u64 = 1 << 31;
 /// The most faults that an error lists.
 const SHOWN: usize = 100;
 
-pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
+/// What the graphs of one file share while they are read. A fault doesn't stop that, so that all are found at once.
+pub(crate) struct Loader {
+    opsets: HashMap<String, i64>,
+    pub(crate) store: Store,
+    pub(crate) faults: BTreeSet<String>,
+}
+
+pub(super) fn load(path: &Path) -> Result<(Definition, Vec<Tensor>)> {
     let model = decode(path)?;
-    let opset_of = |domain: &str| {
-        let is_for =
-            |opset: &&proto::Opset| canonical_domain(opset.domain()) == canonical_domain(domain);
-        model.opsets.iter().find(is_for).map(|opset| opset.version)
-    };
     let graph = model.graph.filter(|graph| !graph.outputs.is_empty() && !model.opsets.is_empty());
-    let graph =
+    let mut graph =
         graph.ok_or_else(|| malformed("it isn't a whole ONNX model; copy or export it again"))?;
+    scopes::inline_functions(&mut graph, &model.functions)?;
+    scopes::pass_captured_values(&mut graph);
 
-    let names = Names::of(&graph)?;
-    let (mut store, mut faults) = (Store::beside(path)?, BTreeSet::new());
-    faults.extend(
-        opset_of("")
-            .filter(|&opset| opset > NEWEST_OPSET)
-            .map(|opset| format!("opset {opset} (the newest known is {NEWEST_OPSET})")),
-    );
-    faults
-        .extend((!graph.sparse_initializers.is_empty()).then(|| "sparse initialisers".to_owned()));
-    let mut constants = vec![None; names.count()];
-    for stored in &graph.initializers {
-        match tensor::dtype(stored.data_type) {
-            Ok(_) => {
-                let read = store
-                    .read(stored)
-                    .map_err(|error| error.in_part(format_args!("the tensor `{}`", stored.name)));
-                constants[names.find(&stored.name)?] = Some(read?);
-            }
-            Err(fault) => _ = faults.insert(fault),
-        }
+    // The model's own come last, so that they count.
+    let opsets = model.functions.iter().flat_map(|function| &function.opsets).chain(&model.opsets);
+    let opsets = opsets.map(|opset| (canonical_domain(opset.domain()).to_owned(), opset.version));
+    let mut loader =
+        Loader { opsets: opsets.collect(), store: Store::beside(path)?, faults: BTreeSet::new() };
+    if let Some(opset) = loader.opsets.get("").filter(|&&opset| opset > NEWEST_OPSET) {
+        loader.faults.insert(format!("opset {opset} (the newest known is {NEWEST_OPSET})"));
     }
-    let mut ports = |infos: &[proto::ValueInfo], first: usize| {
-        let values = infos.iter().map(|info| names.find(&info.name)).collect::<Result<Vec<_>>>()?;
-        let ports = infos
-            .iter()
-            .zip(values)
-            .filter(|&(_, value)| value >= first)
-            .map(|(info, value)| Port::new(info, value));
-        Result::<_>::Ok(Vec::from_iter(
-            ports.filter_map(|port| port.map_err(|fault| faults.insert(fault)).ok()),
-        ))
-    };
-    // Old files list their initialisers among the inputs.
-    let (inputs, outputs) =
-        (ports(&graph.inputs, graph.initializers.len())?, ports(&graph.outputs, 0)?);
-
-    let mut nodes = Vec::new();
-    for index in names.order(&graph)? {
-        let node = &graph.nodes[index];
-        let (inputs, outputs) = (names.find_all(&node.inputs)?, names.find_all(&node.outputs)?);
-        let opset = opset_of(&node.domain).unwrap_or(0);
-        let Some(operator) = operators::find(&node.domain, &node.op_type, opset) else {
-            let dot = if node.domain.is_empty() { "" } else { "." };
-            faults.insert(format!("the operator {}{dot}{}", node.domain, node.op_type));
-            continue;
-        };
-        let mut read = |stored: &proto::Tensor| store.read(stored);
-        let kernel = Setup::new(node, opset, &mut read, &mut faults).build(operator);
-        let name = if node.name.is_empty() { format!("node {index}") } else { node.name.clone() };
-        nodes.push(Node { name, operator, kernel, inputs, outputs, last_reads: Vec::new() });
-    }
+    let mut body = loader.body(&graph)?;
+    let (inputs, outputs) = (loader.ports(true_inputs(&graph)), loader.ports(graph.outputs.iter()));
+    let Loader { store, faults, .. } = loader;
     let more = faults.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
     let faults = Vec::from_iter(faults.into_iter().take(SHOWN).chain(more)).join("; ");
     ensure!(
@@ -88,13 +55,14 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
         "it has what isn't supported: {faults}. Export it without that"
     );
 
-    note_last_reads(&mut nodes, &outputs, constants.len());
-    let is_setting = settings(&nodes, &constants);
+    // The weights become further inputs.
+    let is_setting = settings(&body);
     let (mut weights, mut tensors) = (Vec::new(), Vec::new());
     for (value, stored) in graph.initializers.iter().enumerate() {
         let is_weight = |x: &mut Tensor| x.dtype().is_float() && x.rank() > 0 && !is_setting[value];
-        if let Some(tensor) = constants[value].take_if(is_weight) {
-            weights.push(Weight { name: stored.name.clone(), value, dtype: tensor.dtype() });
+        if let Some(tensor) = body.constants[value].take_if(is_weight) {
+            weights.push(Weight { name: stored.name.clone(), dtype: tensor.dtype() });
+            body.inputs.push(value);
             tensors.push(tensor);
         }
     }
@@ -102,7 +70,70 @@ pub(super) fn load(path: &Path) -> Result<(Program, Vec<Tensor>)> {
     let notes = model.metadata.into_iter().map(|entry| (entry.key, entry.value)).collect();
     let serial = NEXT.fetch_add(1, Ordering::Relaxed);
     let files = store.into_files().chain([path.to_owned()]).collect();
-    Ok((Program { serial, files, inputs, outputs, notes, weights, constants, nodes }, tensors))
+    Ok((Definition { serial, files, inputs, outputs, notes, weights, body }, tensors))
+}
+
+/// Old files list their initialisers among the inputs.
+fn true_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
+    let stored = BTreeSet::from_iter(graph.initializers.iter().map(|tensor| &tensor.name));
+    graph.inputs.iter().filter(move |input| !stored.contains(&input.name))
+}
+
+impl Loader {
+    fn ports<'a>(&mut self, infos: impl Iterator<Item = &'a proto::ValueInfo>) -> Vec<Port> {
+        infos
+            .filter_map(|info| Port::new(info).map_err(|fault| self.faults.insert(fault)).ok())
+            .collect()
+    }
+
+    pub(crate) fn body(&mut self, graph: &proto::Graph) -> Result<Body> {
+        let names = Names::of(graph)?;
+        if !graph.sparse_initializers.is_empty() {
+            self.faults.insert("sparse initialisers".to_owned());
+        }
+        let mut constants = vec![None; names.count()];
+        for stored in &graph.initializers {
+            match tensor::dtype(stored.data_type) {
+                Ok(_) => {
+                    let in_tensor = |error: overdub_core::Error| {
+                        error.in_part(format_args!("the tensor `{}`", stored.name))
+                    };
+                    constants[names.find(&stored.name)?] =
+                        Some(self.store.read(stored).map_err(in_tensor)?);
+                }
+                Err(fault) => _ = self.faults.insert(fault),
+            }
+        }
+        let inputs =
+            true_inputs(graph).map(|input| names.find(&input.name)).collect::<Result<_>>()?;
+        let outputs = graph
+            .outputs
+            .iter()
+            .map(|output| names.find(&output.name))
+            .collect::<Result<Vec<_>>>()?;
+        let mut nodes = Vec::new();
+        for index in names.order(graph)? {
+            let node = &graph.nodes[index];
+            let (inputs, outputs) = (names.find_all(&node.inputs)?, names.find_all(&node.outputs)?);
+            let opset = self.opsets.get(canonical_domain(&node.domain)).copied().unwrap_or(0);
+            let Some(operator) = operators::find(&node.domain, &node.op_type, opset) else {
+                let dot = if node.domain.is_empty() { "" } else { "." };
+                self.faults.insert(format!("the operator {}{dot}{}", node.domain, node.op_type));
+                continue;
+            };
+            let kernel = Setup::new(node, opset, self).build(operator);
+            let name =
+                if node.name.is_empty() { format!("node {index}") } else { node.name.clone() };
+            nodes.push(Arc::new(Node { name, operator, kernel, inputs, outputs }));
+        }
+        let mut uses = vec![0; constants.len()];
+        nodes
+            .iter()
+            .flat_map(|node| node.inputs.iter().flatten())
+            .chain(&outputs)
+            .for_each(|&value| uses[value] += 1);
+        Ok(Body { constants, uses, inputs, outputs, nodes })
+    }
 }
 
 fn decode(path: &Path) -> Result<proto::Model> {
@@ -119,90 +150,8 @@ fn decode(path: &Path) -> Result<proto::Model> {
     })
 }
 
-/// A number for each value, of which the initialisers' come first, and the node that makes it.
-struct Names<'a>(HashMap<&'a str, (usize, Option<usize>)>);
-
-impl<'a> Names<'a> {
-    fn of(graph: &'a proto::Graph) -> Result<Self> {
-        let mut names = HashMap::new();
-        let stored = BTreeSet::from_iter(graph.initializers.iter().map(|tensor| &tensor.name));
-        let inputs =
-            graph.inputs.iter().map(|input| &input.name).filter(|name| !stored.contains(name));
-        let given = graph
-            .initializers
-            .iter()
-            .map(|tensor| &tensor.name)
-            .chain(inputs)
-            .map(|name| (name, None));
-        let made = graph.nodes.iter().enumerate().flat_map(|(index, node)| {
-            node.outputs.iter().filter(|name| !name.is_empty()).map(move |name| (name, Some(index)))
-        });
-        for (value, (name, maker)) in given.chain(made).enumerate() {
-            ensure!(
-                names.insert(name.as_str(), (value, maker)).is_none(),
-                Format,
-                "it defines `{name}` twice"
-            );
-        }
-        Ok(Self(names))
-    }
-
-    fn count(&self) -> usize {
-        self.0.len()
-    }
-
-    fn find(&self, name: &str) -> Result<usize> {
-        let value = self.0.get(name).map(|&(value, _)| value);
-        value.ok_or_else(|| malformed(format!("it uses `{name}`, which nothing defines")))
-    }
-
-    fn find_all(&self, names: &[String]) -> Result<Vec<Option<usize>>> {
-        names.iter().map(|name| (!name.is_empty()).then(|| self.find(name)).transpose()).collect()
-    }
-
-    /// The nodes, each after those that it reads, and otherwise as the file has them.
-    fn order(&self, graph: &proto::Graph) -> Result<Vec<usize>> {
-        let (mut waiting, mut readers) =
-            (vec![0; graph.nodes.len()], vec![Vec::new(); graph.nodes.len()]);
-        for (index, node) in graph.nodes.iter().enumerate() {
-            for maker in node.inputs.iter().filter_map(|name| self.0.get(name.as_str())?.1) {
-                waiting[index] += 1;
-                readers[maker].push(index);
-            }
-        }
-        let (mut ready, mut order) = (
-            BTreeSet::from_iter((0..waiting.len()).filter(|&node| waiting[node] == 0)),
-            Vec::new(),
-        );
-        while let Some(node) = ready.pop_first() {
-            order.push(node);
-            for &reader in &readers[node] {
-                waiting[reader] -= 1;
-                ready.extend((waiting[reader] == 0).then_some(reader));
-            }
-        }
-        match waiting.iter().position(|&count| count > 0).map(|stuck| &graph.nodes[stuck]) {
-            Some(stuck) => Err(malformed(format!(
-                "its nodes form a cycle, at or before the {} that makes {:?}",
-                stuck.op_type, stuck.outputs
-            ))),
-            None => Ok(order),
-        }
-    }
-}
-
-fn note_last_reads(nodes: &mut [Node], outputs: &[Port], values: usize) {
-    let mut is_needed = vec![false; values];
-    outputs.iter().for_each(|port| is_needed[port.value] = true);
-    for node in nodes.iter_mut().rev() {
-        let used = node.outputs.iter().chain(&node.inputs).flatten().copied();
-        node.last_reads =
-            used.filter(|&value| !std::mem::replace(&mut is_needed[value], true)).collect();
-    }
-}
-
 /// For each value, whether a setting is worked out from it. Such an initialiser isn't trained.
-fn settings(nodes: &[Node], constants: &[Option<Tensor>]) -> Vec<bool> {
+fn settings(Body { nodes, constants, .. }: &Body) -> Vec<bool> {
     let mut could_be_known = Vec::from_iter(constants.iter().map(Option::is_some));
     for node in nodes {
         let could = node.operator.reads_only_sizes

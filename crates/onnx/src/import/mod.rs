@@ -2,22 +2,47 @@
 
 mod external;
 mod load;
+mod names;
 mod port;
-mod program;
+mod scopes;
+mod translate;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use load::Loader;
 use overdub_core::adapt::Walk;
 use overdub_core::context::{attributed_to, caller};
-use overdub_core::{Adapt, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Result, Tensor, ensure};
 use overdub_nn::Layer;
 pub use port::Port;
-use program::Program;
+pub(crate) use scopes::CAPTURED;
+pub(crate) use translate::{Body, Place};
 
 use crate::Tensors;
+use crate::operators::Operand;
+
+/// All of a model but its weights.
+struct Definition {
+    /// A number that no other has.
+    serial: u64,
+    /// The model's own, and those of its external data.
+    files: Vec<PathBuf>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    notes: BTreeMap<String, String>,
+    weights: Vec<Weight>,
+    /// It takes the inputs, and then the weights.
+    body: Body,
+}
+
+struct Weight {
+    name: String,
+    /// Its type in the file.
+    dtype: DType,
+}
 
 /// An ONNX model. It runs as ordinary ops, so it can be moved, cast, trained and put under any context,
 /// which sees each node as a region. To run it many times, make a [`Runner`](crate::Runner).
@@ -26,8 +51,8 @@ use crate::Tensors;
 /// statistics, and settings such as the scales of a resize.
 #[derive(Clone)]
 pub struct Model {
-    program: Arc<Program>,
-    /// In the order of the program's names for them.
+    definition: Arc<Definition>,
+    /// In the order of the definition's names for them.
     weights: Vec<Tensor>,
 }
 
@@ -35,35 +60,52 @@ impl Model {
     /// Reads a file, and any external data in its folder. One that can't be run is refused, with every
     /// operator, attribute and type that stands in the way.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (program, weights) = load::load(path.as_ref()).map_err(|error| error.in_file(&path))?;
-        Ok(Self { program: Arc::new(program), weights })
+        let (definition, weights) =
+            load::load(path.as_ref()).map_err(|error| error.in_file(&path))?;
+        Ok(Self { definition: Arc::new(definition), weights })
     }
 
     /// The files that it was read from.
     #[doc(hidden)]
     pub fn files(&self) -> &[PathBuf] {
-        &self.program.files
+        &self.definition.files
     }
 
     /// What it takes.
     pub fn inputs(&self) -> &[Port] {
-        &self.program.inputs
+        &self.definition.inputs
     }
 
     /// What it gives.
     pub fn outputs(&self) -> &[Port] {
-        &self.program.outputs
+        &self.definition.outputs
     }
 
     /// The text that the file holds by name.
     pub fn notes(&self) -> &BTreeMap<String, String> {
-        &self.program.notes
+        &self.definition.notes
     }
 
     /// Every output. An input that is missing, unexpected or misshapen is refused by name.
     #[track_caller]
     pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
-        attributed_to(caller(), || self.program.run(&self.weights, inputs))
+        let Definition { inputs: ports, outputs, weights, body, .. } = &*self.definition;
+        let recast =
+            weights.iter().zip(&self.weights).find(|(stored, now)| stored.dtype != now.dtype());
+        let device = self.weights.iter().chain(inputs.values()).next().map(Tensor::device);
+        let place = Place {
+            device: device.cloned().unwrap_or_default(),
+            floats: recast.map(|(_, now)| now.dtype()),
+        };
+        attributed_to(caller(), || {
+            port::check(ports, inputs, place.floats)?;
+            let given = ports.iter().map(|port| &inputs[port.name()]).chain(&self.weights);
+            let results = body.translate(
+                given.map(|x| Operand { tensor: x.clone(), is_on_host: false }),
+                &place,
+            )?;
+            Ok(outputs.iter().map(|port| port.name().to_owned()).zip(results).collect())
+        })
     }
 }
 
@@ -82,10 +124,17 @@ impl Layer for Model {
 impl Adapt for Model {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         walk.named("Model");
-        walk.setting(&self.program.serial);
-        let weights =
-            self.program.weights.iter().zip(&self.weights).map(|(own, x)| walk.field(&own.name, x));
-        Ok(Self { program: Arc::clone(&self.program), weights: weights.collect::<Result<_>>()? })
+        walk.setting(&self.definition.serial);
+        let weights = self
+            .definition
+            .weights
+            .iter()
+            .zip(&self.weights)
+            .map(|(stored, x)| walk.field(&stored.name, x));
+        Ok(Self {
+            definition: Arc::clone(&self.definition),
+            weights: weights.collect::<Result<_>>()?,
+        })
     }
 }
 

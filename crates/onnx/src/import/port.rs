@@ -14,8 +14,6 @@ pub struct Port {
     dtype: DType,
     /// There is none if any rank will do.
     shape: Option<Vec<Size>>,
-    /// Its position among the program's values.
-    pub(super) value: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -28,7 +26,7 @@ enum Size {
 
 impl Port {
     /// Or words for what isn't supported.
-    pub(super) fn new(info: &proto::ValueInfo, value: usize) -> Result<Self, String> {
+    pub(super) fn new(info: &proto::ValueInfo) -> Result<Self, String> {
         let kind = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
         let kind = kind.ok_or("an input or output that isn't a tensor")?;
         let size =
@@ -39,7 +37,7 @@ impl Port {
                 (_, Some(name)) => Size::Named(name.to_owned()),
             };
         let shape = kind.shape.as_ref().map(|shape| shape.dims.iter().map(size).collect());
-        Ok(Self { name: info.name.clone(), dtype: tensor::dtype(kind.data_type)?, shape, value })
+        Ok(Self { name: info.name.clone(), dtype: tensor::dtype(kind.data_type)?, shape })
     }
 
     /// Its name.
@@ -90,16 +88,22 @@ pub(super) fn check(ports: &[Port], given: &Tensors, floats: Option<DType>) -> R
             ..port.clone()
         };
         ensure!(given.contains_key(&port.name), Invalid, "the input {port} is missing");
-        let (dtype, shape) = (given[&port.name].dtype(), given[&port.name].shape());
+        let (dtype, shape) = (given[&port.name].dtype(), given[&port.name].dims());
         let message = format_args!("the input {port} was given as {dtype}{shape:?}");
         ensure!(dtype == port.dtype, DType, "{message}");
-        let expected = port.shape(|axis, _| shape.get(axis).copied().unwrap_or_default());
-        let fits = expected.is_none_or(|expected| expected == shape);
+        let is_right = |(size, found): (&Size, &overdub_core::Size)| !matches!(size, Size::Fixed(size) if !found.must_equal(*size));
+        let fits = port.shape.as_ref().is_none_or(|sizes| {
+            sizes.len() == shape.len() && sizes.iter().zip(shape).all(is_right)
+        });
         ensure!(fits, Invalid, "{message}");
         for (size, &found) in port.shape.iter().flatten().zip(shape) {
             let Size::Named(name) = size else { continue };
             let (earlier, source) = named.entry(name.clone()).or_insert((found, port.name.clone()));
-            ensure!(*earlier == found, Invalid, "{message}, but {name} is {earlier} in `{source}`");
+            ensure!(
+                earlier.must_equal(found),
+                Invalid,
+                "{message}, but {name} is {earlier} in `{source}`"
+            );
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Operators that put elements at positions which follow from indices or from sizes.
 
 use overdub_core::ops::{self, Conv, Padding};
-use overdub_core::{Adapt, DType, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Result, Size, Tensor, ensure};
 
 use super::call::{self, along, listed_axes};
 use super::elementwise::modulo;
@@ -29,7 +29,12 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// The positions along one of `rank` axes, which broadcast along the others, on the device of `like`.
-pub(super) fn positions(like: &Tensor, len: usize, axis: usize, rank: usize) -> Result<Tensor> {
+pub(super) fn positions(
+    like: &Tensor,
+    len: impl Into<Size>,
+    axis: usize,
+    rank: usize,
+) -> Result<Tensor> {
     along(&Tensor::arange(len)?.to(like.device())?, axis, rank)
 }
 

@@ -1,7 +1,7 @@
 //! Attention: the standard operator, and what it shares with ONNX Runtime's three.
 
 use overdub_core::ops::{self, Attend, Padding};
-use overdub_core::{DType, Keep, Result, Tensor, ensure};
+use overdub_core::{DType, Keep, Result, Size, Tensor, ensure};
 
 use super::arrange::positions;
 use super::call::invalid;
@@ -11,12 +11,12 @@ pub(super) const OPERATORS: &[Operator] = &[op("Attention", 23, 3..=7, attention
 
 /// From `[batch, tokens, heads × features]` to `[batch, heads, tokens, features]`.
 pub(super) fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
-    let &[batch, tokens, width] = x.shape() else {
+    let &[batch, tokens, width] = x.dims() else {
         return Err(invalid("it takes [batch, tokens, heads × features]"));
     };
-    let divides = heads > 0 && width.is_multiple_of(heads);
+    let divides = heads > 0 && (width % heads).must_equal(0);
     ensure!(divides, Invalid, "{width} features can't be shared among {heads} heads");
-    x.reshape([batch, tokens, heads, width / heads])?.transpose(1, 2)
+    x.reshape((batch, tokens, heads, width / heads))?.transpose(1, 2)
 }
 
 /// The inverse of [`split_heads`].
@@ -74,17 +74,20 @@ pub(super) struct Heads {
 #[derive(Clone, Copy)]
 pub(super) enum Alignment {
     /// The first comes after this many.
-    After(usize),
+    After(Size),
     /// The last is at its sample's last real key.
     AtEnd,
 }
 
 impl Heads {
     fn made_causal(&self, options: Attend) -> Result<Attend> {
-        Ok(match self.alignment {
-            Alignment::After(cached) => options.causal_after(cached),
-            Alignment::AtEnd => options.causal_at_end(),
-        })
+        let Alignment::After(cached) = self.alignment else { return Ok(options.causal_at_end()) };
+        // This form needs no number, so it serves a cache of any length.
+        let ends_together = (cached + self.query.dim(2)?).is(self.key.dim(2)?);
+        match ends_together && self.lengths.is_none() {
+            true => Ok(options.causal_at_end()),
+            false => Ok(options.causal_after(cached.get()?)),
+        }
     }
 }
 
@@ -135,10 +138,10 @@ impl Scoring {
             None => scaled.clone(),
         };
         let bias = self.bias(heads, scaled.dtype())?;
-        let masked = (&capped + &bias)?.reshape(scaled.shape())?;
+        let masked = (&capped + &bias)?.reshape(scaled.dims())?;
         let weights = match &heads.sinks {
             Some(sinks) => {
-                let shape = [masked.size(0)?, masked.size(1)?, masked.size(2)?, 1];
+                let shape = (masked.dim(0)?, masked.dim(1)?, masked.dim(2)?, 1);
                 let sinks = sinks.cast(masked.dtype())?.per_channel(4)?.broadcast_to(shape)?;
                 ops::concat([&sinks, &masked], 3)?.softmax(3)?.slice(3, 1..)?
             }
@@ -153,15 +156,15 @@ impl Scoring {
     /// The mask, the lengths, the window and causality, all as floats to add to the scores.
     fn bias(self, heads: &Heads, dtype: DType) -> Result<Tensor> {
         let Heads { query, key, .. } = heads;
-        let queries = positions(query, query.size(2)?, 2, 4)?;
-        let keys = positions(query, key.size(2)?, 3, 4)?;
+        let queries = positions(query, query.dim(2)?, 2, 4)?;
+        let keys = positions(query, key.dim(2)?, 3, 4)?;
         let lengths = match &heads.lengths {
-            Some(lengths) => lengths.cast(DType::I64)?.reshape([query.size(0)?, 1, 1, 1])?,
-            None => keys.full_like(key.size(2)? as i64)?,
+            Some(lengths) => lengths.cast(DType::I64)?.reshape((query.dim(0)?, 1, 1, 1))?,
+            None => (keys.full_like(0)? + key.dim(2)?)?,
         };
         let queries = match heads.alignment {
-            Alignment::After(cached) => (queries + cached as i64)?,
-            Alignment::AtEnd => ((&lengths - query.size(2)? as i64)? + queries)?,
+            Alignment::After(cached) => (queries + cached)?,
+            Alignment::AtEnd => ((&lengths - query.dim(2)?)? + queries)?,
         };
         let mut conditions = vec![keys.lt(lengths)?];
         let ahead = (keys - queries)?;
@@ -226,9 +229,9 @@ fn attention(node: &mut Setup<'_>) -> Kernel {
             mask: x.get(3).map(|mask| padded_mask(mask, &key, dtype)).transpose()?,
             lengths: x.get(6).cloned(),
             alignment: match (x.get(4), x.get(6)) {
-                (Some(past), _) => Alignment::After(past.size(2)?),
+                (Some(past), _) => Alignment::After(past.dim(2)?),
                 (None, Some(_)) => Alignment::AtEnd,
-                (None, None) => Alignment::After(0),
+                (None, None) => Alignment::After(0.into()),
             },
             sinks: None,
         })?;
@@ -244,8 +247,9 @@ fn padded_mask(mask: &Tensor, key: &Tensor, dtype: DType) -> Result<Tensor> {
         DType::Bool => (mask.clone(), 0.0),
         _ => (mask.cast(dtype)?, f64::NEG_INFINITY),
     };
-    match key.size(2)?.saturating_sub(mask.size(-1)?) {
-        0 => Ok(mask),
-        missing => ops::pad(&mask, [[0, missing]], Padding::Constant(hidden)),
+    let missing = key.dim(2)? - mask.dim(-1)?;
+    if missing <= 0 {
+        return Ok(mask);
     }
+    ops::pad(&mask, [[0, missing.get()?]], Padding::Constant(hidden))
 }

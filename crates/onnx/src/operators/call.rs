@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Index;
 
-use overdub_core::{Adapt, DType, Device, Element, Error, ErrorKind, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Device, Element, Error, ErrorKind, Result, Size, Tensor, ensure};
 
 use crate::tensor;
 
@@ -13,13 +13,13 @@ const MAX_ENTRIES: usize = 1 << 26;
 #[derive(Clone)]
 pub(crate) struct Operand {
     pub(crate) tensor: Tensor,
-    /// Whether it follows from constants and sizes alone.
-    pub(crate) is_known: bool,
+    /// Whether it follows from constants and sizes alone, and so is on the CPU and has the file's type.
+    pub(crate) is_on_host: bool,
 }
 
 /// One run of a node. Indexing gives an input that its operator requires.
 pub(crate) struct Call<'a> {
-    pub(crate) operands: Vec<Option<&'a Operand>>,
+    pub(crate) operands: Vec<Option<Operand>>,
     /// The operands, on the model's device and with its type of float.
     pub(crate) tensors: Vec<Option<Tensor>>,
     pub(crate) outputs: usize,
@@ -47,12 +47,43 @@ impl Call<'_> {
 
     /// Whether an input is left out, or can be read without losing its gradient or ending a capture.
     pub(super) fn is_known(&self, input: usize) -> bool {
-        self.operands.get(input).copied().flatten().is_none_or(|operand| operand.is_known)
+        let operand = self.operands.get(input).and_then(Option::as_ref);
+        operand.is_none_or(|x| x.is_on_host && !x.tensor.storage().is_placeholder())
+    }
+
+    /// An input before it was moved to the model's device, and cast to its type of float.
+    pub(super) fn as_given(&self, input: usize) -> Option<&Tensor> {
+        Some(&self.operands.get(input)?.as_ref()?.tensor)
+    }
+
+    /// The elements of a setting that may be made of sizes that vary.
+    pub(super) fn sizes(&self, input: usize) -> Result<Option<Vec<Size>>> {
+        let Some(tensor) = self.as_given(input) else { return Ok(None) };
+        check_entries(tensor.len())?;
+        ensure!(!tensor.dtype().is_float(), DType, "input {input} must hold integers");
+        overdub_graph::sizes_in(tensor).map(Some)
+    }
+
+    /// [`sizes`](Self::sizes), of a setting that is an input in newer opsets, and was an attribute before.
+    pub(super) fn sizes_or(
+        &self,
+        input: usize,
+        attribute: &Option<Vec<i64>>,
+    ) -> Result<Option<Vec<Size>>> {
+        let fixed = || Some(attribute.as_ref()?.iter().map(|&size| size.into()).collect());
+        Ok(self.sizes(input)?.or_else(fixed))
+    }
+
+    /// [`sizes`](Self::sizes), of one number.
+    pub(super) fn size(&self, input: usize) -> Result<Option<Size>> {
+        let Some(all) = self.sizes(input)? else { return Ok(None) };
+        ensure!(all.len() == 1, Invalid, "input {input} must be one number, not {}", all.len());
+        Ok(Some(all[0]))
     }
 
     /// The elements of an input that is a setting.
     pub(super) fn list<T: Element>(&self, input: usize) -> Result<Option<Vec<T>>> {
-        let Some(Operand { tensor, .. }) = self.operands.get(input).copied().flatten() else {
+        let Some(tensor) = self.as_given(input) else {
             return Ok(None);
         };
         check_entries(tensor.len())?;
@@ -140,15 +171,33 @@ pub(super) fn sizes(given: &[i64]) -> Result<Vec<usize>> {
     sizes.ok_or_else(|| invalid(format!("the sizes {given:?} can't be negative")))
 }
 
+/// The smaller of two sizes. A guard keeps the formulas simple, unless a size depends on values, which makes one costly.
+pub(super) fn smaller(a: Size, b: Size) -> Size {
+    match (a - b).depends_on_values() {
+        true => a.min(b),
+        false if a <= b => a,
+        false => b,
+    }
+}
+
+/// The larger, in the same way.
+pub(super) fn larger(a: Size, b: Size) -> Size {
+    match (a - b).depends_on_values() {
+        true => a.max(b),
+        false if a >= b => a,
+        false => b,
+    }
+}
+
 /// `shape` with another size along one axis.
-pub(super) fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
+pub(super) fn resized<S: Copy>(shape: &[S], axis: usize, size: S) -> Vec<S> {
     [&shape[..axis], &[size], &shape[axis + 1..]].concat()
 }
 
 /// A vector that lies along one axis of a tensor of this rank.
 pub(super) fn along(vector: &Tensor, axis: usize, rank: usize) -> Result<Tensor> {
     ensure!(axis < rank, Invalid, "the input has no axis {axis}");
-    vector.reshape(resized(&vec![1; rank], axis, vector.len()))
+    vector.reshape(resized(&vec![1.into(); rank], axis, vector.count()))
 }
 
 /// Runs a function of floats on any numbers, and converts its result back.

@@ -71,6 +71,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     op("PRelu", 7, 2..=2, |_| one(|x| x[0].lt(0)?.select(&(&x[0] * &x[1])?, &x[0]))),
     op("Clip", 6, 1..=3, clip).settings_from(1),
+    // An optional value is a tensor, or an input that is left out.
+    op("Optional", 15, 1..=1, |_| one(|x| Ok(x[0].clone()))),
+    op("OptionalGetElement", 15, 1..=1, |_| one(|x| Ok(x[0].clone()))),
+    op("OptionalHasElement", 15, 0..=1, |_| {
+        one(|x| x.place(&Tensor::full([], x.get(0).is_some(), DType::Bool)?))
+    }),
     op("Identity", 1, 1..=1, |_| one(|x| Ok(x[0].clone()))),
     op("Cast", 6, 1..=1, |node| {
         let code = node.required("to", Setup::int);

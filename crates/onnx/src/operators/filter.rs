@@ -3,16 +3,16 @@
 use std::cmp::Ordering;
 
 use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
-use overdub_core::{DType, Device, Element, Result, Tensor, ensure};
+use overdub_core::{DType, Device, Element, Result, Size, Tensor, ensure};
 use overdub_kernels::filter;
 
 use super::call::{self, invalid};
 use super::host::{Elements, written};
-use super::{Call, Kernel, Operator, Setup, one, op};
-use crate::tensor::{ints, read, signed};
+use super::{Kernel, Operator, Setup, one, op};
+use crate::tensor::{ints, read};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("NonZero", 9, 1..=1, |_| one(nonzero)),
+    op("NonZero", 9, 1..=1, |_| one(|x| x[0].nonzero()?.transpose(0, 1))),
     op("Compress", 9, 2..=2, |node| {
         let axis = node.int("axis");
         one(move |x| {
@@ -37,19 +37,6 @@ fn along_or_flat(x: &Tensor, axis: Option<i64>) -> Result<(Tensor, usize)> {
 /// The row-major positions of the elements that aren't zero.
 fn nonzero_positions(x: &Tensor) -> Result<Vec<i64>> {
     Ok(filter::nonzero(Elements::of(x, DType::Bool)?.get()?))
-}
-
-fn nonzero(x: &Call<'_>) -> Result<Tensor> {
-    let (mut positions, shape) = (nonzero_positions(&x[0])?, x[0].shape());
-    written(&[shape.len(), positions.len()], x.device, |out: &mut [i64]| {
-        let rows = out.chunks_mut(positions.len().max(1));
-        for (coordinates, size) in rows.zip(signed(shape)).rev() {
-            for (coordinate, position) in coordinates.iter_mut().zip(&mut positions) {
-                (*coordinate, *position) = (*position % size, *position / size);
-            }
-        }
-        Ok(())
-    })
 }
 
 fn unique(node: &mut Setup<'_>) -> Kernel {
@@ -103,8 +90,8 @@ fn top_k(node: &mut Setup<'_>) -> Kernel {
     node.flag("sorted", true);
     Box::new(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
-        let k = x.scalar(1)?.or(fixed).ok_or_else(|| invalid("it has no k"))?;
-        let top = TopPositions { k: call::sizes(&[k])?[0], descending };
+        let k = x.size(1)?.or(fixed.map(Size::from)).ok_or_else(|| invalid("it has no k"))?;
+        let top = TopPositions { k, descending };
         let positions = apply(&top, &[&x[0].transpose(axis, -1)?])?.one()?.transpose(axis, -1)?;
         Ok(vec![x[0].gather(axis, &positions)?, positions])
     })
@@ -113,7 +100,7 @@ fn top_k(node: &mut Setup<'_>) -> Kernel {
 /// The first `k` positions that sort the last axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct TopPositions {
-    k: usize,
+    k: Size,
     descending: bool,
 }
 
@@ -124,9 +111,18 @@ impl Op for TopPositions {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        let (k, len) = (self.k, x.size(-1)?);
-        ensure!(k <= len, Invalid, "there are only {len} elements to take {k} from");
-        Ok(Spec::new(&call::resized(x.shape(), x.rank() - 1, k), DType::I64, x.device()).into())
+        let (k, len) = (self.k, x.dim(-1)?);
+        ensure!(
+            (0..=len.hint()).contains(&k.hint()),
+            Invalid,
+            "there are only {len} elements to take {k} from"
+        );
+        Ok(Spec::with_dims(&call::resized(x.dims(), x.rank() - 1, k), DType::I64, x.device())
+            .into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        Some(Box::new(Self { k: replace(self.k), ..*self }))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -134,7 +130,7 @@ impl Op for TopPositions {
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let ([x], Self { k, descending }) = (exactly(inputs)?, *self);
+        let ([x], k, descending) = (exactly(inputs)?, self.k.get()?, self.descending);
         if *x.device() != Device::cpu() {
             return Ok(None);
         }

@@ -5,7 +5,7 @@
 use std::f64::consts::LN_2;
 
 use overdub_core::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
-use overdub_core::{Element, Result, Tensor, ensure};
+use overdub_core::{Element, Result, Tensor, ensure, size};
 use overdub_kernels::threads;
 
 use super::call::as_floats;
@@ -86,7 +86,8 @@ fn gated(node: &mut Setup<'_>, activation: &str) -> Kernel {
     let activate = standard(activation, node);
     one(move |x| {
         let gates = activate(x)?.swap_remove(0);
-        ensure!(x[0].shape() == x[1].shape(), Invalid, "the gates and the values differ in shape");
+        let is_alike = size::must_match(x[0].dims(), x[1].dims());
+        ensure!(is_alike, Invalid, "the gates and the values differ in shape");
         gates * &x[1]
     })
 }

@@ -1,6 +1,6 @@
 //! Gathering and scattering. An index may count from the end, and one that is out of range is an error.
 
-use overdub_core::{DType, Result, Tensor, ensure, ops};
+use overdub_core::{DType, Result, Size, Tensor, ensure, ops, size};
 
 use super::call::{self, along};
 use super::elementwise::modulo;
@@ -12,10 +12,10 @@ pub(super) const OPERATORS: &[Operator] = &[
         let axis = node.int("axis").unwrap_or(0);
         one(move |x| {
             let (axis, indices) = (call::axis(axis, x[0].rank())?, &x[1]);
-            let mut others = indices.shape().iter().enumerate().filter(|&(other, _)| other != axis);
+            let mut others = indices.dims().iter().enumerate().filter(|&(other, _)| other != axis);
             let table = others
                 .try_fold(x[0].clone(), |table, (other, &size)| table.slice(other, ..size))?;
-            table.gather(axis, &forwards(indices, table.shape()[axis])?)
+            table.gather(axis, &forwards(indices, table.dims()[axis])?)
         })
     }),
     op("GatherND", 11, 2..=2, |node| {
@@ -38,18 +38,18 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Indices that all count from the start.
-fn forwards(indices: &Tensor, size: usize) -> Result<Tensor> {
+fn forwards(indices: &Tensor, size: Size) -> Result<Tensor> {
     ensure!(
         matches!(indices.dtype(), DType::I64 | DType::I32),
         DType,
         "indices must be i32 or i64"
     );
     let indices = indices.cast(DType::I64)?;
-    indices.lt(0)?.select(&(&indices + size as i64)?, &indices)
+    indices.lt(0)?.select(&(&indices + size)?, &indices)
 }
 
 /// The same, and checked now, since they will be added up to a position in a longer axis.
-fn checked(x: &Call<'_>, indices: &Tensor, size: usize) -> Result<Tensor> {
+fn checked(x: &Call<'_>, indices: &Tensor, size: Size) -> Result<Tensor> {
     x.place(&Tensor::arange(size)?)?.index_select(0, &forwards(indices, size)?)
 }
 
@@ -57,9 +57,9 @@ fn gather(node: &mut Setup<'_>) -> Kernel {
     let axis = node.int("axis").unwrap_or(0);
     one(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
-        let size = x[0].shape()[axis];
-        let only = if x[1].rank() == 0 && x.is_known(1) { x.scalar(1)? } else { None };
-        match only.and_then(|index| call::axis(index, size).ok()) {
+        let size = x[0].dims()[axis];
+        let only = if x[1].rank() == 0 && x.is_known(1) { x.scalar::<i64>(1)? } else { None };
+        match only.filter(|index| (-size.hint()..size.hint()).contains(index)) {
             Some(position) => x[0].at(axis, position),
             None => x[0].index_select(axis, &forwards(&x[1], size)?),
         }
@@ -69,21 +69,21 @@ fn gather(node: &mut Setup<'_>) -> Kernel {
 /// The data with the axes that tuples index merged into one, and each tuple's position along that.
 /// The first `shared` axes are those of the data and of the tuples alike.
 fn by_tuples(x: &Call<'_>, shared: usize) -> Result<(Tensor, Tensor)> {
-    let (shape, tuples, len) = (x[0].shape(), &x[1], x[1].size(-1)?);
+    let (shape, tuples, len) = (x[0].dims(), &x[1], x[1].size(-1)?);
     let fits = shared < tuples.rank()
         && shared + len <= shape.len()
-        && tuples.shape()[..shared] == shape[..shared];
-    ensure!(fits, Invalid, "indices of {:?} don't fit data of {shape:?}", tuples.shape());
-    let (each, count) = (&tuples.shape()[..tuples.rank() - 1], shape[..shared].iter().product());
+        && size::must_match(&tuples.dims()[..shared], &shape[..shared]);
+    ensure!(fits, Invalid, "indices of {:?} don't fit data of {shape:?}", tuples.dims());
+    let (each, count) = (&tuples.dims()[..tuples.rank() - 1], size::product(&shape[..shared]));
     let starts = x
         .place(&Tensor::arange(count)?)?
-        .reshape([&each[..shared], &vec![1; each.len() - shared]].concat())?;
+        .reshape([&each[..shared], &vec![1.into(); each.len() - shared]].concat())?;
     let places = (0..len).try_fold(starts.broadcast_to(each)?, |places, part| {
         let size = shape[shared + part];
-        (places * size as i64)? + checked(x, &tuples.at(-1, part)?, size)
+        (places * size)? + checked(x, &tuples.at(-1, part)?, size)
     })?;
     let (indexed, rest) = shape.split_at(shared + len);
-    Ok((x[0].reshape([&[indexed.iter().product()], rest].concat())?, places))
+    Ok((x[0].reshape([&[size::product(indexed)], rest].concat())?, places))
 }
 
 fn scatter_elements(node: &mut Setup<'_>) -> Kernel {
@@ -98,7 +98,7 @@ fn scatter_elements(node: &mut Setup<'_>) -> Kernel {
         let places =
             (0..shape.len()).try_fold(indices.cast(DType::I64)?.full_like(0)?, |places, own| {
                 let along = match own == axis {
-                    true => checked(x, indices, shape[own])?,
+                    true => checked(x, indices, shape[own].into())?,
                     false => {
                         along(&x.place(&Tensor::arange(indices.shape()[own])?)?, own, shape.len())?
                     }

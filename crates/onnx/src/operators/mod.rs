@@ -7,6 +7,7 @@ mod attention;
 mod bits;
 mod boxes;
 mod call;
+mod control;
 mod cumulative;
 mod elementwise;
 mod filter;
@@ -53,9 +54,9 @@ pub(crate) struct Operator {
     outputs: usize,
     /// The inputs from this one on say how it works, and aren't trained.
     pub(crate) first_setting: usize,
-    /// Whether its result is known from its input's shape.
+    /// Whether its result follows from its input's shape.
     pub(crate) reads_only_sizes: bool,
-    /// Whether it draws random numbers, so that its result isn't known even if its inputs are.
+    /// Whether it may draw random numbers, so that its result isn't a constant even if its inputs are.
     pub(crate) is_random: bool,
     build: fn(&mut Setup<'_>) -> Kernel,
 }
@@ -99,6 +100,7 @@ const STANDARD: &[&[Operator]] = &[
     attention::OPERATORS,
     bits::OPERATORS,
     boxes::OPERATORS,
+    control::OPERATORS,
     cumulative::OPERATORS,
     elementwise::OPERATORS,
     filter::OPERATORS,

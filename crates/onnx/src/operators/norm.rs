@@ -55,7 +55,7 @@ fn batch_norm(node: &mut Setup<'_>) -> Kernel {
         }
         let y =
             apply(&norm, &[&images, &statistics[0], &statistics[1], &weight?, &bias?])?.one()?;
-        Ok([vec![y.cast(x[0].dtype())?.reshape(x[0].shape())?], running].concat())
+        Ok([vec![y.cast(x[0].dtype())?.reshape(x[0].dims())?], running].concat())
     })
 }
 
@@ -99,11 +99,14 @@ fn scaled_rows(
     first: usize,
     norm: impl Fn(&Tensor, Option<&Tensor>) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let (row, weight) = (&input.shape()[first..], x[1].cast(input.dtype())?);
+    let (row, weight) = (&input.dims()[first..], x[1].cast(input.dtype())?);
     let bias = x.get(2).map(|bias| bias.cast(input.dtype())).transpose()?;
-    if x.all().skip(1).all(|given| given.shape() == row) {
+    if x.all().skip(1).all(|given| {
+        given.rank() == row.len()
+            && given.dims().iter().zip(row).all(|(&a, &b)| a.hint() == b.hint() && a.must_equal(b))
+    }) {
         return norm(&weight, bias.as_ref());
     }
     let unit = norm(&x.place(&Tensor::ones(row, input.dtype())?)?.cast(input.dtype())?, None)?;
-    bias.into_iter().try_fold((unit * weight)?, |y, bias| y + bias)?.reshape(input.shape())
+    bias.into_iter().try_fold((unit * weight)?, |y, bias| y + bias)?.reshape(input.dims())
 }

@@ -1,8 +1,10 @@
-//! The recurrent operators, one step at a time.
+//! The recurrent operators. The usual LSTM is one op, and any other cell is a scan.
 
 use std::sync::Arc;
 
+use overdub_core::op::{Lstm, apply};
 use overdub_core::{Result, Tensor, ensure, ops};
+use overdub_graph::scan;
 
 use super::elementwise::hard_sigmoid;
 use super::{Call, Kernel, Operator, Setup, op};
@@ -42,6 +44,8 @@ struct Direction {
     is_reversed: bool,
     functions: Vec<Function>,
     clip: Option<f64>,
+    /// Whether its activations are the default ones.
+    is_usual: bool,
 }
 
 fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
@@ -54,13 +58,15 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
         Cell::Gru { .. } => &["Sigmoid", "Tanh"],
         Cell::Lstm { .. } => &["Sigmoid", "Tanh", "Tanh"],
     };
-    let (functions, clip) = (functions(node, &usual.repeat(senses.len())), node.float("clip"));
+    let ((functions, is_usual), clip) =
+        (functions(node, &usual.repeat(senses.len())), node.float("clip"));
     let own = senses.iter().zip(functions.chunks(usual.len()));
     let directions = Vec::from_iter(own.map(|(&is_reversed, own)| Direction {
         cell,
         is_reversed,
         functions: own.to_vec(),
         clip,
+        is_usual,
     }));
     let (hidden, is_batch_first) = (node.count("hidden_size"), node.flag("layout", false));
 
@@ -68,21 +74,18 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
         let (count, size) = (directions.len(), x[2].size(-1)?);
         let fits = x[0].rank() == 3
             && x[2].rank() == 3
-            && x[2].shape()[0] == count
+            && x[2].size(0)? == count
             && hidden.is_none_or(|own| own == size);
         ensure!(fits, Invalid, "its input and weights don't fit its direction and its hidden size");
         let by_time = |x: &Tensor| if is_batch_first { x.transpose(0, 1) } else { Ok(x.clone()) };
         let mut all = Vec::new();
         for (index, direction) in directions.iter().enumerate() {
             let zeros = || {
-                x[2].full_like(0)?
-                    .at(0, 0)?
-                    .at(0, 0)?
-                    .broadcast_to([by_time(&x[0])?.shape()[1], size])
+                x[2].full_like(0)?.at(0, 0)?.at(0, 0)?.broadcast_to((by_time(&x[0])?.dim(1)?, size))
             };
             let first = |input| {
                 x.get(input).map_or_else(zeros, |state| {
-                    by_time(state)?.at(0, index)?.reshape(zeros()?.shape())
+                    by_time(state)?.at(0, index)?.reshape(zeros()?.dims())
                 })
             };
             all.push(direction.run(x, index, &by_time(&x[0])?, [first(5)?, first(6)?])?);
@@ -94,8 +97,9 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
     })
 }
 
-/// The node's activations, each of which takes the next of its alphas and betas if it has any use for them.
-fn functions(node: &mut Setup<'_>, usual: &[&str]) -> Vec<Function> {
+/// The node's activations, each of which takes the next of its alphas and betas if it has any use for them, and
+/// whether they are the usual ones.
+fn functions(node: &mut Setup<'_>, usual: &[&str]) -> (Vec<Function>, bool) {
     let names = node
         .texts("activations")
         .unwrap_or_else(|| usual.iter().map(|&name| name.to_owned()).collect());
@@ -134,7 +138,14 @@ fn functions(node: &mut Setup<'_>, usual: &[&str]) -> Vec<Function> {
             }
         }
     };
-    names.iter().map(&mut function).collect()
+    let is_usual = names.iter().zip(usual).all(|(name, usual)| name.eq_ignore_ascii_case(usual));
+    (names.iter().map(&mut function).collect(), is_usual)
+}
+
+/// An LSTM's weight or bias, with its gates in the order that our op has them.
+fn in_our_order(gates: &Tensor) -> Result<Tensor> {
+    let [input, output, forget, new] = gates.chunk(0)?;
+    ops::concat([input, forget, new, output], 0)
 }
 
 /// One direction's weights for the hidden values.
@@ -152,7 +163,7 @@ impl Direction {
         call: &Call<'_>,
         index: usize,
         x: &Tensor,
-        mut state: [Tensor; 2],
+        state: [Tensor; 2],
     ) -> Result<[Tensor; 3]> {
         let own = |input: usize| call.get(input).map(|all| all.at(0, index)).transpose();
         let [input_bias, bias] = own(3)?
@@ -160,23 +171,36 @@ impl Direction {
             .transpose()?
             .map_or([None, None], |both| both.map(Some));
         let peepholes = own(7)?.map(|all| all.chunk(0)).transpose()?;
-        let weights = Weights { matrix: call[2].at(0, index)?.transpose(0, 1)?, bias, peepholes };
-        let mut steps = ops::linear(x, &call[1].at(0, index)?, input_bias.as_ref())?.unstack(0)?;
-        let lengths = call.get(4).map(|lengths| lengths.reshape([x.shape()[1], 1])).transpose()?;
-        for done in 0..steps.len() {
-            let time = if self.is_reversed { steps.len() - 1 - done } else { done };
-            let [hidden, cell] = self.step(&steps[time], &weights, &state)?;
-            (steps[time], state) =
-                match lengths.as_ref().map(|lengths| lengths.gt(time as i64)).transpose()? {
-                    Some(goes_on) => (
-                        goes_on.select(&hidden, 0)?,
-                        [goes_on.select(&hidden, &state[0])?, goes_on.select(&cell, &state[1])?],
-                    ),
-                    None => (hidden.clone(), [hidden, cell]),
-                };
+        let (input_weight, weight) = (call[1].at(0, index)?, call[2].at(0, index)?);
+        let is_plain_lstm = matches!(self.cell, Cell::Lstm { is_coupled: false })
+            && self.is_usual
+            && self.clip.is_none()
+            && peepholes.is_none();
+        if is_plain_lstm && call.get(4).is_none() && x.dim(0)?.hint() > 0 {
+            let bias = input_bias.zip(bias).map(|(a, b)| in_our_order(&(a + b)?)).transpose()?;
+            let terms = ops::linear(x, &in_our_order(&input_weight)?, bias.as_ref())?;
+            let results = apply(
+                &Lstm::new(self.is_reversed),
+                &[&in_our_order(&weight)?, &state[0], &state[1], &terms],
+            )?;
+            return Ok([0, 1, 2].map(|index| results[index].clone()));
         }
-        let [hidden, cell] = state;
-        Ok([ops::stack(steps, 0)?, hidden, cell])
+
+        let weights = Weights { matrix: weight.transpose(0, 1)?, bias, peepholes };
+        let lengths = call.get(4).map(|lengths| lengths.reshape((x.dim(1)?, 1))).transpose()?;
+        let in_turn =
+            |sequence: Tensor| if self.is_reversed { sequence.flip(0) } else { Ok(sequence) };
+        let times = call.place(&Tensor::arange(x.dim(0)?)?)?;
+        let sequences =
+            (in_turn(ops::linear(x, &input_weight, input_bias.as_ref())?)?, in_turn(times)?);
+        let ([hidden, cell], outputs) = scan(&state, &sequences, |state, (terms, time)| {
+            let [hidden, cell] = self.step(terms, &weights, state)?;
+            let Some(lengths) = &lengths else { return Ok(([hidden.clone(), cell], hidden)) };
+            let goes_on = lengths.gt(time.cast(lengths.dtype()))?;
+            let next = [goes_on.select(&hidden, &state[0])?, goes_on.select(&cell, &state[1])?];
+            Ok((next, goes_on.select(&hidden, 0)?))
+        })?;
+        Ok([in_turn(outputs)?, hidden, cell])
     }
 
     fn gate(&self, function: usize, x: Result<Tensor>) -> Result<Tensor> {
@@ -191,7 +215,7 @@ impl Direction {
         weights: &Weights,
         [hidden, cell]: &[Tensor; 2],
     ) -> Result<[Tensor; 2]> {
-        let size = hidden.shape()[1];
+        let size = hidden.size(1)?;
         let product = |hidden: &Tensor, gates: std::ops::Range<usize>| {
             let columns = gates.start * size..gates.end * size;
             let bias =

@@ -1,6 +1,6 @@
 //! Operators that combine elements along axes: reductions, products and softmax.
 
-use overdub_core::{Adapt, DType, Keep, Result, Scalar, Tensor, ensure, ops};
+use overdub_core::{Adapt, DType, Keep, Result, Scalar, Size, Tensor, ensure, ops};
 
 use super::call::{self, as_floats};
 use super::{Kernel, MANY, Operator, Setup, one, op};
@@ -44,13 +44,13 @@ pub(super) fn reduction(
         (node.flag("keepdims", true), node.flag("noop_with_empty_axes", false));
     one(move |x| {
         let (mut axes, shape) =
-            (call::axes(&x.list_or(1, &fixed)?.unwrap_or_default(), x[0].rank())?, x[0].shape());
+            (call::axes(&x.list_or(1, &fixed)?.unwrap_or_default(), x[0].rank())?, x[0].dims());
         if axes.is_empty() && !none_is_none {
             axes.extend(0..shape.len());
         }
         let y = reduce(&x[0], Keep(&axes))?.cast(x[0].dtype())?;
         let left = (0..shape.len()).filter(|axis| keeps || !axes.contains(axis));
-        y.reshape(Vec::from_iter(left.map(|axis| y.shape()[axis])))
+        y.reshape(Vec::from_iter(left.map(|axis| y.dims()[axis])))
     })
 }
 
@@ -58,13 +58,13 @@ fn mean(x: &Tensor, axes: Axes<'_>) -> Result<Tensor> {
     if x.dtype().is_float() {
         return x.mean(axes);
     }
-    let count = axes.0.iter().map(|&axis| x.shape()[axis] as i64).product::<i64>();
+    let count = axes.0.iter().map(|&axis| x.dims()[axis]).product::<Size>();
     x.sum(axes)?.quotient(count)
 }
 
 /// The largest of no elements is the least value of the type, and the other way round.
 fn extreme(x: &Tensor, axes: Axes<'_>, is_max: bool) -> Result<Tensor> {
-    if !x.is_empty() {
+    if axes.0.iter().all(|&axis| x.dims()[axis] != 0) {
         return if is_max { x.max(axes) } else { x.min(axes) };
     }
     let bounds: [Scalar; 2] = match x.dtype() {
@@ -83,7 +83,7 @@ fn locate(node: &mut Setup<'_>, find: fn(&Tensor, usize) -> Result<Tensor>) -> K
     one(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
         let found = match takes_last {
-            true => ((-find(&x[0].flip(axis)?, axis)?)? + (x[0].shape()[axis] as i64 - 1))?,
+            true => ((-find(&x[0].flip(axis)?, axis)?)? + (x[0].dims()[axis] - 1))?,
             false => find(&x[0], axis)?,
         };
         if keeps { found.unsqueeze(axis) } else { Ok(found) }
@@ -97,7 +97,7 @@ fn softmax(node: &mut Setup<'_>, function: fn(&Tensor, usize) -> Result<Tensor>)
     one(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
         function(&if flattens { x[0].flatten(axis)? } else { x[0].clone() }, axis)?
-            .reshape(x[0].shape())
+            .reshape(x[0].dims())
     })
 }
 
@@ -140,7 +140,7 @@ fn gemm(node: &mut Setup<'_>) -> Kernel {
             |x: &Tensor, factor: f64| if factor == 1.0 { Ok(x.clone()) } else { x * factor };
         let y = times(&matmul(&a?, &b?)?, alpha)?;
         let Some(term) = x.get(2).filter(|_| beta != 0.0) else { return Ok(y) };
-        (&y + times(term, beta))?.reshape(y.shape())
+        (&y + times(term, beta))?.reshape(y.dims())
     })
 }
 

@@ -1,7 +1,7 @@
 //! Pooling regions of images into grids of one size.
 
 use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
-use overdub_core::{DType, Element, Result, Tensor, ensure, ops};
+use overdub_core::{DType, Element, Result, Tensor, ensure, ops, size};
 use overdub_kernels::roi_align::{Sampling, roi_align};
 
 use super::call::check_entries;
@@ -51,10 +51,12 @@ impl Op for RoiAlign {
         let ([images, boxes, sources], [rows, columns]) = (exactly(inputs)?, self.0.bins);
         expect_floats(images)?;
         ensure!(images.rank() == 4, Invalid, "the images must be [batch, channels, height, width]");
-        let fits = sources.rank() == 1 && boxes.shape() == [sources.len(), 4];
+        let fits =
+            sources.rank() == 1 && size::must_match(boxes.dims(), &[sources.count(), 4.into()]);
         ensure!(fits, Invalid, "boxes of [count, 4] need indices of [count]");
         ensure!(!sources.dtype().is_float(), DType, "the indices must be integers");
-        Ok(Spec::shaped(&[sources.len(), images.size(1)?, rows, columns], images).into())
+        Ok(Spec::sized(&[sources.count(), images.dim(1)?, rows.into(), columns.into()], images)
+            .into())
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

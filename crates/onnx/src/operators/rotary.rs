@@ -1,6 +1,6 @@
 //! Rotary position embeddings, which turn pairs of features by angles that depend on a token's position.
 
-use overdub_core::{Result, Tensor, ensure, ops};
+use overdub_core::{Result, Size, Tensor, ensure, ops};
 
 use super::attention::{join_heads, split_heads};
 use super::{Operator, Setup, one, op};
@@ -30,15 +30,10 @@ impl Angles {
     /// neighbours if they are interleaved, and otherwise half of the turned features apart.
     pub(super) fn turn(&self, x: &Tensor, is_interleaved: bool) -> Result<Tensor> {
         let [cosines, sines] = &self.0;
-        let (tokens, features, pairs) = (x.size(2)?, x.size(3)?, cosines.size(-1)?);
-        let fits = cosines.rank() == 3 && cosines.size(1)? == tokens && 2 * pairs <= features;
-        ensure!(
-            fits,
-            Invalid,
-            "angles of {:?} don't fit heads of {:?}",
-            cosines.shape(),
-            x.shape()
-        );
+        let (tokens, features, pairs) = (x.dim(2)?, x.size(3)?, cosines.size(-1)?);
+        let fits =
+            cosines.rank() == 3 && cosines.dim(1)?.must_equal(tokens) && 2 * pairs <= features;
+        ensure!(fits, Invalid, "angles of {:?} don't fit heads of {:?}", cosines.dims(), x.dims());
 
         // A pair is its first number times one column of a rotation, plus its second times the other.
         // That is a single pass over `x`, and all layers share the columns.
@@ -47,13 +42,16 @@ impl Angles {
             ops::stack([top, bottom], axis - 1)?.promoted()?.unsqueeze(2)
         };
         let by_token = x.transpose(1, 2)?;
-        let leading = &by_token.shape()[..3];
-        let given =
-            by_token.slice(3, ..2 * pairs)?.promoted()?.reshape([leading, &paired].concat())?;
+        let leading = &by_token.dims()[..3];
+        let given = by_token
+            .slice(3, ..2 * pairs)?
+            .promoted()?
+            .reshape([leading, &paired.map(Size::from)].concat())?;
         let first = (given.slice(axis, ..1)? * column(cosines, sines))?;
         let second = (given.slice(axis, 1..)? * column(&(-sines)?, cosines))?;
-        let mut turned =
-            (first + second)?.reshape([leading, &[2 * pairs]].concat())?.cast(x.dtype())?;
+        let mut turned = (first + second)?
+            .reshape([leading, &[(2 * pairs).into()]].concat())?
+            .cast(x.dtype())?;
         if 2 * pairs < features {
             turned = ops::concat([turned, by_token.slice(3, 2 * pairs..)?], 3)?;
         }

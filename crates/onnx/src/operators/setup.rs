@@ -1,11 +1,12 @@
 //! Reading a node's attributes. One that is wrong, or that nothing has read, is a fault.
 
-use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::sync::Arc;
 
-use overdub_core::{DType, Result, Tensor};
+use overdub_core::{DType, Tensor};
 
 use super::{Kernel, MANY, Operator};
+use crate::import::{Body, Loader};
 use crate::proto::{self, Attribute, kind};
 use crate::tensor;
 
@@ -13,19 +14,13 @@ use crate::tensor;
 pub(crate) struct Setup<'a> {
     node: &'a proto::Node,
     pub(super) opset: i64,
-    read: &'a mut dyn FnMut(&proto::Tensor) -> Result<Tensor>,
-    faults: &'a mut BTreeSet<String>,
+    loader: &'a mut Loader,
     unread: Vec<&'a Attribute>,
 }
 
 impl<'a> Setup<'a> {
-    pub(crate) fn new(
-        node: &'a proto::Node,
-        opset: i64,
-        read: &'a mut dyn FnMut(&proto::Tensor) -> Result<Tensor>,
-        faults: &'a mut BTreeSet<String>,
-    ) -> Self {
-        Self { node, opset, read, faults, unread: node.attributes.iter().collect() }
+    pub(crate) fn new(node: &'a proto::Node, opset: i64, loader: &'a mut Loader) -> Self {
+        Self { node, opset, loader, unread: node.attributes.iter().collect() }
     }
 
     pub(crate) fn build(mut self, operator: &Operator) -> Kernel {
@@ -55,7 +50,7 @@ impl<'a> Setup<'a> {
 
     /// Notes that this operator isn't supported with `what`.
     pub(super) fn refuse(&mut self, what: impl Display) {
-        self.faults.insert(format!("{} with {what}", self.node.op_type));
+        self.loader.faults.insert(format!("{} with {what}", self.node.op_type));
     }
 
     /// The value, or a fault and any value if it is missing.
@@ -68,6 +63,10 @@ impl<'a> Setup<'a> {
             self.refuse(format_args!("no `{name}`"));
             T::default()
         })
+    }
+
+    pub(super) fn inputs(&self) -> usize {
+        self.node.inputs.len()
     }
 
     pub(super) fn outputs(&self) -> usize {
@@ -173,13 +172,22 @@ impl<'a> Setup<'a> {
 
     pub(super) fn dtype(&mut self, code: i64) -> DType {
         let dtype = tensor::dtype(code.try_into().unwrap_or(-1));
-        dtype.map_err(|fault| self.faults.insert(fault)).unwrap_or(DType::F32)
+        dtype.map_err(|fault| self.loader.faults.insert(fault)).unwrap_or(DType::F32)
+    }
+
+    /// A graph. There is none if it is malformed, which is a fault.
+    pub(super) fn graph(&mut self, name: &str) -> Option<Arc<Body>> {
+        let graph = self.take(name, kind::GRAPH)?.graph.as_ref()?;
+        let outcome = self.loader.body(graph).map(Arc::new);
+        outcome
+            .map_err(|error| self.refuse(format_args!("a `{name}` that can't be read ({error})")))
+            .ok()
     }
 
     /// A tensor. There is none if it is damaged, which is a fault.
     pub(super) fn tensor(&mut self, name: &str) -> Option<Tensor> {
         let stored = self.take(name, kind::TENSOR)?.tensor.clone().unwrap_or_default();
-        let outcome = (self.read)(&stored);
+        let outcome = self.loader.store.read(&stored);
         outcome
             .map_err(|error| self.refuse(format_args!("a `{name}` that can't be read ({error})")))
             .ok()

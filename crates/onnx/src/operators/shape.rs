@@ -1,10 +1,10 @@
 //! Operators that make tensors, or rearrange them by their settings.
 
-use overdub_core::{DType, Result, Tensor, ensure, ops};
+use overdub_core::{DType, Result, Size, Tensor, ensure, ops, size};
 
-use super::call::{self, invalid, listed_axes, resized};
+use super::call::{self, invalid, larger, listed_axes, resized, smaller};
 use super::{Call, Kernel, MANY, Operator, Setup, one, op};
-use crate::tensor::{ints, signed};
+use crate::tensor::ints;
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Constant", 1, 0..=0, constant),
@@ -14,7 +14,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             let value = value
                 .clone()
                 .map_or_else(|| Tensor::zeros([], DType::F32), |one| one.reshape([]))?;
-            x.place(&value)?.broadcast_to(call::sizes(&x.list(0)?.unwrap_or_default())?)
+            x.place(&value)?.broadcast_to(x.sizes(0)?.unwrap_or_default())
         })
     })
     .settings_from(0),
@@ -22,19 +22,19 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator { reads_only_sizes: true, ..op("Shape", 1, 1..=1, shape) },
     Operator {
         reads_only_sizes: true,
-        ..op("Size", 1, 1..=1, |_| one(|x| ints(vec![x[0].len() as i64])?.reshape([])))
+        ..op("Size", 1, 1..=1, |_| one(|x| Tensor::from_sizes(&[x[0].count()], [])))
     },
     op("Reshape", 5, 2..=2, reshape).settings_from(1),
     op("Flatten", 1, 1..=1, |node| {
         let axis = node.int("axis").unwrap_or(1);
         one(move |x| {
             let rank = x[0].rank();
-            let (before, after) = x[0].shape().split_at(if axis == rank as i64 {
+            let (before, after) = x[0].dims().split_at(if axis == rank as i64 {
                 rank
             } else {
                 call::axis(axis, rank)?
             });
-            x[0].reshape([before, after].map(|sizes| sizes.iter().product()))
+            x[0].reshape([before, after].map(size::product))
         })
     }),
     op("Squeeze", 1, 1..=2, squeeze).settings_from(1),
@@ -48,7 +48,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("Expand", 8, 2..=2, |_| one(expand)).settings_from(1),
     op("Tile", 6, 2..=2, |_| {
         one(|x| {
-            let times = call::sizes(&x.list(1)?.unwrap_or_default())?;
+            let times = x.sizes(1)?.unwrap_or_default();
             ensure!(
                 times.len() == x[0].rank(),
                 Invalid,
@@ -104,46 +104,58 @@ fn range(node: &mut Setup<'_>) -> Kernel {
             ensure!(count.is_finite(), Invalid, "it has no end");
             return x.table(count as usize, |i| start + i as f64 * step)?.cast(dtype);
         }
-        let [start, limit, step] = [0, 1, 2]
-            .map(|input| x.scalar::<i64>(input).map(|n| i128::from(n.unwrap_or_default())));
-        let (start, step) = (start?, step?);
+        let [start, limit, step] =
+            [0, 1, 2].map(|input| x.size(input).map(Option::unwrap_or_default));
+        let (start, limit, step) = (start?, limit?, step?);
         ensure!(step != 0, Invalid, "it has no end");
-        let count = ((limit? - start + step - step.signum()) / step).clamp(0, usize::MAX as i128);
-        x.table(count as usize, |i| (start + i as i128 * step) as i64)?.cast(dtype)
+        let distance = if step > 0 { limit - start } else { start - limit };
+        let count = larger(distance.div_ceil(step.max(-step)), 0.into());
+        call::check_entries(count.hint() as usize)?;
+        x.place(&Tensor::progression(start, step, count)?.cast(dtype)?)
     })
 }
 
-/// A position that may count from the end, held between two bounds.
-fn clamped(position: i64, size: usize, [low, high]: [i64; 2]) -> i64 {
-    (if position < 0 { position + size as i64 } else { position }).min(high).max(low)
+/// A position that may count from the end, held between `low` and the size plus `high`.
+fn clamped(position: Size, size: Size, [low, high]: [i64; 2]) -> Size {
+    // Exporters write "to the end" as the largest integer, which needs no comparison with a size.
+    match position.constant() {
+        Some(far) if far >= i32::MAX.into() && size.hint() < i32::MAX.into() => size + high,
+        Some(far) if far <= (-i32::MAX).into() && size.hint() < i32::MAX.into() => low.into(),
+        _ => larger(
+            smaller(if position < 0 { position + size } else { position }, size + high),
+            low.into(),
+        ),
+    }
 }
 
 fn shape(node: &mut Setup<'_>) -> Kernel {
     let ends = [node.int("start").unwrap_or(0), node.int("end").unwrap_or(i64::MAX)];
     one(move |x| {
         let [start, end] =
-            ends.map(|end| clamped(end, x[0].rank(), [0, x[0].rank() as i64]) as usize);
-        ints(signed(&x[0].shape()[start..end.max(start)]))
+            ends.map(|end| clamped(end.into(), x[0].rank().into(), [0, 0]).hint() as usize);
+        let sizes = &x[0].dims()[start..end.max(start)];
+        Tensor::from_sizes(sizes, [sizes.len()])
     })
 }
 
 fn reshape(node: &mut Setup<'_>) -> Kernel {
     let keeps_zeros = node.flag("allowzero", false);
     one(move |x| {
-        let given: Vec<i64> = x.list(1)?.unwrap_or_default();
-        let wrong = || invalid(format!("{:?} can't take the shape {given:?}", x[0].shape()));
-        let free = given.iter().position(|&size| size == -1);
-        let size = |(axis, &size): (usize, &i64)| match size {
-            0 if !keeps_zeros => x[0].shape().get(axis).copied(),
-            _ if Some(axis) == free => Some(1),
-            _ => size.try_into().ok(),
+        let given = x.sizes(1)?.unwrap_or_default();
+        let wrong = || invalid(format!("{:?} can't take the shape {given:?}", x[0].dims()));
+        // A size that varies is one that was read from a tensor, so its 0 is meant as it stands.
+        let free = given.iter().position(|size| size.is(-1));
+        let size = |(axis, &size): (usize, &Size)| match size.constant() {
+            Some(0) if !keeps_zeros => x[0].dims().get(axis).copied(),
+            _ if Some(axis) == free => Some(1.into()),
+            _ => Some(size).filter(|size| size.hint() >= 0),
         };
-        let mut shape: Vec<usize> =
+        let mut shape: Vec<Size> =
             given.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(wrong)?;
         if let Some(free) = free {
-            let others = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
-            shape[free] =
-                others.and_then(|others| x[0].len().checked_div(others)).ok_or_else(wrong)?;
+            shape[free] = Some(x[0].count() / size::product(&shape))
+                .filter(|size| size.hint() >= 0)
+                .ok_or_else(wrong)?;
         }
         x[0].reshape(shape)
     })
@@ -152,13 +164,13 @@ fn reshape(node: &mut Setup<'_>) -> Kernel {
 fn squeeze(node: &mut Setup<'_>) -> Kernel {
     let fixed = node.ints_before(13, "axes");
     one(move |x| {
-        let shape = x[0].shape();
+        let shape = x[0].dims();
         let axes = match x.list_or(1, &fixed)? {
             Some(axes) => call::axes(&axes, shape.len())?,
             None => (0..shape.len()).filter(|&axis| shape[axis] == 1).collect(),
         };
         ensure!(
-            axes.iter().all(|&axis| shape[axis] == 1),
+            axes.iter().all(|&axis| shape[axis].must_equal(1)),
             Invalid,
             "{shape:?} isn't 1 along {axes:?}"
         );
@@ -171,24 +183,18 @@ fn squeeze(node: &mut Setup<'_>) -> Kernel {
 fn unsqueeze(node: &mut Setup<'_>) -> Kernel {
     let fixed = node.ints_before(13, "axes");
     one(move |x| {
-        let (given, mut shape) = (
-            x.list_or(1, &fixed)?.ok_or_else(|| invalid("it has no axes"))?,
-            x[0].shape().to_vec(),
-        );
+        let (given, mut shape) =
+            (x.list_or(1, &fixed)?.ok_or_else(|| invalid("it has no axes"))?, x[0].dims().to_vec());
         let mut axes = call::axes(&given, shape.len() + given.len())?;
         axes.sort();
-        axes.into_iter().for_each(|axis| shape.insert(axis, 1));
+        axes.into_iter().for_each(|axis| shape.insert(axis, 1.into()));
         x[0].reshape(shape)
     })
 }
 
 /// The input and the shape broadcast against each other.
 fn expand(x: &Call<'_>) -> Result<Tensor> {
-    let given = call::sizes(&x.list(1)?.unwrap_or_default())?;
-    let mut shape = [vec![1; x[0].rank().saturating_sub(given.len())], given].concat();
-    let pairs = shape.iter_mut().rev().zip(x[0].shape().iter().rev());
-    pairs.filter(|(size, _)| **size == 1).for_each(|(size, &own)| *size = own);
-    x[0].broadcast_to(shape)
+    x[0].broadcast_to(size::broadcast(x[0].dims(), &x.sizes(1)?.unwrap_or_default())?)
 }
 
 fn split(node: &mut Setup<'_>) -> Kernel {
@@ -202,11 +208,11 @@ fn split(node: &mut Setup<'_>) -> Kernel {
     });
     Box::new(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
-        let (size, each) = (x[0].shape()[axis], x[0].shape()[axis].div_ceil(count.max(1)));
-        let sizes = match x.list_or(1, &fixed)? {
-            Some(sizes) => call::sizes(&sizes)?,
+        let (size, each) = (x[0].dims()[axis], x[0].dims()[axis].div_ceil(count.max(1)));
+        let sizes = match x.sizes_or(1, &fixed)? {
+            Some(sizes) => sizes,
             None if may_be_uneven => {
-                (0..count).map(|part| size.saturating_sub(part * each).min(each)).collect()
+                (0..count).map(|part| smaller(larger(size - each * part, 0.into()), each)).collect()
             }
             None => vec![each; count],
         };
@@ -218,26 +224,21 @@ fn split(node: &mut Setup<'_>) -> Kernel {
 fn slice(node: &mut Setup<'_>) -> Kernel {
     let [starts, ends, axes] = ["starts", "ends", "axes"].map(|name| node.ints_before(10, name));
     one(move |x| {
-        let given = x.list_or(1, &starts)?.zip(x.list_or(2, &ends)?);
+        let given = x.sizes_or(1, &starts)?.zip(x.sizes_or(2, &ends)?);
         let (starts, ends) = given.ok_or_else(|| invalid("it needs starts and ends"))?;
         let axes = listed_axes(x.list_or(3, &axes)?, starts.len(), x[0].rank())?;
         let steps = x.list::<i64>(4)?.unwrap_or_else(|| vec![1; starts.len()]);
         let fits = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
         ensure!(fits, Invalid, "its starts, ends, axes and steps differ in length");
         axes.into_iter().enumerate().try_fold(x[0].clone(), |y, (i, axis)| {
-            let (size, step) = (y.shape()[axis], steps[i].unsigned_abs() as usize);
+            let (size, step) = (y.dims()[axis], steps[i].unsigned_abs() as usize);
             if steps[i] >= 0 || size == 0 {
-                let [start, end] =
-                    [starts[i], ends[i]].map(|end| clamped(end, size, [0, size as i64]) as usize);
-                return y.slice_by(axis, start..end.max(start), step);
+                let [start, end] = [starts[i], ends[i]].map(|end| clamped(end, size, [0, 0]));
+                return y.slice_by(axis, start..larger(end, start), step);
             }
-            let [start, end] = [(starts[i], 0), (ends[i], -1)]
-                .map(|(end, low)| clamped(end, size, [low, size as i64 - 1]));
-            y.slice(axis, (end.min(start) + 1) as usize..=start as usize)?.flip(axis)?.slice_by(
-                axis,
-                ..,
-                step,
-            )
+            let [start, end] =
+                [(starts[i], 0), (ends[i], -1)].map(|(end, low)| clamped(end, size, [low, -1]));
+            y.slice(axis, smaller(end, start) + 1..=start)?.flip(axis)?.slice_by(axis, .., step)
         })
     })
 }
@@ -258,7 +259,7 @@ fn pad(node: &mut Setup<'_>) -> Kernel {
     let value = if node.opset < 11 { node.float_or("value", 0.0) } else { 0.0 };
     one(move |x| {
         let (widths, axes) = (
-            x.list_or(1, &fixed)?.unwrap_or_default(),
+            x.sizes_or(1, &fixed)?.unwrap_or_default(),
             listed_axes(x.list(3)?, x[0].rank(), x[0].rank())?,
         );
         ensure!(
@@ -275,14 +276,15 @@ fn pad(node: &mut Setup<'_>) -> Kernel {
             // A negative width cuts.
             let both = [widths[i], widths[axes.len() + i]];
             let ([head, tail], [before, after]) =
-                (both.map(|n| n.min(0).unsigned_abs() as usize), both.map(|n| n.max(0) as usize));
-            let cut = |y: &Tensor| y.slice(axis, head..y.shape()[axis].saturating_sub(tail));
-            let border = |width| filling.broadcast_to(resized(y.shape(), axis, width));
+                (both.map(|n| larger(-n, 0.into())), both.map(|n| larger(n, 0.into())));
+            let cut = |y: &Tensor| y.slice(axis, head..larger(y.dims()[axis] - tail, 0.into()));
+            let border = |width| filling.broadcast_to(resized(y.dims(), axis, width));
             match source {
-                _ if [before, after] == [0, 0] => cut(&y),
+                _ if before.is(0) && after.is(0) => cut(&y),
                 None => cut(&ops::concat([&border(before)?, &y, &border(after)?], axis)?),
                 Some(source) => {
-                    let (y, size) = cut(&y).map(|y| (y.clone(), y.shape()[axis]))?;
+                    let y = cut(&y)?;
+                    let (size, before, after) = (y.size(axis)?, before.get()?, after.get()?);
                     ensure!(size > 0, Invalid, "an empty axis can only be padded with a constant");
                     let len = size.saturating_add(before).saturating_add(after);
                     y.index_select(

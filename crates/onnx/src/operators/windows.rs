@@ -121,7 +121,7 @@ impl Windows {
             fits,
             Invalid,
             "its kernel, strides, dilations and pads don't all fit an input of {:?}",
-            x.shape()
+            x.dims()
         );
         ensure!(
             self.kernel.is_empty() || self.kernel == kernel,
@@ -141,7 +141,11 @@ impl Windows {
 
     fn over(&self, x: &Tensor, weight: Option<&Tensor>) -> Result<Slides> {
         let mut slides = self.given(x, weight)?;
-        for (a, &size) in x.shape().iter().skip(2).enumerate().filter(|_| self.keeps_size()) {
+        for a in (0..slides.kernel.len()).filter(|_| self.keeps_size()) {
+            // The padding only depends on what the stride leaves over, so any size that leaves the same will do.
+            let (size, stride) = (x.dims()[a + 2], slides.strides[a]);
+            let left_over = (size.hint().max(1) as usize - 1) % stride + 1;
+            let size = if (size - left_over) % stride == 0 { left_over } else { 0 };
             let total = slides.reach(a, size.div_ceil(slides.strides[a])).saturating_sub(size);
             [slides.before[a], slides.after[a]] =
                 self.share(total as i64).map(|width| width as usize);
@@ -184,7 +188,8 @@ impl Slides {
 
     /// The same windows, with padding under any that ceil mode lets hang over the end.
     fn whole(mut self, x: &Tensor) -> Self {
-        for (a, &size) in x.shape().iter().skip(2).enumerate().filter(|_| self.ceil) {
+        let sizes = if self.ceil { &x.shape()[2..] } else { &[] };
+        for (a, &size) in sizes.iter().enumerate() {
             let (start, stride) = (self.before[a] + size, self.strides[a]);
             let windows =
                 (start + self.after[a]).saturating_sub(self.reach(a, 1)).div_ceil(stride) + 1;
@@ -204,7 +209,9 @@ fn conv_transpose(node: &mut Setup<'_>) -> Kernel {
         let fits = extra.iter().chain(&wanted).all(|given| given.len() == axes);
         ensure!(fits, Invalid, "its output's padding and shape need {axes} sizes");
         let mut zeros = Vec::new();
-        for (a, &size) in x[0].shape().iter().skip(2).enumerate() {
+        for a in 0..axes {
+            // The size is only needed if the padding follows from it.
+            let size = if wanted.is_some() || windows.keeps_size() { x[0].size(a + 2)? } else { 1 };
             let extra = extra.as_ref().map_or(0, |extra| extra[a] as i64);
             let same = windows
                 .keeps_size()

@@ -26,7 +26,7 @@ fn values(x: &Tensor) -> Vec<f64> {
     x.cast(DType::F64).and_then(|x| x.to_vec()).unwrap()
 }
 
-fn normal(seed: u64, shape: impl AsRef<[usize]>) -> Tensor {
+fn normal(seed: u64, shape: impl overdub::size::Shape) -> Tensor {
     Generator::new(seed).scope(|| random::normal(shape, DType::F32)).unwrap()
 }
 

@@ -194,9 +194,7 @@ fn freezing_by_path_stops_the_gradients_and_the_state_of_those_parts_alone() -> 
     assert!(!model.1.into_inner()[1].running_mean.is_frozen());
 
     let tied = Tied::new(scalar(1.0));
-    for (path, cause) in
-        [("0", "only some of its tied places"), ("2", "no tensor to freeze at `2`")]
-    {
+    for (path, cause) in [("0", "only some of its tied places"), ("2", "no tensor at `2`")] {
         let error = Frozen::only([tied.clone(), tied.clone()], [path]).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }

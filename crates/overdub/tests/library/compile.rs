@@ -136,13 +136,13 @@ fn it_is_captured_again_for_anything_that_could_change_the_graph() -> Result<()>
     };
     assert_eq!(run(&[3.0], Step::Times(2.0)), (vec![6.0], 1));
     assert_eq!(run(&[4.0], Step::Times(2.0)), (vec![8.0], 1));
-    assert_eq!(run(&[4.0, 1.0], Step::Times(2.0)), (vec![8.0, 2.0], 2));
-    assert_eq!(run(&[4.0], Step::Times(3.0)), (vec![12.0], 3));
-    assert_eq!(run(&[4.0], Step::Plus(3.0)), (vec![7.0], 4));
-    assert_eq!(run(&[4.0], Step::Through(Tensor::sqrt)), (vec![2.0], 5));
-    assert_eq!(run(&[4.0], Step::Through(Tensor::square)), (vec![16.0], 6));
-    assert_eq!(training(|| run(&[4.0], Step::Times(2.0))), (vec![-4.0], 7));
-    assert_eq!(run(&[5.0], Step::Times(2.0)), (vec![10.0], 7));
+    assert_eq!(run(&[4.0, 1.0], Step::Times(2.0)), (vec![8.0, 2.0], 1));
+    assert_eq!(run(&[4.0], Step::Times(3.0)), (vec![12.0], 2));
+    assert_eq!(run(&[4.0], Step::Plus(3.0)), (vec![7.0], 3));
+    assert_eq!(run(&[4.0], Step::Through(Tensor::sqrt)), (vec![2.0], 4));
+    assert_eq!(run(&[4.0], Step::Through(Tensor::square)), (vec![16.0], 5));
+    assert_eq!(training(|| run(&[4.0], Step::Times(2.0))), (vec![-4.0], 6));
+    assert_eq!(run(&[5.0], Step::Times(2.0)), (vec![10.0], 6));
     Ok(())
 }
 

@@ -2,46 +2,16 @@
 
 use std::fmt::Debug;
 
+use overdub::backend::HostBytes;
 use overdub::distributed::{DataParallel, World};
 use overdub::nn::{BatchNorm, Dropout, Linear};
 use overdub::optim::rules::Rule;
 use overdub::optim::{self, Adam, AdamW, Average, Group, MixedPrecision, Optimizer, Schedule, Sgd};
 use overdub::random::{self, Generator};
-use overdub::{ErrorKind, ops};
+use overdub::{ErrorKind, compile_mut, ops};
 
 use crate::ranks::on_two;
 use crate::*;
-
-/// A compiled function that returns its new state, and a count of its captures.
-struct Shim<'a, S, T, U>(
-    overdub::graph::Compiled<'a, (S, T), (S, U)>,
-    std::sync::Arc<std::sync::atomic::AtomicUsize>,
-);
-fn compile_mut<'a, S: Adapt, T: Adapt, U: Adapt>(
-    f: impl Fn(&mut S, &T) -> Result<U> + Send + Sync + 'a,
-) -> Shim<'a, S, T, U> {
-    let n = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
-    let m = n.clone();
-    Shim(
-        overdub::compile(move |(s, t): &(S, T)| {
-            m.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-            let mut s = s.deep_clone()?;
-            let u = f(&mut s, t)?;
-            Ok((s, u))
-        }),
-        n,
-    )
-}
-impl<S: Adapt, T: Adapt, U: Adapt> Shim<'_, S, T, U> {
-    fn call(&self, s: &mut S, t: &T) -> Result<U> {
-        let (n, u) = self.0.call(&(s.deep_clone()?, t.deep_clone()?))?;
-        *s = n;
-        Ok(u)
-    }
-    fn compilations(&self) -> usize {
-        self.1.load(std::sync::atomic::Ordering::Relaxed)
-    }
-}
 
 /// It has running state, dropout, and a layer that is never used.
 #[derive(Clone, Adapt)]
@@ -143,6 +113,44 @@ fn a_step_with_adam_clipping_and_a_schedule_matches_the_eager_one() -> Result<()
         assert_eq!(adam.state()?["updates"].item::<i64>()?, steps as i64);
     }
     Ok(())
+}
+
+/// Where the elements of each weight and each moment lie.
+fn addresses<R: Rule>(net: &Net, optimizer: &Optimizer<R>) -> Result<Vec<usize>> {
+    let moments = optimizer.state()?.into_iter().filter(|(name, _)| name.starts_with("slot/"));
+    let address = |(_, x): (String, Tensor)| {
+        Ok(HostBytes::of(&x.storage().clone().into_tensor(&[1])?)?.get()?.as_ptr().addr())
+    };
+    net.parameters()?.into_iter().chain(moments).map(address).collect()
+}
+
+/// Checks that a step after the first leaves every weight and moment in the memory that it had.
+fn assert_in_place(step: u64, now: Vec<usize>, before: &mut Vec<usize>) {
+    assert!(step == 0 || now == *before, "step {step} moved a weight or a moment");
+    *before = now;
+}
+
+#[test]
+fn a_compiled_step_copies_no_weight_alone_or_on_two_ranks() -> Result<()> {
+    let (mut state, step, mut before) = ((Net::new()?, adam()), compile_mut(plain_step), vec![]);
+    for count in 0..100 {
+        step.call(&mut state, &batch(count, 16)?)?;
+        assert_in_place(count, addresses(&state.0, &state.1)?, &mut before);
+    }
+    let outcomes = on_two(|world| {
+        let mut net = Net::new()?;
+        let parallel = DataParallel::new(world, &mut net, adam())?;
+        let step = compile_mut(|(net, parallel): &mut (Net, DataParallel<_>), batch: &Batch| {
+            parallel.step(net, 0.5, |net| net.loss(batch))
+        });
+        let (mut state, mut before) = ((net, parallel), vec![]);
+        for count in 0..100 {
+            step.call(&mut state, &batch(2 * count + world.rank() as u64, 8)?)?;
+            assert_in_place(count, addresses(&state.0, state.1.optimizer())?, &mut before);
+        }
+        Ok(())
+    });
+    outcomes.into_iter().collect()
 }
 
 #[test]

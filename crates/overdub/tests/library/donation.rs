@@ -42,7 +42,7 @@ fn a_view_that_repeats_or_skips_elements_is_not_written() -> Result<()> {
 #[test]
 fn a_product_does_not_use_the_packed_form_of_weights_that_were_overwritten() -> Result<()> {
     let x = tensor(&[1.0; 64 * 64], [64, 64]);
-    let mut weights = [tensor(&[3.0; 64 * 64], [64, 64])];
+    let mut weights = [(&x * 3)?];
     for _ in 0..3 {
         assert_eq!(values(&x.matmul(&weights[0])?), [192.0; 64 * 64]);
     }

@@ -124,7 +124,7 @@ fn sizes_that_overflow_or_exceed_memory_are_refused() {
     refused!(ones([1 << 57]).exp(), OutOfMemory, "exp of f32[144115188075855872]: could not");
     refused!(ones([1 << 57]).to_vec::<f32>(), OutOfMemory, "to_vec");
     refused!(ones([1 << 56, 1, 1]).matmul(&ones([1, 1, 1])), OutOfMemory, "matmul");
-    refused!(Tensor::arange(1 << 57), OutOfMemory, "arange");
+    refused!(Tensor::arange(1usize << 57), OutOfMemory, "arange");
     refused!(nn::Linear::new(1 << 30, 1 << 27), OutOfMemory, "uniform");
 }
 

@@ -8,6 +8,8 @@ mod checkpoint;
 mod compile;
 mod compiled_step;
 mod contexts;
+mod control;
+mod conveniences;
 mod convolution;
 mod data;
 mod derivatives;
@@ -27,6 +29,7 @@ mod oracle;
 mod passes;
 mod programs;
 mod ranks;
+mod sizes;
 mod toy_backend;
 mod training;
 mod views;
@@ -45,7 +48,7 @@ fn scalar(value: f32) -> Tensor {
     tensor(&[value], [])
 }
 
-fn ones(shape: impl AsRef<[usize]>) -> Tensor {
+fn ones(shape: impl overdub::size::Shape) -> Tensor {
     Tensor::ones(shape, DType::F32).unwrap()
 }
 

@@ -133,7 +133,7 @@ impl Detector {
         let by_cell = |layer: &Conv2d, tower: usize| {
             let flat = |towers: &[Tensor; 2]| {
                 let y = layer.forward(&towers[tower])?;
-                y.permute([0, 2, 3, 1])?.reshape([y.size(0)?, y.size(2)? * y.size(3)?, y.size(1)?])
+                y.permute([0, 2, 3, 1])?.reshape([y.dim(0)?, y.dim(2)? * y.dim(3)?, y.dim(1)?])
             };
             ops::concat(levels.iter().map(flat).collect::<Result<Vec<_>>>()?, 1)
         };

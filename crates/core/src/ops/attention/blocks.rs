@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use super::{Attend, Attention, AttentionInputs, Causal};
 use crate::op::{Dropout, MatMul, run};
-use crate::ops::create::{positions, table};
+use crate::ops::create::{arange, progression, table};
+use crate::size::{self, Size};
 use crate::{DType, Keep, Result, Tensor};
 
 /// The queries of a block: enough to repay packing the keys for them.
@@ -30,7 +31,7 @@ pub(super) struct Blocks<'a> {
 /// Some queries of every head, with the keys and values that they can see.
 pub(super) struct Block<'a> {
     whole: &'a Blocks<'a>,
-    pub(super) rows: Range<usize>,
+    pub(super) rows: Range<Size>,
     /// [Grouped](Self::grouped), and [scaled](Self::scaled_as_query).
     pub(super) query: Tensor,
     pub(super) key: Tensor,
@@ -44,9 +45,9 @@ impl<'a> Blocks<'a> {
         let inputs = op.inputs(inputs)?;
         let (mut key, mut value, mut lengths) = (inputs.key.clone(), inputs.value.clone(), None);
         if let Some(given) = inputs.key_lengths {
-            let keys = key.size(-2)?;
+            let keys = key.dim(-2)?;
             // Looking each length up makes one that is out of range an error on any device.
-            let allowed = positions(keys + 1, |i| i, key.device())?;
+            let allowed = arange(keys + 1, key.device())?;
             let mut checked = allowed.gather(0, given)?;
             for _ in 1..key.rank() {
                 checked = checked.unsqueeze(1)?;
@@ -59,35 +60,49 @@ impl<'a> Blocks<'a> {
         Ok(Self { options: op.options, inputs, key, value, lengths })
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = Result<Block<'_>>> {
-        let [queries, _] = self.counts();
-        let starts = (0..queries.max(1)).step_by(BLOCK);
-        starts.map(move |start| self.block(start..queries.min(start + BLOCK)))
+    /// A graph can't hold a number of blocks that varies, so sizes that vary make one block. But dropout
+    /// draws for each block, and so needs their numbers.
+    pub(super) fn iter(&self) -> Result<impl Iterator<Item = Result<Block<'_>>>> {
+        let [queries, keys] = self.counts();
+        let varies = queries.constant().is_none() || keys.constant().is_none();
+        let mut cuts = vec![(0.into()..queries, keys)];
+        if !varies || self.inputs.random_key.is_some() {
+            let cut = |start: usize| {
+                let end = queries.min(start + BLOCK);
+                // Blind queries keep one key, which is hidden from them, so that they have a row of scores.
+                (start.into()..end, self.seen_by(end - 1).max(1).min(keys))
+            };
+            keys.get()?;
+            cuts = (0..queries.get()?.max(1)).step_by(BLOCK).map(cut).collect();
+        }
+        Ok(cuts.into_iter().map(|(rows, keys)| self.block(rows, keys)))
     }
 
     /// The numbers of queries and of keys.
-    fn counts(&self) -> [usize; 2] {
-        [self.inputs.query, self.inputs.key].map(|x| x.shape()[x.rank() - 2])
+    fn counts(&self) -> [Size; 2] {
+        [self.inputs.query, self.inputs.key].map(|x| x.dims()[x.rank() - 2])
     }
 
     /// How many keys a query sees, unless a mask or a length hides some.
-    fn seen_by(&self, query: usize) -> usize {
+    fn seen_by(&self, query: Size) -> Size {
         let [queries, keys] = self.counts();
         match self.options.causality() {
             None => keys,
-            Some(Causal::After(cached)) => cached.saturating_add(query + 1).min(keys),
-            Some(Causal::AtEnd) => (keys + query + 1).saturating_sub(queries).min(keys),
+            Some(Causal::After(cached)) => (query + 1 + cached).min(keys),
+            Some(Causal::AtEnd) => (keys + query + 1 - queries).max(0).min(keys),
         }
     }
 
-    fn block(&self, rows: Range<usize>) -> Result<Block<'_>> {
-        // Blind queries keep one key, which is hidden from them, so that they have a row of scores.
-        let keys = self.seen_by(rows.end.saturating_sub(1)).max(1).min(self.key.size(-2)?);
-        let cut = |mask: &Tensor, axis: i32, range: Range<usize>| match mask.size(axis)? {
-            1 => mask.slice(axis, ..range.len().min(1)),
-            _ => mask.slice(axis, range),
+    fn block(&self, rows: Range<Size>, keys: Size) -> Result<Block<'_>> {
+        let [all_queries, all_keys] = self.counts();
+        let cut = |mask: &Tensor, axis: i32, range: Range<Size>, whole: Size| {
+            let is_needless = (range.end - range.start).is(whole) || mask.dim(axis)? == 1;
+            if is_needless { Ok(mask.clone()) } else { mask.slice(axis, range) }
         };
-        let cut_mask = |mask| cut(&cut(mask, -2, rows.clone())?, -1, 0..keys)?.promoted();
+        let cut_mask = |mask| {
+            let mask = cut(mask, -2, rows.clone(), all_queries)?;
+            cut(&mask, -1, 0.into()..keys, all_keys)?.promoted()
+        };
         let mut block = Block {
             whole: self,
             query: self.inputs.query.slice(-2, rows.clone())?,
@@ -115,17 +130,17 @@ impl Block<'_> {
     /// with a key head serves all the heads that share it.
     pub(super) fn grouped(&self, x: &Tensor) -> Result<Tensor> {
         let axis = x.rank() - 2;
-        if x.shape()[..axis] == self.key.shape()[..axis] {
+        if size::are_same(&x.dims()[..axis], &self.key.dims()[..axis]) {
             return Ok(x.clone());
         }
-        let rows = x.size(-3)? / self.key.size(-3)? * x.size(-2)?;
-        x.reshape([&self.key.shape()[..axis], &[rows, x.size(-1)?]].concat())
+        let rows = x.dim(-3)? / self.key.dim(-3)? * x.dim(-2)?;
+        x.reshape([&self.key.dims()[..axis], &[rows, x.dim(-1)?]].concat())
     }
 
     /// Undoes [`grouped`](Self::grouped).
     pub(super) fn ungrouped(&self, x: &Tensor) -> Result<Tensor> {
-        let batch = &self.whole.inputs.query.shape()[..x.rank() - 2];
-        x.reshape([batch, &[self.rows.len(), x.size(-1)?]].concat())
+        let batch = &self.whole.inputs.query.dims()[..x.rank() - 2];
+        x.reshape([batch, &[self.rows.end - self.rows.start, x.dim(-1)?]].concat())
     }
 
     /// `query × keyᵀ`.
@@ -143,10 +158,10 @@ impl Block<'_> {
         let options = self.whole.options;
         let mut scores =
             if self.key.dtype().is_half() { (products * self.scale()?)? } else { products };
+        let may_precede_keys = options.causality() == Some(Causal::AtEnd)
+            && self.whole.seen_by(self.rows.start).constant().is_none_or(|seen| seen == 0);
         let may_be_blind = !options.is_plain_softmax()
-            && (mask.is_some()
-                || self.whole.lengths.is_some()
-                || self.whole.seen_by(self.rows.start) == 0);
+            && (mask.is_some() || self.whole.lengths.is_some() || may_precede_keys);
         let mut can_look = None;
         if let Some(mut bias) = self.bias(mask, &scores)?.filter(|_| !scores.is_empty()) {
             if may_be_blind {
@@ -170,7 +185,7 @@ impl Block<'_> {
             return Ok((weights, log_sum_exp));
         };
         // Each block has a seed of its own, far from those that users choose.
-        let shift = (self.rows.start as i64).wrapping_mul(0x2545_f491_4f6c_dd1d);
+        let shift = self.rows.start.hint().wrapping_mul(0x2545_f491_4f6c_dd1d);
         let block_key = (random_key + table(2, |i| [shift, 0][i], random_key.device()))?;
         let dropout = Dropout { probability: options.dropout_chance() };
         Ok((run(&dropout, &[&weights, &block_key])?, log_sum_exp))
@@ -192,24 +207,25 @@ impl Block<'_> {
     /// Which keys the causal mode and the lengths let each query see, unless that is all of them.
     fn visible(&self) -> Result<Option<Tensor>> {
         let Blocks { options, lengths, .. } = self.whole;
-        let (keys, device) = (self.key.size(-2)?, self.key.device());
-        if lengths.is_none() && self.whole.seen_by(self.rows.start) >= keys {
+        let (keys, device) = (self.key.dim(-2)?, self.key.device());
+        let Range { start, end } = self.rows;
+        if lengths.is_none() && (keys - self.whole.seen_by(start)).max(0).is(0) {
             return Ok(None);
         }
-        let for_each_query = |number: &dyn Fn(usize) -> usize| {
-            positions(self.rows.len(), |i| number(self.rows.start + i), device)?.unsqueeze(1)
-        };
+        // Each query sees one more key than the query before it.
+        let rising_from = |first| progression(first, 1.into(), end - start, device)?.unsqueeze(1);
+        let [all_queries, all_keys] = self.whole.counts();
         let seen = match (lengths, options.causality()) {
-            (None, _) => for_each_query(&|query| self.whole.seen_by(query))?,
+            (None, Some(Causal::AtEnd)) => rising_from(all_keys + start + 1 - all_queries)?,
+            (None, _) => rising_from(self.whole.seen_by(start))?,
             (Some(lengths), None) => lengths.clone(),
             (Some(lengths), Some(Causal::After(_))) => {
-                lengths.minimum(for_each_query(&|query| self.whole.seen_by(query))?)?
+                lengths.minimum(rising_from(self.whole.seen_by(start))?)?
             }
             (Some(lengths), Some(Causal::AtEnd)) => {
-                let [queries, _] = self.whole.counts();
-                (lengths - for_each_query(&|query| queries - 1 - query))?
+                (lengths + rising_from(start + 1 - all_queries))?
             }
         };
-        positions(keys, |i| i, device)?.lt(&seen).map(Some)
+        arange(keys, device)?.lt(&seen).map(Some)
     }
 }

@@ -6,7 +6,8 @@ use crate::error::ensure;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::ops::concat;
 use crate::random::keys::check_key;
-use crate::{DType, Result, Tensor, layout};
+use crate::size::{self, Sizes};
+use crate::{DType, Result, Tensor};
 
 /// The composite behind [`attention`](super::attention), of some [`AttentionInputs`].
 ///
@@ -77,21 +78,23 @@ impl Op for Attention {
         );
         ensure!(self.options.scale_for(1).is_finite(), Invalid, "the scale must be finite");
         query.expect_float()?;
-        let (queries, keys) = (query.size(-2)?, key.size(-2)?);
-        let batch = &query.shape()[..query.rank() - 2];
-        let key_batch = match *batch {
-            [_, .., heads] if heads > 0 && heads.is_multiple_of(key.size(-3)?) => {
-                layout::resized(batch, batch.len() - 1, key.size(-3)?)
+        let (queries, keys) = (query.dim(-2)?, key.dim(-2)?);
+        let batch = &query.dims()[..query.rank() - 2];
+        let mut key_batch = Sizes::from(batch);
+        if let [_, .., heads] = &mut key_batch[..] {
+            // Each call checks this again, so it needs no guard.
+            let (all, shared) = (heads.hint() as usize, key.dim(-3)?);
+            if all > 0 && all.is_multiple_of(shared.hint() as usize) {
+                *heads = shared;
             }
-            _ => layout::dims(batch),
-        };
-        key.expect("the keys", &[&key_batch[..], &[keys, query.size(-1)?]].concat(), query)?;
-        value.expect("the values", &[&key_batch[..], &[keys, value.size(-1)?]].concat(), query)?;
+        }
+        key.expect("the keys", [&key_batch[..], &[keys, query.dim(-1)?]].concat(), query)?;
+        value.expect("the values", [&key_batch[..], &[keys, value.dim(-1)?]].concat(), query)?;
         if let Some(mask) = mask {
             let scores = [batch, &[queries, keys]].concat();
             let fits = mask.rank() == scores.len()
-                && layout::broadcast(mask.shape(), &scores)?[..] == scores;
-            ensure!(fits, Invalid, "a mask of {:?} doesn't broadcast to {scores:?}", mask.shape());
+                && size::must_match(&size::broadcast(mask.dims(), &scores)?, &scores);
+            ensure!(fits, Invalid, "a mask of {:?} doesn't broadcast to {scores:?}", mask.dims());
             if mask.dtype() != DType::Bool && mask.dtype() != query.dtype().promoted() {
                 ensure!(mask.dtype().is_float(), DType, "{BOOL_MASK}");
                 mask.expect_dtype(query.dtype())?;
@@ -99,24 +102,24 @@ impl Op for Attention {
         }
         if let Some(lengths) = key_lengths {
             ensure!(!batch.is_empty(), Invalid, "key lengths need inputs that have a batch axis");
-            let (found, expected) = (lengths.shape(), &batch[..1]);
+            let (found, expected) = (lengths.dims(), &batch[..1]);
             ensure!(
-                found == expected,
+                size::must_match(found, expected),
                 Invalid,
                 "the key lengths must be {expected:?}, not {found:?}"
             );
             lengths.expect_dtype(DType::I64)?;
         }
         random_key.map(check_key).transpose()?;
-        let out = Spec::shaped(&[batch, &[queries, value.size(-1)?]].concat(), query);
+        let out = Spec::sized(&[batch, &[queries, value.dim(-1)?]].concat(), query);
         let rows = [batch, &[queries]].concat();
-        Ok([out, Spec::new(&rows, query.dtype().promoted(), query.device())].into())
+        Ok([out, Spec::with_dims(&rows, query.dtype().promoted(), query.device())].into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let blocks = Blocks::new(self, inputs)?;
         let (mut outputs, mut sums) = (Vec::new(), Vec::new());
-        for block in blocks.iter() {
+        for block in blocks.iter()? {
             let block = block?;
             let (weights, log_sum_exp) =
                 block.weights(block.products()?, block.mask.as_ref(), true)?;

@@ -53,10 +53,10 @@ impl Op for AttentionGrad {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [inputs, _, at_results] = self.split(inputs)?;
         let (blocks, dtype) = (Blocks::new(&self.attention, inputs)?, inputs[0].dtype());
-        let (axis, all_keys) = (inputs[0].rank() - 2, inputs[1].size(-2)?);
+        let (axis, all_keys) = (inputs[0].rank() - 2, inputs[1].dim(-2)?);
         // The gradients that blocks add to are summed in `f32`, and rounded once.
         let (mut at_queries, mut sums) = (Vec::new(), Vec::<Tensor>::new());
-        for block in blocks.iter() {
+        for block in blocks.iter()? {
             let block = block?;
             let learnt = block.mask.clone().filter(|_| self.learns_mask);
             let ((weights, _), pullback) =
@@ -82,8 +82,8 @@ impl Op for AttentionGrad {
             let mut parts = vec![at_key.spread(axis, 0, 1, all_keys)?];
             parts.push(at_value.spread(axis, 0, 1, all_keys)?);
             if let Some(part) = at_mask {
-                let shape = inputs[3].shape();
-                let first = if shape[axis] == 1 { 0 } else { block.rows.start };
+                let shape = inputs[3].dims();
+                let first = if shape[axis] == 1 { 0.into() } else { block.rows.start };
                 let rows = part.spread(axis, first, 1, shape[axis])?;
                 parts.push(rows.spread(axis + 1, 0, 1, shape[axis + 1])?);
             }

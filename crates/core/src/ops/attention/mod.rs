@@ -12,7 +12,8 @@ pub use options::{Attend, Causal};
 use crate::error::ensure;
 use crate::op::{apply, function};
 use crate::random::keys::next_key;
-use crate::{Adapt, DType, Result, Tensor, layout};
+use crate::size::{self, Size, Sizes};
+use crate::{Adapt, DType, Result, Tensor};
 
 /// Floats would be added to the scores, and so would hide nothing.
 const BOOL_MASK: &str = "a mask of zeros and ones must be bools; convert it with `ne(0)`";
@@ -93,35 +94,35 @@ fn attend(
     options: &Attend,
 ) -> Result<Tensor> {
     ensure!(given.iter().all(|x| x.rank() >= 2), Invalid, "each input needs at least two axes");
-    let [query_axes, key_axes, value_axes] = given.map(|x| &x.shape()[..x.rank() - 2]);
-    let mut key_batch = layout::broadcast(key_axes, value_axes)?;
+    let [query_axes, key_axes, value_axes] = given.map(|x| &x.dims()[..x.rank() - 2]);
+    let mut key_batch = size::broadcast(key_axes, value_axes)?;
     // Key heads that are shared stay as they are. For broadcasting, they count as one.
     let mut shared_heads = None;
     if given.iter().all(|x| x.rank() >= 4)
         && let (Some(&heads), Some(key_heads)) = (query_axes.last(), key_batch.last_mut())
+        && !heads.is(*key_heads)
         && heads > 1
     {
         ensure!(
-            heads.is_multiple_of(*key_heads),
+            heads.get()?.is_multiple_of(key_heads.get()?),
             Invalid,
             "{heads} query heads can't share {key_heads} key heads equally"
         );
-        shared_heads = Some(std::mem::replace(key_heads, 1));
+        shared_heads = Some(std::mem::replace(key_heads, 1.into()));
     }
-    let batch = layout::broadcast(query_axes, &key_batch)?;
+    let batch = size::broadcast(query_axes, &key_batch)?;
     let key_batch = match shared_heads {
-        Some(heads) => layout::resized(&batch, batch.len() - 1, heads),
+        Some(heads) => size::resized(&batch, batch.len() - 1, heads),
         None => batch.clone(),
     };
-    let whole = |(x, batch): (&Tensor, &layout::Dims)| {
-        x.broadcast_to([batch, &x.shape()[x.rank() - 2..]].concat())
-    };
+    let whole =
+        |(x, batch): (&Tensor, &Sizes)| x.broadcast_to([batch, &x.dims()[x.rank() - 2..]].concat());
     let batches = [&batch, &key_batch, &key_batch];
     let mut inputs = given.into_iter().zip(batches).map(whole).collect::<Result<Vec<_>>>()?;
     if let Some(mask) = mask {
         check_unambiguous(mask, &batch)?;
-        let leading = vec![1; (batch.len() + 2).saturating_sub(mask.rank())];
-        inputs.push(mask.reshape([&leading, mask.shape()].concat())?);
+        let leading = vec![Size::from(1); (batch.len() + 2).saturating_sub(mask.rank())];
+        inputs.push(mask.reshape([&leading, mask.dims()].concat())?);
     }
     let op = Attention::new(*options, mask.is_some(), key_lengths.is_some());
     inputs.extend(key_lengths);
@@ -133,9 +134,9 @@ fn attend(
 }
 
 /// Broadcasting would take the first axis of such a mask for the queries or for the heads.
-fn check_unambiguous(mask: &Tensor, batch: &[usize]) -> Result<()> {
-    let (shape, rank) = (mask.shape(), batch.len() + 2);
-    let starts_with_batch = shape.first() == batch.first().filter(|&&samples| samples > 1);
+fn check_unambiguous(mask: &Tensor, batch: &[Size]) -> Result<()> {
+    let (shape, rank) = (mask.dims(), batch.len() + 2);
+    let is_ambiguous = (2..rank).contains(&shape.len()) && shape[0] == batch[0] && batch[0] > 1;
     let advice = match (shape.len(), rank) {
         (2, 4) => {
             "pass it through `ops::key_mask` if it is [batch, keys], or `ops::pair_mask` if it is [queries, keys]"
@@ -143,7 +144,7 @@ fn check_unambiguous(mask: &Tensor, batch: &[usize]) -> Result<()> {
         _ => "use `unsqueeze` to give it an axis of 1 for each that it lacks",
     };
     ensure!(
-        !(starts_with_batch && (2..rank).contains(&shape.len())),
+        !is_ambiguous,
         Invalid,
         "a mask of {shape:?} has fewer than {rank} axes, and its first may or may not be the batch; {advice}"
     );

@@ -5,8 +5,8 @@ mod passes;
 pub use passes::{BatchMoments, BatchNormInputGrad, BatchNormParameterGrad};
 
 use crate::error::ensure;
-use crate::layout;
 use crate::op::{Binary, Derivative, Forward, Op, Outputs, Spec, apply, exactly, run};
+use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
 /// `(x - mean) / √(variance + epsilon) × weight + bias` for each channel: a composite of those five
@@ -30,7 +30,7 @@ impl Normalize {
     fn check(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
         let channels = channels(x)?;
         ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
-        per_channel.iter().try_for_each(|values| values.expect("each parameter", &[channels], x))
+        per_channel.iter().try_for_each(|values| values.expect("each parameter", [channels], x))
     }
 
     /// `x` at zero mean and unit variance, and the deviation that it was divided by.
@@ -92,7 +92,7 @@ impl Op for BatchNorm {
         let [x, weight, bias] = exactly(inputs)?;
         self.normalize.check(x, &[weight, bias])?;
         let advice = "use a larger batch, or call it outside `training`";
-        ensure!(x.len() != weight.len(), Invalid, "one value a channel has no variance; {advice}");
+        ensure!(pixels(x).hint() != 1, Invalid, "one value a channel has no variance; {advice}");
         Ok([x, weight, bias].map(Spec::like).into())
     }
 
@@ -155,7 +155,7 @@ impl Op for BatchNormGrad {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, mean, variance, weight, bias, dy] = exactly(inputs)?;
         self.normalize.check(x, &[mean, variance, weight, bias])?;
-        dy.expect("the output's gradient", x.shape(), x)?;
+        dy.expect("the output's gradient", x.dims(), x)?;
         Ok([x, weight, bias].map(Spec::like).into())
     }
 
@@ -209,24 +209,24 @@ fn moments(x: &Tensor) -> Result<[Tensor; 2]> {
 }
 
 /// Checks that `x` is a batch of floats with channels, and counts those.
-fn channels(x: &Tensor) -> Result<usize> {
+fn channels(x: &Tensor) -> Result<Size> {
     x.expect_float()?;
-    let channels = x.shape().get(1).copied().unwrap_or(0);
+    let channels = x.dims().get(1).copied().unwrap_or_default();
     let shape = "[batch, channels, …]";
-    ensure!(channels > 0, Invalid, "the input must be {shape}, with at least one channel");
+    ensure!(channels.hint() > 0, Invalid, "the input must be {shape}, with at least one channel");
     Ok(channels)
 }
 
 /// The values of each channel.
-fn pixels(x: &Tensor) -> f64 {
-    (x.len() / x.shape()[1]) as f64
+fn pixels(x: &Tensor) -> Size {
+    x.dims()[0] * size::product(&x.dims()[2..])
 }
 
 impl Tensor {
     /// This vector as `[1, channels, 1, …]`, to broadcast against images of the given rank.
     #[doc(hidden)]
     pub fn per_channel(&self, rank: usize) -> Result<Self> {
-        self.reshape(layout::resized(&vec![1; rank], 1, self.len()))
+        self.reshape(size::resized(&vec![1.into(); rank], 1, self.count()))
     }
 
     /// The sum over every axis but the channels.

@@ -20,7 +20,7 @@ impl Op for BatchMoments {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        let vector = Spec::new(&[channels(x)?], x.dtype(), x.device());
+        let vector = Spec::with_dims(&[channels(x)?], x.dtype(), x.device());
         Ok([vector.clone(), vector].into())
     }
 

@@ -1,13 +1,16 @@
 //! Recurrent layers, over whole sequences and as cells for one step.
 
+mod padding;
+mod recurrence;
 mod stack;
 mod unroll;
 
 use overdub_core::adapt::Walk;
 use overdub_core::op::function;
 use overdub_core::{Adapt, Result, Tensor, ensure};
+pub use recurrence::Recurrence;
 use stack::{Stack, Weights};
-use unroll::{Kind, Unroll};
+pub use unroll::CellKind;
 
 use super::building;
 use crate::Layer;
@@ -98,14 +101,26 @@ macro_rules! layers {
             /// A layer with random weights.
             #[track_caller]
             pub fn new(inputs: usize, hidden: usize, options: Recurrent) -> Result<Self> {
-                building(stringify!($layer), || Stack::new(Kind::$kind, inputs, hidden, options).map(Self))
+                building(stringify!($layer), || Stack::new(CellKind::$kind, inputs, hidden, options).map(Self))
             }
 
             /// The outputs of `[batch, time, directions × hidden]`, and the last state. Each tensor of a
             /// state is `[layers × directions, batch, hidden]`, and zeros by default.
             #[track_caller]
             pub fn run(&self, x: &Tensor, state: Option<&$state>) -> Result<(Tensor, $state)> {
-                let run = || self.0.run(x, state.map(State::list));
+                self.run_with(x, None, state)
+            }
+
+            /// [`run`](Self::run), for sequences that are padded at their ends, with each one's real length as integers
+            /// of `[batch]`. The padding has no effect in either direction, and its outputs are zeros.
+            #[track_caller]
+            pub fn run_padded(&self, x: &Tensor, lengths: &Tensor, state: Option<&$state>) -> Result<(Tensor, $state)> {
+                self.run_with(x, Some(lengths), state)
+            }
+
+            #[track_caller]
+            fn run_with(&self, x: &Tensor, lengths: Option<&Tensor>, state: Option<&$state>) -> Result<(Tensor, $state)> {
+                let run = || self.0.run(x, state.map(State::list), lengths);
                 let (outputs, last) = scoped(self, || function(stringify!($layer), &[x], run))?;
                 Ok((outputs, State::from_list(&last)))
             }
@@ -127,14 +142,14 @@ macro_rules! layers {
 
         #[doc = concat!("One step of one layer of [`", stringify!($layer), "`].")]
         #[derive(Clone, Debug)]
-        pub struct $cell(Kind, Weights);
+        pub struct $cell(CellKind, Weights);
 
         impl $cell {
             /// A cell with random weights.
             #[track_caller]
             pub fn new(inputs: usize, hidden: usize) -> Result<Self> {
-                let weights = building(stringify!($cell), || Weights::new(Kind::$kind, inputs, hidden))?;
-                Ok(Self(Kind::$kind, weights))
+                let weights = building(stringify!($cell), || Weights::new(CellKind::$kind, inputs, hidden))?;
+                Ok(Self(CellKind::$kind, weights))
             }
 
             /// The state after `x` of `[batch, inputs]`. Its tensors are `[batch, hidden]`, and zeros by default.
@@ -142,8 +157,8 @@ macro_rules! layers {
             pub fn step(&self, x: &Tensor, state: Option<&$state>) -> Result<$state> {
                 let run = || {
                     ensure!(x.rank() == 2, Invalid, "the input must be [batch, features]");
-                    let unroll = Unroll { kind: self.0, is_reversed: false };
-                    self.1.run(unroll, &x.unsqueeze(0)?, state.map(State::list))
+                    let op = Recurrence { kind: self.0, is_reversed: false };
+                    self.1.run(op, &x.unsqueeze(0)?, state.map(State::list), None)
                 };
                 Ok(State::from_list(&scoped(self, || function(stringify!($cell), &[x], run))?[1..]))
             }
@@ -172,7 +187,7 @@ impl Rnn {
     /// Uses a ReLU in place of `tanh`.
     #[must_use]
     pub fn relu(mut self) -> Self {
-        self.0.kind = Kind::Relu;
+        self.0.kind = CellKind::Relu;
         self
     }
 }
@@ -181,6 +196,6 @@ impl RnnCell {
     /// Uses a ReLU in place of `tanh`.
     #[must_use]
     pub fn relu(self) -> Self {
-        Self(Kind::Relu, self.1)
+        Self(CellKind::Relu, self.1)
     }
 }

@@ -1,10 +1,13 @@
 //! The weights of recurrent layers under PyTorch's names, and running a stack of them.
 
 use overdub_core::adapt::Walk;
+use overdub_core::op::apply;
 use overdub_core::{Result, Tensor, ensure, ops};
 
 use super::Recurrent;
-use super::unroll::{Kind, Unroll};
+use super::padding::Padding;
+use super::recurrence::Recurrence;
+use super::unroll::CellKind;
 use crate::layers::Dropout;
 use crate::{Layer, init};
 
@@ -15,7 +18,7 @@ const NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
 pub(super) struct Weights([Tensor; 4]);
 
 impl Weights {
-    pub(super) fn new(kind: Kind, inputs: usize, hidden: usize) -> Result<Self> {
+    pub(super) fn new(kind: CellKind, inputs: usize, hidden: usize) -> Result<Self> {
         let width = kind.gates().saturating_mul(hidden);
         let draw = |shape: &[usize]| init::default(shape, hidden as f64);
         Ok(Self([
@@ -35,40 +38,30 @@ impl Weights {
     /// The outputs for `x` of `[time, batch, inputs]`, and then the last state. The first is zeros by default.
     pub(super) fn run(
         &self,
-        unroll: Unroll,
+        op: Recurrence,
         x: &Tensor,
         state: Option<Vec<Tensor>>,
+        padding: Option<&Padding>,
     ) -> Result<Vec<Tensor>> {
-        let [input_weight, weight, input_bias, bias] = &self.0;
-        let hidden = weight.size(1)?;
+        let [_, weight, _, bias] = &self.0;
         let zeros = || {
-            Result::<_>::Ok(vec![
-                bias.full_like(0)?
-                    .slice(0, ..hidden)?
-                    .broadcast_to([x.size(1)?, hidden])?;
-                unroll.kind.states()
-            ])
+            bias.full_like(0)?.slice(0, ..weight.dim(1)?)?.broadcast_to([x.dim(1)?, weight.dim(1)?])
         };
-        let state = state.map_or_else(zeros, Ok)?;
-        let sequences = if unroll.kind == Kind::Gru {
-            // The reset gate scales the hidden part of the new gate, so the input's part stays apart.
-            let parts =
-                ops::linear(x, input_weight, Some(input_bias))?.split(2, [2 * hidden, hidden])?;
-            vec![
-                (ops::pad(&parts[0], [[0, hidden]], ops::Padding::Constant(0.0))? + bias)?,
-                parts[1].clone(),
-            ]
-        } else {
-            vec![ops::linear(x, input_weight, Some(&(input_bias + bias)?))?]
-        };
-        Ok(unroll.apply(weight, &state, &sequences)?.to_vec())
+        let state = state.map_or_else(|| zeros().map(|zeros| vec![zeros; op.kind.states()]), Ok)?;
+        match padding {
+            Some(padding) => padding.run(op, x, self.0.each_ref(), &state),
+            None => {
+                Ok(apply(&op, &Vec::from_iter([x].into_iter().chain(&self.0).chain(&state)))?
+                    .to_vec())
+            }
+        }
     }
 }
 
 /// Layers on top of each other, each in one direction or both.
 #[derive(Clone, Debug)]
 pub(super) struct Stack {
-    pub(super) kind: Kind,
+    pub(super) kind: CellKind,
     options: Recurrent,
     /// By layer, and then by direction.
     weights: Vec<Weights>,
@@ -76,7 +69,7 @@ pub(super) struct Stack {
 
 impl Stack {
     pub(super) fn new(
-        kind: Kind,
+        kind: CellKind,
         inputs: usize,
         hidden: usize,
         options: Recurrent,
@@ -105,16 +98,19 @@ impl Stack {
         &self,
         x: &Tensor,
         state: Option<Vec<Tensor>>,
+        lengths: Option<&Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
         ensure!(x.rank() == 3, Invalid, "the input must be [batch, time, features]");
         let (count, directions) = (self.weights.len(), self.options.directions);
-        let fits = state.iter().flatten().all(|part| part.rank() == 3 && part.shape()[0] == count);
+        let fits =
+            state.iter().flatten().all(|part| part.rank() == 3 && part.dims()[0].must_equal(count));
         ensure!(
             fits,
             Invalid,
             "the state must be [{count}, batch, hidden], for each layer and direction"
         );
         let (mut x, mut last) = (x.transpose(0, 1)?, vec![Vec::new(); self.kind.states()]);
+        let padding = lengths.map(|lengths| Padding::new(&x, lengths)).transpose()?;
         for (layer, weights) in self.weights.chunks(directions).enumerate() {
             if layer > 0 {
                 x = Dropout(self.options.dropout).forward(&x)?;
@@ -124,9 +120,10 @@ impl Stack {
                 let own = |state: &Vec<Tensor>| {
                     state.iter().map(|all| all.at(0, layer * directions + direction)).collect()
                 };
-                let unroll = Unroll { kind: self.kind, is_reversed: direction == 1 };
-                let mut results =
-                    weights.run(unroll, &x, state.as_ref().map(own).transpose()?)?.into_iter();
+                let op = Recurrence { kind: self.kind, is_reversed: direction == 1 };
+                let mut results = weights
+                    .run(op, &x, state.as_ref().map(own).transpose()?, padding.as_ref())?
+                    .into_iter();
                 outputs.extend(results.next());
                 last.iter_mut().zip(results).for_each(|(all, own)| all.push(own));
             }

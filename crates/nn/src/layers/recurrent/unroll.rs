@@ -4,18 +4,22 @@
 //! finds only the gradient at each step's gates, and the weight's is then one product.
 
 use overdub_core::op::{self, Derivative, Forward, Op, Outputs, Spec};
-use overdub_core::{Result, Tensor, ensure, ops, vjp};
+use overdub_core::{Result, Size, Tensor, ensure, ops, size, vjp};
 
 /// What a step does with its gates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CellKind {
+    /// Elman's step, with `tanh`.
     Tanh,
+    /// The same, with a ReLU.
     Relu,
+    /// Its gates are input, forget, new and output.
     Lstm,
+    /// Its gates are reset, update and new.
     Gru,
 }
 
-impl Kind {
+impl CellKind {
     pub(super) fn gates(self) -> usize {
         match self {
             Self::Tanh | Self::Relu => 1,
@@ -46,7 +50,7 @@ impl Kind {
 /// Its results are the outputs of `[time, batch, hidden]`, and the last state.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Unroll {
-    pub(super) kind: Kind,
+    pub(super) kind: CellKind,
     pub(super) is_reversed: bool,
 }
 
@@ -62,7 +66,7 @@ impl Unroll {
 
     /// `inputs` are the state and the sequences.
     fn run(self, weight: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        if self.kind == Kind::Lstm {
+        if self.kind == CellKind::Lstm {
             let inputs = Vec::from_iter([weight].into_iter().chain(inputs));
             return Ok(op::apply(&op::Lstm::new(self.is_reversed), &inputs)?[..3].to_vec());
         }
@@ -81,7 +85,7 @@ impl Unroll {
 
     /// The output that each step starts from.
     fn before_each_step(self, first: &Tensor, outputs: &Tensor) -> Result<Tensor> {
-        let (first, steps) = (first.unsqueeze(0)?, outputs.shape()[0]);
+        let (first, steps) = (first.unsqueeze(0)?, outputs.dim(0)?);
         match self.is_reversed {
             false => ops::concat([first, outputs.slice(0, ..steps - 1)?], 0),
             true => ops::concat([outputs.slice(0, 1..)?, first], 0),
@@ -92,36 +96,36 @@ impl Unroll {
 impl Op for Unroll {
     fn name(&self) -> &str {
         match self.kind {
-            Kind::Tanh | Kind::Relu => "rnn",
-            Kind::Lstm => "lstm",
-            Kind::Gru => "gru",
+            CellKind::Tanh | CellKind::Relu => "rnn",
+            CellKind::Lstm => "lstm",
+            CellKind::Gru => "gru",
         }
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let (states, count) =
-            (self.kind.states(), 2 + self.kind.states() + usize::from(self.kind == Kind::Gru));
+            (self.kind.states(), 2 + self.kind.states() + usize::from(self.kind == CellKind::Gru));
         ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());
         let (weight, gates) = (inputs[0], inputs[1 + states]);
-        let (steps, batch, hidden) = (gates.size(0)?, gates.size(1)?, weight.size(1)?);
-        ensure!(steps > 0, Invalid, "the sequence is empty");
-        let (width, output) = (self.kind.gates().saturating_mul(hidden), [steps, batch, hidden]);
+        let (steps, batch, hidden) = (gates.dim(0)?, gates.dim(1)?, weight.dim(1)?);
+        ensure!(steps.hint() > 0, Invalid, "the sequence is empty");
+        let (width, output) = (hidden * self.kind.gates(), [steps, batch, hidden]);
         for (index, x) in inputs.iter().enumerate() {
-            let (name, shape): (_, &[usize]) = match index {
+            let (name, shape): (_, &[Size]) = match index {
                 0 => ("the hidden weight", &[width, hidden]),
                 _ if index <= states => ("the state", &output[1..]),
                 _ if index == states + 1 => ("the gates", &[steps, batch, width]),
                 _ => ("the new gate", &output),
             };
             ensure!(
-                x.shape() == shape,
+                size::must_match(x.dims(), shape),
                 Invalid,
                 "{name} must have the shape {shape:?}, not {:?}",
-                x.shape()
+                x.dims()
             );
             ensure!(x.dtype() == weight.dtype(), DType, "{name} must be {}", weight.dtype());
         }
-        Ok([Spec::shaped(&output, weight)]
+        Ok([Spec::sized(&output, weight)]
             .into_iter()
             .chain(inputs[1..=states].iter().map(|x| Spec::like(x)))
             .collect())
@@ -143,7 +147,7 @@ impl Op for Unroll {
         let first = inputs[0].clone();
         let rule = move |at_results| {
             let gradients = pullback.apply(&at_results)?;
-            let rows = |x: &Tensor| x.reshape([x.shape()[0] * x.shape()[1], x.shape()[2]]);
+            let rows = |x: &Tensor| x.reshape([x.dim(0)? * x.dim(1)?, x.dim(2)?]);
             let at_weight = wants_weight.then(|| {
                 let earlier = rows(&op.before_each_step(&first, &results[0])?)?;
                 earlier

@@ -1,6 +1,6 @@
 //! The attention of encoders and of older decoders, and rotary embeddings.
 
-use overdub_core::{DType, Result, Tensor, ensure, ops};
+use overdub_core::{DType, Result, Size, Tensor, ensure, ops};
 
 use super::{plus, refuse_inputs};
 use crate::operators::arrange::positions;
@@ -54,7 +54,7 @@ impl Settings {
             }
             None => bias.cloned(),
         };
-        let alignment = Alignment::After(past.map_or(Ok(0), |[keys, _]| keys.size(2))?);
+        let alignment = Alignment::After(past.map_or(Ok(0.into()), |[keys, _]| keys.dim(2))?);
         let heads = Heads { query, key, value, mask, lengths: None, alignment, sinks: None };
         let (y, scores) = self.scoring.attend(&heads)?;
         Ok([join_heads(&y)?, heads.key, heads.value].into_iter().chain(scores).collect())
@@ -63,19 +63,19 @@ impl Settings {
 
 /// Bools of `[batch, 1, queries or 1, keys]`, from any of the forms of a padding mask.
 fn real_keys(mask: &Tensor, key: &Tensor) -> Result<Tensor> {
-    let (batch, keys) = (key.size(0)?, key.size(2)?);
+    let (batch, keys) = (key.dim(0)?, key.dim(2)?);
     match mask.rank() {
         // Each sample's end, and then perhaps each one's start.
         1 => {
             let bounds = mask.cast(DType::I64)?;
             let bound =
-                |first: usize| bounds.slice(0, first..first + batch)?.reshape([batch, 1, 1, 1]);
+                |first: Size| bounds.slice(0, first..first + batch)?.reshape((batch, 1, 1, 1));
             let positions = positions(key, keys, 3, 4)?;
-            let is_before_end = positions.lt(bound(0))?;
-            if mask.size(0)? == batch {
+            let is_before_end = positions.lt(bound(0.into()))?;
+            if mask.dim(0)? == batch {
                 return Ok(is_before_end);
             }
-            let has_starts = mask.size(0)? == 2 * batch;
+            let has_starts = mask.dim(0)?.must_equal(batch * 2);
             ensure!(
                 has_starts,
                 Unsupported,
@@ -156,7 +156,7 @@ fn rotary_embedding(node: &mut Setup<'_>) -> Kernel {
         // A single number is the position of the first token.
         let positions = match x[1].rank() {
             2 => x[1].clone(),
-            _ => (positions(&x[0], x[0].size(-2)?, 1, 2)? + x[1].cast(DType::I64)?.reshape([]))?,
+            _ => (positions(&x[0], x[0].dim(-2)?, 1, 2)? + x[1].cast(DType::I64)?.reshape([]))?,
         };
         rotary.run(&x[0], &Angles::at([&x[2], &x[3]], &positions)?)
     })

@@ -121,7 +121,7 @@ impl GroupQuery {
             value: value.slice(2, ..total)?,
             mask: x.get(BIAS).cloned(),
             lengths: Some(lengths),
-            alignment: if is_prompt { Alignment::After(0) } else { Alignment::AtEnd },
+            alignment: if is_prompt { Alignment::After(0.into()) } else { Alignment::AtEnd },
             sinks,
         })?;
         Ok([join_heads(&y)?, key, value].into_iter().chain(scores).collect())

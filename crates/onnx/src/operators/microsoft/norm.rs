@@ -61,7 +61,7 @@ fn embed(node: &mut Setup<'_>) -> Kernel {
         ensure!(x[0].rank() == 2, Invalid, "the tokens must be [batch, length]");
         let positions = match x.get(8) {
             Some(positions) => x[3].index_select(0, positions)?,
-            None => x[3].slice(0, ..x[0].size(1)?)?,
+            None => x[3].slice(0, ..x[0].dim(1)?)?,
         };
         let mut sum = (x[2].index_select(0, &x[0])? + positions)?;
         if let Some(segments) = x.get(1) {

@@ -40,7 +40,7 @@ fn exports(folder: &Path) -> Result<Vec<Seed>> {
     let functions: [Function<'_>; 5] = [
         &|x| ops::max_pool(&norm.forward(&conv.forward(x)?)?, &Pool::new(2)),
         &|x| grad(x, |x| ops::avg_pool(&conv.forward(x)?, &Pool::new(2))?.sum_all()),
-        &|x| block.forward(&x.reshape([x.size(0)?, 18, 4])?),
+        &|x| block.forward(&x.reshape((x.dim(0)?, 18, 4))?),
         &|x| ops::resize(&ops::pad(x, [[1, 2], [0, 1]], Padding::Reflect)?, 9, Resize::linear()),
         &|x| x.gather(2, &x.argsort(2, true)?)?.cumsum(3)?.slice_by(3, 1.., 2)?.logsumexp(1),
     ];

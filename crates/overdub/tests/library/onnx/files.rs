@@ -26,7 +26,7 @@ pub(super) fn sizes(name: &str, values: &[i64]) -> Message {
 #[test]
 fn everything_that_is_unsupported_is_listed_at_once() {
     let nodes = [
-        node("Loop", &["x"], "a"),
+        node("StringSplit", &["x"], "a"),
         node("Gelu", &["a"], "b").bytes(7, "com.example"),
         node("Relu", &["b"], "c").with_int("leak", 1),
         node("Pad", &["c", "w"], "d").with_text("mode", "mirror"),
@@ -37,7 +37,7 @@ fn everything_that_is_unsupported_is_listed_at_once() {
     ];
     let causes = [
         "m.onnx: ",
-        "the operator Loop",
+        "the operator StringSplit",
         "the operator com.example.Gelu",
         "Relu with the attribute `leak`",
         "Pad with `mode` \"mirror\"",
@@ -166,7 +166,7 @@ fn external_data_is_read_from_any_blob_of_the_models_own_cache() -> Result<()> {
 }
 
 #[test]
-fn a_size_that_depends_on_values_falls_back_on_running_node_by_node() -> Result<()> {
+fn a_size_that_depends_on_values_leaves_a_model_compiled() -> Result<()> {
     let nodes = [node("Cast", &["x"], "n").with_int("to", INT64), node("Tile", &["x", "n"], "y")];
     let model = open(&model(13, &nodes, &[]))?;
     let runner = Runner::new(&model);
@@ -174,7 +174,7 @@ fn a_size_that_depends_on_values_falls_back_on_running_node_by_node() -> Result<
         let y = runner.run(&Tensors::from([("x".into(), vector(&[count.into()]))]))?;
         assert_eq!(values(&y["y"]), vec![f32::from(count); count.into()]);
     }
-    assert!(!runner.is_compiled());
+    assert_eq!(runner.compilations(), 1);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Importing and exporting ONNX. `tools/onnx_check.py` checks the operators against ONNX's own tests.
 
+mod control;
 mod files;
 mod operators;
 mod wire;
@@ -65,7 +66,7 @@ fn check_free_batch(name: &str, function: impl Fn(&Tensor) -> Result<Tensor>) ->
 fn an_export_takes_any_batch() -> Result<()> {
     let (net, block) = (net()?, nn::TransformerBlock::new(10, 2, 8)?.causal());
     let lstm = nn::Lstm::new(10, 3, nn::Recurrent::new().bidirectional())?;
-    let tokens = |x: &Tensor| x.reshape([x.size(0)?, 5, 10]);
+    let tokens = |x: &Tensor| x.reshape((x.dim(0)?, 5, 10));
     check_free_batch("free_cnn", |x| net.forward(x))?;
     check_free_batch("free_transformer", |x| block.forward(&tokens(x)?))?;
     check_free_batch("free_lstm", |x| lstm.forward(&tokens(x)?))?;
@@ -73,8 +74,44 @@ fn an_export_takes_any_batch() -> Result<()> {
     check_free_batch("free_mean", |x| x - x.mean(0))?;
     check_free_batch("free_slice", |x| ops::concat([x, x], 0)?.slice(0, 1..))?;
     check_free_batch("free_range", |x| {
-        x.flatten(1) + Tensor::arange(x.size(0)?)?.cast(DType::F32)?.unsqueeze(1)?
+        x.flatten(1) + Tensor::arange(x.dim(0)?)?.cast(DType::F32)?.unsqueeze(1)?
     })
+}
+
+#[test]
+fn an_export_keeps_a_length_free_and_recurrent_layers_whole() -> Result<()> {
+    let options = nn::Recurrent::new().layers(2).bidirectional();
+    let layers: [(&str, Box<dyn Layer>); 4] = Generator::new(3).scope(|| {
+        Result::<_>::Ok([
+            ("LSTM", Box::new(nn::Lstm::new(4, 3, options)?) as _),
+            ("GRU", Box::new(nn::Gru::new(4, 3, options)?) as _),
+            ("RNN", Box::new(nn::Rnn::new(4, 3, options)?.relu()) as _),
+            ("Softmax", Box::new(nn::TransformerBlock::new(4, 2, 8)?.causal()) as _),
+        ])
+    })?;
+    for (op_type, layer) in layers {
+        let file = tempfile::NamedTempFile::new()?.into_temp_path();
+        Export::new()
+            .free_axis("input", 1, "length")
+            .save(&file, &ones([2, 3, 4]), |x| layer.forward(x))?;
+        assert!(
+            std::fs::read(&file)?.windows(op_type.len()).any(|bytes| bytes == op_type.as_bytes())
+        );
+        let model = Model::open(&file)?;
+        assert_eq!(model.inputs()[0].to_string(), "`input`, f32[batch, length, 4]");
+        let runner = Runner::new(&model);
+        for shape in [[3, 2, 4], [1, 1, 4], [2, 9, 4]] {
+            let x = Generator::new(4).scope(|| random::normal(shape, DType::F32))?;
+            let (expected, inputs) = (layer.forward(&x)?, Tensors::from([("input".into(), x)]));
+            assert_near(&runner.run(&inputs)?["output"], &values(&expected), 1e-4);
+            keep(&format!("length_{op_type}"), &file, &inputs, &expected)?;
+        }
+        assert_eq!(runner.compilations(), 1, "{op_type}");
+    }
+    let error =
+        round_trip(Export::new().free_axis("tokens", 1, "length"), &ones([1, 2]), Tensor::exp);
+    assert!(error.unwrap_err().to_string().contains("no input `tokens` has an axis 1"));
+    Ok(())
 }
 
 #[cfg(feature = "vision")]
@@ -91,9 +128,11 @@ fn what_a_file_cannot_hold_is_refused() -> Result<()> {
     let refusal = |function: fn(&Tensor) -> Result<Tensor>| {
         round_trip(Export::new(), &ones([4]), function).unwrap_err().to_string()
     };
-    assert!(refusal(|x| ops::stack(x.unstack(0)?, 0)).contains("other sizes run other ops"));
-    assert!(refusal(|x| x * (x.len() as f64).sqrt()).contains("doesn't grow in step"));
-    assert!(refusal(|x| x + ones([4])).contains("use `fixed_batch`"));
+    assert!(refusal(|x| ops::stack(x.unstack(0)?, 0)).contains("`batch` can't be left free"));
+    assert!(refusal(|x| x * (x.len() as f64).sqrt()).contains(&format!("at {}", file!())));
+    assert!(refusal(|x| x + ones([4])).contains("as `fixed_batch` does"));
+    let apart = refusal(|x| if x.dim(0)? == 1 { x.exp() } else { x.sin() });
+    assert!(apart.contains("depend on a comparison of a free size"), "{apart}");
     assert!(refusal(|x| ops::dropout(x, 0.5)).contains("the effect next_key"));
     assert_eq!(
         values(

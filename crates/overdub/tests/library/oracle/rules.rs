@@ -137,6 +137,8 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
     });
     // These need several ranks, so the tests under `mpirun` check their gradients against one process.
     untested.retain(|name| !["AllReduce", "SharedNormalize", "Tap"].contains(&name.as_str()));
+    // These belong to a compiled step of an optimiser, which nothing differentiates.
+    untested.retain(|name| !["Clock", "RequireUnused", "SumTerms"].contains(&name.as_str()));
     let mut faults = Vec::new();
     for (op, inputs) in calls.values().flatten() {
         for word in format!("{op:?}")

@@ -82,8 +82,11 @@ fn composed(average: Average, x: &[Tensor]) -> Result<Tensor> {
         let gradients = grad(&model, |model| {
             (ops::stack(model, 0)? - f64::from(step) / 8.0)?.pow(4)?.sum_all()
         })?;
-        let state = std::mem::replace(&mut optimizer, blank.clone()).state()?;
-        optimizer.restore(&state)?;
+        // Saving reads the counts of steps, which a graph doesn't have yet.
+        if !x[0].storage().is_placeholder() {
+            let state = std::mem::replace(&mut optimizer, blank.clone()).state()?;
+            optimizer.restore(&state)?;
+        }
         optimizer.step(&mut model, &gradients)?;
     }
     ops::concat([model.clone(), optimizer.averaged(&model)?].concat(), 0)

@@ -1,0 +1,151 @@
+//! What [`math!`](crate::math!) expands to. Rust lets no crate give `Result` an operator with a number.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use crate::op::{Binary, run};
+use crate::{Element, Error, ErrorKind, Result, Scalar, Size, Tensor};
+
+/// A formula of tensors and numbers, written as in NumPy or PyTorch. It gives a `Result<Tensor>`.
+///
+/// It has `+`, `-`, `*`, `/` and parentheses. An operand is any Rust expression for a tensor, a `Result` of one, a number or
+/// a [`Size`]. Tensors are borrowed. Numbers combine with each other as floats, so `1 / 6` isn't 0.
+///
+/// ```
+/// use overdub::math;
+/// use overdub::prelude::*;
+///
+/// // One step of Runge and Kutta's method for y' = -y.
+/// let (y, h, slope) = (Tensor::ones([], DType::F64)?, 0.1, |y: &Tensor| -y);
+/// let k1 = slope(&y)?;
+/// let k2 = slope(&math!(y + h / 2 * k1)?)?;
+/// let k3 = slope(&math!(y + h / 2 * k2)?)?;
+/// let k4 = slope(&math!(y + h * k3)?)?;
+/// let next = math!(y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4))?;
+/// assert!((next.item::<f64>()? - f64::exp(-h)).abs() < 1e-6);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+#[macro_export]
+macro_rules! math {
+    ($($formula:tt)+) => { $crate::math::expand!($crate $($formula)+) };
+}
+
+pub use overdub_derive::math as expand;
+
+/// An operand, or the result so far.
+#[derive(Debug)]
+pub enum Term {
+    /// A number.
+    Number(Scalar),
+    /// A size, which may vary.
+    Size(Size),
+    /// A tensor, or the first error.
+    Tensor(Result<Tensor>),
+}
+
+/// What can be an operand.
+pub trait IntoTerm {
+    /// As one.
+    fn into_term(self) -> Term;
+}
+
+impl IntoTerm for &Tensor {
+    #[track_caller]
+    fn into_term(self) -> Term {
+        Term::Tensor(Ok(self.passed_through()))
+    }
+}
+
+impl IntoTerm for Result<Tensor> {
+    fn into_term(self) -> Term {
+        Term::Tensor(self)
+    }
+}
+
+impl IntoTerm for Size {
+    fn into_term(self) -> Term {
+        Term::Size(self)
+    }
+}
+
+impl IntoTerm for usize {
+    fn into_term(self) -> Term {
+        Term::Size(self.into())
+    }
+}
+
+impl<T: Element> IntoTerm for T {
+    fn into_term(self) -> Term {
+        Term::Number(self.into())
+    }
+}
+
+impl Term {
+    /// The formula's result.
+    #[track_caller]
+    pub fn finish(self) -> Result<Tensor> {
+        let Self::Tensor(result) = self else {
+            return Err(
+                Error::new(ErrorKind::Invalid, "it has no tensor in it").in_op("math!", &[])
+            );
+        };
+        result
+    }
+
+    /// As a tensor with the type and the device of `like`.
+    #[track_caller]
+    fn beside(self, like: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Number(number) => like.scalar(number),
+            Self::Size(size) => like.scalar_from_size(size),
+            Self::Tensor(result) => result,
+        }
+    }
+
+    #[track_caller]
+    fn number(&self) -> Result<f64> {
+        match self {
+            Self::Number(number) => Ok(number.to_f64()),
+            Self::Size(size) => size.get().map(|size| size as f64),
+            Self::Tensor(_) => unreachable!("a tensor is combined as one"),
+        }
+    }
+
+    #[track_caller]
+    fn combined(self, op: Binary, of_numbers: fn(f64, f64) -> f64, other: Self) -> Result<Self> {
+        let [a, b] = match (self, other) {
+            (Self::Tensor(a), b) => a.and_then(|a| Ok([b.beside(&a)?, a])).map(|[b, a]| [a, b])?,
+            (a, Self::Tensor(b)) => b.and_then(|b| Ok([a.beside(&b)?, b]))?,
+            (a, b) => return Ok(Self::Number(of_numbers(a.number()?, b.number()?).into())),
+        };
+        Ok(Self::Tensor(run(&op, &[&a, &b])))
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident),*) => {$(
+        impl $trait for Term {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: Self) -> Self {
+                self.combined(Binary::$trait, $trait::$method, other).unwrap_or_else(|error| Self::Tensor(Err(error)))
+            }
+        }
+    )*};
+}
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl Neg for Term {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        match self {
+            Self::Number(Scalar::Int(number)) => Self::Number(number.saturating_neg().into()),
+            Self::Number(Scalar::Float(number)) => Self::Number((-number).into()),
+            Self::Size(size) => Self::Size(-size),
+            Self::Tensor(Ok(x)) => Self::Tensor(-x),
+            failed @ Self::Tensor(Err(_)) => failed,
+        }
+    }
+}

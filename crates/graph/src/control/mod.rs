@@ -1,0 +1,110 @@
+//! Branches and loops that depend on tensors.
+//!
+//! With real tensors they are Rust's own. Under capture, each closure is captured once, and becomes a graph that an op owns.
+
+mod body;
+mod cond;
+mod looping;
+mod subgraph;
+
+pub use cond::{Cond, cond};
+pub use looping::{Loop, scan, scan_while, while_loop};
+use overdub_core::adapt::outline;
+use overdub_core::context::Outputs;
+use overdub_core::op::Op;
+use overdub_core::{Adapt, DType, Result, Size, Tensor, ensure, size};
+pub use subgraph::Subgraph;
+
+use crate::flat::Flat;
+
+/// The results of a control-flow op, with its graphs' ops sent through the current contexts. There are none for another op.
+pub(crate) fn inlined(op: &dyn Op, inputs: &[&Tensor]) -> Option<Result<Outputs>> {
+    let results = match (op.downcast_ref::<Cond>(), op.downcast_ref::<Loop>()) {
+        (Some(op), _) => op.inlined(inputs),
+        (_, Some(op)) => op.inlined(inputs),
+        _ => return None,
+    };
+    Some(results.map(Outputs::from_iter))
+}
+
+/// The graphs that an op owns.
+pub(crate) fn subgraphs(op: &dyn Op) -> &[Subgraph] {
+    match (op.downcast_ref::<Cond>(), op.downcast_ref::<Loop>()) {
+        (Some(op), _) => op.branches(),
+        (_, Some(op)) => std::slice::from_ref(op.body()),
+        _ => &[],
+    }
+}
+
+fn check_predicate(predicate: &Tensor) -> Result<()> {
+    ensure!(
+        predicate.dtype() == DType::Bool,
+        DType,
+        "the condition must be a bool, not {}",
+        predicate.dtype()
+    );
+    let dims = predicate.dims();
+    ensure!(
+        predicate.count().must_equal(1),
+        Invalid,
+        "the condition must be one bool, not {dims:?}"
+    );
+    Ok(())
+}
+
+fn has_placeholder(tensors: &[&Tensor]) -> bool {
+    tensors.iter().any(|x| x.storage().is_placeholder())
+}
+
+/// Everything of a value but its tensors, which a graph can't choose between or change.
+struct Frame<T> {
+    skeleton: T,
+    outline: String,
+    sizes: Vec<Size>,
+}
+
+impl<T: Adapt> Frame<T> {
+    fn split(value: &T) -> Result<(Self, Vec<Tensor>)> {
+        let (Flat { tensors, sizes }, skeleton) = Flat::split(value)?;
+        Ok((Self { outline: outline(&skeleton)?, skeleton, sizes }, tensors))
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.outline == other.outline && size::are_same(&self.sizes, &other.sizes)
+    }
+
+    fn fill(&self, tensors: &[Tensor]) -> Result<T> {
+        Flat::from(tensors.to_vec()).fill(&self.skeleton)
+    }
+}
+
+/// The gradients at the `inputs` that have a `start`, added to that, from those at the results of `function`.
+fn pull_back(
+    inputs: &[Tensor],
+    starts: Vec<Option<Tensor>>,
+    at_outputs: Vec<Tensor>,
+    function: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let wanted = inputs.iter().zip(&starts).map(|(x, start)| start.as_ref().map(|_| x.clone()));
+    // As results of their own, the inputs pass `starts` on, and none counts as unused.
+    let (_, pullback) = overdub_core::vjp(&Vec::from_iter(wanted), |lent| {
+        let all = lent.iter().zip(inputs).map(|(lent, x)| lent.as_ref().unwrap_or(x).clone());
+        Ok((function(all.collect())?, lent.clone()))
+    })?;
+    Ok(pullback.apply_once(&(at_outputs, starts))?.into_iter().flatten().collect())
+}
+
+/// The gradient at each result, with zeros for none.
+fn or_zeros(at_outputs: &[Option<Tensor>], zeros: &[Tensor]) -> Vec<Tensor> {
+    at_outputs
+        .iter()
+        .zip(zeros)
+        .map(|(gradient, zero)| gradient.as_ref().unwrap_or(zero).clone())
+        .collect()
+}
+
+/// Spreads gradients over the inputs that are wanted.
+fn spread(gradients: Vec<Tensor>, wanted: &[bool]) -> Vec<Option<Tensor>> {
+    let mut gradients = gradients.into_iter();
+    wanted.iter().map(|&is_wanted| is_wanted.then(|| gradients.next()).flatten()).collect()
+}

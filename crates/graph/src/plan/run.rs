@@ -1,0 +1,157 @@
+//! One run of a plan.
+
+use std::sync::{Mutex, OnceLock};
+
+use overdub_core::backend::Storage;
+use overdub_core::context::{Handle, Outputs, is_intercepted};
+use overdub_core::op::{Op, apply_in_place, apply_into};
+use overdub_core::size::{Binding, Guard};
+use overdub_core::{Error, ErrorKind, Result, Tensor, ensure};
+use overdub_kernels::threads;
+
+use super::{Plan, Step};
+use crate::{Node, control, lock};
+
+pub(super) struct Run<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) values: Vec<OnceLock<Tensor>>,
+    /// Either all of the plan's, or none.
+    buffers: &'a [Mutex<Option<Storage>>],
+    pub(super) binding: &'a Mutex<Binding>,
+}
+
+impl<'a> Run<'a> {
+    pub(super) fn new(
+        plan: &'a Plan,
+        buffers: &'a [Mutex<Option<Storage>>],
+        binding: &'a Mutex<Binding>,
+    ) -> Self {
+        let known = |constant: Option<Tensor>| constant.map_or_else(OnceLock::new, OnceLock::from);
+        Self { plan, values: plan.graph.constants().map(known).collect(), buffers, binding }
+    }
+
+    pub(super) fn get(&self, value: usize) -> &Tensor {
+        self.values[value].get().expect("a value is made before it is read, and dropped after")
+    }
+
+    pub(super) fn get_all(&self, values: &[usize]) -> Vec<Tensor> {
+        values.iter().map(|&value| self.get(value).clone()).collect()
+    }
+
+    pub(super) fn set_all(&mut self, values: &[usize], tensors: impl IntoIterator<Item = Tensor>) {
+        values.iter().zip(tensors).for_each(|(&value, x)| self.values[value] = x.into());
+    }
+
+    pub(super) fn steps(&mut self, may_branch: bool) -> Result<()> {
+        let plan = self.plan;
+        for (step, dead) in plan.steps.iter().zip(&plan.dead) {
+            match &step[..] {
+                [only] if only.len() == 1 && !plan.donations.of(only[0]).is_empty() => {
+                    self.in_place(plan.graph.node(only[0]))?
+                }
+                [_, _, ..] if may_branch && !is_intercepted() => self.side_by_side(step)?,
+                _ => step.iter().try_for_each(|nodes| self.branch(nodes))?,
+            }
+            dead.iter().for_each(|&value| drop(self.values[value].take()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn branch(&self, nodes: &[usize]) -> Result<()> {
+        nodes.iter().try_for_each(|&node| self.node(self.plan.graph.node(node)))
+    }
+
+    fn side_by_side(&self, step: &Step) -> Result<()> {
+        let (handle, mut outcomes) =
+            (Handle::current(), Vec::from_iter(step.iter().map(|_| Ok(()))));
+        threads::for_each(step.iter().zip(&mut outcomes), |(nodes, outcome)| {
+            *outcome = handle.enter(|| self.branch(nodes));
+        });
+        outcomes.into_iter().collect()
+    }
+
+    /// The node's op with the sizes of this call, unless it is the same at every call.
+    fn bound(&self, node: Node<'_>) -> Option<Box<dyn Op>> {
+        let binding = &mut *node.data().has_formulas.then(|| lock(self.binding))?;
+        node.op().map_sizes(&mut |size| binding.evaluate(size))
+    }
+
+    /// A back end writes a buffer only if nothing else holds it, so a wrong plan could only be slow.
+    pub(super) fn node(&self, node: Node<'_>) -> Result<()> {
+        let (inputs, bound) =
+            (Vec::from_iter(node.inputs().map(|value| self.get(value.index()))), self.bound(node));
+        let op = bound.as_deref().unwrap_or(node.op());
+        let places = node.outputs().map(|value| {
+            let place = self.buffers.get(self.plan.assignment.buffers[value.index()]?);
+            place.filter(|_| !is_intercepted())
+        });
+        let mut offered = Vec::from_iter(places.clone().map(|place| lock(place?).take()));
+        let outputs = node.site().revisit(|| {
+            let inlined = is_intercepted().then(|| control::inlined(op, &inputs)).flatten();
+            inlined.unwrap_or_else(|| apply_into(op, &inputs, &mut offered))
+        })?;
+        let known = inputs.iter().copied().chain(outputs.iter());
+        for (index, (place, unused)) in places.zip(offered).enumerate() {
+            let Some(place) = place else { continue };
+            // A view of an input or of another result must not hold on to that one's buffer.
+            let storage = outputs[index].storage();
+            let is_new =
+                || !known.clone().take(inputs.len() + index).any(|x| x.storage().is(storage));
+            *lock(place) = unused.or_else(|| is_new().then(|| storage.clone()));
+        }
+        self.keep(node, &outputs)
+    }
+
+    /// Gives up the inputs that nothing else will read, so that the op can write its results there.
+    fn in_place(&mut self, node: Node<'_>) -> Result<()> {
+        let (inputs, can_donate) = (&node.data().inputs, self.plan.donations.of(node.index()));
+        let mut donated = self.get_all(&inputs[..can_donate.len()]);
+        let given_up = inputs.iter().zip(can_donate).filter(|(_, can_donate)| **can_donate);
+        given_up.for_each(|(&value, _)| drop(self.values[value].take()));
+        let (others, bound) = (self.get_all(&inputs[can_donate.len()..]), self.bound(node));
+        let op = bound.as_deref().unwrap_or(node.op());
+        if let Err(error) =
+            node.site().revisit(|| apply_in_place(op, &mut donated, &Vec::from_iter(&others)))
+        {
+            self.set_all(inputs, donated);
+            return Err(error);
+        }
+        self.keep(node, &donated.into_iter().collect())
+    }
+
+    /// Stores a node's results, and binds the symbols that they settle.
+    fn keep(&self, node: Node<'_>, outputs: &Outputs) -> Result<()> {
+        for (value, y) in node.outputs().zip(outputs.iter()) {
+            _ = self.values[value.index()].set(y.clone());
+        }
+        if node.data().binds.is_empty() {
+            return Ok(());
+        }
+        let binding = &mut *lock(self.binding);
+        for (value, y) in node.outputs().zip(outputs.iter()) {
+            let fits =
+                value.dims().iter().zip(y.dims()).all(|(&size, &found)| binding.unify(size, found));
+            ensure!(
+                fits,
+                Guard,
+                "{} gave {y:?}, which the graph wasn't captured for",
+                node.op().name()
+            );
+        }
+        let guards = self.plan.guards.iter().filter(|(after, _)| *after == Some(node.index()));
+        check(guards.map(|(_, guard)| guard), binding)
+    }
+}
+
+pub(super) fn check<'a>(
+    mut guards: impl Iterator<Item = &'a Guard>,
+    binding: &mut Binding,
+) -> Result<()> {
+    let Some(broken) = guards.find(|guard| !guard.holds(binding)) else { return Ok(()) };
+    let what = if broken.is_check() {
+        "don't pass the check"
+    } else {
+        "differ from those that were looked at"
+    };
+    Err(Error::new(ErrorKind::Guard, format!("the sizes {what} at {}", broken.location())))
+}
