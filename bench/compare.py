@@ -67,6 +67,18 @@ class Report:
                 f"{error:.0e}",
             ]
 
+    def published(self) -> Table:
+        yield ["Model", "ONNX Runtime", "Ours", "Ratio", "Difference"]
+        peer = self.arena.workers["peer", "planar"]
+        for row in self.chosen(workloads.published_rows()):
+            work = row.work | peer.ask("published", name=row.name, inputs=self.arena.inputs)
+            for worker, side in [(peer, "ONNX Runtime"), (self.ours, "ours")]:
+                self.arena.load(worker, replace(row, work=work | {"runtime": side}), "planar", side)
+            error = self.arena.check(row, "ours", "ONNX Runtime")
+            times = take_turns([peer, self.ours], self.options.rounds, 4 * self.options.seconds)
+            durations = [duration(median(side)) for side in times]
+            yield [row.name, *durations, f"**{ratio(*times):.2f}×**", f"{error:.0e}"]
+
     def compiling(self) -> Table:
         yield ["Compiling", "1,000 ops", "10,000 ops", "Ratio"]
         for shape in ["deep", "wide", "gradient"]:
@@ -171,6 +183,7 @@ class Report:
 TABLES = [
     "peers",
     "inference",
+    "published",
     "compiling",
     "compiled",
     "shapes",

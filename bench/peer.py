@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 import numpy as np
+import published
 import runtimes
 import threadpoolctl
 import torch
@@ -147,6 +148,11 @@ def serve(threads: int) -> None:
                 reply["text"] = describe()
             case "model":
                 reply["file"] = str(runtimes.model_file(request["name"]))
+            case "published":
+                torch.manual_seed(0)
+                path, inputs = published.MODELS[request["name"]]()
+                save_file(inputs, request["inputs"])
+                reply["file"] = str(path)
             case "make":
                 save_file(make_inputs(request["work"]), request["inputs"])
             case "load":

@@ -111,6 +111,12 @@ def main_rows() -> list[Row]:
     ]
 
 
+def published_rows() -> list[Row]:
+    from published import MODELS
+
+    return [Row(name, {"kind": "onnx"}) for name in MODELS]
+
+
 def inference_rows() -> list[Row]:
     image = [3, 224, 224]
     models = [
