@@ -61,7 +61,7 @@ fn a_prompt_and_200_steps_of_decoding_compile_once() -> Result<(), Failure> {
     let step = overdub::compile_mut(|caches: &mut Vec<KvCache>, x| model.decode(caches, x));
     let (mut caches, tokens) = (model.caches(2)?, text(2, 207)?);
     let expected = model.forward(&tokens)?;
-    for span in [0..7].into_iter().chain((7..207).map(|position| position..position + 1)) {
+    for span in std::iter::once(0..7).chain((7..207).map(|position| position..position + 1)) {
         let logits = step.call(&mut caches, &tokens.slice(1, span.clone())?)?;
         assert_near(&logits, &expected.slice(1, span)?, 1e-4)?;
     }
@@ -71,6 +71,7 @@ fn a_prompt_and_200_steps_of_decoding_compile_once() -> Result<(), Failure> {
 
 /// Each case is left in the folder that `OVERDUB_EXPORTS` names, for `tools/onnx_check.py` to give ONNX Runtime.
 #[test]
+#[expect(clippy::disallowed_methods, reason = "the copies are scratch files")]
 fn its_export_takes_any_batch_and_length() -> Result<(), Failure> {
     let (model, folder) = (Llama::load(FOLDER)?, tempfile::tempdir()?);
     let (file, export) =

@@ -53,7 +53,7 @@ pub fn deferrable(
     let op = Deferred {
         name,
         function: Arc::new(function),
-        slots: inputs.iter().map(|x| Slot::of(x)).collect(),
+        slots: inputs.iter().map(Slot::of).collect(),
         results: found.iter().map(|y| expected(y, inputs.first())).collect(),
     };
     // An op's inputs must be on one device.

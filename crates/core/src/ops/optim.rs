@@ -119,7 +119,7 @@ impl Op for AdamStep {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [weights, mean, square, gradient, rate, step] = exactly(split_condition(inputs)?.0)?;
         step.expect_dtype(DType::I32)?;
-        step.expect("the step", &[], step)?;
+        step.expect("the step", [], step)?;
         updated(&[weights, mean, square], gradient, rate)
     }
 
@@ -197,7 +197,7 @@ impl Op for SgdStep {
 fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Option<&'a Tensor>)> {
     match *inputs {
         [ref rest @ .., condition] if condition.dtype() == DType::Bool => {
-            condition.expect("the condition", &[], condition)?;
+            condition.expect("the condition", [], condition)?;
             Ok((rest, Some(condition)))
         }
         _ => Ok((inputs, None)),
@@ -218,6 +218,6 @@ fn updated(state: &[&Tensor], gradient: &Tensor, rate: &Tensor) -> Result<Output
     weights.expect_float()?;
     state.iter().try_for_each(|x| x.expect("the state", weights.shape(), weights))?;
     gradient.expect("the gradient", weights.shape(), weights)?;
-    rate.expect("the rate", &[], weights)?;
+    rate.expect("the rate", [], weights)?;
     Ok(state.iter().map(|x| Spec::like(x)).collect())
 }

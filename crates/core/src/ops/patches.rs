@@ -41,7 +41,7 @@ pub fn fold(
             .collect::<Vec<_>>();
         patches.expect(
             "the patches",
-            &[shape[0], shape[1] * taps, layout::count(&count)?],
+            [shape[0], shape[1] * taps, layout::count(&count)?],
             patches,
         )?;
         pull_back(&patches.scalar(0)?.broadcast_to(shape)?, patches, |x| unfold(x, kernel, options))

@@ -1,5 +1,6 @@
 //! The built-in rewrites. Each keeps the results but for rounding, and [`Graph::optimized`] runs all.
 
+mod attention;
 mod chains;
 mod constants;
 pub(crate) mod pattern;

@@ -1,7 +1,7 @@
 //! Small questions about how a value was made.
 
 use overdub_core::DType;
-use overdub_core::op::{Binary, Full, Math};
+use overdub_core::op::{Binary, Full, Math, View};
 
 use crate::Value;
 
@@ -31,6 +31,13 @@ pub(super) fn is_private(value: Value<'_>) -> bool {
 
 pub(super) fn math(value: Value<'_>, function: Math) -> Option<Value<'_>> {
     value.made_by().filter(|&(op, _): &(&Math, _)| *op == function).map(|(_, [x])| x)
+}
+
+/// What this is the transpose of, over the last two axes.
+pub(super) fn transposed(value: Value<'_>) -> Option<Value<'_>> {
+    let (View::Permute { axes, .. }, [x]) = value.made_by()? else { return None };
+    let (leading, &[row, column]) = axes.split_last_chunk()?;
+    (leading.is_sorted() && [column, row] == [leading.len(), leading.len() + 1]).then_some(x)
 }
 
 pub(super) fn binary(value: Value<'_>, function: Binary) -> Option<[Value<'_>; 2]> {

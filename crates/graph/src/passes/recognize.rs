@@ -3,10 +3,10 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Activation, Binary, MatMul, Math, Reduce, Reduction, Softmax};
-use overdub_core::ops::{self, Attend};
-use overdub_core::{Adapt, Result, Tensor};
+use overdub_core::op::{Activation, Binary, Math, Reduce, Reduction};
+use overdub_core::{Adapt, Result, Tensor, ops};
 
+use super::attention::attention;
 use super::pattern::{binary, either, is_near, is_private, math, number, scaled};
 use crate::{Node, Pass, Value, Values};
 
@@ -18,44 +18,6 @@ pub fn recognize() -> impl Pass {
         let whole = [attention, softmax, norm, gated].into_iter().find_map(|find| find(y, new));
         Ok(whole.transpose()?.map(Outputs::from))
     }
-}
-
-/// `softmax(query × keyᵀ × scale + mask) × value`, where either factor may carry some of the scale.
-fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
-    fn unscaled(x: Value<'_>) -> (Value<'_>, f64) {
-        scaled(x).filter(|_| is_private(x)).unwrap_or((x, 1.0))
-    }
-    fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
-        let (raw, scale) = unscaled(scores);
-        let (MatMul { promotes: false, .. }, factors) =
-            raw.made_by().filter(|_| is_private(scores) && is_private(raw))?
-        else {
-            return None;
-        };
-        let [(query, first), (keys, second)] = factors.map(unscaled);
-        Some(([query, keys], scale * first * second)).filter(|(_, scale)| scale.is_finite())
-    }
-
-    let (MatMul { promotes: false, .. }, [weights, value]) = y.made_by()? else { return None };
-    let (&Softmax { axis, log: false, .. }, [scores]) = weights.made_by()? else { return None };
-    if axis + 1 != y.dims().len() || !is_private(weights) || !is_private(scores) {
-        return None;
-    }
-    let masked =
-        either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(&new[mask]))));
-    let (([query, keys], scale), mask) = masked.or_else(|| Some((product(scores)?, None)))?;
-    let options = Attend::new().scale(scale).plain_softmax();
-    let attend = || {
-        // With all of its axes, the mask can't be taken for one of padding.
-        let whole = |mask: &Tensor| {
-            mask.reshape(
-                [&vec![1.into(); y.dims().len().saturating_sub(mask.rank())], mask.dims()].concat(),
-            )
-        };
-        let (key, mask) = (new[keys].transpose(-1, -2)?, mask.map(whole).transpose()?);
-        ops::attention(&new[query], &key, &new[value], mask.as_ref(), &options)
-    };
-    Some(attend())
 }
 
 /// What this is a reduction of, and along which one axis.

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
 use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View};
-use overdub_core::{Result, Tensor};
+use overdub_core::{Result, Tensor, size};
 
-use super::pattern::{number, scaled};
+use super::pattern::{number, scaled, transposed};
 use crate::symbols::{Formula, sizes_of};
 use crate::{Node, Pass, Value, Values};
 
@@ -50,6 +50,14 @@ fn view(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     Some(match (op, x.made_by::<View, 1>()) {
         (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
             new[source].reshape(y.dims())
+        }
+        // Exporters merge the leading axes for a transpose, and part them again after it.
+        (View::Reshape { .. }, Some((View::Permute { .. }, _))) if !x.is_shaped_like(y) => {
+            let (View::Reshape { .. }, [source]) = transposed(x)?.made_by()? else { return None };
+            let (leading, &[rows, columns]) = y.dims().split_last_chunk()?;
+            let keeps_matrices = size::are_same(&x.dims()[x.dims().len() - 2..], &[rows, columns]);
+            let shape = [leading, &[columns, rows]].concat();
+            keeps_matrices.then(|| new[source].reshape(shape)?.transpose(-1, -2))?
         }
         (View::Permute { axes, .. }, inner) => {
             let (source, axes) = match inner {

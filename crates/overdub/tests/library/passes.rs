@@ -126,6 +126,25 @@ fn activations_norms_and_attention_are_found_in_their_parts() {
 }
 
 #[test]
+fn attention_is_found_as_pytorch_exports_it_with_grouped_heads() {
+    let (keys, values) = (noise(&[2, 2, 5, 4]), noise(&[2, 2, 5, 4]));
+    // The first query may look nowhere.
+    let mask = noise(&[3, 5]).with_slice(0, ..1, f64::NEG_INFINITY).unwrap();
+    let exported = |query: &Tensor| {
+        let scale = query.mean(..)?;
+        let repeated = |heads: &Tensor| {
+            (heads * &scale)?.unsqueeze(2)?.broadcast_to([2, 2, 3, 5, 4])?.reshape([2, 6, 5, 4])
+        };
+        let across = repeated(&keys)?.reshape([12, 5, 4])?.transpose(1, 2)?.reshape([2, 6, 4, 5])?;
+        let weights = ((query * 0.7)?.matmul(&(across * 0.7)?)? + &mask)?.softmax(-1)?;
+        let zero = Tensor::zeros([], DType::F32)?;
+        weights.is_nan()?.select(&zero, &weights)?.matmul(&repeated(&values)?)
+    };
+    let ops = ops_of(&[2, 6, 3, 4], exported);
+    assert!(ops.contains("attention") && !ops.contains("broadcast_to"), "{ops}");
+}
+
+#[test]
 fn a_pass_that_changes_a_type_is_refused() -> Result<()> {
     let widen =
         |node: Node<'_>, new: &Values| Ok(Some(new.inputs(node)[0].cast(DType::F64)?.into()));

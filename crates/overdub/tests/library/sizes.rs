@@ -212,7 +212,7 @@ fn a_model_passed_by_reference_keeps_its_statistics() {
     let (norm, x) = (nn::BatchNorm::new(1).unwrap(), crate::tensor(&[1.0, 3.0], [2, 1]));
     let step = compile(|(norm, x): &(nn::BatchNorm, Tensor)| norm.forward(x));
     training(|| step.call((&norm, &x))).unwrap();
-    training(|| step.call(&(&norm, &x))).unwrap();
+    training(|| step.call((&norm, &x))).unwrap();
     // Twice, a tenth of the way from 0 to 2.
     assert_near(&norm.tensors().unwrap()["running_mean"], &[0.38], 1e-6);
 }
