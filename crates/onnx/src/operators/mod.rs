@@ -25,6 +25,7 @@ mod reduce;
 mod regions;
 mod resize;
 mod rotary;
+mod scatter;
 mod setup;
 mod shape;
 mod signal;

@@ -135,7 +135,8 @@ fn attention_is_found_as_pytorch_exports_it_with_grouped_heads() {
         let repeated = |heads: &Tensor| {
             (heads * &scale)?.unsqueeze(2)?.broadcast_to([2, 2, 3, 5, 4])?.reshape([2, 6, 5, 4])
         };
-        let across = repeated(&keys)?.reshape([12, 5, 4])?.transpose(1, 2)?.reshape([2, 6, 4, 5])?;
+        let across =
+            repeated(&keys)?.reshape([12, 5, 4])?.transpose(1, 2)?.reshape([2, 6, 4, 5])?;
         let weights = ((query * 0.7)?.matmul(&(across * 0.7)?)? + &mask)?.softmax(-1)?;
         let zero = Tensor::zeros([], DType::F32)?;
         weights.is_nan()?.select(&zero, &weights)?.matmul(&repeated(&values)?)

@@ -222,3 +222,21 @@ fn weights_beyond_a_protocol_buffer_go_to_a_second_file_that_is_replaced_with_th
     assert_refused(Model::open(&path), &["m.onnx.data", "doesn't match its checksum"]);
     Ok(())
 }
+
+/// The rows are expanded to the shape of the values, and the last update of a row wins.
+#[test]
+fn whole_slices_are_scattered_as_single_elements_are() -> Result<()> {
+    let rows = [2, 0, -1].iter().fold(stored("rows", INT64, &[1, 3]), |all, &row| all.int(7, row));
+    let nodes = [
+        node("Expand", &["rows", "shape"], "indices"),
+        node("Neg", &["x"], "updates"),
+        node("ScatterElements", &["x", "indices", "updates"], "y").with_int("axis", 1),
+    ];
+    let model = open(&model(16, &nodes, &[rows, sizes("shape", &[2, 3])]))?;
+    let x = tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3]);
+    let compiled = Runner::new(&model).run(&Tensors::from([("x".into(), x.clone())]))?;
+    for y in [&model.forward(&x)?, &compiled["y"]] {
+        assert_eq!(values(y), [-2.0, 2.0, -3.0, -5.0, 5.0, -6.0]);
+    }
+    Ok(())
+}
