@@ -3,7 +3,7 @@
 use overdub_core::adapt::Leaf;
 use overdub_core::op::{
     self, AdamStep, Attention, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad,
-    Lstm, MatMul, Normalize, Op, RequireFinite, SgdStep,
+    Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
@@ -106,23 +106,18 @@ fn signs(x: &[Tensor]) -> Result<Tensor> {
     joined([-&x[0], x[0].abs(), x[0].sign(), x[0].relu()])
 }
 
+/// Each function of one float that has this least input.
+fn each_function(x: &[Tensor], has_least: fn(f64) -> bool) -> Result<Tensor> {
+    let chosen = Math::ALL.iter().filter(|function| has_least(function.properties().least_input));
+    joined(chosen.map(|function| applied(function, x)))
+}
+
 fn functions(x: &[Tensor]) -> Result<Tensor> {
-    joined(
-        [
-            Tensor::exp,
-            Tensor::expm1,
-            Tensor::sin,
-            Tensor::cos,
-            Tensor::tanh,
-            Tensor::erf,
-            Tensor::floor,
-        ]
-        .map(|own| own(&x[0])),
-    )
+    each_function(x, f64::is_infinite)
 }
 
 fn roots(x: &[Tensor]) -> Result<Tensor> {
-    joined([x[0].log(), x[0].log1p(), x[0].sqrt()])
+    each_function(x, f64::is_finite)
 }
 
 fn casts(x: &[Tensor]) -> Result<Tensor> {

@@ -18,7 +18,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Affine, Binary, Convolution, MatMul, Math, Pooling};
+use overdub_core::op::{Affine, Binary, Convolution, MatMul, Math, Pooling, Primitive};
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, value_and_grad, vjp, within};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -68,11 +68,13 @@ fn margin(call: Call<'_>) -> Result<Option<Tensor>> {
         DType::F16 => 65_504.0,
         _ => f32::MAX.into(),
     };
-    let each = match (op.downcast_ref(), op.downcast_ref()) {
-        (Some(Math::Log | Math::Sqrt), _) | (_, Some(Binary::Pow)) => Ok((*x).clone()),
-        (Some(Math::Log1p), _) => *x + 1,
-        (Some(Math::Exp | Math::Expm1), _) => (largest.ln() + 1.0) - *x,
-        (_, Some(Binary::Div | Binary::Quotient | Binary::Rem)) => inputs[1].abs(),
+    let each = match op.primitive() {
+        Some(Primitive::Math(Math::Exp | Math::Expm1)) => (largest.ln() + 1.0) - *x,
+        Some(Primitive::Math(function)) if function.properties().least_input.is_finite() => {
+            *x - function.properties().least_input
+        }
+        Some(Primitive::Binary(Binary::Pow)) => Ok((*x).clone()),
+        Some(Primitive::Binary(Binary::Div | Binary::Quotient | Binary::Rem)) => inputs[1].abs(),
         _ => return Ok(None),
     };
     each?.min(..)?.to(&Device::cpu())?.cast(DType::F64).map(Some)

@@ -41,19 +41,15 @@ impl Reproducible {
     }
 }
 
-fn portable(op: &dyn Op) -> Option<fn(f64, f64) -> f64> {
-    Some(match (op.downcast_ref(), op.downcast_ref()) {
-        (Some(Math::Exp), _) => |x, _| libm::exp(x),
-        (Some(Math::Log), _) => |x, _| libm::log(x),
-        (Some(Math::Expm1), _) => |x, _| libm::expm1(x),
-        (Some(Math::Log1p), _) => |x, _| libm::log1p(x),
-        (Some(Math::Sin), _) => |x, _| libm::sin(x),
-        (Some(Math::Cos), _) => |x, _| libm::cos(x),
-        (Some(Math::Tanh), _) => |x, _| libm::tanh(x),
-        (Some(Math::Erf), _) => |x, _| libm::erf(x),
-        (_, Some(Binary::Pow)) => libm::pow,
-        _ => return None,
-    })
+/// An element-wise function of one or two numbers, if kernels only come near its value.
+fn portable(op: &dyn Op) -> Option<Box<dyn Fn(f64, f64) -> f64>> {
+    match op.primitive()? {
+        Primitive::Math(&function) if function.properties().accuracy == Accuracy::Approximate => {
+            Some(Box::new(move |x, _| function.portable(x)))
+        }
+        Primitive::Binary(Binary::Pow) => Some(Box::new(libm::pow)),
+        _ => None,
+    }
 }
 
 /// For an op that is linear in each operand: the most terms in one result, and the axes along which each
@@ -190,14 +186,15 @@ impl Op for Exact {
 
 /// Whether each of its results is one correctly rounded operation at most, or a choice.
 fn is_already_exact(op: &dyn Op) -> bool {
-    let is_max = op.downcast_ref().is_some_and(|own: &Pooling| own.kind == PoolKind::Max);
-    let is_extreme = op.downcast_ref().is_some_and(|own: &Reduce| own.reduction != Reduction::Prod);
-    let is_simple = op.is::<Unary>()
-        || op.is::<Math>()
-        || op.is::<Binary>()
-        || op.is::<Select>()
-        || op.is::<Cast>();
-    is_max || is_extreme || is_simple || only_moves(op) || op.is_effect()
+    use Primitive::*;
+    match op.primitive() {
+        Some(Unary(_) | Math(_) | Binary(_) | Select(_) | Cast(_)) => true,
+        Some(Reduce(op)) => op.reduction != Reduction::Prod,
+        _ => {
+            let is_max = matches!(op.downcast_ref(), Some(Pooling { kind: PoolKind::Max, .. }));
+            is_max || only_moves(op) || op.is_effect()
+        }
+    }
 }
 
 impl Context for Reproducible {

@@ -6,7 +6,7 @@ use std::ops::{Add, Mul, Rem, Sub};
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
 use crate::elementwise::functions::{
-    erf, exp, exp_flushed, exp_flushed_f64, normal, normal_f64, tanh,
+    cos, erf, exp, exp_flushed, exp_flushed_f64, normal, normal_f64, sin, tanh,
 };
 
 /// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
@@ -73,6 +73,9 @@ mod sealed {
         fn exponential(self) -> Self;
         /// The exponential of a number that isn't positive, or 0 if that would be subnormal.
         fn flushed_exponential(self) -> Self;
+        /// This and the cosine take up to [`MAX_ANGLE`](crate::elementwise::functions::MAX_ANGLE).
+        fn sine(self) -> Self;
+        fn cosine(self) -> Self;
         fn hyperbolic_tangent(self) -> Self;
         fn error_function(self) -> Self;
         fn normal_distribution(self) -> [Self; 2];
@@ -174,6 +177,8 @@ float!(
         square_root = f32::sqrt,
         exponential = exp,
         flushed_exponential = exp_flushed,
+        sine = sin,
+        cosine = cos,
         hyperbolic_tangent = tanh,
         error_function = erf
     ]
@@ -189,6 +194,8 @@ float!(
         square_root = f64::sqrt,
         exponential = f64::exp,
         flushed_exponential = exp_flushed_f64,
+        sine = f64::sin,
+        cosine = f64::cos,
         hyperbolic_tangent = f64::tanh,
         error_function = libm::erf
     ]

@@ -80,36 +80,36 @@ fn rule(op: &dyn Op) -> Option<Rule> {
     let pair = |term: fn(usize, usize) -> Term| {
         Box::new(move |all: &mut Terms, a, b| all.add(term(a, b))) as Rule
     };
-    Some(match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
-        (Some(Unary::Neg), ..) => chain(&[Term::Neg]),
-        (Some(Unary::Abs), ..) => chain(&[Term::Abs]),
-        (Some(Unary::Relu), ..) => Box::new(|all, x, _| {
+    Some(match op.primitive() {
+        Some(Primitive::Unary(Unary::Neg)) => chain(&[Term::Neg]),
+        Some(Primitive::Unary(Unary::Abs)) => chain(&[Term::Abs]),
+        Some(Primitive::Unary(Unary::Relu)) => Box::new(|all, x, _| {
             let zero = all.add(Term::Constant(0.0));
             all.add(Term::Max(x, zero))
         }),
-        (_, Some(Math::Exp), _) => chain(&[Term::Exp]),
-        (_, Some(Math::Log), _) => chain(&[Term::Log]),
-        (_, Some(Math::Sqrt), _) => chain(&[Term::Sqrt]),
-        (_, Some(Math::Tanh), _) => chain(&[Term::Tanh]),
-        (_, Some(Math::Sin), _) => chain(&[Term::Sin]),
-        (_, Some(Math::Cos), _) => chain(&[Term::Cos]),
-        (_, Some(Math::Expm1), _) => Box::new(|all, x, _| {
+        Some(Primitive::Math(Math::Exp)) => chain(&[Term::Exp]),
+        Some(Primitive::Math(Math::Log)) => chain(&[Term::Log]),
+        Some(Primitive::Math(Math::Sqrt)) => chain(&[Term::Sqrt]),
+        Some(Primitive::Math(Math::Tanh)) => chain(&[Term::Tanh]),
+        Some(Primitive::Math(Math::Sin)) => chain(&[Term::Sin]),
+        Some(Primitive::Math(Math::Cos)) => chain(&[Term::Cos]),
+        Some(Primitive::Math(Math::Expm1)) => Box::new(|all, x, _| {
             let power = all.add(Term::Exp(x));
             all.plus(power, -1.0)
         }),
-        (_, Some(Math::Log1p), _) => Box::new(|all, x, _| {
+        Some(Primitive::Math(Math::Log1p)) => Box::new(|all, x, _| {
             let sum = all.plus(x, 1.0);
             all.add(Term::Log(sum))
         }),
-        (.., Some(Binary::Add)) => pair(Term::Add),
-        (.., Some(Binary::Mul)) => {
+        Some(Primitive::Binary(Binary::Add)) => pair(Term::Add),
+        Some(Primitive::Binary(Binary::Mul)) => {
             pair(|a, b| if a == b { Term::Square(a) } else { Term::Mul(a, b) })
         }
-        (.., Some(Binary::Div)) => pair(Term::Div),
-        (.., Some(Binary::Maximum)) => pair(Term::Max),
-        (.., Some(Binary::Minimum)) => Box::new(Terms::min),
-        (.., Some(Binary::Pow)) => Box::new(Terms::power),
-        (.., Some(Binary::Sub)) => Box::new(|all, a, b| {
+        Some(Primitive::Binary(Binary::Div)) => pair(Term::Div),
+        Some(Primitive::Binary(Binary::Maximum)) => pair(Term::Max),
+        Some(Primitive::Binary(Binary::Minimum)) => Box::new(Terms::min),
+        Some(Primitive::Binary(Binary::Pow)) => Box::new(Terms::power),
+        Some(Primitive::Binary(Binary::Sub)) => Box::new(|all, a, b| {
             let b = all.add(Term::Neg(b));
             all.add(Term::Add(a, b))
         }),

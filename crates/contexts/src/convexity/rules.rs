@@ -40,48 +40,68 @@ fn power(x: &Facts, exponent: f64) -> Facts {
     }
 }
 
-fn of_one(op: &dyn Op, x: &Facts) -> Option<Facts> {
+fn of_function(function: Math, x: &Facts) -> Option<Facts> {
+    let Properties { trend, sign, .. } = function.properties();
+    let curvature = match trend {
+        Trend::Convex => UP,
+        Trend::Concave => DOWN,
+        Trend::Rising => NEITHER,
+        Trend::Wave(_) => return None,
+    };
+    let sign = match sign {
+        Sign::NonNegative => UP,
+        Sign::OfInput => x.sign,
+        Sign::Unknown => NEITHER,
+    };
+    // A logarithm of a sum of exponentials is convex, and so is the root of a sum of squares.
+    Some(match function {
+        Math::Exp => Facts { has_convex_log: x.curvature.up, ..x.under(rising(curvature, sign)) },
+        Math::Log if x.has_convex_log => Facts::new(UP, NEITHER, x.slope),
+        Math::Log1p if x.has_convex_log => Facts::new(UP, UP, x.slope),
+        Math::Sqrt => power(x, 0.5),
+        _ => x.under(rising(curvature, sign)),
+    })
+}
+
+fn of_activation(activation: Activation, x: &Facts) -> Option<Atom> {
     use Activation::*;
-    let atom = match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
-        (Some(Unary::Neg), ..) => return Some(x.scaled(DOWN)),
-        (Some(Unary::Abs), ..) => bowl(x),
-        (Some(Unary::Relu), ..) | (.., Some(&Softplus { .. })) => rising(UP, UP),
-        (_, Some(Math::Exp), _) => {
-            return Some(Facts { has_convex_log: x.curvature.up, ..x.under(rising(UP, UP)) });
-        }
-        (_, Some(Math::Expm1), _) => rising(UP, x.sign),
-        (_, Some(Math::Log), _) if x.has_convex_log => {
-            return Some(Facts::new(UP, NEITHER, x.slope));
-        }
-        (_, Some(Math::Log1p), _) if x.has_convex_log => return Some(Facts::new(UP, UP, x.slope)),
-        (_, Some(Math::Log), _) => rising(DOWN, NEITHER),
-        (_, Some(Math::Log1p), _) => rising(DOWN, x.sign),
-        (_, Some(Math::Sqrt), _) => return Some(power(x, 0.5)),
-        (Some(Unary::Sign), ..) | (_, Some(Math::Tanh | Math::Erf | Math::Floor), _) => {
-            rising(NEITHER, x.sign)
-        }
-        (.., Some(LogSigmoid { .. })) => rising(DOWN, DOWN),
-        (.., Some(Sigmoid { .. } | HardSigmoid { .. } | Relu6 { .. })) => rising(NEITHER, UP),
-        (.., Some(&LeakyRelu { slope: factor @ 0.0.., .. })) => {
+    Some(match activation {
+        Softplus { .. } => rising(UP, UP),
+        LogSigmoid { .. } => rising(DOWN, DOWN),
+        Sigmoid { .. } | HardSigmoid { .. } | Relu6 { .. } => rising(NEITHER, UP),
+        LeakyRelu { slope: factor @ 0.0.., .. } => {
             rising(Pair { up: factor <= 1.0, down: factor >= 1.0 }, x.sign)
         }
-        (.., Some(&Elu { alpha: 0.0..=1.0, .. } | &Celu { alpha: 0.0.., .. })) => {
-            rising(UP, x.sign)
-        }
-        _ if op.is::<LogSumExp>() => rising(UP, x.sign.and(UP)),
-        _ => match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
+        Elu { alpha: 0.0..=1.0, .. } | Celu { alpha: 0.0.., .. } => rising(UP, x.sign),
+        _ => return None,
+    })
+}
+
+fn of_one(op: &dyn Op, x: &Facts) -> Option<Facts> {
+    let atom = match op.primitive() {
+        Some(Primitive::Math(&function)) => return of_function(function, x),
+        Some(Primitive::Unary(op)) => match op {
+            Unary::Neg => return Some(x.scaled(DOWN)),
+            Unary::Abs => bowl(x),
+            Unary::Relu => rising(UP, UP),
+            Unary::Sign => rising(NEITHER, x.sign),
+        },
+        Some(Primitive::Reduce(op)) => match op.reduction {
+            Reduction::Sum => return Some(x.scaled(UP)),
+            Reduction::Max => rising(UP, x.sign),
+            Reduction::Min => rising(DOWN, x.sign),
+            Reduction::Prod => return None,
+        },
+        Some(_) => return None,
+        None if op.is::<LogSumExp>() => rising(UP, x.sign.and(UP)),
+        None => match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
             (Some(Root { degree, .. }), ..) => return Some(power(x, degree.recip())),
-            (_, Some(Reduce { reduction: Reduction::Sum, .. }), _)
-            | (.., Some(Pooling { kind: PoolKind::Average, .. })) => {
-                return Some(x.scaled(UP));
+            (_, Some(Pooling { kind: PoolKind::Average, .. }), _) => return Some(x.scaled(UP)),
+            (_, Some(Pooling { kind: PoolKind::Max, .. }), _) => rising(UP, x.sign),
+            (.., Some(Softmax { log: true, .. })) => {
+                Atom { curvature: DOWN, direction: NEITHER, sign: DOWN }
             }
-            (_, Some(Reduce { reduction: Reduction::Max, .. }), _)
-            | (.., Some(Pooling { kind: PoolKind::Max, .. })) => rising(UP, x.sign),
-            (_, Some(Reduce { reduction: Reduction::Min, .. }), _) => rising(DOWN, x.sign),
-            _ => match op.downcast_ref::<Softmax>().filter(|own| own.log) {
-                Some(_) => Atom { curvature: DOWN, direction: NEITHER, sign: DOWN },
-                None => return None,
-            },
+            _ => of_activation(*op.downcast_ref()?, x)?,
         },
     };
     Some(x.under(atom))

@@ -1,6 +1,6 @@
 //! The rules of ops that choose, move, or work on each element alone.
 
-use std::f64::consts::{FRAC_PI_2, PI, TAU};
+use std::f64::consts::{PI, TAU};
 
 use overdub_core::op::*;
 use overdub_core::{DType, Result, Tensor};
@@ -29,20 +29,19 @@ fn is_rising(activation: &Activation) -> bool {
     }
 }
 
-fn compared(op: Compare, a: &Interval, b: &Interval) -> Result<Option<Interval>> {
+fn compared(op: Compare, a: &Interval, b: &Interval) -> Result<Interval> {
     let equal = || -> Result<Interval> {
         let must = a.low.eq(&b.high)?.minimum(a.high.eq(&b.low)?)?;
         Ok(Interval { low: must, high: a.low.le(&b.high)?.minimum(b.low.le(&a.high)?)? })
     };
-    Ok(Some(match op {
+    Ok(match op {
         Compare::Lt => Interval { low: a.high.lt(&b.low)?, high: a.low.lt(&b.high)? },
         Compare::Le => Interval { low: a.high.le(&b.low)?, high: a.low.le(&b.high)? },
         Compare::Eq => equal()?,
         Compare::Ne => {
             equal().and_then(|own| Ok(Interval { low: own.high.not()?, high: own.low.not()? }))?
         }
-        _ => return Ok(None),
-    }))
+    })
 }
 
 fn selected(mask: &Interval, a: &Interval, b: &Interval) -> Result<Interval> {
@@ -88,58 +87,57 @@ impl Step<'_> {
     /// For the ops that never round.
     pub(super) fn exact(&self) -> Result<Option<Vec<Interval>>> {
         let (op, x) = (self.call.op(), &self.inputs);
-        let is_rising = match (op.downcast_ref(), op.downcast_ref(), op.downcast_ref()) {
-            (Some(Unary::Relu | Unary::Sign), ..) | (_, Some(Math::Floor), _) => true,
-            (.., Some(Binary::Maximum | Binary::Minimum)) => true,
-            _ if op.is::<Gather>() => !self.is_bounded[1],
-            _ if op.is::<Select>() => !self.is_bounded[0],
-            _ if op.is::<Cast>() => {
-                let (from, to) = (x[0].low.dtype(), self.call.specs()[0].dtype());
-                // A narrower integer wraps, and a float rounds.
+        let is_rising = match op.primitive() {
+            Some(Primitive::Unary(op)) => matches!(op, Unary::Relu | Unary::Sign),
+            Some(Primitive::Math(function)) => {
+                let Properties { trend, accuracy, .. } = function.properties();
+                accuracy == Accuracy::Exact && !matches!(trend, Trend::Wave(_))
+            }
+            Some(Primitive::Binary(op)) => matches!(op, Binary::Maximum | Binary::Minimum),
+            Some(Primitive::Reduce(op)) => matches!(op.reduction, Reduction::Max | Reduction::Min),
+            Some(Primitive::Gather(_)) => !self.is_bounded[1],
+            Some(Primitive::Select(_)) => !self.is_bounded[0],
+            Some(Primitive::Cast(&Cast { dtype: to, .. })) => {
+                let from = x[0].low.dtype();
+                // An integer wraps unless it gets wider, and a float rounds.
                 from == DType::Bool
-                    || !to.is_float() && (from.is_float() || from.size() <= to.size())
+                    || !to.is_float() && (from.is_float() || from.size() < to.size())
             }
             _ => {
                 only_moves(op)
                     || matches!(op.downcast_ref(), Some(Pooling { kind: PoolKind::Max, .. }))
-                    || matches!(
-                        op.downcast_ref(),
-                        Some(Reduce { reduction: Reduction::Max | Reduction::Min, .. })
-                    )
             }
         };
-        let result =
-            match (op.downcast_ref(), op.downcast_ref().filter(|_| x[0].low.dtype().is_float())) {
-                _ if is_rising => return self.at_ends().map(Some),
-                (Some(&compare), _) => compared(compare, &x[0], &x[1])?,
-                (_, Some(Unary::Neg)) => {
-                    Some(Interval { low: (-&x[0].high)?, high: (-&x[0].low)? })
-                }
-                (_, Some(Unary::Abs)) => Some(x[0].abs()?),
-                _ if op.is::<Select>() => Some(selected(&x[0], &x[1], &x[2])?),
-                _ => None,
-            };
-        Ok(result.map(|own| vec![own]))
+        if is_rising {
+            return self.at_ends().map(Some);
+        }
+        let is_float = x[0].low.dtype().is_float();
+        let result = match op.primitive() {
+            Some(Primitive::Compare(&op)) => compared(op, &x[0], &x[1])?,
+            Some(Primitive::Select(_)) => selected(&x[0], &x[1], &x[2])?,
+            Some(Primitive::Unary(Unary::Abs)) if is_float => x[0].abs()?,
+            Some(Primitive::Unary(Unary::Neg)) if is_float => {
+                Interval { low: (-&x[0].high)?, high: (-&x[0].low)? }
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(vec![result]))
     }
 
-    fn function(&self, op: Math) -> Result<Option<Interval>> {
-        let x = &self.inputs[0];
-        let of = |x: &Interval| -> Result<Interval> {
-            let [low, high] = x.ends().map(|end| apply(&op, &[end])?.one());
-            Ok(Interval { low: low?, high: high? })
-        };
-        Ok(Some(match op {
-            Math::Exp => of(x)?.widened(FUNCTION, 0.0)?.clamped(0.0, f64::INFINITY)?,
-            Math::Sqrt => of(&x.clamped(0.0, f64::INFINITY)?)?
-                .widened(ARITHMETIC, 0.0)?
-                .clamped(0.0, f64::INFINITY)?,
-            Math::Log => of(&x.clamped(0.0, f64::INFINITY)?)?.widened(FUNCTION, 0.0)?,
-            Math::Log1p => of(&x.clamped(-1.0, f64::INFINITY)?)?.widened(FUNCTION, 0.0)?,
-            Math::Expm1 | Math::Tanh | Math::Erf => of(x)?.widened(FUNCTION, 0.0)?,
-            Math::Cos => wave(x, of(x)?, 0.0)?,
-            Math::Sin => wave(x, of(x)?, FRAC_PI_2)?,
-            _ => return Ok(None),
-        }))
+    fn function(&self, op: Math) -> Result<Interval> {
+        let Properties { least_input, trend, sign, accuracy, .. } = op.properties();
+        let mut x = self.inputs[0].clone();
+        if least_input.is_finite() {
+            x = x.clamped(least_input, f64::INFINITY)?;
+        }
+        let [low, high] = x.ends().map(|end| apply(&op, &[end])?.one());
+        let ends = Interval { low: low?, high: high? };
+        if let Trend::Wave(peak) = trend {
+            return wave(&x, ends, peak);
+        }
+        let y = ends
+            .widened(if accuracy == Accuracy::Approximate { FUNCTION } else { ARITHMETIC }, 0.0)?;
+        if sign == Sign::NonNegative { y.clamped(0.0, f64::INFINITY) } else { Ok(y) }
     }
 
     fn binary(&self, op: Binary) -> Result<Option<Interval>> {
@@ -179,10 +177,10 @@ impl Step<'_> {
     pub(super) fn arithmetic(&self) -> Result<Option<Interval>> {
         let op = self.call.op();
         let rising = |roundings, floor| self.at_ends()?[0].widened(roundings, floor).map(Some);
-        match (op.downcast_ref(), op.downcast_ref()) {
-            (Some(&function), _) => self.function(function),
-            (_, Some(&binary)) => self.binary(binary),
-            _ if op.is::<Cast>() => rising(ARITHMETIC, 0.0),
+        match op.primitive() {
+            Some(Primitive::Math(&function)) => self.function(function).map(Some),
+            Some(Primitive::Binary(&binary)) => self.binary(binary),
+            Some(Primitive::Cast(_)) => rising(ARITHMETIC, 0.0),
             _ if op.downcast_ref().is_some_and(is_rising) => rising(FUNCTION, 1.0),
             _ => Ok(None),
         }

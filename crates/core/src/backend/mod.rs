@@ -1,10 +1,8 @@
 //! What a device must provide. The core names no GPU: a back end is a crate that implements
 //! [`Backend`], and hands users a [`Device`].
 //!
-//! A back end must run the *primitives*, for the element types that it supports: [`Full`],
-//! [`Contiguous`], [`Cast`], [`Unary`] (but for `Relu`), [`Math`], [`Binary`] (but for `Gate`),
-//! [`Compare`], [`Select`], [`Reduce`] (but for `Prod`), [`Locate`], [`MatMul`], [`Gather`],
-//! [`Scatter`] and [`Uniform`]. It may decline any other op, and is then sent that op's parts.
+//! A back end must run each [`Primitive`](crate::op::Primitive), for the element types that it supports. It may
+//! decline any other op, and is then sent that op's parts.
 //! Views, transfers, effects and ops whose sizes depend on values never reach it. On 16-bit floats it must
 //! compute in `f32`, and round each result once, to the type in the task's specs.
 
@@ -19,7 +17,7 @@ pub use storage::{Storage, Watch};
 pub use crate::cpu::host::HostBytes;
 
 #[cfg(doc)]
-use crate::op::*;
+use crate::op::apply_into;
 use crate::op::{InPlace, Op, Outputs, Spec};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 

@@ -89,33 +89,49 @@ impl Backend for Cpu {
     }
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
-        let op: &dyn std::any::Any = task.op();
-        let (id, result) = (op.type_id(), task.specs()[0].dtype());
+        let result = task.specs()[0].dtype();
         let input = task.inputs().first().map_or(result, |input| input.dtype());
-        // Each row is an op, the kind of type that its kernel takes, whose type that is, any
-        // condition, and the kernel.
+        // Calls a kernel, given the kind of type that it takes, and whose type that is.
+        macro_rules! call {
+            ($kind:ident $dtype:ident, $module:ident::$kernel:ident($op:ident)) => {
+                match task.inputs().iter().any(|x| x.dtype().is_half()) || result.is_half() {
+                    true => half::run_widened(task),
+                    false => typed!($kind, $dtype, T => $module::$kernel::<T>($op, task)),
+                }
+            };
+        }
+        if let Some(primitive) = task.op().primitive() {
+            let outputs = match primitive {
+                Primitive::Binary(op) => call!(Number input, elementwise::binary(op)),
+                Primitive::Full(op) => call!(Number result, elementwise::full(op)),
+                Primitive::Unary(op) => call!(Number input, elementwise::unary(op)),
+                Primitive::Math(op) => call!(Float input, elementwise::math(op)),
+                Primitive::Compare(op) => call!(Number input, elementwise::compare(op)),
+                Primitive::Select(op) => call!(Number result, elementwise::select(op)),
+                Primitive::Cast(op) => call!(Number input, elementwise::cast(op)),
+                Primitive::Contiguous(op) => call!(Number input, elementwise::contiguous(op)),
+                Primitive::MatMul(op) => call!(Float input, products::matmul(op)),
+                Primitive::Reduce(op) => call!(Number input, arrays::reduce(op)),
+                Primitive::Locate(op) => call!(Number input, arrays::locate(op)),
+                Primitive::Gather(op) => call!(Number input, arrays::gather(op)),
+                Primitive::Scatter(op) => call!(Number input, arrays::scatter(op)),
+                Primitive::Uniform(op) => call!(Float result, elementwise::uniform(op)),
+            };
+            return outputs.map(Some);
+        }
+        let op: &dyn std::any::Any = task.op();
+        let id = op.type_id();
+        // Each row is a composite, the type for its kernel, any condition, and the kernel.
         macro_rules! kernels {
             ($($op:ty: $kind:ident $dtype:ident $(if $accepts:path)? => $module:ident::$kernel:ident,)*) => {$(
                 if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() $(&& $accepts(op))? {
-                    if task.inputs().iter().any(|x| x.dtype().is_half()) || result.is_half() {
-                        return half::run_widened(task).map(Some);
-                    }
-                    return typed!($kind, $dtype, T => $module::$kernel::<T>(op, task).map(Some));
+                    return call!($kind $dtype, $module::$kernel(op)).map(Some);
                 }
             )*};
         }
         kernels! {
-            Binary: Number input => elementwise::binary,
-            Unary: Number input => elementwise::unary,
-            Math: Float input => elementwise::math,
-            Compare: Number input => elementwise::compare,
-            Select: Number result => elementwise::select,
-            Cast: Number input => elementwise::cast,
-            Full: Number result => elementwise::full,
-            Contiguous: Number input => elementwise::contiguous,
             AdamStep: Float input => optim::adam,
             SgdStep: Float input => optim::sgd,
-            Uniform: Float result => elementwise::uniform,
             Activation: Float input if Activation::has_kernel => elementwise::activation,
             ActivationGrad: Float input => elementwise::activation_grad,
             Chain: Float result => elementwise::chain,
@@ -125,12 +141,7 @@ impl Backend for Cpu {
             LayerNormGrad: Float input => rows::layer_norm_grad,
             Lstm: Float input => lstm::forward,
             LstmGrad: Float input => lstm::gradient,
-            Reduce: Number input => arrays::reduce,
-            Locate: Number input => arrays::locate,
             Softmax: Float input => rows::softmax,
-            Gather: Number input => arrays::gather,
-            Scatter: Number input => arrays::scatter,
-            MatMul: Float input => products::matmul,
             Affine: Float input => products::affine,
             Fused: Float input => products::fused,
             Attention: Float input if attention::has_forward_kernel => attention::forward,

@@ -3,7 +3,7 @@
 //! PyTorch has `None` there. A gradient has its model's type, so here the mark is on the zeros' storage.
 
 use crate::context::without_contexts;
-use crate::op::{Binary, Cast, Op, Spec, Transfer, Unary};
+use crate::op::{Binary, Op, Primitive, Spec, Transfer, Unary};
 use crate::{Result, Tensor};
 
 impl Tensor {
@@ -27,11 +27,13 @@ pub(super) fn gradient(spec: &Spec) -> Result<Tensor> {
 #[cold]
 pub(crate) fn passed_on(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec]) -> Result<Option<Tensor>> {
     let is_unused = |index: usize| inputs[index].is_unused_gradient();
-    let stays_unused = match op.downcast_ref() {
-        Some(Binary::Add | Binary::Sub) => is_unused(0) && is_unused(1),
-        Some(Binary::Mul) => true,
-        Some(Binary::Div) => is_unused(0),
-        _ => op.is::<Cast>() || op.is::<Transfer>() || op.downcast_ref() == Some(&Unary::Neg),
+    let stays_unused = match op.primitive() {
+        Some(Primitive::Binary(Binary::Add | Binary::Sub)) => is_unused(0) && is_unused(1),
+        Some(Primitive::Binary(Binary::Div)) => is_unused(0),
+        Some(
+            Primitive::Binary(Binary::Mul) | Primitive::Unary(Unary::Neg) | Primitive::Cast(_),
+        ) => true,
+        _ => op.is::<Transfer>(),
     };
     match specs {
         [spec] if stays_unused && spec.dtype().is_float() => gradient(spec).map(Some),

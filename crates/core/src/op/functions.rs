@@ -9,7 +9,6 @@ macro_rules! families {
     )*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
         pub enum $family {
             $($(#[$about])* $member,)*
         }
@@ -42,30 +41,6 @@ families! {
         Sign = "sign",
         /// `max(x, 0)`, which keeps NaN: a composite.
         Relu = "relu",
-    }
-
-    /// An element-wise function of one input of floats.
-    Math in elementwise {
-        /// `eˣ`.
-        Exp = "exp",
-        /// The natural logarithm.
-        Log = "log",
-        /// `eˣ - 1`.
-        Expm1 = "expm1",
-        /// `log(1 + x)`.
-        Log1p = "log1p",
-        /// The square root.
-        Sqrt = "sqrt",
-        /// The sine.
-        Sin = "sin",
-        /// The cosine.
-        Cos = "cos",
-        /// The hyperbolic tangent.
-        Tanh = "tanh",
-        /// The error function.
-        Erf = "erf",
-        /// Rounds down.
-        Floor = "floor",
     }
 
     /// An element-wise function of two inputs, which broadcast. Integers wrap.

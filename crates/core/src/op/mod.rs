@@ -40,20 +40,22 @@ pub(crate) mod derivative;
 mod functions;
 mod in_place;
 mod outputs;
+mod primitive;
 
 use std::any::{Any, type_name};
 use std::fmt::Debug;
 
 pub use derivative::{Derivative, Forward};
-pub use functions::{Binary, Compare, Extreme, Math, Reduction, Unary};
 pub use in_place::{InPlace, apply_in_place, runs_in_place};
 pub use outputs::{Outputs, Spec};
+pub use primitive::*;
 
 pub use crate::adapt::state::{ReadState, WriteState};
 pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
+pub use crate::ops::scalar::{Accuracy, InOnnx, Properties, Sign, Trend};
 pub use crate::ops::types::*;
-pub use crate::random::keys::{NextKey, SetNextKey, Uniform};
+pub use crate::random::keys::{NextKey, SetNextKey};
 use crate::{Error, ErrorKind, Result, Size, Tensor};
 
 /// An operation on tensors, as a value. It holds parameters, but never tensors.

@@ -3,7 +3,7 @@
 use overdub_kernels::elementwise::chain::Step;
 
 use crate::error::ensure;
-use crate::op::{Activation, Binary, Compare, Math, Op, Outputs, Select, Spec, Unary, run};
+use crate::op::{Activation, Op, Outputs, Primitive, Spec, run};
 use crate::size::{self, Sizes};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
@@ -46,15 +46,15 @@ impl Chain {
 }
 
 fn step(op: &dyn Op, operands: &[usize]) -> Option<Step> {
-    match *operands {
-        [x] => (op.downcast_ref().map(|op: &Unary| Step::Unary(op.kernel(), [x])))
-            .or_else(|| op.downcast_ref().map(|op: &Math| Step::Math(op.kernel(), [x])))
-            .or_else(|| Some(Step::Activation(op.downcast_ref::<Activation>()?.kernel()?, [x]))),
-        [a, b] => (op.downcast_ref().map(|op: &Binary| Step::Binary(op.kernel(), [a, b])))
-            .or_else(|| op.downcast_ref().map(|op: &Compare| Step::Compare(op.kernel(), [a, b]))),
-        [mask, a, b] => op.downcast_ref().map(|Select| Step::Select([mask, a, b])),
-        _ => None,
-    }
+    Some(match (op.primitive(), operands) {
+        (Some(Primitive::Unary(op)), &[x]) => Step::Unary(op.kernel(), [x]),
+        (Some(Primitive::Math(op)), &[x]) => Step::Math(op.kernel(), [x]),
+        (Some(Primitive::Binary(op)), &[a, b]) => Step::Binary(op.kernel(), [a, b]),
+        (Some(Primitive::Compare(op)), &[a, b]) => Step::Compare(op.kernel(), [a, b]),
+        (Some(Primitive::Select(_)), &[mask, a, b]) => Step::Select([mask, a, b]),
+        (None, &[x]) => Step::Activation(op.downcast_ref::<Activation>()?.kernel()?, [x]),
+        _ => return None,
+    })
 }
 
 impl Op for Chain {

@@ -1,12 +1,7 @@
 //! Element-wise ops, with their broadcasting and their derivatives.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
-use std::ops::Neg;
-
 use crate::error::ensure;
-use crate::op::{
-    Binary, Compare, Derivative, Forward, Math, Op, Outputs, Spec, Unary, exactly, run,
-};
+use crate::op::{Binary, Compare, Derivative, Forward, Op, Outputs, Spec, Unary, exactly, run};
 use crate::{DType, Operand, Result, Tensor, size};
 
 fn expect_numbers(x: &Tensor) -> Result<()> {
@@ -37,37 +32,6 @@ impl Op for Unary {
             Self::Abs => rule.elementwise(0, move |dy| dy * x.sign()),
             Self::Sign => rule,
             Self::Relu => rule.routing(0, move |dy| run(&Binary::Gate, &[dy, &y])),
-        }))
-    }
-}
-
-impl Op for Math {
-    fn name(&self) -> &str {
-        self.label()
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [x] = exactly(inputs)?;
-        x.expect_float()?;
-        Ok(Spec::like(x).into())
-    }
-
-    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let ([x], y, rule) =
-            (forward.inputs()?, forward.output(0)?, Derivative::new().masking_nothing());
-        Ok(Some(match self {
-            Self::Exp => rule.elementwise(0, move |dy| dy * &y),
-            Self::Log => rule.elementwise(0, move |dy| dy / &x),
-            Self::Expm1 => rule.elementwise(0, move |dy| dy * x.exp()),
-            Self::Log1p => rule.elementwise(0, move |dy| dy / (&x + 1)),
-            Self::Sqrt => rule.elementwise(0, move |dy| dy / (&y * 2)),
-            Self::Sin => rule.elementwise(0, move |dy| dy * x.cos()),
-            Self::Cos => rule.elementwise(0, move |dy| dy * x.sin()?.neg()),
-            Self::Tanh => rule.elementwise(0, move |dy| dy * (1.0 - (&y * &y)?)),
-            Self::Erf => {
-                rule.elementwise(0, move |dy| dy * ((&x * &x)?.neg()?.exp()? * FRAC_2_SQRT_PI))
-            }
-            Self::Floor => rule,
         }))
     }
 }
@@ -243,26 +207,6 @@ impl Tensor {
         sign = Unary::Sign;
         /// `max(x, 0)`, which keeps NaN. Its gradient at 0 is 0.
         relu = Unary::Relu;
-        /// `eˣ`.
-        exp = Math::Exp;
-        /// The natural logarithm.
-        log = Math::Log;
-        /// `eˣ - 1`, which is accurate near 0.
-        expm1 = Math::Expm1;
-        /// `log(1 + x)`, which is accurate near 0.
-        log1p = Math::Log1p;
-        /// The square root.
-        sqrt = Math::Sqrt;
-        /// The sine.
-        sin = Math::Sin;
-        /// The cosine.
-        cos = Math::Cos;
-        /// The hyperbolic tangent.
-        tanh = Math::Tanh;
-        /// The error function.
-        erf = Math::Erf;
-        /// Rounds down. Its gradient is 0.
-        floor = Math::Floor;
     }
 
     methods! { binary:

@@ -13,19 +13,19 @@ mod arithmetic;
 mod attention;
 mod chain;
 mod conv;
-mod create;
+pub(crate) mod create;
 mod dropout;
 mod einsum;
-mod elementwise;
+pub(crate) mod elementwise;
 mod fused;
 mod grid_sample;
-mod index;
+pub(crate) mod index;
 mod join;
 mod layer_norm;
 mod lstm;
 mod mask;
 mod mask_nan;
-mod matmul;
+pub(crate) mod matmul;
 mod norm;
 pub(crate) mod operators;
 mod optim;
@@ -33,11 +33,12 @@ mod order;
 mod pad;
 mod patches;
 mod pool;
-mod reduce;
+pub(crate) mod reduce;
 mod resize;
+pub(crate) mod scalar;
 mod softmax;
 pub(crate) mod transfer;
-mod view;
+pub(crate) mod view;
 mod window;
 
 pub use adaptive::{adaptive_avg_pool, adaptive_max_pool, global_avg_pool, global_max_pool};
@@ -57,24 +58,22 @@ pub use resize::{Resize, resize};
 pub use softmax::{IGNORED_CLASS, cross_entropy};
 pub use window::PerAxis;
 
-/// The ops themselves, which are public as `op::…`.
+/// The composites, which are public as `op::…`.
 pub(crate) mod types {
     pub use super::activation::{Activation, ActivationGrad};
     pub use super::append::Append;
     pub use super::attention::{Attention, AttentionGrad, AttentionInputs};
     pub use super::chain::Chain;
     pub use super::conv::{ConvPass, Convolution};
-    pub use super::create::{FromSizes, Full, Progression};
+    pub use super::create::{FromSizes, Progression};
     pub use super::dropout::Dropout;
-    pub use super::elementwise::{Cast, Select};
     pub use super::fused::Fused;
-    pub use super::index::{Gather, Scatter};
     pub use super::join::{Concat, Split};
     pub use super::layer_norm::{LayerNorm, LayerNormGrad};
     pub use super::lstm::{Lstm, LstmGrad};
     pub use super::mask::TruePositions;
     pub use super::mask_nan::MaskNan;
-    pub use super::matmul::{Affine, MatMul};
+    pub use super::matmul::Affine;
     pub use super::norm::{
         BatchMoments, BatchNorm, BatchNormGrad, BatchNormInputGrad, BatchNormParameterGrad,
         Normalize,
@@ -82,10 +81,10 @@ pub(crate) mod types {
     pub use super::optim::{AdamStep, RequireFinite, SgdStep};
     pub use super::order::{ArgSort, CumSum};
     pub use super::pool::{PoolKind, Pooling, PoolingGrad};
-    pub use super::reduce::{Locate, LogSumExp, Reduce, Root};
+    pub use super::reduce::{LogSumExp, Root};
     pub use super::resize::Enlarge;
     pub use super::softmax::{CrossEntropy, Softmax};
     pub use super::transfer::Transfer;
-    pub use super::view::{Contiguous, View};
+    pub use super::view::View;
     pub use super::window::Steps;
 }

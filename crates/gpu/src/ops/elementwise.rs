@@ -26,16 +26,17 @@ fn two(function: impl Fn(Value, Value) -> Value + 'static) -> Option<Function> {
 
 /// What an op does to one position, if it is element-wise and has a kernel.
 pub(super) fn function(op: &dyn Op) -> Option<Function> {
-    (op.downcast_ref().and_then(binary))
-        .or_else(|| op.downcast_ref().and_then(unary))
-        .or_else(|| op.downcast_ref().and_then(math))
-        .or_else(|| op.downcast_ref().and_then(compare))
-        .or_else(|| op.downcast_ref().and_then(activation))
-        .or_else(|| op.downcast_ref().and_then(|own: &ActivationGrad| slope(&own.activation)))
-        .or_else(|| op.downcast_ref().and_then(mask_nan))
-        .or_else(|| {
-            op.is::<Select>().then(|| Box::new(|x: &[Value]| select(x[0], x[1], x[2])) as Function)
-        })
+    match op.primitive() {
+        Some(Primitive::Unary(op)) => unary(op),
+        Some(Primitive::Math(op)) => math(op),
+        Some(Primitive::Binary(op)) => binary(op),
+        Some(Primitive::Compare(op)) => compare(op),
+        Some(Primitive::Select(_)) => Some(Box::new(|x| select(x[0], x[1], x[2]))),
+        Some(_) => None,
+        None => (op.downcast_ref().and_then(activation))
+            .or_else(|| slope(&op.downcast_ref::<ActivationGrad>()?.activation))
+            .or_else(|| op.downcast_ref().and_then(mask_nan)),
+    }
 }
 
 #[kernel(crate = "crate")]
@@ -45,7 +46,6 @@ fn unary(op: &Unary) -> Option<Function> {
         Unary::Abs => one(Value::abs),
         Unary::Sign => one(|x| select(x > 0, x.like(1), select(x < 0, x.like(-1), x.like(0)))),
         Unary::Relu => one(relu),
-        _ => None,
     }
 }
 
@@ -61,7 +61,6 @@ fn math(op: &Math) -> Option<Function> {
         Math::Tanh => Value::tanh,
         Math::Erf => Value::erf,
         Math::Floor => Value::floor,
-        _ => return None,
     })
 }
 
@@ -78,7 +77,6 @@ fn binary(op: &Binary) -> Option<Function> {
         Binary::Maximum => two(maximum),
         Binary::Minimum => two(minimum),
         Binary::Gate => two(gate),
-        _ => None,
     }
 }
 
@@ -94,7 +92,6 @@ fn compare(op: &Compare) -> Option<Function> {
         Compare::Ne => two(|a, b| a != b),
         Compare::Lt => two(|a, b| a < b),
         Compare::Le => two(|a, b| a <= b),
-        _ => None,
     }
 }
 

@@ -41,13 +41,31 @@ struct Job<'a> {
 
 pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Outputs>> {
     let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
+    let job = |name| Job { launcher, name, inputs, specs };
     // These make their own offers.
     let is_product = op.is::<MatMul>() || op.is::<Convolution>();
     if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {
         return Ok(Some(outputs));
     }
-    let job = |name| Job { launcher, name, inputs, specs };
-    // Each row is an op, its kernel's name, and a function that runs it or declines it.
+    if let Some(primitive) = op.primitive() {
+        return Ok(match primitive {
+            Primitive::Unary(_)
+            | Primitive::Math(_)
+            | Primitive::Binary(_)
+            | Primitive::Compare(_)
+            | Primitive::Select(_) => elementwise::single(op, job("operation"))?.outputs(),
+            Primitive::Full(op) => elementwise::full(op, job("full"))?.outputs(),
+            Primitive::Cast(op) => elementwise::cast(op, job("cast"))?.outputs(),
+            Primitive::Contiguous(op) => elementwise::copy(op, job("copy"))?.outputs(),
+            Primitive::MatMul(op) => products::matmul(op, job("matmul"))?.outputs(),
+            Primitive::Reduce(op) => reduce::reduce(op, job("reduce"))?.outputs(),
+            Primitive::Locate(op) => reduce::locate(op, job("locate"))?.outputs(),
+            Primitive::Gather(op) => index::gather(op, job("gather"))?.outputs(),
+            Primitive::Scatter(op) => index::scatter(op, job("scatter"))?.outputs(),
+            Primitive::Uniform(op) => random::uniform(op, job("uniform"))?.outputs(),
+        });
+    }
+    // Each row is a composite, its kernel's name, and a function that runs it or declines it.
     macro_rules! kernels {
         ($($op:ty as $name:literal => $kernel:path,)*) => {$(
             if let Some(op) = op.downcast_ref::<$op>() {
@@ -56,23 +74,14 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         )*};
     }
     kernels! {
-        Full as "full" => elementwise::full,
-        Contiguous as "copy" => elementwise::copy,
-        Cast as "cast" => elementwise::cast,
         Chain as "chain" => elementwise::chain,
         AdamStep as "adam_step" => optim::adam,
         SgdStep as "sgd_step" => optim::sgd,
         RequireFinite as "require_finite" => optim::require_finite,
         Concat as "concat" => index::concat,
-        Gather as "gather" => index::gather,
-        Scatter as "scatter" => index::scatter,
         ArgSort as "argsort" => index::argsort,
-        Uniform as "uniform" => random::uniform,
-        Reduce as "reduce" => reduce::reduce,
-        Locate as "locate" => reduce::locate,
         Softmax as "softmax" => reduce::softmax,
         LogSumExp as "logsumexp" => reduce::log_sum_exp,
-        MatMul as "matmul" => products::matmul,
         Affine as "affine" => products::affine,
         Convolution as "conv" => products::convolution,
         Fused as "fused" => products::fused,

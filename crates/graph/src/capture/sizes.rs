@@ -5,8 +5,8 @@
 
 use overdub_core::context::{Call, Outputs, without_contexts};
 use overdub_core::op::{
-    Binary, Cast, Compare, Concat, FromSizes, Gather, Reduce, Reduction, Select, Split, Unary,
-    View, apply,
+    Binary, Compare, Concat, FromSizes, Gather, Primitive, Reduction, Select, Split, Unary, View,
+    apply,
 };
 use overdub_core::size::{self, Size};
 use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ops};
@@ -127,21 +127,19 @@ fn moved(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
 /// The result of arithmetic or of a comparison.
 fn computed(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
     let (op, spec, mut pool) = (call.op(), &call.specs()[0], Pool::default());
-    let result = match *call.inputs() {
-        [x] if op.is::<Cast>() => Some(sizes_in(x)?),
-        [x] if op.downcast_ref() == Some(&Unary::Neg) => {
+    let result = match (op.primitive(), call.inputs()) {
+        (Some(Primitive::Cast(_)), &[x]) => Some(sizes_in(x)?),
+        (Some(Primitive::Unary(Unary::Neg)), &[x]) => {
             Some(sizes_in(x)?.into_iter().map(|size| -size).collect())
         }
-        [x] if spec.dims().iter().all(|size| size.is(1)) => match op.downcast_ref() {
-            Some(Reduce { reduction: Reduction::Prod, .. }) => {
-                Some(vec![size::product(&sizes_in(x)?)])
+        (Some(Primitive::Reduce(op)), &[x]) if spec.dims().iter().all(|size| size.is(1)) => {
+            match op.reduction {
+                Reduction::Prod => Some(vec![size::product(&sizes_in(x)?)]),
+                Reduction::Sum => Some(vec![sizes_in(x)?.into_iter().sum()]),
+                Reduction::Max | Reduction::Min => None,
             }
-            Some(Reduce { reduction: Reduction::Sum, .. }) => {
-                Some(vec![sizes_in(x)?.into_iter().sum()])
-            }
-            _ => None,
-        },
-        [a, b] if op.is::<Binary>() || op.is::<Compare>() => {
+        }
+        (Some(Primitive::Binary(_) | Primitive::Compare(_)), &[a, b]) => {
             let [a, b] = [a, b].map(|x| pool.add(x)?.broadcast_to(spec.shape()));
             let pairs = pool.pick(&ops::stack([a?, b?], -1)?)?;
             pairs.chunks(2).map(|pair| combined(call, pair[0], pair[1])).collect()

@@ -71,6 +71,39 @@ pub(crate) fn tanh(x: f32) -> f32 {
     if a < 0.625 { near } else { far }.copysign(x)
 }
 
+/// The largest magnitude that [`sin`] and [`cos`] take.
+pub(crate) const MAX_ANGLE: f64 = 1e6;
+
+/// `sin(x + quarters × π / 2)`, within 2 units in the last place.
+#[inline(always)]
+fn sine(x: f32, quarters: u32) -> f32 {
+    /// Adding this leaves a small number's nearest integer in the low bits.
+    const ROUND: f64 = (3u64 << 51) as f64;
+    /// The first part has 33 bits, so its multiples are exact up to a million.
+    const HALF_PI: [f64; 2] = [1.570_796_326_734_125_6, 6.077_100_506_506_192e-11];
+
+    // With `x = k π / 2 + r`, `|r|` is at most π / 4, where Taylor's series are short.
+    let rounded = f64::from(x) * std::f64::consts::FRAC_2_PI + ROUND;
+    let k = rounded - ROUND;
+    let r = (f64::from(x) - k * HALF_PI[0] - k * HALF_PI[1]) as f32;
+    let (quadrant, square) = ((rounded.to_bits() as u32).wrapping_add(quarters), r * r);
+    let odd = polynomial(square, [-1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
+    let even = polynomial(square, [1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0, -1.0 / 3_628_800.0]);
+    let (sin, cos) = ((r + r * square * odd).copysign(r), 1.0 + square * (square * even - 0.5));
+    let magnitude = if quadrant & 1 == 0 { sin } else { cos };
+    if quadrant & 2 == 0 { magnitude } else { -magnitude }
+}
+
+#[inline(always)]
+pub(crate) fn sin(x: f32) -> f32 {
+    sine(x, 0)
+}
+
+#[inline(always)]
+pub(crate) fn cos(x: f32) -> f32 {
+    sine(x, 1)
+}
+
 /// The standard normal distribution function and its density, from one exponential. The relative
 /// error of each is under `(8 + x²) × 2⁻²³`, even far below the mean.
 #[inline(always)]

@@ -8,13 +8,15 @@ pub mod activation;
 pub mod chain;
 mod copy;
 pub(crate) mod functions;
+mod math;
 
 pub use copy::{concat, copy};
+pub use math::{Math, math};
 
 use crate::number::{Arithmetic, precompiled};
 use crate::simd::vectorized;
 use crate::threads::{self, GRAIN};
-use crate::{Error, Float, Number, Result, Strided};
+use crate::{Error, Number, Result, Strided};
 
 /// The elements that are gathered at a time: a few such blocks fit the first-level cache.
 const BLOCK: usize = 1024;
@@ -31,32 +33,6 @@ pub enum Unary {
     Sign,
     /// `max(x, 0)`, which keeps NaN.
     Relu,
-}
-
-/// A function of one floating-point number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Math {
-    /// `eˣ`. In `f32`, it is within 1.5 units in the last place.
-    Exp,
-    /// The natural logarithm.
-    Log,
-    /// `eˣ - 1`, which is accurate near 0.
-    Expm1,
-    /// `log(1 + x)`, which is accurate near 0.
-    Log1p,
-    /// The square root.
-    Sqrt,
-    /// The sine.
-    Sin,
-    /// The cosine.
-    Cos,
-    /// The hyperbolic tangent. In `f32`, it is within 2 units in the last place.
-    Tanh,
-    /// The error function. In `f32`, it is within 2 units in the last place.
-    Erf,
-    /// The largest whole number that is at most `x`.
-    Floor,
 }
 
 /// A function of two numbers. Integers wrap on overflow.
@@ -144,24 +120,6 @@ precompiled!(
             Unary::Abs => map!(out, |x: T| if x <= T::ZERO { T::ZERO.minus(x) } else { x }),
             Unary::Sign => map!(out, |x: T| unit(x > T::ZERO).minus(unit(x < T::ZERO))),
             Unary::Relu => map!(out, |x: T| if x < T::ZERO { T::ZERO } else { x }),
-        }
-    }
-);
-
-precompiled!(
-    /// Applies `function` to every element.
-    pub fn math<T: Float>(function: Math, x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
-        match function {
-            Math::Exp => map!(out, |x: T| x.exponential()),
-            Math::Log => map!(out, |x: T| T::from_f64(x.to_f64().ln())),
-            Math::Expm1 => map!(out, |x: T| T::from_f64(x.to_f64().exp_m1())),
-            Math::Log1p => map!(out, |x: T| T::from_f64(x.to_f64().ln_1p())),
-            Math::Sqrt => map!(out, |x: T| x.square_root()),
-            Math::Sin => map!(out, |x: T| T::from_f64(x.to_f64().sin())),
-            Math::Cos => map!(out, |x: T| T::from_f64(x.to_f64().cos())),
-            Math::Tanh => map!(out, |x: T| x.hyperbolic_tangent()),
-            Math::Erf => map!(out, |x: T| x.error_function()),
-            Math::Floor => map!(out, |x: T| T::from_f64(x.to_f64().floor())),
         }
     }
 );

@@ -1,4 +1,4 @@
-//! The stated errors of `exp`, `tanh`, `erf`, GELU and softmax.
+//! The stated errors of the elementary functions, GELU and softmax.
 
 use super::*;
 use overdub_kernels::elementwise::activation::{Activation, activate};
@@ -6,12 +6,14 @@ use overdub_kernels::elementwise::{Math, math};
 use overdub_kernels::softmax::softmax;
 
 #[test]
-fn exp_tanh_and_erf_are_within_their_stated_errors_over_all_of_f32() {
+fn the_elementary_functions_are_within_their_stated_errors_over_all_of_f32() {
     let special =
         [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, 88.72, 88.73, -103.9, 0.625, 1.0, 4.0];
     let x: Vec<_> = (0..=u32::MAX).step_by(1021).map(f32::from_bits).chain(special).collect();
     let cases = [
         (Math::Exp, f64::exp as fn(f64) -> f64, 1.5),
+        (Math::Sin, f64::sin, 2.0),
+        (Math::Cos, f64::cos, 2.0),
         (Math::Tanh, f64::tanh, 2.0),
         (Math::Erf, libm::erf, 2.0),
     ];

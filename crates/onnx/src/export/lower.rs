@@ -1,7 +1,7 @@
 //! The context that leaves only ops which ONNX has, on types that its runtimes have them for.
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Binary, Compare, Enlarge, Locate, Math, Reduce, Scatter, Select, Unary};
+use overdub_core::op::{Binary, Compare, Enlarge, InOnnx, Primitive};
 use overdub_core::{DType, Result, Tensor};
 use overdub_nn::layers::Recurrence;
 
@@ -13,12 +13,16 @@ impl Context for Lower {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, inputs) = (call.op(), call.inputs());
         let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::U8 | DType::Bool);
-        let needs_wide = matches!(op.downcast_ref(), Some(Compare::Lt | Compare::Le))
-            || op.is::<Unary>()
-            || op.is::<Enlarge>()
-            || op.is::<Reduce>()
-            || op.is::<Locate>()
-            || op.is::<Scatter>();
+        let needs_wide = match op.primitive() {
+            Some(Primitive::Compare(op)) => matches!(op, Compare::Lt | Compare::Le),
+            Some(
+                Primitive::Unary(_)
+                | Primitive::Reduce(_)
+                | Primitive::Locate(_)
+                | Primitive::Scatter(_),
+            ) => true,
+            _ => op.is::<Enlarge>(),
+        };
         if needs_wide && inputs.iter().any(is_narrow) {
             let wide =
                 inputs.iter().map(|x| x.cast(if is_narrow(x) { DType::I32 } else { x.dtype() }));
@@ -38,28 +42,17 @@ impl Context for Lower {
 
 /// A primitive that ONNX lacks, in others.
 fn formula(call: Call<'_>) -> Option<Result<Tensor>> {
-    let op = call.op();
-    Some(match (*call.inputs().first()?, &call.inputs()[1..]) {
-        (x, []) if op.downcast_ref() == Some(&Math::Expm1) => expm1(x),
-        (x, []) if op.downcast_ref() == Some(&Math::Log1p) => log1p(x),
-        (a, &[b]) if op.downcast_ref() == Some(&Binary::Quotient) && a.dtype().is_float() => {
+    Some(match (call.op().primitive()?, call.inputs()) {
+        (Primitive::Math(function), &[x]) => match function.properties().onnx {
+            InOnnx::Formula(formula) => formula(x),
+            InOnnx::Operator(_) => return None,
+        },
+        (Primitive::Binary(Binary::Quotient), &[a, b]) if a.dtype().is_float() => {
             (a / b).and_then(|ratio| ratio.abs()?.floor() * ratio.sign()?)
         }
-        (mask, &[a, b]) if op.is::<Select>() && a.dtype() == DType::Bool => {
+        (Primitive::Select(_), &[mask, a, b]) if a.dtype() == DType::Bool => {
             mask.not().and_then(|other| mask.minimum(a)?.maximum(other.minimum(b)))
         }
         _ => return None,
     })
-}
-
-/// No digits cancel in this form.
-fn expm1(x: &Tensor) -> Result<Tensor> {
-    (x * 0.5)?.tanh() * (x.exp()? + 1)?
-}
-
-/// The last factor makes up for the rounding of `1 + x`.
-fn log1p(x: &Tensor) -> Result<Tensor> {
-    let sum = (x + 1)?;
-    let is_plain = sum.eq(1)?.maximum(sum.eq(f64::INFINITY))?;
-    is_plain.select(x, sum.log() * (x / (&sum - 1))?)
 }

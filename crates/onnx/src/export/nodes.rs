@@ -6,7 +6,7 @@ use overdub_graph::{Node, Value};
 use overdub_nn::layers::Recurrence;
 
 use super::draft::Setting::{Float, Int, Ints, Text};
-use super::draft::{Draft, Settings};
+use super::draft::{Draft, Setting, Settings};
 use crate::tensor::{self, signed};
 
 /// Whether a composite has an operator of its own. Any other is written as its parts.
@@ -44,28 +44,34 @@ fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
     })
 }
 
-/// The operator for an op that needs no settings.
-fn plain(op: &dyn Op, dtype: DType) -> Option<&'static str> {
-    const NAMES: [&str; 18] = [
-        "Neg", "Abs", "Sign", "Relu", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Erf", "Floor",
-        "Add", "Sub", "Mul", "Div", "Pow", "MatMul",
-    ];
-    let is_mask = dtype == DType::Bool;
-    match (op.downcast_ref(), op.downcast_ref()) {
-        (Some(Binary::Quotient), _) => Some("Div"),
-        (Some(Binary::Maximum), _) => Some(if is_mask { "Or" } else { "Max" }),
-        (Some(Binary::Minimum), _) => Some(if is_mask { "And" } else { "Min" }),
-        (_, Some(Compare::Eq)) => Some("Equal"),
-        (_, Some(Compare::Lt)) => Some("Less"),
-        (_, Some(Compare::Le)) => Some("LessOrEqual"),
-        _ if op.is::<Select>() => Some("Where"),
-        _ if op.is::<Transfer>() => Some("Identity"),
-        _ => {
-            let is_ours = op.is::<Unary>() || op.is::<Math>();
-            let is_ours = is_ours || op.is::<Binary>() || op.is::<MatMul>();
-            NAMES.into_iter().find(|name| is_ours && name.eq_ignore_ascii_case(op.name()))
-        }
-    }
+/// The operator for a function of two inputs. Masks have their own for the larger and the smaller.
+fn binary(op: Binary, is_mask: bool) -> Option<(&'static str, Settings)> {
+    let name = match op {
+        Binary::Add => "Add",
+        Binary::Sub => "Sub",
+        Binary::Mul => "Mul",
+        Binary::Div | Binary::Quotient => "Div",
+        Binary::Pow => "Pow",
+        Binary::Rem => return Some(("Mod", vec![("fmod", Int(1))])),
+        Binary::Maximum if is_mask => "Or",
+        Binary::Maximum => "Max",
+        Binary::Minimum if is_mask => "And",
+        Binary::Minimum => "Min",
+        Binary::Gate => return None,
+    };
+    Some((name, vec![]))
+}
+
+fn axis(axis: usize) -> (&'static str, Setting) {
+    ("axis", Int(axis as i64))
+}
+
+fn unsupported(node: Node<'_>) -> Error {
+    let (name, line) = (node.op().name(), node.site().location());
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("ONNX has nothing for {name} or its parts, at {line}"),
+    )
 }
 
 fn windows(steps: &Steps, kernel: &[usize]) -> Settings {
@@ -129,13 +135,8 @@ impl Draft {
         y: Value<'_>,
     ) -> Result<String> {
         let (op, x, dtype) = (node.op(), Vec::from_iter(names), y.spec().dtype());
-        let axis = |axis: usize| ("axis", Int(axis as i64));
-        if let Some(name) = plain(op, dtype) {
-            return Ok(self.add(
-                name,
-                if name == "Identity" { &x[position..=position] } else { &x },
-                vec![],
-            ));
+        if let Some(primitive) = op.primitive() {
+            return self.primitive(primitive, node, &x, y);
         }
         macro_rules! by_op {
             ($($pattern:pat => $body:expr,)*) => {$(
@@ -145,16 +146,7 @@ impl Draft {
             )*};
         }
         by_op! {
-            Compare::Ne => {
-                let equal = self.add("Equal", &x, vec![]);
-                self.add("Not", &[&equal], vec![])
-            },
-            Binary::Rem => self.add("Mod", &x, vec![("fmod", Int(1))]),
-            Cast { .. } => self.add("Cast", &x, vec![("to", Int(tensor::code(dtype).into()))]),
-            &Full { value, .. } => {
-                let scalar = self.scalar(value, dtype)?;
-                if y.dims().is_empty() { scalar } else { self.expand(&scalar, y.dims())? }
-            },
+            Transfer { .. } => self.add("Identity", &[x[position]], vec![]),
             Enlarge { factors, .. } => {
                 let scales = Vec::from_iter([1, 1].iter().chain(factors).map(|&factor| factor as f32));
                 let scales = self.constant("scales", Tensor::from_vec(scales, [y.dims().len()])?);
@@ -168,15 +160,6 @@ impl Draft {
             &Normalize { epsilon, relu, .. } => {
                 let y = self.add("BatchNormalization", &[x[0], x[3], x[4], x[1], x[2]], vec![("epsilon", Float(epsilon))]);
                 if relu { self.add("Relu", &[&y], vec![]) } else { y }
-            },
-            &Locate { extreme, axis: along, .. } => {
-                self.add(if extreme == Extreme::Max { "ArgMax" } else { "ArgMin" }, &x, vec![axis(along)])
-            },
-            Reduce { reduction, axes, .. } => {
-                let names = [(Reduction::Prod, "ReduceProd"), (Reduction::Max, "ReduceMax"), (Reduction::Min, "ReduceMin")];
-                let name = names.iter().find(|(own, _)| own == reduction).map_or("ReduceSum", |(_, name)| name);
-                let axes = self.ints(axes)?;
-                self.add(name, &[x[0], &axes], vec![("noop_with_empty_axes", Int(1))])
             },
             &ArgSort { axis: along, descending, .. } => {
                 let (count, settings) = (self.dims(&y.dims()[along..=along])?, vec![axis(along), ("largest", Int(descending.into()))]);
@@ -193,17 +176,6 @@ impl Draft {
                 let (positions, first) = (self.add("NonZero", &[&flat], vec![]), self.ints(&[0])?);
                 self.add("Squeeze", &[&positions, &first], vec![])
             },
-            &Gather { axis: along, .. } => match node.inputs().nth(1).and_then(|indices| line(indices, along)) {
-                Some(line) => {
-                    let line = self.reshape(&self.name(line)?, &y.dims()[along..=along])?;
-                    self.add("Gather", &[x[0], &line], vec![axis(along)])
-                }
-                None => self.add("GatherElements", &x, vec![axis(along)]),
-            },
-            &Scatter { axis: along, .. } => {
-                let zeros = self.scalar(0, dtype).and_then(|zero| self.expand(&zero, y.dims()))?;
-                self.add("ScatterElements", &[&zeros, x[1], x[0]], vec![axis(along), ("reduction", Text("add"))])
-            },
         }
         if let Some((name, settings, bounds)) = op.downcast_ref().and_then(|&op| activation(op)) {
             let bounds = bounds
@@ -216,15 +188,77 @@ impl Draft {
             (Some(view), ..) => self.view(view, node, x[0], y.dims()),
             (_, Some(convolution), _) => self.convolution(convolution, node, &x),
             (.., Some(pooling)) => self.pooling(pooling, x[0], y.dims().len() - 2),
-            _ => {
-                let message = format!(
-                    "ONNX has nothing for {} or its parts, at {}",
-                    op.name(),
-                    node.site().location()
-                );
-                Err(Error::new(ErrorKind::Unsupported, message))
-            }
+            _ => Err(unsupported(node)),
         }
+    }
+
+    fn primitive(
+        &mut self,
+        op: Primitive<'_>,
+        node: Node<'_>,
+        x: &[&String],
+        y: Value<'_>,
+    ) -> Result<String> {
+        let dtype = y.spec().dtype();
+        let (name, settings) = match op {
+            Primitive::Unary(Unary::Neg) => ("Neg", vec![]),
+            Primitive::Unary(Unary::Abs) => ("Abs", vec![]),
+            Primitive::Unary(Unary::Sign) => ("Sign", vec![]),
+            Primitive::Unary(Unary::Relu) => ("Relu", vec![]),
+            Primitive::Math(function) => match function.properties().onnx {
+                InOnnx::Operator(name) => (name, vec![]),
+                InOnnx::Formula(_) => return Err(unsupported(node)),
+            },
+            Primitive::Binary(&op) => {
+                binary(op, dtype == DType::Bool).ok_or_else(|| unsupported(node))?
+            }
+            Primitive::Compare(Compare::Eq) => ("Equal", vec![]),
+            Primitive::Compare(Compare::Lt) => ("Less", vec![]),
+            Primitive::Compare(Compare::Le) => ("LessOrEqual", vec![]),
+            Primitive::Compare(Compare::Ne) => {
+                let equal = self.add("Equal", x, vec![]);
+                return Ok(self.add("Not", &[&equal], vec![]));
+            }
+            Primitive::Select(_) => ("Where", vec![]),
+            Primitive::Cast(_) => ("Cast", vec![("to", Int(tensor::code(dtype).into()))]),
+            Primitive::Contiguous(_) => ("Identity", vec![]),
+            Primitive::MatMul(_) => ("MatMul", vec![]),
+            Primitive::Locate(&Locate { extreme, axis: along, .. }) => {
+                (if extreme == Extreme::Max { "ArgMax" } else { "ArgMin" }, vec![axis(along)])
+            }
+            Primitive::Full(full) => {
+                let scalar = self.scalar(full.value, dtype)?;
+                return if y.dims().is_empty() {
+                    Ok(scalar)
+                } else {
+                    self.expand(&scalar, y.dims())
+                };
+            }
+            Primitive::Reduce(Reduce { reduction, axes, .. }) => {
+                let name = match reduction {
+                    Reduction::Sum => "ReduceSum",
+                    Reduction::Prod => "ReduceProd",
+                    Reduction::Max => "ReduceMax",
+                    Reduction::Min => "ReduceMin",
+                };
+                let axes = self.ints(axes)?;
+                return Ok(self.add(name, &[x[0], &axes], vec![("noop_with_empty_axes", Int(1))]));
+            }
+            Primitive::Gather(&Gather { axis: along, .. }) => {
+                if let Some(line) = node.inputs().nth(1).and_then(|indices| line(indices, along)) {
+                    let line = self.reshape(&self.name(line)?, &y.dims()[along..=along])?;
+                    return Ok(self.add("Gather", &[x[0], &line], vec![axis(along)]));
+                }
+                ("GatherElements", vec![axis(along)])
+            }
+            Primitive::Scatter(&Scatter { axis: along, .. }) => {
+                let zeros = self.scalar(0, dtype).and_then(|zero| self.expand(&zero, y.dims()))?;
+                let settings = vec![axis(along), ("reduction", Text("add"))];
+                return Ok(self.add("ScatterElements", &[&zeros, x[1], x[0]], settings));
+            }
+            Primitive::Uniform(_) => return Err(unsupported(node)),
+        };
+        Ok(self.add(name, x, settings))
     }
 
     fn view(&mut self, view: &View, node: Node<'_>, x: &String, shape: &[Size]) -> Result<String> {

@@ -22,14 +22,13 @@ fn bytes(storage: &Storage) -> &[u8] {
     storage.data::<Vec<u8>>().unwrap()
 }
 
+/// It declines even the primitives that have parts.
 fn is_primitive(op: &dyn Op) -> bool {
-    macro_rules! any_of {
-        ($($type:ty),*) => { $(op.downcast_ref::<$type>().is_some())||* };
+    match op.primitive() {
+        None | Some(Primitive::Unary(Unary::Relu) | Primitive::Binary(Binary::Gate)) => false,
+        Some(Primitive::Reduce(op)) => op.reduction != Reduction::Prod,
+        Some(_) => true,
     }
-    any_of!(Contiguous, Cast, Math, Compare, Select, Locate, MatMul, Gather, Scatter, Uniform)
-        || op.downcast_ref().is_some_and(|op: &Unary| *op != Unary::Relu)
-        || op.downcast_ref().is_some_and(|op: &Binary| *op != Binary::Gate)
-        || op.downcast_ref().is_some_and(|op: &Reduce| op.reduction != Reduction::Prod)
 }
 
 impl Backend for Toy {

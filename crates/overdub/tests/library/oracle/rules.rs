@@ -42,7 +42,9 @@ fn declared(folder: &Path, found: &mut BTreeSet<String>) {
             declared(&path, found);
             continue;
         }
-        let is_family = path.ends_with("op/functions.rs") || path.ends_with("ops/activation.rs");
+        let is_family = ["op/functions.rs", "ops/scalar.rs", "ops/activation.rs"]
+            .iter()
+            .any(|file| path.ends_with(file));
         for line in std::fs::read_to_string(&path).unwrap().lines() {
             let member =
                 line.trim_start().split_once(" = ").map(|pair| pair.0).filter(|_| is_family);
