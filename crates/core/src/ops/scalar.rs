@@ -151,6 +151,8 @@ functions! { |x, y, dy|
     Sin = sin: ANY, Wave(FRAC_PI_2), Unknown, Approximate, Operator("Sin") => dy * x.cos();
     /// The cosine.
     Cos = cos: ANY, Wave(0.0), Unknown, Approximate, Operator("Cos") => dy * x.sin()?.neg();
+    /// The arctangent.
+    Atan = atan: ANY, Rising, OfInput, Approximate, Operator("Atan") => dy / (x.square()? + 1);
     /// The hyperbolic tangent.
     Tanh = tanh: ANY, Rising, OfInput, Approximate, Operator("Tanh") => dy * (1.0 - (&y * &y)?);
     /// The error function.

@@ -1,6 +1,6 @@
 //! Element-wise ops, alone or as a chain in one kernel.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2};
 
 use overdub_core::op::*;
 use overdub_core::{Result, Scalar, Tensor};
@@ -12,6 +12,16 @@ use crate::{Value, constant, kernel, select};
 /// `√(8 / π)`, and the weight of the cube, in GELU's approximation.
 const GELU_SCALE: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBE: f64 = 0.044715;
+
+/// The coefficients of `atan(x) / x` as a polynomial in `-x²`, from the highest.
+const ATAN_SERIES: [f64; 12] = {
+    let (mut terms, mut index) = ([0.0; 12], 0);
+    while index < terms.len() {
+        terms[index] = 1.0 / (23 - 2 * index) as f64;
+        index += 1;
+    }
+    terms
+};
 
 pub(super) type Function = Box<dyn Fn(&[Value]) -> Value>;
 
@@ -58,10 +68,23 @@ fn math(op: &Math) -> Option<Function> {
         Math::Sqrt => Value::sqrt,
         Math::Sin => Value::sin,
         Math::Cos => Value::cos,
+        Math::Atan => atan,
         Math::Tanh => Value::tanh,
         Math::Erf => Value::erf,
         Math::Floor => Value::floor,
     })
+}
+
+/// Each halving of the angle brings its tangent nearer 0. Below 0.2, twelve terms of the series fill an `f64`.
+#[kernel(crate = "crate")]
+fn atan(x: Value) -> Value {
+    let halved = |tangent: Value| tangent / (1 + (1 + tangent * tangent).sqrt());
+    let is_steep = x.abs() > 1;
+    let small = halved(halved(select(is_steep, 1 / x, x)));
+    let angle = 4
+        * small
+        * ATAN_SERIES.iter().fold(x.like(0), |sum, term| constant(term) - sum * small * small);
+    select(is_steep, select(x < 0, x.like(-FRAC_PI_2), x.like(FRAC_PI_2)) - angle, angle)
 }
 
 #[kernel(crate = "crate")]

@@ -53,6 +53,8 @@ functions! {
     Sin: libm::sin, |x| x.sine(), below MAX_ANGLE;
     /// The cosine. In `f32`, it is within 2 units in the last place.
     Cos: libm::cos, |x| x.cosine(), below MAX_ANGLE;
+    /// The arctangent.
+    Atan: libm::atan, |x| in_f64(x, f64::atan);
     /// The hyperbolic tangent. In `f32`, it is within 2 units in the last place.
     Tanh: libm::tanh, |x| x.hyperbolic_tangent();
     /// The error function. In `f32`, it is within 2 units in the last place.
