@@ -1,24 +1,22 @@
 //! The trigonometric and hyperbolic functions, and the rarer activations.
 //!
-//! All but the arctangent are formulas in other ops, in forms that neither overflow nor lose small values.
+//! They are formulas in other ops, in forms that neither overflow nor lose small values.
 
 use std::f64::consts::LN_2;
 
-use overdub_core::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
-use overdub_core::{Element, Result, Tensor, ensure, size};
-use overdub_kernels::threads;
+use overdub_core::{Result, Tensor, ensure, size};
 
 use super::call::as_floats;
-use super::host::{Elements, expect_floats, with_floats, written};
+use super::host::expect_floats;
 use super::{Kernel, Operator, Setup, one, op, standard};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Log1p", 29, 1..=1, |_| one(|x| x[0].log1p())),
     op("Expm1", 29, 1..=1, |_| one(|x| x[0].expm1())),
     op("Tan", 7, 1..=1, |_| formula(|x| x.sin()? / x.cos())),
-    op("Atan", 7, 1..=1, |_| formula(atan)),
-    op("Asin", 7, 1..=1, |_| formula(|x| atan(&(x / ((1.0 - x)? * (x + 1))?.sqrt())?))),
-    op("Acos", 7, 1..=1, |_| formula(|x| atan(&((1.0 - x)? / (x + 1))?.sqrt()?)? * 2)),
+    op("Atan", 7, 1..=1, |_| formula(Tensor::atan)),
+    op("Asin", 7, 1..=1, |_| formula(|x| (x / ((1.0 - x)? * (x + 1))?.sqrt())?.atan())),
+    op("Acos", 7, 1..=1, |_| formula(|x| ((1.0 - x)? / (x + 1))?.sqrt()?.atan()? * 2)),
     op("Cosh", 9, 1..=1, |_| formula(cosh)),
     op("Sinh", 9, 1..=1, |_| formula(|x| x.tanh()? * cosh(x))),
     op("Asinh", 9, 1..=1, |_| formula(asinh)),
@@ -90,45 +88,4 @@ fn gated(node: &mut Setup<'_>, activation: &str) -> Kernel {
         ensure!(is_alike, Invalid, "the gates and the values differ in shape");
         gates * &x[1]
     })
-}
-
-fn atan(x: &Tensor) -> Result<Tensor> {
-    apply(&Atan, &[x])?.one()
-}
-
-/// The arctangent of floats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Atan;
-
-impl Op for Atan {
-    fn name(&self) -> &str {
-        "atan"
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [x] = exactly(inputs)?;
-        expect_floats(x)?;
-        Ok(Spec::like(x).into())
-    }
-
-    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        /// These take some tens of microseconds, which repays handing them to a thread.
-        const TASK: usize = 1 << 12;
-        let [x] = exactly(inputs)?;
-        with_floats!(x, T => written(x.shape(), x.device(), |out: &mut [T]| {
-            let values = Elements::of(x, T::DTYPE)?;
-            let tasks = values.get::<T>()?.chunks(TASK).zip(out.chunks_mut(TASK));
-            threads::for_each(tasks, |(values, out)| {
-                for (out, value) in out.iter_mut().zip(values) {
-                    *out = value.atan();
-                }
-            });
-            Ok(())
-        }))
-    }
-
-    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let [x] = forward.inputs()?;
-        Ok(Some(Derivative::new().elementwise(0, move |dy| dy / (x.square()? + 1))))
-    }
 }
