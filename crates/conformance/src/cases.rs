@@ -3,7 +3,7 @@
 use overdub_core::adapt::Leaf;
 use overdub_core::op::{
     self, AdamStep, Attention, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad,
-    Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
+    Epilogue, Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
@@ -147,7 +147,7 @@ fn pools(x: &[Tensor], options: Pool) -> Result<Tensor> {
 }
 
 fn with_relu(mut normalize: Normalize) -> Normalize {
-    normalize.relu = true;
+    normalize.epilogue = Epilogue::RELU;
     normalize
 }
 

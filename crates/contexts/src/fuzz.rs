@@ -18,7 +18,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Affine, Binary, Convolution, MatMul, Math, Pooling, Primitive};
+use overdub_core::op::{Binary, Convolution, MatMul, Math, Pooling, Primitive};
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, value_and_grad, vjp, within};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -84,8 +84,7 @@ impl Context for Margins {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, margin) = (call.op(), margin(call)?);
         lock(&self.0).extend(margin);
-        let is_safe =
-            op.is::<Convolution>() || op.is::<MatMul>() || op.is::<Affine>() || op.is::<Pooling>();
+        let is_safe = op.is::<Convolution>() || op.is::<MatMul>() || op.is::<Pooling>();
         if is_safe || only_moves(op) { call.proceed() } else { call.recurse() }
     }
 }

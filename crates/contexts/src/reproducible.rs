@@ -106,12 +106,10 @@ struct Exact(Box<dyn Op>);
 
 impl Exact {
     fn sum(&self, inputs: &[&Tensor], terms: usize, axes: &[Vec<usize>]) -> Result<Tensor> {
-        let (operands, others) = inputs.split_at(axes.len());
-        let (indices, bias): (Vec<&Tensor>, Vec<&Tensor>) =
-            others.iter().partition(|x| !x.dtype().is_float());
+        let (operands, indices) = inputs.split_at(axes.len());
         // A transform wouldn't be exact.
         let run = |operands: &[&Tensor]| {
-            force(Algorithm::Gemm, || apply(&*self.0, &[operands, &indices].concat())?.one())
+            force(Algorithm::Gemm, || apply(&*self.0, &[operands, indices].concat())?.one())
         };
         let bits = ((52 - terms.next_power_of_two().ilog2()) / operands.len() as u32).min(50);
         let count = (precision(inputs[0].dtype()) + EXTRA_BITS).div_ceil(bits);
@@ -148,10 +146,7 @@ impl Exact {
                 pattern.is_nan()?.select(&pattern.full_like(f64::NAN)?, &pattern),
             )?;
         }
-        let shape = |bias: &Tensor| [&[bias.len()], &vec![1; inputs[0].rank() - 2][..]].concat();
-        bias.iter()
-            .try_fold(total, |total, bias| total + bias.cast(DType::F64)?.reshape(shape(bias)))?
-            .cast(inputs[0].dtype())
+        total.cast(inputs[0].dtype())
     }
 }
 

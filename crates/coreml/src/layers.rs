@@ -18,10 +18,10 @@ impl Context for Lower {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let op = call.op();
         let is_whole = [
-            op.is::<Affine>(),
             op.is::<Concat>(),
             op.is::<Convolution>(),
             op.is::<Enlarge>(),
+            op.is::<Fused>(),
             op.is::<Normalize>(),
             op.is::<Pooling>(),
             op.is::<Softmax>(),
@@ -70,11 +70,10 @@ impl Blobs {
         by_op! {
             fused @ Fused { .. } => self.fused(fused, &inputs, shape)?,
             convolution @ Convolution { .. } => self.convolution(convolution, &inputs, None)?,
-            Affine { .. } => self.inner_product(&inputs, inputs.get(2).copied())?,
             MatMul { promotes: false, .. } => self.inner_product(&inputs, None)?,
             pooling @ Pooling { .. } => self.pooling(pooling, x)?,
             reduce @ Reduce { .. } => self.reduce(reduce, x)?,
-            &Normalize { epsilon, relu, .. } => self.normalize(&inputs, epsilon, relu)?,
+            norm @ Normalize { .. } => self.normalize(norm, &inputs)?,
             &Softmax { axis: axis @ 1.., log: false, .. } => self.softmax(&self.name(x)?, axis, shape),
             &Concat { axis: axis @ 1.., .. } => self.concat(&inputs, axis)?,
             &binary @ (Binary::Add | Binary::Sub | Binary::Mul | Binary::Div) => self.binary(binary, x, inputs[1], shape)?,
@@ -136,7 +135,7 @@ impl Blobs {
     }
 
     fn fused(&mut self, op: &Fused, inputs: &[Value<'_>], shape: &[usize]) -> Result<String> {
-        let [bias, residual] = op.terms(inputs);
+        let [bias, residual] = op.epilogue().terms(inputs);
         let mut y = match op.convolution() {
             Some(convolution) => self.convolution(convolution, inputs, bias)?,
             None => self.inner_product(inputs, bias)?,
@@ -148,7 +147,14 @@ impl Blobs {
             }
             None => y,
         };
-        op.activation().into_iter().try_fold(y, |y, activation| self.activation(activation, &y))
+        self.activate(op.epilogue(), y)
+    }
+
+    fn activate(&mut self, epilogue: &Epilogue, y: String) -> Result<String> {
+        match epilogue.activation() {
+            Some(activation) => self.activation(activation, &y),
+            None => Ok(y),
+        }
     }
 
     fn convolution(
@@ -235,15 +241,15 @@ impl Blobs {
         })
     }
 
-    fn normalize(&mut self, inputs: &[Value<'_>], epsilon: f64, relu: bool) -> Result<String> {
+    fn normalize(&mut self, op: &Normalize, inputs: &[Value<'_>]) -> Result<String> {
         let (x, shape) = (self.name(inputs[0])?, inputs[0].shape());
         let by_channel = [&shape[..2], &vec![1; shape.len() - 2]].concat();
         let [mean, variance, weight, bias] =
             [1, 2, 3, 4].map(|input| constant(inputs[input])?.reshape(&by_channel));
-        let scale = (weight? / (variance? + epsilon)?.sqrt())?;
+        let scale = (weight? / (variance? + op.epsilon)?.sqrt())?;
         let scaled = self.adjust(Product, &x, shape, &scale)?;
         let y = self.adjust(Sum, &scaled, shape, &(bias? - mean * &scale)?)?;
-        Ok(if relu { self.curve(&y, Curve::Relu(Empty {})) } else { y })
+        self.activate(&op.epilogue, y)
     }
 
     /// Core ML's own works along the channels. But other programs that read the format take it over the

@@ -34,10 +34,14 @@ fn title(node: Node<'_>) -> String {
     if let Some(chain) = op.downcast_ref::<Chain>() {
         return format!("chain[{}]", listed(chain.steps().map(|(step, _)| step.name().to_owned())));
     }
-    let Some(fused) = op.downcast_ref::<Fused>() else { return op.name().to_owned() };
-    let [bias, residual] = fused.terms(&Vec::from_iter(node.inputs()));
+    let Some(epilogue) =
+        op.downcast_ref().filter(|op: &&Fused| op.is_compiled()).map(Fused::epilogue)
+    else {
+        return op.name().to_owned();
+    };
+    let [bias, residual] = epilogue.terms(&Vec::from_iter(node.inputs()));
     let parts =
-        [bias.map(|_| "bias"), residual.map(|_| "add"), fused.activation().map(|op| op.name())];
+        [bias.map(|_| "bias"), residual.map(|_| "add"), epilogue.activation().map(|op| op.name())];
     match listed(parts.into_iter().flatten().map(str::to_owned)) {
         parts if parts.is_empty() => op.name().to_owned(),
         parts => format!("{}[{parts}]", op.name()),

@@ -140,9 +140,7 @@ fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
         Some(Binary::Pow) if is_fixed(1) => {
             return Ok(uniform(inputs[1])?.map(|exponent| power(&x[0], exponent)));
         }
-        _ if op.is::<MatMul>() || op.is::<Convolution>() => {
-            x.get(2).iter().fold(product(), |sum, bias| sum.plus(bias))
-        }
+        _ if op.is::<MatMul>() || op.is::<Convolution>() => product(),
         _ if (op.is::<Gather>() || op.is::<Scatter>()) && is_fixed(1) => x[0].scaled(UP),
         _ if op.is::<Select>() && is_fixed(0) => x[1].plus(&x[2]),
         // A gradient that stops would be no subgradient.

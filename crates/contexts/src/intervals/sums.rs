@@ -20,6 +20,9 @@ fn growth(terms: usize, x: &Tensor) -> f64 {
 impl Step<'_> {
     pub(super) fn sum(&self) -> Result<Option<Interval>> {
         let (op, x) = (self.call.op(), &self.inputs[0].low);
+        // A kernel may add the bias at any point of its sum, so that is bounded with the product.
+        let biased = op.downcast_ref().filter(|op: &&Fused| *op.epilogue() == Epilogue::BIAS);
+        let op = biased.map_or(op, Fused::product);
         let result = if let Some(Reduce { reduction: Reduction::Sum, axes, .. }) = op.downcast_ref()
         {
             self.linear(axes.iter().map(|&axis| x.shape()[axis]).product())
@@ -31,7 +34,7 @@ impl Step<'_> {
             self.linear(x.shape()[axis])
         } else if let Some(softmax) = op.downcast_ref() {
             self.softmax(softmax)
-        } else if op.downcast_ref() == Some(&MatMul::PLAIN) || op.is::<Affine>() {
+        } else if op.downcast_ref() == Some(&MatMul::PLAIN) {
             self.bilinear(x.size(-1)?)
         } else if let Some(convolution) = op.downcast_ref() {
             self.convolution(convolution)

@@ -30,7 +30,7 @@ pub(super) fn direct(call: Call<'_>) -> Option<u64> {
             ConvPass::InputGrad => inputs[0].len(),
             ConvPass::WeightGrad => inputs[1].len(),
         };
-        outputs * (2 * weight[1..].iter().product::<usize>() + inputs.len() - 2)
+        2 * outputs * weight[1..].iter().product::<usize>()
     } else if let Some(Pooling { options, .. }) = op.downcast_ref() {
         results * options.size().for_axes(inputs[0].rank() - 2).ok()?.iter().product::<usize>()
     } else if op.is::<Reduce>() || op.is::<Locate>() || op.is::<Scatter>() || op.is::<PoolingGrad>()

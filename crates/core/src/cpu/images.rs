@@ -32,8 +32,7 @@ fn vector<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
 }
 
 pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Result<Outputs> {
-    let bias = task.inputs().get(2).map(|bias| vector::<T>(bias)).transpose()?;
-    finished(op, Finish { bias: bias.as_deref(), ..Finish::default() }, task)
+    finished::<T>(op, Finish::default(), task)
 }
 
 /// One pass over the first two inputs. Only the forward pass has a finish.
@@ -111,7 +110,7 @@ fn with_norm<T: Float, R>(
     kernel: impl FnOnce(&Norm<'_, T>) -> Result<R>,
 ) -> Result<R> {
     let [mean, variance, weight, bias] = exactly(parameters)?.map(vector::<T>);
-    kernel(&Norm::new([&mean?, &variance?, &weight?, &bias?], op.epsilon)?.relu(op.relu))
+    kernel(&Norm::new([&mean?, &variance?, &weight?, &bias?], op.epsilon)?.relu(op.has_relu()))
 }
 
 /// The results of batch norm or of its gradient: an image, and two values for each channel.

@@ -142,7 +142,6 @@ impl Backend for Cpu {
             Lstm: Float input => lstm::forward,
             LstmGrad: Float input => lstm::gradient,
             Softmax: Float input => rows::softmax,
-            Affine: Float input => products::affine,
             Fused: Float input => products::fused,
             Attention: Float input if attention::has_forward_kernel => attention::forward,
             AttentionGrad: Float input if attention::has_gradient_kernel => attention::gradient,

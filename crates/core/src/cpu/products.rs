@@ -44,20 +44,15 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
     out.write::<T>(|out| gemm::matmul(&pairs, Finish::default(), out))
 }
 
-pub(super) fn affine<T: Float>(_: &Affine, task: &mut Task<'_>) -> Result<Outputs> {
-    let bias = dense::<T>(task.inputs()[2], &[0])?;
-    finished(Finish { bias: Some(&bias), ..Finish::default() }, FEW_ROWS, task)
-}
-
 pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs> {
-    let [bias, residual] = op.terms(task.inputs());
+    let [bias, residual] = op.epilogue().terms(task.inputs());
     let bias = bias.map(|bias| dense::<T>(bias, &[0])).transpose()?;
     let residual = residual.map(images::image).transpose()?;
     let (bias, residual) = (bias.as_deref(), residual.as_deref());
-    let finish = Finish { bias, residual, activation: op.activation_kernel() };
+    let finish = Finish { bias, residual, activation: op.epilogue().activation_kernel() };
     match op.convolution() {
         Some(convolution) => images::finished(convolution, finish, task),
-        None => finished(finish, usize::MAX, task),
+        None => finished(finish, if op.is_compiled() { usize::MAX } else { FEW_ROWS }, task),
     }
 }
 

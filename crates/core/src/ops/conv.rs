@@ -6,7 +6,7 @@ use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Dims};
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
@@ -75,7 +75,7 @@ pub fn conv_with_bias(
 ) -> Result<Tensor> {
     let (op, weight) = Convolution::new(ConvPass::Forward, x.dims(), weight, options)?;
     match bias {
-        Some(bias) => run(&op, &[x, &weight, bias]),
+        Some(bias) => run(&Fused::conv(op, Epilogue::BIAS), &[x, &weight, bias]),
         None => run(&op, &[x, &weight]),
     }
 }
@@ -132,7 +132,7 @@ fn transposed_shape(
 /// Which of a convolution's three tensors is computed from the other two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ConvPass {
-    /// The output, from the input, the weight and an optional bias.
+    /// The output, from the input and the weight.
     Forward,
     /// The input's gradient, from the output's gradient and the weight.
     InputGrad,
@@ -222,6 +222,18 @@ impl Convolution {
         move |gradient| run(&op, &kept.each_ref().map(|kept| kept.as_ref().unwrap_or(gradient)))
     }
 
+    /// The gradient at each input is another pass.
+    pub(super) fn backward_rules(&self, inputs: [Tensor; 2]) -> Derivative {
+        use ConvPass::{Forward, InputGrad, WeightGrad};
+        let [a, b] = inputs.map(Some);
+        let (for_a, for_b) = match self.pass {
+            Forward => (self.rule(InputGrad, [None, b]), self.rule(WeightGrad, [a, None])),
+            InputGrad => (self.rule(Forward, [None, b]), self.rule(WeightGrad, [None, a])),
+            WeightGrad => (self.rule(InputGrad, [b, None]), self.rule(Forward, [a, None])),
+        };
+        Derivative::new().input(0, for_a).input(1, for_b)
+    }
+
     /// The forward pass as one matrix product for each tap.
     fn by_taps(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         let (slides, groups) = (self.slides(x.shape())?, self.options.groups);
@@ -258,13 +270,7 @@ impl Op for Convolution {
             output = self.options.motion.output_dims(&self.input, &self.weight[2..].into())?;
             output[1] = weight[0];
         }
-        let [a, b] = match *inputs {
-            [x, weight, bias] if self.pass == ConvPass::Forward => {
-                bias.expect("the bias", &self.weight[..1], x)?;
-                [x, weight]
-            }
-            _ => exactly(inputs)?,
-        };
+        let [a, b] = exactly(inputs)?;
         let [a_shape, b_shape, result]: [&[Size]; 3] = match self.pass {
             ConvPass::Forward => [&self.input, weight, &output],
             ConvPass::InputGrad => [&output, weight, &self.input],
@@ -284,32 +290,17 @@ impl Op for Convolution {
         let (a, b) = (inputs[0], inputs[1]);
         // The forward pass is linear in each argument, so its gradient is the same at any point.
         let zeros = |shape: &[usize]| a.scalar(0)?.broadcast_to(shape);
-        let result = match (self.pass, inputs.get(2)) {
-            (ConvPass::Forward, None) => self.by_taps(a, b),
-            (ConvPass::Forward, Some(bias)) => self.by_taps(a, b)? + bias.per_channel(a.rank()),
-            (ConvPass::InputGrad, _) => {
+        let result = match self.pass {
+            ConvPass::Forward => self.by_taps(a, b),
+            ConvPass::InputGrad => {
                 pull_back(&zeros(&self.input_shape())?, a, |x| self.by_taps(x, b))
             }
-            (ConvPass::WeightGrad, _) => {
-                pull_back(&zeros(&self.weight)?, b, |w| self.by_taps(a, w))
-            }
+            ConvPass::WeightGrad => pull_back(&zeros(&self.weight)?, b, |w| self.by_taps(a, w)),
         };
         Ok(Some(result?.into()))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        use ConvPass::{Forward, InputGrad, WeightGrad};
-        let [a, b] = [0, 1].map(|index| Some(forward.inputs[index].clone()));
-        let (for_a, for_b) = match self.pass {
-            Forward => (self.rule(InputGrad, [None, b]), self.rule(WeightGrad, [a, None])),
-            InputGrad => (self.rule(Forward, [None, b]), self.rule(WeightGrad, [None, a])),
-            WeightGrad => (self.rule(InputGrad, [b, None]), self.rule(Forward, [a, None])),
-        };
-        let rule = Derivative::new().input(0, for_a).input(1, for_b);
-        Ok(Some(if forward.inputs.len() == 2 {
-            rule.bilinear()
-        } else {
-            rule.input(2, Tensor::channel_sums)
-        }))
+        Ok(Some(self.backward_rules(forward.inputs()?).bilinear()))
     }
 }

@@ -1,44 +1,43 @@
-//! A convolution or a matrix product with the element-wise ops that follow it, as one op.
+//! A convolution or a matrix product with its epilogue, as one op.
 
-use overdub_kernels::elementwise::activation::Activation as Kernel;
-
+use super::matmul::product_derivative;
 use crate::error::ensure;
-use crate::op::{Activation, ConvPass, Convolution, MatMul, Op, Outputs, Spec, Unary, run};
+use crate::op::{
+    ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Spec, run,
+};
 use crate::{Result, Size, Tensor};
 
-/// `activation(product + bias + residual)`: a composite of the product's two inputs, then any bias,
-/// with one value for each position along axis 1, and then any residual, of the result's shape.
+/// A composite of a product's two inputs, and then those of its [`Epilogue`].
 ///
-/// A back end may take its second input to be weights that it will meet again.
+/// A layer with a bias makes one, whose name is `affine` or `conv`. Those that the compiler makes are `fused_matmul` and
+/// `fused_conv`, and a back end may take their second input to be weights that it will meet again.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Fused {
     convolution: Option<Convolution>,
-    has_bias: bool,
-    has_residual: bool,
-    activation: Option<Box<dyn Op>>,
+    epilogue: Epilogue,
+    is_compiled: bool,
 }
 
 impl Fused {
     /// The product of two matrices.
-    pub fn matmul() -> Self {
-        Self { convolution: None, has_bias: false, has_residual: false, activation: None }
+    pub fn matmul(epilogue: Epilogue) -> Self {
+        Self { convolution: None, epilogue, is_compiled: false }
     }
 
-    /// A convolution, if this is its forward pass.
-    pub fn conv(convolution: &Convolution) -> Option<Self> {
-        let is_forward = convolution.pass == ConvPass::Forward;
-        is_forward.then(|| Self { convolution: Some(convolution.clone()), ..Self::matmul() })
+    /// A convolution, whose pass must be the forward one.
+    pub fn conv(convolution: Convolution, epilogue: Epilogue) -> Self {
+        Self { convolution: Some(convolution), ..Self::matmul(epilogue) }
     }
 
-    /// Whether there is a bias, and whether there is a residual.
-    pub fn adding(self, has_bias: bool, has_residual: bool) -> Self {
-        Self { has_bias, has_residual, ..self }
+    /// The same, as the compiler makes it.
+    pub fn compiled(self) -> Self {
+        Self { is_compiled: true, ..self }
     }
 
-    /// Ends with this op, if it is an activation that can be fused.
-    pub fn ending_with(self, activation: &dyn Op) -> Option<Self> {
-        kernel(activation).map(|_| Self { activation: Some(activation.to_owned()), ..self })
+    /// Whether the compiler made it.
+    pub fn is_compiled(&self) -> bool {
+        self.is_compiled
     }
 
     /// The convolution, unless it is a product of matrices.
@@ -46,36 +45,25 @@ impl Fused {
         self.convolution.as_ref()
     }
 
-    /// The bias and the residual, from among its inputs.
-    pub fn terms<T: Copy>(&self, inputs: &[T]) -> [Option<T>; 2] {
-        let mut rest = inputs.iter().skip(2).copied();
-        [self.has_bias, self.has_residual].map(|has| has.then(|| rest.next()).flatten())
-    }
-
-    /// The activation.
-    pub fn activation(&self) -> Option<&dyn Op> {
-        self.activation.as_deref()
-    }
-
-    pub(crate) fn activation_kernel(&self) -> Option<Kernel> {
-        self.activation().and_then(kernel)
-    }
-
-    fn product(&self) -> &dyn Op {
+    /// The op that its first two inputs go to.
+    pub fn product(&self) -> &dyn Op {
         self.convolution().map_or(&MatMul::PLAIN, |convolution| convolution)
     }
-}
 
-fn kernel(activation: &dyn Op) -> Option<Kernel> {
-    match activation.downcast_ref() {
-        Some(Unary::Relu) => Some(Kernel::Clamp([0.0, f64::INFINITY])),
-        _ => activation.downcast_ref::<Activation>()?.kernel(),
+    /// What follows the product.
+    pub fn epilogue(&self) -> &Epilogue {
+        &self.epilogue
     }
 }
 
 impl Op for Fused {
     fn name(&self) -> &str {
-        if self.convolution.is_some() { "fused_conv" } else { "fused_matmul" }
+        match (self.convolution.is_some(), self.is_compiled) {
+            (false, false) => "affine",
+            (true, false) => "conv",
+            (false, true) => "fused_matmul",
+            (true, true) => "fused_conv",
+        }
     }
 
     fn accumulates(&self) -> bool {
@@ -83,29 +71,36 @@ impl Op for Fused {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let count = 2 + usize::from(self.has_bias) + usize::from(self.has_residual);
+        let count = 2 + self.epilogue.input_count();
         ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());
-        let (specs, x) = (self.product().infer(&inputs[..2])?, inputs[0]);
-        ensure!(
-            self.convolution.is_some() || x.rank() == 2,
-            Invalid,
-            "both factors must be matrices"
-        );
-        let ([bias, residual], shape) = (self.terms(inputs), specs[0].dims());
-        bias.map(|bias| bias.expect("the bias", &shape[1..2], x)).transpose()?;
-        residual.map(|residual| residual.expect("the residual", shape, x)).transpose()?;
+        let pass = self.convolution().map(|convolution| convolution.pass);
+        ensure!(pass.is_some() || inputs[0].rank() == 2, Invalid, "both factors must be matrices");
+        let is_forward = pass.is_none_or(|pass| pass == ConvPass::Forward);
+        ensure!(is_forward, Invalid, "only the forward pass has an epilogue");
+        let specs = self.product().infer(&inputs[..2])?;
+        self.epilogue.check(inputs, specs[0].dims())?;
         Ok(specs)
     }
 
     fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
         let convolution = Some(self.convolution()?.with_sizes(replace));
-        Some(Box::new(Self { convolution, ..self.clone() }))
+        Some(Box::new(Self { convolution, ..*self }))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let ([bias, residual], y) = (self.terms(inputs), run(self.product(), &inputs[..2])?);
-        let y = bias.into_iter().try_fold(y, |y, bias| &y + bias.per_channel(y.rank()))?;
-        let y = residual.into_iter().try_fold(y, |y, residual| y + residual)?;
-        Ok(Some(self.activation().into_iter().try_fold(y, |y, op| run(op, &[&y]))?.into()))
+        Ok(Some(self.epilogue.apply(run(self.product(), &inputs[..2])?, inputs)?.into()))
+    }
+
+    /// A bias keeps nothing for the backward pass, so the forward pass can stay one op.
+    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        if self.epilogue != Epilogue::BIAS || forward.pushes_forward() {
+            return Ok(None);
+        }
+        let [a, b, _] = forward.inputs()?;
+        let rule = match self.convolution() {
+            Some(convolution) => convolution.backward_rules([a, b]),
+            None => product_derivative([a, b]),
+        };
+        Ok(Some(rule.input(2, Tensor::channel_sums)))
     }
 }

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use crate::error::{InOp, ensure};
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, Sizes};
 use crate::{Result, Tensor};
 
@@ -51,11 +51,11 @@ impl Op for MatMul {
         if self.promotes {
             return Ok(None);
         }
-        Ok(Some(of_product(forward.inputs()?).bilinear()))
+        Ok(Some(product_derivative(forward.inputs()?).bilinear()))
     }
 }
 
-fn of_product([a, b]: [Tensor; 2]) -> Derivative {
+pub(super) fn product_derivative([a, b]: [Tensor; 2]) -> Derivative {
     let rule = Derivative::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
     rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))
 }
@@ -111,36 +111,6 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let (weight, leading) = (weight.transpose(0, 1)?, &x.dims()[..x.rank() - 1]);
     let Some(bias) = bias else { return x.matmul(&weight) };
     let rows = x.reshape([size::product(leading), weight.dims()[0]])?;
-    run(&Affine, &[&rows, &weight, bias])?.reshape([leading, bias.dims()].concat())
-}
-
-/// The product of `[m, k]` and `[k, n]`, plus a bias of `[n]`: a composite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Affine;
-
-impl Op for Affine {
-    fn name(&self) -> &str {
-        "affine"
-    }
-
-    fn accumulates(&self) -> bool {
-        true
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [a, b, bias] = exactly(inputs)?;
-        ensure!(a.rank() == 2, Invalid, "both factors must be matrices");
-        bias.expect("the bias", [b.dim(1)?], a)?;
-        MatMul::PLAIN.infer(&[a, b])
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        Ok(Some((inputs[0].matmul(inputs[1]) + inputs[2])?.into()))
-    }
-
-    fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let [a, b, _] = forward.inputs()?;
-        Ok((!forward.pushes_forward()).then(|| of_product([a, b]).input(2, |dy| dy.sum(0))))
-    }
+    run(&Fused::matmul(Epilogue::BIAS), &[&rows, &weight, bias])?
+        .reshape([leading, bias.dims()].concat())
 }

@@ -17,6 +17,7 @@ pub(crate) mod create;
 mod dropout;
 mod einsum;
 pub(crate) mod elementwise;
+mod epilogue;
 mod fused;
 mod grid_sample;
 pub(crate) mod index;
@@ -67,13 +68,13 @@ pub(crate) mod types {
     pub use super::conv::{ConvPass, Convolution};
     pub use super::create::{FromSizes, Progression};
     pub use super::dropout::Dropout;
+    pub use super::epilogue::Epilogue;
     pub use super::fused::Fused;
     pub use super::join::{Concat, Split};
     pub use super::layer_norm::{LayerNorm, LayerNormGrad};
     pub use super::lstm::{Lstm, LstmGrad};
     pub use super::mask::TruePositions;
     pub use super::mask_nan::MaskNan;
-    pub use super::matmul::Affine;
     pub use super::norm::{
         BatchMoments, BatchNorm, BatchNormGrad, BatchNormInputGrad, BatchNormParameterGrad,
         Normalize,

@@ -77,7 +77,7 @@ impl Dnn {
         normalize: Normalize,
     ) -> Result<Option<Outputs>> {
         let inputs = offer.inputs();
-        if normalize.relu || inputs[0].rank() < 3 || inputs[0].shape()[0] > MAX_BATCH {
+        if normalize.has_relu() || inputs[0].rank() < 3 || inputs[0].shape()[0] > MAX_BATCH {
             return Ok(None);
         }
         self.if_trusted(

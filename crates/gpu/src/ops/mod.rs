@@ -43,7 +43,7 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
     let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
     let job = |name| Job { launcher, name, inputs, specs };
     // These make their own offers.
-    let is_product = op.is::<MatMul>() || op.is::<Convolution>();
+    let is_product = op.is::<MatMul>() || op.is::<Convolution>() || op.is::<Fused>();
     if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {
         return Ok(Some(outputs));
     }
@@ -82,7 +82,6 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         ArgSort as "argsort" => index::argsort,
         Softmax as "softmax" => reduce::softmax,
         LogSumExp as "logsumexp" => reduce::log_sum_exp,
-        Affine as "affine" => products::affine,
         Convolution as "conv" => products::convolution,
         Fused as "fused" => products::fused,
         Pooling as "pool" => pooling::forward,

@@ -91,7 +91,8 @@ impl Formula {
 }
 
 impl Formula {
-    fn of_batch(Normalize { epsilon, relu, .. }: Normalize, x: &Tensor) -> Self {
+    fn of_batch(op: Normalize, x: &Tensor) -> Self {
+        let (epsilon, relu) = (op.epsilon, op.has_relu());
         Self { count: (x.len() / x.shape()[1]) as f64, epsilon, relu, is_centred: true }
     }
 

@@ -1,6 +1,6 @@
 //! Matrix products and convolutions, each described as a contraction, unless the driver takes it.
 
-use overdub_core::op::{Affine, ConvPass, Convolution, Fused, MatMul, Op};
+use overdub_core::op::{ConvPass, Convolution, Fused, MatMul, Op};
 use overdub_core::{Result, Tensor};
 
 use super::Job;
@@ -113,12 +113,9 @@ pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
     Ending::default().run(job, Product(None))
 }
 
-pub(super) fn affine(_: &Affine, job: Job<'_>) -> Result<Tensor> {
-    Ending { bias: Some(job.inputs[2]), ..Ending::default() }.run(job, Product(None))
-}
-
 pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
-    let ([bias, residual], activation) = (op.terms(job.inputs), op.activation().map(function));
+    let ([bias, residual], activation) =
+        (op.epilogue().terms(job.inputs), op.epilogue().activation().map(function));
     if matches!(activation, Some(None)) || !job.fits() {
         return Ok(None);
     }
@@ -127,7 +124,7 @@ pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
 }
 
 pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {
-    Ending { bias: job.inputs.get(2).copied(), ..Ending::default() }.run(job, Product(Some(op)))
+    Ending::default().run(job, Product(Some(op)))
 }
 
 /// A convolution's three tensors, any one of which may be a gradient. Until a pass puts them in its own

@@ -1,7 +1,9 @@
 //! Taking the ops that follow a convolution or a matrix product into it.
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Affine, Binary, Convolution, Fused, MatMul, Normalize, View, apply};
+use overdub_core::op::{
+    Binary, ConvPass, Convolution, Epilogue, Fused, MatMul, Normalize, View, apply,
+};
 use overdub_core::{Result, Size, Tensor, size};
 
 use super::pattern::{either, is_private};
@@ -10,7 +12,9 @@ use crate::{Node, Pass, Value, Values};
 /// A product, and what has been found to be added to it.
 #[derive(Clone)]
 struct Product<'a> {
-    op: Fused,
+    /// There is none for a product of matrices.
+    convolution: Option<&'a Convolution>,
+    epilogue: Epilogue,
     factors: [Value<'a>; 2],
     shape: &'a [Size],
     bias: Option<Value<'a>>,
@@ -25,20 +29,32 @@ impl<'a> Product<'a> {
     fn making(y: Value<'a>) -> Option<Self> {
         let node = y.maker()?;
         let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
-        let is_matmul = op.is::<Affine>() || op.downcast_ref() == Some(&MatMul::PLAIN);
-        let op = match op.downcast_ref::<Convolution>() {
-            Some(convolution) => Fused::conv(convolution)?,
-            None => (is_matmul && y.dims().len() == 2).then(Fused::matmul)?,
+        let product = match op.downcast_ref::<Fused>() {
+            Some(fused) => (*fused.epilogue() == Epilogue::BIAS).then(|| fused.product())?,
+            None => op,
         };
+        let convolution =
+            product.downcast_ref().filter(|op: &&Convolution| op.pass == ConvPass::Forward);
+        let is_matmul = product.downcast_ref() == Some(&MatMul::PLAIN) && y.dims().len() == 2;
+        if convolution.is_none() && !is_matmul {
+            return None;
+        }
         let (factors, bias) = ([inputs[0], inputs[1]], inputs.get(2).copied());
-        Some(Self { op, factors, shape: y.dims(), bias, residual: None })
+        Some(Self {
+            convolution,
+            epilogue: Epilogue::NONE,
+            factors,
+            shape: y.dims(),
+            bias,
+            residual: None,
+        })
     }
 
     /// The product that this value holds, through sums and reshapes that nothing else reads.
     fn behind(y: Value<'a>, reach: usize) -> Option<Self> {
         let inner = |x| Self::behind(Some(x).filter(|&x| is_private(x))?, reach.checked_sub(1)?);
         if let Some((View::Reshape { .. }, [x])) = y.made_by() {
-            return inner(x).filter(|product| product.op.convolution().is_none());
+            return inner(x).filter(|product| product.convolution.is_none());
         }
         either(y, Binary::Add, |x, term| inner(x)?.plus(term, y.dims())).or_else(|| Self::making(y))
     }
@@ -57,7 +73,7 @@ impl<'a> Product<'a> {
             return Some(Self { bias: Some(term), ..self });
         }
         (self.residual.is_none() && size::are_same(term.dims(), shape))
-            .then(|| Self { residual: Some(term), ..self })
+            .then_some(Self { residual: Some(term), ..self })
     }
 
     fn apply(&self, new: &Values) -> Result<Tensor> {
@@ -65,8 +81,15 @@ impl<'a> Product<'a> {
         let residual =
             self.residual.map(|residual| new[residual].reshape(self.shape)).transpose()?;
         let inputs = self.factors.iter().map(|&factor| &new[factor]).chain(&bias).chain(&residual);
-        let op = self.op.clone().adding(bias.is_some(), residual.is_some());
-        apply(&op, &Vec::from_iter(inputs))?.one()
+        let epilogue = self.epilogue.adding(bias.is_some(), residual.is_some());
+        apply(&self.op(epilogue).compiled(), &Vec::from_iter(inputs))?.one()
+    }
+
+    fn op(&self, epilogue: Epilogue) -> Fused {
+        match self.convolution {
+            Some(convolution) => Fused::conv(convolution.clone(), epilogue),
+            None => Fused::matmul(epilogue),
+        }
     }
 }
 
@@ -77,7 +100,7 @@ pub fn fuse_products() -> impl Pass {
         let activated = || {
             let x = node.inputs().next().filter(|&x| node.inputs().len() == 1 && is_private(x))?;
             let product = Product::behind(x, Product::REACH)?;
-            Some(Product { op: product.op.clone().ending_with(node.op())?, ..product })
+            Some(Product { epilogue: product.epilogue.ending_with(node.op())?, ..product })
         };
         // A product alone still gains if its weights are constant, because they then stay packed.
         let gains = |product: &Product<'_>| {
@@ -92,7 +115,8 @@ pub fn fuse_products() -> impl Pass {
 pub fn fold_batch_norm() -> impl Pass {
     |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
         let Some((norm, [x, rest @ ..])) = node.matching::<Normalize, 5>() else { return Ok(None) };
-        let Some(Product { op, factors: [input, weights], bias, .. }) = Product::making(x) else {
+        let Some(product @ Product { factors: [input, weights], bias, .. }) = Product::making(x)
+        else {
             return Ok(None);
         };
         let is_constant =
@@ -104,13 +128,11 @@ pub fn fold_batch_norm() -> impl Pass {
         let scale = (scale / (variance + norm.epsilon)?.sqrt())?;
         let bias = (bias.map_or_else(|| -mean, |bias| &new[bias] - mean) * &scale + shift)?;
         let (input, weights) = (&new[input], &new[weights]);
-        let y = match op.convolution() {
-            Some(convolution) => {
-                let by_output = scale.reshape([&[-1], &vec![1; weights.rank() - 1][..]].concat());
-                apply(convolution, &[input, &(weights * by_output)?, &bias])?.one()?
-            }
-            None => (input.matmul(&(weights * scale)?) + bias)?,
+        let by_output = match product.convolution {
+            Some(_) => scale.reshape([&[-1], &vec![1; weights.rank() - 1][..]].concat())?,
+            None => scale,
         };
-        Ok(Some(if norm.relu { y.relu()? } else { y }.into()))
+        let y = apply(&product.op(Epilogue::BIAS), &[input, &(weights * by_output)?, &bias])?;
+        Ok(Some(norm.epilogue.apply(y.one()?, &[])?.into()))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use overdub_core::op::{Affine, Attention, Convolution, Fused, MatMul, View};
+use overdub_core::op::{Attention, Convolution, Fused, MatMul, View};
 use overdub_core::{Device, size};
 
 use super::Step;
@@ -39,7 +39,7 @@ fn work(node: Node<'_>) -> usize {
         () if op.is::<View>() => 0,
         () if op.is::<Attention>() => (inputs[0].usual_len() + results)
             .saturating_mul(inputs[1].dims()[inputs[1].dims().len() - 2].hint() as usize),
-        () if fused.is_some() || op.is::<MatMul>() || op.is::<Affine>() => results
+        () if fused.is_some() || op.is::<MatMul>() => results
             .saturating_mul(last(inputs[0]))
             .max(inputs[1].usual_len().saturating_mul(ELEMENT)),
         () => {

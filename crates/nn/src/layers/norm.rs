@@ -1,7 +1,7 @@
 //! Normalisation layers.
 
 use overdub_core::context::marker;
-use overdub_core::op::{self, Normalize};
+use overdub_core::op::{self, Epilogue, Normalize};
 use overdub_core::ops;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, is_training};
 
@@ -62,7 +62,7 @@ impl BatchNorm {
     /// Follows it with a ReLU, which then takes no time and no memory of its own.
     #[must_use]
     pub fn relu(mut self) -> Self {
-        self.normalize.relu = true;
+        self.normalize.epilogue = Epilogue::RELU;
         self
     }
 

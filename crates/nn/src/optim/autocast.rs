@@ -1,7 +1,7 @@
 //! The context that runs products in 16 bits.
 
 use overdub_core::context::{Call, Context, Outputs, attributed_to, marked};
-use overdub_core::op::{Affine, Attention, Convolution, Fused, MatMul, Op, Spec};
+use overdub_core::op::{Attention, Convolution, Fused, MatMul, Op, Spec};
 use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 
 /// A context that rounds the `f32` inputs of matrix products, convolutions and attention to 16 bits.
@@ -48,11 +48,7 @@ impl Autocast {
 }
 
 fn is_product(op: &dyn Op) -> bool {
-    op.is::<MatMul>()
-        || op.is::<Affine>()
-        || op.is::<Convolution>()
-        || op.is::<Fused>()
-        || op.is::<Attention>()
+    op.is::<MatMul>() || op.is::<Convolution>() || op.is::<Fused>() || op.is::<Attention>()
 }
 
 impl Context for Autocast {

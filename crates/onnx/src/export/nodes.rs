@@ -11,8 +11,7 @@ use crate::tensor::{self, signed};
 
 /// Whether a composite has an operator of its own. Any other is written as its parts.
 pub(super) fn is_writable(op: &dyn Op) -> bool {
-    op.is::<Affine>()
-        || op.is::<ArgSort>()
+    op.is::<ArgSort>()
         || op.is::<Concat>()
         || op.is::<CumSum>()
         || op.is::<Enlarge>()
@@ -23,6 +22,7 @@ pub(super) fn is_writable(op: &dyn Op) -> bool {
         || op.is::<Softmax>()
         || op.is::<Unary>()
         || op.downcast_ref().is_some_and(|&op| activation(op).is_some())
+        || op.downcast_ref().is_some_and(|op: &Fused| *op.epilogue() == Epilogue::BIAS)
         || op.downcast_ref().is_some_and(|op: &LayerNorm| op.centered)
         || op.downcast_ref().is_some_and(|op: &Convolution| op.pass != ConvPass::WeightGrad)
 }
@@ -153,13 +153,16 @@ impl Draft {
                 let rounding = vec![("coordinate_transformation_mode", Text("asymmetric")), ("nearest_mode", Text("floor"))];
                 self.add("Resize", &[x[0], &String::new(), &scales], rounding)
             },
-            Affine { .. } => self.add("Gemm", &x, vec![]),
+            fused @ Fused { .. } => match fused.convolution() {
+                Some(convolution) => self.convolution(convolution, node, &x)?,
+                None => self.add("Gemm", &x, vec![]),
+            },
             &Concat { axis: along, .. } => self.add("Concat", &x, vec![axis(along)]),
             &Softmax { axis: along, log, .. } => self.add(if log { "LogSoftmax" } else { "Softmax" }, &x, vec![axis(along)]),
             &LayerNorm { epsilon, .. } => self.add("LayerNormalization", &x, vec![("epsilon", Float(epsilon))]),
-            &Normalize { epsilon, relu, .. } => {
+            norm @ &Normalize { epsilon, .. } => {
                 let y = self.add("BatchNormalization", &[x[0], x[3], x[4], x[1], x[2]], vec![("epsilon", Float(epsilon))]);
-                if relu { self.add("Relu", &[&y], vec![]) } else { y }
+                if norm.has_relu() { self.add("Relu", &[&y], vec![]) } else { y }
             },
             &ArgSort { axis: along, descending, .. } => {
                 let (count, settings) = (self.dims(&y.dims()[along..=along])?, vec![axis(along), ("largest", Int(descending.into()))]);

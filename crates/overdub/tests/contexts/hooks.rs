@@ -15,7 +15,7 @@ struct Relus(Mutex<Vec<String>>);
 
 impl Context for Relus {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
-        if call.op().name() == "relu" || format!("{:?}", call.op()).contains("relu: true") {
+        if call.op().name() == "relu" || format!("{:?}", call.op()).contains("Some(Relu)") {
             self.0.lock().unwrap().push(call.path());
         }
         call.proceed()

@@ -60,7 +60,7 @@ fn step(kind: usize, [a, b]: [&Tensor; 2], variant: usize) -> Result<Tensor> {
         8 => (conv(a) + b)?.relu(),
         9 => {
             let mut norm = Normalize::new(0.01);
-            norm.relu = variant > 3;
+            norm.epilogue = if variant > 3 { overdub::op::Epilogue::RELU } else { norm.epilogue };
             let (mean, x) = (constant(&[SIDE])?, if axis == 0 { a.clone() } else { conv(a)? });
             op::apply(&norm, &[&x, &mean, &mean.exp()?, &mean.cos()?, &mean.sin()?])?.one()
         }

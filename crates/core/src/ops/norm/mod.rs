@@ -5,7 +5,7 @@ mod passes;
 pub use passes::{BatchMoments, BatchNormInputGrad, BatchNormParameterGrad};
 
 use crate::error::ensure;
-use crate::op::{Binary, Derivative, Forward, Op, Outputs, Spec, apply, exactly, run};
+use crate::op::{Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply, exactly, run};
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
@@ -16,20 +16,30 @@ use crate::{Result, Tensor};
 pub struct Normalize {
     /// What is added to the variance.
     pub epsilon: f64,
-    /// Whether a ReLU follows, in the same pass over memory.
-    pub relu: bool,
+    /// What follows in the same pass over memory, which can only be a ReLU.
+    pub epilogue: Epilogue,
 }
 
 impl Normalize {
-    /// Without a ReLU.
+    /// With no epilogue.
     pub fn new(epsilon: f64) -> Self {
-        Self { epsilon, relu: false }
+        Self { epsilon, epilogue: Epilogue::NONE }
+    }
+
+    /// Whether its epilogue is a ReLU.
+    pub fn has_relu(&self) -> bool {
+        self.epilogue == Epilogue::RELU
     }
 
     /// Checks `x`, and tensors that have one value for each of its channels.
     fn check(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
         let channels = channels(x)?;
         ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
+        ensure!(
+            self.has_relu() || self.epilogue == Epilogue::NONE,
+            Unsupported,
+            "its epilogue can only be a ReLU"
+        );
         per_channel.iter().try_for_each(|values| values.expect("each parameter", [channels], x))
     }
 
@@ -59,7 +69,7 @@ impl Op for Normalize {
         let [x, mean, variance, weight, bias] = exactly(inputs)?;
         let [unit, _] = self.standardize(x, mean, variance)?;
         let y = ((unit * weight.per_channel(x.rank()))? + bias.per_channel(x.rank()))?;
-        Ok(Some(if self.relu { y.relu()? } else { y }.into()))
+        Ok(Some(self.epilogue.apply(y, inputs)?.into()))
     }
 }
 
@@ -182,7 +192,7 @@ impl Backward {
     /// From the inputs of a [`BatchNormGrad`].
     fn new(normalize: Normalize, inputs: [&Tensor; 6]) -> Result<Self> {
         let [x, mean, variance, weight, _, dy] = inputs;
-        let dy = match normalize.relu {
+        let dy = match normalize.has_relu() {
             true => run(&Binary::Gate, &[dy, &run(&normalize, &inputs[..5])?])?,
             false => dy.clone(),
         };

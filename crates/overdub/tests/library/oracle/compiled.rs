@@ -1,7 +1,7 @@
 //! The ops that only compiled graphs and imported models use, and every case through both of those.
 
 use overdub::graph::capture;
-use overdub::op::{self, Binary, Chain, Compare, Fused, Math};
+use overdub::op::{self, Binary, Chain, Compare, Epilogue, Fused, Math};
 use overdub::ops::{self, Conv};
 use overdub::prelude::*;
 
@@ -19,10 +19,11 @@ pub(super) const CASES: &[(&str, Function)] = &[
             .then(&Math::Exp, &[2])?;
         op::apply(&chain.then(&*silu, &[2])?.then(&*select, &[3, 4, 5])?, &[&x[0], &x[1]])?.one()
     }),
-    ("fused_matmul", |x| fused(Fused::matmul(), &*op_of(x, |x| x[0].gelu())?, x)),
+    ("fused_matmul", |x| fused(Fused::matmul, &*op_of(x, |x| x[0].gelu())?, x)),
     ("fused_conv", |x| {
         let conv = op_of(x, |x| ops::conv(&x[0], &x[1], &Conv::new().padding(1)))?;
-        fused(Fused::conv(conv.downcast_ref().unwrap()).unwrap(), &op::Unary::Relu, x)
+        let conv = conv.downcast_ref::<op::Convolution>().unwrap();
+        fused(|epilogue| Fused::conv(conv.clone(), epilogue), &op::Unary::Relu, x)
     }),
 ];
 
@@ -31,9 +32,13 @@ fn op_of(x: &[Tensor], function: Function) -> Result<Box<dyn op::Op>> {
     Ok(capture(&x.to_vec(), |x| function(x))?.nodes().next_back().unwrap().op().to_owned())
 }
 
-fn fused(product: Fused, activation: &dyn op::Op, x: &[Tensor]) -> Result<Tensor> {
-    op::apply(&product.adding(true, true).ending_with(activation).unwrap(), &Vec::from_iter(x))?
-        .one()
+fn fused(
+    product: impl Fn(Epilogue) -> Fused,
+    activation: &dyn op::Op,
+    x: &[Tensor],
+) -> Result<Tensor> {
+    let epilogue = Epilogue::NONE.adding(true, true).ending_with(activation).unwrap();
+    op::apply(&product(epilogue).compiled(), &Vec::from_iter(x))?.one()
 }
 
 /// Each case with its first and second derivatives as one graph, three times so that it runs warm.
