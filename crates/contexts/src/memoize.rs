@@ -19,7 +19,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 
 use overdub_core::context::{Call, Context, Identity, Outputs};
-use overdub_core::op::{Dropout, Spec, Uniform, View};
+use overdub_core::op::{Dropout, Signature, Spec, Uniform, View};
 use overdub_core::{Result, Tensor};
 
 use crate::lock;
@@ -41,7 +41,7 @@ pub struct Memoize {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
     /// Its entry has the results.
-    Call(String, Vec<Identity>),
+    Call(Signature, Vec<Identity>),
     /// Its entry has the first tensor that had these elements.
     Alias(Identity),
     /// The same, by a hash of them.
@@ -180,12 +180,8 @@ impl Memoize {
 impl Context for Memoize {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let Some(key) = self.key(call) else { return call.proceed() };
-        // Two devices may print alike.
-        let fits = |all: &Outputs| {
-            all.iter().zip(call.specs()).all(|(y, spec)| y.device() == spec.device())
-        };
         let mut cache = lock(&self.cache);
-        if let Some(outputs) = cache.get(&key).filter(fits) {
+        if let Some(outputs) = cache.get(&key) {
             cache.hits += 1;
             return Ok(outputs);
         }

@@ -1,6 +1,7 @@
 //! Element types, as run-time values and as Rust types.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,6 +68,17 @@ pub enum Scalar {
     Float(f64),
     /// An integer, or a `bool` as 0 or 1.
     Int(i64),
+}
+
+/// A float counts by its bits, so 0 and -0 differ.
+impl Hash for Scalar {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match *self {
+            Self::Float(value) => (true, value.to_bits()),
+            Self::Int(value) => (false, value.cast_unsigned()),
+        }
+        .hash(state);
+    }
 }
 
 impl fmt::Display for Scalar {

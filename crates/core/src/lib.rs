@@ -13,6 +13,7 @@ mod derivatives;
 mod dtype;
 mod error;
 mod foreign;
+mod identity;
 mod layout;
 #[doc(hidden)]
 pub mod math;
@@ -38,4 +39,4 @@ pub use overdub_derive::Adapt;
 pub use overdub_kernels::release_cached_memory;
 pub use overdub_kernels::threads::{count as threads, set_count as set_threads};
 pub use size::Size;
-pub use tensor::Tensor;
+pub use tensor::{Handles, Tensor};

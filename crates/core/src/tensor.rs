@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::backend::Storage;
 use crate::context::Attachments;
@@ -36,7 +36,7 @@ pub struct Tensor {
 }
 
 /// A layout, with what every op asks of it worked out once. A result shares its input's if it can.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct View {
     pub(crate) layout: Layout,
     len: usize,
@@ -192,7 +192,20 @@ impl Tensor {
     /// a context's data, or whose owner may change it, has none, because caches must skip it.
     pub fn identity(&self) -> Option<Identity> {
         (self.attachments.is_empty() && !cpu::may_change(&self.storage))
-            .then(|| Identity(self.clone()))
+            .then(|| Identity(self.storage.clone(), self.layout().clone()))
+    }
+
+    /// A count of this tensor's clones that doesn't keep it alive.
+    #[doc(hidden)]
+    pub fn handles(&self) -> Handles {
+        Handles(Arc::downgrade(&self.view))
+    }
+
+    /// The same elements, under a handle that isn't among this one's [`handles`](Self::handles).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn uncounted(&self) -> Self {
+        Self { view: Arc::new(View::clone(&self.view)), ..self.clone() }
     }
 
     #[inline]
@@ -271,13 +284,25 @@ impl fmt::Debug for Tensor {
     }
 }
 
+/// What [`Tensor::handles`] returns.
+#[derive(Clone, Debug)]
+#[doc(hidden)]
+pub struct Handles(Weak<View>);
+
+impl Handles {
+    /// How many there are now. A result that shares the tensor's layout counts as one.
+    pub fn count(&self) -> usize {
+        self.0.strong_count()
+    }
+}
+
 /// What [`Tensor::identity`] returns. It keeps the storage alive.
 #[derive(Clone, Debug)]
-pub struct Identity(Tensor);
+pub struct Identity(Storage, Layout);
 
 impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
-        self.0.storage.is(&other.0.storage) && self.0.layout() == other.0.layout()
+        self.0.is(&other.0) && self.1 == other.1
     }
 }
 
@@ -285,6 +310,6 @@ impl Eq for Identity {}
 
 impl Hash for Identity {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.storage.address(), self.0.offset(), self.0.dims()).hash(state);
+        (self.0.address(), self.1.offset, &self.1.shape[..]).hash(state);
     }
 }

@@ -16,7 +16,7 @@ use syn::{
 ///
 /// | Attribute | On | Effect |
 /// |---|---|---|
-/// | `#[adapt(skip)]` | a field | It is cloned, and no adaptor sees inside it |
+/// | `#[adapt(skip)]` | a field | It is cloned, and no adaptor sees inside it. `compile` compares it by `==`. |
 /// | `#[adapt(crate = "path")]` | the type | Replaces `::overdub` in the generated code |
 #[proc_macro_derive(Adapt, attributes(adapt))]
 pub fn derive_adapt(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
@@ -118,9 +118,12 @@ fn arm(
         let walk = format_ident!("__walk");
         values.push(match fields {
             _ if skip => {
+                let label = format!("{own_name}::{name}");
                 let tell = quote! {
-                    use #root::adapt::skipped::Opaque as _;
-                    #root::adapt::skipped::Field(#binding).tell(#walk);
+                    use #root::adapt::skipped::Fallback as _;
+                    let __skipped = #root::adapt::skipped::Field(#binding, #label);
+                    __skipped.compare(#walk);
+                    __skipped.describe(#walk);
                 };
                 quote_spanned!(ty.span()=> { #tell ::core::clone::Clone::clone(#binding) })
             }
@@ -132,7 +135,7 @@ fn arm(
     }
     Ok(quote! {
         #constructor { #(#members: ref #bindings),* } => {
-            __walk.setting(&::core::stringify!(#constructor));
+            __walk.hashed(&::core::stringify!(#constructor));
             ::core::result::Result::Ok(#constructor { #(#members: #values),* })
         }
     })

@@ -83,7 +83,7 @@ enum Slot {
 
 impl Slot {
     fn of(x: &Tensor) -> Self {
-        if is_plain(x) { Self::Constant(x.clone()) } else { Self::Input(x.device().clone()) }
+        if is_plain(x) { Self::Constant(x.uncounted()) } else { Self::Input(x.device().clone()) }
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
-use overdub_core::Tensor;
 use overdub_core::context::{Identity, Site};
 use overdub_core::op::{Op, ReadState, Spec};
 use overdub_core::size::{self, Guard, Size, Symbols};
+use overdub_core::{Handles, Tensor};
 
 use crate::control;
 use crate::deferred::Deferred;
@@ -27,6 +27,8 @@ pub struct Graph {
     pub(crate) updates: Vec<(usize, usize)>,
     /// Running state that has been taken as a constant, and what it was.
     pub(crate) assumptions: Vec<(ReadState, Option<Identity>)>,
+    /// The constants that the function was given, here or in a subgraph. No graph is among their handles.
+    pub(crate) borrowed: Vec<Handles>,
     /// The sizes that the function's argument and its result hold, beside their tensors.
     pub(crate) size_inputs: Vec<Size>,
     pub(crate) size_outputs: Vec<Size>,

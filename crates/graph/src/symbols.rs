@@ -40,11 +40,9 @@ pub(crate) fn has_formulas(op: &dyn Op) -> bool {
     sizes_of(op).into_iter().any(|size| size.constant().is_none())
 }
 
+/// It shares no layout with a tensor, and so isn't among any tensor's handles.
 pub(crate) fn simplified(spec: &Spec) -> Spec {
-    match spec.dims().iter().any(|size| size.is_symbolic()) {
-        true => spec.map_sizes(Size::simplified),
-        false => spec.clone(),
-    }
+    spec.map_sizes(Size::simplified)
 }
 
 impl Graph {

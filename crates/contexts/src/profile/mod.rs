@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 
 use overdub_core::backend::Watch;
 use overdub_core::context::{Backward, Call, Context, Outputs, without_contexts};
+use overdub_core::op::Signature;
 use overdub_core::{Adapt, Device, Result, Tensor};
 use serde_json::json;
 pub use table::{By, Row, Table};
@@ -68,7 +69,7 @@ struct Log {
     events: Vec<Event>,
     /// Each with its bytes.
     live: Vec<(Watch, u64)>,
-    counts: HashMap<String, Option<u64>>,
+    counts: HashMap<(Signature, Vec<Vec<usize>>), Option<u64>>,
 }
 
 fn bytes(len: usize, x: &Tensor) -> u64 {
@@ -99,8 +100,7 @@ impl Profile {
     fn flops(&self, call: Call<'_>) -> Option<u64> {
         flops::direct(call).or_else(|| {
             let Some(signature) = call.op().signature() else { return flops::of_parts(call) };
-            let key =
-                format!("{signature}{:?}", Vec::from_iter(call.inputs().iter().map(|x| x.shape())));
+            let key = (signature, Vec::from_iter(call.inputs().iter().map(|x| x.shape().to_vec())));
             let counts = &mut lock(&self.log).counts;
             if counts.len() == MAX_COUNTS {
                 counts.clear();

@@ -9,30 +9,28 @@ use super::Walk;
 use crate::ops::{Attend, Conv, Padding, PerAxis, Pool, Resize};
 use crate::{Adapt, DType, Device, Result};
 
+/// Each type is followed by what it tells the walk.
 macro_rules! plain {
-    ($($type:ty),*) => {$(
+    ($([$($type:ty),*] |$value:ident, $walk:ident| $tell:expr;)*) => {$($(
         impl Adapt for $type {
-            fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-                walk.setting(self);
+            fn rebuild(&self, $walk: &mut Walk<'_>) -> Result<Self> {
+                let $value = self;
+                $tell;
                 Ok(Clone::clone(self))
             }
         }
-    )*};
+    )*)*};
 }
-plain!(f32, f64, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize, bool, char, ());
-plain!(
-    String,
-    &str,
-    std::path::PathBuf,
-    DType,
-    Device,
-    Attend,
-    Conv,
-    Padding,
-    PerAxis,
-    Pool,
-    Resize
-);
+
+plain! {
+    [i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize] |value, walk| walk.hashed(value);
+    [bool, char, (), String, &str, DType, Attend, Conv, PerAxis, Pool, Resize] |value, walk| walk.hashed(value);
+    [std::path::PathBuf, Device, Padding] |value, walk| walk.setting(value);
+    [f32, f64] |value, walk| {
+        walk.transcribe(&value.to_bits());
+        walk.describe(value)
+    };
+}
 
 impl<T: ?Sized> Adapt for PhantomData<T> {
     fn rebuild(&self, _: &mut Walk<'_>) -> Result<Self> {

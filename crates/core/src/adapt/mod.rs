@@ -33,6 +33,7 @@
 //! ```
 
 mod containers;
+mod outline;
 mod pattern;
 pub(crate) mod state;
 mod summary;
@@ -42,11 +43,12 @@ mod wrappers;
 
 use std::collections::BTreeMap;
 
+pub use outline::{Outline, skipped};
 pub use pattern::is_inside;
 pub use state::State;
 pub use summary::Summary;
 pub(crate) use walk::{FieldPaths, field_paths};
-pub use walk::{Leaf, Role, Walk, lend, lending, outline, skipped, with_sizes};
+pub use walk::{Leaf, Role, Walk, lend, lending, with_sizes};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};

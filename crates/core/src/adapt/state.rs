@@ -110,7 +110,7 @@ impl Adapt for State {
             Invalid,
             "`{path}` is running state, which can't be tied; call one layer twice"
         );
-        walk.setting(&self.is_frozen());
+        walk.hashed(&self.is_frozen());
         if walk.cells == Cells::Mark {
             self.0.lock().frozen = walk.is_frozen();
         }

@@ -2,11 +2,11 @@
 
 use std::any::{Any, type_name};
 use std::collections::HashMap;
-use std::fmt::{self, Debug, Display, Write};
+use std::fmt::{self, Display, Write};
 
 use super::ties::TieLog;
 use super::wrappers::Freeze;
-use super::{State, Summary};
+use super::{Outline, State, Summary};
 use crate::{Adapt, Result, Size, Tensor};
 
 /// What a tensor is to its model.
@@ -90,7 +90,7 @@ pub struct Walk<'a> {
     /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
     pub(super) tie_log: TieLog,
-    outline: Option<String>,
+    pub(super) outline: Option<Outline>,
     fields: Option<FieldPaths>,
     pub(super) summary: Option<Summary>,
 }
@@ -137,9 +137,7 @@ impl<'a> Walk<'a> {
         {
             fields.0.entry(identity(value)).or_insert_with(|| self.path.clone());
         }
-        if let Some(outline) = &mut self.outline {
-            outline.extend([&self.path, ":", type_name::<T>(), ";"]);
-        }
+        self.begin_part(type_name::<T>());
         let first_tie = self.tie_log.len();
         let was_in_struct = self.is_in_struct;
         let rebuilt = value.rebuild(self)?;
@@ -148,13 +146,6 @@ impl<'a> Walk<'a> {
             self.tie_log.end_part(first_tie, type_name::<T>(), &self.path)?;
         }
         Ok(rebuilt)
-    }
-
-    /// Tells of a part that holds no tensor but affects what the value does, for its [`outline`].
-    pub fn setting(&mut self, value: &dyn Debug) {
-        if let Some(outline) = &mut self.outline {
-            _ = write!(outline, "{value:?};");
-        }
     }
 
     /// Gives the value that is being rebuilt a line of this name in a [`Summary`].
@@ -182,7 +173,7 @@ impl<'a> Walk<'a> {
     }
 
     pub(super) fn leaf(&mut self, tensor: &Tensor, state: Option<&State>) -> Result<Tensor> {
-        self.setting(&(tensor.dtype(), tensor.rank(), tensor.device()));
+        self.hashed(&(tensor.dtype(), tensor.rank(), tensor.device()));
         let role = match () {
             () if state.is_some() => Role::State,
             () if !tensor.dtype().is_float() => Role::Discrete,
@@ -223,36 +214,6 @@ pub fn with_sizes<T: Adapt>(
     mut size_adaptor: impl FnMut(Size) -> Size,
 ) -> Result<T> {
     Walk { size_adaptor: Some(&mut size_adaptor), ..Walk::new(&mut adaptor) }.inner(value)
-}
-
-/// Text that tells two values apart by anything but their tensors' elements and sizes: by structure,
-/// ranks, types and plain data. A field with `#[adapt(skip)]` counts only if it is `Debug`.
-pub fn outline(value: &impl Adapt) -> Result<String> {
-    let mut adaptor = unchanged;
-    let mut walk = Walk { outline: Some(String::new()), ..Walk::new(&mut adaptor) };
-    walk.inner(value)?;
-    Ok(walk.outline.unwrap_or_default())
-}
-
-/// Lets derived code pass a skipped field to [`Walk::setting`] if it is `Debug`, and do nothing if not.
-#[doc(hidden)]
-pub mod skipped {
-    use super::{Debug, Walk};
-
-    #[derive(Debug)]
-    pub struct Field<'a, T>(pub &'a T);
-
-    impl<T: Debug> Field<'_, T> {
-        pub fn tell(&self, walk: &mut Walk<'_>) {
-            walk.setting(self.0);
-        }
-    }
-
-    pub trait Opaque {
-        fn tell(&self, _: &mut Walk<'_>) {}
-    }
-
-    impl<T> Opaque for Field<'_, T> {}
 }
 
 /// The path of every part of a model that is still borrowed, by where that part lies.

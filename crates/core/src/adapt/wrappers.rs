@@ -71,7 +71,7 @@ impl<T: Adapt + 'static> Adapt for Tied<T> {
                 Invalid,
                 "`{path}` is frozen in only some of its tied places; to untie a clone of a model, use `deep_clone`"
             );
-            walk.setting(&number);
+            walk.hashed(&number);
             return Ok(Self { value, place });
         }
         let outer = std::mem::replace(&mut walk.tied, true);
@@ -184,7 +184,7 @@ impl<T> Deref for Frozen<T> {
 
 impl<T: Adapt> Adapt for Frozen<T> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
-        walk.setting(&self.freeze);
+        walk.hashed(&self.freeze);
         walk.freezes.push((self.freeze.clone(), walk.path.len()));
         let value = walk.inner(&self.value)?;
         walk.freezes.pop();

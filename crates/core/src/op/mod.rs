@@ -42,7 +42,7 @@ mod in_place;
 mod outputs;
 mod primitive;
 
-use std::any::{Any, type_name};
+use std::any::Any;
 use std::fmt::Debug;
 
 pub use derivative::{Derivative, Forward};
@@ -53,6 +53,7 @@ pub use primitive::*;
 pub use crate::adapt::state::{ReadState, WriteState};
 pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
+pub use crate::identity::Signature;
 pub use crate::ops::scalar::{Accuracy, InOnnx, Properties, Sign, Trend};
 pub use crate::ops::types::*;
 pub use crate::random::keys::{NextKey, SetNextKey};
@@ -112,12 +113,10 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         0
     }
 
-    /// Text that is equal only for ops that do the same, so that a repeated call can be left out.
-    /// The built-in ops have their `Debug` form. Yours has none unless you give it one.
-    fn signature(&self) -> Option<String> {
-        let is_built_in =
-            ["overdub_core::", "overdub_nn::"].map(|name| type_name::<Self>().starts_with(name));
-        (is_built_in.contains(&true) && !self.is_effect()).then(|| format!("{self:?}"))
+    /// A key that is equal only for ops that do the same, so that a repeated call can be left out. With a derived `Hash`,
+    /// it is `Some(Signature::of(self))`. An op that has none is never left out.
+    fn signature(&self) -> Option<Signature> {
+        None
     }
 }
 

@@ -1,6 +1,7 @@
 //! An op's results, and their description before they exist.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -107,6 +108,12 @@ impl PartialEq for Spec {
 }
 
 impl Eq for Spec {}
+
+impl Hash for Spec {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.dims(), self.dtype, &self.device).hash(state);
+    }
+}
 
 /// As in `f32[2, 3] on cpu`.
 impl fmt::Debug for Spec {

@@ -1,11 +1,13 @@
 //! Activation functions, in forms that neither overflow nor lose small values.
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
+use std::hash::{Hash, Hasher};
 
 use overdub_kernels::elementwise::activation as kernels;
 
 use crate::derivatives::pull_back;
 use crate::error::ensure;
+use crate::identity::{Floats, identified_by_value};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, Axis, Result, Tensor, random};
 
@@ -34,6 +36,15 @@ macro_rules! activations {
             fn parts(self, x: &Tensor) -> Result<Tensor> {
                 match (self, x) {
                     $((Self::$variant { $($setting),* }, $x) => $parts,)*
+                }
+            }
+        }
+
+        impl Hash for Activation {
+            fn hash<H: Hasher>(&self, state: &mut H) {
+                std::mem::discriminant(self).hash(state);
+                match *self {
+                    $(Self::$variant { $($setting),* } => [$($setting),*].hash_bits(state),)*
                 }
             }
         }
@@ -128,6 +139,8 @@ impl Activation {
 }
 
 impl Op for Activation {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.label()
     }
@@ -164,7 +177,7 @@ impl Op for Activation {
 }
 
 /// The gradient at an activation's input, from that input and the gradient at its output: a composite.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct ActivationGrad {
     /// The forward op.
@@ -172,6 +185,8 @@ pub struct ActivationGrad {
 }
 
 impl Op for ActivationGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "activation_grad"
     }

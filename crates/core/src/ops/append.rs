@@ -1,10 +1,11 @@
 //! Joining new positions to the end of a tensor that keeps growing, such as a cache of keys.
 
+use crate::identity::identified_by_value;
 use crate::op::{Concat, Op, Outputs, Spec, apply, apply_in_place, exactly};
 use crate::{Axis, Result, Tensor};
 
 /// The composite behind [`Tensor::append`]: a [`Concat`] of two inputs, of which the first may be donated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Append {
     /// The axis that grows.
@@ -12,6 +13,8 @@ pub struct Append {
 }
 
 impl Op for Append {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "append"
     }

@@ -3,7 +3,7 @@
 use overdub_kernels::elementwise::chain::Step;
 
 use crate::error::ensure;
-use crate::op::{Activation, Op, Outputs, Primitive, Spec, run};
+use crate::op::{Activation, Op, Outputs, Primitive, Signature, Spec, run};
 use crate::size::{self, Sizes};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
@@ -60,6 +60,12 @@ fn step(op: &dyn Op, operands: &[usize]) -> Option<Step> {
 impl Op for Chain {
     fn name(&self) -> &str {
         "chain"
+    }
+
+    fn signature(&self) -> Option<Signature> {
+        let steps =
+            self.steps.iter().map(|(op, operands)| Some((op.signature()?, operands.clone())));
+        Some(Signature::of(&steps.collect::<Option<Vec<_>>>()?))
     }
 
     fn accumulates(&self) -> bool {

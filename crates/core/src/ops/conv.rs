@@ -5,6 +5,7 @@ use overdub_kernels::conv::Problem;
 use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::layout::{self, Dims};
 use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, Size};
@@ -141,7 +142,7 @@ pub enum ConvPass {
 }
 
 /// One pass of a convolution: a composite.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Convolution {
     /// What is computed.
@@ -250,6 +251,8 @@ impl Convolution {
 }
 
 impl Op for Convolution {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         match self.pass {
             ConvPass::Forward => "conv",

@@ -4,12 +4,13 @@ use overdub_kernels::{Buffer, Number};
 
 use crate::context::{attributed_to, caller, without_contexts};
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, run};
 use crate::size::{self, Shape, Size};
 use crate::{Adapt, DType, Device, Element, Result, Scalar, Tensor, layout};
 
 /// The primitive that makes a tensor of one value. It has no input.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct Full {
     /// The value.
@@ -26,6 +27,8 @@ impl Full {
 }
 
 impl Op for Full {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "full"
     }
@@ -43,7 +46,7 @@ impl Op for Full {
 }
 
 /// Makes a vector of evenly spaced `i64`s, whose ends vary from call to call. It has no input.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct Progression {
     /// The first element.
@@ -57,6 +60,8 @@ pub struct Progression {
 }
 
 impl Op for Progression {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "arange"
     }
@@ -79,7 +84,7 @@ impl Op for Progression {
 }
 
 /// Makes a tensor of `i64`s on the CPU from sizes that vary from call to call. It has no input.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct FromSizes {
     /// The elements, in row-major order.
@@ -89,6 +94,8 @@ pub struct FromSizes {
 }
 
 impl Op for FromSizes {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "from_sizes"
     }

@@ -1,6 +1,7 @@
 //! Dropout, whose mask is a function of a random key.
 
 use crate::error::ensure;
+use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Op, Outputs, Spec, Uniform, exactly, run};
 use crate::random::keys::{check_key, next_key};
 use crate::{Adapt, DType, Result, Tensor};
@@ -13,7 +14,11 @@ pub struct Dropout {
     pub probability: f64,
 }
 
+hash_with_floats!(Dropout { probability });
+
 impl Op for Dropout {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "dropout"
     }

@@ -1,6 +1,7 @@
 //! Element-wise ops, with their broadcasting and their derivatives.
 
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Binary, Compare, Derivative, Forward, Op, Outputs, Spec, Unary, exactly, run};
 use crate::{DType, Operand, Result, Tensor, size};
 
@@ -10,6 +11,8 @@ fn expect_numbers(x: &Tensor) -> Result<()> {
 }
 
 impl Op for Unary {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.label()
     }
@@ -37,6 +40,8 @@ impl Op for Unary {
 }
 
 impl Op for Binary {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.label()
     }
@@ -118,6 +123,8 @@ fn winner_share(dy: &Tensor, high: &Tensor, low: &Tensor) -> Result<Tensor> {
 }
 
 impl Op for Compare {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.label()
     }
@@ -130,11 +137,13 @@ impl Op for Compare {
 }
 
 /// The primitive behind [`Tensor::select`], of a mask and two values, which all broadcast.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Select;
 
 impl Op for Select {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "select"
     }
@@ -156,7 +165,7 @@ impl Op for Select {
 }
 
 /// The primitive that converts to another type of number, as Rust's `as` does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Cast {
     /// The result's type, which is never `bool`.
@@ -164,6 +173,8 @@ pub struct Cast {
 }
 
 impl Op for Cast {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "cast"
     }

@@ -9,7 +9,7 @@ use crate::{Result, Size, Tensor};
 ///
 /// The bias has one value for each position along axis 1, and the residual has the shape of `y`. They are an op's
 /// last inputs, in that order.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 #[must_use]
 pub struct Epilogue {
     has_bias: bool,
@@ -17,7 +17,7 @@ pub struct Epilogue {
     activation: Option<Nonlinearity>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Nonlinearity {
     Relu,
     Other(Activation),

@@ -2,6 +2,7 @@
 
 use super::matmul::product_derivative;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{
     ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Spec, run,
 };
@@ -11,7 +12,7 @@ use crate::{Result, Size, Tensor};
 ///
 /// A layer with a bias makes one, whose name is `affine` or `conv`. Those that the compiler makes are `fused_matmul` and
 /// `fused_conv`, and a back end may take their second input to be weights that it will meet again.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 #[must_use]
 pub struct Fused {
     convolution: Option<Convolution>,
@@ -57,6 +58,8 @@ impl Fused {
 }
 
 impl Op for Fused {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         match (self.convolution.is_some(), self.is_compiled) {
             (false, false) => "affine",

@@ -2,12 +2,13 @@
 
 use super::create::progression;
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::size::{self, Size};
 use crate::{Axes, Axis, DType, Result, Tensor};
 
 /// The primitive behind [`Tensor::gather`], of a table and `i64` indices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Gather {
     /// The axis that is indexed.
@@ -15,6 +16,8 @@ pub struct Gather {
 }
 
 impl Op for Gather {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "gather"
     }
@@ -40,7 +43,7 @@ impl Op for Gather {
 }
 
 /// The primitive behind [`Tensor::scatter`], of values and `i64` indices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Scatter {
     /// The axis that is indexed.
@@ -50,6 +53,8 @@ pub struct Scatter {
 }
 
 impl Op for Scatter {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "scatter"
     }

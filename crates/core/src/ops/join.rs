@@ -5,12 +5,13 @@ use std::borrow::Borrow;
 use super::create::positions;
 use super::view::within;
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::size::{self, Shape, Size, Span, resized};
 use crate::{Axis, Result, Scalar, Tensor};
 
 /// The composite behind [`concat`](fn@concat), of one input or more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Concat {
     /// The axis that they are joined along.
@@ -18,6 +19,8 @@ pub struct Concat {
 }
 
 impl Op for Concat {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "concat"
     }
@@ -62,7 +65,7 @@ impl Op for Concat {
 }
 
 /// The composite behind [`Tensor::split`]. Its gradient is one copy, where slices would need one each.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Split {
     /// The axis that is cut.
@@ -72,6 +75,8 @@ pub struct Split {
 }
 
 impl Op for Split {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "split"
     }

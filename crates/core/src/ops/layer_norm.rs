@@ -4,6 +4,7 @@ use overdub_kernels::layer_norm::Scaling;
 
 use crate::derivatives::pull_back;
 use crate::error::ensure;
+use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::{Keep, Result, Tensor, size};
 
@@ -16,6 +17,8 @@ pub struct LayerNorm {
     /// Whether the mean is subtracted first. RMS norm doesn't.
     pub centered: bool,
 }
+
+hash_with_floats!(LayerNorm { epsilon; centered });
 
 impl LayerNorm {
     pub(crate) fn scaling(self) -> Scaling {
@@ -45,6 +48,8 @@ impl LayerNorm {
 }
 
 impl Op for LayerNorm {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         if self.centered { "layer_norm" } else { "rms_norm" }
     }
@@ -77,7 +82,7 @@ impl Op for LayerNorm {
 
 /// The gradients at the three inputs of a [`LayerNorm`]: a composite of `x`, the weight, and the
 /// gradient at its output.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct LayerNormGrad {
     /// The forward op.
@@ -85,6 +90,8 @@ pub struct LayerNormGrad {
 }
 
 impl Op for LayerNormGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "layer_norm_grad"
     }

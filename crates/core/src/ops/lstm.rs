@@ -3,6 +3,7 @@
 use super::stack;
 use crate::derivatives::vjp;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
 use crate::{Result, Tensor};
 
@@ -12,7 +13,7 @@ use crate::{Result, Tensor};
 ///
 /// Its results are each step's hidden values, the last of those, and the last cell, and then what its
 /// gradient needs: the cell before each step, and each step's gates before their activations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Lstm {
     /// Whether it runs from the last step to the first.
@@ -54,6 +55,8 @@ impl Lstm {
 }
 
 impl Op for Lstm {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "lstm_steps"
     }
@@ -114,7 +117,7 @@ impl Op for Lstm {
 
 /// The gradients at an [`Lstm`]'s terms, first hidden values and first cell: a composite of its weight,
 /// its last two results, and the gradients at its first three.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct LstmGrad {
     /// The forward op.
@@ -122,6 +125,8 @@ pub struct LstmGrad {
 }
 
 impl Op for LstmGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "lstm_steps_grad"
     }

@@ -2,15 +2,18 @@
 
 use crate::context::without_contexts;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, DType, Result, Size, Tensor, size};
 
 /// The row-major positions at which one input of bools is true, as a vector of `i64`s. It runs on the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct TruePositions;
 
 impl Op for TruePositions {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "true_positions"
     }

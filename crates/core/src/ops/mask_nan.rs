@@ -3,16 +3,19 @@
 //! In `select(x > 0, log(x), x)`, the branch that isn't chosen at `x = 0` gets a gradient of zero, and has
 //! an infinite slope. It adds nothing to the result, so it must add nothing to the derivative.
 
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor, cpu, size};
 
 /// A product with 0 in place of each NaN whose factor was 0: a composite of the product and that factor,
 /// which broadcasts to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MaskNan;
 
 impl Op for MaskNan {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "mask_nan"
     }

@@ -1,12 +1,13 @@
 //! Matrix products.
 
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, Sizes};
 use crate::{Result, Tensor};
 
 /// The primitive product of `[…, m, k]` and `[…, k, n]`, whose leading axes are the same.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MatMul {
     /// Whether the product of 16-bit factors stays in the `f32` that it is summed in. A back end that
@@ -25,6 +26,8 @@ impl MatMul {
 }
 
 impl Op for MatMul {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "matmul"
     }

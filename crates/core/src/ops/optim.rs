@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::context::without_contexts;
 use crate::error::ensure;
+use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Op, Outputs, Spec, exactly};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
@@ -68,11 +69,6 @@ impl Op for RequireFinite {
         }
         Ok(Some(Self::result(values)?.into()))
     }
-
-    /// Each has an outcome of its own, so none stands for another.
-    fn signature(&self) -> Option<String> {
-        None
-    }
 }
 
 /// One step of Adam: a composite whose results are the new weights, running mean and running square.
@@ -90,6 +86,8 @@ pub struct AdamStep {
     pub decay: f64,
 }
 
+hash_with_floats!(AdamStep { betas, epsilon, decay });
+
 impl AdamStep {
     /// From its parts.
     pub fn new(betas: [f64; 2], epsilon: f64, decay: f64) -> Self {
@@ -104,6 +102,8 @@ impl AdamStep {
 }
 
 impl Op for AdamStep {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "adam_step"
     }
@@ -149,6 +149,8 @@ pub struct SgdStep {
     pub nesterov: bool,
 }
 
+hash_with_floats!(SgdStep { momentum; nesterov });
+
 impl SgdStep {
     /// From its parts.
     pub fn new(momentum: f64, nesterov: bool) -> Self {
@@ -157,6 +159,8 @@ impl SgdStep {
 }
 
 impl Op for SgdStep {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "sgd_step"
     }

@@ -2,11 +2,12 @@
 
 use super::create::{positions, table};
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axis, DType, Result, Size, Tensor};
 
 /// The composite behind [`Tensor::argsort`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct ArgSort {
     /// The axis.
@@ -34,6 +35,8 @@ impl ArgSort {
 }
 
 impl Op for ArgSort {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "argsort"
     }
@@ -99,7 +102,7 @@ impl Tensor {
 }
 
 /// The composite behind [`Tensor::cumsum`], of one input of numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct CumSum {
     /// The axis.
@@ -107,6 +110,8 @@ pub struct CumSum {
 }
 
 impl Op for CumSum {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "cumsum"
     }

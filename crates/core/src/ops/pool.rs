@@ -6,6 +6,7 @@ use super::create::positions;
 use super::window::{Motion, PerAxis, Slide, step_setters, total};
 use crate::derivatives::pull_back;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::layout::Dims;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor, size};
@@ -99,7 +100,7 @@ pub enum PoolKind {
 }
 
 /// Pools one input: a composite.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Pooling {
     /// How a window is summarised.
@@ -159,6 +160,8 @@ fn mean_along(x: &Tensor, axis: usize, slide: &Slide, count_padding: bool) -> Re
 }
 
 impl Op for Pooling {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         if self.kind == PoolKind::Max { "max_pool" } else { "avg_pool" }
     }
@@ -187,7 +190,7 @@ impl Op for Pooling {
 }
 
 /// The gradient at a pooling's input, from that input and the gradient at its output: a composite.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PoolingGrad {
     /// The forward op.
@@ -195,6 +198,8 @@ pub struct PoolingGrad {
 }
 
 impl Op for PoolingGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         if self.pooling.kind == PoolKind::Max { "max_pool_grad" } else { "avg_pool_grad" }
     }

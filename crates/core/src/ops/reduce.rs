@@ -2,6 +2,7 @@
 
 use super::mask_nan;
 use crate::error::{InOp, ensure};
+use crate::identity::{hash_with_floats, identified_by_value};
 use crate::layout;
 use crate::op::{
     Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
@@ -10,7 +11,7 @@ use crate::size::{self, Size, Sizes};
 use crate::{Axes, Axis, DType, Keep, Result, Tensor};
 
 /// Reduces some axes of one input to size 1. `Prod` is a composite, and the rest are primitives.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Reduce {
     /// How elements are combined.
@@ -20,6 +21,8 @@ pub struct Reduce {
 }
 
 impl Op for Reduce {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.reduction.label()
     }
@@ -82,7 +85,7 @@ impl Op for Reduce {
 }
 
 /// The primitive that finds an extreme along one axis, which it reduces to size 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Locate {
     /// Which extreme. The first NaN wins, or else the first of equals.
@@ -92,6 +95,8 @@ pub struct Locate {
 }
 
 impl Op for Locate {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.extreme.label()
     }
@@ -104,7 +109,7 @@ impl Op for Locate {
 }
 
 /// The composite behind [`Tensor::logsumexp`], which reduces some axes of one input to size 1.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct LogSumExp {
     /// The axes, without repeats.
@@ -112,6 +117,8 @@ pub struct LogSumExp {
 }
 
 impl Op for LogSumExp {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "logsumexp"
     }
@@ -140,7 +147,11 @@ pub struct Root {
     pub degree: f64,
 }
 
+hash_with_floats!(Root { degree });
+
 impl Op for Root {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "root"
     }

@@ -4,6 +4,7 @@ use super::PerAxis;
 use super::create::{positions, table};
 use super::window::{spatial_axes, total};
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, Device, Result, Tensor};
 
@@ -109,7 +110,7 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
 }
 
 /// [`resize`] to whole multiples with the nearest pixel, which repeats each.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 #[non_exhaustive]
 pub struct Enlarge {
     /// How many times, along each spatial axis.
@@ -124,6 +125,8 @@ impl Enlarge {
 }
 
 impl Op for Enlarge {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "enlarge"
     }

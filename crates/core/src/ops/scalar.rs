@@ -7,6 +7,7 @@ use std::ops::Neg;
 
 use overdub_kernels::elementwise as kernels;
 
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
@@ -182,6 +183,8 @@ impl Math {
 }
 
 impl Op for Math {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         self.label()
     }

@@ -2,6 +2,7 @@
 
 use super::mask_nan;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axis, DType, Keep, Result, Tensor, size};
 
@@ -9,7 +10,7 @@ use crate::{Axis, DType, Keep, Result, Tensor, size};
 pub const IGNORED_CLASS: i64 = -100;
 
 /// Softmax or its logarithm, of one input: a composite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Softmax {
     /// The axis along which the results sum to 1.
@@ -19,6 +20,8 @@ pub struct Softmax {
 }
 
 impl Op for Softmax {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         if self.log { "log_softmax" } else { "softmax" }
     }
@@ -78,11 +81,13 @@ impl Tensor {
 }
 
 /// The composite behind [`cross_entropy`], of logits and `i64` classes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct CrossEntropy;
 
 impl Op for CrossEntropy {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "cross_entropy"
     }

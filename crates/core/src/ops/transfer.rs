@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use overdub_kernels::Buffer;
 
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::layout::Layout;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::{Adapt, Device, Result, Tensor};
 
 /// Copies its inputs to a device, with one result for each. Views of one storage share one copy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Transfer {
     /// Where the results are.
@@ -18,6 +19,8 @@ pub struct Transfer {
 }
 
 impl Op for Transfer {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "to"
     }

@@ -2,13 +2,14 @@
 
 use super::create::progression;
 use crate::error::{InOp, ensure};
+use crate::identity::identified_by_value;
 use crate::layout::{self, Dims, Layout};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, NewShape, Position, Shape, Size, Sizes, Span};
 use crate::{Axes, Axis, Result, Tensor};
 
 /// A rearrangement of one input. The core runs these itself, for every device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum View {
     /// The same elements in row-major order. It copies if no strides can express that.
@@ -46,6 +47,8 @@ pub enum View {
 }
 
 impl Op for View {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         match self {
             Self::Reshape { .. } => "reshape",
@@ -159,11 +162,13 @@ impl Op for View {
 }
 
 /// The primitive that copies a view into new row-major storage. Only back ends see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Contiguous;
 
 impl Op for Contiguous {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "contiguous"
     }

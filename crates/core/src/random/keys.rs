@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use crate::context::{Birthplace, Handle, marked, marker};
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
 use crate::size::{self, Size};
 use crate::{DType, Device, Result, Tensor};
@@ -194,7 +195,7 @@ pub(crate) fn check_key(key: &Tensor) -> Result<()> {
 ///
 /// Block `i` is Philox 4×32-10 of the counter `(i, position)` under the key `seed`, low words first.
 /// An `f32` is the top 24 bits of one word, and an `f64` the top 53 of two, the first being the low.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Uniform {
     /// The result's shape.
@@ -204,6 +205,8 @@ pub struct Uniform {
 }
 
 impl Op for Uniform {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "uniform"
     }

@@ -106,7 +106,7 @@ pub(crate) fn with_skeleton<T: Adapt, U: Adapt>(
         recorder.size_outputs(flat.sizes);
         Ok::<_, overdub_core::Error>(skeleton)
     })?;
-    let graph = recorder.finish()?;
+    let graph = Graph { borrowed: recorder.borrowed(), ..recorder.finish()? };
     ensure!(
         !recorder.has_placeholders(),
         Captured,

@@ -9,7 +9,7 @@ use overdub_core::context::{
 };
 use overdub_core::op::{Op, Spec};
 use overdub_core::size::{Guard, Origin, Symbols};
-use overdub_core::{Result, Size, Tensor, within};
+use overdub_core::{Handles, Result, Size, Tensor, within};
 
 use super::examples::{Example, Examples};
 use super::sizes::{self, Followed};
@@ -19,6 +19,8 @@ use crate::{Graph, lock};
 pub(crate) struct Recorder {
     this: Weak<Self>,
     symbols: Symbols,
+    /// See [`Graph::borrowed`]. Bodies add to that of the graph around them.
+    borrowed: Arc<Mutex<Vec<Handles>>>,
     pub(super) draft: Mutex<Draft>,
 }
 
@@ -46,9 +48,13 @@ struct Current(Weak<Recorder>);
 impl Recorder {
     /// One that goes on from `graph`, which has no values yet.
     pub(crate) fn new(graph: Graph) -> Arc<Self> {
+        Self::sharing(graph, Arc::default())
+    }
+
+    fn sharing(graph: Graph, borrowed: Arc<Mutex<Vec<Handles>>>) -> Arc<Self> {
         let symbols = graph.symbols.clone();
         let draft = Mutex::new(Draft { graph, ..Draft::default() });
-        Arc::new_cyclic(|this| Self { this: this.clone(), symbols, draft })
+        Arc::new_cyclic(|this| Self { this: this.clone(), symbols, borrowed, draft })
     }
 
     /// The one that an op made here would reach.
@@ -58,12 +64,13 @@ impl Recorder {
 
     /// One for the body of a control-flow op in this graph.
     pub(crate) fn for_body(&self) -> Arc<Self> {
-        Self::new(Graph {
+        let graph = Graph {
             symbols: self.symbols.clone(),
             is_body: true,
             first_symbol: self.symbols.age(),
             ..Graph::default()
-        })
+        };
+        Self::sharing(graph, Arc::clone(&self.borrowed))
     }
 
     pub(crate) fn symbols(&self) -> &Symbols {
@@ -120,6 +127,11 @@ impl Recorder {
         let Draft { mut graph, lifted, .. } = std::mem::take(&mut *lock(&self.draft));
         graph.inputs.extend(lifted.into_iter().map(|(_, value)| (String::new(), value)));
         graph.finished()
+    }
+
+    /// The constants that it and its bodies have been given.
+    pub(crate) fn borrowed(&self) -> Vec<Handles> {
+        std::mem::take(&mut lock(&self.borrowed))
     }
 
     /// The tensors from outside that a body has used.
@@ -226,7 +238,8 @@ impl Recorder {
             self.add_input(draft, spec, Example::Like(tensor.clone()))?;
             draft.lifted.push((tensor.clone(), value));
         } else {
-            draft.graph.add_value(spec, Source::Constant(tensor.clone()));
+            lock(&self.borrowed).push(tensor.handles());
+            draft.graph.add_value(spec, Source::Constant(tensor.uncounted()));
         }
         draft.constants.extend(identity.map(|identity| (identity, value)));
         Ok(value)

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use overdub_core::adapt::{Leaf, Role, outline};
+use overdub_core::adapt::{Leaf, Outline, Role};
+use overdub_core::context::is_intercepted;
 use overdub_core::size::{Binding, Origin, Symbols};
-use overdub_core::{Adapt, Result, Tensor, is_training, threads};
+use overdub_core::{Adapt, Handles, Result, Tensor, ensure, is_training, threads};
 
 use crate::capture::with_skeleton;
 use crate::flat::Flat;
@@ -25,20 +26,35 @@ pub(super) struct Cache<'a, U> {
 }
 
 pub(super) struct Entry<U> {
-    key: Key,
-    /// The shapes of the argument that it was captured with.
-    shapes: Vec<Vec<i64>>,
-    /// The position and the axis of each size that was left open.
-    open: HashSet<[usize; 2]>,
+    key: Arc<Key>,
+    sizes: Arc<Sizes>,
+    /// The tensors that the function closed over, each with the number of handles that it had then.
+    borrowed: Vec<(Handles, usize)>,
     pub(super) plan: Arc<Plan>,
     /// The result, with empty tensors.
     pub(super) skeleton: U,
 }
 
+struct Sizes {
+    /// The shapes of the argument that a plan was captured with.
+    shapes: Vec<Vec<i64>>,
+    /// The position and the axis of each size that was left open.
+    open: HashSet<[usize; 2]>,
+}
+
+impl<U> Entry<U> {
+    /// The function borrows what it closes over, so that can only lose a handle if it lies behind a lock, or if the
+    /// handle was another's. The first means that the function would now read something else.
+    fn is_up_to_date(&self) -> Result<bool> {
+        let is_held = self.borrowed.iter().all(|(handles, count)| handles.count() >= *count);
+        Ok(is_held && self.plan.graph().is_up_to_date()?)
+    }
+}
+
 /// All that a plan depends on, apart from sizes.
 #[derive(PartialEq)]
 struct Key {
-    outline: String,
+    outline: Outline,
     is_training: bool,
     threads: usize,
 }
@@ -62,14 +78,41 @@ impl<'a, U> Cache<'a, U> {
 /// The search for one call's plan. A plan may turn out not to fit part of the way through its run.
 pub(super) struct Search<'s, 'a, U> {
     cache: &'s Cache<'a, U>,
+    key: Arc<Key>,
     tried: Vec<Arc<Entry<U>>>,
     /// Whether a plan has been made for this very argument, so that no other could fit better.
     pub(super) is_exhausted: bool,
 }
 
 impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
-    pub(super) fn new(cache: &'s Cache<'a, U>) -> Self {
-        Self { cache, tried: Vec::new(), is_exhausted: false }
+    /// It is an error if no plan could be trusted for `argument`.
+    pub(super) fn new(cache: &'s Cache<'a, U>, argument: &impl Adapt) -> Result<Self> {
+        let outline = Outline::of(argument)?;
+        let opaque = outline.opaque_field();
+        ensure!(
+            opaque.is_none(),
+            Unsupported,
+            "arguments {}",
+            super::cannot_compare(opaque.unwrap_or_default())
+        );
+        Ok(Self::with(cache, outline))
+    }
+
+    /// There is none if the function must run as it is written.
+    pub(super) fn unless_eager(
+        cache: &'s Cache<'a, U>,
+        argument: &impl Adapt,
+    ) -> Result<Option<Self>> {
+        if is_intercepted() {
+            return Ok(None);
+        }
+        let outline = Outline::of(argument)?;
+        Ok(outline.opaque_field().is_none().then(|| Self::with(cache, outline)))
+    }
+
+    fn with(cache: &'s Cache<'a, U>, outline: Outline) -> Self {
+        let key = Arc::new(Key { outline, is_training: is_training(), threads: threads() });
+        Self { cache, key, tried: Vec::new(), is_exhausted: false }
     }
 
     /// The next plan whose guards hold for `argument`, which `flat` is the parts of.
@@ -79,37 +122,41 @@ impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
         flat: &Flat,
         function: impl FnOnce(&T) -> Result<U>,
     ) -> Result<(Arc<Entry<U>>, Binding)> {
-        let key =
-            Key { outline: outline(argument)?, is_training: is_training(), threads: threads() };
-        let alike = Vec::from_iter(
-            lock(&self.cache.recent).iter().filter(|entry| entry.key == key).cloned(),
-        );
+        let mut alike = lock(&self.cache.recent).clone();
+        alike.retain(|entry| entry.key == self.key);
+        let sizes = Vec::from_iter(alike.iter().map(|entry| Arc::clone(&entry.sizes)));
         let bind = |plan: &Plan| {
             let mut binding = Binding::default();
             plan.bind(&flat.tensors, &flat.sizes, &mut binding).map(|()| binding)
         };
-        let (mut found, mut outdated) = (None, Vec::new());
-        for entry in
-            alike.iter().filter(|entry| !self.tried.iter().any(|tried| Arc::ptr_eq(tried, entry)))
-        {
-            if !entry.plan.graph().is_up_to_date()? {
-                outdated.push(entry);
+        let mut found = None;
+        for entry in alike {
+            if self.tried.iter().any(|tried| Arc::ptr_eq(tried, &entry)) {
+                continue;
+            }
+            if !entry.is_up_to_date()? {
+                lock(&self.cache.recent).retain(|other| !Arc::ptr_eq(other, &entry));
             } else if let Ok(binding) = bind(&entry.plan) {
-                found = Some((Arc::clone(entry), binding));
+                found = Some((entry, binding));
                 break;
             }
         }
         let (entry, binding) = match found {
             Some(found) => found,
             None => {
-                let entry = self.cache.compile(key, &alike, argument, &flat.tensors, function)?;
+                let entry = self.cache.compile(
+                    Arc::clone(&self.key),
+                    &sizes,
+                    argument,
+                    &flat.tensors,
+                    function,
+                )?;
                 self.is_exhausted = true;
                 bind(&entry.plan).map(|binding| (entry, binding))?
             }
         };
         let mut recent = lock(&self.cache.recent);
-        recent
-            .retain(|other| !outdated.iter().chain([&&entry]).any(|gone| Arc::ptr_eq(gone, other)));
+        recent.retain(|other| !Arc::ptr_eq(other, &entry));
         recent.insert(0, Arc::clone(&entry));
         recent.truncate(MAX_PLANS);
         self.tried.push(Arc::clone(&entry));
@@ -121,8 +168,8 @@ impl<U: Adapt> Cache<'_, U> {
     /// The floats of a struct are probably weights, so their sizes are only left open once they have been seen to change.
     fn compile<T: Adapt>(
         &self,
-        key: Key,
-        alike: &[Arc<Entry<U>>],
+        key: Arc<Key>,
+        alike: &[Arc<Sizes>],
         argument: &T,
         tensors: &[Tensor],
         function: impl FnOnce(&T) -> Result<U>,
@@ -132,7 +179,7 @@ impl<U: Adapt> Cache<'_, U> {
         );
         let mut open = HashSet::new();
         let size_of = |symbols: &Symbols, leaf: Leaf<'_>, position: usize, axis: usize| {
-            let has_changed = |earlier: &Arc<Entry<U>>| {
+            let has_changed = |earlier: &Arc<Sizes>| {
                 earlier.open.contains(&[position, axis])
                     || earlier.shapes[position][axis] != shapes[position][axis]
             };
@@ -149,6 +196,17 @@ impl<U: Adapt> Cache<'_, U> {
         self.compilations.fetch_add(1, Ordering::Relaxed);
         let (graph, skeleton) = with_skeleton(argument, size_of, function)?;
         let plan = Arc::new((self.rewrite)(&graph)?.plan());
-        Ok(Arc::new(Entry { key, shapes, open, plan, skeleton }))
+        let counted = graph.borrowed.into_iter().map(|handles| (handles.count(), handles));
+        let borrowed = counted
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, handles)| (handles, count))
+            .collect();
+        Ok(Arc::new(Entry {
+            key,
+            sizes: Arc::new(Sizes { shapes, open }),
+            borrowed,
+            plan,
+            skeleton,
+        }))
     }
 }

@@ -10,7 +10,6 @@ use std::sync::Arc;
 pub use argument::Argument;
 use cache::{Cache, Search};
 pub use mutable::{CompiledMut, compile_mut};
-use overdub_core::context::is_intercepted;
 use overdub_core::{Adapt, Result};
 
 use crate::flat::Flat;
@@ -18,16 +17,24 @@ use crate::{Graph, Plan};
 
 /// A faster form of `function`, which [`call`](Compiled::call) runs.
 ///
-/// `function` is [captured](crate::capture) once for each [`outline`](overdub_core::adapt::outline) of its argument, in and
+/// `function` is [captured](crate::capture) once for each [`Outline`](overdub_core::adapt::Outline) of its argument, in and
 /// out of training, with the argument's sizes left [open](overdub_core::size). Whatever else it reads then is fixed from
-/// there on, apart from running state and random keys. The tensors that it closes over are constants, so a model
+/// there on, apart from running state and random keys, and tensors that are replaced behind a lock. The tensors that it closes over are constants, so a model
 /// that it borrows has its batch norm folded, while one in its argument may change from call to call.
 ///
-/// Under any context, such as `grad`, it runs as it is written, so the context sees the same ops.
+/// Under any context, such as `grad`, it runs as it is written, so the context sees the same ops. So it does for an
+/// argument with a skipped field that `==` can't compare, since no plan could be trusted for that.
 pub fn compile<'a, T: Adapt, U: Adapt>(
     function: impl Fn(&T) -> Result<U> + Send + Sync + 'a,
 ) -> Compiled<'a, T, U> {
     Compiled { function: Box::new(function), cache: Cache::default() }
+}
+
+/// The end of a sentence about values that have an [opaque field](overdub_core::adapt::Outline::opaque_field).
+pub(crate) fn cannot_compare(field: &str) -> String {
+    format!(
+        "can't be compared, because `{field}` is skipped, and isn't `PartialEq + Send + Sync + 'static`"
+    )
 }
 
 type Function<'a, T, U> = Box<dyn Fn(&T) -> Result<U> + Send + Sync + 'a>;
@@ -48,10 +55,9 @@ impl<'a, T: Adapt, U: Adapt> Compiled<'a, T, U> {
     /// The function's result. It is compiled first, if this kind of argument is new.
     pub fn call(&self, argument: impl Argument<T>) -> Result<U> {
         let argument = &*argument.lend()?;
-        if is_intercepted() {
+        let Some(mut search) = Search::unless_eager(&self.cache, argument)? else {
             return (self.function)(argument);
-        }
-        let mut search = Search::new(&self.cache);
+        };
         loop {
             let (mut flat, _) = Flat::split(argument)?;
             let (entry, mut binding) = search.next(argument, &flat, &self.function)?;
@@ -71,8 +77,11 @@ impl<'a, T: Adapt, U: Adapt> Compiled<'a, T, U> {
     /// The plan that [`call`](Self::call) would run.
     pub fn plan(&self, argument: impl Argument<T>) -> Result<Arc<Plan>> {
         let argument = &*argument.lend()?;
-        let (entry, _) =
-            Search::new(&self.cache).next(argument, &Flat::split(argument)?.0, &self.function)?;
+        let (entry, _) = Search::new(&self.cache, argument)?.next(
+            argument,
+            &Flat::split(argument)?.0,
+            &self.function,
+        )?;
         Ok(Arc::clone(&entry.plan))
     }
 

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use overdub_core::adapt::outline;
-use overdub_core::context::is_intercepted;
+use overdub_core::adapt::Outline;
 use overdub_core::{Adapt, Result};
 
 use super::Argument;
@@ -57,12 +56,16 @@ impl<'a, S: Adapt, T: Adapt, U: Adapt> CompiledMut<'a, S, T, U> {
     /// The function's result. It is compiled first, if this kind of state and argument is new.
     pub fn call(&self, state: &mut S, argument: impl Argument<T>) -> Result<U> {
         let argument = &*argument.lend()?;
-        if is_intercepted() {
-            return (self.function)(state, argument);
-        }
-        let mut search = Search::new(&self.cache);
+        let mut ongoing = None;
         loop {
             let both = (&*state, argument).lend()?;
+            if ongoing.is_none() {
+                ongoing = Search::unless_eager(&self.cache, &*both)?;
+            }
+            let Some(search) = &mut ongoing else {
+                drop(both);
+                return (self.function)(state, argument);
+            };
             let (mut flat, (skeleton, _)) = Flat::split::<(S, T)>(&both)?;
             let (entry, mut binding) = search.next(&*both, &flat, |both| self.on_copy(both))?;
             drop(both);
@@ -72,7 +75,7 @@ impl<'a, S: Adapt, T: Adapt, U: Adapt> CompiledMut<'a, S, T, U> {
             match entry.plan.results(&mut flat.tensors, &mut binding) {
                 Ok((mut results, updates)) => {
                     entry.plan.write_back(&*(&*state, argument).lend()?, updates)?;
-                    // The caller's own skeleton has its fields that an outline can't see.
+                    // The caller's own skeleton keeps whatever an outline doesn't compare, such as an optimiser's lineage.
                     *state = results.fill(if *keeps_outline { state } else { new_state })?;
                     return results.fill(result);
                 }
@@ -92,7 +95,10 @@ impl<'a, S: Adapt, T: Adapt, U: Adapt> CompiledMut<'a, S, T, U> {
         let both = (state, &*argument).lend()?;
         let (flat, _) = Flat::split::<(S, T)>(&both)?;
         Ok(Arc::clone(
-            &Search::new(&self.cache).next(&*both, &flat, |both| self.on_copy(both))?.0.plan,
+            &Search::new(&self.cache, &*both)?
+                .next(&*both, &flat, |both| self.on_copy(both))?
+                .0
+                .plan,
         ))
     }
 
@@ -104,7 +110,7 @@ impl<'a, S: Adapt, T: Adapt, U: Adapt> CompiledMut<'a, S, T, U> {
     fn on_copy(&self, (old, argument): &(S, T)) -> Result<(S, bool, U)> {
         let mut state = old.deep_clone()?;
         let result = (self.function)(&mut state, argument)?;
-        let keeps_outline = outline(&state)? == outline(old)?;
+        let keeps_outline = Outline::of(&state)? == Outline::of(old)?;
         Ok((state, keeps_outline, result))
     }
 }

@@ -42,8 +42,7 @@ pub fn cond<U: Adapt>(
     let (frame, first_results) = first.run(|| Frame::split(&if_true()?))?;
     let (other_frame, second_results) = second.run(|| Frame::split(&if_false()?))?;
     let results = function("cond", &[predicate], || {
-        let message = "the branches' results differ in their structure or their plain data";
-        ensure!(frame.is_like(&other_frame), Captured, "{message}");
+        frame.check_stands_for(&other_frame, "the branches' results")?;
         let close = |body: &Body, results: Vec<Tensor>| {
             body.close(&[body.cell_values()?, results].concat(), &[])
         };

@@ -223,9 +223,7 @@ fn captured<C: Adapt, X: Adapt, Y: Adapt>(
         Ok::<_, overdub_core::Error>((Frame::split(&next)?, Frame::split(&result)?))
     })?;
     let (last, stacked) = function(kind.name(), &[], || {
-        let message =
-            "a step changes the structure or the plain data of the carry, which a graph can't";
-        ensure!(next_frame.is_like(&carry_frame), Captured, "{message}");
+        carry_frame.check_stands_for(&next_frame, "the carries before and after a step")?;
         for (old, new) in first.iter().zip(&next) {
             let is_kept = (old.dtype(), old.device()) == (new.dtype(), new.device())
                 && size::must_match(old.dims(), new.dims());

@@ -9,7 +9,7 @@ mod subgraph;
 
 pub use cond::{Cond, cond};
 pub use looping::{Loop, scan, scan_while, while_loop};
-use overdub_core::adapt::outline;
+use overdub_core::adapt::Outline;
 use overdub_core::context::Outputs;
 use overdub_core::op::Op;
 use overdub_core::{Adapt, DType, Result, Size, Tensor, ensure, size};
@@ -59,18 +59,35 @@ fn has_placeholder(tensors: &[&Tensor]) -> bool {
 /// Everything of a value but its tensors, which a graph can't choose between or change.
 struct Frame<T> {
     skeleton: T,
-    outline: String,
+    outline: Outline,
     sizes: Vec<Size>,
 }
 
 impl<T: Adapt> Frame<T> {
     fn split(value: &T) -> Result<(Self, Vec<Tensor>)> {
         let (Flat { tensors, sizes }, skeleton) = Flat::split(value)?;
-        Ok((Self { outline: outline(&skeleton)?, skeleton, sizes }, tensors))
+        Ok((Self { outline: Outline::of(&skeleton)?, skeleton, sizes }, tensors))
     }
 
     fn is_like(&self, other: &Self) -> bool {
         self.outline == other.outline && size::are_same(&self.sizes, &other.sizes)
+    }
+
+    /// Checks that a graph may let this stand for `other`. `what` names the two.
+    fn check_stands_for(&self, other: &Self, what: &str) -> Result<()> {
+        ensure!(
+            self.is_like(other),
+            Captured,
+            "{what} differ in their structure or their plain data"
+        );
+        let opaque = self.outline.opaque_field();
+        ensure!(
+            opaque.is_none(),
+            Captured,
+            "{what} {}",
+            crate::compile::cannot_compare(opaque.unwrap_or_default())
+        );
+        Ok(())
     }
 
     fn fill(&self, tensors: &[Tensor]) -> Result<T> {

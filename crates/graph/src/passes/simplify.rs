@@ -7,7 +7,6 @@ use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View};
 use overdub_core::{Result, Tensor, size};
 
 use super::pattern::{number, scaled, transposed};
-use crate::symbols::{Formula, sizes_of};
 use crate::{Node, Pass, Value, Values};
 
 /// Runs an op only once for the same inputs, if it has a [`signature`](overdub_core::op::Op::signature).
@@ -19,13 +18,8 @@ pub fn merge_repeats() -> impl Pass {
         let Some(key) = op.signature().filter(|_| !op.is_effect()).zip(identities) else {
             return Ok(None);
         };
-        let sizes = Vec::from_iter(sizes_of(op).into_iter().map(Formula));
-        let first = node.sibling(*earlier.entry((key, sizes)).or_insert(node.index()));
-        let is_repeat = first.index() != node.index()
-            && first
-                .outputs()
-                .zip(node.outputs())
-                .all(|(a, b)| a.spec().device() == b.spec().device());
+        let first = node.sibling(*earlier.entry(key).or_insert(node.index()));
+        let is_repeat = first.index() != node.index();
         Ok(is_repeat.then(|| first.outputs().map(|value| new[value].clone()).collect()))
     }
 }

@@ -42,7 +42,7 @@ impl<R: Rule + Debug> DataParallel<R> {
         let mut overlap = Overlap::OnTrial(Vec::new());
         if world.size() > 1 {
             let tensors = model.tensors()?;
-            let mut outline = adapt::outline(model)?.replace(';', "\n");
+            let mut outline = adapt::Outline::text_of(model)?;
             let mut devices: Vec<_> = tensors.values().map(Tensor::device).collect();
             devices.dedup();
             for device in &devices {

@@ -90,7 +90,7 @@ impl std::fmt::Debug for Sequential {
 }
 
 /// How the results of several branches become one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Merge {
     Sum,
     Concat(isize),

@@ -97,9 +97,4 @@ impl Op for Clock {
         let [rate, share] = numbers.map(|number| Tensor::from_vec(vec![number], []));
         Ok(Some([rate?, share?, OnHost::Known([updates + 1.0]).to_tensor()?].into()))
     }
-
-    /// Two closures print alike.
-    fn signature(&self) -> Option<String> {
-        None
-    }
 }

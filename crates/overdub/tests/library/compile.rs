@@ -275,3 +275,77 @@ fn a_back_end_with_only_primitives_runs_what_was_fused() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_model_that_is_replaced_behind_a_lock_gives_the_new_answer() -> Result<()> {
+    let layer = |weight: f32| nn::Linear::from_weights(tensor(&[weight], [1, 1]), None);
+    let (first, x) = (layer(2.0)?, tensor(&[3.0], [1, 1]));
+    let shared = std::sync::RwLock::new(first.clone());
+    let branching = |x: &Tensor| {
+        overdub::cond(&x.gt(0)?, || shared.read().unwrap().forward(x), || Ok(x.clone()))
+    };
+    let both = [compile(|x| shared.read().unwrap().forward(x)), compile(branching)];
+    let check = |expected: f32, compilations: usize| {
+        for compiled in [&both[0], &both[1], &both[0], &both[1]] {
+            assert_eq!(values(&compiled.call(&x).unwrap()), [expected]);
+            assert_eq!(compiled.compilations(), compilations);
+        }
+    };
+    check(6.0, 1);
+    // Using it as it is changes nothing.
+    grad(&first, |layer| layer.forward(&x)?.sum_all())?;
+    check(6.0, 1);
+    *shared.write().unwrap() = layer(5.0)?;
+    check(15.0, 2);
+    let mut model = shared.write().unwrap();
+    let gradients = grad(&*model, |layer| layer.forward(&x)?.sum_all())?;
+    overdub::optim::Sgd::new(1.0).step(&mut *model, &gradients)?;
+    drop((model, gradients));
+    check(6.0, 3);
+    Ok(())
+}
+
+#[test]
+fn a_skipped_field_that_changes_gives_the_new_answer() -> Result<()> {
+    #[derive(Clone)]
+    struct Opaque(f64);
+
+    /// All of them print alike.
+    #[derive(Clone, PartialEq)]
+    struct Comparable(f64);
+
+    impl std::fmt::Debug for Comparable {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("Comparable")
+        }
+    }
+
+    #[derive(Clone, Adapt)]
+    enum Factor {
+        Opaque(#[adapt(skip)] Opaque),
+        Comparable(#[adapt(skip)] Comparable),
+    }
+
+    let times = compile(|(x, factor): &(Tensor, Factor)| match factor {
+        Factor::Opaque(Opaque(factor)) | Factor::Comparable(Comparable(factor)) => x * *factor,
+    });
+    for factor in [2.0, 3.0, 2.0] {
+        for given in [Factor::Opaque(Opaque(factor)), Factor::Comparable(Comparable(factor))] {
+            assert_eq!(values(&times.call(&(scalar(1.0), given))?), [factor as f32]);
+        }
+    }
+    assert_eq!(times.compilations(), 2);
+    let error = times.plan(&(scalar(1.0), Factor::Opaque(Opaque(1.0)))).unwrap_err();
+    assert!(error.to_string().contains("`Factor::0` is skipped"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn ops_that_differ_only_in_the_sign_of_a_zero_are_not_merged() -> Result<()> {
+    let signs = compile(|x: &Tensor| Ok([(1.0 / x.full_like(0.0)?)?, (1.0 / x.full_like(-0.0)?)?]));
+    assert_eq!(
+        signs.call(&ones([1]))?.each_ref().map(values),
+        [[f32::INFINITY], [f32::NEG_INFINITY]]
+    );
+    Ok(())
+}

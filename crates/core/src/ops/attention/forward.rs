@@ -3,6 +3,7 @@
 use super::blocks::Blocks;
 use super::{Attend, AttentionGrad, BOOL_MASK};
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::ops::concat;
 use crate::random::keys::check_key;
@@ -13,7 +14,7 @@ use crate::{DType, Result, Tensor};
 ///
 /// Its results are the output, and the log-sum-exp of each query's scores as `[…, queries]`. That is `f32`
 /// for inputs of 16 bits. It is 0 for a query that gets zeros because it may look nowhere.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct Attention {
     /// The options.
@@ -63,6 +64,8 @@ impl Attention {
 }
 
 impl Op for Attention {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "attention"
     }

@@ -4,6 +4,7 @@ use super::Attention;
 use super::blocks::Blocks;
 use crate::derivatives::vjp;
 use crate::error::ensure;
+use crate::identity::identified_by_value;
 use crate::op::{MatMul, Op, Outputs, Spec};
 use crate::ops::concat;
 use crate::{Result, Tensor};
@@ -13,7 +14,7 @@ use crate::{Result, Tensor};
 ///
 /// The results are there for kernels that never hold a whole row of scores. The parts compute the weights
 /// afresh, so higher derivatives pass through the other inputs alone.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct AttentionGrad {
     /// The forward op.
@@ -35,6 +36,8 @@ impl AttentionGrad {
 }
 
 impl Op for AttentionGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "attention_grad"
     }

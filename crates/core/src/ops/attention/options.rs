@@ -1,5 +1,7 @@
 //! The options of attention.
 
+use crate::identity::hash_with_floats;
+
 /// The options of [`attention`](super::attention). By default every query sees every key, and nothing is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
@@ -9,6 +11,8 @@ pub struct Attend {
     dropout: f64,
     keeps_nan: bool,
 }
+
+hash_with_floats!(Attend { scale, dropout; causality, keeps_nan });
 
 /// Which keys causal attention lets each query see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

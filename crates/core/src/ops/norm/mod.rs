@@ -5,6 +5,7 @@ mod passes;
 pub use passes::{BatchMoments, BatchNormInputGrad, BatchNormParameterGrad};
 
 use crate::error::ensure;
+use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply, exactly, run};
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
@@ -19,6 +20,8 @@ pub struct Normalize {
     /// What follows in the same pass over memory, which can only be a ReLU.
     pub epilogue: Epilogue,
 }
+
+hash_with_floats!(Normalize { epsilon; epilogue });
 
 impl Normalize {
     /// With no epilogue.
@@ -51,6 +54,8 @@ impl Normalize {
 }
 
 impl Op for Normalize {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "normalize"
     }
@@ -75,7 +80,7 @@ impl Op for Normalize {
 
 /// [`Normalize`] by the batch's own statistics: a composite of `x`, a weight and a bias. Its results
 /// are the output, the mean and the biased variance. Those of an empty batch are NaN.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct BatchNorm {
     /// How the statistics are applied.
@@ -90,6 +95,8 @@ impl BatchNorm {
 }
 
 impl Op for BatchNorm {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "batch_norm"
     }
@@ -139,7 +146,7 @@ impl Op for BatchNorm {
 
 /// The gradients at the three inputs of a [`BatchNorm`]: a composite of the five inputs of its
 /// [`Normalize`], and the gradient at its output.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct BatchNormGrad {
     /// How the statistics were applied.
@@ -154,6 +161,8 @@ impl BatchNormGrad {
 }
 
 impl Op for BatchNormGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "batch_norm_grad"
     }

@@ -1,15 +1,18 @@
 //! Batch norm's passes over its input as ops of their own, so that ranks can add up their sums in between.
 
 use super::{Backward, BatchNormGrad, Normalize, channels, moments};
+use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly};
 use crate::{Result, Tensor};
 
 /// The mean and the biased variance of each channel: a composite of `x`. Those of an empty batch are NaN.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchMoments;
 
 impl Op for BatchMoments {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "batch_moments"
     }
@@ -31,11 +34,13 @@ impl Op for BatchMoments {
 }
 
 /// The last two results of a [`BatchNormGrad`]: a composite of the same inputs.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchNormParameterGrad(pub Normalize);
 
 impl Op for BatchNormParameterGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "batch_norm_parameter_grad"
     }
@@ -56,11 +61,13 @@ impl Op for BatchNormParameterGrad {
 
 /// The first result of a [`BatchNormGrad`], for a part of the batch: a composite of the same inputs, and
 /// of the whole batch's gradients at the weight and the bias, divided by its pixels.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchNormInputGrad(pub Normalize);
 
 impl Op for BatchNormInputGrad {
+    identified_by_value!();
+
     fn name(&self) -> &str {
         "batch_norm_input_grad"
     }

@@ -1,6 +1,6 @@
 //! One direction of one recurrent layer as an op, which is how a file format that has such layers meets it.
 
-use overdub_core::op::{Op, Outputs, Spec};
+use overdub_core::op::{Op, Outputs, Signature, Spec};
 use overdub_core::{Result, Tensor, ensure, ops};
 
 use super::unroll::{CellKind, Unroll};
@@ -44,6 +44,10 @@ impl Recurrence {
 impl Op for Recurrence {
     fn name(&self) -> &str {
         "recurrence"
+    }
+
+    fn signature(&self) -> Option<Signature> {
+        Some(Signature::of(self))
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

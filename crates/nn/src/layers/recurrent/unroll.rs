@@ -3,7 +3,7 @@
 //! Differentiated step by step, it would form a whole gradient of the weight at every step. Its rule
 //! finds only the gradient at each step's gates, and the weight's is then one product.
 
-use overdub_core::op::{self, Derivative, Forward, Op, Outputs, Spec};
+use overdub_core::op::{self, Derivative, Forward, Op, Outputs, Signature, Spec};
 use overdub_core::{Result, Size, Tensor, ensure, ops, size, vjp};
 
 /// What a step does with its gates.
@@ -48,7 +48,7 @@ impl CellKind {
 /// A composite of the weight of `[gates × hidden, hidden]`, the first state, and sequences of
 /// `[time, batch, _]`: what is added to each product, and for a GRU the input's part of the new gate.
 /// Its results are the outputs of `[time, batch, hidden]`, and the last state.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(super) struct Unroll {
     pub(super) kind: CellKind,
     pub(super) is_reversed: bool,
@@ -100,6 +100,10 @@ impl Op for Unroll {
             CellKind::Lstm => "lstm",
             CellKind::Gru => "gru",
         }
+    }
+
+    fn signature(&self) -> Option<Signature> {
+        Some(Signature::of(self))
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
