@@ -36,6 +36,7 @@ TYPES = {
     "BF16": bfloat16,
     "I64": np.int64,
     "I32": np.int32,
+    "I8": np.int8,
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
@@ -87,9 +88,9 @@ class Case:
         return [np.asarray(x) for x in found] if is_ours else None
 
     def is_counted(self) -> bool:
-        """Whether all its inputs and outputs are tensors of types that NumPy has too."""
+        """Whether all its inputs and outputs are tensors of our types, but for bf16 and i8."""
         arrays = self.arrays([*self.inputs, *self.outputs])
-        return arrays is not None and all(x.dtype != bfloat16 for x in arrays)
+        return arrays is not None and all(x.dtype not in (bfloat16, np.int8) for x in arrays)
 
     def run(self, command: str) -> tuple[str, str]:
         """Whether it was `passed`, `refused`, `rounded` differently or `wrong`, and why."""

@@ -24,6 +24,7 @@ pub(crate) struct Case {
 const ALL: &[DType] = &[
     DType::Bool,
     DType::U8,
+    DType::I8,
     DType::I32,
     DType::I64,
     DType::F16,
@@ -32,8 +33,8 @@ const ALL: &[DType] = &[
     DType::F32,
 ];
 const NUMBERS: &[DType] = ALL.split_at(1).1;
-const FLOATS: &[DType] = ALL.split_at(4).1;
-const WIDE: &[DType] = ALL.split_at(6).1;
+const FLOATS: &[DType] = ALL.split_at(5).1;
+const WIDE: &[DType] = ALL.split_at(7).1;
 /// For a further shape of what another case has in every type.
 const F32: &[DType] = &[DType::F32];
 
@@ -121,8 +122,16 @@ fn roots(x: &[Tensor]) -> Result<Tensor> {
 }
 
 fn casts(x: &[Tensor]) -> Result<Tensor> {
-    let others =
-        [DType::Bool, DType::U8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32];
+    let others = [
+        DType::Bool,
+        DType::U8,
+        DType::I8,
+        DType::I32,
+        DType::I64,
+        DType::F16,
+        DType::BF16,
+        DType::F32,
+    ];
     joined(others.map(|dtype| x[0].cast(dtype)?.cast(x[0].dtype())))
 }
 

@@ -20,6 +20,8 @@ pub enum DType {
     I64,
     /// `i32`.
     I32,
+    /// `i8`.
+    I8,
     /// `u8`.
     U8,
     /// `bool`, stored as a byte that is 0 or 1.
@@ -33,13 +35,23 @@ impl DType {
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
-            Self::U8 | Self::Bool => 1,
+            Self::I8 | Self::U8 | Self::Bool => 1,
         }
     }
 
-    /// Whether this is a floating-point type. Only those have gradients.
+    /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether this is a type of whole numbers, which `bool` isn't.
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::I64 | Self::I32 | Self::I8 | Self::U8)
+    }
+
+    /// Whether values of this type have gradients, and so are a model's parameters.
+    pub fn is_differentiable(self) -> bool {
+        self.is_float()
     }
 
     /// Whether this is a floating-point type of 16 bits. Ops on those compute in `f32`, and round once.
@@ -105,6 +117,7 @@ impl Scalar {
             DType::F32 | DType::F64 | DType::F16 | DType::BF16 => return true,
             DType::I64 => i64::MIN..=i64::MAX,
             DType::I32 => i32::MIN.into()..=i32::MAX.into(),
+            DType::I8 => -128..=127,
             DType::U8 => 0..=255,
             DType::Bool => 0..=1,
         };
@@ -118,7 +131,7 @@ impl Scalar {
     }
 }
 
-/// A Rust type that tensors hold: `f32`, `f64`, `i64`, `i32`, `u8` or `bool`.
+/// A Rust type that tensors hold: `f32`, `f64`, `i64`, `i32`, `i8`, `u8` or `bool`.
 pub trait Element: sealed::Stored + Into<Scalar> {
     /// The same type, as a value.
     const DTYPE: DType;
@@ -159,6 +172,7 @@ elements! {
     f64: F64, Float, f64, std::convert::identity;
     i64: I64, Int, i64, std::convert::identity;
     i32: I32, Int, i32, std::convert::identity;
+    i8: I8, Int, i8, std::convert::identity;
     u8: U8, Int, u8, std::convert::identity;
     bool: Bool, Int, u8, |bytes: Vec<u8>| bytes.into_iter().map(|byte| byte != 0).collect();
 }

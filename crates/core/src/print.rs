@@ -76,6 +76,7 @@ impl Tensor {
             DType::F64 => bytemuck::from_bytes::<f64>(bytes).to_owned().into(),
             DType::I64 => bytemuck::from_bytes::<i64>(bytes).to_owned().into(),
             DType::I32 => bytemuck::from_bytes::<i32>(bytes).to_owned().into(),
+            DType::I8 => bytes[0].cast_signed().into(),
             DType::U8 | DType::Bool => bytes[0].into(),
             half @ (DType::F16 | DType::BF16) => {
                 let mut value = [0.0];

@@ -9,7 +9,7 @@ use crate::elementwise::functions::{
     cos, erf, exp, exp_flushed, exp_flushed_f64, normal, normal_f64, sin, tanh,
 };
 
-/// An element type: `f32`, `f64`, `i64`, `i32` or `u8`. Booleans are `u8`s that hold 0 or 1.
+/// An element type: `f32`, `f64`, `i64`, `i32`, `u8` or `i8`. Booleans are `u8`s that hold 0 or 1.
 pub trait Number: Arithmetic {}
 
 /// A floating-point element type: `f32` or `f64`.
@@ -203,6 +203,7 @@ float!(
 integer!(i64, 2);
 integer!(i32, 3);
 integer!(u8, 4);
+integer!(i8, 5);
 
 /// Defines a generic entry point whose body is compiled here, once for each element type.
 ///
@@ -232,7 +233,7 @@ macro_rules! precompiled {
         }
     };
     (@each Float, $($rest:tt)*) => { precompiled!(@table [f32, f64], $($rest)*) };
-    (@each Number, $($rest:tt)*) => { precompiled!(@table [f32, f64, i64, i32, u8], $($rest)*) };
+    (@each Number, $($rest:tt)*) => { precompiled!(@table [f32, f64, i64, i32, u8, i8], $($rest)*) };
     (@table [$($element:ty),*], $body:ident, $signature:ty) => {
         &[$({
             type T = $element;

@@ -6,9 +6,10 @@ use prost::bytes::Bytes;
 
 use crate::{malformed, proto};
 
-const CODES: [(i32, DType); 8] = [
+const CODES: [(i32, DType); 9] = [
     (1, DType::F32),
     (2, DType::U8),
+    (3, DType::I8),
     (6, DType::I32),
     (7, DType::I64),
     (9, DType::Bool),
@@ -32,7 +33,6 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
 /// The element type with this code, or else words for it.
 pub(crate) fn dtype(code: i32) -> Result<DType, String> {
     let name = match code {
-        3 => "int8",
         4 => "uint16",
         5 => "int16",
         8 => "string",

@@ -176,7 +176,7 @@ impl<'a> Walk<'a> {
         self.hashed(&(tensor.dtype(), tensor.rank(), tensor.device()));
         let role = match () {
             () if state.is_some() => Role::State,
-            () if !tensor.dtype().is_float() => Role::Discrete,
+            () if !tensor.dtype().is_differentiable() => Role::Discrete,
             () if self.is_frozen() => Role::Frozen,
             () => Role::Parameter,
         };

@@ -36,6 +36,7 @@ macro_rules! typed {
             $crate::DType::F64 => typed!(@ $T = f64, $body),
             $crate::DType::I64 => typed!(@ $T = i64, $body),
             $crate::DType::I32 => typed!(@ $T = i32, $body),
+            $crate::DType::I8 => typed!(@ $T = i8, $body),
             $crate::DType::U8 | $crate::DType::Bool => typed!(@ $T = u8, $body),
             half => unreachable!("{half} is widened before any kernel sees it"),
         }

@@ -69,7 +69,7 @@ impl Context for Tangents {
         let stripped = self.0.strip_all(call.inputs());
         let plain = Vec::from_iter(stripped.iter().map(|x| &**x));
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, true);
-        if !call.specs().iter().any(|spec| spec.dtype().is_float()) {
+        if !call.specs().iter().any(|spec| spec.dtype().is_differentiable()) {
             return forward.finish();
         }
         let Some(derivative) = call.op().derivative(&mut forward)? else {
@@ -81,18 +81,19 @@ impl Context for Tangents {
         let push =
             || push_forward(derivative, call.with_handles(&plain), &tangents, are_inputs_masked);
         let mut results = attributed_to(call.location(), push)?.into_iter();
-        let attach = |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_float()) {
-            Some(tangent) => {
-                let (found, shape) = (tangent.dims(), y.dims());
-                ensure!(
-                    size::must_match(found, shape),
-                    Invalid,
-                    "a rule gave a tangent of {found:?} for the shape {shape:?}"
-                );
-                Ok(self.0.attach(y, Tangent { change: tangent, is_masked }))
-            }
-            None => Ok(y.clone()),
-        };
+        let attach =
+            |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_differentiable()) {
+                Some(tangent) => {
+                    let (found, shape) = (tangent.dims(), y.dims());
+                    ensure!(
+                        size::must_match(found, shape),
+                        Invalid,
+                        "a rule gave a tangent of {found:?} for the shape {shape:?}"
+                    );
+                    Ok(self.0.attach(y, Tangent { change: tangent, is_masked }))
+                }
+                None => Ok(y.clone()),
+            };
         outputs.iter().map(attach).collect()
     }
 }
@@ -112,7 +113,7 @@ fn push_forward(
         Some(Forwards::Rule(rule)) => rule(tangents),
         Some(Forwards::Linear) => {
             let change = |(x, tangent): (&&Tensor, &Option<Tensor>)| match tangent {
-                None if x.dtype().is_float() => x.full_like(0),
+                None if x.dtype().is_differentiable() => x.full_like(0),
                 _ => Ok(tangent.as_ref().unwrap_or(x).clone()),
             };
             let changes = inputs.iter().zip(tangents).map(change).collect::<Result<Vec<_>>>()?;
@@ -144,7 +145,8 @@ fn push_forward(
                 })?;
                 Ok(gradients)
             };
-            let floats = specs.iter().map(|spec| spec.dtype().is_float().then(|| spec.clone()));
+            let floats =
+                specs.iter().map(|spec| spec.dtype().is_differentiable().then(|| spec.clone()));
             transposed(&Vec::from_iter(floats), pull_back, tangents)
         }
     }

@@ -181,7 +181,7 @@ impl Context for Guard {
         let Some(outside) = outside else { return Ok(outputs) };
         let is_stopped = matches!(call.op().downcast_ref(), Some(View::StopGradient));
         // No derivative passes through integers or masks, so none is lost there.
-        let mark = |y: &Tensor| match y.dtype().is_float() && !is_stopped {
+        let mark = |y: &Tensor| match y.dtype().is_differentiable() && !is_stopped {
             true => self.key.attach(y, outside),
             false => self.key.strip(y),
         };

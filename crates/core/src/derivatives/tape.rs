@@ -61,7 +61,7 @@ impl Context for Tape {
         // What goes outwards or into a rule is off this tape, though it may be on an outer one.
         let stripped = self.key.strip_all(call.inputs());
         let plain: SmallVec<[_; 4]> = stripped.iter().map(|x| &**x).collect();
-        let has_floats = call.specs().iter().any(|spec| spec.dtype().is_float());
+        let has_floats = call.specs().iter().any(|spec| spec.dtype().is_differentiable());
         let wanted: SmallVec<[_; 8]> = inputs.iter().map(|x| has_floats && x.is_some()).collect();
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, false);
         let Some(derivative) = backward_rule(&mut forward)? else { return through_parts(call) };
@@ -146,7 +146,7 @@ impl Tape {
     fn add_node(&self, outputs: &[Tensor], step: Option<Step>) -> Outputs {
         let id = self.nodes.fetch_add(1, Ordering::Relaxed);
         let node = Shared::new(Node { id, specs: outputs.iter().map(Spec::like).collect(), step });
-        let track = |(output, tensor): (usize, &Tensor)| match tensor.dtype().is_float() {
+        let track = |(output, tensor): (usize, &Tensor)| match tensor.dtype().is_differentiable() {
             true => self.key.attach(tensor, Edge { node: node.clone(), output }),
             false => tensor.clone(),
         };

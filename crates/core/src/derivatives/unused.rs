@@ -36,7 +36,7 @@ pub(crate) fn passed_on(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec]) -> Resu
         _ => op.is::<Transfer>(),
     };
     match specs {
-        [spec] if stays_unused && spec.dtype().is_float() => gradient(spec).map(Some),
+        [spec] if stays_unused && spec.dtype().is_differentiable() => gradient(spec).map(Some),
         _ => Ok(None),
     }
 }

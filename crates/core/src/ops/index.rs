@@ -157,11 +157,7 @@ impl Tensor {
     pub(crate) fn as_indices(&self, name: &str) -> Result<Self> {
         let check = || {
             let dtype = self.dtype();
-            ensure!(
-                !dtype.is_float() && dtype != DType::Bool,
-                DType,
-                "indices and classes must be integers, not {dtype}"
-            );
+            ensure!(dtype.is_integer(), DType, "indices and classes must be integers, not {dtype}");
             Ok(())
         };
         check().in_op(name, &[self])?;

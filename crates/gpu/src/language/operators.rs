@@ -217,7 +217,7 @@ impl Value {
     }
 
     /// Converts as `as` does, to what an element of this type is computed as: an `f32` for 16 bits, and an
-    /// `i32` for a `u8`. Whatever isn't 0 becomes `true`.
+    /// `i32` for 8 bits. Whatever isn't 0 becomes `true`.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         match (dtype, self.kind()) {
@@ -227,6 +227,13 @@ impl Value {
                 cast(self, Kind::I32).max(constant(0)).min(constant(255))
             }
             (DType::U8, _) => binary(Binary::And, cast(self, Kind::I32), constant(255)),
+            (DType::I8, own) if own.is_float() => {
+                cast(self, Kind::I32).max(constant(-128)).min(constant(127))
+            }
+            (DType::I8, _) => {
+                let raised = binary(Binary::Add, cast(self, Kind::I32), constant(128));
+                binary(Binary::Sub, binary(Binary::And, raised, constant(255)), constant(128))
+            }
             _ => cast(self, kind_of(dtype)),
         }
     }

@@ -116,6 +116,7 @@ impl Load for Tensor {
         let Spot { array, index, .. } = spot(self, position, false);
         match (self.dtype(), array.load(index)) {
             (DType::U8, byte) => cast(byte, Kind::I32),
+            (DType::I8, byte) => byte.cast(DType::I8),
             (DType::Bool, byte) => byte.cast(DType::Bool),
             (dtype, bits) if dtype.is_half() => half::widen(bits, dtype),
             (_, value) => value,
@@ -127,6 +128,7 @@ impl Store for Tensor {
     fn store_at(&mut self, position: &Position, value: impl Into<Value>) {
         let value = match (self.dtype(), value.into().typed(kind_of(self.dtype()))) {
             (DType::U8 | DType::Bool, value) => cast(value, Kind::U32),
+            (DType::I8, value) => cast(value.cast(DType::U8), Kind::U32),
             (dtype, value) if dtype.is_half() => half::narrow(value, dtype),
             (_, value) => value,
         };

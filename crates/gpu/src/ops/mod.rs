@@ -154,7 +154,7 @@ fn users(launch: &Launch, job: Job<'_>) -> Result<Outputs> {
 fn wide(dtype: DType) -> DType {
     match dtype {
         DType::F16 | DType::BF16 => DType::F32,
-        DType::U8 | DType::Bool => DType::I32,
+        DType::I8 | DType::U8 | DType::Bool => DType::I32,
         own => own,
     }
 }

@@ -356,7 +356,7 @@ impl Op for Loop {
         forward.provide(outputs.into_iter().collect());
         // Any float in the carry may pass a gradient on to an earlier step.
         let is_wanted = |(index, x): (usize, &Tensor)| {
-            if index < self.carries { x.dtype().is_float() } else { forward.wants(index) }
+            if index < self.carries { x.dtype().is_differentiable() } else { forward.wants(index) }
         };
         let wanted = Vec::from_iter(inputs.iter().enumerate().map(is_wanted));
         Ok(Some(Derivative::joint(move |at_outputs| {

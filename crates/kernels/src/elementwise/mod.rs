@@ -200,6 +200,7 @@ pub fn convert<T: Number, U: Number>(x: &Strided<'_, T>, out: &mut [U]) -> Resul
                 f64::INDEX => typed::<T, f64>(x, out),
                 i64::INDEX => typed::<T, i64>(x, out),
                 i32::INDEX => typed::<T, i32>(x, out),
+                i8::INDEX => typed::<T, i8>(x, out),
                 _ => typed::<T, u8>(x, out),
             }
         }

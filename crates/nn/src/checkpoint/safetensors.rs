@@ -20,13 +20,14 @@ const MAX_HEADER: u64 = 100_000_000;
 /// What is read at a time for the checksum. It stays in the second-level cache.
 const CHUNK: usize = 1 << 18;
 
-const DTYPES: [(DType, Dtype); 8] = [
+const DTYPES: [(DType, Dtype); 9] = [
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::I64, Dtype::I64),
     (DType::I32, Dtype::I32),
+    (DType::I8, Dtype::I8),
     (DType::U8, Dtype::U8),
     (DType::Bool, Dtype::BOOL),
 ];

@@ -12,7 +12,7 @@ pub(super) struct Lower;
 impl Context for Lower {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, inputs) = (call.op(), call.inputs());
-        let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::U8 | DType::Bool);
+        let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::I8 | DType::U8 | DType::Bool);
         let needs_wide = match op.primitive() {
             Some(Primitive::Compare(op)) => matches!(op, Compare::Lt | Compare::Le),
             Some(

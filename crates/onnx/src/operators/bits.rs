@@ -38,7 +38,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn expect_integers(x: &Tensor) -> Result<()> {
     let dtype = x.dtype();
-    ensure!(!dtype.is_float() && dtype != DType::Bool, DType, "it takes integers, not {dtype}");
+    ensure!(dtype.is_integer(), DType, "it takes integers, not {dtype}");
     Ok(())
 }
 

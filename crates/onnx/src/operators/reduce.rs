@@ -70,6 +70,7 @@ fn extreme(x: &Tensor, axes: Axes<'_>, is_max: bool) -> Result<Tensor> {
     let bounds: [Scalar; 2] = match x.dtype() {
         DType::I64 => [i64::MAX, i64::MIN].map(Scalar::from),
         DType::I32 => [i32::MAX, i32::MIN].map(Scalar::from),
+        DType::I8 => [i8::MAX, i8::MIN].map(Scalar::from),
         DType::U8 => [u8::MAX, 0].map(Scalar::from),
         DType::Bool => [true, false].map(Scalar::from),
         _ => [f64::INFINITY, f64::NEG_INFINITY].map(Scalar::from),

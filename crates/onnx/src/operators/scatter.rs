@@ -109,7 +109,8 @@ impl Reduction {
         // Once sorted, the updates of a row are neighbours. Each round doubles those that one covers.
         let (places, order) = places.reshape([count])?.sort(0, false)?;
         ensure!(given.dtype() == rows.dtype(), DType, "the updates must be {}", rows.dtype());
-        let is_narrow = self == Self::Mean && matches!(rows.dtype(), DType::U8 | DType::I32);
+        let is_narrow =
+            self == Self::Mean && matches!(rows.dtype(), DType::I8 | DType::U8 | DType::I32);
         let wide = |x: &Tensor| if is_narrow { x.cast(DType::I64) } else { x.promoted() };
         let old = wide(&rows.reshape([len, given.len() / count])?)?;
         let mut updates =

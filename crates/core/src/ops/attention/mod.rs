@@ -81,8 +81,7 @@ pub fn attention_with_lengths(
 ) -> Result<Tensor> {
     function("attention", &[query, key, value, key_lengths], || {
         let dtype = key_lengths.dtype();
-        let is_integer = !dtype.is_float() && dtype != DType::Bool;
-        ensure!(is_integer, DType, "the key lengths must be integers, not {dtype}");
+        ensure!(dtype.is_integer(), DType, "the key lengths must be integers, not {dtype}");
         attend([query, key, value], Some(key_lengths.cast(DType::I64)?), mask, options)
     })
 }

@@ -42,12 +42,12 @@ fn everything_that_is_unsupported_is_listed_at_once() {
         "Relu with the attribute `leak`",
         "Pad with `mode` \"mirror\"",
         "the element type int16",
-        "the element type int8",
+        "the element type uint16",
         "Softmax with `axis` of the wrong type",
         "Mish with opset 13 (it needs 18 or later)",
         "Add with 1 inputs",
     ];
-    assert_refused(open(&model(13, &nodes, &[stored("w", 3, &[0])])), &causes);
+    assert_refused(open(&model(13, &nodes, &[stored("w", 4, &[0])])), &causes);
     assert_refused(open(&model(99, &[node("Relu", &["x"], "y")], &[])), &["opset 99"]);
 }
 
