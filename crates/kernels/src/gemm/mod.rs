@@ -6,6 +6,7 @@
 mod ahead;
 mod lanewise;
 mod matrix;
+mod one_row;
 mod output;
 mod packed;
 mod panels;

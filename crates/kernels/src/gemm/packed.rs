@@ -1,5 +1,6 @@
 //! A right operand that is packed once, for many products.
 
+use super::one_row::multiply_one_row;
 use super::tile::{block_width, panel_width};
 use super::{
     Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, ROW_BLOCK, TILE_ROWS, by_rows,
@@ -51,7 +52,11 @@ precompiled!(
         let a = copy.as_deref().map_or(a, |copy| Matrix::with_pitch(copy, a.rows, depth, depth));
         let mut flushed = Buffer::default();
         let a = a.without_subnormals(&mut flushed)?;
-        multiply_packed(a, b.packing.view(&b.data), Output::finished(out, width, &finish))
+        let (b, c) = (b.packing.view(&b.data), Output::finished(out, width, &finish));
+        match a.rows == 1 && width >= 2 * panel_width::<T>() {
+            true => multiply_one_row(a, b, c),
+            false => multiply_packed(a, b, c),
+        }
     }
 );
 

@@ -20,7 +20,10 @@ pub(crate) const TILE_ROWS: usize = 6;
 /// The bytes of panels that every tile of rows revisits: half of a small second-level cache.
 const BLOCK_BYTES: usize = 256 << 10;
 
-const fn tile_vectors<T: Float, S: Simd<T>>() -> usize {
+/// The vectors in a row of a tile, with 32 registers.
+pub(super) const MAX_TILE_VECTORS: usize = 4;
+
+pub(super) const fn tile_vectors<T: Float, S: Simd<T>>() -> usize {
     S::REGISTERS / 8
 }
 

@@ -64,6 +64,14 @@ fn few_rows_times_weights_that_are_read_where_they_lie_have_the_bits_of_packed_o
 }
 
 #[test]
+fn one_row_times_packed_weights_has_the_bits_of_any_other_product() {
+    for (depth, width, threads) in [(1, 128, 1), (70, 129, 2), (2100, 203, 3), (600, 1000, 4)] {
+        check::<f32>(1, [1, depth, width], [0, 1], threads);
+        check::<f64>(1, [1, depth, width], [3, 0], threads);
+    }
+}
+
+#[test]
 fn seventy_thousand_tiny_products_are_right() {
     let values = narrow::<f32>(&noise(70_000, 3));
     let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());

@@ -1,0 +1,72 @@
+//! The product of one row and packed weights, which is most of a step of decoding.
+//!
+//! Each weight is used once, so the time goes on reading memory. A core reads fastest from several streams at a
+//! time, and with no prefetches of ours. Each sum takes its terms in the same order as in any other product, and
+//! so has the same bits.
+
+use super::tile::{MAX_TILE_VECTORS, tile_vectors};
+use super::{Matrix, Output, Panels, block_depth, panel_width};
+use crate::simd::{Simd, Vector, with_simd};
+use crate::threads::{self, split};
+use crate::{Float, Result};
+
+/// The panels that are read side by side.
+const STREAMS: usize = 4;
+/// Reading a weight takes about as long as this many multiply-adds.
+const READ: usize = 8;
+
+/// Writes the finished product. `a` has one row, and `b` is packed in panels of the full width.
+pub(super) fn multiply_one_row<T: Float>(
+    a: Matrix<'_, T>,
+    b: Panels<'_, T>,
+    c: Output<'_, T>,
+) -> Result<()> {
+    let tasks = threads::tasks_for((READ * b.width).saturating_mul(b.depth));
+    // There are too few tasks to even out, unless each thread gets as many as the others.
+    let tasks = tasks - tasks % threads::count().min(tasks);
+    let pieces = c.grid(split(1, 1, 1), split(b.width, 2 * panel_width::<T>(), tasks));
+    threads::try_for_each(pieces.into_iter(), |(): &mut (), mut piece| {
+        for group in split(piece.columns.len(), STREAMS * panel_width::<T>(), usize::MAX) {
+            let first = piece.columns.start + group.start;
+            let panels = b.part(0..b.depth, first..first + group.len());
+            let sums = &mut piece.output.row(0)[group];
+            with_simd!(simd => sum_terms(simd, a, panels, sums));
+        }
+        piece.output.finish_in_place();
+        Ok(())
+    })
+}
+
+/// Writes the sums for at most [`STREAMS`] panels.
+fn sum_terms<T: Float, S: Simd<T>>(simd: S, a: Matrix<'_, T>, b: Panels<'_, T>, out: &mut [T]) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let (vectors, width) = (tile_vectors::<T, S>(), tile_vectors::<T, S>() * S::LANES);
+            // If there are fewer panels than streams, the last is read again, from the cache.
+            let last = (b.width - 1) / width;
+            let panels: [_; STREAMS] =
+                std::array::from_fn(|panel| &b.data[panel.min(last) * b.panel_step..]);
+            for terms in split(b.depth, 1, b.depth.div_ceil(block_depth::<T>())) {
+                let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; STREAMS];
+                for term in terms.clone() {
+                    let left = simd.splat(a.data[term * a.strides[1]]);
+                    for (sums, panel) in sums.iter_mut().zip(panels) {
+                        let weights = &panel[term * width..][..width];
+                        for (v, sum) in sums[..vectors].iter_mut().enumerate() {
+                            *sum = left.mul_add(simd.load(&weights[v * S::LANES..]), *sum);
+                        }
+                    }
+                }
+                for (sums, out) in sums.into_iter().zip(out.chunks_mut(width)) {
+                    for (mut sum, out) in sums.into_iter().zip(out.chunks_mut(S::LANES)) {
+                        if terms.start > 0 {
+                            sum += simd.load_some(out);
+                        }
+                        simd.store_some(sum, out);
+                    }
+                }
+            }
+        },
+    );
+}
