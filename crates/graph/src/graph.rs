@@ -7,6 +7,7 @@ use overdub_core::context::{Identity, Site};
 use overdub_core::op::{Op, ReadState, Spec};
 use overdub_core::size::{self, Guard, Size, Symbols};
 use overdub_core::{Handles, Tensor};
+use smallvec::SmallVec;
 
 use crate::control;
 use crate::deferred::Deferred;
@@ -45,7 +46,7 @@ pub(crate) struct ValueData {
     pub(crate) spec: Spec,
     pub(crate) source: Source,
     /// A node for each time that it is an input.
-    pub(crate) readers: Vec<usize>,
+    pub(crate) readers: SmallVec<[usize; 2]>,
     pub(crate) is_result: bool,
 }
 
@@ -59,7 +60,7 @@ pub(crate) enum Source {
 #[derive(Clone)]
 pub(crate) struct NodeData {
     pub(crate) op: Box<dyn Op>,
-    pub(crate) inputs: Vec<usize>,
+    pub(crate) inputs: SmallVec<[usize; 4]>,
     pub(crate) outputs: Range<usize>,
     pub(crate) site: Site,
     /// Whether some setting of its op varies from call to call.
@@ -73,7 +74,7 @@ pub(crate) struct NodeData {
 impl NodeData {
     pub(crate) fn new(
         op: Box<dyn Op>,
-        inputs: Vec<usize>,
+        inputs: SmallVec<[usize; 4]>,
         outputs: Range<usize>,
         site: Site,
     ) -> Self {
@@ -136,7 +137,7 @@ impl Graph {
     }
 
     pub(crate) fn add_value(&mut self, spec: Spec, source: Source) -> usize {
-        self.values.push(ValueData { spec, source, readers: Vec::new(), is_result: false });
+        self.values.push(ValueData { spec, source, readers: SmallVec::new(), is_result: false });
         self.values.len() - 1
     }
 

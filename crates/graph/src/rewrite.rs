@@ -37,6 +37,12 @@ pub trait Pass {
     /// Looks at the whole graph, before any of it is rewritten.
     fn prepare(&mut self, _graph: &Graph) {}
 
+    /// Whether [`rewrite`](Self::rewrite) may replace this op. If that holds for none, the graph is kept as it is,
+    /// which saves capturing it again.
+    fn applies_to(&self, _node: Node<'_>) -> bool {
+        true
+    }
+
     /// Other tensors for this op's results, or `None` to keep it. The ops come in order.
     fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>>;
 }
@@ -71,7 +77,15 @@ impl Index<Value<'_>> for Values {
 impl Graph {
     /// The graph that a pass makes of this one.
     pub fn rewritten(&self, mut pass: impl Pass) -> Result<Self> {
+        Ok(self.changed_by(&mut pass)?.unwrap_or_else(|| self.clone()))
+    }
+
+    /// [`rewritten`](Self::rewritten), unless the pass applies to none of the ops.
+    pub(crate) fn changed_by(&self, pass: &mut dyn Pass) -> Result<Option<Self>> {
         pass.prepare(self);
+        if !self.nodes().any(|node| pass.applies_to(node)) {
+            return Ok(None);
+        }
         let recorder = Recorder::new(Self {
             assumptions: self.assumptions.clone(),
             size_inputs: self.size_inputs.clone(),
@@ -106,7 +120,7 @@ impl Graph {
         for &(input, value) in &self.updates {
             recorder.update(input, &new[self.value(value)])?;
         }
-        recorder.finish()
+        recorder.finish().map(Some)
     }
 
     /// For each value, its tensor if it is a constant.

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::stack::{regions, with_regions};
 use crate::adapt::{self, FieldPaths};
 use crate::{Adapt, Result};
@@ -28,7 +30,7 @@ pub(super) fn labelled<R>(labels: impl IntoIterator<Item = Label>, body: impl Fn
 }
 
 /// The labels since the innermost marker of type `M`, from the innermost.
-pub(super) fn labels_inside<M: 'static>() -> Vec<Label> {
+pub(super) fn labels_inside<M: 'static>() -> SmallVec<[Label; 2]> {
     let is_inside = |label: &&Label| !matches!(label, Label::Marker(marker) if marker.is::<M>());
     outwards(regions().as_deref()).take_while(is_inside).cloned().collect()
 }

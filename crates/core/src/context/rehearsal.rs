@@ -4,6 +4,8 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use smallvec::SmallVec;
+
 use super::region::{self, Label, marked, marker};
 use super::stack::{Line, attributed_to};
 
@@ -68,7 +70,7 @@ pub(crate) fn marker_in_trace<M: Clone + 'static>() -> Option<M> {
 pub struct Site {
     line: Line,
     /// From the innermost.
-    labels: Vec<Label>,
+    labels: SmallVec<[Label; 2]>,
 }
 
 impl fmt::Debug for Site {

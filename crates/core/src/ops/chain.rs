@@ -13,6 +13,8 @@ use crate::{DType, Error, ErrorKind, Result, Tensor};
 pub struct Chain {
     steps: Vec<(Box<dyn Op>, Vec<usize>)>,
     kernel: Vec<Step>,
+    /// With fewer inputs than this, some step would read itself or a later one.
+    least_inputs: usize,
 }
 
 impl Chain {
@@ -31,6 +33,8 @@ impl Chain {
         let refusal =
             || Error::new(ErrorKind::Unsupported, format!("{} can't be chained", op.name()));
         self.kernel.push(step(op, operands).ok_or_else(refusal)?);
+        let reach = operands.iter().max().map_or(0, |last| last.saturating_add(1));
+        self.least_inputs = self.least_inputs.max(reach.saturating_sub(self.steps.len()));
         self.steps.push((op.to_owned(), operands.to_vec()));
         Ok(self)
     }
@@ -73,20 +77,16 @@ impl Op for Chain {
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let numbers = Vec::from_iter(inputs.iter().filter(|x| x.dtype() != DType::Bool));
-        ensure!(
-            !numbers.is_empty() && !self.steps.is_empty(),
-            Invalid,
-            "there is nothing to compute"
-        );
-        numbers[0].expect_float()?;
-        numbers.iter().try_for_each(|x| x.expect_dtype(numbers[0].dtype()))?;
-        for (count, (_, operands)) in (inputs.len()..).zip(self.steps()) {
-            ensure!(operands.iter().all(|&x| x < count), Invalid, "a step reads a later one");
-        }
+        let mut numbers = inputs.iter().filter(|x| x.dtype() != DType::Bool);
+        let Some(first) = numbers.next().filter(|_| !self.steps.is_empty()) else {
+            return Err(Error::new(ErrorKind::Invalid, "there is nothing to compute"));
+        };
+        first.expect_float()?;
+        numbers.try_for_each(|x| x.expect_dtype(first.dtype()))?;
+        ensure!(inputs.len() >= self.least_inputs, Invalid, "a step reads a later one");
         let shape =
             inputs.iter().try_fold(Sizes::new(), |all, x| size::broadcast(&all, x.dims()))?;
-        Ok(Spec::sized(&shape, numbers[0]).into())
+        Ok(Spec::sized(&shape, first).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

@@ -3,6 +3,7 @@
 //! A symbolic [`Size`] is the number of a table and that of an entry in it. Each formula has one entry, so
 //! equal formulas are equal words. A table lasts as long as the graphs that use it.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -115,6 +116,8 @@ struct Table {
 pub(super) struct Contents {
     entries: Vec<(Form, Facts)>,
     positions: HashMap<Form, usize>,
+    /// What each function has given for the words of two sizes. A model's layers ask for the same few again and again.
+    applied: HashMap<(Function, [usize; 2]), Size>,
     symbol_count: usize,
     pub(super) guards: Vec<Guard>,
     /// By their words, the symbols that guards have shown to equal a formula of earlier ones.
@@ -171,9 +174,18 @@ impl Symbols {
 
     /// The table of a formula. There is none once its graphs are gone.
     pub(super) fn of(size: Size) -> Option<Self> {
-        let number = (size.0 ^ Size::UNKNOWN.0) >> ENTRY_BITS;
-        let table = size.is_symbolic().then(|| lock(&TABLES).0.get(&number).cloned()).flatten();
-        table?.upgrade().map(Self)
+        thread_local! {
+            /// A capture asks for its own table many times for each op, and this spares it the lock on all tables.
+            static LAST_USED: RefCell<Weak<Table>> = const { RefCell::new(Weak::new()) };
+        }
+        let number = size.is_symbolic().then_some((size.0 ^ Size::UNKNOWN.0) >> ENTRY_BITS)?;
+        let last = LAST_USED.with_borrow(Weak::upgrade).filter(|table| table.number == number);
+        if let Some(table) = last {
+            return Some(Self(table));
+        }
+        let table = lock(&TABLES).0.get(&number).cloned()?;
+        LAST_USED.set(table.clone());
+        table.upgrade().map(Self)
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Contents> {
@@ -237,6 +249,16 @@ impl Symbols {
     }
 
     fn apply(&self, function: Function, [a, b]: [Size; 2]) -> Size {
+        let key = (function, [a.0, b.0]);
+        if let Some(&known) = self.lock().applied.get(&key) {
+            return known;
+        }
+        let result = self.work_out(function, [a, b]);
+        self.lock().applied.insert(key, result);
+        result
+    }
+
+    fn work_out(&self, function: Function, [a, b]: [Size; 2]) -> Size {
         let (left, right) = (self.polynomial(a), self.polynomial(b));
         let in_order = if a.0 < b.0 { [a, b] } else { [b, a] };
         match function {

@@ -3,13 +3,14 @@
 use overdub_core::op::Binary;
 use overdub_core::op::{Attention, Compare, MatMul, Select, Softmax, View, apply};
 use overdub_core::ops::Attend;
-use overdub_core::{Result, Tensor, size};
+use overdub_core::size;
 
 use super::pattern::{either, is_private, number, scaled, transposed};
-use crate::{Value, Values};
+use super::recognize::Whole;
+use crate::Value;
 
 /// `softmax(query × keyᵀ × scale + mask) × value`, where either factor may carry some of the scale.
-pub(super) fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+pub(super) fn attention(y: Value<'_>) -> Option<Whole<'_>> {
     let (MatMul { promotes: false, .. }, [given, value]) = y.made_by()? else { return None };
     let unguarded = without_nan_guard(given);
     let weights = unguarded.unwrap_or(given);
@@ -17,17 +18,16 @@ pub(super) fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     if axis + 1 != y.dims().len() || !is_private(given) || !is_private(scores) {
         return None;
     }
-    let masked =
-        either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(&new[mask]))));
+    let masked = either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(mask))));
     let (([query, keys], scale), mask) = masked.or_else(|| Some((product(scores)?, None)))?;
     let shared = transposed(keys).and_then(shared_heads).zip(shared_heads(value));
-    let attend = || {
+    Some(Box::new(move |new| {
         let mut inputs = match shared.filter(|(key, value)| key.dims()[1].is(value.dims()[1])) {
             Some((key, value)) => vec![new[key].squeeze(2)?, new[value].squeeze(2)?],
             None => vec![new[keys].transpose(-1, -2)?, new[value].clone()],
         };
         inputs.insert(0, new[query].clone());
-        if let Some(mask) = mask {
+        if let Some(mask) = mask.map(|mask| &new[mask]) {
             let leading = vec![1.into(); y.dims().len() - mask.rank()];
             inputs.push(mask.reshape([&leading, mask.dims()].concat())?);
         }
@@ -38,8 +38,7 @@ pub(super) fn attention(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
         }
         // A query's weights are NaN exactly when its log-sum-exp isn't finite.
         log_sum_exp.is_finite()?.unsqueeze(-1)?.select(&out, 0)
-    };
-    Some(attend())
+    }))
 }
 
 fn unscaled(x: Value<'_>) -> (Value<'_>, f64) {

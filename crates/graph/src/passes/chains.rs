@@ -46,12 +46,16 @@ impl Pass for Chains {
         }
     }
 
+    fn applies_to(&self, node: Node<'_>) -> bool {
+        self.0[node.index()].len() > 1
+    }
+
     fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
-        let members =
-            Vec::from_iter(self.0[node.index()].iter().rev().map(|&index| node.sibling(index)));
-        if members.len() < 2 {
+        if !self.applies_to(node) {
             return Ok(None);
         }
+        let members =
+            Vec::from_iter(self.0[node.index()].iter().rev().map(|&index| node.sibling(index)));
         let results = Vec::from_iter(members.iter().flat_map(|member| member.outputs()));
         let mut inputs = Vec::new();
         for value in members.iter().flat_map(|member| member.inputs()) {

@@ -9,12 +9,24 @@ use crate::{Graph, Node, Pass, Values};
 
 /// Runs every op that isn't an effect and whose inputs are all constants.
 pub fn fold_constants() -> impl Pass {
-    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
-        let inputs = new.inputs(node);
-        let is_known = !node.op().is_effect()
-            && !node.data().has_formulas
-            && inputs.iter().all(|x| is_plain(x));
-        is_known.then(|| without_contexts(|| apply(node.op(), &inputs))).transpose()
+    FoldConstants
+}
+
+struct FoldConstants;
+
+/// Whether its results depend on nothing but its inputs.
+fn is_pure(node: Node<'_>) -> bool {
+    !node.op().is_effect() && !node.data().has_formulas
+}
+
+impl Pass for FoldConstants {
+    fn applies_to(&self, node: Node<'_>) -> bool {
+        is_pure(node) && node.inputs().all(|x| x.constant().is_some())
+    }
+
+    fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
+        let is_known = is_pure(node) && node.inputs().all(|x| is_plain(&new[x]));
+        is_known.then(|| without_contexts(|| apply(node.op(), &new.inputs(node)))).transpose()
     }
 }
 

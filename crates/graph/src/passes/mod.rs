@@ -8,6 +8,8 @@ mod products;
 mod recognize;
 mod simplify;
 
+use std::borrow::Cow;
+
 pub use chains::fuse_chains;
 pub use constants::fold_constants;
 use overdub_core::Result;
@@ -15,16 +17,30 @@ pub use products::{fold_batch_norm, fuse_products};
 pub use recognize::recognize;
 pub use simplify::{merge_repeats, simplify};
 
-use crate::Graph;
+use crate::{Graph, Pass};
 
 impl Graph {
     /// The graph after every built-in pass.
     pub fn optimized(&self) -> Result<Self> {
-        let plain =
-            self.rewritten(fold_constants())?.rewritten(simplify())?.rewritten(fold_constants())?;
-        let whole =
-            plain.rewritten(merge_repeats())?.rewritten(recognize())?.rewritten(simplify())?;
-        let fused = whole.rewritten(fold_batch_norm())?.rewritten(fuse_products())?;
-        fused.rewritten(fold_constants())?.rewritten(fuse_chains())?.rewritten(simplify())
+        let passes: [&mut dyn Pass; _] = [
+            &mut fold_constants(),
+            &mut simplify(),
+            &mut fold_constants(),
+            &mut merge_repeats(),
+            &mut recognize(),
+            &mut simplify(),
+            &mut fold_batch_norm(),
+            &mut fuse_products(),
+            &mut fold_constants(),
+            &mut fuse_chains(),
+            &mut simplify(),
+        ];
+        let mut graph = Cow::Borrowed(self);
+        for pass in passes {
+            if let Some(changed) = graph.changed_by(pass)? {
+                graph = Cow::Owned(changed);
+            }
+        }
+        Ok(graph.into_owned())
     }
 }

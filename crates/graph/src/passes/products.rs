@@ -113,7 +113,17 @@ pub fn fuse_products() -> impl Pass {
 
 /// Folds an evaluating batch norm into the constant weights of the layer before it.
 pub fn fold_batch_norm() -> impl Pass {
-    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
+    FoldBatchNorm
+}
+
+struct FoldBatchNorm;
+
+impl Pass for FoldBatchNorm {
+    fn applies_to(&self, node: Node<'_>) -> bool {
+        node.op().is::<Normalize>()
+    }
+
+    fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
         let Some((norm, [x, rest @ ..])) = node.matching::<Normalize, 5>() else { return Ok(None) };
         let Some(product @ Product { factors: [input, weights], bias, .. }) = Product::making(x)
         else {

@@ -13,10 +13,26 @@ use crate::{Node, Pass, Value, Values};
 /// Replaces the parts of attention, softmax and its logarithm, layer and RMS norm, both GELUs, SiLU and
 /// hard swish with the op.
 pub fn recognize() -> impl Pass {
-    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
-        let Some(y) = node.outputs().next() else { return Ok(None) };
-        let whole = [attention, softmax, norm, gated].into_iter().find_map(|find| find(y, new));
-        Ok(whole.transpose()?.map(Outputs::from))
+    Recognize
+}
+
+struct Recognize;
+
+/// Writes the op that has been found, in the new graph.
+pub(super) type Whole<'a> = Box<dyn FnOnce(&Values) -> Result<Tensor> + 'a>;
+
+fn whole(node: Node<'_>) -> Option<Whole<'_>> {
+    let y = node.outputs().next()?;
+    [attention, softmax, norm, gated].into_iter().find_map(|find| find(y))
+}
+
+impl Pass for Recognize {
+    fn applies_to(&self, node: Node<'_>) -> bool {
+        whole(node).is_some()
+    }
+
+    fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
+        whole(node).map(|write| write(new).map(Outputs::from)).transpose()
     }
 }
 
@@ -27,7 +43,7 @@ fn reduced(y: Value<'_>, wanted: Reduction) -> Option<(Value<'_>, usize)> {
 }
 
 /// `exp(s) / Σ exp(s)` or `s - log Σ exp(s)`, where `s` is `x - max(x)`.
-fn softmax(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+fn softmax(y: Value<'_>) -> Option<Whole<'_>> {
     let logarithmic =
         || binary(y, Binary::Sub).and_then(|[own, all]| Some([own, math(all, Math::Log)?]));
     let plain =
@@ -37,7 +53,12 @@ fn softmax(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
         (reduced(total, Reduction::Sum)?, binary(shifted, Binary::Sub)?);
     let fits =
         math(weights, Math::Exp)? == shifted && reduced(largest, Reduction::Max)? == (x, axis);
-    fits.then(|| if plain.is_some() { new[x].softmax(axis) } else { new[x].log_softmax(axis) })
+    let is_plain = plain.is_some();
+    let write = move |new: &Values| match is_plain {
+        true => new[x].softmax(axis),
+        false => new[x].log_softmax(axis),
+    };
+    fits.then(|| Box::new(write) as _)
 }
 
 /// What this is the mean of, along the last axis.
@@ -62,7 +83,7 @@ fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
 }
 
 /// [`unit`], perhaps of centred values, then perhaps times a weight, and then perhaps plus a bias.
-fn norm(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+fn norm(y: Value<'_>) -> Option<Whole<'_>> {
     let len = *y.dims().last()?;
     let row = |value| {
         Some(value).filter(|value: &Value<'_>| {
@@ -83,7 +104,7 @@ fn norm(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
     if uncentred.is_none() && bias.is_some() {
         return None;
     }
-    let apply = || {
+    Some(Box::new(move |new| {
         let [weight, bias] = [weight, bias].map(|row| row.map(|row| new[row].reshape([len])));
         let weight = weight
             .unwrap_or_else(|| Tensor::ones([len], y.spec().dtype())?.to(y.spec().device()))?;
@@ -91,15 +112,14 @@ fn norm(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
             Some([x, _]) => ops::layer_norm(&new[x], &weight, bias.transpose()?.as_ref(), epsilon),
             None => ops::rms_norm(&new[x], &weight, epsilon),
         }
-    };
-    Some(apply())
+    }))
 }
 
 /// The most products and sums that are looked through.
 const REACH: usize = 5;
 
 /// `x × gate(x)`, however its factors are grouped.
-fn gated(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
+fn gated(y: Value<'_>) -> Option<Whole<'_>> {
     let mut candidates = vec![y];
     for index in 0..2 * REACH {
         let factors =
@@ -116,29 +136,32 @@ fn gated(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
                 found.iter().zip([0.0, linear, 0.0, cubic]).all(|(&a, b)| is_near(a, b, y))
             })
         };
-        let bend = |scale: f64| [1.0, 0.044715].map(|term| term * scale * (2.0 / PI).sqrt());
+        let tanh_argument =
+            |scale: f64| [1.0, 0.044715].map(|term| term * scale * (2.0 / PI).sqrt());
         let raised = |function| {
             either(gate, Binary::Add, |odd, one| {
                 math(odd, function).filter(|_| number(one) == Some(1.0))
             })
         };
-        let x = &new[x];
-        Some(match (gate.made_by(), factor) {
+        let activation: fn(&Tensor) -> Result<Tensor> = match (gate.made_by(), factor) {
             (Some((Activation::Sigmoid { .. }, [inner])), 1.0) if is(Some(inner), [1.0, 0.0]) => {
-                x.silu()
+                Tensor::silu
             }
-            (Some((Activation::Sigmoid { .. }, [inner])), 1.0) if is(Some(inner), bend(2.0)) => {
-                x.gelu_tanh()
+            (Some((Activation::Sigmoid { .. }, [inner])), 1.0)
+                if is(Some(inner), tanh_argument(2.0)) =>
+            {
+                Tensor::gelu_tanh
             }
             (Some((Activation::HardSigmoid { .. }, [inner])), 1.0)
                 if is(Some(inner), [1.0, 0.0]) =>
             {
-                x.hard_swish()
+                Tensor::hard_swish
             }
-            (_, 0.5) if is(raised(Math::Erf), [FRAC_1_SQRT_2, 0.0]) => x.gelu(),
-            (_, 0.5) if is(raised(Math::Tanh), bend(1.0)) => x.gelu_tanh(),
+            (_, 0.5) if is(raised(Math::Erf), [FRAC_1_SQRT_2, 0.0]) => Tensor::gelu,
+            (_, 0.5) if is(raised(Math::Tanh), tanh_argument(1.0)) => Tensor::gelu_tanh,
             _ => return None,
-        })
+        };
+        Some(Box::new(move |new: &Values| activation(&new[x])) as _)
     })
 }
 

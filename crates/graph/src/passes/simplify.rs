@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Activation, Binary, Chain, Dropout, Split, View};
-use overdub_core::{Result, Tensor, size};
+use overdub_core::op::{Activation, Binary, Chain, Dropout, LayerNorm, Split, View, apply};
+use overdub_core::{Result, Size, size};
 
-use super::pattern::{number, scaled, transposed};
+use super::pattern::{is_private, number, scaled, transposed};
 use crate::{Node, Pass, Value, Values};
 
 /// Runs an op only once for the same inputs, if it has a [`signature`](overdub_core::op::Op::signature).
@@ -27,55 +27,122 @@ pub fn merge_repeats() -> impl Pass {
 /// Merges views of views, drops arithmetic that changes nothing, and breaks up the composites whose
 /// parts can be planned or fused better than they can whole.
 pub fn simplify() -> impl Pass {
-    |node: Node<'_>, new: &Values| -> Result<Option<Outputs>> {
-        let op = node.op();
-        let Some(y) = node.outputs().next() else { return Ok(None) };
-        let is_slow = op.is::<Activation>() && !Chain::accepts(op);
-        let is_loose = is_slow || op.is::<Dropout>();
-        if op.is::<Split>() || (is_loose && !y.spec().dtype().is_half()) {
-            return op.decompose(&new.inputs(node));
-        }
-        Ok(view(y, new).or_else(|| arithmetic(y, new)).transpose()?.map(Outputs::from))
+    Simplify
+}
+
+struct Simplify;
+
+impl Pass for Simplify {
+    fn applies_to(&self, node: Node<'_>) -> bool {
+        Simpler::form_of(node).is_some()
+    }
+
+    fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
+        let y = match Simpler::form_of(node) {
+            None => return Ok(None),
+            Some(Simpler::Parts) => return node.op().decompose(&new.inputs(node)),
+            Some(Simpler::Same(x)) => new[x].clone(),
+            Some(Simpler::Square(x)) => new[x].square()?,
+            Some(Simpler::Reshape(x, shape)) => new[x].reshape(shape)?,
+            Some(Simpler::Permute(x, axes)) => new[x].permute(axes)?,
+            Some(Simpler::Reapply(inner, inputs)) => {
+                let inputs = Vec::from_iter(inputs.iter().map(|&x| &new[x]));
+                return inner.site().revisit(|| apply(inner.op(), &inputs)).map(Some);
+            }
+            Some(Simpler::ReshapeAndTranspose(x, shape)) => {
+                new[x].reshape(shape)?.transpose(-1, -2)?
+            }
+        };
+        Ok(Some(y.into()))
     }
 }
 
-fn view(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
-    let (op, [x]) = y.made_by::<View, 1>()?;
-    Some(match (op, x.made_by::<View, 1>()) {
-        (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
-            new[source].reshape(y.dims())
-        }
-        // Exporters merge the leading axes for a transpose, and part them again after it.
-        (View::Reshape { .. }, Some((View::Permute { .. }, _))) if !x.is_shaped_like(y) => {
-            let (View::Reshape { .. }, [source]) = transposed(x)?.made_by()? else { return None };
-            let (leading, &[rows, columns]) = y.dims().split_last_chunk()?;
-            let keeps_matrices = size::are_same(&x.dims()[x.dims().len() - 2..], &[rows, columns]);
-            let shape = [leading, &[columns, rows]].concat();
-            keeps_matrices.then(|| new[source].reshape(shape)?.transpose(-1, -2))?
-        }
-        (View::Permute { axes, .. }, inner) => {
-            let (source, axes) = match inner {
-                Some((View::Permute { axes: first, .. }, [source])) => {
-                    (source, axes.iter().map(|&axis| first[axis]).collect())
-                }
-                _ => (x, axes.clone()),
-            };
-            if axes.is_sorted() { Ok(new[source].clone()) } else { new[source].permute(axes) }
-        }
-        (View::Slice { .. } | View::Reshape { .. } | View::Broadcast { .. }, _)
-            if x.is_shaped_like(y) =>
-        {
-            Ok(new[x].clone())
-        }
-        _ => return None,
-    })
+/// What an op can be replaced by.
+enum Simpler<'a> {
+    /// Its decomposition.
+    Parts,
+    Same(Value<'a>),
+    Square(Value<'a>),
+    Reshape(Value<'a>, &'a [Size]),
+    Permute(Value<'a>, Vec<usize>),
+    ReshapeAndTranspose(Value<'a>, Vec<Size>),
+    /// An earlier op, on other inputs.
+    Reapply(Node<'a>, Vec<Value<'a>>),
 }
 
-fn arithmetic(y: Value<'_>, new: &Values) -> Option<Result<Tensor>> {
-    match y.made_by()? {
-        (Binary::Pow, [x, power]) if number(power) == Some(2.0) && x.is_shaped_like(y) => {
-            Some(new[x].square())
+impl<'a> Simpler<'a> {
+    fn form_of(node: Node<'a>) -> Option<Self> {
+        let (op, y) = (node.op(), node.outputs().next()?);
+        let is_slow = op.is::<Activation>() && !Chain::accepts(op);
+        let is_loose = is_slow || op.is::<Dropout>();
+        if op.is::<Split>() || (is_loose && !y.spec().dtype().is_half()) {
+            return Some(Self::Parts);
         }
-        _ => scaled(y).filter(|&(_, factor)| factor == 1.0).map(|(x, _)| Ok(new[x].clone())),
+        Self::view(y).or_else(|| Self::between_reshapes(y)).or_else(|| Self::arithmetic(y))
+    }
+
+    fn view(y: Value<'a>) -> Option<Self> {
+        let (op, [x]) = y.made_by::<View, 1>()?;
+        match (op, x.made_by::<View, 1>()) {
+            (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
+                Some(Self::Reshape(source, y.dims()))
+            }
+            // Exporters merge the leading axes for a transpose, and part them again after it.
+            (View::Reshape { .. }, Some((View::Permute { .. }, _))) if !x.is_shaped_like(y) => {
+                let (View::Reshape { .. }, [source]) = transposed(x)?.made_by()? else {
+                    return None;
+                };
+                let (leading, &[rows, columns]) = y.dims().split_last_chunk()?;
+                let keeps_matrices =
+                    size::are_same(&x.dims()[x.dims().len() - 2..], &[rows, columns]);
+                let shape = [leading, &[columns, rows]].concat();
+                keeps_matrices.then_some(Self::ReshapeAndTranspose(source, shape))
+            }
+            (View::Permute { axes, .. }, Some((View::Permute { axes: first, .. }, [source]))) => {
+                let axes = Vec::from_iter(axes.iter().map(|&axis| first[axis]));
+                Some(if axes.is_sorted() {
+                    Self::Same(source)
+                } else {
+                    Self::Permute(source, axes)
+                })
+            }
+            (View::Permute { axes, .. }, _) => axes.is_sorted().then_some(Self::Same(x)),
+            (View::Slice { .. } | View::Reshape { .. } | View::Broadcast { .. }, _) => {
+                x.is_shaped_like(y).then_some(Self::Same(x))
+            }
+            _ => None,
+        }
+    }
+
+    /// Products take matrices, so what lies between two of them is often reshaped there and back. An op on single
+    /// elements or on rows needs neither reshape.
+    fn between_reshapes(y: Value<'a>) -> Option<Self> {
+        let (View::Reshape { .. }, [reshaped]) = y.made_by()? else { return None };
+        let inner = reshaped.maker().filter(|_| is_private(reshaped))?;
+        let source = |x: Value<'a>| match x.made_by()? {
+            (View::Reshape { .. }, [source]) if source.is_shaped_like(y) => {
+                x.is_shaped_like(reshaped).then_some(source)
+            }
+            _ => None,
+        };
+        let inputs = match inner.matching::<LayerNorm, 3>() {
+            Some((_, [x, weight, bias])) if y.dims().last()?.is(*x.dims().last()?) => {
+                vec![source(x)?, weight, bias]
+            }
+            _ if Chain::accepts(inner.op()) || inner.op().is::<Chain>() => {
+                inner.inputs().map(source).collect::<Option<_>>()?
+            }
+            _ => return None,
+        };
+        Some(Self::Reapply(inner, inputs))
+    }
+
+    fn arithmetic(y: Value<'a>) -> Option<Self> {
+        match y.made_by()? {
+            (Binary::Pow, [x, power]) if number(power) == Some(2.0) && x.is_shaped_like(y) => {
+                Some(Self::Square(x))
+            }
+            _ => scaled(y).filter(|&(_, factor)| factor == 1.0).map(|(x, _)| Self::Same(x)),
+        }
     }
 }

@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 
 use overdub_core::op::{Attention, Convolution, Fused, MatMul, View};
 use overdub_core::{Device, size};
+use smallvec::smallvec;
 
-use super::Step;
 use super::order::{Dependencies, positions};
+use super::{Branch, Step};
 use crate::{Graph, Node, Value};
 
 /// The work for which a kernel takes one more thread.
@@ -91,8 +92,10 @@ pub(super) fn side_by_side(
         }
         let starts = ready.iter().take(2 * threads).map(|&position| order[position]);
         let group =
-            planner.small[next].map(|_| Vec::from_iter(starts.map(|start| planner.branch(start))));
-        let step = group.filter(|group| planner.gains(group)).unwrap_or_else(|| vec![vec![next]]);
+            planner.small[next].map(|_| Step::from_iter(starts.map(|start| planner.branch(start))));
+        let step = group
+            .filter(|group| planner.gains(group))
+            .unwrap_or_else(|| smallvec![smallvec![next]]);
         for &node in step.iter().flatten() {
             planner.is_done[node] = true;
             ready.remove(&positions[node]);
@@ -111,8 +114,8 @@ pub(super) fn side_by_side(
 
 impl Planner<'_> {
     /// A node that is ready, and small ones after it that wait for nothing else.
-    fn branch(&self, start: usize) -> Vec<usize> {
-        let mut nodes = vec![start];
+    fn branch(&self, start: usize) -> Branch {
+        let mut nodes: Branch = smallvec![start];
         while nodes.len() < REACH {
             let follows = |&&node: &&usize| {
                 let before = &self.dependencies.before[node];
@@ -130,9 +133,8 @@ impl Planner<'_> {
     }
 
     fn gains(&self, group: &Step) -> bool {
-        let works = |branch: &Vec<usize>| {
-            Vec::from_iter(branch.iter().filter_map(|&node| self.small[node]))
-        };
+        let works =
+            |branch: &Branch| Vec::from_iter(branch.iter().filter_map(|&node| self.small[node]));
         let in_turn: usize =
             group.iter().flat_map(works).map(|work| CALL + work / (work / SHARE).max(1)).sum();
         let alone = Vec::from_iter(

@@ -6,8 +6,8 @@ use crate::{Graph, Value};
 
 #[derive(Default)]
 pub(super) struct Donations {
-    /// For some nodes, whether each of their first inputs is given up.
-    by_node: HashMap<usize, Vec<bool>>,
+    /// For each node up to the last that takes a donation, whether each of its first inputs is given up.
+    by_node: Vec<Vec<bool>>,
     /// Values that have taken over the memory of one of the graph's inputs, with its position, from the earliest.
     successors: Vec<(usize, usize)>,
 }
@@ -15,7 +15,7 @@ pub(super) struct Donations {
 impl Donations {
     /// Whether each of a node's first inputs is given up. There are none if its op takes no donation.
     pub(super) fn of(&self, node: usize) -> &[bool] {
-        self.by_node.get(&node).map_or(&[], Vec::as_slice)
+        self.by_node.get(node).map_or(&[], Vec::as_slice)
     }
 
     /// For a graph that runs in the order that it was written.
@@ -43,7 +43,8 @@ impl Donations {
                     donations.successors.push((new.index(), position));
                 }
             }
-            donations.by_node.insert(node.index(), can_donate);
+            donations.by_node.resize(node.index(), Vec::new());
+            donations.by_node.push(can_donate);
         }
         donations
     }

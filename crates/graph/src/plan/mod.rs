@@ -20,6 +20,7 @@ use overdub_core::size::{Binding, Guard};
 use overdub_core::{Adapt, Error, ErrorKind, Result, Size, Tensor, ensure};
 use overdub_kernels::threads;
 use run::Run;
+use smallvec::SmallVec;
 use stretch::Stretch;
 
 use crate::flat::Flat;
@@ -29,7 +30,11 @@ use crate::{Graph, Node, lock};
 const MAX_REPEATERS: usize = 8;
 
 /// Runs of nodes that don't depend on each other, and that go side by side if there are several.
-type Step = Vec<Vec<usize>>;
+///
+/// A model's weights push the plan out of the caches at each run. So the short lists that a run reads for each node lie
+/// inline, and not each behind a pointer of its own.
+type Step = SmallVec<[Branch; 1]>;
+type Branch = SmallVec<[usize; 2]>;
 
 /// The storage in each of the plan's buffers. Each grows to the most that has been asked of it.
 type Buffers = Vec<Mutex<Option<Storage>>>;
@@ -46,7 +51,7 @@ pub struct Plan {
     graph: Graph,
     steps: Vec<Step>,
     /// The values that are dropped after each step.
-    dead: Vec<Vec<usize>>,
+    dead: Vec<SmallVec<[usize; 2]>>,
     assignment: Assignment,
     donations: Donations,
     /// Each with the node after which it can be checked, unless that is at the start.
@@ -74,7 +79,7 @@ impl Graph {
         for (time, step) in steps.iter().enumerate() {
             step.iter().flatten().for_each(|&node| times[node] = time);
         }
-        let mut dead = vec![Vec::new(); steps.len()];
+        let mut dead = vec![SmallVec::new(); steps.len()];
         let successors =
             HashSet::<_>::from_iter(donations.successors().iter().map(|&(value, _)| value));
         for node in self.nodes() {
@@ -123,7 +128,7 @@ impl Plan {
 
     /// The most branches that run side by side.
     pub fn branches(&self) -> usize {
-        self.steps.iter().map(Vec::len).max().unwrap_or_default()
+        self.steps.iter().map(Step::len).max().unwrap_or_default()
     }
 
     /// The graph's [outputs](Graph::outputs), for an argument like the one that it was captured with.

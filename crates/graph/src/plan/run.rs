@@ -8,12 +8,15 @@ use overdub_core::op::{Op, apply_in_place, apply_into};
 use overdub_core::size::{Binding, Guard};
 use overdub_core::{Error, ErrorKind, Result, Tensor, ensure};
 use overdub_kernels::threads;
+use smallvec::SmallVec;
 
 use super::{Plan, Step};
+use crate::graph::Source;
 use crate::{Node, control, lock};
 
 pub(super) struct Run<'a> {
     pub(super) plan: &'a Plan,
+    /// Constants stay in the graph.
     pub(super) values: Vec<OnceLock<Tensor>>,
     /// Either all of the plan's, or none.
     buffers: &'a [Mutex<Option<Storage>>],
@@ -26,12 +29,17 @@ impl<'a> Run<'a> {
         buffers: &'a [Mutex<Option<Storage>>],
         binding: &'a Mutex<Binding>,
     ) -> Self {
-        let known = |constant: Option<Tensor>| constant.map_or_else(OnceLock::new, OnceLock::from);
-        Self { plan, values: plan.graph.constants().map(known).collect(), buffers, binding }
+        let values = plan.graph.values.iter().map(|_| OnceLock::new()).collect();
+        Self { plan, values, buffers, binding }
     }
 
     pub(super) fn get(&self, value: usize) -> &Tensor {
-        self.values[value].get().expect("a value is made before it is read, and dropped after")
+        let constant = || match &self.plan.graph.values[value].source {
+            Source::Constant(tensor) => Some(tensor),
+            _ => None,
+        };
+        let tensor = self.values[value].get().or_else(constant);
+        tensor.expect("a value is made before it is read, and dropped after")
     }
 
     pub(super) fn get_all(&self, values: &[usize]) -> Vec<Tensor> {
@@ -78,14 +86,15 @@ impl<'a> Run<'a> {
 
     /// A back end writes a buffer only if nothing else holds it, so a wrong plan could only be slow.
     pub(super) fn node(&self, node: Node<'_>) -> Result<()> {
-        let (inputs, bound) =
-            (Vec::from_iter(node.inputs().map(|value| self.get(value.index()))), self.bound(node));
+        let inputs: SmallVec<[_; 8]> = node.inputs().map(|value| self.get(value.index())).collect();
+        let bound = self.bound(node);
         let op = bound.as_deref().unwrap_or(node.op());
         let places = node.outputs().map(|value| {
             let place = self.buffers.get(self.plan.assignment.buffers[value.index()]?);
             place.filter(|_| !is_intercepted())
         });
-        let mut offered = Vec::from_iter(places.clone().map(|place| lock(place?).take()));
+        let mut offered: SmallVec<[_; 2]> =
+            places.clone().map(|place| lock(place?).take()).collect();
         let outputs = node.site().revisit(|| {
             let inlined = is_intercepted().then(|| control::inlined(op, &inputs)).flatten();
             inlined.unwrap_or_else(|| apply_into(op, &inputs, &mut offered))
@@ -128,7 +137,8 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         let binding = &mut *lock(self.binding);
-        for (value, y) in node.outputs().zip(outputs.iter()) {
+        for value in node.outputs() {
+            let y = self.get(value.index());
             let fits =
                 value.dims().iter().zip(y.dims()).all(|(&size, &found)| binding.unify(size, found));
             ensure!(

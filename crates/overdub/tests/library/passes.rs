@@ -84,6 +84,22 @@ fn a_layer_and_what_follows_it_become_one_op() -> Result<()> {
 }
 
 #[test]
+fn what_lies_between_two_products_is_not_reshaped_there_and_back() -> Result<()> {
+    let ([a, b, c], scale) = ([(); 3].map(|()| noise(&[6, 6])), noise(&[6]));
+    let block = |x: &Tensor| {
+        let x = ops::rms_norm(&x.matmul(&a)?, &scale, 1e-5)?;
+        (x.matmul(&b)?.silu() * x.matmul(&c)?)?.matmul(&a)
+    };
+    let (x, compiled) = (noise(&[2, 4, 6]), overdub::compile(block));
+    assert_near(&compiled.call(&x)?, &values(&block(&x)?), 1e-4);
+    assert_eq!(compiled.plan(&x)?.graph().to_string().matches("reshape").count(), 2);
+    // Here the rows that are normalised aren't those of the result, so the reshapes matter.
+    let across = |x: &Tensor| ops::rms_norm(&x.reshape([4, 6])?, &scale, 1e-5)?.reshape([6, 4]);
+    assert_eq!(ops_of(&[6, 4], across), "rms_norm");
+    Ok(())
+}
+
+#[test]
 fn element_wise_ops_become_one_pass() {
     assert_eq!(
         ops_of(&[5000], |x| x.gt(0)?.select(&x.exp()?, x * x)? - 1),
