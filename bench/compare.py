@@ -110,6 +110,18 @@ class Report:
             times = take_turns(workers, self.options.rounds, self.options.seconds)
             yield [row.name, *(duration(median(own)) for own in times), f"{ratio(*times):.2f}×"]
 
+    def varying(self) -> Table:
+        yield ["SmolLM2-135M", "Eager", "Compiled", "Ratio", "Compilations"]
+        for job, name in {"lengths": "Lengths 1 to 50", "decoding": "200 decoding steps"}.items():
+            # The first round packs the weights, which both sides then share.
+            _, *replies = (
+                self.ours.ask("varying", model=workloads.SMOL, job=job)
+                for _ in range(1 + self.options.rounds)
+            )
+            times = [[reply["seconds"][side] for reply in replies] for side in (0, 1)]
+            durations = [duration(median(side)) for side in times]
+            yield [name, *durations, f"{ratio(*times):.2f}×", str(replies[-1]["compilations"])]
+
     def shapes(self) -> Table:
         yield ["100 random layers", "Geometric mean", "Least", "Greatest", "The least is"]
         for name, gradients in [("Forward", False), ("Both", True)]:
@@ -186,6 +198,7 @@ TABLES = [
     "published",
     "compiling",
     "compiled",
+    "varying",
     "shapes",
     "memory",
     "threads",

@@ -12,10 +12,10 @@ from typing import Any
 import onnx
 import torch
 from huggingface_hub import hf_hub_download
-from runtimes import FOLDER
+from runtimes import FOLDER, onnx_runtime
+from workloads import SMOL
 
 Inputs = dict[str, torch.Tensor]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_LAYERS = 30
 CACHE_NAMES = [f"{layer}.{part}" for layer in range(SMOL_LAYERS) for part in ("key", "value")]
 
@@ -46,7 +46,28 @@ def kokoro() -> tuple[Path, Inputs]:
     return path, {"input_ids": tokens, "style": 0.1 * torch.randn(1, 256), "speed": torch.ones(1)}
 
 
-def detector(name: str, side: int, **options: int) -> tuple[Path, Inputs]:
+def kokoro_with_phases() -> tuple[Path, Inputs]:
+    """Kokoro takes the phase of each bin of a spectrum, of which many hold only rounding error.
+
+    So those phases are as good as random, and this file has them as an input.
+    """
+    source, inputs = kokoro()
+
+    def write(path: Path) -> None:
+        model = onnx.load(source)
+        [join] = [node for node in model.graph.node if node.name.endswith("generator/Concat_3")]
+        join.input[1] = "phases"
+        port = onnx.helper.make_tensor_value_info("phases", onnx.TensorProto.FLOAT, [1, 11, None])
+        model.graph.input.append(port)
+        onnx.save(model, path)
+
+    arrays = {name: x.numpy() for name, x in inputs.items()}
+    samples = onnx_runtime(str(source), arrays, 1)()["waveform"].shape[1]
+    phases = torch.pi * (2 * torch.rand(1, 11, samples // 5 + 1) - 1)
+    return kept("kokoro-with-phases", write), inputs | {"phases": phases}
+
+
+def detector(name: str, side: int, outputs: list[str], **options: int) -> tuple[Path, Inputs]:
     def write(path: Path) -> None:
         from torchvision.models import get_model
 
@@ -55,12 +76,26 @@ def detector(name: str, side: int, **options: int) -> tuple[Path, Inputs]:
         for layer in network.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = None
+        # As in a trained ResNet, each block adds little to its shortcut, so rounding doesn't grow.
+        for part, weight in network.named_parameters():
+            if part.endswith("bn3.weight"):
+                torch.nn.init.constant_(weight, 0.2)
         network.backbone(network.transform.normalize(torch.rand(3, side, side)).repeat(2, 1, 1, 1))
-        names = {"input_names": ["x"], "output_names": ["boxes", "scores", "labels"]}
+        names = {"input_names": ["x"], "output_names": outputs}
         image = torch.rand(1, 3, side, side)
+        if hasattr(network, "roi_heads"):
+            spread_scores(network.eval(), image)
         torch.onnx.export(network.eval(), (image,), path, opset_version=17, dynamo=False, **names)
 
     return kept(name, write), {"x": torch.rand(1, 3, side, side)}
+
+
+def spread_scores(network: Any, image: torch.Tensor) -> None:
+    """Random weights give all classes about one score, and then no box passes the threshold."""
+    layer, logits = network.roi_heads.box_predictor.cls_score, list[torch.Tensor]()
+    with torch.no_grad(), layer.register_forward_hook(lambda _, __, y: logits.append(y)):
+        network(image)
+        layer.weight *= 1.5 / logits[0].std()
 
 
 def optimised_minilm() -> tuple[Path, Inputs]:
@@ -126,9 +161,12 @@ def smol(new: int, past: int) -> tuple[Path, Inputs]:
 MODELS: dict[str, Callable[[], tuple[Path, Inputs]]] = {
     "Piper, 64 phonemes": piper,
     "Kokoro, 32 tokens": kokoro,
-    "SSDlite, 320×320": lambda: detector("ssdlite320_mobilenet_v3_large", 320),
+    "Kokoro, with its phases as an input": kokoro_with_phases,
+    "SSDlite, 320×320": lambda: detector(
+        "ssdlite320_mobilenet_v3_large", 320, ["boxes", "scores", "labels"]
+    ),
     "Faster R-CNN ResNet-50, 480×480": lambda: detector(
-        "fasterrcnn_resnet50_fpn", 480, min_size=480
+        "fasterrcnn_resnet50_fpn", 480, ["boxes", "labels", "scores"], min_size=480
     ),
     "MiniLM optimised, 128 tokens": optimised_minilm,
     "SmolLM2-135M, a prompt of 32": lambda: smol(32, 0),

@@ -7,6 +7,7 @@ from typing import Any
 
 Work = dict[str, Any]
 LAYOUTS = ("planar", "channels_last")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,14 @@ def main_rows() -> list[Row]:
 def published_rows() -> list[Row]:
     from published import MODELS
 
-    return [Row(name, {"kind": "onnx"}) for name in MODELS]
+    # Speech sums a frequency into phases of thousands of radians, which magnifies any rounding.
+    # On Kokoro as published, ONNX Runtime's own levels of optimisation differ by 0.3.
+    speech = {"Piper": 1e-3, "Kokoro, 32": 1.0, "Kokoro, with": 1e-2}
+
+    def tolerance(name: str) -> float:
+        return next((limit for start, limit in speech.items() if name.startswith(start)), 1e-4)
+
+    return [Row(name, {"kind": "onnx"}, tolerance=tolerance(name)) for name in MODELS]
 
 
 def inference_rows() -> list[Row]:

@@ -1,7 +1,12 @@
 //! Our side of the benchmark. It answers the requests of `arena.py`, one line of JSON each.
 
 mod compiling;
+// The crate of examples would bring a tokeniser and a GPU back end with it.
+#[path = "../../examples/src/llama.rs"]
+#[expect(unreachable_pub, reason = "it is public in its own crate")]
+mod llama;
 mod peak;
+mod varying;
 mod work;
 
 use std::collections::BTreeMap;
@@ -14,6 +19,8 @@ use serde::Deserialize;
 use serde_json::json;
 use work::{Layout, Step, Work};
 
+type Failure = Box<dyn Error>;
+
 #[derive(Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
 enum Request {
@@ -22,6 +29,10 @@ enum Request {
     Compile {
         shape: compiling::Shape,
         ops: usize,
+    },
+    Varying {
+        model: String,
+        job: varying::Job,
     },
     /// Times every algorithm on each pass of convolution in the loaded work.
     Algorithms,
@@ -46,9 +57,9 @@ fn times_of(step: &mut Step, seconds: f64) -> overdub::Result<Vec<f64>> {
     Ok(times)
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Failure> {
     overdub::set_threads(std::env::args().nth(1).ok_or("give the number of threads")?.parse()?);
-    let mut loaded: Option<Step> = None;
+    let (mut loaded, mut language_model): (Option<Step>, _) = (None, None);
     for line in std::io::stdin().lines() {
         let reply = match serde_json::from_str(&line?)? {
             Request::Describe => {
@@ -57,6 +68,13 @@ fn main() -> Result<(), Box<dyn Error>> {
             Request::Peak => json!({ "operations": peak::operations_a_second() }),
             Request::Compile { shape, ops } => {
                 json!({ "seconds": shape.compile(ops)?.as_secs_f64() })
+            }
+            Request::Varying { model, job } => {
+                let model = match &mut language_model {
+                    Some(model) => model,
+                    empty => empty.insert(llama::Llama::load(&model)?),
+                };
+                json!(job.time(model)?)
             }
             Request::Algorithms => {
                 let passes = tuning::measure(loaded.as_mut().ok_or("nothing is loaded")?, |_| {})?;
