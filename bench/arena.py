@@ -131,6 +131,6 @@ def take_turns(workers: list[Worker], rounds: int, seconds: float) -> list[list[
     """Each one's median time in each round, for the work that it has loaded."""
     times: list[list[float]] = [[] for _ in workers]
     for _ in range(rounds):
-        for worker, own in zip(workers, times, strict=True):
-            own.append(statistics.median(worker.ask("time", seconds=seconds)["times"]))
+        for worker, samples in zip(workers, times, strict=True):
+            samples.append(statistics.median(worker.ask("time", seconds=seconds)["times"]))
     return times

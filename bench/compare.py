@@ -59,7 +59,7 @@ class Report:
             *theirs, ours = take_turns(
                 [*peers, self.ours], self.options.rounds, 4 * self.options.seconds
             )
-            times = [duration(median(own)) for own in [*theirs, ours]]
+            times = [duration(median(side)) for side in [*theirs, ours]]
             yield [
                 row.name,
                 *times,
@@ -108,7 +108,7 @@ class Report:
                     worker, replace(row, work=row.work | {"compiled": compiled}), "planar"
                 )
             times = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [row.name, *(duration(median(own)) for own in times), f"{ratio(*times):.2f}×"]
+            yield [row.name, *(duration(median(side)) for side in times), f"{ratio(*times):.2f}×"]
 
     def varying(self) -> Table:
         yield ["SmolLM2-135M", "Eager", "Compiled", "Ratio", "Compilations"]
@@ -176,7 +176,7 @@ class Report:
                 self.arena.make_inputs(replace(row, work=row.work | {"weight_scale": scale}))
                 self.arena.load(worker, row, "channels_last")
             times = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [row.name, *(duration(median(own)) for own in times)]
+            yield [row.name, *(duration(median(side)) for side in times)]
 
     def algorithms(self) -> Table:
         yield ["Work", "Chosen", "Over tuned", "Plain GEMM", "Best", "Ratio", "Of peak"]

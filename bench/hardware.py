@@ -185,7 +185,7 @@ def rows(overdub: Overdub, batch: int) -> Iterator[Row]:
     # These aren't timed, and spend most of their time compiling kernels.
     checks = {"Conformance": conformance, "Demo's accuracy": demo, "Detector's loss": detector}
     with ThreadPoolExecutor(len(checks)) as pool:
-        yield from pool.map(attempt, checks, [partial(own, overdub) for own in checks.values()])
+        yield from pool.map(attempt, checks, [partial(check, overdub) for check in checks.values()])
     works = [Work("resnet50", True, "tf32", batch)] + [
         Work(network, trains, precision, batch)
         for network in reversed(NETWORKS)

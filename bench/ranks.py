@@ -113,7 +113,7 @@ def main() -> None:
     print("|---|--:|--:|--:|")
     alone = {side: times[name] for name, (side, ranks, _) in runs.items() if ranks == 1}
     for name, (side, ranks, _) in runs.items():
-        each = [one / own for one, own in zip(alone[side], times[name], strict=True)]
+        each = [one / together for one, together in zip(alone[side], times[name], strict=True)]
         gains = f"{median(each):.2f} | {min(each):.2f}, {max(each):.2f}" if ranks > 1 else "|"
         print(f"| {name} | {BATCH / median(times[name]):.1f} | {gains} |")
     step = median(times["Overdub, two ranks"])

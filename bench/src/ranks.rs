@@ -20,9 +20,10 @@ fn seconds<R>(work: impl FnOnce() -> Result<R>) -> Result<f64> {
 }
 
 fn measure(world: &World, batch: usize, steps: usize, options: &[String]) -> Result<Value> {
-    let (own, has) = (batch / world.size(), |name: &str| options.iter().any(|own| own == name));
-    let x = random::normal([own, 224, 224, 3], DType::F32)?.permute([0, 3, 1, 2])?;
-    let labels = Tensor::from_vec((0..own as i64).collect(), [own])?;
+    let (share, has) =
+        (batch / world.size(), |name: &str| options.iter().any(|option| option == name));
+    let x = random::normal([share, 224, 224, 3], DType::F32)?.permute([0, 3, 1, 2])?;
+    let labels = Tensor::from_vec((0..share as i64).collect(), [share])?;
     let mut network = ResNet::resnet18(1000)?;
     let mut optimizer = DataParallel::new(world, &mut network, Adam::new(1e-3))?;
     if has("local") {

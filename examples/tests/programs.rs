@@ -76,7 +76,7 @@ fn a_custom_op_agrees_with_the_built_in_ones() {
 fn fine_tuning_tells_stripes_from_columns() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for (class, period) in
-        ["stripes", "columns"].into_iter().flat_map(|own| (4..34).map(move |n| (own, n)))
+        ["stripes", "columns"].into_iter().flat_map(|class| (4..34).map(move |n| (class, n)))
     {
         let line = (Tensor::arange(96)?.quotient(period)?.fmod(2)? * 255)?.cast(DType::U8)?;
         let line = line.unsqueeze(usize::from(class == "stripes"))?;

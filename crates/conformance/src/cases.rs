@@ -176,7 +176,7 @@ const ELEMENTS: &[Case] = cases! {
     "wide integers": F32, [Indices(&[50], 1 << 62), Indices(&[50], 1 << 31)], |x| joined([&x[0] * &x[1], x[0].quotient(&x[1]), x[0].cast(DType::I32)?.cast(DType::I64)]);
     "full": ALL, [Any(&[2, 3])], |x| x[0].full_like(1);
     "state": F32, [Any(&[3])], |x| { let state = State::new(x[0].full_like(0)?); state.set(&x[0])?; state.get() * &x[0] };
-    "smooth activations": FLOATS, [Any(&[300])], |x| joined([Tensor::sigmoid, Tensor::silu, Tensor::gelu, Tensor::gelu_tanh].map(|own| own(&x[0])));
+    "smooth activations": FLOATS, [Any(&[300])], |x| joined([Tensor::sigmoid, Tensor::silu, Tensor::gelu, Tensor::gelu_tanh].map(|activation| activation(&x[0])));
     "piecewise activations": WIDE, [Ties(&[300])], |x| { let x = (&x[0] * 1.5)?; joined([x.leaky_relu(0.1), x.hard_tanh(-1.5, 2.0), x.relu6(), x.hard_sigmoid(), x.hard_swish()]) };
     "exponential activations": F32, [Any(&[99])], |x| joined([x[0].log_sigmoid(), x[0].softplus(), x[0].mish(), x[0].elu(0.7), x[0].celu(0.7), x[0].selu()]);
     "other activations": F32, [Any(&[99])], |x| joined([x[0].softsign(), x[0].lisht(), x[0].threshold_relu(0.5), x[0].hard_shrink(0.5), x[0].soft_shrink(0.5), x[0].tanh_shrink()]);
@@ -228,7 +228,7 @@ const ARRAYS: &[Case] = cases! {
     "scatter": NUMBERS, [Any(&[4, 9, 6]), Indices(&[4, 9, 6], 5)], |x| x[0].scatter(1, &x[1], 5);
     "a long scatter": WIDE, [Any(&[20_000]), Indices(&[20_000], 50)], |x| x[0].scatter(0, &x[1], 50);
     "index_select": F32, [Any(&[11, 6]), Indices(&[3, 4], 11)], |x| x[0].index_select(0, &x[1]);
-    "padding": F32, [Any(&[2, 4, 5])], |x| joined([Padding::Constant(2.0), Padding::Reflect].map(|own| ops::pad(&x[0], [[1, 2], [3, 0]], own)));
+    "padding": F32, [Any(&[2, 4, 5])], |x| joined([Padding::Constant(2.0), Padding::Reflect].map(|padding| ops::pad(&x[0], [[1, 2], [3, 0]], padding)));
     "empty tensors": F32, [Any(&[0, 3]), Any(&[3, 4])], |x| joined([x[0].exp(), x[0].sum(0), x[0].matmul(&x[1]), x[0].transpose(0, 1)?.matmul(&x[0]), x[0].softmax(1), x[0].argmax(1)?.cast(DType::F32)]);
 };
 

@@ -65,8 +65,10 @@ pub(crate) fn agree(
     }
     let [ours, theirs] = [&found, expected].map(|x| x.cast(DType::F64)?.to_vec::<f64>());
     let (ours, theirs) = (ours?, theirs?);
-    let largest =
-        theirs.iter().filter(|own| own.is_finite()).fold(0.0, |most, own| own.abs().max(most));
+    let largest = theirs
+        .iter()
+        .filter(|value| value.is_finite())
+        .fold(0.0, |most, value| value.abs().max(most));
     for (position, (&a, &b)) in ours.iter().zip(&theirs).enumerate() {
         let scale = if is_each { b.abs().max(1e-3) } else { largest };
         let is_near = a == b

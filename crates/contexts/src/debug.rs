@@ -29,8 +29,8 @@ fn counted(count: usize, [one, many]: [&str; 2]) -> Option<String> {
 impl Statistics {
     fn of(x: &Tensor) -> Result<Self> {
         let (finite, rest): (Vec<_>, Vec<_>) =
-            values(x)?.into_iter().partition(|own| own.is_finite());
-        let nans = rest.iter().filter(|own| own.is_nan()).count();
+            values(x)?.into_iter().partition(|value| value.is_finite());
+        let nans = rest.iter().filter(|value| value.is_nan()).count();
         Ok(Self { nans, infinities: rest.len() - nans, finite })
     }
 
@@ -93,11 +93,11 @@ impl Context for CheckFinite {
             if has_finite_sum(y)? {
                 continue;
             }
-            let mut own = Statistics::of(y)?;
+            let mut statistics = Statistics::of(y)?;
             for x in call.inputs() {
-                own.infinities *= usize::from(Statistics::of(x)?.infinities == 0);
+                statistics.infinities *= usize::from(Statistics::of(x)?.infinities == 0);
             }
-            let faults = Vec::from_iter(own.faults()).join(" and ");
+            let faults = Vec::from_iter(statistics.faults()).join(" and ");
             if !faults.is_empty() {
                 return Err(fault(call, format!("made {faults}"))?);
             }
@@ -164,8 +164,10 @@ impl CrossCheck {
 
 /// The largest difference, as a share of the largest that is expected.
 fn difference(found: &[f64], expected: &[f64]) -> f64 {
-    let largest =
-        expected.iter().filter(|own| own.is_finite()).fold(0.0, |most, own| own.abs().max(most));
+    let largest = expected
+        .iter()
+        .filter(|value| value.is_finite())
+        .fold(0.0, |most, value| value.abs().max(most));
     let unequal = found.iter().zip(expected).filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
     unequal.map(|(a, b)| ((a - b).abs() / largest).min(f64::INFINITY)).fold(0.0, f64::max)
 }
@@ -196,9 +198,10 @@ impl Context for CrossCheck {
             let share =
                 if call.op().is::<View>() { 0.0 } else { difference(&values(y)?, &values(twin)?) };
             if share > self.tolerance {
-                let other = self
-                    .dtype
-                    .map_or_else(|| format!("on {}", twin.device()), |own| format!("in {own}"));
+                let other = self.dtype.map_or_else(
+                    || format!("on {}", twin.device()),
+                    |element_type| format!("in {element_type}"),
+                );
                 return Err(fault(
                     call,
                     format!("differs from its result {other} by {share:.1e} of the largest"),

@@ -118,7 +118,7 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
     fn breaks(&self, point: &[f64]) -> Result<bool> {
         let Some(left) = self.trials_left.get().checked_sub(1) else { return Ok(false) };
         self.trials_left.set(left);
-        Ok(flattened(&self.results(point)?)?.iter().any(|own| !own.is_finite()))
+        Ok(flattened(&self.results(point)?)?.iter().any(|value| !value.is_finite()))
     }
 
     fn margins(&self, input: &T) -> Result<Vec<Tensor>> {
@@ -150,7 +150,7 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
                 value_and_grad(&self.input(&point)?, |input| self.margin(input, op))?;
             let (margin, slope) = (values(&margin)?[0], flattened(&slope)?);
             let (step, mut best) =
-                (margin / slope.iter().map(|own| own * own).sum::<f64>(), (margin, None));
+                (margin / slope.iter().map(|value| value * value).sum::<f64>(), (margin, None));
             for stretch in STRETCHES.into_iter().filter(|_| step.is_finite() && step > 0.0) {
                 let next = self.inside(
                     point.iter().zip(&slope).map(|(x, slope)| x - stretch * step * slope),
@@ -158,8 +158,8 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
                 if self.breaks(&next)? {
                     return Ok(Some(next));
                 }
-                let own = values(&self.margin(&self.input(&next)?, op)?)?[0];
-                best = if own < best.0 { (own, Some(next)) } else { best };
+                let next_margin = values(&self.margin(&self.input(&next)?, op)?)?[0];
+                best = if next_margin < best.0 { (next_margin, Some(next)) } else { best };
             }
             let Some(next) = best.1 else { break };
             point = next;
@@ -259,7 +259,7 @@ impl Fuzz {
     ) -> Result<Option<Finding<T>>> {
         let (model, [low, high]) = (low, crate::intervals::ends(low, high)?);
         ensure!(
-            low.iter().chain(&high).all(|own| own.is_finite()),
+            low.iter().chain(&high).all(|value| value.is_finite()),
             Invalid,
             "the bounds must be finite"
         );
@@ -269,8 +269,8 @@ impl Fuzz {
         search.trials_left.set(self.trials);
         let point = search.shrink(point)?;
         let error = within(CheckFinite::new(), || search.results(&point)).err();
-        let cause =
-            error.map_or("an infinite constant reaches the result".into(), |own| own.to_string());
+        let cause = error
+            .map_or("an infinite constant reaches the result".into(), |cause| cause.to_string());
         Ok(Some(Finding { input: search.input(&point)?, cause }))
     }
 }

@@ -53,8 +53,8 @@ pub(crate) fn unflattened<T: Adapt>(model: &T, mut all: &[f64], dtype: Option<DT
             return Ok(x.clone());
         }
         ensure!(all.len() >= x.len(), Invalid, "the shapes differ from one run to another");
-        let own = all.split_off(..x.len()).unwrap_or_default();
-        tensor(own.to_vec(), &Spec::new(x.shape(), dtype.unwrap_or(x.dtype()), x.device()))
+        let part = all.split_off(..x.len()).unwrap_or_default();
+        tensor(part.to_vec(), &Spec::new(x.shape(), dtype.unwrap_or(x.dtype()), x.device()))
     })
 }
 

@@ -74,8 +74,11 @@ impl Cache {
         self.remove(&key);
         let mut storages = Vec::new();
         for storage in inputs.iter().copied().chain(outputs.iter()).map(Tensor::storage) {
-            let whole =
-                storage.clone().into_tensor(&[storage.len()]).ok().and_then(|own| own.identity());
+            let whole = storage
+                .clone()
+                .into_tensor(&[storage.len()])
+                .ok()
+                .and_then(|whole| whole.identity());
             storages.extend(whole.inspect(|whole| {
                 let (bytes, count) = self
                     .held
@@ -146,21 +149,21 @@ impl Memoize {
 
     /// The identity of the first tensor that was like this one.
     fn original(&self, x: &Tensor) -> Option<Identity> {
-        let own = identity(x)?;
-        let Some(hasher) = &self.hasher else { return Some(own) };
-        if let Some(original) = self.known(&Key::Alias(own.clone())) {
+        let alias = identity(x)?;
+        let Some(hasher) = &self.hasher else { return Some(alias) };
+        if let Some(original) = self.known(&Key::Alias(alias.clone())) {
             return original.identity();
         }
         let read = |x: &Tensor| overdub_core::context::without_contexts(|| x.to_bytes()).ok();
         let bytes = read(x)?;
         let key = Key::Elements(hasher.hash_one((x.shape(), &bytes)));
         let is_same = |other: &Tensor| {
-            Spec::like(other) == Spec::like(x) && read(other).is_some_and(|own| own == bytes)
+            Spec::like(other) == Spec::like(x) && read(other).is_some_and(|stored| stored == bytes)
         };
         let original = self.known(&key).filter(is_same).unwrap_or_else(|| x.clone());
         let mut cache = lock(&self.cache);
         cache.insert(key, &[], original.clone().into(), self.capacity);
-        cache.insert(Key::Alias(own), &[x], original.clone().into(), self.capacity);
+        cache.insert(Key::Alias(alias), &[x], original.clone().into(), self.capacity);
         original.identity()
     }
 
@@ -168,7 +171,7 @@ impl Memoize {
         let op = call.op();
         let is_skipped = op.is_effect() || op.is::<Uniform>() || op.is::<Dropout>();
         // A view costs nothing, but one that copies must give the same tensor again.
-        let is_free = op.downcast_ref().is_some_and(|own| !matches!(own, View::Reshape { .. }));
+        let is_free = op.downcast_ref().is_some_and(|view| !matches!(view, View::Reshape { .. }));
         let signature = op.signature().filter(|_| !is_skipped && !is_free)?;
         Some(Key::Call(
             signature,

@@ -78,8 +78,9 @@ fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
 /// most `2^bits` of it.
 fn slices(x: &Tensor, axes: &[usize], bits: u32, count: u32) -> Result<Vec<Tensor>> {
     let largest = x.abs()?.max(Keep(axes.to_vec()))?;
-    let exponents = Vec::from_iter(largest.to_vec()?.into_iter().map(|own| libm::frexp(own).1));
-    let is_in_range = exponents.iter().all(|own| own.abs() <= MAX_EXPONENT);
+    let exponents =
+        Vec::from_iter(largest.to_vec()?.into_iter().map(|magnitude| libm::frexp(magnitude).1));
+    let is_in_range = exponents.iter().all(|exponent| exponent.abs() <= MAX_EXPONENT);
     ensure!(
         is_in_range,
         Unsupported,
@@ -118,7 +119,7 @@ impl Exact {
         let masks = operands.iter().map(Tensor::is_finite).collect::<Result<Vec<_>>>()?;
         let is_finite = masks
             .iter()
-            .try_fold(true, |all, mask| mask.min(..)?.item::<bool>().map(|own| all && own))?;
+            .try_fold(true, |all, mask| mask.min(..)?.item::<bool>().map(|holds| all && holds))?;
         let cut = |((x, mask), axes): ((&Tensor, &Tensor), &Vec<usize>)| {
             slices(&if is_finite { x.clone() } else { mask.select(x, 0)? }, axes, bits, count)
         };
@@ -196,10 +197,10 @@ impl Context for Reproducible {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, inputs, specs) = (call.op(), call.inputs(), call.specs());
         let has_floats = inputs.iter().any(|x| x.dtype().is_float())
-            && specs.iter().any(|own| own.dtype().is_float());
+            && specs.iter().any(|spec| spec.dtype().is_float());
         if !has_floats
             || op.is::<Transfer>()
-            || specs.iter().all(|own| host::len(own) == 0)
+            || specs.iter().all(|spec| host::len(spec) == 0)
             || inputs.iter().all(|x| x.is_empty())
         {
             return call.proceed();

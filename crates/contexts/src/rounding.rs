@@ -68,8 +68,9 @@ impl Rounding {
     /// The type that an op on `dtype` is computed in.
     fn working(self, dtype: DType) -> DType {
         let mut wider = [dtype, DType::F32, DType::F64].into_iter();
-        let wider =
-            wider.find(|&own| precision(own) >= self.bits.min(precision(dtype)) + GUARD_BITS);
+        let wider = wider.find(|&candidate| {
+            precision(candidate) >= self.bits.min(precision(dtype)) + GUARD_BITS
+        });
         wider.filter(|_| dtype.is_float()).unwrap_or(dtype)
     }
 

@@ -127,8 +127,10 @@ impl Layout {
     /// The stride along an axis of a shape that this one broadcasts to.
     #[inline]
     pub(crate) fn broadcast_stride(&self, rank: usize, axis: usize) -> usize {
-        let own = (axis + self.shape.len()).checked_sub(rank);
-        own.filter(|&own| self.shape[own] != 1).map_or(0, |own| self.strides[own])
+        let source_axis = (axis + self.shape.len()).checked_sub(rank);
+        source_axis
+            .filter(|&source_axis| self.shape[source_axis] != 1)
+            .map_or(0, |source_axis| self.strides[source_axis])
     }
 
     /// The same elements in row-major order under another shape, if strides can express that.

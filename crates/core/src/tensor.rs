@@ -226,8 +226,8 @@ impl Tensor {
     #[inline(always)]
     pub(crate) fn has_shape(&self, shape: &[usize]) -> bool {
         // For so few numbers, a loop is quicker than the call to `memcmp` that `==` makes.
-        let own = self.shape();
-        own.len() == shape.len() && own.iter().zip(shape).all(|(a, b)| a == b)
+        let found = self.shape();
+        found.len() == shape.len() && found.iter().zip(shape).all(|(a, b)| a == b)
     }
 
     /// The same view of another storage.

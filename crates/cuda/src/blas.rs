@@ -56,7 +56,7 @@ impl Blas {
         let workspace = has_workspace.then(|| stream.allocate(WORKSPACE_BYTES)).transpose()?;
         // SAFETY: The handle is never destroyed, and keeps the workspace beside it.
         let handle = stream.current(|| unsafe {
-            let handle = output(|own| call!(api, cublasCreate_v2(own)))?;
+            let handle = output(|out| call!(api, cublasCreate_v2(out)))?;
             call!(api, cublasSetStream_v2(handle, stream.handle))?;
             if api.cuda >= 11 {
                 call!(
@@ -109,7 +109,7 @@ impl Blas {
                 let (rows, columns) = (x.size(-2)?, x.size(-1)?);
                 let matrices =
                     Matrices { operation: CUBLAS_OP_N, lead: int(columns)?, step: rows * columns };
-                Ok((offer.map(x, &order, dtype, |own| own)?, matrices))
+                Ok((offer.map(x, &order, dtype, |element| element)?, matrices))
             }
         };
         let ((x, b), (w, a)) = (readable(offer.inputs()[0])?, readable(offer.inputs()[1])?);

@@ -35,7 +35,7 @@ fn generations(nvrtc: &Loaded<Functions>) -> Vec<u32> {
         10 => &[30, 35, 50, 52, 60, 61, 70, 75],
         _ => &[35, 50, 52, 60, 61, 70, 75, 80],
     };
-    asked.as_deref().unwrap_or(known).iter().map(|own| own.cast_unsigned()).collect()
+    asked.as_deref().unwrap_or(known).iter().map(|generation| generation.cast_unsigned()).collect()
 }
 
 impl<'a> Compiler<'a> {
@@ -53,7 +53,8 @@ impl<'a> Compiler<'a> {
                 format!("NVRTC {version} {cause} a GPU of generation {major}.{minor}"),
             )
         };
-        let generation = generations(nvrtc).into_iter().filter(|&own| own <= gpu).max();
+        let generation =
+            generations(nvrtc).into_iter().filter(|&generation| generation <= gpu).max();
         let generation = generation.ok_or_else(|| refusal("is too new for".into()))?;
         let has_cubins = nvrtc.nvrtcGetCUBINSize.is_present() && nvrtc.nvrtcGetCUBIN.is_present();
         let makes_cubins = match driver.filter(|&driver| driver < version) {

@@ -72,18 +72,18 @@ impl Gpu {
         let mut model = [0u8; 256];
         // SAFETY: Each writes one value, or no more of a name than there is room for.
         let (handle, major, minor, memory) = unsafe {
-            let handle = output(|own| call!(driver, cuDeviceGet(own, ordinal)))?;
+            let handle = output(|out| call!(driver, cuDeviceGet(out, ordinal)))?;
             call!(
                 driver,
                 cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as c_int, handle)
             )?;
             let attribute =
-                |which| output(|own| call!(driver, cuDeviceGetAttribute(own, which, handle)));
+                |which| output(|out| call!(driver, cuDeviceGetAttribute(out, which, handle)));
             (
                 handle,
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-                output(|own| call!(driver, cuDeviceTotalMem_v2(own, handle)))?,
+                output(|out| call!(driver, cuDeviceTotalMem_v2(out, handle)))?,
             )
         };
         let (name, generation) = (format!("cuda:{ordinal}"), (10 * major + minor).cast_unsigned());
@@ -107,23 +107,23 @@ impl Gpu {
     pub fn description(&self) -> String {
         let versions = libraries()
             .into_iter()
-            .filter_map(|own| Some(format!(", {} {}", own.name, own.found?.1)));
+            .filter_map(|library| Some(format!(", {} {}", library.name, library.found?.1)));
         let gibibytes = self.memory as f64 / f64::from(1 << 30);
         format!("{} ({}, {gibibytes:.0} GiB{})", self.name, self.model, String::from_iter(versions))
     }
 
     /// Its device, which is the same at every call. The first runs a kernel on it, to see that it works.
     pub fn open(&'static self) -> Result<Device> {
-        self.opened().map(|own| own.device.clone())
+        self.opened().map(|opened| opened.device.clone())
     }
 
     /// [`libraries`], with what went wrong when it was opened.
     pub fn libraries(&'static self) -> Vec<Report> {
         let mut all = libraries();
-        for (name, failure) in self.opened().iter().flat_map(|own| &own.failures) {
-            let own = all.iter_mut().filter(|own| own.name == *name);
-            own.for_each(|own| {
-                own.problem = Some(format!("it doesn't work on this GPU: {failure}"))
+        for (name, failure) in self.opened().iter().flat_map(|opened| &opened.failures) {
+            let failed = all.iter_mut().filter(|library| library.name == *name);
+            failed.for_each(|library| {
+                library.problem = Some(format!("it doesn't work on this GPU: {failure}"))
             });
         }
         all
@@ -140,7 +140,7 @@ impl Gpu {
     }
 
     fn opened_as(&self, device: &Device) -> Option<&Opened> {
-        self.opened.get()?.as_ref().ok().filter(|own| own.device == *device)
+        self.opened.get()?.as_ref().ok().filter(|opened| opened.device == *device)
     }
 
     fn opened(&'static self) -> Result<&'static Opened> {
@@ -156,11 +156,13 @@ impl Gpu {
         let (mut cuda, mut failures) = (Cuda::new(self, &stream, compiler), Vec::new());
         let mut failed = |name, error| failures.push((name, reason(error)));
         let blas = toolkit.cublas.found().map(|api| Blas::new(api, &stream));
-        cuda.blas =
-            blas.and_then(|own| own.map_err(|error| failed("cuBLAS", error)).ok()).map(Arc::new);
+        cuda.blas = blas
+            .and_then(|result| result.map_err(|error| failed("cuBLAS", error)).ok())
+            .map(Arc::new);
         let dnn = toolkit.cudnn.found().map(|api| Dnn::new(api, self, &stream));
-        cuda.dnn =
-            dnn.and_then(|own| own.map_err(|error| failed("cuDNN", error)).ok()).map(Arc::new);
+        cuda.dnn = dnn
+            .and_then(|result| result.map_err(|error| failed("cuDNN", error)).ok())
+            .map(Arc::new);
         let (dnn, device) = (cuda.dnn.clone(), overdub_gpu::driver::device(cuda));
         probe(&device).map_err(|error| {
             Error::new(

@@ -29,7 +29,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 fn toolkit() -> &'static Toolkit {
     static FOUND: LazyLock<Toolkit> = LazyLock::new(|| {
-        Toolkit::find(gpus().unwrap_or_default().iter().map(|own| own.generation).collect())
+        Toolkit::find(gpus().unwrap_or_default().iter().map(|gpu| gpu.generation).collect())
     });
     &FOUND
 }
@@ -44,8 +44,8 @@ pub fn libraries() -> Vec<Report> {
     vec![
         discovery::driver().report(|_| None),
         nvrtc.report(|_| None),
-        cublas.report(|own| partial(own.lacking())),
-        cudnn.report(|own| partial(own.lacking())),
+        cublas.report(|library| partial(library.lacking())),
+        cudnn.report(|library| partial(library.lacking())),
     ]
 }
 

@@ -58,12 +58,12 @@ impl Nccl {
 
         // Joining blocks until every rank has, which is for ever if one has failed. So it gets a thread
         // that can be left behind, while this one listens for that news.
-        let ((sender, receiver), size, own) = (channel(), greetings.len(), Arc::clone(&stream));
+        let ((sender, receiver), size, held) = (channel(), greetings.len(), Arc::clone(&stream));
         let join = move || {
             // SAFETY: It writes one handle.
             let init =
                 |out| unsafe { call!(api, ncclCommInitRank(out, size as i32, id, rank as i32)) };
-            _ = sender.send(own.current(|| output(init)));
+            _ = sender.send(held.current(|| output(init)));
         };
         _ = thread::Builder::new().name("overdub-nccl".into()).spawn(join);
         let mut outcome = None;

@@ -116,11 +116,11 @@ impl<O: Adapt + Send + Sync, I: Adapt + Send + Sync> Body for Typed<O, I> {
     }
 
     fn gradients(&self, [inputs, results, at_results]: [&[Tensor]; 3]) -> Result<Vec<Tensor>> {
-        let (Some(rule), (outputs, own)) = (&self.rule, &self.blanks) else {
+        let (Some(rule), (outputs, input_blanks)) = (&self.rule, &self.blanks) else {
             return Ok(Vec::new());
         };
         let gradients = leaves(&rule(
-            &filled(own, inputs)?,
+            &filled(input_blanks, inputs)?,
             &filled(outputs, results)?,
             &filled(outputs, at_results)?,
         )?)?;

@@ -31,9 +31,9 @@ pub(crate) fn with_data<T>(
     mut data: &mut [T],
 ) -> impl ExactSizeIterator<Item = (Block, &mut [T])> {
     blocks.into_iter().map(move |block| {
-        let (own, rest) = std::mem::take(&mut data).split_at_mut(block.pixels.len() * channels);
+        let (part, rest) = std::mem::take(&mut data).split_at_mut(block.pixels.len() * channels);
         data = rest;
-        (block, own)
+        (block, part)
     })
 }
 

@@ -37,8 +37,8 @@ precompiled!(
         let packing = Packing::new::<T>(if for_gradient { 4 * units } else { units }, units);
         let data = match for_gradient {
             true => packing.pack_matrix(weights),
-            false => packing.pack(4, |gate, own, panel| {
-                let rows = gate * units + own.start..gate * units + own.end;
+            false => packing.pack(4, |gate, panel_units, panel| {
+                let rows = gate * units + panel_units.start..gate * units + panel_units.end;
                 weights.block(rows, 0..units).transposed().pack_to(panel, packing.pitch);
             }),
         };
@@ -96,12 +96,13 @@ precompiled!(
                             &mut gates.output,
                         );
                     }
-                    for (own, row) in rows.enumerate() {
+                    for (local_row, row) in rows.enumerate() {
                         let (sums, cell) = (
-                            gates.output.four_rows(4 * own),
+                            gates.output.four_rows(4 * local_row),
                             &cell[row * sizes.units + units.start..],
                         );
-                        let (hidden, next) = (to_hidden.output.row(own), to_cell.output.row(own));
+                        let (hidden, next) =
+                            (to_hidden.output.row(local_row), to_cell.output.row(local_row));
                         vectorized!(step_row(
                             sums.each_ref().map(|sums| &**sums),
                             cell,
@@ -160,14 +161,16 @@ precompiled!(
                             &mut at_hidden.output,
                         )
                     });
-                    for (own, row) in rows.enumerate() {
+                    for (local_row, row) in rows.enumerate() {
                         let first = row * sizes.units + units.start;
                         let sums = [0, 1, 2, 3]
                             .map(|gate| &gates[first + (3 * row + gate) * sizes.units..]);
                         let given =
-                            [&cell[first..], &at_output[first..], at_hidden.output.row(own)];
-                        let ([input, forget, new, output], at_cell) =
-                            (to_gates.output.four_rows(4 * own), at_cell.output.row(own));
+                            [&cell[first..], &at_output[first..], at_hidden.output.row(local_row)];
+                        let ([input, forget, new, output], at_cell) = (
+                            to_gates.output.four_rows(4 * local_row),
+                            at_cell.output.row(local_row),
+                        );
                         vectorized!(gradient_row(sums, given, input, forget, new, output, at_cell));
                     }
                     Ok(())
@@ -257,8 +260,9 @@ impl Sizes {
                 .grid(bands.clone().map(|band| rows * band.start..rows * band.end), columns.clone())
                 .into_iter()
         });
-        (0..pieces[0].len())
-            .map(move |_| pieces.each_mut().map(|own| own.next().expect("each array has as many")))
+        (0..pieces[0].len()).map(move |_| {
+            pieces.each_mut().map(|array| array.next().expect("each array has as many"))
+        })
     }
 }
 

@@ -87,12 +87,12 @@ impl Transport for Mpi {
     }
 
     fn gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (own, size) = (self.rank(), self.size());
+        let (this_rank, size) = (self.rank(), self.size());
         let mut lengths = vec![0; size];
-        lengths[own] = bytes.len() as i64;
+        lengths[this_rank] = bytes.len() as i64;
         let lengths = self.sum(&Tensor::from_vec(lengths, [size])?)?.to_vec::<i64>()?;
         let start = |(rank, len): (usize, i64)| {
-            let sent = (rank == own).then_some(bytes);
+            let sent = (rank == this_rank).then_some(bytes);
             Request::broadcast(&self.session.foreground, rank, len as usize, sent)
         };
         let requests: Vec<_> = lengths.into_iter().enumerate().map(start).collect::<Result<_>>()?;

@@ -30,12 +30,12 @@ pub(crate) fn failure(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Wgpu {
-    pub(crate) fn open(own: &Adapter) -> Result<Self> {
+    pub(crate) fn open(adapter: &Adapter) -> Result<Self> {
         let (limits, wanted) = (
-            own.adapter.limits(),
+            adapter.adapter.limits(),
             Features::SHADER_F64 | Features::SHADER_INT64 | Features::SUBGROUP,
         );
-        let features = own.adapter.features() & wanted;
+        let features = adapter.adapter.features() & wanted;
         let mut target = Target::new(Language::Wgsl);
         let threads = limits
             .max_compute_invocations_per_workgroup
@@ -65,9 +65,15 @@ impl Wgpu {
             ..Default::default()
         };
         let (device, queue) =
-            pollster::block_on(own.adapter.request_device(&settings)).map_err(failure)?;
+            pollster::block_on(adapter.adapter.request_device(&settings)).map_err(failure)?;
         let queue = Arc::new(Queue::new(&device, queue).into());
-        Ok(Self { name: own.name.clone(), description: own.description(), target, device, queue })
+        Ok(Self {
+            name: adapter.name.clone(),
+            description: adapter.description(),
+            target,
+            device,
+            queue,
+        })
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
@@ -150,8 +156,11 @@ impl Driver for Wgpu {
 
     fn compile(&self, program: &Program) -> Result<Pipeline> {
         let (bindings, label) = (Vec::from_iter(program.bindings()), Some(program.name()));
-        let pieces = bindings.iter().flat_map(|own| {
-            vec![wgpu::BufferBindingType::Storage { read_only: !own.is_written }; own.pieces]
+        let pieces = bindings.iter().flat_map(|binding| {
+            vec![
+                wgpu::BufferBindingType::Storage { read_only: !binding.is_written };
+                binding.pieces
+            ]
         });
         let entries = (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(pieces));
         let entries = Vec::from_iter(entries.map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
@@ -239,14 +248,15 @@ mod tests {
     #[test]
     #[ignore = "needs a Vulkan or Metal driver, such as Mesa's lavapipe"]
     fn a_rejected_module_is_found_by_the_probe_and_names_both_versions() -> Result<()> {
-        let own = &crate::adapters()[0];
+        let adapter = &crate::adapters()[0];
         let required_limits =
             wgpu::Limits { max_compute_invocations_per_workgroup: 64, ..Default::default() };
         let settings = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
-        let (device, queue) = pollster::block_on(own.adapter.request_device(&settings)).unwrap();
+        let (device, queue) =
+            pollster::block_on(adapter.adapter.request_device(&settings)).unwrap();
         let queue = Arc::new(Queue::new(&device, queue).into());
-        let reason = own.tried(Ok(Wgpu { device, queue, ..Wgpu::open(own)? })).unwrap_err();
-        for part in [&own.adapter.get_info().driver_info, env!("CARGO_PKG_VERSION"), "probe"] {
+        let reason = adapter.tried(Ok(Wgpu { device, queue, ..Wgpu::open(adapter)? })).unwrap_err();
+        for part in [&adapter.adapter.get_info().driver_info, env!("CARGO_PKG_VERSION"), "probe"] {
             assert!(reason.contains(part), "{reason}");
         }
         Ok(())

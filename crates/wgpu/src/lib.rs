@@ -38,8 +38,11 @@ pub fn adapters() -> &'static [Adapter] {
             DeviceType::VirtualGpu,
             DeviceType::Other,
         ];
-        all.sort_by_key(|own| {
-            order.iter().position(|&kind| kind == own.get_info().device_type).unwrap_or(order.len())
+        all.sort_by_key(|adapter| {
+            order
+                .iter()
+                .position(|&kind| kind == adapter.get_info().device_type)
+                .unwrap_or(order.len())
         });
         let named = |(number, adapter)| Adapter {
             name: format!("wgpu:{number}"),
@@ -71,7 +74,7 @@ impl Adapter {
         format!(
             "{} ({})",
             self.name,
-            Vec::from_iter(parts.into_iter().filter(|own| !own.is_empty())).join(", ")
+            Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", ")
         )
     }
 
@@ -88,9 +91,9 @@ impl Adapter {
 
     fn tried(&self, driver: Result<driver::Wgpu>) -> Result<Device, String> {
         driver.and_then(probe::examined).map(overdub_gpu::driver::device).map_err(|error| {
-            let (own, version) = (self.description(), env!("CARGO_PKG_VERSION"));
+            let (description, version) = (self.description(), env!("CARGO_PKG_VERSION"));
             let cause = error.without_location();
-            format!("{own} doesn't work with Overdub {version}: {cause}; update its driver")
+            format!("{description} doesn't work with Overdub {version}: {cause}; update its driver")
         })
     }
 }

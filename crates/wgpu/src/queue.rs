@@ -144,9 +144,9 @@ impl Queue {
             size: (size as u64).try_into().ok(),
         }];
         pieces.for_each(|piece| all.push(piece));
-        let entry = |(binding, own)| wgpu::BindGroupEntry {
+        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
             binding,
-            resource: wgpu::BindingResource::Buffer(own),
+            resource: wgpu::BindingResource::Buffer(buffer),
         };
         let entries = Vec::from_iter((0..).zip(all).map(entry));
         let bindings = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
@@ -172,7 +172,7 @@ impl Queue {
         }
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let are_dispatches = |a: &Command, b: &Command| {
-            [a, b].iter().all(|own| matches!(own, Command::Dispatch { .. }))
+            [a, b].iter().all(|command| matches!(command, Command::Dispatch { .. }))
         };
         for run in std::mem::take(&mut self.commands).chunk_by(are_dispatches) {
             if let [Command::Write { buffer, start, size }] = run {

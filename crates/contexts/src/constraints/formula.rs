@@ -127,8 +127,8 @@ impl Formula {
                 Term::Div(a, b) => {
                     narrow(a, &|all| Some(y * all[b])).and(narrow(b, &|all| Some(all[a] / y)))
                 }
-                Term::Max(a, b) => [(a, b), (b, a)].into_iter().try_for_each(|(own, other)| {
-                    narrow(own, &|all| {
+                Term::Max(a, b) => [(a, b), (b, a)].into_iter().try_for_each(|(operand, other)| {
+                    narrow(operand, &|all| {
                         Some(if all[other].1 < y.0 { y } else { Range(f64::NEG_INFINITY, y.1) })
                     })
                 }),

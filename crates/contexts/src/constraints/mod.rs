@@ -87,7 +87,7 @@ impl Constraint {
     }
 
     fn sides(&self, region: &[[f64; 2]]) -> Result<Vec<Range>> {
-        let count = self.0.terms.iter().filter(|own| matches!(own, Term::Variable)).count();
+        let count = self.0.terms.iter().filter(|term| matches!(term, Term::Variable)).count();
         ensure!(
             region.len() == count,
             Invalid,
@@ -119,7 +119,7 @@ impl Constraint {
     pub fn pave(&self, region: &[[f64; 2]], width: f64) -> Result<Paving> {
         ensure!(width > 0.0, Invalid, "the width must be positive");
         ensure!(
-            region.as_flattened().iter().all(|own| own.is_finite()),
+            region.as_flattened().iter().all(|bound| bound.is_finite()),
             Invalid,
             "the box must be finite"
         );

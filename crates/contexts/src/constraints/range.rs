@@ -18,7 +18,8 @@ impl Range {
     }
 
     pub(super) fn meet(self, other: Self) -> Option<Self> {
-        Some(Self(self.0.max(other.0), self.1.min(other.1))).filter(|own| own.0 <= own.1)
+        Some(Self(self.0.max(other.0), self.1.min(other.1)))
+            .filter(|overlap| overlap.0 <= overlap.1)
     }
 
     pub(super) fn hull(self, other: Self) -> Self {

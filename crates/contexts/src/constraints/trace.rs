@@ -51,18 +51,18 @@ impl Terms {
 
     fn power(&mut self, base: usize, exponent: usize) -> usize {
         match self.0[exponent] {
-            Term::Constant(own) if own.fract() == 0.0 && own < 0.0 => {
-                let exponent = self.add(Term::Constant(-own));
+            Term::Constant(number) if number.fract() == 0.0 && number < 0.0 => {
+                let exponent = self.add(Term::Constant(-number));
                 let power = self.power(base, exponent);
                 self.reciprocal(power)
             }
             Term::Constant(0.0) => self.add(Term::Constant(1.0)),
             Term::Constant(1.0) => base,
-            Term::Constant(own) if own.fract() == 0.0 => {
-                let half = self.add(Term::Constant((own / 2.0).floor()));
+            Term::Constant(number) if number.fract() == 0.0 => {
+                let half = self.add(Term::Constant((number / 2.0).floor()));
                 let root = self.power(base, half);
                 let square = self.add(Term::Square(root));
-                if own % 2.0 == 0.0 { square } else { self.add(Term::Mul(square, base)) }
+                if number % 2.0 == 0.0 { square } else { self.add(Term::Mul(square, base)) }
             }
             _ => {
                 let log = self.add(Term::Log(base));
@@ -129,11 +129,11 @@ fn rule(op: &dyn Op) -> Option<Rule> {
 struct Tracer(Mutex<Terms>);
 
 fn tensor(numbers: impl Iterator<Item = usize>, shape: &[usize]) -> Result<Tensor> {
-    Tensor::from_vec(numbers.map(|own| own as i64).collect(), shape)
+    Tensor::from_vec(numbers.map(|number| number as i64).collect(), shape)
 }
 
 fn list(numbers: &Tensor) -> Result<Vec<usize>> {
-    Ok(numbers.to_vec::<i64>()?.into_iter().map(|own| own as usize).collect())
+    Ok(numbers.to_vec::<i64>()?.into_iter().map(|number| number as usize).collect())
 }
 
 impl Tracer {
@@ -232,7 +232,7 @@ impl Context for Tracer {
             Some(all) => all
                 .iter()
                 .zip(call.specs())
-                .map(|(own, spec)| Storage::placeholder(spec, Numbers(own.clone())))
+                .map(|(terms, spec)| Storage::placeholder(spec, Numbers(terms.clone())))
                 .collect(),
             None => through_parts(call, "constraints"),
         }

@@ -144,9 +144,10 @@ pub fn minimize<T: Adapt>(
     let survey = |point: &[f64]| {
         let (value, slope) = value_and_grad(&unflattened(start, point, None)?, &function)?;
         let (value, slope) = (values(&value)?[0], flattened(&slope)?);
-        let length = slope.iter().map(|own| own * own).sum::<f64>().sqrt();
-        let downhill =
-            Vec::from_iter(slope.iter().map(|own| if length > 0.0 { -own / length } else { 0.0 }));
+        let length = slope.iter().map(|component| component * component).sum::<f64>().sqrt();
+        let downhill = Vec::from_iter(
+            slope.iter().map(|component| if length > 0.0 { -component / length } else { 0.0 }),
+        );
         Result::<_>::Ok((value.is_finite() && length.is_finite()).then_some((value, downhill)))
     };
     let moved = |point: &[f64], way: &[f64], length: f64| {
@@ -161,7 +162,7 @@ pub fn minimize<T: Adapt>(
         ));
     };
     let mut length = 1.0;
-    while survey(&moved(&first, &downhill, length))?.is_some_and(|(own, _)| own < value) {
+    while survey(&moved(&first, &downhill, length))?.is_some_and(|(lower, _)| lower < value) {
         length *= 2.0;
         ensure!(length < 1e30, Invalid, "the function falls without end");
     }
@@ -171,10 +172,10 @@ pub fn minimize<T: Adapt>(
         point = moved(&point, &downhill, length);
         length *= FINAL_STEP.powf(1.0 / steps as f64);
         match survey(&point)? {
-            Some((value, own)) if value < best.0 => {
-                (best, downhill) = ((value, point.clone(), own.clone()), own)
+            Some((value, direction)) if value < best.0 => {
+                (best, downhill) = ((value, point.clone(), direction.clone()), direction)
             }
-            Some((_, own)) => downhill = own,
+            Some((_, direction)) => downhill = direction,
             None => (point, downhill, length) = (best.1.clone(), best.2.clone(), length * 0.9),
         }
     }

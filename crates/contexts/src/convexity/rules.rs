@@ -110,7 +110,7 @@ fn of_one(op: &dyn Op, x: &Facts) -> Option<Facts> {
 /// The one value that all of a constant's elements have.
 fn uniform(x: &Tensor) -> Result<Option<f64>> {
     let all = host::values(x)?;
-    Ok(all.first().copied().filter(|first| all.iter().all(|own| own == first)))
+    Ok(all.first().copied().filter(|first| all.iter().all(|other| other == first)))
 }
 
 fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
@@ -148,7 +148,7 @@ fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
             return Ok(None);
         }
         _ if only_moves(op) || op.is::<Cast>() => {
-            x[1..].iter().fold(x[0].clone(), |all, own| all.plus(own))
+            x[1..].iter().fold(x[0].clone(), |all, operand| all.plus(operand))
         }
         _ => return Ok(None),
     }))
@@ -172,7 +172,7 @@ impl Context for Rules {
         let x = inputs.iter().map(|x| facts_of(x)).collect::<Result<Vec<_>>>()?;
         let is_real = call.specs().iter().all(|spec| spec.dtype().is_float());
         let known = of_one(op, &x[0])
-            .map_or_else(|| of_many(call, &x), |own| Ok(Some(own)))?
+            .map_or_else(|| of_many(call, &x), |outcome| Ok(Some(outcome)))?
             .filter(|_| is_real);
         if known.is_none()
             && !is_whole(op)
@@ -183,15 +183,17 @@ impl Context for Rules {
         let cause = if known.is_some() { "breaks the rules" } else { "has no known curvature" };
         let mut facts = known.unwrap_or(Facts::new(NEITHER, NEITHER, NEITHER));
         if facts.curvature == NEITHER {
-            let names = Vec::from_iter(x.iter().map(|own| super::Curvature::of(own).to_string()))
-                .join(" and ");
+            let names =
+                Vec::from_iter(x.iter().map(|operand| super::Curvature::of(operand).to_string()))
+                    .join(" and ");
             let place = Some(call.path())
                 .filter(|path| !path.is_empty())
                 .map_or(String::new(), |path| format!(", in {path}"));
-            let own = || {
+            let here = || {
                 format!("`{}` of {names} {cause}{place}, at {}", op.name(), call.location()).into()
             };
-            facts.culprit = Some(x.iter().find_map(|own| own.culprit.clone()).unwrap_or_else(own));
+            facts.culprit =
+                Some(x.iter().find_map(|operand| operand.culprit.clone()).unwrap_or_else(here));
         }
         call.specs().iter().map(|spec| Storage::placeholder(spec, facts.clone())).collect()
     }

@@ -38,9 +38,9 @@ fn compared(op: Compare, a: &Interval, b: &Interval) -> Result<Interval> {
         Compare::Lt => Interval { low: a.high.lt(&b.low)?, high: a.low.lt(&b.high)? },
         Compare::Le => Interval { low: a.high.le(&b.low)?, high: a.low.le(&b.high)? },
         Compare::Eq => equal()?,
-        Compare::Ne => {
-            equal().and_then(|own| Ok(Interval { low: own.high.not()?, high: own.low.not()? }))?
-        }
+        Compare::Ne => equal().and_then(|equality| {
+            Ok(Interval { low: equality.high.not()?, high: equality.low.not()? })
+        })?,
     })
 }
 

@@ -62,7 +62,7 @@ pub fn bounds<T: Adapt, U: Adapt>(
     let result = within(owner.clone(), || function(&argument))?;
     let end =
         |pick: fn(Interval) -> Tensor| result.adapt(|leaf| Ok(pick(owner.interval(leaf.tensor()))));
-    Ok((end(|own| own.low)?, end(|own| own.high)?))
+    Ok((end(|interval| interval.low)?, end(|interval| interval.high)?))
 }
 
 /// [`bounds`] for an argument whose floats are each within `radius` of `centre`'s.
@@ -99,7 +99,7 @@ impl Bounding {
     fn known<'a>(&self, x: &'a Tensor) -> Option<&'a Interval> {
         meaning(x)
             .filter(|Bounded(owner, _)| std::sync::Arc::ptr_eq(&owner.0, &self.0))
-            .map(|own| &own.1)
+            .map(|entry| &entry.1)
     }
 
     fn interval(&self, x: &Tensor) -> Interval {
@@ -123,7 +123,7 @@ impl Context for Bounding {
         }
         let dtypes =
             call.inputs().iter().map(|x| x.dtype()).chain(call.specs().iter().map(Spec::dtype));
-        if dtypes.into_iter().any(|own| own.is_half()) {
+        if dtypes.into_iter().any(|dtype| dtype.is_half()) {
             return Err(refusal(call, "bounds in 16 bits; cast to f32"));
         }
         let step = Step {
@@ -131,13 +131,18 @@ impl Context for Bounding {
             inputs: call.inputs().iter().map(|x| self.interval(x)).collect(),
             is_bounded,
         };
-        let Some(results) = step.exact()?.map_or_else(|| step.rounded(), |own| Ok(Some(own)))?
+        let Some(results) =
+            step.exact()?.map_or_else(|| step.rounded(), |rounded| Ok(Some(rounded)))?
         else {
             return through_parts(call, WHAT);
         };
         let stand_in = |(Interval { low, high }, spec): (Interval, &Spec)| {
-            let [low, high] = [low, high].map(|own| {
-                if own.shape() == spec.shape() { Ok(own) } else { own.broadcast_to(spec.shape()) }
+            let [low, high] = [low, high].map(|bound| {
+                if bound.shape() == spec.shape() {
+                    Ok(bound)
+                } else {
+                    bound.broadcast_to(spec.shape())
+                }
             });
             self.standing_for(spec, Interval { low: low?, high: high? })
         };
@@ -151,7 +156,7 @@ impl Step<'_> {
         let run = |pick: fn(&Interval) -> &Tensor| {
             self.call.proceed_with(&Vec::from_iter(self.inputs.iter().map(pick)))
         };
-        let (lows, highs) = (run(|own| &own.low)?, run(|own| &own.high)?);
+        let (lows, highs) = (run(|interval| &interval.low)?, run(|interval| &interval.high)?);
         Ok(lows
             .iter()
             .zip(highs.iter())
@@ -164,7 +169,8 @@ impl Step<'_> {
         if !self.call.specs().iter().all(|spec| spec.dtype().is_float()) {
             return Ok(None);
         }
-        let result = self.arithmetic()?.map_or_else(|| self.sum(), |own| Ok(Some(own)))?;
-        result.map(|own| Ok(vec![own.without_nans()?])).transpose()
+        let result =
+            self.arithmetic()?.map_or_else(|| self.sum(), |interval| Ok(Some(interval)))?;
+        result.map(|interval| Ok(vec![interval.without_nans()?])).transpose()
     }
 }

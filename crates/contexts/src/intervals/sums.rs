@@ -46,7 +46,7 @@ impl Step<'_> {
 
     /// For an op that adds its first input's elements with weights that aren't negative.
     fn linear(&self, terms: usize) -> Result<Interval> {
-        let (x, indices) = (&self.inputs[0], self.inputs.get(1).map(|own| &own.low));
+        let (x, indices) = (&self.inputs[0], self.inputs.get(1).map(|positions| &positions.low));
         let sizes = self
             .call
             .proceed_with(&Vec::from_iter(
@@ -79,12 +79,13 @@ impl Step<'_> {
         let plus =
             |x: Tensor, radius: &Option<Tensor>| radius.iter().try_fold(x, |x, radius| x + radius);
         let reach = |(middle, radius): &(Tensor, Option<Tensor>)| plus(middle.abs()?, radius);
-        let slack = |own: &(Tensor, Option<Tensor>)| plus((reach(own)? * share)?, &own.1);
+        let slack =
+            |factors: &(Tensor, Option<Tensor>)| plus((reach(factors)? * share)?, &factors.1);
         let bias = all.get(2).map(slack).transpose()?;
         let mut radius =
             run([&slack(&all[0])?, &reach(&all[1])?].into_iter().chain(&bias).collect())?;
         if let Some(second) = &all[1].1 {
-            let zeros = bias.map(|own| own.full_like(0)).transpose()?;
+            let zeros = bias.map(|bias| bias.full_like(0)).transpose()?;
             radius =
                 (radius + run([&all[0].0.abs()?, second].into_iter().chain(&zeros).collect()))?;
         }
@@ -122,7 +123,7 @@ impl Step<'_> {
         let [least, most] = x.ends().map(|end| end.logsumexp(Keep(axis)));
         let (least, most) = (least?, most?);
         let share = growth(x.low.shape()[axis] + 32, &x.low);
-        let margin = |own: &Tensor, sum: &Tensor| ((size(own) + size(sum)?)? + 1)? * share;
+        let margin = |part: &Tensor, sum: &Tensor| ((size(part) + size(sum)?)? + 1)? * share;
         let low = ((&x.low - &most) - margin(&x.low, &most)?)?;
         let high = ((&x.high - &least) + margin(&x.high, &least)?)?;
         let logs = Interval { low, high }.without_nans()?.clamped(f64::NEG_INFINITY, share)?;

@@ -195,21 +195,23 @@ impl Family {
 
     /// `p` is the parameters of one draw, which for a categorical are its weights.
     pub(super) fn check(self, p: &[f64]) -> Result<()> {
-        let is_chance = |own: f64| (0.0..=1.0).contains(&own);
+        let is_chance = |number: f64| (0.0..=1.0).contains(&number);
         let is_valid = match self {
             Self::Normal | Self::LogNormal | Self::Cauchy => p[1] > 0.0,
             Self::HalfNormal | Self::HalfCauchy | Self::Exponential | Self::Gamma | Self::Beta => {
-                p.iter().all(|&own| own > 0.0)
+                p.iter().all(|&number| number > 0.0)
             }
             Self::StudentT => p[0] > 0.0 && p[2] > 0.0,
             Self::Uniform => p[0] < p[1],
             Self::Bernoulli => is_chance(p[0]),
             Self::Binomial => p[0] >= 0.0 && p[0].fract() == 0.0 && is_chance(p[1]),
             Self::Poisson => p[0] >= 0.0,
-            Self::Categorical => p.iter().all(|&own| own >= 0.0) && p.iter().any(|&own| own > 0.0),
+            Self::Categorical => {
+                p.iter().all(|&number| number >= 0.0) && p.iter().any(|&number| number > 0.0)
+            }
         };
         ensure!(
-            is_valid && p.iter().all(|own| own.is_finite()),
+            is_valid && p.iter().all(|number| number.is_finite()),
             Invalid,
             "{self:?} can't have the parameters {p:?}"
         );
@@ -245,7 +247,7 @@ impl Family {
                 };
                 p.iter()
                     .position(is_reached)
-                    .or(p.iter().rposition(|&own| own > 0.0))
+                    .or(p.iter().rposition(|&number| number > 0.0))
                     .unwrap_or_default() as f64
             }
         })

@@ -12,7 +12,7 @@ use super::rerun::{Run, Samples, rerun};
 const STEP_POWERS: std::ops::Range<f64> = -2.5..0.5;
 
 fn log_joint(run: &Run) -> f64 {
-    run.log_likelihood + run.samples.values().map(|own| own.log_density).sum::<f64>()
+    run.log_likelihood + run.samples.values().map(|choice| choice.log_density).sum::<f64>()
 }
 
 /// Half of the time one element of a real sample takes a step. Otherwise the sample is left out, and so is drawn
@@ -21,9 +21,9 @@ fn propose(samples: &mut Samples, random: &mut impl Rng) -> Result<f64> {
     let name =
         samples.keys().nth(random.random_range(0..samples.len())).cloned().unwrap_or_default();
     let walks = random.random::<bool>();
-    let sample = samples
-        .get_mut(&name)
-        .filter(|own| walks && own.family.support() != Support::Discrete && !own.value.is_empty());
+    let sample = samples.get_mut(&name).filter(|choice| {
+        walks && choice.family.support() != Support::Discrete && !choice.value.is_empty()
+    });
     let Some(sample) = sample else {
         samples.remove(&name);
         return Ok(0.0);
@@ -61,13 +61,15 @@ pub(super) fn chain<R: Adapt + Clone>(
             let mut kept = run.samples.clone();
             let asymmetry = propose(&mut kept, random)?;
             if let (Some(next_result), next) = rerun(kept, None, model)? {
-                let fresh =
-                    next.samples.values().filter(|own| own.is_fresh).map(|own| own.log_density);
-                let stale = run
+                let fresh = next
                     .samples
-                    .iter()
-                    .filter(|(name, _)| next.samples.get(*name).is_none_or(|own| own.is_fresh));
-                let proposal = stale.map(|(_, own)| own.log_density).sum::<f64>()
+                    .values()
+                    .filter(|choice| choice.is_fresh)
+                    .map(|choice| choice.log_density);
+                let stale = run.samples.iter().filter(|(name, _)| {
+                    next.samples.get(*name).is_none_or(|choice| choice.is_fresh)
+                });
+                let proposal = stale.map(|(_, choice)| choice.log_density).sum::<f64>()
                     - fresh.sum::<f64>()
                     + asymmetry;
                 let sites = (run.samples.len() as f64 / next.samples.len() as f64).ln();

@@ -65,7 +65,7 @@ impl<R, F: Fn() -> Result<R>, G: Rng> Walk<'_, F, G> {
     fn leapfrog(&self, from: &Point, step: f64) -> Result<Point> {
         let halfway = plus(&from.momentum, step / 2.0, &from.gradient);
         let velocity = Vec::from_iter(
-            halfway.iter().zip(self.variances).map(|(own, variance)| own * variance),
+            halfway.iter().zip(self.variances).map(|(momentum, variance)| momentum * variance),
         );
         let position = plus(&from.position, step, &velocity);
         let (log_density, gradient) = self.density.at(&position)?;
@@ -131,7 +131,7 @@ impl<R, F: Fn() -> Result<R>, G: Rng> Walk<'_, F, G> {
         start.momentum = self
             .variances
             .iter()
-            .map(|own| self.random.sample::<f64, _>(StandardNormal) / own.sqrt())
+            .map(|variance| self.random.sample::<f64, _>(StandardNormal) / variance.sqrt())
             .collect();
         self.first_energy = self.energy(&start);
         let mut tree = self.leaf(start);
@@ -226,7 +226,7 @@ pub(super) fn chain<R, F: Fn() -> Result<R>>(
             // A short window is shrunk towards a small variance.
             let trust = window.len() as f64 / (window.len() + 5) as f64;
             let variance = |at: usize| {
-                trust * moments(window.iter().map(|own| own[at])).1 + (1.0 - trust) * 1e-3
+                trust * moments(window.iter().map(|draw| draw[at])).1 + (1.0 - trust) * 1e-3
             };
             (variances, size) =
                 ((0..density.len()).map(variance).collect(), StepSize::new(size.average.exp()));

@@ -8,7 +8,7 @@ use super::rerun::{Samples, rerun};
 /// Equally weighted particles, by systematic resampling. The weights sum to 1.
 fn resampled<T: Clone>(particles: &[T], weights: &[f64], random: &mut impl Rng) -> Vec<T> {
     let (count, start) = (particles.len() as f64, random.random::<f64>());
-    let last = weights.iter().rposition(|&own| own > 0.0).unwrap_or_default();
+    let last = weights.iter().rposition(|&weight| weight > 0.0).unwrap_or_default();
     let (mut at, mut reach) = (0, weights[0]);
     let pick = |number: usize| {
         while reach <= (number as f64 + start) / count && at < last {
@@ -30,11 +30,11 @@ pub(super) fn filter<R: Clone>(
     let mut particles = vec![(None::<R>, Samples::new()); count];
     let (mut weights, mut log_evidence) = (vec![1.0 / count as f64; count], 0.0);
     for observation in 0.. {
-        let mut logs = Vec::from_iter(weights.iter().map(|own| own.ln()));
+        let mut logs = Vec::from_iter(weights.iter().map(|weight| weight.ln()));
         for ((result, samples), log) in particles.iter_mut().zip(&mut logs) {
             if result.is_none() && *log > f64::NEG_INFINITY {
-                let (own, run) = rerun(std::mem::take(samples), Some(observation), model)?;
-                (*result, *samples, *log) = (own, run.samples, *log + run.log_likelihood);
+                let (returned, run) = rerun(std::mem::take(samples), Some(observation), model)?;
+                (*result, *samples, *log) = (returned, run.samples, *log + run.log_likelihood);
             }
         }
         let top = logs.iter().copied().fold(f64::NEG_INFINITY, f64::max);
@@ -44,9 +44,9 @@ pub(super) fn filter<R: Clone>(
             "no particle makes observation {} possible",
             observation + 1
         );
-        let total = logs.iter().map(|own| (own - top).exp()).sum::<f64>();
+        let total = logs.iter().map(|log_weight| (log_weight - top).exp()).sum::<f64>();
         (weights, log_evidence) = (
-            logs.iter().map(|own| (own - top).exp() / total).collect(),
+            logs.iter().map(|log_weight| (log_weight - top).exp() / total).collect(),
             log_evidence + top + total.ln(),
         );
         if particles
@@ -57,7 +57,7 @@ pub(super) fn filter<R: Clone>(
             break;
         }
         // It resamples once the weights are worth fewer than half of the particles.
-        if weights.iter().map(|own| own * own).sum::<f64>() * count as f64 > 2.0 {
+        if weights.iter().map(|weight| weight * weight).sum::<f64>() * count as f64 > 2.0 {
             (particles, weights) =
                 (resampled(&particles, &weights, random), vec![1.0 / count as f64; count]);
         }

@@ -17,8 +17,12 @@ pub struct Posterior<R> {
 /// The mean of the chains' own variances, and an estimate of the true one that also counts how they differ.
 fn variances(chains: &[Vec<f64>]) -> (f64, f64) {
     let all = Vec::from_iter(chains.iter().map(|chain| moments(chain.iter().copied())));
-    let (within, len) = (moments(all.iter().map(|own| own.1)).0, chains[0].len() as f64);
-    (within, within * (len - 1.0) / len + moments(all.iter().map(|own| own.0)).1)
+    let (within, len) =
+        (moments(all.iter().map(|chain_moments| chain_moments.1)).0, chains[0].len() as f64);
+    (
+        within,
+        within * (len - 1.0) / len + moments(all.iter().map(|chain_moments| chain_moments.0)).1,
+    )
 }
 
 /// By Geyer's initial monotone sequence, as Gelman and others' *Bayesian Data Analysis* combines it over chains.
@@ -32,9 +36,9 @@ fn effective_size(chains: &[Vec<f64>]) -> f64 {
     };
     let pairs = (0..len / 2)
         .map(|pair| correlation(2 * pair) + correlation(2 * pair + 1))
-        .take_while(|&own| own > 0.0);
-    let (sum, _) =
-        pairs.fold((0.0, f64::INFINITY), |(sum, last), own| (sum + own.min(last), own.min(last)));
+        .take_while(|&pair| pair > 0.0);
+    let (sum, _) = pairs
+        .fold((0.0, f64::INFINITY), |(sum, last), pair| (sum + pair.min(last), pair.min(last)));
     let count = (chains.len() * len) as f64;
     if variance > 0.0 { count / (2.0 * sum - 1.0).max(count.log10().recip()) } else { f64::NAN }
 }
@@ -49,7 +53,7 @@ impl<R: Adapt> Posterior<R> {
             .iter()
             .map(|chain| chain.iter().map(flattened).collect())
             .collect::<Result<Vec<Vec<_>>>>()?;
-        let is_even = values.iter().flatten().all(|own| own.len() == values[0][0].len());
+        let is_even = values.iter().flatten().all(|draw| draw.len() == values[0][0].len());
         ensure!(is_even, Invalid, "the model's result must have the same shapes in every run");
         Ok(Self { chains, values, divergences, log_evidence })
     }
@@ -72,7 +76,10 @@ impl<R: Adapt> Posterior<R> {
     fn each(&self, statistic: impl Fn(Vec<Vec<f64>>) -> f64) -> Result<R> {
         let element = |at: usize| {
             statistic(
-                self.values.iter().map(|chain| chain.iter().map(|own| own[at]).collect()).collect(),
+                self.values
+                    .iter()
+                    .map(|chain| chain.iter().map(|draw| draw[at]).collect())
+                    .collect(),
             )
         };
         unflattened(
@@ -92,7 +99,7 @@ impl<R: Adapt> Posterior<R> {
         let half = self.chains[0].len() / 2;
         self.each(|chains| {
             statistic(&Vec::from_iter(
-                chains.iter().flat_map(|own| own.chunks_exact(half).take(2).map(<[_]>::to_vec)),
+                chains.iter().flat_map(|chain| chain.chunks_exact(half).take(2).map(<[_]>::to_vec)),
             ))
         })
     }

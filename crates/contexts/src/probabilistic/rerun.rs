@@ -48,13 +48,13 @@ impl Context for Rerun {
         };
         let mut run = lock(&self.run);
         let (outputs, is_over) = if site.role == Role::Drawn {
-            let fits = |own: &&Sample| {
-                own.family == site.family && own.value.shape() == call.specs()[0].shape()
+            let fits = |earlier: &&Sample| {
+                earlier.family == site.family && earlier.value.shape() == call.specs()[0].shape()
             };
             let kept = self.kept.get(&site.name).filter(fits);
             let outputs = kept.map_or_else(
                 || call.proceed(),
-                |own| site.with_value(call, Role::Given, &own.value),
+                |earlier| site.with_value(call, Role::Given, &earlier.value),
             )?;
             let log_density = if self.only.is_some() { 0.0 } else { weigh(&outputs[0])? };
             let sample = Sample {
@@ -72,7 +72,7 @@ impl Context for Rerun {
             (outputs, log_density == f64::NEG_INFINITY)
         } else {
             let outputs = call.proceed()?;
-            let is_weighed = self.only.is_none_or(|own| own == run.observations);
+            let is_weighed = self.only.is_none_or(|index| index == run.observations);
             run.log_likelihood += if is_weighed { weigh(&outputs[0])? } else { 0.0 };
             run.observations += 1;
             (outputs, is_weighed && self.only.is_some() || run.log_likelihood == f64::NEG_INFINITY)

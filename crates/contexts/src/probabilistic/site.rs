@@ -83,13 +83,16 @@ impl Op for Site {
         let Some(value) = inputs.last().filter(|_| self.role != Role::Drawn) else {
             return Ok(Spec::shaped(&shape, inputs[0]).into());
         };
-        let (name, own) = (&self.name, value.shape());
-        let fits =
-            if self.role == Role::Given { own == shape } else { broadcast(&shape, value)? == own };
+        let (name, found) = (&self.name, value.shape());
+        let fits = if self.role == Role::Given {
+            found == shape
+        } else {
+            broadcast(&shape, value)? == found
+        };
         ensure!(
             fits,
             Invalid,
-            "`{name}` has the shape {own:?}, but its distribution has {shape:?}"
+            "`{name}` has the shape {found:?}, but its distribution has {shape:?}"
         );
         Ok(Spec::like(value).into())
     }
@@ -110,7 +113,7 @@ impl Op for Site {
                     .map(|x| x.broadcast_to(&shape)?.to_vec())
                     .collect::<Result<Vec<Vec<f64>>>>()?;
                 (0..columns[0].len())
-                    .map(|at| columns.iter().map(|own| own[at]).collect())
+                    .map(|at| columns.iter().map(|column| column[at]).collect())
                     .collect()
             }
         };
@@ -164,13 +167,13 @@ impl Trace {
     pub fn log_density(&self) -> Result<Tensor> {
         self.choices
             .values()
-            .try_fold(Tensor::zeros([], DType::F64)?, |sum, own| sum + &own.log_density)
+            .try_fold(Tensor::zeros([], DType::F64)?, |sum, choice| sum + &choice.log_density)
     }
 
     /// The values of those that aren't data, as [`replay`] takes them.
     pub fn samples(&self) -> BTreeMap<String, Tensor> {
-        let samples = self.choices.iter().filter(|(_, own)| !own.is_observed);
-        samples.map(|(name, own)| (name.clone(), own.value.clone())).collect()
+        let samples = self.choices.iter().filter(|(_, choice)| !choice.is_observed);
+        samples.map(|(name, choice)| (name.clone(), choice.value.clone())).collect()
     }
 }
 

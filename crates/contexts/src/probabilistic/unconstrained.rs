@@ -30,7 +30,7 @@ impl Context for Mapping {
         let (spec, (sites, stretches)) = (&call.specs()[0], &mut *lock(&self.seen));
         let (start, len) = (sites.iter().map(|(_, len)| len).sum::<usize>(), host::len(spec));
         sites.push((site.name.clone(), len));
-        let free = match self.position.as_ref().filter(|own| start + len <= own.len()) {
+        let free = match self.position.as_ref().filter(|position| start + len <= position.len()) {
             Some(position) => position.slice(0, start..start + len)?.reshape(spec.shape())?,
             None => Tensor::zeros(spec.shape(), DType::F64)?,
         };
@@ -51,7 +51,7 @@ impl Context for Mapping {
             }
             _ => (free.clone(), None),
         };
-        stretches.extend(stretch.map(|own| own.sum_all()).transpose()?);
+        stretches.extend(stretch.map(|stretch| stretch.sum_all()).transpose()?);
         site.with_value(call, Role::Given, &value)
     }
 }
@@ -94,7 +94,7 @@ impl<'a, R, F: Fn() -> Result<R>> Density<'a, F> {
                     Unsupported,
                     "which samples are drawn depends on their values; {ADVICE}"
                 );
-                stretches.iter().try_fold(trace.log_density()?, |sum, own| sum + own)
+                stretches.iter().try_fold(trace.log_density()?, |sum, stretch| sum + stretch)
             });
         let (value, gradient) = match outcome {
             Err(error) if error.kind() == ErrorKind::Invalid => {
@@ -104,7 +104,7 @@ impl<'a, R, F: Fn() -> Result<R>> Density<'a, F> {
                 Ok((host::values(&value)?[0], host::values(&gradient)?))
             })?,
         };
-        let is_finite = gradient.iter().chain([&value]).all(|own| own.is_finite());
+        let is_finite = gradient.iter().chain([&value]).all(|number| number.is_finite());
         Ok((if is_finite { value } else { f64::NEG_INFINITY }, gradient))
     }
 }

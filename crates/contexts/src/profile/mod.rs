@@ -113,15 +113,15 @@ impl Profile {
     pub fn table(&self, by: By) -> Table {
         let (mut rows, mut total) =
             (BTreeMap::new(), Row { name: "Total".into(), ..Row::default() });
-        for (site, (_, own)) in &lock(&self.log).sites {
+        for (site, (_, tally)) in &lock(&self.log).sites {
             let name = match by {
                 By::Op => site.op.clone(),
                 By::Layer if site.path.is_empty() => "(no layer)".into(),
                 By::Layer => site.path.clone(),
                 By::Line => format!("{}:{}", site.line.file(), site.line.line()),
             };
-            rows.entry(name.clone()).or_insert(Row { name, ..Row::default() }).add(own);
-            total.add(own);
+            rows.entry(name.clone()).or_insert(Row { name, ..Row::default() }).add(tally);
+            total.add(tally);
         }
         let mut rows = Vec::from_iter(rows.into_values());
         rows.sort_by_key(|row| std::cmp::Reverse(row.time));

@@ -72,7 +72,7 @@ impl fmt::Display for Table {
         )?;
         for Row { name, calls, time, flops, uncounted, bytes, peak_bytes } in rows {
             let share = 100.0 * time.as_secs_f64() / self.total.time.as_secs_f64().max(1e-12);
-            let [moved, peak] = [bytes, peak_bytes].map(|&own| own as f64 / f64::from(1 << 20));
+            let [moved, peak] = [bytes, peak_bytes].map(|&count| count as f64 / f64::from(1 << 20));
             let flops =
                 format!("{}{:.1}", if *uncounted > 0 { ">" } else { "" }, *flops as f64 / 1e6);
             let time = 1e3 * time.as_secs_f64();

@@ -65,10 +65,10 @@ impl Scope {
     pub(super) fn segment(&self, tape: &Tape) -> Option<Arc<Segment>> {
         let (mut open, address) = (lock(&self.0), std::ptr::from_ref(tape).addr());
         let segments = open.as_mut()?;
-        if segments.iter().all(|(own, _)| *own != address) {
+        if segments.iter().all(|(known, _)| *known != address) {
             segments.push((address, Arc::default()));
         }
-        segments.iter().find(|(own, _)| *own == address).map(|(_, segment)| Arc::clone(segment))
+        segments.iter().find(|(known, _)| *known == address).map(|(_, segment)| Arc::clone(segment))
     }
 }
 

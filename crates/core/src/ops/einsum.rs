@@ -39,12 +39,12 @@ pub fn einsum(equation: &str, operands: impl IntoIterator<Item: Borrow<Tensor>>)
         let (labels, result) = parse(equation, &operands)?;
         let sizes = sizes(&labels, &operands)?;
         let mut product: Option<Term> = None;
-        for (index, (own, x)) in labels.iter().zip(&operands).enumerate() {
+        for (index, (term_labels, x)) in labels.iter().zip(&operands).enumerate() {
             x.expect_float()?;
             x.expect_dtype(operands[0].dtype())?;
-            let shape: Vec<_> = own.iter().map(|label| sizes[label]).collect();
-            let term =
-                Term { labels: own.clone(), x: x.promoted()?.broadcast_to(shape)? }.diagonal()?;
+            let shape: Vec<_> = term_labels.iter().map(|label| sizes[label]).collect();
+            let term = Term { labels: term_labels.clone(), x: x.promoted()?.broadcast_to(shape)? }
+                .diagonal()?;
             let needed = [&labels[index + 1..].concat()[..], &result].concat();
             product = Some(match product {
                 Some(left) => left.times(term, &needed)?,
@@ -85,10 +85,15 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
     );
     let (mut inputs, mut counts) = (Vec::new(), BTreeMap::<Label, usize>::new());
     for (term, x) in terms.into_iter().zip(operands) {
-        let own = labels(term, &|letters| x.rank().saturating_sub(letters))?;
-        ensure!(own.len() == x.rank(), Invalid, "`{term}` doesn't name the axes of {:?}", x.dims());
-        own.iter().for_each(|&label| *counts.entry(label).or_default() += 1);
-        inputs.push(own);
+        let term_labels = labels(term, &|letters| x.rank().saturating_sub(letters))?;
+        ensure!(
+            term_labels.len() == x.rank(),
+            Invalid,
+            "`{term}` doesn't name the axes of {:?}",
+            x.dims()
+        );
+        term_labels.iter().for_each(|&label| *counts.entry(label).or_default() += 1);
+        inputs.push(term_labels);
     }
     let is_unnamed = |label: &Label| matches!(label, Label::Unnamed(_));
     let result = match right {
@@ -109,7 +114,8 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Vec<Label>>, Vec<L
 
 fn sizes(labels: &[Vec<Label>], operands: &[&Tensor]) -> Result<BTreeMap<Label, Size>> {
     let mut sizes = BTreeMap::new();
-    for (&label, &size) in labels.iter().zip(operands).flat_map(|(own, x)| own.iter().zip(x.dims()))
+    for (&label, &size) in
+        labels.iter().zip(operands).flat_map(|(term_labels, x)| term_labels.iter().zip(x.dims()))
     {
         let known = *sizes.entry(label).or_insert(size);
         match known.broadcast(size) {
@@ -138,7 +144,10 @@ struct Term {
 
 impl Term {
     fn axes(&self, labels: &[Label]) -> Vec<usize> {
-        labels.iter().filter_map(|label| self.labels.iter().position(|own| own == label)).collect()
+        labels
+            .iter()
+            .filter_map(|label| self.labels.iter().position(|other| other == label))
+            .collect()
     }
 
     fn arranged(&self, labels: &[Label]) -> Result<Tensor> {

@@ -47,8 +47,8 @@ fn claims() -> Vec<(&'static str, String)> {
             format!("sizeof({name}) == {size} && __builtin_classify_type(*({name}*)0) == {class}");
         macro_rules! fields {
             ($($field:ident),*) => {$(
-                let (offset, own) = (offset_of!(Performance, $field), Performance::default().$field);
-                let (field, size) = (stringify!($field), size_of_val(&own));
+                let (offset, default) = (offset_of!(Performance, $field), Performance::default().$field);
+                let (field, size) = (stringify!($field), size_of_val(&default));
                 claim += &format!(" && offsetof({name}, {field}) == {offset}");
                 claim += &format!(" && sizeof((({name}*)0)->{field}) == {size}");
             )*};
@@ -68,15 +68,15 @@ fn claims() -> Vec<(&'static str, String)> {
         [cuda::FUNCTIONS, nvrtc::FUNCTIONS, cublas::FUNCTIONS, cudnn::FUNCTIONS, nccl::FUNCTIONS]
             .concat()
     {
-        let arguments = Vec::from_iter(arguments.iter().map(|own| in_c(own))).join(", ");
-        let own = format!(
+        let arguments = Vec::from_iter(arguments.iter().map(|argument| in_c(argument))).join(", ");
+        let signature = format!(
             "{} (*)({})",
             in_c(result),
             if arguments.is_empty() { "void" } else { &arguments }
         );
         // A macro would mean that the header calls another symbol by this name.
         let renamed = format!("#ifdef {name}\n#error {name}\n#endif");
-        let claim = format!("__builtin_types_compatible_p(__typeof__(&{name}), {own})");
+        let claim = format!("__builtin_types_compatible_p(__typeof__(&{name}), {signature})");
         all.push((name, format!("{renamed}\n_Static_assert({claim}, \"{name}\");")));
     }
     all
@@ -89,17 +89,19 @@ fn check(
     claims: &[(&'static str, String)],
 ) -> Result<BTreeSet<&'static str>, String> {
     let includes = folders.iter().map(|name| downloaded(name)).flat_map(|root| {
-        let wheels =
-            fs::read_dir(root.join("nvidia")).into_iter().flatten().map(|own| own.unwrap().path());
+        let wheels = fs::read_dir(root.join("nvidia"))
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path());
         wheels
             .chain([root])
-            .filter(|own| own.is_dir())
-            .map(|own| format!("-I{}/include", own.display()))
+            .filter(|folder| folder.is_dir())
+            .map(|folder| format!("-I{}/include", folder.display()))
     });
     let (includes, file) = (Vec::from_iter(includes), tempfile::NamedTempFile::new().unwrap());
     let compile = |stage, body: &str| {
         let lines = String::from_iter(
-            format!("stddef {headers}").split(' ').map(|own| format!("#include <{own}.h>\n")),
+            format!("stddef {headers}").split(' ').map(|header| format!("#include <{header}.h>\n")),
         );
         fs::write(&file, lines + RUST_TYPES + body).unwrap();
         let output = Command::new("gcc")
@@ -108,7 +110,8 @@ fn check(
             .arg(file.path())
             .output()
             .unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|own| String::from_utf8(own).unwrap());
+        let [out, err] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         if output.status.success() { Ok(out) } else { Err(err) }
     };
     let text = compile("-E", "")?;
@@ -134,10 +137,10 @@ fn every_type_constant_and_function_is_as_nvidia_declares_it() {
     let rest = claims()
         .into_iter()
         .map(|(name, _)| name)
-        .filter(|name| !checked.iter().any(|own| own.contains(name)));
+        .filter(|name| !checked.iter().any(|text| text.contains(name)));
     // Only cuDNN 8 has these.
     let eights = ["OpsInfer", "OpsTrain", "CnnInfer", "CnnTrain"]
-        .map(|own| format!("cudnn{own}VersionCheck"));
+        .map(|part| format!("cudnn{part}VersionCheck"));
     assert_eq!(Vec::from_iter(rest), eights);
 
     for (right, wrong) in

@@ -76,7 +76,7 @@ pub(super) fn candidates<'a>(
             folders,
         })
     });
-    all.filter(|own| own.path.symlink_metadata().is_ok()).collect()
+    all.filter(|candidate| candidate.path.symlink_metadata().is_ok()).collect()
 }
 
 impl Candidate<'_> {
@@ -93,7 +93,7 @@ impl Candidate<'_> {
         let name = name(stem, version, version);
         let mut bytes = fs::read(self.find(&name)?)?;
         let whole = format!("{name}\0");
-        let start = bytes.windows(whole.len()).position(|own| own == whole.as_bytes());
+        let start = bytes.windows(whole.len()).position(|window| window == whole.as_bytes());
         let start = start.ok_or_else(|| Error::new(ErrorKind::Device, "it has no name inside"))?;
         bytes[start + name.len() - version.len() - 1] = 0;
         let mut copy = NamedTempFile::new()?;
@@ -102,7 +102,8 @@ impl Candidate<'_> {
     }
 
     fn find(&self, name: &str) -> Result<PathBuf> {
-        let folders = self.path.parent().into_iter().chain(self.folders.iter().map(|own| &**own));
+        let folders =
+            self.path.parent().into_iter().chain(self.folders.iter().map(|folder| &**folder));
         let path = folders.map(|folder| folder.join(name)).find(|path| path.exists());
         path.ok_or_else(|| Error::new(ErrorKind::Device, format!("it lacks {name}")))
     }

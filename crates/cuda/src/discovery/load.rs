@@ -50,7 +50,7 @@ pub(super) fn driver(path: &Path) -> Result<Loaded<cuda::Functions>> {
     // SAFETY: It has the driver's name, and is kept with its functions.
     let functions = unsafe { cuda::Functions::bind(&file) };
     // SAFETY: It writes one integer.
-    let version = output(|own| unsafe { call!(functions, cuDriverGetVersion(own)) })?;
+    let version = output(|out| unsafe { call!(functions, cuDriverGetVersion(out)) })?;
     let version = Version::of_cuda(version.cast_unsigned());
     ensure!(version.major >= 9, Device, "it is for CUDA {version}, and 9 is the oldest that works");
     expect_whole(functions.lacking())?;
@@ -68,7 +68,8 @@ pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions
     // SAFETY: It writes two integers.
     unsafe { call!(functions, nvrtcVersion(&raw mut major, &raw mut minor)) }?;
     let endings = [format!("{major}.{minor}"), format!("{major}{minor}")];
-    let builtins = candidate.companion("nvrtc-builtins", endings.each_ref().map(|own| &**own))?;
+    let builtins =
+        candidate.companion("nvrtc-builtins", endings.each_ref().map(|ending| &**ending))?;
     // Old ones open their builtins with no version in the name. If this fails, they search the loader's path.
     let alias = (cfg!(unix) && major < 11)
         .then(|| candidate.unversioned_companion("nvrtc-builtins", &endings[0]).ok());
@@ -100,7 +101,7 @@ pub(super) fn nccl(candidate: &Candidate<'_>, cuda: u32) -> Result<Loaded<nccl::
     let functions = unsafe { nccl::Functions::bind(&file) };
     expect_whole(functions.lacking())?;
     // SAFETY: It writes one integer.
-    let code = output(|own| unsafe { call!(functions, ncclGetVersion(own)) })?.cast_unsigned();
+    let code = output(|out| unsafe { call!(functions, ncclGetVersion(out)) })?.cast_unsigned();
     // Up to 2.8, the minor version had one digit.
     let major = if code < 10_000 { 1000 } else { 10_000 };
     let version =
@@ -180,7 +181,7 @@ pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions
     // SAFETY: They take nothing.
     let mut statuses = checks.iter().filter_map(|check| Some(unsafe { check.get().ok()?() }));
     ensure!(
-        statuses.all(|own| own == cudnn::CUDNN_STATUS_SUCCESS),
+        statuses.all(|status| status == cudnn::CUDNN_STATUS_SUCCESS),
         Device,
         "its parts are of different versions"
     );

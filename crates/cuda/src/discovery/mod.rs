@@ -95,8 +95,10 @@ impl<F> Search<F> {
     /// An error says what to do about it.
     pub(crate) fn needed(&self) -> Result<&Loaded<F>> {
         self.outcome.as_ref().map_err(|reason| {
-            let advice =
-                self.install.as_ref().map_or("from NVIDIA".into(), |own| format!("with `{own}`"));
+            let advice = self
+                .install
+                .as_ref()
+                .map_or("from NVIDIA".into(), |command| format!("with `{command}`"));
             Error::new(
                 ErrorKind::Device,
                 format!("it needs NVIDIA's {}, but {reason}; install that {advice}", self.name),
@@ -106,9 +108,9 @@ impl<F> Search<F> {
 
     /// `problem` is what is wrong with one that was found.
     pub(crate) fn report(&self, problem: impl FnOnce(&F) -> Option<String>) -> Report {
-        let found = self.found().map(|own| (own.path.clone(), own.version.to_string()));
+        let found = self.found().map(|library| (library.path.clone(), library.version.to_string()));
         let problem =
-            self.outcome.as_ref().map_or_else(|why| Some(why.clone()), |own| problem(own));
+            self.outcome.as_ref().map_or_else(|why| Some(why.clone()), |library| problem(library));
         // Some can't be opened without the driver, and installing them again wouldn't help.
         let is_at_fault = |why: &String| self.name == "driver" || !why.contains(files::DRIVER);
         let install = self.install.clone().filter(|_| problem.as_ref().is_some_and(is_at_fault));
@@ -118,7 +120,8 @@ impl<F> Search<F> {
 
 pub(crate) fn driver() -> &'static Search<cuda::Functions> {
     static DRIVER: LazyLock<Search<cuda::Functions>> = LazyLock::new(|| {
-        let paths = Machine::this().driver_folders().into_iter().map(|own| own.join(files::DRIVER));
+        let paths =
+            Machine::this().driver_folders().into_iter().map(|folder| folder.join(files::DRIVER));
         let paths = Vec::from_iter(paths.filter(|path| path.symlink_metadata().is_ok()));
         let about = ("driver", files::DRIVER, advice::for_driver());
         Search::among(about, &paths, |path| path, |path| load::driver(path))
@@ -130,12 +133,17 @@ pub(crate) fn driver() -> &'static Search<cuda::Functions> {
 pub(crate) fn nccl() -> &'static Search<nccl::Functions> {
     static NCCL: LazyLock<Search<nccl::Functions>> = LazyLock::new(|| {
         let toolkit = crate::toolkit();
-        let cuda = toolkit.nvrtc.found().map_or(WIDEST, |own| own.cuda);
+        let cuda = toolkit.nvrtc.found().map_or(WIDEST, |library| library.cuda);
         let (wanted, install) =
             (files::name("nccl", "2", "2"), advice::for_library("nccl", cuda, 2));
         let candidates = files::candidates(&toolkit.folders, "nccl", files::NCCL);
         let about = ("NCCL", &*wanted, Some(install));
-        Search::among(about, &candidates, |own| &own.path, |own| load::nccl(own, cuda))
+        Search::among(
+            about,
+            &candidates,
+            |candidate| &candidate.path,
+            |candidate| load::nccl(candidate, cuda),
+        )
     });
     &NCCL
 }
@@ -181,15 +189,23 @@ impl Needs {
     /// The CUDA whose NVRTC serves the most GPUs, and then that has the most of the rest. Of equals, the first.
     fn best_cuda(&self, [nvrtc, cublas, cudnn]: [&[Candidate<'_>]; 3]) -> Option<u32> {
         let usable = Vec::from_iter(
-            nvrtc.iter().filter_map(|own| Some((own.major, self.nvrtc(own).ok()?.1))),
+            nvrtc
+                .iter()
+                .filter_map(|candidate| Some((candidate.major, self.nvrtc(candidate).ok()?.1))),
         );
         // Asking a cuDNN takes time, so it is done only if it could matter.
         let is_choice = usable.iter().any(|(major, _)| *major != usable[0].0);
-        let cudnn =
-            cudnn.iter().filter(|_| is_choice).filter_map(|own| load::cuda_of_cudnn(own).ok());
+        let cudnn = cudnn
+            .iter()
+            .filter(|_| is_choice)
+            .filter_map(|candidate| load::cuda_of_cudnn(candidate).ok());
         let cudnn = Vec::from_iter(cudnn);
         let worth = |&&(major, served): &&(u32, usize)| {
-            (served, cublas.iter().any(|own| own.major == major), cudnn.contains(&major))
+            (
+                served,
+                cublas.iter().any(|candidate| candidate.major == major),
+                cudnn.contains(&major),
+            )
         };
         usable.iter().rev().max_by_key(worth).map(|(major, _)| *major)
     }
@@ -198,53 +214,60 @@ impl Needs {
 impl Toolkit {
     /// It loads the libraries, for GPUs of these generations.
     pub(crate) fn find(generations: Vec<u32>) -> Self {
-        let needs = Needs { driver: driver().found().map(|own| own.version), generations };
+        let needs = Needs { driver: driver().found().map(|library| library.version), generations };
         let folders = Machine::this().library_folders();
         let [nvrtcs, cublases, cudnns] =
             [("nvrtc", files::NVRTC), ("cublas", files::CUBLAS), ("cudnn", files::CUDNN)]
                 .map(|(stem, names)| files::candidates(&folders, stem, names));
-        let oldest = needs.generations.iter().min().map_or(u32::MAX, |&own| own);
-        let newest = advice::newest_cuda(needs.driver.map_or(u32::MAX, |own| own.major), oldest);
+        let oldest = needs.generations.iter().min().map_or(u32::MAX, |&generation| generation);
+        let newest =
+            advice::newest_cuda(needs.driver.map_or(u32::MAX, |version| version.major), oldest);
         let cuda = (needs.best_cuda([&nvrtcs, &cublases, &cudnns]))
-            .or_else(|| cublases.iter().map(|own| own.major).find(|&own| own <= newest))
+            .or_else(|| {
+                cublases
+                    .iter()
+                    .map(|candidate| candidate.major)
+                    .find(|&candidate| candidate <= newest)
+            })
             .unwrap_or(if needs.driver.is_some() { newest } else { WIDEST });
 
-        let expect_fits = |own: u32| {
-            needs.expect_runs(own)?;
-            ensure!(own == cuda, Device, "it is for CUDA {own}, not {cuda}");
+        let expect_fits = |found_cuda: u32| {
+            needs.expect_runs(found_cuda)?;
+            ensure!(found_cuda == cuda, Device, "it is for CUDA {found_cuda}, not {cuda}");
             Ok(())
         };
-        let minor = needs.driver.filter(|own| own.major == cuda).map_or(2, |own| own.minor);
+        let minor =
+            needs.driver.filter(|version| version.major == cuda).map_or(2, |version| version.minor);
         let install = |package| Some(advice::for_library(package, cuda, minor));
         let [nvrtc, cublas, cudnn] =
             ["nvrtc", "cublas", "cudnn"].map(|stem| files::name(stem, "*", "*"));
         let nvrtc = Search::among(
             ("NVRTC", &nvrtc, install("cuda-nvrtc")),
             &nvrtcs,
-            |own| &own.path,
-            |own| {
-                let (loaded, _) = needs.nvrtc(own)?;
+            |candidate| &candidate.path,
+            |candidate| {
+                let (loaded, _) = needs.nvrtc(candidate)?;
                 expect_fits(loaded.cuda).map(|()| loaded)
             },
         );
         let cublas = Search::among(
             ("cuBLAS", &cublas, install("cublas")),
             &cublases,
-            |own| &own.path,
-            |own| {
-                expect_fits(own.major)?;
-                load::cublas(own)
+            |candidate| &candidate.path,
+            |candidate| {
+                expect_fits(candidate.major)?;
+                load::cublas(candidate)
             },
         );
         let cudnn = Search::among(
             ("cuDNN", &cudnn, install("cudnn")),
             &cudnns,
-            |own| &own.path,
-            |own| {
-                expect_fits(load::cuda_of_cudnn(own)?)?;
+            |candidate| &candidate.path,
+            |candidate| {
+                expect_fits(load::cuda_of_cudnn(candidate)?)?;
                 // It opens cuBLAS by name at its first convolution, and ends the process if it can't.
-                ensure!(own.major < 8 || cublas.found().is_some(), Device, "it needs cuBLAS");
-                let loaded = load::cudnn(own)?;
+                ensure!(candidate.major < 8 || cublas.found().is_some(), Device, "it needs cuBLAS");
+                let loaded = load::cudnn(candidate)?;
                 expect_fits(loaded.cuda).map(|()| loaded)
             },
         );

@@ -66,14 +66,18 @@ fn within(roots: &[PathBuf], patterns: &[&str]) -> Vec<PathBuf> {
             folders.into_iter().flat_map(|folder| matching(folder, part)).collect()
         })
     };
-    roots.iter().flat_map(|root| patterns.iter().flat_map(move |own| expand(root, own))).collect()
+    roots
+        .iter()
+        .flat_map(|root| patterns.iter().flat_map(move |pattern| expand(root, pattern)))
+        .collect()
 }
 
 /// Those that exist, each once.
 fn distinct(folders: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut seen = std::collections::HashSet::new();
-    let is_new =
-        |own: &PathBuf| own.is_dir() && own.canonicalize().is_ok_and(|own| seen.insert(own));
+    let is_new = |folder: &PathBuf| {
+        folder.is_dir() && folder.canonicalize().is_ok_and(|real| seen.insert(real))
+    };
     folders.into_iter().filter(is_new).collect()
 }
 
@@ -178,15 +182,19 @@ mod tests {
     fn searched(system: System, variables: &[(&str, &str)], folders: &[&str]) -> [Vec<String>; 2] {
         let root = tempfile::tempdir().unwrap();
         let root = root.path();
-        folders.iter().chain(&["etc"]).for_each(|own| fs::create_dir_all(root.join(own)).unwrap());
+        folders
+            .iter()
+            .chain(&["etc"])
+            .for_each(|folder| fs::create_dir_all(root.join(folder)).unwrap());
         fs::write(
             root.join("etc/ld.so.cache"),
             b"\xff\0libcudnn.so.9\0/cached/libcudnn.so.9\0/c/libc.so\0",
         )
         .unwrap();
         let variable = |name: &str| {
-            let (_, paths) = variables.iter().find(|(own, _)| *own == name)?;
-            let whole = |own: &str| if own == "." { own.into() } else { root.join(own) };
+            let (_, paths) = variables.iter().find(|(variable, _)| *variable == name)?;
+            let whole =
+                |folder: &str| if folder == "." { folder.into() } else { root.join(folder) };
             env::join_paths(paths.split(' ').map(whole)).ok()
         };
         let machine = Machine { system, root, variable: &variable };

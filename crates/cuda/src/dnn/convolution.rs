@@ -154,10 +154,10 @@ impl Work<'_> {
     }
 
     fn attempt(&self, plan: &Arc<Plan>) -> Result<()> {
-        let own = Arc::clone(plan);
+        let held = Arc::clone(plan);
         // SAFETY: The tensors were arranged for the problem.
         self.queue(plan.workspace, move |dnn, memory| unsafe {
-            own.pass.run(dnn, own.choice.number(), memory)
+            held.pass.run(dnn, held.choice.number(), memory)
         })?;
         if plan.choice.spreads_non_finite() {
             self.offer.spreads_non_finite();
@@ -178,9 +178,9 @@ impl Work<'_> {
         };
         self.queue(bytes, measure).ok()?;
         let results = lock(&results);
-        let times = results.iter().filter(|own| own.memory <= bytes).filter_map(|own| {
-            let time = Duration::try_from_secs_f32(own.time / 1e3).ok()?;
-            Some((self.problem.admitted(own)?.to_string(), time))
+        let times = results.iter().filter(|result| result.memory <= bytes).filter_map(|result| {
+            let time = Duration::try_from_secs_f32(result.time / 1e3).ok()?;
+            Some((self.problem.admitted(result)?.to_string(), time))
         });
         let default = self.suggestions().first()?.to_string();
         Some(Timings::new(&self.problem, default, times))

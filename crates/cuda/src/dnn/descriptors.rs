@@ -74,13 +74,13 @@ impl Descriptor {
     ) -> Result<Self> {
         let destroy = destroy.get()?;
         // SAFETY: It writes one handle.
-        let handle = output(|own| api.check(create.name, unsafe { create.get()?(own) }))?;
+        let handle = output(|out| api.check(create.name, unsafe { create.get()?(out) }))?;
         Ok(Self { handle, destroy })
     }
 
     pub(super) fn tensor(api: Api, shape: &[usize], layout: Layout, dtype: DType) -> Result<Self> {
         int(shape.iter().product())?;
-        let own =
+        let descriptor =
             Self::new(api, api.cudnnCreateTensorDescriptor, api.cudnnDestroyTensorDescriptor)?;
         let shape = [shape, &[1; 2][..4usize.saturating_sub(shape.len())]].concat();
         let (strides, shape) = (ints(&layout.strides(&shape), 4, 1)?, ints(&shape, 4, 1)?);
@@ -90,7 +90,7 @@ impl Descriptor {
             call!(
                 api,
                 cudnnSetTensorNdDescriptor(
-                    own.handle,
+                    descriptor.handle,
                     kind,
                     rank,
                     shape.as_ptr(),
@@ -98,11 +98,11 @@ impl Descriptor {
                 )
             )
         }?;
-        Ok(own)
+        Ok(descriptor)
     }
 
     pub(super) fn filter(api: Api, shape: &[usize], layout: Layout, dtype: DType) -> Result<Self> {
-        let own =
+        let descriptor =
             Self::new(api, api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor)?;
         let format = if layout == Layout::RowMajor { CUDNN_TENSOR_NCHW } else { CUDNN_TENSOR_NHWC };
         let (kind, shape) = (kind(api, dtype)?, ints(shape, 4, 1)?);
@@ -111,7 +111,7 @@ impl Descriptor {
             call!(
                 api,
                 cudnnSetFilterNdDescriptor(
-                    own.handle,
+                    descriptor.handle,
                     kind,
                     format,
                     shape.len() as c_int,
@@ -119,7 +119,7 @@ impl Descriptor {
                 )
             )
         }?;
-        Ok(own)
+        Ok(descriptor)
     }
 
     /// It is refused unless it takes `x` and `w` to an `output` of our shape.
@@ -130,7 +130,7 @@ impl Descriptor {
         [x, w]: [&Self; 2],
         output: &[usize],
     ) -> Result<Self> {
-        let own = Self::new(
+        let descriptor = Self::new(
             api,
             api.cudnnCreateConvolutionDescriptor,
             api.cudnnDestroyConvolutionDescriptor,
@@ -144,21 +144,34 @@ impl Descriptor {
             call!(
                 api,
                 cudnnSetConvolutionNdDescriptor(
-                    own.handle, axes, before, stride, dilation, mode, compute
+                    descriptor.handle,
+                    axes,
+                    before,
+                    stride,
+                    dilation,
+                    mode,
+                    compute
                 )
             )?;
-            call!(api, cudnnSetConvolutionGroupCount(own.handle, int(options.group_count())?))?;
-            call!(api, cudnnSetConvolutionMathType(own.handle, math))?;
+            call!(
+                api,
+                cudnnSetConvolutionGroupCount(descriptor.handle, int(options.group_count())?)
+            )?;
+            call!(api, cudnnSetConvolutionMathType(descriptor.handle, math))?;
             expect_output(output, |rank, shape| {
                 call!(
                     api,
                     cudnnGetConvolutionNdForwardOutputDim(
-                        own.handle, x.handle, w.handle, rank, shape
+                        descriptor.handle,
+                        x.handle,
+                        w.handle,
+                        rank,
+                        shape
                     )
                 )
             })?;
         }
-        Ok(own)
+        Ok(descriptor)
     }
 
     /// It is refused unless it takes `x` to an `output` of our shape.
@@ -170,7 +183,7 @@ impl Descriptor {
         output: &[usize],
     ) -> Result<Self> {
         let [stride, dilation, before, after] = steps(&options.steps(output.len() - 2)?)?;
-        let is_plain = before == after && dilation.iter().all(|&own| own == 1);
+        let is_plain = before == after && dilation.iter().all(|&step| step == 1);
         ensure!(is_plain, Unsupported, "cuDNN's pooling has no dilation or uneven padding");
         let mode = match kind {
             PoolKind::Max if is_deterministic => CUDNN_POOLING_MAX_DETERMINISTIC,
@@ -178,7 +191,7 @@ impl Descriptor {
             _ if options.counts_padding() => CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING,
             _ => CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING,
         };
-        let own =
+        let descriptor =
             Self::new(api, api.cudnnCreatePoolingDescriptor, api.cudnnDestroyPoolingDescriptor)?;
         let window = ints(&options.size().for_axes(output.len() - 2)?, 2, 1)?;
         let (axes, [window, before, stride]) =
@@ -188,7 +201,7 @@ impl Descriptor {
             call!(
                 api,
                 cudnnSetPoolingNdDescriptor(
-                    own.handle,
+                    descriptor.handle,
                     mode,
                     CUDNN_PROPAGATE_NAN,
                     axes,
@@ -198,9 +211,12 @@ impl Descriptor {
                 )
             )?;
             expect_output(output, |rank, shape| {
-                call!(api, cudnnGetPoolingNdForwardOutputDim(own.handle, x.handle, rank, shape))
+                call!(
+                    api,
+                    cudnnGetPoolingNdForwardOutputDim(descriptor.handle, x.handle, rank, shape)
+                )
             })?;
         }
-        Ok(own)
+        Ok(descriptor)
     }
 }

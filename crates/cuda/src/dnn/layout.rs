@@ -41,7 +41,7 @@ impl Layout {
 
     fn holds(self, x: &Tensor) -> bool {
         let mut axes = x.shape().iter().zip(x.strides()).zip(self.strides(x.shape()));
-        axes.all(|((&size, &own), wanted)| size == 1 || own == wanted)
+        axes.all(|((&size, &stride), wanted)| size == 1 || stride == wanted)
     }
 
     pub(super) fn blank(
@@ -63,7 +63,7 @@ impl Layout {
         let is_aligned = (x.offset() * dtype.size()).is_multiple_of(ALIGNMENT);
         match x.dtype() == dtype && is_aligned && self.holds(x) {
             true => Ok(x.clone()),
-            false => offer.map(x, &self.order(x.rank()), dtype, |own| own),
+            false => offer.map(x, &self.order(x.rank()), dtype, |element| element),
         }
     }
 }

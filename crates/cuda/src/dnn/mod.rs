@@ -48,7 +48,7 @@ impl Dnn {
     pub(crate) fn new(api: Api, gpu: &Gpu, stream: &Arc<Stream>) -> Result<Self> {
         // SAFETY: Neither the handle nor the stream is ever destroyed.
         let handle = stream.current(|| unsafe {
-            let handle = output(|own| call!(api, cudnnCreate(own)))?;
+            let handle = output(|out| call!(api, cudnnCreate(out)))?;
             call!(api, cudnnSetStream(handle, stream.handle)).map(|()| handle)
         })?;
         Ok(Self {
@@ -70,10 +70,11 @@ impl Dnn {
 
     pub(crate) fn accept(self: &Arc<Self>, offer: &Offer<'_, Cuda>) -> Result<Option<Outputs>> {
         let op = offer.op();
-        let pooling =
-            op.downcast_ref().or_else(|| op.downcast_ref().map(|own: &PoolingGrad| &own.pooling));
-        let normalize = (op.downcast_ref().map(|own: &BatchNorm| own.normalize))
-            .or_else(|| op.downcast_ref().map(|own: &BatchNormGrad| own.normalize));
+        let pooling = op
+            .downcast_ref()
+            .or_else(|| op.downcast_ref().map(|gradient: &PoolingGrad| &gradient.pooling));
+        let normalize = (op.downcast_ref().map(|norm: &BatchNorm| norm.normalize))
+            .or_else(|| op.downcast_ref().map(|gradient: &BatchNormGrad| gradient.normalize));
         match (op.downcast_ref(), pooling, normalize) {
             (Some(convolution), ..) => Ok(self.convolve(offer, convolution)?.map(Into::into)),
             (_, Some(pooling), _) => self.pool(offer, pooling),

@@ -122,15 +122,17 @@ impl Norm<'_> {
 
     fn forward(self, layout: Layout, parameters: [&Tensor; 2]) -> Result<Outputs> {
         let ([y, mean, factor], dtype) = (self.results(layout)?, self.x.dtype());
-        let [weight, bias] = parameters.map(|own| self.vector(own, wide(dtype)));
+        let [weight, bias] = parameters.map(|parameter| self.vector(parameter, wide(dtype)));
         let Self { dnn, offer, x, epsilon, descriptors } = self;
         queue(
             offer,
             [&y, &mean, &factor],
             [&x, &weight?, &bias?],
             move |[y, mean, factor], [x, weight, bias]| {
-                let ([images, channels], [one, zero]) =
-                    (descriptors.each_ref().map(|own| own.handle), overwriting(dtype));
+                let ([images, channels], [one, zero]) = (
+                    descriptors.each_ref().map(|descriptor| descriptor.handle),
+                    overwriting(dtype),
+                );
                 // SAFETY: The tensors are as their descriptors say, and the running statistics may be left out.
                 dnn.with_handle(|handle| unsafe {
                     call!(
@@ -168,7 +170,7 @@ impl Norm<'_> {
         [mean, variance, weight, dy]: [&Tensor; 4],
     ) -> Result<Outputs> {
         let ([dx, dw, db], dtype) = (self.results(layout)?, self.x.dtype());
-        let [mean, weight] = [mean, weight].map(|own| self.vector(own, wide(dtype)));
+        let [mean, weight] = [mean, weight].map(|parameter| self.vector(parameter, wide(dtype)));
         let Self { dnn, offer, x, epsilon, descriptors } = self;
         let factor =
             offer.map(variance, &[0], wide(dtype), |variance| factor_of(variance, epsilon))?;
@@ -178,8 +180,10 @@ impl Norm<'_> {
             [&dx, &dw, &db],
             reads,
             move |[dx, dw, db], [x, dy, weight, mean, factor]| {
-                let ([images, channels], [one, zero]) =
-                    (descriptors.each_ref().map(|own| own.handle), overwriting(dtype));
+                let ([images, channels], [one, zero]) = (
+                    descriptors.each_ref().map(|descriptor| descriptor.handle),
+                    overwriting(dtype),
+                );
                 // SAFETY: The tensors are as their descriptors say.
                 dnn.with_handle(|handle| unsafe {
                     call!(

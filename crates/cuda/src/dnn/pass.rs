@@ -63,7 +63,7 @@ impl Pass {
 
     /// The two operands, the window and the result.
     fn handles(&self) -> [Handle; 4] {
-        let [x, w, y, window] = self.descriptors.each_ref().map(|own| own.handle);
+        let [x, w, y, window] = self.descriptors.each_ref().map(|descriptor| descriptor.handle);
         match self.problem.pass {
             ConvPass::Forward => [x, w, window, y],
             ConvPass::InputGrad => [w, y, window, x],

@@ -71,7 +71,7 @@ impl Dnn {
         let (api, layout, dtype) = (self.api, Layout::of(inputs[0]), inputs[0].dtype());
         let shape = output_shape(pooling, inputs[0])?;
         let [large, small] =
-            [inputs[0].shape(), &shape].map(|own| Descriptor::tensor(api, own, layout, dtype));
+            [inputs[0].shape(), &shape].map(|sizes| Descriptor::tensor(api, sizes, layout, dtype));
         let large = large?;
         let window = Descriptor::pooling(
             api,
@@ -84,10 +84,10 @@ impl Dnn {
         let (x, y) =
             (layout.arrange(offer, inputs[0], dtype)?, layout.blank(offer, &shape, dtype)?);
 
-        let (dnn, own) = (Arc::clone(self), Arc::clone(&descriptors));
+        let (dnn, held) = (Arc::clone(self), Arc::clone(&descriptors));
         queue(offer, [&y], [&x], move |[y], [x]| {
             let ([window, large, small], [one, zero]) =
-                (own.each_ref().map(|own| own.handle), overwriting(dtype));
+                (held.each_ref().map(|descriptor| descriptor.handle), overwriting(dtype));
             // SAFETY: The tensors are as their descriptors say.
             dnn.with_handle(|dnn| unsafe {
                 call!(api, cudnnPoolingForward(dnn, window, one, large, x, zero, small, y))
@@ -99,7 +99,7 @@ impl Dnn {
         let dnn = Arc::clone(self);
         queue(offer, [&dx], [&x, &y, &dy], move |[dx], [x, y, dy]| {
             let ([window, large, small], [one, zero]) =
-                (descriptors.each_ref().map(|own| own.handle), overwriting(dtype));
+                (descriptors.each_ref().map(|descriptor| descriptor.handle), overwriting(dtype));
             // SAFETY: As above.
             dnn.with_handle(|dnn| unsafe {
                 call!(

@@ -91,7 +91,7 @@ impl Problem {
         let (taps, is_wide) = (&self.shapes[1][2..], !self.dtype.is_half());
         let is_accurate = move |(.., family): &&Algorithm| match family {
             Family::Direct => true,
-            Family::Fft => is_wide && taps.iter().any(|&own| own > 1),
+            Family::Fft => is_wide && taps.iter().any(|&size| size > 1),
             Family::Winograd => is_wide && taps == [3, 3],
         };
         let all = match self.pass {
@@ -104,7 +104,7 @@ impl Problem {
         all.iter()
             .filter(is_accurate)
             .flat_map(both)
-            .filter(|own| self.uses_tensor_cores || !own.on_tensor_cores)
+            .filter(|choice| self.uses_tensor_cores || !choice.on_tensor_cores)
     }
 
     /// What cuDNN suggests or has measured, if it may be used.
@@ -115,9 +115,9 @@ impl Problem {
             on_tensor_cores || matches!(result.mathType, CUDNN_DEFAULT_MATH | CUDNN_FMA_MATH);
         let is_repeatable = !self.is_deterministic || result.determinism == CUDNN_DETERMINISTIC;
         let on_tensor_cores = on_tensor_cores && self.uses_tensor_cores;
-        let choice = self
-            .choices()
-            .find(|own| (own.number(), own.on_tensor_cores) == (result.algo, on_tensor_cores));
+        let choice = self.choices().find(|choice| {
+            (choice.number(), choice.on_tensor_cores) == (result.algo, on_tensor_cores)
+        });
         choice.filter(|_| result.status == CUDNN_STATUS_SUCCESS && is_known && is_repeatable)
     }
 
@@ -142,14 +142,14 @@ impl fmt::Display for Problem {
             ConvPass::InputGrad => "input gradient",
             ConvPass::WeightGrad => "weight gradient",
         };
-        let [x, w, _] = self.shapes.each_ref().map(|own| sizes(own));
+        let [x, w, _] = self.shapes.each_ref().map(|shape| sizes(shape));
         write!(f, "{} {pass} of {x} with {w}", self.dtype)?;
         let Steps { stride, dilation, before, .. } =
             self.options.steps(self.shapes[0].len() - 2).map_err(|_| fmt::Error)?;
         for (name, usual, values) in
             [("stride", 1, stride), ("dilation", 1, dilation), ("padding", 0, before)]
         {
-            if values.iter().any(|&own| own != usual) {
+            if values.iter().any(|&value| value != usual) {
                 write!(f, ", {name} {}", sizes(&values))?;
             }
         }

@@ -67,7 +67,7 @@ impl Dnn {
             Some(verdict) => verdict,
             None => {
                 let outcome: Result<bool> = samples().and_then(|all| {
-                    all.into_iter().try_fold(true, |all, own| Ok(all && passes(own)?))
+                    all.into_iter().try_fold(true, |all, case| Ok(all && passes(case)?))
                 });
                 let verdict = match outcome {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),

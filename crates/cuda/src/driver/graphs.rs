@@ -40,10 +40,10 @@ impl Recorder<Buffer> for Graphs {
                 cuStreamBeginCapture_v2(stream.handle, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             )?;
             let queued = queue();
-            let graph = output(|own| call!(api, cuStreamEndCapture(stream.handle, own)))?;
-            let instantiate = |own| match api.cuGraphInstantiateWithFlags.is_present() {
-                true => call!(api, cuGraphInstantiateWithFlags(own, graph, 0)),
-                false => call!(api, cuGraphInstantiate_v2(own, graph, null_mut(), null_mut(), 0)),
+            let graph = output(|out| call!(api, cuStreamEndCapture(stream.handle, out)))?;
+            let instantiate = |out| match api.cuGraphInstantiateWithFlags.is_present() {
+                true => call!(api, cuGraphInstantiateWithFlags(out, graph, 0)),
+                false => call!(api, cuGraphInstantiate_v2(out, graph, null_mut(), null_mut(), 0)),
             };
             let handle = queued.and_then(|()| output(instantiate));
             _ = call!(api, cuGraphDestroy(graph));
@@ -56,7 +56,7 @@ impl Recorder<Buffer> for Graphs {
 
     fn copy(&self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<()> {
         let (Self(stream), [from, to]) =
-            (self, [from, to].map(|(own, start)| own.address + start as u64));
+            (self, [from, to].map(|(buffer, start)| buffer.address + start as u64));
         // SAFETY: The runtime keeps within its buffers, which outlive the work that is queued.
         stream.current(|| unsafe {
             call!(stream.api, cuMemcpyDtoDAsync_v2(to, from, bytes, stream.handle))

@@ -94,8 +94,8 @@ impl Driver for Cuda {
         let (api, image) = (self.stream.api, self.compiler.cached(&program.cuda_c())?);
         // SAFETY: The image is whole, as NVRTC made it, and each call writes one handle.
         let function = self.stream.current(|| unsafe {
-            let module = output(|own| call!(api, cuModuleLoadData(own, image.as_ptr().cast())))?;
-            output(|own| call!(api, cuModuleGetFunction(own, module, c"kernel".as_ptr())))
+            let module = output(|out| call!(api, cuModuleLoadData(out, image.as_ptr().cast())))?;
+            output(|out| call!(api, cuModuleGetFunction(out, module, c"kernel".as_ptr())))
         });
         let explained = |error: Error| {
             let (driver, nvrtc) = (self.gpu.driver.version, self.compiler.version());
@@ -147,7 +147,7 @@ impl Driver for Cuda {
             return nccl.accept(offer).map(Some);
         }
         let is_empty = offer.inputs().iter().any(|x| x.is_empty())
-            || offer.specs().iter().any(|own| own.shape().contains(&0));
+            || offer.specs().iter().any(|spec| spec.shape().contains(&0));
         let outcome = match (&self.blas, &self.dnn) {
             _ if is_empty => return Ok(None),
             (Some(blas), _) if offer.op().is::<MatMul>() => {

@@ -35,7 +35,7 @@ impl Page {
         // SAFETY: Each writes one pointer.
         let emptied = unsafe {
             call!(api, cuMemHostAlloc(&raw mut start, PAGE_BYTES, 0)).ok()?;
-            output(|own| call!(api, cuEventCreate(own, CU_EVENT_DISABLE_TIMING))).ok()?
+            output(|out| call!(api, cuEventCreate(out, CU_EVENT_DISABLE_TIMING))).ok()?
         };
         Some(Self { start: NonNull::new(start.cast())?, used: 0, emptied })
     }

@@ -26,11 +26,11 @@ pub(crate) struct Buffer {
 impl Stream {
     pub(crate) fn new(api: &'static Functions, device: CUdevice) -> Result<Arc<Self>> {
         // SAFETY: It writes one handle.
-        let context = output(|own| unsafe { call!(api, cuDevicePrimaryCtxRetain(own, device)) })?;
+        let context = output(|out| unsafe { call!(api, cuDevicePrimaryCtxRetain(out, device)) })?;
         let mut stream =
             Self { api, context, handle: CUstream::default(), capture: RwLock::default() };
         // SAFETY: It writes one handle.
-        let create = |own| unsafe { call!(api, cuStreamCreate(own, CU_STREAM_NON_BLOCKING)) };
+        let create = |out| unsafe { call!(api, cuStreamCreate(out, CU_STREAM_NON_BLOCKING)) };
         stream.handle = stream.current(|| output(create))?;
         Ok(Arc::new(stream))
     }
@@ -41,7 +41,7 @@ impl Stream {
         unsafe { call!(self.api, cuCtxPushCurrent_v2(self.context)) }?;
         let outcome = body();
         // SAFETY: It writes one handle.
-        let popped = output(|own| unsafe { call!(self.api, cuCtxPopCurrent_v2(own)) });
+        let popped = output(|out| unsafe { call!(self.api, cuCtxPopCurrent_v2(out)) });
         outcome.and_then(|result| popped.map(|_| result))
     }
 
@@ -71,7 +71,7 @@ impl Stream {
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
         // SAFETY: It writes one address.
         let address =
-            self.current(|| output(|own| unsafe { call!(self.api, cuMemAlloc_v2(own, bytes)) }));
+            self.current(|| output(|out| unsafe { call!(self.api, cuMemAlloc_v2(out, bytes)) }));
         address.map(|address| Buffer { address, stream: Arc::clone(self) }).map_err(|error| {
             match error.kind() {
                 kind @ ErrorKind::OutOfMemory => {

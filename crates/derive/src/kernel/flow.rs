@@ -17,7 +17,7 @@ pub(super) fn unfold_returns(block: &mut Block) {
     }
     let ends_in_return =
         |block: &Block| matches!(block.stmts.last(), Some(Stmt::Expr(Expr::Return(_), _)));
-    let is_guard = |statement: &Stmt| matches!(statement, Stmt::Expr(Expr::If(own), _) if own.else_branch.is_none() && ends_in_return(&own.then_branch));
+    let is_guard = |statement: &Stmt| matches!(statement, Stmt::Expr(Expr::If(conditional), _) if conditional.else_branch.is_none() && ends_in_return(&conditional.then_branch));
     if let Some(position) = block.stmts.iter().position(is_guard) {
         let mut rest = Block { stmts: block.stmts.split_off(position + 1), ..block.clone() };
         unfold_returns(&mut rest);
@@ -42,18 +42,18 @@ impl Rewriter {
         block
     }
 
-    pub(super) fn branch(&mut self, own: &ExprIf) -> Expr {
-        let (span, then) = (own.cond.span(), &own.then_branch);
-        let otherwise: Block = match own.else_branch.as_ref().map(|(_, own)| &**own) {
+    pub(super) fn branch(&mut self, conditional: &ExprIf) -> Expr {
+        let (span, then) = (conditional.cond.span(), &conditional.then_branch);
+        let otherwise: Block = match conditional.else_branch.as_ref().map(|(_, branch)| &**branch) {
             Some(Expr::Block(otherwise)) => otherwise.block.clone(),
             otherwise => parse_quote!({ #otherwise }),
         };
-        if let Expr::Let(test) = &*own.cond {
+        if let Expr::Let(test) = &*conditional.cond {
             let (pattern, value) = (&test.pat, &test.expr);
             return self
                 .rewritten(&parse_quote!(match #value { #pattern => #then, _ => #otherwise }));
         }
-        let (syntax, condition) = (self.syntax(span), self.operand(&own.cond));
+        let (syntax, condition) = (self.syntax(span), self.operand(&conditional.cond));
         let [then, otherwise] = [then.clone(), otherwise].map(|block| self.arm(block));
         let [fork, a, b] = ["fork", "a", "b"].map(hidden);
         let [then, otherwise] = [then, otherwise].map(|block| {
@@ -71,9 +71,10 @@ impl Rewriter {
     }
 
     /// A loop over a range runs on the device, unless it has `#[unroll]`. Any other is unrolled.
-    pub(super) fn each(&mut self, own: &ExprForLoop) -> Expr {
-        let (span, mut pattern, body) = (own.expr.span(), (*own.pat).clone(), &own.body);
-        let (mut items, mut step) = (&*own.expr, parse_quote!(1));
+    pub(super) fn each(&mut self, for_loop: &ExprForLoop) -> Expr {
+        let (span, mut pattern, body) =
+            (for_loop.expr.span(), (*for_loop.pat).clone(), &for_loop.body);
+        let (mut items, mut step) = (&*for_loop.expr, parse_quote!(1));
         if let Expr::MethodCall(call) = items
             && let (Expr::Paren(inner), Some(first), true) =
                 (&*call.receiver, call.args.first(), call.method == "step_by")
@@ -89,16 +90,18 @@ impl Rewriter {
                     RangeLimits::Closed(_) => parse_quote_spanned!(span=> (#end) + 1),
                     RangeLimits::HalfOpen(_) => (**end).clone(),
                 };
-                let [start, end, step] = [&**start, &end, &step].map(|own| self.operand(own));
+                let [start, end, step] =
+                    [&**start, &end, &step].map(|operand| self.operand(operand));
                 Some(quote!(#start, #end, #step))
             }
             _ => None,
         };
-        let is_unrolled = own.attrs.iter().any(|attribute| attribute.path().is_ident("unroll"));
+        let is_unrolled =
+            for_loop.attrs.iter().any(|attribute| attribute.path().is_ident("unroll"));
         let (mut body, on_device) = (parse_quote!(#body), range.is_some() && !is_unrolled);
         let items = match range {
             Some(range) => self.call(span, if on_device { "range" } else { "unrolled" }, range),
-            None => self.rewritten(&own.expr),
+            None => self.rewritten(&for_loop.expr),
         };
         self.jumping(on_device, |this| this.scoped([&mut pattern], &mut body));
         parse_quote_spanned!(span=> for #pattern in #items { #body; })

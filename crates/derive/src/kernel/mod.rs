@@ -137,7 +137,7 @@ impl Rewriter {
     fn variable(&self, expression: &Expr) -> Option<Ident> {
         let Expr::Path(path) = expression else { return None };
         let name = path.path.get_ident()?;
-        let (_, is_variable) = self.names.iter().rfind(|(own, _)| own == name)?;
+        let (_, is_variable) = self.names.iter().rfind(|(known, _)| known == name)?;
         is_variable.then(|| name.clone())
     }
 
@@ -178,9 +178,9 @@ impl VisitMut for Rewriter {
 
     fn visit_item_mut(&mut self, _: &mut Item) {}
 
-    fn visit_macro_mut(&mut self, own: &mut syn::Macro) {
-        if !own.path.is_ident("matches") {
-            self.refuse(&own.path, "a kernel has no macros but `matches!`");
+    fn visit_macro_mut(&mut self, invocation: &mut syn::Macro) {
+        if !invocation.path.is_ident("matches") {
+            self.refuse(&invocation.path, "a kernel has no macros but `matches!`");
         }
     }
 
@@ -217,60 +217,60 @@ impl VisitMut for Rewriter {
         }
         *expression = match expression {
             _ if is_constant(expression) => return,
-            Expr::Binary(own) => self.binary(&own.left, own.op, &own.right),
-            Expr::Unary(own) if !matches!(own.op, UnOp::Deref(_)) => {
-                let name = if matches!(own.op, UnOp::Neg(_)) { quote!(Neg) } else { quote!(Not) };
-                let operand = self.operand(&own.expr);
+            Expr::Binary(binary) => self.binary(&binary.left, binary.op, &binary.right),
+            Expr::Unary(unary) if !matches!(unary.op, UnOp::Deref(_)) => {
+                let name = if matches!(unary.op, UnOp::Neg(_)) { quote!(Neg) } else { quote!(Not) };
+                let operand = self.operand(&unary.expr);
                 self.call(span, "unary", quote!(#syntax::Unary::#name, #operand))
             }
-            Expr::Cast(own) => {
-                let operand = self.operand(&own.expr);
-                match own.ty.to_token_stream().to_string().ends_with("size") {
+            Expr::Cast(cast) => {
+                let operand = self.operand(&cast.expr);
+                match cast.ty.to_token_stream().to_string().ends_with("size") {
                     true => self.call(span, "as_index", quote!(#operand)),
-                    false => self.converted("cast", operand, &own.ty),
+                    false => self.converted("cast", operand, &cast.ty),
                 }
             }
-            Expr::Assign(own) => self.assignment(&own.left, &own.right, |_, _, value| parse_quote!(#value)),
-            Expr::Index(own) if !matches!(*own.index, Expr::Range(_)) => {
-                let (array, position) = (self.place(&own.expr), self.position(&own.index));
+            Expr::Assign(assignment) => self.assignment(&assignment.left, &assignment.right, |_, _, value| parse_quote!(#value)),
+            Expr::Index(indexing) if !matches!(*indexing.index, Expr::Range(_)) => {
+                let (array, position) = (self.place(&indexing.expr), self.position(&indexing.index));
                 parse_quote_spanned!(span=> #array.load_at(&#position))
             }
-            Expr::Reference(own) => match (self.variable(&own.expr), own.mutability) {
+            Expr::Reference(reference) => match (self.variable(&reference.expr), reference.mutability) {
                 (Some(name), Some(_)) => parse_quote_spanned!(span=> &mut #name.lend()),
-                _ => return *own.expr = self.place(&own.expr),
+                _ => return *reference.expr = self.place(&reference.expr),
             },
-            Expr::MethodCall(own) => {
-                *own.receiver = self.place(&own.receiver);
-                return own.args.iter_mut().for_each(|argument| self.visit_expr_mut(argument));
+            Expr::MethodCall(call) => {
+                *call.receiver = self.place(&call.receiver);
+                return call.args.iter_mut().for_each(|argument| self.visit_expr_mut(argument));
             }
-            Expr::Repeat(own) => return self.visit_expr_mut(&mut own.expr),
-            Expr::If(own) => self.branch(own),
-            Expr::ForLoop(own) if own.label.is_none() => self.each(own),
-            Expr::While(own) if own.label.is_none() && !matches!(*own.cond, Expr::Let(_)) => {
-                let (condition, body) = (&own.cond, &own.body);
+            Expr::Repeat(repeat) => return self.visit_expr_mut(&mut repeat.expr),
+            Expr::If(conditional) => self.branch(conditional),
+            Expr::ForLoop(for_loop) if for_loop.label.is_none() => self.each(for_loop),
+            Expr::While(while_loop) if while_loop.label.is_none() && !matches!(*while_loop.cond, Expr::Let(_)) => {
+                let (condition, body) = (&while_loop.cond, &while_loop.body);
                 self.rewritten(&parse_quote_spanned!(span=> loop { if !(#condition) { break; } #body }))
             }
-            Expr::Loop(own) if own.label.is_none() => {
-                let (forever, mut body) = (self.call(span, "forever", quote!()), own.body.clone());
+            Expr::Loop(endless) if endless.label.is_none() => {
+                let (forever, mut body) = (self.call(span, "forever", quote!()), endless.body.clone());
                 self.jumping(true, |this| this.visit_block_mut(&mut body));
                 parse_quote_spanned!(span=> for _ in #forever #body)
             }
-            Expr::Break(own) if self.can_jump && own.label.is_none() && own.expr.is_none() => self.call(span, "leave", quote!()),
-            Expr::Continue(own) if self.can_jump && own.label.is_none() => self.call(span, "skip", quote!()),
-            Expr::Match(own) => {
-                self.visit_expr_mut(&mut own.expr);
-                return own.arms.iter_mut().for_each(|arm| {
+            Expr::Break(jump) if self.can_jump && jump.label.is_none() && jump.expr.is_none() => self.call(span, "leave", quote!()),
+            Expr::Continue(jump) if self.can_jump && jump.label.is_none() => self.call(span, "skip", quote!()),
+            Expr::Match(matching) => {
+                self.visit_expr_mut(&mut matching.expr);
+                return matching.arms.iter_mut().for_each(|arm| {
                     self.scoped([&mut arm.pat], &mut arm.body);
                     arm.comma = Some(Default::default());
                 });
             }
-            Expr::Closure(own) => {
-                return self.jumping(false, |this| this.scoped(&mut own.inputs, &mut own.body));
+            Expr::Closure(closure) => {
+                return self.jumping(false, |this| this.scoped(&mut closure.inputs, &mut closure.body));
             }
-            Expr::Unsafe(own) => {
-                self.visit_block_mut(&mut own.block);
-                let (guard, body) = (hidden("_unchecked"), &own.block);
-                return own.block = parse_quote!({ let #guard = #syntax::unchecked(); #body });
+            Expr::Unsafe(unchecked) => {
+                self.visit_block_mut(&mut unchecked.block);
+                let (guard, body) = (hidden("_unchecked"), &unchecked.block);
+                return unchecked.block = parse_quote!({ let #guard = #syntax::unchecked(); #body });
             }
             Expr::Const(_) => return,
             Expr::Break(_) | Expr::Continue(_) => self.refuse(&expression, "a kernel can only leave the innermost loop, with no value, and not if that is unrolled"),

@@ -44,11 +44,11 @@ impl Rewriter {
             }
             Expr::Lit(literal) => {
                 let (digits, suffix, widest) = match &literal.lit {
-                    Lit::Int(own) if !own.suffix().starts_with('f') => {
-                        (own.base10_digits(), own.suffix(), "i64")
+                    Lit::Int(literal) if !literal.suffix().starts_with('f') => {
+                        (literal.base10_digits(), literal.suffix(), "i64")
                     }
-                    Lit::Int(own) => (own.base10_digits(), own.suffix(), "f64"),
-                    Lit::Float(own) => (own.base10_digits(), own.suffix(), "f64"),
+                    Lit::Int(literal) => (literal.base10_digits(), literal.suffix(), "f64"),
+                    Lit::Float(literal) => (literal.base10_digits(), literal.suffix(), "f64"),
                     _ => return self.call(span, "constant", quote!(#literal)),
                 };
                 let number: Option<Lit> = syn::parse_str(&format!("{digits}{widest}")).ok();
@@ -153,7 +153,7 @@ impl Rewriter {
         ];
         let syntax = self.syntax(span);
         let named = |symbol: &str| {
-            let name = Ident::new(NAMES.iter().find(|(own, _)| *own == symbol)?.1, span);
+            let name = Ident::new(NAMES.iter().find(|(known, _)| *known == symbol)?.1, span);
             Some(quote_spanned!(span=> #syntax::Binary::#name))
         };
         let Some(name) = named(&symbol) else {

@@ -22,7 +22,8 @@ impl Program {
     pub fn cuda_c(&self) -> String {
         let mut text = Text::default();
         text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
-        if self.has(|own| matches!(own, Statement::Let(.., Expression::SubgroupSum(_)))) {
+        if self.has(|statement| matches!(statement, Statement::Let(.., Expression::SubgroupSum(_))))
+        {
             text.line(SUBGROUP_SUM);
         }
         let arrays = || self.arrays.iter().enumerate();

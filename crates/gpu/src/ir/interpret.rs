@@ -49,8 +49,8 @@ impl Memory<'_> {
             Self::Local(values, len) => values[thread * len..][..*len].get(index).copied(),
             Self::Shared(values) => values.get(index).copied(),
             Self::Buffer(bytes, size) => {
-                let own = bytes.get(index * size..(index + 1) * size)?;
-                Some(own.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte)))
+                let element = bytes.get(index * size..(index + 1) * size)?;
+                Some(element.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte)))
             }
         }
     }
@@ -127,7 +127,7 @@ impl Group<'_> {
                     self.define(register, kind, expression, active).ok_or_else(stray)?;
                 }
                 Statement::Store(array, index, value) => {
-                    let readers = [index, value].map(|own| self.reader(own));
+                    let readers = [index, value].map(|operand| self.reader(operand));
                     for &thread in &*active {
                         let [index, value] = readers.map(|reader| self.read(reader, thread));
                         let array = &mut self.arrays[array as usize];
@@ -143,12 +143,12 @@ impl Group<'_> {
                     rejoin(active, &mut others);
                 }
                 Statement::Loop(ref body) => {
-                    let mut own = Jumps::default();
+                    let mut inner_jumps = Jumps::default();
                     while !active.is_empty() {
-                        self.block(body, active, &mut own)?;
-                        rejoin(active, &mut own.continued);
+                        self.block(body, active, &mut inner_jumps)?;
+                        rejoin(active, &mut inner_jumps.continued);
                     }
-                    rejoin(active, &mut own.broken);
+                    rejoin(active, &mut inner_jumps.broken);
                 }
                 Statement::Break => jumps.broken.append(active),
                 Statement::Continue => jumps.continued.append(active),

@@ -155,7 +155,9 @@ pub(crate) enum Statement {
 
 /// The statements that can be reached.
 fn reachable(block: &[Statement]) -> &[Statement] {
-    let jump = block.iter().position(|own| matches!(own, Statement::Break | Statement::Continue));
+    let jump = block
+        .iter()
+        .position(|statement| matches!(statement, Statement::Break | Statement::Continue));
     &block[..jump.map_or(block.len(), |jump| jump + 1)]
 }
 
@@ -297,7 +299,7 @@ impl Text {
                     self.line(language.define(register, kind, expression));
                 }
                 Statement::Store(array, index, value) => {
-                    let [index, value] = [index, value].map(|own| language.operand(own));
+                    let [index, value] = [index, value].map(|operand| language.operand(operand));
                     self.line(language.store(array, &index, &value));
                 }
             }

@@ -13,10 +13,11 @@ impl Program {
     /// [`bindings`](Self::bindings) follow. The groups may be dispatched in rows, with some to spare.
     pub fn wgsl(&self) -> String {
         let (mut text, mut binding) = (Text::default(), 0);
-        let declares =
-            |wanted| self.has(|own| matches!(*own, Statement::Let(_, kind, _) if kind == wanted));
-        let has_f64 =
-            declares(Kind::F64) || self.arrays.iter().any(|own| own.element.kind() == Kind::F64);
+        let declares = |wanted| {
+            self.has(|statement| matches!(*statement, Statement::Let(_, kind, _) if kind == wanted))
+        };
+        let has_f64 = declares(Kind::F64)
+            || self.arrays.iter().any(|array| array.element.kind() == Kind::F64);
         if has_f64 {
             text.line("enable wgpu_f64;");
             text.line("fn nan_f64(x: f64) -> bool { return bitcast<i64>(abs(x)) > 0x7ff0000000000000li; }");
@@ -36,8 +37,8 @@ impl Program {
         text.line("  @builtin(workgroup_id) id: vec3<u32>,");
         text.line("  @builtin(num_workgroups) count: vec3<u32>,");
         text.line("  @builtin(local_invocation_index) thread: u32,");
-        if self.has(|own| {
-            matches!(own, Statement::Let(.., Expression::Place(Place::ThreadInSubgroup)))
+        if self.has(|statement| {
+            matches!(statement, Statement::Let(.., Expression::Place(Place::ThreadInSubgroup)))
         }) {
             text.line("  @builtin(subgroup_invocation_id) lane: u32,");
         }
@@ -137,8 +138,8 @@ impl Accessors {
         let words = self.piece_bytes / element.bytes().max(4) as u64;
         let pieces = if let Space::Buffer(pieces) = space { u64::from(pieces) } else { 1 };
         for piece in (1..pieces).rev() {
-            let own = body(&format!("a{n}_{piece}[at - {}u]", piece * words));
-            text.line(format_args!("if (at >= {}u) {{ {own} }} else", piece * words));
+            let access = body(&format!("a{n}_{piece}[at - {}u]", piece * words));
+            text.line(format_args!("if (at >= {}u) {{ {access} }} else", piece * words));
         }
         text.line(format_args!("{{ {} }}", body(&format!("a{n}_0[at]"))));
         text.line("}");
@@ -174,8 +175,9 @@ impl Wgsl<'_> {
             _ if op.compares() && a.kind.is_float() => {
                 let unknown = [(a, &x), (b, &y)]
                     .into_iter()
-                    .filter(|(own, _)| !matches!(own.source, Source::Constant(_)));
-                let guards = unknown.map(|(own, name)| format!(" & !nan_{}({name})", own.kind));
+                    .filter(|(operand, _)| !matches!(operand.source, Source::Constant(_)));
+                let guards =
+                    unknown.map(|(operand, name)| format!(" & !nan_{}({name})", operand.kind));
                 format!("({x} {symbol} {y}){}", String::from_iter(guards))
             }
             _ => format!("{x} {symbol} {y}"),

@@ -110,7 +110,7 @@ fn is_checked() -> bool {
 pub(super) fn require(holds: Value, complaint: Complaint, number: Value, limit: Value) {
     let site = Site { complaint, line: Location::caller() };
     let position = trace::with(|trace| {
-        trace.sites.iter().position(|own| *own == site).unwrap_or_else(|| {
+        trace.sites.iter().position(|known| *known == site).unwrap_or_else(|| {
             trace.sites.push(site);
             trace.sites.len() - 1
         })
@@ -150,7 +150,7 @@ pub(super) fn index(index: Value, size: Value) -> (Value, Value) {
         return (constant(0), constant(true));
     }
     let is_sure =
-        index.integer().zip(size.integer()).is_some_and(|(own, size)| (0..size).contains(&own));
+        index.integer().zip(size.integer()).is_some_and(|(index, size)| (0..size).contains(&index));
     if is_sure || !is_checked() && index.known().is_none() {
         return (cast(index, Kind::I32), constant(true));
     }

@@ -77,10 +77,10 @@ impl Queue {
     fn serve(self, work: impl FnOnce(Value, Value)) {
         let count = self.array().load(constant(0)).min(self.capacity);
         let crew = (GROUPS / count.max(constant(1))).max(constant(1));
-        let (crews, own) = (GROUPS / crew, group() / crew);
+        let (crews, my_crew) = (GROUPS / crew, group() / crew);
         let work = std::cell::Cell::new(Some(work));
-        if own < crews {
-            for record in (own..count).step_by(crews) {
+        if my_crew < crews {
+            for record in (my_crew..count).step_by(crews) {
                 let threads = self.array().load(self.index(constant(0), record));
                 let first = group() % crew * group_size() + thread_in_group();
                 for thread in (first..threads).step_by(crew * group_size()) {
@@ -117,7 +117,7 @@ pub fn spawn(threads: impl Into<Value>, child: impl FnOnce()) {
             });
             child();
             values = trace::with(|trace| trace.frame().inheritance.take())
-                .map_or(Vec::new(), |own| own.values);
+                .map_or(Vec::new(), |child| child.values);
         });
     });
     let words = 1 + (1 + 2 * values.len()) * queue.capacity;
@@ -141,7 +141,7 @@ pub fn spawn(threads: impl Into<Value>, child: impl FnOnce()) {
         values
             .into_iter()
             .enumerate()
-            .for_each(|(position, own)| queue.write(position, record, own.into()));
+            .for_each(|(position, argument)| queue.write(position, record, argument.into()));
     });
 }
 
@@ -152,7 +152,7 @@ pub(super) fn inherited(value: Computed) -> Value {
         if !values.contains(&value) {
             values.push(value);
         }
-        Some((*queue, values.iter().position(|own| *own == value)?, *record))
+        Some((*queue, values.iter().position(|queued| *queued == value)?, *record))
     });
     place.map_or(Value::zero(value.kind), |(queue, position, record)| {
         queue.read(position, record, value.kind)

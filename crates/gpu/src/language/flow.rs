@@ -188,7 +188,7 @@ impl Fork {
         let otherwise = blocks.pop().unwrap_or_default();
         emit(Statement::If(self.condition.operand(), blocks.pop().unwrap_or_default(), otherwise));
         let mut variables = variables.iter();
-        shape.merge(shape, &mut |own, _| variables.next().map_or(own, Variable::get))
+        shape.merge(shape, &mut |unchanged, _| variables.next().map_or(unchanged, Variable::get))
     }
 }
 
@@ -234,10 +234,10 @@ pub fn range(
     let (next, end, step) =
         (Variable::new(start), end.typed(kind), checks::divisor(step.typed(kind)));
     looping(move || {
-        let own = next.get();
-        when(unary(Unary::Not, swapped(Binary::Lt, end, own)), leave);
-        next.set(binary(Binary::Add, own, step));
-        own
+        let current = next.get();
+        when(unary(Unary::Not, swapped(Binary::Lt, end, current)), leave);
+        next.set(binary(Binary::Add, current, step));
+        current
     })
 }
 

@@ -45,7 +45,12 @@ fn series(x: Value, terms: [i32; 2], coefficient: impl Fn(i32) -> f64) -> Value 
 
 #[kernel(crate = "crate")]
 fn polynomial(x: Value, coefficients: &[f64]) -> Value {
-    coefficients.iter().rev().map(|own| x.like(own)).reduce(|sum, own| sum * x + own).unwrap_or(x)
+    coefficients
+        .iter()
+        .rev()
+        .map(|coefficient| x.like(coefficient))
+        .reduce(|sum, coefficient| sum * x + coefficient)
+        .unwrap_or(x)
 }
 
 /// `1 / n!`, for `n = first + step × term`.

@@ -65,8 +65,8 @@ fn binary_of_values(op: Binary, a: Value, b: Value) -> Value {
             is_weak: a.is_weak && kind != Kind::Bool,
             is_constant: a.is_constant && b.is_constant,
         }),
-        [Some(own), None] if is_neutral(op, own) => b,
-        [None, Some(own)] if is_neutral(op, own) => a,
+        [Some(known), None] if is_neutral(op, known) => b,
+        [None, Some(known)] if is_neutral(op, known) => a,
         _ => match math::substitute_binary(op, a, b) {
             Some(result) => result,
             None => define(kind, Expression::Binary(op, a.operand(), b.operand())),
@@ -114,9 +114,9 @@ pub fn cast(x: impl Into<Value>, kind: Kind) -> Value {
     let x = x.into();
     match (x.known(), x.kind()) {
         (Some(known), _) => known.converted(kind).into(),
-        (_, own) if own == kind => x,
+        (_, source) if source == kind => x,
         (_, Kind::Bool) => select(x, constant(1).typed(kind), Value::zero(kind)),
-        (_, own) if own.is_float() && kind.is_integer() => saturated(x, kind),
+        (_, source) if source.is_float() && kind.is_integer() => saturated(x, kind),
         _ => convert(x, kind),
     }
 }
@@ -223,11 +223,11 @@ impl Value {
         match (dtype, self.kind()) {
             (DType::Bool, Kind::Bool) => self,
             (DType::Bool, _) => unary(Unary::Not, binary(Binary::Eq, self, constant(0))),
-            (DType::U8, own) if own.is_float() => {
+            (DType::U8, source) if source.is_float() => {
                 cast(self, Kind::I32).max(constant(0)).min(constant(255))
             }
             (DType::U8, _) => binary(Binary::And, cast(self, Kind::I32), constant(255)),
-            (DType::I8, own) if own.is_float() => {
+            (DType::I8, source) if source.is_float() => {
                 cast(self, Kind::I32).max(constant(-128)).min(constant(127))
             }
             (DType::I8, _) => {

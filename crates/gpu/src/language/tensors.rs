@@ -77,7 +77,7 @@ fn buffer_of(x: &Tensor, writes: bool) -> usize {
 
 #[track_caller]
 fn spot(x: &Tensor, Position(indices): &Position, writes: bool) -> Spot {
-    let x = x.storage().data().map_or(x, |Argument(own)| own);
+    let x = x.storage().data().map_or(x, |Argument(inner)| inner);
     let element = match x.dtype().size() {
         bytes @ ..4 => Element::Narrow(8 * bytes as u32),
         _ => Element::Whole(kind_of(x.dtype())),

@@ -73,10 +73,11 @@ pub(super) fn expect_groups(what: &str) {
 
 /// Traces `body` for the threads that the grid asks for, which may not fill its last group.
 pub(super) fn within(grid: Grid, body: impl FnOnce()) {
-    let own = binary(Binary::Add, binary(Binary::Mul, group(), group_size()), thread_in_group());
-    trace::with(|trace| trace.frame().thread = Some(own));
+    let thread_index =
+        binary(Binary::Add, binary(Binary::Mul, group(), group_size()), thread_in_group());
+    trace::with(|trace| trace.frame().thread = Some(thread_index));
     match grid.has_groups() {
         true => body(),
-        false => when(binary(Binary::Lt, own, grid.thread_count()), body),
+        false => when(binary(Binary::Lt, thread_index, grid.thread_count()), body),
     }
 }

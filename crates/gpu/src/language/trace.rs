@@ -178,7 +178,7 @@ impl Frame {
     /// Its position among the arrays. A buffer is added only once.
     pub(super) fn array(&mut self, space: Space, element: Element, buffer: Option<usize>) -> u32 {
         let Stage { program, buffers, .. } = &mut self.stage;
-        let known = buffers.iter().position(|own| own.is_some() && *own == buffer);
+        let known = buffers.iter().position(|other| other.is_some() && *other == buffer);
         known.unwrap_or_else(|| {
             program.arrays.push(ir::Array { space, element, is_written: false, is_atomic: false });
             buffers.push(buffer);
@@ -200,9 +200,9 @@ impl Trace {
         let Self { target, buffers, sites, stages, error, .. } = self;
         error.map_or(Ok(()), Err)?;
         let mut stages = Vec::from_iter(stages.into_iter().flatten());
-        for Stage { program, buffers: own, .. } in &mut stages {
+        for Stage { program, buffers: stage_buffers, .. } in &mut stages {
             let (mut bindings, mut shared) = (0, 0);
-            for (array, buffer) in program.arrays.iter_mut().zip(own) {
+            for (array, buffer) in program.arrays.iter_mut().zip(stage_buffers) {
                 if let Some(buffer) = *buffer {
                     let pieces = target.pieces(buffers[buffer].bytes());
                     (array.space, bindings) = (Space::Buffer(pieces as u32), bindings + pieces);

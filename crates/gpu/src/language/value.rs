@@ -176,8 +176,8 @@ impl Value {
     /// Both with one kind. Two that have none yet still have none.
     #[track_caller]
     pub(super) fn unified(self, other: Self) -> [Self; 2] {
-        let as_float = |own: Known| Known { is_weak: true, ..own.converted(Kind::F64) }.into();
-        match [self, other].map(|own| own.known().filter(|known| known.is_weak)) {
+        let as_float = |known: Known| Known { is_weak: true, ..known.converted(Kind::F64) }.into();
+        match [self, other].map(|operand| operand.known().filter(|known| known.is_weak)) {
             [Some(a), Some(b)] if a.kind != b.kind => [a, b].map(as_float),
             [Some(_), Some(_)] => [self, other],
             [Some(_), None] => [self.typed(other.kind()), other],

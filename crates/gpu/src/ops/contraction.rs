@@ -57,7 +57,7 @@ impl Index {
         for axis in axes.into_iter().filter(|axis| axis.size != 1) {
             let follows = |outer: &Axis| {
                 outer.window.or(axis.window).is_none()
-                    && outer.strides == axis.strides.map(|own| own * axis.size as isize)
+                    && outer.strides == axis.strides.map(|stride| stride * axis.size as isize)
             };
             match merged.last_mut().filter(|outer| follows(outer)) {
                 Some(outer) => {
@@ -119,7 +119,7 @@ pub(super) fn flat(x: &Tensor) -> Result<Tensor> {
 impl Contraction {
     pub(super) fn origin(&self) -> Place {
         let window =
-            self.bounds.iter().map(|own| own.map_or(constant(0), |(start, _)| start.into()));
+            self.bounds.iter().map(|bound| bound.map_or(constant(0), |(start, _)| start.into()));
         Place {
             offsets: self.starts.map(Value::from),
             window: window.collect(),
@@ -135,9 +135,9 @@ impl Contraction {
         position: Value,
         is_real: Value,
     ) -> Place {
-        let sizes = Vec::from_iter(axes.iter().map(|own| match own.is_constant {
-            true => constant(own.size),
-            false => own.size.into(),
+        let sizes = Vec::from_iter(axes.iter().map(|axis| match axis.is_constant {
+            true => constant(axis.size),
+            false => axis.size.into(),
         }));
         let places = unravel(position, &sizes);
         let along = |start: Value, step: &dyn Fn(&Axis) -> isize| {
@@ -148,10 +148,10 @@ impl Contraction {
             })
         };
         let window =
-            from.window.iter().zip(&self.bounds).enumerate().map(|(own, (start, bounds))| {
+            from.window.iter().zip(&self.bounds).enumerate().map(|(position, (start, bounds))| {
                 along(*start, &|axis| {
                     axis.window
-                        .filter(|(moved, _)| moved.eq(&own))
+                        .filter(|(moved, _)| moved.eq(&position))
                         .zip(*bounds)
                         .map_or(0, |((_, step), _)| step)
                 })
@@ -271,11 +271,11 @@ impl Contraction {
         let (tiling, depth) = (Tiling::new(self, job.target()), self.depth.len());
         let threads = tiling.map_or(self.results(), |tiling| tiling.threads(self));
         let wanted = (FULL / threads.max(1)).min(depth / MIN_DEPTH).max(depth.div_ceil(MAX_DEPTH));
-        let own = depth
+        let slice_depth = depth
             .div_ceil(if is_whole { wanted.max(1) } else { 1 })
             .max(1)
             .next_multiple_of(Tiling::DEPTH);
-        let slices = Slices { count: depth.div_ceil(own).max(1), depth: own };
+        let slices = Slices { count: depth.div_ceil(slice_depth).max(1), depth: slice_depth };
         let launch = |out: &Tensor, extras: &[&Tensor], finish: Finish<'_>| {
             let (reads, out) = ([&self.factors.each_ref()[..], extras].concat(), flat(out)?);
             let grid = tiling

@@ -227,7 +227,7 @@ pub(super) fn chain(op: &Chain, job: Job<'_>) -> Result<Option<Tensor>> {
     let all = |inputs: &[Value]| {
         let mut values = inputs.to_vec();
         for (function, operands) in &steps {
-            values.push(function(&Vec::from_iter(operands.iter().map(|&own| values[own]))));
+            values.push(function(&Vec::from_iter(operands.iter().map(|&operand| values[operand]))));
         }
         values[values.len() - 1]
     };

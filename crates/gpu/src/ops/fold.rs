@@ -86,19 +86,20 @@ fn fold_slices<const N: usize>(
     term: Term<'_, N>,
     fold: Fold<'_, N>,
 ) {
-    let (own, lanes) = (thread_in_group(), constant(plan.lanes));
+    let (member, lanes) = (thread_in_group(), constant(plan.lanes));
     let rows = GROUP_SIZE / lanes;
     let (lane, row, apart) = if plan.runs_along {
-        (own % lanes, own / lanes, 1)
+        (member % lanes, member / lanes, 1)
     } else {
-        (own / rows, own % rows, rows)
+        (member / rows, member % rows, rows)
     };
     let (slice, result) = (group() / plan.tiles(), group() % plan.tiles() * rows + row);
 
     let state: [_; N] = std::array::from_fn(|i| Variable::new(fold.start[i].cast(fold.dtypes[i])));
-    let read = || state.map(|own| own.get());
-    let take =
-        |more| state.iter().zip((fold.combine)(read(), more)).for_each(|(own, new)| own.set(new));
+    let read = || state.map(|variable| variable.get());
+    let take = |more| {
+        state.iter().zip((fold.combine)(read(), more)).for_each(|(variable, new)| variable.set(new))
+    };
     if result < plan.count {
         let (kept, first) = (unravel(result, &plan.kept), slice * lanes * RUN);
         for i in (first + lane..(first + lanes * RUN).min(plan.len)).step_by(lanes) {
@@ -111,11 +112,11 @@ fn fold_slices<const N: usize>(
         for level in 0..plan.lanes.ilog2() {
             let half = lanes >> (level + 1);
             if (lane >= half) & (lane < 2 * half) {
-                board.iter().zip(read()).for_each(|(array, value)| array.place()[own] = value);
+                board.iter().zip(read()).for_each(|(array, value)| array.place()[member] = value);
             }
             barrier();
             if lane < half {
-                take(board.map(|array| array[own + half * apart]));
+                take(board.map(|array| array[member + half * apart]));
             }
         }
     }

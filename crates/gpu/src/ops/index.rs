@@ -100,12 +100,12 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
 #[kernel(crate = "crate")]
 fn rank(places: &mut Tensor, x: &Tensor, op: &ArgSort) {
     let at = unravel(thread(), x.shape());
-    let (own, place) = (x[&at].numeric(), at[op.axis]);
+    let (element, place) = (x[&at].numeric(), at[op.axis]);
     let is_below = |a: Value, b: Value| (a < b) | !a.is_no_number() & b.is_no_number();
     let mut earlier = 0;
     for i in 0..x.shape()[op.axis] {
         let other = x[&moved(&at, op.axis, i)].numeric();
-        let (first, second) = if op.descending { (own, other) } else { (other, own) };
+        let (first, second) = if op.descending { (element, other) } else { (other, element) };
         earlier += (is_below(first, second) | !is_below(second, first) & (i < place)) as i32;
     }
     places[&moved(&at, op.axis, earlier)] = place as i64;

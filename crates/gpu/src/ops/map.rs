@@ -14,8 +14,10 @@ pub(super) fn merged<const N: usize>(
     groups: [&[usize]; N],
 ) -> Result<(Vec<Tensor>, [Vec<usize>; N])> {
     let stride = |x: &Tensor, axis: usize| {
-        let own = (axis + x.rank()).checked_sub(shape.len()).filter(|&own| x.shape()[own] != 1);
-        own.map_or(0, |own| x.strides()[own])
+        let source_axis = (axis + x.rank())
+            .checked_sub(shape.len())
+            .filter(|&source_axis| x.shape()[source_axis] != 1);
+        source_axis.map_or(0, |source_axis| x.strides()[source_axis])
     };
     // The innermost of the old axes in each new one.
     let mut innermost = Vec::new();

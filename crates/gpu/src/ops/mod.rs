@@ -155,7 +155,7 @@ fn wide(dtype: DType) -> DType {
     match dtype {
         DType::F16 | DType::BF16 => DType::F32,
         DType::I8 | DType::U8 | DType::Bool => DType::I32,
-        own => own,
+        other => other,
     }
 }
 
@@ -180,8 +180,10 @@ impl Job<'_> {
 
     /// Whether one kernel can bind the inputs, the results, and the records of its checks.
     fn fits(self) -> bool {
-        let results =
-            self.specs.iter().map(|own| own.shape().iter().product::<usize>() * own.dtype().size());
+        let results = self
+            .specs
+            .iter()
+            .map(|spec| spec.shape().iter().product::<usize>() * spec.dtype().size());
         let inputs = self.inputs.iter().map(|x| x.storage().len() * x.dtype().size());
         inputs.chain(results).map(|bytes| self.target().pieces(bytes)).sum::<usize>()
             < self.target().max_bindings

@@ -52,7 +52,7 @@ pub(crate) fn blank(
     order: &[usize],
     dtype: DType,
 ) -> Result<Tensor> {
-    let is_whole = order.len() == shape.len() && (0..shape.len()).all(|own| order.contains(&own));
+    let is_whole = order.len() == shape.len() && (0..shape.len()).all(|axis| order.contains(&axis));
     ensure!(is_whole, Invalid, "{order:?} is no order of the axes of {shape:?}");
     let (mut strides, mut len) = (vec![0; shape.len()], 1);
     for &axis in order.iter().rev() {

@@ -45,14 +45,14 @@ impl Windows {
             (constant(0).cast(wide(x.dtype())), if self.is_max { -1 } else { 0 });
         for tap in 0..constant(self.count) {
             let axes = self.slides.iter().zip(&at[2..]).zip(unravel(tap, &self.taps));
-            let places = Vec::from_iter(
-                axes.map(|((own, at), tap)| at * own.stride + tap * own.dilation - own.padding[0]),
-            );
+            let places = Vec::from_iter(axes.map(|((slide, at), tap)| {
+                at * slide.stride + tap * slide.dilation - slide.padding[0]
+            }));
             let is_within = |margin: usize| {
                 let axes = self.slides.iter().zip(&x.shape()[2..]).zip(&places);
-                axes.fold(constant(true), |all, ((own, size), place)| {
-                    all & (place >= -(margin * own.padding[0]))
-                        & (place < size + margin * own.padding[1])
+                axes.fold(constant(true), |all, ((slide, size), place)| {
+                    all & (place >= -(margin * slide.padding[0]))
+                        & (place < size + margin * slide.padding[1])
                 })
             };
             if !self.is_max {
@@ -88,8 +88,8 @@ impl Windows {
         let mut sum = constant(0).cast(wide(dx.dtype()));
         for tap in 0..constant(self.count) {
             let axes = self.slides.iter().zip(&at[2..]).zip(unravel(tap, &self.taps));
-            let starts = Vec::from_iter(axes.map(|((own, at), tap)| {
-                (at + own.padding[0] - tap * own.dilation, constant(own.stride))
+            let starts = Vec::from_iter(axes.map(|((slide, at), tap)| {
+                (at + slide.padding[0] - tap * slide.dilation, constant(slide.stride))
             }));
             let is_covered = starts.iter().zip(&dy.shape()[2..]).fold(
                 constant(true),

@@ -162,7 +162,7 @@ impl<'a> Images<'a> {
     ) -> Result<Contraction> {
         let index = |axes: Vec<Axis>| {
             Index::new(
-                axes.iter().map(|&own| Axis { strides: order.map(|i| own.strides[i]), ..own }),
+                axes.iter().map(|&axis| Axis { strides: order.map(|i| axis.strides[i]), ..axis }),
             )
         };
         Ok(Contraction {
@@ -178,7 +178,7 @@ impl<'a> Images<'a> {
 
     /// The strides along a spatial axis.
     fn strides(&self, axis: usize) -> [isize; 3] {
-        self.tensors.map(|own| own.strides()[axis + 2] as isize)
+        self.tensors.map(|tensor| tensor.strides()[axis + 2] as isize)
     }
 
     /// The forward pass or the weight's gradient, in both of which a window slides over the input.
@@ -187,9 +187,9 @@ impl<'a> Images<'a> {
             (vec![self.batch], vec![self.inputs], Vec::new(), 0);
         for (axis, slide) in self.slides.iter().enumerate() {
             let ([sx, sw, sy], [input, _, output]) =
-                (self.strides(axis), self.tensors.map(|own| own.shape()[axis + 2]));
+                (self.strides(axis), self.tensors.map(|tensor| tensor.shape()[axis + 2]));
             let [stride, dilation, before] =
-                [slide.stride, slide.dilation, slide.padding[0]].map(|own| own as isize);
+                [slide.stride, slide.dilation, slide.padding[0]].map(|number| number as isize);
             let window = |step| (slide.padding != [0; 2]).then_some((axis, step));
             pixels.push(Axis {
                 size: output,

@@ -91,8 +91,8 @@ impl Tiling {
         let (line, k) = coordinates(lines.step(factor).lt(&product.depth.step(factor)).into());
         let start = product.moved(&product.origin(), &product.batch, batch, constant(true));
         let places = self.each(factor, |apart| {
-            let own = first + line + apart;
-            (apart, product.moved(&start, lines, own, own < lines.len()))
+            let position = first + line + apart;
+            (apart, product.moved(&start, lines, position, position < lines.len()))
         });
         let fill = move |depth: Value, end: Value| {
             let step =
@@ -141,8 +141,9 @@ impl Tiling {
         }
 
         let start = product.moved(&product.origin(), &product.batch, at[1], constant(true));
-        let place =
-            |from, index: &Index, own: Value| product.moved(from, index, own, own < index.len());
+        let place = |from, index: &Index, position: Value| {
+            product.moved(from, index, position, position < index.len())
+        };
         let nowhere = product.nowhere();
         let rows = self.each(A, |apart| place(&start, &product.rows, top + row + apart));
         let columns =

@@ -41,7 +41,7 @@ impl Doubts {
     pub(super) fn inherit(&mut self, other: &Self) -> Result<()> {
         if other.remain()? {
             self.round.clone_from(&other.round);
-            self.slots.iter_mut().zip(other.slots).for_each(|(own, other)| *own |= other);
+            self.slots.iter_mut().zip(other.slots).for_each(|(slot, other)| *slot |= other);
         }
         Ok(())
     }

@@ -198,12 +198,12 @@ impl<D: Driver> Launcher for Runtime<D> {
         let used = [request.reads, request.writes].concat();
         self.pass_doubts(doubts, request.writes, &used)?;
         let mut taped_slot = None;
-        for (Stage { mut parameters, buffers: own, fault_slot, .. }, kernel) in
+        for (Stage { mut parameters, buffers: stage_buffers, fault_slot, .. }, kernel) in
             stages.into_iter().zip(kernels)
         {
-            let own = Vec::from_iter(own.into_iter().flatten());
+            let stage_buffers = Vec::from_iter(stage_buffers.into_iter().flatten());
             fault_slot.into_iter().for_each(|parameter| parameters[parameter] = slot as u32);
-            let bound = own.iter().filter_map(|&number| {
+            let bound = stage_buffers.iter().filter_map(|&number| {
                 let buffer = match &buffers[number] {
                     Buffer::Tensor { storage, .. } => self.memory(storage).ok()?.buffer.get(),
                     Buffer::Faults => queue.faults.buffer()?,
@@ -218,7 +218,11 @@ impl<D: Driver> Launcher for Runtime<D> {
                     parameters[parameter] =
                         *taped_slot.get_or_insert_with(|| tape.admit(suspect)) as u32;
                 }
-                tape.launch(kernel, own.iter().map(|&number| &buffers[number]), parameters);
+                tape.launch(
+                    kernel,
+                    stage_buffers.iter().map(|&number| &buffers[number]),
+                    parameters,
+                );
             }
         }
         Ok(())

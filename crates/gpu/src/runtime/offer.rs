@@ -73,7 +73,7 @@ impl<'a, D: Driver> Offer<'a, D> {
         let (runtime, mut queue) = (self.runtime, lock(&self.runtime.queue));
         runtime.pass_doubts(Default::default(), writes, reads)?;
         let storages = || writes.iter().chain(reads).map(|x| x.storage());
-        let buffers = storages().map(|own| Ok(runtime.memory(own)?.buffer.get()));
+        let buffers = storages().map(|storage| Ok(runtime.memory(storage)?.buffer.get()));
         work(&runtime.driver, &buffers.collect::<Result<Vec<_>>>()?)?;
         if let Some(tape) = queue.tape_for(storages()) {
             let places = storages().map(|storage| tape.place(storage)).collect();

@@ -130,10 +130,10 @@ impl<D: Driver> Session<'_, D> {
         let (runtime, Recording { replay, tape, inputs: copies, outputs }) =
             (self.runtime, recording);
         for (x, (copy, origin)) in inputs.iter().zip(copies) {
-            let own = runtime.origin(x)?;
-            if *origin != own {
+            let current = runtime.origin(x)?;
+            if *origin != current {
                 self.copy(x, copy)?;
-                *origin = own;
+                *origin = current;
             }
         }
 

@@ -35,13 +35,15 @@ impl Pass for Chains {
             let shared =
                 y.readers().map(|reader| ends[reader.index()]).reduce(|a, b| a.filter(|_| a == b));
             let fits = |&end: &usize| {
-                let is_alike = |(last, own): (Value<'_>, _)| last.is_shaped_like(y) && own == dtype;
+                let is_alike = |(last, last_dtype): (Value<'_>, _)| {
+                    last.is_shaped_like(y) && last_dtype == dtype
+                };
                 !y.is_result()
                     && self.0[end].len() < MAX_STEPS
                     && step(graph.node(end)).is_some_and(is_alike)
             };
-            let own = (y.spec().dtype() == dtype).then_some(node.index());
-            ends[node.index()] = shared.flatten().filter(fits).or(own);
+            let new_chain = (y.spec().dtype() == dtype).then_some(node.index());
+            ends[node.index()] = shared.flatten().filter(fits).or(new_chain);
             ends[node.index()].inspect(|&end| self.0[end].push(node.index()));
         }
     }

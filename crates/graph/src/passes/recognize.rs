@@ -45,9 +45,9 @@ fn reduced(y: Value<'_>, wanted: Reduction) -> Option<(Value<'_>, usize)> {
 /// `exp(s) / Σ exp(s)` or `s - log Σ exp(s)`, where `s` is `x - max(x)`.
 fn softmax(y: Value<'_>) -> Option<Whole<'_>> {
     let logarithmic =
-        || binary(y, Binary::Sub).and_then(|[own, all]| Some([own, math(all, Math::Log)?]));
+        || binary(y, Binary::Sub).and_then(|[each, all]| Some([each, math(all, Math::Log)?]));
     let plain =
-        binary(y, Binary::Div).and_then(|[own, total]| Some([math(own, Math::Exp)?, total]));
+        binary(y, Binary::Div).and_then(|[each, total]| Some([math(each, Math::Exp)?, total]));
     let [shifted, total] = plain.or_else(logarithmic)?;
     let ((weights, axis), [x, largest]) =
         (reduced(total, Reduction::Sum)?, binary(shifted, Binary::Sub)?);

@@ -18,9 +18,9 @@ impl Dependencies {
         for node in graph.nodes() {
             let effect = node.op().is_effect().then(|| last_effect.replace(node.index())).flatten();
             let makers = node.inputs().filter_map(|value| value.maker()).map(Node::index);
-            let own = Vec::from_iter(BTreeSet::from_iter(makers.chain(effect)));
-            own.iter().for_each(|&earlier| after[earlier].push(node.index()));
-            before.push(own);
+            let needed = Vec::from_iter(BTreeSet::from_iter(makers.chain(effect)));
+            needed.iter().for_each(|&earlier| after[earlier].push(node.index()));
+            before.push(needed);
         }
         Self { before, after }
     }

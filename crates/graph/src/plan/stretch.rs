@@ -33,7 +33,7 @@ impl Stretch {
     /// There is none on the CPU, or if the device would have to wait for the host part of the way through.
     pub(super) fn of(graph: &Graph, dependencies: &Dependencies, order: &[usize]) -> Option<Self> {
         let mut devices = graph.values.iter().map(|value| value.spec.device());
-        let device = devices.find(|&own| *own != Device::cpu())?;
+        let device = devices.find(|&device| *device != Device::cpu())?;
         if graph.nodes().any(Node::reads_values) {
             return None;
         }
@@ -42,8 +42,9 @@ impl Stretch {
             // A progression is uploaded, which a device can't record.
             let is_local = !node.op().is_effect()
                 && !node.op().is::<Progression>()
-                && node.inputs().chain(node.outputs()).all(|own| own.spec().device() == device);
-            let latest = dependencies.before[node.index()].iter().map(|&own| phases[own]).max();
+                && node.inputs().chain(node.outputs()).all(|value| value.spec().device() == device);
+            let latest =
+                dependencies.before[node.index()].iter().map(|&earlier| phases[earlier]).max();
             times[node.index()] = time;
             phases[node.index()] = match (is_local, latest) {
                 (true, Some(Phase::After)) => return None,
@@ -53,7 +54,8 @@ impl Stretch {
             };
         }
 
-        let all = |phase| Vec::from_iter(order.iter().copied().filter(|&own| phases[own] == phase));
+        let all =
+            |phase| Vec::from_iter(order.iter().copied().filter(|&node| phases[node] == phase));
         let is_inside = |node: Node<'_>| phases[node.index()] == Phase::Inside;
         let is_given =
             |value: &Value<'_>| value.constant().is_none() && !value.maker().is_some_and(is_inside);
@@ -62,7 +64,7 @@ impl Stretch {
         for node in graph.nodes().filter(|&node| is_inside(node)) {
             inputs.extend(node.inputs().filter(is_given).map(Value::index));
             for value in node.outputs() {
-                let last = value.readers().map(Node::index).max_by_key(|&own| times[own]);
+                let last = value.readers().map(Node::index).max_by_key(|&reader| times[reader]);
                 match value.is_result() || !value.readers().all(is_inside) {
                     true => outputs.push(value.index()),
                     false => dead[last.unwrap_or(node.index())].push(value.index()),

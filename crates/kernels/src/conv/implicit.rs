@@ -166,16 +166,19 @@ impl<T: Float> Convolution<'_, T> {
 
             for group in groups.clone() {
                 let first = group * self.packing.width;
-                let own = columns.start.max(first)..columns.end.min(first + self.packing.width);
+                let in_group =
+                    columns.start.max(first)..columns.end.min(first + self.packing.width);
                 let data = &patch.data[(group - groups.start) * terms..];
                 multiply(
                     Gathered { data, rows: pixels, columns: &scratch.terms },
                     self.packing
                         .view(&self.weights[group * self.packing.len()..])
-                        .part(depth.clone(), own.start - first..own.end - first),
+                        .part(depth.clone(), in_group.start - first..in_group.end - first),
                     Onto::Zero,
-                    output
-                        .part(0..output.rows(), own.start - columns.start..own.end - columns.start),
+                    output.part(
+                        0..output.rows(),
+                        in_group.start - columns.start..in_group.end - columns.start,
+                    ),
                     places,
                     ahead,
                 );

@@ -115,16 +115,18 @@ fn add_block<T: Float>(
     }
     ahead.spread_over(groups.len());
     for group in groups.clone() {
-        let own = columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
+        let in_group =
+            columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
         let data = &patch.data[(group - groups.start) * group_in..];
         multiply(
             Gathered { data, rows: &taps[rows.clone()], columns: pixels },
             Panels::pack(
-                output_grad.block(block.pixels.clone(), own.clone()),
+                output_grad.block(block.pixels.clone(), in_group.clone()),
                 &mut scratch.panels,
             )?,
             onto,
-            output.part(0..rows.len(), own.start - columns.start..own.end - columns.start),
+            output
+                .part(0..rows.len(), in_group.start - columns.start..in_group.end - columns.start),
             None,
             ahead,
         );

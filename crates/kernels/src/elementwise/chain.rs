@@ -130,8 +130,8 @@ impl<T: Float> Chain<'_, T> {
         let given: smallvec::SmallVec<[&[u8]; 8]> = given.collect();
 
         for (index, (&step, &register)) in self.steps.iter().zip(&self.registers).enumerate() {
-            let mut own = std::mem::take(&mut registers[register]);
-            let to = if index + 1 == self.steps.len() { &mut *out } else { own.resized(len)? };
+            let mut target = std::mem::take(&mut registers[register]);
+            let to = if index + 1 == self.steps.len() { &mut *out } else { target.resized(len)? };
             let bytes = |value: usize| match value.checked_sub(given.len()) {
                 Some(step) => cast_slice(&registers[self.registers[step]]),
                 None => given[value],
@@ -149,7 +149,7 @@ impl<T: Float> Chain<'_, T> {
                     select(&bytes(mask)[..len].into(), &of(a), &of(b), to)
                 }
             }?;
-            registers[register] = own;
+            registers[register] = target;
         }
         Ok(())
     }

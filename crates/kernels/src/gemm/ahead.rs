@@ -58,8 +58,8 @@ impl Ahead {
     /// A stretch may be empty. Nothing is ever read through these addresses.
     pub(crate) fn new<T, const N: usize>(stretches: [Range<*const T>; N]) -> Self {
         let mut all = Self::default();
-        for (own, stretch) in all.stretches[..N].iter_mut().zip(stretches) {
-            *own = stretch.start.addr()..stretch.end.addr();
+        for (addresses, stretch) in all.stretches[..N].iter_mut().zip(stretches) {
+            *addresses = stretch.start.addr()..stretch.end.addr();
         }
         all
     }

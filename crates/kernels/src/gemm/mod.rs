@@ -90,7 +90,7 @@ precompiled!(
         let column_parts = column_parts.max(columns / block);
         let bands = (0..pairs.len()).flat_map(|pair| {
             split(rows, TILE_ROWS, row_parts)
-                .map(move |own| pair * rows + own.start..pair * rows + own.end)
+                .map(move |band| pair * rows + band.start..pair * rows + band.end)
         });
         let mut pieces = Output::finished(out, columns, &finish)
             .grid(bands, split(columns, panel_width::<T>(), column_parts));

@@ -82,13 +82,13 @@ pub(crate) fn multiply_packed<T: Float>(
 
     threads::try_for_each(pieces.into_iter(), |offsets, mut piece| {
         let right = b.part(0..depth, piece.columns.clone());
-        for own in split(piece.rows.len(), TILE_ROWS, piece.rows.len() / height) {
-            let first = (piece.rows.start + own.start) * a.strides[0];
-            let rows = multiples(offsets, own.len(), a.strides[0]);
+        for band in split(piece.rows.len(), TILE_ROWS, piece.rows.len() / height) {
+            let first = (piece.rows.start + band.start) * a.strides[0];
+            let rows = multiples(offsets, band.len(), a.strides[0]);
             let left = Gathered { data: &a.data[first..], rows, columns: &terms };
             // This thread is likely to go on to the next columns, or else to the next rows.
-            let len = if a.strides == [depth, 1] { own.len() * depth } else { 0 };
-            let next = match own.end == piece.rows.len() && piece.columns.end < width {
+            let len = if a.strides == [depth, 1] { band.len() * depth } else { 0 };
+            let next = match band.end == piece.rows.len() && piece.columns.end < width {
                 true => stretch(
                     b.data,
                     piece.columns.end * depth,
@@ -96,7 +96,7 @@ pub(crate) fn multiply_packed<T: Float>(
                 ),
                 false => stretch(a.data, first + len, len),
             };
-            let to = piece.output.part(own, 0..piece.columns.len());
+            let to = piece.output.part(band, 0..piece.columns.len());
             multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
         }
         Ok(())

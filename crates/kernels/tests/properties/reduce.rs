@@ -57,6 +57,6 @@ proptest! {
 fn an_index_out_of_range_is_refused() {
     for index in [-1, 3] {
         let result = gather(&[0u8; 3], [1, 3, 1], &[index], &mut [0]);
-        assert!(matches!(result, Err(Error::Index { index: own, len: 3, .. }) if own == index));
+        assert!(matches!(result, Err(Error::Index { index: found, len: 3, .. }) if found == index));
     }
 }

@@ -37,13 +37,13 @@ impl Shard {
             0.0 => values.full_like(0),
             _ => values * own_count,
         };
-        let own = [weighted(&own_mean)?, own_mean.full_like(own_count)?];
-        let [total, count] = self.sum("the means of a batch norm", own)?;
+        let local = [weighted(&own_mean)?, own_mean.full_like(own_count)?];
+        let [total, count] = self.sum("the means of a batch norm", local)?;
         let mean = (total / &count)?;
         // Squares about the common mean lose nothing to cancellation, unlike squares about 0.
         let offset = (&own_mean - &mean)?;
-        let own = [weighted(&(own_variance + &offset * &offset)?)?];
-        let [squares] = self.sum("the variances of a batch norm", own)?;
+        let local = [weighted(&(own_variance + &offset * &offset)?)?];
+        let [squares] = self.sum("the variances of a batch norm", local)?;
         let variance = (&squares / &count)?;
         let op = SharedNormalize { normalize, shard: self.clone() };
         let y = op::apply(&op, &[x, &mean, &variance, weight, bias, &count])?.one()?;

@@ -70,12 +70,12 @@ impl Buckets {
 
     /// Meets the other ranks, sends what is left of `gradients`, and returns their sums.
     pub(super) fn finish<M: Adapt>(&self, purpose: &str, gradients: &M) -> Result<M> {
-        let mut own = gradients.tensors()?;
-        for (path, gradient) in &mut own {
+        let mut local = gradients.tensors()?;
+        for (path, gradient) in &mut local {
             *gradient = self.orders.apply(path, gradient)?;
         }
         let paths = |range: &Range<usize>| self.parameters[range.clone()].iter().map(|(p, _)| p);
-        let parts = |range| paths(range).map(|path| &own[path]).collect::<Vec<_>>();
+        let parts = |range| paths(range).map(|path| &local[path]).collect::<Vec<_>>();
         // Nothing that can fail on one rank alone is left for after the meeting, if it can be helped.
         let unsent = self.ranges[self.sent..].iter().map(|range| pack(&parts(range)));
         let unsent = unsent.collect::<Result<Vec<_>>>()?;

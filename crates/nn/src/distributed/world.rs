@@ -138,8 +138,8 @@ impl World {
             let transport = &mut connection.transport;
             let mut hasher = DefaultHasher::new();
             purpose.hash(&mut hasher);
-            let own = hasher.finish().cast_signed();
-            if transport.greatest([own, !own])? == [own, !own] {
+            let digest = hasher.finish().cast_signed();
+            if transport.greatest([digest, !digest])? == [digest, !digest] {
                 return work(connection);
             }
             let all = transport.gather(purpose.as_bytes())?;

@@ -78,9 +78,9 @@ impl CrossEntropy {
                 None => logs.full_like(1)?,
             };
             let surprises = (-logs * &weights)?;
-            let smoothed = |own: Tensor| match smoothing {
-                0.0 => Ok(own),
-                _ => (own * (1.0 - smoothing))? + surprises.mean(1)? * smoothing,
+            let smoothed = |surprise: Tensor| match smoothing {
+                0.0 => Ok(surprise),
+                _ => (surprise * (1.0 - smoothing))? + surprises.mean(1)? * smoothing,
             };
             if target.dtype().is_float() {
                 ensure!(
@@ -93,10 +93,11 @@ impl CrossEntropy {
                 return Ok(Losses { each: smoothed(expected)?, divisors: None });
             }
             let (counted, places) = places(logits, target, self.ignored)?;
-            let own = |x: &Tensor| x.broadcast_to(logits.dims())?.gather(1, &places)?.squeeze(1);
-            let total = counted.select(&own(&weights)?, 0)?.sum_all()?;
+            let at_label =
+                |x: &Tensor| x.broadcast_to(logits.dims())?.gather(1, &places)?.squeeze(1);
+            let total = counted.select(&at_label(&weights)?, 0)?.sum_all()?;
             Ok(Losses {
-                each: counted.select(&smoothed(own(&surprises)?)?, 0)?,
+                each: counted.select(&smoothed(at_label(&surprises)?)?, 0)?,
                 divisors: Some(total),
             })
         })

@@ -42,8 +42,8 @@ pub(super) struct Groups(pub(super) Vec<(String, Group)>);
 
 impl Groups {
     pub(super) fn of(&self, path: &str) -> Group {
-        let own = self.0.iter().filter(|(pattern, _)| matches(pattern, path));
-        own.fold(Group::new(), |earlier, (_, later)| Group {
+        let matching = self.0.iter().filter(|(pattern, _)| matches(pattern, path));
+        matching.fold(Group::new(), |earlier, (_, later)| Group {
             rate_factor: later.rate_factor.or(earlier.rate_factor),
             weight_decay: later.weight_decay.or(earlier.weight_decay),
             is_frozen: later.is_frozen.or(earlier.is_frozen),

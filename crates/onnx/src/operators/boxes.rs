@@ -19,8 +19,8 @@ fn suppress(x: &Call<'_>, is_centred: bool) -> Result<Tensor> {
     let (classes, count) = (x[1].shape()[1], x[1].shape()[2]);
     let most = x.scalar::<i64>(2)?.unwrap_or(0).max(0) as usize;
     let (max_overlap, min_score) = (x.scalar::<f32>(3)?.unwrap_or(0.0), x.scalar::<f32>(4)?);
-    let extent = |own: &[f32]| {
-        [0, 1].map(|axis| match (own[axis], own[axis + 2]) {
+    let extent = |corners: &[f32]| {
+        [0, 1].map(|axis| match (corners[axis], corners[axis + 2]) {
             (centre, size) if is_centred => [centre - size / 2.0, centre + size / 2.0],
             (a, b) => [a.min(b), a.max(b)],
         })

@@ -151,8 +151,11 @@ pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
 /// Axes that must all differ.
 pub(super) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
     tensor::check_rank(rank)?;
-    let axes =
-        given.iter().take(rank + 1).map(|&own| axis(own, rank)).collect::<Result<Vec<_>>>()?;
+    let axes = given
+        .iter()
+        .take(rank + 1)
+        .map(|&number| axis(number, rank))
+        .collect::<Result<Vec<_>>>()?;
     ensure!(BTreeSet::from_iter(&axes).len() == given.len(), Invalid, "the axes {given:?} repeat");
     Ok(axes)
 }

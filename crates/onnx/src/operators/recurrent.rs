@@ -60,11 +60,11 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
     };
     let ((functions, is_usual), clip) =
         (functions(node, &usual.repeat(senses.len())), node.float("clip"));
-    let own = senses.iter().zip(functions.chunks(usual.len()));
-    let directions = Vec::from_iter(own.map(|(&is_reversed, own)| Direction {
+    let by_direction = senses.iter().zip(functions.chunks(usual.len()));
+    let directions = Vec::from_iter(by_direction.map(|(&is_reversed, activations)| Direction {
         cell,
         is_reversed,
-        functions: own.to_vec(),
+        functions: activations.to_vec(),
         clip,
         is_usual,
     }));
@@ -75,7 +75,7 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
         let fits = x[0].rank() == 3
             && x[2].rank() == 3
             && x[2].size(0)? == count
-            && hidden.is_none_or(|own| own == size);
+            && hidden.is_none_or(|stated| stated == size);
         ensure!(fits, Invalid, "its input and weights don't fit its direction and its hidden size");
         let by_time = |x: &Tensor| if is_batch_first { x.transpose(0, 1) } else { Ok(x.clone()) };
         let mut all = Vec::new();
@@ -90,7 +90,8 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
             };
             all.push(direction.run(x, index, &by_time(&x[0])?, [first(5)?, first(6)?])?);
         }
-        let joined = |part: usize, axis: usize| ops::stack(all.iter().map(|own| &own[part]), axis);
+        let joined =
+            |part: usize, axis: usize| ops::stack(all.iter().map(|results| &results[part]), axis);
         let outputs =
             if is_batch_first { joined(0, 1)?.permute([2, 0, 1, 3])? } else { joined(0, 1)? };
         Ok(vec![outputs, by_time(&joined(1, 0)?)?, by_time(&joined(2, 0)?)?])
@@ -165,12 +166,12 @@ impl Direction {
         x: &Tensor,
         state: [Tensor; 2],
     ) -> Result<[Tensor; 3]> {
-        let own = |input: usize| call.get(input).map(|all| all.at(0, index)).transpose();
-        let [input_bias, bias] = own(3)?
+        let of_direction = |input: usize| call.get(input).map(|all| all.at(0, index)).transpose();
+        let [input_bias, bias] = of_direction(3)?
             .map(|both| both.chunk(0))
             .transpose()?
             .map_or([None, None], |both| both.map(Some));
-        let peepholes = own(7)?.map(|all| all.chunk(0)).transpose()?;
+        let peepholes = of_direction(7)?.map(|all| all.chunk(0)).transpose()?;
         let (input_weight, weight) = (call[1].at(0, index)?, call[2].at(0, index)?);
         let is_plain_lstm = matches!(self.cell, Cell::Lstm { is_coupled: false })
             && self.is_usual

@@ -264,7 +264,7 @@ fn winners(x: &Call<'_>, y: &Tensor, slides: Slides, is_by_columns: bool) -> Res
         .iter_mut()
         .zip((2..y.rank()).rev())
         .filter(|_| is_by_columns)
-        .for_each(|(own, axis)| *own = axis);
+        .for_each(|(slot, axis)| *slot = axis);
     let stored = Vec::from_iter(order.iter().map(|&axis| x[0].shape()[axis]));
     // They count from 1, so that the padding's zeros stand out.
     let positions =

@@ -11,7 +11,7 @@ pub(super) fn gpus() -> Vec<Candidate> {
         Ok(all) => all.iter().map(candidate).collect(),
         Err(error) => vec![Candidate::absent("cuda", error.to_string())],
     };
-    all.into_iter().map(|own| Candidate { complete, ..own }).collect()
+    all.into_iter().map(|candidate| Candidate { complete, ..candidate }).collect()
 }
 
 fn complete(info: &mut DeviceInfo) {

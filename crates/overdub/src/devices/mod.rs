@@ -104,8 +104,9 @@ pub fn device(name: &str) -> Result<Device> {
     if wanted == "cpu" {
         return Ok(Device::cpu());
     }
-    let mut own = EXTENSIONS.into_iter().filter(|own| wanted.starts_with(own)).flat_map(gpus);
-    if let Some(gpu) = own.find(|gpu| gpu.info.name == wanted) {
+    let mut candidates =
+        EXTENSIONS.into_iter().filter(|prefix| wanted.starts_with(prefix)).flat_map(gpus);
+    if let Some(gpu) = candidates.find(|gpu| gpu.info.name == wanted) {
         return (gpu.open)().map_err(|error| error.in_part(wanted));
     }
     let usable = EXTENSIONS.into_iter().flat_map(gpus).filter(|gpu| (gpu.open)().is_ok());

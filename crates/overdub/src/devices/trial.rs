@@ -22,7 +22,7 @@ pub(super) fn speedup(device: &Device) -> Result<f64> {
     match timings {
         Ok(all) => Ok(all
             .iter()
-            .map(|own| own.cpu.div_duration_f64(own.time).powf(1.0 / all.len() as f64))
+            .map(|timing| timing.cpu.div_duration_f64(timing.time).powf(1.0 / all.len() as f64))
             .product()),
         Err(error) if error.kind() == ErrorKind::Invalid => Ok(0.0),
         Err(error) => Err(error),
@@ -87,12 +87,13 @@ mod tests {
         let devices = [(); 4].map(|()| device(Interpreter::default()));
         let choose = |driver: &str, speedups: [f64; 4]| {
             let gpus = devices.iter().cloned().enumerate().map(|(number, device)| {
-                let mut own =
+                let mut candidate =
                     Candidate::new("gpu", format!("{number} {driver}"), move || Ok(device.clone()));
-                own.info.is_software = number == 3;
-                own
+                candidate.info.is_software = number == 3;
+                candidate
             });
-            let position = |device: &Device| devices.iter().position(|own| own == device).unwrap();
+            let position =
+                |device: &Device| devices.iter().position(|other| other == device).unwrap();
             let trial = |device: &Device| {
                 trials.set(trials.get() + 1);
                 Ok(speedups[position(device)])

@@ -6,9 +6,10 @@ use super::Candidate;
 
 pub(super) fn gpus() -> Vec<Candidate> {
     let candidate = |adapter: &'static Adapter| {
-        let mut own = Candidate::new(adapter.name(), adapter.description(), || adapter.open());
-        own.info.is_software = adapter.is_software();
-        own
+        let mut candidate =
+            Candidate::new(adapter.name(), adapter.description(), || adapter.open());
+        candidate.info.is_software = adapter.is_software();
+        candidate
     };
     let advice = "no Vulkan or Metal driver offers a GPU; install your GPU's, such as Debian's mesa-vulkan-drivers";
     match overdub_wgpu::adapters() {

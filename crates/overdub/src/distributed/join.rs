@@ -43,9 +43,11 @@ fn patience() -> Result<Duration> {
 /// The cores that this rank may run on, divided by the ranks that may run on any of them. A launcher
 /// may have bound each rank to a core, to a socket or to nothing.
 fn fair_threads(world: &World) -> Result<usize> {
-    let own = affinity();
-    let masks = world.gather(&own)?;
-    let overlaps = |other: &[u8]| own.is_empty() || own.iter().zip(other).any(|(a, b)| a & b != 0);
+    let local_mask = affinity();
+    let masks = world.gather(&local_mask)?;
+    let overlaps = |other: &[u8]| {
+        local_mask.is_empty() || local_mask.iter().zip(other).any(|(a, b)| a & b != 0)
+    };
     let rivals = world.neighbors().iter().filter(|&&rank| overlaps(&masks[rank])).count();
     Ok((thread::available_parallelism().map_or(1, usize::from) / rivals.max(1)).max(1))
 }

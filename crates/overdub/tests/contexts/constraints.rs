@@ -35,9 +35,9 @@ fn all_four_roots_of_a_system_are_enclosed_and_nothing_else() -> Result<()> {
     );
     assert!(
         paving.inner.is_empty()
-            && roots.iter().all(|root| paving.boundary.iter().any(|own| holds(own, root, 0.0)))
+            && roots.iter().all(|root| paving.boundary.iter().any(|cell| holds(cell, root, 0.0)))
     );
-    assert!(paving.boundary.iter().all(|own| roots.iter().any(|root| holds(own, root, 1e-7))));
+    assert!(paving.boundary.iter().all(|cell| roots.iter().any(|root| holds(cell, root, 1e-7))));
     assert_eq!(system.contract(&[[0.0, 2.0], [0.0, 9.0]])?, None);
     Ok(())
 }
@@ -70,7 +70,7 @@ fn a_paving_agrees_with_the_function_at_every_sampled_point() -> Result<()> {
             let is_solution = (0.1..=0.9)
                 .contains(&function(&Tensor::from_vec(point.to_vec(), [2])?)?.item::<f64>()?);
             let [inner, boundary] = [&paving.inner, &paving.boundary]
-                .map(|all| all.iter().any(|own| holds(own, point, 0.0)));
+                .map(|all| all.iter().any(|cell| holds(cell, point, 0.0)));
             assert!(if is_solution { inner || boundary } else { !inner }, "{number} at {point:?}");
         }
     }

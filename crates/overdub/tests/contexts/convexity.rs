@@ -70,7 +70,8 @@ fn thirty_verdicts_agree_with_cvxpys() -> Result<()> {
 #[test]
 fn signs_and_slopes_decide_what_is_convex_on_only_one_side() -> Result<()> {
     let judge = |sign, function: Function| {
-        analyze(&vector(&[0.0]), sign, function).map(|own| (own.curvature, own.monotonicity))
+        analyze(&vector(&[0.0]), sign, function)
+            .map(|verdict| (verdict.curvature, verdict.monotonicity))
     };
     assert_eq!(
         judge(Sign::Nonnegative, |x| x.pow(3))?,

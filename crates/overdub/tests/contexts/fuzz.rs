@@ -9,7 +9,7 @@ fn search(
     bound: f64,
     function: impl Fn(&Tensor) -> Result<Tensor>,
 ) -> Result<Option<Finding<Tensor>>> {
-    let [low, high] = [-bound, bound].map(|own| Tensor::full([6], own, DType::F32).unwrap());
+    let [low, high] = [-bound, bound].map(|value| Tensor::full([6], value, DType::F32).unwrap());
     Fuzz::new().seed(seed).trials(300).run(&low, &high, function)
 }
 
@@ -24,12 +24,12 @@ fn a_naive_softmax_breaks_and_what_is_found_is_shrunk() -> Result<()> {
         let Finding { input, cause, .. } = search(seed, 60.0, naive)?.unwrap();
         assert!(cause.contains("`exp` made 1 infinity") && cause.contains(file!()), "{cause}");
         assert!(
-            values(&input).iter().all(|own| own.fract() == 0.0 && own.abs() <= 60.0),
+            values(&input).iter().all(|value| value.fract() == 0.0 && value.abs() <= 60.0),
             "{input}"
         );
         assert!(search(seed, 60.0, |x| x.softmax(0)? * x.log_softmax(0))?.is_none());
     }
-    let [low, high] = [0.0, 100.0].map(|own| vector(&[own; 6]));
+    let [low, high] = [0.0, 100.0].map(|value| vector(&[value; 6]));
     let plain = Fuzz::new().run(&low, &high, |x| x.exp()? / x.exp()?.sum(0))?.unwrap();
     assert_eq!(values(&plain.input), [0.0, 0.0, 0.0, 0.0, 0.0, 100.0]);
     Ok(())

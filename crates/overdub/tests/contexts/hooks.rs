@@ -89,9 +89,9 @@ fn grad_cam_of_the_last_stage_is_the_class_activation_map() -> Result<()> {
 fn a_region_is_entered_once_for_each_run_and_one_that_is_never_met_is_an_error() -> Result<()> {
     let (x, names) = (vector(&[1.0]), Arc::new(Mutex::new(Vec::new())));
     let stage = |name: &str| overdub::context::region(name, || x.exp()?.sin());
-    let own = names.clone();
+    let seen = names.clone();
     let note = move |call: Call<'_>| {
-        own.lock().unwrap().push(call.op().name().to_owned());
+        seen.lock().unwrap().push(call.op().name().to_owned());
         Ok(())
     };
     Hooks::in_region("a")

@@ -38,7 +38,7 @@ fn its_second_run_is_all_remembered() -> Result<()> {
 
 #[test]
 fn its_overflow_is_found() -> Result<()> {
-    let [low, high] = [0.0, 100.0].map(|own| row(&[own; 3]));
+    let [low, high] = [0.0, 100.0].map(|value| row(&[value; 3]));
     let naive = imported(&low, |x| x.exp()? / x.exp()?.sum(Keep(1)))?;
     let finding = Fuzz::new().run(&low, &high, |x| naive.forward(x))?.unwrap();
     assert!(finding.cause.contains("`exp` made 1 infinity"), "{finding:?}");
@@ -72,7 +72,7 @@ fn its_convexity_is_certified() -> Result<()> {
     let (x, layer) = (row(&[0.0; 3]), Generator::new(0).scope(|| nn::Linear::new(3, 4))?);
     let judge = |sign: f64| {
         let model = imported(&x, |x| layer.forward(x)?.relu()?.sum(1)? * sign)?;
-        analyze(&x, Sign::Unknown, |x| model.forward(x)).map(|own| own.curvature)
+        analyze(&x, Sign::Unknown, |x| model.forward(x)).map(|verdict| verdict.curvature)
     };
     assert_eq!([judge(2.0)?, judge(-2.0)?], [Curvature::Convex, Curvature::Concave]);
     Ok(())

@@ -75,7 +75,7 @@ fn no_sampled_point_escapes_even_from_a_box_of_no_width() -> Result<()> {
         let (low, high) = bounds(&centre, &centre, function)?;
         let widths = values(&((&high - &low)? / (high.abs()? + 1))?);
         assert!(
-            widths.iter().filter(|&&own| own < 0.05).count() * 5 > widths.len() * 4,
+            widths.iter().filter(|&&width| width < 0.05).count() * 5 > widths.len() * 4,
             "{name} is loose"
         );
     }
@@ -109,15 +109,17 @@ fn what_has_no_rule_is_refused_by_name() {
 }
 
 fn tensors(split: &Split) -> Result<(Tensor, Tensor)> {
-    let mut names = Vec::from_iter(split.examples().filter_map(|own| own.label()));
+    let mut names = Vec::from_iter(split.examples().filter_map(|example| example.label()));
     names.sort_unstable();
     names.dedup();
     let images = split
         .examples()
-        .map(|own| own.picture()?.pixels()?.at(0, 0)?.flatten(0))
+        .map(|example| example.picture()?.pixels()?.at(0, 0)?.flatten(0))
         .collect::<Result<Vec<_>>>()?;
     let labels = Vec::from_iter(
-        split.examples().map(|own| names.binary_search(&own.label().unwrap()).unwrap() as i64),
+        split
+            .examples()
+            .map(|example| names.binary_search(&example.label().unwrap()).unwrap() as i64),
     );
     Ok((
         (ops::stack(images, 0)?.cast(DType::F32)? / 255)?,

@@ -20,7 +20,7 @@ fn assert_matches(posterior: &Posterior<Tensor>, expected: &[[f64; 2]]) -> Resul
         posterior.effective_size()?,
         posterior.r_hat()?,
     ]
-    .map(|own| values(&own));
+    .map(|statistic| values(&statistic));
     for (at, [mean, deviation]) in expected.iter().enumerate() {
         let is_near = (all[0][at] - mean).abs() < 4.0 * deviation / all[2][at].sqrt()
             && (all[1][at] / deviation - 1.0).abs() < 0.1;
@@ -57,7 +57,7 @@ fn each_sampler_matches_conjugate_posteriors() -> Result<()> {
         means
             .iter()
             .zip(expected)
-            .all(|(own, [mean, deviation])| (own - mean).abs() < 0.2 * deviation),
+            .all(|(estimate, [mean, deviation])| (estimate - mean).abs() < 0.2 * deviation),
         "{means:?}"
     );
     Ok(())
@@ -91,7 +91,7 @@ fn particles_match_a_kalman_filter_and_its_evidence() -> Result<()> {
         posterior.log_evidence().unwrap(),
     ];
     let off = [found[0] - mean, found[1] - f64::sqrt(variance), (found[2] - log_evidence) / 4.0];
-    assert!(off.iter().all(|own| own.abs() < 0.05), "{off:?}");
+    assert!(off.iter().all(|error| error.abs() < 0.05), "{off:?}");
     assert_refused(posterior.r_hat(), ErrorKind::Unsupported, &["no chains"]);
     Ok(())
 }
@@ -146,7 +146,7 @@ fn control_flow_may_depend_on_samples_but_not_under_nuts() -> Result<()> {
             .map(|i| sample(i, Distribution::normal(0.0, 1.0)?));
         observe(
             "reading",
-            Distribution::normal(&terms.reduce(|sum, own| sum? + own).unwrap()?, 1.0)?,
+            Distribution::normal(&terms.reduce(|sum, term| sum? + term).unwrap()?, 1.0)?,
             3.0,
         )?;
         Ok(is_wide)
@@ -200,7 +200,7 @@ fn each_density_is_normalised_and_is_that_of_its_draws() -> Result<()> {
                 .iter()
                 .zip(&masses)
                 .filter(|(x, _)| **x < point)
-                .map(|(_, own)| own)
+                .map(|(_, item)| item)
                 .sum::<f64>();
             let share = draws.iter().filter(|&&x| x < point).count() as f64 / 8000.0;
             assert!(

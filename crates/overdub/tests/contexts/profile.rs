@@ -48,7 +48,10 @@ fn the_peak_counts_results_while_they_live_and_views_never() -> Result<()> {
     let x = normal(0, [1000]);
     let chain = profiled(|| (0..9).try_fold(x.clone(), |x, _| x.sin()?.reshape([10, 100])))?;
     let kept = profiled(|| (0..9).map(|_| x.sin()).collect::<Result<Vec<_>>>())?;
-    assert_eq!([&chain, &kept].map(|own| own.table(By::Op).total.peak_bytes), [8000, 36_000]);
+    assert_eq!(
+        [&chain, &kept].map(|profile| profile.table(By::Op).total.peak_bytes),
+        [8000, 36_000]
+    );
     assert_eq!(row(&chain, By::Op, "reshape").bytes, 0);
     Ok(())
 }
@@ -63,9 +66,9 @@ fn a_backward_op_has_its_forward_line_in_the_table_and_the_trace() -> Result<()>
         .as_array()
         .unwrap()
         .iter()
-        .filter(|own| own["name"] == "matmul" && own["ph"] == "X");
+        .filter(|event| event["name"] == "matmul" && event["ph"] == "X");
     assert_eq!(
-        Vec::from_iter(products.map(|own| own["cat"].as_str().unwrap())),
+        Vec::from_iter(products.map(|event| event["cat"].as_str().unwrap())),
         ["forward", "backward", "backward"]
     );
     let text = format!("{:.1}", profile.table(By::Op));

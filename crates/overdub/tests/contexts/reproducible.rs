@@ -22,13 +22,13 @@ fn the_order_of_terms_changes_no_bit() -> Result<()> {
     let order = Generator::new(0).scope(|| random::permutation(70))?;
     let (x, w) = (wild(1, &[70, 70, 5, 5])?, wild(2, &[70, 70, 3, 3])?);
     let results = |x: &Tensor, w: &Tensor| -> Result<_> {
-        let [a, b] = [x, w].map(|own| own.flatten(2)?.at(2, 0));
+        let [a, b] = [x, w].map(|tensor| tensor.flatten(2)?.at(2, 0));
         Ok([
             x.sum([1, 2])?,
             a?.matmul(&b?.transpose(0, 1)?)?,
             ops::conv(x, w, &Conv::new().padding(1))?,
         ]
-        .map(|own| bytes(&own)))
+        .map(|tensor| bytes(&tensor)))
     };
     let shuffled = [x.index_select(1, &order)?, w.index_select(1, &order)?];
     assert!(exactly(|| results(&x, &w))? == exactly(|| results(&shuffled[0], &shuffled[1]))?);
@@ -51,7 +51,7 @@ fn results_and_gradients_are_those_of_f64_rounded_once() -> Result<()> {
     let (found, expected) = (exactly(|| all(&inputs))?, all(&inputs.cast_floats(DType::F64)?)?);
     assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 6e-8 * b.abs() + 1e-6));
     let inside = grad(&inputs[0], |x| exactly(|| x.exp()?.log()?.sum_all()))?;
-    assert!(values(&inside).iter().all(|own| !own.is_finite() || (own - 1.0).abs() < 1e-5));
+    assert!(values(&inside).iter().all(|value| !value.is_finite() || (value - 1.0).abs() < 1e-5));
     Ok(())
 }
 
@@ -102,7 +102,7 @@ fn training_has_the_same_bytes_on_one_and_two_threads_and_on_each_instruction_se
         Vec::from_iter(text.split('<').filter_map(|part| Some(part.split_once('>')?.0.to_owned())))
     };
     let all = [("1", ""), ("2", ""), ("3", "avx2"), ("2", "sse2")].map(run);
-    assert!(all.iter().all(|own| own[0] == all[0][0]), "{all:?}");
-    assert!(all.iter().any(|own| own[1] != all[0][1]), "without the context they should differ");
+    assert!(all.iter().all(|run| run[0] == all[0][0]), "{all:?}");
+    assert!(all.iter().any(|run| run[1] != all[0][1]), "without the context they should differ");
     Ok(())
 }

@@ -178,8 +178,8 @@ fn ranks_may_take_different_branches_and_recompute() {
         let mut optimizer = DataParallel::new(world, &mut weights, Sgd::new(0.125))?.overlap(true);
         for _ in 0..3 {
             optimizer.step(&mut weights, 0.5, |w| {
-                let own = overdub::recompute(|| w[2 * world.rank()].sum_all()? * 2)?;
-                own + w[1].sum_all()
+                let local = overdub::recompute(|| w[2 * world.rank()].sum_all()? * 2)?;
+                local + w[1].sum_all()
             })?;
         }
         for weight in &weights {

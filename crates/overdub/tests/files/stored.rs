@@ -35,7 +35,7 @@ fn each_kind_of_model_predicts_what_it_did() -> Result<()> {
                 scores.label() == expected["label"]
                     && scores
                         .iter()
-                        .all(|(own, score)| is_near(score, &expected["scores"][own], 1e-3))
+                        .all(|(class, score)| is_near(score, &expected["scores"][class], 1e-3))
             }
             Prediction::Boxes(found) => {
                 let expected = expected["boxes"].as_array().unwrap();

@@ -11,11 +11,13 @@ use crate::spy::Spy;
 
 /// Every case must pass, but those of one type, which must be refused.
 pub(crate) fn assert_conforms(device: &Device, lacking: Option<DType>) {
-    let is_wrong = |own: &conformance::Outcome| {
-        own.verdict != if Some(own.dtype) == lacking { Verdict::Lacking } else { Verdict::Passed }
+    let is_wrong = |outcome: &conformance::Outcome| {
+        outcome.verdict
+            != if Some(outcome.dtype) == lacking { Verdict::Lacking } else { Verdict::Passed }
     };
-    let faults =
-        Vec::from_iter(conformance::run(device).filter(is_wrong).map(|own| own.to_string()));
+    let faults = Vec::from_iter(
+        conformance::run(device).filter(is_wrong).map(|outcome| outcome.to_string()),
+    );
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 

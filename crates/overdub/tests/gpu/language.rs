@@ -37,11 +37,11 @@ macro_rules! twice {
 
             #[kernel]
             pub(super) fn on_device(y: &mut Tensor, x: &Tensor) {
-                y[thread()] = own(x[thread()]);
+                y[thread()] = inlined(x[thread()]);
             }
 
             #[kernel]
-            fn own($n: Value) -> Value $body
+            fn inlined($n: Value) -> Value $body
 
             pub(super) fn on_host($n: $type) -> i32 $body
         }
@@ -159,17 +159,17 @@ fn nested_wrappers_arrive_as_themselves(device: &Device) -> Result<()> {
 /// Running sums within each group. The first round reads past what was written, which must be zeros.
 #[kernel]
 fn scan(y: &mut Tensor, x: &Tensor) {
-    let (mut sums, own) = (shared(2 * group_size(), x.dtype()), group_size() + thread_in_group());
-    sums[own] = x[thread()];
+    let (mut sums, slot) = (shared(2 * group_size(), x.dtype()), group_size() + thread_in_group());
+    sums[slot] = x[thread()];
     let mut reach = 1;
     while reach < group_size() {
         barrier();
-        let earlier = sums[own - reach];
+        let earlier = sums[slot - reach];
         barrier();
-        sums[own] += earlier;
+        sums[slot] += earlier;
         reach *= 2;
     }
-    y[thread()] = sums[own] + 1000 * group();
+    y[thread()] = sums[slot] + 1000 * group();
 }
 
 fn a_group_shares_memory(device: &Device) -> Result<()> {
@@ -181,12 +181,12 @@ fn a_group_shares_memory(device: &Device) -> Result<()> {
 
 #[kernel]
 fn tally((counts, total): &mut (Tensor, Tensor), x: &Tensor) {
-    let (value, mut own) = (x[thread()], shared(1, DType::I32));
+    let (value, mut largest) = (x[thread()], shared(1, DType::I32));
     atomic_add(counts, value % 3, 1);
     atomic_min(counts, 3, 5 - value);
-    atomic_max(&mut own, 0, value);
+    atomic_max(&mut largest, 0, value);
     barrier();
-    atomic_max(counts, 4, own[0]);
+    atomic_max(counts, 4, largest[0]);
     let sum = subgroup_sum(value as f32);
     if thread_in_subgroup() == 0 {
         atomic_add(total, 0, sum);
@@ -242,7 +242,7 @@ fn no_other_tensor_sees_a_write(device: &Device) -> Result<()> {
     for dtype in [DType::F32, DType::U8, DType::BF16] {
         let x = vector(1..=5, device).cast(dtype)?;
         let (view, y) = (x.slice(0, 1..)?, Kernel::new(shift).launch(Grid::threads(4), &x, &x)?);
-        let [x, view, y] = [x, view, y].map(|own| own.cast(DType::I32)?.to_vec::<i32>());
+        let [x, view, y] = [x, view, y].map(|tensor| tensor.cast(DType::I32)?.to_vec::<i32>());
         assert_eq!([x?, view?, y?], [vec![1, 2, 3, 4, 5], vec![2, 3, 4, 5], vec![1, 3, 5, 7, 9]]);
     }
     Ok(())

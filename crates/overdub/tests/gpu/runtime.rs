@@ -96,10 +96,11 @@ fn buffers_that_are_dropped_and_reused_while_work_is_queued_keep_their_values() 
 fn a_name_is_always_one_device_and_software_is_never_the_best() -> Result<()> {
     let (all, best) = (overdub::devices(), overdub::best_device());
     assert!(
-        all[0].name == "cpu" && all.iter().any(|own| own.name == "wgpu:0" && own.reason.is_none()),
+        all[0].name == "cpu"
+            && all.iter().any(|info| info.name == "wgpu:0" && info.reason.is_none()),
         "{all:?}"
     );
-    assert!(all.iter().any(|own| own.name == best.name() && !own.is_software));
+    assert!(all.iter().any(|info| info.name == best.name() && !info.is_software));
     assert!(overdub::device("WGPU:0")? == gpu());
     let refusal = overdub::device("wgpu:99").unwrap_err().to_string();
     assert!(refusal.contains("use one of: cpu, ") && refusal.contains(", wgpu:0"));

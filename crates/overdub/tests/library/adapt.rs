@@ -183,7 +183,7 @@ fn freezing_by_path_stops_the_gradients_and_the_state_of_those_parts_alone() -> 
     let x = tensor(&[1.0, 3.0], [2, 1]);
     let (_, gradients) = training(|| {
         grad(&model, |(_, norms)| {
-            overdub::ops::stack(Vec::from_iter(norms.iter().flat_map(|own| own.forward(&x))), 0)?
+            overdub::ops::stack(Vec::from_iter(norms.iter().flat_map(|norm| norm.forward(&x))), 0)?
                 .sum_all()
         })
     })?;

@@ -182,7 +182,7 @@ fn state_and_generators_act_as_they_do_uncompiled() -> Result<()> {
         Generator::new(5).scope(|| [call(), call(), call()].map(Result::unwrap))
     };
     let found = thrice(&|| compiled.call(&scalar(2.0)));
-    let [ambient, own] = [5, 3].map(Generator::new);
+    let [ambient, explicit] = [5, 3].map(Generator::new);
     for (call, found) in (1u8..).zip(found) {
         let draw = |generator: &Generator| generator.scope(|| random::uniform([2], DType::F32));
         assert_alike(
@@ -191,7 +191,7 @@ fn state_and_generators_act_as_they_do_uncompiled() -> Result<()> {
                 scalar(3.0),
                 scalar(call.into()),
                 draw(&ambient)?,
-                draw(&own)?,
+                draw(&explicit)?,
                 draw(&Generator::new(4))?,
             ],
         );

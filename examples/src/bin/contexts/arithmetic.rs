@@ -30,7 +30,9 @@ pub(crate) fn fuzz() -> Result<()> {
         ("Rewritten", Fuzz::new().run(&low, &high, stable)?),
     ] {
         match finding {
-            Some(own) => println!("{name}: at {:?}, {}", own.input.to_vec::<f32>()?, own.cause),
+            Some(finding) => {
+                println!("{name}: at {:?}, {}", finding.input.to_vec::<f32>()?, finding.cause)
+            }
             None => println!("{name}: nothing found"),
         }
     }
@@ -41,7 +43,8 @@ pub(crate) fn rounding() -> Result<()> {
     let x = (random::normal([1000], DType::F32)? + 16)?;
     let variances = || Ok([(x.square()?.mean(0) - x.mean(0)?.square()?)?, x.var(0, 0)?]);
     for (name, bits) in [("f32", 24), ("bf16", 8)] {
-        let [one, two] = Rounding::new(bits).digits(20, variances)?.map(|own| own.item::<f32>());
+        let [one, two] =
+            Rounding::new(bits).digits(20, variances)?.map(|finding| finding.item::<f32>());
         println!(
             "In {name}, a variance has {:.1} digits in one pass, and {:.1} in two passes",
             one?, two?

@@ -24,7 +24,8 @@ pub(crate) fn eight_schools() -> Result<()> {
         posterior.effective_size()?,
     ];
     for (at, name) in ["mean", "spread"].into_iter().enumerate() {
-        let [mean, deviation, r_hat, size] = all.each_ref().map(|own| own[at].item::<f64>());
+        let [mean, deviation, r_hat, size] =
+            all.each_ref().map(|statistic| statistic[at].item::<f64>());
         println!(
             "{name}: {:.1} ± {:.1}, R-hat {:.3}, worth {:.0} draws",
             mean?, deviation?, r_hat?, size?

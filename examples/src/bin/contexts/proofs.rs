@@ -36,7 +36,9 @@ pub(crate) fn arm() -> Result<()> {
     let reach = Constraint::new(&Tensor::zeros([2], DType::F64)?, &[[1.2; 2], [0.6; 2]], hand)?;
     let boxes = reach.pave(&[[-PI, PI]; 2], 1e-8)?.boundary;
     let mut poses = Vec::from_iter(
-        boxes.iter().map(|own| format!("shoulder {:.5}, elbow {:.5}", own[0][0], own[1][0])),
+        boxes
+            .iter()
+            .map(|angles| format!("shoulder {:.5}, elbow {:.5}", angles[0][0], angles[1][0])),
     );
     poses.sort();
     poses.dedup();

@@ -155,11 +155,12 @@ impl<T: Float> Convolution<'_, T> {
             };
             let rows = multiples(&mut scratch.tiles, tiles.len(), self.pitch);
 
-            for own in split(piece.columns.len(), self.chunk, usize::MAX) {
-                let columns = piece.columns.start + own.start..piece.columns.start + own.end;
-                let step = staggered::<T>(tiles.len() * own.len());
+            for local_columns in split(piece.columns.len(), self.chunk, usize::MAX) {
+                let columns = piece.columns.start + local_columns.start
+                    ..piece.columns.start + local_columns.end;
+                let step = staggered::<T>(tiles.len() * local_columns.len());
                 let sums = scratch.products.resized(points * step)?;
-                let images = self.images_ahead(&mut piece, &own, &tiles, band.end);
+                let images = self.images_ahead(&mut piece, &local_columns, &tiles, band.end);
                 let mut products = Products {
                     data,
                     rows,
@@ -176,11 +177,11 @@ impl<T: Float> Convolution<'_, T> {
                 for (row, tile) in tiles.clone().enumerate() {
                     let pixels = tiling.first_pixel(tile) - piece.rows.start..piece.rows.len();
                     let to = Target {
-                        output: piece.output.part(pixels, own.clone()),
+                        output: piece.output.part(pixels, local_columns.clone()),
                         size: tiling.inside(tile),
                         row_step: tiling.extent[3],
                     };
-                    let from = tiling.points_at(&sums[row * own.len()..], step);
+                    let from = tiling.points_at(&sums[row * local_columns.len()..], step);
                     if !scratch.kernels.transformer.apply(
                         tiling.maps(|a| Map::Collect(tiling.size[a])),
                         from,
@@ -198,7 +199,7 @@ impl<T: Float> Convolution<'_, T> {
     fn images_ahead(
         &self,
         piece: &mut Piece<'_, T>,
-        own: &Range<usize>,
+        local_columns: &Range<usize>,
         tiles: &Range<usize>,
         end: usize,
     ) -> [Range<*const T>; 2] {
@@ -207,10 +208,16 @@ impl<T: Float> Convolution<'_, T> {
             start.wrapping_add((tiling.first_pixel(tile) - piece.rows.start) * pitch).cast_const()
         };
         let rows = tiling.whole_rows(tiles);
-        let results =
-            address(rows.start)..address(if own.len() == pitch { rows.end } else { rows.start });
-        let next =
-            if own.end == piece.columns.len() && self.data.is_none() { tiles.len() } else { 0 };
+        let results = address(rows.start)..address(if local_columns.len() == pitch {
+            rows.end
+        } else {
+            rows.start
+        });
+        let next = if local_columns.end == piece.columns.len() && self.data.is_none() {
+            tiles.len()
+        } else {
+            0
+        };
         [results, tiling.pixels_read(self.source, &(tiles.end..end.min(tiles.end + next)))]
     }
 
@@ -227,8 +234,8 @@ impl<T: Float> Convolution<'_, T> {
                 let first = group * packing.width;
                 let weights =
                     Points { data: &all[group * packing.len()..], step: self.kernels.point_step() };
-                let own = columns.start.max(first)..columns.end.min(first + packing.width);
-                products.add(group, 0..packing.depth, own, (weights, packing, first));
+                let in_group = columns.start.max(first)..columns.end.min(first + packing.width);
+                products.add(group, 0..packing.depth, in_group, (weights, packing, first));
             }
             return Ok(());
         }
@@ -279,9 +286,9 @@ impl<T: Float> Products<'_, T> {
         let packed = columns.start - first..columns.end - first;
         let panels = packing.offset(0, packed.start)
             ..packing.offset(0, packed.end.next_multiple_of(packing.pitch));
-        let own = columns.start - self.columns.start..columns.end - self.columns.start;
+        let local_columns = columns.start - self.columns.start..columns.end - self.columns.start;
         let (tiles, half) = (self.rows.len(), (self.sums.len() / self.step).div_ceil(2));
-        let read = if terms.len() == self.terms.len() && own.start == 0 {
+        let read = if terms.len() == self.terms.len() && local_columns.start == 0 {
             self.rows[tiles - 1]
         } else {
             0
@@ -300,7 +307,8 @@ impl<T: Float> Products<'_, T> {
                     Gathered { data, rows: self.rows, columns: offsets },
                     packing.view(weights.at(point)).part(run.clone(), packed.clone()),
                     if terms.start + run.start == 0 { Onto::Zero } else { Onto::Output },
-                    Output::new(sums, self.columns.len()).into_part(0..tiles, own.clone()),
+                    Output::new(sums, self.columns.len())
+                        .into_part(0..tiles, local_columns.clone()),
                     None,
                     ahead,
                 );

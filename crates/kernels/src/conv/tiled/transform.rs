@@ -111,13 +111,13 @@ impl<T: Float> Transformer<T> {
         let between = self.between.resized(pixels * chunk)?;
         let mut finite = true;
         for start in (0..channels).step_by(chunk) {
-            let own = start..channels.min(start + chunk);
+            let chunk_channels = start..channels.min(start + chunk);
             let first = Sweep {
                 lines: width,
                 from: data.get(start..).unwrap_or_default(),
                 present: rows.clone(),
                 from_steps: steps,
-                to: Output::new(between, chunk).into_part(0..pixels, 0..own.len()),
+                to: Output::new(between, chunk).into_part(0..pixels, 0..chunk_channels.len()),
                 wanted: size[0],
                 to_steps: [width, 1],
             };
@@ -127,7 +127,7 @@ impl<T: Float> Transformer<T> {
                 from: between,
                 present: columns.clone(),
                 from_steps: [chunk, width * chunk],
-                to: output.part(0..output.rows(), own),
+                to: output.part(0..output.rows(), chunk_channels),
                 wanted: size[1],
                 to_steps: [1, row_step],
             };

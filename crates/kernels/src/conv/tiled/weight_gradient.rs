@@ -136,7 +136,7 @@ impl<T: Float> Sum<'_, T> {
                     share(&next[point / half], point % half, half),
                 ]);
                 for group in 0..problem.groups {
-                    let own = group * packing.width..(group + 1) * packing.width;
+                    let in_group = group * packing.width..(group + 1) * packing.width;
                     multiply(
                         Gathered {
                             data: &data.at(point)[group * inputs.len()..],
@@ -147,7 +147,7 @@ impl<T: Float> Sum<'_, T> {
                             .view(&gradients.at(point)[group * packing.len()..])
                             .part(terms.clone(), 0..packing.width),
                         onto,
-                        Output::new(sums, outputs).into_part(0..scratch.rows.len(), own),
+                        Output::new(sums, outputs).into_part(0..scratch.rows.len(), in_group),
                         None,
                         &mut ahead,
                     );

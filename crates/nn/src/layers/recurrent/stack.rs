@@ -88,8 +88,11 @@ impl Stack {
         let suffix = |index: usize| {
             format!("_l{}{}", index / directions, ["", "_reverse"][index % directions])
         };
-        let weights =
-            self.weights.iter().enumerate().map(|(index, own)| own.rebuild(walk, &suffix(index)));
+        let weights = self
+            .weights
+            .iter()
+            .enumerate()
+            .map(|(index, weights)| weights.rebuild(walk, &suffix(index)));
         Ok(Self { weights: weights.collect::<Result<_>>()?, ..*self })
     }
 
@@ -117,15 +120,15 @@ impl Stack {
             }
             let mut outputs = Vec::new();
             for (direction, weights) in weights.iter().enumerate() {
-                let own = |state: &Vec<Tensor>| {
+                let layer_state = |state: &Vec<Tensor>| {
                     state.iter().map(|all| all.at(0, layer * directions + direction)).collect()
                 };
                 let op = Recurrence { kind: self.kind, is_reversed: direction == 1 };
                 let mut results = weights
-                    .run(op, &x, state.as_ref().map(own).transpose()?, padding.as_ref())?
+                    .run(op, &x, state.as_ref().map(layer_state).transpose()?, padding.as_ref())?
                     .into_iter();
                 outputs.extend(results.next());
-                last.iter_mut().zip(results).for_each(|(all, own)| all.push(own));
+                last.iter_mut().zip(results).for_each(|(all, result)| all.push(result));
             }
             x = ops::concat(outputs, 2)?;
         }

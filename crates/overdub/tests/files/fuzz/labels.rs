@@ -24,7 +24,7 @@ fn idx_files() {
         [&change::bytes(random, start), rest].concat()
     };
     fuzz(&folder, &seeds, 500, change, |_| {
-        model.evaluate(Dataset::open(&folder)?.scored()).map(|own| drop(own.to_string()))
+        model.evaluate(Dataset::open(&folder)?.scored()).map(|scores| drop(scores.to_string()))
     });
 }
 

@@ -44,15 +44,16 @@ fn fuzz(
         path
     };
     let paths = Vec::from_iter(seeds.iter().map(|(name, bytes)| put(name, bytes)));
-    let time =
-        env::var("OVERDUB_FUZZ_SECONDS").map(|own| Duration::from_secs(own.parse().unwrap()));
+    let time = env::var("OVERDUB_FUZZ_SECONDS")
+        .map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
     let (mut random, start) = (Rng::with_seed(time.as_ref().map_or(0, |_| now())), Instant::now());
     let (mut accepted, mut refused, mut panics) = (0, 0, BTreeMap::new());
     for round in (0..).take_while(|&n| time.as_ref().map_or(n < rounds, |&t| start.elapsed() < t)) {
         let (chosen, rounds_of_change) = (random.usize(..seeds.len()), [1, 1, 2, 3][round % 4]);
         let (name, sound) = &seeds[chosen];
-        let changed = (0..rounds_of_change).fold(sound.clone(), |own, _| change(&mut random, &own));
+        let changed =
+            (0..rounds_of_change).fold(sound.clone(), |bytes, _| change(&mut random, &bytes));
         put(name, &changed);
         match catch_unwind(AssertUnwindSafe(|| read(&paths[chosen]))) {
             Ok(Ok(())) => accepted += 1,

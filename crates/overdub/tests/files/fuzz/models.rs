@@ -13,8 +13,10 @@ use crate::{stored, stored_model, with_header};
 /// The metadata comes first in a header, and gets most of the changes.
 fn change_header(random: &mut Rng, file: &[u8]) -> Vec<u8> {
     with_header(file, |header| {
-        let end =
-            header.windows(3).position(|own| own == b"\"},").filter(|_| random.usize(..5) > 0);
+        let end = header
+            .windows(3)
+            .position(|window| window == b"\"},")
+            .filter(|_| random.usize(..5) > 0);
         let (start, rest) = header.split_at(end.unwrap_or(header.len()));
         [&change::text(random, start), rest].concat()
     })

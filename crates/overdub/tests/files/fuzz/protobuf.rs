@@ -16,7 +16,12 @@ type Fields = Vec<(u64, Value)>;
 
 fn take_integer(bytes: &mut &[u8]) -> Option<u64> {
     let len = 1 + bytes.iter().take(10).position(|&byte| byte < 0x80)?;
-    Some(bytes.split_off(..len)?.iter().rfold(0, |own, &byte| own << 7 | u64::from(byte & 0x7F)))
+    Some(
+        bytes
+            .split_off(..len)?
+            .iter()
+            .rfold(0, |number, &byte| number << 7 | u64::from(byte & 0x7F)),
+    )
 }
 
 fn put_integer(bytes: &mut Vec<u8>, mut value: u64) {
@@ -77,7 +82,7 @@ pub(super) fn change(random: &mut Rng, bytes: &[u8]) -> Vec<u8> {
     let Some(mut fields) = decode(bytes) else { return change_elements(random, bytes) };
     let mut left = random.usize(..fields.iter().map(|(_, value)| weight(value)).sum::<usize>());
     let is_passed =
-        |(_, value): &(u64, Value)| left.checked_sub(weight(value)).map(|own| left = own);
+        |(_, value): &(u64, Value)| left.checked_sub(weight(value)).map(|rest| left = rest);
     let place = fields.iter().map_while(is_passed).count();
     let edge = EDGES[random.usize(..EDGES.len())];
     match (random.usize(..30), &mut fields[place].1) {

@@ -57,7 +57,8 @@ fn exports(folder: &Path) -> Result<Vec<Seed>> {
 fn onnx_models() -> Result<()> {
     let folder = folder("onnx");
     let mut seeds = Generator::new(0).scope(|| exports(&folder))?;
-    for entry in env::var_os("OVERDUB_FUZZ_ONNX").iter().flat_map(|own| fs::read_dir(own).unwrap())
+    for entry in
+        env::var_os("OVERDUB_FUZZ_ONNX").iter().flat_map(|folder| fs::read_dir(folder).unwrap())
     {
         seeds.push(("model.onnx", fs::read(entry?.path())?));
     }

@@ -11,7 +11,12 @@ use super::{assert_agrees, cuda, downloaded, first_gpu, library, normal, try_in_
 
 /// Of NVRTC, cuBLAS and cuDNN.
 fn versions() -> Vec<String> {
-    first_gpu().libraries.into_iter().skip(1).map(|own| own.version.unwrap_or_default()).collect()
+    first_gpu()
+        .libraries
+        .into_iter()
+        .skip(1)
+        .map(|library| library.version.unwrap_or_default())
+        .collect()
 }
 
 #[track_caller]
@@ -41,7 +46,7 @@ fn libraries_at_work(dtype: DType) -> Result<[bool; 3]> {
             .matmul(&x[2])
     };
     let calls = Calls::of(|| assert_agrees(&cuda(), &inputs, network))?;
-    Ok(["gemm", "cudnnConvolutionForward", "cudnnPoolingForward"].map(|own| calls.count(own) > 0))
+    Ok(["gemm", "cudnnConvolutionForward", "cudnnPoolingForward"].map(|name| calls.count(name) > 0))
 }
 
 #[test]
@@ -66,7 +71,11 @@ fn each_library_adds_its_part_and_what_is_missing_has_its_command() {
             info.description,
             "cuda:0 (Simulated 90, 4 GiB, driver 12.4, NVRTC 12.4, cuBLAS 12.4.1, cuDNN 9.1.2)"
         );
-        assert!(info.libraries.iter().all(|own| own.problem.is_none() && own.install.is_none()));
+        assert!(
+            info.libraries
+                .iter()
+                .all(|library| library.problem.is_none() && library.install.is_none())
+        );
         assert!(cudnn.path.unwrap().ends_with("a/libcudnn.so.9"));
         assert_eq!(libraries_at_work(DType::F32)?, [true; 3]);
         Ok(())

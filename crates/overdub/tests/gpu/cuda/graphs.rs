@@ -80,9 +80,10 @@ fn a_replay_is_one_launch_and_copies_only_what_has_changed() {
             function.call(&(vector([first, 1.0], &cuda()).reshape([1, 2])?, w.clone()))
         };
         let mut results = [1.0, 2.0, 3.0].into_iter().map(call).collect::<Result<Vec<_>>>()?;
-        let calls = Calls::of(|| call(4.0).map(|own| results.push(own)))?;
+        let calls = Calls::of(|| call(4.0).map(|y| results.push(y)))?;
         assert_eq!(
-            ["cuGraphLaunch", "cuMemcpyDtoD", "cuLaunchKernel", "gemm"].map(|own| calls.count(own)),
+            ["cuGraphLaunch", "cuMemcpyDtoD", "cuLaunchKernel", "gemm"]
+                .map(|name| calls.count(name)),
             [1, 2, 0, 0]
         );
         drop(function);
@@ -151,10 +152,13 @@ fn threads_record_and_replay_while_others_upload_and_read() {
         let shared = compile(|x: &Tensor| (x.sum(0) + x)?.max(0));
         let work = |seed: f32| {
             (0..40).try_for_each(|round| {
-                let (x, own) =
+                let (x, compiled) =
                     (vector([seed, round as f32], &cuda()), compile(|x: &Tensor| x.sum(0)? * seed));
                 (0..3).try_for_each(|_| {
-                    own.call(&x)?.item::<f32>().map(|y| assert_eq!(y, (seed + round as f32) * seed))
+                    compiled
+                        .call(&x)?
+                        .item::<f32>()
+                        .map(|y| assert_eq!(y, (seed + round as f32) * seed))
                 })?;
                 shared
                     .call(&x)?
@@ -165,7 +169,7 @@ fn threads_record_and_replay_while_others_upload_and_read() {
         std::thread::scope(|scope| {
             [1.0, 2.0, 3.0]
                 .map(|seed| scope.spawn(move || work(seed).unwrap()))
-                .map(|own| own.join().unwrap())
+                .map(|thread| thread.join().unwrap())
         });
         assert!(Calls::take().count("cuGraphLaunch") > 40);
         Ok(())

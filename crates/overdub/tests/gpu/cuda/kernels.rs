@@ -134,7 +134,7 @@ impl Driver for Host {
             buffer.lock().unwrap()[..if used == 0 { 8 } else { used }].to_vec()
         };
         let mut copies = Vec::from_iter(buffers.iter().map(exact));
-        let pointers = Vec::from_iter(copies.iter_mut().map(|own| own.as_mut_ptr()));
+        let pointers = Vec::from_iter(copies.iter_mut().map(|copy| copy.as_mut_ptr()));
         let kernel = std::ptr::with_exposed_provenance(kernel);
         // SAFETY: These are the kernel's arguments, and the sanitizer watches what it does with them.
         unsafe {

@@ -55,7 +55,7 @@ fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
     Machine::whole().run(|| {
         for dtype in [DType::F16, DType::BF16] {
             let expected = ["plain", "racing", "racing"]
-                .map(|own| format!("{own} tensor_cores channels_last"));
+                .map(|pass| format!("{pass} tensor_cores channels_last"));
             assert_eq!(algorithms(&convolve(dtype)?), expected);
             let [x, w, scale, m] =
                 normal([&[2, 3, 6, 7], &[4, 3, 3, 3], &[4], &[5, 5]], dtype).to(&cuda())?;
@@ -73,7 +73,7 @@ fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
 fn an_algorithm_is_asked_for_once_and_keeps_to_its_limits() {
     Machine::whole().run(|| {
         let [first, second] = [convolve(DType::F32)?, convolve(DType::F32)?];
-        assert_eq!([&first, &second].map(|own| own.count("cudnnGetConvolution")), [3, 0]);
+        assert_eq!([&first, &second].map(|calls| calls.count("cudnnGetConvolution")), [3, 0]);
         assert_eq!(algorithms(&second), ["winograd"; 3]);
         assert_eq!(
             algorithms(&gpu::workspace_limit(1 << 19, || convolve(DType::F32))?),
@@ -93,7 +93,7 @@ fn without_room_for_a_workspace_the_next_algorithm_runs_unless_bits_must_repeat(
     Machine::whole().set("MEMORY", "34078720").run(|| {
         assert_eq!(algorithms(&convolve(DType::F32)?), ["fft"; 3]);
         assert_eq!(
-            gpu::deterministic(|| convolve(DType::F32)).err().map(|own| own.kind()),
+            gpu::deterministic(|| convolve(DType::F32)).err().map(|error| error.kind()),
             Some(ErrorKind::OutOfMemory)
         );
         Ok(())
@@ -113,7 +113,7 @@ fn one_nan_reaches_nine_outputs_even_through_a_transform() {
         for y in [ops::conv(&x, &w, &options)?, ops::conv_transpose(&x, &w, &options, 0)?] {
             let y = y.to_vec::<f32>()?;
             assert_eq!(
-                (y.iter().filter(|own| own.is_nan()).count(), y[0], y[1], y[9]),
+                (y.iter().filter(|value| value.is_nan()).count(), y[0], y[1], y[9]),
                 (9, 4.0, 6.0, 9.0)
             );
         }
@@ -182,7 +182,7 @@ fn tuning_measures_and_later_processes_use_its_winners() {
     let machine = Machine::whole();
     machine.run(|| {
         let (before, mut all) = (convolve(DType::F32)?, Vec::new());
-        overdub::cuda::tune(&cuda(), || convolve(DType::F32), |own| all.push(own.clone()))?;
+        overdub::cuda::tune(&cuda(), || convolve(DType::F32), |report| all.push(report.clone()))?;
         assert_eq!(all[0].convolution, "f32 forward pass of 2×3×6×7 with 4×3×3×3, padding 1×1");
         assert_eq!(
             (all.len(), &*all[0].default, &*all[0].times[0].0, all[0].times.len()),

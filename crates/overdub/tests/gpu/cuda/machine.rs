@@ -34,26 +34,27 @@ fn compiler(folder: &Path) -> Command {
 
 /// The folder of the compiled sources, which lasts as long as they are the same.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut sources = Vec::from_iter(fs::read_dir(SOURCES).unwrap().map(|own| own.unwrap().path()));
+    let mut sources =
+        Vec::from_iter(fs::read_dir(SOURCES).unwrap().map(|entry| entry.unwrap().path()));
     sources.sort();
     let name = format!(
         "cuda-{:x}",
-        hash(Vec::from_iter(sources.iter().map(|own| fs::read(own).unwrap())))
+        hash(Vec::from_iter(sources.iter().map(|source| fs::read(source).unwrap())))
     );
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     if !folder.join("libsimulator.so").exists() {
         fs::create_dir_all(folder.join("kernels")).unwrap();
         let wheels = ["cuda12", "cudnn9-cuda12", "nccl-cuda11"]
-            .map(|own| fs::read_dir(downloaded(own).join("nvidia")).unwrap());
+            .map(|wheel| fs::read_dir(downloaded(wheel).join("nvidia")).unwrap());
         let includes = wheels
             .into_iter()
             .flatten()
-            .map(|own| own.unwrap().path().join("include"))
-            .filter(|own| own.is_dir())
-            .map(|own| format!("-I{}", own.display()));
-        let sources = sources
-            .iter()
-            .filter(|own| own.extension() == Some("cc".as_ref()) && !own.ends_with("version.cc"));
+            .map(|entry| entry.unwrap().path().join("include"))
+            .filter(|folder| folder.is_dir())
+            .map(|folder| format!("-I{}", folder.display()));
+        let sources = sources.iter().filter(|source| {
+            source.extension() == Some("cc".as_ref()) && !source.ends_with("version.cc")
+        });
         output(
             compiler(&folder)
                 .args(includes)
@@ -83,7 +84,8 @@ impl File {
         let (path, _guard) =
             (BUILT.join(format!("{:x}.so", hash(self))), ONE_AT_A_TIME.lock().unwrap());
         if !path.exists() {
-            let hidden = String::from_iter(self.hidden.iter().map(|own| format!("{own}; ")));
+            let hidden =
+                String::from_iter(self.hidden.iter().map(|command| format!("{command}; ")));
             fs::write(BUILT.join("exports"), format!("{{ local: unused; {hidden}}};")).unwrap();
             let is_part = self.name.starts_with("libcudnn_");
             output(
@@ -141,9 +143,9 @@ impl Machine {
     }
 
     pub(super) fn nvrtc(self, folder: &'static str, version: u32) -> Self {
-        let own = if version / 100 == 11 { "11.2".into() } else { ending(version) };
+        let suffix = if version / 100 == 11 { "11.2".into() } else { ending(version) };
         let builtins = format!("libnvrtc-builtins.so.{}.{}", version / 100, version % 100);
-        self.with(folder, format!("libnvrtc.so.{own}"), &["nvrtc.o"], [version, 0]).with(
+        self.with(folder, format!("libnvrtc.so.{suffix}"), &["nvrtc.o"], [version, 0]).with(
             folder,
             builtins,
             &[],
@@ -152,7 +154,8 @@ impl Machine {
     }
 
     pub(super) fn cublas(self, folder: &'static str, version: u32) -> Self {
-        let [main, second] = ["", "Lt"].map(|own| format!("libcublas{own}.so.{}", ending(version)));
+        let [main, second] =
+            ["", "Lt"].map(|suffix| format!("libcublas{suffix}.so.{}", ending(version)));
         let machine = self.with(folder, main, &["cublas.o"], [version, 0]);
         if version < 1000 { machine } else { machine.with(folder, second, &[], [0; 2]) }
     }
@@ -173,8 +176,8 @@ impl Machine {
         let (_, main) = machine.files.last_mut().unwrap();
         main.hidden
             .extend(["cudnnOpsVersionCheck", "cudnnCnnVersionCheck"].iter().filter(|_| major < 9));
-        let with_part = |own: Self, part| {
-            own.with(folder, format!("libcudnn_{part}.so.{major}"), &[], versions)
+        let with_part = |machine: Self, part| {
+            machine.with(folder, format!("libcudnn_{part}.so.{major}"), &[], versions)
         };
         parts.split_whitespace().fold(machine, with_part)
     }
@@ -185,7 +188,7 @@ impl Machine {
 
     /// It is taken from the first folder that has it.
     pub(super) fn without(mut self, name: &str) -> Self {
-        self.files.remove(self.files.iter().position(|(_, own)| own.name == name).unwrap());
+        self.files.remove(self.files.iter().position(|(_, file)| file.name == name).unwrap());
         self
     }
 
@@ -197,7 +200,7 @@ impl Machine {
     /// The symbols may have wildcards.
     pub(super) fn hiding(mut self, library: &str, symbols: &'static str) -> Self {
         let (_, file) =
-            self.files.iter_mut().find(|(_, own)| own.name.starts_with(library)).unwrap();
+            self.files.iter_mut().find(|(_, file)| file.name.starts_with(library)).unwrap();
         file.hidden.extend(symbols.split(' '));
         self
     }
@@ -232,7 +235,7 @@ impl Machine {
                 .env("SIMULATED_KERNELS", BUILT.join("kernels"))
                 .env(
                     "OVERDUB_CUDA_PATH",
-                    env::join_paths(["a", "b"].map(|own| home.join(own))).unwrap(),
+                    env::join_paths(["a", "b"].map(|folder| home.join(folder))).unwrap(),
                 )
                 .env("OVERDUB_CACHE_DIR", home.join("cache"))
                 .env(
@@ -260,7 +263,7 @@ impl Calls {
     pub(super) fn take() -> Self {
         let path = env::var_os("SIMULATED_LOG").unwrap();
         let all =
-            fs::read_to_string(&path).unwrap().lines().map(|own| own.trim_end().into()).collect();
+            fs::read_to_string(&path).unwrap().lines().map(|line| line.trim_end().into()).collect();
         fs::write(path, "").unwrap();
         Self(all)
     }
@@ -272,7 +275,7 @@ impl Calls {
     }
 
     pub(super) fn starting(&self, start: &str) -> Vec<&str> {
-        self.0.iter().map(|own| &**own).filter(|own| own.starts_with(start)).collect()
+        self.0.iter().map(|line| &**line).filter(|line| line.starts_with(start)).collect()
     }
 
     pub(super) fn count(&self, start: &str) -> usize {

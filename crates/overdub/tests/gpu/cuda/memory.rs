@@ -61,7 +61,9 @@ fn uploads_wait_only_when_many_are_in_flight() {
     let upload =
         |count: u8| (0..count).map(|value| filled(value, 20 * MIB + 1)).collect::<Result<Vec<_>>>();
     let check = |all: Vec<Tensor>| {
-        (0..).zip(all).try_for_each(|(value, x)| ends(&x).map(|own| assert_eq!(own, [value; 2])))
+        (0..)
+            .zip(all)
+            .try_for_each(|(value, x)| ends(&x).map(|found| assert_eq!(found, [value; 2])))
     };
     small("1000000000").run(|| {
         let (_, _, all) = (cuda(), Calls::take(), upload(3)?);

@@ -46,8 +46,10 @@ fn try_in_child(
     }
     let (_, path) = std::any::type_name_of_val(&body).split_once("::").unwrap();
     // Older sanitizers fail at random when a kernel spreads addresses widely.
-    let is_allowed =
-        Command::new("setarch").args(["-R", "true"]).output().is_ok_and(|own| own.status.success());
+    let is_allowed = Command::new("setarch")
+        .args(["-R", "true"])
+        .output()
+        .is_ok_and(|output| output.status.success());
     let mut command = Command::new(if is_allowed { "setarch" } else { "env" });
     command.args(is_allowed.then_some("-R")).arg(env::current_exe().unwrap());
     command.args([
@@ -60,7 +62,7 @@ fn try_in_child(
     prepare(&mut command);
     let output = command.output().unwrap();
     let [out, err] =
-        [output.stdout, output.stderr].map(|own| String::from_utf8_lossy(&own).into_owned());
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     print!("{out}");
     (output.status.success() && out.contains(DONE))
         .then_some(())
@@ -75,11 +77,11 @@ fn with_real(folders: &[&str], body: impl FnOnce() -> Result<()>) {
 }
 
 fn first_gpu() -> DeviceInfo {
-    overdub::devices().into_iter().find(|own| own.name == "cuda:0").unwrap()
+    overdub::devices().into_iter().find(|info| info.name == "cuda:0").unwrap()
 }
 
 fn library(name: &str) -> LibraryInfo {
-    first_gpu().libraries.into_iter().find(|own| own.name == name).unwrap()
+    first_gpu().libraries.into_iter().find(|library| library.name == name).unwrap()
 }
 
 fn cuda() -> Device {

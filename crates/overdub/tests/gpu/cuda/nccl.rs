@@ -8,7 +8,7 @@ use super::machine::{Calls, Machine};
 
 /// As rank 0 of three, whose others say what it does.
 fn among_equals() -> Result<Result<Nccl, String>> {
-    Nccl::connect(&cuda(), 0, &mut |own| Ok(vec![own.to_vec(); 3]))
+    Nccl::connect(&cuda(), 0, &mut |greeting| Ok(vec![greeting.to_vec(); 3]))
 }
 
 #[test]
@@ -47,14 +47,15 @@ fn all_ranks_learn_why_one_cannot_use_it() {
     let failing = Machine::whole().nccl(221).set("FAILURES", "ncclCommInitRank");
     failing.run(|| refused(among_equals()?, "rank 0 can't use NCCL: ncclCommInitRank gave"));
     Machine::whole().nccl(221).run(|| {
-        let mut newer = |own: &[u8]| Ok(vec![own.to_vec(), [own, b"0"].concat()]);
+        let mut newer = |greeting: &[u8]| Ok(vec![greeting.to_vec(), [greeting, b"0"].concat()]);
         refused(Nccl::connect(&cuda(), 0, &mut newer)?, "different versions")
     });
     // Rank 1 fails to join, so that the call on rank 0 never returns.
     Machine::whole().nccl(221).set("ABSENT_RANK", "1").run(|| {
         let mut answers = [None, Some(&b"\x01"[..]), Some(b"\x02no route")].into_iter();
-        let mut gather =
-            |own: &[u8]| Ok(vec![own.to_vec(), answers.next().unwrap().unwrap_or(own).to_vec()]);
+        let mut gather = |greeting: &[u8]| {
+            Ok(vec![greeting.to_vec(), answers.next().unwrap().unwrap_or(greeting).to_vec()])
+        };
         refused(Nccl::connect(&cuda(), 0, &mut gather)?, "rank 1 can't use NCCL: no route")
     });
 }

@@ -215,13 +215,13 @@ fn the_conformance_suite_fails_a_wrong_kernel_and_nothing_else() {
         }
     }
 
-    let is_pooling = |own: &overdub::conformance::Outcome| {
-        own.name.contains("pooling") && !own.name.contains("special")
+    let is_pooling = |outcome: &overdub::conformance::Outcome| {
+        outcome.name.contains("pooling") && !outcome.name.contains("special")
     };
     let toy = crate::toy_backend::device();
-    for outcome in
-        within(Swap, || Vec::from_iter(run(&toy).take_while(|own| own.name != "batch_norm")))
-    {
+    for outcome in within(Swap, || {
+        Vec::from_iter(run(&toy).take_while(|outcome| outcome.name != "batch_norm"))
+    }) {
         let is_caught =
             matches!(&outcome.verdict, Verdict::Failed(reason) if reason.starts_with("gradient 0"));
         assert!(is_caught == is_pooling(&outcome), "{outcome}");
