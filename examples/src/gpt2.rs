@@ -85,12 +85,12 @@ impl Gpt2 {
     pub fn load(model: &str) -> Result<Self, Failure> {
         let config = serde_json::from_slice(&std::fs::read(hub::file(model, "config.json")?)?)?;
         // Some checkpoints have a prefix, and some store the causal mask.
-        let own_name = |name: &str| {
+        let field_path = |name: &str| {
             (!name.ends_with(".attn.bias"))
                 .then(|| name.trim_start_matches("transformer.").to_owned())
         };
         Ok(Reader::open(hub::file(model, "model.safetensors")?)?
-            .renamed(own_name)?
+            .renamed(field_path)?
             .load(&Self::blank(&config)?)?)
     }
 

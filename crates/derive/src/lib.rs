@@ -97,7 +97,7 @@ fn arm(
     constructor: &TokenStream,
     fields: &Fields,
     root: &Path,
-    own_name: &Ident,
+    type_name: &Ident,
     generics: &mut Generics,
 ) -> syn::Result<TokenStream> {
     let members: Vec<_> = fields.members().collect();
@@ -108,7 +108,7 @@ fn arm(
         let bound = if skip { quote!(::core::clone::Clone) } else { quote!(#root::Adapt) };
         let mentions = |name: &Ident| mentions(ty.to_token_stream(), name);
         // A bound on a field that holds the type itself would have to be proved from itself.
-        let recursive = mentions(own_name) || mentions(&format_ident!("Self"));
+        let recursive = mentions(type_name) || mentions(&format_ident!("Self"));
         if !recursive && generics.type_params().any(|parameter| mentions(&parameter.ident)) {
             generics.make_where_clause().predicates.push(parse_quote!(#ty: #bound));
         }
@@ -118,7 +118,7 @@ fn arm(
         let walk = format_ident!("__walk");
         values.push(match fields {
             _ if skip => {
-                let label = format!("{own_name}::{name}");
+                let label = format!("{type_name}::{name}");
                 let tell = quote! {
                     use #root::adapt::skipped::Fallback as _;
                     let __skipped = #root::adapt::skipped::Field(#binding, #label);

@@ -2,7 +2,7 @@
 //!
 //! Run it with `cargo run --release -p overdub-kernels --example edges`.
 
-use overdub_kernels::Finish;
+use overdub_kernels::Epilogue;
 use overdub_kernels::conv::{self, Filter, Problem};
 use overdub_kernels::{Result, Window, instruction_set, pool};
 
@@ -23,7 +23,7 @@ fn main() -> Result<()> {
 
     let problem = Problem::new(1, [1, 2], 1, &[Window::new(SIDE, 3).padding(1, 1); 2])?;
     let mut slopes = vec![0.0; SIDE * SIDE * 2];
-    let chosen = conv::forward(&problem, &image, &filter, Finish::default(), &mut slopes)?;
+    let chosen = conv::forward(&problem, &image, &filter, Epilogue::default(), &mut slopes)?;
     println!("{problem}: {chosen} on {}", instruction_set());
 
     let mut other = slopes.clone();
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
             &problem.clone().force(algorithm)?,
             &image,
             &filter,
-            Finish::default(),
+            Epilogue::default(),
             &mut other,
         )?;
         let difference = other.iter().zip(&slopes).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);

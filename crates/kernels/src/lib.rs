@@ -8,12 +8,12 @@
 //! Images are *channels-last*: `[batch, depth, height, width, channels]`, less any unused axis.
 //!
 //! ```
-//! use overdub_kernels::Finish;
+//! use overdub_kernels::Epilogue;
 //! use overdub_kernels::gemm::{Matrix, matmul};
 //!
 //! let a = Matrix::row_major(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
 //! let mut product = [0.0; 4];
-//! matmul(&[(a, a.transposed())], Finish::default(), &mut product)?;
+//! matmul(&[(a, a.transposed())], Epilogue::default(), &mut product)?;
 //! assert_eq!(product, [5.0, 11.0, 11.0, 25.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
@@ -23,9 +23,9 @@ mod block;
 mod buffer;
 pub mod conv;
 pub mod elementwise;
+mod epilogue;
 mod error;
 pub mod filter;
-mod finish;
 pub mod fourier;
 pub mod gemm;
 pub mod half;
@@ -51,8 +51,8 @@ pub mod threads;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
+pub use epilogue::Epilogue;
 pub use error::{Error, Result};
-pub use finish::Finish;
 pub use number::{Float, Number};
 pub use simd::instruction_set;
 pub use strided::Strided;

@@ -16,7 +16,7 @@ use crate::number::precompiled;
 use crate::simd::vectorized;
 use crate::subnormal::{flush, flush_decayed};
 use crate::threads::{self, split};
-use crate::{Buffer, Finish, Float, Result};
+use crate::{Buffer, Epilogue, Float, Result};
 
 /// The hidden weights, packed for one of the two passes.
 #[derive(Debug)]
@@ -77,9 +77,9 @@ precompiled!(
             .zip(gates.chunks_mut(4 * sizes.state()))
             .zip(hiddens.chunks_mut(sizes.state()));
         for (((terms, gates), next_hidden), next_cell) in in_order(steps, is_reversed).zip(cells) {
-            let finish = Finish { residual: Some(terms), ..Finish::default() };
+            let epilogue = Epilogue { residual: Some(terms), ..Epilogue::default() };
             let tasks = sizes.tasks([
-                (gates, 4, Some(&finish)),
+                (gates, 4, Some(&epilogue)),
                 (next_hidden, 1, None),
                 (next_cell, 1, None),
             ]);
@@ -209,8 +209,8 @@ struct Sizes {
     units: usize,
 }
 
-/// One step's part of an array, its rows for each example, and how a product finishes it.
-type Written<'a, T> = (&'a mut [T], usize, Option<&'a Finish<'a, T>>);
+/// One step's part of an array, its rows for each example, and the epilogue of the product that writes it.
+type Written<'a, T> = (&'a mut [T], usize, Option<&'a Epilogue<'a, T>>);
 
 impl Sizes {
     /// Checks weights that are `depth` times as deep as wide, and arrays of each length.
@@ -251,9 +251,9 @@ impl Sizes {
             threads::tasks_for((4 * self.batch.max(8) * self.units).saturating_mul(self.units));
         let columns = split(self.units, panel_width::<T>(), tasks);
         let bands = split(self.batch, 1, (tasks / columns.len()).min(self.batch / (2 * TILE_ROWS)));
-        let mut pieces = arrays.map(|(array, rows, finish)| {
-            let whole = match finish {
-                Some(finish) => Output::finished(array, self.units, finish),
+        let mut pieces = arrays.map(|(array, rows, epilogue)| {
+            let whole = match epilogue {
+                Some(epilogue) => Output::with_epilogue(array, self.units, epilogue),
                 None => Output::new(array, self.units),
             };
             whole
@@ -321,7 +321,7 @@ fn step_row<T: Float>([a, b, c, d]: [&[T]; 4], cell: &[T], hidden: &mut [T], nex
 #[inline(always)]
 fn gradient_row<T: Float>(
     [a, b, c, d]: [&[T]; 4],
-    [cell, at_own, at_later]: [&[T]; 3],
+    [cell, at_step, at_later]: [&[T]; 3],
     at_input: &mut [T],
     at_forget: &mut [T],
     at_new: &mut [T],
@@ -330,13 +330,13 @@ fn gradient_row<T: Float>(
 ) {
     let len = at_cell.len();
     let (a, b, c, d) = (&a[..len], &b[..len], &c[..len], &d[..len]);
-    let (cell, at_own, at_later) = (&cell[..len], &at_own[..len], &at_later[..len]);
+    let (cell, at_step, at_later) = (&cell[..len], &at_step[..len], &at_later[..len]);
     let (at_input, at_forget) = (&mut at_input[..len], &mut at_forget[..len]);
     let (at_new, at_output) = (&mut at_new[..len], &mut at_output[..len]);
     for i in 0..len {
         let [input, forget, new, output, next] = activated([a[i], b[i], c[i], d[i]], cell[i]);
         let (squashed, at_hidden) =
-            (next.hyperbolic_tangent(), flush_decayed(at_own[i] + at_later[i]));
+            (next.hyperbolic_tangent(), flush_decayed(at_step[i] + at_later[i]));
         let total = flush_decayed(at_cell[i] + at_hidden * output * (T::ONE - squashed * squashed));
         at_input[i] = total * new * input * (T::ONE - input);
         at_forget[i] = total * cell[i] * forget * (T::ONE - forget);

@@ -76,8 +76,10 @@ impl Step<'_> {
         };
         let (middle, share) =
             (run(all.iter().map(|(middle, _)| middle).collect())?, growth(terms, &all[0].0));
-        let plus =
-            |x: Tensor, radius: &Option<Tensor>| radius.iter().try_fold(x, |x, radius| x + radius);
+        let plus = |x: Tensor, radius: &Option<Tensor>| match radius {
+            Some(radius) => x + radius,
+            None => Ok(x),
+        };
         let reach = |(middle, radius): &(Tensor, Option<Tensor>)| plus(middle.abs()?, radius);
         let slack =
             |factors: &(Tensor, Option<Tensor>)| plus((reach(factors)? * share)?, &factors.1);

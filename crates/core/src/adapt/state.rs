@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::walk::{Cells, Walk};
-use crate::context::Birthplace;
+use crate::context::TraceOrigin;
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
 use crate::{Adapt, Result, Tensor};
@@ -21,7 +21,7 @@ struct Cell(Arc<Mutex<Contents>>);
 struct Contents {
     value: Tensor,
     frozen: bool,
-    birthplace: Birthplace,
+    origin: TraceOrigin,
 }
 
 impl Cell {
@@ -29,7 +29,7 @@ impl Cell {
         Self(Arc::new(Mutex::new(Contents {
             value: value.bare(),
             frozen,
-            birthplace: Birthplace::default(),
+            origin: TraceOrigin::default(),
         })))
     }
 
@@ -42,7 +42,7 @@ impl Cell {
     }
 
     fn is_local(&self) -> bool {
-        self.lock().birthplace.is_inside()
+        self.lock().origin.is_inside()
     }
 }
 
@@ -71,9 +71,9 @@ impl State {
         }
     }
 
-    /// The value for a copy. In a rehearsal, that must follow the writes that were recorded before it.
+    /// The value for a copy. In a trace, that must follow the writes that were recorded before it.
     fn copied(&self) -> Result<Tensor> {
-        let is_outside = self.0.lock().birthplace.is_outside();
+        let is_outside = self.0.lock().origin.is_outside();
         if is_outside { self.get() } else { Ok(self.0.value()) }
     }
 

@@ -30,9 +30,9 @@
 mod attach;
 mod parts;
 mod region;
-mod rehearsal;
 pub(crate) mod seam;
 mod stack;
+mod trace;
 
 use std::sync::Arc;
 
@@ -41,11 +41,11 @@ pub(crate) use attach::{Attachments, Shared};
 pub use region::{
     as_field, evaluating, is_training, marked, marker, path, region, training, with_paths,
 };
-pub(crate) use rehearsal::marker_in_trace;
-pub use rehearsal::{Birthplace, Site, is_tracing, rehearse};
 pub use seam::Call;
 pub use stack::{Handle, attributed_to, caller, is_intercepted, within, without_contexts};
 pub(crate) use stack::{Line, Origin};
+pub(crate) use trace::marker_in_trace;
+pub use trace::{Site, TraceOrigin, is_tracing, trace};
 
 use crate::Result;
 use crate::op::Op;

@@ -4,7 +4,7 @@
 
 use overdub_kernels::conv::{self, Filter, Pass};
 use overdub_kernels::norm::{self, Norm};
-use overdub_kernels::{Finish, Float, pool};
+use overdub_kernels::{Epilogue, Float, pool};
 
 use super::memory::{Dense, Unwritten, dense, row_major};
 use super::packed::{Purpose, kept};
@@ -32,13 +32,13 @@ fn vector<T: Float>(x: &Tensor) -> Result<Dense<'_, T>> {
 }
 
 pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Result<Outputs> {
-    finished::<T>(op, Finish::default(), task)
+    with_epilogue::<T>(op, Epilogue::default(), task)
 }
 
-/// One pass over the first two inputs. Only the forward pass has a finish.
-pub(super) fn finished<T: Float>(
+/// One pass over the first two inputs. Only the forward pass has an epilogue.
+pub(super) fn with_epilogue<T: Float>(
     op: &Convolution,
-    finish: Finish<'_, T>,
+    epilogue: Epilogue<'_, T>,
     task: &mut Task<'_>,
 ) -> Result<Outputs> {
     let (inputs, rank) = (task.inputs(), op.input.len());
@@ -54,7 +54,7 @@ pub(super) fn finished<T: Float>(
             Ok(conv::weight_gradient(problem, &first, &image(inputs[1])?, out)?)
         }
         _ => with_filter(inputs[1], op.pass, |filter| match pass {
-            Pass::Forward => Ok(conv::forward(problem, &first, filter, finish, out)?),
+            Pass::Forward => Ok(conv::forward(problem, &first, filter, epilogue, out)?),
             _ => Ok(conv::input_gradient(problem, &first, filter, out)?),
         }),
     })?;

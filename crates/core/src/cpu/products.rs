@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use overdub_kernels::gemm::{self, FEW_ROWS, Matrix};
-use overdub_kernels::{Finish, Float, Number};
+use overdub_kernels::{Epilogue, Float, Number};
 
 use super::images;
 use super::memory::{Unwritten, data, dense, row_major};
@@ -33,7 +33,7 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
     }
     if let Some(b) = kept_for(a, b, FEW_ROWS)? {
         let a = matrix(a, 0)?;
-        return out.write::<T>(|out| gemm::matmul_packed(a, &b.packed, Finish::default(), out));
+        return out.write::<T>(|out| gemm::matmul_packed(a, &b.packed, Epilogue::default(), out));
     }
     let count = a.shape()[..a.rank() - 2].iter().product();
     let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
@@ -41,7 +41,7 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
         pair => Ok(pair),
     };
     let pairs = (0..count).map(pair).collect::<Result<Vec<_>>>()?;
-    out.write::<T>(|out| gemm::matmul(&pairs, Finish::default(), out))
+    out.write::<T>(|out| gemm::matmul(&pairs, Epilogue::default(), out))
 }
 
 pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs> {
@@ -49,24 +49,24 @@ pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs
     let bias = bias.map(|bias| dense::<T>(bias, &[0])).transpose()?;
     let residual = residual.map(images::image).transpose()?;
     let (bias, residual) = (bias.as_deref(), residual.as_deref());
-    let finish = Finish { bias, residual, activation: op.epilogue().activation_kernel() };
+    let epilogue = Epilogue { bias, residual, activation: op.epilogue().activation_kernel() };
     match op.convolution() {
-        Some(convolution) => images::finished(convolution, finish, task),
-        None => finished(finish, if op.is_compiled() { usize::MAX } else { FEW_ROWS }, task),
+        Some(convolution) => images::with_epilogue(convolution, epilogue, task),
+        None => with_epilogue(epilogue, if op.is_compiled() { usize::MAX } else { FEW_ROWS }, task),
     }
 }
 
 /// The product of the first two inputs, which are matrices.
-fn finished<T: Float>(
-    finish: Finish<'_, T>,
+fn with_epilogue<T: Float>(
+    epilogue: Epilogue<'_, T>,
     max_rows: usize,
     task: &mut Task<'_>,
 ) -> Result<Outputs> {
     let (a, b) = (task.inputs()[0], task.inputs()[1]);
     let (packed, a, b) = (kept_for::<T>(a, b, max_rows)?, matrix(a, 0)?, matrix(b, 0)?);
     Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
-        Some(b) => gemm::matmul_packed(a, &b.packed, finish, out),
-        None => gemm::matmul(&[(a, b)], finish, out),
+        Some(b) => gemm::matmul_packed(a, &b.packed, epilogue, out),
+        None => gemm::matmul(&[(a, b)], epilogue, out),
     })
 }
 

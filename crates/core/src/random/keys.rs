@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use crate::context::{Birthplace, Handle, marked, marker};
+use crate::context::{Handle, TraceOrigin, marked, marker};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, apply, exactly, run};
@@ -19,7 +19,7 @@ pub struct Generator(Arc<Counter>);
 struct Counter {
     seed: AtomicU64,
     drawn: AtomicU64,
-    birthplace: Birthplace,
+    origin: TraceOrigin,
     /// Whether [`Generator::fork`] made it, so that a graph seeds it anew at each run.
     is_fork: bool,
 }
@@ -36,7 +36,7 @@ impl Counter {
 #[track_caller]
 pub fn next_key() -> Result<Tensor> {
     match marker::<Arc<Counter>>() {
-        Some(counter) if counter.birthplace.is_inside() && !counter.is_fork => counter.draw(),
+        Some(counter) if counter.origin.is_inside() && !counter.is_fork => counter.draw(),
         _ => run(&NextKey, &[]),
     }
 }
@@ -63,7 +63,7 @@ impl Generator {
 
     fn at(seed: u64, position: u64, is_fork: bool) -> Self {
         let (seed, drawn) = (seed.into(), position.into());
-        Self(Arc::new(Counter { seed, drawn, birthplace: Birthplace::default(), is_fork }))
+        Self(Arc::new(Counter { seed, drawn, origin: TraceOrigin::default(), is_fork }))
     }
 
     /// The seed that it was made with.
@@ -155,7 +155,7 @@ impl Op for SetNextKey {
         let [key] = exactly(inputs)?;
         check_key(key)?;
         ensure!(
-            !current().birthplace.is_inside() || current().is_fork,
+            !current().origin.is_inside() || current().is_fork,
             Captured,
             "control flow can't draw from a generator that the captured function made; make it outside"
         );

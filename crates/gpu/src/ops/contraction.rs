@@ -89,7 +89,7 @@ pub(super) struct Place {
 }
 
 /// What is done to a sum before it is stored, given its position in the storage of `c`.
-pub(super) type Finish<'a> = &'a dyn Fn(Value, Value) -> Value;
+pub(super) type EpilogueFn<'a> = &'a dyn Fn(Value, Value) -> Value;
 
 pub(super) struct Contraction {
     /// The whole storage of `a` and of `b`.
@@ -209,13 +209,13 @@ impl Contraction {
     }
 
     /// For products that are too thin for tiles.
-    fn directly(&self, c: &mut Tensor, slices: Slices, finish: Finish<'_>) {
+    fn directly(&self, c: &mut Tensor, slices: Slices, epilogue: EpilogueFn<'_>) {
         let (slice, line) = self.result(slices.count);
         let (first, mut sum) = (slice * slices.depth, self.zero());
         for k in first..(first + slices.depth).min(self.depth.len()) {
             sum += self.term(&line, k);
         }
-        c[slice * (c.len() / slices.count) + line.offsets[C]] = finish(sum, line.offsets[C]);
+        c[slice * (c.len() / slices.count) + line.offsets[C]] = epilogue(sum, line.offsets[C]);
     }
 
     fn recompute(&self, c: &mut Tensor, is_inexact: Value) {
@@ -235,8 +235,8 @@ impl Contraction {
 }
 
 #[kernel(crate = "crate")]
-fn finish_all(c: &mut Tensor, sums: &Tensor, finish: Finish<'_>) {
-    c[thread()] = finish(sums[thread()], thread());
+fn apply_epilogue(c: &mut Tensor, sums: &Tensor, epilogue: EpilogueFn<'_>) {
+    c[thread()] = epilogue(sums[thread()], thread());
 }
 
 impl Contraction {
@@ -258,7 +258,7 @@ impl Contraction {
         })
     }
 
-    /// Fills `c`, which is row-major. `finish` may read `extras`. If `is_whole`, this contraction is all of
+    /// Fills `c`, which is row-major. `epilogue` may read `extras`. If `is_whole`, this contraction is all of
     /// `c`, and so its depth can be sliced.
     pub(super) fn run(
         &self,
@@ -266,7 +266,7 @@ impl Contraction {
         c: &Tensor,
         is_whole: bool,
         extras: &[&Tensor],
-        finish: Finish<'_>,
+        epilogue: EpilogueFn<'_>,
     ) -> Result<()> {
         let (tiling, depth) = (Tiling::new(self, job.target()), self.depth.len());
         let threads = tiling.map_or(self.results(), |tiling| tiling.threads(self));
@@ -276,23 +276,23 @@ impl Contraction {
             .max(1)
             .next_multiple_of(Tiling::DEPTH);
         let slices = Slices { count: depth.div_ceil(slice_depth).max(1), depth: slice_depth };
-        let launch = |out: &Tensor, extras: &[&Tensor], finish: Finish<'_>| {
+        let launch = |out: &Tensor, extras: &[&Tensor], epilogue: EpilogueFn<'_>| {
             let (reads, out) = ([&self.factors.each_ref()[..], extras].concat(), flat(out)?);
             let grid = tiling
                 .map_or(Grid::threads(threads * slices.count), |tiling| tiling.grid(self, slices));
             job.launch(grid, &[&out], &reads, || match tiling {
-                Some(tiling) => tiling.multiply(self, &mut out.clone(), slices, finish),
-                None => self.directly(&mut out.clone(), slices, finish),
+                Some(tiling) => tiling.multiply(self, &mut out.clone(), slices, epilogue),
+                None => self.directly(&mut out.clone(), slices, epilogue),
             })
         };
         if slices.count == 1 {
-            return launch(c, extras, finish);
+            return launch(c, extras, epilogue);
         }
         let parts = job.blank(&[slices.count, c.len()], wide(c.dtype()))?;
         launch(&parts, &[], &|sum, _| sum)?;
         let [sums] = job.fold(&[&parts], &[0], &|x, _| [x[0]], Fold::sums(parts.dtype()))?;
         job.launch(Grid::threads(c.len()), &[c], &[&[&sums], extras].concat(), || {
-            finish_all(&mut c.clone(), &sums, finish)
+            apply_epilogue(&mut c.clone(), &sums, epilogue)
         })
     }
 }

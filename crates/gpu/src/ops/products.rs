@@ -12,7 +12,7 @@ use crate::{Value, kernel};
 
 /// What follows a product.
 #[derive(Default)]
-struct Ending<'a> {
+struct Epilogue<'a> {
     /// One value for each position along axis 1.
     bias: Option<&'a Tensor>,
     residual: Option<&'a Tensor>,
@@ -55,11 +55,14 @@ impl Product<'_> {
 }
 
 #[kernel(crate = "crate")]
-impl Ending<'_> {
-    /// From the product, the bias and the residual.
+impl Epilogue<'_> {
+    /// The result for one element, whose terms are the product, the bias and the residual.
     fn of_terms(&self, terms: &[Value]) -> Value {
         let sum = terms.iter().skip(1).fold(terms[0], |sum, term| sum + term);
-        self.activation.iter().fold(sum, |sum, activation| activation(&[sum]))
+        match &self.activation {
+            Some(activation) => activation(&[sum]),
+            None => sum,
+        }
     }
 
     fn at(&self, sum: Value, position: Value, y: &Tensor) -> Value {
@@ -69,7 +72,7 @@ impl Ending<'_> {
     }
 }
 
-impl Ending<'_> {
+impl Epilogue<'_> {
     fn run(&self, job: Job<'_>, product: Product<'_>) -> Result<Tensor> {
         if let Some(y) = product.by_driver(job)? {
             return self.after(job, y);
@@ -83,7 +86,7 @@ impl Ending<'_> {
         Ok(y)
     }
 
-    /// As a kernel of its own.
+    /// Applies it to a product that has already been computed, in a kernel of its own.
     fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
         let bias = self.bias.map(|bias| bias.per_channel(product.rank())).transpose()?;
         let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
@@ -110,7 +113,7 @@ fn of_matrices(a: &Tensor, b: &Tensor, c: &Tensor) -> Result<Contraction> {
 }
 
 pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
-    Ending::default().run(job, Product(None))
+    Epilogue::default().run(job, Product(None))
 }
 
 pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
@@ -119,12 +122,12 @@ pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
     if matches!(activation, Some(None)) || !job.fits() {
         return Ok(None);
     }
-    let ending = Ending { bias, residual, activation: activation.flatten() };
-    ending.run(job, Product(op.convolution())).map(Some)
+    let epilogue = Epilogue { bias, residual, activation: activation.flatten() };
+    epilogue.run(job, Product(op.convolution())).map(Some)
 }
 
 pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {
-    Ending::default().run(job, Product(Some(op)))
+    Epilogue::default().run(job, Product(Some(op)))
 }
 
 /// A convolution's three tensors, any one of which may be a gradient. Until a pass puts them in its own

@@ -3,7 +3,7 @@
 
 use overdub_core::Tensor;
 
-use super::contraction::{A, B, C, Contraction, Finish, Index, Slices};
+use super::contraction::{A, B, C, Contraction, EpilogueFn, Index, Slices};
 use super::wide;
 use crate::language::{unfilled, unravel};
 use crate::{Array, Grid, Target, Value, barrier, constant, group, kernel, thread_in_group};
@@ -109,7 +109,7 @@ impl Tiling {
         product: &Contraction,
         c: &mut Tensor,
         slices: Slices,
-        finish: Finish<'_>,
+        epilogue: EpilogueFn<'_>,
     ) {
         let ([batches, tall, wide], [height, width]) = (self.counts(product), self.0.map(constant));
         let at = unravel(group(), &[slices.count, batches, tall, wide]);
@@ -153,7 +153,7 @@ impl Tiling {
             let (row, column) = (rows[i / width], columns[i % width]);
             if row.is_real & column.is_real {
                 let offset = row.offsets[C] + column.offsets[C];
-                c[at[0] * (c.len() / slices.count) + offset] = finish(sums[i], offset);
+                c[at[0] * (c.len() / slices.count) + offset] = epilogue(sums[i], offset);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Turning a check that failed on the device into an error, without waiting for each launch.
 //!
 //! A launch with checks gets a record in one buffer, which is read back only when something is. Until
-//! then its results are in *doubt*, and so is whatever is computed from them. So the error comes to
+//! then its checks are *pending* for its results, and for whatever is computed from them. So the error comes to
 //! whoever reads or uses a wrong value, and to nobody else.
 
 use std::sync::{Arc, OnceLock};
@@ -21,14 +21,14 @@ type Round = Arc<OnceLock<Vec<(usize, ErrorKind, String)>>>;
 
 /// The launches whose checks a tensor depends on.
 #[derive(Clone, Default)]
-pub(super) struct Doubts {
+pub(super) struct PendingChecks {
     round: Option<Round>,
     slots: [u64; SLOTS / 64],
 }
 
-impl Doubts {
-    /// Whether they are still open. It is an error if one has come true.
-    pub(super) fn remain(&self) -> Result<bool> {
+impl PendingChecks {
+    /// Whether they are still pending. It is an error if one has failed.
+    pub(super) fn are_open(&self) -> Result<bool> {
         let Some(round) = &self.round else { return Ok(false) };
         let Some(failures) = round.get() else { return Ok(true) };
         match failures.iter().find(|(slot, ..)| self.slots[slot / 64] >> (slot % 64) & 1 == 1) {
@@ -37,9 +37,9 @@ impl Doubts {
         }
     }
 
-    /// Takes on another's. All that remain are of the round that is under way.
+    /// Adds another tensor's checks. All that are still pending belong to the round that is under way.
     pub(super) fn inherit(&mut self, other: &Self) -> Result<()> {
-        if other.remain()? {
+        if other.are_open()? {
             self.round.clone_from(&other.round);
             self.slots.iter_mut().zip(other.slots).for_each(|(slot, other)| *slot |= other);
         }
@@ -47,8 +47,8 @@ impl Doubts {
     }
 }
 
-/// A launch that has a record.
-pub(super) struct Suspect {
+/// A launch that has checks, and so a record of whether one failed.
+pub(super) struct CheckSite {
     pub(super) name: &'static str,
     pub(super) sites: Vec<Site>,
     /// Whether its lines mean anything to the user.
@@ -58,28 +58,28 @@ pub(super) struct Suspect {
 pub(super) struct Faults<B> {
     buffer: Option<B>,
     round: Round,
-    suspects: Vec<Arc<Suspect>>,
+    check_sites: Vec<Arc<CheckSite>>,
 }
 
 impl<B> Faults<B> {
     pub(super) fn new() -> Self {
-        Self { buffer: None, round: Round::default(), suspects: Vec::new() }
+        Self { buffer: None, round: Round::default(), check_sites: Vec::new() }
     }
 
     pub(super) fn buffer(&self) -> Option<&B> {
         self.buffer.as_ref()
     }
 
-    /// The first of some launches' slots, which follow each other, and the doubt about them.
+    /// The first of some launches' slots, which follow each other, and their pending checks.
     pub(super) fn admit(
         &mut self,
         driver: &impl Driver<Buffer = B>,
-        suspects: &[Arc<Suspect>],
-    ) -> Result<(usize, Doubts)> {
-        if suspects.is_empty() {
+        check_sites: &[Arc<CheckSite>],
+    ) -> Result<(usize, PendingChecks)> {
+        if check_sites.is_empty() {
             return Ok(Default::default());
         }
-        if self.suspects.len() + suspects.len() > SLOTS {
+        if self.check_sites.len() + check_sites.len() > SLOTS {
             self.settle(driver)?;
         }
         if self.buffer.is_none() {
@@ -87,27 +87,29 @@ impl<B> Faults<B> {
             driver.write(&buffer, &[0; FAULT_BYTES])?;
             self.buffer = Some(buffer);
         }
-        let first = self.suspects.len();
-        self.suspects.extend_from_slice(suspects);
-        let mut doubts = Doubts { round: Some(Arc::clone(&self.round)), ..Doubts::default() };
-        (first..self.suspects.len()).for_each(|slot| doubts.slots[slot / 64] |= 1 << (slot % 64));
-        Ok((first, doubts))
+        let first = self.check_sites.len();
+        self.check_sites.extend_from_slice(check_sites);
+        let mut pending =
+            PendingChecks { round: Some(Arc::clone(&self.round)), ..PendingChecks::default() };
+        (first..self.check_sites.len())
+            .for_each(|slot| pending.slots[slot / 64] |= 1 << (slot % 64));
+        Ok((first, pending))
     }
 
     /// Waits for the launches of this round, and starts another.
     pub(super) fn settle(&mut self, driver: &impl Driver<Buffer = B>) -> Result<()> {
         let Some(buffer) = &self.buffer else { return Ok(()) };
-        let mut bytes = vec![0; self.suspects.len() * RECORD_BYTES];
+        let mut bytes = vec![0; self.check_sites.len() * RECORD_BYTES];
         driver.read(buffer, 0, &mut bytes)?;
         let words =
             Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)));
-        let records = words.as_chunks().0.iter().zip(&self.suspects).enumerate();
+        let records = words.as_chunks().0.iter().zip(&self.check_sites).enumerate();
         let failures = Vec::from_iter(records.filter_map(
-            |(slot, (&[_, site, low, high, limit], suspect))| {
-                let site = suspect.sites.get((site as usize).checked_sub(1)?)?;
+            |(slot, (&[_, site, low, high, limit], check_site))| {
+                let site = check_site.sites.get((site as usize).checked_sub(1)?)?;
                 let (name, error) =
-                    (suspect.name, site.error(i64::from(high) << 32 | i64::from(low), limit));
-                let message = match suspect.is_users {
+                    (check_site.name, site.error(i64::from(high) << 32 | i64::from(low), limit));
+                let message = match check_site.is_users {
                     true => format!("the kernel `{name}` failed: {error}, at {}", site.line),
                     false => format!("an earlier {name} failed: {error}"),
                 };
@@ -117,7 +119,7 @@ impl<B> Faults<B> {
         if !failures.is_empty() {
             driver.write(buffer, &vec![0; bytes.len()])?;
         }
-        self.suspects.clear();
+        self.check_sites.clear();
         _ = std::mem::take(&mut self.round).set(failures);
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use deferred::Deferred;
 pub(crate) use faults::FAULT_BYTES;
-use faults::{Doubts, Faults, Suspect};
+use faults::{CheckSite, Faults, PendingChecks};
 pub use offer::Offer;
 use overdub_core::backend::{Backend, Repeater, Storage, Task};
 use overdub_core::op::{InPlace, Op, Outputs, RequireFinite, Spec};
@@ -74,7 +74,7 @@ struct Memory<B> {
     buffer: Arc<Pooled<B>>,
     /// No other storage has it, and it changes when this one is written in place.
     serial: u64,
-    doubts: Mutex<Doubts>,
+    pending: Mutex<PendingChecks>,
 }
 
 fn next_serial() -> u64 {
@@ -97,7 +97,7 @@ impl<D: Driver> Queue<D> {
         if tape.is_this_threads() {
             return Some(tape);
         }
-        used.for_each(|storage| tape.overhear(storage));
+        used.for_each(|storage| tape.note_outside_use(storage));
         None
     }
 }
@@ -120,7 +120,7 @@ impl<D: Driver> Runtime<D> {
             "{device} has no {dtype}; cast to another type first"
         );
         let (buffer, serial) = (take(len * dtype.size())?, next_serial());
-        Ok(Storage::new(device, dtype, len, Memory { buffer, serial, doubts: Mutex::default() }))
+        Ok(Storage::new(device, dtype, len, Memory { buffer, serial, pending: Mutex::default() }))
     }
 
     fn memory<'a>(&self, storage: &'a Storage) -> Result<&'a Memory<D::Buffer>> {
@@ -134,13 +134,18 @@ impl<D: Driver> Runtime<D> {
         Ok((self.memory(x.storage())?.serial, x.offset()))
     }
 
-    /// Gives what is written these doubts, and those of what is read. The queue must be held.
-    fn pass_doubts(&self, mut doubts: Doubts, writes: &[&Tensor], reads: &[&Tensor]) -> Result<()> {
+    /// Outputs inherit these pending checks and those of the inputs, so that reading one reports a failure upstream. The queue must be held.
+    fn pass_checks_on(
+        &self,
+        mut pending: PendingChecks,
+        writes: &[&Tensor],
+        reads: &[&Tensor],
+    ) -> Result<()> {
         for x in reads {
-            doubts.inherit(&lock(&self.memory(x.storage())?.doubts))?;
+            pending.inherit(&lock(&self.memory(x.storage())?.pending))?;
         }
         for x in writes {
-            lock(&self.memory(x.storage())?.doubts).clone_from(&doubts);
+            lock(&self.memory(x.storage())?.pending).clone_from(&pending);
         }
         Ok(())
     }
@@ -189,14 +194,15 @@ impl<D: Driver> Launcher for Runtime<D> {
         let scratch =
             buffers.iter().map(|buffer| self.scratch(buffer)).collect::<Result<Vec<_>>>()?;
 
-        let suspect = (!sites.is_empty())
-            .then(|| Arc::new(Suspect { name: request.name, sites, is_users: request.is_checked }));
+        let check_site = (!sites.is_empty()).then(|| {
+            Arc::new(CheckSite { name: request.name, sites, is_users: request.is_checked })
+        });
 
         let mut queue = lock(&self.queue);
-        let (slot, doubts) = queue.faults.admit(&self.driver, suspect.as_slice())?;
+        let (slot, pending) = queue.faults.admit(&self.driver, check_site.as_slice())?;
         // An op may fill one result in several launches.
         let used = [request.reads, request.writes].concat();
-        self.pass_doubts(doubts, request.writes, &used)?;
+        self.pass_checks_on(pending, request.writes, &used)?;
         let mut taped_slot = None;
         for (Stage { mut parameters, buffers: stage_buffers, fault_slot, .. }, kernel) in
             stages.into_iter().zip(kernels)
@@ -214,9 +220,9 @@ impl<D: Driver> Launcher for Runtime<D> {
             self.driver.launch(&kernel, &Vec::from_iter(bound), &parameters)?;
 
             if let Some(tape) = queue.tape_for(used.iter().map(|x| x.storage())) {
-                if let Some((parameter, suspect)) = fault_slot.zip(suspect.as_ref()) {
+                if let Some((parameter, check_site)) = fault_slot.zip(check_site.as_ref()) {
                     parameters[parameter] =
-                        *taped_slot.get_or_insert_with(|| tape.admit(suspect)) as u32;
+                        *taped_slot.get_or_insert_with(|| tape.admit(check_site)) as u32;
                 }
                 tape.launch(
                     kernel,
@@ -268,12 +274,12 @@ impl<D: Driver> Backend for Gpu<D> {
 
     fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         let Self(runtime) = self;
-        let Memory { buffer, doubts, .. } = runtime.memory(storage)?;
-        let (mut queue, doubts) = (lock(&runtime.queue), lock(doubts).clone());
-        queue.tape.iter_mut().for_each(|tape| tape.overhear(storage));
-        if doubts.remain()? {
+        let Memory { buffer, pending, .. } = runtime.memory(storage)?;
+        let (mut queue, pending) = (lock(&runtime.queue), lock(pending).clone());
+        queue.tape.iter_mut().for_each(|tape| tape.note_outside_use(storage));
+        if pending.are_open()? {
             queue.faults.settle(&runtime.driver)?;
-            doubts.remain()?;
+            pending.are_open()?;
         }
         queue.deferred.conclude(&runtime.driver)?;
         drop(queue);

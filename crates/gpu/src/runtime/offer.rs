@@ -71,7 +71,7 @@ impl<'a, D: Driver> Offer<'a, D> {
         work: impl Fn(&D, &[&D::Buffer]) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (runtime, mut queue) = (self.runtime, lock(&self.runtime.queue));
-        runtime.pass_doubts(Default::default(), writes, reads)?;
+        runtime.pass_checks_on(Default::default(), writes, reads)?;
         let storages = || writes.iter().chain(reads).map(|x| x.storage());
         let buffers = storages().map(|storage| Ok(runtime.memory(storage)?.buffer.get()));
         work(&runtime.driver, &buffers.collect::<Result<Vec<_>>>()?)?;

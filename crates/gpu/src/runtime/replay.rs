@@ -137,10 +137,10 @@ impl<D: Driver> Session<'_, D> {
             }
         }
 
-        let (mut queue, bytes) = (lock(&runtime.queue), tape.suspects.len() * RECORD_BYTES);
-        let (slot, mut doubts) = queue.faults.admit(&runtime.driver, &tape.suspects)?;
+        let (mut queue, bytes) = (lock(&runtime.queue), tape.check_sites.len() * RECORD_BYTES);
+        let (slot, mut pending) = queue.faults.admit(&runtime.driver, &tape.check_sites)?;
         for source in &tape.sources {
-            doubts.inherit(&lock(&runtime.memory(source)?.doubts))?;
+            pending.inherit(&lock(&runtime.memory(source)?.pending))?;
         }
         let records = queue.faults.buffer().filter(|_| bytes > 0);
         records.iter().try_for_each(|_| runtime.driver.write(tape.records(), &vec![0; bytes]))?;
@@ -153,7 +153,7 @@ impl<D: Driver> Session<'_, D> {
         // A failed check spoils every result, as on the CPU it ends the whole call.
         let results = self.results(outputs)?;
         for y in results.iter().filter(|y| !y.is_unused_gradient()) {
-            lock(&runtime.memory(y.storage())?.doubts).clone_from(&doubts);
+            lock(&runtime.memory(y.storage())?.pending).clone_from(&pending);
         }
         Ok(results)
     }
@@ -186,9 +186,9 @@ impl<D: Driver> Session<'_, D> {
     fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         let (runtime, size) = (self.runtime, from.dtype().size());
         let mut queue = lock(&runtime.queue);
-        queue.tape.iter_mut().for_each(|tape| tape.overhear(from.storage()));
+        queue.tape.iter_mut().for_each(|tape| tape.note_outside_use(from.storage()));
         let (source, target) = (runtime.memory(from.storage())?, runtime.memory(to.storage())?);
-        lock(&target.doubts).clone_from(&lock(&source.doubts));
+        lock(&target.pending).clone_from(&lock(&source.pending));
         let (source, target) = (source.buffer.get(), target.buffer.get());
         match span(from) {
             0 => Ok(()),

@@ -9,7 +9,7 @@ use overdub_core::backend::Storage;
 
 use super::Memory;
 use super::deferred::Check;
-use super::faults::{SLOTS, Suspect};
+use super::faults::{CheckSite, SLOTS};
 use super::pool::Pooled;
 use crate::driver::Driver;
 use crate::language::trace::Buffer;
@@ -36,7 +36,7 @@ pub(super) struct Tape<D: Driver> {
     /// The inputs and the constants.
     pub(super) sources: Vec<Storage>,
     /// One for each record.
-    pub(super) suspects: Vec<Arc<Suspect>>,
+    pub(super) check_sites: Vec<Arc<CheckSite>>,
     /// The optimisers' checks, which each run leaves for the next read.
     pub(super) checks: Vec<Check<D::Buffer>>,
     /// Whether something has happened that a replay would miss.
@@ -57,7 +57,7 @@ impl<D: Driver> Tape<D> {
             places: HashMap::new(),
             commands: Vec::new(),
             sources: Vec::new(),
-            suspects: Vec::new(),
+            check_sites: Vec::new(),
             checks: Vec::new(),
             is_spoiled: false,
         };
@@ -98,7 +98,7 @@ impl<D: Driver> Tape<D> {
     }
 
     /// Notes that storage is used in a way that isn't on the tape.
-    pub(super) fn overhear(&mut self, storage: &Storage) {
+    pub(super) fn note_outside_use(&mut self, storage: &Storage) {
         self.is_spoiled |=
             self.find(storage).is_some_and(|at| self.buffers[at].1 != Role::Constant);
     }
@@ -121,10 +121,10 @@ impl<D: Driver> Tape<D> {
     }
 
     /// The slot of a launch's record.
-    pub(super) fn admit(&mut self, suspect: &Arc<Suspect>) -> usize {
-        self.suspects.push(Arc::clone(suspect));
-        self.is_spoiled |= self.suspects.len() > SLOTS;
-        self.suspects.len() - 1
+    pub(super) fn admit(&mut self, check_site: &Arc<CheckSite>) -> usize {
+        self.check_sites.push(Arc::clone(check_site));
+        self.is_spoiled |= self.check_sites.len() > SLOTS;
+        self.check_sites.len() - 1
     }
 
     pub(super) fn push(

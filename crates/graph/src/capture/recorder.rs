@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use overdub_core::backend::Storage;
 use overdub_core::context::{
-    Call, Context, Identity, Outputs, Site, is_intercepted, marked, marker, rehearse,
+    Call, Context, Identity, Outputs, Site, is_intercepted, marked, marker, trace,
 };
 use overdub_core::op::{Op, Spec};
 use overdub_core::size::{Guard, Origin, Symbols};
@@ -84,7 +84,7 @@ impl Recorder {
 
     /// Runs `function` with the ops that reach the current recorder recorded here instead.
     pub(crate) fn divert<R>(&self, function: impl FnOnce() -> R) -> R {
-        marked(Current(self.this.clone()), || rehearse(function))
+        marked(Current(self.this.clone()), || trace(function))
     }
 
     pub(crate) fn input(&self, path: &str, spec: Spec, example: Example) -> Result<Tensor> {

@@ -77,8 +77,8 @@ fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
     };
     let [x, root] = binary(y, Binary::Div).or_else(|| either(y, Binary::Mul, by_reciprocal))?;
     either(math(root, Math::Sqrt)?, Binary::Add, |square, epsilon| {
-        let is_own = binary(mean(square)?, Binary::Mul)? == [x, x] && x.is_shaped_like(y);
-        Some((x, number(epsilon)?)).filter(|&(_, epsilon)| is_own && epsilon >= 0.0)
+        let is_of_x = binary(mean(square)?, Binary::Mul)? == [x, x] && x.is_shaped_like(y);
+        Some((x, number(epsilon)?)).filter(|&(_, epsilon)| is_of_x && epsilon >= 0.0)
     })
 }
 

@@ -10,7 +10,7 @@ use crate::Float;
 use crate::simd::lanes;
 
 /// Starting and storing one vector of a product's sums.
-const FINISH: f64 = 6.0;
+const EPILOGUE: f64 = 6.0;
 /// Calling the micro-kernel for one tile of a product.
 const CALL: f64 = 72.0;
 /// One vector that a sweep over an image writes, for Winograd and for FFT, with its reads.
@@ -66,7 +66,7 @@ impl Model<'_> {
             (_, Some(tiling)) => self.tiled(tiling),
             (Algorithm::Depthwise, _) => {
                 let tap = if self.pass == Pass::WeightGradient { 1.5 } else { 1.2 };
-                pixels * self.vectors(problem.groups) * (tap * taps + FINISH)
+                pixels * self.vectors(problem.groups) * (tap * taps + EPILOGUE)
             }
             (Algorithm::Stem, _) if self.pass == Pass::InputGradient => {
                 let (width, channels) = (problem.axes[2].size, problem.group_in());
@@ -92,7 +92,9 @@ impl Model<'_> {
         let is_half = self.vector_bytes == 64 && 2 * columns <= self.lanes;
         let row = if is_half { 0.8 } else { vectors.max(1.2) };
         let step = rows.max(4.0) * row;
-        depth * step + rows * vectors * FINISH + (rows / 6.0).ceil() * (vectors / 4.0).ceil() * CALL
+        depth * step
+            + rows * vectors * EPILOGUE
+            + (rows / 6.0).ceil() * (vectors / 4.0).ceil() * CALL
     }
 
     fn tiled(&self, tiling: Tiling) -> f64 {

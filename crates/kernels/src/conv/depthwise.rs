@@ -7,10 +7,10 @@
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
-use crate::finish::clamp;
+use crate::epilogue::clamp;
 use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
 use crate::subnormal::flushed_copy;
-use crate::{Finish, Float, Result, threads};
+use crate::{Epilogue, Float, Result, threads};
 
 /// The pixels of a strip, and the most taps of a run. With one source pixel, they fill 16 registers.
 const STRIP: usize = 8;
@@ -76,8 +76,8 @@ impl<T: Float> Convolution<'_, T> {
         let pace = STRIP * size_of::<S::Vector>() * (height.stride * width.stride).min(9);
         let paces = [pace, STRIP * size_of::<S::Vector>()];
         let paces = &paces[..if size_of_val(source.data) > NEAR_BYTES { 2 } else { 0 }];
-        let (mut lines, finish) = (Vec::new(), self.job.finish);
-        let bounds = finish.bounds();
+        let (mut lines, epilogue) = (Vec::new(), self.job.epilogue);
+        let bounds = epilogue.bounds();
         let places = block
             .pixels
             .clone()
@@ -106,9 +106,11 @@ impl<T: Float> Convolution<'_, T> {
                         first: first * width.stride,
                         channels,
                         step: width.stride.wrapping_mul(channels),
-                        finish: &Finish {
-                            residual: finish.residual.map(|all| &all[(pixel + place) * channels..]),
-                            ..finish
+                        epilogue: &Epilogue {
+                            residual: epilogue
+                                .residual
+                                .map(|all| &all[(pixel + place) * channels..]),
+                            ..epilogue
                         },
                         bounds,
                         out: &mut out[place * channels..],
@@ -129,7 +131,7 @@ impl<T: Float> Convolution<'_, T> {
                     }
                 }
             }
-            finish.curve().inspect(|curve| curve.apply(out));
+            epilogue.late_activation().inspect(|activation| activation.apply(out));
         }
     }
 }
@@ -146,7 +148,7 @@ struct Strip<'a, T> {
     step: usize,
     out_step: usize,
     /// Its residual starts where `out` does.
-    finish: &'a Finish<'a, T>,
+    epilogue: &'a Epilogue<'a, T>,
     bounds: Option<[T; 2]>,
     out: &'a mut [T],
 }
@@ -174,11 +176,11 @@ impl<T: Float> Strip<'_, T> {
                 }
             }
         }
-        let bias = match self.finish.bias {
+        let bias = match self.epilogue.bias {
             Some(bias) => simd.load_some(&bias[channel..][..len]),
             None => simd.zero(),
         };
-        let (residual, bounds) = (self.finish.residual, self.bounds);
+        let (residual, bounds) = (self.epilogue.residual, self.bounds);
         // Indexing `sums` with anything but a constant would move it from registers to the stack.
         macro_rules! store {
             ($($pixel:literal)*) => {$(

@@ -45,11 +45,11 @@ pub(super) fn forward<T: Float>(
         &Job { problem: mirror, pass: Pass::InputGradient, filter, ..*job },
         output,
     )?;
-    if !job.finish.is_nothing() {
+    if !job.epilogue.is_identity() {
         let (all, parts) = (output.len() / mirror.in_channels, output.len() / GRAIN);
         let pieces =
             job.output(output).grid(split(all, 1, parts), std::iter::once(0..mirror.in_channels));
-        threads::for_each(pieces.into_iter(), |mut piece| piece.output.finish_in_place());
+        threads::for_each(pieces.into_iter(), |mut piece| piece.output.apply_epilogue());
     }
     Ok(())
 }

@@ -4,14 +4,14 @@
 //! Each function returns the [`Algorithm`] that produced its result.
 //!
 //! ```
-//! use overdub_kernels::{Finish, Window};
+//! use overdub_kernels::{Epilogue, Window};
 //! use overdub_kernels::conv::{self, Filter, Problem};
 //!
 //! // One signal of four samples, with one channel in and out, and a kernel of two taps.
 //! let problem = Problem::new(1, [1, 1], 1, &[Window::new(4, 2)])?;
 //! let mut differences = [0.0f32; 3];
 //! let (signal, filter) = ([1.0, 4.0, 9.0, 16.0], Filter::new(&[-1.0, 1.0]));
-//! conv::forward(&problem, &signal, &filter, Finish::default(), &mut differences)?;
+//! conv::forward(&problem, &signal, &filter, Epilogue::default(), &mut differences)?;
 //! assert_eq!(differences, [3.0, 5.0, 7.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
@@ -42,22 +42,22 @@ use crate::gemm::{Output, Packing, matmul, multiply_packed};
 use crate::number::precompiled;
 use crate::reduce::{Reduction, reduce};
 use crate::subnormal::without_subnormals;
-use crate::{Buffer, Finish, Float, Result};
+use crate::{Buffer, Epilogue, Float, Result};
 
 precompiled!(
-    /// Convolves `input` with `filter`, and finishes the sums.
+    /// Convolves `input` with `filter`, and applies the epilogue to the sums.
     pub fn forward<T: Float>(
         problem: &Problem,
         input: &[T],
         filter: &Filter<'_, T>,
-        finish: Finish<'_, T>,
+        epilogue: Epilogue<'_, T>,
         output: &mut [T],
     ) -> Result<Algorithm> {
         problem.check(input.len(), filter.weights().len(), output.len())?;
-        finish.check(problem.out_channels, output.len())?;
+        epilogue.check(problem.out_channels, output.len())?;
         let mut flushed = Buffer::default();
         let input = without_subnormals(input, &mut flushed)?;
-        Job::new(problem, Pass::Forward, input, filter, finish).run(output)
+        Job::new(problem, Pass::Forward, input, filter, epilogue).run(output)
     }
 );
 
@@ -73,7 +73,7 @@ precompiled!(
         problem.check(input_grad.len(), filter.weights().len(), output_grad.len())?;
         let mut flushed = Buffer::default();
         let output_grad = without_subnormals(output_grad, &mut flushed)?;
-        Job::new(problem, Pass::InputGradient, output_grad, filter, Finish::default())
+        Job::new(problem, Pass::InputGradient, output_grad, filter, Epilogue::default())
             .run(input_grad)
     }
 );
@@ -105,7 +105,7 @@ precompiled!(
         if algorithm == Algorithm::Pointwise {
             let (x, dy) =
                 (problem.input(input).as_matrix(), problem.output(output_grad).as_matrix());
-            matmul(&[(x.transposed(), dy)], Finish::default(), weight_grad)?;
+            matmul(&[(x.transposed(), dy)], Epilogue::default(), weight_grad)?;
         } else if let Some(mirror) = algorithm.mirror(problem) {
             mirror::weight_gradient(&mirror, images, weight_grad)?;
         } else {
@@ -123,7 +123,7 @@ struct Job<'a, T> {
     algorithm: Algorithm,
     source: &'a [T],
     filter: &'a Filter<'a, T>,
-    finish: Finish<'a, T>,
+    epilogue: Epilogue<'a, T>,
 }
 
 impl<'a, T: Float> Job<'a, T> {
@@ -132,10 +132,10 @@ impl<'a, T: Float> Job<'a, T> {
         pass: Pass,
         source: &'a [T],
         filter: &'a Filter<'a, T>,
-        finish: Finish<'a, T>,
+        epilogue: Epilogue<'a, T>,
     ) -> Self {
         let algorithm = problem.algorithm_for(pass, filter);
-        Self { problem, pass, algorithm, source, filter, finish }
+        Self { problem, pass, algorithm, source, filter, epilogue }
     }
 
     fn run(self, destination: &mut [T]) -> Result<Algorithm> {
@@ -164,7 +164,7 @@ impl<'a, T: Float> Job<'a, T> {
             (self.images().as_matrix(), self.problem.tap(self.filter.weights(), 0, 0));
         let weights = if self.pass == Pass::Forward { weights } else { weights.transposed() };
         if !self.filter.is_kept() {
-            return matmul(&[(pixels, weights)], self.finish, destination);
+            return matmul(&[(pixels, weights)], self.epilogue, destination);
         }
         let packing = Packing::new::<T>(weights.rows, weights.columns);
         let packed = self.packed(|| packing.pack_matrix(weights))?;
@@ -174,7 +174,7 @@ impl<'a, T: Float> Job<'a, T> {
     /// One row for each pixel.
     fn output<'b>(&'b self, destination: &'b mut [T]) -> Output<'b, T> {
         let channels = self.problem.groups * self.problem.group_channels(self.pass)[1];
-        Output::finished(destination, channels, &self.finish)
+        Output::with_epilogue(destination, channels, &self.epilogue)
     }
 
     fn images(&self) -> patch::Images<'a, T> {

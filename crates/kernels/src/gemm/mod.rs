@@ -29,7 +29,7 @@ use crate::elementwise::copy;
 use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
 use crate::threads::{self, split};
-use crate::{Buffer, Finish, Float, Result, Strided};
+use crate::{Buffer, Epilogue, Float, Result, Strided};
 
 /// The rows of the left operand that are copied to row-major order, or fetched ahead, at a time.
 const ROW_BLOCK: usize = 8 * TILE_ROWS;
@@ -37,13 +37,13 @@ const ROW_BLOCK: usize = 8 * TILE_ROWS;
 const MAX_TRANSPOSED: usize = 1 << 24;
 
 precompiled!(
-    /// Multiplies each pair, and writes the finished row-major products one after another.
+    /// Multiplies each pair, and writes the row-major products one after another, each after the epilogue.
     ///
     /// All pairs must have the same sizes. Strides don't affect a single bit of the result, except
     /// for which subnormal factors count as zero.
     pub fn matmul<T: Float>(
         pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
-        finish: Finish<'_, T>,
+        epilogue: Epilogue<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
         let (rows, depth, columns) =
@@ -57,10 +57,10 @@ precompiled!(
         if out.is_empty() {
             return Ok(());
         }
-        finish.check(columns, out.len())?;
+        epilogue.check(columns, out.len())?;
         if depth == 0 {
             out.fill(T::ZERO);
-            Output::finished(out, columns, &finish).finish_in_place();
+            Output::with_epilogue(out, columns, &epilogue).apply_epilogue();
             return Ok(());
         }
 
@@ -68,7 +68,11 @@ precompiled!(
             && is_streamed(rows, b)
             && !b.sample_has_subnormal()
         {
-            return streamed::multiply_streamed(a, b, Output::finished(out, columns, &finish));
+            return streamed::multiply_streamed(
+                a,
+                b,
+                Output::with_epilogue(out, columns, &epilogue),
+            );
         }
 
         let block = block_width::<T>(depth.min(block_depth::<T>()));
@@ -78,11 +82,11 @@ precompiled!(
             && columns > block
             && rows.saturating_mul(depth) <= MAX_TRANSPOSED
         {
-            return matmul(&[(Matrix::row_major(&by_rows(a)?, rows, depth)?, b)], finish, out);
+            return matmul(&[(Matrix::row_major(&by_rows(a)?, rows, depth)?, b)], epilogue, out);
         }
 
         // Vectors run along the output's rows, so one column is computed as one row.
-        let swapped = columns == 1 && finish.bias.is_none();
+        let swapped = columns == 1 && epilogue.bias.is_none();
         let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
         let tasks = threads::tasks_for(out.len().saturating_mul(depth));
         let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
@@ -92,7 +96,7 @@ precompiled!(
             split(rows, TILE_ROWS, row_parts)
                 .map(move |band| pair * rows + band.start..pair * rows + band.end)
         });
-        let mut pieces = Output::finished(out, columns, &finish)
+        let mut pieces = Output::with_epilogue(out, columns, &epilogue)
             .grid(bands, split(columns, panel_width::<T>(), column_parts));
         let per_task = (pieces.len() / (4 * tasks)).max(1);
         threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
@@ -171,7 +175,7 @@ impl<T: Float> Scratch<T> {
                         a,
                         b,
                         Onto::Zero.part(&depth),
-                        c.part(rows, columns.clone()).finished_if(depth.end == terms),
+                        c.part(rows, columns.clone()).with_epilogue_if(depth.end == terms),
                         None,
                         &mut Ahead::new([next]),
                     );

@@ -15,7 +15,7 @@ const STREAMS: usize = 4;
 /// Reading a weight takes about as long as this many multiply-adds.
 const READ: usize = 8;
 
-/// Writes the finished product. `a` has one row, and `b` is packed in panels of the full width.
+/// Writes the product after its epilogue. `a` has one row, and `b` is packed in panels of the full width.
 pub(super) fn multiply_one_row<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
@@ -32,7 +32,7 @@ pub(super) fn multiply_one_row<T: Float>(
             let sums = &mut piece.output.row(0)[group];
             with_simd!(simd => sum_terms(simd, a, panels, sums));
         }
-        piece.output.finish_in_place();
+        piece.output.apply_epilogue();
         Ok(())
     })
 }

@@ -5,17 +5,17 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::simd::vectorized;
-use crate::{Finish, Float};
+use crate::{Epilogue, Float};
 
 /// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
 ///
-/// It can carry a [`Finish`] for whoever writes it, and its parts then know their share of that.
+/// It can carry an [`Epilogue`] for whoever writes it, and its parts then know their share of that.
 pub(crate) struct Output<'a, T> {
     start: *mut T,
     rows: usize,
     columns: usize,
     pitch: usize,
-    finish: Option<&'a Finish<'a, T>>,
+    epilogue: Option<&'a Epilogue<'a, T>>,
     /// The row and the column of the whole at which it starts.
     corner: [usize; 2],
     borrow: PhantomData<&'a mut [T]>,
@@ -28,7 +28,7 @@ impl<'a, T> Output<'a, T> {
     /// All of `data`, as rows of `columns` elements. `columns` must not be zero.
     pub(crate) fn new(data: &'a mut [T], columns: usize) -> Self {
         let (start, rows, pitch) = (data.as_mut_ptr(), data.len() / columns, columns);
-        Self { start, rows, columns, pitch, finish: None, corner: [0, 0], borrow: PhantomData }
+        Self { start, rows, columns, pitch, epilogue: None, corner: [0, 0], borrow: PhantomData }
     }
 
     #[inline(always)]
@@ -109,43 +109,47 @@ impl<'a, T> Output<'a, T> {
 }
 
 impl<'a, T: Float> Output<'a, T> {
-    /// [`Self::new`], to be finished as it is written.
-    pub(crate) fn finished(data: &'a mut [T], columns: usize, finish: &'a Finish<'a, T>) -> Self {
+    /// An output whose sums go through `epilogue` as they are written.
+    pub(crate) fn with_epilogue(
+        data: &'a mut [T],
+        columns: usize,
+        epilogue: &'a Epilogue<'a, T>,
+    ) -> Self {
         Self {
-            finish: Some(finish).filter(|finish| !finish.is_nothing()),
+            epilogue: Some(epilogue).filter(|epilogue| !epilogue.is_identity()),
             ..Self::new(data, columns)
         }
     }
 
-    /// Drops the finish unless these are the last terms of the sums.
+    /// Drops the epilogue unless these are the last terms of the sums.
     #[inline(always)]
-    pub(crate) fn finished_if(self, is_last: bool) -> Self {
-        Self { finish: self.finish.filter(|_| is_last), ..self }
+    pub(crate) fn with_epilogue_if(self, is_last: bool) -> Self {
+        Self { epilogue: self.epilogue.filter(|_| is_last), ..self }
     }
 
-    /// The finish from this part's first element on. The residual's rows are a pitch apart.
+    /// The epilogue from this part's first element on. The residual's rows are a pitch apart.
     #[inline(always)]
-    pub(crate) fn finish(&self) -> Option<Finish<'a, T>> {
-        let (whole, [row, column]) = (self.finish?, self.corner);
+    pub(crate) fn epilogue(&self) -> Option<Epilogue<'a, T>> {
+        let (whole, [row, column]) = (self.epilogue?, self.corner);
         let first = row * self.pitch + column;
-        Some(Finish {
+        Some(Epilogue {
             bias: whole.bias.map(|bias| &bias[column..]),
             residual: whole.residual.map(|all| all.get(first..).unwrap_or_default()),
             activation: whole.activation,
         })
     }
 
-    /// Applies what is left of the finish to rows that a kernel has just stored.
+    /// Applies what is left of the epilogue to rows that a kernel has just stored.
     #[inline(always)]
-    pub(crate) fn bend(&mut self, rows: impl IntoIterator<Item = usize>) {
-        if let Some(curve) = self.finish.and_then(Finish::curve) {
-            rows.into_iter().for_each(|row| curve.apply(self.row(row)));
+    pub(crate) fn activate(&mut self, rows: impl IntoIterator<Item = usize>) {
+        if let Some(activation) = self.epilogue.and_then(Epilogue::late_activation) {
+            rows.into_iter().for_each(|row| activation.apply(self.row(row)));
         }
     }
 
-    /// Applies all of the finish, to plain sums.
-    pub(crate) fn finish_in_place(&mut self) {
-        let Some(Finish { bias, residual, activation }) = self.finish() else { return };
+    /// Applies all of the epilogue, to plain sums.
+    pub(crate) fn apply_epilogue(&mut self) {
+        let Some(Epilogue { bias, residual, activation }) = self.epilogue() else { return };
         for index in 0..self.rows {
             let residual = residual.map(|all| &all[index * self.pitch..]);
             let row = self.row(index);

@@ -9,7 +9,7 @@ use super::{
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
 use crate::threads::{self, split};
-use crate::{Buffer, Finish, Float, Result};
+use crate::{Buffer, Epilogue, Float, Result};
 
 /// The fewest rows that repay reading the right operand from the second-level cache, and from beyond.
 const MIN_ROWS: [usize; 2] = [4 * TILE_ROWS, 2 * ROW_BLOCK];
@@ -36,23 +36,23 @@ precompiled!(
 );
 
 precompiled!(
-    /// Writes the finished row-major product. Packing changes no bit of it, except for which
+    /// Writes the row-major product, after the epilogue. Packing changes no bit of it, except for which
     /// subnormal factors count as zero.
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
-        finish: Finish<'_, T>,
+        epilogue: Epilogue<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
         let Packing { depth, width, .. } = b.packing;
         ensure!(a.columns == depth, "the inner sizes {} and {depth} differ", a.columns);
         check_len("the output", out.len(), &[a.rows, width])?;
-        finish.check(width, out.len())?;
+        epilogue.check(width, out.len())?;
         let copy = (a.is_by_columns() && a.rows > ROW_BLOCK).then(|| by_rows(a)).transpose()?;
         let a = copy.as_deref().map_or(a, |copy| Matrix::with_pitch(copy, a.rows, depth, depth));
         let mut flushed = Buffer::default();
         let a = a.without_subnormals(&mut flushed)?;
-        let (b, c) = (b.packing.view(&b.data), Output::finished(out, width, &finish));
+        let (b, c) = (b.packing.view(&b.data), Output::with_epilogue(out, width, &epilogue));
         match a.rows == 1 && width >= 2 * panel_width::<T>() {
             true => multiply_one_row(a, b, c),
             false => multiply_packed(a, b, c),
@@ -71,8 +71,8 @@ pub(crate) fn multiply_packed<T: Float>(
     // With fewer rows than eight, the time goes on reading `b`.
     let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
     // With rows of its own, a thread reads what it wrote in the layer before. It must then read all of `b`.
-    let own_rows = MIN_ROWS[0] * if size_of_val(b.data) > SHARED_BYTES { 2 } else { 1 };
-    let threads = threads::count().min(a.rows / own_rows).clamp(1, tasks);
+    let rows_per_thread = MIN_ROWS[0] * if size_of_val(b.data) > SHARED_BYTES { 2 } else { 1 };
+    let threads = threads::count().min(a.rows / rows_per_thread).clamp(1, tasks);
     let bands = ((a.rows / least).min(tasks) / threads).max(1) * threads;
     let columns = split(width, panel_width::<T>(), tasks.div_ceil(bands));
     let pieces = c.grid(split(a.rows, TILE_ROWS, bands), columns);

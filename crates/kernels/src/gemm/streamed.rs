@@ -31,7 +31,7 @@ struct Scratch<T> {
     offsets: Vec<usize>,
 }
 
-/// Writes the finished product, for which [`is_streamed`] must hold.
+/// Writes the product after its epilogue, for which [`is_streamed`] must hold.
 pub(super) fn multiply_streamed<T: Float>(
     a: Matrix<'_, T>,
     b: Matrix<'_, T>,
@@ -60,7 +60,7 @@ pub(super) fn multiply_streamed<T: Float>(
                 piece.output.row(row)[band.clone()].copy_from_slice(sums);
             }
         }
-        piece.output.finish_in_place();
+        piece.output.apply_epilogue();
         Ok(())
     })
 }

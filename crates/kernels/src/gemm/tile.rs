@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use super::ahead::ROUND;
 use super::{Ahead, Output, Panels};
-use crate::finish::clamp;
+use crate::epilogue::clamp;
 use crate::simd::{LINE, Native, Simd, Token, Vector, prefetch, with_simd};
-use crate::{Finish, Float, threads};
+use crate::{Epilogue, Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
 /// quarters of the registers, and the rest hold a row of the panel and one broadcast.
@@ -83,7 +83,7 @@ impl Onto {
     }
 }
 
-/// Writes `onto + a × b`, finished as `c` says. Row `i` goes to row `places[i]` of `c`, or to row
+/// Writes `onto + a × b`, after `c`'s epilogue. Row `i` goes to row `places[i]` of `c`, or to row
 /// `i` without `places`.
 ///
 /// It fetches from `ahead` as it goes.
@@ -142,7 +142,7 @@ fn blocks<T: Float, S: Simd<T>>(
                     a: Gathered { columns: &a.columns[depth.clone()], ..a },
                     b: Panels { data, ..b },
                     onto: onto.part(&depth),
-                    c: c.part(0..c.rows(), columns).finished_if(depth.end == b.depth),
+                    c: c.part(0..c.rows(), columns).with_epilogue_if(depth.end == b.depth),
                     places,
                     ahead,
                 };
@@ -223,10 +223,10 @@ impl<T: Float> Tiles<'_, T> {
         // The lanes of a tile's last vector.
         let tail = columns.min(width) - (VECTORS - 1) * S::LANES;
         assert!(tail <= S::LANES && (columns < width || columns.is_multiple_of(width)));
-        let (finish, (start, _)) = (self.c.finish(), self.c.as_raw());
-        let is_plain = finish.is_none() && onto == Onto::Zero;
-        let finish = finish.unwrap_or_default();
-        let bounds = finish.bounds();
+        let (epilogue, (start, _)) = (self.c.epilogue(), self.c.as_raw());
+        let is_plain = epilogue.is_none() && onto == Onto::Zero;
+        let epilogue = epilogue.unwrap_or_default();
+        let bounds = epilogue.bounds();
         let position = |output: *mut T| (output.addr() - start.addr()) / size_of::<T>();
 
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
@@ -246,7 +246,7 @@ impl<T: Float> Tiles<'_, T> {
                         }
                     };
                     fetch(output);
-                    finish
+                    epilogue
                         .residual
                         .inspect(|all| fetch(all.as_ptr().wrapping_add(position(output))));
                 }
@@ -282,40 +282,40 @@ impl<T: Float> Tiles<'_, T> {
 
                 // Indexing `sums` with anything but a constant would move it from registers to the stack.
                 macro_rules! store {
-                    ($len:expr, $onto:expr, $finish:expr, $bounds:expr) => {
-                        store!($len, $onto, $finish, $bounds, 0 1 2 3 4 5)
+                    ($len:expr, $onto:expr, $epilogue:expr, $bounds:expr) => {
+                        store!($len, $onto, $epilogue, $bounds, 0 1 2 3 4 5)
                     };
-                    ($len:expr, $onto:expr, $finish:expr, $bounds:expr, $($row:literal)*) => {{$(
+                    ($len:expr, $onto:expr, $epilogue:expr, $bounds:expr, $($row:literal)*) => {{$(
                         if const { $row < ROWS } {
                             let (sums, output) = (sums[$row % ROWS], outputs[$row % ROWS]);
                             // SAFETY: the second assertion keeps the tile inside this row of the output.
                             let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
-                            store_row(simd, sums, $onto, ($finish, first, position(output) + first), $bounds, to);
+                            store_row(simd, sums, $onto, ($epilogue, first, position(output) + first), $bounds, to);
                         }
                     )*}};
                 }
                 if const { S::IS_SPECIALISED } && tail == S::LANES {
                     match is_plain {
-                        true => store!(width, Onto::Zero, &Finish::default(), None),
-                        false => store!(width, onto, &finish, bounds),
+                        true => store!(width, Onto::Zero, &Epilogue::default(), None),
+                        false => store!(width, onto, &epilogue, bounds),
                     }
                 } else {
-                    store!(width - S::LANES + tail, onto, &finish, bounds);
+                    store!(width - S::LANES + tail, onto, &epilogue, bounds);
                 }
                 (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
             }
-            self.c.bend((top..top + ROWS).map(place));
+            self.c.activate((top..top + ROWS).map(place));
         }
     }
 }
 
-/// The row starts at `column` of the finish's bias, and at `position` of its residual.
+/// The row starts at `column` of the epilogue's bias, and at `position` of its residual.
 #[inline(always)]
 fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     simd: S,
     mut sums: [S::Vector; VECTORS],
     onto: Onto,
-    (finish, column, position): (&Finish<'_, T>, usize, usize),
+    (epilogue, column, position): (&Epilogue<'_, T>, usize, usize),
     bounds: Option<[T; 2]>,
     row: &mut [T],
 ) {
@@ -330,10 +330,10 @@ fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     if onto == Onto::Output {
         add!(row);
     }
-    if let Some(bias) = finish.bias {
+    if let Some(bias) = epilogue.bias {
         add!(bias[column..]);
     }
-    if let Some(residual) = finish.residual {
+    if let Some(residual) = epilogue.residual {
         add!(residual[position..]);
     }
     if let Some(bounds) = bounds {

@@ -85,11 +85,11 @@ impl Case {
             let ran = |ran: Algorithm| {
                 assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))
             };
-            for (filter, ending) in
-                [&Filter::new(&w), &kept].into_iter().zip(&ENDINGS[self.batch % 2..])
+            for (filter, after_bias) in
+                [&Filter::new(&w), &kept].into_iter().zip(&AFTER_BIAS[self.batch % 2..])
             {
-                assert_finishes(*ending, y, self.groups * self.channels[1], |finish, y| {
-                    conv::forward(problem, &x, filter, finish, y).map(ran)
+                assert_epilogue(*after_bias, y, self.groups * self.channels[1], |epilogue, y| {
+                    conv::forward(problem, &x, filter, epilogue, y).map(ran)
                 });
                 assert_close(
                     &written(dx.len(), |dx| {
@@ -203,7 +203,7 @@ fn stencils_leave_zeros_and_whole_numbers_exact() {
         let (problem, [x, w, dy]) = (&case.problem(), arrays.each_ref().map(|x| narrow::<T>(x)));
         for filter in &[Filter::new(&w), Filter::kept(&w).unwrap()] {
             let forward =
-                |out: &mut [T]| conv::forward(problem, &x, filter, Finish::default(), out);
+                |out: &mut [T]| conv::forward(problem, &x, filter, Epilogue::default(), out);
             let backward = |out: &mut [T]| conv::input_gradient(problem, &dy, filter, out);
             assert!(written(y.len(), |out| forward(out).map(drop)) == narrow(y));
             assert!(written(dx.len(), |out| backward(out).map(drop)) == narrow(dx));
@@ -240,7 +240,8 @@ fn learned_quantised_and_zero_weights_keep_the_tiled_algorithms() {
             let (x, weights) = (narrow::<f32>(&x), narrow(&weights));
             let (filter, mut y) = (Filter::new(&weights), narrow(&y));
             Machine::each(2, || {
-                let ran = conv::forward(&problem, &x, &filter, Finish::default(), &mut y).unwrap();
+                let ran =
+                    conv::forward(&problem, &x, &filter, Epilogue::default(), &mut y).unwrap();
                 let name = ran.to_string();
                 assert!(
                     name.starts_with("winograd") || name.starts_with("fft"),
@@ -265,8 +266,14 @@ fn impossible_sizes_are_refused() {
     assert!(problem(1, [4, 3], 2, fine).is_err());
     let valid = problem(1, [1, 1], 1, fine).unwrap();
     assert!(
-        conv::forward(&valid, &[0.0f32; 9], &Filter::new(&[0.0; 8]), Finish::default(), &mut [0.0])
-            .is_err()
+        conv::forward(
+            &valid,
+            &[0.0f32; 9],
+            &Filter::new(&[0.0; 8]),
+            Epilogue::default(),
+            &mut [0.0]
+        )
+        .is_err()
     );
     assert!(valid.force(Algorithm::Pointwise).is_err());
 }

@@ -24,16 +24,17 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
     };
     let pairs: Vec<_> = (0..pairs).map(pair).collect();
     Machine::each(threads, || {
-        let plain = Finish::default();
+        let plain = Epilogue::default();
         let products = written(expected.len(), |out| matmul(&pairs, plain, out));
         assert_close(&products, &expected);
-        let ending = ENDINGS[(m + k + n) % 3];
-        assert_finishes(ending, &expected, n, |finish, out| matmul(&pairs, finish, out));
+        let after_bias = AFTER_BIAS[(m + k + n) % 3];
+        assert_epilogue(after_bias, &expected, n, |epilogue, out| matmul(&pairs, epilogue, out));
         if let Ok(b) = pack(pairs[0].1) {
-            let packed =
-                |finish: Finish<'_, T>, out: &mut [T]| matmul_packed(pairs[0].0, &b, finish, out);
+            let packed = |epilogue: Epilogue<'_, T>, out: &mut [T]| {
+                matmul_packed(pairs[0].0, &b, epilogue, out)
+            };
             assert!(written(m * n, |out| packed(plain, out)) == products[..m * n]);
-            assert_finishes(ending, &expected[..m * n], n, packed);
+            assert_epilogue(after_bias, &expected[..m * n], n, packed);
         }
     });
 }
@@ -77,7 +78,7 @@ fn seventy_thousand_tiny_products_are_right() {
     let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());
     let pairs: Vec<_> = matrices.map(|matrix| (matrix, matrix)).collect();
     let squares: Vec<_> = values.iter().map(|value| value * value).collect();
-    assert_eq!(written(values.len(), |out| matmul(&pairs, Finish::default(), out)), squares);
+    assert_eq!(written(values.len(), |out| matmul(&pairs, Epilogue::default(), out)), squares);
 }
 
 #[test]
@@ -87,9 +88,11 @@ fn wrong_sizes_are_refused() {
     assert!(Matrix::new(&data, [3, 3], [usize::MAX, usize::MAX]).is_err());
     let a = Matrix::row_major(&data, 2, 3).unwrap();
     let [bias, residual] = [Some(&data[..3]); 2];
-    for finish in [Finish { bias, ..Finish::default() }, Finish { residual, ..Finish::default() }] {
-        assert!(matmul(&[(a, a.transposed())], finish, &mut [0.0; 4]).is_err());
+    for epilogue in
+        [Epilogue { bias, ..Epilogue::default() }, Epilogue { residual, ..Epilogue::default() }]
+    {
+        assert!(matmul(&[(a, a.transposed())], epilogue, &mut [0.0; 4]).is_err());
     }
-    assert!(matmul(&[(a, a)], Finish::default(), &mut [0.0; 6]).is_err());
-    assert!(matmul(&[(a, a.transposed())], Finish::default(), &mut [0.0; 5]).is_err());
+    assert!(matmul(&[(a, a)], Epilogue::default(), &mut [0.0; 6]).is_err());
+    assert!(matmul(&[(a, a.transposed())], Epilogue::default(), &mut [0.0; 5]).is_err());
 }

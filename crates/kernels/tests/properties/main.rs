@@ -20,7 +20,7 @@ use proptest::test_runner::RngSeed;
 
 use overdub_kernels::elementwise::activation::Activation;
 use overdub_kernels::simulation::{Machine, poisoned};
-use overdub_kernels::{Buffer, Finish, Float, Number, Window};
+use overdub_kernels::{Buffer, Epilogue, Float, Number, Window};
 
 fn config(cases: u32) -> ProptestConfig {
     let rng_seed = RngSeed::Fixed(20);
@@ -81,33 +81,33 @@ fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
 }
 
 /// Whether there is a residual, an activation, and that activation written out.
-type Ending = (bool, Option<Activation>, fn(f64) -> f64);
+type AfterBias = (bool, Option<Activation>, fn(f64) -> f64);
 
 /// None, one that stays in registers, and one that doesn't.
-const ENDINGS: [Ending; 3] = [
+const AFTER_BIAS: [AfterBias; 3] = [
     (false, None, |x| x),
     (true, Some(Activation::Clamp([-1.0, 40.0])), |x| x.clamp(-1.0, 40.0)),
     (true, Some(Activation::LeakyRelu(0.5)), |x| if x > 0.0 { x } else { 0.5 * x }),
 ];
 
-/// Checks a kernel with a bias, and then an ending.
+/// Checks a kernel with a bias, and then the rest of an epilogue.
 #[track_caller]
-fn assert_finishes<T: Float>(
-    (has_residual, activation, function): Ending,
+fn assert_epilogue<T: Float>(
+    (has_residual, activation, function): AfterBias,
     sums: &[f64],
     columns: usize,
-    kernel: impl FnOnce(Finish<'_, T>, &mut [T]) -> overdub_kernels::Result<()>,
+    kernel: impl FnOnce(Epilogue<'_, T>, &mut [T]) -> overdub_kernels::Result<()>,
 ) {
     let (bias, residual) = (noise(columns, 4), noise(sums.len(), 5));
-    let (own_bias, own_residual) = (narrow(&bias), narrow(&residual));
-    let finish = Finish {
-        bias: Some(&own_bias),
-        residual: has_residual.then_some(&own_residual),
+    let (narrow_bias, narrow_residual) = (narrow(&bias), narrow(&residual));
+    let epilogue = Epilogue {
+        bias: Some(&narrow_bias),
+        residual: has_residual.then_some(&narrow_residual),
         activation,
     };
     let added = |i: usize| bias[i % columns] + if has_residual { residual[i] } else { 0.0 };
     let expected = sums.iter().enumerate().map(|(i, sum)| function(sum + added(i)));
-    assert_close(&written(sums.len(), |out| kernel(finish, out)), &Vec::from_iter(expected));
+    assert_close(&written(sums.len(), |out| kernel(epilogue, out)), &Vec::from_iter(expected));
 }
 
 /// One axis of a sliding window, with its geometry worked out the slow way.

@@ -21,8 +21,8 @@ fn assert_zeros(values: &[f32]) {
 /// The product with the right operand packed as it goes, and then with it packed beforehand.
 fn products(a: Matrix<'_, f32>, b: Matrix<'_, f32>, len: usize) -> [Vec<f32>; 2] {
     [
-        written(len, |out| matmul(&[(a, b)], Finish::default(), out)),
-        written(len, |out| matmul_packed(a, &pack(b)?, Finish::default(), out)),
+        written(len, |out| matmul(&[(a, b)], Epilogue::default(), out)),
+        written(len, |out| matmul_packed(a, &pack(b)?, Epilogue::default(), out)),
     ]
 }
 
@@ -82,7 +82,7 @@ fn either_operand_of_every_pass_of_convolution_is_flushed() {
             Machine::each(2, || {
                 for filter in &[Filter::new(&weights), Filter::kept(&weights).unwrap()] {
                     assert_zeros(&written(y, |out| {
-                        conv::forward(problem, &input, filter, Finish::default(), out).map(drop)
+                        conv::forward(problem, &input, filter, Epilogue::default(), out).map(drop)
                     }));
                     assert_zeros(&written(x, |out| {
                         conv::input_gradient(problem, &vec![a; y], filter, out).map(drop)
@@ -107,7 +107,7 @@ fn the_sample_finds_one_subnormal_channel_or_image_among_many() {
         let value = |i: usize| if i / step % count == chosen { TINY } else { 0.0 };
         let input = Vec::from_iter((0..images * pixels * channels).map(value));
         assert_zeros(&written(images * pixels, |out| {
-            conv::forward(&problem, &input, &Filter::new(&weights), Finish::default(), out)
+            conv::forward(&problem, &input, &Filter::new(&weights), Epilogue::default(), out)
                 .map(drop)
         }));
     }

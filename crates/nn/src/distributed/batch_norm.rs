@@ -29,20 +29,20 @@ impl Shard {
                 .infer(&[x, weight, bias])
                 .map_err(|error| error.in_op("batch_norm", &[x]))?;
         }
-        let [own_mean, own_variance] =
+        let [local_mean, local_variance] =
             op::apply(&op::BatchMoments, &[&x.stop_gradient()?])?.array()?;
-        let own_count = if self.share > 0.0 { pixels(x) } else { 0.0 };
+        let local_count = if self.share > 0.0 { pixels(x) } else { 0.0 };
         // An empty input has NaN for statistics, which a weight of 0 wouldn't remove.
-        let weighted = |values: &Tensor| match own_count {
+        let weighted = |values: &Tensor| match local_count {
             0.0 => values.full_like(0),
-            _ => values * own_count,
+            _ => values * local_count,
         };
-        let local = [weighted(&own_mean)?, own_mean.full_like(own_count)?];
+        let local = [weighted(&local_mean)?, local_mean.full_like(local_count)?];
         let [total, count] = self.sum("the means of a batch norm", local)?;
         let mean = (total / &count)?;
         // Squares about the common mean lose nothing to cancellation, unlike squares about 0.
-        let offset = (&own_mean - &mean)?;
-        let local = [weighted(&(own_variance + &offset * &offset)?)?];
+        let offset = (&local_mean - &mean)?;
+        let local = [weighted(&(local_variance + &offset * &offset)?)?];
         let [squares] = self.sum("the variances of a batch norm", local)?;
         let variance = (&squares / &count)?;
         let op = SharedNormalize { normalize, shard: self.clone() };

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::time::Instant;
 
 use overdub_core::adapt::{self, Role};
-use overdub_core::context::{Birthplace, marked};
+use overdub_core::context::{TraceOrigin, marked};
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, Result, Tensor, ensure, value_and_grad, vjp, within};
 
@@ -140,7 +140,7 @@ impl<R: Rule + Debug> DataParallel<R> {
         loss: impl FnOnce(&M) -> Result<Tensor>,
     ) -> Result<Tensor> {
         ensure!((0.0..=1.0).contains(&share), Invalid, "the share {share} isn't between 0 and 1");
-        let (start, is_captured) = (Instant::now(), Birthplace::default().is_inside());
+        let (start, is_captured) = (Instant::now(), TraceOrigin::default().is_inside());
         let outbox =
             if is_captured { None } else { Some(self.exchange.outbox(parameters(model)?)) };
         let (value, gradients) = self.differentiate(model, share, outbox.as_ref(), loss)?;

@@ -88,7 +88,10 @@ impl Bilinear {
                 "the inputs need the same leading axes, and then the weight's last two"
             );
             let product = ops::einsum("...i,oij,...j->...o", [a, &self.weight, b])?;
-            self.bias.iter().try_fold(product, |product, bias| product + bias)
+            match &self.bias {
+                Some(bias) => product + bias,
+                None => Ok(product),
+            }
         };
         scoped(self, || function("bilinear", &[a, b, &self.weight], body))
     }

@@ -120,7 +120,10 @@ macro_rules! layers {
                 scoped(self, || {
                     let y = ops::conv_transpose(x, &self.weight, &self.options, self.output_padding.clone())?;
                     let shape = [&y.dims()[1..2], &[1.into(); $axes]].concat();
-                    self.bias.iter().try_fold(y, |y, bias| y + bias.reshape(&shape))
+                    match &self.bias {
+                        Some(bias) => y + bias.reshape(&shape),
+                        None => Ok(y),
+                    }
                 })
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use overdub_core::adapt::Walk;
-use overdub_core::context::Birthplace;
+use overdub_core::context::TraceOrigin;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
 /// Numbers that [`Adapt`] shows as a tensor, so that changing them compiles nothing anew.
@@ -63,7 +63,7 @@ impl<const N: usize> Adapt for OnHost<N> {
 
 /// Where a value that changes at each step was first made. Its clones and copies have the same lineage.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Lineage(Arc<Birthplace>);
+pub(super) struct Lineage(Arc<TraceOrigin>);
 
 impl Lineage {
     /// Refuses to step a value that a captured function closes over, or a clone of one. Every run of the

@@ -163,7 +163,10 @@ fn clip(node: &mut Setup<'_>) -> Kernel {
         }
         let raised =
             x.get(1).map_or_else(|| Ok(x[0].clone()), |low| x[0].maximum(low.reshape([])))?;
-        x.get(2).into_iter().try_fold(raised, |x, high| x.minimum(high.reshape([])))
+        match x.get(2) {
+            Some(high) => raised.minimum(high.reshape([])),
+            None => Ok(raised),
+        }
     })
 }
 

@@ -108,5 +108,9 @@ fn scaled_rows(
         return norm(&weight, bias.as_ref());
     }
     let unit = norm(&x.place(&Tensor::ones(row, input.dtype())?)?.cast(input.dtype())?, None)?;
-    bias.into_iter().try_fold((unit * weight)?, |y, bias| y + bias)?.reshape(input.dims())
+    let mut y = (unit * weight)?;
+    if let Some(bias) = bias {
+        y = (y + bias)?;
+    }
+    y.reshape(input.dims())
 }

@@ -205,9 +205,11 @@ impl Direction {
     }
 
     fn gate(&self, function: usize, x: Result<Tensor>) -> Result<Tensor> {
-        self.functions[function](
-            &self.clip.into_iter().try_fold(x?, |x, bound| x.hard_tanh(-bound, bound))?,
-        )
+        let clipped = match self.clip {
+            Some(bound) => x?.hard_tanh(-bound, bound),
+            None => x,
+        };
+        self.functions[function](&clipped?)
     }
 
     fn step(

@@ -227,7 +227,10 @@ fn conv_transpose(node: &mut Setup<'_>) -> Kernel {
         }
         let y = ops::conv_transpose(&x[0], &x[1], &slides.conv().groups(groups), 0)?;
         let y = ops::pad(&y, zeros, Padding::Constant(0.0))?;
-        x.get(2).into_iter().try_fold(y, |y, bias| &y + along(bias, 1, y.rank()))
+        match x.get(2) {
+            Some(bias) => &y + along(bias, 1, y.rank()),
+            None => Ok(y),
+        }
     })
 }
 

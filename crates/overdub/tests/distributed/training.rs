@@ -90,8 +90,10 @@ fn alone(has_norms: bool) -> Result<(Net, Vec<Tensor>)> {
 /// Only rank 0 starts with the weights of [`alone`].
 fn together(world: &World, has_norms: bool, overlaps: Option<bool>) -> Result<(Net, Vec<Tensor>)> {
     let (mut net, mut losses) = (Net::new(world.rank() as u64, has_norms)?, Vec::new());
-    let optimizer = DataParallel::new(world, &mut net, sgd())?;
-    let mut optimizer = overlaps.into_iter().fold(optimizer, DataParallel::overlap);
+    let mut optimizer = DataParallel::new(world, &mut net, sgd())?;
+    if let Some(overlaps) = overlaps {
+        optimizer = optimizer.overlap(overlaps);
+    }
     for part in loader()?.shard(world)?.batches(0..STEPS) {
         let ((x, labels), share) = part?;
         losses.push(optimizer.step(&mut net, share, |net| net.loss(&x, &labels))?);

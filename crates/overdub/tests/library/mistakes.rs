@@ -217,8 +217,8 @@ fn what_contributes_nothing_contributes_no_nan() -> Result<()> {
             assert_near(&gradient(&x)?, &expected, 1e-3);
             assert_near(&overdub::compile(gradient).call(&x)?, &expected, 1e-3);
         }
-        let bends = hessian(&x, |x| x.gt(2)?.select(&x.log()?, x * x)?.sum_all())?;
-        assert_near(&bends.sum(0)?, &[2.0, 2.0, -1.0 / 9.0], 1e-5);
+        let curvature = hessian(&x, |x| x.gt(2)?.select(&x.log()?, x * x)?.sum_all())?;
+        assert_near(&curvature.sum(0)?, &[2.0, 2.0, -1.0 / 9.0], 1e-5);
         let (_, along) = jvp(&x, &vector(&[0.0, 0.0, 3.0]).to(&device)?, Tensor::log)?;
         assert_near(&along, &[0.0, 0.0, 1.0], 1e-6);
 

@@ -135,7 +135,7 @@ impl<const N: usize> Formulas for Fourier<N> {
         Self::stage::<T, S, 2, true>(&mut x);
         unrolled!(index < N, {
             if line.wants(index) {
-                line.finish(index, x[Self::SCRAMBLED[index]]);
+                line.store_result(index, x[Self::SCRAMBLED[index]]);
             }
         });
     }

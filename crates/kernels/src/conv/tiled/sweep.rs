@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::Float;
-use crate::finish::clamp;
+use crate::epilogue::clamp;
 use crate::gemm::Output;
 use crate::simd::{Simd, Vector, for_lanes, prefetch};
 
@@ -49,7 +49,7 @@ pub(super) struct Sweep<'a, T> {
 }
 
 impl<T: Float> Sweep<'_, T> {
-    /// Returns whether everything that went through [`Line::finish`] was finite.
+    /// Returns whether everything that went through [`Line::store_result`] was finite.
     #[inline(always)]
     pub(super) fn run<S: Simd<T>, F: Formulas>(&mut self, simd: S, map: Map) -> bool {
         macro_rules! each_line {
@@ -84,7 +84,7 @@ impl<T: Float> Sweep<'_, T> {
             |count: usize, [element, line]: [usize; 2]| (count - 1) * element + (lines - 1) * line;
         assert!(present.is_empty() || last(present.len(), from_steps) + channels <= from.len());
         assert!(present.end < 64 && last(wanted, to_steps) < self.to.rows());
-        let ((to, pitch), finish) = (self.to.as_raw(), self.to.finish().unwrap_or_default());
+        let ((to, pitch), epilogue) = (self.to.as_raw(), self.to.epilogue().unwrap_or_default());
         let from = from.as_ptr().wrapping_sub(present.start * from_steps[0]);
 
         let mut line = Line {
@@ -98,7 +98,7 @@ impl<T: Float> Sweep<'_, T> {
             lanes: 0,
             bias: simd.zero(),
             residual: None,
-            bounds: finish.bounds(),
+            bounds: epilogue.bounds(),
             poison: simd.zero(),
             borrow: PhantomData,
         };
@@ -107,9 +107,9 @@ impl<T: Float> Sweep<'_, T> {
                 line.from = from.wrapping_add(index * from_steps[1] + lanes().start);
                 let first = index * to_steps[1] * pitch + lanes().start;
                 line.to = to.wrapping_add(first);
-                line.residual = finish.residual.map(|all| all.get(first..).unwrap_or_default());
+                line.residual = epilogue.residual.map(|all| all.get(first..).unwrap_or_default());
                 line.lanes = lanes().end - lanes().start;
-                if let Some(bias) = finish.bias {
+                if let Some(bias) = epilogue.bias {
                     line.bias = simd.load_some(&bias[lanes()]);
                 }
                 formula(&mut line);
@@ -173,9 +173,9 @@ impl<T: Float, S: Simd<T>> Line<'_, T, S> {
         self.simd.store_some(vector, unsafe { std::slice::from_raw_parts_mut(start, self.lanes) });
     }
 
-    /// Stores a result of the convolution, as the output wants it finished.
+    /// Stores a result of the convolution, after the output's epilogue.
     #[inline(always)]
-    pub(super) fn finish(&mut self, index: usize, vector: S::Vector) {
+    pub(super) fn store_result(&mut self, index: usize, vector: S::Vector) {
         self.poison += vector * T::ZERO;
         let mut sum = vector + self.bias;
         if let Some(residual) = self.residual {

@@ -77,7 +77,7 @@ impl<T: Float> Transformer<T> {
     ) -> Result<bool> {
         let finite = with_simd!(simd => self.apply_with(simd, axes, from, &mut to))?;
         let Target { size, row_step, .. } = to;
-        to.output.bend((0..size[0]).flat_map(|i| i * row_step..i * row_step + size[1]));
+        to.output.activate((0..size[0]).flat_map(|i| i * row_step..i * row_step + size[1]));
         Ok(finite)
     }
 

@@ -129,7 +129,7 @@ impl<const N: usize> Formulas for Winograd<N> {
                     let power = |pair: usize| Self::POINTS[pair].powi($k);
                     let value = combine::<T, S>(Self::PAIRS, power, |pair| terms[pair]);
                     let end = if $k == 0 { Some(x[0]) } else { (Self::HAS_INFINITY && $k + 1 == len).then_some(x[N - 1]) };
-                    line.finish($k, if let Some(end) = end { value + end } else { value });
+                    line.store_result($k, if let Some(end) = end { value + end } else { value });
                 }
             )*};
         }

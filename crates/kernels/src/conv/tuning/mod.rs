@@ -11,7 +11,7 @@ pub use winners::{Timings, Winners};
 
 use super::{Algorithm, Filter, Pass, Problem, forward, input_gradient, weight_gradient};
 use crate::number::precompiled;
-use crate::{Buffer, Finish, Float, Result, random};
+use crate::{Buffer, Epilogue, Float, Result, random};
 
 /// Each candidate is timed for at least this many rounds, and the rounds take at least this long.
 const ROUNDS: usize = 7;
@@ -47,7 +47,7 @@ precompiled!(
         while round < ROUNDS || start.elapsed() < DURATION {
             for (_, problem, filter, times) in &mut candidates {
                 let mut run = || match pass {
-                    Pass::Forward => forward(problem, &x, filter, Finish::default(), &mut result),
+                    Pass::Forward => forward(problem, &x, filter, Epilogue::default(), &mut result),
                     Pass::InputGradient => input_gradient(problem, &y, filter, &mut result),
                     Pass::WeightGradient => weight_gradient(problem, &x, &y, &mut result),
                 };

@@ -9,35 +9,35 @@ use smallvec::SmallVec;
 use super::region::{self, Label, marked, marker};
 use super::stack::{Line, attributed_to};
 
-/// The marker of one call of [`rehearse`].
+/// The marker of one call of [`trace`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Rehearsal(u64);
+struct Trace(u64);
 
-/// A field for a value that changes as it is used. It knows the rehearsal that the value was made
+/// A field for a value that changes as it is used. It knows the trace that the value was made
 /// or cloned in, if any.
 #[derive(Debug)]
 #[doc(hidden)]
-pub struct Birthplace(Option<Rehearsal>);
+pub struct TraceOrigin(Option<Trace>);
 
-impl Birthplace {
-    /// Whether a rehearsal is going on that the value was made in. Each repeat then has a new one.
+impl TraceOrigin {
+    /// Whether a trace is going on that the value was made in. Each repeat then has a new one.
     pub fn is_inside(&self) -> bool {
         self.0.is_some() && self.0 == marker()
     }
 
-    /// Whether a rehearsal is going on that the value is older than. Only effects may then change it.
+    /// Whether a trace is going on that the value is older than. Only effects may then change it.
     pub fn is_outside(&self) -> bool {
         marker().is_some_and(|current| self.0 != Some(current))
     }
 }
 
-impl Default for Birthplace {
+impl Default for TraceOrigin {
     fn default() -> Self {
         Self(marker())
     }
 }
 
-impl Clone for Birthplace {
+impl Clone for TraceOrigin {
     fn clone(&self) -> Self {
         Self::default()
     }
@@ -49,20 +49,20 @@ impl Clone for Birthplace {
 /// [`Generator`](crate::random::Generator) that `body` makes, so using those is no effect in here.
 /// Copying other state is one.
 #[doc(hidden)]
-pub fn rehearse<R>(body: impl FnOnce() -> R) -> R {
+pub fn trace<R>(body: impl FnOnce() -> R) -> R {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    marked(Rehearsal(NEXT.fetch_add(1, Ordering::Relaxed)), body)
+    marked(Trace(NEXT.fetch_add(1, Ordering::Relaxed)), body)
 }
 
 /// Whether this is inside a function that is being captured.
 #[doc(hidden)]
 pub fn is_tracing() -> bool {
-    marker::<Rehearsal>().is_some()
+    marker::<Trace>().is_some()
 }
 
 /// The innermost marker of type `M`, unless it was set outside the function that is being captured.
 pub(crate) fn marker_in_trace<M: Clone + 'static>() -> Option<M> {
-    region::marker_inside::<M, Rehearsal>()
+    region::marker_inside::<M, Trace>()
 }
 
 /// Where an op stands in a function that is being captured: its line, and the regions and markers around it.
@@ -84,7 +84,7 @@ impl fmt::Debug for Site {
 
 impl Site {
     pub(super) fn new(line: Line) -> Self {
-        Self { line, labels: region::labels_inside::<Rehearsal>() }
+        Self { line, labels: region::labels_inside::<Trace>() }
     }
 
     /// The line of the program.

@@ -7,7 +7,7 @@ use crate::{Float, Result};
 
 /// Makes each result `activation(sum + bias + residual)`. The default leaves the sums as they are.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Finish<'a, T> {
+pub struct Epilogue<'a, T> {
     /// One value for each column or channel.
     pub bias: Option<&'a [T]>,
     /// One value for each result, laid out as the output is.
@@ -16,13 +16,13 @@ pub struct Finish<'a, T> {
     pub activation: Option<Activation>,
 }
 
-impl<T: Float> Finish<'_, T> {
+impl<T: Float> Epilogue<'_, T> {
     pub(crate) fn check(&self, columns: usize, results: usize) -> Result<()> {
         self.bias.map_or(Ok(()), |bias| check_len("the bias", bias.len(), &[columns]))?;
         self.residual.map_or(Ok(()), |all| check_len("the residual", all.len(), &[results]))
     }
 
-    pub(crate) fn is_nothing(&self) -> bool {
+    pub(crate) fn is_identity(&self) -> bool {
         self.bias.is_none() && self.residual.is_none() && self.activation.is_none()
     }
 
@@ -43,7 +43,7 @@ impl<T: Float> Finish<'_, T> {
 
     /// Any other activation. It is applied to results that have just been stored.
     #[inline(always)]
-    pub(crate) fn curve(&self) -> Option<Activation> {
+    pub(crate) fn late_activation(&self) -> Option<Activation> {
         self.activation.filter(|activation| !matches!(activation, Activation::Clamp(_)))
     }
 }
