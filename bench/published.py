@@ -40,18 +40,14 @@ def piper() -> tuple[Path, Inputs]:
 
 
 def kokoro() -> tuple[Path, Inputs]:
-    """The published file has no random node."""
-    path = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
-    tokens = torch.nn.functional.pad(torch.randint(43, 69, (1, 30)), (1, 1))
-    return path, {"input_ids": tokens, "style": 0.1 * torch.randn(1, 256), "speed": torch.ones(1)}
-
-
-def kokoro_with_phases() -> tuple[Path, Inputs]:
     """Kokoro takes the phase of each bin of a spectrum, of which many hold only rounding error.
 
-    So those phases are as good as random, and this file has them as an input.
+    Those phases are as good as random: with them, ONNX Runtime's own levels of optimisation differ
+    by 0.3. So they are made an input. The file has no other random node.
     """
-    source, inputs = kokoro()
+    source = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    tokens = torch.nn.functional.pad(torch.randint(43, 69, (1, 30)), (1, 1))
+    inputs = {"input_ids": tokens, "style": 0.1 * torch.randn(1, 256), "speed": torch.ones(1)}
 
     def write(path: Path) -> None:
         model = onnx.load(source)
@@ -62,7 +58,7 @@ def kokoro_with_phases() -> tuple[Path, Inputs]:
         onnx.save(model, path)
 
     arrays = {name: x.numpy() for name, x in inputs.items()}
-    samples = onnx_runtime(str(source), arrays, 1)()["waveform"].shape[1]
+    samples = onnx_runtime(source, arrays, 1)()["waveform"].shape[1]
     phases = torch.pi * (2 * torch.rand(1, 11, samples // 5 + 1) - 1)
     return kept("kokoro-with-phases", write), inputs | {"phases": phases}
 
@@ -161,7 +157,6 @@ def smol(new: int, past: int) -> tuple[Path, Inputs]:
 MODELS: dict[str, Callable[[], tuple[Path, Inputs]]] = {
     "Piper, 64 phonemes": piper,
     "Kokoro, 32 tokens": kokoro,
-    "Kokoro, with its phases as an input": kokoro_with_phases,
     "SSDlite, 320×320": lambda: detector(
         "ssdlite320_mobilenet_v3_large", 320, ["boxes", "scores", "labels"]
     ),

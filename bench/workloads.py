@@ -116,8 +116,7 @@ def published_rows() -> list[Row]:
     from published import MODELS
 
     # Speech sums a frequency into phases of thousands of radians, which magnifies any rounding.
-    # On Kokoro as published, ONNX Runtime's own levels of optimisation differ by 0.3.
-    speech = {"Piper": 1e-3, "Kokoro, 32": 1.0, "Kokoro, with": 1e-2}
+    speech = {"Piper": 1e-3, "Kokoro": 1e-2}
 
     def tolerance(name: str) -> float:
         return next((limit for start, limit in speech.items() if name.startswith(start)), 1e-4)
