@@ -18,13 +18,14 @@ mod sealed {
     use super::{Dims, Result};
 
     pub trait Position: Copy {
-        /// The axis, counted from the start, of a tensor with `rank` of them.
+        /// Returns the axis, counted from the start, for a tensor with `rank` axes.
         fn resolve(self, rank: usize) -> Result<usize>;
     }
 
     pub trait Positions {
         const KEEP: bool = false;
-        /// The axes in the order given. None may repeat.
+        /// Returns the axes, counted from the start, in the order given. A repeated axis is an
+        /// error.
         fn resolve_all(&self, rank: usize) -> Result<Dims>;
     }
 }

@@ -29,7 +29,7 @@ pub enum DType {
 }
 
 impl DType {
-    /// The bytes of one element.
+    /// Returns the size of one element in bytes.
     pub fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 => 8,
@@ -59,7 +59,7 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16)
     }
 
-    /// The type that ops compute in: `f32` for one of 16 bits, and otherwise this one.
+    /// Returns the type that ops compute in: `f32` for a 16-bit float, and otherwise this type.
     #[must_use]
     pub fn promoted(self) -> Self {
         if self.is_half() { Self::F32 } else { self }
@@ -82,7 +82,7 @@ pub enum Scalar {
     Int(i64),
 }
 
-/// A float counts by its bits, so 0 and -0 differ.
+/// A float is hashed by its bits, so 0 and -0 differ.
 impl Hash for Scalar {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match *self {
@@ -133,7 +133,7 @@ impl Scalar {
 
 /// A Rust type that tensors hold: `f32`, `f64`, `i64`, `i32`, `i8`, `u8` or `bool`.
 pub trait Element: sealed::Stored + Into<Scalar> {
-    /// The same type, as a value.
+    /// The `DType` that corresponds to this Rust type.
     const DTYPE: DType;
 }
 

@@ -54,7 +54,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    /// The op and its inputs, or the file.
+    /// What the error is about: the op and its inputs, or the file.
     subject: Option<String>,
     region: String,
     location: Option<&'static Location<'static>>,
@@ -84,7 +84,8 @@ impl Error {
         self.0.location
     }
 
-    /// The same error without its line, for people who didn't write the program.
+    /// Returns the error without its source line, for messages to people who didn't write the
+    /// program.
     #[must_use]
     pub fn without_location(mut self) -> Self {
         self.0.location = None;
@@ -99,7 +100,7 @@ impl Error {
         self.in_op_at(name, inputs, context::caller())
     }
 
-    /// [`in_op`](Self::in_op), unless it names an op already.
+    /// Calls [`in_op`](Self::in_op), unless the error already names an op or another subject.
     pub(crate) fn or_in_op(self, name: &str) -> Self {
         if self.0.subject.is_some() { self } else { self.in_op(name, &[]) }
     }
@@ -120,7 +121,8 @@ impl Error {
         self
     }
 
-    /// A composite overwrites what its parts wrote, so the error names what the program called.
+    /// Names the op, its inputs and its line. A composite op overwrites the name that one of its
+    /// parts set, so the error names the op that the program called.
     #[cold]
     pub(crate) fn in_op_at(
         mut self,
@@ -152,7 +154,7 @@ impl Display for Error {
     }
 }
 
-/// The same line as `Display`, because this is what `unwrap` and `main` print.
+/// Prints the kind and then the same line as `Display`, because `unwrap` and `main` use `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.0.kind)

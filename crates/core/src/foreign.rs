@@ -6,8 +6,8 @@ use crate::error::{InOp, ensure};
 use crate::layout::{self, Layout};
 use crate::{DType, Device, Element, Result, Tensor, cpu};
 
-/// Fewer bytes than this are copied. That is as quick as keeping their owner, and gives them the
-/// alignment that kernels are fastest on while their data is in the first-level cache.
+/// Buffers smaller than this are copied. Copying them is as quick as keeping their owner, and gives
+/// them the alignment that kernels are fastest on while their data is in the L1 cache.
 const MIN_BORROWED_BYTES: usize = 16 << 10;
 
 impl Tensor {
@@ -39,9 +39,9 @@ impl Tensor {
         borrow(Box::new(owner), false, dtype, shape.as_ref()).in_op("tensor", &[])
     }
 
-    /// [`from_owner`](Self::from_owner), for bytes that their owner may change, such as a camera's frame.
-    /// Each op reads them as they are then. They are never copied, so they must be aligned, and nothing that
-    /// is made from them is cached.
+    /// Like [`from_owner`](Self::from_owner), but for bytes that their owner may change, such as a
+    /// camera's frame. Each op reads the bytes as they are when it runs. They are never copied, so
+    /// they must be aligned, and nothing that is computed from them is cached.
     ///
     /// They must not change while an op runs, nor between a forward pass and its backward pass.
     #[track_caller]
@@ -92,7 +92,7 @@ impl Tensor {
     }
 }
 
-/// A tensor that keeps a vector, unless that is short.
+/// Makes a tensor that takes ownership of `values`. A short vector is copied instead.
 #[track_caller]
 pub(crate) fn adopt<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Tensor> {
     struct Elements<T>(Vec<T>);
@@ -124,7 +124,7 @@ fn is_aligned(bytes: &[u8], dtype: DType) -> bool {
     bytes.as_ptr().addr().is_multiple_of(dtype.size())
 }
 
-/// Checks that these are the bytes of such a tensor.
+/// Checks that `bytes` has the right length for this type and shape, and that each bool is 0 or 1.
 fn check(bytes: &[u8], dtype: DType, shape: &[usize]) -> Result<()> {
     let (needed, given) = (layout::count(shape)?, bytes.len() as f64 / dtype.size() as f64);
     let fits = bytes.len() == needed * dtype.size();

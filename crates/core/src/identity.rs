@@ -3,7 +3,7 @@
 use std::any::{Any, TypeId};
 use std::hash::{Hash, Hasher};
 
-/// All that some values have fed to a hasher. Unlike a hash, it can't collide.
+/// A hasher that records every byte fed to it. Unlike hashes, two transcripts can't collide.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Transcript(Vec<u8>);
 
@@ -17,12 +17,14 @@ impl Hasher for Transcript {
     }
 }
 
-/// What [`Op::signature`](crate::op::Op::signature) gives: a key that is equal only for ops that do the same.
+/// The key that [`Op::signature`](crate::op::Op::signature) returns. Two keys are equal only if
+/// their ops compute the same thing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Signature(TypeId, Transcript);
 
 impl Signature {
-    /// That of a value's type and of all that its `Hash` reads. A derived `Hash` reads every field.
+    /// Makes a signature from the value's type and from everything that its `Hash` reads. A derived
+    /// `Hash` reads every field.
     pub fn of<T: Any + Hash>(value: &T) -> Self {
         let mut transcript = Transcript::default();
         value.hash(&mut transcript);
@@ -30,7 +32,7 @@ impl Signature {
     }
 }
 
-/// The method `signature`, for an op whose `Hash` reads all of its settings.
+/// Implements the method `signature` for an op whose `Hash` reads all of its settings.
 macro_rules! identified_by_value {
     () => {
         fn signature(&self) -> Option<$crate::op::Signature> {
@@ -40,7 +42,7 @@ macro_rules! identified_by_value {
 }
 pub(crate) use identified_by_value;
 
-/// Floats, which are told apart by their bits, since 0 and -0 may give different results.
+/// Hashes floats by their bits, since 0 and -0 may give different results.
 pub(crate) trait Floats {
     fn hash_bits(&self, state: &mut impl Hasher);
 }

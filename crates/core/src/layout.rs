@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Result};
 /// One number for each axis. Up to five need no allocation.
 pub(crate) type Dims = SmallVec<[usize; 5]>;
 
-/// A copy of `sizes`. A call to `memcpy` for so few would take a tenth of a small op's time.
+/// Copies `sizes`. Calling `memcpy` for so few numbers would take a tenth of a small op's time.
 #[inline(always)]
 pub(crate) fn dims(sizes: &[usize]) -> Dims {
     match sizes.len() {
@@ -20,7 +20,8 @@ pub(crate) fn dims(sizes: &[usize]) -> Dims {
     }
 }
 
-/// The number of elements. Once a shape has passed, no product of its sizes overflows, even in bytes.
+/// Returns the number of elements, or an error if the shape is too large. If this succeeds, no
+/// product of the shape's sizes overflows, even when it is counted in bytes.
 #[inline]
 pub(crate) fn count(shape: &[usize]) -> Result<usize> {
     let bound = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
@@ -42,14 +43,14 @@ fn too_large(shape: &[usize]) -> Error {
     Error::new(ErrorKind::Invalid, message)
 }
 
-/// `shape` with another size along one axis.
+/// Returns a copy of `shape` with `size` along `axis`.
 pub(crate) fn resized(shape: &[usize], axis: usize, size: usize) -> Dims {
     let mut shape = dims(shape);
     shape[axis] = size;
     shape
 }
 
-/// The elements before, along and after an axis.
+/// Returns the product of the sizes before `axis`, its own size, and the product of those after it.
 pub(crate) fn around(shape: &[usize], axis: usize) -> [usize; 3] {
     [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
 }
@@ -68,7 +69,7 @@ impl Layout {
         Self::dense(shape, 0..shape.len())
     }
 
-    /// No gaps, with the axes stored in `order`, outermost first.
+    /// Returns a layout without gaps, whose axes are stored in `order`, outermost first.
     #[inline]
     pub(crate) fn dense(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Self {
         let (mut strides, mut stride) = (dims(shape), 1);
@@ -105,7 +106,8 @@ impl Layout {
         self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0)
     }
 
-    /// The axes as they are stored, outermost first. It is row-major if the view repeats elements.
+    /// Returns the axes in storage order, outermost first. If the view repeats elements, it returns
+    /// row-major order.
     pub(crate) fn order(&self) -> Dims {
         let mut order: Dims = (0..self.shape.len()).collect();
         if !self.repeats() && !self.is_row_major() {
@@ -114,7 +116,8 @@ impl Layout {
         order
     }
 
-    /// The part of the storage from the first element to the last, saturating.
+    /// Returns the range of storage from the view's first element to its last. The arithmetic
+    /// saturates instead of overflowing.
     pub(crate) fn span(&self) -> Range<usize> {
         if self.len() == 0 {
             return 0..0;
@@ -124,7 +127,7 @@ impl Layout {
         self.offset..reach.fold(self.offset, usize::saturating_add).saturating_add(1)
     }
 
-    /// The stride along an axis of a shape that this one broadcasts to.
+    /// Returns the stride along `axis` when this layout is broadcast to a shape with `rank` axes.
     #[inline]
     pub(crate) fn broadcast_stride(&self, rank: usize, axis: usize) -> usize {
         let source_axis = (axis + self.shape.len()).checked_sub(rank);
@@ -133,7 +136,8 @@ impl Layout {
             .map_or(0, |source_axis| self.strides[source_axis])
     }
 
-    /// The same elements in row-major order under another shape, if strides can express that.
+    /// Returns a layout of the same elements, in row-major order, under another shape. Returns
+    /// `None` if strides can't express that.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         let mut layout = Self { offset: self.offset, ..Self::row_major(shape) };
         if self.len() == 0 {
@@ -141,7 +145,8 @@ impl Layout {
         }
         let old = self.shape.iter().copied().zip(self.strides.iter().copied());
         let mut old = old.rev().filter(|&(size, _)| size != 1);
-        // The run of evenly spaced elements that new axes are being cut from, innermost first.
+        // The new axes are cut, innermost first, from a run of evenly spaced elements. `left` is
+        // the run's remaining length, and `stride` is its spacing.
         let (mut left, mut stride) = (1, 1);
         for (&size, new_stride) in shape.iter().zip(&mut layout.strides).rev() {
             while left % size != 0 {

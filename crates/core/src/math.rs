@@ -1,4 +1,5 @@
-//! What [`math!`](crate::math!) expands to. Rust lets no crate give `Result` an operator with a number.
+//! The types that [`math!`](crate::math!) expands to. They are needed because Rust lets no crate
+//! implement an operator between `Result` and a number.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
@@ -42,9 +43,9 @@ pub enum Term {
     Tensor(Result<Tensor>),
 }
 
-/// What can be an operand.
+/// A value that can be an operand in `math!`.
 pub trait IntoTerm {
-    /// As one.
+    /// Converts the operand to a term.
     fn into_term(self) -> Term;
 }
 
@@ -80,7 +81,7 @@ impl<T: Element> IntoTerm for T {
 }
 
 impl Term {
-    /// The formula's result.
+    /// Returns the formula's result. It is an error if the formula contains no tensor.
     #[track_caller]
     pub fn finish(self) -> Result<Tensor> {
         let Self::Tensor(result) = self else {
@@ -91,7 +92,7 @@ impl Term {
         result
     }
 
-    /// As a tensor with the type and the device of `like`.
+    /// Converts the term to a tensor. A number or a size takes the type and the device of `like`.
     #[track_caller]
     fn beside(self, like: &Tensor) -> Result<Tensor> {
         match self {

@@ -7,7 +7,7 @@ use overdub_kernels::half::widen;
 use crate::cpu::half_format;
 use crate::{DType, Result, Scalar, Tensor};
 
-/// A tensor with more elements than this shows only the ends of each axis.
+/// A tensor with more elements than this prints only the ends of each axis.
 const MAX_WHOLE: usize = 1000;
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 100;
@@ -87,7 +87,8 @@ impl Tensor {
     }
 }
 
-/// All in one notation, which is scientific if the other would be long or lose a value.
+/// Formats all values in one notation. It is scientific if fixed-point notation would be long, or
+/// would lose a small value.
 fn texts(values: &[Scalar], dtype: DType, decimals: usize) -> Vec<String> {
     let plain = 0.1f64.powi(decimals as i32)..1e8;
     let is_scientific = values.iter().any(|value| {

@@ -35,19 +35,21 @@ pub struct Tensor {
     pub(crate) attachments: Attachments,
 }
 
-/// A layout, with what every op asks of it worked out once. A result shares its input's if it can.
+/// A layout, with the properties that every op needs computed in advance. A result shares its
+/// input's `View` where it can.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
     pub(crate) layout: Layout,
     len: usize,
     /// Whether the elements are the first of their storage, in row-major order.
     pub(crate) is_slice: bool,
-    /// The sizes of a placeholder, if any is a formula. The layout then has their hints.
+    /// The symbolic sizes of a placeholder, if any of its sizes is a formula. The layout then holds
+    /// their hints, which are their values in the call being captured.
     formulas: Option<Box<[Size]>>,
 }
 
 impl View {
-    /// That of a placeholder.
+    /// Returns the row-major view of a placeholder with these sizes.
     pub(crate) fn row_major(sizes: &[Size]) -> Self {
         let formulas = sizes.iter().any(|size| size.is_symbolic()).then(|| sizes.into());
         let shape = size::hints(sizes);
@@ -135,7 +137,8 @@ impl Tensor {
         self.layout().shape.len()
     }
 
-    /// The number of elements, over all axes. It is a plain number, as those of [`shape`](Self::shape) are.
+    /// Returns the number of elements, over all axes. Like [`shape`](Self::shape), it gives a plain
+    /// number, so a compiled function that reads it is compiled again when it changes.
     #[inline]
     #[track_caller]
     pub fn len(&self) -> usize {
@@ -160,7 +163,7 @@ impl Tensor {
         self.storage().dtype()
     }
 
-    /// Where the elements are.
+    /// Returns the device that holds the elements.
     #[inline]
     pub fn device(&self) -> &Device {
         self.storage().device()
@@ -172,13 +175,15 @@ impl Tensor {
         &self.storage
     }
 
-    /// For back ends: their data in this tensor's storage, if it is a `D` and nothing else shares it.
+    /// For back ends: returns the back end's data in this tensor's storage, if that data is a `D`
+    /// and nothing else shares the storage.
     pub fn data_mut<D: std::any::Any>(&mut self) -> Option<&mut D> {
         self.storage.data_mut()
     }
 
-    /// For back ends: the elements of storage between neighbours along each axis. Which strides an
-    /// op's result has is the back end's choice, and may change between releases.
+    /// For back ends: returns the distance in storage, in elements, between neighbours along each
+    /// axis. Which strides an op's result has is the back end's choice, and may change between
+    /// releases.
     pub fn strides(&self) -> &[usize] {
         &self.layout().strides
     }
@@ -188,20 +193,21 @@ impl Tensor {
         self.layout().offset
     }
 
-    /// A key for caches, which is equal for the same view of the same storage. A tensor that carries
-    /// a context's data, or whose owner may change it, has none, because caches must skip it.
+    /// Returns a key for caches, which is equal for the same view of the same storage. It returns
+    /// `None` if the tensor carries a context's data, or if its owner may change it, because caches
+    /// must skip such a tensor.
     pub fn identity(&self) -> Option<Identity> {
         (self.attachments.is_empty() && !cpu::may_change(&self.storage))
             .then(|| Identity(self.storage.clone(), self.layout().clone()))
     }
 
-    /// A count of this tensor's clones that doesn't keep it alive.
+    /// Returns a counter of this tensor's clones, which doesn't keep the tensor alive.
     #[doc(hidden)]
     pub fn handles(&self) -> Handles {
         Handles(Arc::downgrade(&self.view))
     }
 
-    /// The same elements, under a handle that isn't among this one's [`handles`](Self::handles).
+    /// Returns a clone that isn't counted among this tensor's [`handles`](Self::handles).
     #[doc(hidden)]
     #[must_use]
     pub fn uncounted(&self) -> Self {
@@ -230,7 +236,7 @@ impl Tensor {
         found.len() == shape.len() && found.iter().zip(shape).all(|(a, b)| a == b)
     }
 
-    /// The same view of another storage.
+    /// Returns a tensor with this layout over another storage.
     #[inline]
     pub(crate) fn with_storage(&self, storage: Storage) -> Self {
         Self::with_view(storage, Arc::clone(&self.view))
@@ -241,7 +247,7 @@ impl Tensor {
         &self.view.layout
     }
 
-    /// Another handle on the same view.
+    /// Returns a handle on the same view and storage that carries `attachments` instead.
     pub(crate) fn with_attachments(&self, attachments: Attachments) -> Self {
         Self { attachments, ..self.with_storage(self.storage.clone()) }
     }
@@ -290,7 +296,8 @@ impl fmt::Debug for Tensor {
 pub struct Handles(Weak<View>);
 
 impl Handles {
-    /// How many there are now. A result that shares the tensor's layout counts as one.
+    /// Returns the current number of handles. An op's result that shares the tensor's layout counts
+    /// as a handle too.
     pub fn count(&self) -> usize {
         self.0.strong_count()
     }

@@ -36,8 +36,8 @@ struct Observer {
     outer: Option<Box<Observer>>,
 }
 
-/// Runs `body` with `algorithm` for every convolution that it accepts, and for their gradients.
-/// The others are chosen for as usual, which [`observe`] shows.
+/// Runs `body`, using `algorithm` for every convolution that the algorithm supports, and for their
+/// gradients. Other convolutions get the usual choice, which [`observe`] shows.
 pub fn force<R>(algorithm: Algorithm, body: impl FnOnce() -> R) -> R {
     marked(Forced(algorithm), body)
 }
@@ -81,7 +81,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// The algorithm that gave its result.
+    /// Returns the algorithm that computed this pass.
     pub fn algorithm(&self) -> Algorithm {
         self.algorithm
     }
@@ -93,8 +93,9 @@ impl fmt::Display for Run {
     }
 }
 
-/// Runs `body` once, and times the algorithms on each different pass that it ran. `report` is
-/// called as each is done. Weights count as changing if `body` takes any weight gradient.
+/// Runs `body` once, and times the algorithms on each distinct convolution pass that it ran.
+/// `report` is called as each pass has been timed. The weights are treated as changing from call to
+/// call if `body` computes any weight gradient.
 pub fn measure<R>(
     body: impl FnOnce() -> Result<R>,
     mut report: impl FnMut(&Timings),
@@ -118,10 +119,11 @@ pub fn measure<R>(
     Ok(measured)
 }
 
-/// [`measure`]s `body`, and has this process and later ones use the winners. It returns their file.
+/// [`measure`]s `body`, and makes this process and later ones use the fastest algorithms. Returns
+/// the path of the file that records them.
 ///
-/// That is in `OVERDUB_CACHE_DIR`, or else under `overdub` in the user's cache folder. It holds for
-/// this release, CPU model and thread count, and is ignored if it is damaged.
+/// The file is in `OVERDUB_CACHE_DIR`, or else under `overdub` in the user's cache folder. It is
+/// valid for this release, CPU model and thread count, and is ignored if it is damaged.
 pub fn tune<R>(body: impl FnOnce() -> Result<R>, report: impl FnMut(&Timings)) -> Result<PathBuf> {
     tuning::cpu_winners().tune(|| measure(body, report))
 }

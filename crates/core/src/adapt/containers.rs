@@ -9,7 +9,8 @@ use super::Walk;
 use crate::ops::{Attend, Conv, Padding, PerAxis, Pool, Resize};
 use crate::{Adapt, DType, Device, Result};
 
-/// Each type is followed by what it tells the walk.
+/// Implements `Adapt` for plain data. Each list of types is followed by the code that records such
+/// a value in the walk's outline.
 macro_rules! plain {
     ($([$($type:ty),*] |$value:ident, $walk:ident| $tell:expr;)*) => {$($(
         impl Adapt for $type {

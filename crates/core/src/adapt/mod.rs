@@ -75,13 +75,13 @@ pub trait Adapt: Sized {
         Walk::new(&mut adaptor).inner(self)
     }
 
-    /// A clone that shares no [`Tied`] parameter with the original, though its own places stay tied. It
-    /// copies no elements.
+    /// Returns a clone that shares no [`Tied`] parameter with the original. Parameters that are
+    /// tied within the model stay tied within the clone. No elements are copied.
     fn deep_clone(&self) -> Result<Self> {
         self.adapt(walk::unchanged)
     }
 
-    /// Every tensor, by its field path. A [`Tied`] one stands under the first of its paths.
+    /// Returns every tensor, by its field path. A [`Tied`] tensor is listed under its first path.
     #[track_caller]
     fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
         let (mut tensors, line) = (BTreeMap::new(), caller());
@@ -96,8 +96,8 @@ pub trait Adapt: Sized {
         Ok(tensors)
     }
 
-    /// Those of its [`tensors`](Self::tensors) that are trained. Saving these alone saves only the adapters of a model
-    /// that is otherwise [`Frozen`].
+    /// Returns only the [`tensors`](Self::tensors) that are trained. For a model that is [`Frozen`]
+    /// except for its adapters, saving these saves only the adapters.
     fn parameters(&self) -> Result<BTreeMap<String, Tensor>> {
         let mut tensors = self.tensors()?;
         self.adapt(|leaf| {
@@ -109,7 +109,7 @@ pub trait Adapt: Sized {
         Ok(tensors)
     }
 
-    /// Its structure and sizes, which print as a tree.
+    /// Returns a summary of the value's structure and sizes, which prints as a tree.
     fn summary(&self) -> Result<Summary> {
         let mut adaptor = walk::unchanged;
         let mut walk = Walk::new(&mut adaptor);
@@ -153,7 +153,7 @@ impl Adapt for Tensor {
     }
 }
 
-/// In a compiled function's argument, it varies from call to call as the size of an axis does.
+/// A `Size` in a compiled function's argument may vary from call to call, like the size of an axis.
 impl Adapt for Size {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         Ok(walk.size(*self))

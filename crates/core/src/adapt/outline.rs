@@ -1,4 +1,4 @@
-//! Everything of a value but its tensors' elements and sizes, as a key for what was worked out from it.
+//! A cache key that covers everything in a value except its tensors' elements and sizes.
 
 use std::any::Any;
 use std::fmt::{self, Debug, Write};
@@ -11,17 +11,18 @@ use crate::{Adapt, Result};
 
 /// A value's structure and plain data, and the types and ranks of its tensors.
 ///
-/// A field with `#[adapt(skip)]` is compared by `==`. If it can't be, it is [opaque](Self::opaque_field).
+/// A field with `#[adapt(skip)]` is compared by `==`. A field that can't be compared is
+/// [opaque](Self::opaque_field).
 #[derive(Default)]
 pub struct Outline {
     transcript: Transcript,
     settings: Vec<Box<dyn Setting>>,
     opaque_field: Option<String>,
-    /// The same for people, with a line for each part, if that was asked for.
+    /// A readable form of the outline, with a line for each part. Only `text_of` fills it in.
     text: Option<String>,
 }
 
-/// A copy of a value that only `==` tells from another.
+/// A copy of a value that can only be compared with `==`, and not by hashing.
 trait Setting: Any + Send + Sync {
     fn equals(&self, other: &dyn Any) -> bool;
 }
@@ -47,12 +48,13 @@ impl Debug for Outline {
 }
 
 impl Outline {
-    /// That of `value`.
+    /// Returns the outline of `value`.
     pub fn of(value: &impl Adapt) -> Result<Self> {
         Self::default().filled(value)
     }
 
-    /// That of `value` as lines of text, which other processes can compare with their own.
+    /// Returns the outline of `value` as lines of text, which other processes can compare with
+    /// their own.
     #[doc(hidden)]
     pub fn text_of(value: &impl Adapt) -> Result<String> {
         Ok(Self { text: Some(String::new()), ..Self::default() }
@@ -77,13 +79,13 @@ impl Outline {
 }
 
 impl Walk<'_> {
-    /// Tells of a part that holds no tensor but affects what the value does, for its [`Outline`].
+    /// Records, in the [`Outline`], a part that holds no tensor but affects what the value does.
     pub fn setting<T: PartialEq + Clone + Debug + Any + Send + Sync>(&mut self, value: &T) {
         self.keep(value);
         self.describe(value);
     }
 
-    /// A quicker [`setting`](Self::setting), for a value whose `Hash` reads all of it.
+    /// A quicker form of [`setting`](Self::setting), for a value whose `Hash` reads all of it.
     #[doc(hidden)]
     pub fn hashed(&mut self, value: &(impl Hash + Debug)) {
         self.transcribe(value);
@@ -116,8 +118,9 @@ impl Walk<'_> {
     }
 }
 
-/// Lets derived code do what it can with a skipped field. An inherent method wins over a trait's wherever its
-/// bounds hold, so the trait's methods are the fallbacks.
+/// Lets derived code compare and print a skipped field if its type allows that. An inherent method
+/// takes priority over a trait's method wherever its bounds hold, so the trait's methods are the
+/// fallbacks.
 #[doc(hidden)]
 pub mod skipped {
     use super::{Any, Debug, Walk};
@@ -144,7 +147,8 @@ pub mod skipped {
     }
 
     impl<T> Fallback for Field<'_, T> {
-        /// All values of a type that has no bytes are the same.
+        /// Marks the field as opaque, unless its type is zero-sized, since all such values are
+        /// equal.
         fn compare(&self, walk: &mut Walk<'_>) {
             if let Some(outline) = walk.outline.as_mut().filter(|_| size_of::<T>() > 0) {
                 outline.opaque_field.get_or_insert_with(|| self.1.to_owned());

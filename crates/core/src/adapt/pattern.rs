@@ -1,7 +1,7 @@
 //! Choosing parts of a model by their field paths.
 
-/// Whether a field path is that of a part which `pattern` names, or of something in one. A `*` in the pattern stands
-/// for any text, so `*.lora_*` names each field that starts with `lora_`, below the top.
+/// Whether `path` is a part that `pattern` names, or lies inside such a part. A `*` in the pattern
+/// matches any text, so `*.lora_*` names each field below the top level that starts with `lora_`.
 #[doc(hidden)]
 pub fn is_inside(path: &str, pattern: &str) -> bool {
     let ends = path.match_indices('.').map(|(dot, _)| dot).chain([path.len()]);

@@ -71,7 +71,8 @@ impl State {
         }
     }
 
-    /// The value for a copy. In a trace, that must follow the writes that were recorded before it.
+    /// Returns the value that a copy of this state starts with. In a trace, the read must come
+    /// after the writes that were recorded before it.
     fn copied(&self) -> Result<Tensor> {
         let is_outside = self.0.lock().origin.is_outside();
         if is_outside { self.get() } else { Ok(self.0.value()) }
@@ -90,7 +91,7 @@ impl State {
         read.or(op.downcast_ref().map(|WriteState(cell)| cell)).cloned().map(Self)
     }
 
-    /// Whether it is inside a [`Frozen`](super::Frozen).
+    /// Whether the state is inside a [`Frozen`](super::Frozen).
     pub fn is_frozen(&self) -> bool {
         self.0.lock().frozen
     }

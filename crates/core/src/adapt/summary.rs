@@ -21,7 +21,7 @@ use super::{Leaf, Role};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Summary {
-    /// The root comes first, and each part before those inside it.
+    /// The parts in pre-order: the root comes first, and each part comes before those inside it.
     parts: Vec<Part>,
     /// The parts that enclose the traversal's position.
     open: Vec<usize>,
@@ -42,12 +42,13 @@ impl Summary {
         Self { parts: vec![Part::default()], open: vec![0], frozen: 0 }
     }
 
-    /// The elements of all tensors that are trained.
+    /// Returns the total number of elements in the tensors that are trained.
     pub fn parameters(&self) -> u64 {
         self.parts[0].parameters.try_into().unwrap_or(u64::MAX)
     }
 
-    /// Closes the parts that don't enclose `path`, and returns its rest within the innermost that does.
+    /// Closes the open parts that don't enclose `path`. Returns the index of the innermost part
+    /// that does, and the rest of `path` within that part.
     fn enter<'a>(&mut self, path: &'a str) -> (usize, &'a str) {
         while let [_, .., innermost] = self.open[..] {
             let rest = path.strip_prefix(&self.parts[innermost].path);
@@ -62,7 +63,7 @@ impl Summary {
     pub(super) fn add_part(&mut self, path: &str, name: &str) {
         match self.enter(path) {
             (0, "") if self.parts[0].label.is_empty() => self.parts[0].label = name.to_owned(),
-            // A wrapper of one unnamed field has named it already.
+            // A wrapper with one unnamed field has already named the part at this path.
             (_, "") => {}
             (_, field) => {
                 let (path, label) = (path.to_owned(), format!("{field}: {name}"));
@@ -85,7 +86,7 @@ impl Summary {
         self.parts[part].tensors.push(text);
     }
 
-    /// The branches that lead to a part.
+    /// Returns the tree-drawing characters that start a part's line.
     fn branches(&self, index: usize) -> String {
         let depth = self.parts[index].depth;
         let goes_on = |level: usize| {
@@ -109,7 +110,8 @@ fn grouped(count: u128) -> String {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        /// A longer line doesn't push the other lines' counts to the right.
+        /// Lines longer than this are left out of the alignment, so that they don't push the other
+        /// lines' counts to the right.
         const MAX_ALIGNED: usize = 100;
         let line = |(index, part): (usize, &Part)| {
             let tensors = format!(" ({})", part.tensors.join(", "));

@@ -1,22 +1,24 @@
 //! Telling two clones of a whole model from one model whose parts are tied.
 //!
-//! `derive(Clone)` clones each [`Tied`](super::Tied) field alone, so the clones of a model share its ties.
-//! Side by side in a larger model, they would train as one. They are known by their shape: two parts of
-//! one type, each of which holds a tie in several places, and one of those places is the same in both.
+//! `derive(Clone)` clones each [`Tied`](super::Tied) field separately, so the clones of a model
+//! share its tied weights. Side by side in a larger model, they would train as one. They are
+//! recognised by their structure: two parts have the same type, each holds the same tie in several
+//! places, and one of those places is the same in both.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Error, ErrorKind, Result};
 
-/// One of the places of a tie. Cloning the handle that `Tied::new` made starts a place. Cloning any other
-/// handle copies its place, as cloning the model around it does.
+/// Identifies one of the places where a tied parameter appears in a model. Cloning the handle that
+/// `Tied::new` made creates a new place. Cloning any other handle keeps its place, which is what
+/// happens when the model around it is cloned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Place(u64);
 
 impl Place {
     pub(super) const FIRST: Self = Self(0);
 
-    /// That of a clone of a handle in this place.
+    /// Returns the place that a clone of a handle in this place gets.
     pub(super) fn cloned(self) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         if self == Self::FIRST { Self(NEXT.fetch_add(1, Ordering::Relaxed)) } else { self }
@@ -26,7 +28,7 @@ impl Place {
 /// The ties that a traversal has met, and the parts that hold them.
 #[derive(Default)]
 pub(super) struct TieLog {
-    /// Each handle's tie, by its address, and its place.
+    /// For each handle met, the address of its tied value, and its place.
     handles: Vec<(usize, Place)>,
     holders: Vec<Holder>,
 }
@@ -37,7 +39,7 @@ struct Holder {
     places: Vec<Place>,
     type_name: &'static str,
     path: String,
-    /// The handles that had been met when the part ended.
+    /// The number of handles that had been met when the part ended.
     end: usize,
 }
 
@@ -50,7 +52,8 @@ impl TieLog {
         self.handles.push((tie, place));
     }
 
-    /// Ends a part that holds the handles from number `start` on. It fails if that is a clone of an earlier part.
+    /// Ends a part that holds the handles from index `start` on. It fails if the part is a clone of
+    /// an earlier part.
     #[cold]
     pub(super) fn end_part(
         &mut self,

@@ -9,7 +9,7 @@ use super::wrappers::Freeze;
 use super::{Outline, State, Summary};
 use crate::{Adapt, Result, Size, Tensor};
 
-/// What a tensor is to its model.
+/// The role that a tensor plays in its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Role {
@@ -46,17 +46,18 @@ impl<'a> Leaf<'a> {
         self.path
     }
 
-    /// What it is to the model.
+    /// Returns the role that the tensor plays in the model.
     pub fn role(&self) -> Role {
         self.role
     }
 
-    /// The cell that holds it, if it is running state.
+    /// Returns the `State` that holds the tensor, if it is running state.
     pub fn state(&self) -> Option<&'a State> {
         self.state
     }
 
-    /// Whether it is a field of a struct that may be a model, so that its sizes aren't expected to change.
+    /// Whether the tensor is a field of a struct that may be a model, in which case its sizes
+    /// aren't expected to change.
     pub fn is_in_struct(&self) -> bool {
         self.is_in_struct
     }
@@ -73,7 +74,7 @@ type Adaptor<'a> = dyn FnMut(Leaf<'_>) -> Result<Tensor> + 'a;
 pub(super) enum Cells {
     Copy,
     Share,
-    /// Tells each whether it is frozen.
+    /// Tells each cell whether it is frozen.
     Mark,
 }
 
@@ -82,12 +83,14 @@ pub struct Walk<'a> {
     adaptor: &'a mut Adaptor<'a>,
     pub(super) path: String,
     pub(super) cells: Cells,
-    /// What each [`Frozen`](super::Frozen) around this part freezes, and the length of its own path.
+    /// For each [`Frozen`](super::Frozen) around this part, what it freezes and the length of its
+    /// path.
     pub(super) freezes: Vec<(Freeze, usize)>,
     pub(super) tied: bool,
     is_in_struct: bool,
     size_adaptor: Option<&'a mut dyn FnMut(Size) -> Size>,
-    /// By the address of each tie met so far: whether it was frozen, its number, and its rebuilt form.
+    /// Maps the address of each tie met so far to whether it was frozen, its index, and its rebuilt
+    /// value.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
     pub(super) tie_log: TieLog,
     pub(super) outline: Option<Outline>,
@@ -216,7 +219,8 @@ pub fn with_sizes<T: Adapt>(
     Walk { size_adaptor: Some(&mut size_adaptor), ..Walk::new(&mut adaptor) }.inner(value)
 }
 
-/// The path of every part of a model that is still borrowed, by where that part lies.
+/// Maps the address and type of each part of a model to its field path. It is valid only while the
+/// model is borrowed.
 #[derive(Default)]
 pub(crate) struct FieldPaths(HashMap<(usize, &'static str), String>);
 
@@ -226,7 +230,8 @@ impl FieldPaths {
     }
 }
 
-/// A struct may share its address with a field, but not its type as well.
+/// Identifies a part by its address and type. A struct may share its address with one of its
+/// fields, but not its type as well.
 fn identity<T>(part: &T) -> (usize, &'static str) {
     (std::ptr::from_ref(part).addr(), type_name::<T>())
 }

@@ -153,18 +153,18 @@ impl<T: Adapt> Frozen<T> {
             ensure!(is_there, Invalid, "there is no tensor at `{pattern}`");
         }
         let frozen = marked(Self { value, freeze: freeze(patterns) });
-        // A tie may now be frozen in only some of its places.
+        // Freezing may have covered only some places of a tied parameter. A traversal checks that.
         frozen.tensors().map(|_| frozen)
     }
 
-    /// Thaws it.
+    /// Unfreezes the value and returns it.
     pub fn into_inner(self) -> T {
         marked(self.value)
     }
 }
 
-/// Tells each cell of running state whether it is inside a `Frozen`, so that it knows however its
-/// layer comes to be called.
+/// Tells each cell of running state whether it is inside a `Frozen`, so that frozen state ignores
+/// writes however its layer is called.
 fn marked<T: Adapt>(value: T) -> T {
     let mut adaptor = unchanged;
     let mut walk = Walk::new(&mut adaptor);

@@ -23,7 +23,7 @@ impl Device {
         Self(None)
     }
 
-    /// A device that `backend` runs. It is unequal to every other.
+    /// Makes a device that runs on `backend`. It is equal only to its own clones.
     pub fn new(backend: impl Backend) -> Self {
         Self(Some(Arc::new(backend)))
     }
@@ -38,7 +38,7 @@ impl Device {
         self.backend().description()
     }
 
-    /// Its back end's [`repeater`](Backend::repeater).
+    /// Returns a new [`repeater`](Backend::repeater) from the device's back end, if it has one.
     pub fn repeater(&self) -> Option<Box<dyn Repeater>> {
         self.backend().repeater()
     }

@@ -40,19 +40,21 @@ pub trait Backend: Send + Sync + 'static {
     /// Runs an op, or declines it with `None`. The results may have any strides.
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>>;
 
-    /// Whether it can write an op's results over the tensors that were donated. It must decline if it would
-    /// have to write storage that is [shared](Storage::is_shared), or a view that repeats an element.
+    /// Whether the back end can write an op's results over the donated tensors. It must decline if
+    /// it would have to write storage that is [shared](Storage::is_shared), or a view that repeats
+    /// an element.
     fn accepts_in_place(&self, _job: &InPlace<'_>) -> bool {
         false
     }
 
-    /// Runs a job that it has just accepted, and drops whatever it has cached about the storage that it
-    /// writes. If it fails, it must have written nothing.
+    /// Runs a job that `accepts_in_place` has just accepted, and drops whatever the back end has
+    /// cached about the storage that it writes. If it fails, it must have written nothing.
     fn run_in_place(&self, _job: &mut InPlace<'_>) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, format!("{} runs no op in place", self.name())))
     }
 
-    /// A new [`Repeater`], if it would rather run a compiled graph as a whole than be offered buffers.
+    /// Returns a new [`Repeater`] if the back end prefers to run a compiled graph as a whole,
+    /// instead of being offered a buffer for each result.
     fn repeater(&self) -> Option<Box<dyn Repeater>> {
         None
     }
@@ -61,9 +63,10 @@ pub trait Backend: Send + Sync + 'static {
 /// A function that runs the same ops at every call, all on one device and with no effects.
 pub type Routine<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
-/// Runs one [`Routine`] many times. It may record the routine's work, and replay that in its place.
+/// Runs one [`Routine`] many times. It may record the routine's work, and replay the recording
+/// instead of calling the routine.
 pub trait Repeater: Send {
-    /// The routine's results. The inputs have the same shapes and types at every call.
+    /// Returns the routine's results. The inputs have the same shapes and types at every call.
     fn call(&mut self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
 }
 
@@ -87,13 +90,14 @@ impl<'a> Task<'a> {
         self.inputs
     }
 
-    /// What its results must be.
+    /// Returns the shape, element type and device that each result must have.
     pub fn specs(&self) -> &'a [Spec] {
         self.specs
     }
 
-    /// Storage that the caller of [`apply_into`] gave up for one result. It is
-    /// on this device, of the result's element type, and long enough. A back end is free to ignore it.
+    /// Takes the storage that the caller of [`apply_into`] offered for one result, if it is on this
+    /// device, of the result's element type, and long enough. A back end is free to ignore the
+    /// offer.
     #[inline]
     pub fn take_buffer(&mut self, output: usize) -> Option<Storage> {
         let (buffer, spec) = (self.buffers.get_mut(output)?.take()?, self.specs.get(output)?);

@@ -50,8 +50,8 @@ impl Storage {
         }))
     }
 
-    /// Stands for a result that hasn't been computed. A context knows it by `data`, and it is an error
-    /// for it to be read or to reach a back end.
+    /// Makes a tensor that stands for a result that hasn't been computed. A context recognises it
+    /// by `data`. It is an error to read the tensor, or for it to reach a back end.
     pub fn placeholder(spec: &Spec, data: impl Any + Send + Sync) -> Result<Tensor> {
         spec.check()?;
         let view = View::row_major(spec.dims());
@@ -101,17 +101,18 @@ impl Storage {
     /// The back end's data, if it is a `D` and no other handle or tensor shares it.
     pub fn data_mut<D: Any>(&mut self) -> Option<&mut D> {
         let block = Arc::get_mut(&mut self.0)?;
-        // It is about to hold something else.
+        // The caller is about to overwrite the elements, so they stop being an unused gradient.
         *block.is_unused_gradient.get_mut() = false;
         (&mut block.data as &mut dyn Any).downcast_mut()
     }
 
-    /// Whether another handle, a tensor or a [`Watch`] has it too, so that it must not be written.
+    /// Whether another handle, a tensor or a [`Watch`] also refers to this storage, in which case
+    /// it must not be written.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1 || Arc::weak_count(&self.0) > 0
     }
 
-    /// Where the elements are.
+    /// Returns the device that holds the elements.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device
@@ -133,7 +134,7 @@ impl Storage {
         self.address() == other.address()
     }
 
-    /// A way to see when it is freed.
+    /// Returns a weak handle that tells when this storage has been freed.
     pub fn watch(&self) -> Watch {
         Watch(Arc::downgrade(&self.0))
     }
@@ -159,7 +160,8 @@ impl Storage {
             "{layout:?} doesn't fit storage of {} elements",
             self.len()
         );
-        // No span bounds a stride that is never taken, so nothing may be computed from one.
+        // The check above doesn't bound the stride of an axis of size 1, or of an empty tensor.
+        // Such strides are clamped, so that arithmetic on them can't overflow.
         for (&size, stride) in shape.iter().zip(&mut layout.strides) {
             if size == 1 || shape.contains(&0) {
                 *stride = self.len().min(*stride);

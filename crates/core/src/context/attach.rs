@@ -42,7 +42,8 @@ impl<T> fmt::Debug for Key<T> {
 /// A key's identity.
 #[derive(Default)]
 struct Slot {
-    /// While this is set, a value that reaches a back end has missed its context.
+    /// While this is set, it is an error for a tensor with this key's value to reach a back end,
+    /// because the op has bypassed the key's context.
     required: AtomicBool,
 }
 
@@ -114,7 +115,8 @@ impl<T: Send + Sync + 'static> Key<T> {
         tensor.with_attachments(self.others(tensor))
     }
 
-    /// [`strip`](Self::strip) of each, but one that carries no value stays the very handle that it was.
+    /// Applies [`strip`](Self::strip) to each tensor. A tensor that carries no value of this key is
+    /// borrowed, so it stays the very same handle.
     pub(crate) fn strip_all<'a>(&self, tensors: &[&'a Tensor]) -> SmallVec<[Cow<'a, Tensor>; 4]> {
         let strip =
             |&x| if self.get(x).is_some() { Cow::Owned(self.strip(x)) } else { Cow::Borrowed(x) };
@@ -128,7 +130,8 @@ impl<T: Send + Sync + 'static> Key<T> {
         }
     }
 
-    /// Runs `body`, during which an op is an error if this key's values reach its back end.
+    /// Runs `body`. During it, an op fails if an input still carries this key's value when the op
+    /// reaches its back end.
     pub(crate) fn requiring<R>(&self, body: impl FnOnce() -> R) -> R {
         struct Release<'a>(&'a Slot);
 
@@ -150,7 +153,8 @@ impl<T: Send + Sync + 'static> Default for Key<T> {
     }
 }
 
-/// An `Arc` that may form chains of any length: those dropped by another's drop wait their turn.
+/// An `Arc` that can form chains of any length without overflowing the stack when dropped. A value
+/// that is released during another's drop is queued, and dropped afterwards.
 pub(crate) struct Shared<T: ?Sized + Erase>(Option<Arc<T>>);
 
 type Erased = Arc<dyn Any + Send + Sync>;
@@ -194,7 +198,7 @@ impl<T: ?Sized + Erase> Deref for Shared<T> {
 impl<T: ?Sized + Erase> Drop for Shared<T> {
     fn drop(&mut self) {
         thread_local! {
-            /// `Some` while this thread is inside a drop.
+            /// The queue of values to drop. It is `Some` while this thread is dropping a `Shared`.
             static WAITING: RefCell<Option<Vec<Erased>>> = const { RefCell::new(None) };
         }
 

@@ -25,7 +25,8 @@
 //! ```
 //!
 //! The innermost context sees an op first. A context around [`grad`](crate::grad) sees the backward
-//! pass too, and changes values but never rules, so one that replaces ops belongs inside `grad`.
+//! pass too. It can change values but never derivative rules, so a context that replaces ops
+//! belongs inside `grad`.
 
 mod attach;
 mod parts;
@@ -56,15 +57,16 @@ pub use crate::tensor::Identity;
 pub trait Context: Send + Sync + 'static {
     /// Produces the op's results, usually through [`Call::proceed`] or [`Call::recurse`].
     ///
-    /// The results must be as many, and of the same shapes, as the op's own. Ops made in here go
-    /// outwards: this context doesn't see them.
+    /// The results must match the op's own in number and shape. Ops that are made in this method go
+    /// to the outer contexts: this context doesn't see them.
     fn intercept(&self, call: Call<'_>) -> Result<Outputs>;
 
-    /// Which ops [`intercept`](Self::intercept) gets. By default it gets each op as the program made it, so
-    /// it sees a linear layer as one `affine`, and not as a product and a sum.
+    /// Chooses which ops [`intercept`](Self::intercept) gets. By default it gets each op as the
+    /// program made it, so it sees a linear layer as one `affine`, and not as a product and a sum.
     ///
-    /// A context that names its ops meets all of them, also those inside composites: one that holds such an
-    /// op runs as its parts, and has their derivative. Every other op passes by whole.
+    /// A context that selects ops gets every one of them, even inside composites. A composite that
+    /// contains a wanted op runs as its parts, and takes its derivative from them. Every other op
+    /// bypasses the context without being decomposed.
     fn wants(&self, _op: &dyn Op) -> bool {
         true
     }

@@ -7,12 +7,12 @@ use crate::Result;
 use crate::backend::Storage;
 use crate::op::Op;
 
-/// The context that takes each op apart, down to the primitives, whose results are placeholders.
+/// A context that decomposes each op down to primitives, and returns placeholders as their results.
 #[derive(Default)]
 pub(super) struct Parts(Mutex<Vec<Box<dyn Op>>>);
 
 impl Parts {
-    /// Every op that it has met, composites too.
+    /// Takes the list of every op that the context has seen, including composites.
     pub(super) fn take(&self) -> Vec<Box<dyn Op>> {
         std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }

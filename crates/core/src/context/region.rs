@@ -18,7 +18,7 @@ pub(super) struct Region {
 pub(super) enum Label {
     /// One more part of the path.
     Name(Arc<str>),
-    /// The whole path, whatever is outside.
+    /// The whole path, which replaces the names of the regions outside it.
     Path(Arc<str>),
     Marker(Arc<dyn Any + Send + Sync>),
 }
@@ -29,7 +29,7 @@ pub(super) fn labelled<R>(labels: impl IntoIterator<Item = Label>, body: impl Fn
     with_regions(labels.into_iter().fold(regions(), enter), body)
 }
 
-/// The labels since the innermost marker of type `M`, from the innermost.
+/// Returns the labels inside the innermost marker of type `M`, innermost first.
 pub(super) fn labels_inside<M: 'static>() -> SmallVec<[Label; 2]> {
     let is_inside = |label: &&Label| !matches!(label, Label::Marker(marker) if marker.is::<M>());
     outwards(regions().as_deref()).take_while(is_inside).cloned().collect()
@@ -55,7 +55,7 @@ pub fn path() -> String {
     joined(outwards(regions().as_deref()))
 }
 
-/// The path that labels make, which are given from the innermost.
+/// Joins labels into a path. They are given innermost first.
 pub(super) fn joined<'a>(labels: impl Iterator<Item = &'a Label>) -> String {
     let mut names = Vec::new();
     for label in labels {
@@ -94,7 +94,7 @@ pub(super) fn marker_inside<M: Clone + 'static, Boundary: 'static>() -> Option<M
     }
 }
 
-/// The marker of training mode, or of its end.
+/// The marker that turns training mode on or off.
 #[derive(Clone, Copy)]
 struct Training(bool);
 
@@ -121,15 +121,17 @@ pub fn evaluating<R>(body: impl FnOnce() -> R) -> R {
     marked(Training(false), body)
 }
 
-/// Whether this is inside [`training`], with no [`evaluating`] in between. Layers ask; ops never do.
+/// Whether the caller is inside [`training`], with no [`evaluating`] in between. Layers check this,
+/// but ops never do.
 pub fn is_training() -> bool {
     marker().is_some_and(|Training(is_on)| is_on)
 }
 
 /// Runs `body` with each layer of `model` marking its ops with its field path, like `layer3.1.conv2`.
 ///
-/// A field can't see its own name, so the model has to be shown once. Derivatives do that for the
-/// model that they lend. A layer with no fields has no address of its own, and isn't named.
+/// A field can't see its own name, so this function traverses the model once to find the paths.
+/// Derivatives do the same for the model that they pass to their closure. A layer with no fields
+/// has no address of its own, and isn't named.
 pub fn with_paths<R>(model: &impl Adapt, body: impl FnOnce() -> Result<R>) -> Result<R> {
     marked(Arc::new(adapt::field_paths(model)?), body)
 }

@@ -21,7 +21,7 @@ pub fn apply(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
     apply_into(op, inputs, &mut [])
 }
 
-/// [`apply`], offering the back end spare storage for each result, as a memory planner does.
+/// Like [`apply`], but offers the back end spare storage for each result, as a memory planner does.
 /// A buffer is only taken if no context is active, and only overwritten if nothing else shares it.
 #[track_caller]
 pub fn apply_into(
@@ -34,7 +34,8 @@ pub fn apply_into(
         check_devices(inputs)?;
         let specs = op.infer(inputs)?;
         specs.iter().try_for_each(Spec::check)?;
-        // This comes before the contexts, so that a gradient stays unused while it is being captured too.
+        // This check comes before the contexts, so that an unused gradient keeps its mark during
+        // capture too.
         if inputs.iter().any(|input| input.is_unused_gradient())
             && let Some(unused) = unused::passed_on(op, inputs, &specs)?
         {
@@ -64,7 +65,8 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Hands the op to the innermost active context, which is inactive while it holds it.
+    /// Hands the op to the innermost active context, or executes it if there is none. The context
+    /// is inactive while it handles the op.
     #[inline(always)]
     fn dispatch(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
         let outputs = match stack::contexts() {
@@ -142,7 +144,7 @@ impl Request<'_> {
 pub struct Call<'a> {
     request: Request<'a>,
     frame: &'a Arc<Frame>,
-    /// The outer contexts are this thread's.
+    /// Keeps a call on its own thread, because the outer contexts are thread-local.
     this_thread: PhantomData<*const ()>,
 }
 
@@ -156,7 +158,7 @@ impl fmt::Debug for Call<'_> {
 }
 
 impl<'a> Call<'a> {
-    /// The op. Tell which it is with `downcast_ref`.
+    /// Returns the op. Use `downcast_ref` to find out which op it is.
     pub fn op(&self) -> &'a dyn Op {
         self.request.op
     }
@@ -166,12 +168,12 @@ impl<'a> Call<'a> {
         self.request.inputs
     }
 
-    /// What its results will be.
+    /// Returns the shape, element type and device that each result will have.
     pub fn specs(&self) -> &'a [Spec] {
         self.request.specs
     }
 
-    /// The line of the program that it comes from.
+    /// Returns the line of the program that made the op.
     pub fn location(&self) -> &'static Location<'static> {
         self.request.line
     }
@@ -181,7 +183,7 @@ impl<'a> Call<'a> {
         super::path()
     }
 
-    /// Its line, regions and markers, for running it later.
+    /// Returns the op's line, regions and markers, which are needed to run it later.
     pub fn site(&self) -> Site {
         Site::new(self.request.line)
     }
@@ -196,7 +198,7 @@ impl<'a> Call<'a> {
         self.request.dispatch(&mut [])
     }
 
-    /// Hands the op outwards with other inputs.
+    /// Like `proceed`, but runs the op on other inputs.
     pub fn proceed_with(&self, inputs: &[&Tensor]) -> Result<Outputs> {
         attributed_to(self.location(), || apply(self.op(), inputs))
     }
@@ -206,20 +208,23 @@ impl<'a> Call<'a> {
         self.decompose()?.map_or_else(|| self.proceed(), Ok)
     }
 
-    /// Sends a composite's parts through this context. For a [primitive](crate::backend) it gives `None`.
+    /// Sends a composite's parts through this context. Returns `None` for a
+    /// [primitive](crate::backend).
     pub fn decompose(&self) -> Result<Option<Outputs>> {
         with_contexts(Some(Arc::clone(self.frame)), || self.request.decompose())
     }
 
-    /// Whether any of a composite's parts, at any depth, is such an op. Nothing is computed to find out.
+    /// Whether `is_wanted` accepts any of a composite's parts, at any depth. No values are computed
+    /// to find out.
     pub fn has_part(&self, is_wanted: impl Fn(&dyn Op) -> bool) -> bool {
         let parts = Arc::new(Parts::default());
         let outline = without_contexts(|| within(Arc::clone(&parts), || self.request.decompose()));
-        // A decomposition that reads values can't be outlined, so it may hold anything.
+        // A decomposition that reads values fails on placeholders, so it may contain any op.
         outline.is_err() || parts.take().iter().any(|part| is_wanted(&**part))
     }
 
-    /// The same call on other handles of the same tensors, which need no second validation.
+    /// Returns the same call with other handles on the same tensors, which need no second
+    /// validation.
     pub(crate) fn with_handles(self, inputs: &'a [&'a Tensor]) -> Self {
         Self { request: Request { inputs, ..self.request }, ..self }
     }

@@ -79,15 +79,16 @@ pub fn is_intercepted() -> bool {
     contexts().is_some()
 }
 
-/// Runs `body` with its ops going straight to their back end. That is for sums on sizes and other
-/// constants, which are no part of what contexts should see.
+/// Runs `body` with its ops going straight to their back end. Use it for arithmetic on sizes and
+/// other constants, which contexts shouldn't see.
 pub fn without_contexts<R>(body: impl FnOnce() -> R) -> R {
     with_contexts(None, body)
 }
 
 /// Runs `body` with its ops and errors reporting `line`, instead of a line inside it.
 ///
-/// A closure stops `#[track_caller]`, so a function that makes ops inside one passes [`caller`] here.
+/// `#[track_caller]` doesn't reach into closures, so a function that makes ops inside a closure
+/// passes [`caller`] here.
 pub fn attributed_to<R>(line: &'static Location<'static>, body: impl FnOnce() -> R) -> R {
     replacing(|current, line| current.line.replace(line), Some(line), body)
 }
@@ -110,7 +111,7 @@ impl Origin {
         Self { line, regions: regions() }
     }
 
-    /// Runs `body` as if it stood there, under the current contexts.
+    /// Runs `body` with this origin's line and regions, under the current contexts.
     pub(crate) fn revisit<R>(&self, body: impl FnOnce() -> R) -> R {
         with_regions(self.regions.clone(), || attributed_to(self.line, body))
     }
@@ -131,7 +132,7 @@ impl Origin {
 /// # Ok::<(), overdub::Error>(())
 /// ```
 ///
-/// The default handle has none of those.
+/// The default handle has no contexts and no regions, and isn't in training mode.
 #[derive(Clone, Default)]
 pub struct Handle {
     contexts: Option<Arc<Frame>>,
@@ -146,7 +147,7 @@ impl fmt::Debug for Handle {
 }
 
 impl Handle {
-    /// What is active on this thread now.
+    /// Captures the contexts, regions and line that are active on this thread.
     pub fn current() -> Self {
         Self {
             contexts: contexts(),
@@ -155,7 +156,7 @@ impl Handle {
         }
     }
 
-    /// Runs `body` under that, instead of under whatever this thread has.
+    /// Runs `body` under this handle's contexts, regions and line, instead of the thread's own.
     pub fn enter<R>(&self, body: impl FnOnce() -> R) -> R {
         let body = || replacing(|current, line| current.line.replace(line), self.line, body);
         with_contexts(self.contexts.clone(), || with_regions(self.regions.clone(), body))

@@ -13,19 +13,21 @@ use super::stack::{Line, attributed_to};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Trace(u64);
 
-/// A field for a value that changes as it is used. It knows the trace that the value was made
-/// or cloned in, if any.
+/// Records the trace, if any, in which a stateful value was made or cloned. A value that changes as
+/// it is used holds one as a field.
 #[derive(Debug)]
 #[doc(hidden)]
 pub struct TraceOrigin(Option<Trace>);
 
 impl TraceOrigin {
-    /// Whether a trace is going on that the value was made in. Each repeat then has a new one.
+    /// Whether the value was made in the current trace. Each replay of the trace then starts with a
+    /// fresh value.
     pub fn is_inside(&self) -> bool {
         self.0.is_some() && self.0 == marker()
     }
 
-    /// Whether a trace is going on that the value is older than. Only effects may then change it.
+    /// Whether a trace is running and the value was made outside it. Only ops that are effects may
+    /// then change the value.
     pub fn is_outside(&self) -> bool {
         marker().is_some_and(|current| self.0 != Some(current))
     }
@@ -45,9 +47,9 @@ impl Clone for TraceOrigin {
 
 /// Runs `body` as a function whose ops are being recorded, to be repeated many times.
 ///
-/// Each repeat must find afresh any [`State`](crate::State) or
-/// [`Generator`](crate::random::Generator) that `body` makes, so using those is no effect in here.
-/// Copying other state is one.
+/// Each replay must start afresh with any [`State`](crate::State) or
+/// [`Generator`](crate::random::Generator) that `body` makes, so using those isn't recorded as an
+/// effect. Copying state that was made outside `body` is recorded as an effect.
 #[doc(hidden)]
 pub fn trace<R>(body: impl FnOnce() -> R) -> R {
     static NEXT: AtomicU64 = AtomicU64::new(0);
@@ -69,7 +71,7 @@ pub(crate) fn marker_in_trace<M: Clone + 'static>() -> Option<M> {
 #[derive(Clone)]
 pub struct Site {
     line: Line,
-    /// From the innermost.
+    /// The labels around the op, innermost first.
     labels: SmallVec<[Label; 2]>,
 }
 
@@ -97,7 +99,7 @@ impl Site {
         region::joined(self.labels.iter())
     }
 
-    /// Runs `body` as if it stood there, inside the current regions and contexts.
+    /// Runs `body` with this site's line and labels, inside the current regions and contexts.
     pub fn revisit<R>(&self, body: impl FnOnce() -> R) -> R {
         region::labelled(self.labels.iter().rev().cloned(), || attributed_to(self.line, body))
     }

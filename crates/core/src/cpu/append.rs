@@ -1,4 +1,5 @@
-//! Appending into spare room. A tensor that has some is the start of a longer row-major one.
+//! Appending into spare capacity. A tensor with spare capacity is a view of the start of a longer
+//! row-major tensor.
 
 use overdub_kernels::Buffer;
 
@@ -7,10 +8,12 @@ use crate::layout::{self, Layout, around};
 use crate::op::{Append, InPlace};
 use crate::{Result, Tensor};
 
-/// The least room that is added, so that the first few tokens don't each cause a move.
+/// The least spare capacity that is added, so that the first few tokens don't each cause a
+/// reallocation.
 const MIN_ROOM: usize = 32;
 
-/// How long `axis` could be in the tensor's storage, if it lies there as [`append`] leaves it.
+/// Returns how long `axis` could grow within the tensor's storage, if the tensor has the layout
+/// that [`append`] produces.
 fn capacity(x: &Tensor, axis: usize) -> Option<usize> {
     let [outer, _, inner] = around(x.shape(), axis);
     let capacity = x.storage().len().checked_div(outer * inner)?;

@@ -8,7 +8,7 @@ use crate::layout::{Dims, around};
 use crate::op::*;
 use crate::{Result, Tensor};
 
-/// Works in the order that the input is stored in, one run of neighbouring axes at a time.
+/// Reduces in the input's storage order, one run of neighbouring reduced axes at a time.
 pub(super) fn reduce<T: Number>(op: &Reduce, task: &mut Task<'_>) -> Result<Outputs> {
     let x = task.inputs()[0];
     let order = x.layout().order();
@@ -41,13 +41,14 @@ pub(super) fn locate<T: Number>(op: &Locate, task: &mut Task<'_>) -> Result<Outp
         .write(|out| kernels::locate(op.extreme.kernel(), &values, shape, out))
 }
 
-/// Where `axis` stands in `order`, and the elements before, along and after it.
+/// Returns the position of `axis` in `order`, and the element counts before, along and after it.
 fn stored_around(shape: &[usize], order: &[usize], axis: usize) -> (usize, [usize; 3]) {
     let place = order.iter().position(|&other| other == axis).unwrap_or_default();
     (place, around(&order.iter().map(|&axis| shape[axis]).collect::<Dims>(), place))
 }
 
-/// Indices in `order`. Those that don't vary after `place` lose those axes, and then pick whole rows.
+/// Returns the indices with their axes in `order`. If they don't vary along the axes after `place`,
+/// those axes are dropped, and each index then picks a whole row.
 fn compact<'a>(indices: &'a Tensor, order: &[usize], place: usize) -> Result<Dense<'a, i64>> {
     let is_constant = |&axis: &usize| indices.strides()[axis] == 0 || indices.shape()[axis] == 1;
     if indices.is_empty() || !order[place + 1..].iter().all(is_constant) {
@@ -76,7 +77,7 @@ pub(super) fn scatter<T: Number>(op: &Scatter, task: &mut Task<'_>) -> Result<Ou
     Unwritten::new(task, 0, &order)?.write(|out| index::scatter(&values, &indices, shape, out))
 }
 
-/// The result is stored as the largest part is.
+/// Concatenates the inputs into a result that is stored in the same axis order as the largest one.
 pub(super) fn concat<T: Number>(op: &Concat, task: &mut Task<'_>) -> Result<Outputs> {
     let (inputs, shape) = (task.inputs(), task.specs()[0].shape());
     let lead = inputs.iter().filter(|x| !x.layout().repeats()).max_by_key(|x| x.len());

@@ -51,7 +51,7 @@ pub(super) fn gradient<T: Float>(op: &AttentionGrad, task: &mut Task<'_>) -> Res
     Ok(results.map(|heads| heads.result.finish()).into())
 }
 
-/// Lends the inputs to a kernel, each head where it lies.
+/// Calls `kernel` with a description of the inputs, which refers to each head without copying it.
 fn with_problem<T: Float>(
     op: &Attention,
     inputs: &[&Tensor],
@@ -100,8 +100,8 @@ fn with_problem<T: Float>(
     })
 }
 
-/// A result whose heads lie as an input's do. Heads that were cut from one row are stored side by side
-/// again, so joining them copies nothing.
+/// A result whose heads are laid out like an input's. Heads that were split from one row are stored
+/// side by side again, so merging them copies nothing.
 struct HeadsLike {
     result: Unwritten,
     side_by_side: usize,

@@ -18,8 +18,8 @@ fn leading_order(task: &Task<'_>) -> Dims {
     lead.map_or_else(|| row_major(shape.len()), Layout::order)
 }
 
-/// Whether the inputs all start their storage and lie row-major in one shape. They are then plain
-/// slices, and the result can share their layout.
+/// Whether all inputs have the same shape, are row-major, and begin at the start of their storage.
+/// They are then plain slices, and the result can share their layout.
 #[inline(always)]
 fn are_slices<const N: usize>(inputs: &[&Tensor; N]) -> bool {
     let is_alike = |x: &&Tensor| x.view.is_slice && x.has_shape(inputs[0].shape());
@@ -119,7 +119,8 @@ pub(super) fn uniform<T: Float>(op: &Uniform, task: &mut Task<'_>) -> Result<Out
     Ok(out.finish().into())
 }
 
-/// [`MaskNan`] of a product that has no NaN, which is nearly every one, is that product. It declines any other.
+/// The fast path of [`MaskNan`]: returns the product unchanged if it has no NaN, which is nearly
+/// always so. Otherwise it declines the op by returning `None`.
 pub(super) fn without_nan(task: &Task<'_>) -> Option<Outputs> {
     let product = task.inputs()[0];
     let is_result = product.has_shape(task.specs()[0].shape()) && is_free_of_nan(product);
@@ -128,7 +129,7 @@ pub(super) fn without_nan(task: &Task<'_>) -> Option<Outputs> {
 
 /// Whether these floats are on the CPU, have been computed, and hold no NaN.
 pub(crate) fn is_free_of_nan(x: &Tensor) -> bool {
-    /// It doesn't stop at the first, so that the loop is vectorised.
+    /// Scans every element, without stopping at the first NaN, so that the loop is vectorised.
     fn any<T: bytemuck::Pod>(bytes: &[u8], is_nan: impl Fn(T) -> bool) -> bool {
         bytemuck::cast_slice(bytes).iter().fold(false, |found, &x| found | is_nan(x))
     }

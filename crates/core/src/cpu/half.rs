@@ -42,7 +42,8 @@ fn widened(x: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// The same view of converted storage, without any gaps that the view has.
+/// Converts the elements of `x` into new storage. The result keeps the layout of `x`, except that
+/// any gaps are removed.
 fn converted(
     x: &Tensor,
     dtype: DType,

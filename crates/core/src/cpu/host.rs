@@ -12,7 +12,7 @@ use crate::{DType, Device, Result, Tensor};
 pub struct HostBytes(Tensor);
 
 impl HostBytes {
-    /// It copies nothing if `x` is a vector on the CPU with no gaps.
+    /// Gets the bytes of `x`. Nothing is copied if `x` is a contiguous vector on the CPU.
     pub fn of(x: &Tensor) -> Result<Self> {
         x.storage().expect_elements()?;
         if *x.device() != Device::cpu() {
@@ -31,7 +31,7 @@ impl HostBytes {
         storage(dtype, bytes).into_tensor(&[len])
     }
 
-    /// The bytes.
+    /// Returns the tensor's bytes.
     pub fn get(&self) -> Result<&[u8]> {
         let size = self.0.dtype().size();
         Ok(&elements(self.0.storage())?[self.0.offset() * size..][..self.0.len() * size])

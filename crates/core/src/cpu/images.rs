@@ -18,7 +18,8 @@ fn channels_last(rank: usize) -> Dims {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
-/// The taps, then the input channels, then the output channels.
+/// Returns the storage order of convolution weights: the kernel's spatial axes, then the input
+/// channels, then the output channels.
 fn weight_order(rank: usize) -> Dims {
     (2..rank).chain([1, 0]).collect()
 }
@@ -35,7 +36,7 @@ pub(super) fn convolution<T: Float>(op: &Convolution, task: &mut Task<'_>) -> Re
     with_epilogue::<T>(op, Epilogue::default(), task)
 }
 
-/// One pass over the first two inputs. Only the forward pass has an epilogue.
+/// Runs one pass of a convolution on the first two inputs. Only the forward pass has an epilogue.
 pub(super) fn with_epilogue<T: Float>(
     op: &Convolution,
     epilogue: Epilogue<'_, T>,
@@ -78,7 +79,7 @@ fn with_filter<T: Float, R>(
 pub(super) fn pooling<T: Float>(op: &Pooling, task: &mut Task<'_>) -> Result<Outputs> {
     let x = task.inputs()[0];
     let (mut shape, mut order) = (Dims::from(x.shape()), channels_last(x.rank()));
-    // Planar images are pooled as they lie, as so many images of one channel.
+    // Channels-first images are pooled without reordering, by treating each channel as an image.
     if x.layout().is_row_major() && !x.layout().is_dense(order.iter().copied()) {
         (shape[0], shape[1], order) = (shape[0] * shape[1], 1, row_major(x.rank()));
     }

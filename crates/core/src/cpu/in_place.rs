@@ -22,7 +22,7 @@ pub(super) fn kernel(job: &InPlace<'_>) -> Option<Kernel> {
     if job.op().is::<Append>() {
         return Some(append::append);
     }
-    // These are computed as `f32`, in memory of their own.
+    // 16-bit floats are computed as `f32` in separate memory, so they can't be updated in place.
     if job.donated()[0].dtype().is_half() {
         return None;
     }

@@ -16,13 +16,13 @@ use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// What a CPU [`Storage`] holds.
 pub(super) struct Memory {
-    /// It is empty if the elements are foreign.
+    /// The elements that the CPU allocated. This is empty if they are in `foreign` instead.
     bytes: Buffer<u8>,
     foreign: Option<Box<Foreign>>,
     uses: OnceLock<Box<Uses>>,
 }
 
-/// What keeps some bytes alive that we didn't allocate.
+/// An object that keeps alive some bytes that were allocated elsewhere.
 pub(crate) type Owner = Box<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Elements that aren't ours, and so are never written.
@@ -66,7 +66,8 @@ pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
     Storage::new(&Device::cpu(), dtype, len, memory)
 }
 
-/// Whether these are elements that their owner may change, so that nothing made from them may be kept.
+/// Whether the storage's owner may change its elements, in which case nothing computed from them
+/// may be cached.
 pub(crate) fn may_change(storage: &Storage) -> bool {
     let foreign = storage.data::<Memory>().and_then(|memory| memory.foreign.as_ref());
     foreign.is_some_and(|foreign| foreign.may_change)
@@ -86,7 +87,8 @@ pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     }
 }
 
-/// The owner is asked anew each time, and nothing makes it give the same answer.
+/// Returns the owner's bytes as elements. Their length and alignment are checked at every call,
+/// because nothing forces the owner to return the same bytes each time.
 fn foreign_elements<'a, T: Number>(foreign: &'a Foreign, storage: &Storage) -> Result<&'a [T]> {
     let bytes = (*foreign.owner).as_ref();
     let is_whole = bytes.len() == storage.len() * storage.dtype().size();
@@ -99,7 +101,7 @@ pub(super) fn uses_of(storage: &Storage) -> Result<&Uses> {
     Ok(memory(storage)?.uses.get_or_init(Box::default))
 }
 
-/// A tensor's storage from its first element on.
+/// Returns a tensor's storage as a slice that starts at the tensor's first element.
 #[inline(always)]
 pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
     Ok(&elements(x.storage())?[x.offset()..])
@@ -110,7 +112,8 @@ pub(super) fn is_writable(storage: &Storage) -> bool {
     !storage.is_shared() && memory(storage).is_ok_and(|memory| memory.foreign.is_none())
 }
 
-/// [`data`] of a tensor whose storage [`is_writable`]. The packed forms of its old elements are dropped.
+/// Returns the mutable [`data`] of a tensor whose storage [`is_writable`], and drops any packed
+/// weights that were cached from its old elements.
 pub(super) fn data_mut<T: Number>(x: &mut Tensor) -> Result<&mut [T]> {
     let offset = x.offset();
     let shared = || Error::new(ErrorKind::Invalid, "this storage may not be written");
@@ -131,7 +134,7 @@ pub(super) fn strided<'a, T: Number>(
     Ok(Strided::new(data(x)?, axes)?)
 }
 
-/// Elements without gaps: a tensor's own, or a copy.
+/// Contiguous elements, which are either borrowed from a tensor or copied from it.
 pub(super) enum Dense<'a, T> {
     Own(&'a [T]),
     Copy(Buffer<T>),
@@ -148,7 +151,8 @@ impl<T: Number> Deref for Dense<'_, T> {
     }
 }
 
-/// The elements of `x` with the axes taken in `order`, copied only if they don't lie that way.
+/// Returns the elements of `x` with the axes taken in `order`. They are copied only if they aren't
+/// already stored that way.
 pub(super) fn dense<'a, T: Number>(x: &'a Tensor, order: &[usize]) -> Result<Dense<'a, T>> {
     if x.layout().is_dense(order.iter().copied()) {
         return Ok(Dense::Own(&data(x)?[..x.len()]));
@@ -196,7 +200,7 @@ impl Unwritten {
         Tensor::new(storage(self.dtype, self.bytes), self.layout)
     }
 
-    /// Runs the kernel of an op that has only this result.
+    /// Runs `kernel` to fill this result, and returns it as the op's only output.
     #[inline(always)]
     pub(super) fn write<T: Number>(
         mut self,

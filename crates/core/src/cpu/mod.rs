@@ -28,7 +28,7 @@ pub(crate) use memory::{Owner, filled, foreign, may_change, read, read_bytes};
 
 pub(crate) struct Cpu;
 
-/// Evaluates `$body` with `$T` as the type that kernels know `$dtype` by.
+/// Evaluates `$body` with `$T` bound to the Rust type that kernels use for `$dtype`.
 macro_rules! typed {
     (Number, $dtype:expr, $T:ident => $body:expr) => {
         match $dtype {
@@ -92,7 +92,8 @@ impl Backend for Cpu {
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
         let result = task.specs()[0].dtype();
         let input = task.inputs().first().map_or(result, |input| input.dtype());
-        // Calls a kernel, given the kind of type that it takes, and whose type that is.
+        // Calls a kernel, given its class of types (`Number` or `Float`), and whether the input or
+        // the result decides the type.
         macro_rules! call {
             ($kind:ident $dtype:ident, $module:ident::$kernel:ident($op:ident)) => {
                 match task.inputs().iter().any(|x| x.dtype().is_half()) || result.is_half() {

@@ -8,7 +8,8 @@ use crate::layout::Dims;
 use crate::op::{AdamStep, InPlace, Outputs, SgdStep};
 use crate::{DType, Result, Tensor};
 
-/// The weights and their state, as a kernel takes them: it reads `new` if there is no `old`.
+/// The weights and optimiser state, as a kernel takes them. If `old` is `None`, the kernel updates
+/// `new` in place.
 struct Arrays<'a, T, const N: usize> {
     gradient: &'a [T],
     old: Option<[&'a [T]; N]>,
@@ -78,8 +79,9 @@ fn is_skipped(inputs: &[&Tensor]) -> Result<bool> {
     }
 }
 
-/// The results are stored as the gradient is, so from the second step on nothing is rearranged, and
-/// the weights lie as the kernels that made the gradient like them.
+/// Returns the axis order of the results, which is the gradient's unless that is broadcast. From
+/// the second step on nothing is then rearranged, and the weights have the layout that the kernels
+/// which made the gradient prefer.
 fn storage_order(weights: &Tensor, gradient: &Tensor) -> Dims {
     if gradient.layout().repeats() { weights } else { gradient }.layout().order()
 }
@@ -105,7 +107,7 @@ fn allocating<T: Float, const N: usize>(
     Ok(new.map(Unwritten::finish).into())
 }
 
-/// Whether the weights and their state may be written, and already lie as the results would.
+/// Whether the weights and their state are writable, and already have the layout of the results.
 pub(super) fn fits_in_place(job: &InPlace<'_>) -> bool {
     let order = storage_order(&job.donated()[0], job.others()[0]);
     let fits = |x: &Tensor| is_writable(x.storage()) && x.layout().is_dense(order.iter().copied());

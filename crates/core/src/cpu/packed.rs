@@ -1,7 +1,8 @@
-//! Keeping packed weights with their storage, unless its owner may change it. Writing in place drops them.
+//! A cache of packed weights, which is kept with their storage. Storage that its owner may change
+//! has no cache, and writing in place clears it.
 //!
-//! They are kept from the second time that a kernel meets the same weights. A training step meets
-//! most only once, so it holds no packed form for longer than it uses it.
+//! Packed weights are cached from the second time that a kernel uses the same weights. A training
+//! step uses most weights only once, so it holds no packed form for longer than it needs it.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,7 +13,7 @@ use crate::layout::Layout;
 use crate::op::ConvPass;
 use crate::{Result, Tensor};
 
-/// The views of one storage that are remembered. Further ones are packed on every call.
+/// The most views of one storage that are remembered. Further views are packed on every call.
 const MAX_VIEWS: usize = 256;
 
 /// The views of one storage that have been used as weights.
@@ -32,7 +33,8 @@ pub(super) enum Purpose {
     Lstm { for_gradient: bool },
 }
 
-/// What `pack` makes of `weights`, unless this is the first time that they serve this purpose.
+/// Returns the cached packed form of `weights`, calling `pack` to make it if needed. Returns `None`
+/// the first time that the weights are used for this purpose, or if they can't be cached.
 pub(super) fn kept<P: Any + Send + Sync>(
     weights: &Tensor,
     purpose: Purpose,
@@ -41,7 +43,7 @@ pub(super) fn kept<P: Any + Send + Sync>(
     kept_if(weights, purpose, || pack().map(Some))
 }
 
-/// [`kept`], where `pack` may decline. It is then asked again the next time.
+/// Like [`kept`], but `pack` may decline by returning `None`. It is then called again next time.
 pub(super) fn kept_if<P: Any + Send + Sync>(
     weights: &Tensor,
     purpose: Purpose,
@@ -64,14 +66,14 @@ pub(super) fn kept_if<P: Any + Send + Sync>(
     Ok(earlier.kept.clone().and_then(|kept| kept.downcast().ok()))
 }
 
-/// The most bytes, in the whole process, of packed weights that their products could do without.
+/// The process-wide limit, in bytes, on packed weights that are optional for their matrix products.
 ///
 /// Packing pays while a model's weights stay in the processor's caches, and this is about the most that
 /// those hold. A larger model waits on memory either way.
 const SPARE_BYTES: usize = 48 << 20;
 static SPARE_BYTES_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
-/// A share of [`SPARE_BYTES`], which is given back when this is dropped.
+/// A share of [`SPARE_BYTES`], which is released when this value is dropped.
 pub(super) struct Allowance(usize);
 
 impl Allowance {

@@ -17,8 +17,8 @@ const MIN_PACKED: usize = 1 << 12;
 
 pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
     let [a, b] = exactly(task.inputs())?;
-    // The kernel must transpose a left operand that is stored by columns. The transposed product has
-    // the same bits, so it is taken if its left operand needs less of that.
+    // The kernel must transpose a left operand that is stored by columns. Computing `(bᵀ aᵀ)ᵀ`
+    // gives the same bits, so that form is used if it has fewer elements to transpose.
     let last = a.rank() - 1;
     let cost = |x: &Tensor, along: usize| if x.strides()[along] > 1 { x.len() } else { 0 };
     let (is_swapped, mut order) =
@@ -56,7 +56,7 @@ pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs
     }
 }
 
-/// The product of the first two inputs, which are matrices.
+/// Multiplies the first two inputs, which are matrices, and applies the epilogue.
 fn with_epilogue<T: Float>(
     epilogue: Epilogue<'_, T>,
     max_rows: usize,
@@ -75,7 +75,7 @@ struct Weights<T> {
     _allowance: Option<Allowance>,
 }
 
-/// The packed form of `b`, if it is worth keeping for a product with `a`.
+/// Returns the cached packed form of `b`, if one is worth keeping for a product with `a`.
 fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<Arc<Weights<T>>>> {
     if a.rank() > 2
         || !(1..=max_rows).contains(&a.shape()[0])

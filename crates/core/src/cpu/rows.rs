@@ -8,7 +8,7 @@ use crate::layout::Dims;
 use crate::op::*;
 use crate::{Result, Tensor};
 
-/// The order that `x` is stored in, but for one axis, whose rows become contiguous.
+/// Returns the storage order of `x` with one axis moved innermost, so that its rows are contiguous.
 fn with_innermost(x: &Tensor, innermost: usize) -> Dims {
     x.layout().order().into_iter().filter(|&axis| axis != innermost).chain([innermost]).collect()
 }

@@ -54,7 +54,8 @@ struct Tangents(Key<Tangent>);
 
 struct Tangent {
     change: Tensor,
-    /// Whether its zeros may stand for elements that were left out: see `Derivative::masking_nothing`.
+    /// Whether the tangent's zeros may stand for elements that were masked out: see
+    /// `Derivative::masking_nothing`.
     is_masked: bool,
 }
 

@@ -32,7 +32,8 @@ pub fn jacobian<T: Adapt>(at: &T, function: impl FnOnce(&T) -> Result<Tensor>) -
     })
 }
 
-/// The second derivatives of a function that returns one float. It has the shape of `at` twice.
+/// Returns the second derivatives of a function that returns one float. The result's shape is the
+/// shape of `at` followed by that shape again.
 #[track_caller]
 pub fn hessian(at: &Tensor, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
     jacobian(at, |x| grad(x, function))

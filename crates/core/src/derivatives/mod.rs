@@ -18,7 +18,7 @@ use crate::context::Call;
 use crate::op::Outputs;
 use crate::{Error, ErrorKind, Result};
 
-/// What a derivative does with an op that has no rule.
+/// Differentiates an op that has no derivative rule, by running its decomposition.
 fn through_parts(call: Call<'_>) -> Result<Outputs> {
     let message = "it has no derivative rule, and no parts to get one from";
     call.decompose()?.ok_or_else(|| Error::new(ErrorKind::Unsupported, message))

@@ -1,4 +1,5 @@
-//! Noticing a function that uses the model from outside, and not the one that a derivative lent it.
+//! Detects a function that uses the caller's own model, instead of the copy that a derivative
+//! passes (lends) to it.
 //!
 //! In `grad(&net, |_| net.forward(&x))`, the lent parameters reach nothing, so the gradient would be zeros.
 //! This context follows what is computed from the original parameters, as the tape follows the lent ones,
@@ -14,8 +15,8 @@ use crate::{Adapt, Error, ErrorKind, Result, Tensor, within};
 
 const ADVICE: &str = "give both one name, as in `grad(&net, |net| …)`";
 
-/// Runs `function` on the copy of `at` in which `track` has replaced each parameter. Returns the result
-/// and that copy. `line` is that of the derivative.
+/// Runs `function` on a copy of `at` in which `track` has replaced each parameter. Returns the
+/// result and that copy. `line` is where the derivative was called.
 pub(super) fn call_with_lent<T: Adapt, U: Adapt>(
     at: &T,
     line: Line,
@@ -40,8 +41,9 @@ pub(super) fn call_with_lent<T: Adapt, U: Adapt>(
 }
 
 impl Tensor {
-    /// What a function returns for this tensor when it has nothing to do, as a cast to its own type has.
-    /// A plain clone would turn a use from outside into a constant.
+    /// Returns this tensor as the result of a function that has nothing to do, such as a cast to
+    /// the same type. A plain clone would make a use of an original parameter look like a constant,
+    /// and so hide it from the check.
     #[track_caller]
     pub(crate) fn passed_through(&self) -> Self {
         let innermost = marker::<Weak<Guard>>().and_then(|guard| guard.upgrade());
@@ -61,8 +63,9 @@ impl Tensor {
 struct Original {
     tensor: Tensor,
     path: String,
-    /// Where its handle lies, if that tells it from a clone's. Clones of a model share a tied handle. And
-    /// a lone tensor may well be a constant too, as in `grad(x, |y| x * y)`.
+    /// The address of the caller's handle, if that distinguishes it from a clone. It is `None` for
+    /// a tied parameter, because clones of a model share that handle. It is also `None` for a lone
+    /// tensor, which may well be meant as a constant too, as in `grad(x, |y| x * y)`.
     address: Option<usize>,
 }
 
@@ -78,23 +81,24 @@ impl Original {
     }
 }
 
-/// What a tensor that is computed from an original carries.
+/// The mark on a tensor that was computed from an original parameter.
 #[derive(Clone, Copy)]
 struct OutsideUse {
-    /// Which of the originals it was.
+    /// The index of that parameter in `Guard::originals`.
     index: usize,
     line: Line,
-    /// A clone is a fair constant, unless the function ignores its argument altogether.
+    /// Whether the use may have been of a clone. A clone is a legitimate constant, unless the
+    /// function ignores its argument altogether.
     may_be_clone: bool,
 }
 
 struct Guard {
-    /// In the order of their storage's addresses.
+    /// The caller's parameters, sorted by the address of their storage.
     originals: Vec<Original>,
     is_tracked: Box<dyn Fn(&Tensor) -> bool + Send + Sync>,
     is_argument_used: AtomicBool,
     key: Key<OutsideUse>,
-    /// That of any derivative around this one.
+    /// The guard of the enclosing derivative, if there is one.
     outer: Weak<Self>,
 }
 
@@ -108,7 +112,7 @@ impl Guard {
         Self { originals, is_tracked, is_argument_used: false.into(), key: Key::new(), outer }
     }
 
-    /// The outside use that `x` is, or comes from.
+    /// Returns the outside use, if `x` is an original parameter or was computed from one.
     fn outside_use(&self, x: &Tensor, line: Line) -> Option<OutsideUse> {
         let inherited = self.key.get(x).copied();
         if (self.is_tracked)(x) {
@@ -118,7 +122,7 @@ impl Guard {
         self.gravest(inherited.into_iter().chain(self.original_use(x, line)))
     }
 
-    /// The use of `x`, if that is an original or a clone of one.
+    /// Returns the outside use, if `x` itself is an original parameter or a clone of one.
     fn original_use(&self, x: &Tensor, line: Line) -> Option<OutsideUse> {
         let storage = x.storage().address();
         let first =
@@ -134,7 +138,8 @@ impl Guard {
         uses.min_by_key(|outside| outside.may_be_clone)
     }
 
-    /// Of those that are mistakes, given what has been seen so far.
+    /// Returns the most serious of `uses`, if it is a mistake given what has been seen so far. A
+    /// use of an original is more serious than a use of what may be a clone.
     fn gravest(&self, uses: impl Iterator<Item = OutsideUse>) -> Option<OutsideUse> {
         let gravest = uses.min_by_key(|outside| outside.may_be_clone);
         gravest.filter(|outside| {
@@ -159,8 +164,8 @@ impl Guard {
         Err(Error::new(ErrorKind::Context, message).in_op_at("derivative", &[], outside.line))
     }
 
-    /// In a function that is being captured, the originals are placeholders, so the caller's own tensors
-    /// can't be recognised. But a function that ignores its argument can.
+    /// Fails if a function that is being captured ignores its argument. There the originals are
+    /// placeholders, so the caller's own tensors can't be recognised, and only this case is caught.
     fn check_captured(&self, line: Line) -> Result<()> {
         let is_captured =
             self.originals.iter().any(|original| original.tensor.storage().is_placeholder());

@@ -1,4 +1,5 @@
-//! Trading time for memory: the tape logs a stretch of ops instead of keeping their activations.
+//! Activation checkpointing, which trades time for memory: the tape logs a stretch of ops instead
+//! of keeping their activations.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -24,7 +25,8 @@ use crate::{Adapt, Result, Tensor};
 /// # Ok::<(), overdub::Error>(())
 /// ```
 pub fn recompute<U: Adapt>(body: impl FnOnce() -> Result<U>) -> Result<U> {
-    /// A segment refers to its scope, so the scope must let go of it even after a panic.
+    /// Closes the scope on drop. A segment refers to its scope, so the scope must release its
+    /// segments even after a panic, to break the reference cycle.
     struct Close(Scope);
 
     impl Drop for Close {
@@ -47,7 +49,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The segment of each tape, by that tape's address.
 type Segments = Vec<(usize, Arc<Segment>)>;
 
-/// The marker of one call of [`recompute`]. It holds nothing once that has returned.
+/// The marker of one call of [`recompute`]. It is empty once that call has returned.
 #[derive(Clone)]
 pub(super) struct Scope(Arc<Mutex<Option<Segments>>>);
 
@@ -75,7 +77,7 @@ impl Scope {
 /// The ops that one tape saw in one scope. Effects are left out, so their results count as inputs.
 #[derive(Default)]
 pub(super) struct Segment {
-    /// Which result of which op a tensor is.
+    /// Marks a tensor with the index of the op that made it, and its index among that op's results.
     key: Key<[usize; 2]>,
     ops: Mutex<Vec<Logged>>,
 }
@@ -86,7 +88,7 @@ struct Logged {
     wanted: Vec<bool>,
     contexts: Handle,
     line: &'static Location<'static>,
-    /// The last op that reads its results.
+    /// The index of the last op that reads this op's results.
     last_reader: Option<usize>,
 }
 
@@ -95,11 +97,11 @@ enum Source {
     Result([usize; 2]),
 }
 
-/// A derivative that is yet to be made: a segment, and the position of an op in it.
+/// A derivative that will be built by replaying a segment. It holds the segment and the op's index.
 pub(super) struct Deferred(Arc<Segment>, usize);
 
 impl Segment {
-    /// Notes an op, and marks its results as this segment's.
+    /// Logs an op, and marks its results as belonging to this segment.
     pub(super) fn log(
         self: Arc<Self>,
         forward: &Forward<'_>,
@@ -157,7 +159,7 @@ impl Segment {
     }
 }
 
-/// The derivatives that one backward pass has made again and not yet used, by their segment's address.
+/// The derivatives that one backward pass has rebuilt and not yet used, by their segment's address.
 #[derive(Default)]
 pub(super) struct Replays(HashMap<usize, Vec<Derivative>>);
 

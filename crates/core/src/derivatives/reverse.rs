@@ -62,8 +62,8 @@ fn check_scalar(value: &Tensor) -> Result<()> {
     value.expect_float()
 }
 
-/// The value of `function`, which may be any [`Adapt`] value, and the map from a gradient at that
-/// value to the gradient at `at`.
+/// Returns the value of `function`, which may be any [`Adapt`] value, and its pullback. The
+/// pullback maps a gradient with respect to that value to the gradient with respect to `at`.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -107,13 +107,14 @@ impl<T, U> fmt::Debug for Pullback<T, U> {
 type Results = BTreeMap<String, (Spec, Edge)>;
 
 impl<T: Adapt, U: Adapt> Pullback<T, U> {
-    /// The gradient at the function's argument, from the gradient at its value.
+    /// Returns the gradient with respect to the function's argument, given the gradient with
+    /// respect to its value.
     #[track_caller]
     pub fn apply(&self, at_value: &U) -> Result<T> {
         self.run(self.outputs.clone(), at_value)
     }
 
-    /// [`apply`](Self::apply), which frees each activation as soon as it has been used.
+    /// Like [`apply`](Self::apply), but frees each activation as soon as it has been used.
     #[track_caller]
     pub fn apply_once(mut self, at_value: &U) -> Result<T> {
         let outputs = std::mem::take(&mut self.outputs);
@@ -140,7 +141,7 @@ impl<T: Adapt, U: Adapt> Pullback<T, U> {
     }
 }
 
-/// The gradient at `at` of `function`, given the gradient at its result.
+/// Returns the gradient of `function` with respect to `at`, given the gradient at its result.
 pub(crate) fn pull_back<T: Adapt>(
     at: &T,
     at_output: &Tensor,

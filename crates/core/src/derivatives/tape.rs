@@ -19,11 +19,11 @@ use crate::{Result, Tensor, within};
 pub(super) struct Tape {
     key: Key<Edge>,
     nodes: AtomicU64,
-    /// A `recompute` that began before this tape did, and so doesn't concern it.
+    /// The scope of a `recompute` that began before this tape did. The tape ignores that scope.
     outer_scope: Option<Scope>,
 }
 
-/// Which result of which node a tensor is.
+/// Identifies a tensor on the tape, as one result of one node.
 #[derive(Clone)]
 pub(super) struct Edge {
     node: Shared<Node>,
@@ -31,10 +31,10 @@ pub(super) struct Edge {
 }
 
 struct Node {
-    /// Greater than that of every node it depends on.
+    /// The node's id, which is greater than the id of every node that it depends on.
     id: u64,
     specs: Outputs<Spec>,
-    /// A leaf has none.
+    /// How the results were computed. It is `None` for a leaf.
     step: Option<Step>,
 }
 
@@ -58,7 +58,8 @@ impl Context for Tape {
         if segment.is_none() && inputs.iter().all(Option::is_none) {
             return call.proceed();
         }
-        // What goes outwards or into a rule is off this tape, though it may be on an outer one.
+        // The tensors that go to outer contexts or into a rule are taken off this tape, though they
+        // may still be on an outer one.
         let stripped = self.key.strip_all(call.inputs());
         let plain: SmallVec<[_; 4]> = stripped.iter().map(|x| &**x).collect();
         let has_floats = call.specs().iter().any(|spec| spec.dtype().is_differentiable());
@@ -78,7 +79,7 @@ impl Context for Tape {
     }
 }
 
-/// The op's derivative, with nothing in it but backward rules for the inputs that are wanted.
+/// Returns the op's derivative, keeping only the backward rules for the inputs that need gradients.
 pub(super) fn backward_rule(forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
     if !forward.wanted.contains(&true) {
         return Ok(Some(Derivative::new()));
@@ -124,7 +125,7 @@ impl Tape {
         self.add_node(std::slice::from_ref(tensor), None)[0].clone()
     }
 
-    /// A handle on `tensor` that is off this tape.
+    /// Returns a handle on `tensor` that this tape doesn't track.
     pub(super) fn forget(&self, tensor: &Tensor) -> Tensor {
         self.key.strip(tensor)
     }
@@ -134,7 +135,7 @@ impl Tape {
         self.key.get(tensor).is_some()
     }
 
-    /// Where `tensor` is on this tape, if it depends on one that is watched.
+    /// Returns the position of `tensor` on this tape, if it depends on a watched tensor.
     pub(super) fn edge(&self, tensor: &Tensor) -> Option<Edge> {
         self.key.get(tensor).cloned()
     }
@@ -157,7 +158,7 @@ impl Tape {
     pub(super) fn pull_back(&self, seeds: Vec<(Edge, Tensor)>) -> Result<Gradients<'_>> {
         let (mut pending, mut replays) = (Pending::default(), Replays::default());
         for (edge, seed) in seeds {
-            // One with several elements may pick some of them, as each row of a Jacobian does.
+            // A seed with several elements may use zeros as a mask, as each row of a Jacobian does.
             let is_masked = !seed.count().is(1);
             pending.add(&edge, seed, is_masked)?;
         }
@@ -188,16 +189,17 @@ impl Tape {
     }
 }
 
-/// A node that the backward pass has reached, but not yet passed.
+/// A node that has received a gradient, but whose backward rule hasn't run yet.
 struct Reached {
     node: Shared<Node>,
     /// The gradient so far at each result.
     gradients: SmallVec<[Option<Tensor>; 1]>,
-    /// Whether an op on the way here may have left elements out: see `Derivative::masking_nothing`.
+    /// Whether an op on the way here may have masked elements out: see
+    /// `Derivative::masking_nothing`.
     is_masked: bool,
 }
 
-/// By their ids.
+/// The nodes that are waiting for their backward rules to run, by id.
 #[derive(Default)]
 struct Pending(BTreeMap<u64, Reached>);
 
@@ -230,7 +232,7 @@ pub(super) struct Gradients<'a> {
 }
 
 impl Gradients<'_> {
-    /// The gradient at a watched tensor, unless it is zero.
+    /// Returns the gradient of a watched tensor, or `None` if the backward pass didn't reach it.
     pub(super) fn at(&self, leaf: &Tensor) -> Option<Tensor> {
         self.leaves.get(&self.tape.key.get(leaf)?.node.id).cloned()
     }

@@ -1,4 +1,5 @@
-//! The gradient of a parameter that took no part, which reads as zeros but tells an optimiser to pass over it.
+//! The gradient of a parameter that the function didn't use. It reads as zeros, but tells an
+//! optimiser to skip the parameter.
 //!
 //! PyTorch has `None` there. A gradient has its model's type, so here the mark is on the zeros' storage.
 
@@ -10,20 +11,23 @@ impl Tensor {
     /// Whether this is the gradient of a parameter that the function didn't depend on, and not one that
     /// came out as zeros. An optimiser leaves such a parameter and its moments as they are.
     ///
-    /// It stays so when it is moved, cast, negated, multiplied, divided, clamped, or added to another like it.
+    /// The mark survives when the gradient is moved, cast, negated, multiplied, divided, clamped,
+    /// or added to another unused gradient.
     pub fn is_unused_gradient(&self) -> bool {
         self.storage().is_unused_gradient()
     }
 }
 
-/// It is made beneath all contexts, so that no cache shares it with plain zeros, and a graph holds it as a constant.
+/// Makes zeros that are marked as an unused gradient. They bypass all contexts, so that no cache
+/// shares them with plain zeros, and a graph holds them as a constant.
 pub(super) fn gradient(spec: &Spec) -> Result<Tensor> {
     let zeros = without_contexts(|| spec.filled(0))?;
     zeros.storage().mark_as_unused_gradient();
     Ok(zeros)
 }
 
-/// The result of an op that has an unused gradient among its inputs, if that is unused too.
+/// For an op with an unused gradient among its inputs, returns the result if that is an unused
+/// gradient too. Returns `None` if the op must run as usual.
 #[cold]
 pub(crate) fn passed_on(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec]) -> Result<Option<Tensor>> {
     let is_unused = |index: usize| inputs[index].is_unused_gradient();

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result, Size, Tensor, size};
 pub struct Forward<'a> {
     pub(crate) op: &'a dyn Op,
     pub(crate) inputs: &'a [&'a Tensor],
-    /// There is none when the op is being recomputed.
+    /// The intercepted call. It is `None` when the op is being recomputed.
     pub(crate) call: Option<Call<'a>>,
     pub(crate) wanted: &'a [bool],
     pub(crate) pushes_forward: bool,
@@ -43,13 +43,14 @@ impl<'a> Forward<'a> {
         self.wanted.get(index) == Some(&true)
     }
 
-    /// Whether it is [`jvp`](crate::jvp) that asks. A rule that only saves memory or time in the
-    /// backward pass can then return `None`, so that the op's parts are used.
+    /// Whether the rule is wanted by [`jvp`](crate::jvp). A rule that only saves memory or time in
+    /// the backward pass can then return `None`, so that the op's parts are used.
     pub fn pushes_forward(&self) -> bool {
         self.pushes_forward
     }
 
-    /// One of the results. The op runs once, when the first is asked for.
+    /// Returns one of the results. The op runs only once, the first time that any result is asked
+    /// for.
     pub fn output(&mut self, index: usize) -> Result<Tensor> {
         let outputs = self.finish()?;
         let output = self.outputs.insert(outputs).get(index).cloned();
@@ -61,7 +62,7 @@ impl<'a> Forward<'a> {
         self.outputs = Some(outputs);
     }
 
-    /// The results, for which the op is run if it hasn't been.
+    /// Returns the results, running the op first if it hasn't run yet.
     pub(crate) fn finish(&mut self) -> Result<Outputs> {
         match (self.outputs.take(), self.call) {
             (Some(outputs), _) => Ok(outputs),
@@ -107,14 +108,16 @@ pub(crate) struct Input {
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     General,
-    /// Element-wise, and it multiplies a change by a slope, which may not be finite.
+    /// The rule is element-wise, and multiplies a gradient or tangent by a slope that may not be
+    /// finite.
     Scaling,
-    /// Element-wise, and it only passes a change on, negates it or drops it.
+    /// The rule is element-wise, and only passes a gradient or tangent on, negates it or drops it.
     Routing,
 }
 
 impl Input {
-    /// What the rule makes of a change. If that may be masked, its zeros stay zeros at any slope.
+    /// Applies the rule to a gradient or tangent. If `is_masked` is set, zeros in `change` stay
+    /// zeros even where the slope is infinite or NaN.
     pub(crate) fn apply(&self, change: &Tensor, is_masked: bool) -> Result<Tensor> {
         let result = (self.rule)(change)?;
         let is_product = self.form == Form::Scaling && result.rank() >= change.rank();
@@ -130,13 +133,14 @@ pub(crate) enum Forwards {
 }
 
 impl Derivative {
-    /// That of an op whose results don't change with its inputs.
+    /// Returns a derivative with no rules, which is right for an op whose results don't change with
+    /// its inputs.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds the backward rule for one input, from the gradient at the first result. It is dropped at
-    /// once if that input's gradient isn't wanted.
+    /// Adds the backward rule for one input. The rule maps the gradient at the first result to that
+    /// input's gradient. It is dropped at once if that gradient isn't wanted.
     pub fn input(
         mut self,
         index: usize,
@@ -146,9 +150,10 @@ impl Derivative {
         self
     }
 
-    /// Adds the rule for one input of an element-wise op, which multiplies a change by the slope.
-    /// That serves in both directions, and broadcasting is taken care of. An element that contributes nothing gets
-    /// zero, even if its slope is infinite or NaN.
+    /// Adds the rule for one input of an element-wise op. The rule multiplies a gradient or tangent
+    /// by the slope, so it serves both reverse and forward mode. Broadcasting is handled
+    /// automatically. An element that contributes nothing gets zero, even if its slope is infinite
+    /// or NaN.
     pub fn elementwise(
         mut self,
         index: usize,
@@ -158,7 +163,8 @@ impl Derivative {
         self
     }
 
-    /// [`elementwise`](Self::elementwise), for a rule that multiplies by nothing, and so makes no NaN.
+    /// Like [`elementwise`](Self::elementwise), but for a rule that doesn't multiply by a slope,
+    /// and so can't create a NaN.
     pub(crate) fn routing(
         mut self,
         index: usize,
@@ -168,14 +174,15 @@ impl Derivative {
         self
     }
 
-    /// One backward rule, from the gradients at all results to those at all inputs. `None` is zero.
+    /// Makes a derivative from one backward rule, which maps the gradients at all results to those
+    /// at all inputs. `None` stands for zero.
     pub fn joint(
         rule: impl Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Self {
         Self { joint: Some(Box::new(rule)), ..Self::new() }
     }
 
-    /// [`joint`](Self::joint), for a rule that wants zeros where a result has no gradient.
+    /// Like [`joint`](Self::joint), but the rule gets zeros where a result has no gradient.
     pub fn dense<G: Into<Option<Tensor>>>(
         forward: &Forward<'_>,
         rule: impl Fn(Vec<Tensor>) -> Result<Vec<G>> + Send + Sync + 'static,
@@ -199,10 +206,12 @@ impl Derivative {
         Self { forwards: Some(Forwards::Rule(Box::new(rule))), ..self }
     }
 
-    /// Says that the op leaves no element out, as `select`, a slice or a product with a mask may.
+    /// Declares that the op never masks an element out, unlike `select`, a slice or a product with
+    /// a mask.
     ///
-    /// Past an op that may, a change of zero stands for an element that contributes nothing, and wins over a
-    /// slope that isn't finite. Anywhere else a zero is an accident, such as an underflow, and the NaN must show.
+    /// After an op that may mask, a zero in a gradient or tangent stands for an element that
+    /// contributes nothing, so it stays zero even if the slope isn't finite. Anywhere else a zero
+    /// is an accident, such as an underflow, and the NaN must show.
     pub(crate) fn masking_nothing(self) -> Self {
         Self { masks_nothing: true, ..self }
     }
@@ -226,14 +235,15 @@ impl Derivative {
         self.inputs.retain(|input| wanted.get(input.index) == Some(&true));
     }
 
-    /// Each input's rule, if they are all element-wise.
+    /// Returns each input's rule, if all the rules are element-wise.
     pub(crate) fn slopes(&self) -> Option<impl Iterator<Item = &Input>> {
         let all =
             self.joint.is_none() && self.inputs.iter().all(|input| input.form != Form::General);
         all.then(|| self.inputs.iter())
     }
 
-    /// Calls `add` with the position and gradient of each input that `shape` knows.
+    /// Runs the backward rules, and calls `add` with the index and gradient of each input for which
+    /// `shape` returns a shape.
     pub(crate) fn pull_back<'s>(
         &self,
         at_outputs: &[Option<Tensor>],

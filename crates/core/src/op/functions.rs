@@ -39,7 +39,7 @@ families! {
         Abs = "abs",
         /// -1, 0 or 1, and 0 for NaN.
         Sign = "sign",
-        /// `max(x, 0)`, which keeps NaN: a composite.
+        /// `max(x, 0)`, which keeps NaN. It is a composite op.
         Relu = "relu",
     }
 
@@ -57,13 +57,14 @@ families! {
         Pow = "pow",
         /// `a / b`, rounded towards zero. An integer divisor of 0 is an error.
         Quotient = "quotient",
-        /// What that leaves, which has the sign of `a`. An integer divisor of 0 is an error.
+        /// The remainder of `Quotient`, which has the sign of `a`. An integer divisor of 0 is an
+        /// error.
         Rem = "rem",
         /// The larger, or NaN if either is.
         Maximum = "maximum",
         /// The smaller, or NaN if either is.
         Minimum = "minimum",
-        /// 0 where `b ≤ 0`, and `a` elsewhere, which is ReLU's gradient: a composite.
+        /// 0 where `b ≤ 0`, and `a` elsewhere, which is ReLU's gradient. It is a composite op.
         Gate = "relu_grad",
     }
 

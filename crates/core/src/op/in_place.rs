@@ -27,7 +27,8 @@ impl<'a> InPlace<'a> {
         self.donated
     }
 
-    /// The same, to [write](Tensor::data_mut) or to replace. They must be the results in the end.
+    /// Returns the donated inputs, to [write](Tensor::data_mut) or to replace. They must hold the
+    /// results when the job ends.
     pub fn donated_mut(&mut self) -> &mut [Tensor] {
         self.donated
     }
@@ -37,12 +38,13 @@ impl<'a> InPlace<'a> {
         self.others
     }
 
-    /// What its results must be.
+    /// Returns the shape, element type and device that each result must have.
     pub fn specs(&self) -> &[Spec] {
         &self.specs
     }
 
-    /// The job, if its back end will take it. Whatever is wrong with one is left for [`apply`] to report.
+    /// Returns the job, if its back end will run it in place. Invalid inputs give `None`, and are
+    /// left for [`apply`] to report.
     fn accepted(
         op: &'a dyn Op,
         donated: &'a mut [Tensor],
@@ -101,7 +103,8 @@ pub fn apply_in_place(op: &dyn Op, donated: &mut [Tensor], others: &[&Tensor]) -
     outcome.map_err(|error| error.in_op_at(op.name(), &joined(donated, others), line))
 }
 
-/// Whether [`apply_in_place`] would now write over `donated`, and not allocate its results. Nothing changes.
+/// Whether [`apply_in_place`] would overwrite `donated`, instead of allocating its results. This
+/// only asks, and changes nothing.
 pub fn runs_in_place(op: &dyn Op, donated: &mut [Tensor], others: &[&Tensor]) -> bool {
     InPlace::accepted(op, donated, others).is_some()
 }

@@ -65,20 +65,21 @@ use crate::{Error, ErrorKind, Result, Size, Tensor};
 /// [`evaluate`](Self::evaluate). To be differentiated it needs [`derivative`](Self::derivative) or
 /// `decompose`. Those three are only called with inputs that [`infer`](Self::infer) accepted.
 pub trait Op: erased::Value + Debug + Send + Sync {
-    /// A name for people, in lower case.
+    /// Returns the op's readable name, in lower case.
     fn name(&self) -> &str;
 
     /// Validates the inputs, and tells what the results will be. It reads no element, so an axis that
     /// depends on their values is [`Size::UNKNOWN`].
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>>;
 
-    /// The same results from simpler ops. A primitive returns `None`.
+    /// Computes the same results from simpler ops, which are called its parts. A primitive returns
+    /// `None`.
     fn decompose(&self, _inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         Ok(None)
     }
 
-    /// The results, computed without a back end's kernel. No context sees how, so this may read the
-    /// inputs' elements, and is never differentiated.
+    /// Computes the results without a back end's kernel. No context sees inside this method, so it
+    /// may read the inputs' elements, and it is never differentiated.
     fn evaluate(&self, _inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         Ok(None)
     }
@@ -89,14 +90,14 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         Ok(None)
     }
 
-    /// A copy with each of its settings that is a [`Size`] replaced. An op that holds one must have this,
-    /// since that is how a graph gives it the sizes of each call.
+    /// Returns a copy of the op with `replace` applied to each [`Size`] in its settings. An op that
+    /// holds a size must implement this, since a graph uses it to supply the sizes of each call.
     fn map_sizes(&self, _replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
         None
     }
 
-    /// Whether its parts would round too much in 16 bits. They then get such inputs as `f32`, and
-    /// the results are rounded once.
+    /// Whether the op's decomposition would lose too much precision in 16 bits. If so, it gets
+    /// 16-bit inputs as `f32`, and the results are rounded once.
     fn accumulates(&self) -> bool {
         false
     }
@@ -107,14 +108,15 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         false
     }
 
-    /// How many of its first inputs its results can overwrite, when [`apply_in_place`] is given them.
-    /// An op that names any has exactly that many results.
+    /// Returns how many leading inputs the results can overwrite when [`apply_in_place`] is given
+    /// them. If this isn't 0, the op must have exactly that many results.
     fn donated(&self) -> usize {
         0
     }
 
-    /// A key that is equal only for ops that do the same, so that a repeated call can be left out. With a derived `Hash`,
-    /// it is `Some(Signature::of(self))`. An op that has none is never left out.
+    /// Returns a key that is equal only for ops that compute the same thing, so that a repeated
+    /// call can be eliminated. With a derived `Hash`, return `Some(Signature::of(self))`. An op
+    /// without a signature is never eliminated as a repeat.
     fn signature(&self) -> Option<Signature> {
         None
     }

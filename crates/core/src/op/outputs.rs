@@ -96,7 +96,8 @@ pub struct Spec {
 
 #[derive(Clone)]
 enum Shape {
-    /// That of an existing tensor, which needs no copying, or one with formulas.
+    /// The view of an existing tensor, which avoids copying its shape, or a view with symbolic
+    /// sizes.
     Of(Arc<View>),
     Numbers(Box<[usize]>),
 }
@@ -115,7 +116,7 @@ impl Hash for Spec {
     }
 }
 
-/// As in `f32[2, 3] on cpu`.
+/// Prints in the form `f32[2, 3] on cpu`.
 impl fmt::Debug for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?} on {}", self.dtype, self.dims(), self.device)
@@ -123,13 +124,13 @@ impl fmt::Debug for Spec {
 }
 
 impl Spec {
-    /// From its parts.
+    /// Makes a spec from a shape, an element type and a device.
     #[inline]
     pub fn new(shape: &[usize], dtype: DType, device: &Device) -> Self {
         Self { shape: Shape::Numbers(shape.into()), dtype, device: device.clone() }
     }
 
-    /// From its parts, with sizes that may [vary](crate::size).
+    /// Like `new`, but with sizes that may [vary](crate::size).
     #[inline]
     pub fn with_dims(dims: &[Size], dtype: DType, device: &Device) -> Self {
         match dims.iter().any(|size| size.is_symbolic()) {
@@ -142,26 +143,26 @@ impl Spec {
         }
     }
 
-    /// Sizes that may vary, with the element type and device of an existing tensor.
+    /// Makes a spec from sizes that may vary, with the element type and device of `like`.
     #[inline]
     pub fn sized(dims: &[Size], like: &Tensor) -> Self {
         Self::with_dims(dims, like.dtype(), like.device())
     }
 
-    /// The same, with each size replaced.
+    /// Returns a copy of this spec with `replace` applied to each size.
     pub fn map_sizes(&self, replace: impl FnMut(Size) -> Size) -> Self {
         let dims: size::Sizes = self.dims().iter().copied().map(replace).collect();
         Self::with_dims(&dims, self.dtype, &self.device)
     }
 
-    /// That of an existing tensor.
+    /// Returns the spec of an existing tensor.
     #[inline]
     pub fn like(tensor: &Tensor) -> Self {
         let shape = Shape::Of(Arc::clone(&tensor.view));
         Self { shape, dtype: tensor.dtype(), device: tensor.device().clone() }
     }
 
-    /// A shape, with the element type and device of an existing tensor.
+    /// Makes a spec from a shape, with the element type and device of `like`.
     #[inline]
     pub fn shaped(shape: &[usize], like: &Tensor) -> Self {
         Self::new(shape, like.dtype(), like.device())
@@ -182,7 +183,7 @@ impl Spec {
     pub fn dims(&self) -> &[Size] {
         match &self.shape {
             Shape::Of(view) => view.dims(),
-            // One that is too large to be a size doesn't pass `check`.
+            // A number that is too large to be a `Size` is rejected by `check`.
             Shape::Numbers(shape) => size::of_shape(shape),
         }
     }
@@ -212,7 +213,8 @@ impl Spec {
                 && self.dims().iter().zip(tensor.dims()).all(fits))
     }
 
-    /// Checks that a tensor was given for the field at `path`, and is like this.
+    /// Returns the tensor that was given for the field at `path`. It is an error if the tensor is
+    /// missing, or doesn't match this spec.
     pub fn matching(&self, path: &str, given: Option<Tensor>) -> Result<Tensor> {
         given.clone().filter(|given| Self::like(given) == *self).ok_or_else(|| {
             let name = if path.is_empty() { "the tensor".into() } else { format!("`{path}`") };
@@ -221,12 +223,12 @@ impl Spec {
         })
     }
 
-    /// A gradient or a tangent of this kind, where `None` is zero.
+    /// Returns the given gradient or tangent, or zeros with this spec if it is `None`.
     pub(crate) fn or_zeros(&self, change: &Option<Tensor>) -> Result<Tensor> {
         change.clone().map_or_else(|| self.filled(0), Ok)
     }
 
-    /// One value everywhere, with this shape and type, on this device.
+    /// Returns a tensor with this spec that is filled with `value`.
     pub(crate) fn filled(&self, value: i32) -> Result<Tensor> {
         super::run(&super::Full { value: value.into(), spec: self.clone() }, &[])
     }
@@ -237,7 +239,7 @@ impl Spec {
         self.dtype
     }
 
-    /// Where the elements will be.
+    /// Returns the device that will hold the elements.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.device

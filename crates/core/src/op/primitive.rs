@@ -17,8 +17,8 @@ macro_rules! primitives {
     ($($op:ident),*) => {
         /// An op that every back end must run, for the element types that it supports.
         ///
-        /// A few of them also have parts, which a back end that declines them is sent: [`Unary::Relu`], [`Binary::Gate`],
-        /// [`Reduction::Prod`], and a [`MatMul`] that promotes.
+        /// A few primitives also have a decomposition, which runs if the back end declines them:
+        /// [`Unary::Relu`], [`Binary::Gate`], [`Reduction::Prod`], and a [`MatMul`] that promotes.
         #[derive(Clone, Copy, Debug)]
         pub enum Primitive<'a> {$(
             #[doc = concat!("[`", stringify!($op), "`].")]
@@ -29,7 +29,7 @@ macro_rules! primitives {
             /// Which primitive the op is, if it is one.
             #[inline]
             pub fn primitive(&self) -> Option<Primitive<'_>> {
-                // One call through the op's table of methods serves all the comparisons.
+                // The type id is fetched once, so that all the comparisons share one virtual call.
                 let (op, id) = (self as &dyn Any, (self as &dyn Any).type_id());
                 $(if id == std::any::TypeId::of::<$op>() {
                     return op.downcast_ref().map(Primitive::$op);
@@ -40,7 +40,7 @@ macro_rules! primitives {
     };
 }
 
-// The commonest come first.
+// The most common ops come first, since they are tested in this order.
 primitives!(
     Binary, Full, Unary, Math, Compare, Select, Cast, Contiguous, MatMul, Reduce, Locate, Gather,
     Scatter, Uniform

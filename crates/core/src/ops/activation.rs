@@ -11,10 +11,11 @@ use crate::identity::{Floats, identified_by_value};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, Axis, Result, Tensor, random};
 
-/// Each entry is a variant of the op, the method that applies it, and its parts.
+/// Each entry gives a variant of the op, the method that applies it, and its decomposition.
 macro_rules! activations {
     ($($(#[$doc:meta])* $variant:ident = $method:ident($($setting:ident),*), |$x:ident| $parts:expr;)*) => {
-        /// An activation function of one input of floats: a composite. ReLU is a [`Unary`](crate::op::Unary).
+        /// A composite op that applies an activation function to one float input. ReLU is a
+        /// [`Unary`](crate::op::Unary) instead.
         #[derive(Clone, Copy, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Activation {$(
@@ -108,7 +109,7 @@ activations! {
     TanhShrink = tanh_shrink(), |x| x - x.tanh();
 }
 
-/// `-|x|`, whose derivatives at 0 are those from below, as `relu`'s are.
+/// Returns `-|x|`. Its derivatives at 0 are the left-hand ones, like those of `relu`.
 fn down(x: &Tensor) -> Result<Tensor> {
     x.gt(0)?.select(&(-x)?, x)
 }
@@ -176,7 +177,8 @@ impl Op for Activation {
     }
 }
 
-/// The gradient at an activation's input, from that input and the gradient at its output: a composite.
+/// A composite op that computes the gradient at an activation's input. It takes that input and the
+/// gradient at the output.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct ActivationGrad {
@@ -207,7 +209,7 @@ impl Op for ActivationGrad {
     }
 }
 
-/// Activation functions with a second input, or with chance in them.
+/// Activation functions that take a second input, or that are random.
 impl Tensor {
     /// The gated linear unit: the first half along `axis`, times the sigmoid of the second half.
     #[track_caller]
@@ -232,7 +234,8 @@ impl Tensor {
         })
     }
 
-    /// [`leaky_relu`](Self::leaky_relu) with each slope drawn between `low` and `high`, in any mode.
+    /// Applies [`leaky_relu`](Self::leaky_relu) with each slope drawn uniformly between `low` and
+    /// `high`, whether or not training mode is on.
     #[track_caller]
     pub fn rrelu(&self, low: f64, high: f64) -> Result<Self> {
         self.formula("rrelu", |x| {

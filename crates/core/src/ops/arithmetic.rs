@@ -47,13 +47,13 @@ impl Tensor {
         })
     }
 
-    /// Where the elements are NaN.
+    /// Returns a mask that is true where an element is NaN.
     #[track_caller]
     pub fn is_nan(&self) -> Result<Self> {
         self.ne(self)
     }
 
-    /// Where floats are neither infinite nor NaN.
+    /// Returns a mask that is true where a float is neither infinite nor NaN.
     #[track_caller]
     pub fn is_finite(&self) -> Result<Self> {
         function("is_finite", &[self], || {
@@ -79,7 +79,7 @@ impl Tensor {
         function("triu", &[self], || self.diagonals()?.ge(diagonal)?.select(self, 0))
     }
 
-    /// Each column's position less each row's.
+    /// Returns a matrix, over the last two axes, of each column index minus each row index.
     pub(super) fn diagonals(&self) -> Result<Self> {
         let along = |axis: i32| arange(self.dim(axis)?, self.device());
         along(-1) - along(-2)?.unsqueeze(1)?

@@ -7,13 +7,14 @@ use crate::op::{Activation, Op, Outputs, Primitive, Signature, Spec, run};
 use crate::size::{self, Sizes};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
-/// A composite of floats of one type and of masks, which all broadcast. Its result is its last step's.
+/// A composite op that runs several element-wise steps, and returns the last step's result. Its
+/// inputs are floats of one type and masks, which all broadcast together.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Chain {
     steps: Vec<(Box<dyn Op>, Vec<usize>)>,
     kernel: Vec<Step>,
-    /// With fewer inputs than this, some step would read itself or a later one.
+    /// The fewest inputs allowed. With fewer, some step would read its own result or a later one.
     least_inputs: usize,
 }
 
@@ -23,7 +24,8 @@ impl Chain {
         Self::default()
     }
 
-    /// Whether an op can be a step, if all its inputs are floats but the mask of a `Select`.
+    /// Whether `op` can be a step, assuming that its inputs are floats, except for a `Select`'s
+    /// mask.
     pub fn accepts(op: &dyn Op) -> bool {
         (1..=3).any(|count| step(op, &[0; 3][..count]).is_some())
     }

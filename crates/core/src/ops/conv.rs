@@ -141,17 +141,17 @@ pub enum ConvPass {
     WeightGrad,
 }
 
-/// One pass of a convolution: a composite.
+/// A composite op that runs one pass of a convolution.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Convolution {
     /// What is computed.
     pub pass: ConvPass,
-    /// The options. A kernel that was to be flipped already has been.
+    /// The options. `flip` is off here, because the weight is flipped before it reaches the op.
     pub options: Conv,
     /// The shape of the forward pass's input.
     pub input: Vec<Size>,
-    /// The shape of its weight.
+    /// The shape of the forward pass's weight.
     pub weight: Vec<usize>,
 }
 
@@ -197,7 +197,8 @@ impl Convolution {
         Ok(slides)
     }
 
-    /// The checked sizes, from their hints, and the shape of the forward pass's output.
+    /// Returns the validated problem for the kernels, and the shape of the forward pass's output.
+    /// Symbolic sizes are replaced by their hints.
     pub(crate) fn problem(&self) -> Result<(Problem, Dims)> {
         let input = size::hints(&self.input);
         layout::count(&input)?;
@@ -213,7 +214,8 @@ impl Convolution {
         op
     }
 
-    /// A rule that runs another pass, on the gradient and one tensor that it keeps.
+    /// Returns a backward rule that runs `pass` on the two tensors in `kept`, with the gradient in
+    /// place of the one that is `None`.
     fn rule(
         &self,
         pass: ConvPass,
@@ -223,7 +225,7 @@ impl Convolution {
         move |gradient| run(&op, &kept.each_ref().map(|kept| kept.as_ref().unwrap_or(gradient)))
     }
 
-    /// The gradient at each input is another pass.
+    /// Returns the backward rules. The gradient at each input is another pass of the convolution.
     pub(super) fn backward_rules(&self, inputs: [Tensor; 2]) -> Derivative {
         use ConvPass::{Forward, InputGrad, WeightGrad};
         let [a, b] = inputs.map(Some);

@@ -15,12 +15,12 @@ use crate::{Adapt, DType, Device, Element, Result, Scalar, Tensor, layout};
 pub struct Full {
     /// The value.
     pub value: Scalar,
-    /// The result.
+    /// The result's shape, element type and device.
     pub spec: Spec,
 }
 
 impl Full {
-    /// From its parts.
+    /// Makes the op that fills a tensor of `spec` with `value`.
     pub fn new(value: impl Into<Scalar>, spec: Spec) -> Self {
         Self { value: value.into(), spec }
     }
@@ -51,11 +51,11 @@ impl Op for Full {
 pub struct Progression {
     /// The first element.
     pub start: Size,
-    /// What each adds to the one before.
+    /// The difference between consecutive elements.
     pub step: Size,
     /// The number of elements.
     pub len: Size,
-    /// Where they are.
+    /// The device of the result.
     pub device: Device,
 }
 
@@ -119,7 +119,8 @@ impl Op for FromSizes {
     }
 }
 
-/// Applies an op that has no input. Without a formula in it, its result is a constant that no context need see made.
+/// Applies an op that has no input. If all of `sizes` are constant, so is the result, and the op
+/// bypasses all contexts.
 #[track_caller]
 fn constant(op: &dyn Op, sizes: &[Size]) -> Result<Tensor> {
     match sizes.iter().all(|size| size.constant().is_some()) {
@@ -148,13 +149,13 @@ impl Tensor {
         run(&Full { value: value.into(), spec }, &[])
     }
 
-    /// [`full`](Self::full) of 0.
+    /// Returns a [`full`](Self::full) tensor of zeros.
     #[track_caller]
     pub fn zeros(shape: impl Shape, dtype: DType) -> Result<Self> {
         Self::full(shape, 0, dtype)
     }
 
-    /// [`full`](Self::full) of 1.
+    /// Returns a [`full`](Self::full) tensor of ones.
     #[track_caller]
     pub fn ones(shape: impl Shape, dtype: DType) -> Result<Self> {
         Self::full(shape, 1, dtype)
@@ -201,13 +202,13 @@ impl Tensor {
         (((1.0 - &shares)? * first)? + shares * last)?.cast(dtype)
     }
 
-    /// `value` with no axes, and this tensor's element type and device.
+    /// Returns `value` as a tensor with no axes, and with this tensor's element type and device.
     #[track_caller]
     pub(crate) fn scalar(&self, value: impl Into<Scalar>) -> Result<Self> {
         run(&Full { value: value.into(), spec: Spec::shaped(&[], self) }, &[])
     }
 
-    /// [`scalar`](Self::scalar), of a size.
+    /// Like [`scalar`](Self::scalar), but the value is a `Size`, which may be symbolic.
     #[track_caller]
     pub(crate) fn scalar_from_size(&self, size: Size) -> Result<Self> {
         match size.constant() {

@@ -40,7 +40,7 @@ impl Op for Dropout {
 }
 
 /// Zeroes each element with the given probability, and scales the rest to keep the expected value.
-/// It does so in any mode: it is the layer that asks whether this is training.
+/// It does so in any mode, so the calling layer must check whether it is training.
 #[track_caller]
 pub fn dropout(x: &Tensor, probability: f64) -> Result<Tensor> {
     run(&Dropout { probability }, &[x, &next_key()?.to(x.device())?])

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, Tensor};
 /// The name of an axis.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
-    /// One that `...` stands for, by its position from the last of those.
+    /// An axis that `...` stands for, numbered from the last such axis.
     Unnamed(std::cmp::Reverse<usize>),
     Letter(char),
 }

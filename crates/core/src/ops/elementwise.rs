@@ -71,7 +71,7 @@ impl Op for Binary {
         let (a2, b2) = (a.clone(), b.clone());
         let rule = match self {
             Self::Add | Self::Sub | Self::Pow => Derivative::new().masking_nothing(),
-            // A constant factor may be a mask.
+            // A constant factor may be a mask, so only two differentiated operands mask nothing.
             Self::Mul | Self::Div if forward.wants(0) && forward.wants(1) => {
                 Derivative::new().masking_nothing()
             }
@@ -107,8 +107,8 @@ fn gate(value: &Tensor, by: &Tensor) -> Result<Tensor> {
     by.le(0)?.select(&value.scalar(0)?, value)
 }
 
-/// `base`, with 1 for its zeros where `flat` holds. The power is constant there, and the general
-/// formula for its slope would multiply zero by infinity.
+/// Returns `base` with its zeros replaced by 1 where `flat` is true. The power is constant there,
+/// and the general formula for its slope would multiply zero by infinity.
 fn flat_base(base: &Tensor, flat: Tensor) -> Result<Tensor> {
     base.eq(0)?.minimum(flat)?.select(&base.scalar(1)?, base)
 }
@@ -117,7 +117,7 @@ fn power_slope(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
     exponent * flat_base(base, exponent.eq(0)?)?.pow(exponent - 1)
 }
 
-/// All of `dy` where `high` is above `low`, half where they tie, and none where it is below.
+/// Returns all of `dy` where `high` is above `low`, half where they tie, and 0 where it is below.
 fn winner_share(dy: &Tensor, high: &Tensor, low: &Tensor) -> Result<Tensor> {
     high.lt(low)?.select(&dy.scalar(0)?, high.eq(low)?.select(&(dy * 0.5)?, dy))
 }
@@ -225,23 +225,24 @@ impl Tensor {
         pow = Binary::Pow, [0, 1];
         /// Divides, and rounds towards zero. Its gradient is 0. An integer divisor of 0 is an error.
         quotient = Binary::Quotient, [0, 1];
-        /// What [`quotient`](Self::quotient) leaves, with this tensor's sign: Rust's `%`, and PyTorch's `fmod`.
+        /// Returns the remainder of [`quotient`](Self::quotient), which has this tensor's sign,
+        /// like Rust's `%` and PyTorch's `fmod`.
         fmod = Binary::Rem, [0, 1];
         /// The larger, or NaN if either is. For bools this is *or*. A tie gives each half the gradient.
         maximum = Binary::Maximum, [0, 1];
         /// The smaller, or NaN if either is. For bools this is *and*. A tie gives each half the gradient.
         minimum = Binary::Minimum, [0, 1];
-        /// Where the two are equal.
+        /// Returns a mask that is true where the two are equal.
         eq = Compare::Eq, [0, 1];
-        /// Where the two differ. NaN differs from everything.
+        /// Returns a mask that is true where the two differ. NaN differs from everything.
         ne = Compare::Ne, [0, 1];
-        /// Where this is less than `other`.
+        /// Returns a mask that is true where this is less than `other`.
         lt = Compare::Lt, [0, 1];
-        /// Where this is at most `other`.
+        /// Returns a mask that is true where this is at most `other`.
         le = Compare::Le, [0, 1];
-        /// Where this is greater than `other`.
+        /// Returns a mask that is true where this is greater than `other`.
         gt = Compare::Lt, [1, 0];
-        /// Where this is at least `other`.
+        /// Returns a mask that is true where this is at least `other`.
         ge = Compare::Le, [1, 0];
     }
 
@@ -251,7 +252,8 @@ impl Tensor {
         run(&Select, &[self, if_true, &*if_false.beside(if_true)?])
     }
 
-    /// The same values as `f32` if they have 16 bits, for a formula that should round only once.
+    /// Casts 16-bit floats to `f32`, and leaves other types as they are. Use it in a formula that
+    /// should round only once.
     #[track_caller]
     pub fn promoted(&self) -> Result<Self> {
         self.cast(self.dtype().promoted())

@@ -24,19 +24,19 @@ enum Nonlinearity {
 }
 
 impl Epilogue {
-    /// Nothing.
+    /// The epilogue that leaves the result as it is.
     pub const NONE: Self = Self { has_bias: false, has_residual: false, activation: None };
-    /// Only a bias.
+    /// The epilogue that only adds a bias.
     pub const BIAS: Self = Self { has_bias: true, ..Self::NONE };
-    /// Only a ReLU.
+    /// The epilogue that only applies a ReLU.
     pub const RELU: Self = Self { activation: Some(Nonlinearity::Relu), ..Self::NONE };
 
-    /// Whether there is a bias, and whether there is a residual.
+    /// Sets whether the epilogue adds a bias, and whether it adds a residual.
     pub fn adding(self, has_bias: bool, has_residual: bool) -> Self {
         Self { has_bias, has_residual, ..self }
     }
 
-    /// Ends with this op, if it is an activation that can be fused.
+    /// Returns the epilogue with `op` as its activation, or `None` if `op` can't be fused as one.
     pub fn ending_with(self, op: &dyn Op) -> Option<Self> {
         let activation = match op.downcast_ref() {
             Some(Unary::Relu) => Nonlinearity::Relu,
@@ -59,7 +59,8 @@ impl Epilogue {
         })
     }
 
-    /// The same in separate ops, for the op that has these inputs.
+    /// Applies the epilogue to `y` as separate ops. The bias and residual come from the end of
+    /// `inputs`.
     pub fn apply(&self, mut y: Tensor, inputs: &[&Tensor]) -> Result<Tensor> {
         let [bias, residual] = self.terms(inputs);
         if let Some(bias) = bias {
@@ -78,7 +79,7 @@ impl Epilogue {
         usize::from(self.has_bias) + usize::from(self.has_residual)
     }
 
-    /// Checks the terms among an op's inputs, for a result of this shape.
+    /// Checks the bias and the residual among an op's inputs, for a result of this shape.
     pub(super) fn check(&self, inputs: &[&Tensor], shape: &[Size]) -> Result<()> {
         let [bias, residual] = self.terms(inputs);
         bias.map(|bias| bias.expect("the bias", &shape[1..2], inputs[0])).transpose()?;

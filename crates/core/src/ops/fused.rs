@@ -8,10 +8,12 @@ use crate::op::{
 };
 use crate::{Result, Size, Tensor};
 
-/// A composite of a product's two inputs, and then those of its [`Epilogue`].
+/// A composite op that runs a matrix product or a convolution, and then its [`Epilogue`]. It takes
+/// the product's two inputs, followed by the epilogue's.
 ///
-/// A layer with a bias makes one, whose name is `affine` or `conv`. Those that the compiler makes are `fused_matmul` and
-/// `fused_conv`, and a back end may take their second input to be weights that it will meet again.
+/// A layer with a bias makes this op under the name `affine` or `conv`. The compiler makes it under
+/// the name `fused_matmul` or `fused_conv`, and a back end may then assume that the second input is
+/// a weight that it will see again.
 #[derive(Clone, Debug, Hash)]
 #[must_use]
 pub struct Fused {
@@ -31,7 +33,7 @@ impl Fused {
         Self { convolution: Some(convolution), ..Self::matmul(epilogue) }
     }
 
-    /// The same, as the compiler makes it.
+    /// Marks the op as made by the compiler.
     pub fn compiled(self) -> Self {
         Self { is_compiled: true, ..self }
     }
@@ -41,12 +43,12 @@ impl Fused {
         self.is_compiled
     }
 
-    /// The convolution, unless it is a product of matrices.
+    /// Returns the convolution, or `None` if the op is a matrix product.
     pub fn convolution(&self) -> Option<&Convolution> {
         self.convolution.as_ref()
     }
 
-    /// The op that its first two inputs go to.
+    /// Returns the convolution or matrix product that takes the first two inputs.
     pub fn product(&self) -> &dyn Op {
         self.convolution().map_or(&MatMul::PLAIN, |convolution| convolution)
     }
@@ -94,7 +96,8 @@ impl Op for Fused {
         Ok(Some(self.epilogue.apply(run(self.product(), &inputs[..2])?, inputs)?.into()))
     }
 
-    /// A bias keeps nothing for the backward pass, so the forward pass can stay one op.
+    /// The gradient of a bias needs no saved activation, so with only a bias the forward pass can
+    /// stay one op.
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         if self.epilogue != Epilogue::BIAS || forward.pushes_forward() {
             return Ok(None);

@@ -20,9 +20,9 @@ pub enum Outside {
 
 /// Reads `x` of `[batch, channels, …]` at each point of `grid`, which is `[batch, …, axes]`.
 ///
-/// A point's coordinates run from -1 to 1 across the image, and start with that of the last axis:
-/// `(x, y)` or `(x, y, z)`. A point that is NaN gives NaN. On a pixel's centre, the gradient is that
-/// towards the next pixel, and where [`Outside::Border`] holds a point back it is 0.
+/// A point's coordinates run from -1 to 1 across the image, and the last axis comes first: `(x, y)`
+/// or `(x, y, z)`. A point that is NaN gives NaN. On a pixel's centre, the gradient is the slope
+/// towards the next pixel. Where [`Outside::Border`] clamps a point, the gradient is 0.
 #[track_caller]
 pub fn grid_sample(x: &Tensor, grid: &Tensor, method: Resize, outside: Outside) -> Result<Tensor> {
     function("grid_sample", &[x, grid], || {
@@ -70,7 +70,7 @@ impl Tap {
         Ok(Self { index: like.scalar(0)?.cast(DType::I64)?, is_inside: weight.ne(0)?, weight })
     }
 
-    /// This, followed by a tap along a further axis of `size` pixels.
+    /// Combines this tap with a tap along the next axis, which has `size` pixels.
     fn then(&self, inner: &Self, size: usize) -> Result<Self> {
         Ok(Self {
             index: (&self.index * size as i64 + &inner.index)?,
@@ -92,7 +92,8 @@ impl Line {
         let last = (self.size - 1) as f64;
         let span = if self.method.aligns_corners { last } else { last + 1.0 };
         let position = ((coordinates * (span / 2.0))? + last / 2.0)?;
-        // A cubic brings each of its taps inside, and the others bring the point itself.
+        // Cubic interpolation applies the border rule to each tap. The other methods apply it to
+        // the point itself first.
         let position =
             if self.method.taps == 4 { position } else { self.brought_inside(&position)? };
         let (first, weights) = if self.method.taps == 1 {

@@ -122,7 +122,8 @@ impl Tensor {
         })
     }
 
-    /// For integer classes, a new last axis with 1 at each one's position and 0 elsewhere.
+    /// One-hot encodes integer classes: adds a last axis with 1 at each class's index and 0
+    /// elsewhere.
     #[track_caller]
     pub fn one_hot(&self, classes: impl Into<Size>, dtype: DType) -> Result<Self> {
         function("one_hot", &[self], || {

@@ -37,7 +37,8 @@ impl Op for Concat {
         Ok(Spec::sized(&resized(first.dims(), self.axis, total), first).into())
     }
 
-    /// Halves are stretched to the whole length and chosen between, which is exact for every type.
+    /// Joins each half of the inputs, extends both halves to the whole length, and selects between
+    /// them. This is exact for every element type.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let axis = self.axis;
         let parts: Vec<_> = inputs.iter().copied().filter(|x| x.shape()[axis] > 0).collect();
@@ -64,7 +65,8 @@ impl Op for Concat {
     }
 }
 
-/// The composite behind [`Tensor::split`]. Its gradient is one copy, where slices would need one each.
+/// The composite behind [`Tensor::split`]. Its gradient takes one copy in all, where separate
+/// slices would take one each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Split {
@@ -140,7 +142,8 @@ pub fn stack(parts: impl IntoIterator<Item: Borrow<Tensor>>, axis: impl Axis) ->
     })
 }
 
-/// Cutting apart, which gives views, and copies with a part changed or repeated.
+/// Splitting, which returns views, and functions that return copies with a part changed or
+/// repeated.
 impl Tensor {
     /// Consecutive parts along an axis, whose sizes must add up to its own.
     #[track_caller]
@@ -163,11 +166,12 @@ impl Tensor {
         })
     }
 
-    /// Each position along an axis, without that axis: the inverse of [`stack`].
+    /// Returns the slice at each position along an axis, without that axis. This is the inverse of
+    /// [`stack`].
     #[track_caller]
     pub fn unstack(&self, axis: impl Axis) -> Result<Vec<Self>> {
         function("unstack", &[self], || {
-            // A broadcast axis can be longer than any list.
+            // A broadcast axis can be too long for a list of its parts to be allocated.
             let (mut sizes, size) = (Vec::new(), self.size(axis)?);
             ensure!(sizes.try_reserve(size).is_ok(), OutOfMemory, "there are too many parts");
             sizes.resize(size, 1);
@@ -193,13 +197,13 @@ impl Tensor {
         })
     }
 
-    /// This many copies one after another along an axis.
+    /// Repeats the whole tensor `times` times along an axis.
     #[track_caller]
     pub fn repeat(&self, axis: impl Axis, times: impl Into<Size>) -> Result<Self> {
         function("repeat", &[self], || self.repeated(axis.resolve(self.rank())?, 0, times.into()))
     }
 
-    /// Each position along an axis this many times in a row.
+    /// Repeats each position along an axis `times` times in a row.
     #[track_caller]
     pub fn repeat_interleave(&self, axis: impl Axis, times: impl Into<Size>) -> Result<Self> {
         function("repeat_interleave", &[self], || {
@@ -224,7 +228,7 @@ impl Tensor {
         copies.reshape(resized(self.dims(), axis, self.dims()[axis] * times))
     }
 
-    /// With this many positions of `value` before and after, along one axis.
+    /// Pads one axis with `value`, by `widths` positions before and after.
     pub(crate) fn bordered(&self, axis: usize, widths: [Size; 2], value: Scalar) -> Result<Self> {
         let value = self.scalar(value)?;
         let [before, after] =

@@ -8,7 +8,7 @@ use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::{Keep, Result, Tensor, size};
 
-/// Layer or RMS norm along the last axis: a composite of `x`, a weight and a bias.
+/// A composite op for layer or RMS norm along the last axis. It takes `x`, a weight and a bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerNorm {
@@ -28,7 +28,7 @@ impl LayerNorm {
     fn parts(self, [x, weight, bias]: [&Tensor; 3]) -> Result<Tensor> {
         let mut x = x.clone();
         if self.centered {
-            // Working from the first element, a mean far from zero costs no accuracy.
+            // Subtracting the first element first keeps a mean far from zero from costing accuracy.
             x = (&x - x.stop_gradient()?.slice(-1, ..1))?;
             x = (&x - x.mean(Keep(-1)))?;
         }
@@ -80,8 +80,8 @@ impl Op for LayerNorm {
     }
 }
 
-/// The gradients at the three inputs of a [`LayerNorm`]: a composite of `x`, the weight, and the
-/// gradient at its output.
+/// A composite op that computes the gradients at the three inputs of a [`LayerNorm`]. It takes `x`,
+/// the weight, and the gradient at the output.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct LayerNormGrad {

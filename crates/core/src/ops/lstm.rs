@@ -7,12 +7,14 @@ use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
 use crate::{Result, Tensor};
 
-/// A composite of the weight of `[4 × units, units]`, the first hidden values and cell of
-/// `[batch, units]`, and what is added to each step's product, of `[time, batch, 4 × units]`. The gates
-/// are in the order input, forget, new and output.
+/// A composite op that runs an LSTM's recurrence. It takes the recurrent weight of
+/// `[4 × units, units]`, the initial hidden and cell states of `[batch, units]`, and the terms that
+/// are added to each step's product, of `[time, batch, 4 × units]`. The gates are in the order
+/// input, forget, new and output.
 ///
-/// Its results are each step's hidden values, the last of those, and the last cell, and then what its
-/// gradient needs: the cell before each step, and each step's gates before their activations.
+/// Its results are each step's hidden state, the final hidden state and the final cell state. Two
+/// more are saved for the gradient: the cell state before each step, and each step's gates before
+/// their activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Lstm {
@@ -20,7 +22,7 @@ pub struct Lstm {
     pub is_reversed: bool,
 }
 
-/// The hidden values and the next cell.
+/// Returns the next hidden and cell states, from the gates before activation and the cell state.
 fn step([gates, cell]: &[Tensor; 2]) -> Result<[Tensor; 2]> {
     let [input, forget, new, output] = gates.chunk(1)?;
     let cell = ((forget.sigmoid() * cell)? + input.sigmoid()? * new.tanh())?;
@@ -28,12 +30,12 @@ fn step([gates, cell]: &[Tensor; 2]) -> Result<[Tensor; 2]> {
 }
 
 impl Lstm {
-    /// In one direction.
+    /// Makes the op, which runs from the last step to the first if `is_reversed` is set.
     pub fn new(is_reversed: bool) -> Self {
         Self { is_reversed }
     }
 
-    /// The times of the steps, as they are taken.
+    /// Returns the time indices in the order that the steps run.
     fn times(self, steps: usize) -> impl DoubleEndedIterator<Item = usize> {
         (0..steps).map(move |done| if self.is_reversed { steps - 1 - done } else { done })
     }
@@ -86,7 +88,8 @@ impl Op for Lstm {
         ))
     }
 
-    /// The weight's gradient is one product, which the layer forms from the gradient at the gates.
+    /// This rule leaves out the weight's gradient, which the layer computes as one matrix product
+    /// from the gradient at the gates. If that gradient is wanted here, the op is decomposed.
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         if forward.pushes_forward() || forward.wants(0) {
             return Ok(None);
@@ -101,7 +104,7 @@ impl Op for Lstm {
                     .map(|(spec, dy)| spec.or_zeros(dy))
                     .collect::<Result<Vec<_>>>()
             };
-            // What is kept only has a gradient of its own in a higher derivative.
+            // The saved cells and gates only receive gradients in a higher derivative.
             if at_outputs[3..].iter().any(Option::is_some) {
                 let (_, pullback) = vjp(&inputs, |inputs| lstm.parts(inputs))?;
                 return Ok(pullback.apply_once(&dy(5)?)?.into_iter().map(Some).collect());
@@ -115,8 +118,9 @@ impl Op for Lstm {
     }
 }
 
-/// The gradients at an [`Lstm`]'s terms, first hidden values and first cell: a composite of its weight,
-/// its last two results, and the gradients at its first three.
+/// A composite op that computes the gradients at an [`Lstm`]'s added terms, initial hidden state
+/// and initial cell state. It takes that op's weight, its last two results, and the gradients at
+/// its first three results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct LstmGrad {

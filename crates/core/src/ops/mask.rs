@@ -43,7 +43,8 @@ impl Tensor {
             let mut positions = run(&TruePositions, &[&self.cast(DType::Bool)?])?.unsqueeze(1)?;
             let mut columns = vec![positions.slice(1, ..0)?; self.rank().max(1)];
             for (axis, &size) in self.dims().iter().enumerate().skip(1).rev() {
-                // An empty axis leaves no position to divide.
+                // If an axis is empty there are no positions, so `max(1)` only avoids dividing by
+                // 0.
                 columns[axis] = positions.fmod(size.max(1))?;
                 positions = positions.quotient(size.max(1))?;
             }
@@ -54,8 +55,8 @@ impl Tensor {
         })
     }
 
-    /// What lies where a mask of bools holds: PyTorch's `x[mask]`. The mask has the shape of this tensor's
-    /// first axes, and one axis takes their place.
+    /// Selects the elements where a mask of bools is true, like PyTorch's `x[mask]`. The mask has
+    /// the shape of this tensor's first axes, which become one axis in the result.
     ///
     /// ```
     /// use overdub::prelude::*;

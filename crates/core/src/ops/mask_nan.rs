@@ -7,8 +7,8 @@ use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor, cpu, size};
 
-/// A product with 0 in place of each NaN whose factor was 0: a composite of the product and that factor,
-/// which broadcasts to it.
+/// A composite op that replaces each NaN in a product with 0 where a factor was 0. It takes the
+/// product and that factor, which broadcasts to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MaskNan;
@@ -33,8 +33,9 @@ impl Op for MaskNan {
     }
 }
 
-/// [`MaskNan`], of a slope times a `change`. Where it is known to have nothing to do, there is no op, so a
-/// context that has rules only for arithmetic can still follow a backward pass.
+/// Applies [`MaskNan`] to `product`, which is a slope times `change`. If the product is known to
+/// hold no NaN, no op is made, so a context that has rules only for arithmetic can still follow a
+/// backward pass.
 pub(crate) fn mask_nan(product: &Tensor, change: &Tensor) -> Result<Tensor> {
     if product.dtype().is_float() && cpu::is_free_of_nan(product) {
         return Ok(product.clone());

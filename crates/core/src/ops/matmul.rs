@@ -63,7 +63,7 @@ pub(super) fn product_derivative([a, b]: [Tensor; 2]) -> Derivative {
     rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))
 }
 
-/// Checks two factors, and returns the leading axes that theirs broadcast to.
+/// Checks two factors, and returns the shape that their batch axes broadcast to.
 fn check(a: &Tensor, b: &Tensor) -> Result<Sizes> {
     a.expect_float()?;
     b.expect_dtype(a.dtype())?;

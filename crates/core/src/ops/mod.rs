@@ -2,9 +2,9 @@
 //! [`Tensor`](crate::Tensor).
 //!
 //! Images are `[batch, channels, …]` with one to three spatial axes. That is only their logical
-//! order: a back end stores them however is fastest. The batch is never optional, so one picture needs
-//! `unsqueeze(0)`. Three axes could be a picture without it, so a batch of signals takes its sizes as
-//! arrays, as in `Pool::new([2])`.
+//! order: a back end stores them however is fastest. The batch is never optional, so one picture
+//! needs `unsqueeze(0)`. A tensor with three axes could be a picture that lacks its batch axis, so
+//! for a batch of 1-D signals, give sizes as arrays, as in `Pool::new([2])`.
 
 mod activation;
 mod adaptive;

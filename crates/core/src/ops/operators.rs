@@ -86,7 +86,7 @@ macro_rules! operators {
 operators!(arithmetic Add add, Sub sub, Mul mul, Div div);
 operators!(logical BitAnd bitand "and" Binary::Minimum, BitOr bitor "or" Binary::Maximum, BitXor bitxor "xor" Compare::Ne);
 
-/// An op that is a logical one on bools, and would be something else on numbers.
+/// Runs `op` as a logical operator. It requires bools, since `op` means something else on numbers.
 #[track_caller]
 fn logical(name: &str, op: &dyn Op, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     function(name, &[a, b], || a.expect_dtype(DType::Bool).and_then(|()| run(op, &[a, b])))

@@ -8,10 +8,12 @@ use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Op, Outputs, Spec, exactly};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
-/// Fails unless each of a vector of floats is finite as an `f32`: a composite. Each stands for one parameter's gradient.
+/// A composite op that fails unless every element of a float vector is finite as an `f32`. Each
+/// element stands for one parameter's gradient.
 ///
-/// A device that queues its work may [`conclude`](Self::conclude) it later, and fail the next read. The
-/// result tells the device whether all were finite, so that it can skip the update meanwhile.
+/// A device that queues its work may [`conclude`](Self::conclude) the check later, and fail the
+/// next read. The op's result tells the device whether all elements were finite, so that it can
+/// skip the update meanwhile.
 #[derive(Clone, Debug)]
 pub struct RequireFinite {
     paths: Arc<[String]>,
@@ -19,7 +21,7 @@ pub struct RequireFinite {
 }
 
 impl RequireFinite {
-    /// For the parameters at these paths.
+    /// Makes a check of the gradients of the parameters at these paths.
     pub fn new(paths: impl IntoIterator<Item = String>) -> Self {
         Self { paths: paths.into_iter().collect(), has_passed: Arc::default() }
     }
@@ -34,7 +36,7 @@ impl RequireFinite {
         values.cast(DType::F32)?.is_finite()?.min(..)
     }
 
-    /// For back ends: settles the outcome from the input's elements.
+    /// For back ends: records the outcome from the input's elements, and fails if one isn't finite.
     pub fn conclude(&self, values: &[f32]) -> Result<()> {
         let failure = self.paths.iter().zip(values).find(|(_, value)| !value.is_finite());
         _ = self.has_passed.set(failure.is_none());
@@ -71,14 +73,15 @@ impl Op for RequireFinite {
     }
 }
 
-/// One step of Adam: a composite whose results are the new weights, running mean and running square.
+/// A composite op for one step of Adam. Its results are the new weights, the running mean of the
+/// gradient, and the running mean of its square.
 ///
 /// Its inputs are those three, the gradient, the learning rate, and the number of this step as an `i32`
 /// from 1, which gives the bias corrections. A `bool` may follow: if that is false, nothing changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AdamStep {
-    /// How much of the mean and of the square is kept.
+    /// The decay rates of the running mean and of the running square.
     pub betas: [f64; 2],
     /// What is added to the root of the corrected square.
     pub epsilon: f64,
@@ -89,13 +92,13 @@ pub struct AdamStep {
 hash_with_floats!(AdamStep { betas, epsilon, decay });
 
 impl AdamStep {
-    /// From its parts.
+    /// Makes the op from Adam's hyperparameters.
     pub fn new(betas: [f64; 2], epsilon: f64, decay: f64) -> Self {
         Self { betas, epsilon, decay }
     }
 
-    /// The logarithms of the betas, in which `1 - βᵗ` is `-expm1(t ln β)` and loses no digits.
-    /// They are finite even for a beta of 0.
+    /// Returns the logarithms of the betas, with which `1 - βᵗ` can be computed as `-expm1(t ln β)`
+    /// without losing digits. They are finite even for a beta of 0.
     pub fn log_betas(&self) -> [f64; 2] {
         self.betas.map(|beta| beta.max(f64::MIN_POSITIVE).ln())
     }
@@ -137,9 +140,11 @@ impl Op for AdamStep {
     }
 }
 
-/// One step of descent: a composite whose results are the new weights and, with momentum, the new velocity.
+/// A composite op for one step of SGD. Its results are the new weights and, with momentum, the new
+/// velocity.
 ///
-/// Its inputs are those, the gradient and the learning rate. A `bool` may follow: if that is false, nothing changes.
+/// Its inputs are the weights, the velocity if there is one, the gradient and the learning rate. A
+/// `bool` may follow: if that is false, nothing changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SgdStep {
@@ -152,7 +157,7 @@ pub struct SgdStep {
 hash_with_floats!(SgdStep { momentum; nesterov });
 
 impl SgdStep {
-    /// From its parts.
+    /// Makes the op from SGD's hyperparameters.
     pub fn new(momentum: f64, nesterov: bool) -> Self {
         Self { momentum, nesterov }
     }
@@ -197,7 +202,7 @@ impl Op for SgdStep {
     }
 }
 
-/// A step's inputs without their condition, and that condition if they have one.
+/// Splits a step's inputs from the trailing `bool` condition, if they have one.
 fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Option<&'a Tensor>)> {
     match *inputs {
         [ref rest @ .., condition] if condition.dtype() == DType::Bool => {
@@ -208,7 +213,7 @@ fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Op
     }
 }
 
-/// A step's results, or its first inputs if it has a condition and that is false.
+/// Returns a step's results, or its first inputs unchanged if it has a condition that is false.
 fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
     let Some(condition) = split_condition(inputs)?.1 else {
         return Ok(results.iter().cloned().collect());
@@ -216,7 +221,8 @@ fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
     results.iter().zip(inputs).map(|(new, &old)| condition.select(new, old)).collect()
 }
 
-/// The results of a step on `state`, which starts with the weights. The gradient must be like all of it.
+/// Validates a step on `state`, which starts with the weights, and returns the specs of its
+/// results. The gradient and all of `state` must have the same shape and type.
 fn updated(state: &[&Tensor], gradient: &Tensor, rate: &Tensor) -> Result<Outputs<Spec>> {
     let weights = state[0];
     weights.expect_float()?;

@@ -10,14 +10,15 @@ use crate::{Axis, DType, Result, Size, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct ArgSort {
-    /// The axis.
+    /// The axis to sort along.
     pub axis: usize,
     /// Whether the largest comes first.
     pub descending: bool,
 }
 
 impl ArgSort {
-    /// Puts each position in order with the one whose index differs by the bits of `mask`.
+    /// Runs one compare-and-swap stage: each position is ordered with the one at its index XOR
+    /// `mask`.
     fn exchange(self, [values, places]: [Tensor; 2], mask: usize) -> Result<[Tensor; 2]> {
         let (axis, len, device) = (self.axis, values.shape()[self.axis], values.device());
         let partner = |i: usize| if i ^ mask < len { i ^ mask } else { i };
@@ -63,7 +64,7 @@ impl Op for ArgSort {
 
 /// Order along an axis. Equal elements keep their order, and NaN counts as the largest.
 impl Tensor {
-    /// The positions of the elements, from the smallest or from the largest.
+    /// Returns the indices that sort the elements along an axis, in ascending or descending order.
     #[track_caller]
     pub fn argsort(&self, axis: impl Axis, descending: bool) -> Result<Self> {
         run(&ArgSort { axis: self.axis("argsort", axis)?, descending }, &[self])
@@ -105,7 +106,7 @@ impl Tensor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct CumSum {
-    /// The axis.
+    /// The axis to sum along.
     pub axis: usize,
 }
 
@@ -127,7 +128,8 @@ impl Op for CumSum {
         Ok(Spec::like(x).into())
     }
 
-    /// Each round doubles the elements that a sum covers, so rounding grows with their logarithm.
+    /// Each round doubles the number of elements that a sum covers, so the rounding error grows
+    /// with the logarithm of the length.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let (axis, len, mut sums) = (self.axis, inputs[0].size(self.axis)?, inputs[0].clone());
         for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1usize << round) {

@@ -56,7 +56,7 @@ fn pad_axis(
         Padding::Replicate => size * i64::MAX,
         Padding::Circular => size,
     };
-    // The slices below check this again at each call, so it needs no guard.
+    // The slices below check this again at each call of a compiled function, so it needs no guard.
     ensure!(
         before.max(after) as i128 <= widest.hint().into(),
         Invalid,

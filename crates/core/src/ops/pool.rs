@@ -21,7 +21,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Windows of this size, which is also the default stride.
+    /// Makes the options for windows of this size, which is also the default stride.
     pub fn new(size: impl Into<PerAxis>) -> Self {
         let size = size.into();
         Self { motion: Motion::new(size.clone()), size, divisor: Divisor::Padded }
@@ -55,7 +55,8 @@ impl Pool {
         self.divisor == Divisor::Padded
     }
 
-    /// The checked sizes for images of this shape, and the output's shape.
+    /// Returns the validated problem for the kernels, for images of this shape, and the output's
+    /// shape.
     pub(crate) fn problem(&self, images: &[usize]) -> Result<(Problem, Dims)> {
         let slides = self.motion.slides(images, &self.size)?;
         let problem = Problem::new(images[0], images[1], &Slide::windows(&slides))?;
@@ -99,7 +100,7 @@ pub enum PoolKind {
     Average,
 }
 
-/// Pools one input: a composite.
+/// A composite op that pools one input.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Pooling {
@@ -133,7 +134,8 @@ fn taps_within(
 }
 
 fn max_along(x: &Tensor, axis: usize, slide: &Slide) -> Result<Tensor> {
-    // A window that is cut short repeats its last real tap, so padding can't win even against -∞.
+    // A window that is cut short repeats its last real tap, so padding is never the maximum, even
+    // if the real values are all -∞.
     let [before, _] = slide.padding;
     let tap = |tap: usize| {
         let source =
@@ -189,7 +191,8 @@ impl Op for Pooling {
     }
 }
 
-/// The gradient at a pooling's input, from that input and the gradient at its output: a composite.
+/// A composite op that computes the gradient at a pooling's input. It takes that input and the
+/// gradient at the output.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PoolingGrad {

@@ -75,7 +75,7 @@ impl Op for Reduce {
                 Some(rule.input(0, move |dy| {
                     let (winners, share) = (x.eq(&y)?, dy.promoted()?);
                     let winners = winners.cast(share.dtype())?;
-                    // Beside a NaN, nothing wins.
+                    // If the result is NaN, no element equals it, so this divides by zero.
                     let share = mask_nan(&(&share / winners.sum_to(y.dims()))?, &share)?;
                     (share * winners)?.cast(dy.dtype())
                 }))
@@ -88,7 +88,8 @@ impl Op for Reduce {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Locate {
-    /// Which extreme. The first NaN wins, or else the first of equals.
+    /// Which extreme to find. The first NaN is chosen if there is one, and ties go to the first
+    /// element.
     pub extreme: Extreme,
     /// The axis.
     pub axis: usize,
@@ -139,11 +140,12 @@ impl Op for LogSumExp {
     }
 }
 
-/// The root that ends a norm or a deviation, whose gradient at zero is zero: a composite of one input.
+/// A composite op that takes the final root of a norm or a standard deviation. Its gradient at zero
+/// is zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Root {
-    /// It is 2 for the square root.
+    /// The degree of the root, which is 2 for the square root.
     pub degree: f64,
 }
 
@@ -189,7 +191,7 @@ impl Tensor {
         self.widened()?.reduce(Reduction::Prod, &axes)
     }
 
-    /// The mean of floats. That of no elements is NaN.
+    /// Returns the mean of floats. The mean of no elements is NaN.
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Result<Self> {
         self.formula("mean", |x| {
@@ -198,8 +200,8 @@ impl Tensor {
         })
     }
 
-    /// The variance of floats: their squared distances from the mean, summed, over their count less
-    /// `correction`. PyTorch's default for that is 1, and NumPy's is 0.
+    /// Returns the variance of floats: the sum of squared distances from the mean, divided by the
+    /// count minus `correction`. PyTorch's default correction is 1, and NumPy's is 0.
     #[track_caller]
     pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
         self.formula("var", |x| {
@@ -255,7 +257,7 @@ impl Tensor {
         run(&Locate { extreme: Extreme::Min, axis }, &[self])?.squeeze(axis)
     }
 
-    /// The elements that a reduction over these axes combines.
+    /// Returns the number of elements that a reduction over these axes combines into each result.
     fn count_along(&self, axes: &impl Axes) -> Result<Size> {
         Ok(axes.resolve_all(self.rank())?.iter().map(|&axis| self.dims()[axis]).product())
     }
@@ -278,7 +280,7 @@ impl Tensor {
         })
     }
 
-    /// The transpose of broadcasting from `shape`.
+    /// Sums over the axes that were broadcast from `shape`. This is the transpose of broadcasting.
     pub(crate) fn sum_to(&self, shape: &[Size]) -> Result<Self> {
         let leading = self.rank() - shape.len();
         let size = |axis: usize| axis.checked_sub(leading).map_or(1.into(), |axis| shape[axis]);

@@ -12,13 +12,14 @@ use crate::{Adapt, Device, Result, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Resize {
-    /// The pixels that are read along each axis: 1, 2 or 4.
+    /// The number of pixels that are read along each axis: 1, 2 or 4.
     pub(super) taps: usize,
     pub(super) aligns_corners: bool,
 }
 
 impl Resize {
-    /// The value of one pixel. In [`resize`], pixel `i` takes `⌊i × old size / new size⌋`.
+    /// Takes the value of the nearest pixel. In [`resize`], output pixel `i` takes input pixel
+    /// `⌊i × old size / new size⌋`.
     pub fn nearest() -> Self {
         Self { taps: 1, aligns_corners: false }
     }
@@ -38,12 +39,12 @@ impl Resize {
         Self { aligns_corners, ..self }
     }
 
-    /// How far the first tap is before the pixel at or below a position.
+    /// Returns how many pixels the first tap lies before the pixel at or below a position.
     pub(super) fn lead(self) -> usize {
         self.taps.saturating_sub(2) / 2
     }
 
-    /// The weight of each tap, for a position that is `past` beyond a pixel.
+    /// Returns the weight of each tap, for a position that lies the fraction `past` beyond a pixel.
     pub(super) fn weights(self, past: &Tensor) -> Result<Vec<Tensor>> {
         const A: f64 = -0.75;
         let short = (1.0 - past)?;
@@ -109,16 +110,16 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
     })
 }
 
-/// [`resize`] to whole multiples with the nearest pixel, which repeats each.
+/// The op for a nearest-neighbour [`resize`] by whole factors, which repeats each pixel.
 #[derive(Clone, Debug, Hash)]
 #[non_exhaustive]
 pub struct Enlarge {
-    /// How many times, along each spatial axis.
+    /// How many times each pixel is repeated along each spatial axis.
     pub factors: Vec<usize>,
 }
 
 impl Enlarge {
-    /// By these factors.
+    /// Makes the op that enlarges each spatial axis by its factor.
     pub fn new(factors: Vec<usize>) -> Self {
         Self { factors }
     }
@@ -143,7 +144,8 @@ impl Op for Enlarge {
         Ok(Spec::sized(&Vec::from_iter(shape), x).into())
     }
 
-    /// With the channels last, the one copy moves whole pixels, and lies as convolutions like it.
+    /// Works channels-last, so that the single copy moves whole pixels, and the result has the
+    /// layout that convolutions prefer.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x] = exactly(inputs)?;
         let (&[batch, channels, ref sizes @ ..], last) = (x.shape(), x.rank().saturating_sub(1))

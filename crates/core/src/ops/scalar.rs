@@ -1,6 +1,7 @@
 //! The table of functions of one float. Derivatives, analyses and exports all read it.
 //!
-//! A new function is a row here, a row in the kernels' table, and its formula for GPUs. The compiler asks for the other two.
+//! To add a function, add a row here, a row in the kernels' table, and its formula for GPUs. Once
+//! the row is here, the other two are compile errors until they are added.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, FRAC_PI_2};
 use std::ops::Neg;
@@ -43,7 +44,7 @@ pub enum Trend {
 /// What is known of the sign of a function's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
-    /// Nothing.
+    /// Nothing is known of the sign.
     Unknown,
     /// It is never negative.
     NonNegative,
@@ -67,12 +68,13 @@ pub enum Accuracy {
 pub enum InOnnx {
     /// As the operator of this name.
     Operator(&'static str),
-    /// As other ops.
+    /// As a formula of other ops.
     Formula(fn(&Tensor) -> Result<Tensor>),
 }
 
-/// Each row is a variant, its method, and its [`Properties`]. Then comes what it makes of a gradient `dy`, at the
-/// input `x` and the result `y`, unless that is zero.
+/// Each row gives a variant, its method, and its [`Properties`]. After `=>` comes the input's
+/// gradient, in terms of the result's gradient `dy`, the input `x` and the result `y`. A row
+/// without `=>` has a gradient of zero.
 macro_rules! functions {
     (|$x:ident, $y:ident, $dy:ident| $(
         $(#[$doc:meta])*
@@ -88,7 +90,7 @@ macro_rules! functions {
             /// Every function.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// What is known of it.
+            /// Returns what analyses and exports need to know about the function.
             pub fn properties(self) -> Properties {
                 use InOnnx::*;
                 use Trend::*;
@@ -163,12 +165,12 @@ functions! { |x, y, dy|
     Floor = floor: ANY, Rising, OfInput, Exact, Operator("Floor");
 }
 
-/// No digits cancel in this form.
+/// Computes `eˣ - 1` for ONNX as `tanh(x / 2) × (eˣ + 1)`, in which no digits cancel.
 fn expm1(x: &Tensor) -> Result<Tensor> {
     (x * 0.5)?.tanh() * (x.exp()? + 1)?
 }
 
-/// The last factor makes up for the rounding of `1 + x`.
+/// Computes `log(1 + x)` for ONNX. The last factor makes up for the rounding of `1 + x`.
 fn log1p(x: &Tensor) -> Result<Tensor> {
     let sum = (x + 1)?;
     let is_plain = sum.eq(1)?.maximum(sum.eq(f64::INFINITY))?;

@@ -9,7 +9,7 @@ use crate::{Axis, DType, Keep, Result, Tensor, size};
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
 pub const IGNORED_CLASS: i64 = -100;
 
-/// Softmax or its logarithm, of one input: a composite.
+/// A composite op that computes the softmax of one input, or its logarithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Softmax {
@@ -47,7 +47,8 @@ impl Op for Softmax {
         if !self.log {
             return Ok(Some((&weights / weights.sum(Keep(self.axis)))?.into()));
         }
-        // The largest's 1 is counted apart, so that it can't round away what the others add.
+        // The largest element contributes exactly 1 to the sum. That is left to `log1p`, so that it
+        // can't round away what the other elements add.
         let ones = shifted.eq(0)?.cast(x.dtype())?;
         let rest = (weights - &ones)?.sum(Keep(self.axis)) + (ones.sum(Keep(self.axis))? - 1)?;
         Ok(Some((shifted - rest?.log1p())?.into()))
@@ -60,7 +61,7 @@ impl Op for Softmax {
                 true => dy - y.exp()? * dy.sum(Keep(axis)),
                 false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
             };
-            // A row with nothing to choose from is NaN, and has no gradient if nothing depends on it.
+            // A fully masked row is NaN, but its gradient must be zero if nothing depends on it.
             mask_nan(&dx?, dy)
         })))
     }

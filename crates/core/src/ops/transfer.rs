@@ -61,14 +61,15 @@ pub(crate) fn copy(views: &[&Tensor], device: &Device) -> Result<Outputs> {
     views.iter().map(moved).collect()
 }
 
-/// Moves those of `tensors` that are elsewhere, with one op for each storage.
+/// Moves the tensors that aren't on `device` yet, with one op for each storage.
 #[track_caller]
 pub(crate) fn all(mut tensors: Vec<Tensor>, device: &Device) -> Result<Vec<Tensor>> {
     let mut by_storage = BTreeMap::<usize, Vec<usize>>::new();
     for (index, tensor) in tensors.iter().enumerate().filter(|(_, x)| x.device() != device) {
         by_storage.entry(tensor.storage().address()).or_default().push(index);
     }
-    // In the model's order rather than the allocator's, so that every run makes the same ops.
+    // The groups are sorted into the model's order rather than by address, so that every run makes
+    // the same ops.
     let mut groups: Vec<_> = by_storage.into_values().collect();
     groups.sort();
     for group in groups {

@@ -79,7 +79,7 @@ impl Op for View {
             }
             Self::Broadcast { ref shape } => {
                 let joint = size::broadcast(x.dims(), shape)?;
-                // Each call checks this again, so it needs no guard.
+                // Each call of a compiled function checks this again, so it needs no guard.
                 let fits = size::hints(&joint) == size::hints(shape);
                 ensure!(fits, Invalid, "it doesn't broadcast to {shape:?}");
                 shape[..].into()
@@ -179,7 +179,8 @@ impl Op for Contiguous {
     }
 }
 
-/// The first position of a range on an axis of this size, and the one after its last.
+/// Returns the start and the exclusive end of a range, or an error if it doesn't fit an axis of
+/// this size.
 pub(super) fn within(range: impl Span, size: Size) -> Result<[Size; 2]> {
     let [start, end] = range.on_axis(size);
     // The op that takes these checks them again at each call, so this needs no guard.
@@ -188,7 +189,8 @@ pub(super) fn within(range: impl Span, size: Size) -> Result<[Size; 2]> {
     Ok([start, end])
 }
 
-/// The sizes of `shape`, of which one may be -1 for whatever `count` elements leave.
+/// Returns the sizes of `shape`. One may be -1, and is then inferred so that there are `count`
+/// elements in all.
 fn completed(shape: &dyn NewShape, count: Size) -> Result<Vec<Size>> {
     let (mut sizes, mut free) = (Vec::new(), Dims::new());
     shape.for_each(&mut |size, is_free| {
@@ -301,7 +303,7 @@ impl Tensor {
         run(&view().in_op("slice", &[self])?, &[self])
     }
 
-    /// The same values, as a constant to every derivative.
+    /// Returns the same values, which every derivative treats as a constant.
     #[track_caller]
     pub fn stop_gradient(&self) -> Result<Self> {
         run(&View::StopGradient, &[self])

@@ -47,7 +47,8 @@ pub(super) fn could_be_one_picture(shape: &[Size]) -> bool {
     matches!(shape, [_, height, _] if *height > 1)
 }
 
-/// PyTorch has a function for each reading, such as `max_pool2d` and `max_pool1d`, where we have one.
+/// The error for an ambiguous input of three axes. PyTorch has a function for each reading, such as
+/// `max_pool2d` and `max_pool1d`, where this crate has one.
 pub(super) const THREE_AXES: &str =
     "three axes could be one picture or a batch of signals; a picture needs `unsqueeze(0)`";
 
@@ -146,9 +147,9 @@ impl Motion {
 }
 
 impl Motion {
-    /// The shape of the positions on images of this shape, with the images' own channels.
+    /// Returns the output's shape for images of this shape, keeping their batch and channel sizes.
     pub(super) fn output_dims(&self, images: &[Size], sizes: &PerAxis) -> Result<Sizes> {
-        // Each call checks the window again, so this needs no guard.
+        // Each call of a compiled function checks the window again, so this needs no guard.
         let slides = self.slides(&size::hints(images), sizes)?;
         let mut dims = Sizes::from(images);
         for (dim, slide) in dims[2..].iter_mut().zip(slides) {
@@ -163,7 +164,7 @@ impl Motion {
 }
 
 impl Slide {
-    /// [`Window::output`], as a formula.
+    /// Computes [`Window::output`] for an input size that may be symbolic.
     fn output_for(&self, input: Size, ceil: bool) -> Size {
         let ([before, after], stride) = (self.padding, self.stride);
         let slack = input + before + after - ((self.size - 1) * self.dilation + 1);
@@ -175,7 +176,8 @@ impl Slide {
         }
     }
 
-    /// `[batch, channels]`, then each slide's number of positions.
+    /// Returns the output's shape: `[batch, channels]`, followed by each slide's number of
+    /// positions.
     pub(super) fn output_shape(slides: &[Self], batch: usize, channels: usize) -> Dims {
         [batch, channels].into_iter().chain(slides.iter().map(|slide| slide.output)).collect()
     }
@@ -196,7 +198,8 @@ impl Slide {
         })
     }
 
-    /// What each tap reads from `x` at every position along `axis`, with zeros for padding.
+    /// Returns, for each tap, what it reads from `x` at every position along `axis`, with zeros for
+    /// padding.
     pub(super) fn taps(&self, x: &Tensor, axis: usize) -> Result<Vec<Tensor>> {
         let last = self.output - 1;
         let len = (self.position(last, self.size - 1) + 1).max(self.padding[0] + self.input);
@@ -208,7 +211,8 @@ impl Slide {
     }
 }
 
-/// Each spatial axis of images, from the last, with the size that it is to get. No size may be 0.
+/// Returns each spatial axis of the images `x`, last first, paired with its entry in `sizes`. It is
+/// an error if any old or new size is 0.
 pub(super) fn spatial_axes(
     x: &Tensor,
     sizes: &PerAxis,
@@ -259,7 +263,8 @@ macro_rules! step_setters {
             self
         }
 
-        /// For contexts and back ends: those settings, for images with this many spatial axes.
+        /// For contexts and back ends: returns the stride, dilation and padding for images with
+        /// this many spatial axes.
         pub fn steps(&self, axes: usize) -> Result<$crate::op::Steps> {
             self.motion.steps(axes)
         }

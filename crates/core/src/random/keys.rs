@@ -20,7 +20,7 @@ struct Counter {
     seed: AtomicU64,
     drawn: AtomicU64,
     origin: TraceOrigin,
-    /// Whether [`Generator::fork`] made it, so that a graph seeds it anew at each run.
+    /// Whether [`Generator::fork`] made this counter, in which case a graph reseeds it at each run.
     is_fork: bool,
 }
 
@@ -42,7 +42,7 @@ pub fn next_key() -> Result<Tensor> {
 }
 
 impl Generator {
-    /// A generator at its start.
+    /// Makes a generator with this seed, from which no key has been drawn.
     pub fn new(seed: u64) -> Self {
         Self::resume(seed, 0)
     }
@@ -126,10 +126,11 @@ impl Op for Reseed {
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let key = inputs[0].to_vec::<i64>()?;
-        // An odd factor sends each stream to a seed of its own, far from those that users choose.
+        // Multiplying by an odd number gives each stream its own seed, far from those that users
+        // choose.
         let mask = self.stream.wrapping_add(1).wrapping_mul(0xd1b5_4a32_d192_ed03);
         self.counter.seed.store(key[0] as u64 ^ mask, Ordering::Relaxed);
-        // A fork has 2²⁸ keys before it reaches those of the next.
+        // A fork can draw 2²⁸ keys before it reaches those of the next fork.
         self.counter.drawn.store((key[1] as u64) << 28, Ordering::Relaxed);
         Ok(Some(Outputs::default()))
     }
@@ -141,7 +142,8 @@ impl Op for Reseed {
 
 /// The effect that makes its input the current generator's next key. It has no result.
 ///
-/// A captured loop counts its own keys from one that was drawn before it, and ends with this.
+/// A captured loop derives its keys by counting from one that was drawn before the loop. It ends
+/// with this op, so that the generator continues after the keys that the loop used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SetNextKey;
@@ -174,7 +176,8 @@ impl Op for SetNextKey {
 
 fn current() -> Arc<Counter> {
     static UNSEEDED: LazyLock<Generator> = LazyLock::new(|| {
-        // It outlives any capture that happens to use it first.
+        // The generator is made outside all regions, since it outlives any capture that uses it
+        // first.
         Handle::default().enter(|| Generator::new(RandomState::new().hash_one(())))
     });
     marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0))

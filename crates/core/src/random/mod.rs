@@ -25,7 +25,7 @@ use crate::{DType, Result, Tensor};
 #[track_caller]
 pub fn uniform(shape: impl Shape, dtype: DType) -> Result<Tensor> {
     if dtype.is_half() {
-        // Rounding to the nearest could give 1.
+        // The draws are rounded down, because rounding to the nearest 16-bit float could give 1.
         let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
         return ((uniform(shape, DType::F32)? * steps)?.floor()? / steps)?.cast(dtype);
     }

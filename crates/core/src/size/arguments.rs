@@ -19,14 +19,15 @@ pub trait Span: sealed::Ends {}
 /// `(batch, length, 64)`.
 pub trait Shape: sealed::List {}
 
-/// A [`Shape`] in which one size may be -1, for whatever the others leave.
+/// A [`Shape`] in which one size may be -1, to be inferred from the number of elements.
 pub trait NewShape: sealed::List {}
 
 pub(crate) mod sealed {
     use super::{Size, Sizes};
 
     pub trait Number: Copy + Into<Size> {
-        /// Whether a negative value has a meaning of its own. For a [`Size`] it is a mistake.
+        /// Whether a negative value of this type has a meaning, such as counting from the end. A
+        /// negative [`Size`] is a mistake instead.
         const IS_SIGNED: bool;
 
         /// The position from the start, on an axis of this size.
@@ -41,7 +42,8 @@ pub(crate) mod sealed {
         }
     }
 
-    /// Only one type of integer is this, so a shape of literals is one of `usize`.
+    /// Marks the element types that a `Shape` can list. `usize` is the only integer type among
+    /// them, so integer literals in a shape are inferred as `usize`.
     pub trait Unsigned: Number {}
 
     pub trait Ends {
@@ -146,7 +148,7 @@ slices! {
     [P: Unsigned] [P: Number] Vec<P>;
     [P: Unsigned] [P: Number] Box<[P]>;
     [A: Array<Item: Unsigned>] [A: Array<Item: Number>] SmallVec<A>;
-    // With one type of element, `[]` needs no annotation.
+    // The empty array is implemented for one element type only, so `[]` needs no annotation.
     [] [] [usize; 0];
 }
 slices!(arrays of 1 2 3 4 5 6 7 8 9 10 11 12);

@@ -8,13 +8,13 @@ use super::{Part, Size};
 /// capture when it runs inside that.
 #[derive(Clone, Debug, Default)]
 pub struct Binding(
-    /// By its word, each symbol that is bound, and each formula that has been worked out.
+    /// The value of each bound symbol and each evaluated formula, keyed by the `Size`'s raw bits.
     HashMap<usize, Size>,
 );
 
 impl Binding {
-    /// Whether `found` can be the size that a graph knows as `expected`. A symbol that has no value yet
-    /// gets that one.
+    /// Whether `found` matches the size that a graph knows as `expected`. If `expected` is a symbol
+    /// that has no value yet, it is bound to `found`.
     pub fn unify(&mut self, expected: Size, found: Size) -> bool {
         let is_new =
             || !self.0.contains_key(&expected.0) && matches!(expected.part(), Part::Symbol);
@@ -25,7 +25,7 @@ impl Binding {
         self.evaluate(expected) == found
     }
 
-    /// The size with each symbol replaced by its value. One that has none stays.
+    /// Returns `size` with each symbol replaced by its value. An unbound symbol stays as it is.
     pub fn evaluate(&mut self, size: Size) -> Size {
         if !size.is_symbolic() {
             return size;
@@ -41,7 +41,7 @@ impl Binding {
 }
 
 impl Size {
-    /// The symbols of its formula, each once.
+    /// Returns the symbols in the size's formula, each once.
     pub fn symbols(self) -> Vec<Self> {
         let (mut symbols, mut pending) = (Vec::new(), vec![self]);
         let mut seen = std::collections::HashSet::new();

@@ -1,4 +1,5 @@
-//! Answering a question about a formula from its hint, and writing down what that assumed.
+//! Guards: a comparison of symbolic sizes is answered from their hints, which are their values in
+//! the call being captured, and a guard records what that answer assumed.
 
 use std::fmt;
 use std::panic::Location;
@@ -19,7 +20,8 @@ pub enum Relation {
     NonNegative,
 }
 
-/// Something that a captured function found out about its sizes. Its graph is only valid where that holds.
+/// A condition on sizes that a function relied on while it was captured. Its graph is only valid
+/// for sizes that satisfy the condition.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
     formula: Size,
@@ -38,27 +40,28 @@ enum Cause {
 }
 
 impl Guard {
-    /// The formula that it is about.
+    /// Returns the formula that the guard constrains.
     pub fn formula(&self) -> Size {
         self.formula
     }
 
-    /// What it says of that.
+    /// Returns how the formula must compare with zero.
     pub fn relation(&self) -> Relation {
         self.relation
     }
 
-    /// The line of the program that asked.
+    /// Returns the line of the program that made the guard.
     pub fn location(&self) -> &'static Location<'static> {
         self.line
     }
 
-    /// Whether the function would fail where this doesn't hold, rather than do something else.
+    /// Whether the function would fail if the guard didn't hold, rather than take another path.
     pub fn is_check(&self) -> bool {
         self.cause == Cause::Check
     }
 
-    /// Whether the function read a size as a plain number, so that this holds for no other.
+    /// Whether the function read a size as a plain number, so that the guard holds for no other
+    /// value.
     pub fn fixes_a_size(&self) -> bool {
         self.cause == Cause::Number
     }
@@ -74,7 +77,7 @@ impl Guard {
         }
     }
 
-    /// Whether the bounds of `formula` show that this would hold for it.
+    /// Whether the bounds of `formula` prove that it always satisfies this guard's relation.
     pub fn always_holds_for(&self, formula: Size) -> bool {
         let [low, high] = facts(formula).bounds;
         match self.relation {
@@ -84,7 +87,7 @@ impl Guard {
         }
     }
 
-    /// The same guard without the symbols that have been replaced. There is none if it then always holds.
+    /// Returns the guard with replaced symbols substituted out, or `None` if it then always holds.
     pub fn simplified(self) -> Option<Self> {
         let formula = self.formula.simplified();
         (!self.always_holds_for(formula)).then_some(Self { formula, ..self })
@@ -103,12 +106,13 @@ impl fmt::Display for Guard {
 }
 
 impl Symbols {
-    /// Every guard so far, from the first.
+    /// Returns every guard recorded so far, oldest first.
     pub fn guards(&self) -> Vec<Guard> {
         self.lock().guards.clone()
     }
 
-    /// Runs `body`, and keeps its result and its guards only if `accept` likes them.
+    /// Runs `body`, and returns its result if `accept` approves of that and of the guards it added.
+    /// Otherwise it removes those guards and returns `None`.
     pub fn attempt<R>(
         &self,
         body: impl FnOnce() -> R,
@@ -130,7 +134,8 @@ impl Symbols {
         None
     }
 
-    /// A symbol that `formula = 0` determines from those before it, and its value.
+    /// Solves `formula = 0` for its newest symbol, if possible. Returns that symbol, and its value
+    /// in terms of earlier symbols.
     fn solve(&self, formula: Size) -> Option<(Size, Size)> {
         let newest = formula.symbols().into_iter().max_by_key(|symbol| symbol.0)?;
         let is_newest = |&(_, variables): &(isize, &[usize])| matches!(variables, &[only] if self.size(only).0 == newest.0);
@@ -148,7 +153,8 @@ fn record(formula: Size, relation: Relation, cause: Cause) {
         return;
     };
     let Some(table) = Symbols::of(guard.formula) else { return };
-    // A symbol that depends on values stays, so that its guards can be checked once it is known.
+    // A symbol that depends on tensor values isn't replaced, so that its guards can be checked once
+    // it is known.
     let can_replace = relation == Relation::Zero && !guard.formula.depends_on_values();
     let solution = can_replace.then(|| table.solve(guard.formula)).flatten();
     let contents = &mut *table.lock();
@@ -182,7 +188,7 @@ pub(super) fn is_zero(formula: Size) -> bool {
 #[track_caller]
 pub(super) fn require_zero(formula: Size) -> bool {
     if formula.hint() != 0 {
-        // The function may yet go on after the error.
+        // The function may recover from the error, so the mismatch needs a guard too.
         return is_zero(formula);
     }
     record(formula, Relation::Zero, Cause::Check);
@@ -199,8 +205,9 @@ pub(super) fn is_at_least(a: Size, b: Size) -> bool {
     holds
 }
 
-/// Sizes that are equal now are taken to stay equal, and a 1 that meets another size to stay 1. Those that
-/// depend on values are left open, because a guard on them is costly.
+/// Broadcasts two sizes, of which at least one is symbolic. Guards assume that sizes which are
+/// equal in this call stay equal, and that a 1 which meets another size stays 1. Sizes that depend
+/// on tensor values get no guard, because a guard on them is costly.
 #[cold]
 #[track_caller]
 pub(super) fn broadcast(a: Size, b: Size) -> Option<Size> {

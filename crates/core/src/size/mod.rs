@@ -47,7 +47,8 @@ pub(crate) type Sizes = SmallVec<[Size; 5]>;
 #[derive(Clone, Copy, Default, TransparentWrapper)]
 #[repr(transparent)]
 pub struct Size(
-    /// An `isize` from [`LEAST`] up is that number. One below it is an entry in a table of [`Symbols`].
+    /// Read as an `isize`, a value from [`LEAST`] up is a plain number. A lower value identifies an
+    /// entry in a table of [`Symbols`].
     usize,
 );
 
@@ -63,7 +64,7 @@ impl Size {
         Self(if value < LEAST { LEAST } else { value } as usize)
     }
 
-    /// Its number, unless it is a formula. It may be one whose symbols have all been fixed since.
+    /// Returns the number, or `None` for a formula, even one whose symbols guards have since fixed.
     #[inline]
     fn as_number(self) -> Option<isize> {
         Some(self.0 as isize).filter(|&value| value >= LEAST)
@@ -81,20 +82,22 @@ impl Size {
         self.0 == Self::UNKNOWN.0
     }
 
-    /// Its number, if that is the same at every call. This makes no guard.
+    /// Returns the size as a number, if it is the same at every call. This makes no guard.
     #[inline]
     pub fn constant(self) -> Option<i64> {
         self.simplified().as_number().map(|value| value as i64)
     }
 
-    /// Its number in the call that is being captured, which may be another in the next. This makes no
-    /// guard, so it is only for estimates, and for checks that an op's `infer` repeats at each call.
+    /// Returns the size's value in the call that is being captured, which may differ in the next
+    /// call. This makes no guard, so it is only for estimates, and for checks that an op's `infer`
+    /// repeats at each call.
     #[inline]
     pub fn hint(self) -> i64 {
         self.as_number().unwrap_or_else(|| symbols::hint(self)) as i64
     }
 
-    /// Its number. A function that is being captured is then only valid for that number.
+    /// Returns the size as a number. A function that is being captured is then only valid for that
+    /// number.
     #[track_caller]
     pub fn get(self) -> Result<usize> {
         ensure!(
@@ -106,7 +109,8 @@ impl Size {
         Ok(self.pinned())
     }
 
-    /// Its hint, under a guard. A negative one is too large for any shape.
+    /// Returns the hint, and adds a guard that fixes the size to it. A negative size wraps to a
+    /// number that is too large for any shape.
     #[inline]
     #[track_caller]
     pub(crate) fn pinned(self) -> usize {
@@ -129,7 +133,8 @@ impl Size {
         self.0 == other.0 || (either_symbolic(self, other) && (self - other).constant() == Some(0))
     }
 
-    /// `==`, for a check that is an error if it fails. Its guard doesn't stand in the way of an export.
+    /// Compares like `==`, for a check whose failure is an error. The guard that it makes doesn't
+    /// prevent an export.
     #[inline]
     #[track_caller]
     pub fn must_equal(self, other: impl Into<Self>) -> bool {
@@ -168,7 +173,8 @@ impl Size {
         }
     }
 
-    /// The same size, without the symbols that guards have shown to equal others.
+    /// Returns the size with each symbol substituted out that guards have shown to equal a formula
+    /// of others.
     #[inline]
     #[must_use]
     pub fn simplified(self) -> Self {
@@ -199,24 +205,26 @@ pub fn product(sizes: &[Size]) -> Size {
     sizes.iter().copied().product()
 }
 
-/// A shape that [`layout::count`](crate::layout::count) has passed, as sizes.
+/// Reinterprets a shape as sizes. The shape must have passed
+/// [`layout::count`](crate::layout::count).
 #[inline]
 pub(crate) fn of_shape(shape: &[usize]) -> &[Size] {
     Size::wrap_slice(shape)
 }
 
-/// The shape of sizes that aren't symbolic. A negative one is too large for any shape.
+/// Reinterprets sizes that aren't symbolic as a shape. A negative size wraps to a number that is
+/// too large for any shape.
 #[inline]
 pub(crate) fn as_shape(sizes: &[Size]) -> &[usize] {
     Size::peel_slice(sizes)
 }
 
-/// Each one's hint.
+/// Returns the hint of each size, without making guards.
 pub(crate) fn hints(sizes: &[Size]) -> Dims {
     sizes.iter().map(|size| size.hint() as usize).collect()
 }
 
-/// Each one's number, under a guard.
+/// Returns each size as a number, and adds guards that fix the symbolic ones to those numbers.
 #[track_caller]
 pub(crate) fn pinned(sizes: &[Size]) -> Dims {
     let mut shape = Dims::new();
@@ -245,7 +253,7 @@ pub fn replace_all(sizes: &mut [Size], replace: &mut dyn FnMut(Size) -> Size) {
     sizes.iter_mut().for_each(|size| *size = replace(*size));
 }
 
-/// `shape` with another size along one axis.
+/// Returns a copy of `shape` with `size` along `axis`.
 pub(crate) fn resized(shape: &[Size], axis: usize, size: impl Into<Size>) -> Sizes {
     let mut shape = Sizes::from_slice(shape);
     shape[axis] = size.into();
@@ -318,7 +326,8 @@ impl<T: Into<Size> + Copy> PartialEq<T> for Size {
 
 impl Eq for Size {}
 
-/// Each of `<`, `<=`, `>` and `>=` guards its own answer, and nothing more.
+/// Each of `<`, `<=`, `>` and `>=` makes a guard only for its own answer, and not for the full
+/// ordering.
 impl<T: Into<Size> + Copy> PartialOrd<T> for Size {
     #[track_caller]
     fn partial_cmp(&self, other: &T) -> Option<Ordering> {
@@ -350,14 +359,14 @@ impl<T: Into<Size> + Copy> PartialOrd<T> for Size {
     }
 }
 
-/// It hashes the formula, and not the number, so that ops can be told apart without a guard.
+/// Hashes the formula, and not its value, so that ops can be told apart without a guard.
 impl Hash for Size {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.hash(state);
     }
 }
 
-/// It prints as its hint, and with `{:#}` as its formula.
+/// Prints the size's hint, or with `{:#}` its formula.
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if f.alternate() { symbols::write_formula(*self, f) } else { self.hint().fmt(f) }

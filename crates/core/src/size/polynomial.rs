@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// A product of variables, by their numbers, in order. They are ordered by degree first, which
-/// multiplying preserves, as long division needs.
+/// A product of variables, held as their sorted indices. Monomials are ordered by degree first.
+/// Multiplication preserves that order, which long division relies on.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Monomial {
     degree: usize,
@@ -25,7 +25,7 @@ impl Monomial {
     }
 }
 
-/// The coefficient of each monomial. None is zero.
+/// Maps each monomial to its coefficient. No stored coefficient is zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Polynomial(BTreeMap<Monomial, isize>);
 
@@ -87,7 +87,7 @@ impl Polynomial {
         Some(quotient)
     }
 
-    /// `[quotient, remainder]` of each coefficient, for a positive divisor.
+    /// Divides each coefficient by a positive `divisor`, and returns `[quotient, remainder]`.
     pub(super) fn divided_with_remainder(&self, divisor: isize) -> [Self; 2] {
         [isize::div_euclid, isize::rem_euclid].map(|part| {
             let mut result = Self::default();

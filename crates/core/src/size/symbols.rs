@@ -1,7 +1,8 @@
 //! The table that holds one capture's symbols, the formulas over them, and its guards.
 //!
-//! A symbolic [`Size`] is the number of a table and that of an entry in it. Each formula has one entry, so
-//! equal formulas are equal words. A table lasts as long as the graphs that use it.
+//! A symbolic [`Size`] packs the number of a table and the index of an entry in it. Each formula
+//! has one entry, so equal formulas have the same bits. A table lasts as long as the graphs that
+//! use it.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -14,12 +15,12 @@ use super::{Guard, LEAST, Size};
 /// The low bits of a symbolic size are its entry, and the bits above those are its table.
 const ENTRY_BITS: u32 = usize::BITS * 5 / 8;
 const MAX_TABLE: usize = (LEAST.unsigned_abs() >> ENTRY_BITS) - 1;
-/// No axis is longer: see [`layout::count`](crate::layout::count).
+/// The upper bound of a symbol. No axis can be longer: see [`layout::count`](crate::layout::count).
 const MAX_SYMBOL: isize = isize::MAX / 8;
 /// A product with more terms than this isn't multiplied out, so that formulas stay small.
 const MAX_TERMS: usize = 64;
 
-/// The tables that are in use, and the number that the newest got.
+/// The tables that are in use, by number, and the number of the newest table.
 static TABLES: Mutex<(BTreeMap<usize, Weak<Table>>, usize)> = Mutex::new((BTreeMap::new(), 0));
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -39,7 +40,7 @@ pub enum Function {
     Min,
     /// The larger.
     Max,
-    /// The second if the first is 1, and otherwise the first.
+    /// The broadcast size: the second size if the first is 1, and otherwise the first.
     Broadcast,
 }
 
@@ -65,11 +66,11 @@ pub enum Origin {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Form {
-    /// Its number among the table's symbols.
+    /// A symbol, with its index among the table's symbols.
     Symbol(usize),
-    /// What no polynomial can express. The operands are the words of two sizes.
+    /// A function that no polynomial can express. The operands are the raw bits of two sizes.
     Apply(Function, [usize; 2]),
-    /// Its variables are entries of the other two forms.
+    /// A polynomial whose variables are entries of the other two forms.
     Polynomial(Polynomial),
 }
 
@@ -77,7 +78,7 @@ enum Form {
 #[derive(Clone, Copy)]
 pub(super) struct Facts {
     hint: isize,
-    /// The least and the most that it can be.
+    /// The lower and upper bounds of the formula's value.
     pub(super) bounds: [isize; 2],
     /// Whether it has a symbol whose origin is an op.
     pub(super) depends_on_values: bool,
@@ -116,13 +117,14 @@ struct Table {
 pub(super) struct Contents {
     entries: Vec<(Form, Facts)>,
     positions: HashMap<Form, usize>,
-    /// What each function has given for the words of two sizes. A model's layers ask for the same few again and again.
+    /// Caches each function's result for the raw bits of two sizes. A model's layers ask for the
+    /// same few results again and again.
     applied: HashMap<(Function, [usize; 2]), Size>,
     symbol_count: usize,
     pub(super) guards: Vec<Guard>,
-    /// By their words, the symbols that guards have shown to equal a formula of earlier ones.
+    /// Maps a symbol's raw bits to a formula of earlier symbols that guards have shown it to equal.
     pub(super) replacements: HashMap<usize, Size>,
-    /// What [`simplified`] has found since those last changed.
+    /// Caches the results of [`simplified`]. It is cleared whenever `replacements` changes.
     pub(super) simplified: HashMap<usize, Size>,
 }
 
@@ -135,7 +137,7 @@ impl Drop for Table {
 impl Default for Symbols {
     fn default() -> Self {
         let (tables, newest) = &mut *lock(&TABLES);
-        // Table 0 is that of `Size::UNKNOWN`.
+        // Table number 0 is reserved for `Size::UNKNOWN`.
         loop {
             *newest = *newest % MAX_TABLE + 1;
             if !tables.contains_key(newest) {
@@ -172,10 +174,12 @@ impl Symbols {
         self.lock().entries.len()
     }
 
-    /// The table of a formula. There is none once its graphs are gone.
+    /// Returns the table that holds a formula. Returns `None` for a plain number, or once the
+    /// graphs that used the table have been dropped.
     pub(super) fn of(size: Size) -> Option<Self> {
         thread_local! {
-            /// A capture asks for its own table many times for each op, and this spares it the lock on all tables.
+            /// Caches the table that this thread used last. A capture asks for its table many times
+            /// for each op, and this avoids locking the list of all tables.
             static LAST_USED: RefCell<Weak<Table>> = const { RefCell::new(Weak::new()) };
         }
         let number = size.is_symbolic().then_some((size.0 ^ Size::UNKNOWN.0) >> ENTRY_BITS)?;
@@ -220,7 +224,7 @@ impl Symbols {
         }
     }
 
-    /// The size that a polynomial is.
+    /// Returns the size that stands for `polynomial`, adding an entry to the table if it needs one.
     pub(super) fn intern(&self, polynomial: Polynomial) -> Size {
         match Vec::from_iter(polynomial.terms())[..] {
             [] => return Size::number(0),
@@ -240,7 +244,8 @@ impl Symbols {
         self.insert(contents, Form::Polynomial(polynomial), sum)
     }
 
-    /// A function as an entry of its own, unless its bounds leave it one value.
+    /// Returns `function(a, b)` as an unexpanded entry of its own, or as a number if its bounds
+    /// allow only one value.
     fn opaque(&self, function: Function, [a, b]: [Size; 2]) -> Size {
         match facts(a).combined(function, facts(b)) {
             Facts { bounds: [low, high], .. } if low == high => Size::number(low),
@@ -304,7 +309,7 @@ fn entry(size: Size) -> usize {
 }
 
 impl Function {
-    /// The function of two sizes.
+    /// Applies the function to two sizes.
     #[inline]
     pub fn of(self, a: Size, b: Size) -> Size {
         match (a.as_number(), b.as_number()) {
@@ -332,7 +337,8 @@ impl Function {
         let tables = [a, b].map(|size| size.is_symbolic().then(|| Symbols::of(size)));
         match tables {
             [Some(None), _] | [_, Some(None)] | [None, None] => Size::UNKNOWN,
-            // One capture inside another can't follow the outer one's sizes.
+            // A nested capture can't track the outer capture's sizes, so when the operands are from
+            // different tables, `b` is fixed to its current value.
             [Some(Some(table)), Some(_)] if !table.holds(b) => self.of(a, Size(b.pinned())),
             [Some(Some(table)), _] | [_, Some(Some(table))] => table.apply(self, [a, b]),
         }
@@ -340,7 +346,7 @@ impl Function {
 }
 
 impl Size {
-    /// The outermost step of its formula, for writing that in another language.
+    /// Returns the outermost step of the size's formula, so that an exporter can translate it.
     pub fn part(self) -> Part {
         let Some(table) = Symbols::of(self) else {
             return self.as_number().map_or(Part::Symbol, |value| Part::Number(value as i64));
@@ -370,7 +376,7 @@ impl Size {
         entry(self)
     }
 
-    /// Whether it is only known once some op has run, and not at the start of a call.
+    /// Whether the size is only known once some op has run, and not at the start of a call.
     pub fn depends_on_values(self) -> bool {
         facts(self).depends_on_values
     }

@@ -1,8 +1,8 @@
 //! Attention in simpler ops, a block of queries at a time.
 //!
-//! Only one block's scores exist at once, and the backward pass computes them again, so memory grows
-//! with the length of the sequence and not with its square. Products take 16-bit inputs as they are,
-//! and the scores are `f32` from there until they are weights.
+//! Only one block's scores exist at once, and the backward pass computes them again, so memory
+//! grows with the length of the sequence and not with its square. Matrix products take 16-bit
+//! inputs directly, and the scores then stay in `f32` until softmax has turned them into weights.
 
 use std::ops::Range;
 
@@ -12,12 +12,12 @@ use crate::ops::create::{arange, progression, table};
 use crate::size::{self, Size};
 use crate::{DType, Keep, Result, Tensor};
 
-/// The queries of a block: enough to repay packing the keys for them.
+/// The number of queries in a block, which is enough to repay the cost of packing the keys.
 const BLOCK: usize = 128;
-/// What a score is where its query may not look.
+/// The score of a key that the query may not attend to.
 const HIDDEN: f64 = f64::NEG_INFINITY;
 
-/// What the blocks of one call are cut from.
+/// The whole inputs of one attention call, from which its blocks are sliced.
 pub(super) struct Blocks<'a> {
     options: Attend,
     inputs: AttentionInputs<'a>,
@@ -32,7 +32,7 @@ pub(super) struct Blocks<'a> {
 pub(super) struct Block<'a> {
     whole: &'a Blocks<'a>,
     pub(super) rows: Range<Size>,
-    /// [Grouped](Self::grouped), and [scaled](Self::scaled_as_query).
+    /// The block's queries, after `grouped` and `scaled_as_query`.
     pub(super) query: Tensor,
     pub(super) key: Tensor,
     pub(super) value: Tensor,
@@ -52,7 +52,7 @@ impl<'a> Blocks<'a> {
             for _ in 1..key.rank() {
                 checked = checked.unsqueeze(1)?;
             }
-            // A weight of zero wouldn't hide a NaN.
+            // Padding is replaced with zeros, because a weight of zero wouldn't hide a NaN in it.
             let is_real = allowed.slice(0, ..keys)?.unsqueeze(1)?.lt(&checked)?;
             (key, value) = (is_real.select(&key, 0)?, is_real.select(&value, 0)?);
             lengths = Some(checked);
@@ -60,8 +60,9 @@ impl<'a> Blocks<'a> {
         Ok(Self { options: op.options, inputs, key, value, lengths })
     }
 
-    /// A graph can't hold a number of blocks that varies, so sizes that vary make one block. But dropout
-    /// draws for each block, and so needs their numbers.
+    /// Iterates over the blocks. A graph can't hold a varying number of blocks, so symbolic sizes
+    /// give a single block. The exception is dropout, which draws a mask for each block, and so
+    /// fixes the sizes to their current values.
     pub(super) fn iter(&self) -> Result<impl Iterator<Item = Result<Block<'_>>>> {
         let [queries, keys] = self.counts();
         let varies = queries.constant().is_none() || keys.constant().is_none();
@@ -69,7 +70,8 @@ impl<'a> Blocks<'a> {
         if !varies || self.inputs.random_key.is_some() {
             let cut = |start: usize| {
                 let end = queries.min(start + BLOCK);
-                // Blind queries keep one key, which is hidden from them, so that they have a row of scores.
+                // A block whose queries see no key keeps one masked key, so that each query still
+                // has a row of scores.
                 (start.into()..end, self.seen_by(end - 1).max(1).min(keys))
             };
             keys.get()?;
@@ -121,13 +123,14 @@ impl Block<'_> {
         Ok(self.whole.options.scale_for(self.key.size(-1)?))
     }
 
-    /// The queries are smaller than the scores, so they take the scale, unless 16 bits would round them.
+    /// Multiplies `x` by the attention scale, unless the inputs have 16 bits. Scaling the queries
+    /// is cheaper than scaling the scores, but in 16 bits it would round them.
     pub(super) fn scaled_as_query(&self, x: &Tensor) -> Result<Tensor> {
         if self.key.dtype().is_half() { Ok(x.clone()) } else { x * self.scale()? }
     }
 
-    /// Rows of `[…, heads, rows, columns]` as `[…, key heads, group × rows, columns]`, so that one product
-    /// with a key head serves all the heads that share it.
+    /// Reshapes `[…, heads, rows, columns]` to `[…, key heads, group × rows, columns]`, so that one
+    /// product with a key head serves all the heads that share it.
     pub(super) fn grouped(&self, x: &Tensor) -> Result<Tensor> {
         let axis = x.rank() - 2;
         if size::are_same(&x.dims()[..axis], &self.key.dims()[..axis]) {
@@ -148,7 +151,7 @@ impl Block<'_> {
         self.ungrouped(&MatMul::promoting(&self.query, &self.key.transpose(-1, -2)?)?)
     }
 
-    /// The weights after dropout, and the scores' log-sum-exp if that is wanted.
+    /// Returns the attention weights after dropout, and the scores' log-sum-exp if that is wanted.
     pub(super) fn weights(
         &self,
         products: Tensor,
@@ -204,7 +207,8 @@ impl Block<'_> {
         }
     }
 
-    /// Which keys the causal mode and the lengths let each query see, unless that is all of them.
+    /// Returns a mask of the keys that the causal mode and the key lengths let each query see, or
+    /// `None` if every query sees every key.
     fn visible(&self) -> Result<Option<Tensor>> {
         let Blocks { options, lengths, .. } = self.whole;
         let (keys, device) = (self.key.dim(-2)?, self.key.device());

@@ -12,8 +12,9 @@ use crate::{DType, Result, Tensor};
 
 /// The composite behind [`attention`](super::attention), of some [`AttentionInputs`].
 ///
-/// Its results are the output, and the log-sum-exp of each query's scores as `[…, queries]`. That is `f32`
-/// for inputs of 16 bits. It is 0 for a query that gets zeros because it may look nowhere.
+/// Its results are the output, and the log-sum-exp of each query's scores as `[…, queries]`. The
+/// log-sum-exp is `f32` for 16-bit inputs. It is 0 for a query that gets zeros because all its keys
+/// are masked.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct Attention {
@@ -31,21 +32,23 @@ pub struct Attention {
 pub struct AttentionInputs<'a> {
     /// `[…, queries, features]`.
     pub query: &'a Tensor,
-    /// `[…, keys, features]`, with the queries' leading axes. If there are at least two of those, the last is
-    /// the heads, which need only divide the queries' heads.
+    /// The keys, of `[…, keys, features]`, with the queries' leading axes. If there are at least
+    /// two leading axes, the last is the heads, and their number need only divide the number of
+    /// query heads.
     pub key: &'a Tensor,
     /// `[…, keys, outputs]`, with the keys' leading axes.
     pub value: &'a Tensor,
-    /// Bools or floats that have as many axes as `[…, queries, keys]`, and broadcast to it.
+    /// The mask, of bools or floats. It has as many axes as `[…, queries, keys]`, and broadcasts to
+    /// that shape.
     pub mask: Option<&'a Tensor>,
-    /// An `i64` for each position along the first axis.
+    /// The number of valid keys in each sample, as an `i64` for each position along the first axis.
     pub key_lengths: Option<&'a Tensor>,
-    /// There is one if there is dropout.
+    /// The random key for dropout, which is present only if there is dropout.
     pub random_key: Option<&'a Tensor>,
 }
 
 impl Attention {
-    /// From its fields.
+    /// Makes the op from its options and from which optional inputs it takes.
     pub fn new(options: Attend, has_mask: bool, has_key_lengths: bool) -> Self {
         Self { options, has_mask, has_key_lengths }
     }
@@ -85,7 +88,7 @@ impl Op for Attention {
         let batch = &query.dims()[..query.rank() - 2];
         let mut key_batch = Sizes::from(batch);
         if let [_, .., heads] = &mut key_batch[..] {
-            // Each call checks this again, so it needs no guard.
+            // Each call of a compiled function checks this again, so it needs no guard.
             let (all, shared) = (heads.hint() as usize, key.dim(-3)?);
             if all > 0 && all.is_multiple_of(shared.hint() as usize) {
                 *heads = shared;

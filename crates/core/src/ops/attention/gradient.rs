@@ -9,11 +9,13 @@ use crate::op::{MatMul, Op, Outputs, Spec};
 use crate::ops::concat;
 use crate::{Result, Tensor};
 
-/// The gradients at an [`Attention`]'s queries, keys and values, and at a mask that is learnt: a composite of
-/// that op's inputs, its two results, and the gradient at its output.
+/// A composite op that computes the gradients at an [`Attention`]'s queries, keys and values, and
+/// at its mask if that is learnt. It takes that op's inputs, its two results, and the gradient at
+/// its output.
 ///
-/// The results are there for kernels that never hold a whole row of scores. The parts compute the weights
-/// afresh, so higher derivatives pass through the other inputs alone.
+/// The forward results are passed for kernels that never hold a whole row of scores. The
+/// decomposition computes the weights afresh, so higher derivatives pass only through the other
+/// inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct AttentionGrad {
@@ -26,7 +28,8 @@ pub struct AttentionGrad {
 }
 
 impl AttentionGrad {
-    /// The forward op's inputs, its results, and the gradients at those.
+    /// Splits this op's inputs into the forward op's inputs, its results, and the gradients at
+    /// those results.
     pub fn split<'a, 'b>(&self, inputs: &'a [&'b Tensor]) -> Result<[&'a [&'b Tensor]; 3]> {
         let further = 3 + usize::from(self.has_second_gradient);
         ensure!(inputs.len() > further, Invalid, "{} inputs are too few", inputs.len());

@@ -15,7 +15,8 @@ use crate::random::keys::next_key;
 use crate::size::{self, Size, Sizes};
 use crate::{Adapt, DType, Result, Tensor};
 
-/// Floats would be added to the scores, and so would hide nothing.
+/// The error for a mask of zeros and ones that isn't bools. As floats it would be added to the
+/// scores, and so would hide nothing.
 const BOOL_MASK: &str = "a mask of zeros and ones must be bools; convert it with `ne(0)`";
 
 /// `softmax(query × keyᵀ × scale + mask) × value`, over the last two axes. The others broadcast.
@@ -28,8 +29,9 @@ const BOOL_MASK: &str = "a mask of zeros and ones must be bools; convert it with
 /// queries. With 9 query heads over 3 key heads, the first three share the first key head, and so on.
 /// Inputs with fewer axes are never grouped, since their first axis could be the batch.
 ///
-/// A mask that has fewer axes than the scores, and the batch's size first, could be meant for the batch or
-/// not. That is an error until it has all of their axes, which [`key_mask`] or [`pair_mask`] gives it.
+/// A mask is ambiguous if it has fewer axes than the scores and its first size equals the batch
+/// size, since that axis may or may not be the batch. Such a mask is an error. Give it all the axes
+/// of the scores, as [`key_mask`] and [`pair_mask`] do.
 ///
 /// ```
 /// use overdub::ops::{Attend, attention};
@@ -132,7 +134,8 @@ fn attend(
     Ok(out)
 }
 
-/// Broadcasting would take the first axis of such a mask for the queries or for the heads.
+/// Rejects a mask whose first axis could be meant as the batch, where broadcasting would align that
+/// axis with the queries or the heads.
 fn check_unambiguous(mask: &Tensor, batch: &[Size]) -> Result<()> {
     let (shape, rank) = (mask.dims(), batch.len() + 2);
     let is_ambiguous = (2..rank).contains(&shape.len()) && shape[0] == batch[0] && batch[0] > 1;
@@ -150,7 +153,8 @@ fn check_unambiguous(mask: &Tensor, batch: &[Size]) -> Result<()> {
     Ok(())
 }
 
-/// A padding mask of `[batch, keys]`, which is `true` for the real tokens, as one for attention over `[batch, heads, queries, keys]`.
+/// Reshapes a padding mask of `[batch, keys]`, which is `true` for the real tokens, so that it
+/// broadcasts to `[batch, heads, queries, keys]`.
 #[track_caller]
 pub fn key_mask(mask: &Tensor) -> Result<Tensor> {
     function("key_mask", &[mask], || {
@@ -160,7 +164,7 @@ pub fn key_mask(mask: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// A mask of `[queries, keys]`, as one for attention over `[batch, heads, queries, keys]`.
+/// Reshapes a mask of `[queries, keys]` so that it broadcasts to `[batch, heads, queries, keys]`.
 #[track_caller]
 pub fn pair_mask(mask: &Tensor) -> Result<Tensor> {
     function("pair_mask", &[mask], || {

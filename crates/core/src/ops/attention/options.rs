@@ -39,8 +39,9 @@ impl Attend {
         Self { causality: Some(Causal::After(cached)), ..self }
     }
 
-    /// Lets query `i` see only the keys up to `keys - queries + i`, for keys that start with a cache's.
-    /// It holds no length, so one compiled graph serves every step of decoding.
+    /// Lets query `i` see only the keys up to `keys - queries + i`, for keys that start with those
+    /// of a KV cache. The option holds no length, so one compiled graph serves every step of
+    /// decoding.
     ///
     /// If samples have key lengths of their own, each one's length takes the place of `keys`.
     pub fn causal_at_end(self) -> Self {
@@ -52,12 +53,13 @@ impl Attend {
         Self { scale: Some(scale), ..self }
     }
 
-    /// The chance that a weight is dropped, in any mode: it is the layer that asks whether this is training.
+    /// Sets the probability that an attention weight is dropped. It applies in any mode, so the
+    /// calling layer must check whether it is training.
     pub fn dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }
 
-    /// Gives a query that may look nowhere NaN, as a plain softmax does, in place of zeros.
+    /// Makes a query whose keys are all masked give NaN, as a plain softmax does, instead of zeros.
     pub fn plain_softmax(self) -> Self {
         Self { keeps_nan: true, ..self }
     }
@@ -77,7 +79,7 @@ impl Attend {
         self.dropout
     }
 
-    /// Whether a query that may look nowhere gets NaN.
+    /// Whether a query whose keys are all masked gets NaN.
     pub fn is_plain_softmax(&self) -> bool {
         self.keeps_nan
     }

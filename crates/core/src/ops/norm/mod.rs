@@ -10,21 +10,21 @@ use crate::op::{Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply,
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
-/// `(x - mean) / √(variance + epsilon) × weight + bias` for each channel: a composite of those five
-/// inputs, in that order. This is batch norm as it evaluates.
+/// A composite op that computes `(x - mean) / √(variance + epsilon) × weight + bias` for each
+/// channel. It takes those five tensors in that order. This is batch norm in evaluation mode.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Normalize {
     /// What is added to the variance.
     pub epsilon: f64,
-    /// What follows in the same pass over memory, which can only be a ReLU.
+    /// The activation that is applied in the same pass over memory. It can only be a ReLU.
     pub epilogue: Epilogue,
 }
 
 hash_with_floats!(Normalize { epsilon; epilogue });
 
 impl Normalize {
-    /// With no epilogue.
+    /// Makes the op with this `epsilon` and no epilogue.
     pub fn new(epsilon: f64) -> Self {
         Self { epsilon, epilogue: Epilogue::NONE }
     }
@@ -78,8 +78,9 @@ impl Op for Normalize {
     }
 }
 
-/// [`Normalize`] by the batch's own statistics: a composite of `x`, a weight and a bias. Its results
-/// are the output, the mean and the biased variance. Those of an empty batch are NaN.
+/// A composite op that applies [`Normalize`] with the batch's own statistics. It takes `x`, a
+/// weight and a bias, and returns the output, the mean and the biased variance. The statistics of
+/// an empty batch are NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct BatchNorm {
@@ -144,8 +145,8 @@ impl Op for BatchNorm {
     }
 }
 
-/// The gradients at the three inputs of a [`BatchNorm`]: a composite of the five inputs of its
-/// [`Normalize`], and the gradient at its output.
+/// A composite op that computes the gradients at the three inputs of a [`BatchNorm`]. It takes the
+/// five inputs of its [`Normalize`], and the gradient at its output.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct BatchNormGrad {
@@ -154,7 +155,7 @@ pub struct BatchNormGrad {
 }
 
 impl BatchNormGrad {
-    /// For statistics that were applied with `normalize`.
+    /// Makes the gradient op for a batch norm that applied its statistics with `normalize`.
     pub fn new(normalize: Normalize) -> Self {
         Self { normalize }
     }
@@ -193,12 +194,12 @@ struct Backward {
     dy: Tensor,
     /// The input at zero mean and unit variance.
     unit: Tensor,
-    /// The output's slope against the input, were the statistics fixed.
+    /// The derivative of the output with respect to the input, if the statistics were constants.
     gain: Tensor,
 }
 
 impl Backward {
-    /// From the inputs of a [`BatchNormGrad`].
+    /// Computes the shared values from the inputs of a [`BatchNormGrad`].
     fn new(normalize: Normalize, inputs: [&Tensor; 6]) -> Result<Self> {
         let [x, mean, variance, weight, _, dy] = inputs;
         let dy = match normalize.has_relu() {
@@ -213,7 +214,8 @@ impl Backward {
         Ok([(&self.dy * &self.unit)?.channel_sums()?, self.dy.channel_sums()?])
     }
 
-    /// From the batch's gradients at the weight and the bias, divided by its pixels.
+    /// Returns the gradient at the input. `averages` holds the batch's gradients at the weight and
+    /// the bias, each divided by the number of values in a channel.
     fn at_input(&self, averages: [&Tensor; 2]) -> Result<Tensor> {
         let [slope, level] = averages.map(|values| values.per_channel(self.dy.rank()));
         (&self.dy - ((&self.unit * slope)? + level)?)? * &self.gain
@@ -227,7 +229,7 @@ fn moments(x: &Tensor) -> Result<[Tensor; 2]> {
     Ok([mean, ((&centred * &centred)?.channel_sums()? / pixels(x))?])
 }
 
-/// Checks that `x` is a batch of floats with channels, and counts those.
+/// Checks that `x` is a batch of floats with channels, and returns the number of channels.
 fn channels(x: &Tensor) -> Result<Size> {
     x.expect_float()?;
     let channels = x.dims().get(1).copied().unwrap_or_default();
@@ -236,13 +238,14 @@ fn channels(x: &Tensor) -> Result<Size> {
     Ok(channels)
 }
 
-/// The values of each channel.
+/// Returns the number of values in each channel, over the whole batch.
 fn pixels(x: &Tensor) -> Size {
     x.dims()[0] * size::product(&x.dims()[2..])
 }
 
 impl Tensor {
-    /// This vector as `[1, channels, 1, …]`, to broadcast against images of the given rank.
+    /// Reshapes this vector to `[1, channels, 1, …]`, to broadcast against images of the given
+    /// rank.
     #[doc(hidden)]
     pub fn per_channel(&self, rank: usize) -> Result<Self> {
         self.reshape(size::resized(&vec![1.into(); rank], 1, self.count()))

@@ -1,11 +1,13 @@
-//! Batch norm's passes over its input as ops of their own, so that ranks can add up their sums in between.
+//! Batch norm's passes over its input as separate ops, so that distributed ranks can add up their
+//! sums between the passes.
 
 use super::{Backward, BatchNormGrad, Normalize, channels, moments};
 use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly};
 use crate::{Result, Tensor};
 
-/// The mean and the biased variance of each channel: a composite of `x`. Those of an empty batch are NaN.
+/// A composite op that computes the mean and the biased variance of each channel of its input. Both
+/// are NaN for an empty batch.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchMoments;
@@ -33,7 +35,8 @@ impl Op for BatchMoments {
     }
 }
 
-/// The last two results of a [`BatchNormGrad`]: a composite of the same inputs.
+/// A composite op that computes only the weight and bias gradients of a [`BatchNormGrad`], from the
+/// same inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchNormParameterGrad(pub Normalize);
@@ -59,8 +62,9 @@ impl Op for BatchNormParameterGrad {
     }
 }
 
-/// The first result of a [`BatchNormGrad`], for a part of the batch: a composite of the same inputs, and
-/// of the whole batch's gradients at the weight and the bias, divided by its pixels.
+/// A composite op that computes only the input gradient of a [`BatchNormGrad`], for a part of the
+/// batch. It takes the same inputs, followed by the whole batch's gradients at the weight and the
+/// bias, each divided by the number of values in a channel of the whole batch.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[doc(hidden)]
 pub struct BatchNormInputGrad(pub Normalize);
