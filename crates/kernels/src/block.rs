@@ -16,7 +16,7 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    /// The image, depth and height of each line, in memory order.
+    /// Returns the image, depth and height indices of each line of pixels, in memory order.
     pub(crate) fn lines(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
         let [images, planes, lines, _] = self.ranges.clone();
         let planes = images.flat_map(move |n| planes.clone().map(move |d| (n, d)));
@@ -63,7 +63,7 @@ pub(crate) fn blocks(extent: Extent, pixels: usize) -> Vec<Block> {
     blocks
 }
 
-/// The distance between neighbours along each axis, when pixels start `pixel` elements apart.
+/// Returns the stride of each axis, in elements, when pixels start `pixel` elements apart.
 pub(crate) fn pitches([_, depth, height, width]: Extent, pixel: usize) -> [usize; 4] {
     [depth * height * width * pixel, height * width * pixel, width * pixel, pixel]
 }

@@ -20,7 +20,7 @@ const LINE: usize = 64;
 const INLINE_WORDS: usize = 4;
 /// The system allocator recycles smaller blocks than this well, and without a global lock.
 const MIN_CACHED_WORDS: usize = (16 << 10) / WORD;
-/// The most that the cache ever holds.
+/// The most words that the cache of idle blocks ever holds.
 const MAX_IDLE_WORDS: usize = (1 << 30) / WORD * 2;
 
 /// Memory for `len` elements, whose values are unspecified until they are written.
@@ -30,7 +30,7 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-/// The inline words are in use if there are none on the heap.
+/// A buffer's storage, which is `inline` if `heap` is empty.
 #[derive(Default)]
 struct Memory {
     inline: [Word; INLINE_WORDS],
@@ -52,7 +52,8 @@ impl<T: Number> Buffer<T> {
         Ok(buffer)
     }
 
-    /// The first `len` elements, after growing to that many if need be. Growing loses the values.
+    /// Returns the first `len` elements, growing the buffer if necessary. Growing discards its
+    /// values.
     pub(crate) fn resized(&mut self, len: usize) -> Result<&mut [T]> {
         if len > self.len {
             *self = Self::new(len)?;
@@ -139,11 +140,11 @@ fn cache() -> MutexGuard<'static, Cache> {
     CACHE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Idle blocks. All counts are in words.
+/// The freed blocks that are kept for reuse. All counts are in words.
 struct Cache {
-    /// By length, and then from the newest.
+    /// The idle blocks, ordered by length and then from newest to oldest.
     blocks: BTreeMap<(usize, Reverse<u64>), Vec<Word>>,
-    /// Each one's length, from the oldest.
+    /// Each idle block's length, ordered from the oldest block to the newest.
     ages: BTreeMap<u64, usize>,
     idle: usize,
     live: usize,
@@ -156,11 +157,13 @@ impl Cache {
         Self { blocks: BTreeMap::new(), ages: BTreeMap::new(), idle: 0, live: 0, peak: 0 }
     }
 
-    /// The tightest block that is at most half as long again. Among equals it is the newest, which is
-    /// the likeliest to be in the processor's caches still.
+    /// Removes and returns the shortest idle block of `words` to 1.5 × `words`. Among blocks of
+    /// equal length it takes the newest, which is the likeliest to be in the processor's caches
+    /// still.
     ///
-    /// With a closer fit, a training step's gradients couldn't use its activations' blocks. Both
-    /// together are more than is kept, so each would evict the other at every step.
+    /// If a closer fit were required, a training step's gradients couldn't reuse its activations'
+    /// blocks. The two sets together exceed what is kept, so each would evict the other at every
+    /// step.
     fn take(&mut self, words: usize) -> Option<Vec<Word>> {
         let fitting = (words, Reverse(u64::MAX))..=(words + words / 2, Reverse(0));
         let (&key @ (_, Reverse(age)), _) = self.blocks.range(fitting).next()?;
@@ -172,7 +175,8 @@ impl Cache {
         Some(block)
     }
 
-    /// Counts a fresh block, and keeps all blocks together within 1.5 times the peak in use.
+    /// Records a newly allocated block, and evicts idle ones until live and idle blocks together
+    /// are within 1.5 times the peak usage.
     fn admit(&mut self, words: usize) {
         self.live += words;
         self.peak = self.peak.max(self.live);

@@ -12,7 +12,7 @@ pub struct Epilogue<'a, T> {
     pub bias: Option<&'a [T]>,
     /// One value for each result, laid out as the output is.
     pub residual: Option<&'a [T]>,
-    /// What is applied last.
+    /// The activation, which is applied last.
     pub activation: Option<Activation>,
 }
 
@@ -26,11 +26,13 @@ impl<T: Float> Epilogue<'_, T> {
         self.bias.is_none() && self.residual.is_none() && self.activation.is_none()
     }
 
-    /// The bounds of an activation that is cheap enough to apply in registers.
+    /// Returns the bounds if the activation is a clamp, which is cheap enough to apply in
+    /// registers.
     #[inline(always)]
     pub(crate) fn bounds(&self) -> Option<[T; 2]> {
-        /// Inlined, this would be done before the test below, on the stale bits that other activations
-        /// leave in that place. Those are often subnormal, and so slow to convert.
+        /// If this were inlined, the conversion would run before the match below, on the stale bits
+        /// that other activations leave in place of the bounds. Those are often subnormal, and so
+        /// slow to convert.
         #[inline(never)]
         fn rounded<T: Float>(bounds: [f64; 2]) -> [T; 2] {
             bounds.map(T::from_f64)
@@ -41,14 +43,15 @@ impl<T: Float> Epilogue<'_, T> {
         }
     }
 
-    /// Any other activation. It is applied to results that have just been stored.
+    /// Returns the activation unless it is a clamp. The caller applies it after storing the
+    /// results.
     #[inline(always)]
     pub(crate) fn late_activation(&self) -> Option<Activation> {
         self.activation.filter(|activation| !matches!(activation, Activation::Clamp(_)))
     }
 }
 
-/// Holds each lane between two bounds, and keeps NaN.
+/// Clamps each lane between two bounds, and keeps NaN.
 #[inline(always)]
 pub(crate) fn clamp<T: Float, S: Simd<T>>(
     simd: S,

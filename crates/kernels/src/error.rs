@@ -64,7 +64,7 @@ pub(crate) fn check_len(name: &str, len: usize, shape: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// Checks that `len` elements are rows of `row`.
+/// Checks that `len` elements divide into whole rows of `row` elements.
 pub(crate) fn check_rows(len: usize, row: usize) -> Result<()> {
     ensure!(len.is_multiple_of(row), "{len} elements aren't whole rows of {row}");
     Ok(())

@@ -10,7 +10,8 @@ pub fn nonzero(mask: &[u8]) -> Vec<i64> {
     let mut parts = vec![Vec::new(); mask.len().div_ceil(GRAIN)];
     threads::for_each(mask.chunks(GRAIN).zip(&mut parts).enumerate(), |(task, (mask, part))| {
         let count = mask.iter().filter(|&&byte| byte != 0).count();
-        // Every position is written, and only the chosen are kept, so that no branch is mispredicted.
+        // Every position is written, but `kept` only advances past non-zero bytes, so there is no
+        // branch to mispredict.
         part.resize(count + 1, 0);
         let mut kept = 0;
         for (position, &byte) in (task * GRAIN..).zip(mask) {
@@ -23,8 +24,8 @@ pub fn nonzero(mask: &[u8]) -> Vec<i64> {
 }
 
 precompiled!(
-    /// The first `k` positions that [`order`](crate::sort::order) gives for each row of `len` elements,
-    /// without sorting the others.
+    /// Writes the first `k` positions that [`order`](crate::sort::order) gives for each row of
+    /// `len` elements, without sorting the others.
     pub fn top_k<T: Number>(
         x: &[T],
         len: usize,
@@ -42,7 +43,8 @@ precompiled!(
         let tasks = x.chunks(rows * len).zip(out.chunks_mut(rows * k));
         threads::try_for_each(tasks, |ranked: &mut Vec<u128>, (x, out)| {
             for (x, out) in x.chunks(len).zip(out.chunks_mut(k)) {
-                // With the position in its low half, one comparison of integers also settles a tie.
+                // Each entry has the position in its low half, so one integer comparison also
+                // breaks ties.
                 let flip = if descending { u64::MAX } else { 0 };
                 let entry = |(position, &value): (usize, &T)| {
                     u128::from(sort_key(value) ^ flip) << 64 | position as u128
@@ -60,7 +62,8 @@ precompiled!(
     }
 );
 
-/// An integer that is ordered as the numbers are, with NaN as the largest and both zeros equal.
+/// Maps a number to an integer with the same ordering. NaN is the largest, and both zeros are
+/// equal.
 fn sort_key<T: Number>(value: T) -> u64 {
     const SIGN: u64 = 1 << 63;
     if !T::IS_FLOAT {

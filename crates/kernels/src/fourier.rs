@@ -1,7 +1,8 @@
 //! Discrete Fourier transforms of the frames of signals, by RustFFT.
 //!
-//! A sample is one number if it is real, and two neighbours if it is complex. Every transform runs in
-//! `f64`, so its rounding doesn't show in an `f32` result, and only one copy of RustFFT is compiled.
+//! A sample is one number if it is real, and two adjacent numbers if it is complex. Every transform
+//! runs in `f64`, so its rounding doesn't show in an `f32` result, and only one copy of RustFFT is
+//! compiled.
 
 use rustfft::num_complex::Complex64;
 use rustfft::{FftDirection, FftPlanner};
@@ -14,7 +15,7 @@ use crate::{Float, Result};
 /// A transform of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Transform {
-    /// The samples of a whole period. A shorter frame is followed by zeros.
+    /// The number of samples in a whole period. A shorter frame is padded with zeros.
     pub length: usize,
     /// Whether it goes from frequencies to samples, and divides by the length.
     pub is_inverse: bool,
@@ -23,12 +24,12 @@ pub struct Transform {
 }
 
 impl Transform {
-    /// The most samples of a frame that it reads.
+    /// Returns the most samples that the transform reads from a frame.
     pub fn input_len(self) -> usize {
         if self.is_inverse && self.is_one_sided { self.length / 2 + 1 } else { self.length }
     }
 
-    /// The samples of a frame's result, and the numbers in each.
+    /// Returns the shape of a frame's result: its samples, and 1 if they are real or 2 if complex.
     pub fn output_shape(self) -> [usize; 2] {
         match (self.is_one_sided, self.is_inverse) {
             (false, _) => [self.length, 2],
@@ -43,9 +44,9 @@ impl Transform {
 pub struct Frames {
     /// The number of frames.
     pub count: usize,
-    /// The samples of each.
+    /// The number of samples in each frame.
     pub len: usize,
-    /// The samples from the start of one to the start of the next.
+    /// The hop length: the number of samples from the start of one frame to the start of the next.
     pub step: usize,
 }
 

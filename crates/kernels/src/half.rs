@@ -1,4 +1,4 @@
-//! Converting between `f32` and the two 16-bit formats, whose elements travel as `u16` bits.
+//! Converting between `f32` and the two 16-bit formats, whose elements are passed as `u16` bits.
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -26,7 +26,7 @@ pub fn widen(format: Format, x: &[u16], out: &mut [f32]) -> Result<()> {
     Ok(())
 }
 
-/// Rounds to the nearest value, with ties to even. What is too large becomes infinite.
+/// Converts to a 16-bit format, rounding to nearest with ties to even. Overflow gives an infinity.
 pub fn narrow(format: Format, x: &[f32], out: &mut [u16]) -> Result<()> {
     check_len("the output", out.len(), &[x.len()])?;
     threads::for_each(x.chunks(GRAIN).zip(out.chunks_mut(GRAIN)), |(x, out)| match format {

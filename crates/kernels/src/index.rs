@@ -71,7 +71,7 @@ struct Plan {
 }
 
 impl Plan {
-    /// Checks the sizes and every index. There is no plan if nothing is picked.
+    /// Checks the sizes and every index. Returns `None` if no element is picked.
     fn new(
         table: usize,
         shape: [usize; 3],
@@ -92,7 +92,8 @@ impl Plan {
         Ok((picked > 0).then(|| Self { len, count: picked / (outer * inner), inner, run }))
     }
 
-    /// Where in the table each index points, if the first stands at position `first` of them all.
+    /// Returns each index's offset in the table. `first` is the position of `indices[0]` among all
+    /// indices.
     fn offsets(&self, first: usize, indices: &[i64]) -> impl Iterator<Item = usize> {
         let Self { len, count, inner, run } = *self;
         let first = first * run;

@@ -7,7 +7,7 @@ use crate::simd::{Simd, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Result};
 
-/// How a row is brought to unit size.
+/// How a row is normalised.
 #[derive(Clone, Copy, Debug)]
 pub struct Scaling {
     /// What is added to the mean square.
@@ -17,7 +17,7 @@ pub struct Scaling {
 }
 
 precompiled!(
-    /// Scales each row of `x`, then multiplies it by `weight` and adds `bias`.
+    /// Normalises each row of `x`, then multiplies it by `weight` and adds `bias`.
     pub fn normalize<T: Float>(
         scaling: Scaling,
         x: &[T],
@@ -41,7 +41,7 @@ precompiled!(
 );
 
 precompiled!(
-    /// The gradients `[x, weight, bias]` of [`normalize`].
+    /// Writes the gradients `[x, weight, bias]` of [`normalize`].
     pub fn gradient<T: Float>(
         scaling: Scaling,
         x: &[T],
@@ -74,7 +74,7 @@ precompiled!(
     }
 );
 
-/// Returns the length of a row.
+/// Checks the arrays' lengths, and returns the length of a row.
 fn check<T>(x: &[T], weight: &[T], like_x: &[&[T]]) -> Result<usize> {
     let len = weight.len();
     ensure!(len > 0, "there is nothing to normalise over");
@@ -84,10 +84,12 @@ fn check<T>(x: &[T], weight: &[T], like_x: &[&[T]]) -> Result<usize> {
 }
 
 impl Scaling {
-    /// Writes the row, less its mean if that is wanted, and returns the factor that scales it.
+    /// Writes the row, minus its mean if `centered` is set, and returns the factor that normalises
+    /// it.
     #[inline(always)]
     fn centre<T: Float, S: Simd<T>>(self, simd: S, x: &[T], out: &mut [T]) -> T {
-        // Working from the first element, a mean far from zero costs no accuracy.
+        // Subtracting the first element beforehand keeps a mean far from zero from costing
+        // accuracy.
         let origin = if self.centered { x[0] } else { T::ZERO };
         for (out, &x) in out.iter_mut().zip(x) {
             *out = x - origin;

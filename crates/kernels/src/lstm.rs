@@ -1,8 +1,9 @@
-//! An LSTM over a whole sequence, and the gradient of that.
+//! An LSTM over a whole sequence, and its gradient.
 //!
 //! Arrays are `[time][batch][units]`, and a row of gates is `[input, forget, new, output]`, each as
-//! long as a row of the cell. A task takes some units through a step's product and its gates, so the
-//! threads meet once a step, and each keeps its own part of the weights in cache.
+//! long as a row of the cell. A task computes both the product and the gates for its share of the
+//! units, so the threads synchronise once a step, and each keeps its own part of the weights in
+//! cache.
 
 use std::ops::Range;
 
@@ -21,7 +22,7 @@ use crate::{Buffer, Epilogue, Float, Result};
 /// The hidden weights, packed for one of the two passes.
 #[derive(Debug)]
 pub struct Weights<T> {
-    /// For the forward pass, one matrix for each gate.
+    /// The packed weights. For the forward pass, there is one matrix for each gate.
     data: Buffer<T>,
     packing: Packing,
 }
@@ -47,7 +48,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// From `terms`, which are added to each step's product, and from the first `[hidden, cell]`, writes
+    /// Runs the LSTM from the initial `[hidden, cell]` in `first`, adding `terms` to each step's
+    /// product with the hidden weights. `out` receives
     /// `[each hidden, last cell, the cell before each step, each step's gates]`.
     ///
     /// ```text
@@ -120,8 +122,9 @@ precompiled!(
 );
 
 precompiled!(
-    /// The gradients `[terms, first hidden, first cell]` of [`forward`], from the `[cells, gates]` that
-    /// it wrote, and from the gradients at `[each hidden, last hidden, last cell]`.
+    /// Writes the gradients `[terms, first hidden, first cell]` of [`forward`], from the
+    /// `[cells, gates]` that it wrote, and from the gradients at
+    /// `[each hidden, last hidden, last cell]`.
     ///
     /// A gradient that vanishes on its way back becomes zero below about 10⁻³¹ in `f32`, because
     /// tiny numbers are slow to multiply.
@@ -209,11 +212,13 @@ struct Sizes {
     units: usize,
 }
 
-/// One step's part of an array, its rows for each example, and the epilogue of the product that writes it.
+/// An array that a step writes: that step's slice, the number of rows for each example, and the
+/// epilogue of the product that writes it.
 type Written<'a, T> = (&'a mut [T], usize, Option<&'a Epilogue<'a, T>>);
 
 impl Sizes {
-    /// Checks weights that are `depth` times as deep as wide, and arrays of each length.
+    /// Checks that the packed weights have `depth` times as many rows as columns, and that the
+    /// states, the sequences and the gates have matching lengths.
     fn new<T>(
         weights: &Weights<T>,
         depth: usize,
@@ -246,7 +251,7 @@ impl Sizes {
         self,
         arrays: [Written<'a, T>; N],
     ) -> impl ExactSizeIterator<Item = [Piece<'a, T>; N]> {
-        // With fewer examples than eight, the time goes on reading the weights.
+        // With fewer than eight examples, reading the weights dominates the time.
         let tasks =
             threads::tasks_for((4 * self.batch.max(8) * self.units).saturating_mul(self.units));
         let columns = split(self.units, panel_width::<T>(), tasks);
@@ -272,8 +277,8 @@ struct Scratch {
 }
 
 impl Scratch {
-    /// Multiplies some rows by some columns of one of `count` matrices. Each example has that many
-    /// rows in `to`.
+    /// Multiplies `rows` of `left` by `columns` of one of the `count` weight matrices. Each example
+    /// has `count` rows in `to`, and the product goes to row `matrix` of those.
     fn product<T: Float>(
         &mut self,
         left: &[T],
@@ -298,7 +303,7 @@ impl Scratch {
     }
 }
 
-/// The four gates' values, and then the new cell's.
+/// Returns the four gates after their activations, followed by the new cell state.
 #[inline(always)]
 fn activated<T: Float>([input, forget, new, output]: [T; 4], cell: T) -> [T; 5] {
     let (input, forget, new) = (sigmoid(input), sigmoid(forget), new.hyperbolic_tangent());
@@ -316,8 +321,8 @@ fn step_row<T: Float>([a, b, c, d]: [&[T]; 4], cell: &[T], hidden: &mut [T], nex
     }
 }
 
-/// Each result is an argument of its own, so that the compiler knows that they don't overlap.
-/// `at_cell` comes in as the gradient at the next cell.
+/// Backpropagates through one example's gates. Each result is an argument of its own, so that the
+/// compiler knows that they don't overlap. `at_cell` comes in as the gradient at the next cell.
 #[inline(always)]
 fn gradient_row<T: Float>(
     [a, b, c, d]: [&[T]; 4],

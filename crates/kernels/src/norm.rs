@@ -1,7 +1,8 @@
 //! Batch normalisation of `[pixels, channels]` data, with an optional ReLU, and its gradient.
 //!
-//! All of it is bound by memory, so what counts is passes over the data: one for the statistics,
-//! one to normalise, and two for the gradient. The ReLU adds none, and nothing is kept for it.
+//! These kernels are memory-bound, so what counts is the number of passes over the data: one for
+//! the statistics, one to normalise, and two for the gradient. The ReLU adds no pass, and nothing
+//! is saved for its gradient.
 
 use std::ops::Range;
 
@@ -23,7 +24,8 @@ pub struct Norm<'a, T> {
 }
 
 impl<'a, T: Float> Norm<'a, T> {
-    /// From `[mean, variance, weight, bias]`, which have one value for each channel.
+    /// Builds the norm from `[mean, variance, weight, bias]`, which have one value for each
+    /// channel.
     pub fn new(parameters: [&'a [T]; 4], epsilon: f64) -> Result<Self> {
         for values in parameters {
             check_len("a parameter of the norm", values.len(), &[parameters[0].len()])?;
@@ -31,7 +33,7 @@ impl<'a, T: Float> Norm<'a, T> {
         Ok(Self { parameters, epsilon, relu: false })
     }
 
-    /// Whether negative results become zero.
+    /// Sets whether a ReLU follows the normalisation.
     #[must_use]
     pub fn relu(self, relu: bool) -> Self {
         Self { relu, ..self }
@@ -53,7 +55,8 @@ impl<'a, T: Float> Norm<'a, T> {
 }
 
 precompiled!(
-    /// The mean and the biased variance of each channel. Those of no pixels are NaN.
+    /// Writes the mean and the biased variance of each channel. They are NaN if there are no
+    /// pixels.
     ///
     /// Squares are summed about a nearby value, so a mean far from zero costs no accuracy.
     pub fn statistics<T: Float>(x: &[T], mean: &mut [T], variance: &mut [T]) -> Result<()> {
@@ -86,7 +89,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// The gradients `[x, weight, bias]`, when `norm` holds the [`statistics`] of `x` itself.
+    /// Writes the gradients `[x, weight, bias]`, when `norm` holds the [`statistics`] of `x`
+    /// itself.
     pub fn gradient<T: Float>(
         norm: &Norm<'_, T>,
         x: &[T],
@@ -103,7 +107,7 @@ precompiled!(
 );
 
 precompiled!(
-    /// The first pass of [`gradient`]: the gradients `[weight, bias]`.
+    /// Writes the gradients `[weight, bias]`, which is the first pass of [`gradient`].
     pub fn parameter_gradients<T: Float>(
         norm: &Norm<'_, T>,
         x: &[T],
@@ -115,8 +119,9 @@ precompiled!(
 );
 
 precompiled!(
-    /// The second pass of [`gradient`], for a part `x` of the batch whose statistics `norm` holds.
-    /// `averages` are the whole batch's [`parameter_gradients`], divided by its pixels.
+    /// Writes the input's gradient, which is the second pass of [`gradient`], for a part `x` of the
+    /// batch whose statistics `norm` holds. `averages` are the whole batch's
+    /// [`parameter_gradients`], divided by its pixels.
     pub fn input_gradient<T: Float>(
         norm: &Norm<'_, T>,
         x: &[T],
@@ -175,7 +180,7 @@ impl<'a, T: Float> Backward<'a, T> {
         let Self { rows, affine, x, out_grad, .. } = self;
         check_len("the input's gradient", x_grad.len(), &[x.len()])?;
         let (level, slope) = (rows.spread(level), rows.spread(slope));
-        // The end of the data was read last, so it is the likeliest to be in cache.
+        // Go backwards: the end of the data was read last, so it is the likeliest to be in cache.
         let tasks = x.chunks(rows.task()).zip(out_grad.chunks(rows.task()));
         threads::for_each(tasks.zip(x_grad.chunks_mut(rows.task())).rev(), |((x, dy), dx)| {
             vectorized!(simd => affine.project(simd, [&level, &slope], x, dy, dx));
@@ -210,19 +215,20 @@ impl Rows {
         (self.len / self.channels) as f64
     }
 
-    /// The elements of one task.
+    /// Returns the number of elements in one task.
     fn task(self) -> usize {
         GRAIN.next_multiple_of(self.width)
     }
 
-    /// One row of per-channel values.
+    /// Returns one row that repeats the per-channel values for each of its pixels.
     fn spread<T: Float>(self, value: impl Fn(usize) -> f64) -> Vec<T> {
         let pixel: Vec<T> = (0..self.channels).map(|c| T::from_f64(value(c))).collect();
         pixel.repeat(self.width / self.channels)
     }
 
-    /// Two sums for each channel. `add(run, partial, totals)` adds a run of elements to two rows of
-    /// totals, and is lent two rows of zeros. The split depends only on the sizes.
+    /// Computes two sums for each channel, in parallel. `add(run, partial, totals)` must add a
+    /// range of elements to the two rows of `totals`, and gets two zeroed rows of scratch in
+    /// `partial`. How the work is split depends only on the sizes.
     fn sum<T: Float>(
         self,
         add: impl Fn(Range<usize>, [&mut [T]; 2], [&mut [f64]; 2]) + Sync,
@@ -258,7 +264,8 @@ fn moments<T: Float, S: Simd<T>>(
     [sums, squares]: [&mut [T]; 2],
     [total, total_squares]: [&mut [f64]; 2],
 ) {
-    // About the run's own first row, cancellation loses a factor of `RUN` at the very worst.
+    // Sums are taken relative to the run's first row, so cancellation loses at most a factor of
+    // `RUN`.
     let width = origin.len();
     let first = &x[..width.min(x.len())];
     for row in x.chunks(width) {
@@ -286,7 +293,7 @@ struct Affine<T> {
 }
 
 impl<T: Float> Affine<T> {
-    /// `x - mean` and the result before any ReLU, for some lanes of a row.
+    /// Returns `x - mean` and the result before any ReLU, for some lanes of a row.
     #[inline(always)]
     fn at<S: Simd<T>>(&self, simd: S, row: &[T], lanes: Range<usize>) -> [S::Vector; 2] {
         let centred =
@@ -295,7 +302,7 @@ impl<T: Float> Affine<T> {
         [centred, centred.mul_add(scale, simd.load_some(&self.bias[lanes]))]
     }
 
-    /// `value`, or zero where there is a ReLU that blocks `y`.
+    /// Returns `value`, or zero in the lanes where there is a ReLU and `y` is at most zero.
     #[inline(always)]
     fn gate<S: Simd<T>>(&self, simd: S, y: S::Vector, value: S::Vector) -> S::Vector {
         if self.relu { value.unless(y.at_most(simd.zero()), simd.zero()) } else { value }
@@ -336,7 +343,8 @@ impl<T: Float> Affine<T> {
         }
     }
 
-    /// Scales what is left of `dy` without its mean and its part along `x - mean`.
+    /// Writes `dx`: subtracts from `dy` its mean and its component along `x - mean`, and scales the
+    /// rest.
     #[inline(always)]
     fn project<S: Simd<T>>(
         &self,

@@ -32,7 +32,8 @@ mod sealed {
         fn plus(self, other: Self) -> Self;
         fn minus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
-        /// Rounded towards zero. For this and the remainder, an integer `other` must not be 0.
+        /// Divides, rounding towards zero. Here and in `remainder`, an integer `other` must not be
+        /// 0.
         fn quotient(self, other: Self) -> Self;
         fn remainder(self, other: Self) -> Self;
         fn from_f64(value: f64) -> Self;
@@ -61,9 +62,9 @@ mod sealed {
 
     /// What only floats have: SIMD vectors and the elementary functions.
     pub trait Real: SimdFloatElement + std::ops::Neg<Output = Self> {
-        /// One register of an instruction set.
+        /// A vector that fills one register of an instruction set.
         type Register<S: Simd>: SimdFloat<S, Element = Self>;
-        /// 512 bits, however many registers that takes.
+        /// A vector of 512 bits, however many registers that takes.
         type Wide<S: Simd>: SimdFloat<S, Element = Self>;
         const SMALLEST_NORMAL: Self;
         /// The distance from 1 to the next number.
@@ -73,7 +74,8 @@ mod sealed {
         fn exponential(self) -> Self;
         /// The exponential of a number that isn't positive, or 0 if that would be subnormal.
         fn flushed_exponential(self) -> Self;
-        /// This and the cosine take up to [`MAX_ANGLE`](crate::elementwise::functions::MAX_ANGLE).
+        /// Returns the sine. It and `cosine` accept magnitudes up to
+        /// [`MAX_ANGLE`](crate::elementwise::functions::MAX_ANGLE).
         fn sine(self) -> Self;
         fn cosine(self) -> Self;
         fn hyperbolic_tangent(self) -> Self;

@@ -1,10 +1,10 @@
 //! An optimiser's whole update, in one pass over memory.
 //!
-//! Each kernel writes `new`. It reads `old`, or if there is none it updates `new` in place.
+//! Each kernel writes `new`. It reads `old`, or updates `new` in place if `old` is `None`.
 //!
 //! The moments of a weight that gets no gradient decay for ever, and tiny numbers are slow to
-//! multiply. So a mean or a velocity becomes zero below about 10⁻³¹ in `f32`, and a square once
-//! it is subnormal.
+//! multiply. So a mean or a velocity becomes zero below about 10⁻³¹ in `f32`, and a mean square
+//! becomes zero once it is subnormal.
 
 use crate::error::check_len;
 use crate::number::precompiled;
@@ -13,7 +13,8 @@ use crate::subnormal::{flush, flush_below, flush_decayed};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
-/// The numbers in one step of [`adam`]. The bias corrections are folded into `rate` and `epsilon`.
+/// The coefficients of one step of [`adam`]. The bias corrections are folded into `rate` and
+/// `epsilon`.
 #[derive(Clone, Copy, Debug)]
 pub struct Adam {
     /// β₁ and β₂.
@@ -43,7 +44,7 @@ precompiled!(
         let Adam { betas, rate, epsilon, shrink } = coefficients;
         let (keep, take) = (betas.map(T::from_f64), betas.map(|beta| T::from_f64(1.0 - beta)));
         let [rate, epsilon, shrink] = [rate, epsilon, shrink].map(T::from_f64);
-        // A smaller gradient's share of the square would underflow.
+        // A gradient below this would underflow when its square is added to the moment.
         let least_squared = (T::SMALLEST_NORMAL / take[1]).square_root();
         step(
             gradient,
@@ -111,7 +112,7 @@ precompiled!(
     }
 );
 
-/// Applies `rule` to each element of the gradient, with those of the old arrays.
+/// Applies `rule` to each element of the gradient and the matching elements of the old arrays.
 fn step<T: Float, const N: usize>(
     gradient: &[T],
     old: Option<[&[T]; N]>,

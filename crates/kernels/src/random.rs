@@ -39,7 +39,7 @@ precompiled!(
     }
 );
 
-/// The four words of each of `BATCH` consecutive blocks.
+/// Returns the four words of each of `BATCH` consecutive blocks, indexed as `[word][block]`.
 #[inline(always)]
 fn philox(seed: u64, stream: u64, first: u64) -> [[u32; BATCH]; 4] {
     const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];

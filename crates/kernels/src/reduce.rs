@@ -139,10 +139,10 @@ fn fold_slice<T: Number>(x: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T
     combine(results[0], rest)
 }
 
-/// The sum of `a × b`, or of `a` alone, for a row that is in cache.
+/// Returns the sum of `a × b`, or of `a` alone if `b` is `None`. It is meant for a row in cache.
 #[inline(always)]
 pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<&[T]>) -> f64 {
-    // Each lane sums this many terms before the sum moves to `f64`.
+    // Each lane sums 32 terms in `T` before the sum is added to the `f64` total.
     let (run, mut total) = (32 * S::LANES, 0.0);
     for (start, a) in (0..).step_by(run).zip(a.chunks(run)) {
         let mut sum = simd.zero();
@@ -157,7 +157,7 @@ pub(crate) fn sum_of_products<T: Float, S: Simd<T>>(simd: S, a: &[T], b: Option<
     total
 }
 
-/// Combines the starts of rows that lie `pitch` apart.
+/// Combines, element by element, the first `out.len()` elements of rows that lie `pitch` apart.
 #[inline(always)]
 fn fold_rows<T: Number>(x: &[T], pitch: usize, out: &mut [T], combine: impl Fn(T, T) -> T) {
     out.copy_from_slice(&x[..out.len()]);

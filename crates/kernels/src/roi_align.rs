@@ -22,7 +22,8 @@ pub struct Sampling {
     pub scale: f64,
     /// Whether pixel `i` has its centre at `i + ½`. If not it is at `i`, and no box is under a pixel wide.
     pub is_half_pixel: bool,
-    /// Whether a bin is the largest weighted pixel of its samples, as ONNX defines it, and not their mean.
+    /// Whether a bin takes the largest weighted pixel of its samples, as ONNX defines max mode,
+    /// instead of the samples' mean.
     pub takes_max: bool,
 }
 
@@ -95,9 +96,11 @@ fn pool<T: Float>(
 }
 
 impl Sampling {
-    /// The taps of each of `bins` bins between two ends of a box, along an axis of `size` pixels.
+    /// Returns the taps of each of `bins` bins between two ends of a box, along an axis of `size`
+    /// pixels.
     fn taps<T: Float>(&self, ends: [T; 2], size: usize, bins: usize) -> Result<Vec<Vec<Tap<T>>>> {
-        // The count of samples and the test for being outside are steps, so they round as `T` does.
+        // The sample count and the test for being outside are discontinuous in the coordinates, so
+        // this arithmetic is done in `T`, to round as `T` does.
         let number = |value: usize| T::from_f64(value as f64);
         let half = T::from_f64(0.5);
         let shift = if self.is_half_pixel { half } else { T::ZERO };
@@ -133,7 +136,8 @@ impl Sampling {
     }
 }
 
-/// Neighbouring samples share pixels, and a mean need only read each once.
+/// Adds a tap, merging it with a recent one for the same pixel. Neighbouring samples share pixels,
+/// and a mean need only read each once.
 fn add_tap<T: Float>(taps: &mut Vec<Tap<T>>, pixel: usize, weight: T) {
     match taps.iter_mut().rev().take(2).find(|tap| tap.0 == pixel) {
         Some(tap) => tap.1 += weight,

@@ -18,7 +18,7 @@ pub struct Machine {
 thread_local!(static SIMULATED: Cell<Option<Machine>> = const { Cell::new(None) });
 
 impl Machine {
-    /// The one that this thread is on.
+    /// Returns the machine that this thread is simulating, if any.
     #[inline]
     pub fn simulated() -> Option<Self> {
         SIMULATED.get()
@@ -57,7 +57,7 @@ pub fn poisoned<T: Number>(mut buffer: Buffer<T>) -> Buffer<T> {
     buffer
 }
 
-/// A new buffer as this thread's machine gives it: poisoned, if that is a simulated one.
+/// Returns a newly allocated buffer, poisoned if this thread is simulating a machine.
 pub(crate) fn as_allocated<T: Number>(buffer: Buffer<T>) -> Buffer<T> {
     if Machine::simulated().is_some() { poisoned(buffer) } else { buffer }
 }

@@ -9,10 +9,10 @@ use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
 precompiled!(
-    /// `exp(x) / Σ exp(x)` over each row of `len` elements, or with `log` its logarithm.
+    /// Writes `exp(x) / Σ exp(x)` over each row of `len` elements, or with `log` its logarithm.
     ///
     /// In `f32`, a probability's relative error is under `(8 + d) × 2⁻²³`, where `d` is how far its
-    /// logit lies below the row's largest. One that would be subnormal is 0.
+    /// logit lies below the row's largest. A probability that would be subnormal is 0.
     pub fn softmax<T: Float>(x: &[T], len: usize, log: bool, out: &mut [T]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
         check_rows(x.len(), len)?;
@@ -26,7 +26,8 @@ precompiled!(
     }
 );
 
-/// It may pass over a NaN, which still reaches every result through the total.
+/// Returns the largest element. It may ignore a NaN, which still reaches every result of the
+/// softmax through the sum of the exponentials.
 #[inline(always)]
 pub(crate) fn largest<T: Float, S: Simd<T>>(simd: S, x: &[T]) -> T {
     let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
@@ -45,7 +46,8 @@ fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
         *out = (x - largest).flushed_exponential();
     }
     if log {
-        // The ones are counted apart, so that they can't round away what the others add.
+        // Exponentials equal to 1 are counted separately, so that they can't round away the small
+        // ones.
         let mut ones = 0u64;
         for out in &mut *out {
             let is_one = *out == T::ONE;

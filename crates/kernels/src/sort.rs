@@ -8,8 +8,8 @@ use crate::threads::{self, GRAIN};
 use crate::{Number, Result};
 
 precompiled!(
-    /// The positions that sort each row of `len` elements. Equal ones keep their order, and NaN
-    /// counts as the largest.
+    /// Writes the indices that sort each row of `len` elements. The sort is stable, and NaN counts
+    /// as the largest.
     pub fn order<T: Number>(x: &[T], len: usize, descending: bool, out: &mut [i64]) -> Result<()> {
         check_len("the output", out.len(), &[x.len()])?;
         check_rows(x.len(), len)?;

@@ -10,8 +10,8 @@ use crate::{Number, Result};
 pub struct Strided<'a, T> {
     pub(crate) data: &'a [T],
     len: usize,
-    /// `(size, stride)`, outermost first. Axes that run into each other are merged, and those of
-    /// size 1 dropped. It is empty for a plain slice.
+    /// Each axis's `(size, stride)`, outermost first. Neighbouring axes are merged where one stride
+    /// can walk both, and axes of size 1 are dropped. The list is empty for a plain slice.
     pub(crate) axes: SmallVec<[(usize, usize); 4]>,
 }
 
@@ -77,13 +77,14 @@ impl<'a, T: Number> Strided<'a, T> {
         self.axes.is_empty().then_some(self.data)
     }
 
-    /// `len` elements from position `start` on, copied to `scratch` only if they must be.
+    /// Returns `len` elements from position `start` on, copying them to `scratch` only if
+    /// necessary.
     #[inline]
     pub(crate) fn read<'s>(&'s self, start: usize, len: usize, scratch: &'s mut Vec<T>) -> &'s [T] {
         if let Some(all) = self.as_slice() {
             return &all[start..start + len];
         }
-        // A broadcast scalar reads the same everywhere, so it is spread out only once.
+        // A broadcast scalar is the same at every position, so `scratch` is filled only once.
         if !matches!(self.axes[..], [(_, 0)]) || scratch.len() < len {
             scratch.resize(len, T::ZERO);
             self.copy_to(start, scratch);

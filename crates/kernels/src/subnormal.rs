@@ -19,13 +19,13 @@ use crate::{Buffer, Float, Result};
 /// The neighbouring elements that are sampled together: a cache line of `f32`s.
 const RUN: usize = 16;
 
-/// Zero if `value` is nearer to it than `floor`, and otherwise `value`, even if that is NaN.
+/// Returns zero if the magnitude of `value` is below `floor`, and otherwise `value`, even a NaN.
 #[inline(always)]
 pub(crate) fn flush_below<T: Float>(value: T, floor: T) -> T {
     if value.magnitude() < floor { T::ZERO } else { value }
 }
 
-/// Zero if `value` is subnormal.
+/// Returns zero if `value` is subnormal, and otherwise `value`.
 #[inline(always)]
 pub(crate) fn flush<T: Float>(value: T) -> T {
     flush_below(value, T::SMALLEST_NORMAL)
@@ -41,7 +41,7 @@ pub(crate) fn flush_decayed<T: Float>(value: T) -> T {
     flush_below(value, T::SMALLEST_NORMAL / T::EPSILON)
 }
 
-/// A copy in which the subnormals are zero.
+/// Returns a copy in which the subnormals are zero.
 pub(crate) fn flushed_copy<T: Float>(values: &[T]) -> Result<Buffer<T>> {
     let mut copy = Buffer::new(values.len())?;
     threads::for_each(values.chunks(GRAIN).zip(copy.chunks_mut(GRAIN)), |(from, to)| {
@@ -52,7 +52,7 @@ pub(crate) fn flushed_copy<T: Float>(values: &[T]) -> Result<Buffer<T>> {
     Ok(copy)
 }
 
-/// `values`, or a flushed copy in `scratch` if a sample of them has a subnormal.
+/// Returns `values`, or a flushed copy in `scratch` if a sample of them has a subnormal.
 pub(crate) fn without_subnormals<'a, T: Float>(
     values: &'a [T],
     scratch: &'a mut Buffer<T>,
@@ -65,7 +65,7 @@ pub(crate) fn without_subnormals<'a, T: Float>(
 }
 
 impl<'a, T: Float> Matrix<'a, T> {
-    /// The matrix, or a flushed copy in `scratch` if a sample of it has a subnormal.
+    /// Returns the matrix, or a flushed copy in `scratch` if a sample of it has a subnormal.
     pub(crate) fn without_subnormals(self, scratch: &'a mut Buffer<T>) -> Result<Self> {
         if self.sample_has_subnormal() { self.flushed_copy(scratch) } else { Ok(self) }
     }
@@ -77,11 +77,11 @@ impl<'a, T: Float> Matrix<'a, T> {
         Ok(Self::with_pitch(copy, self.rows, self.columns, self.columns))
     }
 
-    /// Whether subnormals are common enough for a sample to meet one. The sample depends only on the
-    /// sizes and strides, so results repeat.
+    /// Returns whether a sample of the elements contains a subnormal. The sample depends only on
+    /// the sizes and strides, so results are reproducible.
     ///
-    /// It grows as the square root of the size. So it is an ever smaller share of the work, and yet it
-    /// finds ever rarer subnormals where they would waste the most time.
+    /// The sample grows as the square root of the size. So it is an ever smaller share of the work,
+    /// and yet it finds ever rarer subnormals where they would waste the most time.
     pub(crate) fn sample_has_subnormal(self) -> bool {
         let Self { data, rows, columns, strides: [pitch, step] } =
             if self.strides[1] == 1 { self } else { self.transposed() };
@@ -103,8 +103,9 @@ fn is_subnormal<T: Float>(value: T) -> bool {
     (value.magnitude() < T::SMALLEST_NORMAL) & (value != T::ZERO)
 }
 
-/// A point of a low-discrepancy sequence over a grid. Its steps are irrational shares of the sides,
-/// so it covers images and channels evenly, where a fixed stride could visit one channel alone.
+/// Returns a point of a low-discrepancy sequence over a grid. The steps are irrational fractions of
+/// the sides, so it covers images and channels evenly, where a fixed stride could visit one channel
+/// alone.
 fn scattered(index: u64, sides: [usize; 2]) -> [usize; 2] {
     /// The fractional parts of √2 and of the golden ratio, in 64-bit fixed point.
     const STEPS: [u64; 2] = [0x6A09_E667_F3BC_C909, 0x9E37_79B9_7F4A_7C15];

@@ -21,7 +21,7 @@ impl Block {
     const EMPTY: Self =
         Self { lows: [[0.0; LANES]; 2], highs: [[0.0; LANES]; 2], areas: [0.0; LANES] };
 
-    /// The area that the box in a lane shares with another.
+    /// Returns the area of the intersection of `other` with the box in this lane.
     #[inline(always)]
     fn shared_area(&self, lane: usize, other: &Extent) -> f32 {
         let larger = |a: f32, b: f32| if a > b { a } else { b };
@@ -53,8 +53,9 @@ impl Block {
     }
 }
 
-/// Goes through `candidates`, which are positions in `boxes` from the best on, and keeps each whose
-/// intersection over union with every box kept so far is at most `max_overlap`, until it has `most`.
+/// Returns the indices of the boxes that are kept. It goes through `candidates`, which index
+/// `boxes` from best to worst, and keeps each whose intersection over union with every box kept so
+/// far is at most `max_overlap`. It stops once it has kept `most`.
 pub fn suppress(
     boxes: &[Extent],
     candidates: &[usize],

@@ -28,22 +28,22 @@ impl Window {
         Self { input, size, stride: 1, dilation: 1, padding: [0, 0], ceil: false }
     }
 
-    /// The distance from one position of the window to the next.
+    /// Sets the distance from one position of the window to the next.
     pub fn stride(self, stride: usize) -> Self {
         Self { stride, ..self }
     }
 
-    /// The distance from one tap to the next.
+    /// Sets the distance from one tap to the next.
     pub fn dilation(self, dilation: usize) -> Self {
         Self { dilation, ..self }
     }
 
-    /// The padding at the start and at the end of the axis.
+    /// Sets the padding at the start and at the end of the axis.
     pub fn padding(self, before: usize, after: usize) -> Self {
         Self { padding: [before, after], ..self }
     }
 
-    /// Whether a last window may overhang the padded axis, provided that it starts before the
+    /// Sets whether a last window may overhang the padded axis, provided that it starts before the
     /// input's end. This is PyTorch's `ceil_mode`.
     pub fn ceil(self, ceil: bool) -> Self {
         Self { ceil, ..self }
@@ -78,7 +78,8 @@ impl Window {
         })?;
         let overshoots = ceil && slack / stride * stride >= input + before;
         let output = slack / stride + usize::from(!overshoots);
-        // A step that is never taken is reset, so that no offset is computed from it.
+        // A stride or dilation that is never used is reset to 1, so that no offset is computed from
+        // it.
         let stride = if output == 1 { 1 } else { stride };
         let dilation = if size == 1 { 1 } else { dilation };
         Ok(Axis { input, output, size, stride, dilation, before, after })
@@ -98,7 +99,8 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
-    /// Depth, height and width, from one to three windows. Missing outer axes have length 1.
+    /// Checks one to three windows, and returns them as depth, height and width. Missing outer axes
+    /// have length 1.
     pub(crate) fn three(windows: &[Window]) -> Result<[Self; 3]> {
         let count = windows.len();
         ensure!((1..=3).contains(&count), "there must be 1 to 3 spatial axes, not {count}");

@@ -1,7 +1,8 @@
 //! The gradients of attention.
 //!
-//! A block holds whole rows of scores, so their softmax is computed afresh. The forward pass's
-//! log-sum-exp would save little, and it rounds the weights away where a mask is a huge finite number.
+//! A block holds whole rows of scores, so their softmax is recomputed. Reusing the forward pass's
+//! log-sum-exp would save little, and its rounding loses the weights where a mask is a huge finite
+//! number.
 
 use std::ops::Range;
 
@@ -15,12 +16,14 @@ use crate::subnormal::{flush, flush_below};
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
-/// The queries whose scores exist at once. They are the terms of the products for the keys and the values.
+/// The number of queries whose scores are held at once. The products that give the gradients of the
+/// keys and the values sum over these queries.
 const BLOCK: usize = 8 * TILE_ROWS;
-/// With fewer groups than this, their queries are cut into bands, each with its own sums for the keys and
-/// the values. It doesn't depend on the threads, so neither does any bit of the results.
+/// With fewer groups than this, each group's queries are cut into bands, and each band keeps its
+/// own partial gradients for the keys and the values. The split doesn't depend on the thread count,
+/// so neither does any bit of the results.
 const MIN_PIECES: usize = 16;
-/// The fewest rows that repay a band's packing and its sums.
+/// The fewest rows that justify a band's cost: packing its operands and adding up its gradients.
 const MIN_BAND: usize = 4 * BLOCK;
 
 /// Where [`attend_backward`] writes.
@@ -35,7 +38,8 @@ pub struct Gradients<'a, T> {
 }
 
 precompiled!(
-    /// Writes the gradients at the inputs of [`attend`](super::attend), from that at each query head's output.
+    /// Writes the gradients at the inputs of [`attend`](super::attend), given the gradient at each
+    /// query head's output.
     pub fn attend_backward<T: Float>(
         problem: Problem<'_, T>,
         at_outputs: &[Matrix<'_, T>],
@@ -83,7 +87,8 @@ precompiled!(
     }
 );
 
-/// A gradient that every band adds to. The first band writes it in place, and each other one apart.
+/// A gradient that every band adds to. The first band writes to `total`, and each other band writes
+/// to its own part of `others`.
 struct Sums<'a, T> {
     total: Heads<'a, T>,
     others: Buffer<T>,
@@ -94,7 +99,7 @@ impl<'a, T: Float> Sums<'a, T> {
         Ok(Self { others: Buffer::new(volume(&[bands - 1, total.data.len()])?)?, total })
     }
 
-    /// Each band's matrix for each key head, in the order `[groups][bands]`.
+    /// Returns each band's output matrix for each key head, in the order `[groups][bands]`.
     fn cut(&mut self, sizes @ [_, rows, _]: [usize; 3]) -> Result<Vec<Output<'_, T>>> {
         let (len, side_by_side) = (self.total.data.len().max(1), self.total.side_by_side);
         let (mut pieces, whole) = (Vec::new(), Vec::from_iter(split(rows, 1, 1)));
@@ -121,7 +126,7 @@ impl<'a, T: Float> Sums<'a, T> {
     }
 }
 
-/// Some queries of each head in one group, with their share of the gradients.
+/// One unit of work: a range of queries for each head in a group, and the gradients that it writes.
 struct Band<'a, 'out, T> {
     query_heads: &'a [QueryHead<'a, T>],
     key_head: KeyHead<'a, T>,
@@ -134,9 +139,10 @@ struct Band<'a, 'out, T> {
 
 #[derive(Default)]
 struct Scratch<T> {
-    /// Packed for the whole band: the keys, their transpose, and the values' transpose.
+    /// The keys, their transpose and the values' transpose, each packed once for the whole band.
     keys: [Buffer<T>; 3],
-    /// A block's queries and the gradient at its output: as left operands, and packed as right ones.
+    /// A block's queries and its output gradient, first as flushed left operands and then as packed
+    /// right operands.
     rows: [Buffer<T>; 4],
     weights: Buffer<T>,
     at_scores: Buffer<T>,
@@ -219,8 +225,8 @@ impl<T: Float> Band<'_, '_, T> {
     }
 }
 
-/// Turns one query's products with the keys into its weights, and the gradient at those weights into the
-/// gradient at the products.
+/// Turns one query's dot products with the keys into its attention weights, in `scores`. Then turns
+/// `gradients` from the gradient at those weights into the gradient at the dot products.
 #[inline(always)]
 fn through_softmax<T: Float, S: Simd<T>>(
     simd: S,
@@ -237,7 +243,8 @@ fn through_softmax<T: Float, S: Simd<T>>(
     }
     let mean = T::from_f64(sum_of_products(simd, scores, Some(gradients)));
     let scale = T::from_f64(problem.scale);
-    // A row of NaN passes nothing back if nothing depends on it, as in softmax's own rule.
+    // If the weights are NaN but the incoming gradient is all zeros, pass back zeros, as softmax's
+    // own gradient rule does.
     if mean.is_unordered() && gradients.iter().all(|&gradient| gradient == T::ZERO) {
         return;
     }

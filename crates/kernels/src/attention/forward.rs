@@ -9,16 +9,17 @@ use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
-/// The rows of scores that exist at once.
+/// The number of rows of scores that are held at once.
 const BLOCK: usize = 4 * TILE_ROWS;
-/// The fewest rows that repay packing the keys and the values once more, for another thread.
+/// The fewest rows that justify packing the keys and the values again for another thread.
 const MIN_BAND: usize = 2 * BLOCK;
 /// Up to this many rows, as when one token is decoded, packing would take longer than the products.
 const FEW_ROWS: usize = TILE_ROWS;
 
 precompiled!(
-    /// Writes `softmax(query × keyᵀ × scale + mask) × value` for each query head, and the log-sum-exp of
-    /// each row of scores as one column. That is 0 for a query that gets zeros because it is blind.
+    /// Writes `softmax(query × keyᵀ × scale + mask) × value` for each query head, and the
+    /// log-sum-exp of each row of scores as one column. The log-sum-exp is 0 for a fully masked
+    /// query whose output is set to zeros.
     pub fn attend<T: Float>(
         problem: Problem<'_, T>,
         out: Heads<'_, T>,
@@ -27,7 +28,7 @@ precompiled!(
         let (sizes, heads) = (problem.sizes()?, problem.query_heads.len());
         let (group, queries) = (sizes.group, sizes.queries);
         let per_query = sizes.keys * (sizes.features + sizes.outputs);
-        // With fewer rows than eight, the time goes on reading the keys and the values.
+        // With fewer than eight rows, reading the keys and the values dominates the time.
         let rows = problem.key_heads.len() * (group * queries).max(8);
         let tasks = threads::tasks_for(rows.saturating_mul(per_query));
         let parts = tasks.div_ceil(problem.key_heads.len()).min(group * queries / MIN_BAND);
@@ -50,7 +51,7 @@ precompiled!(
     }
 );
 
-/// Some queries of each head in one group, with each head's share of the results.
+/// One unit of work: a range of queries for each head in a group, and the results that it writes.
 struct Band<'a, 'out, T> {
     query_heads: &'a [QueryHead<'a, T>],
     key_head: KeyHead<'a, T>,
@@ -59,7 +60,7 @@ struct Band<'a, 'out, T> {
     log_sum_exp: &'a mut [Output<'out, T>],
 }
 
-/// A block's rows are in the order `[group][queries]`.
+/// One thread's working memory. A block's rows are in the order `[group][queries]`.
 #[derive(Default)]
 struct Scratch<T> {
     keys: Buffer<T>,
@@ -67,7 +68,7 @@ struct Scratch<T> {
     queries: Buffer<T>,
     scores: Buffer<T>,
     mask: Buffer<T>,
-    /// The weighted values of each row, and the factor that they are yet to be multiplied by.
+    /// Each row's weighted sum of the values, and the factor that will normalise that sum.
     sums: Buffer<T>,
     factors: Buffer<T>,
     multiplier: Multiplier,
@@ -154,7 +155,7 @@ impl<T: Float> Band<'_, '_, T> {
     }
 }
 
-/// Writes `queries × keyᵀ` in one pass over the keys, which are read where they lie.
+/// Writes `queries × keyᵀ` in one pass over the keys, which are read in place without packing.
 #[inline(always)]
 fn dot_products<T: Float, S: Simd<T>>(
     simd: S,
@@ -162,7 +163,8 @@ fn dot_products<T: Float, S: Simd<T>>(
     key: Matrix<'_, T>,
     scores: &mut [T],
 ) {
-    /// The keys whose sums are kept at once, so that none waits for its last addition.
+    /// The number of keys whose dot products are accumulated together, to hide an addition's
+    /// latency.
     const TOGETHER: usize = 4;
     for first in (0..key.rows).step_by(TOGETHER) {
         let keys: [_; TOGETHER] = std::array::from_fn(|j| key.row((first + j).min(key.rows - 1)));

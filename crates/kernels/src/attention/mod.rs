@@ -1,8 +1,8 @@
 //! Scaled dot-product attention. The scores of a few queries at a time are made, normalised and
 //! used while they are in cache, and never reach memory.
 //!
-//! The query heads that share a key head are a *group*. They are computed together, so that its keys
-//! and values are read once for all of them.
+//! The query heads that share a key head are a *group*. They are computed together, so that the key
+//! head's keys and values are read once for all of them.
 
 mod backward;
 mod forward;
@@ -19,7 +19,7 @@ use crate::simd::Simd;
 use crate::threads::split;
 use crate::{Buffer, Float, Result, softmax};
 
-/// What each head has to itself.
+/// The inputs that belong to one query head.
 #[derive(Clone, Copy, Debug)]
 pub struct QueryHead<'a, T> {
     /// `queries × features`.
@@ -28,21 +28,21 @@ pub struct QueryHead<'a, T> {
     pub mask: Option<Matrix<'a, T>>,
 }
 
-/// What a group of heads shares.
+/// The keys and values that a group of query heads shares.
 #[derive(Clone, Copy, Debug)]
 pub struct KeyHead<'a, T> {
     /// `keys × features`.
     pub key: Matrix<'a, T>,
     /// `keys × outputs`.
     pub value: Matrix<'a, T>,
-    /// The keys that count, from the first on. The others, and their values, are never read.
+    /// The number of leading keys that are valid. Later keys, and their values, are never read.
     pub length: usize,
     /// How many keys the first query sees, if that is positive. Each later query sees one more.
     pub first_sees: isize,
 }
 
 impl<T> KeyHead<'_, T> {
-    /// How many keys this query sees.
+    /// Returns how many keys this query attends to.
     #[inline(always)]
     fn seen_by(&self, query: usize) -> usize {
         self.first_sees.saturating_add_unsigned(query).max(0).unsigned_abs().min(self.length)
@@ -52,9 +52,9 @@ impl<T> KeyHead<'_, T> {
 /// The inputs of attention. No matrix may be empty.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem<'a, T> {
-    /// The first group's, then the second group's, and so on.
+    /// The query heads of the first group, then those of the second group, and so on.
     pub query_heads: &'a [QueryHead<'a, T>],
-    /// One for each group.
+    /// One key head for each group.
     pub key_heads: &'a [KeyHead<'a, T>],
     /// What the scores are multiplied by.
     pub scale: f64,
@@ -62,12 +62,13 @@ pub struct Problem<'a, T> {
     pub zeroes_blind: bool,
 }
 
-/// Where a matrix is written for each head: as `[heads / side_by_side][rows][side_by_side][columns]`.
+/// An output that holds one matrix for each head, laid out as
+/// `[heads / side_by_side][rows][side_by_side][columns]`.
 #[derive(Debug)]
 pub struct Heads<'a, T> {
     /// The elements.
     pub data: &'a mut [T],
-    /// The heads whose rows are joined end to end.
+    /// The number of heads whose rows are joined end to end.
     pub side_by_side: usize,
 }
 
@@ -127,7 +128,8 @@ impl<T: Float> Problem<'_, T> {
         Ok(Sizes { group: heads / groups, queries, keys, features, outputs })
     }
 
-    /// Turns one query's products with the keys that it sees into its weights, but for a factor.
+    /// Turns one query's dot products with its visible keys into unnormalised attention weights.
+    /// The result holds the factor that normalises them.
     #[inline(always)]
     fn exponentiate<S: Simd<T>>(&self, simd: S, scores: &mut [T], mask: Option<&[T]>) -> Row<T> {
         let is_shut = |mask: &[T]| mask.iter().all(|&term| term == T::LOWEST);
@@ -160,12 +162,12 @@ impl<T: Float> Problem<'_, T> {
 
 /// What is known of one query's scores once they are exponentiated.
 struct Row<T> {
-    /// What makes the exponentials sum to 1.
+    /// The factor that makes the exponentials sum to 1.
     factor: T,
     log_sum_exp: T,
 }
 
-/// A part of a head's mask, whose rows are contiguous. It is copied to `scratch` if need be.
+/// Returns a block of the head's mask with contiguous rows, copying it to `scratch` if necessary.
 fn mask_rows<'a, T: Float>(
     head: &QueryHead<'a, T>,
     queries: Range<usize>,

@@ -5,7 +5,7 @@ use std::fmt;
 use super::tiled::{Scheme, Tiling};
 use super::{Pass, Problem, mirror};
 
-/// A way to compute a convolution. Each has all three passes.
+/// A way to compute a convolution. Each supports the forward pass and both gradients.
 ///
 /// The tiled ones need stride 1 and dilation 1, and a kernel whose height and width are smaller
 /// than their tile and not both 1. The padding must be narrower than the kernel.
@@ -16,14 +16,14 @@ pub enum Algorithm {
     Gemm,
     /// A plain matrix product, for kernels of one tap with stride 1, no padding and one group.
     Pointwise,
-    /// Vectors across channels, for groups of one input and one output channel.
+    /// Vectorises across channels, for groups of one input and one output channel.
     Depthwise,
-    /// For up to 16 input channels in each group, undilated along the width. Such channels don't
-    /// fill a vector, so the input gradient is computed by taps and then folded. The other passes
-    /// gather taps and channels alike, as `Gemm` does.
+    /// For up to 16 input channels in each group, with no dilation along the width. Since so few
+    /// channels don't fill a vector, the input gradient is computed for all taps at once and the
+    /// overlapping windows are then summed. The other passes run as `Gemm` does.
     Stem,
     /// For up to 16 output channels in each group, with stride 1 and padding narrower than the
-    /// kernel: `Stem`, on the convolution from the output back to the input.
+    /// kernel: it runs `Stem` on the convolution from the output back to the input.
     Head,
     /// Winograd on tiles of 4, such as F(2×2, 3×3).
     Winograd4,
@@ -55,7 +55,7 @@ impl Algorithm {
         Self::Fft32,
     ];
 
-    /// Whether it can compute this convolution.
+    /// Returns whether this algorithm can compute the convolution.
     pub(super) fn accepts(self, problem: &Problem) -> bool {
         let is_plain =
             |axis: &crate::window::Axis| axis.stride == 1 && axis.before + axis.after == 0;
@@ -69,7 +69,8 @@ impl Algorithm {
                     && problem.axes.iter().all(is_plain)
             }
             Self::Depthwise => {
-                // Its offsets wrap around, and must not come back into a line.
+                // The kernel's offsets use wrapping arithmetic, so the sizes must be small enough
+                // that a wrapped offset can't land inside a line.
                 let crate::window::Axis { input, stride, before, after, .. } = problem.axes[2];
                 let reach = (input + before + after + stride).checked_mul(problem.groups);
                 let is_short = reach.is_some_and(|reach| reach <= usize::MAX >> 8);
@@ -81,7 +82,8 @@ impl Algorithm {
         }
     }
 
-    /// The problem that it solves in place of this one, if any.
+    /// Returns the mirrored problem that `Head` solves in place of this one. Other algorithms have
+    /// none.
     pub(super) fn mirror(self, problem: &Problem) -> Option<Problem> {
         mirror::of(problem).filter(|_| self == Self::Head)
     }
@@ -103,13 +105,13 @@ impl Algorithm {
 }
 
 impl Problem {
-    /// The algorithms that can compute it.
+    /// Returns the algorithms that can compute this convolution.
     pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> {
         Algorithm::ALL.iter().copied().filter(|algorithm| algorithm.accepts(self))
     }
 }
 
-/// The variant's name in lower case.
+/// Writes the variant's name in lower case.
 impl fmt::Display for Algorithm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())

@@ -1,7 +1,7 @@
 //! The default choice of algorithm: an estimate of each one's time, from the sizes alone.
 //!
-//! The unit is the time of one vector multiply-add. Loads, stores and caches keep roughly the same
-//! pace beside that on every CPU, so one set of constants serves. They were fitted to the timings
+//! The unit is the time of one vector multiply-add. Loads, stores and caches cost roughly the same
+//! multiple of that on every CPU, so one set of constants serves. They were fitted to the timings
 //! of `tuning::measure` on thirty layers, which include the benchmark's.
 
 use super::tiled::{Scheme, Tiling};
@@ -9,18 +9,18 @@ use super::{Algorithm, Pass, Problem};
 use crate::Float;
 use crate::simd::lanes;
 
-/// Starting and storing one vector of a product's sums.
+/// The cost of initialising and storing one vector of a product's sums.
 const EPILOGUE: f64 = 6.0;
-/// Calling the micro-kernel for one tile of a product.
+/// The cost of calling the micro-kernel for one tile of a product.
 const CALL: f64 = 72.0;
-/// One vector that a sweep over an image writes, for Winograd and for FFT, with its reads.
+/// The cost of each vector that an image transform writes, with its reads, for Winograd and FFT.
 const WINOGRAD_STORE: f64 = 10.0;
 const FOURIER_STORE: f64 = 22.0;
-/// One vector that packing or transforming the weights writes, in long runs.
+/// The cost of each vector that packing or transforming the weights writes, in long runs.
 const WEIGHT_STORE: f64 = 1.15;
-/// Setting up the transform of one tile.
+/// The cost of setting up the transform of one tile.
 const TILE: f64 = 310.0;
-/// Moving a vector to and from beyond the second-level cache, and that cache's usual size.
+/// The cost of moving a vector to and from memory beyond the L2 cache, and that cache's usual size.
 const FAR: f64 = 10.5;
 const NEAR_BYTES: f64 = (1 << 20) as f64;
 
@@ -74,7 +74,8 @@ impl Model<'_> {
                 let product = self.product(pixels, sources as f64, problem.taps() * channels);
                 problem.groups as f64 * (product + pixels * (folds + 20.0))
             }
-            // It packs the weights task by task, in cache, but has to transpose the input for their gradient.
+            // `Pointwise` packs the weights task by task, in cache, but has to transpose the input
+            // for the weight gradient.
             (Algorithm::Pointwise, _) => {
                 direct * if self.pass == Pass::WeightGradient { 1.2 } else { 0.99 }
             }
@@ -87,7 +88,7 @@ impl Model<'_> {
     }
 
     fn product(&self, rows: f64, depth: f64, columns: usize) -> f64 {
-        // A tile of few sums waits on its loads.
+        // A tile with few accumulators is limited by its loads, and not by its multiply-adds.
         let vectors = self.vectors(columns);
         let is_half = self.vector_bytes == 64 && 2 * columns <= self.lanes;
         let row = if is_half { 0.8 } else { vectors.max(1.2) };
@@ -109,7 +110,8 @@ impl Model<'_> {
             _ => self.product(tiles, terms, destinations),
         };
 
-        // A transform to or from a grid `across` wide writes that many lines of points, and then all.
+        // A transform to or from a grid `across` wide writes that many lines of points in its first
+        // sweep, and every point in its second.
         let [down, along] = tiling.schemes;
         let is_fourier = [down, along].iter().any(|scheme| matches!(scheme, Scheme::Fourier(_)));
         let store = if is_fourier { FOURIER_STORE } else { WINOGRAD_STORE };
@@ -133,7 +135,8 @@ impl Model<'_> {
         groups * points * (product + CALL) + tiles * (data + results + block) + weights
     }
 
-    /// The cost, for each vector, of a working set of this many that overflows the cache.
+    /// Returns the extra cost per vector when a working set of this many vectors overflows the
+    /// cache.
     fn traffic(&self, vectors: f64) -> f64 {
         (1.0 - NEAR_BYTES / (vectors * self.vector_bytes as f64)).max(0.0) * FAR
     }

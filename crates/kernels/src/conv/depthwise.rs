@@ -1,8 +1,8 @@
 //! The forward pass and the input gradient of a depthwise convolution.
 //!
-//! Vectors run across the channels, and a strip of neighbouring pixels is summed in registers. Their
-//! windows overlap, so each source pixel is loaded once for all the taps that meet it. The images
-//! are read where they lie: the test that keeps a load inside its line also skips the padding.
+//! Vectors run across the channels, and a strip of neighbouring pixels is summed in registers.
+//! Their windows overlap, so each source pixel is loaded once for all the taps that meet it. The
+//! images are read in place: the test that keeps a load inside its line also skips the padding.
 
 use super::Job;
 use super::route::{Phase, Route};
@@ -12,7 +12,8 @@ use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
 use crate::subnormal::flushed_copy;
 use crate::{Epilogue, Float, Result, threads};
 
-/// The pixels of a strip, and the most taps of a run. With one source pixel, they fill 16 registers.
+/// The number of pixels in a strip, and the most taps in a run. Their vectors and one source pixel
+/// fill 16 registers.
 const STRIP: usize = 8;
 const MAX_RUN: usize = 7;
 /// How far ahead of the strip the images are prefetched, in bytes.
@@ -22,9 +23,9 @@ const NEAR_BYTES: usize = 768 << 10;
 /// How much longer a multiply-add takes here than in a matrix product.
 const SLOWNESS: usize = 4;
 
-/// Taps along the width that lie as far apart in the source as neighbouring windows do.
+/// A set of taps along the width whose spacing in the source equals that of neighbouring windows.
 struct Run {
-    /// The source pixel of its first tap, for the first window.
+    /// The source pixel that the run's first tap reads in the first window.
     offset: isize,
     /// Where each tap's weights start in a line of the kernel.
     weights: Vec<usize>,
@@ -62,7 +63,7 @@ struct Convolution<'a, T> {
     job: &'a Job<'a, T>,
     weights: &'a [T],
     routes: [Route; 3],
-    /// For each phase of the width.
+    /// The runs of taps for each phase of the width.
     runs: Vec<Vec<Run>>,
 }
 
@@ -72,7 +73,7 @@ impl<T: Float> Convolution<'_, T> {
         let (source, [depth, height, width]) = (self.job.images(), &self.routes);
         let (channels, from) = (source.channels, pitches(source.extent, source.channels));
         let ([_, rows, taps], columns) = (self.job.problem.axes.map(|a| a.size), &block.ranges[3]);
-        // The source bytes that are new for each vector of a strip.
+        // The number of new source bytes that a strip reads for each vector of channels.
         let pace = STRIP * size_of::<S::Vector>() * (height.stride * width.stride).min(9);
         let paces = [pace, STRIP * size_of::<S::Vector>()];
         let paces = &paces[..if size_of_val(source.data) > NEAR_BYTES { 2 } else { 0 }];
@@ -121,7 +122,8 @@ impl<T: Float> Convolution<'_, T> {
                             (*at..*at + bytes).step_by(LINE).for_each(prefetch);
                             *at += bytes;
                         }
-                        // The last vector overlaps the one before it, so only the narrowest are partial.
+                        // The last vector overlaps the one before it, so a vector is only partial
+                        // when there are fewer channels than lanes.
                         let channel = channel.min(channels.saturating_sub(S::LANES));
                         if const { S::IS_SPECIALISED } && channels >= S::LANES {
                             strip.sum(simd, channel, S::LANES);
@@ -138,16 +140,16 @@ impl<T: Float> Convolution<'_, T> {
 
 /// [`STRIP`] pixels of one phase, or as many as `out` still holds.
 struct Strip<'a, T> {
-    /// Each line of the source that is read, and that line of the kernel.
+    /// Each source line that the strip reads, paired with the weights for that line of the kernel.
     lines: &'a [(&'a [T], &'a [T])],
     runs: &'a [Run],
     /// The source pixel that the runs' offsets count from.
     first: usize,
     channels: usize,
-    /// The elements from one window to the next in the source, and from pixel to pixel in `out`.
+    /// The distance in elements between windows in the source, and between pixels in `out`.
     step: usize,
     out_step: usize,
-    /// Its residual starts where `out` does.
+    /// The epilogue, whose residual starts at the same pixel as `out`.
     epilogue: &'a Epilogue<'a, T>,
     bounds: Option<[T; 2]>,
     out: &'a mut [T],

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use super::{Algorithm, Pass, Problem, stencil};
 use crate::{Buffer, Float, Result};
 
-/// The packed forms that one filter keeps. A further one replaces the oldest.
+/// The most packed forms that one filter keeps. A further one replaces the oldest.
 const MAX_FORMS: usize = 4;
 
 /// The weights of a convolution: `[depth, height, width, in_channels / groups, out_channels]`, less
@@ -13,7 +13,8 @@ const MAX_FORMS: usize = 4;
 #[derive(Debug)]
 pub struct Filter<'a, T> {
     weights: Weights<'a, T>,
-    /// Whether they are a stencil, and for how many output channels that was found.
+    /// A cached answer: the number of output channels assumed, and whether the weights are a
+    /// stencil.
     is_stencil: OnceLock<(usize, bool)>,
 }
 
@@ -23,7 +24,7 @@ enum Weights<'a, T> {
     Kept(Buffer<T>, Mutex<Vec<(Form, Arc<Buffer<T>>)>>),
 }
 
-/// Everything that a packed form depends on. The batch and the images' size are not among it.
+/// The cache key of packed weights: all that they depend on, which excludes batch and image size.
 #[derive(Debug, PartialEq)]
 pub(super) struct Form {
     pass: Pass,
@@ -46,12 +47,14 @@ impl Form {
 }
 
 impl<'a, T: Float> Filter<'a, T> {
-    /// Weights that each call packs or transforms anew. This suits training, where they change.
+    /// Borrows weights that each call packs or transforms anew. This suits training, where they
+    /// change.
     pub fn new(weights: &'a [T]) -> Self {
         Self { weights: Weights::Borrowed(weights), is_stencil: OnceLock::new() }
     }
 
-    /// A copy of the weights that keeps what the first call makes of them, for later calls.
+    /// Copies the weights into a filter that caches their packed or transformed form for later
+    /// calls.
     pub fn kept(weights: &[T]) -> Result<Self> {
         let mut copy = Buffer::new(weights.len())?;
         copy.copy_from_slice(weights);
@@ -69,7 +72,8 @@ impl<'a, T: Float> Filter<'a, T> {
         matches!(self.weights, Weights::Kept(..))
     }
 
-    /// Confirming a stencil reads every weight, so the answer is remembered.
+    /// Returns whether the weights are a stencil. That can read every weight, so the answer is
+    /// cached.
     pub(super) fn is_stencil(&self, out_channels: usize) -> bool {
         let examine = || stencil::is_stencil(self.weights(), out_channels);
         match *self.is_stencil.get_or_init(|| (out_channels, examine())) {

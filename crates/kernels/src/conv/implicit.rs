@@ -16,7 +16,7 @@ use crate::{Buffer, Float, Result};
 /// The bytes of source and destination pixels in a block, which share the second-level cache with
 /// a block of weights.
 const BLOCK_BYTES: usize = 192 << 10;
-/// The fewest pixels in a block that repay fetching the weights into that cache.
+/// The fewest pixels in a block that justify fetching the weights into the second-level cache.
 const MIN_BLOCK_PIXELS: usize = 96;
 
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
@@ -42,7 +42,7 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Res
         .run(extent, destination)
 }
 
-/// Every choice of one element from each slice, the last running fastest.
+/// Returns the Cartesian product of three slices, with the last varying fastest.
 fn triples<T>([d, h, w]: [&[T]; 3]) -> impl Iterator<Item = [&T; 3]> {
     d.iter().flat_map(move |d| h.iter().flat_map(move |h| w.iter().map(move |w| [d, h, w])))
 }
@@ -59,7 +59,8 @@ struct Convolution<'a, T> {
     job: &'a Job<'a, T>,
     routes: [Route; 3],
     source: Images<'a, T>,
-    /// For each group, `[phase][tap][source channel] × destination channel`.
+    /// The packed weights: one `[phase][tap][source channel] × destination channel` matrix per
+    /// group.
     weights: &'a [T],
     packing: Packing,
 }
@@ -82,13 +83,14 @@ impl<T: Float> Convolution<'_, T> {
         let cached = (BLOCK_BYTES / pixel_bytes).max(2 * MIN_BLOCK_PIXELS * phases);
         let blocks = blocks(extent, (pixels / tasks).clamp(MIN_BLOCK_PIXELS * phases, cached));
 
-        // Too few blocks for the threads are cut across the channels as well.
+        // If there are too few blocks to occupy the threads, they are split across the channels as
+        // well.
         let unit = self.job.problem.channel_unit::<T>(self.packing.width);
         let mut pieces = self.job.output(destination).grid(
             blocks.iter().map(|block| block.pixels.clone()),
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
-        // A task is a run of pieces, so that each can fetch the source of the next.
+        // A task takes consecutive pieces, so that each piece can prefetch the source of the next.
         let per_task = (pieces.len() / tasks).max(1);
         threads::try_for_each(pieces.chunks_mut(per_task), |scratch, pieces| {
             let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
@@ -106,7 +108,7 @@ impl<T: Float> Convolution<'_, T> {
         })
     }
 
-    /// The box of the source that a block reads.
+    /// Returns the range of source positions that a block reads along each axis.
     fn spans(&self, block: &Block) -> [Range<isize>; 4] {
         let [d, h, w] = [0, 1, 2].map(|a| self.routes[a].span(&block.ranges[a + 1]));
         [signed(&block.ranges[0]), d, h, w]

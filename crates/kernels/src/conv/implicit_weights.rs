@@ -14,9 +14,9 @@ use crate::gemm::{
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
-/// The output pixels whose gradients are packed at a time.
+/// The number of output pixels whose gradients are packed at a time.
 const BLOCK_PIXELS: usize = 256;
-/// The elements of partial gradients that are worth holding so that more threads have work.
+/// The most elements of partial gradients to allocate in order to give more threads work.
 const MAX_PARTIAL_SUMS: usize = 1 << 19;
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ pub(super) fn weight_gradient<T: Float>(
     })
 }
 
-/// The box of the input that a block of output pixels reads.
+/// Returns the range of input positions that a block of output pixels reads along each axis.
 fn spans(problem: &Problem, Block { ranges, .. }: &Block) -> [Range<isize>; 4] {
     let [d, h, w] = problem.axes;
     [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])]
@@ -95,7 +95,7 @@ fn add_block<T: Float>(
     let [image, plane, line, pixel] = patch.pitches;
     let steps = [d.dilation * plane, h.dilation * line, w.dilation * pixel, 1];
     let taps = lattice(&mut scratch.taps, 0, [d.size, h.size, w.size, group_in], steps);
-    // A stride is only out of range on an axis with one pixel, where it is never taken.
+    // A step can only overflow on an axis with one pixel, where it is never used.
     let steps = [(1, image), (d.stride, plane), (h.stride, line), (w.stride, pixel)];
     let steps = steps.map(|(stride, pitch)| pitch.saturating_mul(stride));
     let pixels = lattice(&mut scratch.pixels, 0, ranges.clone().map(|r| r.len()), steps);

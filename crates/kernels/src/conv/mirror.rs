@@ -2,7 +2,7 @@
 //!
 //! With the kernel reversed and the channels swapped, the forward pass is the input gradient of a
 //! convolution from the output back to the input. So the [`stem`](super::stem) method fills the
-//! vectors with taps, and the weight gradient runs them along the many input channels.
+//! vectors with taps, and the weight gradient is vectorised along the many input channels.
 
 use super::{Algorithm, Filter, Job, Pass, Problem, implicit_weights, stem};
 use crate::gemm::Matrix;
@@ -10,7 +10,8 @@ use crate::threads::{self, GRAIN, split};
 use crate::window::Axis;
 use crate::{Buffer, Float, Result};
 
-/// The convolution from the output back to the input, unless a stride or wide padding rules it out.
+/// Returns the convolution from the output back to the input, or `None` if a stride or wide padding
+/// rules it out.
 pub(super) fn of(problem: &Problem) -> Option<Problem> {
     let mut mirror = problem.clone();
     (mirror.in_channels, mirror.out_channels) = (problem.out_channels, problem.in_channels);
@@ -22,7 +23,8 @@ pub(super) fn of(problem: &Problem) -> Option<Problem> {
     problem.axes.iter().all(|axis| axis.stride == 1).then_some(mirror)
 }
 
-/// Writes the weights of the mirror of `problem`, from its own.
+/// Converts the weights of `problem` to those of its mirror: reverses the taps and swaps the input
+/// and output channels.
 fn reflect<T: Float>(problem: &Problem, weights: &[T], reflected: &mut [T]) {
     let taps = reflected.chunks_mut(problem.group_out() * problem.in_channels).rev();
     for (tap, to) in taps.enumerate() {

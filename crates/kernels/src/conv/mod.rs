@@ -62,8 +62,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// The gradient at the input, from the gradient at the output. This is also the transposed
-    /// convolution of `output_grad`.
+    /// Writes the gradient at the input, given the gradient at the output. This is also the
+    /// transposed convolution of `output_grad`.
     pub fn input_gradient<T: Float>(
         problem: &Problem,
         output_grad: &[T],
@@ -79,7 +79,7 @@ precompiled!(
 );
 
 precompiled!(
-    /// The gradient at the weights, summed over the batch.
+    /// Writes the gradient at the weights, summed over the batch.
     pub fn weight_gradient<T: Float>(
         problem: &Problem,
         input: &[T],
@@ -115,7 +115,8 @@ precompiled!(
     }
 );
 
-/// A forward pass or an input gradient, both of which take weights from one image to another.
+/// A forward pass or an input gradient. Both apply the weights to a source image to produce a
+/// destination image.
 #[derive(Clone, Copy)]
 struct Job<'a, T> {
     problem: &'a Problem,
@@ -171,7 +172,7 @@ impl<'a, T: Float> Job<'a, T> {
         multiply_packed(pixels, packing.view(&packed), self.output(destination))
     }
 
-    /// One row for each pixel.
+    /// Views `destination` as a matrix with one row for each pixel, and attaches the epilogue.
     fn output<'b>(&'b self, destination: &'b mut [T]) -> Output<'b, T> {
         let channels = self.problem.groups * self.problem.group_channels(self.pass)[1];
         Output::with_epilogue(destination, channels, &self.epilogue)
@@ -184,7 +185,8 @@ impl<'a, T: Float> Job<'a, T> {
         }
     }
 
-    /// The weights as this job's algorithm packs them: those that the filter kept, or new ones.
+    /// Returns the weights packed for this job's algorithm, from the filter's cache or else from
+    /// `pack`.
     fn packed(&self, pack: impl FnOnce() -> Result<Buffer<T>>) -> Result<Arc<Buffer<T>>> {
         self.filter.packed(filter::Form::new(self.problem, self.pass, self.algorithm), pack)
     }

@@ -1,4 +1,4 @@
-//! The part of a batch of images that one task reads, with its padding made real.
+//! The part of a batch of images that one task reads, with its padding written out as zeros.
 
 use std::ops::Range;
 
@@ -23,12 +23,12 @@ pub(super) struct Patch<'a, T> {
 }
 
 impl<'a, T: Float> Images<'a, T> {
-    /// One row for each pixel.
+    /// Views the images as a matrix with one row for each pixel.
     pub(super) fn as_matrix(self) -> Matrix<'a, T> {
         Matrix::with_pitch(self.data, self.data.len() / self.channels, self.channels, self.channels)
     }
 
-    /// The memory from the first pixel of a box to its last, for prefetching.
+    /// Returns the address range from the first pixel of a box to its last, for prefetching.
     pub(super) fn stretch(self, ranges: &[Range<isize>; 4]) -> Range<*const T> {
         let from = pitches(self.extent, self.channels);
         let corner = |at: fn(&Range<isize>) -> isize| -> usize {
@@ -37,7 +37,7 @@ impl<'a, T: Float> Images<'a, T> {
                 .sum()
         };
         let (first, last) = (corner(|range| range.start), corner(|range| range.end - 1));
-        // A box that spans planes would take in everything between them.
+        // If the box spans planes, the range would include everything between them, so return none.
         let len = ranges.iter().fold(self.channels, |len, range| len.saturating_mul(range.len()));
         stretch(
             self.data,
@@ -46,11 +46,12 @@ impl<'a, T: Float> Images<'a, T> {
         )
     }
 
-    /// The given channels of a non-empty box, which may reach outside the images.
+    /// Returns the given channels of a non-empty box of pixels, which may reach outside the images.
     ///
-    /// A box that is all inside is read where it lies. Any other is copied to `scratch` with zeros
-    /// around it, which costs little because the copy is used while it is still in cache.
-    /// With `aligned`, which suits kernels that load whole vectors of it, every pixel starts a vector.
+    /// A box that is wholly inside is read in place. Any other is copied to `scratch` with zeros
+    /// around it, which costs little because the copy is used while it is still in cache. With
+    /// `aligned`, which suits kernels that load whole vectors, every pixel is padded to a whole
+    /// number of vectors.
     pub(super) fn patch(
         self,
         ranges: &[Range<isize>; 4],
@@ -103,7 +104,7 @@ impl<'a, T: Float> Images<'a, T> {
     }
 }
 
-/// A range of indices as positions, which padding can make negative.
+/// Converts a range of indices to signed positions, since padding can make positions negative.
 pub(super) fn signed(range: &Range<usize>) -> Range<isize> {
     range.start as isize..range.end as isize
 }

@@ -42,7 +42,7 @@ pub struct Problem {
     forced: Option<Algorithm>,
 }
 
-/// Every size that isn't the default, such as `16×56×56, 64→64, kernel 3×3, padding 1×1`.
+/// Writes every size that isn't the default, such as `16×56×56, 64→64, kernel 3×3, padding 1×1`.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let is_unused =
@@ -93,14 +93,15 @@ impl Problem {
         Ok(problem)
     }
 
-    /// Makes every pass use this algorithm. It is an error if that doesn't accept the problem.
+    /// Makes every pass use this algorithm. It is an error if the algorithm doesn't accept the
+    /// problem.
     pub fn force(self, algorithm: Algorithm) -> Result<Self> {
         ensure!(algorithm.accepts(&self), "{algorithm} doesn't accept {self}");
         Ok(Self { forced: Some(algorithm), ..self })
     }
 
-    /// The algorithm that a pass starts with, for learned weights: the forced one, or else the winner
-    /// of [`tuning`], or else [`Self::cheapest`].
+    /// Returns the algorithm that a pass tries first for learned weights: the forced one, or else
+    /// the winner of [`tuning`], or else [`Self::cheapest`].
     pub fn algorithm<T: Float>(&self, pass: Pass) -> Algorithm {
         let tuned = || {
             tuning::remembered(|| tuning::describe::<T>(self, pass))
@@ -120,7 +121,7 @@ impl Problem {
         cost::cheapest::<T>(self, pass, self.algorithms().filter(is_direct))
     }
 
-    /// The cost model's choice. It depends only on the sizes and the instruction set.
+    /// Returns the cost model's choice, which depends only on the sizes and the instruction set.
     pub fn cheapest<T: Float>(&self, pass: Pass) -> Algorithm {
         cost::cheapest::<T>(self, pass, self.algorithms())
     }
@@ -152,21 +153,21 @@ impl Problem {
         self.out_channels / self.groups
     }
 
-    /// The channels of one group that a pass reads from an image, and those that it writes.
+    /// Returns how many channels per group a pass reads from its source, and how many it writes.
     pub(super) fn group_channels(&self, pass: Pass) -> [usize; 2] {
         let (inputs, outputs) = (self.group_in(), self.group_out());
         if pass == Pass::InputGradient { [outputs, inputs] } else { [inputs, outputs] }
     }
 
-    /// One group's `input channel × output channel` weights at one tap.
+    /// Returns one group's `input channel × output channel` weights at one tap.
     pub(super) fn tap<'a, T>(&self, weights: &'a [T], group: usize, tap: usize) -> Matrix<'a, T> {
         let (inputs, outputs) = (self.group_in(), self.group_out());
         let data = &weights[tap * inputs * self.out_channels + group * outputs..];
         Matrix::with_pitch(data, inputs, outputs, self.out_channels)
     }
 
-    /// The channels that a task may be cut at multiples of, when each group has `width` of them:
-    /// whole panels, or whole groups that come to a panel at least.
+    /// Returns the granularity at which channels may be split among tasks, when each group has
+    /// `width` of them: one panel, or enough whole groups to fill a panel.
     pub(super) fn channel_unit<T: Float>(&self, width: usize) -> usize {
         panel_width::<T>().next_multiple_of(if self.groups > 1 { width } else { 1 })
     }
@@ -191,7 +192,7 @@ impl Problem {
         Images { data, extent: self.output_extent(), channels: self.out_channels }
     }
 
-    /// The multiply-adds of one pass, done directly.
+    /// Returns the number of multiply-adds in one pass of a direct convolution.
     pub(super) fn multiplies(&self) -> usize {
         let outputs = self.output_extent().iter().product::<usize>() * self.out_channels;
         outputs.saturating_mul(self.taps() * self.group_in())

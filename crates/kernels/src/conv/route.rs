@@ -20,7 +20,7 @@ pub(super) struct Route {
 
 pub(super) struct Phase {
     pub(super) remainder: usize,
-    /// In ascending order of offset.
+    /// The taps that reach this phase, in ascending order of offset.
     pub(super) taps: Vec<Tap>,
 }
 
@@ -32,7 +32,7 @@ pub(super) struct Tap {
 }
 
 impl Route {
-    /// Those of the three axes, and the destination's extent.
+    /// Returns the routes of the three axes, and the destination's extent.
     pub(super) fn of(problem: &Problem, pass: Pass) -> ([Self; 3], Extent) {
         match pass {
             Pass::InputGradient => (problem.axes.map(Self::backward), problem.input_extent()),
@@ -62,7 +62,8 @@ impl Route {
         Self { period: axis.stride, stride: 1, phases }
     }
 
-    /// Each tap's index and source position for one position of the destination, less the padding.
+    /// Returns the index and source position of each tap that destination position `at` reads,
+    /// skipping taps that fall in the padding.
     pub(super) fn reads(&self, at: usize, len: usize) -> impl Iterator<Item = (usize, usize)> {
         let first = at / self.period * self.stride;
         let taps = self.phases[at % self.period].taps.iter();
@@ -70,13 +71,14 @@ impl Route {
             .filter(move |&(_, source)| source < len)
     }
 
-    /// The `j` of a phase's pixels within a range of the destination.
+    /// Returns the indices `j` of the phase's pixels that lie within a range of the destination.
     pub(super) fn members(&self, phase: &Phase, range: &Range<usize>) -> Range<usize> {
         let before = |at: usize| at.saturating_sub(phase.remainder).div_ceil(self.period);
         before(range.start)..before(range.end)
     }
 
-    /// The source positions that a range of the destination reads, or any one if it reads none.
+    /// Returns the source positions that a range of the destination reads, or `0..1` if it reads
+    /// none.
     pub(super) fn span(&self, range: &Range<usize>) -> Range<isize> {
         let spans = self.phases.iter().filter_map(|phase| {
             let mut members = self.members(phase, range).map(|j| (j * self.stride) as isize);

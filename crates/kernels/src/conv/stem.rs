@@ -14,7 +14,7 @@ use crate::simd::{Simd, for_lanes, vectorized};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
-/// The windows that are computed at a time, and are still in the first-level cache when added.
+/// The number of windows computed at a time: few enough to be in the first-level cache when added.
 const WINDOWS: usize = 4 * TILE_ROWS;
 
 #[derive(Default)]
@@ -22,7 +22,8 @@ struct Scratch<T> {
     windows: Buffer<T>,
     pixels: Vec<usize>,
     terms: Vec<usize>,
-    /// For each line of a window that is in the block: where it starts there, and in the window.
+    /// For each line of a window that falls in the block, its offset in the block and in the
+    /// window.
     lines: Vec<[usize; 2]>,
 }
 
@@ -57,7 +58,7 @@ pub(super) fn input_gradient<T: Float>(job: &Job<'_, T>, input_grad: &mut [T]) -
         if problem.groups == 1 {
             return fold(0, dx);
         }
-        // A line of a window must be contiguous, so each group is summed apart.
+        // A line of a window must be contiguous, so each group is summed in a separate buffer.
         let (pixels, apart) = (block.pixels.len(), apart.resized(block.pixels.len() * channels)?);
         for group in 0..problem.groups {
             fold(group, apart)?;

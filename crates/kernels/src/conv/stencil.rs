@@ -6,16 +6,16 @@
 
 use crate::Float;
 
-/// The most magnitudes among one output channel's weights in a stencil. That admits any constant
-/// times the integers up to 31, and a 13×13 Gaussian. A learned layer with so few weights to a
-/// channel passes too, but has too few to repay a transform.
+/// The most distinct magnitudes that one output channel of a stencil may have. That admits any
+/// constant times the integers up to 31, and a 13×13 Gaussian. A learned layer with so few weights
+/// per channel passes too, but it is too small to gain from a transform.
 const MAX_MAGNITUDES: usize = 32;
 
 /// Whether the weights, with the output channels last, are whole numbers or have few magnitudes.
 ///
 /// Each channel has its own magnitudes, since folding a batch norm scales each differently. Learned
-/// weights are ruled out by their first few dozen. Zeros alone, with which some layers start, are no
-/// stencil: every algorithm is exact for them.
+/// weights are ruled out after the first few dozen are read. All-zero weights, with which some
+/// layers start, don't count as a stencil, because every algorithm is exact for them.
 pub(super) fn is_stencil<T: Float>(weights: &[T], out_channels: usize) -> bool {
     let is_whole = |weight: &T| f64::from(weight.to_f64() as i32) == weight.to_f64();
     if weights.iter().all(is_whole) {

@@ -18,20 +18,21 @@ pub enum Activation {
     Silu,
     /// `x Φ(x)`, with the normal distribution function.
     Gelu,
-    /// `x σ(√(8/π) (x + 0.044715 x³))`, which approximates that.
+    /// `x σ(√(8/π) (x + 0.044715 x³))`, which approximates `Gelu`.
     GeluTanh,
-    /// `x`, held between two bounds, which keeps NaN. ReLU is `[0, ∞]`. The slope at a bound is 0.
+    /// Clamps `x` between two bounds, and keeps NaN. ReLU is `[0, ∞]`. The slope at a bound is 0.
     Clamp([f64; 2]),
-    /// `x` above 0, and `x` times this elsewhere.
+    /// `x` above 0, and `x` times the given slope elsewhere.
     LeakyRelu(f64),
-    /// `x / 6 + 1/2`, held between 0 and 1.
+    /// `x / 6 + 1/2`, clamped between 0 and 1.
     HardSigmoid,
-    /// `x` times that.
+    /// `x` times its `HardSigmoid`.
     HardSwish,
 }
 
 impl Activation {
-    /// Applies it to values that are in cache.
+    /// Applies the activation in place, on this thread. It is meant for values that are still in
+    /// cache.
     pub(crate) fn apply<T: Float>(self, values: &mut [T]) {
         macro_rules! each {
             (|$x:ident| $value:expr) => {
@@ -76,7 +77,7 @@ fn hard_sigmoid<T: Float>(x: T) -> T {
 
 const ROOT_8_BY_PI: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const CUBIC: f64 = 0.044715;
-/// Where the hard sigmoid rises.
+/// The range of inputs over which the hard sigmoid rises from 0 to 1.
 const RAMP: [f64; 2] = [-3.0, 3.0];
 
 #[inline(always)]
@@ -115,7 +116,7 @@ precompiled!(
 );
 
 precompiled!(
-    /// `dy` times the slope of `function` at `x`.
+    /// Writes `dy` times the derivative of `function` at `x`.
     pub fn gradient<T: Float>(
         function: Activation,
         x: &Strided<'_, T>,

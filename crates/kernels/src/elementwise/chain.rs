@@ -1,7 +1,8 @@
 //! Several element-wise functions in one pass over memory.
 //!
-//! All the steps run on one block before the next is read, so what lies between them stays in the
-//! first-level cache. Each is the kernel that would run alone, so chaining changes no bit.
+//! All the steps run on one block before the next is read, so the intermediate results stay in the
+//! first-level cache. Each step uses the kernel that it would use alone, so chaining changes no
+//! bit.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -12,7 +13,8 @@ use crate::number::precompiled;
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Result, Strided};
 
-/// A function, and the positions of its operands among the inputs followed by the steps' results.
+/// A function and its operands' indices. The chain's inputs are numbered first, and then the steps'
+/// results.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Step {
@@ -50,7 +52,7 @@ pub enum Input<'a, T> {
 }
 
 precompiled!(
-    /// Writes the result of the last step, which must not be a mask.
+    /// Runs the steps, and writes the result of the last one, which must not be a mask.
     pub fn evaluate<T: Float>(
         steps: &[Step],
         inputs: &[Input<'_, T>],
@@ -88,7 +90,8 @@ fn check<T: Float>(steps: &[Step], inputs: &[Input<'_, T>], len: usize) -> Resul
     Ok(())
 }
 
-/// The block of scratch that each step writes. One is used again once its last reader has run.
+/// Returns the index of the scratch block that each step writes. A block is reused once its last
+/// reader has run.
 fn assign_registers(steps: &[Step], inputs: usize) -> Vec<usize> {
     let (mut registers, mut free) = (Vec::new(), Vec::from_iter((0..steps.len()).rev()));
     for (index, step) in steps.iter().enumerate() {
@@ -112,9 +115,10 @@ struct Chain<'a, T> {
 
 #[derive(Default)]
 struct Scratch<T> {
-    /// A mask uses the first bytes of its block.
+    /// The steps' results, one block each. A mask uses only the first bytes of its block.
     registers: Vec<Buffer<T>>,
-    /// For each input, a block of whichever kind it is.
+    /// Scratch for gathering each strided input: the first vector for floats, the second for a
+    /// mask.
     gathered: Vec<(Vec<T>, Vec<u8>)>,
 }
 

@@ -11,7 +11,7 @@ precompiled!(
     /// Copies the view's elements to `out`, in order.
     pub fn copy<T: Number>(x: &Strided<'_, T>, out: &mut [T]) -> Result<()> {
         x.check_len(out.len())?;
-        // Transposing only moves bits, so integers travel as floats of their size.
+        // Transposing only moves bits, so integers are treated as floats of the same size.
         let contiguous = x.axes.iter().rev().skip(1).position(|&(_, stride)| stride == 1);
         match (contiguous.filter(|_| x.axes[x.axes.len() - 1].1 > 1), size_of::<T>()) {
             (Some(inner), 4) => transpose::<T, f32>(x, inner, out),
@@ -23,7 +23,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// Lays views side by side: each of the output's `rows` has that row of every part in turn.
+    /// Concatenates views side by side: each of the output's `rows` holds that row of every part in
+    /// turn.
     pub fn concat<T: Number>(parts: &[Strided<'_, T>], rows: usize, out: &mut [T]) -> Result<()> {
         let mut starts = vec![0usize];
         for len in parts.iter().map(Strided::len) {
@@ -74,7 +75,7 @@ fn transpose<T: Number, Bits: Float>(x: &Strided<'_, T>, between: usize, out: &m
     });
 }
 
-/// Where the element at a row-major position of these axes lies.
+/// Returns the memory offset of the element at a row-major position of these axes.
 fn offset(axes: &[(usize, usize)], position: usize) -> usize {
     let step = |(offset, rest), &(size, stride)| (offset + rest % size * stride, rest / size);
     axes.iter().rev().fold((0, position), step).0

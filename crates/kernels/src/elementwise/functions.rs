@@ -12,12 +12,12 @@ fn polynomial<const N: usize>(x: f32, lowest_first: [f32; N]) -> f32 {
     sum
 }
 
-/// `exp(x)` as a factor near 1, and the power of two that it goes with.
+/// Splits `exp(x)` into a factor near 1 and an exponent `k`, such that `exp(x) = factor × 2ᵏ`.
 #[inline(always)]
 fn exp_parts(x: f32) -> (f32, i32) {
     /// Adding this leaves a small number's nearest integer in the low bits.
     const ROUND: f32 = (3 << 22) as f32;
-    /// The first part has so few bits that its multiples are exact.
+    /// ln 2 as a sum of two parts. The first has so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
     // With `x = k ln 2 + r`, `|r|` is at most 0.347.
@@ -34,12 +34,12 @@ fn power_of_two(k: i32) -> f32 {
     f32::from_bits((k.wrapping_add(127) as u32) << 23)
 }
 
-/// Within 1.5 units in the last place.
+/// Returns `eˣ`, within 1.5 units in the last place.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
-    // Beyond these the result is 0 or ∞ anyway.
+    // Beyond these bounds the result is 0 or ∞ anyway.
     let (factor, k) = exp_parts(x.clamp(-104.0, 89.0));
-    // 2ᵏ goes on in two halves, since it may itself be too large or too small for an `f32`.
+    // 2ᵏ is applied in two halves, since it may itself be too large or too small for an `f32`.
     factor * power_of_two(k >> 1) * power_of_two(k.wrapping_sub(k >> 1))
 }
 
@@ -59,7 +59,7 @@ pub(crate) fn exp_flushed_f64(x: f64) -> f64 {
     if x < LOWEST { 0.0 } else { x.exp() }
 }
 
-/// Within 2 units in the last place.
+/// Returns the hyperbolic tangent, within 2 units in the last place.
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
     let (a, square) = (x.abs(), x * x);
@@ -79,7 +79,8 @@ pub(crate) const MAX_ANGLE: f64 = 1e6;
 fn sine(x: f32, quarters: u32) -> f32 {
     /// Adding this leaves a small number's nearest integer in the low bits.
     const ROUND: f64 = (3u64 << 51) as f64;
-    /// The first part has 33 bits, so its multiples are exact up to a million.
+    /// π / 2 as a sum of two parts. The first has 33 bits, so its multiples are exact up to a
+    /// million.
     const HALF_PI: [f64; 2] = [1.570_796_326_734_125_6, 6.077_100_506_506_192e-11];
 
     // With `x = k π / 2 + r`, `|r|` is at most π / 4, where Taylor's series are short.
@@ -108,7 +109,8 @@ pub(crate) fn cos(x: f32) -> f32 {
 /// error of each is under `(8 + x²) × 2⁻²³`, even far below the mean.
 #[inline(always)]
 pub(crate) fn normal(x: f32) -> [f32; 2] {
-    /// `Φ(-|x|) / (t exp(-x² / 2))`, for `|x|` up to 14.5, beyond which the exponential is 0.
+    /// A polynomial in `t` that approximates `Φ(-|x|) / (t exp(-x² / 2))`, for `|x|` up to 14.5,
+    /// beyond which the exponential is 0.
     const TAIL: [f32; 8] = [
         0.124_662_325,
         0.124_903_776,
@@ -131,7 +133,7 @@ pub(crate) fn normal_f64(x: f64) -> [f64; 2] {
     [0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2), (-0.5 * x * x).exp() * DENSITY_AT_0]
 }
 
-/// Within 2 units in the last place.
+/// Returns the error function, within 2 units in the last place.
 #[inline(always)]
 pub(crate) fn erf(x: f32) -> f32 {
     const NEAR: [f32; 7] = [
@@ -143,7 +145,7 @@ pub(crate) fn erf(x: f32) -> f32 {
         -8.020_841e-4,
         7.889_119e-5,
     ];
-    /// `ln(1 - erf(1 + t))`. From 4 on, `erf` rounds to 1.
+    /// A polynomial that approximates `ln(1 - erf(1 + t))`. From 4 on, `erf` rounds to 1.
     const FAR: [f32; 7] = [
         -1.849_605_6,
         -2.638_962_7,

@@ -6,8 +6,9 @@ use crate::number::precompiled;
 use crate::simd::vectorized;
 use crate::{Float, Result, Strided};
 
-/// Each row is a function, its portable form in `f64`, and its usual form. With `below`, that only serves
-/// up to a magnitude, and the portable form takes the rest.
+/// Defines `Math`. Each row gives a function's name, its portable form in `f64`, and its usual
+/// form. With `below`, the usual form only serves up to that magnitude, and the portable form takes
+/// the rest.
 macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident: $portable:path, |$x:ident| $usual:expr $(, below $limit:ident)?;)*) => {
         /// A function of one floating-point number.
@@ -17,7 +18,7 @@ macro_rules! functions {
         }
 
         impl Math {
-            /// Its value, with the same bits on every platform.
+            /// Evaluates the function at `x`, with the same bits on every platform.
             pub fn portable(self, x: f64) -> f64 {
                 match self {
                     $(Self::$name => $portable(x),)*
@@ -69,7 +70,9 @@ fn in_f64<T: Float>(x: T, function: impl Fn(f64) -> f64) -> T {
 }
 
 impl Math {
-    /// A branch for each element would keep the first loop from being vectorised, and these inputs are rare.
+    /// Recomputes, with the portable form, the outputs whose input exceeds `limit` in magnitude.
+    /// This is a second pass because such inputs are rare, and a branch for each element would keep
+    /// the first loop from being vectorised.
     fn redo_above<T: Float>(self, limit: T, inputs: &[T], out: &mut [T]) {
         if vectorized!(inputs.iter().fold(false, |found, x| found | (x.magnitude() > limit))) {
             for (out, &x) in out.iter_mut().zip(inputs).filter(|(_, x)| x.magnitude() > limit) {

@@ -51,7 +51,7 @@ pub enum Binary {
     Pow,
     /// `a / b`, rounded towards zero. An integer divisor of 0 is an error.
     Quotient,
-    /// What that leaves, which has the sign of `a`. An integer divisor of 0 is an error.
+    /// The remainder of `Quotient`, which has the sign of `a`. An integer divisor of 0 is an error.
     Rem,
     /// The larger, or NaN if either is.
     Maximum,

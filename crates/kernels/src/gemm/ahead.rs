@@ -1,8 +1,9 @@
-//! Memory that a product fetches for the work that follows it.
+//! Prefetching, during a matrix product, of the memory that the next piece of work needs.
 //!
 //! The micro-kernel leaves the memory system idle, while transforms and the first tile of a product
-//! wait on it. So each step of the kernel also asks for cache lines that will be needed next.
-//! It asks evenly over the whole product, because a burst would stall it as a miss does.
+//! wait on it. So each step of the kernel also asks for cache lines that will be needed next. The
+//! requests are spread evenly over the whole product, because a burst would stall the kernel as a
+//! cache miss does.
 
 use std::ops::Range;
 
@@ -11,24 +12,24 @@ use crate::simd::{LINE, prefetch};
 /// The terms of a product between one round of prefetches and the next.
 pub(super) const ROUND: usize = 4;
 
-/// Stretches of memory, in the order that they are to be fetched.
+/// A prefetch schedule: address ranges, in the order that they are to be fetched.
 #[derive(Clone, Default)]
 pub(crate) struct Ahead {
     stretches: [Range<usize>; 3],
-    /// The products that are yet to share them, if that is more than one.
+    /// The number of products that have yet to share the prefetching, if that is more than one.
     products: usize,
-    /// The product's own next block of panels, which comes before them.
+    /// The product's own next block of panels, which is fetched before `stretches`.
     first: Runs,
-    /// The bytes of the stretches that each round should fetch, and the most lines that it can.
+    /// The bytes of `stretches` that each round should fetch, and the most cache lines that it may.
     bytes: usize,
     lines: usize,
     pace: Pace,
 }
 
-/// Stretches of memory that are equally long and equally far apart.
+/// Address ranges that are equally long and equally far apart.
 #[derive(Clone, Default)]
 pub(super) struct Runs {
-    /// What is left of the first.
+    /// The part of the current range that has yet to be fetched.
     pub(super) current: Range<usize>,
     pub(super) len: usize,
     pub(super) step: usize,
@@ -55,7 +56,8 @@ impl Pace {
 }
 
 impl Ahead {
-    /// A stretch may be empty. Nothing is ever read through these addresses.
+    /// Schedules these address ranges, any of which may be empty. Nothing is ever read through
+    /// them.
     pub(crate) fn new<T, const N: usize>(stretches: [Range<*const T>; N]) -> Self {
         let mut all = Self::default();
         for (addresses, stretch) in all.stretches[..N].iter_mut().zip(stretches) {
@@ -64,13 +66,13 @@ impl Ahead {
         all
     }
 
-    /// Shares what is left among this many products.
+    /// Spreads the remaining prefetches over this many products.
     pub(crate) fn spread_over(&mut self, products: usize) {
         self.products = products;
     }
 
-    /// Sets the pace for a product of this many rounds. A round has time for one line for each term
-    /// and pair of `vectors`.
+    /// Sets the prefetch rate for a product of this many rounds. A round has time to fetch one
+    /// cache line for each term and each pair of `vectors`.
     #[inline(always)]
     pub(super) fn start(&mut self, rounds: usize, vectors: usize) {
         let left: usize = self.stretches.iter().map(Range::len).sum();
@@ -80,7 +82,8 @@ impl Ahead {
         self.set_pace(self.bytes);
     }
 
-    /// Adds memory that is needed after this many of the product's rounds.
+    /// Schedules `runs` before everything else, to be fetched within this many of the product's
+    /// rounds.
     #[inline(always)]
     pub(super) fn put_first(&mut self, runs: Runs, rounds: usize) {
         if runs.len + self.first.len > 0 {
@@ -95,7 +98,7 @@ impl Ahead {
         self.pace = Pace { address: 0, step: bytes.div_ceil(count.max(1)).min(LINE), count };
     }
 
-    /// The prefetches for a tile of this many rounds.
+    /// Takes from the schedule the prefetches for a tile of this many rounds.
     #[inline(always)]
     pub(super) fn take(&mut self, rounds: usize) -> Pace {
         let Runs { current, len, step, further } = &mut self.first;
@@ -111,19 +114,19 @@ impl Ahead {
     }
 }
 
-/// The bytes that each of some rounds must fetch, so as to finish a little early.
+/// Returns how many bytes each round must fetch to finish `bytes` a little before the last round.
 #[inline(always)]
 fn early(bytes: usize, rounds: usize) -> usize {
     (bytes + bytes / 3).div_ceil(rounds.max(1))
 }
 
-/// The addresses of a range of `data`, as far as it is inside.
+/// Returns the addresses of `len` elements of `data` from `start` on, clipped to the end of `data`.
 pub(crate) fn stretch<T>(data: &[T], start: usize, len: usize) -> Range<*const T> {
     let rest = data.get(start..).unwrap_or_default();
     rest[..len.min(rest.len())].as_ptr_range()
 }
 
-/// One of `parts` equal parts of a stretch.
+/// Splits an address range into `parts` equal parts, and returns the one with index `part`.
 pub(crate) fn share<T>(whole: &Range<*const T>, part: usize, parts: usize) -> Range<*const T> {
     let len = (whole.end.addr() - whole.start.addr()).div_ceil(parts);
     whole.start.wrapping_byte_add(part * len)..whole.start.wrapping_byte_add((part + 1) * len)

@@ -51,7 +51,7 @@ fn kernel<T: Float, S: Simd<T>>(
                 b_row = b_row.wrapping_add(b.strides[0]);
                 for (sum, start) in sums.iter_mut().zip(starts) {
                     let start = start.wrapping_add(column + lanes().start);
-                    // SAFETY: they also cover the largest offsets of `a`.
+                    // SAFETY: the assertions above also cover the largest offsets of `a`.
                     let values = unsafe { std::slice::from_raw_parts(start, len) };
                     *sum = simd.load_some(values).mul_add(factor, *sum);
                 }

@@ -34,7 +34,7 @@ impl<'a, T> Matrix<'a, T> {
         Ok(Self::with_pitch(data, rows, columns, columns))
     }
 
-    /// Rows that start `pitch` elements apart.
+    /// Views `data` as contiguous rows that start `pitch` elements apart.
     pub(crate) fn with_pitch(data: &'a [T], rows: usize, columns: usize, pitch: usize) -> Self {
         Self { data, rows, columns, strides: [pitch, 1] }
     }
@@ -51,14 +51,14 @@ impl<'a, T> Matrix<'a, T> {
         self.strides[1] > 1 && self.rows > 1
     }
 
-    /// One row, which must be contiguous.
+    /// Returns one row. The matrix's rows must be contiguous.
     #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> &'a [T] {
         debug_assert_eq!(self.strides[1], 1);
         &self.data[row * self.strides[0]..][..self.columns]
     }
 
-    /// A part of the matrix, which must not be empty.
+    /// Returns a submatrix, which must not be empty.
     pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = &self.data[rows.start * self.strides[0] + columns.start * self.strides[1]..];
         Self { data, rows: rows.len(), columns: columns.len(), strides: self.strides }

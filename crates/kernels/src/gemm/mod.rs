@@ -37,7 +37,8 @@ const ROW_BLOCK: usize = 8 * TILE_ROWS;
 const MAX_TRANSPOSED: usize = 1 << 24;
 
 precompiled!(
-    /// Multiplies each pair, and writes the row-major products one after another, each after the epilogue.
+    /// Multiplies each pair, and writes the row-major products one after another, applying the
+    /// epilogue to each.
     ///
     /// All pairs must have the same sizes. Strides don't affect a single bit of the result, except
     /// for which subnormal factors count as zero.
@@ -90,7 +91,8 @@ precompiled!(
         let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
         let tasks = threads::tasks_for(out.len().saturating_mul(depth));
         let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
-        // Blocks of columns are packed apart anyway, so it costs nothing to share them out one by one.
+        // Blocks of columns are packed separately anyway, so making each its own piece costs
+        // nothing.
         let column_parts = column_parts.max(columns / block);
         let bands = (0..pairs.len()).flat_map(|pair| {
             split(rows, TILE_ROWS, row_parts)
@@ -110,15 +112,16 @@ precompiled!(
     }
 );
 
-/// A row-major copy.
+/// Returns a row-major copy of `a`.
 fn by_rows<T: Float>(a: Matrix<'_, T>) -> Result<Buffer<T>> {
     let mut elements = Buffer::new(volume(&[a.rows, a.columns])?)?;
     copy(&Strided::new(a.data, [a.rows, a.columns].into_iter().zip(a.strides))?, &mut elements)?;
     Ok(elements)
 }
 
-/// How many ways to cut the rows and the columns for about `tasks` pieces. Each piece packs its own
-/// columns of the right operand, so cutting rows repeats work, and pieces are kept tall.
+/// Returns how many parts to cut the rows and the columns into, to get about `tasks` pieces. Each
+/// piece packs its own columns of the right operand, so cutting rows repeats work, and pieces are
+/// kept tall.
 fn grid<T: Float>(rows: usize, columns: usize, tasks: usize) -> [usize; 2] {
     let panels = columns.div_ceil(panel_width::<T>());
     let (mut row_parts, mut column_parts) = (1, 1);
@@ -155,7 +158,8 @@ impl<T: Float> Scratch<T> {
                     None => Panels::pack(b, &mut self.b)?,
                 };
                 for rows in split(a.rows, ROW_BLOCK, usize::MAX) {
-                    // Whole rows lie together, so those of the next block are one stretch.
+                    // If the rows are whole and contiguous, the next block is one address range to
+                    // prefetch.
                     let is_whole = a.strides == [depth.len(), 1];
                     let next = stretch(
                         a.data,

@@ -1,8 +1,8 @@
 //! The product of one row and packed weights, which is most of a step of decoding.
 //!
-//! Each weight is used once, so the time goes on reading memory. A core reads fastest from several streams at a
-//! time, and with no prefetches of ours. Each sum takes its terms in the same order as in any other product, and
-//! so has the same bits.
+//! Each weight is used once, so reading memory dominates the time. A core reads fastest from
+//! several streams at a time, and without software prefetches. Each sum takes its terms in the same
+//! order as in any other product, and so has the same bits.
 
 use super::tile::{MAX_TILE_VECTORS, tile_vectors};
 use super::{Matrix, Output, Panels, block_depth, panel_width};
@@ -15,14 +15,15 @@ const STREAMS: usize = 4;
 /// Reading a weight takes about as long as this many multiply-adds.
 const READ: usize = 8;
 
-/// Writes the product after its epilogue. `a` has one row, and `b` is packed in panels of the full width.
+/// Writes `a × b` and applies the epilogue. `a` has one row, and `b` is packed in panels of the
+/// full width.
 pub(super) fn multiply_one_row<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
     c: Output<'_, T>,
 ) -> Result<()> {
     let tasks = threads::tasks_for((READ * b.width).saturating_mul(b.depth));
-    // There are too few tasks to even out, unless each thread gets as many as the others.
+    // With so few tasks the load only balances if every thread gets the same number of them.
     let tasks = tasks - tasks % threads::count().min(tasks);
     let pieces = c.grid(split(1, 1, 1), split(b.width, 2 * panel_width::<T>(), tasks));
     threads::try_for_each(pieces.into_iter(), |(): &mut (), mut piece| {

@@ -9,19 +9,20 @@ use crate::{Epilogue, Float};
 
 /// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
 ///
-/// It can carry an [`Epilogue`] for whoever writes it, and its parts then know their share of that.
+/// It can carry an [`Epilogue`] for the kernel that writes it to apply. Each part of the rectangle
+/// then finds its own part of the bias and the residual.
 pub(crate) struct Output<'a, T> {
     start: *mut T,
     rows: usize,
     columns: usize,
     pitch: usize,
     epilogue: Option<&'a Epilogue<'a, T>>,
-    /// The row and the column of the whole at which it starts.
+    /// The row and the column at which this rectangle starts in the whole matrix.
     corner: [usize; 2],
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it is a set of `&mut [T]`, one for each row, and some `&[T]`.
+// SAFETY: an `Output` amounts to one `&mut [T]` for each row, and the epilogue's `&[T]`s.
 unsafe impl<T: Send + Sync> Send for Output<'_, T> {}
 
 impl<'a, T> Output<'a, T> {
@@ -48,7 +49,7 @@ impl<'a, T> Output<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.columns) }
     }
 
-    /// Four rows from `first` on, all at once.
+    /// Borrows four rows at once, starting at row `first`.
     #[inline(always)]
     pub(crate) fn four_rows(&mut self, first: usize) -> [&mut [T]; 4] {
         assert!(first + 4 <= self.rows);
@@ -70,7 +71,7 @@ impl<'a, T> Output<'a, T> {
         self.alias(rows, columns)
     }
 
-    /// The first element, and the distance between rows.
+    /// Returns a pointer to the first element, and the distance between rows.
     #[inline(always)]
     pub(crate) fn as_raw(&mut self) -> (*mut T, usize) {
         (self.start, self.pitch)
@@ -97,7 +98,8 @@ impl<'a, T> Output<'a, T> {
         pieces
     }
 
-    /// A second handle on a part. Callers keep it from being used beside `self` or an overlap.
+    /// Returns a second handle on a part. Callers must not use it at the same time as `self` or as
+    /// an overlapping part.
     #[inline(always)]
     fn alias(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
@@ -127,7 +129,8 @@ impl<'a, T: Float> Output<'a, T> {
         Self { epilogue: self.epilogue.filter(|_| is_last), ..self }
     }
 
-    /// The epilogue from this part's first element on. The residual's rows are a pitch apart.
+    /// Returns the epilogue, offset to this part's first element. The residual's rows are `pitch`
+    /// apart.
     #[inline(always)]
     pub(crate) fn epilogue(&self) -> Option<Epilogue<'a, T>> {
         let (whole, [row, column]) = (self.epilogue?, self.corner);
@@ -139,7 +142,8 @@ impl<'a, T: Float> Output<'a, T> {
         })
     }
 
-    /// Applies what is left of the epilogue to rows that a kernel has just stored.
+    /// Applies the epilogue's activation to rows that a kernel has just stored, unless it is a
+    /// clamp, which the kernel has applied already.
     #[inline(always)]
     pub(crate) fn activate(&mut self, rows: impl IntoIterator<Item = usize>) {
         if let Some(activation) = self.epilogue.and_then(Epilogue::late_activation) {
@@ -147,7 +151,7 @@ impl<'a, T: Float> Output<'a, T> {
         }
     }
 
-    /// Applies all of the epilogue, to plain sums.
+    /// Applies the whole epilogue in place, to sums that were stored without it.
     pub(crate) fn apply_epilogue(&mut self) {
         let Some(Epilogue { bias, residual, activation }) = self.epilogue() else { return };
         for index in 0..self.rows {

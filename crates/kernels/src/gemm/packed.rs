@@ -11,11 +11,12 @@ use crate::number::precompiled;
 use crate::threads::{self, split};
 use crate::{Buffer, Epilogue, Float, Result};
 
-/// The fewest rows that repay reading the right operand from the second-level cache, and from beyond.
+/// The fewest rows that justify reading the right operand: from the second-level cache, and from
+/// beyond it.
 const MIN_ROWS: [usize; 2] = [4 * TILE_ROWS, 2 * ROW_BLOCK];
 /// The size beyond which the right operand is likely to come from memory.
 const SHARED_BYTES: usize = 1280 << 10;
-/// The bytes of the left operand that are multiplied while as many more are fetched.
+/// The size of a band of the left operand. The next band is prefetched while one is multiplied.
 const BAND_BYTES: usize = 96 << 10;
 
 /// A matrix in the order that products read it. Packing takes as long as multiplying by some ten
@@ -36,8 +37,8 @@ precompiled!(
 );
 
 precompiled!(
-    /// Writes the row-major product, after the epilogue. Packing changes no bit of it, except for which
-    /// subnormal factors count as zero.
+    /// Writes the row-major product and applies the epilogue. Packing changes no bit of the result,
+    /// except for which subnormal factors count as zero.
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
@@ -60,7 +61,7 @@ precompiled!(
     }
 );
 
-/// Shares a product among the threads.
+/// Writes `a × b` to `c` for a packed `b`, dividing the work among the threads.
 pub(crate) fn multiply_packed<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
@@ -68,9 +69,10 @@ pub(crate) fn multiply_packed<T: Float>(
 ) -> Result<()> {
     let (depth, width) = (b.depth, b.width);
     let least = MIN_ROWS[usize::from(width > block_width::<T>(depth))];
-    // With fewer rows than eight, the time goes on reading `b`.
+    // With fewer than eight rows, reading `b` dominates the time.
     let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
-    // With rows of its own, a thread reads what it wrote in the layer before. It must then read all of `b`.
+    // Splitting by rows lets a thread read what it wrote in the previous layer, but each thread
+    // must then read all of `b`.
     let rows_per_thread = MIN_ROWS[0] * if size_of_val(b.data) > SHARED_BYTES { 2 } else { 1 };
     let threads = threads::count().min(a.rows / rows_per_thread).clamp(1, tasks);
     let bands = ((a.rows / least).min(tasks) / threads).max(1) * threads;
@@ -86,7 +88,8 @@ pub(crate) fn multiply_packed<T: Float>(
             let first = (piece.rows.start + band.start) * a.strides[0];
             let rows = multiples(offsets, band.len(), a.strides[0]);
             let left = Gathered { data: &a.data[first..], rows, columns: &terms };
-            // This thread is likely to go on to the next columns, or else to the next rows.
+            // Prefetch what this thread is likely to need next: the next columns, or else the next
+            // rows.
             let len = if a.strides == [depth, 1] { band.len() * depth } else { 0 };
             let next = match band.end == piece.rows.len() && piece.columns.end < width {
                 true => stretch(

@@ -24,8 +24,8 @@ pub(crate) struct Panels<'a, T> {
 }
 
 impl<'a, T: Float> Panels<'a, T> {
-    /// Reads `matrix` where it lies, if its rows are contiguous and whole vectors long, and it has no
-    /// subnormals to speak of.
+    /// Views `matrix` as panels without copying it. Returns `None` unless its rows are contiguous
+    /// and a whole number of vectors long, and a sample of it has no subnormal.
     pub(crate) fn in_place(matrix: Matrix<'a, T>) -> Option<Self> {
         let Matrix { data, rows: depth, columns: width, strides: [pitch, step] } = matrix;
         let readable =
@@ -54,13 +54,14 @@ impl<'a, T: Float> Panels<'a, T> {
         Ok(packing.view(data))
     }
 
-    /// Some rows, and some columns from the start of a panel on.
+    /// Returns a submatrix. `columns` must start at a panel boundary.
     pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let first = columns.start / panel_width::<T>() * self.panel_step + rows.start * self.pitch;
         Self { data: &self.data[first..], depth: rows.len(), width: columns.len(), ..self }
     }
 
-    /// The memory of such a part, as far as it is inside. There is none unless the rows are packed.
+    /// Returns the address ranges of a submatrix, clipped to the matrix, for prefetching. They are
+    /// empty unless the matrix is packed.
     #[inline(always)]
     pub(super) fn runs(self, rows: Range<usize>, columns: Range<usize>) -> Runs {
         let count = rows.end.min(self.depth).saturating_sub(rows.start);
@@ -75,13 +76,14 @@ impl<'a, T: Float> Panels<'a, T> {
     }
 }
 
-/// How a `depth × width` matrix lies once it is packed: as `[panel][depth][pitch]`.
+/// The layout of a packed `depth × width` matrix, which is `[panel][depth][pitch]`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packing {
     pub(crate) depth: usize,
     pub(crate) width: usize,
-    /// A tile's width, or less if one narrow panel holds everything. Lanes past the matrix's last
-    /// column are multiplied too, but their sums are never stored.
+    /// The distance between a panel's rows: a tile's width, or less if one narrow panel holds
+    /// everything. Lanes past the matrix's last column are multiplied too, but their sums are never
+    /// stored.
     pub(crate) pitch: usize,
 }
 
@@ -99,7 +101,7 @@ impl Packing {
         threads::split(self.width, self.pitch, usize::MAX)
     }
 
-    /// Where a row starts, in the panel that starts at `column`.
+    /// Returns the offset of a row in the panel that starts at `column`.
     pub(crate) fn offset(self, row: usize, column: usize) -> usize {
         column * self.depth + row * self.pitch
     }

@@ -1,8 +1,9 @@
 //! Products of a few rows with weights that are stored by columns, as a linear layer's are.
 //!
-//! The micro-kernel takes any left operand as it is, so these are computed as their transposes. The weights are
-//! then read once, in the order that they lie in memory, and only the few rows are packed. Each sum takes its
-//! terms in the same order as in any other product, and so has the same bits.
+//! The micro-kernel takes any left operand as it is, so `a × b` is computed as `(bᵀ × aᵀ)ᵀ`. The
+//! weights are then read once, in the order that they lie in memory, and only the few rows are
+//! packed. Each sum takes its terms in the same order as in any other product, and so has the same
+//! bits.
 
 use super::{
     Ahead, Gathered, Matrix, Onto, Output, Panels, TILE_ROWS, multiples, multiply, stretch,
@@ -13,10 +14,11 @@ use crate::{Buffer, Float, Result};
 
 /// With more rows than this, packing the right operand is a small part of a product.
 pub const FEW_ROWS: usize = 64;
-/// The columns that are multiplied while as many more are fetched: whole tiles, and whole squares to transpose.
+/// The number of columns in a band. The next band is prefetched while one is multiplied. A band
+/// makes whole tiles, and whole squares to transpose.
 const BAND: usize = 8 * TILE_ROWS;
 
-/// Whether [`matmul`](super::matmul) reads `b` where it lies, for a left operand of this many rows. That
+/// Whether [`matmul`](super::matmul) reads `b` in place, for a left operand of this many rows. That
 /// takes about as long as reading a packed copy that isn't in cache.
 pub fn is_streamed<T: Float>(rows: usize, b: Matrix<'_, T>) -> bool {
     // The rows become the micro-kernel's columns, and a tile of one vector is nearly as slow as one of two.
@@ -26,12 +28,12 @@ pub fn is_streamed<T: Float>(rows: usize, b: Matrix<'_, T>) -> bool {
 
 #[derive(Default)]
 struct Scratch<T> {
-    /// A band's sums, by columns and then by rows.
+    /// A band's sums, first in column-major order and then transposed to row-major order.
     sums: [Buffer<T>; 2],
     offsets: Vec<usize>,
 }
 
-/// Writes the product after its epilogue, for which [`is_streamed`] must hold.
+/// Writes `a × b` and applies the epilogue. [`is_streamed`] must hold for the operands.
 pub(super) fn multiply_streamed<T: Float>(
     a: Matrix<'_, T>,
     b: Matrix<'_, T>,

@@ -37,12 +37,12 @@ pub(crate) fn panel_width<T: Float>() -> usize {
 }
 
 /// The most terms summed before a tile is stored. Six rows of them stay in a 32 KiB first-level
-/// cache while panels stream past, and a narrow tile needs more of them to repay its start.
+/// cache while panels stream past, and a narrow tile needs more terms to amortise its set-up.
 pub(crate) fn block_depth<T: Float>() -> usize {
     if panel_width::<T>() * size_of::<T>() <= LINE { 1024 } else { 512 }
 }
 
-/// The columns of a right operand of `depth` rows that fit the second-level cache.
+/// Returns how many columns of a right operand with `depth` rows fit the second-level cache.
 pub(crate) fn block_width<T: Float>(depth: usize) -> usize {
     let panel = panel_width::<T>();
     (BLOCK_BYTES / (depth.max(1) * panel * size_of::<T>())).max(1) * panel
@@ -71,22 +71,23 @@ impl<T> Gathered<'_, T> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Onto {
     Zero,
-    /// What the output holds.
+    /// The values that the output already holds.
     Output,
 }
 
 impl Onto {
-    /// What some of the terms are added to.
+    /// Returns what this range of terms is added to. All but the first range accumulate onto the
+    /// output.
     #[inline(always)]
     pub(super) fn part(self, terms: &Range<usize>) -> Self {
         if terms.start > 0 { Self::Output } else { self }
     }
 }
 
-/// Writes `onto + a × b`, after `c`'s epilogue. Row `i` goes to row `places[i]` of `c`, or to row
-/// `i` without `places`.
+/// Writes `onto + a × b` and applies `c`'s epilogue. Row `i` goes to row `places[i]` of `c`, or to
+/// row `i` without `places`.
 ///
-/// It fetches from `ahead` as it goes.
+/// It issues the prefetches in `ahead` as it goes.
 pub(crate) fn multiply<T: Float>(
     a: Gathered<'_, T>,
     b: Panels<'_, T>,
@@ -115,7 +116,8 @@ fn blocks<T: Float, S: Simd<T>>(
         || a.assert_inside(1),
     );
     let tiles = a.rows.len().div_ceil(TILE_ROWS);
-    // Tiles of nearly equal height, since one of a row or two would wait on its loads.
+    // Tiles get nearly equal heights, because a tile of one or two rows would be limited by its
+    // loads.
     let (low, taller) = (a.rows.len() / tiles.max(1), a.rows.len() % tiles.max(1));
     let heights = [(0..taller * (low + 1), low + 1), (taller * (low + 1)..a.rows.len(), low)];
     ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
@@ -184,7 +186,8 @@ impl<T: Float> Tiles<'_, T> {
                     $(
                         ($rows, 1) if const { <Half<T, S> as Simd<T>>::LANES < S::LANES } && is_narrow => simd.enter_apart(
                             #[inline(always)]
-                            // SAFETY: the caller's promise.
+                            // SAFETY: the caller guarantees that every element of `self.a` is in
+                            // bounds.
                             || unsafe { self.kernel::<Half<T, S>, $rows, 1>(Native(simd.token().half()), rows) },
                         ),
                         ($rows, 1) => sized!(@ $rows, 1),
@@ -198,7 +201,7 @@ impl<T: Float> Tiles<'_, T> {
             (@ $rows:literal, $vectors:literal) => {
                 simd.enter_apart(
                     #[inline(always)]
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller guarantees that every element of `self.a` is in bounds.
                     || unsafe { self.kernel::<S, $rows, $vectors>(simd, rows) },
                 )
             };
@@ -220,7 +223,7 @@ impl<T: Float> Tiles<'_, T> {
         let last =
             (columns - 1) / width * b.panel_step + a.columns.len().saturating_sub(1) * b.pitch;
         assert!(a.columns.is_empty() || last + width <= b.data.len());
-        // The lanes of a tile's last vector.
+        // The number of lanes in use in a tile's last vector.
         let tail = columns.min(width) - (VECTORS - 1) * S::LANES;
         assert!(tail <= S::LANES && (columns < width || columns.is_multiple_of(width)));
         let (epilogue, (start, _)) = (self.c.epilogue(), self.c.as_raw());
@@ -261,7 +264,7 @@ impl<T: Float> Tiles<'_, T> {
                             *right = simd.load(&values[v * S::LANES..]);
                         }
                         for (sums, row) in sums.iter_mut().zip(rows) {
-                            // SAFETY: the caller's promise.
+                            // SAFETY: the caller guarantees that every element of `a` is in bounds.
                             let left = simd.splat(unsafe { *row.add($column) });
                             for (sum, right) in sums.iter_mut().zip(right) {
                                 *sum = left.mul_add(right, *sum);
@@ -309,7 +312,8 @@ impl<T: Float> Tiles<'_, T> {
     }
 }
 
-/// The row starts at `column` of the epilogue's bias, and at `position` of its residual.
+/// Stores one row of a tile, with its bias, residual and clamp. The row starts at `column` of the
+/// epilogue's bias, and at `position` of its residual.
 #[inline(always)]
 fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
     simd: S,

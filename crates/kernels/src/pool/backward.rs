@@ -1,7 +1,7 @@
 //! The gradients of pooling.
 //!
 //! A task owns a block of the input gradient, and visits every window that touches it. Max pooling
-//! finds each window's winner again, so the forward pass has no indices to write.
+//! finds each window's maximum again, so the forward pass has no indices to write.
 
 use super::{Divisor, Position, Problem};
 use crate::block::{Block, blocks, pitches, with_data};
@@ -9,7 +9,7 @@ use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
 
-/// The gradient of max pooling if there is an `input`, and of average pooling otherwise.
+/// Writes the gradient of max pooling if there is an `input`, and of average pooling otherwise.
 pub(super) fn spread<T: Float>(
     problem: &Problem,
     divisor: Divisor,
@@ -60,7 +60,8 @@ impl<T: Float> Pass<'_, T> {
             let dy = self.output_grad[n * from[0] + z * from[1] + y * from[2]..].chunks(*channels);
             let mut shape = 0;
             for (w, dy) in self.positions[2].iter().zip(dy).take(w.end).skip(w.start) {
-                // Only the windows at a line's ends differ in shape from the one before.
+                // The taps' offsets are rebuilt only if their count changes, which happens at a
+                // line's ends.
                 if std::mem::replace(&mut shape, w.taps) != w.taps {
                     taps.clear();
                     for line in &lines {
@@ -78,8 +79,8 @@ impl<T: Float> Pass<'_, T> {
     }
 }
 
-/// One window. Tap `i` is at `first + taps[i]` in the input, and at `first_owned + taps[i]` in the
-/// block, wrapping, if that is inside the block.
+/// One pooling window. Tap `i` is at `first + taps[i]` in the input. In the block it is at the
+/// wrapping sum `first_owned + taps[i]`, provided that this index is inside the block.
 struct Window<'a> {
     taps: &'a [usize],
     first: usize,

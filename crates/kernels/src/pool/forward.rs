@@ -49,7 +49,8 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         if MAX { a.unless(b.above(a) | b.nans(), b) } else { a + b }
     }
 
-    /// `line` is scratch for the padded part of a line that the block reads.
+    /// Pools one block of the output. `line` is scratch for the padded part of a line that it
+    /// reads.
     #[inline(always)]
     fn block<S: Simd<T>>(&self, simd: S, block: &Block, line: &mut [T], output: &mut [T]) {
         let Problem { channels, axes: [.., width], .. } = *self.problem;
@@ -61,7 +62,8 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         let padding = if MAX { T::LOWEST } else { T::ZERO };
         let columns = &self.positions[2][block.ranges[3].clone()];
 
-        // The processor loses track of lines that are read side by side, so later ones are fetched.
+        // The hardware prefetcher loses track of lines that are read side by side, so prefetch
+        // later ones.
         let next_line = self.problem.axes[1].stride.saturating_mul(pitches[2] * size_of::<T>());
         let lead = 2048usize.next_multiple_of(next_line);
 
@@ -96,7 +98,7 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         }
     }
 
-    /// Merges each window of a padded line, which it may overwrite.
+    /// Reduces each window along a padded line into `out`. It may overwrite `line`.
     #[inline(always)]
     fn slide<S: Simd<T>>(&self, simd: S, line: &mut [T], out: &mut [T]) {
         let Problem { channels, axes: [.., width], .. } = *self.problem;

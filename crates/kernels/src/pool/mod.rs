@@ -11,16 +11,17 @@ use crate::number::precompiled;
 use crate::window::Axis;
 use crate::{Float, Result, Window};
 
-/// The gradient of max pooling counts taps in floats, which are exact up to here.
+/// The most taps in a window. Max pooling's gradient counts taps in floats, which are exact to
+/// here.
 const MAX_TAPS: usize = 1 << 24;
 
 /// What an average is divided by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Divisor {
-    /// The taps on the input or its padding: PyTorch's `count_include_pad`.
+    /// The number of taps on the input or its padding, as with PyTorch's `count_include_pad`.
     Padded,
-    /// The taps on the input alone.
+    /// The number of taps on the input alone.
     Unpadded,
 }
 
@@ -43,7 +44,8 @@ impl Problem {
             volume(&[volume(&extent)?, channels])?;
         }
         for axis in problem.axes {
-            // Every window that starts inside the input has a tap there.
+            // A window that starts inside the input has a tap there, so only check those that start
+            // in the padding, and the last.
             let early = 0..axis.before.div_ceil(axis.stride).min(axis.output);
             let empty = |output| axis.taps(output, 0..axis.input as isize).is_empty();
             ensure!(
@@ -99,7 +101,7 @@ struct Position {
 }
 
 impl Position {
-    /// The input positions that it covers.
+    /// Returns the input positions that the window covers.
     #[inline(always)]
     fn inputs(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.taps).map(|tap| self.first + tap * self.dilation)
@@ -107,7 +109,8 @@ impl Position {
 }
 
 precompiled!(
-    /// The largest value in each window, or NaN if it holds one. Padding never counts.
+    /// Writes the largest value in each window, or NaN if the window holds one. Padding never
+    /// counts.
     pub fn max<T: Float>(problem: &Problem, input: &[T], output: &mut [T]) -> Result<()> {
         problem.check(input.len(), output.len())?;
         forward::pool::<T, true>(problem, Divisor::Unpadded, input, output)
@@ -115,7 +118,7 @@ precompiled!(
 );
 
 precompiled!(
-    /// The mean of each window.
+    /// Writes the mean of each window.
     pub fn average<T: Float>(
         problem: &Problem,
         divisor: Divisor,

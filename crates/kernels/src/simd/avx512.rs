@@ -1,7 +1,7 @@
 //! AVX-512 as x86-64-v4 defines it.
 //!
-//! `fearless_simd`'s own needs Ice Lake's extensions. Those do nothing for floats, and would hold Skylake
-//! and Cascade Lake servers to half of their speed.
+//! `fearless_simd`'s AVX-512 level needs Ice Lake's extensions. Those do nothing for floats, and
+//! would hold Skylake and Cascade Lake servers to half of their speed.
 #![expect(unsafe_code, reason = "intrinsics")]
 
 use std::arch::x86_64::*;
@@ -30,7 +30,7 @@ impl Avx512 {
     }
 }
 
-/// The 32-bit lanes that `slice` covers.
+/// Returns a mask of the 32-bit lanes that `slice` covers.
 #[inline(always)]
 fn covering<T>(slice: &[T]) -> __mmask16 {
     ((1u32 << (size_of_val(slice) / 4).min(16)) - 1) as __mmask16
@@ -48,7 +48,8 @@ impl Token for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, code: impl FnOnce() -> R) -> R {
-        // The second list is `Avx2`'s, without which its code wouldn't be inlined here.
+        // The second list holds `Avx2`'s features. Without them, AVX2 code wouldn't be inlined
+        // here.
         #[inline]
         #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl")]
         #[target_feature(
@@ -104,7 +105,7 @@ macro_rules! lanewise {
 }
 
 impl<T: Float> Zmm<T> {
-    /// Another vector, with `value` in every lane.
+    /// Returns a vector with `value` in every lane. `self` only proves that the CPU has AVX-512.
     #[inline(always)]
     fn filled(self, value: T) -> Self {
         lanewise!(|_a = self| _mm512_set1_ps(value.to_f64() as f32), _mm512_set1_pd(value.to_f64()))
@@ -118,7 +119,7 @@ impl<T: Float> Zmm<T> {
         )
     }
 
-    /// The lanes of both in turn, from lane `first` of each.
+    /// Interleaves the lanes of both vectors, starting at lane `first` of each.
     #[inline(always)]
     fn zip(self, other: Self, first: i32) -> Self {
         lanewise!(

@@ -44,7 +44,7 @@ pub(crate) enum Isa {
 }
 
 impl Isa {
-    /// Those that this CPU has, best first.
+    /// Returns the instruction sets that this CPU has, best first.
     pub(crate) fn available() -> Vec<Self> {
         let level = Level::new();
         #[cfg(target_arch = "x86_64")]
@@ -90,7 +90,7 @@ impl Isa {
 
 /// The instruction set in use: `AVX-512`, `AVX2`, `SSE2`, `NEON` or `portable`.
 ///
-/// It is the best that the CPU has, unless `OVERDUB_SIMD` names another that it has too.
+/// It is the best that the CPU has, unless `OVERDUB_SIMD` names another that the CPU also has.
 pub fn instruction_set() -> &'static str {
     Isa::current().name()
 }
@@ -101,8 +101,8 @@ pub(crate) trait Simd<T: Float>: Copy {
     type Vector: Vector<Self::Token, T>;
     const LANES: usize = Self::Vector::LEN;
     const REGISTERS: usize;
-    /// Whether kernels have further copies of their loops for the common cases. Those double the time to
-    /// build them, so `f64` and the instruction sets that are rarely met do without.
+    /// Whether kernels have further copies of their loops for the common cases. The copies double
+    /// the build time, so `f64` and the rarely used instruction sets do without them.
     const IS_SPECIALISED: bool =
         size_of::<T>() == 4 && (!Self::Token::IS_BASELINE || cfg!(target_arch = "aarch64"));
 
@@ -114,8 +114,8 @@ pub(crate) trait Simd<T: Float>: Copy {
         self.token().enter(code)
     }
 
-    /// [`enter`](Self::enter), in a function of its own. On the baseline, a choice among many kernels
-    /// would otherwise be one huge function, which is slow to optimise.
+    /// Like [`enter`](Self::enter), but keeps `code` in a function of its own. On the baseline, a
+    /// choice among many kernels would otherwise be one huge function, which is slow to optimise.
     #[inline(always)]
     fn enter_apart<R>(self, code: impl FnOnce() -> R) -> R {
         #[inline(never)]
@@ -135,7 +135,7 @@ pub(crate) trait Simd<T: Float>: Copy {
         self.splat(T::ZERO)
     }
 
-    /// The first `LANES` elements.
+    /// Loads the first `LANES` elements.
     #[inline(always)]
     fn load(self, from: &[T]) -> Self::Vector {
         Self::Vector::load(self.token(), &from[..Self::LANES])
@@ -147,7 +147,7 @@ pub(crate) trait Simd<T: Float>: Copy {
         vector.store(&mut to[..Self::LANES]);
     }
 
-    /// As many elements as there are and as fit, followed by zeros.
+    /// Loads up to `LANES` elements, and fills any remaining lanes with zeros.
     #[inline(always)]
     fn load_some(self, from: &[T]) -> Self::Vector {
         if from.len() >= Self::LANES {
@@ -174,7 +174,7 @@ pub(crate) trait Simd<T: Float>: Copy {
         vector.unless(self.splat(T::SMALLEST_NORMAL).above(vector.magnitudes()), self.zero())
     }
 
-    /// Adds as many lanes as fit.
+    /// Adds the vector to `to`, for as many lanes as fit.
     #[inline(always)]
     fn add_some(self, vector: Self::Vector, to: &mut [T]) {
         self.store_some(self.load_some(to) + vector, to);
@@ -234,7 +234,8 @@ macro_rules! with_simd {
 pub(crate) use with_simd;
 
 /// Evaluates `$body` with the current instruction set's features on. With `$simd =>`, that name is
-/// bound to its [`Simd`]. Without, the body is plain loops for the compiler to vectorise.
+/// bound to the current [`Simd`]. Without it, the body is plain loops for the compiler to
+/// vectorise.
 macro_rules! vectorized {
     ($simd:ident => $body:expr) => {
         $crate::simd::with_simd!($simd => $crate::simd::Simd::<f32>::enter(
@@ -249,7 +250,7 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// The elements of `T` in one vector.
+/// Returns how many elements of `T` fit in one vector of the current instruction set.
 pub(crate) fn lanes<T: Float>() -> usize {
     fn of<T: Float, S: Simd<T>>(_: S) -> usize {
         S::LANES
@@ -257,8 +258,9 @@ pub(crate) fn lanes<T: Float>() -> usize {
     with_simd!(simd => of::<T, _>(simd))
 }
 
-/// Runs a body for each of `$S`'s vectors in `0..len`. Where that [is specialised](Simd::IS_SPECIALISED),
-/// the body is compiled twice, so that the copy for whole vectors carries no test for a partial one.
+/// Runs a body for each vector-sized range of `0..len`. Where `$S` [is
+/// specialised](Simd::IS_SPECIALISED), the body is compiled twice, so that the copy for whole
+/// vectors carries no test for a partial one.
 macro_rules! for_lanes {
     ($S:ident, $len:expr, |$lanes:ident| $body:block) => {{
         let len = $len;

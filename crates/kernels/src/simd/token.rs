@@ -6,11 +6,11 @@ use crate::Float;
 
 /// The proof that this CPU has an instruction set.
 pub(crate) trait Token: Copy {
-    /// One register.
+    /// A vector that fills one register.
     type Vector<T: Float>: Vector<Self, T>;
     const REGISTERS: usize;
     const IS_BASELINE: bool = false;
-    /// One with vectors half as long, or else this one.
+    /// The token of an instruction set with vectors half as long, or `Self` if there is none.
     type Half: Token;
 
     fn half(self) -> Self::Half;
@@ -18,20 +18,21 @@ pub(crate) trait Token: Copy {
     /// Runs `code` with the instruction set's features on.
     fn enter<R>(self, code: impl FnOnce() -> R) -> R;
 
-    /// Copies `from` to the start of `lanes`, which is one whole vector of zeros, and longer.
+    /// Copies `from` to the start of `lanes`, which is one whole vector of zeros and longer than
+    /// `from`.
     #[inline(always)]
     fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
         lanes[..from.len()].copy_from_slice(from);
     }
 
-    /// Fills `to` from the start of `lanes`, which is one whole vector, and longer.
+    /// Fills `to` from the start of `lanes`, which is one whole vector and longer than `to`.
     #[inline(always)]
     fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
         to.copy_from_slice(&lanes[..to.len()]);
     }
 
-    /// Transposes a square of this side, if there is a quicker way than by portable shuffles.
-    /// With `FLUSH`, subnormals become zero.
+    /// Transposes a square of this side if the instruction set has a quicker way than portable
+    /// shuffles, and returns whether it did. With `FLUSH`, subnormals become zero.
     #[inline(always)]
     fn transpose_square<T: Float, const FLUSH: bool>(
         self,
@@ -78,7 +79,7 @@ mod x86 {
 
     use super::{Float, Token};
 
-    /// The 32-bit lanes that `slice` covers.
+    /// Returns a mask of the 32-bit lanes that `slice` covers.
     #[inline(always)]
     fn covering<T>(slice: &[T]) -> __m256i {
         const RAMP: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -96,7 +97,8 @@ mod x86 {
             lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
         }
 
-        /// Shuffles across a vector's halves are slow, so the loads do that part.
+        /// Shuffles across a vector's 128-bit halves are slow, so the loads move data between
+        /// halves.
         #[inline(always)]
         fn transpose_square<T: Float, const FLUSH: bool>(
             self,
@@ -139,7 +141,7 @@ mod x86 {
             true
         }
 
-        /// In pieces, because a masked store takes some twenty cycles on AMD's CPUs.
+        /// Stores in pieces, because a masked store takes some twenty cycles on AMD's CPUs.
         #[inline(always)]
         fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
             let [mut rest, high]: [[u32; 4]; 2] = pod_read_unaligned(cast_slice(lanes));

@@ -6,7 +6,8 @@ use fearless_simd::{Select, SimdFloat, SimdMask};
 
 use crate::Float;
 
-/// Lanes of `T`. Making one takes a token `K`, so having one proves that its instructions exist.
+/// A SIMD vector of `T`. Making one takes a token `K`, so having one proves that the CPU has its
+/// instructions.
 pub(crate) trait Vector<K, T>:
     Copy
     + Add<Output = Self>
@@ -22,9 +23,9 @@ pub(crate) trait Vector<K, T>:
     const LEN: usize;
 
     fn splat(token: K, value: T) -> Self;
-    /// From exactly `LEN` elements.
+    /// Loads from a slice of exactly `LEN` elements.
     fn load(token: K, from: &[T]) -> Self;
-    /// To exactly `LEN` elements.
+    /// Stores to a slice of exactly `LEN` elements.
     fn store(self, to: &mut [T]);
     fn lanes(&self) -> &[T];
     fn lanes_mut(&mut self) -> &mut [T];
@@ -35,21 +36,22 @@ pub(crate) trait Vector<K, T>:
     fn scale_add(self, factor: T, term: Self) -> Self;
     /// The absolute values.
     fn magnitudes(self) -> Self;
-    /// The larger of each pair. Where one is NaN, it may be either.
+    /// Returns the larger of each pair of lanes. Where one is NaN, the result may be either.
     fn maximum(self, other: Self) -> Self;
-    /// The first halves' lanes in turn, and then the second halves'.
+    /// Interleaves two vectors' lanes. The first result comes from their first halves, and the
+    /// second from their second halves.
     fn interleave(self, other: Self) -> (Self, Self);
 
     fn above(self, other: Self) -> Self::Mask;
     fn at_most(self, other: Self) -> Self::Mask;
     fn equals(self, other: Self) -> Self::Mask;
     fn nans(self) -> Self::Mask;
-    /// These lanes, but `other`'s where the mask is true.
+    /// Takes `other`'s lanes where the mask is true, and `self`'s elsewhere.
     fn unless(self, mask: Self::Mask, other: Self) -> Self;
 
     fn has_nan(self) -> bool;
     fn total(self) -> T;
-    /// The largest lane. It may pass over a NaN.
+    /// Returns the largest lane. It may ignore a NaN.
     fn largest(self) -> T;
 }
 

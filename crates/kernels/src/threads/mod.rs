@@ -40,8 +40,8 @@ pub fn set_count(threads: usize) {
     CHOSEN.store(threads, Ordering::Relaxed);
 }
 
-/// How many tasks to cut `multiplies` multiply-adds into: four a thread, so that a thread that is
-/// held up delays little, but none that is too short to be worth handing over.
+/// Returns how many tasks to cut `multiplies` multiply-adds into. It aims for four per thread, so
+/// that a stalled thread causes little delay, but makes no task too short to be worth handing over.
 pub(crate) fn tasks_for(multiplies: usize) -> usize {
     const MIN_MULTIPLIES: usize = 1 << 18;
     match count() {
@@ -63,8 +63,8 @@ pub(crate) fn split(
     (0..parts).map(move |part| bound(part)..bound(part + 1).min(len))
 }
 
-/// Runs `task` on every item, on as many threads as are free. Kernels that it calls then stay on
-/// the thread that calls them.
+/// Runs `task` on every item, on as many threads as are free. Kernels that `task` calls then stay
+/// on the thread that calls them.
 pub fn for_each<I>(items: I, task: impl Fn(I::Item) + Sync)
 where
     I: ExactSizeIterator<Item: Send>,
@@ -107,7 +107,8 @@ struct Share<T>(Mutex<VecDeque<T>>);
 /// Runs `task` on every item, lending it scratch that each thread keeps from one item to the next.
 ///
 /// Each thread works through its own run of the items, so it mostly reads what it wrote in the
-/// kernel before, and then helps from the end of the others'. No result may depend on who takes what.
+/// previous kernel. It then steals items from the end of the other threads' runs. No result may
+/// depend on which thread takes which item.
 pub(crate) fn try_for_each<I, Scratch: Default>(
     mut items: I,
     task: impl Fn(&mut Scratch, I::Item) -> Result<()> + Sync,
@@ -118,7 +119,8 @@ where
     share_out(&mut items, &task)
 }
 
-/// It is compiled once for each type of item, and calls the one copy of each task.
+/// The body of `try_for_each`. It takes trait objects, so that it is compiled once for each type of
+/// item and each task is compiled only once.
 #[inline(never)]
 fn share_out<Item: Send, Scratch: Default>(
     mut items: &mut dyn ExactSizeIterator<Item = Item>,

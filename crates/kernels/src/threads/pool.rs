@@ -67,7 +67,7 @@ impl Mailbox {
 struct Backoff(u8);
 
 impl Backoff {
-    /// Returns whether this was one of the long waits.
+    /// Spins once, or yields the CPU on every 256th call. Returns whether it yielded.
     fn wait(&mut self) -> bool {
         self.0 = self.0.wrapping_add(1);
         if self.0 == 0 {
@@ -82,8 +82,9 @@ impl Backoff {
 /// Calls `work` on this thread, and at the same time on up to `helpers` others, each with
 /// its own number from 0 on.
 ///
-/// The caller may be the only one to run it: when the pool is busy, as it is in a nested or
-/// concurrent call, or when it finishes before a worker wakes. So nothing ever waits for a turn.
+/// The caller may be the only thread to run `work`: when the pool is busy, as it is in a nested or
+/// concurrent call, or when the caller finishes before a worker wakes. So no call waits for the
+/// pool.
 pub(super) fn run(helpers: usize, work: &(dyn Fn(usize) + Sync)) {
     if !try_run(helpers, work) {
         work(0);

@@ -1,10 +1,10 @@
 //! The forward pass and the input gradient by tiles.
 //!
 //! With many tiles, the weights are transformed once, and each task takes a block of tiles through
-//! all three steps while it is in cache. With few, that would leave threads idle, and transformed
-//! weights far larger than the images would be written to memory only to be read once. Then the
-//! tiles are transformed once instead, and each task takes some destination channels, transforming
-//! their weights as it goes.
+//! all three steps (transform, product and inverse transform) while it is in cache. With few, that
+//! would leave threads idle, and transformed weights far larger than the images would be written to
+//! memory only to be read once. Then the tiles are transformed once instead, and each task takes
+//! some destination channels, transforming their weights as it goes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,16 +27,17 @@ use crate::{Buffer, Float, Result};
 const CHANNELS: usize = 64;
 /// The bytes of a block of transformed tiles and products: what a second-level cache can spare.
 const BLOCK_BYTES: usize = 400 << 10;
-/// The fewest tiles in a block that repay reading the weights from that cache, and from beyond it.
+/// The fewest tiles in a block that justify reading the weights: from the second-level cache, and
+/// from beyond it.
 const MIN_BLOCK: [usize; 2] = [24, 64];
 const NEAR_BYTES: usize = 1 << 20;
-/// The terms whose weights are transformed at a time, when that is done as a task goes. Kept weights
-/// are summed in the same runs, so that keeping them changes no bit.
+/// The number of terms whose weights are transformed at a time, when a task transforms them on the
+/// fly. Cached weights are summed in the same runs, so that caching changes no bit of the result.
 const TERMS: usize = 128;
 /// Transformed weights beyond this size are quicker to make again than to fetch from memory.
 const MAX_KEPT_BYTES: usize = 20 << 20;
 
-/// Returns whether every result is finite.
+/// Runs a forward pass or an input gradient by tiles, and returns whether every result is finite.
 pub(in crate::conv) fn convolve<T: Float>(
     job: &Job<'_, T>,
     tiling: Tiling,
@@ -103,10 +104,11 @@ struct Convolution<'a, T> {
     source: Images<'a, T>,
     /// The elements of one tile at one point of the transformed data.
     pitch: usize,
-    /// The destination channels, and the tiles, that go through the steps together.
+    /// The number of destination channels, and of tiles, that are processed together.
     chunk: usize,
     block: usize,
-    /// What has been transformed beforehand, by point.
+    /// The weights and the input tiles, if they were transformed beforehand. Both are ordered by
+    /// point.
     weights: Option<Arc<Buffer<T>>>,
     data: Option<Buffer<T>>,
     finite: AtomicBool,
@@ -195,7 +197,8 @@ impl<T: Float> Convolution<'_, T> {
         Ok(())
     }
 
-    /// What to fetch while multiplying: where the results go, and then the next tiles' pixels.
+    /// Returns the memory to prefetch while multiplying: the results' destination, and then the
+    /// next tiles' pixels.
     fn images_ahead(
         &self,
         piece: &mut Piece<'_, T>,
@@ -268,14 +271,16 @@ struct Products<'a, T> {
     sums: &'a mut [T],
     step: usize,
     columns: Range<usize>,
-    /// The first is fetched during the first half of the points, and the second during the rest.
+    /// Two address ranges to prefetch: one during the first half of the points, and one during the
+    /// rest.
     images: [Range<*const T>; 2],
     /// The terms that are summed at a time.
     run: usize,
 }
 
 impl<T: Float> Products<'_, T> {
-    /// Adds some terms of some columns of one group. The weights are packed from column `first` on.
+    /// Accumulates the given terms of the product, for the given columns of one group. The weights
+    /// are packed from column `first` on.
     fn add(
         &mut self,
         group: usize,

@@ -7,7 +7,7 @@ use super::sweep::{Formulas, Line};
 use crate::Float;
 use crate::simd::{Simd, Vector};
 
-/// The algorithm on `N` samples, which is 16 or 32.
+/// The FFT algorithm for tiles of `N` samples, where `N` is 16 or 32.
 #[derive(Clone, Copy)]
 pub(super) struct Fourier<const N: usize>;
 
@@ -42,7 +42,8 @@ macro_rules! unrolled {
 }
 
 impl<const N: usize> Fourier<N> {
-    /// Where each sample stands before the first stage, which is also the sample at each place.
+    /// The bit-reversal permutation that orders the samples for the first stage. It is its own
+    /// inverse.
     const SCRAMBLED: [usize; N] = {
         let (mut places, mut index) = ([0; N], 0);
         while index < N {
@@ -52,7 +53,8 @@ impl<const N: usize> Fourier<N> {
         places
     };
 
-    /// The spectrum of a line: frequency `f` has its real part at `f`, and its imaginary at `N - f`.
+    /// Returns a line's spectrum, with frequency `f`'s real part at `f` and imaginary part at
+    /// `N - f`.
     #[inline(always)]
     fn spectrum<T: Float, S: Simd<T>>(line: &Line<'_, T, S>) -> [S::Vector; N] {
         let mut x = [line.load(0); N];
@@ -65,7 +67,8 @@ impl<const N: usize> Fourier<N> {
         x
     }
 
-    /// Merges the spectra of even and of odd samples into spectra of `SIZE`, or does the transpose.
+    /// Runs one butterfly stage, which merges the spectra of even and odd samples into spectra of
+    /// `SIZE`. With `TRANSPOSED`, it applies the transpose of that linear map.
     #[inline(always)]
     fn stage<T: Float, S: Simd<T>, const SIZE: usize, const TRANSPOSED: bool>(
         x: &mut [S::Vector; N],
@@ -100,7 +103,7 @@ impl<const N: usize> Formulas for Fourier<N> {
         line.store(0, x[0] * scale);
         line.store(1, x[N / 2] * scale);
         for f in 1..N / 2 {
-            // Twice, for the conjugate frequency that isn't kept.
+            // The scale is doubled to account for the conjugate frequency, which isn't stored.
             let (re, im) = (x[f] * (scale + scale), x[N - f] * (scale + scale));
             line.store(3 * f - 1, re - im);
             line.store(3 * f, -re - im);

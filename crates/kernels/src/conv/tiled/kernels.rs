@@ -11,7 +11,8 @@ use crate::gemm::{Matrix, Output, Packing};
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
-/// The terms that are transformed together: a square of the widest vectors, for transposing.
+/// The number of terms transformed together. It is the widest vector's length, so that whole
+/// squares can be transposed.
 const TERMS: usize = 16;
 
 /// The weights of a forward pass, or flipped and transposed for an input gradient.
@@ -30,7 +31,8 @@ pub(super) struct Scratch<T> {
 }
 
 impl<T: Float> Kernels<'_, T> {
-    /// One group's matrix at one point: `[depth tap][source channel] × destination channel`.
+    /// Returns the layout of one group's matrix at one point, which is
+    /// `[depth tap][source channel] × destination channel`.
     pub(super) fn packing(&self) -> Packing {
         let [sources, destinations] = self.problem.group_channels(self.pass);
         Packing::new::<T>(self.tiling.taps[0] * sources, destinations)
@@ -41,7 +43,8 @@ impl<T: Float> Kernels<'_, T> {
         staggered::<T>(self.problem.groups * self.packing().len())
     }
 
-    /// Every group's matrix at every point, as `[point][group]`.
+    /// Transforms all the weights, and returns every group's matrix at every point as
+    /// `[point][group]`.
     pub(super) fn transform_all(&self) -> Result<Buffer<T>> {
         let (packing, step, points) = (self.packing(), self.point_step(), self.tiling.points());
         let mut all = Buffer::new(volume(&[points, step])?)?;
@@ -100,7 +103,7 @@ impl<T: Float> Kernels<'_, T> {
         Ok(())
     }
 
-    /// One group's `source channel × destination channel` at one tap.
+    /// Returns one group's `source channel × destination channel` weights at one tap.
     fn tap(&self, group: usize, tap: usize) -> Matrix<'_, T> {
         match self.pass {
             Pass::InputGradient => {

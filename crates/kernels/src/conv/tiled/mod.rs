@@ -5,8 +5,9 @@
 //! is one matrix product for each point, and transforming the products back gives the tile. Taps
 //! along the depth of a 3-D kernel are further terms of those sums.
 //!
-//! A transform mixes a whole tile, so it would spread a NaN too far and turn an infinity into one.
-//! Each pass reports whether its results are finite, and its caller starts again directly if not.
+//! A transform mixes a whole tile, so it would spread a NaN too far and turn an infinity into a
+//! NaN. Each pass reports whether its results are finite. If not, its caller reruns it with a
+//! direct algorithm.
 
 mod convolve;
 mod fourier;
@@ -30,10 +31,10 @@ use crate::block::{Extent, pitches};
 use crate::gemm::{Output, stretch};
 use crate::{Float, Result};
 
-/// How a pass is cut into tiles. The input gradient is tiled as the convolution that it is.
+/// How a pass is cut into tiles. The input gradient is itself a convolution, and is tiled as one.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
-    /// Along the height and the width.
+    /// The transforms along the height and along the width.
     pub(super) schemes: [Scheme; 2],
     /// The taps along the depth, the height and the width.
     taps: [usize; 3],
@@ -43,16 +44,18 @@ pub(super) struct Tiling {
     extent: Extent,
     /// The height and width of a tile.
     size: [usize; 2],
-    /// The tiles along each axis.
+    /// The number of tiles along each axis.
     counts: Extent,
 }
 
 impl Tiling {
-    /// There is none if the convolution has a stride or a dilation, or its kernel doesn't fit.
+    /// Returns `None` if the convolution has a stride or a dilation, if its kernel doesn't fit the
+    /// tile or is 1×1, or if its padding is as wide as the kernel.
     pub(super) fn new(problem: &Problem, pass: Pass, scheme: Scheme) -> Option<Self> {
         let taps @ [_, height, width] = problem.axes.map(|axis| axis.size);
         let is_dense = problem.axes.iter().all(|axis| axis.stride == 1 && axis.dilation == 1);
-        // A window of nothing but padding would get its neighbours' rounding instead of a zero.
+        // A window of nothing but padding would get its neighbours' rounding errors instead of a
+        // zero.
         let sees_input = problem.axes.iter().all(|axis| axis.before.max(axis.after) < axis.size);
         if !is_dense || !sees_input || !(2..scheme.samples()).contains(&height.max(width)) {
             return None;
@@ -86,12 +89,13 @@ impl Tiling {
         [plane / planes, plane % planes, row % rows * self.size[0], tile % columns * self.size[1]]
     }
 
-    /// Where in memory a tile's first pixel is. One past the last tile is one past the last pixel.
+    /// Returns the flat index of a tile's first pixel. One past the last tile gives the pixel
+    /// count.
     fn first_pixel(&self, tile: usize) -> usize {
         self.corner(tile).iter().zip(pitches(self.extent, 1)).map(|(at, pitch)| at * pitch).sum()
     }
 
-    /// The tiles that share lines of pixels, and so must go to one task.
+    /// Returns how many consecutive tiles share lines of pixels, and so must go to one task.
     fn row(&self) -> usize {
         if self.size[0] == 1 { 1 } else { self.counts[3] }
     }
@@ -100,7 +104,7 @@ impl Tiling {
         tiles.start - tiles.start % self.row()..tiles.end.next_multiple_of(self.row())
     }
 
-    /// Roughly the memory that some tiles read, for prefetching.
+    /// Returns the approximate address range that these tiles read, for prefetching.
     fn pixels_read<T>(&self, images: Images<'_, T>, tiles: &Range<usize>) -> Range<*const T> {
         let (from, rows) = (pitches(images.extent, images.channels), self.whole_rows(tiles));
         let at =
@@ -123,20 +127,21 @@ impl Tiling {
         [0, 1].map(|a| (self.schemes[a], map(a)))
     }
 
-    /// A grid of points, each of which is a row of `output`.
+    /// Views `output` as a transform's target: a grid of points, each of which is one row of
+    /// `output`.
     fn to_points<'a, T>(self, output: Output<'a, T>) -> Target<'a, T> {
         let size = self.schemes.map(Scheme::points);
         Target { output, size, row_step: size[1] }
     }
 
-    /// A grid of points that start `step` apart.
+    /// Views `data` as a transform's source: a grid of points that start `step` elements apart.
     fn points_at<'a, T>(&self, data: &'a [T], step: usize) -> Source<'a, T> {
         let size = self.schemes.map(Scheme::points);
         Source { data, present: size.map(|len| 0..len), steps: [size[1] * step, step] }
     }
 
-    /// Transforms what some tiles read. Each row of `points` is `[tile][depth tap][channel]`, with
-    /// tiles `pitch` apart.
+    /// Transforms the input pixels of these tiles. Each row of `points` is
+    /// `[tile][depth tap][channel]`, with tiles `pitch` apart.
     fn transform_data<T: Float>(
         &self,
         images: Images<'_, T>,
@@ -147,7 +152,8 @@ impl Tiling {
         let from = pitches(images.extent, images.channels);
         for (row, tile) in tiles.enumerate() {
             let corner = self.corner(tile);
-            // The first sample that is in the image, and which of the window's samples are.
+            // Gives the image position of the first sample inside the image, and the range of such
+            // samples.
             let clip = |axis: usize, samples: usize| {
                 let start = corner[axis] as isize + self.origin[axis - 1];
                 let position = |at: isize| (at - start).clamp(0, samples as isize) as usize;
@@ -173,7 +179,7 @@ impl Tiling {
     }
 }
 
-/// Something transformed, with its part for each point `step` after the last.
+/// Transformed data or weights, in which consecutive points start `step` elements apart.
 #[derive(Clone, Copy)]
 struct Points<'a, T> {
     data: &'a [T],
@@ -185,13 +191,14 @@ impl<'a, T> Points<'a, T> {
         &self.data[point * self.step..]
     }
 
-    /// The memory of part of a point, which is empty past the last.
+    /// Returns the addresses of part of a point, for prefetching. They are empty past the last
+    /// point.
     fn stretch(&self, point: usize, part: Range<usize>) -> Range<*const T> {
         stretch(self.data, point * self.step + part.start, part.len())
     }
 }
 
-/// An odd number of cache lines that holds `len` elements. Rows that far apart use every set of a
+/// Rounds `len` elements up to an odd number of cache lines. Rows that far apart use every set of a
 /// cache, where rows a power of two apart would evict each other from a few.
 fn staggered<T>(len: usize) -> usize {
     let line = 64 / size_of::<T>();

@@ -17,11 +17,11 @@ const LEAD: usize = 256;
 /// `y = collect(spread(w) ⊙ data(x))`. Since `collect` is the transpose of `spread`, the weight
 /// gradient is `collect(spread(dy) ⊙ data(x))`.
 pub(super) trait Formulas {
-    /// From the samples of a tile to points.
+    /// Transforms the input samples of a tile to points.
     fn data<T: Float, S: Simd<T>>(line: &mut Line<'_, T, S>);
-    /// From `len` taps or outputs to points.
+    /// Transforms `len` taps or outputs to points.
     fn spread<T: Float, S: Simd<T>>(len: usize, line: &mut Line<'_, T, S>);
-    /// From points to `len` outputs or taps.
+    /// Transforms points back to `len` outputs or taps.
     fn collect<T: Float, S: Simd<T>>(len: usize, line: &mut Line<'_, T, S>);
 }
 
@@ -33,23 +33,26 @@ pub(super) enum Map {
     Collect(usize),
 }
 
-/// `lines` lines, each of whose elements is as many channels as `to` has columns.
+/// A one-dimensional transform of `lines` lines. Each element of a line holds as many channels as
+/// `to` has columns.
 pub(super) struct Sweep<'a, T> {
     pub(super) lines: usize,
-    /// Starts at element `present.start` of the first line. The elements outside `present` are zero.
+    /// The source, which starts at element `present.start` of the first line. The elements outside
+    /// `present` are zero.
     pub(super) from: &'a [T],
     pub(super) present: Range<usize>,
     /// The distances in `from` between elements and between lines.
     pub(super) from_steps: [usize; 2],
     pub(super) to: Output<'a, T>,
-    /// The elements of each line that are written.
+    /// The number of elements that are written in each line.
     pub(super) wanted: usize,
-    /// The rows of `to` between elements and between lines.
+    /// The distances, in rows of `to`, between elements and between lines.
     pub(super) to_steps: [usize; 2],
 }
 
 impl<T: Float> Sweep<'_, T> {
-    /// Returns whether everything that went through [`Line::store_result`] was finite.
+    /// Applies `map` to every line, and returns whether every value passed to
+    /// [`Line::store_result`] was finite.
     #[inline(always)]
     pub(super) fn run<S: Simd<T>, F: Formulas>(&mut self, simd: S, map: Map) -> bool {
         macro_rules! each_line {
@@ -124,7 +127,7 @@ pub(super) struct Line<'a, T: Float, S: Simd<T>> {
     simd: S,
     from: *const T,
     from_step: usize,
-    /// One bit for each element that is in memory.
+    /// A bit mask of the elements that are stored in the source. The others read as zero.
     present: u64,
     to: *mut T,
     to_step: usize,
@@ -133,7 +136,7 @@ pub(super) struct Line<'a, T: Float, S: Simd<T>> {
     bias: S::Vector,
     residual: Option<&'a [T]>,
     bounds: Option<[T; 2]>,
-    /// Zero times every result: NaN once one of them wasn't finite.
+    /// The sum of zero times every result, which becomes NaN once any result isn't finite.
     poison: S::Vector,
     borrow: PhantomData<&'a mut [T]>,
 }

@@ -9,10 +9,10 @@ use crate::gemm::Output;
 use crate::simd::{Simd, with_simd};
 use crate::{Buffer, Float, Result};
 
-/// The bytes that lie between the two sweeps: half of a first-level cache.
+/// The size of the intermediate buffer between the two sweeps: half of a first-level cache.
 const BETWEEN_BYTES: usize = 16 << 10;
 
-/// A fast algorithm for one axis, by the samples in its tile.
+/// A fast convolution algorithm for one axis, with the number of samples in its tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::conv) enum Scheme {
     /// For a kernel of one tap: one sample, left as it is.
@@ -29,7 +29,7 @@ impl Scheme {
         }
     }
 
-    /// The multiplies of a tile.
+    /// Returns the number of points in a transformed tile, each of which costs one multiply.
     pub(in crate::conv) fn points(self) -> usize {
         if let Self::Fourier(samples) = self { fourier::points(samples) } else { self.samples() }
     }
@@ -61,14 +61,14 @@ pub(super) struct Target<'a, T> {
     pub(super) row_step: usize,
 }
 
-/// Transforms tiles, and keeps the scratch for that.
+/// Transforms tiles, reusing one intermediate buffer.
 #[derive(Default)]
 pub(super) struct Transformer<T> {
     between: Buffer<T>,
 }
 
 impl<T: Float> Transformer<T> {
-    /// Returns whether every result of a [`Map::Collect`] is finite.
+    /// Transforms one tile, and returns whether every result of a [`Map::Collect`] is finite.
     pub(super) fn apply(
         &mut self,
         axes: [(Scheme, Map); 2],

@@ -20,13 +20,14 @@ use crate::simd::lanes;
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
-/// The tiles in one product when they are transformed as a task goes: few enough to stay in cache,
-/// and enough to repay loading and storing the sums.
+/// The number of tiles in one product when a task transforms them on the fly: few enough to stay in
+/// cache, and enough to justify loading and storing the sums.
 const BLOCK: usize = 48;
-/// The input channels of a task when there are few tiles: whole vectors, and whole micro-kernels.
+/// The number of input channels per task when there are few tiles. It is a multiple of both the
+/// vector length and the micro-kernel's rows.
 const CHANNELS: usize = 48;
 
-/// Returns whether every result is finite.
+/// Writes the weight gradient by tiles, and returns whether every result is finite.
 pub(in crate::conv) fn weight_gradient<T: Float>(
     problem: &Problem,
     tiling: Tiling,
@@ -84,7 +85,8 @@ struct Scratch<T> {
 }
 
 impl<T: Float> Sum<'_, T> {
-    /// Sums a share of the tiles, for some of each group's input channels, into a row for each tap.
+    /// Sums the gradient over the tiles `all`, for the channels `inputs` of each group, and writes
+    /// one row for each tap. Returns whether every result is finite.
     fn piece(
         &self,
         all: Range<usize>,
@@ -166,14 +168,14 @@ impl<T: Float> Sum<'_, T> {
         Ok(finite)
     }
 
-    /// One group's matrix of `tiles` transformed gradients, and the distance between points that
-    /// hold one for each group.
+    /// Returns the layout of one group's transformed gradients for `tiles` tiles, and the distance
+    /// between points, each of which holds one such matrix for each group.
     fn packing(&self, tiles: usize) -> (Packing, usize) {
         let packing = Packing::new::<T>(tiles, self.problem.group_out());
         (packing, staggered::<T>(self.problem.groups * packing.len()))
     }
 
-    /// Memory for transformed gradients, with points `step` apart.
+    /// Allocates a buffer for transformed gradients, with points `step` apart.
     fn gradient_buffer(&self, step: usize) -> Result<Buffer<T>> {
         let mut buffer = Buffer::new(volume(&[self.tiling.points(), step])?)?;
         // The rest of a partial vector is multiplied too, and stale bits there are often subnormal.
@@ -183,7 +185,9 @@ impl<T: Float> Sum<'_, T> {
         Ok(buffer)
     }
 
-    /// Transformed gradients that include these tiles, how they are packed, and the tiles' rows.
+    /// Returns transformed output gradients that include these tiles, their layout, and the rows
+    /// that these tiles occupy. They are computed into `buffer` unless all were transformed
+    /// beforehand.
     fn gradients<'s>(
         &'s self,
         tiles: &Range<usize>,

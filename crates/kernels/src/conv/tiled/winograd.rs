@@ -7,7 +7,7 @@ use super::sweep::{Formulas, Line};
 use crate::Float;
 use crate::simd::{Simd, Vector};
 
-/// The algorithm with `N` points, which is 4, 6, 7 or 8. An odd number does without ∞.
+/// The Winograd algorithm with `N` points, where `N` is 4, 6, 7 or 8. An odd `N` omits ∞.
 #[derive(Clone, Copy)]
 pub(super) struct Winograd<const N: usize>;
 
@@ -41,7 +41,8 @@ impl<const N: usize> Winograd<N> {
         product
     }
 
-    /// The weights of the odd inputs at ∞, and but for a factor those of the even inputs at 0.
+    /// The coefficients of the odd inputs for the point at ∞. Up to a factor, they are also the
+    /// coefficients of the even inputs for the point at 0.
     const ENDS: Even = Self::vanishing(usize::MAX);
 
     /// For each pair, the weights of the inputs `2, 4, …` in the Lagrange polynomial of `±p`. Those
@@ -88,7 +89,7 @@ impl<const N: usize> Formulas for Winograd<N> {
             line.store(2 * pair + 2, even - odd);
         }
         if Self::HAS_INFINITY {
-            // From the top, whose weight is 1.
+            // Start from the highest power, whose coefficient is 1.
             let last = Self::PAIRS;
             line.store(
                 N - 1,
@@ -121,7 +122,7 @@ impl<const N: usize> Formulas for Winograd<N> {
             sums[pair] = x[2 * pair + 1] + x[2 * pair + 2];
             differences[pair] = x[2 * pair + 1] - x[2 * pair + 2];
         }
-        // Spelled out, so that each power is a constant.
+        // The loop is unrolled by a macro, so that each power is a constant.
         macro_rules! outputs {
             ($($k:literal)*) => {$(
                 if $k < N - 1 && line.wants($k) {

@@ -1,4 +1,5 @@
-//! The CPU's winners. They hold for one release, model of CPU, instruction set and thread count.
+//! The CPU's tuning results, which hold for one release, CPU model, instruction set and thread
+//! count.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
@@ -28,7 +29,8 @@ pub(in crate::conv) fn remembered(convolution: impl FnOnce() -> String) -> Optio
     BY_NAME.get(&name).copied()
 }
 
-/// Identifying the CPU can start a process, so that is skipped where nothing was ever cached.
+/// Returns the winners, or `None` if there is no cache folder. That check comes first because
+/// identifying the CPU can start a process.
 fn existing_winners() -> Option<Arc<Winners>> {
     let threads = threads::count();
     if let Some(winners) = LOADED.read().unwrap_or_else(PoisonError::into_inner).get(&threads) {

@@ -18,10 +18,11 @@ const ROUNDS: usize = 7;
 const DURATION: Duration = Duration::from_millis(200);
 
 precompiled!(
-    /// The median time of each algorithm that accepts `problem`, fastest first.
+    /// Returns the median time of each algorithm that accepts `problem`, fastest first. One that is
+    /// over three times slower than the best in the first round is left out, unless it is `Gemm`.
     ///
-    /// They take turns, so that a busy spell of the machine slows all alike. With `kept`, the
-    /// weights are a [`Filter::kept`], as in inference.
+    /// The algorithms take turns, so that a busy spell of the machine slows all alike. With `kept`,
+    /// the weights are a [`Filter::kept`], as in inference.
     pub fn measure<T: Float>(
         problem: &Problem,
         pass: Pass,
@@ -51,14 +52,15 @@ precompiled!(
                     Pass::InputGradient => input_gradient(problem, &y, filter, &mut result),
                     Pass::WeightGradient => weight_gradient(problem, &x, &y, &mut result),
                 };
-                // An untimed run first, to bring its own memory back into the caches.
+                // An untimed run first brings this candidate's memory back into the caches.
                 run()?;
                 let before = Instant::now();
                 run()?;
                 times.push(before.elapsed());
             }
             if round == 0 {
-                // No noise explains a factor of three, so those have lost already.
+                // Drop candidates over three times slower than the best, since noise can't explain
+                // that gap.
                 let best =
                     candidates.iter().map(|candidate| candidate.3[0]).min().unwrap_or_default();
                 candidates.retain(|candidate| {
@@ -78,7 +80,7 @@ precompiled!(
     }
 );
 
-/// Describes one pass of one convolution over elements of type `T`. Winners are stored under it.
+/// Describes one pass of one convolution over elements of type `T`. Winners use this as their key.
 pub fn describe<T: Float>(problem: &Problem, pass: Pass) -> String {
     format!("f{} {pass} of {problem}", 8 * size_of::<T>())
 }

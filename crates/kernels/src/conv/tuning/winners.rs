@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use overdub_files::CacheFile;
 
-/// How the algorithms did on one pass of one convolution.
+/// The measured times of the algorithms on one pass of one convolution.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Timings {
@@ -24,7 +24,7 @@ pub struct Timings {
 }
 
 impl Timings {
-    /// Sorts the times, so that the winner comes first.
+    /// Collects the times and sorts them, so that the winner comes first.
     pub fn new<A: ToString>(
         convolution: impl ToString,
         default: A,
@@ -60,18 +60,20 @@ impl Winners {
         Self { table: RwLock::new(read(&file)), file }
     }
 
-    /// The name of the winner for a convolution. Its description is only made if there are winners.
+    /// Returns the name of the winning algorithm for a convolution. The closure, which describes
+    /// the convolution, is only called if the table isn't empty.
     pub fn get(&self, convolution: impl FnOnce() -> String) -> Option<String> {
         let table = self.table();
         if table.is_empty() { None } else { table.get(&convolution()).cloned() }
     }
 
-    /// Has this process use a winner at once, before [`tune`](Self::tune) saves it.
+    /// Makes this process use a winner at once, before [`tune`](Self::tune) saves it.
     pub fn adopt(&self, timings: &Timings) {
         self.table_mut().extend(timings.winner());
     }
 
-    /// Has this process and later ones use the winners of `measure`, and returns their file.
+    /// Runs `measure`, saves its winners for this process and later ones, and returns the file's
+    /// path.
     pub fn tune<E: From<io::Error>>(
         &self,
         measure: impl FnOnce() -> Result<Vec<Timings>, E>,
