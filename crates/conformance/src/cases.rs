@@ -35,7 +35,7 @@ const ALL: &[DType] = &[
 const NUMBERS: &[DType] = ALL.split_at(1).1;
 const FLOATS: &[DType] = ALL.split_at(5).1;
 const WIDE: &[DType] = ALL.split_at(7).1;
-/// For a further shape of what another case has in every type.
+/// For cases that only add a shape to an op which another case covers in every type.
 const F32: &[DType] = &[DType::F32];
 
 macro_rules! cases {
@@ -48,7 +48,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS].into_iter().flatten()
 }
 
-/// Several results as one.
+/// Flattens several results and concatenates them into one tensor.
 fn joined(parts: impl IntoIterator<Item = Result<Tensor>>) -> Result<Tensor> {
     ops::concat(parts.into_iter().map(|part| part?.flatten(0)).collect::<Result<Vec<_>>>()?, 0)
 }
@@ -57,7 +57,7 @@ fn applied(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
     joined(op::apply(op, &Vec::from_iter(x))?.iter().cloned().map(Ok))
 }
 
-/// An optimiser's step with no condition, with one that holds and with one that doesn't.
+/// Runs an optimiser's step three times: with no condition, with a true one and with a false one.
 fn stepped(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
     let given = |holds: bool| {
         let condition = Tensor::from_vec(vec![holds], [])?.to(x[0].device())?;
@@ -72,7 +72,8 @@ fn promoting() -> MatMul {
     op
 }
 
-/// The function as the graph compiler rewrites it, with its ops fused and its first size left open.
+/// Runs the function through the graph compiler, with its ops fused and the first axis of its first
+/// input left dynamic.
 fn compiled(x: &[Tensor], function: Function) -> Result<Tensor> {
     let x = x.to_vec();
     let rows = |leaf: Leaf<'_>, axis| (leaf.path() == "0" && axis == 0).then(|| "rows".to_owned());
@@ -107,7 +108,8 @@ fn signs(x: &[Tensor]) -> Result<Tensor> {
     joined([-&x[0], x[0].abs(), x[0].sign(), x[0].relu()])
 }
 
-/// Each function of one float that has this least input.
+/// Applies each `Math` function whose least valid input satisfies `has_least`, and joins the
+/// results.
 fn each_function(x: &[Tensor], has_least: fn(f64) -> bool) -> Result<Tensor> {
     let chosen = Math::ALL.iter().filter(|function| has_least(function.properties().least_input));
     joined(chosen.map(|function| applied(function, x)))

@@ -9,7 +9,8 @@ use crate::inputs::{Input, scattered};
 pub(crate) fn case(case: &Case, dtype: DType, device: &Device) -> Result<()> {
     let make = || case.inputs.iter().map(|input| input.make(dtype)).collect::<Result<Vec<_>>>();
     let plain = Generator::new(1).scope(make)?;
-    // Special values are compared one by one, since the largest says nothing of the rest.
+    // Each special value gets a tolerance relative to itself, since the largest says nothing about
+    // the rest.
     let is_special = case.inputs.iter().any(|input| matches!(input, Input::Row | Input::Column));
     let results =
         |inputs: &Vec<Tensor>| Generator::new(2).scope(|| results(case, inputs, !is_special));
@@ -30,7 +31,8 @@ pub(crate) fn case(case: &Case, dtype: DType, device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The function's result, and then the gradient at each input.
+/// Returns the case's result, followed by the gradient at each input if gradients are wanted and
+/// the case works on floats.
 fn results(case: &Case, inputs: &Vec<Tensor>, wants_gradients: bool) -> Result<Vec<Tensor>> {
     let y = (case.function)(inputs)?;
     if !wants_gradients || !y.dtype().is_float() || !inputs[0].dtype().is_float() {
@@ -50,7 +52,9 @@ pub(crate) fn tolerance(dtype: DType) -> f64 {
     }
 }
 
-/// Floats may differ by `tolerance` of the largest that is expected, or else of their own size.
+/// Checks that `found` matches `expected`. Floats may differ by `tolerance` times the largest
+/// finite expected magnitude. With `is_each`, the scale is each element's own expected magnitude,
+/// or 10⁻³ if that is larger. Other types must match exactly.
 pub(crate) fn agree(
     found: &Tensor,
     expected: &Tensor,

@@ -1,11 +1,11 @@
-//! What a case is given.
+//! The inputs that test cases are given.
 
 use overdub_core::{DType, Result, Tensor, random};
 
-/// Each with its shape.
+/// A kind of input to generate. The random kinds carry their shape.
 #[derive(Clone, Copy)]
 pub(crate) enum Input {
-    /// Normal floats, or integers of up to about 100.
+    /// Normally distributed floats, or integers of up to about 100.
     Any(&'static [usize]),
     /// Floats from 0.5 to 2.5, or integers from 1.
     Positive(&'static [usize]),
@@ -13,7 +13,8 @@ pub(crate) enum Input {
     Ties(&'static [usize]),
     /// `i64`s below a limit.
     Indices(&'static [usize], usize),
-    /// Zeros, infinities, a NaN, and the large and the small, as a row or as a column.
+    /// Special values (zero, infinities, a NaN, and large and small numbers), as a row or as a
+    /// column.
     Row,
     Column,
 }
@@ -59,7 +60,8 @@ impl Input {
     }
 }
 
-/// The same values, with the axes stored in reverse order, gaps between them, and an offset.
+/// Returns the same values in a strided layout: axes stored in reverse order, gaps between the
+/// elements, and an offset.
 pub(crate) fn scattered(x: &Tensor) -> Result<Tensor> {
     let reversed = Vec::from_iter((0..x.rank()).rev());
     let doubled = x.permute(&reversed[..])?.unsqueeze(-1)?.repeat(-1, 2)?;

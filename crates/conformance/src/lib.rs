@@ -25,23 +25,24 @@ pub use timing::{Timing, timings};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The case.
+    /// The name of the case.
     pub name: &'static str,
-    /// The type of its numbers.
+    /// The element type that the case ran with.
     pub dtype: DType,
-    /// What came of it.
+    /// Whether the case passed, and why not if it didn't.
     pub verdict: Verdict,
 }
 
-/// What came of a case.
+/// The result of running a case.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// Its results, and their gradients, are the CPU's.
+    /// The case's results and gradients match the CPU's.
     Passed,
-    /// The device refuses the type by name, which is allowed for any but `f32`.
+    /// The device refuses the element type with an error that names it. That is allowed for any
+    /// type but `f32`.
     Lacking,
-    /// What was wrong.
+    /// The case failed, for this reason.
     Failed(String),
 }
 
@@ -56,8 +57,9 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Runs every op and its gradient in each type, on plain and on strided inputs, and then some cases that
-/// GPUs are known to get wrong. Each is run as its outcome is asked for.
+/// Runs every op and its gradient in each type, on plain and on strided inputs, and then some cases
+/// that GPUs are known to get wrong. The iterator is lazy: each case runs when its outcome is asked
+/// for.
 pub fn run(device: &Device) -> impl Iterator<Item = Outcome> {
     let cases = cases::all().flat_map(move |case| {
         case.dtypes.iter().map(move |&dtype| {

@@ -8,7 +8,7 @@ use overdub_core::{Adapt, DType, Device, Result, Tensor, grad};
 
 use crate::compare::agree;
 
-/// The runs that are timed after the first, unless they have taken this long.
+/// After a warm-up, up to `RUNS` runs are timed, stopping early once they have taken `ENOUGH`.
 const RUNS: usize = 5;
 const ENOUGH: Duration = Duration::from_millis(500);
 
@@ -28,15 +28,16 @@ const WORKLOADS: [Workload; 3] = [
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Timing {
-    /// The workload.
+    /// The name of the workload.
     pub name: &'static str,
-    /// On the device, until its result can be read.
+    /// The time on the device, until the result can be read.
     pub time: Duration,
-    /// On the CPU.
+    /// The time on the CPU.
     pub cpu: Duration,
 }
 
-/// Times a product, a convolution and an addition. It is an error if a result isn't the CPU's.
+/// Times a product, a convolution and an addition. It is an error if a result differs from the
+/// CPU's.
 pub fn timings(device: &Device) -> Result<Vec<Timing>> {
     let time = |&(name, shapes, work): &Workload| {
         let [a, b] =

@@ -1,4 +1,4 @@
-//! What GPUs are known to get wrong, each with a result that is known without the CPU.
+//! Cases that GPUs are known to get wrong. Each has a known result, so it needs no CPU reference.
 
 use overdub_core::ops::{self, Conv};
 use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor, ensure};
@@ -20,14 +20,14 @@ fn exactly(found: Result<Tensor>, expected: Result<Tensor>) -> Result<()> {
     agree(&found?, &expected?, 0.0, true)
 }
 
-/// Tensor cores would round the input to 1.
+/// Checks that a convolution keeps full `f32` precision. Tensor cores would round the input to 1.
 fn precision(device: &Device) -> Result<()> {
     let x = Tensor::full([1, 64, 8, 8], 1.0 + 2f64.powi(-12), DType::F32)?;
     let identity = Tensor::eye(64, DType::F32)?.reshape([64, 64, 1, 1])?;
     exactly(ops::conv(&x.to(device)?, &identity.to(device)?, &Conv::new()), Ok(x))
 }
 
-/// That is more than the groups along one axis of a grid.
+/// Checks a batch of 70,000 products, which is more than the workgroups along one axis of a grid.
 fn many_products(device: &Device) -> Result<()> {
     let counting = |step: f32| {
         Tensor::from_vec((0..70_000).map(|i| i as f32 * step).collect(), [70_000, 1, 1])
@@ -36,7 +36,7 @@ fn many_products(device: &Device) -> Result<()> {
     exactly(counting(1.0)?.to(device)?.matmul(&threes.to(device)?), counting(3.0))
 }
 
-/// That is more than one binding holds.
+/// Checks an addition of 34 million elements, which is more than one buffer binding holds.
 fn large_add(device: &Device) -> Result<()> {
     const LEN: usize = 34_000_000;
     let cycling =
@@ -44,7 +44,8 @@ fn large_add(device: &Device) -> Result<()> {
     exactly(cycling(1.0)?.to(device)? + cycling(2.0)?.to(device)?, cycling(3.0))
 }
 
-/// A running sum in `f32` stops at 2²⁴, and one in `f16` at 2,048.
+/// Checks long sums of ones. A running sum in `f32` stops growing at 2²⁴, and one in `f16` at
+/// 2,048.
 fn large_sum(device: &Device) -> Result<()> {
     exactly(
         Tensor::ones([20_000_000], DType::F32)?.to(device)?.sum_all(),
@@ -59,7 +60,8 @@ fn far_mean(device: &Device) -> Result<()> {
     agree(&ops::layer_norm(&x, &x.full_like(1)?, None, 1e-5)?, &expected, 1e-3, true)
 }
 
-/// The error may come from the op, or from reading what was computed from its result.
+/// Checks that bad indices and zero divisors are errors. The error may come from the op, or from
+/// reading what was computed from its result.
 fn faults(device: &Device) -> Result<()> {
     let x = Tensor::arange(3)?.to(device)?;
     let wrong = |index: i64| Tensor::from_vec(vec![0, index, 1], [3])?.to(device);

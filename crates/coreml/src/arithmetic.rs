@@ -15,25 +15,26 @@ use crate::proto::layer::{Constant, Kind};
 /// A blob's name, and the shape of the tensor that it holds.
 pub(crate) type Operand<'a> = (&'a String, &'a [usize]);
 
-/// What Core ML has layers for. Neither depends on the order of its operands.
+/// The binary operations that Core ML has layers for. Both are commutative.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Arithmetic {
     Sum,
     Product,
 }
 
-/// Whether Core ML broadcasts a second input of this shape by itself, given that a tensor would.
+/// Returns whether Core ML broadcasts a second input of this shape without extra layers. It assumes
+/// that the shapes are compatible under tensor broadcasting.
 fn is_broadcastable(operand: [usize; 3], result: [usize; 3]) -> bool {
     operand[1..] == [1, 1] || operand[1..] == result[1..]
 }
 
-/// `shape`, with the leading axes of size 1 that broadcasting to this rank gives it.
+/// Returns `shape` with leading axes of size 1 added up to this rank, as broadcasting does.
 fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
     [&vec![1; rank.saturating_sub(shape.len())], shape].concat()
 }
 
 impl Blobs {
-    /// A sum, difference, product or quotient whose result has this shape.
+    /// Adds the layers for a sum, difference, product or quotient whose result has this shape.
     pub(crate) fn binary(
         &mut self,
         op: Binary,
@@ -67,7 +68,8 @@ impl Blobs {
         self.adjust(arithmetic, &blob, shape, &constant)
     }
 
-    /// The blob to add or to multiply by, for the operand on the right of `op`.
+    /// Returns the blob to add or to multiply by for the right operand of `op`. It is negated for a
+    /// subtraction, and a division is refused.
     fn second_operand(&mut self, op: Binary, operand: Value<'_>) -> Result<String> {
         let blob = self.name(operand)?;
         match op {
@@ -77,7 +79,7 @@ impl Blobs {
         }
     }
 
-    /// A sum or a product of two blobs, whose result has this shape.
+    /// Adds the layers for a sum or a product of two blobs, whose result has this shape.
     pub(crate) fn combine(
         &mut self,
         arithmetic: Arithmetic,
@@ -87,7 +89,8 @@ impl Blobs {
     ) -> Result<String> {
         let result = blob_shape(shape)?;
         let mut operands = [self.align(a, shape.len())?, self.align(b, shape.len())?];
-        // A whole operand goes first. Failing that, the one that needs enlarging in either place does.
+        // An operand with the result's shape goes first. Failing that, the first is one that would
+        // need enlarging in either position.
         operands
             .sort_by_key(|&(_, operand)| (operand != result, is_broadcastable(operand, result)));
         let [(first, first_shape), (mut second, second_shape)] = operands;
@@ -102,7 +105,8 @@ impl Blobs {
         Ok(self.add(kind, &[&first, &second]))
     }
 
-    /// A sum or a product of a blob that holds a tensor of this shape, and a constant that is no larger.
+    /// Adds a bias or scale layer that applies a constant to the blob `x`, which holds a tensor of
+    /// this shape. The constant must be no larger than that tensor.
     pub(crate) fn adjust(
         &mut self,
         arithmetic: Arithmetic,
@@ -126,14 +130,15 @@ impl Blobs {
         Ok(self.add(kind, &[x]))
     }
 
-    /// A blob that holds the operand broadcast to a shape.
+    /// Returns a blob that holds the operand broadcast to `shape`.
     pub(crate) fn broadcast(&mut self, operand: Operand<'_>, shape: &[usize]) -> Result<String> {
         let (blob, aligned_shape) = self.align(operand, shape.len())?;
         Ok(self.repeat(blob, aligned_shape, blob_shape(shape)?))
     }
 
-    /// The operand's blob and that blob's shape, once the tensor has this rank. Broadcasting matches
-    /// the last axes of tensors, whereas a blob keeps the first ones in their places.
+    /// Reshapes the operand's blob as if its tensor had this rank, and returns the blob and its
+    /// shape. Broadcasting matches the last axes of tensors, whereas a blob keeps the first ones in
+    /// their places.
     fn align(&mut self, (x, shape): Operand<'_>, rank: usize) -> Result<(String, [usize; 3])> {
         let aligned_shape = blob_shape(&with_rank(shape, rank))?;
         Ok((self.reshape(x, blob_shape(shape)?, aligned_shape), aligned_shape))
@@ -143,7 +148,8 @@ impl Blobs {
     fn repeat(&mut self, mut x: String, from: [usize; 3], to: [usize; 3]) -> String {
         let [channels, height, width] = std::array::from_fn(|axis| to[axis] / from[axis]);
         if channels > 1 {
-            // Upsampling leaves the channels alone, so they take the height's place meanwhile.
+            // Upsampling can't repeat channels, so swap them with the height, upsample, and swap
+            // back.
             x = self.swap(&x, 2);
             x = self.upsample(&x, [channels, 1]);
             x = self.swap(&x, 2);

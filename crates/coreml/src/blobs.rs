@@ -13,7 +13,7 @@ use crate::proto::layer::{Activation, Curve, Kind, Layer, Line, Sizes, Weights};
 #[derive(Default)]
 pub(crate) struct Blobs {
     layers: Vec<Layer>,
-    /// By the index of each value of the graph.
+    /// The name of the blob that holds each value of the graph, keyed by the value's index.
     names: HashMap<usize, String>,
 }
 
@@ -42,7 +42,7 @@ pub(crate) fn weights(x: &Tensor) -> Result<Option<Weights>> {
 }
 
 impl Blobs {
-    /// With the graph's outputs under these names.
+    /// Converts the graph to Core ML layers, and gives its outputs these names.
     pub(crate) fn layers_of(graph: &Graph, outputs: &[&str]) -> Result<Vec<Layer>> {
         let mut blobs = Self::default();
         blobs.names.extend(graph.inputs().map(|(_, image)| (image.index(), IMAGE.to_owned())));
@@ -54,7 +54,8 @@ impl Blobs {
             blobs.names.insert(y.index(), name);
         }
         for (&name, (_, value)) in outputs.iter().zip(graph.outputs()) {
-            // The last layer itself is the output where it can be, since a classifier should end in its softmax.
+            // The last layer writes the output directly if it can, since a classifier should end in
+            // its softmax. Otherwise an identity layer is added.
             let blob = blobs.name(value)?;
             if outputs.len() > 1 || blobs.layers.last().is_none_or(|last| last.outputs[0] != blob) {
                 blobs.line(&blob, 1.0, 0.0);
@@ -93,8 +94,9 @@ impl Blobs {
         self.curve(x, Curve::Linear(Line { slope, intercept }))
     }
 
-    /// Multiplies `x` in place, if the newest layer makes it and is a line. So a mean's sum is never
-    /// formed, which the 16 bits of Apple's Neural Engine might not hold.
+    /// Folds `factor` into the newest layer, if that is a linear activation that produces `x`, and
+    /// returns whether it did. This way a mean never forms its sum, which might overflow the 16-bit
+    /// floats of Apple's Neural Engine.
     pub(crate) fn steepen(&mut self, x: &String, factor: f32) -> bool {
         let last = self
             .layers
@@ -124,7 +126,7 @@ impl Blobs {
         self.add(Kind::Upsample(Sizes { values: sizes(&factors) }), &[x])
     }
 
-    /// Makes the channels and an axis change places.
+    /// Swaps the channel axis with `axis`.
     pub(crate) fn swap(&mut self, x: &String, axis: usize) -> String {
         let mut axes = [0, 1, 2, 3];
         axes.swap(1, axis);

@@ -9,7 +9,7 @@ pub(crate) const MAX_IOU: &str = "iouThreshold";
 pub(crate) const MIN_CONFIDENCE: &str = "confidenceThreshold";
 pub(crate) const CONFIDENCE: &str = "confidence";
 pub(crate) const COORDINATES: &str = "coordinates";
-/// Those two before suppression.
+/// The names of the confidences and the coordinates before non-maximum suppression.
 pub(crate) const RAW: [&str; 2] = ["raw_confidence", "raw_coordinates"];
 
 fn feature(name: &str, summary: &str, kind: Type) -> Feature {
@@ -47,8 +47,8 @@ pub(crate) fn thresholds(max_iou: f32, min_confidence: f32) -> Vec<Feature> {
     ]
 }
 
-/// The same inputs, which a caller may leave out. Apple's validator allows that on a pipeline, but
-/// rejects it on the suppression stage inside.
+/// Marks the inputs as optional. Apple's validator allows that on a pipeline, but rejects it on the
+/// suppression stage inside.
 pub(crate) fn optional(mut inputs: Vec<Feature>) -> Vec<Feature> {
     for kind in inputs.iter_mut().flat_map(|input| &mut input.kind) {
         kind.is_optional = true;
@@ -75,7 +75,7 @@ pub(crate) fn raw_boxes(count: usize, classes: usize) -> Vec<Feature> {
     boxes(RAW, classes, |columns| Array { shape: vec![count as i64, columns], ..Array::default() })
 }
 
-/// There may be any number of them.
+/// Describes the boxes that remain after suppression, of which there may be any number.
 pub(crate) fn kept_boxes(classes: usize) -> Vec<Feature> {
     boxes([CONFIDENCE, COORDINATES], classes, |columns| {
         let axes = vec![

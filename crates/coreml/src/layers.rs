@@ -1,4 +1,4 @@
-//! One layer, or a few, for each op of a graph.
+//! Converts each op of a graph to one or more Core ML layers.
 
 use overdub_core::context::{Call, Context, Outputs};
 use overdub_core::op::*;
@@ -11,7 +11,7 @@ use crate::blobs::{Blobs, blob_shape, refusal, sizes, weights};
 use crate::proto::Empty;
 use crate::proto::layer::{self, Curve, Kind, Line};
 
-/// The context that takes apart the composites which have no layers of their own.
+/// A context that decomposes the composite ops which have no Core ML layers of their own.
 pub(crate) struct Lower;
 
 impl Context for Lower {
@@ -42,7 +42,7 @@ fn unary(function: i32) -> Kind {
     Kind::Unary(layer::Unary { function, least: 0.0, epsilon: f32::MIN_POSITIVE, scale: 1.0 })
 }
 
-/// The stride, the dilation and the padding.
+/// Returns the stride, the dilation and the padding in Core ML's form.
 fn windows(steps: &Steps) -> (Vec<u64>, Vec<u64>, Option<layer::Padding>) {
     let ends = sizes(&steps.before).into_iter().zip(sizes(&steps.after));
     let axes = ends.map(|(before, after)| layer::Border { before, after }).collect();
@@ -51,7 +51,7 @@ fn windows(steps: &Steps) -> (Vec<u64>, Vec<u64>, Option<layer::Padding>) {
 }
 
 impl Blobs {
-    /// Writes the layers for an op. Returns its result, and the blob that holds that.
+    /// Adds the layers for an op. Returns the op's result, and the name of the blob that holds it.
     pub(crate) fn node<'a>(&mut self, node: Node<'a>) -> Result<(Value<'a>, String)> {
         let (op, inputs, outputs) =
             (node.op(), Vec::from_iter(node.inputs()), Vec::from_iter(node.outputs()));
@@ -215,7 +215,7 @@ impl Blobs {
         Ok(self.add(Kind::Pooling(layer), &[&self.name(x)?]))
     }
 
-    /// Over all spatial axes.
+    /// Adds the layers for a sum or a maximum over all spatial axes. Other reductions are refused.
     fn reduce(&mut self, Reduce { reduction, axes, .. }: &Reduce, x: Value<'_>) -> Result<String> {
         let is_spatial = axes.len() + 2 == x.shape().len() && axes.iter().all(|&axis| axis >= 2);
         let is_average = *reduction == Reduction::Sum;
@@ -252,13 +252,15 @@ impl Blobs {
         self.activate(&op.epilogue, y)
     }
 
-    /// Core ML's own works along the channels. But other programs that read the format take it over the
-    /// whole blob, so it serves only where that is the same.
+    /// Adds the layers for a softmax along `axis`. Core ML's softmax layer works along the
+    /// channels, but other programs that read the format apply it to the whole blob. So that layer
+    /// is used only where the two agree.
     fn softmax(&mut self, x: &String, axis: usize, shape: &[usize]) -> String {
         if axis == 1 && shape[2..].iter().all(|&size| size == 1) {
             return self.add(Kind::Softmax(Empty {}), &[x]);
         }
-        // Only a reduction over the channels broadcasts back whatever the other sizes are.
+        // Move the axis to the channels: only a reduction over those broadcasts back for any other
+        // sizes.
         let x = self.swap(x, axis);
         let reduce = |mode| Kind::Reduce(layer::Reduce { mode, axis: 2 });
         let highest = self.add(reduce(layer::MAX), &[&x]);

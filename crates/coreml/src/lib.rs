@@ -36,11 +36,11 @@ use overdub_graph::{capture, passes};
 use prost::Message;
 use proto::Model;
 
-/// The first with non-maximum suppression, which iOS 12 and macOS 10.14 read.
+/// The first format version with non-maximum suppression. iOS 12 and macOS 10.14 can read it.
 const VERSION: i32 = 3;
 
-/// How to write a function of one image. It is given `f32[1, channels, height, width]`, with pixels
-/// from 0 to 255.
+/// Settings for exporting a function of one image. The function is given
+/// `f32[1, channels, height, width]`, with pixels from 0 to 255.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Export {
@@ -51,8 +51,8 @@ pub struct Export {
 }
 
 impl Export {
-    /// For images of `[channels, height, width]`, which are grey or RGB, and these classes. Each class
-    /// needs a name of its own.
+    /// Starts an export for images of `[channels, height, width]`, which are grey or RGB, and these
+    /// classes. Each class needs a name of its own.
     pub fn new(image: [usize; 3], classes: impl IntoIterator<Item: Into<String>>) -> Self {
         let metadata = proto::Metadata { summary: String::new(), notes: BTreeMap::new() };
         Self {
@@ -63,25 +63,25 @@ impl Export {
         }
     }
 
-    /// Where the function's weights are.
+    /// Sets the device that holds the function's weights.
     pub fn device(self, device: &Device) -> Self {
         Self { device: device.clone(), ..self }
     }
 
-    /// The description that Xcode shows.
+    /// Sets the description that Xcode shows.
     pub fn summary(mut self, text: &str) -> Self {
         self.metadata.summary = text.to_owned();
         self
     }
 
-    /// Adds some text by name to the file's metadata.
+    /// Adds a named piece of text to the file's metadata.
     pub fn note(mut self, name: &str, text: &str) -> Self {
         self.metadata.notes.insert(name.to_owned(), text.to_owned());
         self
     }
 
-    /// Writes a function that gives logits of `[1, classes]`. The model's outputs are `label` and `scores`.
-    /// If that fails, the file at `path` is intact.
+    /// Writes a function that gives logits of `[1, classes]`. The model's outputs are `label` and
+    /// `scores`. If saving fails, the file at `path` is intact.
     pub fn save_classifier(
         &self,
         path: impl Destination,
@@ -112,12 +112,14 @@ impl Export {
         write(path, build())
     }
 
-    /// Writes a function that gives confidences of `[1, boxes, classes]`, and coordinates of `[1, boxes, 4]`:
-    /// each box's centre, width and height as shares of the image's sides. Vision takes the sum of a box's
-    /// confidences for its own, so that must be at most 1.
+    /// Writes a function that gives confidences of `[1, boxes, classes]`, and coordinates of
+    /// `[1, boxes, 4]`: each box's centre, width and height as fractions of the image's sides.
+    /// Vision takes the sum of a box's confidences as the box's overall confidence, so that sum
+    /// must be at most 1.
     ///
-    /// Suppression follows, class by class. Its thresholds are the defaults of the optional inputs
-    /// `iouThreshold` and `confidenceThreshold`. The model's outputs are `confidence` and `coordinates`.
+    /// Non-maximum suppression follows, class by class. Its thresholds are the defaults of the
+    /// optional inputs `iouThreshold` and `confidenceThreshold`. The model's outputs are
+    /// `confidence` and `coordinates`.
     pub fn save_detector(
         &self,
         path: impl Destination,
@@ -180,7 +182,8 @@ impl Export {
         ensure!(matches!(channels, 1 | 3), Invalid, "an image has 1 or 3 channels, not {channels}");
         ensure!(height > 0 && width > 0, Invalid, "an image of {width}×{height} has no pixels");
         ensure!(!self.classes.is_empty(), Invalid, "a model needs at least one class");
-        // Results are reported by name, so one of two namesakes would hide the other.
+        // Results are reported by name, so of two classes with the same name, one would hide the
+        // other.
         let mut names = HashSet::new();
         for class in &self.classes {
             ensure!(!class.is_empty(), Invalid, "a class has an empty name");
@@ -189,7 +192,8 @@ impl Export {
         Ok(())
     }
 
-    /// The function's layers, whose outputs have these names, and the shapes of those outputs.
+    /// Traces the function into a network whose outputs have these names, and returns the network
+    /// and the shapes of those outputs.
     fn network<U: Adapt>(
         &self,
         names: &[&str],

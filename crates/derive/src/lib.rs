@@ -32,10 +32,12 @@ pub fn math(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     tokens.next().map(|root| math::expand(&root, tokens.collect())).unwrap_or_default().into()
 }
 
-/// Makes a function, or each in an `impl`, part of a GPU kernel. Such functions call each other as usual.
+/// Makes a function, or each function in an `impl`, part of a GPU kernel. Such functions call each
+/// other as usual.
 ///
-/// It runs on the host at each launch, with a `Value` for each number that only a thread will know. Every
-/// operator gives a `Value`, and anything else, such as `x.shape()` or a `match`, is plain Rust on the host.
+/// The function runs on the host at each launch, with a `Value` for each number that only a thread
+/// will know. Every operator gives a `Value`, and anything else, such as `x.shape()` or a `match`,
+/// is plain Rust on the host.
 ///
 /// | Rust | In a kernel |
 /// |---|---|
@@ -48,8 +50,8 @@ pub fn math(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
 /// | `return` | At the end of an outermost `if` that has no `else` |
 /// | `unsafe { … }` | Indices and divisors in it aren't checked, and must be sound |
 ///
-/// Macros, labels, `?` and assignments to fields are compile errors. `#[kernel(crate = "path")]` replaces
-/// `::overdub::gpu` in the generated code.
+/// Macros other than `matches!`, labels, `?` and assignments to fields are compile errors.
+/// `#[kernel(crate = "path")]` replaces `::overdub::gpu` in the generated code.
 #[cfg(feature = "kernel")]
 #[proc_macro_attribute]
 pub fn kernel(
@@ -92,7 +94,8 @@ fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
     })
 }
 
-/// The match arm that rebuilds one struct or variant. It adds the bounds that its fields need.
+/// Returns the match arm that rebuilds one struct or variant, and adds to `generics` the bounds
+/// that its fields need.
 fn arm(
     constructor: &TokenStream,
     fields: &Fields,
@@ -107,7 +110,7 @@ fn arm(
         let (skip, ty) = (is_skipped(&field.attrs)?, &field.ty);
         let bound = if skip { quote!(::core::clone::Clone) } else { quote!(#root::Adapt) };
         let mentions = |name: &Ident| mentions(ty.to_token_stream(), name);
-        // A bound on a field that holds the type itself would have to be proved from itself.
+        // A recursive field gets no bound, because proving that bound would be circular.
         let recursive = mentions(type_name) || mentions(&format_ident!("Self"));
         if !recursive && generics.type_params().any(|parameter| mentions(&parameter.ident)) {
             generics.make_where_clause().predicates.push(parse_quote!(#ty: #bound));

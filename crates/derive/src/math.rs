@@ -1,9 +1,10 @@
-//! `math!`, which wraps each operand of a formula so that Rust's own operators can take it from there.
+//! `math!`, which wraps each operand of a formula in a term, so that Rust's own operators can
+//! evaluate it.
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 use quote::quote;
 
-/// `root` is the path of the crate that has `math::Term`.
+/// Expands a formula. `root` is the path of the crate that has `math::Term`.
 pub(crate) fn expand(root: &TokenTree, formula: TokenStream) -> TokenStream {
     let terms = terms(root, formula);
     quote!((|| -> #root::Result<#root::Tensor> {
@@ -16,7 +17,7 @@ fn terms(root: &TokenTree, formula: TokenStream) -> TokenStream {
     let (mut expanded, mut operand) = (TokenStream::new(), Vec::new());
     for token in formula {
         let operator = if let TokenTree::Punct(punct) = &token { punct.as_char() } else { ' ' };
-        // In front of an operand, a star is Rust's own.
+        // A `*` in front of an operand is a dereference, so it stays part of the operand.
         if operator == '-' || ("+*/".contains(operator) && !operand.is_empty()) {
             expanded.extend(term(root, &std::mem::take(&mut operand)).into_iter().chain([token]));
         } else {

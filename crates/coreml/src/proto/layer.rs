@@ -19,7 +19,8 @@ pub(crate) struct Layer {
     pub(crate) kind: Option<Kind>,
 }
 
-/// `Concat` joins channels. `Permute` counts a sequence axis of 1 before the blob's three.
+/// The kinds of layer. `Concat` joins along the channels. `Permute` counts a sequence axis of size
+/// 1 before the blob's three axes.
 #[derive(Clone, PartialEq, Oneof)]
 pub(crate) enum Kind {
     #[prost(message, tag = "100")]
@@ -66,7 +67,8 @@ pub(crate) struct Sizes {
     pub(crate) values: Vec<u64>,
 }
 
-/// Its shape is `[1]`, `[channels]`, `[1, height, width]` or the blob's.
+/// The operand of a scale or bias layer. Its shape is `[1]`, `[channels]`, `[1, height, width]` or
+/// the blob's whole shape.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Constant {
     #[prost(uint64, repeated, tag = "1")]
@@ -101,7 +103,7 @@ pub(crate) struct Convolution {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Pooling {
-    /// An enumeration whose first two values are the maximum and the average.
+    /// Core ML defines this as an enumeration, in which 0 is max pooling and 1 is average pooling.
     #[prost(bool, tag = "1")]
     pub(crate) is_average: bool,
     #[prost(uint64, repeated, tag = "10")]
@@ -136,7 +138,7 @@ pub(crate) struct Border {
     pub(crate) after: u64,
 }
 
-/// Its weights are `[outputs, inputs]`.
+/// A fully connected layer, whose weights are `[outputs, inputs]`.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct InnerProduct {
     #[prost(uint64, tag = "1")]
@@ -157,7 +159,7 @@ pub(crate) struct Activation {
     pub(crate) curve: Option<Curve>,
 }
 
-/// `HardSigmoid` holds its line between 0 and 1.
+/// An activation function. `HardSigmoid` clamps its linear function between 0 and 1.
 #[derive(Clone, PartialEq, Oneof)]
 pub(crate) enum Curve {
     #[prost(message, tag = "5")]
@@ -187,7 +189,7 @@ pub(crate) struct Unary {
     /// [`INVERSE`], [`EXP`] or [`THRESHOLD`].
     #[prost(int32, tag = "1")]
     pub(crate) function: i32,
-    /// What a threshold raises smaller values to.
+    /// The lower bound of `THRESHOLD`, to which smaller values are raised.
     #[prost(float, tag = "2")]
     pub(crate) least: f32,
     /// What is added before an inverse. A 0 stands for 10⁻⁶.
@@ -207,7 +209,7 @@ pub(crate) struct Reduce {
     /// [`SUM`] or [`MAX`].
     #[prost(int32, tag = "1")]
     pub(crate) mode: i32,
-    /// It is 2 for the channels.
+    /// The axis to reduce, where 2 stands for the channels.
     #[prost(int32, tag = "3")]
     pub(crate) axis: i32,
 }

@@ -1,5 +1,5 @@
-//! The fields of Core ML's protocol buffer messages that are written. Of optional fields that stand for a
-//! choice, one is set.
+//! Core ML's protocol buffer messages, with only the fields that the exporter writes. Where several
+//! optional fields stand for a `oneof`, exactly one is set.
 
 pub(crate) mod layer;
 
@@ -24,8 +24,8 @@ pub(crate) struct Model {
     pub(crate) suppression: Option<Suppression>,
 }
 
-/// One more field at the end of a file. A model has none for text, so this has the last number that a
-/// protocol buffer allows, and readers pass over it.
+/// An extra field at the end of a file, which holds its checksum. A model has no field for such
+/// text, so this takes the highest field number that protocol buffers allow, and readers skip it.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Trailer {
     #[prost(string, tag = "536870911")]
@@ -98,7 +98,7 @@ pub(crate) struct Image {
 pub(crate) const GREY: i32 = 10;
 pub(crate) const RGB: i32 = 20;
 
-/// It has a shape or ranges.
+/// A multidimensional array type, which has either a fixed shape or a range of sizes for each axis.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Array {
     #[prost(int64, repeated, tag = "1")]
@@ -121,12 +121,12 @@ pub(crate) struct Ranges {
 pub(crate) struct Range {
     #[prost(uint64, tag = "1")]
     pub(crate) least: u64,
-    /// It is -1 for no limit.
+    /// The largest size, or -1 for no limit.
     #[prost(int64, tag = "2")]
     pub(crate) most: i64,
 }
 
-/// Its values are doubles.
+/// A dictionary type, whose values are doubles.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Dictionary {
     #[prost(message, optional, tag = "2")]
@@ -145,7 +145,7 @@ pub(crate) struct Strings {
     pub(crate) values: Vec<String>,
 }
 
-/// Only a classifier has the last two fields.
+/// A neural network. Only a classifier sets `labels` and `probabilities`.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Network {
     #[prost(message, repeated, tag = "1")]
@@ -172,7 +172,7 @@ pub(crate) struct Scaler {
     pub(crate) scale: f32,
 }
 
-/// Its last six fields name its inputs and outputs.
+/// A non-maximum suppression stage. Its last six fields name its inputs and outputs.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Suppression {
     #[prost(message, optional, tag = "1")]

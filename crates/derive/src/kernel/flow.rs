@@ -30,7 +30,8 @@ pub(super) fn unfold_returns(block: &mut Block) {
 }
 
 impl Rewriter {
-    /// A block whose value is computed with.
+    /// Rewrites one arm of a branch. A constant at its end is the arm's value, so it becomes an
+    /// operand.
     fn arm(&mut self, mut block: Block) -> Block {
         let is_constant =
             matches!(block.stmts.last(), Some(Stmt::Expr(last, None)) if is_constant(last));
@@ -70,7 +71,8 @@ impl Rewriter {
         }))
     }
 
-    /// A loop over a range runs on the device, unless it has `#[unroll]`. Any other is unrolled.
+    /// Rewrites a `for` loop. A loop over a range runs on the device, unless it has `#[unroll]`.
+    /// Any other loop is unrolled.
     pub(super) fn each(&mut self, for_loop: &ExprForLoop) -> Expr {
         let (span, mut pattern, body) =
             (for_loop.expr.span(), (*for_loop.pat).clone(), &for_loop.body);

@@ -36,16 +36,16 @@ pub(crate) fn expand(root: &Path, mut item: Item) -> syn::Result<TokenStream> {
 }
 
 struct Rewriter {
-    /// The module of the functions that are called.
+    /// The path of the module whose functions the generated code calls.
     syntax: Path,
-    /// Those in scope, each with whether it is `mut`, and so a variable on the device.
+    /// The names in scope, each with whether it is `mut`, which makes it a variable on the device.
     names: Vec<(Ident, bool)>,
     /// Whether the innermost loop runs on the device.
     can_jump: bool,
     errors: Vec<Error>,
 }
 
-/// A name that the function's own code can't see.
+/// Returns a hygienic identifier, which the kernel's own code can't refer to.
 fn hidden(name: &str) -> Ident {
     Ident::new(name, Span::mixed_site())
 }
@@ -56,7 +56,8 @@ impl Rewriter {
         parse_quote!(::core::unreachable!())
     }
 
-    /// A call that has the line of what it stands for.
+    /// Builds a call to a function of the `syntax` module, with the span of the code that it
+    /// replaces.
     fn call(&self, span: Span, function: &str, arguments: TokenStream) -> Expr {
         let (syntax, function) = (self.syntax(span), Ident::new(function, span));
         parse_quote_spanned!(span=> #syntax::#function(#arguments))
@@ -94,7 +95,8 @@ impl Rewriter {
         });
     }
 
-    /// Brings a pattern's names into scope, and returns what makes variables of those that are `mut`.
+    /// Brings a pattern's names into scope, and returns the statements that declare its `mut` names
+    /// as device variables.
     fn bind(&mut self, pattern: &mut Pat) -> Vec<Stmt> {
         struct Names(Vec<(Ident, bool)>);
 
@@ -115,7 +117,7 @@ impl Rewriter {
         declarations
     }
 
-    /// Rewrites a body that has the names of some patterns.
+    /// Rewrites `body` with the names that these patterns bind in scope.
     fn scoped<'a>(&mut self, patterns: impl IntoIterator<Item = &'a mut Pat>, body: &mut Expr) {
         let outer = self.names.len();
         let declarations =
@@ -194,7 +196,8 @@ impl VisitMut for Rewriter {
     fn visit_block_mut(&mut self, block: &mut Block) {
         let outer = self.names.len();
         for statement in std::mem::take(&mut block.stmts) {
-            // What needed no semicolon as a block may need one now.
+            // A block-like statement needs no semicolon, but the expression it was rewritten to
+            // may.
             if let Some(Stmt::Expr(_, end @ None)) = block.stmts.last_mut() {
                 *end = Some(Default::default());
             }

@@ -6,7 +6,7 @@ use syn::{BinOp, Expr, Ident, Lit, Type, UnOp, parse_quote_spanned};
 
 use super::{Rewriter, hidden};
 
-/// The `Kind` of a type of number. Indices are `i32`s.
+/// Returns the `Kind` variant for a numeric type, if it has one. `usize` and `isize` become `I32`.
 pub(super) fn kind(ty: &Type) -> Option<Ident> {
     let name = match &*ty.to_token_stream().to_string() {
         "usize" | "isize" => "I32".to_owned(),
@@ -16,7 +16,7 @@ pub(super) fn kind(ty: &Type) -> Option<Ident> {
     Some(Ident::new(&name, ty.span()))
 }
 
-/// Whether it is a literal, or is named like a `const`.
+/// Returns whether the expression is a literal, possibly negated, or is named like a `const`.
 pub(super) fn is_constant(expression: &Expr) -> bool {
     match expression {
         Expr::Lit(_) => true,
@@ -33,7 +33,8 @@ pub(super) fn is_constant(expression: &Expr) -> bool {
 }
 
 impl Rewriter {
-    /// Something that is computed with. A constant becomes part of the kernel's code.
+    /// Rewrites an expression that is used as an operand. A constant becomes part of the kernel's
+    /// code.
     pub(super) fn operand(&mut self, expression: &Expr) -> Expr {
         let span = expression.span();
         match expression {
@@ -71,7 +72,7 @@ impl Rewriter {
         }
     }
 
-    /// What is indexed, borrowed or has a method called on it.
+    /// Rewrites an expression that is indexed, is borrowed or has a method called on it.
     pub(super) fn place(&mut self, expression: &Expr) -> Expr {
         match self.variable(expression) {
             Some(name) => parse_quote_spanned!(name.span()=> #name.place()),
@@ -94,7 +95,8 @@ impl Rewriter {
         self.call(span, "position", quote!([#(#syntax::value(#axes)),*]))
     }
 
-    /// `new` makes the value from an expression for the old one, and from the right side.
+    /// Rewrites an assignment. `new` builds the value to store from an expression for the old value
+    /// and from the name that holds the right-hand side.
     pub(super) fn assignment(
         &mut self,
         left: &Expr,
