@@ -53,7 +53,7 @@ impl Statistics {
     }
 }
 
-/// An error that says what an op did, in which pass, and from what.
+/// Builds an error that says what an op did wrong and in which pass, with statistics of its inputs.
 fn fault(call: Call<'_>, what: String) -> Result<Error> {
     let pass =
         if call.marker::<Backward>().is_some() { " in the backward pass of this line" } else { "" };
@@ -72,13 +72,14 @@ fn fault(call: Call<'_>, what: String) -> Result<Error> {
 pub struct CheckFinite;
 
 impl CheckFinite {
-    /// It has no settings.
+    /// Creates the context, which has no settings.
     pub fn new() -> Self {
         Self
     }
 }
 
-/// One pass on the device clears nearly every tensor.
+/// Returns whether the sum of `x` is finite. This one pass on the device shows nearly every tensor
+/// to be finite, without reading its elements.
 fn has_finite_sum(x: &Tensor) -> Result<bool> {
     let sum = without_contexts(|| bare(x)?.promoted()?.sum_all())?;
     Ok(values(&sum)?[0].is_finite())
@@ -106,9 +107,10 @@ impl Context for CheckFinite {
     }
 }
 
-/// A context that runs each op a second time, on another device or in another type, and fails at the first
-/// where the two differ. The second run builds on its own results, so an error that grows is found too, but it
-/// takes the first's masks, indices and random numbers.
+/// A context that runs each op a second time, on another device or in another type, and fails at
+/// the first op whose two results differ. The second run builds on its own results, so it also
+/// finds an error that accumulates, but it reuses the first run's masks, indices and random
+/// numbers.
 ///
 /// ```
 /// use overdub::contexts::debug::CrossCheck;
@@ -132,17 +134,18 @@ impl CrossCheck {
         Self { device, dtype, tolerance: 1e-3, twins: Key::new() }
     }
 
-    /// The second run is on this device.
+    /// Creates a check whose second run is on this device.
     pub fn with_device(device: &Device) -> Self {
         Self::new(Some(device.clone()), None)
     }
 
-    /// The second run has floats of this type.
+    /// Creates a check whose second run uses floats of this type.
     pub fn with_dtype(dtype: DType) -> Self {
         Self::new(None, Some(dtype))
     }
 
-    /// How far an element may be off, as a share of the largest in its tensor. The default is 0.001.
+    /// Sets the allowed error of an element, relative to the largest magnitude in its tensor. The
+    /// default is 0.001.
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { tolerance, ..self }
     }
@@ -162,7 +165,7 @@ impl CrossCheck {
     }
 }
 
-/// The largest difference, as a share of the largest that is expected.
+/// Returns the largest difference, relative to the largest finite magnitude in `expected`.
 fn difference(found: &[f64], expected: &[f64]) -> f64 {
     let largest = expected
         .iter()
@@ -194,7 +197,8 @@ impl Context for CrossCheck {
             if !y.dtype().is_float() {
                 return Ok(y.clone());
             }
-            // A view was compared when it was made, and its own largest may be no more than noise.
+            // A view's elements were compared when they were computed, and the largest of them may
+            // be mere noise.
             let share =
                 if call.op().is::<View>() { 0.0 } else { difference(&values(y)?, &values(twin)?) };
             if share > self.tolerance {

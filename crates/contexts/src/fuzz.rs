@@ -29,9 +29,10 @@ use crate::host::{flattened, unflattened, values};
 use crate::lock;
 use crate::symbolic::only_moves;
 
-/// The steps towards one op's edge from one start.
+/// The most descent steps from one starting point towards the edge of one op's domain.
 const STEPS: usize = 12;
-/// Multiples of the step that would reach the edge if the distance were linear. Two suits a square.
+/// The step lengths to try, as multiples of the step that would reach the edge if the distance were
+/// linear. A factor of 2 is right for a quadratic distance.
 const STRETCHES: [f64; 4] = [2.0, 1.0, 8.0, 1e6];
 
 /// A search, which gives the same outcome for the same seed.
@@ -46,13 +47,15 @@ pub struct Fuzz {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding<T> {
-    /// It has been made as simple as it can be: zeros, and then short numbers.
+    /// The input, shrunk to be as simple as possible: zeros where they work, and otherwise short
+    /// numbers.
     pub input: T,
     /// The op that went wrong, with its line.
     pub cause: String,
 }
 
-/// A context that notes each risky op's distance from its edge, which is 0 or less if it is there.
+/// A context that records each risky op's margin: the distance of its input from the edge of its
+/// domain, which is 0 or less at or beyond the edge.
 #[derive(Default)]
 struct Margins(Mutex<Vec<Tensor>>);
 
@@ -103,7 +106,7 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
         unflattened(self.model, point, None)
     }
 
-    /// Every run has the same random numbers.
+    /// Calls the function, with the same random numbers every time.
     fn call(&self, input: &T) -> Result<U> {
         Generator::new(self.seed).scope(|| (self.function)(input))
     }
@@ -114,7 +117,8 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
         Ok((value, gradient))
     }
 
-    /// It is false once the trials are spent.
+    /// Uses one trial to test whether the value or the gradient at `point` isn't finite. Returns
+    /// false once no trials are left.
     fn breaks(&self, point: &[f64]) -> Result<bool> {
         let Some(left) = self.trials_left.get().checked_sub(1) else { return Ok(false) };
         self.trials_left.set(left);
@@ -127,7 +131,8 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
         Ok(std::mem::take(&mut lock(&margins.0)))
     }
 
-    /// The function may take another way, and not reach that op.
+    /// Returns the margin of the risky op with index `op`, or infinity if the function takes
+    /// another branch and doesn't reach it.
     fn margin(&self, input: &T, op: usize) -> Result<Tensor> {
         self.margins(input)?
             .get(op)
@@ -135,7 +140,7 @@ impl<T: Adapt, U: Adapt, F: Fn(&T) -> Result<U>> Search<'_, T, F> {
             .map_or_else(|| Tensor::full([], f64::INFINITY, DType::F64), Ok)
     }
 
-    /// The nearest point in the bounds that the types hold.
+    /// Clamps a point to the bounds, and rounds it to the input's element types.
     fn inside(&self, point: impl Iterator<Item = f64>) -> Result<Vec<f64>> {
         let clamp = |(x, (&low, &high)): (f64, (&f64, &f64))| x.max(low).min(high);
         flattened(
@@ -234,23 +239,24 @@ impl Default for Fuzz {
 }
 
 impl Fuzz {
-    /// With seed 0 and 1,000 trials.
+    /// Creates a search with seed 0 and 1,000 trials.
     pub fn new() -> Self {
         Self { seed: 0, trials: 1000 }
     }
 
-    /// Another seed tries other inputs.
+    /// Sets the seed, which decides the inputs that are tried.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// The most inputs to try, and as many again to shrink what is found.
+    /// Sets the most inputs to try. As many trials again are used to shrink a finding.
     pub fn trials(self, trials: usize) -> Self {
         Self { trials, ..self }
     }
 
-    /// An input between two finite bounds at which `function`, or the gradient of its sum, isn't finite. Tensors
-    /// that aren't floats stay as they are in `low`. Finding none proves nothing.
+    /// Searches between two finite bounds for an input at which `function`, or the gradient of its
+    /// sum, isn't finite. Tensors that aren't floats are taken from `low`. Finding none proves
+    /// nothing.
     pub fn run<T: Adapt, U: Adapt>(
         self,
         low: &T,

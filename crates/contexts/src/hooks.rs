@@ -1,4 +1,4 @@
-//! Closures before and after ops and regions, and one op in another's place.
+//! Hooks that run before and after ops and regions, or that replace an op.
 //!
 //! ```
 //! use overdub::context::region;
@@ -38,7 +38,7 @@ pub struct Hooks {
     replacements: Vec<Replacement>,
     entering: Vec<Before>,
     leaving: Vec<Leaving>,
-    /// While the ops are inside the region, the results of the latest.
+    /// The results of the latest op, while execution is inside the region.
     latest: Mutex<Option<Outputs>>,
 }
 
@@ -54,24 +54,24 @@ struct Replacement {
 }
 
 impl Hooks {
-    /// For every op.
+    /// Creates hooks that apply to every op.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// For the ops whose [path](overdub_core::context::path) is this or inside it, such as `layer2`, or an
-    /// ONNX model's `/layer2`. It is an error if no op's is.
+    /// Creates hooks for the ops whose [path](overdub_core::context::path) is `path` or lies inside
+    /// it, such as `layer2`, or an ONNX model's `/layer2`. It is an error if no op matches.
     pub fn in_region(path: &str) -> Self {
         Self { region: Some(path.into()), ..Self::default() }
     }
 
-    /// Calls `hook` before each op. An error from it is the op's.
+    /// Calls `hook` before each op. If the hook fails, the op fails with that error.
     pub fn before(mut self, hook: impl Fn(Call<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         self.before.push(Box::new(hook));
         self
     }
 
-    /// Calls `hook` after each op, and takes what it returns for the results.
+    /// Calls `hook` after each op, and uses what it returns as the op's results.
     pub fn after(
         mut self,
         hook: impl Fn(Call<'_>, Outputs) -> Result<Outputs> + Send + Sync + 'static,
@@ -80,7 +80,7 @@ impl Hooks {
         self
     }
 
-    /// Calls `hook` with the first op of each unbroken run of them in the region.
+    /// Calls `hook` with the first op, each time that execution enters the region.
     pub fn before_region(
         mut self,
         hook: impl Fn(Call<'_>) -> Result<()> + Send + Sync + 'static,
@@ -89,7 +89,7 @@ impl Hooks {
         self
     }
 
-    /// Calls `hook` with the results of the last op of each such run.
+    /// Calls `hook` with the last op's results, each time that execution leaves the region.
     pub fn after_region(
         mut self,
         hook: impl Fn(&[Tensor]) -> Result<()> + Send + Sync + 'static,
@@ -98,8 +98,9 @@ impl Hooks {
         self
     }
 
-    /// Calls `with` on the inputs of each op that equals `op`, in its place. It is found inside composites
-    /// too, but another activation stays whole, so replacing ReLU leaves softplus as it is. For gradients to follow, run the hooks inside `grad`.
+    /// Replaces each op that equals `op` by a call of `with` on its inputs. Ops inside composites
+    /// are replaced too, but other activations aren't decomposed, so replacing ReLU leaves softplus
+    /// as it is. To differentiate the replacement, run the hooks inside `grad`.
     pub fn replace<T: Op + PartialEq>(
         mut self,
         op: T,

@@ -4,7 +4,7 @@ use overdub_core::context::without_contexts;
 use overdub_core::op::Spec;
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure};
 
-/// The same elements, with no context's data.
+/// Returns a view of `x` with no context's data attached.
 pub(crate) fn bare(x: &Tensor) -> Result<Tensor> {
     x.storage().clone().into_view(x.shape(), x.strides(), x.offset())
 }
@@ -33,7 +33,7 @@ pub(crate) fn precision(dtype: DType) -> u32 {
     }
 }
 
-/// The elements of all of the floats in a value, in the order that adaptors meet them.
+/// Returns the elements of all the float tensors in a value, in the order that `Adapt` visits them.
 pub(crate) fn flattened(value: &impl Adapt) -> Result<Vec<f64>> {
     let mut all = Vec::new();
     value.adapt(|leaf| {
@@ -45,7 +45,8 @@ pub(crate) fn flattened(value: &impl Adapt) -> Result<Vec<f64>> {
     Ok(all)
 }
 
-/// `model` with these as the elements of its floats, which get `dtype` if there is one.
+/// Rebuilds `model` with `all` as the elements of its float tensors, cast to `dtype` if one is
+/// given.
 pub(crate) fn unflattened<T: Adapt>(model: &T, mut all: &[f64], dtype: Option<DType>) -> Result<T> {
     model.adapt(|leaf| {
         let x = leaf.tensor();
@@ -58,7 +59,7 @@ pub(crate) fn unflattened<T: Adapt>(model: &T, mut all: &[f64], dtype: Option<DT
     })
 }
 
-/// The mean, and the variance with one degree of freedom less.
+/// Returns the mean and the unbiased variance.
 pub(crate) fn moments(values: impl Iterator<Item = f64> + Clone) -> (f64, f64) {
     let count = values.clone().count() as f64;
     let mean = values.clone().sum::<f64>() / count;

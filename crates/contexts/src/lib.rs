@@ -1,8 +1,8 @@
 //! Ready-made contexts, which run unchanged tensor code to profile, debug, bound, certify or infer. Use them
 //! through `overdub::contexts`.
 //!
-//! Each is written on the public API, and nests with the others and with `grad`. One around `grad` sees the
-//! backward pass too.
+//! Each context is written on the public API, and nests with the others and with `grad`. A context
+//! around `grad` sees the backward pass too.
 #![forbid(unsafe_code)]
 
 pub mod constraints;

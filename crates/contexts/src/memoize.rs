@@ -24,33 +24,33 @@ use overdub_core::{Result, Tensor};
 
 use crate::lock;
 
-/// What an entry counts for beyond its tensors, so that small ones are bounded too.
+/// The bytes charged for each entry on top of its tensors, so that small entries are limited too.
 const ENTRY_BYTES: usize = 512;
 
-/// A context that keeps results, and drops those that were used longest ago.
+/// A context that caches ops' results, and evicts the least recently used.
 ///
 /// Effects, random ops and ops with no [signature](overdub_core::op::Op::signature) always run, and so does an
 /// op whose inputs or results carry another context's data. A result is reused whatever scope it was made in.
 pub struct Memoize {
     capacity: usize,
-    /// It is there if inputs are matched by value.
+    /// The hasher for elements, which is only set if inputs are matched by value.
     hasher: Option<RandomState>,
     cache: Mutex<Cache>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
-    /// Its entry has the results.
+    /// An op and its inputs. The entry holds the op's results.
     Call(Signature, Vec<Identity>),
-    /// Its entry has the first tensor that had these elements.
+    /// A tensor's identity. The entry holds the first tensor seen with the same elements.
     Alias(Identity),
-    /// The same, by a hash of them.
+    /// A hash of a tensor's shape and elements. The entry holds the first tensor seen with them.
     Elements(u64),
 }
 
 #[derive(Default)]
 struct Cache {
-    /// Each with when it was last used, and all the storage that it keeps alive.
+    /// Each entry's tensors, the time of its last use, and all the storage that it keeps alive.
     entries: HashMap<Key, (Outputs, u64, Vec<Identity>)>,
     ages: BTreeMap<u64, Key>,
     /// Each storage's bytes, and how many times entries name it.
@@ -116,29 +116,29 @@ fn identity(x: &Tensor) -> Option<Identity> {
 }
 
 impl Memoize {
-    /// It keeps up to `capacity` bytes alive, counting inputs too. Inputs match if they are the same view of
-    /// the same memory.
+    /// Creates a cache that keeps up to `capacity` bytes alive, inputs included. Inputs match if
+    /// they are the same view of the same memory.
     pub fn new(capacity: usize) -> Self {
         Self { capacity, hasher: None, cache: Mutex::default() }
     }
 
-    /// Inputs also match if they have the same elements. Each new one is then read once.
+    /// Also matches inputs that have the same elements. Each new input is then read once.
     #[must_use]
     pub fn by_value(self) -> Self {
         Self { hasher: Some(RandomState::new()), ..self }
     }
 
-    /// The ops whose results were reused.
+    /// Returns the number of ops whose results were reused.
     pub fn hits(&self) -> u64 {
         lock(&self.cache).hits
     }
 
-    /// The ops that could have been, but had to run.
+    /// Returns the number of cacheable ops that weren't in the cache, and had to run.
     pub fn misses(&self) -> u64 {
         lock(&self.cache).misses
     }
 
-    /// The bytes that it keeps alive now.
+    /// Returns the number of bytes that the cache keeps alive.
     pub fn bytes(&self) -> usize {
         lock(&self.cache).bytes
     }
@@ -147,7 +147,8 @@ impl Memoize {
         lock(&self.cache).get(key)?.one().ok()
     }
 
-    /// The identity of the first tensor that was like this one.
+    /// Returns the identity of `x` or, when matching by value, of the first tensor seen that equals
+    /// it.
     fn original(&self, x: &Tensor) -> Option<Identity> {
         let alias = identity(x)?;
         let Some(hasher) = &self.hasher else { return Some(alias) };
@@ -170,7 +171,8 @@ impl Memoize {
     fn key(&self, call: Call<'_>) -> Option<Key> {
         let op = call.op();
         let is_skipped = op.is_effect() || op.is::<Uniform>() || op.is::<Dropout>();
-        // A view costs nothing, but one that copies must give the same tensor again.
+        // Views are free, so they aren't cached. A reshape may copy, so it must return the same
+        // tensor again.
         let is_free = op.downcast_ref().is_some_and(|view| !matches!(view, View::Reshape { .. }));
         let signature = op.signature().filter(|_| !is_skipped && !is_free)?;
         Some(Key::Call(

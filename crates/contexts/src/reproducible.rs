@@ -20,7 +20,7 @@ use overdub_core::{DType, Device, Keep, Result, Tensor, ensure};
 use crate::host::{self, precision};
 use crate::symbolic::only_moves;
 
-/// A term counts down to this many bits below the last bit of the largest beside it.
+/// A sum keeps each term down to this many bits below the last bit of its largest term.
 const EXTRA_BITS: u32 = 16;
 /// Beyond 2 to this power, or below its inverse, the products of slices could leave `f64`'s range.
 const MAX_EXPONENT: i32 = 400;
@@ -35,13 +35,14 @@ const MAX_EXPONENT: i32 = 400;
 pub struct Reproducible;
 
 impl Reproducible {
-    /// It has no settings.
+    /// Creates the context, which has no settings.
     pub fn new() -> Self {
         Self
     }
 }
 
-/// An element-wise function of one or two numbers, if kernels only come near its value.
+/// Returns a portable implementation of an element-wise op of one or two operands, if its kernels
+/// are only approximate.
 fn portable(op: &dyn Op) -> Option<Box<dyn Fn(f64, f64) -> f64>> {
     match op.primitive()? {
         Primitive::Math(&function) if function.properties().accuracy == Accuracy::Approximate => {
@@ -52,8 +53,8 @@ fn portable(op: &dyn Op) -> Option<Box<dyn Fn(f64, f64) -> f64>> {
     }
 }
 
-/// For an op that is linear in each operand: the most terms in one result, and the axes along which each
-/// operand's terms meet.
+/// For an op that is linear in each operand, returns the most terms in one result, and the axes of
+/// each operand that are summed over.
 fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
     let (shape, last) = (inputs.first()?.shape(), inputs[0].rank().saturating_sub(1));
     let but = |kept: usize| Vec::from_iter((0..=last).filter(|&axis| axis != kept));
@@ -74,8 +75,8 @@ fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
     }
 }
 
-/// Finite `f64`s as a sum of slices. Along `axes`, a slice's elements are multiples of one power of two, and at
-/// most `2^bits` of it.
+/// Splits finite `f64`s into `count` slices that sum to them. Along `axes`, a slice's elements are
+/// multiples of one power of two, and at most `2^bits` times that power.
 fn slices(x: &Tensor, axes: &[usize], bits: u32, count: u32) -> Result<Vec<Tensor>> {
     let largest = x.abs()?.max(Keep(axes.to_vec()))?;
     let exponents =
@@ -101,14 +102,14 @@ fn slices(x: &Tensor, axes: &[usize], bits: u32, count: u32) -> Result<Vec<Tenso
     (1..=count).map(slice).collect()
 }
 
-/// Another op, computed reproducibly. It has that op's derivative.
+/// Wraps an op to compute it reproducibly. The derivative is that of the wrapped op.
 #[derive(Clone, Debug)]
 struct Exact(Box<dyn Op>);
 
 impl Exact {
     fn sum(&self, inputs: &[&Tensor], terms: usize, axes: &[Vec<usize>]) -> Result<Tensor> {
         let (operands, indices) = inputs.split_at(axes.len());
-        // A transform wouldn't be exact.
+        // Force GEMM, since a transform-based convolution wouldn't be exact.
         let run = |operands: &[&Tensor]| {
             force(Algorithm::Gemm, || apply(&*self.0, &[operands, indices].concat())?.one())
         };

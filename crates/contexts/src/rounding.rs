@@ -17,13 +17,14 @@ use overdub_core::{Adapt, DType, Result, Tensor, ensure, within};
 use crate::host::{self, moments, precision};
 use crate::symbolic::only_moves;
 
-/// An op is computed with at least this many bits more than it is rounded to.
+/// The minimum number of extra bits that an op is computed with before it is rounded.
 const GUARD_BITS: u32 = 4;
 
 /// A context that rounds each op's inputs and results up or down, with odds that leave no bias.
 ///
-/// An op is rounded as a whole, as a kernel that sums in `f32` rounds it, and the exponent keeps its range. With
-/// one seed, a value always rounds the same way. Gradients pass through a rounding unchanged.
+/// An op is rounded as a whole, as in a kernel that accumulates in `f32`, and the exponent keeps
+/// its range. For a given seed, a value always rounds the same way. Gradients pass through rounding
+/// unchanged.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Rounding {
@@ -32,18 +33,20 @@ pub struct Rounding {
 }
 
 impl Rounding {
-    /// To a significand of 1 to 49 bits. That of `bf16` has 8, that of `f16` 11, and that of `f32` 24.
+    /// Creates a context that rounds to a significand of 1 to 49 bits. `bf16` has 8, `f16` has 11,
+    /// and `f32` has 24.
     pub fn new(bits: u32) -> Self {
         Self { bits, seed: 0 }
     }
 
-    /// Another seed makes other choices.
+    /// Sets the seed, which decides the way that each value rounds.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// The significant decimal digits of each float in `body`'s result, as `f32`s: `-log₁₀(deviation / |mean|)`
-    /// over some runs, from 0 up to what the bits hold.
+    /// Estimates the significant decimal digits of each float in `body`'s result, as `f32`s. That
+    /// is `-log₁₀(deviation / |mean|)` over `runs` runs, clamped between 0 and what the bits can
+    /// hold.
     pub fn digits<U: Adapt>(self, runs: usize, mut body: impl FnMut() -> Result<U>) -> Result<U> {
         ensure!(runs >= 2, Invalid, "digits are counted over at least two runs");
         let seeded = |run: usize| self.seed(mixed(self.seed).wrapping_add(run as u64));
@@ -74,7 +77,7 @@ impl Rounding {
         wider.filter(|_| dtype.is_float()).unwrap_or(dtype)
     }
 
-    /// `x` with no more bits than `dtype` holds, as a `to`.
+    /// Rounds `x` at random to at most the precision of `dtype`, and casts the result to `to`.
     fn rounded(self, x: &Tensor, dtype: DType, to: DType) -> Result<Tensor> {
         if !dtype.is_float() {
             return Ok(x.clone());
@@ -102,7 +105,8 @@ impl Op for Round {
         Ok(Spec::like(exactly::<1>(inputs)?[0]).into())
     }
 
-    /// Noise in the bits that are dropped carries into the rest as often as those bits say.
+    /// Adds noise to the bits that are dropped, so that they carry into the kept bits with a
+    /// probability proportional to their value.
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let (dropped, seed) =
             ((1u64 << (53 - self.0.bits)) - 1, mixed(self.0.seed.wrapping_add(1)));

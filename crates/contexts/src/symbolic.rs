@@ -1,5 +1,6 @@
-//! What the contexts share that run a function on placeholders. A placeholder has no elements, so a function
-//! that would branch on one, or hand it to a thread without the context, fails instead of misleading.
+//! Helpers for contexts that run a function on placeholders. A placeholder has no elements, so a
+//! function that branches on one, or passes it to a thread without the context, fails instead of
+//! giving a misleading answer.
 
 use std::any::Any;
 
@@ -12,7 +13,8 @@ pub(crate) fn meaning<T: Any>(x: &Tensor) -> Option<&T> {
     x.storage().data()
 }
 
-/// Whether each element of its results is one of its inputs'. A gather's indices choose which.
+/// Returns whether `op` only copies elements of its inputs to its results. A gather counts, since
+/// its indices only choose which.
 pub(crate) fn only_moves(op: &dyn Op) -> bool {
     op.is::<View>()
         || op.is::<Concat>()
@@ -27,7 +29,8 @@ pub(crate) fn through_parts(call: Call<'_>, what: &str) -> Result<Outputs> {
     call.decompose()?.ok_or_else(|| refusal(call, what))
 }
 
-/// It names the op, since a composite around it takes over the error's subject.
+/// Builds the error for an op that has no rule for `what`. The message names the op, because an
+/// enclosing composite replaces the error's subject.
 pub(crate) fn refusal(call: Call<'_>, what: &str) -> Error {
     Error::new(
         ErrorKind::Unsupported,

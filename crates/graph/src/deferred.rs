@@ -13,7 +13,7 @@ use crate::graph::is_plain;
 
 type Function = Arc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
-/// `function(inputs)`, in a way that keeps a captured graph valid for other sizes and values.
+/// Calls `function(inputs)` in a way that keeps a captured graph valid for other sizes and values.
 ///
 /// If `function` reads elements of its inputs, or reads a size that varies as a plain number, it becomes one op
 /// that calls it each time that the graph runs. The sizes of its results then depend on values. It may use no
@@ -63,8 +63,9 @@ pub fn deferrable(
     Ok(apply(&op, &Vec::from_iter(&varying))?.to_vec())
 }
 
-/// What a result is taken to be at every call. An axis that has the first input's constant size, as channels do, is taken
-/// to keep it. If it doesn't, the function is captured again, and then sees that.
+/// Returns the spec that a result is assumed to have at every call. An axis that has the first
+/// input's constant size, as channels do, is assumed to keep it. If it doesn't, the function is
+/// captured again with the new size.
 fn expected(example: &Tensor, first_input: Option<&Tensor>) -> Spec {
     let same_rank = first_input.filter(|x| x.rank() == example.rank());
     let mut given = same_rank.into_iter().flat_map(|x| x.dims());
@@ -87,7 +88,7 @@ impl Slot {
     }
 }
 
-/// A composite whose parts are only known when it runs.
+/// A composite op whose decomposition is only known when it runs.
 #[derive(Clone)]
 pub(crate) struct Deferred {
     name: &'static str,

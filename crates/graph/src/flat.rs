@@ -3,7 +3,7 @@
 use overdub_core::adapt::with_sizes;
 use overdub_core::{Adapt, DType, Result, Size, Tensor};
 
-/// The tensors and the sizes of a value, each in the order that adaptors meet them.
+/// The tensors and the sizes of a value, each in the order that `Adapt` visits them.
 #[derive(Clone, Default)]
 pub(crate) struct Flat {
     pub(crate) tensors: Vec<Tensor>,
@@ -11,7 +11,8 @@ pub(crate) struct Flat {
 }
 
 impl Flat {
-    /// Those of `value`, and its skeleton: a copy with empty tensors, which keeps no memory alive.
+    /// Returns the tensors and sizes of `value`, and its skeleton: a copy with empty tensors, which
+    /// keeps no memory alive.
     pub(crate) fn split<T: Adapt>(value: &T) -> Result<(Self, T)> {
         let (Self { mut tensors, mut sizes }, empty) = (Self::default(), empty()?);
         let skeleton = with_sizes(

@@ -13,31 +13,33 @@ use crate::control;
 use crate::deferred::Deferred;
 use crate::symbols::{UsedSymbols, sizes_of};
 
-/// The ops of a function, for inputs whose sizes meet its [guards](Self::guards). Each comes after those that it reads, and is
-/// either needed for a result or an effect.
+/// The ops of a function, for inputs whose sizes meet its [guards](Self::guards). Each op comes
+/// after those whose results it reads, and either contributes to a result or has an effect.
 ///
 /// It prints as one line for each op.
 #[derive(Clone, Default)]
 pub struct Graph {
     pub(crate) values: Vec<ValueData>,
     pub(crate) nodes: Vec<NodeData>,
-    /// By field path, in the order that adaptors meet them.
+    /// Each input's field path and value index, in the order that `Adapt` visits them.
     pub(crate) inputs: Vec<(String, usize)>,
     pub(crate) outputs: Vec<(String, usize)>,
     /// Running state among the inputs that has changed: its position there, and its new value.
     pub(crate) updates: Vec<(usize, usize)>,
-    /// Running state that has been taken as a constant, and what it was.
+    /// Running state that has been frozen into constants, with the identity of the tensor that it
+    /// held.
     pub(crate) assumptions: Vec<(ReadState, Option<Identity>)>,
-    /// The constants that the function was given, here or in a subgraph. No graph is among their handles.
+    /// The handle counters of the constants that the function used, here or in a subgraph. They
+    /// don't count the references that graphs hold.
     pub(crate) borrowed: Vec<Handles>,
     /// The sizes that the function's argument and its result hold, beside their tensors.
     pub(crate) size_inputs: Vec<Size>,
     pub(crate) size_outputs: Vec<Size>,
     pub(crate) symbols: Symbols,
     pub(crate) guards: Vec<Guard>,
-    /// Whether a control-flow op owns it. It then shares its symbols with the graph around it.
+    /// Whether a control-flow op owns this graph, which then shares the enclosing graph's symbols.
     pub(crate) is_body: bool,
-    /// The symbols of a lower [age](Size::age) are from there.
+    /// Symbols whose [age](Size::age) is below this belong to an enclosing graph.
     pub(crate) first_symbol: usize,
 }
 
@@ -45,7 +47,7 @@ pub struct Graph {
 pub(crate) struct ValueData {
     pub(crate) spec: Spec,
     pub(crate) source: Source,
-    /// A node for each time that it is an input.
+    /// The nodes that read this value, listed once for each use.
     pub(crate) readers: SmallVec<[usize; 2]>,
     pub(crate) is_result: bool,
 }
@@ -67,7 +69,7 @@ pub(crate) struct NodeData {
     pub(crate) has_formulas: bool,
     /// The symbols that get their values from the sizes of its results.
     pub(crate) binds: Vec<Size>,
-    /// Whether it was recorded in an attempt that was given up.
+    /// Whether the node was recorded in an attempt that was discarded.
     pub(crate) is_abandoned: bool,
 }
 
@@ -118,12 +120,13 @@ impl Graph {
             .map(|&(input, index)| (self.inputs[input].0.as_str(), self.value(index)))
     }
 
-    /// What the function found out about its sizes, beyond what the shapes of its inputs show.
+    /// Returns the conditions on sizes that the graph relies on, beyond those in its inputs'
+    /// shapes.
     pub fn guards(&self) -> &[Guard] {
         &self.guards
     }
 
-    /// Every guard that the function made, also those that have gone into the shapes of its inputs.
+    /// Returns every guard made during capture, including those folded into the inputs' shapes.
     pub fn history(&self) -> Vec<Guard> {
         self.symbols.guards()
     }
@@ -238,24 +241,24 @@ impl<'a> Node<'a> {
         self.data().outputs.clone().map(|index| self.graph.value(index))
     }
 
-    /// The op and its inputs, if it is a `T` and has `N` of them.
+    /// Returns the op and its inputs, if the op is a `T` and has `N` inputs.
     pub fn matching<T: Op, const N: usize>(self) -> Option<(&'a T, [Value<'a>; N])> {
         let (op, inputs) =
             (self.op().downcast_ref()?, <[usize; N]>::try_from(&self.data().inputs[..]));
         Some((op, inputs.ok()?.map(|index| self.graph.value(index))))
     }
 
-    /// The line and the regions that it comes from.
+    /// Returns the source line and the regions that the op comes from.
     pub fn site(self) -> &'a Site {
         &self.data().site
     }
 
-    /// Another node of its graph.
+    /// Returns the node at `index` in the same graph.
     pub(crate) fn sibling(self, index: usize) -> Self {
         Self { index, ..self }
     }
 
-    /// Whether the host reads its inputs' elements, to know what to run or what size a result has.
+    /// Returns whether the host reads the node's inputs, to decide what to run or a result's size.
     pub(crate) fn reads_values(self) -> bool {
         let op = self.op();
         !self.data().binds.is_empty() || op.is::<Deferred>() || !control::subgraphs(op).is_empty()
@@ -293,7 +296,7 @@ impl PartialEq for Value<'_> {
 }
 
 impl<'a> Value<'a> {
-    /// A number that no other value of its graph has.
+    /// Returns the value's index, which is unique within its graph.
     pub fn index(self) -> usize {
         self.index
     }
@@ -303,7 +306,8 @@ impl<'a> Value<'a> {
         &self.data().spec
     }
 
-    /// The size along each axis, as plain numbers. A graph that a pass makes after reading these only runs for them.
+    /// Returns the size of each axis as a plain number. If a pass reads these, the graph that it
+    /// produces is only valid for those sizes.
     #[track_caller]
     pub fn shape(self) -> &'a [usize] {
         self.spec().shape()
@@ -319,7 +323,7 @@ impl<'a> Value<'a> {
         size::are_same(self.dims(), other.dims())
     }
 
-    /// The op that makes it.
+    /// Returns the node that produces this value, or `None` for an input or a constant.
     pub fn maker(self) -> Option<Node<'a>> {
         if let Source::Node(index) = self.data().source {
             Some(self.graph.node(index))
@@ -328,12 +332,12 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// [`Node::matching`] on its maker.
+    /// Calls [`Node::matching`] on the node that produces this value.
     pub fn made_by<T: Op, const N: usize>(self) -> Option<(&'a T, [Value<'a>; N])> {
         self.maker()?.matching()
     }
 
-    /// Its elements, if they are known and no context follows them.
+    /// Returns the value's tensor, if it is a constant with known elements that no context tracks.
     pub fn constant(self) -> Option<&'a Tensor> {
         let Source::Constant(tensor) = &self.data().source else { return None };
         is_plain(tensor).then_some(tensor)
@@ -354,7 +358,7 @@ impl<'a> Value<'a> {
         size::product(self.dims())
     }
 
-    /// That number in the call that was captured.
+    /// Returns the number of elements in the call that was captured.
     pub(crate) fn usual_len(self) -> usize {
         self.dims().iter().map(|size| size.hint() as usize).product()
     }
@@ -364,7 +368,7 @@ impl<'a> Value<'a> {
     }
 }
 
-/// Whether a tensor has elements, and no context follows it.
+/// Returns whether a tensor is concrete (not a placeholder), and no context tracks it.
 pub(crate) fn is_plain(tensor: &Tensor) -> bool {
     !tensor.storage().is_placeholder() && tensor.identity().is_some()
 }

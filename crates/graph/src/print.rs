@@ -15,7 +15,8 @@ fn type_of(value: Value<'_>) -> String {
     )
 }
 
-/// A constant is its number or its type, and anything else is its own name.
+/// Returns a value's label: the number for a scalar constant, the type for another constant, and
+/// otherwise `%index`.
 fn name_of(value: Value<'_>) -> String {
     match (number(value), value.constant()) {
         (Some(number), _) => format!("{:?}", number as f32),
@@ -49,7 +50,7 @@ fn title(node: Node<'_>) -> String {
 }
 
 impl Graph {
-    /// Its ends: what each is, its field path, and its value.
+    /// Returns the graph's outputs and state updates, each as its kind, field path and value.
     fn ends(&self) -> impl Iterator<Item = (&'static str, &str, Value<'_>)> {
         let outputs = self.outputs().map(|(path, value)| ("output", path, value));
         outputs.chain(self.updates().map(|(path, value)| ("update", path, value)))

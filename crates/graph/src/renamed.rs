@@ -5,12 +5,14 @@ use overdub_core::op::{Derivative, Forward, Op, Spec, apply, exactly};
 use overdub_core::size::{self, Size};
 use overdub_core::{Result, Tensor, ensure};
 
-/// `x`, whose sizes are known to be `dims` whenever this runs, although no formula shows it.
+/// Returns `x` with the symbolic sizes `dims`. The caller knows that they equal its sizes at run
+/// time, although the formulas don't show it.
 pub(crate) fn renamed(x: &Tensor, dims: &[Size]) -> Result<Tensor> {
     apply(&Rename(dims.to_vec()), &[x])?.one()
 }
 
-/// Its one input, unchanged. Without sizes, it only stands in a graph to bind the symbols of its result.
+/// An identity op that gives its input other symbolic sizes. With an empty list, it only serves to
+/// bind the symbols of its result.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Rename(Vec<Size>);
 

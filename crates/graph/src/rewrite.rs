@@ -1,4 +1,4 @@
-//! Rewriting a graph by capturing it again, with a pass that may stand in for each op.
+//! Rewriting a graph by capturing it again, with a pass that may replace each op.
 
 use std::ops::Index;
 
@@ -37,13 +37,14 @@ pub trait Pass {
     /// Looks at the whole graph, before any of it is rewritten.
     fn prepare(&mut self, _graph: &Graph) {}
 
-    /// Whether [`rewrite`](Self::rewrite) may replace this op. If that holds for none, the graph is kept as it is,
-    /// which saves capturing it again.
+    /// Returns whether [`rewrite`](Self::rewrite) may replace this op. If it is false for every op,
+    /// the graph is kept as it is, which saves capturing it again.
     fn applies_to(&self, _node: Node<'_>) -> bool {
         true
     }
 
-    /// Other tensors for this op's results, or `None` to keep it. The ops come in order.
+    /// Returns replacements for this op's results, or `None` to keep the op. Ops are visited in
+    /// order.
     fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>>;
 }
 
@@ -53,14 +54,15 @@ impl<F: FnMut(Node<'_>, &Values) -> Result<Option<Outputs>>> Pass for F {
     }
 }
 
-/// The new graph's tensor for each [`Value`] of the old one. A constant's has its elements.
+/// Maps each [`Value`] of the old graph to its tensor in the new one. A constant maps to a concrete
+/// tensor.
 ///
-/// Indexing panics for a value that the op being rewritten comes before.
+/// Indexing panics for a value that hasn't been produced before the op being rewritten.
 #[derive(Debug)]
 pub struct Values(Vec<Option<Tensor>>);
 
 impl Values {
-    /// Those that a node reads.
+    /// Returns the new graph's tensors for the inputs of `node`.
     pub fn inputs(&self, node: Node<'_>) -> Vec<&Tensor> {
         node.inputs().map(|value| &self[value]).collect()
     }
@@ -80,7 +82,7 @@ impl Graph {
         Ok(self.changed_by(&mut pass)?.unwrap_or_else(|| self.clone()))
     }
 
-    /// [`rewritten`](Self::rewritten), unless the pass applies to none of the ops.
+    /// Like [`rewritten`](Self::rewritten), but returns `None` if the pass applies to no op.
     pub(crate) fn changed_by(&self, pass: &mut dyn Pass) -> Result<Option<Self>> {
         pass.prepare(self);
         if !self.nodes().any(|node| pass.applies_to(node)) {
@@ -132,7 +134,8 @@ impl Graph {
     }
 }
 
-/// What a pass gave for a node's results, under the sizes that the rest of the graph knows them by.
+/// Checks a pass's replacements for a node's results, and returns them with the symbolic sizes that
+/// the rest of the graph uses.
 fn checked(node: Node<'_>, outputs: Outputs, recorder: &Recorder) -> Result<Outputs> {
     let binds_symbols = !node.data().binds.is_empty();
     let fits = |(value, y): (Value<'_>, &Tensor)| {

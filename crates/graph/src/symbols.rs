@@ -8,7 +8,7 @@ use overdub_core::{Result, ensure};
 
 use crate::Graph;
 
-/// A size as a key. Comparing sizes themselves would make guards.
+/// A size as a hash key, compared by its formula. Comparing the sizes themselves would add guards.
 #[derive(Clone, Copy)]
 pub(crate) struct Formula(pub(crate) Size);
 
@@ -40,7 +40,8 @@ pub(crate) fn has_formulas(op: &dyn Op) -> bool {
     sizes_of(op).into_iter().any(|size| size.constant().is_none())
 }
 
-/// It shares no layout with a tensor, and so isn't among any tensor's handles.
+/// Returns `spec` with simplified sizes. The copy shares no layout with a tensor, so it doesn't
+/// count among any tensor's handles.
 pub(crate) fn simplified(spec: &Spec) -> Spec {
     spec.map_sizes(Size::simplified)
 }
@@ -85,7 +86,7 @@ impl Graph {
         Ok(graph)
     }
 
-    /// Leaves out the symbols that guards have shown to equal others.
+    /// Simplifies every size, removing the symbols that guards have shown to equal others.
     fn simplify_sizes(&mut self) {
         self.values.iter_mut().for_each(|value| value.spec = simplified(&value.spec));
         for size in self.size_inputs.iter_mut().chain(&mut self.size_outputs) {

@@ -18,7 +18,7 @@ use request::Request;
 
 /// This process's membership of `MPI_COMM_WORLD`.
 pub struct Mpi {
-    /// Dropping these is a collective, which would wait for ever for a rank that has failed.
+    /// Dropping the session is a collective, which would wait for ever for a rank that has failed.
     session: ManuallyDrop<Session>,
     sums: VecDeque<Request>,
     neighbors: Vec<usize>,
@@ -33,7 +33,7 @@ impl fmt::Debug for Mpi {
 
 /// The fields drop in order, so MPI is finalised last.
 struct Session {
-    /// For the collectives that are waited for at once.
+    /// The communicator for collectives that are waited for immediately.
     foreground: SimpleCommunicator,
     background: SimpleCommunicator,
     _universe: Universe,
@@ -44,8 +44,8 @@ struct Session {
 unsafe impl Send for Mpi {}
 
 impl Mpi {
-    /// Joins the other ranks, which a process can do once. A collective that has waited longer than
-    /// `patience` is an error.
+    /// Initialises MPI and joins the other ranks. A process can only do this once. A collective
+    /// that waits longer than `patience` is an error.
     pub fn join(patience: Duration) -> Result<Self> {
         let again = || Error::new(ErrorKind::Invalid, "MPI can only be started once in a process");
         let (universe, threading) =

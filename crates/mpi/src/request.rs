@@ -22,16 +22,17 @@ const PIECE: usize = 1 << 28;
 /// A collective under way. MPI's own errors end the job, as they do by default, so no call's status
 /// needs checking.
 pub(crate) struct Request {
-    /// One for each piece that isn't known to be complete. While there are any, MPI owns the buffers.
+    /// An MPI request for each piece that isn't known to be complete. While any remain, MPI owns
+    /// the buffers.
     pieces: Vec<ffi::MPI_Request>,
     sent: Option<HostBytes>,
-    /// A short buffer keeps its bytes inline, and those mustn't move.
+    /// This is boxed because a short buffer keeps its bytes inline, and those mustn't move.
     received: Box<Buffer<u8>>,
     dtype: DType,
 }
 
 impl Request {
-    /// Starts an all-reduce. It is out of place, since Open MPI then has its ring algorithm to offer.
+    /// Starts an all-reduce. It is out of place, so that Open MPI can use its ring algorithm.
     pub(crate) fn reduce(
         ranks: &SimpleCommunicator,
         flat: &Tensor,
@@ -68,7 +69,7 @@ impl Request {
         Ok(Self { pieces, sent: Some(sent), received, dtype })
     }
 
-    /// Starts to copy `len` bytes to all ranks from `root`, which alone gives them.
+    /// Starts a broadcast of `len` bytes from `root`. Only the root passes `sent`.
     pub(crate) fn broadcast(
         ranks: &SimpleCommunicator,
         root: usize,
@@ -96,7 +97,7 @@ impl Request {
         Ok(Self { pieces, sent: None, received, dtype: DType::U8 })
     }
 
-    /// Asking is also what lets MPI do the work.
+    /// Returns whether the collective has completed. Polling is also what lets MPI make progress.
     pub(crate) fn is_done(&mut self) -> bool {
         self.pieces.retain_mut(|request| {
             let mut is_done = 0;
@@ -107,13 +108,14 @@ impl Request {
         self.pieces.is_empty()
     }
 
-    /// The result, for when all ranks are known to be at work on it.
+    /// Waits for the result without sleeping. Use it when all ranks are known to have started the
+    /// collective.
     pub(crate) fn wait(self, patience: Duration) -> Result<Tensor> {
         self.poll(patience, |_| thread::yield_now())
     }
 
-    /// The result, for when another rank may be long in coming. Its sleeps add a hundredth to the wait
-    /// at most, and leave the core to whoever has work.
+    /// Waits for the result when another rank may be slow to arrive. It sleeps between later polls,
+    /// which frees the core and adds at most 1% to the wait.
     pub(crate) fn wait_idly(self, patience: Duration) -> Result<Tensor> {
         self.poll(patience, |waited| match waited.as_millis() {
             ..100 => thread::yield_now(),

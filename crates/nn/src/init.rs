@@ -1,4 +1,4 @@
-//! First values for weights: `f32` on the CPU, drawn from the current
+//! Weight initialisers. They return `f32` tensors on the CPU, drawn from the current
 //! [`Generator`](overdub_core::random::Generator).
 //!
 //! A weight is `[outputs, inputs, …]`. Its *fan-in* is its inputs times the further sizes, and its
@@ -15,7 +15,7 @@
 use overdub_core::op::function;
 use overdub_core::{DType, Result, Tensor, ensure, random};
 
-/// Uniform between `low` and `high`.
+/// Draws values uniformly between `low` and `high`.
 #[track_caller]
 pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64) -> Result<Tensor> {
     function("uniform", &[], || {
@@ -28,7 +28,7 @@ pub fn uniform(shape: impl AsRef<[usize]>, low: f64, high: f64) -> Result<Tensor
     })
 }
 
-/// Normal around 0.
+/// Draws normal values with mean 0 and this standard deviation.
 #[track_caller]
 pub fn normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
     function("normal", &[], || {
@@ -37,7 +37,7 @@ pub fn normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
     })
 }
 
-/// Normal around 0, with each value drawn again until it is within two deviations.
+/// Draws normal values with mean 0, and redraws each until it is within two standard deviations.
 #[track_caller]
 pub fn truncated_normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Tensor> {
     function("truncated_normal", &[], || {
@@ -53,35 +53,38 @@ pub fn truncated_normal(shape: impl AsRef<[usize]>, deviation: f64) -> Result<Te
     })
 }
 
-/// Uniform, with a deviation of `gain × √(2 / (fan-in + fan-out))` (Glorot and Bengio, 2010).
+/// Draws uniform values with a standard deviation of `gain × √(2 / (fan-in + fan-out))` (Glorot and
+/// Bengio, 2010).
 #[track_caller]
 pub fn xavier_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, fan_out] = fans(shape.as_ref())?;
     centred(shape, gain * (6.0 / (fan_in + fan_out)).sqrt())
 }
 
-/// Normal, with the deviation of [`xavier_uniform`].
+/// Draws normal values with the standard deviation of [`xavier_uniform`].
 #[track_caller]
 pub fn xavier_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, fan_out] = fans(shape.as_ref())?;
     normal(shape.as_ref(), gain * (2.0 / (fan_in + fan_out)).sqrt())
 }
 
-/// Uniform, with a deviation of `gain / √fan-in` (He, Zhang, Ren and Sun, 2015).
+/// Draws uniform values with a standard deviation of `gain / √fan-in` (He, Zhang, Ren and Sun,
+/// 2015).
 #[track_caller]
 pub fn kaiming_uniform(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, _] = fans(shape.as_ref())?;
     centred(shape, gain * (3.0 / fan_in).sqrt())
 }
 
-/// Normal, with the deviation of [`kaiming_uniform`].
+/// Draws normal values with the standard deviation of [`kaiming_uniform`].
 #[track_caller]
 pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     let [fan_in, _] = fans(shape.as_ref())?;
     normal(shape.as_ref(), gain / fan_in.sqrt())
 }
 
-/// As a matrix of `[outputs, fan-in]`, orthogonal rows of length `gain`, or columns if those are fewer.
+/// Draws a weight that, as a matrix of `[outputs, fan-in]`, has orthogonal rows of length `gain`.
+/// If it has fewer columns than rows, that holds for its columns instead.
 #[track_caller]
 pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     fans(shape.as_ref())?;
@@ -108,7 +111,7 @@ pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     })
 }
 
-/// What layers start with: uniform within `±1 / √fan_in`.
+/// Draws a layer's default initial values, uniformly within `±1 / √fan_in`.
 #[track_caller]
 pub(crate) fn default(shape: &[usize], fan_in: f64) -> Result<Tensor> {
     centred(shape, fan_in.max(1.0).sqrt().recip())

@@ -1,4 +1,4 @@
-//! What a layer is, and how one tells its ops where they come from.
+//! The `Layer` trait, and the helpers that attribute a layer's ops to a field path and source line.
 
 use std::panic::Location;
 use std::path::Path;
@@ -27,7 +27,8 @@ use overdub_core::{Adapt, Frozen, Result, Tensor, Tied};
 /// # Ok::<(), overdub::Error>(())
 /// ```
 pub trait Layer: sealed::Boxed + Send + Sync + 'static {
-    /// Applies the layer. It evaluates, unless it is inside [`training`](overdub_core::training).
+    /// Applies the layer, in evaluation mode unless it is inside
+    /// [`training`](overdub_core::training).
     fn forward(&self, x: &Tensor) -> Result<Tensor>;
 }
 
@@ -53,12 +54,12 @@ mod sealed {
 }
 
 impl dyn Layer {
-    /// The layer, if it is an `L`.
+    /// Returns a reference to the layer if its type is `L`.
     pub fn downcast_ref<L: Layer>(&self) -> Option<&L> {
         (self as &dyn std::any::Any).downcast_ref()
     }
 
-    /// The layer, to change, if it is an `L`.
+    /// Returns a mutable reference to the layer if its type is `L`.
     pub fn downcast_mut<L: Layer>(&mut self) -> Option<&mut L> {
         (self as &mut dyn std::any::Any).downcast_mut()
     }
@@ -101,7 +102,7 @@ impl<L: Layer + Adapt> Layer for Tied<L> {
 #[derive(Clone, Copy)]
 struct CalledAt(&'static Location<'static>);
 
-/// The caller's line, or if the caller is one of our containers, the line that called that.
+/// Returns the caller's line or, if the caller is a built-in container, the line that called it.
 #[track_caller]
 fn users_line() -> &'static Location<'static> {
     let line = caller();

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_PI_2;
 
 use super::range::Range;
 
-/// Its operands are earlier terms.
+/// One scalar operation of a formula. Its operands are the indices of earlier terms.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Term {
     Variable,
@@ -24,7 +24,7 @@ pub(super) enum Term {
     Max(usize, usize),
 }
 
-/// The variables come first.
+/// A list of terms, with the variables first, and the ranges that its results must lie in.
 #[derive(Debug)]
 pub(super) struct Formula {
     pub(super) terms: Vec<Term>,
@@ -33,7 +33,8 @@ pub(super) struct Formula {
 }
 
 impl Formula {
-    /// A term that no result depends on must not rule out the points where it is undefined, so it becomes 0.
+    /// Builds a formula in which each term that no result depends on becomes 0. Otherwise such a
+    /// term would rule out the points where it is undefined.
     pub(super) fn pruned(mut terms: Vec<Term>, goals: Vec<(usize, Range)>) -> Self {
         use Term::*;
         let mut is_needed = vec![false; terms.len()];
@@ -53,8 +54,8 @@ impl Formula {
         Self { terms, goals }
     }
 
-    /// Each term's range over a box, and whether all are defined throughout it. There are none if some term is
-    /// defined nowhere in it.
+    /// Returns each term's range over a box, and whether all terms are defined throughout the box.
+    /// Returns `None` if some term is defined nowhere in it.
     fn forward(&self, variables: &[Range]) -> Option<(Vec<Range>, bool)> {
         let (mut all, mut is_total) = (variables.to_vec(), true);
         for &term in &self.terms[variables.len()..] {
@@ -93,8 +94,8 @@ impl Formula {
         self.forward(variables).is_some_and(|(all, is_total)| is_total && meets(&all))
     }
 
-    /// One pass forwards and one back (Benhamou, Goualard, Granvilliers and Puget's HC4, 1999). There is no box
-    /// if no point of it meets the goals.
+    /// Narrows a box with one forward and one backward pass (Benhamou, Goualard, Granvilliers and
+    /// Puget's HC4, 1999). Returns `None` if that shows that no point of the box meets the goals.
     pub(super) fn narrowed(&self, variables: &[Range]) -> Option<Vec<Range>> {
         let (mut all, _) = self.forward(variables)?;
         for &(term, goal) in &self.goals {

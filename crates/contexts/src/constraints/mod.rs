@@ -20,14 +20,14 @@ use range::Range;
 
 /// The most boxes that a paving looks at.
 const MAX_BOXES: usize = 1 << 22;
-/// Narrowing is repeated while it leaves less than this share of some side.
+/// Narrowing is repeated while it shrinks some side to less than this fraction of its width.
 const PROGRESS: f64 = 0.9;
 const MAX_PASSES: usize = 50;
 
-/// A box: the least and the most of each variable.
+/// A box, given as the lower and upper bound of each variable.
 pub type Region = Vec<[f64; 2]>;
 
-/// `f(x) ∈ ranges`.
+/// The constraint `f(x) ∈ ranges` on a function's argument.
 #[derive(Debug)]
 pub struct Constraint(Formula);
 
@@ -35,14 +35,14 @@ pub struct Constraint(Formula);
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Paving {
-    /// Every point of these is a solution.
+    /// The boxes in which every point is a solution.
     pub inner: Vec<Region>,
-    /// These are too small to split, and may hold some.
+    /// The boxes that are too small to split, and may contain solutions.
     pub boundary: Vec<Region>,
 }
 
 impl Paving {
-    /// The least and the most that the solutions' volume can be.
+    /// Returns a lower and an upper bound on the volume of the solution set.
     pub fn volume(&self) -> [f64; 2] {
         let of = |region: &Region| region.iter().map(|[low, high]| high - low).product::<f64>();
         let [inner, boundary] =
@@ -65,11 +65,12 @@ fn region(sides: Vec<Range>) -> Region {
 }
 
 impl Constraint {
-    /// The variables are the elements of the floats in an argument like `example`, in order. `ranges` has the
-    /// least and the most for each element of the result, or one pair for all of them.
+    /// Traces `function` into a constraint. The variables are the float elements of an argument
+    /// like `example`, in order. `ranges` has a lower and an upper bound for each element of the
+    /// result, or one pair for all of them.
     ///
-    /// The function runs once, and can't read or compare a value that depends on its argument. An op that has no
-    /// rule and no parts is refused.
+    /// The function runs once, and can't read or compare a value that depends on its argument. An
+    /// op that has neither a rule nor a decomposition is an error.
     pub fn new<T: Adapt, U: Adapt>(
         example: &T,
         ranges: &[[f64; 2]],
@@ -110,12 +111,13 @@ impl Constraint {
         Some(sides)
     }
 
-    /// A smaller box with all of this one's solutions, or none if it is proved to have none.
+    /// Shrinks a box without losing any solution. Returns `None` if the box is proved to have none.
     pub fn contract(&self, region: &[[f64; 2]]) -> Result<Option<Region>> {
         Ok(self.contracted(self.sides(region)?).map(self::region))
     }
 
-    /// Contracts and halves a finite box, until each part is all solutions or has no side above `width`.
+    /// Contracts and bisects a finite box, until each part holds only solutions or has no side
+    /// longer than `width`.
     pub fn pave(&self, region: &[[f64; 2]], width: f64) -> Result<Paving> {
         ensure!(width > 0.0, Invalid, "the width must be positive");
         ensure!(

@@ -10,7 +10,7 @@ impl Range {
     pub(super) const ALL: Self = Self(f64::NEG_INFINITY, f64::INFINITY);
     pub(super) const NONNEGATIVE: Self = Self(0.0, f64::INFINITY);
 
-    /// By some units in the last place. An end that is NaN says nothing.
+    /// Widens both ends by `units` units in the last place. An end that is NaN becomes infinite.
     fn outwards(self, units: usize) -> Self {
         let Self(low, high) =
             (0..units).fold(self, |Self(low, high), _| Self(low.next_down(), high.next_up()));
@@ -42,12 +42,13 @@ impl Range {
         Self(self.0.max(-self.1).max(0.0), self.1.max(-self.0))
     }
 
-    /// Under a function that never falls, and that `libm` has to within a few units.
+    /// Returns the range's image under a nondecreasing function, which `libm` must compute to
+    /// within a few units in the last place.
     pub(super) fn under(self, function: fn(f64) -> f64) -> Self {
         Self(function(self.0), function(self.1)).outwards(4)
     }
 
-    /// Under a cosine that is shifted right by `phase`.
+    /// Returns the range's image under `function`, which is a cosine shifted right by `phase`.
     pub(super) fn wave(self, function: fn(f64) -> f64, phase: f64) -> Self {
         let reaches = |peak: f64| {
             let turns = (self - Self(peak, peak).outwards(2)) / Self(TAU, TAU).outwards(1);
@@ -61,7 +62,8 @@ impl Range {
         )
     }
 
-    /// A NaN among them, as from `0 × ∞`, counts as 0.
+    /// Returns the hull of `function` at the four pairs of ends. A NaN, as from `0 × ∞`, counts as
+    /// 0.
     fn corners(self, other: Self, function: fn(f64, f64) -> f64) -> Self {
         let all = [(self.0, other.0), (self.0, other.1), (self.1, other.0), (self.1, other.1)]
             .map(|(a, b)| function(a, b));

@@ -1,4 +1,5 @@
-//! The context that writes a function down as a formula. A placeholder stands for a tensor of term numbers.
+//! The context that traces a function into a formula. Each placeholder stands for a tensor of term
+//! indices.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +12,7 @@ use super::formula::Term;
 use crate::symbolic::{meaning, only_moves, through_parts};
 use crate::{host, lock};
 
-/// Each box is narrowed through all of them, so more would be too slow to be of use.
+/// The most terms in a formula. Each box is narrowed through every term, so more would be too slow.
 const MAX_TERMS: usize = 1 << 22;
 
 struct Numbers(Tensor);
@@ -19,7 +20,8 @@ struct Numbers(Tensor);
 #[derive(Default)]
 struct Terms(Vec<Term>);
 
-/// An element-wise op as terms, from the numbers of its operands.
+/// Adds the terms of an element-wise op, given its operands' term indices, and returns the
+/// result's.
 type Rule = Box<dyn Fn(&mut Terms, usize, usize) -> usize>;
 
 impl Terms {
@@ -157,7 +159,7 @@ impl Tracer {
         self.each(&rule(op).expect("these ops have rules"), operands, shape)
     }
 
-    /// Combines the positions along each axis, which is left with one.
+    /// Reduces `x` with `op` along each of `axes`, which are kept with size 1.
     fn fold(&self, op: Binary, x: Tensor, axes: &[usize]) -> Result<Tensor> {
         axes.iter().try_fold(x, |x, &axis| {
             let mut rest = (1..x.shape()[axis]).map(|at| x.slice(axis, at..=at));
@@ -239,7 +241,8 @@ impl Context for Tracer {
     }
 }
 
-/// The terms of a function whose argument's floats are the variables, and the number of each result's.
+/// Traces `function`, with its argument's floats as the variables. Returns the terms, and the term
+/// index of each element of the result.
 pub(super) fn trace<T: Adapt, U: Adapt>(
     example: &T,
     function: impl FnOnce(&T) -> Result<U>,

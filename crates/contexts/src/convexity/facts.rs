@@ -23,7 +23,8 @@ impl Pair {
         Self { up: self.up || other.up, down: self.down || other.down }
     }
 
-    /// What is left of the claims after a factor of this sign, or a function of this direction.
+    /// Returns the claims that still hold after multiplying by a factor whose sign is `direction`,
+    /// or applying a function with that monotonicity.
     pub(super) fn through(self, direction: Self) -> Self {
         match direction {
             _ if self == BOTH => BOTH,
@@ -37,21 +38,21 @@ impl Pair {
 
 #[derive(Clone, Debug)]
 pub(super) struct Facts {
-    /// Convex is up.
+    /// `up` means convex, and `down` means concave.
     pub(super) curvature: Pair,
-    /// Not negative is up.
+    /// `up` means nonnegative, and `down` means nonpositive.
     pub(super) sign: Pair,
-    /// Never falling as a variable rises is up.
+    /// `up` means nondecreasing in every variable, and `down` means nonincreasing.
     pub(super) slope: Pair,
     /// Whether its square root is convex, as that of a sum of squares is.
     pub(super) has_convex_root: bool,
-    /// Whether its logarithm is, as that of a sum of exponentials is.
+    /// Whether its logarithm is convex, as that of a sum of exponentials is.
     pub(super) has_convex_log: bool,
-    /// Where the curvature was lost.
+    /// A description of the op at which the curvature became unknown.
     pub(super) culprit: Option<Arc<str>>,
 }
 
-/// A function of one input, over the values that this input may have.
+/// The properties of a function of one input, over the values that this input may have.
 #[derive(Clone, Copy)]
 pub(super) struct Atom {
     pub(super) curvature: Pair,
@@ -77,7 +78,8 @@ impl Facts {
         Self { has_convex_root: sign.up, has_convex_log: sign.up, ..Self::new(BOTH, sign, BOTH) }
     }
 
-    /// Of a sum, or of a choice that doesn't depend on the variables.
+    /// Returns the facts for a sum of the two, or for a choice between them that doesn't depend on
+    /// the variables.
     pub(super) fn plus(&self, other: &Self) -> Self {
         Self {
             has_convex_root: self.has_convex_root && other.has_convex_root,
@@ -90,7 +92,7 @@ impl Facts {
         }
     }
 
-    /// After a linear map whose weights have this sign.
+    /// Returns the facts after a linear map whose weights have this sign.
     pub(super) fn scaled(&self, weights: Pair) -> Self {
         Self {
             has_convex_root: self.has_convex_root && weights.up,

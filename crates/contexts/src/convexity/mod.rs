@@ -27,7 +27,7 @@ use overdub_core::{Adapt, Result, Tensor, ensure, value_and_grad, within};
 
 use crate::host::{flattened, unflattened, values};
 
-/// The last step of a descent, as a share of its first.
+/// The length of a descent's last step, as a fraction of its first.
 const FINAL_STEP: f64 = 1e-7;
 
 macro_rules! verdicts {
@@ -55,13 +55,13 @@ macro_rules! verdicts {
 }
 
 verdicts! {
-    /// How a function bends.
+    /// The curvature that the rules prove for a function.
     Curvature from curvature:
-        /// Not at all.
+        /// The function is both convex and concave.
         Affine = BOTH,
-        /// Upwards.
+        /// The function curves upwards: it never lies above a chord.
         Convex = UP,
-        /// Downwards.
+        /// The function curves downwards: it never lies below a chord.
         Concave = DOWN,
         /// The rules prove neither, though either may be true.
         Unknown = NEITHER,;
@@ -73,11 +73,11 @@ verdicts! {
         Nonnegative = UP,
         /// None is above 0.
         Nonpositive = DOWN,
-        /// They may be on either.
+        /// The values may have either sign.
         Unknown = NEITHER,;
     /// What a function does as any one variable rises.
     Monotonicity from slope:
-        /// Nothing.
+        /// The function doesn't change.
         Constant = BOTH,
         /// It never falls.
         Nondecreasing = UP,
@@ -97,12 +97,13 @@ pub struct Verdict {
     pub sign: Sign,
     /// Its monotonicity.
     pub monotonicity: Monotonicity,
-    /// If the curvature is unknown, the first op where it was lost, with its line.
+    /// If the curvature is unknown, the first op that made it so, with its source line.
     pub culprit: Option<String>,
 }
 
-/// The variables are the parameters of an argument like `example`, and have this sign. The function runs once,
-/// and can't read a value that depends on them.
+/// Infers the curvature, sign and monotonicity of `function`. The variables are the parameters of
+/// an argument like `example`, and are assumed to have `sign`. The function runs once, and can't
+/// read a value that depends on them.
 pub fn analyze<T: Adapt>(
     example: &T,
     sign: Sign,
@@ -124,10 +125,10 @@ pub fn analyze<T: Adapt>(
     Ok(Verdict { curvature, sign, monotonicity, culprit: facts.culprit.as_deref().map(Into::into) })
 }
 
-/// The best point that so many subgradient steps find from `start`, and its value. It is an error unless
-/// [`analyze`] proves the function convex, so that no other valley is lower.
+/// Takes `steps` subgradient steps from `start`, and returns the best point and its value. It is an
+/// error unless [`analyze`] proves the function convex, so that any local minimum is global.
 ///
-/// The steps shrink geometrically, from a length that a first search along the slope sets.
+/// The steps shrink geometrically, from a length that an initial line search sets.
 pub fn minimize<T: Adapt>(
     start: &T,
     steps: usize,
@@ -140,7 +141,8 @@ pub fn minimize<T: Adapt>(
         Invalid,
         "the function isn't proved convex: {cause}"
     );
-    // The value, and the unit vector downhill, unless the point is outside the domain.
+    // Returns the value and the unit descent direction, or `None` if the point is outside the
+    // domain.
     let survey = |point: &[f64]| {
         let (value, slope) = value_and_grad(&unflattened(start, point, None)?, &function)?;
         let (value, slope) = (values(&value)?[0], flattened(&slope)?);

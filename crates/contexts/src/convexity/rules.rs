@@ -1,4 +1,4 @@
-//! The context that follows what each op does to the facts.
+//! The context that propagates curvature, sign and monotonicity through each op.
 
 use overdub_core::backend::Storage;
 use overdub_core::context::{Call, Context, Outputs};
@@ -24,7 +24,8 @@ fn rising(curvature: Pair, sign: Pair) -> Atom {
     Atom { curvature, direction: UP, sign }
 }
 
-/// Like `log`, one with a fraction in its exponent has only the inputs that aren't negative for its domain.
+/// Returns the facts for `x` to a constant power. Like `log`, a fractional power is only defined
+/// for nonnegative inputs.
 fn power(x: &Facts, exponent: f64) -> Facts {
     let (is_whole, is_even) = (exponent.fract() == 0.0, exponent % 2.0 == 0.0);
     match exponent {
@@ -107,7 +108,7 @@ fn of_one(op: &dyn Op, x: &Facts) -> Option<Facts> {
     Some(x.under(atom))
 }
 
-/// The one value that all of a constant's elements have.
+/// Returns the value of a constant's elements, if they are all equal.
 fn uniform(x: &Tensor) -> Result<Option<f64>> {
     let all = host::values(x)?;
     Ok(all.first().copied().filter(|first| all.iter().all(|other| other == first)))
@@ -143,7 +144,7 @@ fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
         _ if op.is::<MatMul>() || op.is::<Convolution>() => product(),
         _ if (op.is::<Gather>() || op.is::<Scatter>()) && is_fixed(1) => x[0].scaled(UP),
         _ if op.is::<Select>() && is_fixed(0) => x[1].plus(&x[2]),
-        // A gradient that stops would be no subgradient.
+        // With a stop-gradient, the computed gradient would not be a subgradient.
         _ if op.is::<Gather>() || op.downcast_ref() == Some(&View::StopGradient) => {
             return Ok(None);
         }
@@ -154,7 +155,8 @@ fn of_many(call: Call<'_>, x: &[Facts]) -> Result<Option<Facts>> {
     }))
 }
 
-/// Whether it has a curvature that its parts don't show, or has none and should be named for that.
+/// Returns whether `op` should not be decomposed: either its parts don't show its curvature, or it
+/// has none and should itself be named as the culprit.
 fn is_whole(op: &dyn Op) -> bool {
     op.is::<Activation>()
         || op.is::<Softmax>()

@@ -9,9 +9,10 @@ use super::Step;
 use super::interval::{Interval, epsilon, size};
 use crate::symbolic::{is_square, only_moves};
 
-/// One operation rounds once, and widening rounds again.
+/// The margin for arithmetic, in epsilons: the operation rounds once, and widening rounds again.
 const ARITHMETIC: f64 = 2.0;
-/// A kernel such as `exp` is a few units off at the ends, and as many at the point between them.
+/// The margin for functions, in epsilons. A kernel such as `exp` is a few units off at an
+/// interval's ends, and as many at a point between them.
 const FUNCTION: f64 = 16.0;
 
 fn is_rising(activation: &Activation) -> bool {
@@ -54,7 +55,7 @@ fn selected(mask: &Interval, a: &Interval, b: &Interval) -> Result<Interval> {
     })
 }
 
-/// A cosine that is shifted right by `phase`, from its values at the ends.
+/// Bounds a cosine that is shifted right by `phase`, given its values at the ends of `x`.
 fn wave(x: &Interval, ends: Interval, phase: f64) -> Result<Interval> {
     let reaches = |peak: f64| {
         let [low, high] = x.ends().map(|end| (end - peak)? / TAU);
@@ -69,7 +70,8 @@ fn wave(x: &Interval, ends: Interval, phase: f64) -> Result<Interval> {
     Interval { low, high }.widened(FUNCTION, 1.0)
 }
 
-/// It is monotonic in each input while the base keeps its sign, so the extremes are at the ends or at a base of 0.
+/// Bounds a power. It is monotonic in each input while the base keeps its sign, so the extremes are
+/// at the ends or at a base of 0.
 fn power(base: &Interval, exponent: &Interval) -> Result<Interval> {
     let is_fixed = exponent.low.eq(&exponent.high)?;
     let is_whole = is_fixed.minimum(exponent.low.floor()?.eq(&exponent.low)?)?;
@@ -84,7 +86,7 @@ fn power(base: &Interval, exponent: &Interval) -> Result<Interval> {
 }
 
 impl Step<'_> {
-    /// For the ops that never round.
+    /// Returns the bounds of an op that never rounds, or `None` for any other op.
     pub(super) fn exact(&self) -> Result<Option<Vec<Interval>>> {
         let (op, x) = (self.call.op(), &self.inputs);
         let is_rising = match op.primitive() {
@@ -147,7 +149,8 @@ impl Step<'_> {
                 a.ends().into_iter().flat_map(|a| b.ends().map(|b| apply(&op, &[a, b])?.one())),
             )
         };
-        // A fused kernel may add in another order, so the margin goes by the operands' size.
+        // A fused kernel may add in another order, so the margin is relative to the operands'
+        // magnitudes.
         let of_sum = |low: Result<Tensor>,
                       high: Result<Tensor>,
                       [b_low, b_high]: [&Tensor; 2]|

@@ -1,4 +1,4 @@
-//! A pair of tensors, and moving them apart for rounding.
+//! An interval as a pair of tensors, and widening it to cover rounding errors.
 
 use overdub_core::{DType, Result, Tensor};
 
@@ -8,24 +8,26 @@ pub(super) struct Interval {
     pub(super) high: Tensor,
 }
 
-/// Twice the most that one rounding changes a value by, as a share of it.
+/// Returns the machine epsilon for `x`: twice the largest relative error of one rounding.
 pub(super) fn epsilon(x: &Tensor) -> f64 {
     if x.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() }
 }
 
-/// What an underflow may lose.
+/// Returns the smallest normal number for `x`, which bounds the error of an underflow.
 pub(super) fn tiny(x: &Tensor) -> f64 {
     if x.dtype() == DType::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() }
 }
 
-/// What an operand adds to a margin. One that is infinite, as in a mask, makes the result so too, and exactly.
+/// Returns the magnitude that an operand contributes to a rounding margin. An infinite operand, as
+/// in a mask, contributes 0, because it makes the result exactly infinite.
 pub(super) fn size(x: &Tensor) -> Result<Tensor> {
     let size = x.stop_gradient()?.abs()?;
     size.lt(f64::INFINITY)?.select(&size, 0)
 }
 
 impl Interval {
-    /// The least and the most of some values. A NaN among them, as from `0 × ∞`, counts as 0.
+    /// Returns the element-wise minimum and maximum of some tensors. A NaN, as from `0 × ∞`, counts
+    /// as 0.
     pub(super) fn hull(all: impl IntoIterator<Item = Result<Tensor>>) -> Result<Self> {
         let numbers = all
             .into_iter()
@@ -54,7 +56,7 @@ impl Interval {
         self.low.le(0)?.minimum(self.high.ge(0)?)
     }
 
-    /// Each end moves by `roundings` epsilons of its own size, and of `floor`.
+    /// Moves each end outwards by `roundings` epsilons of the sum of its magnitude and `floor`.
     pub(super) fn widened(&self, roundings: f64, floor: f64) -> Result<Self> {
         let (share, tiny) = (roundings * epsilon(&self.low), tiny(&self.low));
         let margin = |end: &Tensor| (end.stop_gradient()?.abs()? * share)? + (floor * share + tiny);
@@ -70,7 +72,7 @@ impl Interval {
         Ok(Self { low: low?, high: high? })
     }
 
-    /// With the whole line where `mask` holds.
+    /// Returns the interval, widened to `[-∞, ∞]` where `mask` is true.
     pub(super) fn unknown_where(&self, mask: &Tensor) -> Result<Self> {
         let known = mask.not()?;
         Ok(Self {
@@ -79,7 +81,7 @@ impl Interval {
         })
     }
 
-    /// An end that is NaN, as from `∞ - ∞`, says nothing.
+    /// Replaces each end that is NaN, as from `∞ - ∞`, by an infinite bound.
     pub(super) fn without_nans(self) -> Result<Self> {
         let Self { low, high } = self;
         Ok(Self {

@@ -1,6 +1,7 @@
 //! Bounds on every output, from bounds on the inputs.
 //!
-//! The bounds are made of ordinary ops, so they have gradients, and a network can be trained on its own.
+//! The bounds are computed by ordinary ops, so they have gradients, and a network can be trained on
+//! its own bounds.
 //!
 //! ```
 //! use overdub::contexts::intervals::bounds;
@@ -28,7 +29,7 @@ use crate::symbolic::{meaning, refusal, through_parts};
 
 const WHAT: &str = "bounds";
 
-/// The elements of two bounds, which must be alike and in order.
+/// Returns the float elements of two bounds, after checking that they match and that `low <= high`.
 pub(crate) fn ends<T: Adapt>(low: &T, high: &T) -> Result<[Vec<f64>; 2]> {
     let mut highs = high.tensors()?;
     for (path, x) in low.tensors()? {
@@ -41,11 +42,13 @@ pub(crate) fn ends<T: Adapt>(low: &T, high: &T) -> Result<[Vec<f64>; 2]> {
     Ok([low, high])
 }
 
-/// The least and the most that each element of `function`'s result can be, for an argument between `low` and
-/// `high`. Tensors that aren't floats are taken from `low`, and a bool's bounds say where it must and may hold.
+/// Returns lower and upper bounds on each element of `function`'s result, for any argument between
+/// `low` and `high`. Tensors that aren't floats are taken from `low`. A bool's lower bound says
+/// where it must be true, and its upper bound where it may be.
 ///
-/// They hold for the exact result and for the CPU's rounded one, wherever no op makes a NaN. The function can't
-/// read a value that depends on its argument. An op that has no rule and no parts is refused, as are 16-bit floats.
+/// The bounds hold for the exact result and for the CPU's rounded one, wherever no op makes a NaN.
+/// The function can't read a value that depends on its argument. An op that has neither a rule nor
+/// a decomposition is an error, as are 16-bit floats.
 pub fn bounds<T: Adapt, U: Adapt>(
     low: &T,
     high: &T,
@@ -85,7 +88,8 @@ pub fn around<T: Adapt, U: Adapt>(
     bounds(&end(-1.0)?, &end(1.0)?, function)
 }
 
-/// Its address tells its placeholders from those of another call around it.
+/// The context that propagates bounds. The `Arc`'s address distinguishes its placeholders from
+/// those of an enclosing call.
 #[derive(Clone, Default)]
 struct Bounding(std::sync::Arc<u8>);
 
@@ -111,7 +115,7 @@ impl Bounding {
 struct Step<'a> {
     call: Call<'a>,
     inputs: Vec<Interval>,
-    /// Whether each input is, or else is a single value.
+    /// For each input, whether it is an interval rather than a single value.
     is_bounded: Vec<bool>,
 }
 
@@ -151,7 +155,8 @@ impl Context for Bounding {
 }
 
 impl Step<'_> {
-    /// The op on the low ends and on the high ends, which bound it if it never falls as an input rises.
+    /// Applies the op to the lower ends and to the upper ends. That bounds an op that is
+    /// nondecreasing in every input.
     fn at_ends(&self) -> Result<Vec<Interval>> {
         let run = |pick: fn(&Interval) -> &Tensor| {
             self.call.proceed_with(&Vec::from_iter(self.inputs.iter().map(pick)))
@@ -164,7 +169,7 @@ impl Step<'_> {
             .collect())
     }
 
-    /// For an op that rounds. Arithmetic on integers wraps, so it has no rule.
+    /// Returns the bounds of an op that rounds. Arithmetic on integers wraps, so it has no rule.
     fn rounded(&self) -> Result<Option<Vec<Interval>>> {
         if !self.call.specs().iter().all(|spec| spec.dtype().is_float()) {
             return Ok(None);

@@ -7,11 +7,12 @@ use overdub_core::{Keep, Result, Tensor};
 use super::Step;
 use super::interval::{Interval, epsilon, size, tiny};
 
-/// A transform's error goes by the largest input in its tile, and not by an output's own terms. This many
-/// epsilons of that are allowed for it.
+/// The margin, in epsilons, for a convolution computed by a transform. Its error scales with the
+/// largest input in a tile, and not with an output's own terms.
 const TRANSFORM: f64 = 256.0;
 
-/// The share of its terms' sizes that covers the rounding of two sums: that of a bound, and that of a run.
+/// Returns the margin, relative to the terms' magnitudes, that covers the rounding of two sums: the
+/// one that computes the bound, and the one in a real run.
 fn growth(terms: usize, x: &Tensor) -> f64 {
     let share = (terms + 4) as f64 * epsilon(x);
     if share < 1.0 { share / (1.0 - share) } else { f64::INFINITY }
@@ -44,7 +45,7 @@ impl Step<'_> {
         result.map(Some)
     }
 
-    /// For an op that adds its first input's elements with weights that aren't negative.
+    /// Bounds an op that sums its first input's elements with nonnegative weights.
     fn linear(&self, terms: usize) -> Result<Interval> {
         let (x, indices) = (&self.inputs[0], self.inputs.get(1).map(|positions| &positions.low));
         let sizes = self
@@ -56,7 +57,7 @@ impl Step<'_> {
         self.at_ends()?[0].padded(&((sizes * growth(terms, &x.low))? + tiny(&x.low))?)
     }
 
-    /// An input's middle, and how far it is from its ends unless it is a single value.
+    /// Returns an input's midpoint and radius. The radius is `None` if the input is a single value.
     fn centred(&self, index: usize) -> Result<(Tensor, Option<Tensor>)> {
         let Interval { low, high } = &self.inputs[index];
         if !self.is_bounded[index] {
@@ -67,7 +68,7 @@ impl Step<'_> {
         Ok((middle, Some(radius)))
     }
 
-    /// For a product of two inputs, plus any third.
+    /// Bounds a product of two inputs, plus an optional third input as a bias.
     fn bilinear(&self, terms: usize) -> Result<Interval> {
         let all =
             (0..self.inputs.len()).map(|index| self.centred(index)).collect::<Result<Vec<_>>>()?;
@@ -116,7 +117,8 @@ impl Step<'_> {
         direct.padded(&((largest * sizes)? * (TRANSFORM * epsilon(&a.low)))?.stop_gradient()?)
     }
 
-    /// Each logit, less the log-sum-exp of the other ends.
+    /// Bounds a softmax through its logarithm: each end of a logit, minus the log-sum-exp of the
+    /// opposite ends.
     fn softmax(&self, &Softmax { axis, log, .. }: &Softmax) -> Result<Interval> {
         let x = &self.inputs[0];
         if x.low.is_empty() {

@@ -31,7 +31,7 @@ pub(super) enum Support {
     Real,
     Positive,
     Unit,
-    /// Between its two parameters.
+    /// The support lies between the distribution's two parameters.
     Between,
     Discrete,
 }
@@ -61,8 +61,8 @@ impl Parameter for &Tensor {
     }
 }
 
-/// Independent draws, one for each position that its parameters broadcast to. They are `f64`s, even where they
-/// are whole.
+/// A distribution of independent draws, one for each position that its parameters broadcast to.
+/// Draws are `f64`s, even for a discrete distribution.
 #[derive(Clone, Debug)]
 pub struct Distribution {
     pub(super) family: Family,
@@ -80,37 +80,41 @@ macro_rules! constructors {
 
 impl Distribution {
     constructors! {
-        /// With this mean and standard deviation.
+        /// The normal distribution with this mean and standard deviation.
         normal = Normal(mean, deviation);
-        /// One whose logarithm is that normal.
+        /// The distribution whose logarithm is normal with this mean and standard deviation.
         log_normal = LogNormal(mean, deviation);
         /// The absolute value of a normal around 0.
         half_normal = HalfNormal(deviation);
-        /// With this median, and half of its mass within `scale` of that.
+        /// The Cauchy distribution with this median, and half of its mass within `scale` of the
+        /// median.
         cauchy = Cauchy(median, scale);
         /// The absolute value of a Cauchy around 0.
         half_cauchy = HalfCauchy(scale);
         /// Student's t, with these degrees of freedom.
         student_t = StudentT(freedom, median, scale);
-        /// Even between two bounds.
+        /// The uniform distribution between two bounds.
         uniform = Uniform(low, high);
-        /// With the mean `1 / rate`.
+        /// The exponential distribution with mean `1 / rate`.
         exponential = Exponential(rate);
-        /// With the mean `shape / rate`.
+        /// The gamma distribution with mean `shape / rate`.
         gamma = Gamma(shape, rate);
-        /// From 0 to 1, with the mean `a / (a + b)`.
+        /// The beta distribution on 0 to 1, with mean `a / (a + b)`.
         beta = Beta(a, b);
-        /// 1 with this chance, and otherwise 0.
+        /// The Bernoulli distribution, which is 1 with probability `chance`, and otherwise 0.
         bernoulli = Bernoulli(chance);
-        /// The successes in so many trials.
+        /// The number of successes in `trials` trials, each of which succeeds with probability
+        /// `chance`.
         binomial = Binomial(trials, chance);
-        /// A count with this mean.
+        /// The Poisson distribution with this mean.
         poisson = Poisson(mean);
-        /// A position along the last axis, with a chance in proportion to its weight.
+        /// An index along the last axis of `weights`, drawn with probability proportional to its
+        /// weight.
         categorical = Categorical(weights);
     }
 
-    /// The log of the density or the chance at each element of `value`, which is -∞ outside the support.
+    /// Returns the log density, or log probability, of each element of `value`. It is -∞ outside
+    /// the support.
     pub fn log_density(&self, value: &Tensor) -> Result<Tensor> {
         let (x, p) = (&value.cast(DType::F64)?, &self.parameters);
         let zero = Tensor::from_vec(vec![0.0], [])?;
@@ -193,7 +197,8 @@ impl Family {
         }
     }
 
-    /// `p` is the parameters of one draw, which for a categorical are its weights.
+    /// Checks that `p` holds valid parameters for one draw. For a categorical, those are its
+    /// weights.
     pub(super) fn check(self, p: &[f64]) -> Result<()> {
         let is_chance = |number: f64| (0.0..=1.0).contains(&number);
         let is_valid = match self {
@@ -264,7 +269,7 @@ fn log_gamma(x: &Tensor) -> Result<Tensor> {
     apply(&LogGamma { is_derivative: false }, &[x])?.one()
 }
 
-/// By its recurrence up to 10, and its asymptotic series from there.
+/// Computes the digamma function, by its recurrence up to 10 and its asymptotic series from there.
 fn digamma(x: f64) -> f64 {
     match x {
         ..=0.0 => f64::NAN,

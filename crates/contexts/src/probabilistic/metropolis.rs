@@ -8,15 +8,17 @@ use super::ATTEMPTS;
 use super::distribution::Support;
 use super::rerun::{Run, Samples, rerun};
 
-/// A random walk's step is 10 to a power in this range, times the value's size, so that one of them suits.
+/// A random walk's step is the value's magnitude times 10 to a random power in this range, so that
+/// some steps have a suitable scale.
 const STEP_POWERS: std::ops::Range<f64> = -2.5..0.5;
 
 fn log_joint(run: &Run) -> f64 {
     run.log_likelihood + run.samples.values().map(|choice| choice.log_density).sum::<f64>()
 }
 
-/// Half of the time one element of a real sample takes a step. Otherwise the sample is left out, and so is drawn
-/// afresh. It gives the log of how much likelier the step back is.
+/// Proposes a change to one random sample. Half of the time, one element of a continuous sample
+/// takes a random-walk step. Otherwise the sample is removed, so that it is drawn afresh. Returns
+/// the log ratio of the reverse step's probability to the forward step's.
 fn propose(samples: &mut Samples, random: &mut impl Rng) -> Result<f64> {
     let name =
         samples.keys().nth(random.random_range(0..samples.len())).cloned().unwrap_or_default();

@@ -33,11 +33,11 @@ use rand::rngs::Xoshiro256PlusPlus;
 pub use site::{Choice, Trace, condition, replay, trace};
 use site::{Role, Site};
 
-/// The starts that a chain tries before it gives up.
+/// The number of starting points that a chain tries before it gives up.
 const ATTEMPTS: usize = 1000;
 
-/// A random choice, whose name no other in the run may have. With no context it is a draw from the current
-/// [`Generator`].
+/// Makes a random choice, whose name must be unique in the run. With no context, it draws from the
+/// current [`Generator`].
 #[track_caller]
 pub fn sample(
     name: impl ToString,
@@ -73,12 +73,13 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// With so many particles, or so many draws in each of four chains after as many that are dropped.
+    /// Creates a sampler with four chains, each of which keeps `draws` draws after as many warm-up
+    /// draws. For sequential Monte Carlo, `draws` is the number of particles.
     pub fn new(draws: usize) -> Self {
         Self { draws, warmup: draws, chains: 4, seed: 0 }
     }
 
-    /// The draws that a chain drops first.
+    /// Sets the number of initial draws that each chain discards.
     pub fn warmup(self, warmup: usize) -> Self {
         Self { warmup, ..self }
     }
@@ -88,7 +89,7 @@ impl Sampler {
         Self { chains, ..self }
     }
 
-    /// It is 0 unless this sets it.
+    /// Sets the random seed, which is 0 by default.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -102,8 +103,9 @@ impl Sampler {
         Generator::new(self.seed).scope(|| body(&mut site::next_random()?))
     }
 
-    /// By the No-U-Turn sampler, through `grad`. It is the fastest, but every run must have the same samples, and
-    /// none may be discrete.
+    /// Samples the posterior with the No-U-Turn sampler, which uses `grad`. It is the fastest
+    /// method, but every run of the model must have the same sample sites, and none may be
+    /// discrete.
     pub fn nuts<R: Adapt>(self, model: impl Fn() -> Result<R>) -> Result<Posterior<R>> {
         self.seeded(|random| {
             let density = unconstrained::Density::new(&model)?;
@@ -114,7 +116,8 @@ impl Sampler {
         })
     }
 
-    /// By Metropolis-Hastings, which changes one sample in each draw. Control flow may depend on samples.
+    /// Samples the posterior by Metropolis-Hastings, which changes one sample in each draw. Control
+    /// flow may depend on samples.
     pub fn metropolis<R: Adapt + Clone>(
         self,
         model: impl Fn() -> Result<R>,
@@ -125,8 +128,9 @@ impl Sampler {
         })
     }
 
-    /// By sequential Monte Carlo, which suits a model that takes turns to sample and observe. Control flow may
-    /// depend on samples. Its time goes with the square of the number of observations.
+    /// Samples the posterior by sequential Monte Carlo, which suits a model that alternates
+    /// sampling and observing. Control flow may depend on samples. The time is quadratic in the
+    /// number of observations.
     pub fn particles<R: Adapt + Clone>(
         self,
         model: impl Fn() -> Result<R>,

@@ -26,7 +26,7 @@ struct Point {
 
 /// Part of a trajectory.
 struct Tree {
-    /// From the end that it was begun at.
+    /// The two end points, starting with the one that the tree was grown from.
     ends: [Point; 2],
     choice: Point,
     log_weight: f64,
@@ -40,7 +40,7 @@ struct Walk<'a, F, G> {
     /// The inverse of the mass.
     variances: &'a [f64],
     first_energy: f64,
-    /// The sum of each step's chance of acceptance, and their number.
+    /// The sum of the steps' acceptance probabilities, and the number of steps.
     acceptance: (f64, f64),
     has_diverged: bool,
 }
@@ -109,7 +109,7 @@ impl<R, F: Fn() -> Result<R>, G: Rng> Walk<'_, F, G> {
         Tree { ends: [point.clone(), point.clone()], choice: point, log_weight, momentum_sum }
     }
 
-    /// `2^depth` steps, unless they turn back or diverge.
+    /// Builds a tree of `2^depth` leapfrog steps. Returns `None` if they make a U-turn or diverge.
     fn grow(&mut self, from: &Point, step: f64, depth: u32) -> Result<Option<Tree>> {
         if depth == 0 {
             let leaf = self.leaf(self.leapfrog(from, step)?);
@@ -180,7 +180,8 @@ impl StepSize {
     }
 }
 
-/// The model's results, and how many of their trajectories diverged.
+/// Runs one chain, and returns the model's results and the number of their trajectories that
+/// diverged.
 pub(super) fn chain<R, F: Fn() -> Result<R>>(
     density: &Density<'_, F>,
     [warmup, draws]: [usize; 2],
@@ -223,7 +224,7 @@ pub(super) fn chain<R, F: Fn() -> Result<R>>(
         size.learn(walk.acceptance.0 / walk.acceptance.1);
         window.extend((number >= edges[0]).then(|| point.position.clone()));
         if edges[1..].contains(&number) && window.len() >= 10 {
-            // A short window is shrunk towards a small variance.
+            // The estimate from a short window is shrunk towards a small variance.
             let trust = window.len() as f64 / (window.len() + 5) as f64;
             let variance = |at: usize| {
                 trust * moments(window.iter().map(|draw| draw[at])).1 + (1.0 - trust) * 1e-3

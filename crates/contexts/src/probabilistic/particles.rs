@@ -56,7 +56,7 @@ pub(super) fn filter<R: Clone>(
         {
             break;
         }
-        // It resamples once the weights are worth fewer than half of the particles.
+        // Resample once the effective sample size is below half the number of particles.
         if weights.iter().map(|weight| weight * weight).sum::<f64>() * count as f64 > 2.0 {
             (particles, weights) =
                 (resampled(&particles, &weights, random), vec![1.0 / count as f64; count]);

@@ -4,17 +4,19 @@ use overdub_core::{Adapt, DType, Result, ensure};
 
 use crate::host::{flattened, moments, unflattened};
 
-/// Each statistic has the type of the model's result, with a value in `f64` for each of its floats' elements.
+/// Draws from the posterior of a model's result. Each statistic has the type of that result, with
+/// an `f64` for each float element.
 #[derive(Clone, Debug)]
 pub struct Posterior<R> {
     chains: Vec<Vec<R>>,
-    /// By chain, by draw and by element.
+    /// The draws' elements, indexed by chain, then draw, then element.
     values: Vec<Vec<Vec<f64>>>,
     divergences: usize,
     log_evidence: Option<f64>,
 }
 
-/// The mean of the chains' own variances, and an estimate of the true one that also counts how they differ.
+/// Returns the mean within-chain variance, and an estimate of the posterior variance that also
+/// includes the variance between chains.
 fn variances(chains: &[Vec<f64>]) -> (f64, f64) {
     let all = Vec::from_iter(chains.iter().map(|chain| moments(chain.iter().copied())));
     let (within, len) =
@@ -25,7 +27,8 @@ fn variances(chains: &[Vec<f64>]) -> (f64, f64) {
     )
 }
 
-/// By Geyer's initial monotone sequence, as Gelman and others' *Bayesian Data Analysis* combines it over chains.
+/// Estimates the effective sample size by Geyer's initial monotone sequence, combined over chains
+/// as in Gelman and others' *Bayesian Data Analysis*.
 fn effective_size(chains: &[Vec<f64>]) -> f64 {
     let (len, (_, variance)) = (chains[0].len(), variances(chains));
     let correlation = |lag: usize| {
@@ -63,7 +66,8 @@ impl<R: Adapt> Posterior<R> {
         self.chains.iter().flatten()
     }
 
-    /// The draws whose trajectories blew up. If there are more than a few, the rest are biased.
+    /// Returns the number of draws whose trajectories diverged. More than a few mean that the other
+    /// draws are biased.
     pub fn divergences(&self) -> usize {
         self.divergences
     }
@@ -89,7 +93,7 @@ impl<R: Adapt> Posterior<R> {
         )
     }
 
-    /// A statistic of the chains' halves, so that a drift within one shows too.
+    /// Computes a statistic with each chain split in half, so that drift within a chain shows too.
     fn of_halves(&self, statistic: impl Fn(&[Vec<f64>]) -> f64) -> Result<R> {
         ensure!(
             self.log_evidence.is_none(),
@@ -122,7 +126,8 @@ impl<R: Adapt> Posterior<R> {
         })
     }
 
-    /// How many independent draws would give the mean as precisely.
+    /// Returns the effective sample size: how many independent draws would give the mean as
+    /// precisely.
     pub fn effective_size(&self) -> Result<R> {
         self.of_halves(effective_size)
     }

@@ -15,7 +15,7 @@ pub(super) struct Sample {
     pub(super) family: Family,
     pub(super) value: Tensor,
     pub(super) log_density: f64,
-    /// Whether this run drew it.
+    /// Whether this run drew the value, instead of reusing an earlier one.
     pub(super) is_fresh: bool,
 }
 
@@ -24,7 +24,7 @@ pub(super) type Samples = BTreeMap<String, Sample>;
 #[derive(Default)]
 pub(super) struct Run {
     pub(super) samples: Samples,
-    /// Of the observations that were weighed.
+    /// The total log-likelihood of the observations that were scored.
     pub(super) log_likelihood: f64,
     observations: usize,
     is_stopped: bool,
@@ -32,7 +32,7 @@ pub(super) struct Run {
 
 struct Rerun {
     kept: Samples,
-    /// If only one observation is weighed, its number. The run stops there.
+    /// The index of the only observation to score, if any. The run stops at that observation.
     only: Option<usize>,
     run: Mutex<Run>,
 }
@@ -86,8 +86,9 @@ impl Context for Rerun {
     }
 }
 
-/// A run has no result if it was stopped: at the `only` observation that it was to weigh, or at a choice that
-/// is impossible, before the model could stumble on that.
+/// Runs `model` again, reusing the samples in `kept`. The result is `None` if the run was stopped:
+/// either at the `only` observation to score, or at an impossible choice, before the model could
+/// fail on it.
 pub(super) fn rerun<R>(
     kept: Samples,
     only: Option<usize>,

@@ -20,7 +20,8 @@ pub(super) enum Role {
     Observed,
 }
 
-/// An effect, of a distribution's parameters and then of any value that it is to have.
+/// The op for a random choice, which is an effect. Its inputs are the distribution's parameters,
+/// and then its value if that is given or observed.
 #[derive(Clone, Debug)]
 pub(super) struct Site {
     pub(super) name: String,
@@ -51,7 +52,7 @@ impl Site {
         }
     }
 
-    /// Hands a draw outwards with a value.
+    /// Passes this site on to the outer contexts, with its value fixed to `value`.
     pub(super) fn with_value(&self, call: Call<'_>, role: Role, value: &Tensor) -> Result<Outputs> {
         let value = value.cast(DType::F64)?;
         apply(&Self { role, ..self.clone() }, &[call.inputs(), &[&value]].concat())
@@ -130,7 +131,8 @@ impl Op for Site {
         Ok(Some(Tensor::from_vec::<f64>(draws, shape)?.into()))
     }
 
-    /// A draw has none, so a gradient through its parameters is refused, and not taken for 0.
+    /// A draw has no derivative, so a gradient through its parameters is an error, and not silently
+    /// 0.
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let value = forward.all_inputs().len() - 1;
         Ok((self.role != Role::Drawn)
@@ -146,11 +148,11 @@ impl Op for Site {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Choice {
-    /// What it returned.
+    /// The value that was sampled or observed.
     pub value: Tensor,
-    /// The sum over its elements.
+    /// The value's log density, summed over its elements.
     pub log_density: Tensor,
-    /// Whether it is data.
+    /// Whether the value was observed rather than sampled.
     pub is_observed: bool,
 }
 
@@ -158,19 +160,19 @@ pub struct Choice {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Trace {
-    /// Each name may be used once in a run.
+    /// The choices by name. Each name may be used once in a run.
     pub choices: BTreeMap<String, Choice>,
 }
 
 impl Trace {
-    /// The log of the joint density of them all.
+    /// Returns the joint log density of all the choices.
     pub fn log_density(&self) -> Result<Tensor> {
         self.choices
             .values()
             .try_fold(Tensor::zeros([], DType::F64)?, |sum, choice| sum + &choice.log_density)
     }
 
-    /// The values of those that aren't data, as [`replay`] takes them.
+    /// Returns the values of the choices that weren't observed, in the form that [`replay`] takes.
     pub fn samples(&self) -> BTreeMap<String, Tensor> {
         let samples = self.choices.iter().filter(|(_, choice)| !choice.is_observed);
         samples.map(|(name, choice)| (name.clone(), choice.value.clone())).collect()
@@ -202,7 +204,7 @@ pub fn trace<R>(model: impl FnOnce() -> Result<R>) -> Result<(R, Trace)> {
     Ok((result, std::mem::take(&mut lock(&recorder.0))))
 }
 
-/// It takes out each value as it is used.
+/// A context that supplies values for named samples, and removes each value as it is used.
 struct Supplier(Mutex<BTreeMap<String, Tensor>>, Role);
 
 impl Context for Supplier {
@@ -223,7 +225,8 @@ pub fn replay<R>(
     within(Supplier(values.clone().into(), Role::Given), model)
 }
 
-/// The same, but those samples become observations. It is an error if the model has none of some name.
+/// Runs a model in which each `sample` named in `data` becomes an observation of that value. It is
+/// an error if the model has no sample for one of the names.
 pub fn condition<R>(
     data: &BTreeMap<String, Tensor>,
     model: impl FnOnce() -> Result<R>,

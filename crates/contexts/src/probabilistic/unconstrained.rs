@@ -16,9 +16,9 @@ type Sites = Vec<(String, usize)>;
 
 /// A context that takes the samples from a vector, each mapped onto its support.
 struct Mapping {
-    /// With none, every element is 0.
+    /// The unconstrained vector. With `None`, every element is taken as 0.
     position: Option<Tensor>,
-    /// The sites so far, and the log of how much their maps stretch.
+    /// The sites so far, and the log Jacobian determinants of their maps.
     seen: Mutex<(Sites, Vec<Tensor>)>,
 }
 
@@ -69,7 +69,8 @@ impl<'a, R, F: Fn() -> Result<R>> Density<'a, F> {
         Ok((result, sites, stretches))
     }
 
-    /// The model runs once, so that a fault in it isn't taken for a bad position.
+    /// Runs the model once to find its sites, so that a fault in the model isn't later mistaken for
+    /// a bad position.
     pub(super) fn new(model: &'a F) -> Result<Self> {
         Ok(Self { model, sites: trace(|| Self::mapped(model, None))?.0.1 })
     }
@@ -83,7 +84,8 @@ impl<'a, R, F: Fn() -> Result<R>> Density<'a, F> {
             .0)
     }
 
-    /// The log density and its gradient. The first is -∞ where either isn't finite, or a parameter is out of range.
+    /// Returns the log density and its gradient. The log density is -∞ if either isn't finite, or
+    /// if a parameter is out of range.
     pub(super) fn at(&self, position: &[f64]) -> Result<(f64, Vec<f64>)> {
         let outcome =
             value_and_grad(&Tensor::from_vec(position.to_vec(), [position.len()])?, |position| {

@@ -11,8 +11,8 @@ use crate::host::len;
 use crate::lock;
 use crate::symbolic::only_moves;
 
-/// For the ops whose count is known without their parts. A multiply-add is two, and any function of one
-/// element is one.
+/// Returns an op's FLOP count, if it is known without decomposing the op. A multiply-add counts as
+/// two, and any function of one element as one.
 pub(super) fn direct(call: Call<'_>) -> Option<u64> {
     let (op, inputs, results) = (call.op(), call.inputs(), call.specs().first().map_or(0, len));
     let count = if only_moves(op)
@@ -62,7 +62,7 @@ impl Context for Tally {
     }
 }
 
-/// The count of an op's parts, unless one is a kernel that nothing is known of.
+/// Returns the FLOP count of an op's decomposition, or `None` if some part has no known count.
 pub(super) fn of_parts(call: Call<'_>) -> Option<u64> {
     let inputs = placeholders(call.inputs().iter().map(|x| Spec::like(x))).ok()?;
     let tally = Arc::new(Tally::default());

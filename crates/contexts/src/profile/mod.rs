@@ -33,13 +33,14 @@ use crate::lock;
 
 /// A trace keeps this many ops. The tables have all of them.
 const MAX_EVENTS: usize = 1 << 19;
-/// The counts that are remembered. An optimiser's step has other settings each time.
+/// The most FLOP counts that are cached. A limit is needed because an optimiser's step has
+/// different settings each time.
 const MAX_COUNTS: usize = 1 << 12;
 
 /// A context that measures each op. It waits for a GPU after each, so that the time is that op's own.
 ///
-/// Memory is that of the results which ops made under it, and that still exist. It leaves out the kernels'
-/// scratch.
+/// The memory reported is that of the live results of ops that ran under this context. It leaves
+/// out the kernels' scratch space.
 #[derive(Debug)]
 pub struct Profile {
     start: Instant,
@@ -67,7 +68,7 @@ struct Event {
 struct Log {
     sites: HashMap<Site, (usize, Row)>,
     events: Vec<Event>,
-    /// Each with its bytes.
+    /// The storage of each live result, with its size in bytes.
     live: Vec<(Watch, u64)>,
     counts: HashMap<(Signature, Vec<Vec<usize>>), Option<u64>>,
 }
@@ -76,7 +77,8 @@ fn bytes(len: usize, x: &Tensor) -> u64 {
     (len * x.dtype().size()) as u64
 }
 
-/// Reading an element waits for all that was queued before it. An error is left to whoever reads the rest.
+/// Waits for the device's queued work by reading one element of `x`. Any error is left for whoever
+/// reads the tensor.
 fn wait_for(x: &Tensor) {
     if *x.device() != Device::cpu() && !x.is_empty() && !x.storage().is_placeholder() {
         _ = without_contexts(|| {
@@ -92,7 +94,7 @@ impl Default for Profile {
 }
 
 impl Profile {
-    /// One that has seen nothing yet.
+    /// Creates an empty profile.
     pub fn new() -> Self {
         Self { start: Instant::now(), log: Mutex::default() }
     }

@@ -7,11 +7,12 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum By {
-    /// Each op's name.
+    /// A row for each op name.
     Op,
-    /// Each [path](overdub_core::context::path). A backward op has its forward op's.
+    /// A row for each [path](overdub_core::context::path). A backward op counts under its forward
+    /// op's path.
     Layer,
-    /// Each line of the program, likewise.
+    /// A row for each source line. A backward op counts under its forward op's line.
     Line,
 }
 
@@ -19,19 +20,20 @@ pub enum By {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Row {
-    /// What they have in common.
+    /// The op name, layer or line that these ops share.
     pub name: String,
-    /// How many there were.
+    /// The number of ops.
     pub calls: u64,
-    /// Until their results could be read.
+    /// The total time from each op's start until its results could be read.
     pub time: Duration,
-    /// Their arithmetic. A multiply-add is two, and any function of one element is one.
+    /// The number of FLOPs. A multiply-add counts as two, and any function of one element as one.
     pub flops: u64,
-    /// The calls that `flops` leaves out, because they are kernels that nothing is known of.
+    /// The number of calls that `flops` leaves out, because their kernels have no known count.
     pub uncounted: u64,
-    /// Of their inputs and results. A view has none.
+    /// The bytes of the ops' inputs and results. A view counts as none.
     pub bytes: u64,
-    /// The most that the profile's results took, just after one of these.
+    /// The peak memory of all live results under the profile, measured just after each of these
+    /// ops.
     pub peak_bytes: u64,
 }
 
@@ -46,13 +48,13 @@ impl Row {
     }
 }
 
-/// Rows, from the slowest. A precision, as in `{:.10}`, limits how many are printed.
+/// A profile's rows, slowest first. A precision, as in `{:.10}`, limits how many are printed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Table {
-    /// One for each op, layer or line.
+    /// One row for each op, layer or line.
     pub rows: Vec<Row>,
-    /// All of them together.
+    /// The totals over all rows.
     pub total: Row,
     pub(super) by: By,
 }

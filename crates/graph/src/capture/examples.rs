@@ -1,7 +1,8 @@
 //! Computing what a placeholder holds in the call that is being captured.
 //!
-//! That gives a hint for a size that depends on values. It is only done when one is met, so most captures
-//! compute nothing. No effect takes place: a hint may be off, since each call checks its guards.
+//! The values give a hint for a data-dependent size. They are only computed when such a size
+//! occurs, so most captures compute nothing. Effects are skipped, so a hint may be wrong. That is
+//! safe, since each call checks its guards.
 
 use std::collections::HashMap;
 
@@ -14,29 +15,29 @@ use super::recorder::Placeholder;
 use crate::graph::Source;
 use crate::{Graph, Node, lock};
 
-/// What an input holds.
+/// The example value of a graph's input.
 pub(crate) enum Example {
-    /// The same as this tensor, which may be a placeholder of the graph around this one.
+    /// The input equals this tensor, which may be a placeholder of the enclosing graph.
     Like(Tensor),
-    /// Its first slice.
+    /// The input is this tensor's first slice along axis 0.
     FirstOf(Tensor),
     Zeros,
-    /// The graph is being rewritten, long after its example has gone.
+    /// There is no example, because the graph is being rewritten after its capture.
     Missing,
 }
 
 #[derive(Default)]
 pub(super) struct Examples {
     inputs: HashMap<usize, Example>,
-    /// The results so far that may yet be read.
+    /// The results computed so far that may still be read.
     results: HashMap<usize, Result<Tensor, (ErrorKind, String)>>,
     /// For each value, the newest placeholder that stands for it.
     placeholders: Vec<Option<Watch>>,
-    /// The nodes that have run.
+    /// The number of nodes that have run.
     done: usize,
 }
 
-/// The elements of a tensor in the call that is being captured.
+/// Returns the concrete value that `tensor` has in the call that is being captured.
 pub(crate) fn example_of(tensor: &Tensor) -> Result<Tensor> {
     let Some(placeholder) = tensor.storage().data::<Placeholder>() else {
         return Ok(tensor.clone());
@@ -71,7 +72,8 @@ impl Examples {
         self.placeholders[value] = Some(placeholder);
     }
 
-    /// That of a value, for which the nodes up to its own are run.
+    /// Returns the example tensor for `value`, after running the nodes up to the one that produces
+    /// it.
     pub(super) fn of(&mut self, graph: &Graph, value: usize) -> Result<Tensor> {
         Handle::default().enter(|| {
             if let Source::Node(index) = graph.values[value].source {
@@ -94,7 +96,8 @@ impl Examples {
         for index in self.done..end {
             let (node, outcome) = (&graph.nodes[index], self.evaluate(graph, graph.node(index)));
             self.done = index + 1;
-            // A node that fails may be dead code, so its error waits for whatever reads it.
+            // A node that fails may be dead code, so its error is only reported when its result is
+            // read.
             let result = |output: usize| match &outcome {
                 Ok(results) => Ok(results[output].clone()),
                 Err(error) => Err((error.kind(), error.to_string())),

@@ -1,4 +1,5 @@
-//! Running a function on placeholders, which have sizes but no elements, to write its ops down.
+//! Graph capture: running a function on placeholders, which have sizes but no elements, to record
+//! its ops.
 
 mod examples;
 mod recorder;
@@ -19,11 +20,12 @@ pub use sizes::sizes_in;
 use crate::Graph;
 use crate::flat::Flat;
 
-/// The graph of `function`, for an argument of the same sizes as `example`. Nothing is computed, unless
-/// a size depends on values: the ops before it then run once, on the example.
+/// Captures the graph of `function`, for an argument of the same sizes as `example`. Nothing is
+/// computed, unless a size depends on values: the ops before it then run once, on the example.
 ///
-/// The tensors of the argument are the graph's inputs, and any others that `function` uses are
-/// constants. Reading a value in it is an error, and so is keeping a tensor that it made.
+/// The argument's tensors are the graph's inputs, and any other tensors that `function` uses are
+/// constants. It is an error for `function` to read a tensor's value, or to keep a tensor that it
+/// made.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -39,8 +41,9 @@ pub fn capture<T: Adapt, U: Adapt>(
     capture_varying(example, |_, _| None, function)
 }
 
-/// [`capture`], with the size of each axis that `name` gives a name left [open](overdub_core::size).
-/// It is asked for each tensor and axis of the example. Axes of one name have one size.
+/// Like [`capture`], but keeps the size of an axis [symbolic](overdub_core::size) if `name` returns
+/// a name for it. `name` is called for each tensor and axis of the example. Axes with the same name
+/// must have the same size.
 ///
 /// ```
 /// use overdub::graph::capture_varying;
@@ -73,8 +76,9 @@ pub fn capture_varying<T: Adapt, U: Adapt>(
     Ok(with_skeleton(example, size_of, function)?.0)
 }
 
-/// The graph, and the function's result with empty tensors in it. `size_of` gives the size that the graph
-/// has for an axis, from its tensor, that tensor's position in the argument, and the axis.
+/// Captures `function`, and returns its graph and a skeleton: its result with empty tensors.
+/// `size_of` returns the graph's size for an axis, given the tensor, that tensor's position in the
+/// argument, and the axis.
 pub(crate) fn with_skeleton<T: Adapt, U: Adapt>(
     example: &T,
     mut size_of: impl FnMut(&Symbols, Leaf<'_>, usize, usize) -> Result<Size>,

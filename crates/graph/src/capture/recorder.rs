@@ -1,4 +1,4 @@
-//! The context that writes ops down instead of running them.
+//! The context that records ops in a graph instead of running them.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -19,7 +19,7 @@ use crate::{Graph, lock};
 pub(crate) struct Recorder {
     this: Weak<Self>,
     symbols: Symbols,
-    /// See [`Graph::borrowed`]. Bodies add to that of the graph around them.
+    /// See [`Graph::borrowed`]. A body's recorder shares this list with the enclosing graph's.
     borrowed: Arc<Mutex<Vec<Handles>>>,
     pub(super) draft: Mutex<Draft>,
 }
@@ -37,16 +37,17 @@ pub(super) struct Draft {
 pub(super) struct Placeholder {
     pub(super) recorder: Weak<Recorder>,
     pub(super) value: usize,
-    /// Its elements, if they are sizes.
+    /// The tensor's elements, if they are known to be sizes.
     pub(super) sizes: Option<Vec<Size>>,
 }
 
-/// The marker of the recorder that ops go to. In the body of a loop, that isn't the one among the contexts.
+/// Marks the recorder that ops go to. In a loop's body, that differs from the recorder on the
+/// context stack.
 #[derive(Clone)]
 struct Current(Weak<Recorder>);
 
 impl Recorder {
-    /// One that goes on from `graph`, which has no values yet.
+    /// Creates a recorder that adds to `graph`, which has no values yet.
     pub(crate) fn new(graph: Graph) -> Arc<Self> {
         Self::sharing(graph, Arc::default())
     }
@@ -57,12 +58,12 @@ impl Recorder {
         Arc::new_cyclic(|this| Self { this: this.clone(), symbols, borrowed, draft })
     }
 
-    /// The one that an op made here would reach.
+    /// Returns the recorder that an op applied here would reach, if any.
     pub(crate) fn current() -> Option<Arc<Self>> {
         marker::<Current>().filter(|_| is_intercepted())?.0.upgrade()
     }
 
-    /// One for the body of a control-flow op in this graph.
+    /// Creates a recorder for the body of a control-flow op in this graph.
     pub(crate) fn for_body(&self) -> Arc<Self> {
         let graph = Graph {
             symbols: self.symbols.clone(),
@@ -82,7 +83,7 @@ impl Recorder {
         within(Arc::clone(self), || self.divert(function))
     }
 
-    /// Runs `function` with the ops that reach the current recorder recorded here instead.
+    /// Runs `function`, and redirects to this recorder the ops that would reach the current one.
     pub(crate) fn divert<R>(&self, function: impl FnOnce() -> R) -> R {
         marked(Current(self.this.clone()), || trace(function))
     }
@@ -94,7 +95,7 @@ impl Recorder {
         Ok(placeholder)
     }
 
-    /// What the function gets for a size in its argument.
+    /// Registers a size in the function's argument as an input, and returns the symbol for it.
     pub(crate) fn size_input(&self, size: Size) -> Size {
         let symbol = size.get().map_or(size, |hint| self.symbols.fresh(Origin::Input, hint));
         lock(&self.draft).graph.size_inputs.push(symbol);
@@ -112,7 +113,7 @@ impl Recorder {
         lock(&self.draft).graph.size_outputs = sizes;
     }
 
-    /// Notes what the running state at one position of the inputs holds in the end.
+    /// Records the final value of the running state at position `input`, if it has changed.
     pub(crate) fn update(&self, input: usize, tensor: &Tensor) -> Result<()> {
         let draft = &mut *lock(&self.draft);
         let value = self.value(draft, tensor)?;
@@ -122,14 +123,15 @@ impl Recorder {
         Ok(())
     }
 
-    /// The graph. A body's last inputs stand for its [`lifted`](Self::lifted) tensors.
+    /// Returns the finished graph. A body's last inputs stand for its [`lifted`](Self::lifted)
+    /// tensors.
     pub(crate) fn finish(&self) -> Result<Graph> {
         let Draft { mut graph, lifted, .. } = std::mem::take(&mut *lock(&self.draft));
         graph.inputs.extend(lifted.into_iter().map(|(_, value)| (String::new(), value)));
         graph.finished()
     }
 
-    /// The constants that it and its bodies have been given.
+    /// Takes the handles of the constants that this graph and its bodies use.
     pub(crate) fn borrowed(&self) -> Vec<Handles> {
         std::mem::take(&mut lock(&self.borrowed))
     }
@@ -139,7 +141,7 @@ impl Recorder {
         lock(&self.draft).lifted.iter().map(|(tensor, _)| tensor.clone()).collect()
     }
 
-    /// Whether any of its placeholders still exists.
+    /// Returns whether any of this recorder's placeholders still exists.
     pub(crate) fn has_placeholders(&self) -> bool {
         self.this.weak_count() > 1
     }
@@ -155,7 +157,8 @@ impl Recorder {
         self.placeholder(draft, value, sizes)
     }
 
-    /// The result of `function`, if `accept` likes that and the guards that it made. Otherwise it leaves no trace.
+    /// Runs `function`, and returns its result if `accept` approves of that and of the guards that
+    /// it made. Otherwise, what it recorded is discarded.
     pub(crate) fn attempt<R>(
         &self,
         function: impl FnOnce() -> R,
@@ -220,7 +223,8 @@ impl Recorder {
         Ok(placeholder)
     }
 
-    /// The value that one of its own placeholders stands for.
+    /// Returns the index of the value that `tensor` stands for, if it is a placeholder of this
+    /// recorder.
     fn find(&self, tensor: &Tensor) -> Option<usize> {
         let placeholder = tensor.storage().data::<Placeholder>()?;
         placeholder.recorder.ptr_eq(&self.this).then_some(placeholder.value)

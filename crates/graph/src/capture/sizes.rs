@@ -1,7 +1,7 @@
-//! Following small tensors of integers whose elements are sizes.
+//! Symbolic tracking of small integer tensors whose elements are sizes.
 //!
-//! Exporters write a reshape's sizes as ops on the tensor that `Shape` gives. Working those out during
-//! capture turns them back into formulas.
+//! Exporters compute a reshape's sizes with ops on the result of `Shape`. Evaluating those ops
+//! during capture turns them back into formulas.
 
 use overdub_core::context::{Call, Outputs, without_contexts};
 use overdub_core::op::{
@@ -22,12 +22,12 @@ const MAX_LEN: i64 = 128;
 pub(super) enum Followed {
     /// The results themselves, so that the op needn't be recorded.
     Numbers(Outputs),
-    /// Each one's elements.
+    /// The elements of each result, as formulas.
     Formulas(Vec<Vec<Size>>),
 }
 
-/// The elements of a tensor of integers, as sizes. While a function is being captured, that is an error
-/// unless they follow from constants and from [`Tensor::from_sizes`].
+/// Returns the elements of an integer tensor as sizes. During capture, this is an error unless they
+/// follow from constants and from [`Tensor::from_sizes`].
 pub fn sizes_in(tensor: &Tensor) -> Result<Vec<Size>> {
     if let Some(sizes) = carried_by(tensor) {
         return Ok(sizes.iter().map(|size| size.simplified()).collect());
@@ -89,7 +89,8 @@ pub(super) fn follow(call: Call<'_>) -> Result<Option<Followed>> {
     })
 }
 
-/// The elements of some tensors in one list, so that an op on positions in it can stand for one on sizes.
+/// The sizes in several tensors, as one list. An op that moves elements can then run on indices
+/// into the list, in place of the sizes.
 #[derive(Default)]
 struct Pool(Vec<Size>);
 
@@ -105,7 +106,7 @@ impl Pool {
     }
 }
 
-/// The results of an op that only moves elements about.
+/// Returns the sizes in an op's results if it only rearranges elements, and `None` otherwise.
 fn moved(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
     let (op, mut pool) = (call.op(), Pool::default());
     let inputs = match *call.inputs() {
@@ -124,7 +125,7 @@ fn moved(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
     positions.iter().map(|positions| pool.pick(positions)).collect::<Result<_>>().map(Some)
 }
 
-/// The result of arithmetic or of a comparison.
+/// Returns the sizes in the result of an arithmetic op or a comparison, if they can be tracked.
 fn computed(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
     let (op, spec, mut pool) = (call.op(), &call.specs()[0], Pool::default());
     let result = match (op.primitive(), call.inputs()) {
@@ -169,14 +170,14 @@ fn combined(call: Call<'_>, a: Size, b: Size) -> Option<Size> {
     })
 }
 
-/// `a >= b`, unless that would take a guard on a size that depends on values.
+/// Returns `a >= b`, or `None` if deciding that needs a guard on a data-dependent size.
 fn is_at_least(a: Size, b: Size) -> Option<bool> {
     let difference = (a - b).simplified();
     let is_settled = difference.max(-1).min(0).constant().is_some();
     (is_settled || !difference.depends_on_values()).then(|| a >= b)
 }
 
-/// `a == b`, in the same way.
+/// Returns `a == b`, or `None` if deciding that needs a guard on a data-dependent size.
 fn is_equal(a: Size, b: Size) -> Option<bool> {
     let difference = (a - b).simplified();
     let is_settled = difference.max(-1).min(1).constant().is_some();

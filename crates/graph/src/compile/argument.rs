@@ -16,7 +16,7 @@ pub(super) mod sealed {
     use super::{Deref, Result};
 
     pub trait Lend<T> {
-        /// The value, which shares its running state with what was passed.
+        /// Returns the argument as a `T` that shares its running state with the original.
         fn lend(self) -> Result<impl Deref<Target = T>>;
     }
 }

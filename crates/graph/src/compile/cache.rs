@@ -13,14 +13,14 @@ use crate::capture::with_skeleton;
 use crate::flat::Flat;
 use crate::{Graph, Plan, lock};
 
-/// The plans that are remembered. Each may hold its own copy of folded weights.
+/// The most plans that are cached. Each may hold its own copy of folded weights.
 const MAX_PLANS: usize = 8;
 
 type Rewrite<'a> = Box<dyn Fn(&Graph) -> Result<Graph> + Send + Sync + 'a>;
 
 pub(super) struct Cache<'a, U> {
     rewrite: Rewrite<'a>,
-    /// From the one that was used last.
+    /// The cached plans, most recently used first.
     recent: Mutex<Vec<Arc<Entry<U>>>>,
     compilations: AtomicUsize,
 }
@@ -28,7 +28,7 @@ pub(super) struct Cache<'a, U> {
 pub(super) struct Entry<U> {
     key: Arc<Key>,
     sizes: Arc<Sizes>,
-    /// The tensors that the function closed over, each with the number of handles that it had then.
+    /// The tensors that the function closed over, each with its number of handles at capture.
     borrowed: Vec<(Handles, usize)>,
     pub(super) plan: Arc<Plan>,
     /// The result, with empty tensors.
@@ -38,13 +38,15 @@ pub(super) struct Entry<U> {
 struct Sizes {
     /// The shapes of the argument that a plan was captured with.
     shapes: Vec<Vec<i64>>,
-    /// The position and the axis of each size that was left open.
+    /// The tensor position and the axis of each size that was left symbolic.
     open: HashSet<[usize; 2]>,
 }
 
 impl<U> Entry<U> {
-    /// The function borrows what it closes over, so that can only lose a handle if it lies behind a lock, or if the
-    /// handle was another's. The first means that the function would now read something else.
+    /// Returns whether the plan's constants and frozen state are still current. The function
+    /// borrows the tensors that it closes over, so one can only lose a handle if it is behind a
+    /// lock, or if the handle belonged to someone else. In the first case, the function would read
+    /// a different tensor.
     fn is_up_to_date(&self) -> Result<bool> {
         let is_held = self.borrowed.iter().all(|(handles, count)| handles.count() >= *count);
         Ok(is_held && self.plan.graph().is_up_to_date()?)
@@ -80,12 +82,13 @@ pub(super) struct Search<'s, 'a, U> {
     cache: &'s Cache<'a, U>,
     key: Arc<Key>,
     tried: Vec<Arc<Entry<U>>>,
-    /// Whether a plan has been made for this very argument, so that no other could fit better.
+    /// Whether a plan has been compiled for this exact argument, so that no other could fit better.
     pub(super) is_exhausted: bool,
 }
 
 impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
-    /// It is an error if no plan could be trusted for `argument`.
+    /// Starts a search. It is an error if `argument` has a field that can't be compared, since no
+    /// plan could be trusted for it.
     pub(super) fn new(cache: &'s Cache<'a, U>, argument: &impl Adapt) -> Result<Self> {
         let outline = Outline::of(argument)?;
         let opaque = outline.opaque_field();
@@ -98,7 +101,7 @@ impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
         Ok(Self::with(cache, outline))
     }
 
-    /// There is none if the function must run as it is written.
+    /// Starts a search, or returns `None` if the function must run eagerly.
     pub(super) fn unless_eager(
         cache: &'s Cache<'a, U>,
         argument: &impl Adapt,
@@ -115,7 +118,8 @@ impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
         Self { cache, key, tried: Vec::new(), is_exhausted: false }
     }
 
-    /// The next plan whose guards hold for `argument`, which `flat` is the parts of.
+    /// Returns the next plan whose guards hold for `argument`, and compiles one if none is left.
+    /// `flat` holds the argument's tensors and sizes.
     pub(super) fn next<T: Adapt>(
         &mut self,
         argument: &T,
@@ -165,7 +169,8 @@ impl<'s, 'a, U: Adapt> Search<'s, 'a, U> {
 }
 
 impl<U: Adapt> Cache<'_, U> {
-    /// The floats of a struct are probably weights, so their sizes are only left open once they have been seen to change.
+    /// Captures, rewrites and plans `function`. A struct's float tensors are probably weights, so
+    /// their sizes only become symbolic once they have been seen to change.
     fn compile<T: Adapt>(
         &self,
         key: Arc<Key>,

@@ -15,22 +15,26 @@ use overdub_core::{Adapt, Result};
 use crate::flat::Flat;
 use crate::{Graph, Plan};
 
-/// A faster form of `function`, which [`call`](Compiled::call) runs.
+/// Returns a compiled form of `function`, which [`call`](Compiled::call) runs.
 ///
-/// `function` is [captured](crate::capture) once for each [`Outline`](overdub_core::adapt::Outline) of its argument, in and
-/// out of training, with the argument's sizes left [open](overdub_core::size). Whatever else it reads then is fixed from
-/// there on, apart from running state and random keys, and tensors that are replaced behind a lock. The tensors that it closes over are constants, so a model
-/// that it borrows has its batch norm folded, while one in its argument may change from call to call.
+/// `function` is [captured](crate::capture) once for each [`Outline`](overdub_core::adapt::Outline)
+/// of its argument, in and out of training, with the argument's sizes left
+/// [symbolic](overdub_core::size). Anything else that it reads is fixed at capture, except running
+/// state, random keys, and tensors that are replaced behind a lock. The tensors that it closes over
+/// are constants, so a model that it borrows has its batch norm folded, while a model in its
+/// argument may change from call to call.
 ///
-/// Under any context, such as `grad`, it runs as it is written, so the context sees the same ops. So it does for an
-/// argument with a skipped field that `==` can't compare, since no plan could be trusted for that.
+/// Under any context, such as `grad`, the function runs eagerly, so the context sees the same ops.
+/// It also runs eagerly if the argument has a skipped field that `==` can't compare, since no plan
+/// could be trusted for that argument.
 pub fn compile<'a, T: Adapt, U: Adapt>(
     function: impl Fn(&T) -> Result<U> + Send + Sync + 'a,
 ) -> Compiled<'a, T, U> {
     Compiled { function: Box::new(function), cache: Cache::default() }
 }
 
-/// The end of a sentence about values that have an [opaque field](overdub_core::adapt::Outline::opaque_field).
+/// Returns the end of an error message about values that have an [opaque
+/// field](overdub_core::adapt::Outline::opaque_field).
 pub(crate) fn cannot_compare(field: &str) -> String {
     format!(
         "can't be compared, because `{field}` is skipped, and isn't `PartialEq + Send + Sync + 'static`"
@@ -47,12 +51,12 @@ pub struct Compiled<'a, T, U> {
 }
 
 impl<'a, T: Adapt, U: Adapt> Compiled<'a, T, U> {
-    /// Replaces the rewriting, which by default is `graph.frozen()?.optimized()`.
+    /// Replaces the graph rewrite, which by default is `graph.frozen()?.optimized()`.
     pub fn rewriting(self, rewrite: impl Fn(&Graph) -> Result<Graph> + Send + Sync + 'a) -> Self {
         Self { cache: Cache::new(Box::new(rewrite)), ..self }
     }
 
-    /// The function's result. It is compiled first, if this kind of argument is new.
+    /// Runs the function, and compiles it first if this kind of argument is new.
     pub fn call(&self, argument: impl Argument<T>) -> Result<U> {
         let argument = &*argument.lend()?;
         let Some(mut search) = Search::unless_eager(&self.cache, argument)? else {

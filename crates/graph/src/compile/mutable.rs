@@ -1,4 +1,4 @@
-//! A compiled function that changes some state, in the memory that the state already has.
+//! A compiled function that updates some state in place.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,9 +14,10 @@ use crate::{Graph, Plan};
 
 /// [`compile`](crate::compile), for a function that also changes some state: a model and its optimiser, or a key-value cache.
 ///
-/// Each call gives the state's tensors up to the graph, so an optimiser's step and a cache's new tokens are written in
-/// place. A tensor that something else still holds, such as a clone of the model, is left alone. After an error, the
-/// state has the changes that came before it, as it would without compiling.
+/// Each call donates the state's tensors to the graph, so an optimiser's step and a cache's new
+/// tokens are written in place. A tensor that something else still holds, such as a clone of the
+/// model, is not overwritten. After an error, the state keeps the changes made before the error, as
+/// it would without compiling.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -43,17 +44,18 @@ type Function<'a, S, T, U> = Box<dyn Fn(&mut S, &T) -> Result<U> + Send + Sync +
 #[must_use]
 pub struct CompiledMut<'a, S, T, U> {
     function: Function<'a, S, T, U>,
-    /// Its results are the new state, whether that has the old one's outline, and the function's result.
+    /// Each plan returns the new state, whether its outline is unchanged, and the function's
+    /// result.
     cache: Cache<'a, (S, bool, U)>,
 }
 
 impl<'a, S: Adapt, T: Adapt, U: Adapt> CompiledMut<'a, S, T, U> {
-    /// Replaces the rewriting, which by default is `graph.frozen()?.optimized()`.
+    /// Replaces the graph rewrite, which by default is `graph.frozen()?.optimized()`.
     pub fn rewriting(self, rewrite: impl Fn(&Graph) -> Result<Graph> + Send + Sync + 'a) -> Self {
         Self { cache: Cache::new(Box::new(rewrite)), ..self }
     }
 
-    /// The function's result. It is compiled first, if this kind of state and argument is new.
+    /// Runs the function, and compiles it first if this kind of state and argument is new.
     pub fn call(&self, state: &mut S, argument: impl Argument<T>) -> Result<U> {
         let argument = &*argument.lend()?;
         let mut ongoing = None;

@@ -1,7 +1,8 @@
 //! Capturing a closure of a control-flow op, as a graph without effects.
 //!
-//! Running state and the position of the random generator are *threaded*: the graph takes each as an input, and
-//! gives its new value as a result. So a derivative can run the graph again, and gets the same keys.
+//! Running state and the random generator's position are *threaded*: the graph takes each as an
+//! input, and returns its new value. So a derivative can run the graph again with the same random
+//! keys.
 
 use std::sync::{Arc, Mutex};
 
@@ -14,7 +15,7 @@ use super::Subgraph;
 use crate::capture::{Example, Recorder};
 use crate::lock;
 
-/// Something that effects read and change.
+/// Mutable state that effects read and write: the next random key, or running state.
 pub(super) enum Cell {
     NextKey,
     State(State),
@@ -54,12 +55,12 @@ struct Usage {
 }
 
 impl Cells {
-    /// What each holds before the op.
+    /// Returns each cell's value before the op.
     pub(super) fn read(&self) -> Result<Vec<Tensor>> {
         lock(&self.0).iter().map(|usage| usage.cell.get()).collect()
     }
 
-    /// Gives each what the op has left in it.
+    /// Stores the op's results in the cells that it writes.
     pub(super) fn write(&self, values: &[Tensor]) -> Result<()> {
         let cells = lock(&self.0);
         let mut changed = cells.iter().zip(values).filter(|(usage, _)| usage.is_written);
@@ -77,11 +78,11 @@ impl Cells {
     }
 }
 
-/// A closure that is being captured. It is also the innermost context of that.
+/// A closure that is being captured. It also acts as the innermost context while the closure runs.
 pub(super) struct Body {
     recorder: Arc<Recorder>,
     cells: Arc<Cells>,
-    /// What the first of those hold by now.
+    /// The current values of the first cells. `cell_values` extends this list to all of them.
     values: Mutex<Vec<Tensor>>,
     generator: usize,
 }
@@ -92,7 +93,8 @@ impl Body {
         Arc::new(Self { recorder, cells, values: Mutex::default(), generator: generator_id() })
     }
 
-    /// The next of its inputs. Those of the cells come after them, and then the tensors from outside.
+    /// Adds an input to the body, and returns its placeholder. The cells' inputs come after the
+    /// closure's own, and the tensors from outside come last.
     pub(super) fn parameter(&self, spec: Spec, example: Example) -> Result<Tensor> {
         self.recorder.input("", spec, example)
     }
@@ -101,7 +103,8 @@ impl Body {
         self.recorder.divert(|| within(Arc::clone(self), closure))
     }
 
-    /// What every cell holds by now.
+    /// Returns every cell's current value, and adds an input for each cell that is new to this
+    /// body.
     pub(super) fn cell_values(&self) -> Result<Vec<Tensor>> {
         let mut values = lock(&self.values);
         for usage in &lock(&self.cells.0)[values.len()..] {
@@ -110,8 +113,8 @@ impl Body {
         Ok(values.clone())
     }
 
-    /// The graph with these results, and the tensors from outside that are its last inputs. `order` has the
-    /// position among the inputs so far of each of its first inputs.
+    /// Finishes the graph with these results, and returns it with the outside tensors that are its
+    /// last inputs. The first inputs are reordered so that input `i` is the one at `order[i]`.
     pub(super) fn close(
         &self,
         results: &[Tensor],
@@ -135,7 +138,7 @@ impl Body {
         Ok((Subgraph::new(graph)?, lifted))
     }
 
-    /// Runs an effect on the value that its cell has in here.
+    /// Applies an effect to this body's value of `cell`, instead of to the real state.
     fn thread(&self, cell: Cell, call: Call<'_>, inputs: &[Tensor]) -> Result<Outputs> {
         let draws = call.op().is::<NextKey>();
         let spec = inputs.first().map_or_else(|| call.specs()[0].clone(), Spec::like);
@@ -153,9 +156,10 @@ impl Body {
 }
 
 impl Context for Body {
-    /// The contexts further out never meet a tensor that they follow. They see the op that owns the graph instead, with that as an input.
+    /// Replaces outside tensors by inputs of the body, so that outer contexts never meet a tensor
+    /// that they track in here. They see it as an input of the op that owns the graph instead.
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
-        // The ops of a body inside this one belong to that.
+        // The ops of a nested body are handled by that body.
         if !Recorder::current().is_some_and(|current| Arc::ptr_eq(&current, &self.recorder)) {
             return call.proceed();
         }

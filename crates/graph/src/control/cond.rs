@@ -11,7 +11,8 @@ use super::subgraph::on_one_device;
 use super::{Frame, Subgraph, check_predicate, has_placeholder, or_zeros, pull_back, spread};
 use crate::capture::Recorder;
 
-/// The result of `if_true` if one bool holds, and of `if_false` if not. Only that branch runs.
+/// Returns the result of `if_true` if `predicate`, a single bool, is true, and that of `if_false`
+/// otherwise. Only the chosen branch runs.
 ///
 /// This is `if` for a function that may be [compiled](crate::compile), where the bool can't be read. There,
 /// both results must have the same structure, types and ranks.
@@ -59,14 +60,15 @@ pub fn cond<U: Adapt>(
     frame.fill(&results)
 }
 
-/// The op behind [`cond`]. Its inputs are the bool, those of the branch for true, and those of the other.
+/// The op behind [`cond`]. Its inputs are the predicate, the true branch's inputs, and then the
+/// false branch's.
 #[derive(Clone, Debug)]
 pub struct Cond {
     branches: [Subgraph; 2],
 }
 
 impl Cond {
-    /// The branch for true, and that for false.
+    /// Returns the true branch and the false branch, in that order.
     pub fn branches(&self) -> &[Subgraph; 2] {
         &self.branches
     }
@@ -112,12 +114,12 @@ impl Op for Cond {
         }))
     }
 
-    /// Under capture it is a primitive.
+    /// Runs the chosen branch. During capture, the op doesn't decompose and is recorded whole.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         (!has_placeholder(inputs)).then(|| self.inlined(inputs).map(Outputs::from_iter)).transpose()
     }
 
-    /// The same choice, between the branches' backward passes.
+    /// The derivative is a `cond` on the same predicate, between the branches' backward passes.
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let (op, inputs) = (self.clone(), forward.all_inputs());
         let wanted = Vec::from_iter((0..inputs.len()).map(|input| forward.wants(input)));
@@ -147,7 +149,7 @@ impl Op for Cond {
     }
 }
 
-/// `y` under the sizes of `like`, which are its own whenever this runs.
+/// Gives `y` the symbolic sizes of `like`, which must equal those of `y` whenever this runs.
 fn reshaped_like(y: &Tensor, like: &Tensor) -> Result<Tensor> {
     match overdub_core::size::are_same(y.dims(), like.dims()) {
         true => Ok(y.clone()),

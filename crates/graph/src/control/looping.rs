@@ -12,8 +12,9 @@ use super::subgraph::on_one_device;
 use super::{Frame, Subgraph, check_predicate, has_placeholder, or_zeros, pull_back, spread};
 use crate::capture::{Example, Recorder};
 
-/// Calls `step` with a *carry* and with each slice of `sequences` along their first axis. It gives the next carry and a
-/// result. `scan` returns the last carry, and the results stacked along a new first axis.
+/// Calls `step` with a *carry* and with each slice of `sequences` along their first axis. `step`
+/// returns the next carry and a result. `scan` returns the last carry, and the results stacked
+/// along a new first axis.
 ///
 /// In a [compiled](crate::compile) function, `step` is captured once, however long the sequences are. The carry
 /// must then keep its structure, types and sizes.
@@ -35,7 +36,8 @@ pub fn scan<C: Adapt, X: Adapt, Y: Adapt>(
     looped(Kind::default(), carry, sequences, step)
 }
 
-/// Replaces a *carry* by what `step` makes of it, for as long as `goes_on` gives a bool that is true. It returns the last.
+/// Replaces a *carry* by `step(carry)` for as long as `goes_on(carry)` is true, and returns the
+/// last carry.
 ///
 /// In a [compiled](crate::compile) function, the carry must keep its structure, types and sizes.
 ///
@@ -70,7 +72,8 @@ pub fn while_loop<C: Adapt>(
     Ok(last)
 }
 
-/// [`while_loop`], with results that are stacked as [`scan`]'s are. It goes on while the bool in the carry is true.
+/// Like [`while_loop`], but stacks each step's result as [`scan`] does. The loop continues while
+/// the bool in the carry is true.
 #[track_caller]
 pub fn scan_while<C: Adapt, Y: Adapt>(
     carry: &(Tensor, C),
@@ -81,9 +84,10 @@ pub fn scan_while<C: Adapt, Y: Adapt>(
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Kind {
-    /// Whether the first tensor of the carry says if the loop goes on. It then has no sequences.
+    /// Whether the carry's first tensor is the loop's condition. Such a loop has no sequences.
     has_condition: bool,
-    /// Whether it goes from the last slice to the first. Each result still lies where its slice does.
+    /// Whether the loop runs from the last slice to the first. Each result keeps its slice's
+    /// position.
     is_reversed: bool,
 }
 
@@ -148,7 +152,7 @@ fn eager<C: Adapt, X: Adapt, Y: Adapt>(
         )?;
         carry = next;
         let (result_frame, tensors) = Frame::split(&result)?;
-        // Results without tensors would only pile up.
+        // Results without tensors are only kept once, since they would just pile up.
         if results.is_empty() || !tensors.is_empty() {
             results.push((result_frame, tensors));
         }
@@ -176,7 +180,8 @@ fn goes_on(carry: &impl Adapt) -> Result<bool> {
     flat.tensors[0].item()
 }
 
-/// The results of no steps. Their sizes are found by capturing one, which runs nothing.
+/// Returns the empty stacked results of a loop with no steps. Their sizes are found by capturing
+/// one step, which runs nothing.
 fn no_results<C: Adapt, X: Adapt, Y: Adapt>(
     carry: &C,
     frame: &Frame<X>,
@@ -253,8 +258,9 @@ fn captured<C: Adapt, X: Adapt, Y: Adapt>(
     Ok((carry_frame.fill(&last)?, result_frame.fill(&stacked)?))
 }
 
-/// The op behind [`scan`] and [`while_loop`]. Its inputs are the carry, the sequences, and what every step reads. Its
-/// results are the last carry, and the other results of the steps, stacked. Its body has the same for one step.
+/// The op behind [`scan`] and [`while_loop`]. Its inputs are the carry, the sequences, and the
+/// tensors that every step reads. Its results are the last carry, and the steps' other results,
+/// stacked. Its body has the same inputs and results for a single step.
 #[derive(Clone, Debug)]
 pub struct Loop {
     body: Subgraph,
@@ -264,7 +270,7 @@ pub struct Loop {
 }
 
 impl Loop {
-    /// One step.
+    /// Returns the graph of one step.
     pub fn body(&self) -> &Subgraph {
         &self.body
     }
@@ -274,12 +280,14 @@ impl Loop {
         self.carries
     }
 
-    /// The number of sequences. If there are none, it goes on while the first tensor of the carry is true.
+    /// Returns the number of sequences. With none, the loop runs while the carry's first tensor is
+    /// true.
     pub fn sequences(&self) -> usize {
         self.sequences
     }
 
-    /// Whether it goes from the last slice to the first. Each result still lies where its slice does.
+    /// Returns whether the loop runs from the last slice to the first. Each result keeps its
+    /// slice's position.
     pub fn is_reversed(&self) -> bool {
         self.kind.is_reversed
     }
@@ -290,7 +298,8 @@ impl Loop {
         [0..self.carries, self.carries..shared, shared..self.body.input_count()]
     }
 
-    /// The results, and then the carry before each step if `keeps_carries`.
+    /// Runs the loop, and returns its results. If `keeps_carries`, the stacked carries from before
+    /// each step follow them.
     fn run(&self, inputs: &[Tensor], keeps_carries: bool) -> Result<Vec<Tensor>> {
         let [carry, sequences, shared] = self.groups().map(|group| inputs[group].to_vec());
         let (carry, results) = looped(self.kind, &carry, &sequences, |carry, slices| {
@@ -306,7 +315,7 @@ impl Loop {
         self.run(&self.placed(inputs.iter().copied())?, false)
     }
 
-    /// The inputs on the devices that the body takes them on.
+    /// Moves each input to the device on which the body expects it.
     fn placed<'a>(&self, inputs: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
         inputs
             .zip(self.body.graph().inputs())
@@ -340,7 +349,7 @@ impl Op for Loop {
         Some(Box::new(Self { body: self.body.map_sizes(replace), ..*self }))
     }
 
-    /// Under capture it is a primitive.
+    /// Runs the loop eagerly. During capture, the op doesn't decompose and is recorded whole.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let is_captured = has_placeholder(inputs) || Recorder::current().is_some();
         (!is_captured).then(|| self.inlined(inputs).map(Outputs::from_iter)).transpose()
@@ -384,7 +393,8 @@ impl Loop {
         let mut stepped =
             [history, &inputs[sequences.clone()], &at_carry.split_off(self.carries)].concat();
         if self.kind.has_condition {
-            // Each has a symbol of its own for the number of steps.
+            // Each stacked tensor has its own symbol for the number of steps, so give them all the
+            // same one.
             let steps = stepped[0].dim(0)?;
             for x in &mut stepped {
                 *x = crate::renamed::renamed(x, &[&[steps], &x.dims()[1..]].concat())?;

@@ -1,6 +1,7 @@
 //! Branches and loops that depend on tensors.
 //!
-//! With real tensors they are Rust's own. Under capture, each closure is captured once, and becomes a graph that an op owns.
+//! On concrete tensors, they run as ordinary Rust control flow. During capture, each closure is
+//! captured once, and becomes a graph that an op owns.
 
 mod body;
 mod cond;
@@ -17,7 +18,8 @@ pub use subgraph::Subgraph;
 
 use crate::flat::Flat;
 
-/// The results of a control-flow op, with its graphs' ops sent through the current contexts. There are none for another op.
+/// Runs a control-flow op with its graphs' ops sent through the current contexts. Returns `None`
+/// for any other op.
 pub(crate) fn inlined(op: &dyn Op, inputs: &[&Tensor]) -> Option<Result<Outputs>> {
     let results = match (op.downcast_ref::<Cond>(), op.downcast_ref::<Loop>()) {
         (Some(op), _) => op.inlined(inputs),
@@ -56,7 +58,7 @@ fn has_placeholder(tensors: &[&Tensor]) -> bool {
     tensors.iter().any(|x| x.storage().is_placeholder())
 }
 
-/// Everything of a value but its tensors, which a graph can't choose between or change.
+/// The parts of a value other than its tensors. A graph can't select or change these parts.
 struct Frame<T> {
     skeleton: T,
     outline: Outline,
@@ -73,7 +75,8 @@ impl<T: Adapt> Frame<T> {
         self.outline == other.outline && size::are_same(&self.sizes, &other.sizes)
     }
 
-    /// Checks that a graph may let this stand for `other`. `what` names the two.
+    /// Checks that a graph may use this frame in place of `other`. `what` names the two in the
+    /// error.
     fn check_stands_for(&self, other: &Self, what: &str) -> Result<()> {
         ensure!(
             self.is_like(other),
@@ -95,7 +98,8 @@ impl<T: Adapt> Frame<T> {
     }
 }
 
-/// The gradients at the `inputs` that have a `start`, added to that, from those at the results of `function`.
+/// Backpropagates `at_outputs` through `function`. For each input that has an entry in `starts`, it
+/// returns that entry plus the input's gradient.
 fn pull_back(
     inputs: &[Tensor],
     starts: Vec<Option<Tensor>>,
@@ -103,7 +107,8 @@ fn pull_back(
     function: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
     let wanted = inputs.iter().zip(&starts).map(|(x, start)| start.as_ref().map(|_| x.clone()));
-    // As results of their own, the inputs pass `starts` on, and none counts as unused.
+    // The inputs are also returned as results, so that `starts` is added to their gradients and
+    // none counts as unused.
     let (_, pullback) = overdub_core::vjp(&Vec::from_iter(wanted), |lent| {
         let all = lent.iter().zip(inputs).map(|(lent, x)| lent.as_ref().unwrap_or(x).clone());
         Ok((function(all.collect())?, lent.clone()))
@@ -111,7 +116,7 @@ fn pull_back(
     Ok(pullback.apply_once(&(at_outputs, starts))?.into_iter().flatten().collect())
 }
 
-/// The gradient at each result, with zeros for none.
+/// Returns each result's gradient, with zeros in place of a missing one.
 fn or_zeros(at_outputs: &[Option<Tensor>], zeros: &[Tensor]) -> Vec<Tensor> {
     at_outputs
         .iter()
@@ -120,7 +125,7 @@ fn or_zeros(at_outputs: &[Option<Tensor>], zeros: &[Tensor]) -> Vec<Tensor> {
         .collect()
 }
 
-/// Spreads gradients over the inputs that are wanted.
+/// Returns an entry per input: the next of `gradients` if the input is wanted, and `None` if not.
 fn spread(gradients: Vec<Tensor>, wanted: &[bool]) -> Vec<Option<Tensor>> {
     let mut gradients = gradients.into_iter();
     wanted.iter().map(|&is_wanted| is_wanted.then(|| gradients.next()).flatten()).collect()

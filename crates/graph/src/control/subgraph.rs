@@ -13,9 +13,10 @@ use crate::{Graph, Plan};
 /// A branch of a [`Cond`](super::Cond), or the body of a [`Loop`](super::Loop). It has no effects.
 #[derive(Clone)]
 pub struct Subgraph {
-    /// As it was captured, for contexts, and optimised, for back ends.
+    /// Two plans: the graph as captured, for use under contexts, and the optimised one, for back
+    /// ends.
     plans: Arc<[Plan; 2]>,
-    /// Each symbol that it has from the graph around it, and that symbol's value.
+    /// Each symbol that comes from the enclosing graph, with its value.
     sizes: Vec<(Size, Size)>,
 }
 
@@ -53,7 +54,8 @@ impl Subgraph {
         binding
     }
 
-    /// What its results will be. A size that depends on values inside it is unknown.
+    /// Returns the specs of the results. A size that depends on values inside the subgraph is
+    /// unknown.
     pub(super) fn result_specs(&self) -> Vec<Spec> {
         let mut binding = self.binding();
         let is_outer =
@@ -65,7 +67,7 @@ impl Subgraph {
         self.graph().outputs().map(|(_, value)| value.spec().map_sizes(&mut outside)).collect()
     }
 
-    /// Its results. The current contexts see its ops.
+    /// Runs the subgraph, and returns its results. The current contexts see its ops.
     pub(super) fn run(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (plan, mut binding) = (&self.plans[usize::from(!is_intercepted())], self.binding());
         let count = self.input_count();
@@ -75,7 +77,7 @@ impl Subgraph {
             "its graph has {count} inputs, not {}",
             inputs.len()
         );
-        // The op's inputs are on one device, and a random key isn't.
+        // The op's inputs are all on one device, but the graph may expect a random key on another.
         for (x, (_, input)) in inputs.iter_mut().zip(plan.graph().inputs()) {
             if x.device() != input.spec().device() {
                 *x = overdub_core::Adapt::to(x, input.spec().device())?;
@@ -87,7 +89,7 @@ impl Subgraph {
     }
 }
 
-/// The tensors on one device, which is the first that isn't the CPU.
+/// Moves all the tensors to the first of their devices that isn't the CPU, if there is one.
 pub(super) fn on_one_device(tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let device = tensors.iter().map(Tensor::device).find(|&device| *device != Default::default());
     let Some(device) = device.cloned() else { return Ok(tensors) };

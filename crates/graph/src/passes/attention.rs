@@ -1,4 +1,4 @@
-//! Finding attention where it was written out in parts, as exporters write it.
+//! Recognising attention that was written as separate ops, as exporters write it.
 
 use overdub_core::op::Binary;
 use overdub_core::op::{Attention, Compare, MatMul, Select, Softmax, View, apply};
@@ -9,7 +9,8 @@ use super::pattern::{either, is_private, number, scaled, transposed};
 use super::recognize::Whole;
 use crate::Value;
 
-/// `softmax(query × keyᵀ × scale + mask) × value`, where either factor may carry some of the scale.
+/// Matches `softmax(query × keyᵀ × scale + mask) × value`, where the query and the key may each
+/// carry part of the scale.
 pub(super) fn attention(y: Value<'_>) -> Option<Whole<'_>> {
     let (MatMul { promotes: false, .. }, [given, value]) = y.made_by()? else { return None };
     let unguarded = without_nan_guard(given);
@@ -45,7 +46,7 @@ fn unscaled(x: Value<'_>) -> (Value<'_>, f64) {
     scaled(x).filter(|_| is_private(x)).unwrap_or((x, 1.0))
 }
 
-/// The two factors of some scores, and all that they are scaled by.
+/// Matches scores that are a scaled matrix product, and returns its factors and the total scale.
 fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
     let (raw, scale) = unscaled(scores);
     let (MatMul { promotes: false, .. }, factors) =
@@ -57,8 +58,8 @@ fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
     Some(([query, keys], scale * first * second)).filter(|(_, scale)| scale.is_finite())
 }
 
-/// The weights in `select(weights ≠ weights, 0, weights)`, which is how PyTorch's exporter gives zeros to a
-/// query that may look nowhere.
+/// Matches `select(weights ≠ weights, 0, weights)`, and returns `weights`. That is how PyTorch's
+/// exporter gives zeros to a fully masked query.
 fn without_nan_guard(y: Value<'_>) -> Option<Value<'_>> {
     let (_, [is_nan, zero, weights]) = y.made_by::<Select, 3>()?;
     let (Compare::Ne, compared) = is_nan.made_by()? else { return None };
@@ -66,7 +67,8 @@ fn without_nan_guard(y: Value<'_>) -> Option<Value<'_>> {
     (is_guard && weights.is_shaped_like(y) && weights.readers().len() == 3).then_some(weights)
 }
 
-/// The heads of `[batch, heads, 1, tokens, features]` that these repeat, once for each query head of a group.
+/// Matches heads that are repeated for grouped-query attention, once for each query head of a
+/// group. Returns the original heads, of `[batch, heads, 1, tokens, features]`.
 fn shared_heads(y: Value<'_>) -> Option<Value<'_>> {
     let (View::Reshape { .. }, [copies]) = y.made_by()? else { return None };
     let (View::Broadcast { .. }, [heads]) = copies.made_by()? else { return None };

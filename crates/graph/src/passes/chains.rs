@@ -6,10 +6,10 @@ use overdub_core::{DType, Result};
 
 use crate::{Graph, Node, Pass, Value, Values};
 
-/// The most ops in a chain, so that its inputs and what lies between its steps stay in cache.
+/// The most ops in a chain, so that its inputs and intermediate values stay in cache.
 const MAX_STEPS: usize = 32;
 
-/// Makes one op of each group of element-wise ops on floats that has one result.
+/// Returns a pass that fuses each single-result group of element-wise float ops into one op.
 pub fn fuse_chains() -> impl Pass {
     Chains(Vec::new())
 }
@@ -17,7 +17,7 @@ pub fn fuse_chains() -> impl Pass {
 /// For each node that ends a chain, the chain's nodes from the last to the first.
 struct Chains(Vec<Vec<usize>>);
 
-/// The node's result and the type that it computes in, if it can be a step.
+/// Returns the node's result and the type that it computes in, if it can be part of a chain.
 fn step(node: Node<'_>) -> Option<(Value<'_>, DType)> {
     let numbers = node.inputs().nth(usize::from(node.op().is::<Select>()))?;
     let dtype = numbers.spec().dtype();

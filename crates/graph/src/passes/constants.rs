@@ -1,4 +1,4 @@
-//! Doing beforehand what doesn't depend on the inputs.
+//! Constant folding: evaluating ahead of time the ops that don't depend on the inputs.
 
 use overdub_core::context::{Outputs, without_contexts};
 use overdub_core::op::{Op, ReadState, WriteState, apply};
@@ -35,8 +35,8 @@ fn read(state: &ReadState) -> Result<Tensor> {
 }
 
 impl Graph {
-    /// The graph with the running state that it reads as constants, unless it also writes some.
-    /// Running it after that state has changed is an error.
+    /// Returns the graph with the running state that it reads turned into constants, unless it also
+    /// writes running state. Running the frozen graph after that state has changed is an error.
     pub fn frozen(&self) -> Result<Self> {
         let uses = |is_it: fn(&dyn Op) -> bool| self.nodes().any(|node| is_it(node.op()));
         if uses(<dyn Op>::is::<WriteState>) || !uses(<dyn Op>::is::<ReadState>) {

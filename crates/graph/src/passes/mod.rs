@@ -1,4 +1,5 @@
-//! The built-in rewrites. Each keeps the results but for rounding, and [`Graph::optimized`] runs all.
+//! The built-in passes. Each preserves results up to rounding, and [`Graph::optimized`] runs them
+//! all.
 
 mod attention;
 mod chains;

@@ -1,11 +1,11 @@
-//! Small questions about how a value was made.
+//! Helpers for matching the ops that produced a value.
 
 use overdub_core::DType;
 use overdub_core::op::{Binary, Full, Math, View};
 
 use crate::Value;
 
-/// Its one number, if it is a float of 32 or 64 bits that is known.
+/// Returns the value as a number, if it is a known `f32` or `f64` with a single element.
 pub(crate) fn number(value: Value<'_>) -> Option<f64> {
     let dtype = Some(value.spec().dtype()).filter(|_| value.count().is(1))?;
     match (value.made_by::<Full, 0>().map(|(full, [])| full.value.to_f64()), dtype) {
@@ -24,7 +24,7 @@ pub(super) fn is_near(found: f64, wanted: f64, value: Value<'_>) -> bool {
     (found - wanted).abs() <= 4.0 * epsilon * wanted.abs()
 }
 
-/// Whether one op reads it, once, and nothing else needs it.
+/// Returns whether the value is read exactly once, and isn't a result of the graph.
 pub(super) fn is_private(value: Value<'_>) -> bool {
     value.readers().len() == 1 && !value.is_result()
 }
@@ -33,7 +33,7 @@ pub(super) fn math(value: Value<'_>, function: Math) -> Option<Value<'_>> {
     value.made_by().filter(|&(op, _): &(&Math, _)| *op == function).map(|(_, [x])| x)
 }
 
-/// What this is the transpose of, over the last two axes.
+/// Returns `x` if `value` is `x` with its last two axes transposed.
 pub(super) fn transposed(value: Value<'_>) -> Option<Value<'_>> {
     let (View::Permute { axes, .. }, [x]) = value.made_by()? else { return None };
     let (leading, &[row, column]) = axes.split_last_chunk()?;
@@ -44,15 +44,16 @@ pub(super) fn binary(value: Value<'_>, function: Binary) -> Option<[Value<'_>; 2
     value.made_by().filter(|&(op, _): &(&Binary, _)| *op == function).map(|(_, operands)| operands)
 }
 
-/// What `matching` makes of the operands of a sum or a product, in either order. Its first argument
-/// has the result's shape.
+/// Tries `matching` on the operands of a sum or a product, in both orders, and returns the first
+/// match. The first argument of `matching` always has the result's shape.
 pub(super) fn either<'a, R>(
     value: Value<'a>,
     function: Binary,
     matching: impl Fn(Value<'a>, Value<'a>) -> Option<R>,
 ) -> Option<R> {
     let [a, b] = binary(value, function)?;
-    // The later one goes first, because an op that is fused with it then waits for nothing.
+    // The later operand is tried first, because the other is then ready for an op that is fused
+    // with it.
     let orders = if a.index() > b.index() { [[a, b], [b, a]] } else { [[b, a], [a, b]] };
     orders
         .into_iter()
@@ -60,7 +61,7 @@ pub(super) fn either<'a, R>(
         .find_map(|[a, b]| matching(a, b))
 }
 
-/// The value that this is a multiple of, and the factor, if it was multiplied or divided by a number.
+/// If `value` is some `x` multiplied or divided by a number, returns `x` and the factor.
 pub(super) fn scaled(value: Value<'_>) -> Option<(Value<'_>, f64)> {
     either(value, Binary::Mul, |x, factor| Some((x, number(factor)?))).or_else(|| {
         let [x, divisor] = binary(value, Binary::Div).filter(|[x, _]| x.is_shaped_like(value))?;

@@ -1,4 +1,4 @@
-//! Taking the ops that follow a convolution or a matrix product into it.
+//! Fusing the ops that follow a convolution or a matrix product into its epilogue.
 
 use overdub_core::context::Outputs;
 use overdub_core::op::{
@@ -9,10 +9,10 @@ use overdub_core::{Result, Size, Tensor, size};
 use super::pattern::{either, is_private};
 use crate::{Node, Pass, Value, Values};
 
-/// A product, and what has been found to be added to it.
+/// A convolution or a matrix product, with the bias and the residual matched so far.
 #[derive(Clone)]
 struct Product<'a> {
-    /// There is none for a product of matrices.
+    /// The convolution, or `None` for a matrix product.
     convolution: Option<&'a Convolution>,
     epilogue: Epilogue,
     factors: [Value<'a>; 2],
@@ -25,7 +25,7 @@ impl<'a> Product<'a> {
     /// The most sums and reshapes that are looked through.
     const REACH: usize = 4;
 
-    /// The product that makes this value itself.
+    /// Matches the convolution or the matrix product that directly produces `y`.
     fn making(y: Value<'a>) -> Option<Self> {
         let node = y.maker()?;
         let (op, inputs) = (node.op(), Vec::from_iter(node.inputs()));
@@ -50,7 +50,7 @@ impl<'a> Product<'a> {
         })
     }
 
-    /// The product that this value holds, through sums and reshapes that nothing else reads.
+    /// Matches a product behind `y`, looking through sums and reshapes that nothing else reads.
     fn behind(y: Value<'a>, reach: usize) -> Option<Self> {
         let inner = |x| Self::behind(Some(x).filter(|&x| is_private(x))?, reach.checked_sub(1)?);
         if let Some((View::Reshape { .. }, [x])) = y.made_by() {
@@ -59,7 +59,8 @@ impl<'a> Product<'a> {
         either(y, Binary::Add, |x, term| inner(x)?.plus(term, y.dims())).or_else(|| Self::making(y))
     }
 
-    /// With a further term, which is added to the product as it lies in `shape`.
+    /// Adds `term` as the bias or the residual, if it fits either. `shape` is the shape that the
+    /// product has where the term is added.
     fn plus(self, term: Value<'a>, shape: &[Size]) -> Option<Self> {
         // The channels' axis, counted from the last.
         let (channels, place) = (self.shape[1], self.shape.len() - 2);
@@ -111,7 +112,7 @@ pub fn fuse_products() -> impl Pass {
     }
 }
 
-/// Folds an evaluating batch norm into the constant weights of the layer before it.
+/// Returns a pass that folds a batch norm in evaluation mode into the constant weights before it.
 pub fn fold_batch_norm() -> impl Pass {
     FoldBatchNorm
 }

@@ -1,4 +1,5 @@
-//! Finding attention, softmax, layer norm and the gated activations where they were written out in parts.
+//! Recognising attention, softmax, layer norm and gated activations that were written as separate
+//! ops.
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
@@ -10,15 +11,15 @@ use super::attention::attention;
 use super::pattern::{binary, either, is_near, is_private, math, number, scaled};
 use crate::{Node, Pass, Value, Values};
 
-/// Replaces the parts of attention, softmax and its logarithm, layer and RMS norm, both GELUs, SiLU and
-/// hard swish with the op.
+/// Returns a pass that replaces each written-out attention, softmax, log-softmax, layer norm, RMS
+/// norm, GELU (exact or tanh), SiLU and hard swish with a single op.
 pub fn recognize() -> impl Pass {
     Recognize
 }
 
 struct Recognize;
 
-/// Writes the op that has been found, in the new graph.
+/// A closure that adds the recognised op to the new graph.
 pub(super) type Whole<'a> = Box<dyn FnOnce(&Values) -> Result<Tensor> + 'a>;
 
 fn whole(node: Node<'_>) -> Option<Whole<'_>> {
@@ -36,13 +37,13 @@ impl Pass for Recognize {
     }
 }
 
-/// What this is a reduction of, and along which one axis.
+/// Matches the `wanted` reduction over a single axis, and returns its input and that axis.
 fn reduced(y: Value<'_>, wanted: Reduction) -> Option<(Value<'_>, usize)> {
     let (Reduce { reduction, axes, .. }, [x]) = y.made_by()?;
     Some((x, *axes.first()?)).filter(|_| *reduction == wanted && axes.len() == 1)
 }
 
-/// `exp(s) / Σ exp(s)` or `s - log Σ exp(s)`, where `s` is `x - max(x)`.
+/// Matches `exp(s) / Σ exp(s)` or `s - log Σ exp(s)`, where `s` is `x - max(x)`.
 fn softmax(y: Value<'_>) -> Option<Whole<'_>> {
     let logarithmic =
         || binary(y, Binary::Sub).and_then(|[each, all]| Some([each, math(all, Math::Log)?]));
@@ -61,7 +62,7 @@ fn softmax(y: Value<'_>) -> Option<Whole<'_>> {
     fits.then(|| Box::new(write) as _)
 }
 
-/// What this is the mean of, along the last axis.
+/// Returns `x` if `y` is the mean of `x` along its last axis.
 fn mean(y: Value<'_>) -> Option<Value<'_>> {
     let (sum, factor) = scaled(y)?;
     let (x, axis) = reduced(sum, Reduction::Sum)?;
@@ -69,7 +70,7 @@ fn mean(y: Value<'_>) -> Option<Value<'_>> {
         .then_some(x)
 }
 
-/// `x` and `epsilon`, if this is `x / √(mean(x²) + epsilon)`.
+/// Matches `x / √(mean(x²) + epsilon)`, and returns `x` and `epsilon`.
 fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
     let by_reciprocal = |x, factor| {
         let [one, root] = binary(factor, Binary::Div)?;
@@ -82,7 +83,8 @@ fn unit(y: Value<'_>) -> Option<(Value<'_>, f64)> {
     })
 }
 
-/// [`unit`], perhaps of centred values, then perhaps times a weight, and then perhaps plus a bias.
+/// Matches a layer norm or an RMS norm: the pattern of [`unit`], with optional centring before it,
+/// and an optional weight and bias after it.
 fn norm(y: Value<'_>) -> Option<Whole<'_>> {
     let len = *y.dims().last()?;
     let row = |value| {
@@ -118,7 +120,7 @@ fn norm(y: Value<'_>) -> Option<Whole<'_>> {
 /// The most products and sums that are looked through.
 const REACH: usize = 5;
 
-/// `x × gate(x)`, however its factors are grouped.
+/// Matches `x × gate(x)`, however its factors are grouped.
 fn gated(y: Value<'_>) -> Option<Whole<'_>> {
     let mut candidates = vec![y];
     for index in 0..2 * REACH {
@@ -191,7 +193,7 @@ impl<'a> Term<'a> {
     }
 }
 
-/// The coefficients of `y` as a cubic in `x`, from the constant on.
+/// Returns the coefficients of `y` as a cubic in `x`, constant term first, if it is such a cubic.
 fn polynomial(y: Value<'_>, x: Value<'_>, reach: usize) -> Option<[f64; 4]> {
     if y == x {
         return Some([0.0, 1.0, 0.0, 0.0]);

@@ -24,8 +24,8 @@ pub fn merge_repeats() -> impl Pass {
     }
 }
 
-/// Merges views of views, drops arithmetic that changes nothing, and breaks up the composites whose
-/// parts can be planned or fused better than they can whole.
+/// Returns a pass that merges views of views, drops arithmetic that changes nothing, and decomposes
+/// the composites that are planned or fused better in parts.
 pub fn simplify() -> impl Pass {
     Simplify
 }
@@ -87,7 +87,7 @@ impl<'a> Simpler<'a> {
             (View::Reshape { .. }, Some((View::Reshape { .. }, [source]))) => {
                 Some(Self::Reshape(source, y.dims()))
             }
-            // Exporters merge the leading axes for a transpose, and part them again after it.
+            // Exporters merge the leading axes for a transpose, and split them again after it.
             (View::Reshape { .. }, Some((View::Permute { .. }, _))) if !x.is_shaped_like(y) => {
                 let (View::Reshape { .. }, [source]) = transposed(x)?.made_by()? else {
                     return None;
@@ -114,8 +114,8 @@ impl<'a> Simpler<'a> {
         }
     }
 
-    /// Products take matrices, so what lies between two of them is often reshaped there and back. An op on single
-    /// elements or on rows needs neither reshape.
+    /// Removes a pair of reshapes around an element-wise or row-wise op, which needs neither. Such
+    /// pairs are common between two matrix products, because those take matrices.
     fn between_reshapes(y: Value<'a>) -> Option<Self> {
         let (View::Reshape { .. }, [reshaped]) = y.made_by()? else { return None };
         let inner = reshaped.maker().filter(|_| is_private(reshaped))?;

@@ -13,9 +13,10 @@ use super::order::{Dependencies, positions};
 use super::{Branch, Step};
 use crate::{Graph, Node, Value};
 
-/// The work for which a kernel takes one more thread.
+/// The amount of work for which a kernel uses one more thread.
 const SHARE: usize = 1 << 18;
-/// Starting an op, reading one element from memory, and waking the threads for a group.
+/// The costs of starting an op, reading one element from memory, and waking the threads for a
+/// group.
 const CALL: usize = 1 << 15;
 const ELEMENT: usize = 8;
 const HANDOVER: usize = 1 << 17;
@@ -52,12 +53,13 @@ fn work(node: Node<'_>) -> usize {
 struct Planner<'a> {
     dependencies: &'a Dependencies,
     threads: usize,
-    /// For each node that could be on a branch, its work.
+    /// Each node's work, or `None` if the node can't run on a branch.
     small: Vec<Option<usize>>,
     is_done: Vec<bool>,
 }
 
-/// Cuts an order into steps, and moves small ops forward to stand beside each other.
+/// Divides `order` into steps, and moves small independent ops earlier so that they run in
+/// parallel.
 pub(super) fn side_by_side(
     graph: &Graph,
     dependencies: &Dependencies,
@@ -81,7 +83,7 @@ pub(super) fn side_by_side(
     };
     let (positions, mut waiting) =
         (positions(order), Vec::from_iter(dependencies.before.iter().map(Vec::len)));
-    // The small nodes that could run now, by their position.
+    // The positions in `order` of the small nodes that are ready to run.
     let is_ready = |node: &usize| waiting[*node] == 0 && planner.small[*node].is_some();
     let mut ready =
         BTreeSet::from_iter(order.iter().copied().filter(is_ready).map(|node| positions[node]));
@@ -113,7 +115,8 @@ pub(super) fn side_by_side(
 }
 
 impl Planner<'_> {
-    /// A node that is ready, and small ones after it that wait for nothing else.
+    /// Builds a branch from the ready node `start`, and the small nodes after it that wait for
+    /// nothing else.
     fn branch(&self, start: usize) -> Branch {
         let mut nodes: Branch = smallvec![start];
         while nodes.len() < REACH {

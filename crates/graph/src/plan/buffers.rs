@@ -9,7 +9,7 @@ use crate::{Graph, Value};
 
 /// The memory of a graph's values.
 pub(super) struct Footprint {
-    /// For each value, the one whose memory it lies in, which for a view is another.
+    /// For each value, the value that owns its memory. That is itself, unless it is a view.
     pub(super) owners: Vec<usize>,
     /// For each value, the bytes that making it allocates.
     pub(super) bytes: Vec<usize>,
@@ -25,7 +25,7 @@ struct Life {
     last: usize,
 }
 
-/// Where values go.
+/// The assignment of values to buffers.
 pub(super) struct Assignment {
     /// For each value, its buffer if it has one.
     pub(super) buffers: Vec<Option<usize>>,
@@ -44,7 +44,8 @@ impl Footprint {
             for y in node.outputs() {
                 match node.matching::<View, 1>() {
                     Some((_, [x])) => owners[y.index()] = owners[x.index()],
-                    // Its results take over its inputs' memory, which a buffer would still hold.
+                    // This op's results take over its inputs' memory, so they get no buffer, which
+                    // would keep holding it.
                     None if node.op().donated() > 0 => {}
                     None if takes_none => {}
                     None => bytes[y.index()] = y.usual_len().max(1) * y.spec().dtype().size(),
@@ -56,7 +57,7 @@ impl Footprint {
         Self { owners, bytes, escapes }
     }
 
-    /// `times` has the step of each node.
+    /// Returns the lifetime of each allocation. `times` holds the step of each node.
     fn lives(&self, graph: &Graph, times: &[usize]) -> Vec<Life> {
         let mut lives = vec![None; self.owners.len()];
         for node in graph.nodes() {
@@ -93,8 +94,8 @@ impl Footprint {
         totals.max().unwrap_or_default().try_into().unwrap_or(usize::MAX)
     }
 
-    /// From the largest value down, each goes into a buffer that is free for all its life, or else
-    /// into a new one. So no buffer has to grow.
+    /// Assigns buffers to values, largest first, so that no buffer has to grow. Each value takes a
+    /// buffer that is free for its whole lifetime, or else a new one.
     pub(super) fn assign(&self, graph: &Graph, times: &[usize]) -> Assignment {
         let mut lives = self.lives(graph, times);
         lives.retain(|life| !self.escapes[life.owner]);
@@ -152,7 +153,7 @@ impl Gaps {
     fn take(&mut self, start: usize, end: usize) -> Option<(usize, usize, usize)> {
         let (leaves, mut at) = (self.starting.len(), self.starting.len() + start);
         while self.latest[at] < end {
-            // The largest subtree that ends just before this one.
+            // Move to the largest subtree that ends just before this one.
             at = Some((at >> at.trailing_zeros()) - 1).filter(|&before| before > 0)?;
         }
         while at < leaves {

@@ -1,4 +1,4 @@
-//! Which inputs of an op can be given up, for it to write its results there.
+//! Buffer donation: finding the inputs that an op may overwrite with its results.
 
 use std::collections::HashMap;
 
@@ -6,22 +6,25 @@ use crate::{Graph, Value};
 
 #[derive(Default)]
 pub(super) struct Donations {
-    /// For each node up to the last that takes a donation, whether each of its first inputs is given up.
+    /// For each node, whether each of its leading inputs is donated. The list ends at the last node
+    /// that accepts donations.
     by_node: Vec<Vec<bool>>,
-    /// Values that have taken over the memory of one of the graph's inputs, with its position, from the earliest.
+    /// The values that take over a graph input's memory, earliest first, each with that input's
+    /// position.
     successors: Vec<(usize, usize)>,
 }
 
 impl Donations {
-    /// Whether each of a node's first inputs is given up. There are none if its op takes no donation.
+    /// Returns whether each of a node's leading inputs is donated. The slice is empty if its op
+    /// accepts no donations.
     pub(super) fn of(&self, node: usize) -> &[bool] {
         self.by_node.get(node).map_or(&[], Vec::as_slice)
     }
 
-    /// For a graph that runs in the order that it was written.
+    /// Finds the donations of a graph, assuming that its nodes run in their recorded order.
     pub(super) fn find(graph: &Graph) -> Self {
         let mut donations = Self::default();
-        // A run that breaks such a guard starts afresh, and so needs its inputs.
+        // A run that fails a data-dependent guard is restarted, so its inputs must stay intact.
         if graph.guards.iter().any(|guard| guard.formula().depends_on_values() && !guard.is_check())
         {
             return donations;
@@ -53,7 +56,7 @@ impl Donations {
         self.by_node.is_empty()
     }
 
-    /// Each value that stands for an input once that has been given up, with the input's position.
+    /// Returns each value that takes over a donated input's memory, with that input's position.
     pub(super) fn successors(&self) -> &[(usize, usize)] {
         &self.successors
     }

@@ -26,23 +26,23 @@ use stretch::Stretch;
 use crate::flat::Flat;
 use crate::{Graph, Node, lock};
 
-/// The sizes for which a device's recording is kept.
+/// The most argument sizes for which a device's recording is cached.
 const MAX_REPEATERS: usize = 8;
 
-/// Runs of nodes that don't depend on each other, and that go side by side if there are several.
+/// One step of a plan: independent branches of nodes, which run in parallel if there are several.
 ///
-/// A model's weights push the plan out of the caches at each run. So the short lists that a run reads for each node lie
-/// inline, and not each behind a pointer of its own.
+/// A model's weights evict the plan from the CPU caches at each run. So the short lists that a run
+/// reads for each node are stored inline, and not behind pointers.
 type Step = SmallVec<[Branch; 1]>;
 type Branch = SmallVec<[usize; 2]>;
 
 /// The storage in each of the plan's buffers. Each grows to the most that has been asked of it.
 type Buffers = Vec<Mutex<Option<Storage>>>;
 
-/// What one run leaves for the next.
+/// The buffers and device recordings that one run leaves for the next to reuse.
 struct Leftovers {
     buffers: Buffers,
-    /// Each with the sizes of its argument, from the one that was used last.
+    /// The device's recordings, each with its argument's sizes, most recently used first.
     repeaters: Vec<(Vec<i64>, Box<dyn Repeater>)>,
 }
 
@@ -54,10 +54,11 @@ pub struct Plan {
     dead: Vec<SmallVec<[usize; 2]>>,
     assignment: Assignment,
     donations: Donations,
-    /// Each with the node after which it can be checked, unless that is at the start.
+    /// Each guard, with the node after which it is checked, or `None` if it is checked at the
+    /// start.
     guards: Vec<(Option<usize>, Guard)>,
     stretch: Option<Stretch>,
-    /// One for each run that has gone on at the same time.
+    /// The leftovers that no run is using. Concurrent runs each take their own.
     idle: Mutex<Vec<Leftovers>>,
 }
 
@@ -115,13 +116,13 @@ impl Plan {
         &self.graph
     }
 
-    /// The bytes of the buffers, for the sizes that it was captured with. They hold every value but the inputs, constants
-    /// and results.
+    /// Returns the buffers' total bytes, for the sizes at capture. The buffers hold every value but
+    /// the inputs, constants and results.
     pub fn buffer_bytes(&self) -> usize {
         self.assignment.bytes
     }
 
-    /// The most bytes of those values that are needed at one time.
+    /// Returns the peak number of bytes that the values in the buffers need at one time.
     pub fn live_bytes(&self) -> usize {
         self.assignment.live_bytes
     }
@@ -131,8 +132,8 @@ impl Plan {
         self.steps.iter().map(Step::len).max().unwrap_or_default()
     }
 
-    /// The graph's [outputs](Graph::outputs), for an argument like the one that it was captured with.
-    /// Contexts see the graph's ops as they are now.
+    /// Runs the plan on an argument like the one at capture, and returns the graph's
+    /// [outputs](Graph::outputs). Contexts see the graph's ops, including any rewrites.
     pub fn run(&self, argument: &impl Adapt) -> Result<Vec<Tensor>> {
         let stale = "running state has changed since the graph was frozen; capture it again";
         ensure!(self.graph.is_up_to_date()?, Invalid, "{stale}");
@@ -179,8 +180,9 @@ impl Plan {
         )
     }
 
-    /// The outputs, and the new running state, for inputs that have been [bound](Self::bind). It takes the inputs,
-    /// and after an error it leaves what has become of each.
+    /// Runs the plan on inputs that have been [bound](Self::bind), and returns the outputs and the
+    /// new running state. It drains `inputs`. After an error, `inputs` holds each input again, or
+    /// the value that took over its memory.
     pub(crate) fn results(
         &self,
         inputs: &mut Vec<Tensor>,
@@ -197,7 +199,8 @@ impl Plan {
             let sizes = inputs.iter().flat_map(|x| x.dims()).copied().chain(sizes);
             repeater_for(stretch, sizes.map(Size::hint).collect(), &mut leftovers.repeaters)
         });
-        // Branches were chosen for being small.
+        // Branches were chosen because their ops were small, so they run in turn if an input has
+        // more than doubled.
         let may_branch = self.branches() > 1
             && graph
                 .inputs()

@@ -25,7 +25,8 @@ impl Dependencies {
         Self { before, after }
     }
 
-    /// Each node's position if a result is finished before the next is begun.
+    /// Returns each node's position in depth-first order, which finishes one result before the
+    /// next.
     fn depth_first(&self) -> Vec<usize> {
         let (mut positions, mut next) = (vec![None; self.before.len()], 0..);
         let ends = (0..self.after.len()).filter(|&node| self.after[node].is_empty());
@@ -41,7 +42,8 @@ impl Dependencies {
     }
 }
 
-/// The nodes in the best of a few orders. The order as written is one of them, so none is worse.
+/// Returns the order with the lowest peak memory among a few candidates. The recorded order is one
+/// of them, so the result is never worse than that.
 pub(super) fn leanest(
     graph: &Graph,
     dependencies: &Dependencies,
@@ -64,7 +66,8 @@ pub(super) fn positions(order: &[usize]) -> Vec<usize> {
     positions
 }
 
-/// Follows `ranks`, but runs a node as soon as it can if it frees at least what it allocates.
+/// Orders the nodes by `ranks`, but runs a node as early as possible if it frees at least as much
+/// as it allocates.
 fn freeing_first(
     graph: &Graph,
     dependencies: &Dependencies,

@@ -16,9 +16,9 @@ use crate::{Node, control, lock};
 
 pub(super) struct Run<'a> {
     pub(super) plan: &'a Plan,
-    /// Constants stay in the graph.
+    /// Each value's tensor while it is live. Constants aren't stored here, but read from the graph.
     pub(super) values: Vec<OnceLock<Tensor>>,
-    /// Either all of the plan's, or none.
+    /// The plan's buffers, or an empty slice if this run uses none.
     buffers: &'a [Mutex<Option<Storage>>],
     pub(super) binding: &'a Mutex<Binding>,
 }
@@ -78,13 +78,15 @@ impl<'a> Run<'a> {
         outcomes.into_iter().collect()
     }
 
-    /// The node's op with the sizes of this call, unless it is the same at every call.
+    /// Returns the node's op with this call's sizes filled in, or `None` if it has no symbolic
+    /// sizes.
     fn bound(&self, node: Node<'_>) -> Option<Box<dyn Op>> {
         let binding = &mut *node.data().has_formulas.then(|| lock(self.binding))?;
         node.op().map_sizes(&mut |size| binding.evaluate(size))
     }
 
-    /// A back end writes a buffer only if nothing else holds it, so a wrong plan could only be slow.
+    /// Runs one node, and offers it its buffers. A back end only overwrites a buffer that nothing
+    /// else holds, so a wrong plan can cost time but can't corrupt results.
     pub(super) fn node(&self, node: Node<'_>) -> Result<()> {
         let inputs: SmallVec<[_; 8]> = node.inputs().map(|value| self.get(value.index())).collect();
         let bound = self.bound(node);
@@ -102,7 +104,8 @@ impl<'a> Run<'a> {
         let known = inputs.iter().copied().chain(outputs.iter());
         for (index, (place, unused)) in places.zip(offered).enumerate() {
             let Some(place) = place else { continue };
-            // A view of an input or of another result must not hold on to that one's buffer.
+            // A result that is a view of an input or of another result must not keep that storage
+            // as its own buffer.
             let storage = outputs[index].storage();
             let is_new =
                 || !known.clone().take(inputs.len() + index).any(|x| x.storage().is(storage));
@@ -111,7 +114,7 @@ impl<'a> Run<'a> {
         self.keep(node, &outputs)
     }
 
-    /// Gives up the inputs that nothing else will read, so that the op can write its results there.
+    /// Runs a node in place, donating the inputs that nothing else will read.
     fn in_place(&mut self, node: Node<'_>) -> Result<()> {
         let (inputs, can_donate) = (&node.data().inputs, self.plan.donations.of(node.index()));
         let mut donated = self.get_all(&inputs[..can_donate.len()]);

@@ -19,18 +19,21 @@ enum Phase {
 
 pub(super) struct Stretch {
     device: Device,
-    /// Effects, transfers and other devices' ops, such as drawing a random key and sending it over.
+    /// The nodes that run first: effects, transfers and other devices' ops, such as drawing a
+    /// random key and uploading it.
     before: Vec<usize>,
-    /// Each node, with the values that are dropped after it.
+    /// The nodes that the device records, each with the values that are dropped after it.
     inside: Vec<(usize, Vec<usize>)>,
     after: Vec<usize>,
-    /// The values that go in, but for constants, and those that are needed afterwards.
+    /// The non-constant values that the recorded part reads, and its results that are needed
+    /// afterwards.
     inputs: Vec<usize>,
     outputs: Vec<usize>,
 }
 
 impl Stretch {
-    /// There is none on the CPU, or if the device would have to wait for the host part of the way through.
+    /// Finds the part of the graph that a GPU can record. Returns `None` on the CPU, or if the
+    /// device would have to wait for the host midway.
     pub(super) fn of(graph: &Graph, dependencies: &Dependencies, order: &[usize]) -> Option<Self> {
         let mut devices = graph.values.iter().map(|value| value.spec.device());
         let device = devices.find(|&device| *device != Device::cpu())?;

@@ -1,4 +1,4 @@
-//! What every format tells of a tensor before it is read.
+//! The metadata that every file format gives for a tensor before its elements are read.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -15,7 +15,7 @@ pub(super) struct Entry {
     /// Its name in the file.
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
-    /// Its type, or the name of one that tensors can't hold.
+    /// The element type, or the name of the stored type if tensors don't support it.
     pub(super) dtype: Result<DType, String>,
 }
 
@@ -34,12 +34,12 @@ pub(super) fn malformed(message: impl Display) -> Error {
     Error::new(ErrorKind::Format, message)
 }
 
-/// The bytes of a shape's elements, saturating.
+/// Returns the bytes that `shape` takes at `size` bytes per element, saturating on overflow.
 pub(super) fn byte_count(shape: &[usize], size: usize) -> usize {
     shape.iter().fold(size, |bytes, &len| bytes.saturating_mul(len))
 }
 
-/// Reads the elements of a shape. Memory is only touched as they arrive.
+/// Reads the bytes of a tensor of this shape. Memory is only touched as the bytes arrive.
 pub(super) fn read_bytes(from: impl Read, shape: &[usize], size: usize) -> Result<Vec<u8>> {
     let (mut bytes, len) = (Vec::new(), byte_count(shape, size));
     bytes.try_reserve_exact(len).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;

@@ -32,12 +32,14 @@ pub use overdub_files::Destination;
 pub use reader::Reader;
 pub use run::Run;
 
-/// Writes every tensor of `value` to a file. If that fails or is killed, what was there is intact.
+/// Writes every tensor of `value` to a file. If the write fails or the process is killed, any
+/// existing file stays intact.
 pub fn save(path: impl Destination, value: &impl Adapt) -> Result<()> {
     save_with_notes(path, value, &BTreeMap::new())
 }
 
-/// [`save`], with some text by name, which [`Reader::notes`] gives back. Only safetensors holds it.
+/// Like [`save`], but also stores named text notes, which [`Reader::notes`] returns. Only the
+/// safetensors format can hold notes.
 pub fn save_with_notes(
     path: impl Destination,
     value: &impl Adapt,

@@ -13,7 +13,7 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit is 10,000 bytes.
 const MAX_HEADER: usize = 1 << 16;
 
-/// Each type's code, and what it is read as. Those that tensors can't hold exactly come last.
+/// Each NumPy type code, and the type that it is read as. Codes that have to be widened come last.
 const TYPES: [(&str, DType); 11] = [
     ("f4", DType::F32),
     ("f8", DType::F64),
@@ -44,7 +44,7 @@ pub(super) fn encode(tensor: &Tensor) -> Result<Vec<u8>> {
         + if tensor.rank() == 1 { "," } else { "" };
     let header =
         format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
-    // Spaces and a newline bring the elements to a multiple of 64 bytes.
+    // Spaces and a newline pad the header, so that the elements start at a multiple of 64 bytes.
     let len = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
     let prefix = u16::try_from(len).map_err(|_| malformed("it has too many axes"))?.to_le_bytes();
     Ok([
@@ -65,7 +65,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Reads the header of an array of `len` bytes in all, and checks that against it.
+    /// Reads an array's header, and checks that it describes `len` bytes, header included.
     pub(super) fn read(from: &mut impl Read, len: u64) -> Result<Self> {
         let start = read_bytes(&mut *from, &[8], 1)?;
         ensure!(start.starts_with(MAGIC), Format, "it isn't a NumPy array");
@@ -125,7 +125,7 @@ impl Header {
             .ok_or_else(|| format!("NumPy's {}", self.code))
     }
 
-    /// The bytes of one stored element, of a type that is known.
+    /// Returns the size in bytes of one stored element. The type code must be a supported one.
     fn size(&self) -> usize {
         usize::from(self.code.as_bytes()[1] - b'0')
     }

@@ -37,7 +37,7 @@ enum Source {
 #[derive(Debug, Default)]
 struct Shards {
     files: Vec<(PathBuf, Source)>,
-    /// For each tensor, the position in `files` of the one that holds it.
+    /// For each tensor's name, the index in `files` of the shard that holds it.
     holders: BTreeMap<String, usize>,
 }
 
@@ -51,8 +51,8 @@ impl Shards {
             let (source, held, _) =
                 Source::open_file(&path).map_err(|error| error.in_file(shard))?;
             for (name, entry) in held {
-                // Where two shards hold one name, the index says which counts. A tensor that it
-                // doesn't list is kept, so that a model that has no place for it can say so.
+                // If two shards hold the same name, the index decides which is used. A tensor that
+                // the index doesn't list is kept, so that loading can report it as unexpected.
                 if index.weight_map.get(&name).is_some_and(|listed| listed != shard) {
                     continue;
                 }
@@ -124,14 +124,14 @@ impl Source {
 }
 
 impl Reader {
-    /// Opens a file that we or anyone else wrote. One that is cut short is refused here.
+    /// Opens a file written by this library or any other. A truncated file is rejected here.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         let (source, entries, notes) = Source::open(&path).map_err(|error| error.in_file(&path))?;
         Ok(Self { path, source, entries, notes })
     }
 
-    /// The files that it reads: the one that was opened, and then any shards.
+    /// Returns the paths that the reader uses: the file that was opened, and then any shards.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<&Path> {
         let mut files = vec![self.path.as_path()];
@@ -191,8 +191,9 @@ impl Reader {
         self.load_except(like, [""; 0])
     }
 
-    /// [`load`](Self::load), but the parts at these field paths stay as they are, as a new head should
-    /// in fine-tuning. Whatever the file has there is ignored. A path that neither has is an error.
+    /// Like [`load`](Self::load), but leaves the parts at these field paths unchanged, such as a
+    /// new head for fine-tuning. The file's tensors at those paths are ignored. It is an error if
+    /// neither the file nor the model has one of the paths.
     pub fn load_except<M: Adapt>(
         self,
         like: &M,
@@ -215,7 +216,8 @@ impl Reader {
         self.load_some(like, &like.parameters()?)
     }
 
-    /// A copy of `like` with the tensors of `wanted` replaced, which must be all that the file has.
+    /// Returns a copy of `like` with the tensors in `wanted` replaced. The file must hold no
+    /// others.
     fn load_some<M: Adapt>(mut self, like: &M, wanted: &BTreeMap<String, Tensor>) -> Result<M> {
         let mut load = || {
             self.check(wanted)?;
@@ -223,7 +225,8 @@ impl Reader {
                 (old, Some(entry)) => self.source.read(entry)?.cast(old.dtype())?.to(old.device()),
                 (old, None) => Ok(old.clone()),
             });
-            // What was cast or moved has left its first memory idle, in sizes that the model won't ask for.
+            // Tensors that were cast or moved leave their original buffers cached, in sizes that
+            // the model won't request.
             overdub_core::release_cached_memory();
             loaded
         };
@@ -242,7 +245,7 @@ impl Reader {
         Ok(())
     }
 
-    /// What is missing, what is misshapen, and what is unexpected.
+    /// Returns three lists of messages: for missing, for mismatched and for unexpected tensors.
     fn faults(&self, wanted: &BTreeMap<String, Tensor>) -> [Vec<String>; 3] {
         let missing = wanted.keys().filter(|name| !self.entries.contains_key(*name));
         let misshapen = wanted.iter().filter_map(|(name, x)| {

@@ -52,11 +52,11 @@ pub struct Run<M, R> {
     pub optimizer: Optimizer<R>,
     /// The position of the next batch in a [`Loader`](crate::data::Loader).
     pub position: u64,
-    /// Where dropout should draw from.
+    /// The random generator for dropout to draw from.
     pub generator: Generator,
     /// The loss scale, if the run has one.
     pub precision: Option<MixedPrecision>,
-    /// Any text of your own, by name. The name `run` is taken.
+    /// Your own text notes, by name. The name `run` is reserved.
     pub notes: BTreeMap<String, String>,
 }
 
@@ -82,7 +82,8 @@ impl<M: Adapt, R: Rule> Run<M, R> {
         }
     }
 
-    /// Writes one safetensors file. If that fails or is killed, what was there is intact.
+    /// Writes the run to one safetensors file. If the write fails or the process is killed, any
+    /// existing file stays intact.
     pub fn save(&self, path: impl Destination) -> Result<()> {
         let (output, mut tensors) = (path.output()?, self.model.tensors()?);
         if self.notes.contains_key(NOTE) || tensors.keys().any(|name| name.starts_with(PREFIX)) {
@@ -103,8 +104,8 @@ impl<M: Adapt, R: Rule> Run<M, R> {
         save_with_notes(&output, &tensors, &notes)
     }
 
-    /// Goes on from a file that [`save`](Self::save) wrote for the same kind of model and optimiser.
-    /// After an error, nothing has changed.
+    /// Restores the run from a file that [`save`](Self::save) wrote for the same kind of model and
+    /// optimiser. After an error, nothing has changed.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let reader = Reader::open(&path)?;
         let mut notes = reader.notes().clone();

@@ -13,11 +13,12 @@ use super::entry::{Entries, Entry, Notes, malformed};
 
 /// The newest version of what we put in the metadata.
 const VERSION: u32 = 1;
-/// All of it goes under one key, because the order of several would vary from run to run.
+/// All our metadata goes under this one key, because the order of several keys would vary from run
+/// to run.
 const KEY: &str = "overdub";
-/// The limit that the format itself sets.
+/// The longest header, in bytes, that the safetensors format allows.
 const MAX_HEADER: u64 = 100_000_000;
-/// What is read at a time for the checksum. It stays in the second-level cache.
+/// The bytes read at a time for the checksum. A chunk this size stays in the L2 cache.
 const CHUNK: usize = 1 << 18;
 
 const DTYPES: [(DType, Dtype); 9] = [
@@ -41,9 +42,9 @@ struct Stamp<N> {
     crc32: Option<u32>,
 }
 
-/// The CRC-32 of what a file means, and not of how it is laid out, so a program that copies the tensors
-/// and the metadata to another file keeps it true. It covers the notes as compact JSON, and then each
-/// tensor in the order of their names: `["name","DTYPE",[shape]]` and the elements' bytes.
+/// A CRC-32 of a file's contents, independent of their layout, so it stays valid when a program
+/// copies the tensors and the metadata to another file. It covers the notes as compact JSON, and
+/// then each tensor in order of name: `["name","DTYPE",[shape]]` and the elements' bytes.
 struct Checksum(crc32fast::Hasher);
 
 impl Checksum {
@@ -176,7 +177,7 @@ impl File {
     }
 }
 
-/// The notes, and any checksum.
+/// Parses our metadata, and returns the notes and the checksum, if there is one.
 fn read_stamp(stamp: &str) -> Result<(Notes, Option<u32>)> {
     let damaged = |error| malformed(format!("its metadata is damaged ({error})"));
     let Stamp::<serde_json::Value> { version, notes, crc32 } =

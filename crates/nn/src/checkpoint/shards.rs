@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::entry::malformed;
 
-/// An index is named for the single file that it stands for, with this after it.
+/// An index's name is that of the single file that it replaces, followed by this suffix.
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
 /// The same limit as safetensors sets on a header, which also lists every tensor.
 const MAX_INDEX_BYTES: u64 = 100_000_000;
@@ -18,7 +18,7 @@ const MAX_INDEX_BYTES: u64 = 100_000_000;
 /// An index whose shards all lie in its own folder, or below it.
 #[derive(Deserialize)]
 pub(crate) struct Index {
-    /// Each tensor's name, and its shard's.
+    /// Maps each tensor's name to the file name of its shard.
     pub(super) weight_map: BTreeMap<String, String>,
 }
 

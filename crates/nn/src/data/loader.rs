@@ -15,8 +15,9 @@ use crate::distributed::World;
 
 /// Cuts a data set into batches, epoch after epoch.
 ///
-/// A batch's *position* counts those before it, over all epochs. What it holds depends only on that
-/// and the seed, whatever the number of workers. So a position is all that a checkpoint needs.
+/// A batch's *position* is the number of batches before it, over all epochs. Its contents depend
+/// only on its position and the seed, whatever the number of workers, so a checkpoint only needs to
+/// store the position.
 #[must_use]
 pub struct Loader<D> {
     data: Arc<D>,
@@ -74,8 +75,8 @@ impl Plan {
         }
     }
 
-    /// The places in its epoch's order of this rank's examples in a batch, and their share of it. A
-    /// rank that has none takes the batch's first, with a share of 0.
+    /// Returns the range of this rank's examples in the epoch's order, and their fraction of the
+    /// batch. A rank with no examples gets the batch's first one, with a share of 0.
     fn part(self, batch: usize) -> (Range<usize>, f64) {
         let start = self.start(batch);
         let len = self.start(batch + 1) - start;
@@ -85,7 +86,8 @@ impl Plan {
         (if places.is_empty() { start..start + 1 } else { places }, share)
     }
 
-    /// One of many generators that share no key with each other, or with `Generator::new(seed)`.
+    /// Returns the generator for `stream` and `index`. These generators share no key with each
+    /// other, or with `Generator::new(seed)`.
     fn generator(self, stream: u64, index: u64) -> Generator {
         Generator::resume(
             self.seed.unwrap_or(0) ^ stream.wrapping_mul(0x9e37_79b9_7f4a_7c15),
@@ -95,7 +97,8 @@ impl Plan {
 }
 
 impl<D: DataSource> Loader<D> {
-    /// Batches of `size` examples in their own order, made by one worker. An epoch's last may be smaller.
+    /// Creates a loader of unshuffled batches of `size` examples, with one worker thread. The last
+    /// batch of an epoch may be smaller.
     pub fn new(data: D, size: usize) -> Result<Self> {
         let examples = data.count()?;
         ensure!(
@@ -126,7 +129,8 @@ impl<D: DataSource> Loader<D> {
         self
     }
 
-    /// The threads that make batches, each up to two ahead. With 0, a batch is made when it is asked for.
+    /// Sets the number of worker threads, each of which prefetches up to two batches. With 0, a
+    /// batch is made when it is requested.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers, ..self }
     }
@@ -150,7 +154,7 @@ impl<D: DataSource> Loader<D> {
         self.plan.batches() as u64
     }
 
-    /// The examples in all batches before a position.
+    /// Returns the total number of examples in the batches before `position`.
     pub fn examples_before(&self, position: u64) -> u64 {
         let (plan, batches) = (self.plan, self.batches_per_epoch().max(1));
         (position / batches).saturating_mul(plan.start(plan.batches()) as u64)
@@ -178,7 +182,7 @@ impl<D: DataSource> Loader<D> {
             Some((receiver, thread::Builder::new().name("overdub-loader".into()).spawn(work).ok()?))
         };
         let count = self.workers.min(positions.size_hint().0);
-        // If the system refuses a thread, the caller's does all the work.
+        // If the system can't spawn a worker, the calling thread makes all the batches.
         let workers = (0..count).map(start).collect::<Option<_>>().unwrap_or_default();
         Batches { reader: reader(), first: positions.start, positions, workers }
     }
@@ -186,8 +190,8 @@ impl<D: DataSource> Loader<D> {
 
 /// One rank's parts of a [`Loader`]'s batches, each with its share of the whole batch.
 ///
-/// Where a batch has fewer examples than there are ranks, the others get one with a share of 0, so
-/// that all ranks run the same code. Weight whatever you add up by the share.
+/// If a batch has fewer examples than there are ranks, each rank left over gets one example with a
+/// share of 0, so that all ranks run the same code. Weight whatever you add up by the share.
 #[must_use]
 pub struct Shards<D>(Loader<D>);
 
@@ -203,7 +207,7 @@ impl<D: DataSource> Shards<D> {
         self.0.batches_per_epoch()
     }
 
-    /// The examples of all ranks in all batches before a position.
+    /// Returns the total number of examples before `position`, over all ranks.
     pub fn examples_before(&self, position: u64) -> u64 {
         self.0.examples_before(position)
     }
@@ -248,7 +252,8 @@ impl<D: DataSource> Reader<D> {
     }
 }
 
-/// Batches in order. One that fails is an error in its place. Dropping this stops its workers.
+/// An iterator over batches, in order. A batch that fails to load is yielded as an error. Dropping
+/// the iterator stops its workers.
 pub struct Batches<D: DataSource> {
     reader: Reader<D>,
     first: u64,
@@ -272,7 +277,7 @@ impl<D: DataSource> Iterator for Batches<D> {
         let Some(turn) = (position - self.first).checked_rem(self.workers.len() as u64) else {
             return Some(self.reader.read(position));
         };
-        // A worker only ends early if the data set panics, and then that panic goes on here.
+        // A worker only ends early if the data set panics, so that panic is resumed here.
         self.workers[turn as usize].0.recv().ok().or_else(|| {
             self.positions = 0..0;
             std::panic::resume_unwind(self.workers.remove(turn as usize).1.join().err()?)

@@ -20,16 +20,17 @@ use overdub_core::{Adapt, Result, Tensor, ensure, ops};
 
 /// Examples that can be read in any order, from several threads.
 ///
-/// A tensor is one, of its positions along axis 0. So is a tuple of sources of one size.
+/// A tensor is a source whose examples lie along axis 0. A tuple of sources of equal length is also
+/// a source.
 pub trait DataSource: Send + Sync + 'static {
-    /// One example, and a batch of them too.
+    /// The type of both a single example and a batch.
     type Item: Collate + Send + 'static;
 
     /// The number of examples.
     fn count(&self) -> Result<usize>;
 
-    /// One example. In a [`Loader`], what this draws from [`random`](overdub_core::random) depends
-    /// only on the seed and the batch's position, so augmentation repeats after a resume.
+    /// Returns one example. In a [`Loader`], what this draws from [`random`](overdub_core::random)
+    /// depends only on the seed and the batch's position, so augmentation repeats after a resume.
     fn get(&self, index: usize) -> Result<Self::Item>;
 
     /// Several examples as one batch.
@@ -50,7 +51,8 @@ impl Collate for Tensor {
     }
 }
 
-/// For what can't be stacked, such as sentences of different lengths, make each a vector of one.
+/// If examples can't be stacked, such as sentences of different lengths, wrap each in a `Vec` of
+/// one element. The batch is then their concatenation.
 impl<T> Collate for Vec<T> {
     fn collate(examples: Vec<Self>) -> Result<Self> {
         Ok(examples.into_iter().flatten().collect())

@@ -1,30 +1,30 @@
 //! Batch norm over a batch that is spread across the ranks.
 //!
-//! Each rank makes the ordinary kernels' passes over its own examples, and between two passes the ranks
-//! exchange only what the first gave for each channel.
+//! Each rank runs the ordinary kernels on its own examples. Between two passes, the ranks exchange
+//! only the per-channel results of the first.
 
 use overdub_core::op::{self, Derivative, Forward, Normalize, Op, Outputs, Spec};
 use overdub_core::{Error, ErrorKind, Result, Tensor, ensure, ops};
 
 use super::World;
 
-/// The marker of a forward pass that has only a part of its batch.
+/// Marks a forward pass that sees only this rank's part of the batch.
 #[derive(Clone, Debug)]
 pub(crate) struct Shard {
     pub(super) world: World,
-    /// With 0, this rank's examples only stand in, and count for nothing.
+    /// This rank's fraction of the batch. If it is 0, the rank's examples are only padding.
     pub(super) share: f64,
 }
 
 impl Shard {
-    /// The output, and the mean and the unbiased variance of the whole batch.
+    /// Returns the output, and the mean and the unbiased variance of the whole batch.
     pub(crate) fn batch_norm(
         &self,
         normalize: Normalize,
         [x, weight, bias]: [&Tensor; 3],
     ) -> Result<[Tensor; 3]> {
         if self.share == 1.0 {
-            // This is the whole batch, which may be too small.
+            // This rank has the whole batch, so check that it is large enough for batch norm.
             op::BatchNorm::new(normalize)
                 .infer(&[x, weight, bias])
                 .map_err(|error| error.in_op("batch_norm", &[x]))?;
@@ -50,7 +50,7 @@ impl Shard {
         Ok([y, mean, (squares / (count - 1.0))?])
     }
 
-    /// Adds up vectors of one length, in one message.
+    /// Sums vectors of equal length across the ranks, in one all-reduce.
     fn sum<const N: usize>(&self, purpose: &str, vectors: [Tensor; N]) -> Result<[Tensor; N]> {
         self.world.sum_vector(purpose, &ops::concat(vectors, 0)?)?.chunk(0)
     }
@@ -94,7 +94,7 @@ impl Op for SharedNormalize {
 }
 
 impl SharedNormalize {
-    /// The gradient at `x`, and this rank's part of those at the weight and the bias.
+    /// Returns the gradient of `x`, and this rank's part of the weight's and the bias's gradients.
     fn pull_back(&self, inputs: [&Tensor; 6], dy: &Tensor) -> Result<[Tensor; 3]> {
         let [x, mean, variance, weight, bias, count] = inputs;
         let shared = [x, mean, variance, weight, bias, dy];
@@ -109,7 +109,7 @@ impl SharedNormalize {
     }
 }
 
-/// The values of each channel on this rank.
+/// Returns the number of values per channel on this rank.
 fn pixels(x: &Tensor) -> f64 {
     x.shape().iter().enumerate().filter(|&(axis, _)| axis != 1).map(|(_, &n)| n as f64).product()
 }

@@ -1,4 +1,4 @@
-//! One step's gradients on their way between the ranks, a few megabytes at a time.
+//! Groups one step's gradients into buckets of a few megabytes, to be summed across the ranks.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,25 +11,25 @@ use super::collectives::{group, pack, unpack};
 use super::orders::Orders;
 use super::transport::Route;
 
-/// A bucket closes at this many elements. That is enough to hide a network's latency, and few enough
-/// for the first to leave early in the backward pass.
+/// A bucket is full at this many elements. That is enough to hide a network's latency, and few
+/// enough for the first bucket to be sent early in the backward pass.
 const ELEMENTS: usize = 1 << 20;
 
-/// The buckets leave in a fixed order, whenever their gradients arrive. So ranks whose backward
-/// passes differ still add like to like, and overlapping changes no bit.
+/// Buckets are sent in a fixed order, no matter when their gradients arrive. So ranks whose
+/// backward passes differ still sum matching buckets, and overlapping doesn't change the results.
 pub(super) struct Buckets {
     world: World,
     pub(super) orders: Arc<Orders>,
-    /// The model's last parameter is first, since its gradient tends to be.
+    /// The parameters in reverse order, since the last one's gradient tends to be ready first.
     parameters: Vec<(String, Tensor)>,
     arrived: Vec<Option<Tensor>>,
     ranges: Vec<Range<usize>>,
-    /// How many have been started in the background.
+    /// The number of buckets whose sums have been started in the background.
     sent: usize,
 }
 
 impl Buckets {
-    /// For parameters in the model's order.
+    /// Divides `parameters`, which are given in the model's order, into empty buckets.
     pub(super) fn new(
         world: &World,
         mut parameters: Vec<(String, Tensor)>,
@@ -68,7 +68,7 @@ impl Buckets {
         self.world.in_background(|transport| transport.advance())
     }
 
-    /// Meets the other ranks, sends what is left of `gradients`, and returns their sums.
+    /// Synchronises with the other ranks, sends the rest of `gradients`, and returns their sums.
     pub(super) fn finish<M: Adapt>(&self, purpose: &str, gradients: &M) -> Result<M> {
         let mut local = gradients.tensors()?;
         for (path, gradient) in &mut local {
@@ -76,7 +76,8 @@ impl Buckets {
         }
         let paths = |range: &Range<usize>| self.parameters[range.clone()].iter().map(|(p, _)| p);
         let parts = |range| paths(range).map(|path| &local[path]).collect::<Vec<_>>();
-        // Nothing that can fail on one rank alone is left for after the meeting, if it can be helped.
+        // As far as possible, work that can fail on a single rank is done before the ranks
+        // synchronise.
         let unsent = self.ranges[self.sent..].iter().map(|range| pack(&parts(range)));
         let unsent = unsent.collect::<Result<Vec<_>>>()?;
         let totals = self.world.meet(purpose, |connection| {

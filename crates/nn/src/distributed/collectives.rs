@@ -10,7 +10,7 @@ use super::transport::Route;
 use super::world::{Connection, World, kind};
 
 impl World {
-    /// The sum over all ranks of each tensor in `value`: an all-reduce. Every rank gets the same bits.
+    /// Sums each tensor in `value` over all ranks (an all-reduce). Every rank gets the same bits.
     ///
     /// Floats of 16 bits are added as `f32`. Integers and booleans come back as `i64`. It has no
     /// derivative, so a tensor that is being differentiated is an error. A gradient that is
@@ -32,7 +32,7 @@ impl World {
         value.adapt(|leaf| Ok(sums[leaf.path()].clone()))
     }
 
-    /// The sums of tensors of one [`group`]. With them goes a count of the ranks that used each.
+    /// Sums the tensors of one [`group`]. The same message counts the ranks that used each tensor.
     #[track_caller]
     fn sum_group(&self, purpose: &str, paths: &[&str], tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
         let uses = Vec::from_iter(tensors.iter().map(|x| i32::from(!x.is_unused_gradient())));
@@ -60,8 +60,8 @@ impl World {
         Ok(sums)
     }
 
-    /// Rank 0's tensors, in the structure and on the devices of this rank's `value`. To a
-    /// derivative they are constants.
+    /// Returns rank 0's tensors, in the structure and on the devices of this rank's `value`. No
+    /// gradient flows through them.
     pub fn broadcast<T: Adapt>(&self, value: &T) -> Result<T> {
         let mut tensors = value.tensors()?;
         if self.size() > 1 {
@@ -77,7 +77,7 @@ impl World {
         value.adapt(|leaf| tensors[leaf.path()].stop_gradient())
     }
 
-    /// The sum of a vector of a type that [`pack`] gives.
+    /// Sums a vector across the ranks. Its element type must be one that [`pack`] produces.
     #[track_caller]
     pub(super) fn sum_vector(&self, purpose: &str, flat: &Tensor) -> Result<Tensor> {
         let purpose = format!("{purpose}\n{}", describe(flat));
@@ -116,7 +116,8 @@ impl Op for AllReduce {
     }
 }
 
-/// The effect that fails unless the counts of uses are 0 at these places, which have these paths.
+/// An effect that fails if any rank used one of these gradients. Each entry is an index into the
+/// input's use counts, and that gradient's path.
 #[derive(Clone, Debug)]
 struct RequireUnused(Vec<(usize, String)>);
 
@@ -143,7 +144,8 @@ impl Op for RequireUnused {
     }
 }
 
-/// A graph has no update for a parameter that its own rank didn't use, so no other rank may use it.
+/// Fails unless `holds`, which says that no rank used the parameter at `path`. A graph has no
+/// update for a parameter that its own rank didn't use, so no other rank may use it either.
 pub(super) fn check_unused_by_all(path: &str, holds: bool) -> Result<()> {
     ensure!(
         holds,
@@ -172,18 +174,19 @@ fn wide(dtype: DType) -> DType {
     }
 }
 
-/// Equal for tensors that can be [packed](pack) together.
+/// Returns a key that is equal for tensors that can be [packed](pack) together.
 pub(super) fn group(tensor: &Tensor) -> String {
     format!("{} {}", wide(tensor.dtype()), tensor.device().name())
 }
 
-/// Tensors of one [`group`] as one vector.
+/// Flattens and concatenates the tensors of one [`group`] into a single vector.
 pub(super) fn pack(parts: &[&Tensor]) -> Result<Tensor> {
     let flat = |part: &&Tensor| part.cast(wide(part.dtype()))?.reshape([part.len()]);
     ops::concat(parts.iter().map(flat).collect::<Result<Vec<_>>>()?, 0)
 }
 
-/// The inverse of [`pack`], except that integers stay wide.
+/// Splits a vector from [`pack`] into tensors with the shapes and types of `like`, except that
+/// integers stay `i64`.
 pub(super) fn unpack(flat: &Tensor, like: &[&Tensor]) -> Result<Vec<Tensor>> {
     let parts = flat.split(0, like.iter().map(|part| part.len()).collect::<Vec<_>>())?;
     let restore = |(part, like): (Tensor, &&Tensor)| {
@@ -193,7 +196,7 @@ pub(super) fn unpack(flat: &Tensor, like: &[&Tensor]) -> Result<Vec<Tensor>> {
     parts.into_iter().zip(like).map(restore).collect()
 }
 
-/// A line for each tensor, with all that the ranks must agree on.
+/// Returns a line for each tensor, with everything that the ranks must agree on.
 pub(super) fn listing(tensors: &BTreeMap<String, Tensor>) -> String {
     tensors.iter().fold(String::new(), |mut lines, (path, tensor)| {
         _ = writeln!(lines, "{path} {}", describe(tensor));

@@ -1,7 +1,7 @@
 //! The exchange between ranks in one training step: their gradients, losses and running statistics.
 //!
-//! A graph holds all of it as one op, which does just what an eager step does. So capturing a step sends
-//! nothing, and ranks stay in step whichever of them are compiled, and whenever they are.
+//! A graph holds the whole exchange as one op, which does the same as an eager step. So capturing a
+//! step sends nothing, and the ranks stay synchronised whichever of them compile, and whenever.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,7 +17,7 @@ use super::collectives::check_unused_by_all;
 use super::orders::Orders;
 use super::overlap::{Outbox, Overlap};
 
-/// A rank's end of the exchanges. Its clones share what it learns, as they share the connection.
+/// One rank's side of the exchange. Clones share its history as well as its connection.
 #[derive(Clone, Debug)]
 pub(super) struct Exchange {
     pub(super) world: World,
@@ -31,9 +31,9 @@ pub(super) struct History {
     pub(super) overlap: Overlap,
 }
 
-/// What the ranks add up. Each has weighted its own by its share of the batch.
+/// The values that are summed across ranks. Each rank weights its own by its share of the batch.
 pub(super) struct Terms {
-    /// Those of the parameters, by path and in the model's order.
+    /// The parameters' gradients, by path and in the model's order.
     pub(super) gradients: Vec<(String, Tensor)>,
     pub(super) loss: Tensor,
     /// The running statistics that are to be averaged, by path.
@@ -62,7 +62,8 @@ impl Exchange {
         self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether this step's gradients should leave during its backward pass. The first step finds their order.
+    /// Returns whether to send this step's gradients during its backward pass. The first step never
+    /// does, because it determines the axis order that they are sent in.
     pub(super) fn overlaps(&self) -> bool {
         let history = self.history();
         history.steps > 0 && history.overlap.is_on()
@@ -73,7 +74,8 @@ impl Exchange {
         Outbox::new(Buckets::new(&self.world, parameters, Arc::clone(&self.history().orders)))
     }
 
-    /// The sums over all ranks, in a step that began at `start`. `outbox` may have sent some gradients already.
+    /// Sums `terms` over all ranks, for a step that began at `start`. `outbox` may have sent some
+    /// gradients already.
     pub(super) fn sum(
         &self,
         terms: &Terms,
@@ -101,7 +103,7 @@ impl Exchange {
         let (shares, uses, loss, running) =
             self.world.sum(&(share, uses, terms.loss.clone(), terms.running.clone()))?;
         check_shares(shares.item()?)?;
-        // A parameter that no rank used keeps the gradient that says so.
+        // If no rank used a parameter, its gradient stays marked as unused.
         let total = |((path, gradient), uses): (&(String, Tensor), f64)| {
             (path.clone(), if uses == 0.0 { gradient } else { &totals[path] }.clone())
         };
@@ -109,7 +111,7 @@ impl Exchange {
         Ok(Terms { gradients, loss, running })
     }
 
-    /// [`sum`](Self::sum), as an op for a graph to run.
+    /// Records [`sum`](Self::sum) as an op, to be run when the graph runs.
     #[track_caller]
     pub(super) fn sum_later(&self, terms: &Terms, share: f64) -> Result<Terms> {
         let op = SumTerms {
@@ -129,7 +131,8 @@ impl Exchange {
 }
 
 impl Adapt for Exchange {
-    /// It is known by its address, which no other can take while a graph holds it.
+    /// An exchange is identified by its history's address, which can't be reused while a graph
+    /// holds it.
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         walk.inner(&Arc::as_ptr(&self.history).addr())?;
         Ok(self.clone())
@@ -144,7 +147,8 @@ impl Terms {
     }
 }
 
-/// The effect of [`Exchange::sum`], from and to [flattened](Terms::flattened) terms with these paths.
+/// The op that runs [`Exchange::sum`]. Its inputs and outputs are [flattened](Terms::flattened)
+/// terms with these paths.
 #[derive(Clone, Debug)]
 struct SumTerms {
     exchange: Exchange,

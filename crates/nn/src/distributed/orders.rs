@@ -1,4 +1,4 @@
-//! The order in which a gradient's elements travel.
+//! The order in which a gradient's elements are sent between ranks.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,11 +8,11 @@ use overdub_core::{Adapt, Result, Tensor};
 
 use super::World;
 
-/// For each path, the axes from the outermost in memory.
+/// For each parameter's path, its gradient's axes from the outermost in memory to the innermost.
 ///
-/// Kernels leave a gradient in the layout that suits them, and the optimiser passes that on to the
-/// weight. Sending it as it lies saves two transposes, and keeps the next forward pass fast. The ranks'
-/// kernels may differ, so all go by what rank 0 had at the first step.
+/// Kernels leave a gradient in the layout that suits them, and the optimiser passes that layout on
+/// to the weight. Sending it in memory order saves two transposes, and keeps the next forward pass
+/// fast. The ranks' kernels may differ, so all use the layouts that rank 0 had at the first step.
 #[derive(Debug, Default)]
 pub(super) struct Orders(BTreeMap<String, Vec<usize>>);
 
@@ -28,12 +28,12 @@ impl Orders {
         Ok(Self(serde_json::from_slice(&all[0]).map_err(io::Error::from)?))
     }
 
-    /// A view of a gradient, whose row-major order is the one to send.
+    /// Returns a permuted view of `gradient`, whose row-major order is the order to send.
     pub(super) fn apply(&self, path: &str, gradient: &Tensor) -> Result<Tensor> {
         self.of(path, gradient).map_or_else(|| Ok(gradient.clone()), |axes| gradient.permute(axes))
     }
 
-    /// The inverse of [`apply`](Self::apply).
+    /// Restores the original axis order of a tensor that [`apply`](Self::apply) permuted.
     pub(super) fn undo(&self, path: &str, sent: &Tensor) -> Result<Tensor> {
         let Some(axes) = self.of(path, sent) else { return Ok(sent.clone()) };
         let mut inverse = Vec::from_iter(0..axes.len());

@@ -41,7 +41,7 @@ pub(super) struct Taps {
 }
 
 impl Taps {
-    /// The context, and a copy of `model` whose parameters it recognises.
+    /// Returns the context, and a copy of `model` whose parameters are marked for it to recognise.
     pub(super) fn new<M: Adapt>(model: &M, outbox: &Outbox) -> Result<(Self, M)> {
         let (buckets, index) = (outbox.buckets(), Key::new());
         let paths = buckets.parameters().iter().map(|(path, _)| path.as_str());
@@ -77,7 +77,7 @@ impl Context for Taps {
     }
 }
 
-/// The identity, whose derivative posts the gradient that passes through it.
+/// An identity op whose derivative delivers the incoming gradient to the outbox.
 #[derive(Clone, Debug)]
 struct Tap {
     index: usize,
@@ -108,14 +108,15 @@ impl Op for Tap {
     }
 }
 
-/// Whether gradients overlap the backward pass. It pays where a network card does the sending, and
-/// not where the same cores must, so both ways are timed.
+/// Whether communication overlaps the backward pass. Overlapping helps if a network card does the
+/// sending, but not if the same cores have to, so both modes are timed.
 #[derive(Debug)]
 pub(super) enum Overlap {
-    /// The times of the steps so far, which went each way in turn.
+    /// The step times so far. The steps alternate between the two modes.
     OnTrial(Vec<f64>),
     Settled(bool),
-    /// The device has a link of its own, which queues its sums behind the backward pass.
+    /// Overlap is off, because the device has its own link, which queues sums after the backward
+    /// pass.
     Barred,
 }
 
@@ -132,7 +133,7 @@ impl Overlap {
         }
     }
 
-    /// Counts a step. At the end of the trial, the ranks decide together.
+    /// Records a step's time. At the end of the trial, the ranks choose the faster mode together.
     pub(super) fn record(&mut self, world: &World, time: Duration) -> Result<()> {
         let Self::OnTrial(times) = self else { return Ok(()) };
         times.push(time.as_secs_f64());

@@ -74,8 +74,9 @@ impl<R: Rule + Debug> DataParallel<R> {
         Ok(Self { precision: Some(world.broadcast(&precision)?), ..self })
     }
 
-    /// Sends gradients during the backward pass, or after it. Without this, the first ten steps try
-    /// both and the faster stays. The results are the same. NCCL's sums and a compiled step's always come after.
+    /// Sets whether gradients are sent during the backward pass or after it. By default, the first
+    /// ten steps try both and the faster is kept. The results are the same. With NCCL, and in a
+    /// compiled step, gradients are always sent afterwards.
     #[must_use]
     pub fn overlap(self, is_on: bool) -> Self {
         let mut history = self.exchange.history();
@@ -93,17 +94,18 @@ impl<R: Rule + Debug> DataParallel<R> {
         Self { shares_batch_norm: false, ..self }
     }
 
-    /// The optimiser, as for a checkpoint. Its state is the same on every rank.
+    /// Returns the optimiser, for example to save it. Its state is the same on every rank.
     pub fn optimizer(&self) -> &Optimizer<R> {
         &self.optimizer
     }
 
-    /// The optimiser, to change in the same way on every rank.
+    /// Returns the optimiser mutably. Every rank must change it in the same way.
     pub fn optimizer_mut(&mut self) -> &mut Optimizer<R> {
         &mut self.optimizer
     }
 
-    /// The loss scale, as for a checkpoint, if the steps are in [mixed precision](Self::mixed_precision).
+    /// Returns the loss scale, for example to save it, if [mixed precision](Self::mixed_precision)
+    /// is on.
     pub fn precision(&self) -> Option<&MixedPrecision> {
         self.precision.as_ref()
     }
@@ -174,7 +176,7 @@ impl<R: Rule + Debug> DataParallel<R> {
         Ok(loss)
     }
 
-    /// This rank's loss, and its part of the whole batch's gradient.
+    /// Returns this rank's loss, and its contribution to the whole batch's gradient.
     #[track_caller]
     fn differentiate<M: Adapt>(
         &self,
@@ -214,7 +216,8 @@ impl<R: Rule + Debug> DataParallel<R> {
     }
 }
 
-/// A function prints as its address, which differs between processes.
+/// Strips the digits of hexadecimal addresses. A function pointer prints as its address, which
+/// differs between processes.
 fn without_addresses(text: &str) -> String {
     let mut parts = text.split("0x");
     let first = parts.next().unwrap_or_default();

@@ -13,7 +13,7 @@ use overdub_core::{Device, Error, ErrorKind, Result};
 
 use super::transport::{Route, Router, Transport};
 
-/// What a rank's purpose starts with, when that is to report its failure.
+/// The prefix of the `purpose` with which a rank reports its failure to `meet`.
 const FAILED: &str = "\0";
 
 /// The processes that run one job together, each of which is a *rank*.
@@ -30,7 +30,7 @@ pub struct World {
 
 enum State {
     Open(Connection),
-    /// Why it can't be used.
+    /// The world can't be used, for this reason.
     Ended(String),
 }
 
@@ -79,7 +79,7 @@ impl World {
         Ok(value)
     }
 
-    /// This process's place, from 0. Rank 0 is the one to print and to save.
+    /// Returns this process's rank, counted from 0. Rank 0 is the one to print and to save.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -94,8 +94,8 @@ impl World {
         &self.neighbors
     }
 
-    /// Waits for all ranks, and is an error unless their values print alike. `what` names the value
-    /// in that error, as in `"the vocabulary"`.
+    /// Waits for all ranks, and fails unless their values have the same `Debug` text. `what` names
+    /// the value in the error, as in `"the vocabulary"`.
     pub fn agree(&self, what: &str, value: &impl Debug) -> Result<()> {
         self.agree_on_lines(what, &format!("{value:#?}"))
     }
@@ -112,7 +112,8 @@ impl World {
         self.meet("a gather", |connection| connection.transport.gather(bytes))
     }
 
-    /// How sums of a device's tensors travel, for people. All ranks must ask at once.
+    /// Describes, for display, how a device's tensors are summed. All ranks must call this
+    /// together.
     #[doc(hidden)]
     pub fn route(&self, device: &Device) -> Result<String> {
         if self.size == 1 {
@@ -127,8 +128,8 @@ impl World {
         })
     }
 
-    /// Runs `work` once all ranks have come with the same purpose. That has a subject on its first
-    /// line, and details on the others.
+    /// Runs `work` once all ranks have called this with the same `purpose`. The first line of
+    /// `purpose` is its subject, and any further lines are details.
     pub(super) fn meet<R>(
         &self,
         purpose: &str,
@@ -148,12 +149,13 @@ impl World {
         })
     }
 
-    /// Lends the transport without a meeting, for its background sums.
+    /// Runs `work` on the transport without synchronising the ranks first, for background sums.
     pub(super) fn in_background<R>(&self, work: impl FnOnce(&mut dyn Transport) -> R) -> Result<R> {
         self.connected(|connection| Ok(work(&mut *connection.transport)))
     }
 
-    /// If `work` fails, this rank has lost step with the others for good.
+    /// Runs `work` on the connection. If it fails, this rank is permanently out of step with the
+    /// others, so the world ends.
     fn connected<R>(&self, work: impl FnOnce(&mut Connection) -> Result<R>) -> Result<R> {
         let mut state = self.state();
         match &mut *state {
@@ -166,7 +168,7 @@ impl World {
         }
     }
 
-    /// Ends the world, and hands the cause to whichever meeting the other ranks come to next.
+    /// Ends the world, and passes the cause to the other ranks at their next call of `meet`.
     pub(super) fn report(&self, cause: &dyn fmt::Display) {
         let cause = cause.to_string();
         _ = self.meet(&format!("{FAILED}{cause}"), |_| Ok(()));
@@ -185,7 +187,8 @@ impl Debug for World {
 }
 
 impl Connection {
-    /// Only to be called in a meeting, since the first call for a device is a collective.
+    /// Returns the device's route. Call this only inside `meet`, since the first call for a device
+    /// is a collective.
     pub(super) fn route(&mut self, device: &Device) -> Result<&Route> {
         let known = self.routes.iter().position(|(known, _)| known == device);
         let place = known.unwrap_or(self.routes.len());
@@ -203,7 +206,7 @@ pub(super) fn kind(device: &Device) -> &str {
     device.name().split(':').next().unwrap_or_default()
 }
 
-/// Why the ranks' purposes differ.
+/// Builds the error that explains why the ranks' purposes differ.
 fn discord(purposes: &[&str]) -> Error {
     let failure = |(rank, purpose): (usize, &&str)| {
         Some(format!("rank {rank} failed: {}", purpose.strip_prefix(FAILED)?))

@@ -8,7 +8,7 @@ use ureq::http::Uri;
 #[derive(Clone)]
 pub(super) struct Address {
     pub(super) origin: Origin,
-    /// It starts with a slash, and includes the query.
+    /// The path, which starts with a slash and includes the query.
     path: String,
 }
 
@@ -16,7 +16,7 @@ pub(super) struct Address {
 #[derive(Clone, PartialEq)]
 pub(super) struct Origin {
     pub(super) scheme: &'static str,
-    /// In lower case. An IPv6 address keeps its brackets.
+    /// The host in lower case. An IPv6 address keeps its brackets.
     pub(super) host: String,
     pub(super) port: u16,
 }
@@ -24,7 +24,7 @@ pub(super) struct Origin {
 const DEFAULT_PORTS: [(&str, u16); 2] = [("http", 80), ("https", 443)];
 
 impl Address {
-    /// An absolute address, and the `USER:PASSWORD` that was taken out of it.
+    /// Parses an absolute URL, and returns it with any `USER:PASSWORD` split off.
     pub(super) fn parse(text: &str) -> Option<(Self, Option<String>)> {
         let uri: Uri = text.parse().ok()?;
         let (scheme, default_port) =
@@ -49,7 +49,7 @@ impl Address {
         Self { origin: self.origin.clone(), path }
     }
 
-    /// Where a `Location` header in the answer to this address leads.
+    /// Resolves the `Location` header of a response, relative to this address.
     pub(super) fn follow(&self, location: &str) -> Option<Self> {
         let origin = &self.origin;
         let has_scheme = location.split(['/', '?']).next().is_some_and(|start| start.contains(':'));
@@ -69,7 +69,8 @@ impl Address {
         Some(Self::parse(&absolute)?.0)
     }
 
-    /// The whole address, for a request and never for a message.
+    /// Returns the full URL. Use it only in requests, never in messages, since it may hold a
+    /// secret.
     pub(super) fn to_url(&self) -> String {
         format!("{}{}", self.origin, self.path)
     }

@@ -1,4 +1,5 @@
-//! Where a model's files lie in the cache, and how far each can be trusted. It only reads.
+//! The paths of a model's files in the cache, and checks of their integrity. This module never
+//! writes.
 //!
 //! ```text
 //! models--OWNER--NAME/
@@ -21,11 +22,11 @@ pub(super) struct Cache {
 
 /// What can be told of a cached file without asking the hub.
 pub(super) enum Condition {
-    /// It has the checksum that it is stored under.
+    /// The file matches the checksum that it is stored under.
     Sound,
-    /// It is stored without a checksum, so only the hub can tell.
+    /// The file is stored without a checksum, so only the hub can verify it.
     Unverified,
-    /// It is wrong, for this reason.
+    /// The file is damaged, for this reason.
     Damaged(&'static str),
 }
 
@@ -56,14 +57,15 @@ impl Cache {
         self.folder.join(blob_in_folder(checksum))
     }
 
-    /// What the entry for `name` links to. It is relative, so that the cache can be moved.
+    /// Returns the symlink target of the entry for `name`. It is relative, so the cache can be
+    /// moved.
     pub(super) fn link_target(name: &str, checksum: &Checksum) -> PathBuf {
         let depth = 1 + name.split('/').count();
         PathBuf::from_iter(std::iter::repeat_n("..", depth)).join(blob_in_folder(checksum))
     }
 
-    /// An unfinished download and its lock. Their names differ from those of Python's client, whose
-    /// rules for such files vary with its version.
+    /// Returns the paths of an unfinished download and its lock. Their names differ from those of
+    /// Python's client, whose rules for such files vary with its version.
     pub(super) fn partial_and_lock(&self, key: &Checksum) -> (PathBuf, PathBuf) {
         let partial = self.blob(key).with_extension("overdub.incomplete");
         (partial, self.locks.join(format!("{key}.overdub.lock")))

@@ -18,7 +18,7 @@ use super::{is_commit, is_hash, proxy, settings};
 pub(super) type Response = ureq::http::Response<Body>;
 
 const MAX_REDIRECTS: usize = 20;
-/// A host that hasn't accepted a connection by then won't, however slow its answers may be.
+/// A host that hasn't accepted a connection within this time is unreachable, and not merely slow.
 const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One file of a model, at a branch, a tag or a commit.
@@ -89,7 +89,7 @@ impl Client {
             // storage server is not, because the ETags there aren't the files' checksums.
             let leads_to_storage = header(&response, "x-linked-etag").is_some()
                 || (commit.is_some() && next.origin != address.origin);
-            // A checksum that arrived in the clear would prove nothing.
+            // A checksum that arrived unencrypted would prove nothing.
             let drops_encryption = address.origin.scheme == "https" && next.origin.scheme == "http";
             if leads_to_storage || drops_encryption {
                 return self.read_metadata(&response, commit, file);
@@ -178,7 +178,7 @@ impl Client {
             )));
         }
         let etag = header(response, "x-linked-etag").or(header(response, "etag"));
-        // The length of a redirect is that of its own text.
+        // A redirect's `Content-Length` is the length of its own body, and not of the file.
         let length = header(response, "content-length").filter(|_| response.status().is_success());
         let size = header(response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
         // Some servers declare 0 in every answer to a HEAD.
@@ -186,7 +186,7 @@ impl Client {
         Ok(Metadata { commit, checksum: etag.and_then(Checksum::parse), size })
     }
 
-    /// What an error status from `origin` means for the user.
+    /// Converts an error status from `origin` into a failure that advises the user.
     fn refusal(&self, response: &Response, origin: &Origin, file: RemoteFile<'_>) -> Failure {
         let RemoteFile { model, revision, name } = file;
         let status = response.status().as_u16();
@@ -228,7 +228,7 @@ impl Client {
         }
     }
 
-    /// A server's words, which might quote the request, without our secret.
+    /// Masks our secret in a server's message, which might quote the request.
     fn redacted(&self, text: &str) -> String {
         match &self.credentials {
             Some((_, secret)) => text.replace(secret, "***"),
@@ -252,7 +252,7 @@ fn basic_secret(user_info: &str) -> String {
     BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&format!("{user}:{password}"))))
 }
 
-/// Where the answer to `address` redirects to, if it does.
+/// Returns the redirect target of the response to `address`, or `None` if it isn't a redirect.
 fn redirection(response: &Response, address: &Address) -> Outcome<Option<Address>> {
     if !response.status().is_redirection() {
         return Ok(None);

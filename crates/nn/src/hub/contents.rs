@@ -12,7 +12,7 @@ use super::is_hash;
 /// A SHA-1 or a SHA-256 in hexadecimal, as it is in an ETag and in the name of a cached blob.
 pub(super) struct Checksum(String);
 
-/// What is hashed. A file in Git LFS is named by its bytes alone, and any other as a git blob.
+/// What is hashed: the bytes alone for a file in Git LFS, and a git blob for any other file.
 #[derive(Clone, Copy)]
 enum Form {
     Bytes,
@@ -20,7 +20,7 @@ enum Form {
 }
 
 impl Checksum {
-    /// It is `None` for an ETag that is no hash, as those of some mirrors aren't.
+    /// Parses an ETag. Returns `None` if it isn't a hash, as happens with some mirrors.
     pub(super) fn parse(etag: &str) -> Option<Self> {
         let hash = etag.trim_start_matches("W/").trim_matches('"');
         is_hash(hash).then(|| Self(hash.to_ascii_lowercase()))
@@ -37,8 +37,8 @@ impl Checksum {
     }
 
     pub(super) fn matches(&self, path: &Path) -> io::Result<bool> {
-        // An ETag doesn't say which form it is of, so the usual one for its length is tried first.
-        // The other arises in a repository that git keeps with SHA-256, or from a mirror's SHA-1.
+        // An ETag doesn't say which form was hashed, so the usual one for its length is tried
+        // first. The other arises in a SHA-256 git repository, or from a mirror's SHA-1.
         let (algorithm, usual, other) = match self.0.len() {
             64 => (&SHA256, Form::Bytes, Form::GitBlob),
             _ => (&SHA1_FOR_LEGACY_USE_ONLY, Form::GitBlob, Form::Bytes),
@@ -109,7 +109,8 @@ pub(super) struct Metadata {
 }
 
 impl Metadata {
-    /// How the file at `path` differs from the model's file `name`, if it does.
+    /// Describes how the file at `path` differs from the model's file `name`, or returns `None` if
+    /// no difference is found.
     pub(super) fn mismatch(&self, path: &Path, name: &str) -> io::Result<Option<String>> {
         let found = path.metadata()?.len();
         let difference = match (self.size, &self.checksum) {

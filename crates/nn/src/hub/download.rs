@@ -12,7 +12,7 @@ use super::failure::{Backoff, Failure, Outcome};
 use super::settings;
 use super::store::{self, Partial};
 
-/// Makes `file`, whose revision is the commit in `metadata`, an entry of the cache.
+/// Downloads `file` into the cache. Its revision must be the commit in `metadata`.
 pub(super) fn download(
     client: &Client,
     cache: &Cache,
@@ -54,7 +54,7 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Leaves the whole file in `partial`, and checked.
+    /// Downloads the whole file into `partial`, and verifies it.
     fn run(mut self) -> Outcome<()> {
         let inherited = self.partial.len()?;
         let mut mismatch = self.complete()?;
@@ -65,12 +65,13 @@ impl Download<'_> {
         mismatch.map_or(Ok(()), |cause| Err(self.refusal(&cause)))
     }
 
-    /// Fetches what `partial` lacks. If the whole is wrong, it is dropped and the cause is returned.
+    /// Fetches the bytes that `partial` lacks. If the finished file fails verification, this clears
+    /// it and returns the cause.
     fn complete(&mut self) -> Outcome<Option<String>> {
         let (mut backoff, mut furthest) = (Backoff::default(), self.partial.len()?);
         while let Err(failure) = self.fetch_rest() {
-            // Only a new furthest byte is progress, or a server that ignores ranges and always breaks
-            // off would be asked for ever.
+            // Only getting further than before counts as progress. Otherwise a server that ignores
+            // ranges and always breaks off would be retried for ever.
             if self.partial.len()? > furthest && matches!(failure, Failure::Connection(_)) {
                 (backoff, furthest) = (Backoff::default(), self.partial.len()?);
             } else {
@@ -108,9 +109,10 @@ impl Download<'_> {
         self.append(response, held)
     }
 
-    /// Where an answer's bytes start in the file, and the file's size if the answer gives it.
+    /// Returns the offset in the file at which a response starts, and the file's size if it is
+    /// given.
     ///
-    /// An answer that can't be the file is refused here, before it costs the bytes that are `held`.
+    /// A response that can't be the file is rejected here, before the `held` bytes are discarded.
     fn extent(&self, response: &Response, held: u64) -> Outcome<(u64, Option<u64>)> {
         let (start, total) = if response.status() == StatusCode::PARTIAL_CONTENT {
             let range = header(response, "content-range").and_then(parse_content_range);
@@ -168,7 +170,8 @@ impl Download<'_> {
     }
 }
 
-/// The first byte and the file's size in `bytes 10-19/755`. The size may be given as `*`.
+/// Parses a header like `bytes 10-19/755` into the first byte's offset and the file's size. The
+/// size may be given as `*`.
 fn parse_content_range(text: &str) -> Option<(u64, Option<u64>)> {
     let (range, total) = text.strip_prefix("bytes ")?.split_once('/')?;
     Some((range.split_once('-')?.0.parse().ok()?, total.parse().ok()))
@@ -184,7 +187,7 @@ fn progress_bar(name: &str, size: Option<u64>) -> ProgressBar {
         .with_style(style.expect("the template is valid"))
         .with_message(name.to_owned())
         .with_finish(ProgressFinish::AndClear);
-    // It is drawn now, so that a wait for the server or for another process is seen.
+    // Draw the bar at once, so that the user sees any wait for the server or for another process.
     bar.tick();
     bar
 }

@@ -8,7 +8,7 @@ use overdub_core::{Error, ErrorKind};
 pub(super) type Outcome<T> = Result<T, Failure>;
 
 pub(super) enum Failure {
-    /// There is no such file to be had, though the model may hold its weights in another form.
+    /// The file isn't available, though the model may hold its weights in another form.
     NotFound(String),
     /// The connection failed, broke or stalled.
     Connection(String),
@@ -30,7 +30,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// An error of the file system. Those of the network are converted where they occur.
+/// Converts a file system error. Network errors are converted where they occur.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::fatal(format!("the cache can't be used ({error}); set HF_HOME to another folder"))

@@ -69,7 +69,7 @@ use overdub_core::{Result, ensure};
 use crate::checkpoint::shards;
 use repository::Repository;
 
-/// The path of one file of a model, which is downloaded if need be.
+/// Returns the path of one of a model's files, and downloads it first if necessary.
 ///
 /// `model` is a folder if there is one of that name. Otherwise it is `OWNER/NAME`, with `@REVISION`
 /// after it for a branch, tag or commit other than `main`.
@@ -113,12 +113,13 @@ fn on_hub(model: &Path, name: &str) -> Result<PathBuf> {
     Ok(found?)
 }
 
-/// The index that a sharded model has in place of this file, if it is one that can be sharded.
+/// Returns the name of the index that replaces this file in a sharded model, or `None` if this kind
+/// of file is never sharded.
 fn index_name(name: &str) -> Option<String> {
     name.ends_with(".safetensors").then(|| format!("{name}{}", shards::INDEX_SUFFIX))
 }
 
-/// Whether it is safe in an address, and stays inside a folder that it is joined to.
+/// Returns whether `path` is safe in a URL, and stays inside any folder that it is joined to.
 fn is_plain(path: &str) -> bool {
     let is_part = |part: &str| {
         part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -127,12 +128,12 @@ fn is_plain(path: &str) -> bool {
     path.split('/').all(is_part)
 }
 
-/// Whether it can name a snapshot's folder. Some mirrors name commits by something other than a hash.
+/// Returns whether `name` can name a snapshot's folder. Some mirrors' commit names aren't hashes.
 fn is_commit(name: &str) -> bool {
     is_plain(name) && !name.contains('/')
 }
 
-/// Whether it is a SHA-1 or a SHA-256 in hexadecimal.
+/// Returns whether `text` is a SHA-1 or a SHA-256 in hexadecimal.
 fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }

@@ -66,7 +66,8 @@ fn ip_address(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
-/// Whether `ADDRESS` or `ADDRESS/BITS` holds the address. It is `None` if the network is neither.
+/// Returns whether `network`, written `ADDRESS` or `ADDRESS/BITS`, contains the address. Returns
+/// `None` if it has neither form.
 fn network_contains(network: &str, address: IpAddr) -> Option<bool> {
     let Some((base, bits)) = network.split_once('/') else {
         return Some(ip_address(network)? == address);

@@ -17,7 +17,7 @@ pub(super) struct Repository<'a> {
     model: &'a str,
     /// The branch, tag or commit that the caller named.
     revision: &'a str,
-    /// The commit that it stands for, once that is known. All the files come from it.
+    /// The commit that `revision` resolves to, once known. All the files come from this commit.
     commit: Option<String>,
     cache: Cache,
 }
@@ -28,7 +28,8 @@ impl<'a> Repository<'a> {
         Ok(Self { model, revision, commit: cache.pinned_commit(revision), cache })
     }
 
-    /// The weights file `name`, or else its `index`, with every shard beside it.
+    /// Returns the path of the weights file `name`. For a sharded model, it fetches every shard and
+    /// returns the path of `index`.
     pub(super) fn weights(&mut self, name: &str, index: &str) -> Outcome<PathBuf> {
         // A model that is cached as shards needs no request to learn that it has no single file.
         if self.cached(name).is_none() && self.cached(index).is_some() {
@@ -73,14 +74,15 @@ impl<'a> Repository<'a> {
         }
     }
 
-    /// The cache's entry for a file, in whatever condition.
+    /// Returns the path of a file's cache entry, if there is one, without verifying it.
     fn cached(&self, name: &str) -> Option<PathBuf> {
-        // A commit needs no pin, and a file that was cached without a commit lies under its branch.
+        // A revision that is a commit needs no pin, and a file that was cached without a commit is
+        // stored under its branch's name.
         let snapshots = self.commit.as_deref().into_iter().chain([self.revision]);
         snapshots.map(|snapshot| self.cache.entry(snapshot, name)).find(|entry| entry.is_file())
     }
 
-    /// The path to use for a cached file, or the reason why it has to be fetched again.
+    /// Returns the path to use for a cached file, or the reason why it has to be fetched again.
     fn examine(&mut self, entry: PathBuf, name: &str) -> io::Result<PathBuf> {
         match cache::condition(&entry, name)? {
             Condition::Sound => Ok(entry),
@@ -96,7 +98,8 @@ impl<'a> Repository<'a> {
     /// makes are allowed to fail, since a cache may be read-only.
     fn verify(&mut self, entry: PathBuf, name: &str, metadata: Metadata) -> io::Result<PathBuf> {
         if let Some(cause) = metadata.mismatch(&entry, name)? {
-            // Otherwise it would be trusted again the next time that the hub is out of reach.
+            // Remove the bad entry, or it would be trusted again the next time that the hub is
+            // unreachable.
             _ = store::remove(&self.cache, &entry);
             return Err(io::Error::other(cause));
         }
@@ -110,7 +113,8 @@ impl<'a> Repository<'a> {
         Ok(entry)
     }
 
-    /// One short try for a file's metadata, so that a cached model starts promptly with no network.
+    /// Requests a file's metadata once, with a short timeout, so that a cached model starts
+    /// promptly without a network.
     fn ask_briefly(&self, name: &str) -> Option<Metadata> {
         if settings::offline_switch().is_some() {
             return None;

@@ -58,7 +58,8 @@ pub(super) fn token() -> Result<Option<String>> {
         (None, None) => return Ok(None),
         (None, Some(file)) => match fs::read_to_string(&file) {
             Ok(token) => token,
-            // Where a cache is shared, its owner's token is closed to the other users.
+            // An unreadable token is ignored: in a shared cache, other users can't read the owner's
+            // token.
             Err(error) if error.kind() != io::ErrorKind::InvalidData => return Ok(None),
             Err(error) => return Err(Error::from(error).in_file(file)),
         },

@@ -1,5 +1,4 @@
-//! Every change that is made to the cache. Each appears at once or not at all, since other processes
-//! may be reading.
+//! All writes to the cache. Each is atomic, since other processes may be reading.
 #![expect(clippy::disallowed_methods, reason = "this cache is Hugging Face's, and has its rules")]
 
 use std::fs::{self, File, TryLockError};
@@ -16,7 +15,7 @@ use super::settings;
 
 /// An unfinished download that only this process writes to.
 pub(super) struct Partial {
-    /// Every write goes to its end.
+    /// The file, which is opened for appending.
     pub(super) file: File,
     pub(super) path: TempPath,
     _lock: Option<File>,
@@ -25,9 +24,9 @@ pub(super) struct Partial {
 impl Partial {
     /// Takes over the download that is known by `key`, with the bytes that earlier runs left.
     ///
-    /// While another process has it, this one waits. If that one writes nothing for as long as
-    /// `patience`, or the file system has no locks, this one gets a file of its own, which is deleted
-    /// when it is dropped.
+    /// While another process holds the lock, this one waits. If the holder writes nothing for as
+    /// long as `patience`, or the file system has no locks, this process uses a private file, which
+    /// is deleted on drop.
     pub(super) fn open(cache: &Cache, key: &Checksum, patience: Duration) -> io::Result<Self> {
         let (path, lock_path) = cache.partial_and_lock(key);
         let folder = create_parent(&path)?;
@@ -50,13 +49,13 @@ impl Partial {
         Ok(self.file.metadata()?.len())
     }
 
-    /// Drops the bytes so far.
+    /// Discards the bytes downloaded so far.
     pub(super) fn clear(&self) -> io::Result<()> {
         // Windows can't truncate through a handle that only appends.
         File::create(&self.path).map(drop)
     }
 
-    /// Makes the finished download, which has this checksum, the model's file `name` in a snapshot.
+    /// Stores the finished download, which has this checksum, as the file `name` in a snapshot.
     pub(super) fn finish(
         &self,
         cache: &Cache,
@@ -105,7 +104,7 @@ fn lock(path: &Path, guarded: &Path, patience: Duration) -> io::Result<File> {
     }
 }
 
-/// Makes a blob that is already cached the model's file `name` in a snapshot.
+/// Links the file `name` in a snapshot to a blob that is already cached.
 pub(super) fn link(cache: &Cache, commit: &str, name: &str, checksum: &Checksum) -> io::Result<()> {
     let entry = cache.entry(commit, name);
     create_parent(&entry)?;
@@ -123,7 +122,7 @@ pub(super) fn adopt(
 ) -> io::Result<()> {
     let (blob, entry) = (cache.blob(checksum), cache.entry(commit, name));
     let (link, bytes) = (draft_link(cache, name, checksum)?, old.canonicalize()?);
-    // A second name for the same bytes, so that nothing is copied and `old` is never missing.
+    // A hard link copies nothing, and `old` never goes missing.
     draft(create_parent(&blob)?, |path| fs::hard_link(&bytes, path))?.persist(&blob)?;
     create_parent(&entry)?;
     Ok(link.persist(entry)?)
@@ -147,7 +146,7 @@ pub(super) fn pin(cache: &Cache, revision: &str, commit: &str) -> Result<()> {
     written.map_err(|error| Error::from(error).in_file(&reference))
 }
 
-/// A link that will lead to a blob once it is renamed to be an entry for `name`.
+/// Creates a temporary symlink, which points to a blob once it is renamed to the entry for `name`.
 fn draft_link(cache: &Cache, name: &str, checksum: &Checksum) -> io::Result<NamedTempFile<()>> {
     #[cfg(unix)]
     use std::os::unix::fs::symlink as symlink_file;
@@ -158,12 +157,12 @@ fn draft_link(cache: &Cache, name: &str, checksum: &Checksum) -> io::Result<Name
         return Err(io::ErrorKind::Unsupported.into());
     }
     let target = Cache::link_target(name, checksum);
-    // It is drafted among the blobs, where nothing takes it for one of the model's files.
+    // The link is created among the blobs, where it can't be mistaken for one of the model's files.
     let blob = cache.blob(checksum);
     draft(create_parent(&blob)?, |path| symlink_file(&target, path))
 }
 
-/// Creates something under a new name in `folder`. It is deleted unless it is renamed.
+/// Calls `create` with a new temporary path in `folder`. The file is deleted unless it is renamed.
 fn draft<T>(
     folder: &Path,
     create: impl FnMut(&Path) -> io::Result<T>,

@@ -47,8 +47,8 @@ impl Layer for Linear {
     }
 }
 
-/// `aᵀ × weight[k] × b + bias[k]` for each output `k`, over the last axes. As a [`Layer`], it takes
-/// its one input for both.
+/// Computes `aᵀ × weight[k] × b + bias[k]` for each output `k`, over the last axes. As a [`Layer`],
+/// it uses its one input as both `a` and `b`.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 #[non_exhaustive]
@@ -74,7 +74,7 @@ impl Bilinear {
         Ok(Self { weight, bias: Some(init::default(&[outputs], first as f64)?) })
     }
 
-    /// Applies it to two inputs whose leading axes are the same.
+    /// Applies the layer to two inputs whose leading axes are the same.
     #[track_caller]
     pub fn combine(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let body = || {
@@ -121,7 +121,7 @@ impl Embedding {
         Ok(Self { weight, padding: None })
     }
 
-    /// A table of normal values.
+    /// Creates a table of values drawn from the standard normal distribution.
     #[track_caller]
     pub fn new(entries: usize, features: usize) -> Result<Self> {
         Ok(Self { weight: init::normal([entries, features], 1.0)?, padding: None })

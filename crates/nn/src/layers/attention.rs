@@ -46,7 +46,7 @@ impl MultiHeadAttention {
         Self { options: self.options.causal(), ..self }
     }
 
-    /// The chance that a weight is dropped in training. It is 0 by default.
+    /// Sets the probability that an attention weight is dropped in training. It is 0 by default.
     #[must_use]
     pub fn dropout(self, chance: f64) -> Self {
         Self { options: self.options.dropout(chance), ..self }
@@ -64,7 +64,7 @@ impl MultiHeadAttention {
         mask: Option<&Tensor>,
     ) -> Result<Tensor> {
         let body = || {
-            // Of three axes, the first could be meant for the batch or for the heads.
+            // The first axis of a three-axis mask is ambiguous: it could be the batch or the heads.
             ensure!(
                 mask.is_none_or(|mask| mask.rank() != 3),
                 Invalid,
@@ -103,8 +103,8 @@ impl Layer for MultiHeadAttention {
     }
 }
 
-/// Self-attention and then a two-layer network, each beside a shortcut and with a layer norm:
-/// PyTorch's `TransformerEncoderLayer`.
+/// Self-attention and then a two-layer feed-forward network, each with a residual connection and a
+/// layer norm, like PyTorch's `TransformerEncoderLayer`.
 ///
 /// ```
 /// use overdub::nn::TransformerBlock;
@@ -119,13 +119,13 @@ impl Layer for MultiHeadAttention {
 pub struct TransformerBlock {
     /// The attention.
     pub self_attn: MultiHeadAttention,
-    /// The network's first layer.
+    /// The first layer of the feed-forward network.
     pub linear1: Linear,
-    /// Its second.
+    /// The second layer of the feed-forward network.
     pub linear2: Linear,
     /// The attention's norm.
     pub norm1: LayerNorm,
-    /// The network's norm.
+    /// The feed-forward network's norm.
     pub norm2: LayerNorm,
     #[adapt(skip)]
     activation: fn(&Tensor) -> Result<Tensor>,
@@ -134,7 +134,7 @@ pub struct TransformerBlock {
 }
 
 impl TransformerBlock {
-    /// A block with `hidden` units in its network, a ReLU, dropout of 0.1, and norms after the shortcuts.
+    /// Creates a post-norm block with `hidden` feed-forward units, a ReLU and dropout of 0.1.
     #[track_caller]
     pub fn new(features: usize, heads: usize, hidden: usize) -> Result<Self> {
         let block = Self {
@@ -156,19 +156,19 @@ impl TransformerBlock {
         Self { self_attn: self.self_attn.causal(), ..self }
     }
 
-    /// The chance that a value is dropped in training, at each of four places.
+    /// Sets the dropout probability in training, at each of the block's four dropout sites.
     #[must_use]
     pub fn dropout(self, dropout: f64) -> Self {
         Self { self_attn: self.self_attn.dropout(dropout), dropout, ..self }
     }
 
-    /// Puts each norm at the start of its branch, so that the shortcuts pass through none.
+    /// Makes the block pre-norm: each norm starts its branch, so the residual path has none.
     #[must_use]
     pub fn norm_first(self) -> Self {
         Self { norms_first: true, ..self }
     }
 
-    /// The function between the network's layers.
+    /// Sets the activation between the two feed-forward layers.
     #[must_use]
     pub fn activation(self, activation: fn(&Tensor) -> Result<Tensor>) -> Self {
         Self { activation, ..self }

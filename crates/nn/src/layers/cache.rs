@@ -40,7 +40,7 @@ impl KvCache {
         Ok(Self { keys, values })
     }
 
-    /// The number of tokens, which is the position of the next.
+    /// Returns the number of cached tokens, which is also the position of the next token.
     pub fn tokens(&self) -> Size {
         self.keys.dims()[2]
     }
@@ -55,7 +55,8 @@ impl KvCache {
         &self.values
     }
 
-    /// Adds the keys and values of further tokens, and returns those of all. Drop them before the next call, or it has to copy.
+    /// Appends the keys and values of new tokens, and returns those of all tokens so far. Drop the
+    /// returned tensors before the next call, or that call has to copy the cache.
     #[track_caller]
     pub fn append(&mut self, keys: &Tensor, values: &Tensor) -> Result<(Tensor, Tensor)> {
         function("KvCache::append", &[keys, values], || {

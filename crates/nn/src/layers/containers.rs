@@ -35,7 +35,7 @@ impl Sequential {
         self
     }
 
-    /// Puts `layer` in place of the one at `index`, and returns that.
+    /// Replaces the layer at `index`, and returns the old one.
     pub fn replace(&mut self, index: usize, layer: impl Layer) -> Result<Box<dyn Layer>> {
         let count = self.0.len();
         ensure!(index < count, Index, "there is no layer {index} among {count}");
@@ -154,7 +154,7 @@ impl Layer for Parallel {
     }
 }
 
-/// A layer beside a shortcut from its input.
+/// A layer with a skip connection from its input.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct Skip<L> {

@@ -7,7 +7,7 @@ use super::{building, check_weights};
 use crate::layer::scoped;
 use crate::{Layer, init};
 
-/// A weight of `[whole, grouped / groups, …]`, and a bias of `outputs`.
+/// Returns an initial weight of shape `[whole, grouped / groups, …]`, and a bias of `[outputs]`.
 fn initial(
     [whole, grouped]: [usize; 2],
     outputs: usize,
@@ -101,7 +101,8 @@ macro_rules! layers {
                 })
             }
 
-            /// What is added to the output's size. It must be below the stride, and is 0 by default.
+            /// Sets the padding added to the output's size. It must be below the stride, and is 0
+            /// by default.
             #[must_use]
             pub fn output_padding(self, padding: impl Into<PerAxis>) -> Self {
                 Self { output_padding: padding.into(), ..self }

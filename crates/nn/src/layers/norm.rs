@@ -46,20 +46,20 @@ impl BatchNorm {
         })
     }
 
-    /// The share of the running statistics that each batch replaces.
+    /// Sets the fraction of the running statistics that each batch replaces.
     #[must_use]
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// What is added to the variance.
+    /// Sets the constant that is added to the variance.
     #[must_use]
     pub fn epsilon(mut self, epsilon: f64) -> Self {
         self.normalize.epsilon = epsilon;
         self
     }
 
-    /// Follows it with a ReLU, which then takes no time and no memory of its own.
+    /// Fuses a ReLU after the norm. The ReLU then takes no extra time or memory.
     #[must_use]
     pub fn relu(mut self) -> Self {
         self.normalize.epilogue = Epilogue::RELU;
@@ -117,7 +117,7 @@ impl Layer for BatchNorm {
     }
 }
 
-/// [`ops::layer_norm`] over the last axis, or over more if the weight is given more.
+/// Applies [`ops::layer_norm`] over the last axis, or over as many last axes as the weight has.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct LayerNorm {
@@ -144,7 +144,7 @@ impl LayerNorm {
     }
 }
 
-/// [`ops::rms_norm`] over the last axis, or over more if the weight is given more.
+/// Applies [`ops::rms_norm`] over the last axis, or over as many last axes as the weight has.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct RmsNorm {
@@ -189,7 +189,8 @@ impl GroupNorm {
     }
 }
 
-/// [`ops::instance_norm`], without parameters. With them, it is a [`GroupNorm`] of one channel a group.
+/// Applies [`ops::instance_norm`], without parameters. For a learnt scale and shift, use a
+/// [`GroupNorm`] with one channel per group.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct InstanceNorm {
@@ -212,7 +213,7 @@ impl Default for InstanceNorm {
 macro_rules! norms {
     ($($name:ident: |$norm:ident, $x:ident| $body:expr;)*) => {$(
         impl $name {
-            /// What is added to the mean square.
+            /// Sets the constant that is added to the variance, or for RMS norm to the mean square.
             #[must_use]
             pub fn epsilon(mut self, epsilon: f64) -> Self {
                 self.epsilon = epsilon;

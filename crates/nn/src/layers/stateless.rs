@@ -32,7 +32,7 @@ layers! {
     MaxPool(Pool): |MaxPool(options), x| ops::max_pool(x, options);
     /// [`ops::avg_pool`].
     AvgPool(Pool): |AvgPool(options), x| ops::avg_pool(x, options);
-    /// [`ops::dropout`] with this probability in training, and nothing otherwise.
+    /// Applies [`ops::dropout`] with this probability in training, and is the identity otherwise.
     Dropout(f64): |&Dropout(chance), x| if is_training() && chance != 0.0 { ops::dropout(x, chance) } else { Ok(x.clone()) };
     /// [`Dropout`] of whole channels of `[batch, channels, …]`.
     ChannelDropout(f64): |&ChannelDropout(chance), x| {

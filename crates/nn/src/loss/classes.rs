@@ -42,17 +42,17 @@ impl CrossEntropy {
         Self { weights: Some(weights.clone()), ..self }
     }
 
-    /// The share of each target that is spread evenly over all classes.
+    /// Sets label smoothing: the fraction of each target that is spread evenly over all classes.
     pub fn smoothing(self, smoothing: f64) -> Self {
         Self { smoothing, ..self }
     }
 
-    /// The class whose examples are left out. Any other that is out of range is an error.
+    /// Sets the class whose examples are ignored. Any other class that is out of range is an error.
     pub fn ignore(self, ignored: i64) -> Self {
         Self { ignored, ..self }
     }
 
-    /// The losses under `logits` of `[batch, classes, …]`. The target is integer classes of
+    /// Computes the losses for `logits` of `[batch, classes, …]`. The target is integer classes of
     /// `[batch, …]`, or probabilities of the logits' shape.
     #[track_caller]
     pub fn of(&self, logits: &Tensor, target: &Tensor) -> Result<Losses> {
@@ -104,7 +104,7 @@ impl CrossEntropy {
     }
 }
 
-/// Which examples count, and indices that gather each one's class.
+/// Returns a mask of the examples that aren't ignored, and indices that gather each one's class.
 fn places(logits: &Tensor, classes: &Tensor, ignored: i64) -> Result<(Tensor, Tensor)> {
     ensure!(classes.dtype() != DType::Bool, DType, "classes must be integers");
     let classes = classes.cast(DType::I64)?;

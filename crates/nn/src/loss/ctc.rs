@@ -6,7 +6,7 @@ use overdub_core::{Adapt, Element, Result, Tensor, ensure};
 
 use super::Losses;
 
-/// The logarithm of no chance. It is finite, so that no gradient is ∞ - ∞.
+/// Stands for the logarithm of probability 0. It is finite, so that no gradient is ∞ - ∞.
 const NEVER: f64 = -1e30;
 
 /// The negative log-likelihood of each target, over all its alignments with `logits` of
@@ -83,7 +83,7 @@ fn check(logits: &Tensor, lengths: &[usize], targets: &[&[usize]], blank: usize)
     Ok(())
 }
 
-/// `entry(example, column)`, on the device of `batch`.
+/// Builds a matrix of `entry(example, column)`, with the row count and device of `batch`.
 fn table<T: Element>(
     batch: &Tensor,
     columns: usize,

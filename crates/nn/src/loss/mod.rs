@@ -25,12 +25,12 @@ use overdub_core::{Result, Tensor, ensure};
 #[must_use]
 pub struct Losses {
     each: Tensor,
-    /// What each is divided by in the mean, if not by their number.
+    /// What each loss is divided by in the mean. With `None`, it is the number of losses.
     divisors: Option<Tensor>,
 }
 
 impl Losses {
-    /// Their mean, as PyTorch's default gives it.
+    /// Returns the mean loss, as PyTorch's default reduction does.
     #[track_caller]
     pub fn mean(self) -> Result<Tensor> {
         match self.divisors {
@@ -39,13 +39,13 @@ impl Losses {
         }
     }
 
-    /// Their sum.
+    /// Returns the sum of the losses.
     #[track_caller]
     pub fn sum(self) -> Result<Tensor> {
         self.each.sum_all()
     }
 
-    /// Each one.
+    /// Returns the unreduced losses.
     pub fn each(self) -> Tensor {
         self.each
     }
@@ -85,7 +85,7 @@ pub fn mae(x: &Tensor, target: &Tensor) -> Result<Losses> {
     paired("mae", [x, target], |x, target| (x - target)?.abs())
 }
 
-/// Half the squared error up to `delta`, and then growing in a straight line.
+/// The Huber loss: half the squared error up to `delta`, and linear beyond it.
 #[track_caller]
 pub fn huber(x: &Tensor, target: &Tensor, delta: f64) -> Result<Losses> {
     paired("huber", [x, target], |x, target| {

@@ -26,12 +26,12 @@ pub struct Autocast {
     dtype: DType,
 }
 
-/// The marker of [`Autocast::disabled`].
+/// The marker that [`Autocast::disabled`] sets to turn autocast off.
 #[derive(Clone)]
 struct Disabled;
 
 impl Autocast {
-    /// For `DType::F16` or `DType::BF16`.
+    /// Creates the context for `DType::F16` or `DType::BF16`. Any other type is an error.
     #[track_caller]
     pub fn new(dtype: DType) -> Result<Self> {
         if !dtype.is_half() {

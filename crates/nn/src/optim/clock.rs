@@ -1,6 +1,7 @@
-//! What an update takes from the count of those before it: its learning rate, and its share in an average.
+//! The values that depend on the number of updates so far: the learning rate, and the new weights'
+//! share in their average.
 //!
-//! That is worked out on the host, where a schedule's closure can run. In a graph it is one op.
+//! They are computed on the host, where a schedule's closure can run. In a graph, that is one op.
 
 use overdub_core::op::{self, Full, Op, Outputs, Spec};
 use overdub_core::{Adapt, DType, Device, Result, Scalar, Tensor};
@@ -9,7 +10,7 @@ use super::host::OnHost;
 use super::schedule::{Curve, Schedule};
 use super::{Average, check_size};
 
-/// A number for one update.
+/// A scalar for one update, which is either known on the host or computed by a graph.
 pub(super) enum Number {
     Known(f64),
     /// An `f64` on the CPU, which a graph computes at each call.
@@ -26,7 +27,7 @@ impl Number {
     }
 }
 
-/// A tensor with no axes, which a GPU makes without an upload.
+/// Returns a scalar tensor of `value`, which a GPU creates without an upload.
 pub(super) fn filled(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Result<Tensor> {
     op::apply(&Full::new(value, Spec::new(&[], dtype, device)), &[])?.one()
 }
@@ -36,7 +37,7 @@ pub(super) struct Tick {
     pub(super) rate: Number,
     /// The share of the new weights in their average.
     pub(super) share: Number,
-    /// The count with this update in it.
+    /// The number of updates, including this one.
     pub(super) updates: OnHost<1>,
 }
 

@@ -15,11 +15,11 @@ pub(super) struct Donation {
     pub(super) state: Vec<Tensor>,
     /// The gradient, and then the op's scalars.
     pub(super) others: Vec<Tensor>,
-    /// The parameter's new place in [`Progress::counts`].
+    /// The parameter's new index in [`Progress::counts`].
     pub(super) count: usize,
 }
 
-/// All that a step will change, once nothing is left to check.
+/// Everything that a step will change, once all checks have passed.
 pub(super) struct Changes {
     pub(super) progress: Progress,
     /// The new weights that have been computed already.
@@ -28,10 +28,12 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    /// Makes them all. After an error, the model and its optimiser's progress are as they were.
+    /// Applies all the changes. After an error, the model and the optimiser's progress are
+    /// unchanged.
     pub(super) fn commit<M: Adapt>(mut self, model: &mut M, progress: &mut Progress) -> Result<()> {
         if !self.donations.is_empty() {
-            // Meanwhile a gradient stands in for its weights, whose shape, type and device it has.
+            // While the weights are donated, the model holds their gradient instead, which has the
+            // same shape, type and device.
             *model = replaced(model, |path| Some(self.donations.get(path)?.others[0].clone()))?;
             let old_counts = Vec::from_iter(
                 self.donations
@@ -57,7 +59,8 @@ impl Changes {
         Ok(())
     }
 
-    /// Those that need new memory, and so may fail, all run before any writes over its tensors.
+    /// Runs the donated updates. Those that allocate, and so may fail, all run before any update
+    /// overwrites its tensors.
     fn run_donations(&mut self) -> Result<()> {
         let mut allocated = Vec::<Option<Outputs>>::new();
         for (path, Donation { op, state, others, .. }) in &mut self.donations {

@@ -6,27 +6,27 @@ use overdub_core::{DType, Result, Tensor, ops};
 use super::progress::ByPath;
 use super::step::moved;
 
-/// What PyTorch adds to the norm before it divides by that.
+/// The constant that PyTorch adds to the gradient norm before dividing by it.
 const NORM_EPSILON: f64 = 1e-6;
 
 /// What is known of whether a step's gradients are finite. Its tensors are bools with no axes.
 #[derive(Default)]
 pub(super) struct Check {
     requirement: Option<RequireFinite>,
-    /// Whether there was no error, if only the device knows so far.
+    /// Whether the check passed. This is only set while the host doesn't know the outcome.
     pub(super) has_passed: Option<Tensor>,
-    /// Whether the update is to be made, unless that is certain.
+    /// Whether to apply the update. With `None`, it is always applied.
     pub(super) condition: Option<Tensor>,
 }
 
 impl Check {
-    /// The op that will tell of an error, if the device has yet to conclude it.
+    /// Returns the op that would report the error, if its outcome on the device is still pending.
     pub(super) fn unconfirmed(&self) -> Option<&RequireFinite> {
         self.requirement.as_ref().filter(|_| self.has_passed.is_some())
     }
 }
 
-/// `new`, unless there is a condition and it is false. Then it is `old`.
+/// Returns `old` if `condition` is given and false, and `new` otherwise.
 pub(super) fn unless_skipped(
     condition: Option<&Tensor>,
     new: &Tensor,
@@ -38,11 +38,12 @@ pub(super) fn unless_skipped(
     }
 }
 
-/// Fails if a gradient isn't finite, unless its device has yet to tell. Where `may_overflow` holds,
-/// that is no error, and only skips the update.
+/// Fails if a gradient isn't finite, unless the device's result is still pending. If `may_overflow`
+/// is true, such a gradient is no error, and only skips the update.
 ///
-/// A sum shows a NaN or an infinity in one pass. It also overflows for finite gradients near the end of
-/// their type's range, which only those that are to be clipped may reach.
+/// A sum reveals a NaN or an infinity in one pass. But it also overflows for finite gradients near
+/// the limit of their type. Only gradients that will be clipped may be that large, so those are
+/// checked by their largest magnitude instead.
 pub(super) fn check_finite(
     gradients: &ByPath,
     are_clipped: bool,
@@ -51,7 +52,7 @@ pub(super) fn check_finite(
     let mut witnesses = Vec::new();
     for gradient in gradients.values() {
         let witness = if are_clipped { largest(gradient) } else { gradient.sum_all() }?;
-        // Times zero, it is NaN or else 0, which fits in an `f32`.
+        // Multiplying by zero gives NaN or 0, and either fits in an `f32`.
         witnesses.push(match witness.dtype() {
             DType::F32 => witness,
             _ => (witness * 0)?.cast(DType::F32)?,
@@ -102,7 +103,7 @@ pub(super) fn clip_norm(gradients: &mut ByPath, max: f64) -> Result<()> {
     Ok(())
 }
 
-/// The largest magnitude, or NaN if there is one.
+/// Returns the largest absolute value in `gradient`, or NaN if it contains a NaN.
 fn largest(gradient: &Tensor) -> Result<Tensor> {
     if gradient.is_empty() {
         gradient.sum_all()

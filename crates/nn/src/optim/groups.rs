@@ -2,7 +2,8 @@
 
 use overdub_core::{Adapt, Result, ensure};
 
-/// What differs for some parameters: see [`Optimizer::group`](super::Optimizer::group).
+/// Settings that override the optimiser's for some parameters: see
+/// [`Optimizer::group`](super::Optimizer::group).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Adapt)]
 #[adapt(crate = "overdub_core")]
 #[must_use]
@@ -18,7 +19,7 @@ impl Group {
         Self::default()
     }
 
-    /// What the learning rate is multiplied by.
+    /// Sets the factor that the learning rate is multiplied by.
     pub fn rate_factor(self, factor: f64) -> Self {
         Self { rate_factor: Some(factor), ..self }
     }
@@ -50,7 +51,7 @@ impl Groups {
         })
     }
 
-    /// A pattern that matches nothing is most likely misspelt.
+    /// Fails if a pattern matches none of `paths`, since it is then most likely misspelt.
     pub(super) fn check<'a>(&self, paths: impl Iterator<Item = &'a String> + Clone) -> Result<()> {
         for (pattern, _) in &self.0 {
             ensure!(

@@ -6,7 +6,7 @@ use overdub_core::adapt::Walk;
 use overdub_core::context::TraceOrigin;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
 
-/// Numbers that [`Adapt`] shows as a tensor, so that changing them compiles nothing anew.
+/// Host numbers that [`Adapt`] exposes as a tensor, so that changing them causes no recompilation.
 ///
 /// That tensor holds their bytes, which every device can store and no cast rounds.
 #[derive(Clone, Debug)]
@@ -61,7 +61,8 @@ impl<const N: usize> Adapt for OnHost<N> {
     }
 }
 
-/// Where a value that changes at each step was first made. Its clones and copies have the same lineage.
+/// Records where a value that changes at each step was created, to tell whether a captured function
+/// closes over it. Clones and copies of the value share its lineage.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lineage(Arc<TraceOrigin>);
 

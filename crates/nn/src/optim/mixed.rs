@@ -11,7 +11,7 @@ use super::{Autocast, Optimizer};
 
 /// The updates without an overflow after which the scale doubles.
 const GROWTH_INTERVAL: i32 = 2000;
-/// The powers of 2 that the scale of `f16` starts at and stays between.
+/// The initial, smallest and largest loss scales for `f16`, as exponents of 2.
 const FIRST_EXPONENT: i32 = 15;
 const LEAST_EXPONENT: i32 = -8;
 const GREATEST_EXPONENT: i32 = 24;
@@ -38,7 +38,7 @@ const GREATEST_EXPONENT: i32 = 24;
 #[adapt(crate = "overdub_core")]
 pub struct MixedPrecision {
     dtype: DType,
-    /// A power of 2, which follows the loss to its device.
+    /// The loss scale: a power of 2, which moves to the loss's device.
     scale: Tensor,
     /// The updates since the scale last changed, as an `i32`.
     calm: Tensor,
@@ -46,7 +46,7 @@ pub struct MixedPrecision {
 }
 
 impl MixedPrecision {
-    /// For `DType::F16` or `DType::BF16`.
+    /// Creates the state for training in `DType::F16` or `DType::BF16`.
     pub fn new(dtype: DType) -> Self {
         Self::at(dtype, if dtype == DType::F16 { FIRST_EXPONENT } else { 0 }, 0)
     }
@@ -58,7 +58,7 @@ impl MixedPrecision {
         Self { dtype, scale, calm, lineage: Lineage::default() }
     }
 
-    /// What the loss is multiplied by now. It waits for the device.
+    /// Returns the current loss scale. This waits for the device.
     pub fn scale(&self) -> Result<f64> {
         Ok(self.scale.cast(DType::F32)?.item::<f32>()?.into())
     }
@@ -131,7 +131,7 @@ impl MixedPrecision {
         self.scale.to(x.device())?.cast(x.dtype())
     }
 
-    /// The gradient to start the backward pass with, in place of `seed`.
+    /// Returns `seed`, the gradient that starts the backward pass, multiplied by any loss scale.
     pub(crate) fn scaled(&self, seed: &Tensor) -> Result<Tensor> {
         if self.has_scale() { seed * self.scale_beside(seed) } else { Ok(seed.clone()) }
     }
@@ -182,7 +182,8 @@ impl MixedPrecision {
         })
     }
 
-    /// The scale after an update whose gradients were finite, or weren't.
+    /// Returns the state with the loss scale adjusted for whether an update's gradients were
+    /// finite.
     fn adjusted(&self, is_finite: &Tensor) -> Result<Self> {
         if !self.has_scale() {
             return Ok(self.clone());
@@ -199,12 +200,13 @@ impl MixedPrecision {
         })
     }
 
-    /// What a checkpoint holds: the power of 2 that the scale is, and the updates since it changed.
+    /// Returns what a checkpoint stores: the scale's base-2 exponent, and the number of updates
+    /// since the scale changed.
     pub(crate) fn stored(&self) -> Result<(i32, u64)> {
         Ok((self.scale()?.log2().round() as i32, self.calm.item::<i32>()?.unsigned_abs().into()))
     }
 
-    /// The inverse of [`stored`](Self::stored).
+    /// Restores the loss scale and its counter from what [`stored`](Self::stored) returned.
     pub(crate) fn restore(&mut self, (exponent, calm): (i32, u64)) {
         if self.has_scale() {
             let calm = calm.min(GROWTH_INTERVAL as u64) as i32;

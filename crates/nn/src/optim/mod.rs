@@ -60,8 +60,9 @@ pub type Lion = Optimizer<rules::Lion>;
 
 /// Applies a [`Rule`] to every parameter of a model.
 ///
-/// What it remembers is keyed by field path, so it follows a model to another device or process. For
-/// 16-bit weights that is `f32`, and includes a master copy of them, so that small updates add up.
+/// Its state is keyed by field path, so it follows a model to another device or process. For 16-bit
+/// weights the state is `f32`, and includes a master copy of the weights, so that small updates add
+/// up.
 ///
 /// A parameter that [took no part](overdub_core::Tensor::is_unused_gradient) in the loss stays as it is.
 ///
@@ -90,7 +91,7 @@ pub struct Optimizer<R> {
 pub enum Average {
     /// Each update keeps this share of the average, such as 0.999.
     Exponential(f64),
-    /// All updates count alike, after this many have been left out.
+    /// All updates have equal weight, except that this many at the start are left out.
     Uniform(u64),
 }
 
@@ -134,7 +135,7 @@ impl<R: Rule> Optimizer<R> {
         Self { max_norm: Some(max), ..self }
     }
 
-    /// Updates only at every so many steps, with the mean of their gradients.
+    /// Accumulates gradients over `batches` steps, and then updates with their mean.
     pub fn accumulate(self, batches: u64) -> Self {
         Self { batches, ..self }
     }

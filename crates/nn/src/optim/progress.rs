@@ -17,36 +17,40 @@ pub(super) struct Progress {
     pub(super) updates: OnHost<1>,
     /// The batches whose gradients are in `sums`.
     pub(super) pending: u64,
-    /// A parameter that none of those batches used has none.
+    /// The accumulated gradients. A parameter that none of the pending batches used has no entry.
     pub(super) sums: ByPath,
     pub(super) averages: ByPath,
     /// The `f32` values of 16-bit weights, in which updates that are too small for 16 bits add up.
     pub(super) masters: ByPath,
     pub(super) memories: BTreeMap<String, Memory>,
-    /// How often parameters have been updated, as `i32`s on their device, which may skip an update.
-    /// Parameters that have always moved together share one, and so share their bias corrections.
+    /// The parameters' update counts, as `i32`s on their device, because the device may skip an
+    /// update. Parameters that have always been updated together share a count, and so their bias
+    /// corrections.
     pub(super) counts: Vec<Tensor>,
-    /// The checks of the updates that are counted, though the device may yet tell that it skipped them.
+    /// The pending checks of updates that are already counted, but that the device may have
+    /// skipped.
     pub(super) unconfirmed: Vec<RequireFinite>,
 }
 
-/// What is kept for one parameter.
+/// The optimiser's state for one parameter.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub(super) struct Memory {
-    /// Its place in [`Progress::counts`].
+    /// The index of the parameter's update count in [`Progress::counts`].
     pub(super) count: usize,
     pub(super) slots: Vec<Tensor>,
 }
 
 impl Progress {
-    /// The updates, but for those that are known to have been skipped.
+    /// Returns the number of updates, less those known to have been skipped, or `None` during
+    /// capture.
     pub(super) fn updates_made(&self) -> Option<f64> {
         let skipped = self.unconfirmed.iter().filter(|check| check.has_passed() == Some(false));
         self.updates.known().map(|[updates]| updates - skipped.count() as f64)
     }
 
-    /// The same, without counting the updates that are known to have been skipped.
+    /// Returns this progress, with the updates that are known to have been skipped taken off its
+    /// count.
     pub(super) fn confirmed(&self) -> Cow<'_, Self> {
         let Some([mut updates]) = self.updates.known().filter(|_| !self.unconfirmed.is_empty())
         else {
@@ -65,7 +69,8 @@ impl Progress {
         Cow::Owned(progress)
     }
 
-    /// Numbers the counts in the order that parameters use them, so that one step leaves them as the last did.
+    /// Drops unused counts, and renumbers the rest in the order that parameters use them, so that
+    /// the numbering is the same after every step.
     pub(super) fn drop_unused_counts(&mut self) {
         let old = std::mem::take(&mut self.counts);
         let mut places = vec![None; old.len()];
@@ -83,7 +88,8 @@ impl Adapt for Progress {
         let old = self.confirmed();
         let updates = walk.field(&"updates", &old.updates)?;
         Ok(Self {
-            // A graph would repeat their correction at every call.
+            // Pending checks are dropped during capture, or a graph would subtract their skipped
+            // updates again at every call.
             unconfirmed: if updates.known().is_some() { old.unconfirmed.clone() } else { vec![] },
             updates,
             pending: walk.field(&"pending", &old.pending)?,

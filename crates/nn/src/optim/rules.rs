@@ -13,14 +13,14 @@ pub trait Rule {
 
     /// The scalars that [`update`](Self::update) needs, which by default are only the learning rate.
     ///
-    /// `step` is an `i32` that counts a parameter's updates from 1. Both are tensors with no axes, so that a
-    /// compiled step can change them. This is called once for all parameters that have the same two, and floats
-    /// among its results are cast to the weights' type.
+    /// `step` is an `i32` that counts a parameter's updates from 1. Both arguments are scalar
+    /// tensors, so that a compiled step can change them. This is called once for all parameters
+    /// with the same rate and step, and floats among its results are cast to the weights' type.
     fn scalars(&self, rate: &Tensor, _step: &Tensor) -> Result<Vec<Tensor>> {
         Ok(vec![rate.clone()])
     }
 
-    /// The new weights.
+    /// Returns the new weights, and updates `slots`.
     fn update(
         &self,
         weights: &Tensor,
@@ -29,8 +29,9 @@ pub trait Rule {
         scalars: &[Tensor],
     ) -> Result<Tensor>;
 
-    /// One op that does all of [`update`](Self::update) and this much [decoupled](Self::decouples_decay) weight
-    /// decay, if there is one. The optimiser then uses that, and [donates](op::apply_in_place) the weights and slots.
+    /// Returns a fused op, if the rule has one, that does all of [`update`](Self::update) and this
+    /// much [decoupled](Self::decouples_decay) weight decay. The optimiser then uses that op, and
+    /// [donates](op::apply_in_place) the weights and slots to it.
     ///
     /// Its inputs are the weights, the slots, the gradient, the scalars, and sometimes a `bool` that must
     /// hold for anything to change. Its results are the new weights and slots.
@@ -80,33 +81,33 @@ rules! {
         nesterov: bool = false,
     }
     Adam {
-        /// The shares of the gradient's running mean and running square that each step keeps.
+        /// The decay rates of the gradient's running mean and running square.
         betas: [f64; 2] = [0.9, 0.999],
-        /// What is added to the root of the running square.
+        /// The constant added to the square root of the running square.
         epsilon: f64 = 1e-8,
     }
     AdamW decaying 0.01 {
-        /// As for Adam.
+        /// The decay rates of the gradient's running mean and running square.
         betas: [f64; 2] = [0.9, 0.999],
-        /// As for Adam.
+        /// The constant added to the square root of the running square.
         epsilon: f64 = 1e-8,
     }
     NAdam {
-        /// As for Adam.
+        /// The decay rates of the gradient's running mean and running square.
         betas: [f64; 2] = [0.9, 0.999],
-        /// As for Adam.
+        /// The constant added to the square root of the running square.
         epsilon: f64 = 1e-8,
     }
     RAdam {
-        /// As for Adam.
+        /// The decay rates of the gradient's running mean and running square.
         betas: [f64; 2] = [0.9, 0.999],
-        /// As for Adam.
+        /// The constant added to the square root of the running square.
         epsilon: f64 = 1e-8,
     }
     RmsProp {
         /// The share of the running square that each step keeps.
         alpha: f64 = 0.99,
-        /// What is added to its root.
+        /// The constant added to the square root of the running square.
         epsilon: f64 = 1e-8,
         /// The share of the velocity that each step keeps.
         momentum: f64 = 0.0,
@@ -118,7 +119,7 @@ rules! {
     AdaDelta {
         /// The share of the running squares that each step keeps.
         rho: f64 = 0.9,
-        /// What is added to them.
+        /// The constant added to the running squares.
         epsilon: f64 = 1e-6,
     }
     Lion {
@@ -151,7 +152,8 @@ fn root(square: &Tensor, epsilon: f64) -> Result<Tensor> {
     square.sqrt()? + epsilon
 }
 
-/// With the direction first, the weights come to be stored as the kernels made their gradient.
+/// Returns `weights - rate × direction`. The direction is the first operand, so that the new
+/// weights take the memory layout that the kernels gave their gradient.
 fn descend(weights: &Tensor, direction: Result<Tensor>, rate: &Tensor) -> Result<Tensor> {
     (direction? * -rate) + weights
 }
@@ -302,12 +304,14 @@ impl Rule for RAdam {
     fn scalars(&self, rate: &Tensor, step: &Tensor) -> Result<Vec<Tensor>> {
         check_betas(self.betas)?;
         let [first, second] = self.betas;
-        // The number of gradients that the running square amounts to, in the end and now.
+        // The effective number of gradients in the running square: in the limit, and at a given
+        // step.
         let limit = 2.0 / (1.0 - second) - 1.0;
         let length_at = |step: i32| {
             limit - 2.0 * f64::from(step) * second.powi(step) / (1.0 - second.powi(step))
         };
-        // The length passes 5 early or never. When it does is found here, where no rounding can move it.
+        // The length exceeds 5 early or never. That step is found on the host, where the device's
+        // rounding can't move it.
         let first_rectified = (1..1000).find(|&step| length_at(step) > 5.0).unwrap_or(i32::MAX);
         let is_rectified = step.ge(first_rectified)?;
 
@@ -331,7 +335,7 @@ impl Rule for RAdam {
         let [rate, is_rectified] = unpack(scalars)?;
         let [mean, square] = moments(slots, gradient, self.betas)?;
         let mut divisor = root(&square, self.epsilon)?;
-        // Reading the CPU's memory waits for nothing, and saves a pass once the early steps are over.
+        // Reading a CPU tensor doesn't block, and saves a pass once the early steps are over.
         let is_readable = *rate.device() == Device::cpu() && !is_intercepted();
         if !(is_readable && is_rectified.item::<bool>()?) {
             divisor = is_rectified.select(&divisor, 1)?;

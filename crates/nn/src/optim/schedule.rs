@@ -23,7 +23,7 @@ use super::host::OnHost;
 #[must_use]
 pub struct Schedule {
     pub(super) curve: Curve,
-    /// What a formula takes.
+    /// The three parameters of the curve's formula.
     pub(super) settings: OnHost<3>,
     pub(super) warmup: u64,
 }
@@ -37,7 +37,7 @@ pub(super) enum Curve {
 
 type Formula = fn([f64; 3], f64) -> f64;
 
-/// The names are stored in checkpoints.
+/// Each formula with its name. The names are stored in checkpoints.
 const FORMULAS: [(&str, Formula); 5] = [
     ("steps", |[first, factor, every], step| first * factor.powf((step / every).floor())),
     ("linear", |[first, last, steps], step| first + (last - first) * (step / steps).min(1.0)),
@@ -52,7 +52,7 @@ const FORMULAS: [(&str, Formula); 5] = [
     }),
 ];
 
-/// Half a cosine.
+/// Interpolates from `from` to `to` along half a cosine, as `share` goes from 0 to 1.
 fn ease(from: f64, to: f64, share: f64) -> f64 {
     to + (from - to) * (1.0 + (PI * share).cos()) / 2.0
 }
@@ -63,7 +63,8 @@ impl Schedule {
         Self { curve: Curve::Formula(index), settings, warmup: 0 }
     }
 
-    /// Starts at `first`, and is multiplied by `factor` every so many updates. With 1, it is exponential.
+    /// Starts at `first`, and multiplies the rate by `factor` every `every` updates. If `every` is
+    /// 1, the decay is exponential.
     pub fn steps(first: f64, factor: f64, every: u64) -> Self {
         Self::formula(0, [first, factor], every)
     }
@@ -89,13 +90,14 @@ impl Schedule {
         Self::formula(4, [peak, 0.0], steps)
     }
 
-    /// Any function. A checkpoint can't hold it, so give it again when you resume. A compiled step
-    /// calls it at each update, on the host.
+    /// Creates a schedule from any function of the update count. A checkpoint can't store the
+    /// function, so pass it again when you resume. A compiled step calls it on the host at each
+    /// update.
     pub fn from_fn(rate: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
         Self { curve: Curve::Custom(Arc::new(rate)), settings: OnHost::default(), warmup: 0 }
     }
 
-    /// First climbs to its first rate in this many equal steps.
+    /// Adds a linear warm-up, which reaches the schedule's initial rate in this many updates.
     pub fn warmup(self, warmup: u64) -> Self {
         Self { warmup, ..self }
     }
@@ -116,7 +118,7 @@ impl Schedule {
         Ok(())
     }
 
-    /// Takes out what [`store`](Self::store) added, if anything.
+    /// Removes the entry that [`store`](Self::store) added, if any, and returns its schedule.
     pub(super) fn take(state: &mut BTreeMap<String, Tensor>) -> Result<Option<Self>> {
         for (index, (name, _)) in FORMULAS.iter().enumerate() {
             if let Some(settings) = state.remove(&format!("schedule/{name}")) {
@@ -150,7 +152,7 @@ impl Curve {
 }
 
 impl Adapt for Curve {
-    /// A closure is known by its address, which no other can take while a graph holds it.
+    /// A closure is identified by its address, which can't be reused while a graph holds it.
     fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
         match self {
             Self::Formula(index) => walk.field(&"formula", index)?,

@@ -1,4 +1,4 @@
-//! What an optimiser remembers, as tensors by name.
+//! Saving and restoring an optimiser's state, as named tensors.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -15,7 +15,7 @@ fn count(value: u64) -> Result<Tensor> {
 }
 
 impl<R: Rule> Optimizer<R> {
-    /// Everything that it remembers, and its schedule. [`Run`](crate::checkpoint::Run) saves this.
+    /// Returns the optimiser's state and schedule. [`Run`](crate::checkpoint::Run) saves this.
     ///
     /// The names are `updates`, `pending` and `schedule/KIND`, and for each parameter `steps/PATH`,
     /// `slot/NAME/PATH`, `sum/PATH`, `average/PATH` and `master/PATH`.
@@ -42,7 +42,7 @@ impl<R: Rule> Optimizer<R> {
         Ok(state)
     }
 
-    /// Goes on from the [`state`](Self::state) of an optimiser with the same rule. That brings its
+    /// Restores the [`state`](Self::state) of an optimiser with the same rule. That includes its
     /// schedule, but no other setting.
     pub fn restore(&mut self, state: &BTreeMap<String, Tensor>) -> Result<()> {
         let foreign =
@@ -95,7 +95,7 @@ impl<R: Rule> Optimizer<R> {
 }
 
 impl<R: Debug> Optimizer<R> {
-    /// A line for each setting.
+    /// Describes the optimiser's settings as text, one to a line.
     pub(crate) fn settings(&self) -> String {
         let Self { rule, schedule, weight_decay, groups, max_value, max_norm, .. } = self;
         let (batches, average) = (self.batches, self.average);

@@ -19,13 +19,14 @@ fn check_shape(x: &Tensor, weights: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// Something remembered, brought to where these weights are now and to the type that updates them.
+/// Checks the shape of a state tensor, and converts it to the device and type of `weights`.
 pub(super) fn beside(remembered: &Tensor, weights: &Tensor) -> Result<Tensor> {
     check_shape(remembered, weights)?;
     moved(remembered, weights.device())?.cast(weights.dtype())
 }
 
-/// [`Adapt::to`], without its two traversals for a tensor that is there already, as nearly all in a step are.
+/// Like [`Adapt::to`], but skips its two traversals if `x` is already on `device`, as nearly every
+/// tensor in a step is.
 pub(super) fn moved(x: &Tensor, device: &Device) -> Result<Tensor> {
     if x.device() == device { Ok(x.clone()) } else { x.to(device) }
 }
@@ -41,7 +42,7 @@ pub(super) fn for_parameter<T>(
 
 /// What a step will do.
 pub(super) enum Outcome {
-    /// Its gradients only join those that have been accumulated.
+    /// The step only accumulates its gradients.
     Accumulated(Progress),
     Updated(Changes),
 }
@@ -49,9 +50,9 @@ pub(super) enum Outcome {
 impl<R: Rule> Optimizer<R> {
     /// Moves each parameter of `model` against its gradient. After an error, nothing has changed.
     ///
-    /// SGD, Adam and AdamW write over the weights and their moments, where nothing else holds those.
-    /// A gradient that isn't finite is an error. A GPU isn't waited for: it skips the update, and the next
-    /// read from it fails.
+    /// SGD, Adam and AdamW update the weights and moments in place, if nothing else holds them. A
+    /// gradient that isn't finite is an error. The step doesn't wait for a GPU to check that: the
+    /// GPU skips the update, and the next read from it fails.
     #[track_caller]
     pub fn step<M: Adapt>(&mut self, model: &mut M, gradients: &M) -> Result<()> {
         self.advance(model, Some(gradients.tensors()?))
@@ -90,8 +91,8 @@ impl<R: Rule> Optimizer<R> {
         })
     }
 
-    /// Works a step out, and changes nothing. Where `may_overflow` holds, gradients that aren't finite skip
-    /// the update and are no error. With an update comes its condition, unless that is certain.
+    /// Computes a step without applying it. If `may_overflow` is true, gradients that aren't finite
+    /// skip the update and are no error. It also returns the update's condition, if it has one.
     pub(super) fn prepare(
         &self,
         model: &impl Adapt,
@@ -159,7 +160,7 @@ impl<R: Rule> Optimizer<R> {
         Ok(weights)
     }
 
-    /// The mean of the gradients that have been accumulated, clipped.
+    /// Takes the accumulated gradients out of `progress`, and returns their clipped mean.
     fn take_gradients(&self, progress: &mut Progress) -> Result<ByPath> {
         let (mut gradients, pending) =
             (std::mem::take(&mut progress.sums), std::mem::take(&mut progress.pending));

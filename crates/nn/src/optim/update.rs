@@ -25,14 +25,14 @@ pub(super) struct Update<'a, R> {
 
 /// The scalars that parameters share, if they have the same count, device, type and learning rate.
 struct Cohort {
-    /// Their place in [`Progress::counts`] before this update, unless it is their first.
+    /// The index in [`Progress::counts`] before this update, or `None` for the first update.
     old_count: Option<usize>,
     count: usize,
     rate_factor: f64,
     rate: Tensor,
     /// What [`Rule::scalars`] gave.
     scalars: Vec<Tensor>,
-    /// Whether the update is made, if only the device knows.
+    /// Whether to apply the update, if only the device knows that.
     condition: Option<Tensor>,
 }
 
@@ -51,7 +51,8 @@ impl<'a, R: Rule> Update<'a, R> {
         Self { optimizer, tick, check, changes, cohorts: Vec::new() }
     }
 
-    /// The changes that these gradients make. A parameter that has none stays as it is.
+    /// Returns the changes that these gradients make. A parameter without a gradient stays
+    /// unchanged.
     pub(super) fn of(mut self, weights: ByPath, mut gradients: ByPath) -> Result<Changes> {
         for (path, stored) in weights {
             for_parameter(&path, &stored, || {
@@ -70,7 +71,8 @@ impl<'a, R: Rule> Update<'a, R> {
         Ok(self.changes)
     }
 
-    /// The new weights, or `None` if they are to be donated once every parameter has been checked.
+    /// Returns a parameter's new weights, or `None` if they will be updated in place once every
+    /// parameter has been checked.
     fn step(
         &mut self,
         path: &str,
@@ -96,7 +98,8 @@ impl<'a, R: Rule> Update<'a, R> {
         let new = if let Some(op) = rule.fused(decay)? {
             let others = [gradient].into_iter().chain(scalars.iter().chain(condition).cloned());
             let others = Vec::from_iter(others);
-            // Rounding and averaging come afterwards and could fail, and a context is shown the old tensors.
+            // Donating is ruled out if rounding or averaging follows, since those could fail, or if
+            // a context is active, since it is shown the old tensors.
             if !stored_type.is_half() && average.is_none() && !is_intercepted() {
                 self.changes.progress.masters.remove(path);
                 let donation = Donation { op, state, others, count: *count };
@@ -119,7 +122,7 @@ impl<'a, R: Rule> Update<'a, R> {
         Ok(Some(new[0].clone()))
     }
 
-    /// The place of a parameter's cohort, which is made if it is the first of them.
+    /// Returns the index of a parameter's cohort, and creates the cohort if there is none yet.
     fn cohort(
         &mut self,
         old_count: Option<usize>,
@@ -177,7 +180,8 @@ impl<'a, R: Rule> Update<'a, R> {
             // While updates are left out the share is 1, and this gives the weights exactly.
             Average::Uniform(_) => ((weights * &share)? + &old * (1.0 - share))?,
         };
-        // An update that overflowed counts, with the weights that it left alone. One that failed doesn't.
+        // An update skipped for overflow still enters the average, with the unchanged weights. An
+        // update that failed doesn't.
         let has_passed =
             self.check.has_passed.as_ref().map(|x| moved(x, weights.device())).transpose()?;
         averages.insert(path.to_owned(), unless_skipped(has_passed.as_ref(), &new, &old)?);
@@ -186,7 +190,8 @@ impl<'a, R: Rule> Update<'a, R> {
 }
 
 impl Progress {
-    /// A parameter's place among the counts, and its slots, which start as zeros.
+    /// Removes a parameter's state, and returns the index of its count and its slots. A new
+    /// parameter has no count, and slots of zeros.
     fn take_memory(
         &mut self,
         path: &str,
@@ -202,8 +207,8 @@ impl Progress {
         }
     }
 
-    /// The weights as `f32` at least. The master copy of 16-bit ones counts wherever it still rounds to
-    /// them, and so not where the program has set them since.
+    /// Returns the weights in at least `f32`. For 16-bit weights, the master copy is used wherever
+    /// it still rounds to them, so that values that the program has set since are respected.
     fn in_full_precision(&self, path: &str, stored: &Tensor) -> Result<Tensor> {
         let widened = stored.promoted()?;
         let Some(master) = self.masters.get(path).filter(|_| stored.dtype().is_half()) else {
@@ -213,7 +218,8 @@ impl Progress {
         master.cast(stored.dtype())?.eq(stored)?.select(&master, &widened)
     }
 
-    /// New weights in the type that the model stores them in. If that rounds them, it keeps the master copy.
+    /// Casts new weights to the type of `stored`. If that is a 16-bit type, it keeps `new` as the
+    /// master copy.
     fn rounded_like(&mut self, path: &str, new: &Tensor, stored: &Tensor) -> Result<Tensor> {
         match stored.dtype().is_half() {
             true => self.masters.insert(path.to_owned(), new.clone()),

@@ -16,17 +16,17 @@ use crate::{Device, Error, ErrorKind, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// What [`device`] takes, such as `wgpu:0`.
+    /// The name to pass to [`device`], such as `wgpu:0`.
     pub name: String,
     /// A line about the hardware and its driver.
     pub description: String,
-    /// Whether it is only a program that imitates a GPU.
+    /// Whether the device is a software emulation of a GPU.
     pub is_software: bool,
     /// Why it can't be used, if it can't.
     pub reason: Option<String>,
-    /// The vendor's libraries that it uses, or would.
+    /// The vendor libraries that the device uses, or would use if they were available.
     pub libraries: Vec<LibraryInfo>,
-    /// The folders that those were looked for in.
+    /// The folders that were searched for those libraries.
     pub searched: Vec<PathBuf>,
 }
 
@@ -34,13 +34,14 @@ pub struct DeviceInfo {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LibraryInfo {
-    /// Its name, for people.
+    /// The library's display name.
     pub name: String,
     /// The file that was loaded.
     pub path: Option<PathBuf>,
-    /// That file's version. For NVIDIA's driver it is the newest CUDA that it runs.
+    /// The loaded file's version. For NVIDIA's driver, this is the newest CUDA version that it
+    /// supports.
     pub version: Option<String>,
-    /// Why all or part of it isn't used, with each file that was tried.
+    /// Why all or part of the library isn't used, including each file that was tried.
     pub problem: Option<String>,
     /// The command that installs it, if there is a problem and one command is known.
     pub install: Option<String>,
@@ -50,7 +51,7 @@ pub struct LibraryInfo {
 struct Candidate {
     info: DeviceInfo,
     open: Box<dyn Fn() -> Result<Device>>,
-    /// Adds what takes long to find out.
+    /// Fills in the details that are slow to find out.
     complete: fn(&mut DeviceInfo),
 }
 
@@ -62,17 +63,18 @@ impl Candidate {
         Self { info, open: Box::new(open), complete: |_| () }
     }
 
-    /// What stands for an extension's first device when it has none.
+    /// Creates an entry for the first device of an extension that has none. Opening it fails with
+    /// `reason`.
     fn absent(extension: &str, reason: String) -> Self {
         let name = format!("{extension}:0");
         Self::new(&name, name.clone(), move || Err(Error::new(ErrorKind::Device, &reason)))
     }
 }
 
-/// Each is also the feature that turns it on.
+/// The GPU extensions. Each name is also the Cargo feature that enables it.
 const EXTENSIONS: [&str; 2] = ["cuda", "wgpu"];
 
-/// This loads the extension's drivers.
+/// Lists an extension's GPUs, which loads its drivers.
 fn gpus(extension: &str) -> Vec<Candidate> {
     match extension {
         #[cfg(feature = "cuda")]
@@ -97,8 +99,8 @@ pub fn devices() -> Vec<DeviceInfo> {
     [cpu].into_iter().chain(EXTENSIONS.into_iter().flat_map(gpus)).map(tried).collect()
 }
 
-/// The device of this name, such as `cpu`, `cuda:0` or `wgpu:0`, which is the same at every call. Only a GPU's
-/// name loads a driver.
+/// Returns the device with this name, such as `cpu`, `cuda:0` or `wgpu:0`. A name gives the same
+/// device at every call. Only a GPU's name loads a driver.
 pub fn device(name: &str) -> Result<Device> {
     let wanted = name.to_ascii_lowercase();
     if wanted == "cpu" {
@@ -117,9 +119,9 @@ pub fn device(name: &str) -> Result<Device> {
     ))
 }
 
-/// The fastest device. A GPU must be real hardware, and pass a trial of a few seconds in which it agrees with
-/// the CPU and beats it. The outcome is remembered for that GPU, driver and release, beside the
-/// [tuning](crate::tuning::tune).
+/// Returns the fastest device. A GPU must be real hardware, and pass a trial of a few seconds in
+/// which it agrees with the CPU and beats it. The outcome is cached for that GPU, driver and
+/// release, beside the [tuning](crate::tuning::tune).
 pub fn best_device() -> Device {
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     {

@@ -4,8 +4,9 @@ use super::{EXTENSIONS, device, gpus};
 use crate::distributed::World;
 use crate::{Device, Result, ensure};
 
-/// The device of this name for a rank. `cuda` or `wgpu` without a number gives each rank on a host
-/// another GPU, and is an error if there are too few. All ranks must call it at once.
+/// Returns this rank's device of the given name. `cuda` or `wgpu` without a number gives each rank
+/// on a host a different GPU, and is an error if there are too few. All ranks must call this
+/// together.
 pub fn device_for(world: &World, name: &str) -> Result<Device> {
     let extension = name.to_ascii_lowercase();
     if !EXTENSIONS.contains(&&*extension) {
@@ -20,7 +21,7 @@ pub fn device_for(world: &World, name: &str) -> Result<Device> {
         all.retain(|gpu| !gpu.info.is_software);
     }
     if all.len() < rivals {
-        // If there is none at all, this tells why.
+        // If there is no usable GPU at all, this error explains why.
         device(&format!("{extension}:0"))?;
     }
     ensure!(
@@ -33,8 +34,9 @@ pub fn device_for(world: &World, name: &str) -> Result<Device> {
     device(&all.get(place).map_or(format!("{extension}:0"), |gpu| gpu.info.name.clone()))
 }
 
-/// [`best_device`](crate::best_device) for a rank: one of the kind that is best for rank 0, as
-/// [`device`](crate::distributed::device) gives them out. All ranks must call it at once.
+/// Like [`best_device`](crate::best_device), for a rank. It picks the kind of device that is best
+/// for rank 0, and assigns one as [`device`](crate::distributed::device) does. All ranks must call
+/// this together.
 pub fn best_device_for(world: &World) -> Result<Device> {
     if world.size() == 1 {
         return Ok(super::best_device());
@@ -44,7 +46,8 @@ pub fn best_device_for(world: &World) -> Result<Device> {
     device_for(world, &String::from_utf8_lossy(&world.gather(kind.as_bytes())?[0]))
 }
 
-/// A rank's place among those on its host that see the same GPUs, and their number.
+/// Returns a rank's index among the ranks on its host that see the same GPUs, and how many those
+/// are.
 fn place(rank: usize, neighbors: &[usize], views: &[Vec<u8>]) -> (usize, usize) {
     let rivals = neighbors.iter().filter(|&&other| views[other] == views[rank]);
     (rivals.clone().filter(|&&other| other < rank).count(), rivals.count())

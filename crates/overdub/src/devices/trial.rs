@@ -12,9 +12,10 @@ use crate::{Device, ErrorKind, Result, conformance};
 const FILE: &str = "devices.txt";
 const HEADING: &str = "overdub devices 1";
 
-/// How many times as fast as the CPU a device is, as a geometric mean. It is 0 if a result was wrong.
+/// Returns the device's speed-up over the CPU, as a geometric mean, or 0 if a result was wrong.
 pub(super) fn speedup(device: &Device) -> Result<f64> {
-    // The outcome is remembered, so it must not depend on the caller's scopes, which a new thread lacks.
+    // The outcome is cached, so it must not depend on the caller's scopes. A new thread has none of
+    // them.
     let timings = thread::scope(|scope| {
         let trial = thread::Builder::new().spawn_scoped(scope, || conformance::timings(device))?;
         trial.join().unwrap_or_else(|panic| resume_unwind(panic))
@@ -29,8 +30,9 @@ pub(super) fn speedup(device: &Device) -> Result<f64> {
     }
 }
 
-/// The GPU that beats the CPU by the most, if any does. After its heading, the file has a line for each trial:
-/// the speed-up, a tab, and what was tried. A trial that couldn't finish, as on a busy GPU, is held again.
+/// Returns the GPU that beats the CPU by the most, if any does. After its heading, the cache file
+/// has a line for each trial: the speed-up, a tab, and what was tried. A trial that couldn't
+/// finish, as on a busy GPU, is run again next time.
 pub(super) fn winner(
     gpus: Vec<Candidate>,
     folder: Option<&Path>,

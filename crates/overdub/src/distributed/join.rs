@@ -1,4 +1,4 @@
-//! Joining a launcher's job through MPI, and taking a fair part of the host.
+//! Joining a launcher's job through MPI, and taking a fair share of the host's cores.
 
 use std::time::Duration;
 use std::{env, fs, thread};
@@ -40,8 +40,9 @@ fn patience() -> Result<Duration> {
     })
 }
 
-/// The cores that this rank may run on, divided by the ranks that may run on any of them. A launcher
-/// may have bound each rank to a core, to a socket or to nothing.
+/// Returns this rank's thread count: the cores that it may run on, divided by the number of ranks
+/// that may run on any of them. A launcher may have bound each rank to a core, to a socket or to
+/// nothing.
 fn fair_threads(world: &World) -> Result<usize> {
     let local_mask = affinity();
     let masks = world.gather(&local_mask)?;
@@ -52,7 +53,8 @@ fn fair_threads(world: &World) -> Result<usize> {
     Ok((thread::available_parallelism().map_or(1, usize::from) / rivals.max(1)).max(1))
 }
 
-/// The hexadecimal digits of this process's mask of cores, or none where ranks can't be bound.
+/// Returns the hexadecimal digits of this process's CPU affinity mask, or none where ranks can't be
+/// bound.
 fn affinity() -> Vec<u8> {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:"));

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-/// What each kind of launcher sets for the number of ranks, and for this one. An `mpirun` inside a
-/// Slurm job inherits Slurm's, so those come last. A batch script has `SLURM_NTASKS` though it is
-/// one process, which is why the step's count is the one to go by.
+/// The environment variables in which each launcher gives the number of ranks and this rank. An
+/// `mpirun` inside a Slurm job inherits Slurm's variables, so those come last. A batch script has
+/// `SLURM_NTASKS` though it is one process, so the step's task count is used instead.
 const VARIABLES: [[&str; 2]; 4] = [
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"],
     ["PMI_SIZE", "PMI_RANK"],

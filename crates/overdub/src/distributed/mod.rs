@@ -35,9 +35,9 @@ use launcher::Launcher;
 
 /// Runs `body` as one rank of the job that a launcher started, or alone if there is no launcher.
 ///
-/// The ranks on a host divide its cores between them, unless `OVERDUB_THREADS` is set. If `body` fails
-/// or panics on any rank, all get an error with that cause. Exit with a failure then, since MPI isn't
-/// shut down in good order. Under a launcher this can be called once.
+/// The ranks on a host divide its cores between them, unless `OVERDUB_THREADS` is set. If `body`
+/// fails or panics on any rank, all get an error with that cause. Exit with a failure status then,
+/// since MPI isn't shut down cleanly. Under a launcher, this can only be called once.
 ///
 /// Without the feature `mpi`, a launcher with several ranks is an error: each would do all the work.
 pub fn run<R>(body: impl FnOnce(&World) -> Result<R>) -> Result<R> {
@@ -57,8 +57,8 @@ pub fn run<R>(body: impl FnOnce(&World) -> Result<R>) -> Result<R> {
     }
 }
 
-/// The rank that a launcher gave this process, or 0. Unlike [`World::rank`] it is known outside
-/// [`run`], as for printing an error once.
+/// Returns the rank that a launcher gave this process, or 0. Unlike [`World::rank`], it works
+/// outside [`run`], for example to print an error only once.
 pub fn rank() -> usize {
     Launcher::find().map_or(0, |launcher| launcher.rank)
 }

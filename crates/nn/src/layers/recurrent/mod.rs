@@ -63,7 +63,7 @@ impl Recurrent {
     }
 }
 
-/// A state as users hold it, and as a list.
+/// Converts a recurrent state between its public type and a list of tensors.
 trait State {
     fn list(&self) -> Vec<Tensor>;
     fn from_list(list: &[Tensor]) -> Self;
@@ -104,8 +104,9 @@ macro_rules! layers {
                 building(stringify!($layer), || Stack::new(CellKind::$kind, inputs, hidden, options).map(Self))
             }
 
-            /// The outputs of `[batch, time, directions × hidden]`, and the last state. Each tensor of a
-            /// state is `[layers × directions, batch, hidden]`, and zeros by default.
+            /// Returns the outputs, of shape `[batch, time, directions × hidden]`, and the final
+            /// state. Each tensor of a state is `[layers × directions, batch, hidden]`, and zeros
+            /// by default.
             #[track_caller]
             pub fn run(&self, x: &Tensor, state: Option<&$state>) -> Result<(Tensor, $state)> {
                 self.run_with(x, None, state)
@@ -152,7 +153,8 @@ macro_rules! layers {
                 Ok(Self(CellKind::$kind, weights))
             }
 
-            /// The state after `x` of `[batch, inputs]`. Its tensors are `[batch, hidden]`, and zeros by default.
+            /// Returns the state after one step on `x`, which is `[batch, inputs]`. Each tensor of
+            /// a state is `[batch, hidden]`, and zeros by default.
             #[track_caller]
             pub fn step(&self, x: &Tensor, state: Option<&$state>) -> Result<$state> {
                 let run = || {

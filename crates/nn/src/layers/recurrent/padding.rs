@@ -5,7 +5,7 @@ use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 use super::recurrence::Recurrence;
 use super::unroll::CellKind;
 
-/// A gate's term at which its sigmoid is exactly 0 or 1. It fits in 16 bits.
+/// A pre-activation of this magnitude makes a gate's sigmoid exactly 0 or 1. It fits in 16 bits.
 const SATURATED: f64 = 30_000.0;
 
 /// Where each sample's real steps are. Each tensor is `[time, batch, 1]`, or `[1, batch, 1]`.
@@ -17,7 +17,7 @@ pub(super) struct Padding {
 }
 
 impl Padding {
-    /// For `x` of `[time, batch, _]`.
+    /// Checks `lengths`, and builds the masks for `x` of shape `[time, batch, _]`.
     pub(super) fn new(x: &Tensor, lengths: &Tensor) -> Result<Self> {
         let (time, batch) = (x.dim(0)?, x.dim(1)?);
         let fits = lengths.rank() == 1 && lengths.dims()[0].must_equal(batch);
@@ -33,7 +33,7 @@ impl Padding {
             DType,
             "the lengths must be integers, not {dtype}"
         );
-        // As an index, a length that is negative or too great is an error.
+        // Using the lengths as indices makes a negative or too large length an error.
         let possible = Tensor::arange(time + 1)?.to(x.device())?;
         let lengths = possible.index_select(0, lengths)?.reshape((1, batch, 1))?;
         let steps = possible.slice(0, ..time)?.reshape((time, 1, 1))?;
@@ -49,7 +49,7 @@ impl Padding {
         sequence.gather(0, &self.mirrored.broadcast_to(sequence.dims())?)
     }
 
-    /// The results of `op` for the real steps alone. The outputs at the others are zeros.
+    /// Runs `op` so that only the real steps count. The outputs at padded steps are zeros.
     pub(super) fn run(
         &self,
         op: Recurrence,

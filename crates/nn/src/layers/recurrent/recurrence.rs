@@ -1,23 +1,25 @@
-//! One direction of one recurrent layer as an op, which is how a file format that has such layers meets it.
+//! One direction of one recurrent layer as a single op, for file formats that have such layers.
 
 use overdub_core::op::{Op, Outputs, Signature, Spec};
 use overdub_core::{Result, Tensor, ensure, ops};
 
 use super::unroll::{CellKind, Unroll};
 
-/// A composite of `x` of `[time, batch, inputs]`, PyTorch's `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, and the
-/// first state. Its results are the outputs of `[time, batch, hidden]`, and the last state.
+/// A composite op. Its inputs are `x` of `[time, batch, inputs]`, PyTorch's `weight_ih`,
+/// `weight_hh`, `bias_ih` and `bias_hh`, and the initial state. Its results are the outputs of
+/// `[time, batch, hidden]`, and the final state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Recurrence {
-    /// What a step does.
+    /// The kind of cell that each step applies.
     pub kind: CellKind,
     /// Whether it runs from the last step to the first.
     pub is_reversed: bool,
 }
 
 impl Recurrence {
-    /// What is added to each step's product, and for a GRU the input's part of the new gate.
+    /// Returns the term that each step adds to its product with the hidden weight. For a GRU, it
+    /// also returns the input's part of the new gate.
     pub(super) fn sequences(
         self,
         x: &Tensor,

@@ -13,7 +13,7 @@ use crate::{Layer, init};
 
 const NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
 
-/// One direction of one layer, in the order of [`NAMES`].
+/// The weights of one direction of one layer, in the order of [`NAMES`].
 #[derive(Clone, Debug)]
 pub(super) struct Weights([Tensor; 4]);
 
@@ -35,7 +35,8 @@ impl Weights {
         Ok(Self([a?, b?, c?, d?]))
     }
 
-    /// The outputs for `x` of `[time, batch, inputs]`, and then the last state. The first is zeros by default.
+    /// Returns the outputs for `x` of `[time, batch, inputs]`, followed by the final state. The
+    /// initial state is zeros by default.
     pub(super) fn run(
         &self,
         op: Recurrence,
@@ -63,7 +64,7 @@ impl Weights {
 pub(super) struct Stack {
     pub(super) kind: CellKind,
     options: Recurrent,
-    /// By layer, and then by direction.
+    /// The weights, ordered by layer and then by direction.
     weights: Vec<Weights>,
 }
 
@@ -96,7 +97,7 @@ impl Stack {
         Ok(Self { weights: weights.collect::<Result<_>>()?, ..*self })
     }
 
-    /// The outputs, and the last state.
+    /// Runs every layer, and returns the outputs and the final state.
     pub(super) fn run(
         &self,
         x: &Tensor,

@@ -1,21 +1,22 @@
 //! One direction of one recurrent layer over a whole sequence, as an op.
 //!
-//! Differentiated step by step, it would form a whole gradient of the weight at every step. Its rule
-//! finds only the gradient at each step's gates, and the weight's is then one product.
+//! Differentiating step by step would form a full gradient of the weight at every step. This op's
+//! rule computes only the gradient of each step's gates, and then the weight's in one matrix
+//! product.
 
 use overdub_core::op::{self, Derivative, Forward, Op, Outputs, Signature, Spec};
 use overdub_core::{Result, Size, Tensor, ensure, ops, size, vjp};
 
-/// What a step does with its gates.
+/// The kind of a recurrent cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CellKind {
     /// Elman's step, with `tanh`.
     Tanh,
-    /// The same, with a ReLU.
+    /// Elman's step, with a ReLU.
     Relu,
-    /// Its gates are input, forget, new and output.
+    /// An LSTM step, whose gates are in the order input, forget, new and output.
     Lstm,
-    /// Its gates are reset, update and new.
+    /// A GRU step, whose gates are in the order reset, update and new.
     Gru,
 }
 
@@ -28,12 +29,12 @@ impl CellKind {
         }
     }
 
-    /// The tensors of its state. The first is its output.
+    /// Returns the number of tensors in the cell's state. The first of them is its output.
     pub(super) fn states(self) -> usize {
         if self == Self::Lstm { 2 } else { 1 }
     }
 
-    /// The next output, of any kind but an LSTM. `inputs` starts with what is added to the product.
+    /// Computes the next output of any cell but an LSTM. `inputs[0]` is added to `product`.
     fn step(self, product: Tensor, inputs: &[&Tensor], hidden: &Tensor) -> Result<Tensor> {
         let gates = (product + inputs[0])?;
         if self != Self::Gru {
@@ -45,9 +46,10 @@ impl CellKind {
     }
 }
 
-/// A composite of the weight of `[gates × hidden, hidden]`, the first state, and sequences of
-/// `[time, batch, _]`: what is added to each product, and for a GRU the input's part of the new gate.
-/// Its results are the outputs of `[time, batch, hidden]`, and the last state.
+/// A composite op. Its inputs are the weight of `[gates × hidden, hidden]`, the initial state, and
+/// sequences of `[time, batch, _]`: the term added to each step's product, and for a GRU the
+/// input's part of the new gate. Its results are the outputs of `[time, batch, hidden]`, and the
+/// final state.
 #[derive(Clone, Copy, Debug, Hash)]
 pub(super) struct Unroll {
     pub(super) kind: CellKind,
@@ -64,7 +66,7 @@ impl Unroll {
         op::apply(&self, &Vec::from_iter([weight].into_iter().chain(state).chain(sequences)))
     }
 
-    /// `inputs` are the state and the sequences.
+    /// Runs the recurrence. `inputs` holds the initial state, followed by the sequences.
     fn run(self, weight: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         if self.kind == CellKind::Lstm {
             let inputs = Vec::from_iter([weight].into_iter().chain(inputs));
@@ -83,7 +85,7 @@ impl Unroll {
         Ok(vec![ops::stack(outputs, 0)?, hidden])
     }
 
-    /// The output that each step starts from.
+    /// Returns the hidden state that each step starts from.
     fn before_each_step(self, first: &Tensor, outputs: &Tensor) -> Result<Tensor> {
         let (first, steps) = (first.unsqueeze(0)?, outputs.dim(0)?);
         match self.is_reversed {
