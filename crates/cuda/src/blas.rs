@@ -14,9 +14,10 @@ use crate::discovery::Loaded;
 use crate::driver::{Buffer, Cuda, Stream, int, overwriting, queue};
 use crate::lock;
 
-/// What NVIDIA advises for its newest GPUs. With its own, cuBLAS would allocate inside a CUDA graph.
+/// The workspace size that NVIDIA advises for its newest GPUs. Without a workspace from us, cuBLAS
+/// would allocate inside a CUDA graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
-/// Some versions are wrong from 65,536 products in one call.
+/// The most products in one batched call. Some versions of cuBLAS are wrong for 65,536 or more.
 const MAX_BATCH: usize = 63 << 10;
 
 pub(crate) struct Blas {
@@ -25,12 +26,12 @@ pub(crate) struct Blas {
     _workspace: Option<Buffer>,
 }
 
-/// How cuBLAS, whose matrices are column-major, finds the transposes of some of ours.
+/// Describes a batch of our matrices to cuBLAS, which is column-major and so sees their transposes.
 #[derive(Clone, Copy)]
 struct Matrices {
     operation: cublasOperation_t,
     lead: c_int,
-    /// From one to the next.
+    /// The stride from one matrix of the batch to the next.
     step: usize,
 }
 
@@ -54,7 +55,7 @@ impl Blas {
     pub(crate) fn new(api: &'static Loaded<Functions>, stream: &Arc<Stream>) -> Result<Self> {
         let has_workspace = api.cublasSetWorkspace_v2.is_present();
         let workspace = has_workspace.then(|| stream.allocate(WORKSPACE_BYTES)).transpose()?;
-        // SAFETY: The handle is never destroyed, and keeps the workspace beside it.
+        // SAFETY: The handle is never destroyed, and the workspace is stored with it.
         let handle = stream.current(|| unsafe {
             let handle = output(|out| call!(api, cublasCreate_v2(out)))?;
             call!(api, cublasSetStream_v2(handle, stream.handle))?;
@@ -64,7 +65,7 @@ impl Blas {
                     cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
                 )?;
             }
-            // Setting the stream would undo this.
+            // Setting the stream resets the workspace, so this must come after it.
             if let Some(workspace) = &workspace {
                 let address = without_provenance_mut(workspace.address as usize);
                 call!(api, cublasSetWorkspace_v2(handle, address, WORKSPACE_BYTES))?;
@@ -74,8 +75,9 @@ impl Blas {
         Ok(Self { api, handle: handle.into(), _workspace: workspace })
     }
 
-    /// The elements' type, what they are summed in, and the algorithm. From CUDA 11, 16-bit floats go to the
-    /// tensor cores unasked. Before it, the second is a plain type, and asking for them would round `f32`s.
+    /// Returns cuBLAS's element type, compute type and algorithm for `dtype`. From CUDA 11, 16-bit
+    /// floats use the tensor cores by default. Before it, the compute type is a plain data type,
+    /// and asking for tensor cores would round `f32`s.
     fn arithmetic(
         &self,
         dtype: DType,
@@ -96,7 +98,7 @@ impl Blas {
         })
     }
 
-    /// A row-major `x × w` is a column-major `wᵀ × xᵀ`.
+    /// Runs a matrix product. A row-major `x × w` is computed as the column-major `wᵀ × xᵀ`.
     pub(crate) fn multiply(self: &Arc<Self>, offer: &Offer<'_, Cuda>) -> Result<Tensor> {
         let (shape, result) = (offer.specs()[0].shape(), offer.specs()[0].dtype());
         let dtype = offer.inputs()[0].dtype();

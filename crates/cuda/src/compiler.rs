@@ -15,15 +15,16 @@ use crate::discovery::{Loaded, Version};
 #[derive(Clone, Copy)]
 pub(crate) struct Compiler<'a> {
     nvrtc: &'a Loaded<Functions>,
-    /// What it compiles for, which may be older than the GPU.
+    /// The compute capability that it compiles for, which may be older than the GPU's.
     generation: u32,
     /// Whether it makes machine code, and not PTX for the driver to finish.
     makes_cubins: bool,
 }
 
-/// The generations that it compiles for. Before 11.2 it can't be asked.
+/// Returns the compute capabilities that NVRTC compiles for. Before 11.2 it can't be asked, so a
+/// table is used.
 fn generations(nvrtc: &Loaded<Functions>) -> Vec<u32> {
-    // SAFETY: The first writes one integer, and the second as many as that says.
+    // SAFETY: The first call writes a count, and the second writes that many integers.
     let asked = unsafe {
         output(|count| call!(nvrtc, nvrtcGetNumSupportedArchs(count))).and_then(|count| {
             let mut all = vec![0; usize::try_from(count).unwrap_or_default()];
@@ -39,8 +40,9 @@ fn generations(nvrtc: &Loaded<Functions>) -> Vec<u32> {
 }
 
 impl<'a> Compiler<'a> {
-    /// A cubin runs on later GPUs of its own family, under any driver of NVRTC's major version. PTX runs on
-    /// any later GPU, but a driver refuses what is newer than itself.
+    /// Chooses between cubins and PTX for a GPU. A cubin runs on later GPUs of its own family,
+    /// under any driver of NVRTC's major version. PTX runs on any later GPU, but a driver refuses
+    /// PTX that is newer than itself.
     pub(crate) fn new(
         nvrtc: &'a Loaded<Functions>,
         driver: Option<Version>,
@@ -81,12 +83,13 @@ impl<'a> Compiler<'a> {
         )
     }
 
-    /// What the driver loads. The file's heading has the whole source, so no two kernels can be confused.
+    /// Returns the cubin or PTX for `source`, from the disk cache if it is there. The cache file's
+    /// heading has the whole source, so no two kernels can be confused.
     pub(crate) fn cached(&self, source: &str) -> Result<Vec<u8>> {
         let (version, option) = (self.version(), self.option());
         let heading = format!("Overdub CUDA kernel, format 1; NVRTC {version}; {option}\n{source}");
         let file = CacheFile::new("cuda/*.bin", heading);
-        // Without the file, the only loss is the time to compile it again.
+        // A failure to write the file is ignored, since it only costs a recompilation.
         file.read().map_or_else(|| self.compile(source).inspect(|image| _ = file.write(image)), Ok)
     }
 
@@ -142,7 +145,7 @@ impl<'a> Compiler<'a> {
         size: Symbol<unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult>,
         get: Symbol<unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult>,
     ) -> Result<Vec<u8>> {
-        // SAFETY: The caller vouches for both.
+        // SAFETY: The caller guarantees that the program is alive, and that `size` and `get` agree.
         unsafe {
             let mut bytes =
                 vec![0u8; output(|len| self.nvrtc.check(size.name, size.get()?(program, len)))?];

@@ -45,7 +45,8 @@ struct Opened {
     failures: Vec<(&'static str, String)>,
 }
 
-/// This machine's GPUs, or why it has none. The first call loads the driver.
+/// Returns this machine's GPUs, or an error that says why it has none. The first call loads the
+/// driver.
 pub fn gpus() -> Result<&'static [Gpu]> {
     fn list() -> Result<Vec<Gpu>> {
         ensure!(
@@ -54,7 +55,7 @@ pub fn gpus() -> Result<&'static [Gpu]> {
             "there is no CUDA for macOS; use wgpu:0, which is Metal"
         );
         let driver = discovery::driver().needed()?;
-        // SAFETY: It writes one integer.
+        // SAFETY: The call writes one integer.
         let count = output(|count| unsafe { call!(driver, cuDeviceGetCount(count)) })?;
         ensure!(count > 0, Device, "NVIDIA's driver finds no GPU");
         (0..count).map(|ordinal| Gpu::new(driver, ordinal)).collect()
@@ -70,7 +71,7 @@ fn reason(error: Error) -> String {
 impl Gpu {
     fn new(driver: &'static Loaded<Functions>, ordinal: c_int) -> Result<Self> {
         let mut model = [0u8; 256];
-        // SAFETY: Each writes one value, or no more of a name than there is room for.
+        // SAFETY: Each call writes one value, or at most `model.len()` bytes of the name.
         let (handle, major, minor, memory) = unsafe {
             let handle = output(|out| call!(driver, cuDeviceGet(out, ordinal)))?;
             call!(
@@ -103,7 +104,8 @@ impl Gpu {
         &self.name
     }
 
-    /// Its model and memory, and the version of each library. The first call loads those.
+    /// Returns the GPU's model and memory, and the version of each library. The first call loads
+    /// the libraries.
     pub fn description(&self) -> String {
         let versions = libraries()
             .into_iter()
@@ -112,12 +114,13 @@ impl Gpu {
         format!("{} ({}, {gibibytes:.0} GiB{})", self.name, self.model, String::from_iter(versions))
     }
 
-    /// Its device, which is the same at every call. The first runs a kernel on it, to see that it works.
+    /// Returns the GPU's device, which is the same at every call. The first call runs a kernel to
+    /// check that it works.
     pub fn open(&'static self) -> Result<Device> {
         self.opened().map(|opened| opened.device.clone())
     }
 
-    /// [`libraries`], with what went wrong when it was opened.
+    /// Like [`libraries`], but also reports the libraries that failed when this GPU was opened.
     pub fn libraries(&'static self) -> Vec<Report> {
         let mut all = libraries();
         for (name, failure) in self.opened().iter().flat_map(|opened| &opened.failures) {
@@ -129,12 +132,12 @@ impl Gpu {
         all
     }
 
-    /// Its cuDNN, if `device` is this GPU's.
+    /// Returns `None` if `device` isn't this GPU, and otherwise the GPU's cuDNN, if it has one.
     pub(crate) fn dnn(&self, device: &Device) -> Option<Option<&Dnn>> {
         Some(self.opened_as(device)?.dnn.as_deref())
     }
 
-    /// Its stream, if `device` is this GPU's.
+    /// Returns the GPU's stream, if `device` is this GPU.
     pub(crate) fn stream(&self, device: &Device) -> Option<Arc<Stream>> {
         Some(Arc::clone(&self.opened_as(device)?.stream))
     }

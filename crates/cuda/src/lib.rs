@@ -1,7 +1,7 @@
 //! The back end for NVIDIA's GPUs. Use it through the `overdub` crate, with its `cuda` feature.
 //!
-//! Nothing of CUDA is needed to build it. The driver and NVRTC are found when a GPU is asked for, and run every
-//! op. cuBLAS and cuDNN make some faster, each if it is there.
+//! Nothing of CUDA is needed to build it. The driver and NVRTC are found when a GPU is asked for,
+//! and are enough to run every op. cuBLAS and cuDNN are each optional, and make some ops faster.
 
 mod bindings;
 mod blas;
@@ -34,7 +34,8 @@ fn toolkit() -> &'static Toolkit {
     &FOUND
 }
 
-/// The driver, NVRTC, cuBLAS and cuDNN. The first call loads them, even if there is no GPU.
+/// Returns a report on each of the driver, NVRTC, cuBLAS and cuDNN. The first call loads them, even
+/// if there is no GPU.
 pub fn libraries() -> Vec<Report> {
     let Toolkit { nvrtc, cublas, cudnn, .. } = toolkit();
     let partial = |lacking: Vec<&str>| {
@@ -54,16 +55,17 @@ pub fn folders() -> &'static [PathBuf] {
     &toolkit().folders
 }
 
-/// A cubin or PTX of some CUDA C, for GPUs of a generation such as 90. It needs only NVRTC.
+/// Compiles CUDA C to a cubin or PTX, for a compute capability such as 90. It needs only NVRTC.
 pub fn compile(source: &str, generation: u32) -> Result<Vec<u8>> {
     Compiler::new(toolkit().nvrtc.needed()?, None, generation)?.compile(source)
 }
 
-/// Runs `body`, and has cuDNN time its algorithms on each different convolution that it runs on `device`.
-/// This process and later ones then use the winners, and their file is returned.
+/// Runs `body`, and has cuDNN time its algorithms on each distinct convolution that `body` runs on
+/// `device`. This process and later ones then use the fastest. Returns the path of the file that
+/// stores them.
 ///
-/// That is in `OVERDUB_CACHE_DIR`, or else under `overdub` in the user's cache folder. It holds for this model
-/// of GPU and version of cuDNN, and is ignored if it is damaged.
+/// The file is in `OVERDUB_CACHE_DIR`, or else under `overdub` in the user's cache folder. It
+/// applies to this model of GPU and version of cuDNN, and is ignored if it is damaged.
 ///
 /// ```no_run
 /// use overdub::prelude::*;

@@ -16,15 +16,17 @@ use crate::discovery::{self, Loaded};
 use crate::driver::{Cuda, Stream, queue};
 use crate::gpus;
 
-/// What a rank's message starts with while the ranks connect. A failure's reason follows it.
+/// The status bytes that start a rank's message while the ranks connect. `FAILED` is followed by
+/// the reason.
 const READY: u8 = 0;
 const WAITING: u8 = 1;
 const FAILED: u8 = 2;
 
 type Gather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>;
 
-/// One GPU's place among those of a job. Its communicator lasts as long as the process, since freeing
-/// one either waits for ranks that may have died or cuts short the sums under way.
+/// One GPU's membership of a job's NCCL communicator. The communicator lasts as long as the
+/// process, since freeing one either waits for ranks that may have died or aborts the sums under
+/// way.
 #[derive(Clone)]
 pub struct Nccl {
     api: &'static Loaded<Functions>,
@@ -33,8 +35,9 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    /// Connects the ranks, which all call this at once. `gather` gives every rank's bytes, and only its
-    /// errors are errors here. If any rank can't use NCCL, all get the reason.
+    /// Connects the ranks, which must all call this together. `gather` returns every rank's bytes,
+    /// and only its failures become the outer error. If any rank can't use NCCL, every rank gets
+    /// the reason as the inner error.
     pub fn connect(
         device: &Device,
         rank: usize,
@@ -56,11 +59,11 @@ impl Nccl {
         }
         id.0.copy_from_slice(&greetings[0][1..=size_of::<UniqueId>()]);
 
-        // Joining blocks until every rank has, which is for ever if one has failed. So it gets a thread
-        // that can be left behind, while this one listens for that news.
+        // Joining blocks until every rank has joined, which is for ever if one has failed. So it
+        // runs on a thread that can be abandoned, while this thread polls the ranks for failures.
         let ((sender, receiver), size, held) = (channel(), greetings.len(), Arc::clone(&stream));
         let join = move || {
-            // SAFETY: It writes one handle.
+            // SAFETY: The call writes one handle.
             let init =
                 |out| unsafe { call!(api, ncclCommInitRank(out, size as i32, id, rank as i32)) };
             _ = sender.send(held.current(|| output(init)));
@@ -102,7 +105,8 @@ impl Nccl {
             _ => offer.map(x, &[0], x.dtype(), |value| value)?,
         };
         let total = offer.blank(x.shape(), &[0], x.dtype())?;
-        // SAFETY: Both hold `count` elements of that type, and are kept until the stream is done with them.
+        // SAFETY: Both buffers hold `count` elements of `dtype`, and are kept until the stream is
+        // done with them.
         queue(offer, [&total], [&dense], move |[to], [from]| unsafe {
             let Self { api, communicator, stream } = &nccl;
             call!(api, ncclAllReduce(from, to, count, dtype, ncclSum, *communicator, stream.handle))
@@ -120,7 +124,7 @@ fn prepare(
     let stream = stream.ok_or_else(|| Error::new(ErrorKind::Device, "it isn't a CUDA device"))?;
     let (api, mut id) = (discovery::nccl().needed()?, UniqueId([0; _]));
     if rank == 0 {
-        // SAFETY: It writes one id.
+        // SAFETY: The call writes one id.
         stream.current(|| unsafe { call!(api, ncclGetUniqueId(&raw mut id)) })?;
     }
     Ok((api, stream, id))

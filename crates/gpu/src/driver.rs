@@ -16,7 +16,8 @@ use crate::{Language, Target};
 /// One GPU. Its writes, launches and reads take effect in the order of the calls, but only a read needs to
 /// wait for them. It must keep a buffer alive while earlier calls still use it.
 ///
-/// Launches, an [`Offer`]'s work and a [`Recorder`]'s come one at a time. The rest may come at any moment.
+/// Launches, an [`Offer`]'s work and a [`Recorder`]'s work are never queued concurrently. The other
+/// methods may be called at any moment.
 pub trait Driver: Sized + Send + Sync + 'static {
     /// Memory on the device.
     type Buffer: Send + Sync;
@@ -26,27 +27,28 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// The name that users know the device by, such as `wgpu:0`.
     fn name(&self) -> &str;
 
-    /// A line about the hardware, for people.
+    /// Returns a human-readable line about the hardware.
     fn description(&self) -> String;
 
-    /// Its language and limits.
+    /// Returns the device's kernel language and limits.
     fn target(&self) -> Target;
 
-    /// A buffer with anything in it, of a multiple of 64 bytes. If there is no room, the error's kind must
-    /// be [`OutOfMemory`](ErrorKind::OutOfMemory).
+    /// Allocates an uninitialised buffer. `bytes` is a multiple of 64. If there is no room, the
+    /// error's kind must be [`OutOfMemory`](ErrorKind::OutOfMemory).
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
 
-    /// Copies to the start of a buffer. It may also change up to three bytes after those.
+    /// Copies `bytes` to the start of a buffer. It may also overwrite up to three bytes after them.
     fn write(&self, buffer: &Self::Buffer, bytes: &[u8]) -> Result<()>;
 
     /// Copies from a buffer, starting at any byte.
     fn read(&self, buffer: &Self::Buffer, start: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// Compiles a program, which is asked for only once.
+    /// Compiles a program. The runtime caches the result, so it asks for each program only once.
     fn compile(&self, program: &Program) -> Result<Self::Kernel>;
 
-    /// Queues a kernel. It has a buffer for each of its [`bindings`](Program::bindings), with the bytes of it
-    /// that are in use. The first of the `parameters` is its number of groups, which isn't 0.
+    /// Queues a kernel. `buffers` has one buffer for each of the program's
+    /// [`bindings`](Program::bindings), paired with the number of its bytes that are in use.
+    /// `parameters[0]` is the number of groups, which is never 0.
     fn launch(
         &self,
         kernel: &Self::Kernel,
@@ -54,32 +56,33 @@ pub trait Driver: Sized + Send + Sync + 'static {
         parameters: &[u32],
     ) -> Result<()>;
 
-    /// Runs an op in a vendor's library, or declines it with `None`. The results must be dense. A product or
-    /// a convolution is also offered bare, without what is added to it.
+    /// Runs an op in a vendor's library, or declines it with `None`. The results must be dense. A
+    /// fused matrix product or convolution is also offered alone, without its epilogue.
     fn accept(&self, _offer: &Offer<'_, Self>) -> Result<Option<Outputs>> {
         Ok(None)
     }
 
-    /// What compiled graphs are replayed with, if they can be.
+    /// Returns the recorder that replays compiled graphs, or `None` if the driver can't replay
+    /// them.
     fn recorder(&self) -> Option<&dyn Recorder<Self::Buffer>> {
         None
     }
 }
 
-/// Queues all of the work that was recorded.
+/// A function that queues all of the recorded work again.
 pub type Replay = Box<dyn Fn() -> Result<()> + Send>;
 
-/// A driver's way to queue much work for the price of one launch.
+/// Records a sequence of work, so that it can be queued again for the cost of one launch.
 pub trait Recorder<Buffer> {
-    /// Records the launches and the offers' work that `queue` makes, and doesn't run them. After an error, the
-    /// device must work as before.
+    /// Records the launches and library calls that `queue` makes, without running them. After an
+    /// error, the device must work as before.
     fn record(&self, queue: &dyn Fn() -> Result<()>) -> Result<Replay>;
 
-    /// Queues a copy between two buffers, each from some byte on.
+    /// Queues a copy of `bytes` bytes. `from` and `to` are each a buffer and a byte offset into it.
     fn copy(&self, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<()>;
 }
 
-/// A device that runs every op and kernel through a driver.
+/// Creates a device that runs every op and kernel through `driver`.
 pub fn device(driver: impl Driver) -> Device {
     Device::new(Gpu::new(driver))
 }
@@ -89,13 +92,14 @@ pub fn device(driver: impl Driver) -> Device {
 pub struct Interpreter(Target);
 
 impl Interpreter {
-    /// One that has a target's limits, and is given the programs that it would be.
+    /// Creates an interpreter that reports `target` as its own, so it has that target's limits and
+    /// receives the programs that the target would.
     pub fn posing_as(target: Target) -> Self {
         Self(target)
     }
 }
 
-/// One that has every type, and generous limits.
+/// The default interpreter supports every type and has generous limits.
 impl Default for Interpreter {
     fn default() -> Self {
         Self(Target {
@@ -132,7 +136,7 @@ impl Driver for Interpreter {
         let full =
             |_| Error::new(ErrorKind::OutOfMemory, format!("could not allocate {bytes} bytes"));
         buffer.try_reserve_exact(bytes).map_err(full)?;
-        // These are NaNs, so that reading what was never written shows.
+        // These bytes are NaNs as floats, which exposes reads of uninitialised memory.
         buffer.resize(bytes, u8::MAX);
         Ok(buffer.into())
     }
@@ -158,7 +162,7 @@ impl Driver for Interpreter {
         parameters: &[u32],
     ) -> Result<()> {
         let mut held = Vec::from_iter(buffers.iter().map(|&(buffer, used)| (lock(buffer), used)));
-        // A position that failed its check is read as the first, even in an empty tensor.
+        // An index that failed its check reads element 0, so even an empty tensor needs one.
         let buffers = held.iter_mut().map(|(buffer, used)| &mut buffer[..(*used).max(8)]);
         interpret::run(program, buffers.collect(), parameters)
     }

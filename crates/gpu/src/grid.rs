@@ -2,9 +2,10 @@
 
 use overdub_core::{Result, ensure};
 
-/// The threads of a group unless a launch says otherwise, which every device allows.
+/// The default number of threads in a group. Every device allows this many.
 pub(crate) const GROUP_SIZE: usize = 256;
-/// Indices are `i32`s. This leaves room for a loop to step past the last.
+/// The most threads in a launch. Indices are `i32`s, and this leaves room for a loop to step past
+/// the last index without overflowing.
 pub(crate) const MAX_THREADS: usize = (1 << 31) - (1 << 24);
 
 /// The threads of a launch, which are numbered along one axis.
@@ -15,12 +16,13 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// Exactly this many threads, which work alone.
+    /// Creates a grid of exactly `count` threads, which work independently.
     pub fn threads(count: usize) -> Self {
         Self { threads: count, group_size: None }
     }
 
-    /// Groups whose threads can share memory and wait for each other. Every device allows a `size` of 256.
+    /// Creates a grid of `count` groups of `size` threads. A group's threads can share memory and
+    /// wait for each other. Every device allows a `size` of 256.
     pub fn groups(count: usize, size: usize) -> Self {
         Self { threads: count.saturating_mul(size), group_size: Some(size) }
     }

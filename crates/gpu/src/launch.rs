@@ -1,4 +1,4 @@
-//! Launching a kernel of the user's, as an op.
+//! Launches a user's kernel as an op.
 
 use std::any::type_name;
 use std::fmt;
@@ -29,16 +29,17 @@ where
     O: Adapt + Send + Sync + 'static,
     I: Adapt + Send + Sync + 'static,
 {
-    /// Errors and contexts know it by the function's name.
+    /// Wraps a kernel function. Errors and contexts refer to the kernel by the function's name.
     pub fn new<F: Fn(&mut O, &I) + Send + Sync + 'static>(function: F) -> Self {
         let path = type_name::<F>().split('<').next().unwrap_or_default();
         let name = path.rsplit("::").find(|part| !part.is_empty() && !part.starts_with('{'));
         Self { name: name.unwrap_or("kernel"), function: Arc::new(function), rule: None }
     }
 
-    /// Makes it differentiable. From the inputs, the results and the gradient at those, `rule` gives the
-    /// gradient at the inputs. It may use ops and other kernels. `jvp` and second derivatives differentiate
-    /// the rule itself, so for those its kernels need rules too.
+    /// Makes the kernel differentiable. `rule` takes the inputs, the results and the gradients of
+    /// the results, and returns the gradients of the inputs. It may use ops and other kernels.
+    /// `jvp` and second derivatives differentiate the rule itself, so they need its kernels to have
+    /// rules too.
     pub fn derivative(
         self,
         rule: impl Fn(&I, &O, &O) -> Result<I> + Send + Sync + 'static,
@@ -46,11 +47,11 @@ where
         Self { rule: Some(Arc::new(rule)), ..self }
     }
 
-    /// Runs it where its tensors are, which may be the CPU. It is given a copy of `outputs` to change, and
-    /// that is returned, so no other tensor sees its writes.
+    /// Runs the kernel on its tensors' device, which may be the CPU. The kernel writes to a copy of
+    /// `outputs`, which is returned, so no other tensor sees its writes.
     ///
-    /// On a GPU it is only queued. If one of its checks fails, the error comes when a result is read, or
-    /// anything that was computed from one.
+    /// On a GPU the kernel is only queued. If one of its checks fails, the error is returned on
+    /// reading a result, or anything that was computed from one.
     #[track_caller]
     pub fn launch(&self, grid: Grid, outputs: &O, inputs: &I) -> Result<O> {
         let (written, read) = (leaves(outputs)?, leaves(inputs)?);
@@ -72,7 +73,7 @@ impl<O, I> fmt::Debug for Kernel<O, I> {
     }
 }
 
-/// Its tensors, in the order that an adaptor meets them.
+/// Returns the tensors in `value`, in the order that an adaptor visits them.
 fn leaves(value: &impl Adapt) -> Result<Vec<Tensor>> {
     let mut all = Vec::new();
     value.adapt(|leaf| {
@@ -82,17 +83,17 @@ fn leaves(value: &impl Adapt) -> Result<Vec<Tensor>> {
     Ok(all)
 }
 
-/// The inverse.
+/// Rebuilds `blank` with these tensors, in the order of `leaves`.
 fn filled<T: Adapt>(blank: &T, tensors: &[Tensor]) -> Result<T> {
     let mut tensors = tensors.iter();
     blank.adapt(|leaf| Ok(tensors.next().unwrap_or(leaf.tensor()).clone()))
 }
 
-/// A kernel and the shape of its arguments, whatever their types.
+/// A kernel and the structure of its arguments, with their types erased.
 trait Body: Send + Sync {
     fn bound<'a>(&'a self, outputs: &[Tensor], inputs: &[Tensor]) -> Result<Box<dyn Fn() + 'a>>;
 
-    /// From the inputs, the results and the gradients at those.
+    /// Returns the inputs' gradients, given the inputs, the results and the results' gradients.
     fn gradients(&self, tensors: [&[Tensor]; 3]) -> Result<Vec<Tensor>>;
 
     fn has_rule(&self) -> bool;
@@ -134,7 +135,8 @@ impl<O: Adapt + Send + Sync, I: Adapt + Send + Sync> Body for Typed<O, I> {
     }
 }
 
-/// The op of one launch. Its inputs are the first values of its outputs, and then the kernel's inputs.
+/// The op of one launch. Its inputs are the initial values of the outputs, and then the kernel's
+/// inputs.
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) name: &'static str,
@@ -144,7 +146,8 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// The kernel, with placeholders for these tensors in its arguments.
+    /// Returns a closure that calls the kernel, with placeholders for these tensors as its
+    /// arguments.
     pub(crate) fn bound(
         &self,
         outputs: &[Tensor],
@@ -175,7 +178,8 @@ impl Op for Launch {
         Ok(inputs[..self.outputs].iter().map(|x| Spec::like(x)).collect())
     }
 
-    /// The CPU's tensors take a trip to the interpreter.
+    /// On the CPU, this moves the tensors to the interpreter, runs there, and moves the results
+    /// back.
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         static INTERPRETER: LazyLock<Device> =
             LazyLock::new(|| driver::device(Interpreter::default()));

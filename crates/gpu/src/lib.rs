@@ -16,7 +16,8 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 //!
-//! [`#[kernel]`](macro@kernel) describes the language. What it lacks is a compile error:
+//! [`#[kernel]`](macro@kernel) describes the language. Using anything outside it is a compile
+//! error:
 //!
 //! ```compile_fail
 //! # use overdub::{Tensor, gpu::{kernel, thread}};

@@ -25,8 +25,8 @@ pub fn deterministic<R>(body: impl FnOnce() -> R) -> R {
     marked(Deterministic, body)
 }
 
-/// Runs `body` with `f32` products and convolutions allowed to round their inputs to 10 bits, for NVIDIA's
-/// tensor cores. Other devices ignore it.
+/// Runs `body` with `f32` products and convolutions allowed to round their inputs to TF32's 10-bit
+/// mantissa, for NVIDIA's tensor cores. Other devices ignore it.
 pub fn tf32<R>(body: impl FnOnce() -> R) -> R {
     marked(Tf32, body)
 }
@@ -40,7 +40,7 @@ pub(crate) fn is_checked() -> bool {
     marker::<Checked>().is_some()
 }
 
-/// The scopes that an op is in.
+/// The settings of the scopes that enclose an op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -55,7 +55,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Those of this thread.
+    /// Returns the settings that are in effect on this thread.
     pub fn current() -> Self {
         Self {
             is_checked: is_checked(),

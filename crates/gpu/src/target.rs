@@ -1,14 +1,14 @@
-//! What a kernel is built for.
+//! The language and limits of the device that a kernel is built for.
 
 use overdub_core::DType;
 
 use crate::grid::GROUP_SIZE;
 
-/// What a kernel is turned into.
+/// The source language that a kernel is emitted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Language {
-    /// Nothing: the CPU interprets it.
+    /// No source is emitted, because the CPU interprets the program.
     Interpreted,
     /// WGSL, for Metal and Vulkan.
     Wgsl,
@@ -20,9 +20,9 @@ pub enum Language {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Target {
-    /// What its kernels are turned into.
+    /// The language that the device's kernels are emitted in.
     pub language: Language,
-    /// For CUDA, the compute capability, such as 90. It is 0 for any other.
+    /// For CUDA, the compute capability, such as 90. It is 0 for other languages.
     pub generation: u32,
     /// Whether it has `f64`.
     pub has_f64: bool,
@@ -36,14 +36,16 @@ pub struct Target {
     pub max_shared_bytes: usize,
     /// The most buffers, or pieces of them, that a kernel can use.
     pub max_bindings: usize,
-    /// A larger buffer is bound in pieces, of the highest power of two up to this.
+    /// The most bytes in one binding. A larger buffer is bound in pieces, whose size is the highest
+    /// power of two up to this.
     pub max_binding_bytes: usize,
-    /// If its driver cuts long loops short, the most rounds that a thread can be trusted with in all.
+    /// The most loop iterations that a thread can safely run in total, if the driver cuts long
+    /// loops short.
     pub max_rounds: Option<u32>,
 }
 
 impl Target {
-    /// The least that a device must have.
+    /// Returns a target with the minimum features and limits that every device must have.
     pub fn new(language: Language) -> Self {
         Self {
             language,
@@ -59,7 +61,7 @@ impl Target {
         }
     }
 
-    /// The bytes of each piece of a buffer, but its last.
+    /// Returns the size in bytes of each piece of a buffer, except its last.
     pub fn piece_bytes(&self) -> usize {
         1 << self.max_binding_bytes.max(256).ilog2()
     }

@@ -51,7 +51,7 @@ impl Wgpu {
             "it allows only {threads} threads in a group, and {bindings} buffers"
         );
         target.has_i64 = features.contains(Features::SHADER_INT64);
-        // The functions of `f64`s need their bits.
+        // Our `f64` maths functions work on the bits, so they need `i64`.
         target.has_f64 = features.contains(Features::SHADER_F64) && target.has_i64;
         target.has_subgroups = features.contains(Features::SUBGROUP);
         (target.max_group_size, target.max_bindings) = (threads, bindings);
@@ -80,7 +80,8 @@ impl Wgpu {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Catches the errors of making something, which would otherwise be the end of the device.
+    /// Runs `make` and catches the errors that wgpu reports for it. Uncaught, they would mark the
+    /// device as lost.
     fn making<T>(&self, make: impl FnOnce() -> T) -> Result<T> {
         let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
         let scopes = filters.map(|filter| self.device.push_error_scope(filter));
@@ -109,7 +110,8 @@ impl Wgpu {
         let settings =
             wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         self.making(|| self.device.create_buffer(&settings)).or_else(|_| {
-            // What has been dropped is freed only once the work that uses it is done.
+            // Dropped buffers are freed only once the work that uses them is done, so wait and
+            // retry.
             self.queue().finish()?;
             self.making(|| self.device.create_buffer(&settings))
         })
@@ -144,7 +146,7 @@ impl Driver for Wgpu {
         if bytes.is_empty() {
             return Ok(());
         }
-        // Copies are of whole words.
+        // wgpu copies only whole, aligned 4-byte words.
         let (skipped, size) = (start % 4, (start % 4 + bytes.len()).next_multiple_of(4));
         let staging = self.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         self.queue().map(buffer, (start - skipped) as u64, &staging)?;

@@ -54,7 +54,8 @@ pub fn adapters() -> &'static [Adapter] {
     &ALL
 }
 
-/// Whether a real GPU can't be ruled out without loading a driver. On Linux it would have a device file.
+/// Whether the machine may have a real GPU, judged without loading a driver. On Linux this looks
+/// for a GPU's device file, and elsewhere it is always true.
 pub fn may_have_hardware() -> bool {
     const FILES: [&str; 6] = ["dri", "nvidiactl", "dxg", "mali0", "kgsl-3d0", "galcore"];
     !cfg!(target_os = "linux") || FILES.iter().any(|name| Path::new("/dev").join(name).exists())
@@ -78,12 +79,13 @@ impl Adapter {
         )
     }
 
-    /// Whether it is only a program that runs on the CPU.
+    /// Whether the adapter is a software implementation that runs on the CPU.
     pub fn is_software(&self) -> bool {
         self.adapter.get_info().device_type == DeviceType::Cpu
     }
 
-    /// Its device, which is the same at every call. The first runs a kernel on it, to see that it works.
+    /// Returns the adapter's device, which is the same at every call. The first call runs a kernel
+    /// to check that it works.
     pub fn open(&self) -> Result<Device> {
         let outcome = self.device.get_or_init(|| self.tried(driver::Wgpu::open(self)));
         outcome.clone().map_err(|reason| Error::new(ErrorKind::Device, reason))

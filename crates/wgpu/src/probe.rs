@@ -5,11 +5,12 @@ use overdub_gpu::{Grid, Kernel, driver, kernel};
 
 use crate::driver::Wgpu;
 
-/// Mesa 22's software driver silently ends a thread's loops after this many rounds.
+/// Mesa 22's software driver silently ends a thread's loops after this many iterations.
 const CUT: u32 = 65_535;
 const FACTOR: u32 = 1_664_525;
 
-/// Steps of a congruential generator, which no compiler works out beforehand.
+/// Runs `rounds` steps of a linear congruential generator, which no compiler can fold into a
+/// constant.
 #[kernel(crate = "overdub_gpu")]
 fn probe(y: &mut Tensor, rounds: &u32) {
     let mut state = 1u32;
@@ -19,7 +20,8 @@ fn probe(y: &mut Tensor, rounds: &u32) {
     y[0] = state as i32;
 }
 
-/// The driver, with any limit on its loops noted.
+/// Checks that the driver runs a kernel correctly, and returns it with any limit on loop iterations
+/// recorded in its target.
 pub(crate) fn examined(mut driver: Wgpu) -> Result<Wgpu> {
     let blank = Tensor::zeros([1], DType::I32)?.to(&driver::device(driver.clone()))?;
     let is_right = |rounds: u32| {
@@ -32,7 +34,8 @@ pub(crate) fn examined(mut driver: Wgpu) -> Result<Wgpu> {
     };
     ensure!(is_right(100)?, Device, "a kernel gave a wrong result");
     if !is_right(CUT + 100)? {
-        // It counts the rounds of whichever thread of a subgroup is still looping, so there is a margin.
+        // Mesa counts an iteration whenever any thread of a subgroup is still looping, so we leave
+        // a margin.
         driver.target.max_rounds = Some(CUT / 2);
     }
     Ok(driver)

@@ -8,15 +8,16 @@ use wgpu::{Buffer, BufferBinding, BufferUsages, PollType, SubmissionIndex};
 
 use crate::driver::failure;
 
-/// Enough to hide the cost of a submission, and few enough that the GPU starts soon.
+/// The most commands in a batch: enough to hide the cost of a submission, and few enough that the
+/// GPU starts soon.
 const BATCH: usize = 64;
 /// The host waits once it is this many batches ahead.
 const IN_FLIGHT: usize = 8;
-/// The room for a batch's parameters and small uploads.
+/// The size of the arena, the buffer that holds a batch's parameters and small uploads.
 const ARENA_BYTES: usize = 1 << 20;
 
 enum Command {
-    /// From the arena.
+    /// Copies `size` bytes from `start` in the arena to `buffer`.
     Write {
         buffer: Buffer,
         start: u64,
@@ -34,11 +35,11 @@ pub(crate) struct Queue {
     queue: wgpu::Queue,
     limits: wgpu::Limits,
     commands: Vec<Command>,
-    /// What is copied to the arena ahead of this batch, and after the last.
+    /// The bytes that are copied to the arena after the previous batch and before this one.
     staged: Vec<u8>,
     arena: Buffer,
     in_flight: VecDeque<SubmissionIndex>,
-    /// The first error that wgpu reported later than its cause. Work has then been lost.
+    /// The first error that wgpu reported asynchronously. Once there is one, work has been lost.
     broken: Arc<OnceLock<(ErrorKind, String)>>,
 }
 
@@ -86,7 +87,8 @@ impl Queue {
         })
     }
 
-    /// Makes room in this batch for one command with so many bytes, and returns where those start.
+    /// Makes room in the batch for one command with `bytes` of data, and returns the data's offset
+    /// in the arena.
     fn reserve(&mut self, bytes: usize) -> Result<u64> {
         let start = self
             .staged
@@ -100,7 +102,8 @@ impl Queue {
     }
 
     pub(crate) fn write(&mut self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        // All but the end of a large upload goes by itself, which is ahead of anything not yet submitted.
+        // A large upload bypasses the arena. Such a write runs ahead of any commands not yet
+        // submitted, so those are submitted first.
         let direct = if bytes.len() > ARENA_BYTES / 4 { bytes.len() / 4 * 4 } else { 0 };
         if direct > 0 {
             self.submit(None)?;
@@ -163,7 +166,8 @@ impl Queue {
         self.check()
     }
 
-    /// Submits the batch, and after it any copy from a buffer's byte that fills another.
+    /// Submits the batch, followed by `copy` if there is one. That has a source, a byte offset into
+    /// it, and a buffer to fill.
     fn submit(&mut self, copy: Option<(&Buffer, u64, &Buffer)>) -> Result<()> {
         self.check()?;
         if !self.staged.is_empty() {
@@ -198,7 +202,7 @@ impl Queue {
         self.wait(IN_FLIGHT)
     }
 
-    /// Until no more than so many batches are in flight.
+    /// Waits until at most `most` batches are in flight.
     fn wait(&mut self, most: usize) -> Result<()> {
         let surplus = self.in_flight.len().saturating_sub(most);
         let last = self.in_flight.drain(..surplus).next_back();
@@ -212,7 +216,7 @@ impl Queue {
         self.submit(None).and_then(|()| self.wait(0))
     }
 
-    /// Fills `staging` from a buffer's byte once all earlier work is done, and maps it.
+    /// Fills `staging` from byte `start` of `buffer` once all earlier work is done, and maps it.
     pub(crate) fn map(&mut self, buffer: &Buffer, start: u64, staging: &Buffer) -> Result<()> {
         self.submit(Some((buffer, start, staging)))?;
         let (sender, outcome) = mpsc::channel();

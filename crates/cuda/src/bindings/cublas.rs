@@ -65,7 +65,8 @@ interface! {
 }
 
 impl Functions {
-    /// Any failure is a refusal: our own kernel then runs, and meets whatever is wrong with the device.
+    /// Turns any failure into an `Unsupported` error. Our own kernel then runs, and will report any
+    /// real problem with the device.
     pub(crate) fn check(&self, function: &str, status: cublasStatus_t) -> Result<()> {
         match status {
             CUBLAS_STATUS_SUCCESS => Ok(()),

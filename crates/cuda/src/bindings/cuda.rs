@@ -87,7 +87,7 @@ impl Functions {
             _ => ErrorKind::Device,
         };
         let mut name = null();
-        // SAFETY: It sets `name` to a static string, or to null.
+        // SAFETY: `cuGetErrorName` sets `name` to a static string, or to null.
         unsafe {
             _ = self.cuGetErrorName.get().map(|get| get(status, &raw mut name));
             Err(failure(kind, function, status, name))

@@ -8,13 +8,14 @@ use overdub_core::{ErrorKind, Result};
 use super::cublas::{cudaStream_t, libraryPropertyType};
 use super::{Handle, failure};
 
-/// What cuDNN says of one algorithm. The three passes have a struct each, all alike.
+/// cuDNN's performance result for one algorithm. Each of the three passes has its own struct, with
+/// this same layout.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct Performance {
     pub(crate) algo: c_int,
     pub(crate) status: cudnnStatus_t,
-    /// In milliseconds.
+    /// The time in milliseconds.
     pub(crate) time: f32,
     pub(crate) memory: usize,
     pub(crate) determinism: cudnnDeterminism_t,
@@ -240,12 +241,13 @@ interface! {
 }
 
 impl Functions {
-    /// Any failure is a refusal: our own kernel then runs, and meets whatever is wrong with the device.
+    /// Turns any failure into an `Unsupported` error. Our own kernel then runs, and will report any
+    /// real problem with the device.
     pub(crate) fn check(&self, function: &str, status: cudnnStatus_t) -> Result<()> {
         if status == CUDNN_STATUS_SUCCESS {
             return Ok(());
         }
-        // SAFETY: It returns a static string for any status.
+        // SAFETY: `cudnnGetErrorString` returns a static string for any status.
         unsafe {
             let name = self.cudnnGetErrorString.get().map_or(null(), |get| get(status));
             Err(failure(ErrorKind::Unsupported, function, status, name))

@@ -15,7 +15,7 @@ typedef int c_int; typedef unsigned c_uint; typedef char c_char; typedef void c_
 typedef long long c_longlong; typedef unsigned long long c_ulonglong; typedef size_t usize;
 ";
 
-/// One of the folders that `tools/get-cuda` fills.
+/// Returns the path of one of the folders that `tools/get-cuda` fills.
 pub(crate) fn downloaded(name: &str) -> PathBuf {
     let usual = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/nvidia");
     let folder =
@@ -31,7 +31,8 @@ fn in_c(rust: &str) -> String {
     }
 }
 
-/// Each name that we bind, with C that compiles only if we have it right.
+/// Returns each name that we bind, with a C assertion that compiles only if our declaration is
+/// right.
 fn claims() -> Vec<(&'static str, String)> {
     let mut all = Vec::new();
     for &(name, size, rust) in
@@ -82,7 +83,7 @@ fn claims() -> Vec<(&'static str, String)> {
     all
 }
 
-/// Checks each claim whose name the headers in these folders have, and gives those names.
+/// Checks each claim whose name appears in the headers in these folders, and returns those names.
 fn check(
     folders: &[&str],
     headers: &str,

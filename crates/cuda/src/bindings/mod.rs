@@ -1,7 +1,8 @@
 //! The parts of NVIDIA's C interfaces that we use, under their own names.
 //!
-//! Each function is looked up alone, so a library is useful for whatever it has. Enums are integers, since
-//! their values differ between versions. A test compiles all of these declarations against NVIDIA's headers.
+//! Each function is looked up separately, so a library that lacks some is still used for the rest.
+//! Enums are integers, since their values differ between versions. A test compiles all of these
+//! declarations against NVIDIA's headers.
 #![allow(unsafe_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{CStr, c_char, c_void};
@@ -39,9 +40,11 @@ macro_rules! interface {
 
         impl Functions {
             /// # Safety
-            /// It must be the library that is declared here, and stay open while they are used.
+            /// `library` must be the one that is declared here, and must stay open while its
+            /// functions are used.
             pub(crate) unsafe fn bind(library: &libloading::Library) -> Self {
-                // SAFETY: Each has the type that the library's header gives it.
+                // SAFETY: Each function is declared with the type that the library's header gives
+                // it.
                 unsafe { Self { $($name: super::Symbol::find(library, stringify!($name)),)* } }
             }
         }
@@ -53,7 +56,7 @@ macro_rules! interface {
     };
     (@lacking $($name:ident $arguments:tt $(-> $result:ty)?;)*) => {
         impl Functions {
-            /// The functions that every version should have, and that this one doesn't.
+            /// Returns the functions that every version should have, but that this library lacks.
             pub(crate) fn lacking(&self) -> Vec<&'static str> {
                 let all = [$((stringify!($name), self.$name.is_present())),*];
                 all.into_iter().filter(|(_, is_present)| !is_present).map(|(name, _)| name).collect()
@@ -93,7 +96,7 @@ pub(crate) struct Symbol<F> {
 
 impl<F: Copy> Symbol<F> {
     /// # Safety
-    /// `F` must be its type.
+    /// `F` must be the type of the function `name`.
     unsafe fn find(library: &libloading::Library, name: &'static str) -> Self {
         // SAFETY: The caller vouches for the type.
         Self { name, function: unsafe { library.get::<F>(name) }.ok().map(|symbol| *symbol) }
@@ -114,13 +117,13 @@ impl<F: Copy> Symbol<F> {
 #[repr(transparent)]
 pub(crate) struct Handle(*mut c_void);
 
-// SAFETY: It is never dereferenced here, and none of these objects belongs to a thread. Those that two
-// threads may not use at once are kept in a mutex.
+// SAFETY: The pointer is never dereferenced here, and none of these objects belongs to a thread.
+// Those that two threads may not use at once are kept in a mutex.
 unsafe impl Send for Handle {}
 // SAFETY: As above.
 unsafe impl Sync for Handle {}
 
-/// What a call writes through a pointer.
+/// Calls `call` with an out-pointer, and returns the value that it wrote there.
 pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     let mut value = T::default();
     call(&raw mut value).map(|()| value)
@@ -136,7 +139,7 @@ pub(crate) fn text(bytes: &[u8]) -> String {
 /// # Safety
 /// `name` must be null or a C string.
 unsafe fn failure(kind: ErrorKind, function: &str, status: i32, name: *const c_char) -> Error {
-    // SAFETY: The caller vouches for it.
+    // SAFETY: The caller guarantees that `name` is null or a C string.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
     let name = name.unwrap_or_else(|| format!("status {status}").into());
     Error::new(kind, format!("{function} gave {name}"))

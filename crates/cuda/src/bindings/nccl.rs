@@ -6,7 +6,7 @@ use overdub_core::{ErrorKind, Result};
 
 use super::{Handle, failure};
 
-/// How the ranks find each other. It is passed by value.
+/// The identifier by which the ranks find each other. It is passed by value.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct UniqueId(pub(crate) [u8; 128]);
@@ -46,7 +46,7 @@ impl Functions {
         if status == ncclSuccess {
             return Ok(());
         }
-        // SAFETY: It gives a static string for any status.
+        // SAFETY: `ncclGetErrorString` returns a static string for any status.
         unsafe {
             let name = self.ncclGetErrorString.get()?(status);
             Err(failure(ErrorKind::Device, function, status, name))

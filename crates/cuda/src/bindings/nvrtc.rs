@@ -43,7 +43,7 @@ impl Functions {
         if status == NVRTC_SUCCESS {
             return Ok(());
         }
-        // SAFETY: It returns a static string for any status.
+        // SAFETY: `nvrtcGetErrorString` returns a static string for any status.
         unsafe {
             let name = self.nvrtcGetErrorString.get().map_or(null(), |get| get(status));
             Err(failure(ErrorKind::Device, function, status, name))

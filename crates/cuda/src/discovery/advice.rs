@@ -2,7 +2,7 @@
 
 use std::fs;
 
-/// For the distributions that have one command for it.
+/// Returns the command that installs the driver, on distributions that have a single one.
 pub(super) fn for_driver() -> Option<String> {
     let release = fs::read_to_string("/etc/os-release").ok()?;
     let command = match release.lines().find_map(|line| line.strip_prefix("ID="))?.trim_matches('"')
@@ -25,7 +25,8 @@ pub(super) fn newest_cuda(driver: u32, generation: u32) -> u32 {
     })
 }
 
-/// `package` is its name among NVIDIA's wheels, which begin with CUDA 11.
+/// Returns the command that installs a library. `package` is its name among NVIDIA's wheels, which
+/// exist from CUDA 11 on.
 pub(super) fn for_library(package: &str, cuda: u32, driver_minor: u32) -> String {
     match (cuda, package) {
         (..11, "cudnn" | "nccl") => {

@@ -1,4 +1,4 @@
-//! What the libraries' files are called, and opening them without harm.
+//! The libraries' file names, and how to open the files without crashing the process.
 #![allow(unsafe_code)]
 
 use std::error::Error as _;
@@ -12,8 +12,9 @@ use tempfile::NamedTempFile;
 
 use super::places::System;
 
-/// The files of one library, from the newest: a major version, and how the name ends on Linux and on Windows.
-/// That version is CUDA's, but for cuDNN and NCCL.
+/// The file names of one library, from the newest. Each entry has a major version, and the name's
+/// ending on Linux and on Windows. The version is CUDA's, except that cuDNN and NCCL have their
+/// own.
 pub(super) type Names = [(u32, &'static str, &'static str)];
 
 pub(super) const NVRTC: &Names = &[
@@ -44,7 +45,8 @@ pub(super) const NCCL: &Names = &[(2, "2", "2")];
 
 pub(super) const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
-/// Only versioned names are tried, since pip's wheels have no others.
+/// Returns a library's file name on this system. Only versioned names are tried, since pip's wheels
+/// have no others.
 pub(super) fn name(stem: &str, linux: &str, windows: &str) -> String {
     match System::THIS {
         System::Linux => format!("lib{stem}.so.{linux}"),
@@ -58,11 +60,11 @@ pub(super) struct Candidate<'a> {
     pub(super) path: PathBuf,
     pub(super) major: u32,
     pub(super) endings: [&'static str; 2],
-    /// All that are searched.
+    /// All the folders that are searched.
     folders: &'a [PathBuf],
 }
 
-/// By folder, and then from the newest.
+/// Returns the library's files that exist, ordered by folder and then from the newest.
 pub(super) fn candidates<'a>(
     folders: &'a [PathBuf],
     stem: &str,
@@ -80,15 +82,15 @@ pub(super) fn candidates<'a>(
 }
 
 impl Candidate<'_> {
-    /// Opens a file that this one needs, from beside it if it is there. It is then found by name, wherever
-    /// the library would have looked.
+    /// Opens a library that this one depends on, preferring a file in the same folder. Once it is
+    /// open, the loader finds it by name, wherever this library would have looked.
     pub(super) fn companion(&self, stem: &str, [linux, windows]: [&str; 2]) -> Result<Library> {
         let name = name(stem, linux, windows);
         open(&self.find(&name)?).map_err(|error| error.in_part(name))
     }
 
-    /// Makes a companion answer to its name without a version, on Linux. The loader knows an open library by
-    /// the name inside it, so this opens a copy in which that name ends early.
+    /// Makes a dependency loadable by its unversioned name, on Linux. The loader knows an open
+    /// library by its soname, so this opens a copy whose soname is cut off before the version.
     pub(super) fn unversioned_companion(&self, stem: &str, version: &str) -> Result<Library> {
         let name = name(stem, version, version);
         let mut bytes = fs::read(self.find(&name)?)?;
@@ -111,31 +113,33 @@ impl Candidate<'_> {
 
 pub(super) fn open(path: &Path) -> Result<Library> {
     ensure!(!is_cut_short(path)?, Device, "the file is cut short");
-    // SAFETY: This runs its initialisers, which is what it was installed for.
+    // SAFETY: This runs the library's initialisers, which is what it was installed for.
     unsafe { load(path) }.map_err(|error| {
         let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
         Error::new(ErrorKind::Device, cause.trim_start_matches(&format!("{}: ", path.display())))
     })
 }
 
-/// Every symbol that it needs is bound now, since a missing one would otherwise end the process later.
+/// Opens a library and binds all its symbols at once, since a missing one would otherwise end the
+/// process later.
 #[cfg(unix)]
 unsafe fn load(path: &Path) -> Result<Library, libloading::Error> {
     use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-    // SAFETY: The caller accepts its initialisers.
+    // SAFETY: The caller accepts that the library's initialisers run.
     unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
 }
 
-/// What it needs is looked for beside it.
+/// Opens a library, and looks for its dependencies in its own folder.
 #[cfg(windows)]
 unsafe fn load(path: &Path) -> Result<Library, libloading::Error> {
     use libloading::os::windows::{LOAD_WITH_ALTERED_SEARCH_PATH, Library};
-    // SAFETY: The caller accepts its initialisers.
+    // SAFETY: The caller accepts that the library's initialisers run.
     unsafe { Library::load_with_flags(path, LOAD_WITH_ALTERED_SEARCH_PATH) }.map(Into::into)
 }
 
-/// Whether it is a 64-bit ELF file that ends before its table of sections does, as after a broken download.
-/// The loader would map the missing part, and the process would die on touching it.
+/// Whether `path` is a 64-bit ELF file that ends before its table of sections does, as after a
+/// broken download. The loader would map the missing part, and the process would die on touching
+/// it.
 fn is_cut_short(path: &Path) -> Result<bool> {
     let len = path.metadata()?.len();
     ensure!(path.is_file(), Device, "it isn't a file");

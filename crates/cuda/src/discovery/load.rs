@@ -1,4 +1,4 @@
-//! Opening one library with all that it needs, and asking what it is.
+//! Opens one library with its dependencies, and queries its version.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -15,7 +15,7 @@ use super::files::{self, Candidate};
 use crate::bindings::cublas::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
 use crate::bindings::{call, cublas, cuda, cudnn, nccl, nvrtc, output};
 
-/// A library's functions, which it stays open for.
+/// A library's functions, with the open files that keep them valid.
 pub(crate) struct Loaded<F> {
     functions: F,
     pub(crate) path: PathBuf,
@@ -44,33 +44,34 @@ fn properties(get: impl Fn(c_int, *mut c_int) -> Result<()>) -> Result<Version> 
     Ok(Version { major: major?, minor: minor?, patch: Some(patch?) })
 }
 
-/// Its version is the newest CUDA that it runs.
+/// Loads and initialises the driver. Its version is the newest CUDA that it supports.
 pub(super) fn driver(path: &Path) -> Result<Loaded<cuda::Functions>> {
     let file = files::open(path)?;
-    // SAFETY: It has the driver's name, and is kept with its functions.
+    // SAFETY: The file has the driver's name, and is kept open with its functions.
     let functions = unsafe { cuda::Functions::bind(&file) };
-    // SAFETY: It writes one integer.
+    // SAFETY: The call writes one integer.
     let version = output(|out| unsafe { call!(functions, cuDriverGetVersion(out)) })?;
     let version = Version::of_cuda(version.cast_unsigned());
     ensure!(version.major >= 9, Device, "it is for CUDA {version}, and 9 is the oldest that works");
     expect_whole(functions.lacking())?;
-    // SAFETY: It takes no pointer.
+    // SAFETY: The call takes no pointer.
     unsafe { call!(functions, cuInit(0)) }?;
     Ok(Loaded { functions, path: path.into(), version, cuda: version.major, _files: vec![file] })
 }
 
 pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions>> {
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
-    // SAFETY: It has NVRTC's name, and is kept with its functions.
+    // SAFETY: The file has NVRTC's name, and is kept open with its functions.
     let functions = unsafe { nvrtc::Functions::bind(&file) };
     expect_whole(functions.lacking())?;
     let (mut major, mut minor) = (0, 0);
-    // SAFETY: It writes two integers.
+    // SAFETY: The call writes two integers.
     unsafe { call!(functions, nvrtcVersion(&raw mut major, &raw mut minor)) }?;
     let endings = [format!("{major}.{minor}"), format!("{major}{minor}")];
     let builtins =
         candidate.companion("nvrtc-builtins", endings.each_ref().map(|ending| &**ending))?;
-    // Old ones open their builtins with no version in the name. If this fails, they search the loader's path.
+    // Old versions of NVRTC open their builtins by an unversioned name. If making this alias fails,
+    // they search the loader's path.
     let alias = (cfg!(unix) && major < 11)
         .then(|| candidate.unversioned_companion("nvrtc-builtins", &endings[0]).ok());
     let _files = [file, builtins].into_iter().chain(alias.flatten()).collect();
@@ -80,27 +81,28 @@ pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions
 }
 
 pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<cublas::Functions>> {
-    // It has been in two files since CUDA 10.1, when the minor version left its name.
+    // cuBLAS has been in two files since CUDA 10.1, when the minor version left its file name.
     let has_two = !candidate.endings[0].contains('.');
     let second = has_two.then(|| candidate.companion("cublasLt", candidate.endings)).transpose()?;
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
-    // SAFETY: It has cuBLAS's name, and is kept with its functions.
+    // SAFETY: The file has cuBLAS's name, and is kept open with its functions.
     let functions = unsafe { cublas::Functions::bind(&file) };
-    // SAFETY: It writes one integer.
+    // SAFETY: The call writes one integer.
     let version =
         properties(|which, value| unsafe { call!(functions, cublasGetProperty(which, value)) })?;
     let _files = [file].into_iter().chain(second).collect();
     Ok(Loaded { functions, path, version, cuda: version.major, _files })
 }
 
-/// It has a CUDA runtime of its own inside, so it needs no other file. It doesn't tell which, so it is taken
-/// for `cuda`'s, and one that is too new for the driver fails when the ranks connect.
+/// Loads NCCL, which contains its own CUDA runtime and so needs no other file. NCCL doesn't report
+/// that runtime's version, so we assume `cuda`. One that is too new for the driver fails when the
+/// ranks connect.
 pub(super) fn nccl(candidate: &Candidate<'_>, cuda: u32) -> Result<Loaded<nccl::Functions>> {
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
-    // SAFETY: It has NCCL's name, and is kept with its functions.
+    // SAFETY: The file has NCCL's name, and is kept open with its functions.
     let functions = unsafe { nccl::Functions::bind(&file) };
     expect_whole(functions.lacking())?;
-    // SAFETY: It writes one integer.
+    // SAFETY: The call writes one integer.
     let code = output(|out| unsafe { call!(functions, ncclGetVersion(out)) })?.cast_unsigned();
     // Up to 2.8, the minor version had one digit.
     let major = if code < 10_000 { 1000 } else { 10_000 };
@@ -109,7 +111,8 @@ pub(super) fn nccl(candidate: &Candidate<'_>, cuda: u32) -> Result<Loaded<nccl::
     Ok(Loaded { functions, path, version, cuda, _files: vec![file] })
 }
 
-/// The files that cuDNN's main one forwards to, each after those that it needs. Some releases have more.
+/// Returns the sub-libraries that cuDNN's main file forwards to, each after its dependencies. The
+/// first list is required, and only some releases have those in the second.
 fn parts(major: u32) -> (&'static [&'static str], &'static [&'static str]) {
     match major {
         7 => (&[], &[]),
@@ -133,27 +136,30 @@ fn part(candidate: &Candidate<'_>, name: &str) -> Result<Library> {
 }
 
 fn cuda_of(functions: &cudnn::Functions) -> Result<u32> {
-    // SAFETY: It takes nothing.
+    // SAFETY: The call takes no arguments.
     Ok(Version::of_cuda(unsafe { functions.cudnnGetCudartVersion.get()?() } as u32).major)
 }
 
-/// The CUDA that a cuDNN is for, which its name doesn't tell. Only the one file that knows is opened, and it
-/// is closed again, since the parts of another build have the same names.
+/// Returns the major version of CUDA that a cuDNN was built for, which its name doesn't show. Only
+/// the one file that reports it is opened. It is closed again, since another build's sub-libraries
+/// have the same names.
 pub(super) fn cuda_of_cudnn(candidate: &Candidate<'_>) -> Result<u32> {
     let file = match parts(candidate.major).0.first() {
         Some(first) => part(candidate, first),
         None => files::open(&candidate.path),
     }?;
-    // SAFETY: It is a part of cuDNN, and outlives the call.
+    // SAFETY: The file is a part of cuDNN, and outlives the call.
     let functions = unsafe { cudnn::Functions::bind(&file) };
-    // The file couldn't be closed while a thread that has called it is alive.
+    // The file can't be unloaded while a thread that has called it is alive, so a short-lived
+    // thread makes the call.
     thread::scope(|scope| {
         let asking = thread::Builder::new().spawn_scoped(scope, || cuda_of(&functions))?;
         asking.join().unwrap_or_else(|panic| resume_unwind(panic))
     })
 }
 
-/// The main file ends the process if it can't open a part, so all of those are opened before it is called.
+/// Loads cuDNN. Its main file ends the process if it can't open a sub-library, so all of those are
+/// opened first.
 pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions>> {
     let (needed, others) = parts(candidate.major);
     let mut all = needed.iter().map(|name| part(candidate, name)).collect::<Result<Vec<_>>>()?;
@@ -168,7 +174,7 @@ pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions
         }
     }
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
-    // SAFETY: It has cuDNN's name, and is kept with its functions.
+    // SAFETY: The file has cuDNN's name, and is kept open with its functions.
     let functions = unsafe { cudnn::Functions::bind(&file) };
     let checks = [
         functions.cudnnOpsInferVersionCheck,
@@ -178,14 +184,14 @@ pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions
         functions.cudnnOpsVersionCheck,
         functions.cudnnCnnVersionCheck,
     ];
-    // SAFETY: They take nothing.
+    // SAFETY: These functions take no arguments.
     let mut statuses = checks.iter().filter_map(|check| Some(unsafe { check.get().ok()?() }));
     ensure!(
         statuses.all(|status| status == cudnn::CUDNN_STATUS_SUCCESS),
         Device,
         "its parts are of different versions"
     );
-    // SAFETY: It writes one integer.
+    // SAFETY: The call writes one integer.
     let version =
         properties(|which, value| unsafe { call!(functions, cudnnGetProperty(which, value)) })?;
     let cuda = cuda_of(&functions)?;

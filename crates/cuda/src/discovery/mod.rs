@@ -28,7 +28,7 @@ pub(crate) struct Version {
 }
 
 impl Version {
-    /// From a number such as 12040.
+    /// Decodes a CUDA version number, such as 12040 for 12.4.
     fn of_cuda(number: u32) -> Self {
         Self { major: number / 1000, minor: number % 1000 / 10, patch: None }
     }
@@ -41,14 +41,15 @@ impl fmt::Display for Version {
     }
 }
 
-/// What became of the search for one library.
+/// The result of the search for one library.
 #[derive(Clone, Debug)]
 pub struct Report {
     /// `driver`, `NVRTC`, `cuBLAS` or `cuDNN`.
     pub name: &'static str,
-    /// The file that was loaded, and its version. The driver's is the newest CUDA that it runs.
+    /// The file that was loaded, and its version. The driver's version is the newest CUDA that it
+    /// supports.
     pub found: Option<(PathBuf, String)>,
-    /// Why all or part of it isn't used, with each file that was tried.
+    /// Why all or part of the library isn't used, with each file that was tried.
     pub problem: Option<String>,
     /// The command that installs it, if there is a problem.
     pub install: Option<String>,
@@ -57,13 +58,14 @@ pub struct Report {
 /// A search's outcome.
 pub(crate) struct Search<F> {
     name: &'static str,
-    /// Or why there is none.
+    /// The loaded library, or the reason why none was loaded.
     outcome: Result<Loaded<F>, String>,
     pub(crate) install: Option<String>,
 }
 
 impl<F> Search<F> {
-    /// Takes the first file that `load` accepts. `wanted` is what the files are called.
+    /// Takes the first file that `load` accepts. `wanted` is the file name to report if there are
+    /// no candidates.
     fn among<C>(
         (name, wanted, install): (&'static str, &str, Option<String>),
         candidates: &[C],
@@ -92,7 +94,7 @@ impl<F> Search<F> {
         self.outcome.as_ref().ok()
     }
 
-    /// An error says what to do about it.
+    /// Returns the library, or an error that says how to install it.
     pub(crate) fn needed(&self) -> Result<&Loaded<F>> {
         self.outcome.as_ref().map_err(|reason| {
             let advice = self
@@ -106,12 +108,13 @@ impl<F> Search<F> {
         })
     }
 
-    /// `problem` is what is wrong with one that was found.
+    /// Builds the report of this search. `problem` describes anything that is wrong with a library
+    /// that was found.
     pub(crate) fn report(&self, problem: impl FnOnce(&F) -> Option<String>) -> Report {
         let found = self.found().map(|library| (library.path.clone(), library.version.to_string()));
         let problem =
             self.outcome.as_ref().map_or_else(|why| Some(why.clone()), |library| problem(library));
-        // Some can't be opened without the driver, and installing them again wouldn't help.
+        // Some libraries can't be opened without the driver, and reinstalling them wouldn't help.
         let is_at_fault = |why: &String| self.name == "driver" || !why.contains(files::DRIVER);
         let install = self.install.clone().filter(|_| problem.as_ref().is_some_and(is_at_fault));
         Report { name: self.name, found, problem, install }
@@ -129,7 +132,7 @@ pub(crate) fn driver() -> &'static Search<cuda::Functions> {
     &DRIVER
 }
 
-/// Only a job of several ranks looks for it.
+/// Searches for NCCL on the first call. Only a job with several ranks calls this.
 pub(crate) fn nccl() -> &'static Search<nccl::Functions> {
     static NCCL: LazyLock<Search<nccl::Functions>> = LazyLock::new(|| {
         let toolkit = crate::toolkit();
@@ -156,10 +159,11 @@ pub(crate) struct Toolkit {
     pub(crate) cudnn: Search<cudnn::Functions>,
 }
 
-/// What the libraries must serve. With no driver, they are still found, so that they can be listed.
+/// The driver and GPUs that the libraries must support. Without a driver, libraries are still
+/// found, so that they can be listed.
 struct Needs {
     driver: Option<Version>,
-    /// Of each GPU.
+    /// The compute capability of each GPU.
     generations: Vec<u32>,
 }
 
@@ -175,7 +179,7 @@ impl Needs {
         Ok(())
     }
 
-    /// An NVRTC, and how many of the GPUs it compiles for.
+    /// Loads an NVRTC, and returns it with the number of GPUs that it can compile for.
     fn nvrtc(&self, candidate: &Candidate<'_>) -> Result<(Loaded<nvrtc::Functions>, usize)> {
         self.expect_runs(candidate.major)?;
         let nvrtc = load::nvrtc(candidate)?;
@@ -186,14 +190,15 @@ impl Needs {
         Ok((nvrtc, served.len()))
     }
 
-    /// The CUDA whose NVRTC serves the most GPUs, and then that has the most of the rest. Of equals, the first.
+    /// Returns the major version of CUDA whose NVRTC supports the most GPUs. Ties go to one that
+    /// has cuBLAS, then to one that has cuDNN, and then to the first.
     fn best_cuda(&self, [nvrtc, cublas, cudnn]: [&[Candidate<'_>]; 3]) -> Option<u32> {
         let usable = Vec::from_iter(
             nvrtc
                 .iter()
                 .filter_map(|candidate| Some((candidate.major, self.nvrtc(candidate).ok()?.1))),
         );
-        // Asking a cuDNN takes time, so it is done only if it could matter.
+        // Querying a cuDNN's version takes time, so it is done only if there is a choice to make.
         let is_choice = usable.iter().any(|(major, _)| *major != usable[0].0);
         let cudnn = cudnn
             .iter()
@@ -212,7 +217,7 @@ impl Needs {
 }
 
 impl Toolkit {
-    /// It loads the libraries, for GPUs of these generations.
+    /// Finds and loads the libraries for GPUs of these compute capabilities.
     pub(crate) fn find(generations: Vec<u32>) -> Self {
         let needs = Needs { driver: driver().found().map(|library| library.version), generations };
         let folders = Machine::this().library_folders();
@@ -265,7 +270,8 @@ impl Toolkit {
             |candidate| &candidate.path,
             |candidate| {
                 expect_fits(load::cuda_of_cudnn(candidate)?)?;
-                // It opens cuBLAS by name at its first convolution, and ends the process if it can't.
+                // From version 8, cuDNN opens cuBLAS by name at its first convolution, and ends the
+                // process if it can't.
                 ensure!(candidate.major < 8 || cublas.found().is_some(), Device, "it needs cuBLAS");
                 let loaded = load::cudnn(candidate)?;
                 expect_fits(loaded.cuda).map(|()| loaded)

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// When it is set, only its folders are searched, but for the driver.
+/// When this variable is set, only its folders are searched for libraries. The driver is still
+/// looked for in the loader's folders too.
 pub(crate) const OVERRIDE: &str = "OVERDUB_CUDA_PATH";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,16 +42,16 @@ impl System {
     }
 }
 
-/// What the search depends on.
+/// The properties of the machine that the search depends on.
 pub(crate) struct Machine<'a> {
     pub(crate) system: System,
-    /// What absolute paths on Linux start from.
+    /// The root of the file system, which absolute paths on Linux start from.
     pub(crate) root: &'a Path,
     pub(crate) variable: &'a dyn Fn(&str) -> Option<OsString>,
 }
 
-/// The folders that match any pattern in any of `roots`. A part may have one `*`, and then later names, which
-/// are usually newer versions, come first.
+/// Returns the folders that match any pattern in any of `roots`. A path component may have one `*`.
+/// Its matches are listed with later names first, since those are usually newer versions.
 fn within(roots: &[PathBuf], patterns: &[&str]) -> Vec<PathBuf> {
     let matching = |folder: PathBuf, part: &str| {
         let Some((start, end)) = part.split_once('*') else { return vec![folder.join(part)] };
@@ -72,7 +73,7 @@ fn within(roots: &[PathBuf], patterns: &[&str]) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Those that exist, each once.
+/// Returns the folders that exist, without duplicates.
 fn distinct(folders: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut seen = std::collections::HashSet::new();
     let is_new = |folder: &PathBuf| {
@@ -86,7 +87,8 @@ impl Machine<'_> {
         Machine { system: System::THIS, root: Path::new("/"), variable: &|name| env::var_os(name) }
     }
 
-    /// Relative paths are left out, so that no code is loaded because of where the program was started.
+    /// Returns the paths that these environment variables list. Relative paths are left out, so
+    /// that no code is loaded because of where the program was started.
     fn paths(&self, variables: &[&str]) -> Vec<PathBuf> {
         let values = Vec::from_iter(variables.iter().filter_map(|name| (self.variable)(name)));
         values.iter().flat_map(env::split_paths).filter(|path| path.is_absolute()).collect()
@@ -100,7 +102,8 @@ impl Machine<'_> {
         self.in_sites(&within(pythons, self.system.site_folders()))
     }
 
-    /// Each may be a folder of libraries, a toolkit, an environment, or the target of `pip install`.
+    /// Returns the folders to search under `OVERRIDE`, if it is set. Each of its entries may be a
+    /// folder of libraries, a toolkit, an environment, or the target of `pip install`.
     fn chosen(&self) -> Option<Vec<PathBuf>> {
         let value = (self.variable)(OVERRIDE).filter(|value| !value.is_empty())?;
         let inside = |root: PathBuf| {
@@ -178,7 +181,8 @@ impl Machine<'_> {
 mod tests {
     use super::*;
 
-    /// Makes the `folders`, and gives those that are searched for the libraries and for the driver.
+    /// Creates the `folders`, and returns those that are searched for the libraries and for the
+    /// driver.
     fn searched(system: System, variables: &[(&str, &str)], folders: &[&str]) -> [Vec<String>; 2] {
         let root = tempfile::tempdir().unwrap();
         let root = root.path();

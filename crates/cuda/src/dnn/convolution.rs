@@ -17,7 +17,7 @@ use crate::bindings::cudnn::cudnnHandle_t;
 use crate::driver::{Cuda, queue};
 use crate::lock;
 
-/// An algorithm that cuDNN has agreed to, with the bytes of its workspace.
+/// An algorithm that cuDNN has accepted, with the size of its workspace in bytes.
 pub(super) struct Plan {
     pass: Pass,
     choice: Choice,
@@ -33,7 +33,8 @@ struct Work<'a> {
 }
 
 impl Dnn {
-    /// Tensor cores want channels last, and plain arithmetic doesn't.
+    /// Runs a convolution, or returns `None` if cuDNN declines it. Tensor cores prefer
+    /// channels-last, so that layout is tried first for them. Plain arithmetic uses row-major.
     pub(super) fn convolve(
         self: &Arc<Self>,
         offer: &Offer<'_, Cuda>,
@@ -83,12 +84,13 @@ impl Dnn {
 }
 
 impl Work<'_> {
-    /// Whether any algorithm took it. The first that does is remembered, unless a better one only lacked memory.
+    /// Tries each algorithm, and returns whether one ran. The first that runs is cached, unless a
+    /// better one failed only for lack of memory.
     fn run(&self, mut known: Option<Arc<Plan>>) -> Result<bool> {
         if let Some(measurements) = Measurements::current()
             && !measurements.has(&self.problem)
         {
-            // A problem that can't be measured runs as it otherwise would.
+            // If measuring fails, the problem runs as it would without tuning.
             if let Some(timings) = self.measure() {
                 measurements.add(self.dnn, timings);
             }
@@ -121,19 +123,21 @@ impl Work<'_> {
         Pass::new(self.dnn.api, &self.problem, on_tensor_cores)
     }
 
-    /// What cuDNN suggests. It leaves out tensor cores unless the window asks for them.
+    /// Returns the usable algorithms that cuDNN's heuristics suggest. cuDNN leaves out tensor cores
+    /// unless the convolution descriptor asks for them.
     fn suggestions(&self) -> Vec<Choice> {
         let pass = self.pass(self.problem.uses_tensor_cores);
         let all = pass.and_then(|pass| self.dnn.with_handle(|dnn| pass.suggestions(dnn)));
         all.iter().flatten().filter_map(|result| self.problem.admitted(result)).collect()
     }
 
-    /// Those that fit the limit: a tuned winner, and then cuDNN's suggestions.
+    /// Returns the plans that fit the workspace limit: first any tuned winner, and then cuDNN's
+    /// suggestions.
     fn plans(&self) -> impl Iterator<Item = Arc<Plan>> {
         let winner = self.dnn.winner(&self.problem);
         winner.into_iter().chain(self.suggestions()).filter_map(|choice| {
             let pass = self.pass(choice.on_tensor_cores).ok()?;
-            // The size in a suggestion isn't always for the arithmetic that we ask for.
+            // The workspace size in a suggestion isn't always for the math type that we ask for.
             let workspace =
                 self.dnn.with_handle(|dnn| pass.workspace_bytes(dnn, choice.number())).ok()?;
             (workspace <= self.problem.workspace_limit)

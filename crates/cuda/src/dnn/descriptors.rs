@@ -1,6 +1,7 @@
-//! Telling cuDNN about tensors and windows. It needs no GPU for that.
+//! Describes tensors and windows to cuDNN, which needs no GPU for that.
 //!
-//! Only the padding before each axis is given. If cuDNN's output then has our size, its windows are ours.
+//! cuDNN is given only the padding before each axis. If its output then has the size of ours, its
+//! windows are the same as ours.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -17,7 +18,7 @@ use crate::driver::int;
 
 pub(super) type Api = &'static Loaded<Functions>;
 
-/// Once it is made it is only read, so threads may share it.
+/// A cuDNN descriptor. It is only read after it is built, so threads may share it.
 pub(super) struct Descriptor {
     pub(super) handle: Handle,
     destroy: unsafe extern "C" fn(Handle) -> cudnnStatus_t,
@@ -25,7 +26,7 @@ pub(super) struct Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // SAFETY: It is the function for this kind of descriptor.
+        // SAFETY: `destroy` is the destructor for this kind of descriptor.
         unsafe { (self.destroy)(self.handle) };
     }
 }
@@ -45,7 +46,8 @@ fn kind(api: Api, dtype: DType) -> Result<cudnnDataType_t> {
     })
 }
 
-/// cuDNN takes two or three spatial axes, so a signal gains a second.
+/// Converts `values` to C integers, padded with `filler` to `least` entries. cuDNN takes two or
+/// three spatial axes, so a 1D signal gains a second.
 fn ints(values: &[usize], least: usize, filler: usize) -> Result<Vec<c_int>> {
     ensure!(values.len() <= least + 1, Unsupported, "cuDNN takes up to three spatial axes");
     let fillers = std::iter::repeat_n(&filler, least.saturating_sub(values.len()));
@@ -57,7 +59,8 @@ fn steps(Steps { stride, dilation, before, after, .. }: &Steps) -> Result<[Vec<c
     Ok([ints(stride, 2, 1)?, ints(dilation, 2, 1)?, ints(before, 2, 0)?, ints(after, 2, 0)?])
 }
 
-/// `get` writes a shape of the rank that it is given.
+/// Fails unless cuDNN's output shape equals `ours`. `get` writes cuDNN's shape, of the rank that it
+/// is given.
 fn expect_output(ours: &[usize], get: impl FnOnce(c_int, *mut c_int) -> Result<()>) -> Result<()> {
     let ours = ints(ours, 4, 1)?;
     let mut theirs = vec![0; ours.len()];
@@ -73,7 +76,7 @@ impl Descriptor {
         destroy: Symbol<unsafe extern "C" fn(Handle) -> cudnnStatus_t>,
     ) -> Result<Self> {
         let destroy = destroy.get()?;
-        // SAFETY: It writes one handle.
+        // SAFETY: The call writes one handle.
         let handle = output(|out| api.check(create.name, unsafe { create.get()?(out) }))?;
         Ok(Self { handle, destroy })
     }
@@ -85,7 +88,7 @@ impl Descriptor {
         let shape = [shape, &[1; 2][..4usize.saturating_sub(shape.len())]].concat();
         let (strides, shape) = (ints(&layout.strides(&shape), 4, 1)?, ints(&shape, 4, 1)?);
         let (kind, rank) = (kind(api, dtype)?, shape.len() as c_int);
-        // SAFETY: Both lists have that rank.
+        // SAFETY: `shape` and `strides` both have `rank` entries.
         unsafe {
             call!(
                 api,
@@ -106,7 +109,7 @@ impl Descriptor {
             Self::new(api, api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor)?;
         let format = if layout == Layout::RowMajor { CUDNN_TENSOR_NCHW } else { CUDNN_TENSOR_NHWC };
         let (kind, shape) = (kind(api, dtype)?, ints(shape, 4, 1)?);
-        // SAFETY: The list has that rank.
+        // SAFETY: The rank that is passed is the length of `shape`.
         unsafe {
             call!(
                 api,
@@ -122,7 +125,8 @@ impl Descriptor {
         Ok(descriptor)
     }
 
-    /// It is refused unless it takes `x` and `w` to an `output` of our shape.
+    /// Creates a convolution descriptor. It fails unless cuDNN's output for `x` and `w` has the
+    /// shape `output`.
     pub(super) fn convolution(
         api: Api,
         options: &Conv,
@@ -138,7 +142,8 @@ impl Descriptor {
         let (all, compute) = (steps(&options.steps(output.len() - 2)?)?, kind(api, wide(dtype))?);
         let ([stride, dilation, before, _], axes) =
             (all.each_ref().map(Vec::as_ptr), all[0].len() as c_int);
-        // SAFETY: The lists have that many axes, and the descriptors are of the kinds that are asked for.
+        // SAFETY: The lists have `axes` entries, and each descriptor is of the kind that its call
+        // expects.
         unsafe {
             let mode = CUDNN_CROSS_CORRELATION;
             call!(
@@ -174,7 +179,7 @@ impl Descriptor {
         Ok(descriptor)
     }
 
-    /// It is refused unless it takes `x` to an `output` of our shape.
+    /// Creates a pooling descriptor. It fails unless cuDNN's output for `x` has the shape `output`.
     pub(super) fn pooling(
         api: Api,
         (kind, options): (PoolKind, &Pool),
@@ -196,7 +201,8 @@ impl Descriptor {
         let window = ints(&options.size().for_axes(output.len() - 2)?, 2, 1)?;
         let (axes, [window, before, stride]) =
             (window.len() as c_int, [&window, &before, &stride].map(Vec::as_ptr));
-        // SAFETY: The lists have that many axes, and the descriptors are of the kinds that are asked for.
+        // SAFETY: The lists have `axes` entries, and each descriptor is of the kind that its call
+        // expects.
         unsafe {
             call!(
                 api,

@@ -15,7 +15,7 @@ pub(super) enum Layout {
 }
 
 impl Layout {
-    /// The one that `x` is nearer to.
+    /// Returns the layout that is closest to the strides of `x`.
     pub(super) fn of(x: &Tensor) -> Self {
         match !Self::RowMajor.holds(x) && x.strides()[1] == 1 {
             true => Self::ChannelsLast,
@@ -23,7 +23,7 @@ impl Layout {
         }
     }
 
-    /// The axes, from the outermost.
+    /// Returns the axes in memory order, from the outermost.
     pub(super) fn order(self, rank: usize) -> Vec<usize> {
         match self {
             Self::RowMajor => (0..rank).collect(),
@@ -53,7 +53,7 @@ impl Layout {
         offer.blank(shape, &self.order(shape.len()), dtype)
     }
 
-    /// `x` in this layout and type, which is a copy only if it has to be.
+    /// Returns `x` in this layout and type, and copies it only if necessary.
     pub(super) fn arrange(
         self,
         offer: &Offer<'_, Cuda>,

@@ -35,12 +35,12 @@ pub(crate) struct Dnn {
     stream: Arc<Stream>,
     handle: Mutex<cudnnHandle_t>,
     generation: u32,
-    /// Unless a scope sets another.
+    /// The most bytes of workspace for one convolution, unless a scope sets another limit.
     workspace_limit: usize,
-    /// A problem that cuDNN has declined has none.
+    /// The plan for each problem seen so far, or `None` if cuDNN declined it.
     plans: Mutex<HashMap<Problem, Option<Arc<Plan>>>>,
     winners: Winners,
-    /// Of each [`trial`].
+    /// Whether each [`trial`] passed.
     verdicts: Mutex<HashMap<String, bool>>,
 }
 

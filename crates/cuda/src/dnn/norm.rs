@@ -16,10 +16,10 @@ use crate::bindings::call;
 use crate::bindings::cudnn::CUDNN_BATCHNORM_SPATIAL;
 use crate::driver::{Cuda, overwriting, queue};
 
-/// Some versions fail on more images.
+/// The largest batch that is given to cuDNN. Some versions fail on more images.
 const MAX_BATCH: usize = 65_535;
 
-/// cuDNN gives and takes `1 / √(variance + epsilon)`.
+/// Returns `1 / √(variance + epsilon)`, which cuDNN uses in place of the variance.
 #[kernel(crate = "overdub_gpu")]
 fn factor_of(variance: Value, epsilon: f64) -> Value {
     1 / (variance + epsilon).sqrt()
@@ -31,7 +31,8 @@ fn variance_of(factor: Value, epsilon: f64) -> Value {
     select(variance < 0, variance - variance, variance)
 }
 
-/// Means that are far from zero, in a small and in a large batch, for which cuDNN has different kernels.
+/// Returns trial inputs whose means are far from zero. There is a small batch and a large one,
+/// since cuDNN has different kernels for them.
 fn samples(normalize: Normalize, inputs: &[&Tensor]) -> Result<Vec<Vec<Tensor>>> {
     let (layout, dtype) = (Layout::of(inputs[0]), inputs[0].dtype());
     let far = if dtype.is_half() { 8.0 } else { 2000.0 };
@@ -65,12 +66,13 @@ struct Norm<'a> {
     offer: &'a Offer<'a, Cuda>,
     x: Tensor,
     epsilon: f64,
-    /// Of the images, and of a value for each channel.
+    /// The descriptors of the images, and of a vector with one value for each channel.
     descriptors: [Descriptor; 2],
 }
 
 impl Dnn {
-    /// The offer is of a batch norm, or of its gradient. With a ReLU, our own kernels read less memory.
+    /// Runs a batch norm or its gradient. It declines one with a fused ReLU, for which our own
+    /// kernels read less memory.
     pub(super) fn normalize(
         self: &Arc<Self>,
         offer: &Offer<'_, Cuda>,
@@ -113,7 +115,7 @@ impl Norm<'_> {
         Layout::RowMajor.arrange(self.offer, values, dtype)
     }
 
-    /// One like the input, and two with a value for each channel.
+    /// Allocates the results: one tensor like the input, and two with a value for each channel.
     fn results(&self, layout: Layout) -> Result<[Tensor; 3]> {
         let (shape, dtype) = (self.x.shape(), self.x.dtype());
         let vector = || self.offer.blank(&shape[1..2], &[0], wide(dtype));

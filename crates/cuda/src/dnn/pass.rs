@@ -1,5 +1,5 @@
-//! cuDNN's calls for one pass of a convolution. The three passes' functions have the same form: two operands,
-//! the window, and a result.
+//! cuDNN's calls for one pass of a convolution. The three passes' functions have the same form: two
+//! operands, the convolution descriptor (the "window"), and a result.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -16,7 +16,7 @@ use crate::driver::overwriting;
 /// Room for every algorithm, with and without tensor cores.
 const ROOM: usize = 32;
 
-/// Calls the one of three functions that is for the pass.
+/// Calls whichever of the three functions belongs to the pass.
 macro_rules! call_for {
     ($pass:expr, [$forward:ident, $input:ident, $weight:ident]($($argument:expr),* $(,)?)) => {{
         let api = $pass.api;
@@ -33,7 +33,7 @@ macro_rules! call_for {
 pub(super) struct Pass {
     api: Api,
     problem: Problem,
-    /// The input, the weight, the output and the window.
+    /// The descriptors of the input, the weight, the output and the window.
     descriptors: [Descriptor; 4],
 }
 
@@ -61,7 +61,7 @@ impl Pass {
         Ok(Self { api, problem: problem.clone(), descriptors: [x, w, y?, window] })
     }
 
-    /// The two operands, the window and the result.
+    /// Returns the descriptors of the two operands, the window and the result, in cuDNN's order.
     fn handles(&self) -> [Handle; 4] {
         let [x, w, y, window] = self.descriptors.each_ref().map(|descriptor| descriptor.handle);
         match self.problem.pass {
@@ -71,10 +71,10 @@ impl Pass {
         }
     }
 
-    /// From the one that cuDNN expects to be the fastest.
+    /// Returns cuDNN's suggested algorithms, starting with the one that it expects to be fastest.
     pub(super) fn suggestions(&self, dnn: cudnnHandle_t) -> Result<Vec<Performance>> {
         let [a, b, window, c] = self.handles();
-        // SAFETY: It writes no more results than there is room for.
+        // SAFETY: The call writes at most `room` results.
         results(|room, count, all| unsafe {
             call_for!(
                 self,
@@ -89,7 +89,7 @@ impl Pass {
 
     pub(super) fn workspace_bytes(&self, dnn: cudnnHandle_t, algorithm: c_int) -> Result<usize> {
         let [a, b, window, c] = self.handles();
-        // SAFETY: It writes one size.
+        // SAFETY: The call writes one size.
         output(|bytes| unsafe {
             call_for!(
                 self,
@@ -102,7 +102,7 @@ impl Pass {
         })
     }
 
-    /// Times the algorithms, and gives them from the fastest.
+    /// Times the algorithms, and returns them with the fastest first.
     ///
     /// # Safety
     /// The memory must be as the problem describes it.
@@ -113,7 +113,7 @@ impl Pass {
     ) -> Result<Vec<Performance>> {
         let ([a, b, window, c], Memory([a_data, b_data, c_data, workspace], bytes)) =
             (self.handles(), memory);
-        // SAFETY: The caller vouches for the memory, and it writes no more results than there is room for.
+        // SAFETY: The caller vouches for the memory, and the call writes at most `room` results.
         results(|room, count, all| unsafe {
             call_for!(
                 self,

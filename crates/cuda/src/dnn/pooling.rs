@@ -13,15 +13,16 @@ use super::{Dnn, Layout};
 use crate::bindings::call;
 use crate::driver::{Cuda, overwriting, queue};
 
-/// Larger windows would make their trial slow.
+/// The largest window or stride, in elements, that is given to cuDNN. A larger one would make the
+/// trial slow.
 const MAX_WINDOW: usize = 1 << 10;
 
 fn output_shape(pooling: &Pooling, x: &Tensor) -> Result<Vec<usize>> {
     Ok(pooling.infer(&[x])?[0].shape().to_vec())
 }
 
-/// An input of a few windows along each axis, with a channel of ties, one of -∞, and one with NaNs. There is
-/// then a gradient, if `inputs` has one.
+/// Returns a trial input of a few windows along each axis, with a channel of ties, one of -∞, and
+/// one with NaNs. An output gradient follows it, if `inputs` has one.
 fn samples(pooling: &Pooling, inputs: &[&Tensor]) -> Result<Vec<Vec<Tensor>>> {
     let (axes, layout, dtype) = (inputs[0].rank() - 2, Layout::of(inputs[0]), inputs[0].dtype());
     let Steps { stride, before: padding, .. } = pooling.options.steps(axes)?;
@@ -41,7 +42,7 @@ fn samples(pooling: &Pooling, inputs: &[&Tensor]) -> Result<Vec<Vec<Tensor>>> {
 }
 
 impl Dnn {
-    /// The offer is of `pooling`, or of its gradient.
+    /// Runs `pooling` or its gradient, whichever the offer is for.
     pub(super) fn pool(
         self: &Arc<Self>,
         offer: &Offer<'_, Cuda>,

@@ -14,7 +14,7 @@ use crate::bindings::cudnn::*;
 pub(super) struct Problem {
     pub(super) pass: ConvPass,
     pub(super) options: Conv,
-    /// Of the forward pass's input, weight and output.
+    /// The shapes of the forward pass's input, weight and output.
     pub(super) shapes: [Vec<usize>; 3],
     pub(super) dtype: DType,
     pub(super) layout: Layout,
@@ -86,7 +86,8 @@ impl fmt::Display for Choice {
 }
 
 impl Problem {
-    /// Transforms lose too much in 16 bits, as Winograd's does beyond 3×3, and a 1×1 filter needs none.
+    /// Returns the algorithms that are accurate enough. FFT and Winograd lose too much precision in
+    /// 16 bits, as Winograd does beyond 3×3, and a 1×1 filter needs no transform.
     pub(super) fn choices(&self) -> impl Iterator<Item = Choice> {
         let (taps, is_wide) = (&self.shapes[1][2..], !self.dtype.is_half());
         let is_accurate = move |(.., family): &&Algorithm| match family {
@@ -107,10 +108,10 @@ impl Problem {
             .filter(|choice| self.uses_tensor_cores || !choice.on_tensor_cores)
     }
 
-    /// What cuDNN suggests or has measured, if it may be used.
+    /// Returns the choice for an algorithm that cuDNN has suggested or measured, if we may use it.
     pub(super) fn admitted(&self, result: &Performance) -> Option<Choice> {
         let on_tensor_cores = result.mathType == CUDNN_TENSOR_OP_MATH;
-        // What is left would round `f32`s to 16 bits.
+        // The remaining math type would round `f32`s to 16 bits.
         let is_known =
             on_tensor_cores || matches!(result.mathType, CUDNN_DEFAULT_MATH | CUDNN_FMA_MATH);
         let is_repeatable = !self.is_deterministic || result.determinism == CUDNN_DETERMINISTIC;
@@ -121,7 +122,8 @@ impl Problem {
         choice.filter(|_| result.status == CUDNN_STATUS_SUCCESS && is_known && is_repeatable)
     }
 
-    /// From version 8, cuDNN rounds `f32`s to TF32 unless it is told not to.
+    /// Returns the math type to request. From version 8, cuDNN rounds `f32`s to TF32 unless it is
+    /// told not to.
     pub(super) fn math(&self, on_tensor_cores: bool, version: u32) -> cudnnMathType_t {
         match on_tensor_cores {
             true => CUDNN_TENSOR_OP_MATH,
@@ -133,7 +135,7 @@ impl Problem {
     }
 }
 
-/// All that a winner depends on, but for the limit on its workspace.
+/// Prints everything that the best algorithm depends on, except the workspace limit.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes = |all: &[usize]| Vec::from_iter(all.iter().map(usize::to_string)).join("×");

@@ -1,4 +1,4 @@
-//! Our descriptors in NVIDIA's own cuDNN, which checks them without a GPU.
+//! Tests our descriptors against NVIDIA's own cuDNN, which checks them without a GPU.
 
 use overdub_core::op::{ConvPass, PoolKind};
 use overdub_core::ops::{self, Conv, Pool};
@@ -11,7 +11,7 @@ use super::problem::Problem;
 use crate::bindings::headers::downloaded;
 use crate::discovery::cudnn_in;
 
-/// Each type and layout that this version is given.
+/// Returns each combination of type and layout that we give to this version of cuDNN.
 fn forms(api: Api) -> impl Iterator<Item = (DType, Layout)> {
     let is_new = api.version.major >= 8;
     let dtypes =
@@ -19,8 +19,8 @@ fn forms(api: Api) -> impl Iterator<Item = (DType, Layout)> {
     dtypes.flat_map(|dtype| [Layout::RowMajor, Layout::ChannelsLast].map(|layout| (dtype, layout)))
 }
 
-/// A descriptor is made only if cuDNN's output has the shape that the CPU gave. Those that aren't marked as
-/// accepted have another shape there.
+/// Asserts that a descriptor is made only if cuDNN's output has the shape that the CPU gave. In the
+/// cases that aren't marked as accepted, cuDNN's shape differs.
 fn assert_accepts(folder: &str, major: u32) -> Result<()> {
     let api: Api = Box::leak(Box::new(cudnn_in(&downloaded(folder))?));
     assert_eq!(api.version.major, major);

@@ -1,4 +1,4 @@
-//! Trying a routine on hard inputs before it is trusted.
+//! Tests a cuDNN routine on hard inputs before it is trusted.
 //!
 //! cuDNN doesn't promise what its pooling does with ties and infinities, or how its batch norm fares with a
 //! mean far from zero. Where it differs from the CPU, our own kernel runs.
@@ -9,12 +9,14 @@ use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor};
 use super::{Dnn, Layout};
 use crate::lock;
 
-/// The channels of a sample, which are as many as cuDNN's fastest kernels need.
+/// The number of channels in a sample, which is as many as cuDNN's fastest kernels need.
 pub(super) const CHANNELS: usize = 8;
-/// It allows for bf16's rounding, and a wrong rule is further off.
+/// This tolerance allows for bf16's rounding, but still catches a routine that follows a different
+/// rule.
 const TOLERANCE: f64 = 0.02;
 
-/// On the CPU. `value` is given each element's channel, and its number among that channel's.
+/// Builds a trial tensor on the CPU. `value` is given each element's channel, and its index within
+/// that channel.
 pub(super) fn sample(
     shape: &[usize],
     layout: Layout,
@@ -31,7 +33,7 @@ pub(super) fn sample(
     flat.storage().clone().into_view(shape, &strides, 0)
 }
 
-/// Small whole numbers with no short period, which every type holds.
+/// Returns small whole numbers, which every type holds exactly, in a pattern with no short period.
 pub(super) fn pattern(channel: usize, number: usize) -> f64 {
     ((number * 7 + number / 11 + channel) % 9) as f64 - 4.0
 }
@@ -47,8 +49,8 @@ fn agrees(found: &Tensor, expected: &Tensor) -> Result<bool> {
 }
 
 impl Dnn {
-    /// Runs `routine` on the `inputs`, if it gives the CPU's results for `op` on each of the `samples`. That is
-    /// tried once for each op, type, rank and layout.
+    /// Runs `routine` on the `inputs`, provided that it matches the CPU's results for `op` on each
+    /// of the `samples`. The trial runs once for each op, type, rank and layout.
     pub(super) fn if_trusted(
         &self,
         (op, inputs, is_deterministic): (&dyn Op, &[&Tensor], bool),

@@ -12,7 +12,7 @@ use super::problem::{Choice, Problem};
 use crate::discovery::Version;
 use crate::lock;
 
-/// The winners for one model of GPU and one version of cuDNN.
+/// Opens the cache of tuned algorithms for one model of GPU and one version of cuDNN.
 pub(super) fn winners(model: &str, version: Version) -> Winners {
     let heading = format!("Overdub cuDNN tuning, format 1; {model}; cuDNN {version}");
     Winners::open("cudnn-*.txt", heading)
@@ -22,7 +22,8 @@ pub(super) fn winners(model: &str, version: Version) -> Winners {
 #[derive(Clone, Default)]
 pub(super) struct Measurements(Arc<Mutex<Vec<Timings>>>);
 
-/// Under any context a compiled function runs op by op. Its replay would hide the convolutions.
+/// This context changes no op, but any context makes a compiled function run op by op. A replay
+/// would hide the convolutions from the tuner.
 impl Context for Measurements {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         call.proceed()

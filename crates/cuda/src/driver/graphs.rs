@@ -16,7 +16,7 @@ pub(super) struct Graphs(Arc<Stream>);
 struct Executable(CUgraphExec, Arc<Stream>);
 
 impl Graphs {
-    /// There are none before CUDA 11.
+    /// Returns `None` if the driver lacks the graph functions, as it does before CUDA 11.
     pub(super) fn new(stream: &Arc<Stream>) -> Option<Self> {
         let api = stream.api;
         let needed = [
@@ -75,7 +75,7 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         let Self(handle, stream) = self;
-        // SAFETY: It is ours, and has finished.
+        // SAFETY: We own the graph, and its launches have finished.
         stream.release(|| unsafe { call!(stream.api, cuGraphExecDestroy(*handle)) });
     }
 }

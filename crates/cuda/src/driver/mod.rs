@@ -34,7 +34,7 @@ pub(crate) struct Cuda {
     pub(crate) dnn: Option<Arc<Dnn>>,
 }
 
-/// Its module is never unloaded.
+/// A loaded kernel. Its module is never unloaded.
 pub(crate) struct Kernel {
     function: CUfunction,
     group_size: u32,
@@ -92,7 +92,7 @@ impl Driver for Cuda {
 
     fn compile(&self, program: &Program) -> Result<Kernel> {
         let (api, image) = (self.stream.api, self.compiler.cached(&program.cuda_c())?);
-        // SAFETY: The image is whole, as NVRTC made it, and each call writes one handle.
+        // SAFETY: The image is complete, as NVRTC made it, and each call writes one handle.
         let function = self.stream.current(|| unsafe {
             let module = output(|out| call!(api, cuModuleLoadData(out, image.as_ptr().cast())))?;
             output(|out| call!(api, cuModuleGetFunction(out, module, c"kernel".as_ptr())))
@@ -158,7 +158,8 @@ impl Driver for Cuda {
         };
         outcome.or_else(|error| match error.kind() {
             ErrorKind::Unsupported => Ok(None),
-            // Our own kernels need no copies or workspace, but they round differently.
+            // Our own kernels need no copies or workspace, so they may still fit. They round
+            // differently, so deterministic mode can't fall back to them.
             ErrorKind::OutOfMemory if !Settings::current().is_deterministic => Ok(None),
             _ => Err(error),
         })
@@ -169,7 +170,8 @@ impl Driver for Cuda {
     }
 }
 
-/// Queues a library's call. It is given the address of the first element of each of `writes` and `reads`.
+/// Queues a library's call. `call` is given the address of the first element of each of `writes`
+/// and `reads`.
 pub(crate) fn queue<const W: usize, const R: usize>(
     offer: &Offer<'_, Cuda>,
     writes: [&Tensor; W],
@@ -184,7 +186,8 @@ pub(crate) fn queue<const W: usize, const R: usize>(
     })
 }
 
-/// The factors 1 and 0, of a new result and of what was there, in the type that sums of `dtype` have.
+/// Returns pointers to `alpha = 1` and `beta = 0`, which make a library overwrite its output. They
+/// have the type that `dtype` is accumulated in.
 pub(crate) fn overwriting(dtype: DType) -> [*const c_void; 2] {
     static SINGLE: [f32; 2] = [1.0, 0.0];
     static DOUBLE: [f64; 2] = [1.0, 0.0];
@@ -197,7 +200,8 @@ pub(crate) fn overwriting(dtype: DType) -> [*const c_void; 2] {
     })
 }
 
-/// A size for a library, which is refused if it is too large.
+/// Converts a size to the `i32` that the libraries take, or fails as `Unsupported` if it is too
+/// large.
 pub(crate) fn int(size: usize) -> Result<i32> {
     size.try_into().map_err(|_| Error::new(ErrorKind::Unsupported, "a size doesn't fit 32 bits"))
 }

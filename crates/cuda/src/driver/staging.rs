@@ -12,7 +12,8 @@ use crate::bindings::{call, output};
 
 /// Small uploads share a page, and a large one takes several.
 const PAGE_BYTES: usize = 8 << 20;
-/// With this many in flight, which is a few batches of photos, the host waits for the oldest.
+/// The most pages in flight, which hold a few batches of photos. At this limit the host waits for
+/// the oldest.
 const MAX_PAGES: usize = 32;
 
 /// Pages in the order that they were filled in. They are never freed.
@@ -22,7 +23,7 @@ pub(super) struct Staging(VecDeque<Page>);
 struct Page {
     start: NonNull<u8>,
     used: usize,
-    /// It follows the last copy out of the page.
+    /// An event that is recorded after the last copy out of the page.
     emptied: CUevent,
 }
 
@@ -32,7 +33,7 @@ unsafe impl Send for Page {}
 impl Page {
     fn new(stream: &Stream) -> Option<Self> {
         let (api, mut start) = (stream.api, null_mut());
-        // SAFETY: Each writes one pointer.
+        // SAFETY: Each call writes one pointer.
         let emptied = unsafe {
             call!(api, cuMemHostAlloc(&raw mut start, PAGE_BYTES, 0)).ok()?;
             output(|out| call!(api, cuEventCreate(out, CU_EVENT_DISABLE_TIMING))).ok()?
@@ -42,7 +43,7 @@ impl Page {
 }
 
 impl Staging {
-    /// A page with room, unless no memory can be pinned.
+    /// Returns a page that has room, or `None` if no memory can be pinned.
     fn page(&mut self, stream: &Stream) -> Result<Option<&mut Page>> {
         if self.0.back().is_none_or(|last| last.used == PAGE_BYTES) {
             // SAFETY: Events are never destroyed.
@@ -61,7 +62,7 @@ impl Staging {
         Ok(self.0.back_mut())
     }
 
-    /// The context must be current.
+    /// Queues a copy of `bytes` to the device address `to`. The context must be current.
     pub(super) fn upload(
         &mut self,
         stream: &Stream,
@@ -71,14 +72,15 @@ impl Staging {
         let (api, handle) = (stream.api, stream.handle);
         while !bytes.is_empty() {
             let Some(page) = self.page(stream)? else {
-                // SAFETY: The copy has finished before `bytes` is given back.
+                // SAFETY: The copy finishes before the borrow of `bytes` ends.
                 unsafe {
                     call!(api, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), handle))
                 }?;
                 return stream.finish();
             };
             let (now, later) = bytes.split_at(bytes.len().min(PAGE_BYTES - page.used));
-            // SAFETY: That part of the page is ours until its event, which is recorded after the copy, has passed.
+            // SAFETY: This part of the page isn't reused until the page's event, which is recorded
+            // after the copy, has passed.
             unsafe {
                 let from = page.start.add(page.used).as_ptr();
                 from.copy_from_nonoverlapping(now.as_ptr(), now.len());

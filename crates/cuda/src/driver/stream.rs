@@ -10,10 +10,12 @@ use crate::bindings::{call, output};
 
 pub(crate) struct Stream {
     pub(crate) api: &'static Functions,
-    /// The device's primary one, which cuBLAS, cuDNN and any other user of CUDA in the process share.
+    /// The device's primary context, which cuBLAS, cuDNN and any other user of CUDA in the process
+    /// share.
     context: CUcontext,
     pub(crate) handle: CUstream,
-    /// It is written while the stream is being captured, when no other thread may copy or wait on it.
+    /// This is write-locked while the stream is being captured, when no other thread may copy or
+    /// wait on the stream.
     capture: RwLock<()>,
 }
 
@@ -25,22 +27,22 @@ pub(crate) struct Buffer {
 
 impl Stream {
     pub(crate) fn new(api: &'static Functions, device: CUdevice) -> Result<Arc<Self>> {
-        // SAFETY: It writes one handle.
+        // SAFETY: The call writes one handle.
         let context = output(|out| unsafe { call!(api, cuDevicePrimaryCtxRetain(out, device)) })?;
         let mut stream =
             Self { api, context, handle: CUstream::default(), capture: RwLock::default() };
-        // SAFETY: It writes one handle.
+        // SAFETY: The call writes one handle.
         let create = |out| unsafe { call!(api, cuStreamCreate(out, CU_STREAM_NON_BLOCKING)) };
         stream.handle = stream.current(|| output(create))?;
         Ok(Arc::new(stream))
     }
 
-    /// Runs `body` with the context current, and leaves the thread's own as it was.
+    /// Runs `body` with this context current, and then restores the thread's previous context.
     pub(crate) fn current<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
         // SAFETY: The context is never released.
         unsafe { call!(self.api, cuCtxPushCurrent_v2(self.context)) }?;
         let outcome = body();
-        // SAFETY: It writes one handle.
+        // SAFETY: The call writes one handle.
         let popped = output(|out| unsafe { call!(self.api, cuCtxPopCurrent_v2(out)) });
         outcome.and_then(|result| popped.map(|_| result))
     }
@@ -59,7 +61,8 @@ impl Stream {
         unsafe { call!(self.api, cuStreamSynchronize(self.handle)) }
     }
 
-    /// Lets go of something that queued work may still use. After an error that work never runs.
+    /// Waits for queued work, and then calls `release` to free something that the work may have
+    /// used. Errors are ignored, since after one the work never runs.
     pub(super) fn release(&self, release: impl FnOnce() -> Result<()>) {
         let _guard = self.outside_capture();
         _ = self.current(|| {
@@ -69,7 +72,7 @@ impl Stream {
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        // SAFETY: It writes one address.
+        // SAFETY: The call writes one address.
         let address =
             self.current(|| output(|out| unsafe { call!(self.api, cuMemAlloc_v2(out, bytes)) }));
         address.map(|address| Buffer { address, stream: Arc::clone(self) }).map_err(|error| {
@@ -86,7 +89,7 @@ impl Stream {
         let _guard = self.outside_capture();
         self.current(|| {
             let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
-            // SAFETY: The copy has finished before `bytes` is given back.
+            // SAFETY: The copy finishes before the borrow of `bytes` ends.
             unsafe { call!(self.api, cuMemcpyDtoHAsync_v2(to, from, len, self.handle)) }?;
             self.finish()
         })
@@ -95,7 +98,7 @@ impl Stream {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: It is ours, and no queued work is left to use it.
+        // SAFETY: We own the memory, and no queued work is left to use it.
         self.stream.release(|| unsafe { call!(self.stream.api, cuMemFree_v2(self.address)) });
     }
 }

@@ -1,4 +1,4 @@
-//! A program as CUDA C that needs no header.
+//! Emits a program as CUDA C that needs no header.
 
 use super::scalar::Bits;
 use super::{
@@ -6,7 +6,8 @@ use super::{
     Unary,
 };
 
-/// A butterfly if the whole warp is there, and otherwise one member at a time.
+/// Sums across a warp: by a butterfly reduction if all its threads are active, and otherwise one
+/// active thread at a time.
 const SUBGROUP_SUM: &str = "\
 template <typename T> __device__ T subgroup_sum(T x) {
   unsigned members = __activemask();
@@ -17,8 +18,9 @@ template <typename T> __device__ T subgroup_sum(T x) {
 }";
 
 impl Program {
-    /// A source with the function `kernel`. That takes the parameters as one struct of words, and then a
-    /// pointer for each of the [`bindings`](Self::bindings). Its grid has one dimension.
+    /// Returns CUDA C source that defines the function `kernel`. The function takes the parameters
+    /// as one struct of words, and then a pointer for each of the [`bindings`](Self::bindings). Its
+    /// grid has one dimension.
     pub fn cuda_c(&self) -> String {
         let mut text = Text::default();
         text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
@@ -64,7 +66,7 @@ fn element(element: Element) -> &'static str {
     }
 }
 
-/// The same bits as a type whose overflow C defines.
+/// Casts `value` to the unsigned type of the same width, for which C defines overflow.
 fn unsigned(kind: Kind, value: &str) -> String {
     format!("(unsigned{}){value}", if kind == Kind::I64 { " long long" } else { "" })
 }

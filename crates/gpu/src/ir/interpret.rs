@@ -1,5 +1,5 @@
-//! Running a program on the CPU. A group's threads take each statement together, so a barrier has
-//! nothing to wait for.
+//! Runs a program on the CPU. A group's threads execute each statement in lockstep, so a barrier
+//! has nothing to wait for.
 
 use overdub_core::{Error, ErrorKind, Result, ensure};
 
@@ -8,7 +8,7 @@ use super::{Atomic, Binary, Expression, Kind, Operand, Place, Program, Source, S
 
 const SUBGROUP: usize = 32;
 
-/// `buffers` are the launch's, in order.
+/// Interprets one launch of `program`. `buffers` are in the order of its bindings.
 pub(crate) fn run(program: &Program, buffers: Vec<&mut [u8]>, parameters: &[u32]) -> Result<()> {
     let (threads, mut buffers) = (program.group_size as usize, buffers.into_iter());
     let arrays = program.arrays.iter().map(|array| match array.space {
@@ -25,7 +25,7 @@ pub(crate) fn run(program: &Program, buffers: Vec<&mut [u8]>, parameters: &[u32]
         for array in &mut group.arrays {
             match array {
                 Memory::Local(values, _) => values.fill(0),
-                // As on a GPU, nothing can be relied on here.
+                // As on a GPU, shared memory starts with contents that can't be relied on.
                 Memory::Shared(values) => values.fill(f32::NAN.bits()),
                 Memory::Buffer(..) => {}
             }
@@ -36,10 +36,10 @@ pub(crate) fn run(program: &Program, buffers: Vec<&mut [u8]>, parameters: &[u32]
 }
 
 enum Memory<'a> {
-    /// Each thread's values, and how many it has.
+    /// The local arrays of all threads, end to end, and the length of each.
     Local(Vec<u64>, usize),
     Shared(Vec<u64>),
-    /// With the bytes of an element.
+    /// A buffer's bytes, and the size of one element in bytes.
     Buffer(&'a mut [u8], usize),
 }
 
@@ -71,18 +71,18 @@ fn stray() -> Error {
     Error::new(ErrorKind::Index, "an unchecked index is out of range; find it with `gpu::checked`")
 }
 
-/// The threads that have left the innermost loop, and those that wait for its next round.
+/// The threads that have left the innermost loop, and those that wait for its next iteration.
 #[derive(Default)]
 struct Jumps {
     broken: Vec<usize>,
     continued: Vec<usize>,
 }
 
-/// An operand, for any thread.
+/// Where any thread finds the value of an operand.
 #[derive(Clone, Copy)]
 enum Reader {
     Same(u64),
-    /// Where the threads' values start among the registers.
+    /// Each thread has its own value. They start at this offset in the registers.
     Each(usize),
 }
 
@@ -113,7 +113,7 @@ impl Group<'_> {
         }
     }
 
-    /// `active` is left with the threads that reach the block's end.
+    /// Runs a block on the `active` threads, and leaves in `active` those that reach its end.
     fn block(
         &mut self,
         block: &[Statement],
@@ -165,7 +165,8 @@ impl Group<'_> {
         Ok(())
     }
 
-    /// `None` if an index is out of range.
+    /// Evaluates `expression` into `register` for each active thread. Returns `None` if an index is
+    /// out of range.
     fn define(
         &mut self,
         register: u32,

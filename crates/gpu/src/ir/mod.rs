@@ -1,7 +1,7 @@
 //! A kernel as a small typed program, which is emitted as WGSL or CUDA C, or interpreted.
 //!
-//! It has only what every target does alike. Bounds checks, 16-bit floats, saturating casts and child
-//! launches are all written out in these terms before a target sees them.
+//! The IR has only operations that behave alike on every target. Bounds checks, 16-bit floats,
+//! saturating casts and child launches are all lowered to them before a target sees the program.
 
 mod cuda;
 pub(crate) mod interpret;
@@ -36,7 +36,7 @@ impl Kind {
     }
 }
 
-/// As Rust and WGSL name it.
+/// Prints the type's name in Rust and WGSL.
 impl Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["bool", "i32", "u32", "i64", "f32", "f64"][*self as usize])
@@ -51,14 +51,16 @@ pub(crate) struct Operand {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
-    /// Its bits. A float is 0 or normal, since not every language can spell the others.
+    /// The bits of a constant. A float must be 0 or normal, since not every language has literals
+    /// for the others.
     Constant(u64),
-    /// Its word among the launch's parameters. One of 64 bits has the next too, for its high half.
+    /// The index of a word among the launch's parameters. A 64-bit value has its high half in the
+    /// next word.
     Parameter(u32),
     Register(u32),
 }
 
-/// Where a thread stands.
+/// A built-in index that tells a thread its position in the grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Group,
@@ -85,7 +87,8 @@ pub enum Unary {
     Erf,
 }
 
-/// Both operands have one kind. Integers wrap, and so does the distance of a shift.
+/// A binary operation. Both operands have the same kind. Integer arithmetic wraps, and so does the
+/// distance of a shift.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "only the macro names them")]
 pub enum Binary {
@@ -110,7 +113,7 @@ impl Binary {
         matches!(self, Self::Eq | Self::Lt | Self::Le)
     }
 
-    /// As Rust, C and WGSL write it.
+    /// Returns the operator as Rust, C and WGSL write it.
     pub(crate) fn symbol(self) -> &'static str {
         ["+", "-", "*", "/", "%", "pow", "&", "|", "^", "<<", ">>", "==", "<", "<="][self as usize]
     }
@@ -123,19 +126,21 @@ pub(crate) enum Atomic {
     Max,
 }
 
-/// An array is named by its position in [`Program::arrays`], and indexed by an `i32`.
+/// A computation of one value. It names an array by its position in [`Program::arrays`], and
+/// indexes it by an `i32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Expression {
     Place(Place),
     Unary(Unary, Operand),
     Binary(Binary, Operand, Operand),
-    /// A condition, and the values where it holds and where it doesn't.
+    /// The operands are a condition, the value if it is true, and the value if it is false.
     Select([Operand; 3]),
-    /// Between kinds of number. A float that becomes an integer is in range.
+    /// Converts between numeric kinds. A float that is converted to an integer must be in range.
     Convert(Operand),
     Bitcast(Operand),
     Load(u32, Operand),
-    /// An array, an index and a value. It gives what was there.
+    /// Updates an element atomically and gives its old value. It takes an array, an index and a
+    /// value.
     Atomic(Atomic, u32, Operand, Operand),
     SubgroupSum(Operand),
 }
@@ -144,7 +149,7 @@ pub(crate) enum Expression {
 pub(crate) enum Statement {
     /// Sets a register, which only the rest of its block reads.
     Let(u32, Kind, Expression),
-    /// An array, an index and a value.
+    /// Writes an element. It takes an array, an index and a value.
     Store(u32, Operand, Operand),
     If(Operand, Vec<Statement>, Vec<Statement>),
     Loop(Vec<Statement>),
@@ -153,7 +158,7 @@ pub(crate) enum Statement {
     Barrier,
 }
 
-/// The statements that can be reached.
+/// Returns the statements of `block` up to and including its first `Break` or `Continue`.
 fn reachable(block: &[Statement]) -> &[Statement] {
     let jump = block
         .iter()
@@ -187,9 +192,9 @@ impl Element {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Space {
-    /// A thread's own, with its length. It starts as zeros.
+    /// An array of this length that is private to a thread. It starts as zeros.
     Local(u32),
-    /// A group's, with its length.
+    /// An array of this length that a group's threads share.
     Shared(u32),
     /// The launch's next buffer, bound in this many pieces.
     Buffer(u32),
@@ -208,10 +213,10 @@ pub(crate) struct Array {
 pub struct Program {
     pub(crate) name: &'static str,
     pub(crate) group_size: u32,
-    /// The words of a launch's parameters, of which the first is its number of groups.
+    /// The number of 32-bit words in a launch's parameters. The first word is the number of groups.
     pub(crate) parameters: u32,
     pub(crate) registers: u32,
-    /// The bytes of each piece of a buffer that has several, which is a power of two.
+    /// The size in bytes of each piece, when a buffer is bound in several. It is a power of two.
     pub(crate) piece_bytes: u64,
     pub(crate) arrays: Vec<Array>,
     pub(crate) body: Vec<Statement>,
@@ -221,24 +226,25 @@ pub struct Program {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Binding {
-    /// Whether it is written.
+    /// Whether the program writes to the buffer.
     pub is_written: bool,
-    /// The pieces that it is bound in. All but the last have the target's most bytes.
+    /// The number of pieces that the buffer is bound in. All but the last have the target's
+    /// `piece_bytes`.
     pub pieces: usize,
 }
 
 impl Program {
-    /// The name of its Rust function, or of its op.
+    /// Returns the name of the kernel's Rust function, or of its op.
     pub fn name(&self) -> &str {
         self.name
     }
 
-    /// The threads in each group.
+    /// Returns the number of threads in each group.
     pub fn group_size(&self) -> usize {
         self.group_size as usize
     }
 
-    /// One for each buffer of a launch.
+    /// Returns a binding for each buffer of a launch, in order.
     pub fn bindings(&self) -> impl Iterator<Item = Binding> {
         self.arrays.iter().filter_map(|&Array { space, is_written, .. }| match space {
             Space::Buffer(pieces) => Some(Binding { is_written, pieces: pieces as usize }),
@@ -274,7 +280,7 @@ impl Text {
         self.depth += usize::from(line.ends_with('{'));
     }
 
-    /// Control flow is the same in both languages.
+    /// Emits a block of statements. Control flow is written the same way in CUDA C and WGSL.
     fn block(&mut self, block: &[Statement], language: &impl Dialect) {
         for statement in reachable(block) {
             match *statement {
@@ -307,7 +313,7 @@ impl Text {
     }
 }
 
-/// What the emitted languages write differently.
+/// The syntax that differs between CUDA C and WGSL.
 trait Dialect {
     fn operand(&self, operand: Operand) -> String;
     fn define(&self, register: u32, kind: Kind, expression: Expression) -> String;

@@ -1,4 +1,5 @@
-//! What each operation means, on the bits of one value. One of 32 bits has zeros above them.
+//! Defines each operation on the bits of scalar values, held in a `u64`. A 32-bit value is
+//! zero-extended.
 
 use super::{Binary, Kind, Unary};
 
@@ -31,7 +32,8 @@ bits! {
     f64: |bits| f64::from_bits(bits), |value| value.to_bits();
 }
 
-/// Evaluates one of two expressions, with `$T` as a kind's Rust type. A bool is a `u32`.
+/// Evaluates `$integer` or `$float` according to the kind, with `$T` as its Rust type. A bool is
+/// treated as a `u32`.
 macro_rules! by_kind {
     ($kind:expr, $T:ident => $integer:expr, $float:expr) => {
         match $kind {
@@ -48,7 +50,7 @@ macro_rules! by_kind {
     }};
 }
 
-/// The function of each operation that is listed, on `$T`s.
+/// Looks `$op` up among the listed operations, and gives its function on the bits of `$T`s.
 macro_rules! table {
     ($op:expr, $T:ident, { $($name:pat => |$($x:ident),*| $body:expr,)* }) => {
         match $op {
@@ -61,7 +63,7 @@ macro_rules! table {
     };
 }
 
-/// `None` if the kind doesn't have the operation.
+/// Returns the function that computes `op`, or `None` if the kind doesn't have the operation.
 #[allow(unreachable_patterns, unused_comparisons, clippy::unnecessary_cast, reason = "generic")]
 pub(crate) fn unary(op: Unary, kind: Kind) -> Option<fn(u64) -> u64> {
     if kind == Kind::Bool {
@@ -88,7 +90,8 @@ pub(crate) fn unary(op: Unary, kind: Kind) -> Option<fn(u64) -> u64> {
     }))
 }
 
-/// `None` if the kind doesn't have the operation. What dividing an integer by 0 gives is arbitrary.
+/// Returns the function that computes `op`, or `None` if the kind doesn't have the operation. The
+/// result of dividing an integer by 0 is arbitrary.
 #[allow(clippy::unnecessary_cast, reason = "generic")]
 pub(crate) fn binary(op: Binary, kind: Kind) -> Option<fn(u64, u64) -> u64> {
     if kind == Kind::Bool && !matches!(op, Binary::And | Binary::Or | Binary::Xor | Binary::Eq) {
@@ -121,7 +124,7 @@ pub(crate) fn binary(op: Binary, kind: Kind) -> Option<fn(u64, u64) -> u64> {
     }))
 }
 
-/// Rust's `as`, to a kind of number.
+/// Returns the function that converts to the numeric kind `to`, as Rust's `as` does.
 #[allow(clippy::unnecessary_cast, reason = "generic")]
 pub(crate) fn convert(from: Kind, to: Kind) -> fn(u64) -> u64 {
     macro_rules! from {

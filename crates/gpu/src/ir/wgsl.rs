@@ -1,4 +1,4 @@
-//! A program as WGSL.
+//! Emits a program as WGSL.
 
 use super::scalar::Bits;
 use super::{
@@ -7,10 +7,12 @@ use super::{
 };
 
 impl Program {
-    /// A module with the entry point `main`, in `naga`'s dialect for 64-bit types and subgroups.
+    /// Returns a WGSL module with the entry point `main`. It uses `naga`'s dialect for 64-bit types
+    /// and subgroups.
     ///
-    /// Binding 0 is the parameters, as a uniform buffer that is padded to 16 bytes, and the pieces of the
-    /// [`bindings`](Self::bindings) follow. The groups may be dispatched in rows, with some to spare.
+    /// Binding 0 is the parameters, as a uniform buffer that is padded to 16 bytes, and the pieces
+    /// of the [`bindings`](Self::bindings) follow. The groups may be dispatched as a 2D grid, in
+    /// which any surplus groups return at once.
     pub fn wgsl(&self) -> String {
         let (mut text, mut binding) = (Text::default(), 0);
         let declares = |wanted| {
@@ -22,7 +24,7 @@ impl Program {
             text.line("enable wgpu_f64;");
             text.line("fn nan_f64(x: f64) -> bool { return bitcast<i64>(abs(x)) > 0x7ff0000000000000li; }");
         }
-        // A shader compiler may assume that there are no NaNs, so they are told by their bits.
+        // A shader compiler may assume that there are no NaNs, so we detect them by their bits.
         text.line(
             "fn nan_f32(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }",
         );
@@ -60,10 +62,10 @@ impl Program {
     }
 }
 
-/// The declaration of a shared array or a buffer, and the functions that it is used through.
+/// Emits the declaration of a shared array or a buffer, and the functions that access it.
 ///
-/// WGSL has no type under 32 bits, so narrow elements are changed atomically within their word. Its
-/// atomics have no floats, so those are kept as bits.
+/// WGSL has no type under 32 bits, so narrow elements are changed atomically within their word.
+/// WGSL has no atomic floats either, so those are stored as their bits.
 struct Accessors {
     number: usize,
     array: Array,
@@ -123,7 +125,8 @@ impl Accessors {
         }
     }
 
-    /// `body` is given the word that holds element `i`, in each piece where that may be.
+    /// Emits one accessor. `body` is called for each piece of the buffer, with the expression for
+    /// the word that holds element `i` there.
     fn function(&self, text: &mut Text, signature: String, body: impl Fn(&str) -> String) {
         let (Array { space, element, .. }, n) = (self.array, self.number);
         text.line(format_args!("fn {signature} {{"));
@@ -146,7 +149,7 @@ impl Accessors {
     }
 }
 
-/// A `u32` as an `i64`. For Vulkan, `naga` would extend its top bit as a sign.
+/// Zero-extends a `u32` to an `i64`. For Vulkan, `naga` would sign-extend a plain conversion.
 fn widened(word: &str) -> String {
     format!("(i64({word}) & 0xffffffffli)")
 }
@@ -154,7 +157,8 @@ fn widened(word: &str) -> String {
 struct Wgsl<'a>(&'a Program);
 
 impl Wgsl<'_> {
-    /// An element of a thread's own array.
+    /// Returns the expression for an element of a thread-local array, or `None` for any other
+    /// array.
     fn local(&self, array: u32, index: &str) -> Option<String> {
         match self.0.arrays[array as usize].space {
             Space::Local(1) => Some(format!("a{array}")),

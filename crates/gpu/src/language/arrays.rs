@@ -10,14 +10,14 @@ use super::value::{Value, constant};
 use super::{checks, kind_of, select};
 use crate::ir::{Atomic, Element, Expression, Kind, Space, Statement};
 
-/// The elements of a thread's own array, which must fit its registers or its stack.
+/// The most elements in a thread-local array, which must fit in the thread's registers or stack.
 const MAX_LOCAL: usize = 4096;
 
-/// One index for all the elements, or one for each axis.
+/// The position of an element: either one flat index, or one index for each axis.
 #[derive(Debug)]
 pub struct Position(pub(super) SmallVec<[Value; 5]>);
 
-/// What stands in square brackets.
+/// Converts the expression inside square brackets to a position.
 pub fn position(index: impl Into<Position>) -> Position {
     index.into()
 }
@@ -46,24 +46,24 @@ impl From<&Vec<Value>> for Position {
     }
 }
 
-/// `array[position]`.
+/// Implements `array[position]` in a kernel.
 pub trait Load {
-    /// What it holds.
+    /// The type of an element.
     type Item;
 
-    /// Reads one.
+    /// Reads the element at `position`.
     #[track_caller]
     fn load_at(&self, position: &Position) -> Self::Item;
 }
 
-/// `array[position] = value`.
+/// Implements `array[position] = value` in a kernel.
 pub trait Store {
-    /// Writes one.
+    /// Writes the element at `position`.
     #[track_caller]
     fn store_at(&mut self, position: &Position, value: impl Into<Value>);
 }
 
-/// The host's own lists. As in any Rust, an index past the end panics.
+/// Indexes a slice on the host while tracing. As in any Rust, an index past the end panics.
 impl<T: Clone> Load for [T] {
     type Item = T;
 
@@ -82,11 +82,11 @@ impl Position {
     }
 }
 
-/// An element that has been looked up.
+/// The location of an element, with the result of its bounds check.
 #[derive(Clone, Copy, Debug)]
 pub struct Spot {
     pub(super) array: Array,
-    /// It is 0 if the position was out of range.
+    /// The element's index in the array, or 0 if the position was out of range.
     pub(super) index: Value,
     pub(super) is_inside: Value,
 }
@@ -106,12 +106,12 @@ pub trait Memory {
     fn writable(&self, position: &Position) -> Spot;
 }
 
-/// Memory that a group shares, or that a thread has to itself. It is indexed with square brackets, and a
-/// copy of it is the same memory.
+/// An array that a group shares, or that is private to a thread. It is indexed with square
+/// brackets, and a copy of the handle refers to the same memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Array {
     number: u32,
-    /// The number of the program that it is in.
+    /// Identifies the program that declares the array.
     frame: u64,
     pub(super) kind: Kind,
     len: usize,
@@ -123,7 +123,8 @@ impl Array {
         Self::in_frame(space, Element::Whole(kind), None)
     }
 
-    /// One of the trace's buffers, which is never checked as a whole.
+    /// Returns the array for one of the trace's buffers. Its length isn't recorded, so the caller
+    /// must check indices.
     pub(super) fn buffer(buffer: usize, element: Element) -> Self {
         Self::in_frame(Space::Buffer(1), element, Some(buffer))
     }
@@ -137,7 +138,7 @@ impl Array {
         })
     }
 
-    /// Its number, having noted how it is used.
+    /// Records how the array is used, and returns its number in the program.
     #[track_caller]
     fn used(self, is_written: bool, is_atomic: bool) -> u32 {
         let is_here = trace::with(|trace| {
@@ -216,23 +217,24 @@ impl Store for Array {
     }
 }
 
-/// What `let mut values = [first; len]` is. It has no `get`, since a copy wouldn't be one.
+/// The result of `let mut values = [first; len]`. It has no `get`, since a copy would alias the
+/// original.
 #[derive(Debug)]
 pub struct Local(Array);
 
 impl Local {
-    /// For indexing.
+    /// Returns the array, for indexing.
     pub fn place(&self) -> Array {
         self.0
     }
 
-    /// For `&mut`.
+    /// Returns the array, for a `&mut` borrow.
     pub fn lend(&self) -> Array {
         self.0
     }
 }
 
-/// `[first; len]`.
+/// Implements `[first; len]` in a kernel.
 #[track_caller]
 pub fn repeated(first: impl Into<Value>, len: impl Into<Value>) -> Local {
     let (first, len) = (first.into().settled(), checked_len(len.into(), MAX_LOCAL));
@@ -262,7 +264,7 @@ pub fn shared(len: impl Into<Value>, dtype: DType) -> Array {
     array
 }
 
-/// [`shared`], for a kernel that writes each element before it reads it.
+/// Like [`shared`], but uninitialised, for a kernel that writes each element before it reads it.
 #[track_caller]
 pub(crate) fn unfilled(len: impl Into<Value>, dtype: DType) -> Array {
     expect_groups("shared memory");
@@ -289,7 +291,8 @@ fn atomic(op: Atomic, spot: Spot, value: Value) -> Value {
         fail(ErrorKind::DType, "atomics are for i32, and `atomic_add` for f32 too");
         return Value::zero(kind);
     }
-    // A sum of floats may be tried again for each thread of a subgroup.
+    // A float addition is a compare-and-swap loop, which may retry once for each thread of a
+    // subgroup.
     checks::count_rounds(if kind == Kind::F32 { 8 } else { 0 });
     let (old, value) = (super::Variable::new(Value::zero(kind)), value.typed(kind));
     when(spot.is_inside, || old.set(spot.array.atomic(op, spot.index, value)));
@@ -307,11 +310,11 @@ macro_rules! atomics {
 }
 
 atomics! {
-    /// Adds to an `i32` or an `f32` in one step, and returns what it was. Threads come in any order, so a
-    /// sum of floats may round differently each time.
+    /// Atomically adds to an `i32` or an `f32`, and returns its old value. Threads arrive in any
+    /// order, so a sum of floats may round differently each time.
     atomic_add = Add;
-    /// Lowers an `i32` to `value` in one step, and returns what it was.
+    /// Atomically sets an `i32` to the minimum of itself and `value`, and returns its old value.
     atomic_min = Min;
-    /// Raises an `i32` to `value` in one step, and returns what it was.
+    /// Atomically sets an `i32` to the maximum of itself and `value`, and returns its old value.
     atomic_max = Max;
 }

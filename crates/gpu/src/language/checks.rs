@@ -13,7 +13,8 @@ use super::value::{Value, constant};
 use crate::ir::{Atomic, Binary, Element, Expression, Kind};
 use crate::kernel;
 
-/// The words of a report: the site's number counted from 1, the halves of a number, and its limit.
+/// The number of words in a failure report. They are the site's number counted from 1, the low and
+/// high halves of the offending value, and the limit that it broke.
 pub(crate) const FAULT_WORDS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +57,7 @@ impl Site {
     }
 }
 
-/// A thread's variables for its checks, which it has only if it needs them.
+/// The variables that a thread uses for its checks. Each is declared only when first needed.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Ledger {
     report: Option<[Variable; FAULT_WORDS]>,
@@ -67,7 +68,7 @@ fn ledger() -> Ledger {
     trace::with(|trace| trace.frame().ledger)
 }
 
-/// Puts checking back as it was when it is dropped.
+/// A guard that restores the previous checking mode when it is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Checks(bool);
@@ -86,7 +87,7 @@ impl Drop for Checks {
     }
 }
 
-/// What starts an `unsafe` block.
+/// Turns checks off. `#[kernel]` calls this at the start of an `unsafe` block.
 ///
 /// # Safety
 ///
@@ -96,7 +97,8 @@ pub unsafe fn unchecked() -> Checks {
     Checks::set(false)
 }
 
-/// For a built-in kernel's indices that come from a tensor, and not from shapes that were validated.
+/// Traces `body` with checks on. Built-in kernels use this for indices that come from a tensor's
+/// data rather than from validated shapes.
 pub(crate) fn always_checked<R>(body: impl FnOnce() -> R) -> R {
     let _checks = Checks::set(true);
     body()
@@ -142,7 +144,7 @@ fn remember(
     }
 }
 
-/// An index as an `i32`, and whether it is below `size`.
+/// Bounds-checks an index. Returns it as an `i32`, and whether it is in `0..size`.
 #[track_caller]
 pub(super) fn index(index: Value, size: Value) -> (Value, Value) {
     if !index.kind().is_integer() {
@@ -167,7 +169,7 @@ fn is_below(index: Value, size: Value) -> Value {
     }
 }
 
-/// An integer that is about to divide, or to be a step.
+/// Returns an integer divisor or range step, checked against 0 where that is needed.
 #[track_caller]
 pub(super) fn divisor(b: Value) -> Value {
     match b.integer() {
@@ -177,7 +179,7 @@ pub(super) fn divisor(b: Value) -> Value {
     }
 }
 
-/// The integer itself, or 1 in place of a 0, which is a fault.
+/// Returns `b`, unless it is 0. In that case it reports a failed check and returns 1.
 #[track_caller]
 pub(crate) fn nonzero(b: Value) -> Value {
     let is_zero = binary(Binary::Eq, b, constant(0));
@@ -190,7 +192,7 @@ pub(crate) fn nonzero(b: Value) -> Value {
     select(is_zero, constant(1), b)
 }
 
-/// Counts the rounds of loops, on a driver that silently ends them after too many.
+/// Adds to the thread's count of loop iterations, if the driver silently ends loops after too many.
 pub(super) fn count_rounds(rounds: u32) {
     if rounds > 0 && super::target().max_rounds.is_some() {
         let count = ledger().rounds.unwrap_or_else(|| Variable::zeroed(Kind::U32));
@@ -199,7 +201,8 @@ pub(super) fn count_rounds(rounds: u32) {
     }
 }
 
-/// Ends a program. Of the threads that have something to report, the first to come does.
+/// Emits the end of a program, where the first thread to arrive with a failed check writes its
+/// report.
 pub(super) fn report() {
     if let Some((rounds, most)) = ledger().rounds.zip(super::target().max_rounds) {
         require(
@@ -219,7 +222,7 @@ pub(super) fn report() {
     });
     let (faults, site) = (Array::buffer(buffer, Element::Whole(Kind::I32)), report[0].get());
     when(binary(Binary::Lt, constant(0), site), || {
-        // A record has a word for who came first, and then the report.
+        // A record is one word that the first thread claims, followed by the report.
         let start = binary(
             Binary::Mul,
             define(Kind::I32, Expression::Convert(slot)),

@@ -1,8 +1,9 @@
 //! Kernels that launch kernels, through a queue on the device, which every target can have.
 //!
-//! A queue holds its count of records, and then a column for each word of a record: the threads that the
-//! child wants, and the values that it takes from its parent. The child's program has a fixed grid, whose
-//! groups share the records out among themselves. So the host never learns a size.
+//! A queue holds its count of records, and then a column for each word of a record. A record has
+//! the number of threads that the child needs, and the values that it captures from its parent. The
+//! child's program has a fixed grid, whose groups divide the records among themselves, so the host
+//! never has to read back a size.
 
 use overdub_core::ErrorKind;
 
@@ -17,7 +18,8 @@ use crate::grid::{GROUP_SIZE, MAX_THREADS};
 use crate::ir::{Atomic, Binary, Element, Kind};
 use crate::{Grid, kernel};
 
-/// The groups that run the children of one place, which are enough to fill a large GPU.
+/// The number of groups that run the children of one `spawn` site. It is enough to fill a large
+/// GPU.
 const GROUPS: usize = 512;
 /// The records that a queue has room for, if its launch has fewer threads than that.
 const MIN_CAPACITY: usize = 1 << 16;
@@ -29,12 +31,12 @@ struct Queue {
     capacity: usize,
 }
 
-/// What a child has from its parent.
+/// The values that a child captures from its parent, and where it reads them.
 pub(super) struct Inheritance {
     queue: Queue,
-    /// The one that this thread works for.
+    /// The index of the record that this thread is working on.
     record: Value,
-    /// Each has two columns, whatever its size.
+    /// The captured values. Each takes two columns of the queue, whatever its size.
     values: Vec<Computed>,
 }
 
@@ -72,7 +74,8 @@ impl Queue {
         }
     }
 
-    /// Calls `work` with each record and each of its threads. With few records, several groups share one.
+    /// Calls `work` with each record and each of its threads. When there are few records, several
+    /// groups share each one.
     #[kernel(crate = "crate")]
     fn serve(self, work: impl FnOnce(Value, Value)) {
         let count = self.array().load(constant(0)).min(self.capacity);
@@ -93,9 +96,10 @@ impl Queue {
 
 /// Launches `threads` threads that each run `child`, in which [`thread`](super::thread) counts from 0.
 ///
-/// `child` can use the kernel's arguments and the values around it, and can launch children too. All
-/// children run after their parent's whole grid has finished, and before the launch's results can be read.
-/// One place in the source can launch as many as the launch has threads, and at least 65,536.
+/// `child` can use the kernel's arguments and the values around it, and can launch children too.
+/// All children run after their parent's whole grid has finished, and before the launch's results
+/// can be read. One call site can launch as many children as the launch has threads, and at least
+/// 65,536.
 #[track_caller]
 pub fn spawn(threads: impl Into<Value>, child: impl FnOnce()) {
     if trace::with(|trace| trace.frames.len() > MAX_DEPTH || trace.has_failed()) {
@@ -145,7 +149,7 @@ pub fn spawn(threads: impl Into<Value>, child: impl FnOnce()) {
     });
 }
 
-/// A parent's value, as its child sees it.
+/// Captures a parent's value, and returns the child's copy, which is read from the queue.
 pub(super) fn inherited(value: Computed) -> Value {
     let place = trace::with(|trace| {
         let Inheritance { queue, record, values } = trace.frame().inheritance.as_mut()?;

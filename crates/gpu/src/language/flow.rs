@@ -9,12 +9,12 @@ use super::trace::{self, Block, emit, fail};
 use super::value::{Value, constant};
 use crate::ir::{Binary, Kind, Space, Statement, Unary};
 
-/// What a `let mut` of a number is.
+/// A mutable scalar on the device, as declared by `let mut`.
 #[derive(Clone, Copy, Debug)]
 pub struct Variable(Array);
 
 impl Variable {
-    /// One that is 0 when its kernel starts.
+    /// Declares a variable that is 0 when its kernel starts.
     pub(super) fn zeroed(kind: Kind) -> Self {
         Self(Array::new(Space::Local(1), kind))
     }
@@ -27,31 +27,31 @@ impl Variable {
         variable
     }
 
-    /// Its value now.
+    /// Reads the variable's current value.
     #[track_caller]
     pub fn get(&self) -> Value {
         self.0.load(constant(0))
     }
 
-    /// The same.
+    /// Reads the variable's current value, as `get` does.
     #[track_caller]
     pub fn place(&self) -> Value {
         self.get()
     }
 
-    /// Assigns to it.
+    /// Assigns to the variable.
     #[track_caller]
     pub fn set(&self, value: impl Into<Value>) {
         self.0.store(constant(0), value.into());
     }
 }
 
-/// What can be `mut`.
+/// A type that a kernel can declare with `let mut`.
 pub trait Declare {
-    /// Its form on the device.
+    /// The type of the declared variable on the device.
     type Declared;
 
-    /// Makes that.
+    /// Declares the variable, with `self` as its initial value.
     #[track_caller]
     fn declare(self) -> Self::Declared;
 }
@@ -80,22 +80,22 @@ impl Declare for Local {
     }
 }
 
-/// What the arm of an `if` may give.
+/// A type that an arm of an `if` may evaluate to.
 #[diagnostic::on_unimplemented(
     message = "a kernel's `if` can't give a `{Self}`",
     note = "it can give numbers, and pairs or triples of them; `match` chooses among anything else on the host"
 )]
 pub trait Arm {
-    /// It with values for its numbers.
+    /// The same structure, with each number converted to a `Value`.
     type Settled: Merge;
 
-    /// Converts it.
+    /// Converts each number to a `Value`.
     fn settle(self) -> Self::Settled;
 }
 
 /// Values that the two arms of an `if` give.
 pub trait Merge: Copy {
-    /// Combines those in the same place.
+    /// Combines corresponding values of `self` and `other` with `each`.
     fn merge(self, other: Self, each: &mut dyn FnMut(Value, Value) -> Value) -> Self;
 }
 
@@ -135,7 +135,7 @@ macro_rules! tuples {
 }
 tuples!(() (0 A, 1 B) (0 A, 1 B, 2 C));
 
-/// An `if`. If the host knows its condition, only one arm is traced.
+/// Traces an `if`. If the host knows its condition, only one arm is traced.
 #[expect(missing_debug_implementations, reason = "only `#[kernel]` names it")]
 pub struct Fork {
     condition: Value,
@@ -144,13 +144,13 @@ pub struct Fork {
 }
 
 impl Fork {
-    /// Before either arm.
+    /// Starts an `if`, before either arm is traced.
     #[track_caller]
     pub fn new(condition: impl Into<Value>) -> Self {
         Self { condition: condition.into().typed(Kind::Bool), entered: 0, then: None }
     }
 
-    /// Goes on to the next arm, and tells whether that is to be traced.
+    /// Moves on to the next arm, and returns whether that arm should be traced.
     pub fn enter(&mut self) -> bool {
         self.entered += 1;
         if let Some(known) = self.condition.known() {
@@ -161,14 +161,14 @@ impl Fork {
         true
     }
 
-    /// The value of the whole.
+    /// Ends the `if`, and returns its value.
     #[track_caller]
     pub fn join<M: Merge>(self, then: Option<M>, otherwise: Option<M>) -> M {
         let (block, a, b) = match (self.then, then, otherwise) {
             (Some(block), Some(a), Some(b)) => (block, a, b),
             (_, a, b) => return a.or(b).expect("one arm is always traced"),
         };
-        // Each arm ends by assigning to variables, which are read once the whole has been emitted.
+        // Each arm ends by assigning to variables, which are read after the `if` has been emitted.
         let (mut results, mut blocks) = (Vec::new(), Vec::new());
         let shape = a.merge(b, &mut |a, b| {
             results.push([a, b]);
@@ -200,7 +200,8 @@ pub(super) fn when(condition: Value, body: impl FnOnce()) {
     fork.join(then, otherwise);
 }
 
-/// A loop on the device. It has one item, so that the body is traced once, between its two calls.
+/// Traces a loop on the device. The iterator yields one item, so the body is traced once: the first
+/// call of `next` opens the loop, and the second closes it.
 fn looping<T>(start_round: impl FnOnce() -> T) -> impl Iterator<Item = T> {
     let mut start_round = Some(start_round);
     std::iter::from_fn(move || {
@@ -214,12 +215,12 @@ fn looping<T>(start_round: impl FnOnce() -> T) -> impl Iterator<Item = T> {
     })
 }
 
-/// `loop`.
+/// Implements `loop` in a kernel.
 pub fn forever() -> impl Iterator<Item = ()> {
     looping(|| ())
 }
 
-/// `(start..end).step_by(step)`.
+/// Implements a loop over `(start..end).step_by(step)` in a kernel.
 #[track_caller]
 pub fn range(
     start: impl Into<Value>,
@@ -241,7 +242,7 @@ pub fn range(
     })
 }
 
-/// The same under `#[unroll]`.
+/// Like `range`, but for `#[unroll]`: the body is traced once for each value.
 #[track_caller]
 pub fn unrolled(
     start: impl Into<Value>,
@@ -254,12 +255,12 @@ pub fn unrolled(
         .map(constant)
 }
 
-/// `break`.
+/// Implements `break` in a kernel.
 pub fn leave() {
     emit(Statement::Break);
 }
 
-/// `continue`.
+/// Implements `continue` in a kernel.
 pub fn skip() {
     emit(Statement::Continue);
 }

@@ -1,4 +1,5 @@
-//! 16-bit floats as `f32`s and back, in integer arithmetic, so that every target rounds alike.
+//! Converts between 16-bit floats and `f32` in integer arithmetic, so that every target rounds
+//! alike.
 
 use overdub_core::DType;
 
@@ -8,10 +9,11 @@ use crate::ir::Kind;
 use crate::kernel;
 
 const INFINITY: u32 = 0x7f80_0000;
-/// The difference between the biases of the two exponents, where an `f32` has its exponent.
+/// The difference between the exponent biases of `f32` and `f16`, shifted to an `f32`'s exponent
+/// field.
 const REBIAS: u32 = (127 - 15) << 23;
 
-/// From the bits of an `f16` or a `bf16`.
+/// Converts the bits of an `f16` or a `bf16` to an `f32`.
 #[kernel(crate = "crate")]
 pub(super) fn widen(bits: Value, dtype: DType) -> Value {
     if matches!(dtype, DType::BF16) {
@@ -23,7 +25,7 @@ pub(super) fn widen(bits: Value, dtype: DType) -> Value {
     bitcast((bits & 0x8000) << 16 | select(size < 0x400, subnormal, wide), Kind::F32)
 }
 
-/// The bits of the nearest `f16` or `bf16`.
+/// Returns the bits of the `f16` or `bf16` that is nearest to `x`.
 #[kernel(crate = "crate")]
 pub(super) fn narrow(x: Value, dtype: DType) -> Value {
     let bits = bitcast(x, Kind::U32);
@@ -37,7 +39,7 @@ pub(super) fn narrow(x: Value, dtype: DType) -> Value {
     sign | select(size > INFINITY, constant(0x7e00), number)
 }
 
-/// `bits >> shift`, to the nearest, and to the even of two that are as near.
+/// Returns `bits >> shift`, rounded to nearest with ties to even.
 #[kernel(crate = "crate")]
 fn rounded(bits: Value, shift: Value) -> Value {
     (bits + (1u32 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift

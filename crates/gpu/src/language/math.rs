@@ -1,4 +1,5 @@
-//! The functions that WGSL lacks, or has only roughly. It has none at all for `f64` but the square root.
+//! The maths functions that WGSL lacks, or computes inaccurately. For `f64`, WGSL has only the
+//! square root.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
@@ -38,7 +39,7 @@ pub(super) fn substitute_binary(op: Binary, a: Value, b: Value) -> Option<Value>
     }
 }
 
-/// `Σ coefficient(n) xⁿ`, with as many terms as `f32` needs, or `f64`.
+/// Returns `Σ coefficient(n) xⁿ`. `terms` has the number of terms for `f32` and for `f64`.
 fn series(x: Value, terms: [i32; 2], coefficient: impl Fn(i32) -> f64) -> Value {
     polynomial(x, &Vec::from_iter((0..terms[usize::from(x.kind() == Kind::F64)]).map(coefficient)))
 }
@@ -53,7 +54,7 @@ fn polynomial(x: Value, coefficients: &[f64]) -> Value {
         .unwrap_or(x)
 }
 
-/// `1 / n!`, for `n = first + step × term`.
+/// Returns the function from `term` to `1 / n!`, where `n = first + step × term`.
 fn over_factorial(first: i32, step: i32) -> impl Fn(i32) -> f64 {
     move |term| (1..=first + step * term).map(f64::from).product::<f64>().recip()
 }
@@ -81,7 +82,8 @@ fn exp(x: Value) -> Value {
     let held = x.max(constant(-750)).min(constant(710));
     let twos = (held * LOG2_E + 0.5).floor();
     let rest = series(less_multiple(held, twos, &LN_2_PARTS), [0, 14], over_factorial(0, 1));
-    // In two halves, since the whole power may be out of range where the result isn't.
+    // The power of two is applied in two halves, since it may be out of range where the result
+    // isn't.
     let whole = convert(twos, Kind::I64);
     select(x.is_nan(), x, rest * two_to_the(whole >> 1) * two_to_the(whole - (whole >> 1)))
 }
@@ -132,7 +134,8 @@ fn sine(x: Value, quarters: i32) -> Value {
     select(quadrant & 2 == 0, size, -size)
 }
 
-/// Maclaurin's series near 0, and elsewhere formula 7.1.26 of Abramowitz and Stegun.
+/// Computes erf by its Maclaurin series near 0, and elsewhere by formula 7.1.26 of Abramowitz and
+/// Stegun.
 #[kernel(crate = "crate")]
 fn erf_f32(x: Value) -> Value {
     const FIT: [f64; 6] = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429];
@@ -140,7 +143,8 @@ fn erf_f32(x: Value) -> Value {
     select(x.abs() < 1, x * series(-x * x, [10, 0], of_erf), select(x < 0, -far, far))
 }
 
-/// Formula 7.1.6 of Abramowitz and Stegun, whose terms all have one sign. Past 6, it is ±1.
+/// Computes erf by formula 7.1.6 of Abramowitz and Stegun, whose terms all have the same sign.
+/// Beyond ±6, the result is ±1.
 #[kernel(crate = "crate")]
 fn erf_f64(x: Value) -> Value {
     let held = x.max(constant(-6)).min(constant(6));
@@ -153,7 +157,7 @@ fn erf_f64(x: Value) -> Value {
     select(x.is_nan(), x, select(x.abs() < 6, near, held / 6))
 }
 
-/// With C's special cases. WGSL's own is only for positive bases.
+/// Computes a power with the special cases of C's `pow`. WGSL's `pow` is only for positive bases.
 #[kernel(crate = "crate")]
 fn power(base: Value, exponent: Value) -> Value {
     let size = base.abs();
@@ -174,7 +178,7 @@ fn power(base: Value, exponent: Value) -> Value {
     select((exponent == 0) | (base == 1), constant(1), result)
 }
 
-/// By long division, in which every step is exact. WGSL's own rounds the quotient.
+/// Computes `a % b` by long division, in which every step is exact. WGSL's `%` rounds the quotient.
 #[kernel(crate = "crate")]
 fn remainder(a: Value, b: Value) -> Value {
     if !((a.abs() < f64::INFINITY) & (b.abs() > 0)) {

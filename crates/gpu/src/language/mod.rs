@@ -1,8 +1,9 @@
 //! The kernel language.
 //!
-//! At each launch, a kernel's Rust function runs once on the host, and what it does to [`Value`]s is
-//! recorded in a `trace`. Whatever else it reads is known by then. So a kernel is specialised for free,
-//! and no cache key can be incomplete: the program itself is the key.
+//! At each launch, a kernel's Rust function runs once on the host, and what it does to [`Value`]s
+//! is recorded in a `trace`. Everything else that it reads is already known while tracing. So a
+//! kernel is specialised for free, and no cache key can be incomplete: the program itself is the
+//! key.
 
 mod arrays;
 mod checks;

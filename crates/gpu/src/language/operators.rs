@@ -1,4 +1,5 @@
-//! Operators, conversions and the methods of values. What the host can compute, it does.
+//! Operators, conversions and the methods of values. Operations on values that the host knows are
+//! computed while tracing.
 
 use overdub_core::{DType, ErrorKind};
 
@@ -74,7 +75,7 @@ fn binary_of_values(op: Binary, a: Value, b: Value) -> Value {
     }
 }
 
-/// Whether it leaves the other operand as it is, as much of the arithmetic on indices does.
+/// Whether this constant is the identity of `op`, as it often is in index arithmetic.
 fn is_neutral(op: Binary, Known { kind, bits, is_constant, .. }: Known) -> bool {
     let is_exact = is_constant && !kind.is_float();
     is_exact
@@ -84,7 +85,8 @@ fn is_neutral(op: Binary, Known { kind, bits, is_constant, .. }: Known) -> bool 
         )
 }
 
-/// `if_true` where the condition holds, and `if_false` elsewhere. Unlike `if`, it computes both.
+/// Returns `if_true` where the condition holds, and `if_false` elsewhere. Unlike `if`, it computes
+/// both.
 #[track_caller]
 pub fn select(
     condition: impl Into<Value>,
@@ -102,7 +104,7 @@ pub fn select(
     }
 }
 
-/// `let x: kind`.
+/// Implements the type annotation in `let x: kind`.
 #[track_caller]
 pub fn typed(x: impl Into<Value>, kind: Kind) -> Value {
     x.into().typed(kind)
@@ -121,7 +123,8 @@ pub fn cast(x: impl Into<Value>, kind: Kind) -> Value {
     }
 }
 
-/// `x as usize`, which is an `i32`. An `i64` saturates, so that it can't wrap round into range.
+/// Implements `x as usize`, which is an `i32` in a kernel. An `i64` saturates, so that an index
+/// that is out of range can't wrap round into range.
 #[track_caller]
 pub fn as_index(x: impl Into<Value>) -> Value {
     let x = x.into();
@@ -147,7 +150,7 @@ fn saturated(x: Value, kind: Kind) -> Value {
     select(below, least, select(above, most, within))
 }
 
-/// The same bits as another kind of their size.
+/// Reinterprets the bits of `x` as another kind of the same size.
 #[track_caller]
 pub(super) fn bitcast(x: Value, kind: Kind) -> Value {
     match x.settled().known() {
@@ -167,7 +170,7 @@ macro_rules! functions {
     )*};
 }
 
-/// The methods of Rust's numbers. Each is the device's own, if that has it.
+/// The methods of Rust's numbers. Each uses the device's native function, if there is one.
 impl Value {
     functions! {
         /// `|x|`.
@@ -202,22 +205,23 @@ impl Value {
         binary(Binary::Pow, self, exponent)
     }
 
-    /// The smaller, or the one that isn't NaN.
+    /// Returns the smaller value. If one of them is NaN, it returns the other.
     #[track_caller]
     pub fn min(self, other: impl Into<Self>) -> Self {
         let [a, b] = self.unified(other.into());
         select(binary(Binary::Or, binary(Binary::Lt, b, a), a.is_no_number()), b, a)
     }
 
-    /// The larger, or the one that isn't NaN.
+    /// Returns the larger value. If one of them is NaN, it returns the other.
     #[track_caller]
     pub fn max(self, other: impl Into<Self>) -> Self {
         let [a, b] = self.unified(other.into());
         select(binary(Binary::Or, binary(Binary::Lt, a, b), a.is_no_number()), b, a)
     }
 
-    /// Converts as `as` does, to what an element of this type is computed as: an `f32` for 16 bits, and an
-    /// `i32` for 8 bits. Whatever isn't 0 becomes `true`.
+    /// Converts to `dtype` as `as` does. The result has the type that kernels compute `dtype` in:
+    /// `f32` for 16-bit floats, and `i32` for 8-bit integers. As a bool, anything but 0 becomes
+    /// `true`.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         match (dtype, self.kind()) {
@@ -238,7 +242,7 @@ impl Value {
         }
     }
 
-    /// A number as a constant of this value's type, for code that serves several.
+    /// Returns `number` as a constant of this value's type, for code that is generic over types.
     #[track_caller]
     pub fn like(self, number: impl Into<Self>) -> Self {
         constant(number).typed(self.settled().kind())
@@ -249,12 +253,12 @@ impl Value {
         self.kind().is_float()
     }
 
-    /// [`is_nan`](Self::is_nan), for any type.
+    /// Like [`is_nan`](Self::is_nan), but for any type. It is false for all but floats.
     pub(crate) fn is_no_number(self) -> Self {
         if self.is_float() { self.is_nan() } else { constant(false) }
     }
 
-    /// A bool as 0 or 1, and a number as it is.
+    /// Converts a bool to 0 or 1, and returns a number unchanged.
     pub(crate) fn numeric(self) -> Self {
         if self.kind() == Kind::Bool { cast(self, Kind::I32) } else { self }
     }

@@ -8,7 +8,7 @@ use super::value::Value;
 pub use super::value::constant;
 pub use crate::ir::{Binary, Kind, Unary};
 
-/// A number as a value.
+/// Converts a number to a `Value`.
 pub fn value(number: impl Into<Value>) -> Value {
     number.into()
 }

@@ -10,10 +10,10 @@ use super::{checks, half};
 use crate::grid::MAX_THREADS;
 use crate::ir::{Binary, Element, Kind};
 
-/// What a placeholder among a kernel's arguments stands for.
+/// The real tensor behind a placeholder among a kernel's arguments.
 pub(crate) struct Argument(pub(crate) Tensor);
 
-/// What an element is computed as.
+/// Returns the kind that kernels compute elements of `dtype` in.
 pub(crate) fn kind_of(dtype: DType) -> Kind {
     match dtype {
         DType::F64 => Kind::F64,
@@ -50,7 +50,7 @@ fn is_row_major(x: &Tensor) -> bool {
         .is_some()
 }
 
-/// The tensor's position among the trace's buffers.
+/// Returns the tensor's position among the trace's buffers.
 #[track_caller]
 fn buffer_of(x: &Tensor, writes: bool) -> usize {
     let found = trace::with(|trace| {

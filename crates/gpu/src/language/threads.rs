@@ -1,4 +1,4 @@
-//! What a thread knows of its place, and how threads work together.
+//! A thread's indices in the grid, and the ways in which threads cooperate.
 
 use overdub_core::ErrorKind;
 
@@ -9,12 +9,13 @@ use super::value::{Value, constant};
 use crate::ir::{Binary, Expression, Kind, Place, Statement};
 use crate::{Grid, Target};
 
-/// What the kernel is being built for. An `if` or a `match` on it leaves only one arm in the code.
+/// Returns the target that the kernel is being built for. An `if` or a `match` on it leaves only
+/// one arm in the code.
 pub fn target() -> Target {
     trace::with(|trace| trace.target)
 }
 
-/// This thread's number among all of its launch.
+/// Returns this thread's index among all the threads of its launch.
 pub fn thread() -> Value {
     trace::with(|trace| trace.frame().thread).unwrap_or(constant(0))
 }
@@ -29,7 +30,7 @@ pub fn thread_in_group() -> Value {
     define(Kind::I32, Expression::Place(Place::ThreadInGroup))
 }
 
-/// The threads in a group, which the host knows.
+/// Returns the number of threads in a group, as a constant that the host knows.
 pub fn group_size() -> Value {
     constant(trace::with(|trace| trace.frame().stage.program.group_size))
 }
@@ -42,8 +43,8 @@ pub fn barrier() {
     emit(Statement::Barrier);
 }
 
-/// This thread's number in its subgroup, which is the threads that a GPU runs in step. A device without
-/// subgroups has one for each thread.
+/// Returns this thread's index in its subgroup (warp): the threads that a GPU runs in lockstep. On
+/// a device without subgroups, each thread is a subgroup of its own.
 pub fn thread_in_subgroup() -> Value {
     match target().has_subgroups {
         true => define(Kind::I32, Expression::Place(Place::ThreadInSubgroup)),
@@ -51,7 +52,7 @@ pub fn thread_in_subgroup() -> Value {
     }
 }
 
-/// The sum of an `i32`, a `u32` or an `f32`, over those threads of the subgroup that get here.
+/// Sums an `i32`, a `u32` or an `f32` over the threads of the subgroup that reach this call.
 #[track_caller]
 pub fn subgroup_sum(value: impl Into<Value>) -> Value {
     let value = value.into().settled();

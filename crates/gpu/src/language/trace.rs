@@ -1,4 +1,5 @@
-//! Recording what a kernel does, as a program for it and one for each place where it has children.
+//! Traces a kernel into one program for the kernel itself, and one for each site that spawns
+//! children.
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -17,18 +18,18 @@ thread_local! {
     static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
 }
 
-/// What is to be traced.
+/// The description of a launch that is to be traced.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub(crate) name: &'static str,
     pub(crate) grid: Grid,
     pub(crate) writes: &'a [&'a Tensor],
     pub(crate) reads: &'a [&'a Tensor],
-    /// Whether indices are checked where the kernel doesn't say.
+    /// Whether indices are checked by default, where the kernel doesn't choose for itself.
     pub(crate) is_checked: bool,
 }
 
-/// What a program's buffer is.
+/// A buffer that a traced program uses.
 pub(crate) enum Buffer {
     Tensor {
         storage: Storage,
@@ -36,7 +37,8 @@ pub(crate) enum Buffer {
     },
     /// The device's records of failed checks.
     Faults,
-    /// Scratch memory of so many words, of which the first must be 0.
+    /// Scratch memory for a queue of child launches, with its size in words. The first word must
+    /// start as 0.
     Queue(usize),
 }
 
@@ -50,24 +52,24 @@ impl Buffer {
     }
 }
 
-/// A program, and what it is launched with.
+/// A program, with the parameters and buffers that it is launched with.
 pub(crate) struct Stage {
     pub(crate) program: Program,
     pub(crate) parameters: Vec<u32>,
-    /// Each array's position among the trace's buffers, if it is one.
+    /// For each of the program's arrays, its position among the trace's buffers, if it is a buffer.
     pub(crate) buffers: Vec<Option<usize>>,
-    /// The parameter that tells which record a failed check goes to.
+    /// The index of the parameter that says which record a failed check is written to.
     pub(crate) fault_slot: Option<usize>,
 }
 
 pub(crate) struct Traced {
-    /// In the order that they run in.
+    /// The programs, in the order that they run in.
     pub(crate) stages: Vec<Stage>,
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) sites: Vec<Site>,
 }
 
-/// Statements that are being added to. Its number is unlike any other's.
+/// A block of statements that is being traced. Its number is unique.
 pub(super) struct Block {
     pub(super) number: u64,
     pub(super) statements: Vec<Statement>,
@@ -80,12 +82,12 @@ impl Block {
     }
 }
 
-/// A program that is being written.
+/// A program that is being traced.
 pub(super) struct Frame {
     pub(super) stage: Stage,
-    /// Those that are open, from the outermost.
+    /// The open blocks, from the outermost.
     pub(super) blocks: Vec<Block>,
-    /// Its place among the stages.
+    /// The program's index among the trace's stages.
     position: usize,
     /// Whether every thread of a group runs, so that they can work together.
     pub(super) has_groups: bool,
@@ -100,25 +102,26 @@ pub(super) struct Trace {
     pub(super) target: Target,
     pub(super) grid: Grid,
     name: &'static str,
-    /// The kernel's, and then that of each child that is being traced.
+    /// The kernel's frame, and then the frame of each nested child that is being traced.
     pub(super) frames: Vec<Frame>,
     stages: Vec<Option<Stage>>,
     pub(super) buffers: Vec<Buffer>,
     pub(super) sites: Vec<Site>,
     pub(super) is_checked: bool,
-    /// Whether `unsafe` is overruled.
+    /// Whether checks stay on even in `unsafe` blocks.
     pub(super) is_forced: bool,
     error: Option<Error>,
 }
 
-/// Calls `body` with the trace that is under way. `body` must not come back here.
+/// Calls `body` with the current trace. `body` must not call `with` again.
 pub(super) fn with<R>(body: impl FnOnce(&mut Trace) -> R) -> R {
     TRACE.with_borrow_mut(|trace| {
         body(trace.as_mut().expect("a kernel can only be called by a launch"))
     })
 }
 
-/// Ends the launch with an error about the caller's line. The trace goes on, so that the kernel needs no `?`.
+/// Makes the launch fail with an error that names the caller's line. Tracing continues, so that the
+/// kernel needs no `?`.
 #[track_caller]
 pub(super) fn fail(kind: ErrorKind, message: impl Display) {
     let error = Error::new(kind, format_args!("{message}, at {}", Location::caller()));
@@ -163,7 +166,7 @@ impl Frame {
         self.blocks.last_mut().expect("a frame's first block is open until it ends")
     }
 
-    /// The number of its outermost block, which stands for it.
+    /// Returns the number of the frame's outermost block, which identifies the frame.
     pub(super) fn number(&self) -> u64 {
         self.blocks[0].number
     }
@@ -175,7 +178,7 @@ impl Frame {
         Operand { kind, source }
     }
 
-    /// Its position among the arrays. A buffer is added only once.
+    /// Adds an array to the program, and returns its position. A buffer is added only once.
     pub(super) fn array(&mut self, space: Space, element: Element, buffer: Option<usize>) -> u32 {
         let Stage { program, buffers, .. } = &mut self.stage;
         let known = buffers.iter().position(|other| other.is_some() && *other == buffer);
@@ -265,7 +268,7 @@ pub(super) fn stage(grid: Grid, body: impl FnOnce()) {
     });
 }
 
-/// Puts back the trace that was under way, even after a panic.
+/// A guard that restores the enclosing trace, even after a panic.
 struct Restore(Option<Trace>);
 
 impl Drop for Restore {

@@ -9,12 +9,12 @@ use super::trace::{self, fail};
 use crate::ir::scalar::{self, Bits};
 use crate::ir::{Kind, Operand, Source};
 
-/// One thread's `bool`, `i32`, `u32`, `i64`, `f32` or `f64`. As with a tensor, which it is is known at run
-/// time, and mixing two is an error.
+/// One thread's `bool`, `i32`, `u32`, `i64`, `f32` or `f64`. As with a tensor, the type is known
+/// only at run time, and mixing two types is an error.
 ///
-/// A number from the host takes the type of whatever it meets, and is otherwise an `i32` or an `f32`. It
-/// is a parameter of the launch, so another value needs no new compilation. Literals and `const`s are
-/// part of the code.
+/// A number from the host takes the type of the value that it is combined with, and is otherwise an
+/// `i32` or an `f32`. It is passed as a parameter of the launch, so changing it needs no
+/// recompilation. Literals and `const`s are compiled into the code.
 #[derive(Clone, Copy)]
 pub struct Value(pub(super) Form);
 
@@ -24,12 +24,13 @@ pub(super) enum Form {
     Computed(Computed),
 }
 
-/// A value that the host has.
+/// A value that the host knows while tracing.
 #[derive(Clone, Copy)]
 pub(super) struct Known {
     pub(super) kind: Kind,
     pub(super) bits: u64,
-    /// Whether it has yet to take a type. Until then it is an `i64` or an `f64`.
+    /// Whether the value is weakly typed. Until it takes a type, it is held as an `i64` or an
+    /// `f64`.
     pub(super) is_weak: bool,
     pub(super) is_constant: bool,
 }
@@ -38,7 +39,7 @@ pub(super) struct Known {
 pub(super) struct Computed {
     pub(super) kind: Kind,
     pub(super) register: u32,
-    /// The number of the block that it lives in.
+    /// The number of the block that defines the value.
     pub(super) block: u64,
 }
 
@@ -84,7 +85,7 @@ from_host! {
     F64 as f64: f32, f64;
 }
 
-/// A number from the host as part of the kernel's code, which is then compiled anew for each value.
+/// Makes a number from the host part of the kernel's code, which is then recompiled for each value.
 pub fn constant(number: impl Into<Value>) -> Value {
     match number.into().0 {
         Form::Known(known) => Known { is_constant: true, ..known }.into(),
@@ -135,7 +136,8 @@ impl Value {
         Some(i64::of(known.converted(Kind::I64).bits))
     }
 
-    /// It as a number that must be known before the kernel runs.
+    /// Returns the value as a count, which the host must know before the kernel runs. `what` names
+    /// it in the error.
     #[track_caller]
     pub(super) fn count(self, what: &str) -> usize {
         self.integer().and_then(|count| count.try_into().ok()).unwrap_or_else(|| {
@@ -147,7 +149,7 @@ impl Value {
         })
     }
 
-    /// It as this kind, which it must have or be free to take.
+    /// Returns the value as `kind`. It must have that kind already, or be weakly typed and fit it.
     #[track_caller]
     pub(super) fn typed(self, kind: Kind) -> Self {
         match self.0 {
@@ -163,7 +165,8 @@ impl Value {
         }
     }
 
-    /// It with the kind that it has if nothing says otherwise.
+    /// Gives a weakly typed value its default kind: `f32`, `i32`, or `i64` if it is too large for
+    /// that.
     pub(super) fn settled(self) -> Self {
         match self.known().filter(|known| known.is_weak) {
             Some(known) if known.kind.is_float() => known.converted(Kind::F32).into(),
@@ -173,7 +176,7 @@ impl Value {
         }
     }
 
-    /// Both with one kind. Two that have none yet still have none.
+    /// Returns both values with a common kind. If both are weakly typed, they stay so.
     #[track_caller]
     pub(super) fn unified(self, other: Self) -> [Self; 2] {
         let as_float = |known: Known| Known { is_weak: true, ..known.converted(Kind::F64) }.into();
@@ -185,7 +188,7 @@ impl Value {
         }
     }
 
-    /// What a statement of the innermost program refers to it by.
+    /// Returns the operand by which statements of the innermost program refer to this value.
     #[track_caller]
     pub(super) fn operand(self) -> Operand {
         let computed = match self.settled().0 {
@@ -211,7 +214,7 @@ impl Value {
     }
 }
 
-/// Its type, or the number itself if the host knows it.
+/// Prints the value's type, or the number itself if it is a weakly typed number from the host.
 impl fmt::Debug for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.known().filter(|known| known.is_weak) {

@@ -13,11 +13,12 @@ use super::{Job, wide};
 use crate::language::unravel;
 use crate::{Grid, Value, constant, kernel, select, thread};
 
-/// The depth that one thread takes at most, so that rounding stays small and no kernel runs for long.
+/// The most depth that one thread sums over, so that rounding errors stay small and no kernel runs
+/// for long.
 const MAX_DEPTH: usize = 16_384;
-/// The least depth that is worth a launch's own slice.
+/// The least depth that is worth splitting off as a separate slice.
 const MIN_DEPTH: usize = 256;
-/// The threads that fill a large GPU.
+/// The number of threads that fills a large GPU.
 const FULL: usize = 1 << 16;
 
 pub(super) const A: usize = 0;
@@ -27,11 +28,11 @@ pub(super) const C: usize = 2;
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
     pub(super) size: usize,
-    /// In the storage of `a`, `b` and `c`.
+    /// The axis's strides in the storage of `a`, `b` and `c`.
     pub(super) strides: [isize; 3],
-    /// Which of the image's axes it moves along, and by how much.
+    /// The image axis that this axis moves the window along, and the distance of each step.
     pub(super) window: Option<(usize, isize)>,
-    /// Whether its size is part of the code, as is worth it for a filter's.
+    /// Whether the size is compiled into the kernel, which is worthwhile for a filter's axes.
     pub(super) is_constant: bool,
 }
 
@@ -46,12 +47,12 @@ impl Axis {
     }
 }
 
-/// Some axes as one index, in row-major order.
+/// Several axes that are flattened into one index, in row-major order.
 #[derive(Clone)]
 pub(super) struct Index(Vec<Axis>);
 
 impl Index {
-    /// Axes are merged where they can be, which saves a division each.
+    /// Creates an index, merging adjacent axes where possible. Each merge saves a division.
     pub(super) fn new(axes: impl IntoIterator<Item = Axis>) -> Self {
         let mut merged = Vec::<Axis>::new();
         for axis in axes.into_iter().filter(|axis| axis.size != 1) {
@@ -73,28 +74,29 @@ impl Index {
         self.0.iter().map(|axis| axis.size).product()
     }
 
-    /// How far one tensor's neighbouring elements are along it.
+    /// Returns the stride of the innermost axis in one of the tensors.
     pub(super) fn step(&self, tensor: usize) -> usize {
         self.0.last().map_or(usize::MAX, |axis| axis.strides[tensor].unsigned_abs())
     }
 }
 
-/// What some of the indices add to a position in each tensor, and in the image.
+/// The offsets that some of the indices contribute to a position in each tensor, and in the image.
 #[derive(Clone)]
 pub(super) struct Place {
     pub(super) offsets: [Value; 3],
     window: Vec<Value>,
-    /// Whether they are all in range.
+    /// Whether all of those indices are in range.
     pub(super) is_real: Value,
 }
 
-/// What is done to a sum before it is stored, given its position in the storage of `c`.
+/// The epilogue that is applied to a sum before it is stored. It takes the sum and its position in
+/// the storage of `c`.
 pub(super) type EpilogueFn<'a> = &'a dyn Fn(Value, Value) -> Value;
 
 pub(super) struct Contraction {
     /// The whole storage of `a` and of `b`.
     pub(super) factors: [Tensor; 2],
-    /// Where each tensor starts. That of an image may be in its padding.
+    /// The offset at which each tensor starts. An image may start in its padding.
     pub(super) starts: [isize; 3],
     /// For each of the image's axes that has padding: where the window starts, and the size.
     pub(super) bounds: Vec<Option<(isize, usize)>>,
@@ -104,7 +106,7 @@ pub(super) struct Contraction {
     pub(super) depth: Index,
 }
 
-/// The depth in slices, each of which has a copy of the output to itself.
+/// A split of the depth into slices (split-K), each of which writes its own copy of the output.
 #[derive(Clone, Copy)]
 pub(super) struct Slices {
     pub(super) count: usize,
@@ -127,7 +129,7 @@ impl Contraction {
         }
     }
 
-    /// `from`, moved to a position along an index.
+    /// Returns `from`, advanced by `position` along an index.
     pub(super) fn moved(
         &self,
         from: &Place,
@@ -169,7 +171,7 @@ impl Contraction {
         Place { offsets: [constant(0); 3], window, is_real: constant(true) }
     }
 
-    /// The element of a factor at the sum of two places, or 0 if there is none.
+    /// Loads the element of a factor at the sum of two places, or 0 if that is out of range.
     pub(super) fn load(&self, factor: usize, line: &Place, step: &Place) -> Value {
         let bounds = self
             .bounds
@@ -189,7 +191,8 @@ impl Contraction {
         constant(0).cast(wide(self.factors[A].dtype()))
     }
 
-    /// With a thread for each result in each slice: this one's slice, and its result's place.
+    /// Returns this thread's slice and the place of its result, in a launch that has one thread for
+    /// each result in each slice.
     fn result(&self, slices: usize) -> (Value, Place) {
         let [inner, outer] = match self.rows.step(C).lt(&self.columns.step(C)) {
             true => [&self.rows, &self.columns],
@@ -208,7 +211,7 @@ impl Contraction {
         self.load(A, line, &step) * self.load(B, line, &step)
     }
 
-    /// For products that are too thin for tiles.
+    /// Computes one result in each thread, for products that are too thin for tiles.
     fn directly(&self, c: &mut Tensor, slices: Slices, epilogue: EpilogueFn<'_>) {
         let (slice, line) = self.result(slices.count);
         let (first, mut sum) = (slice * slices.depth, self.zero());
@@ -244,7 +247,8 @@ impl Contraction {
         self.batch.len() * self.rows.len() * self.columns.len()
     }
 
-    /// Computes those results in `c` again that aren't finite, or all of them if the weights are a stencil.
+    /// Recomputes the results in `c` that aren't finite, or all of them if the weights are a
+    /// stencil.
     pub(super) fn mend(
         &self,
         job: Job<'_>,

@@ -9,7 +9,7 @@ use super::Job;
 use crate::language::nonzero;
 use crate::{Value, constant, kernel, select};
 
-/// `√(8 / π)`, and the weight of the cube, in GELU's approximation.
+/// `√(8 / π)` and the coefficient of the cubic term, in GELU's tanh approximation.
 const GELU_SCALE: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBE: f64 = 0.044715;
 
@@ -29,12 +29,12 @@ fn one(function: impl Fn(Value) -> Value + 'static) -> Option<Function> {
     Some(Box::new(move |x| function(x[0])))
 }
 
-/// Bools take part as 0 and 1.
+/// Wraps a function of two values, which sees bools as 0 and 1.
 fn two(function: impl Fn(Value, Value) -> Value + 'static) -> Option<Function> {
     Some(Box::new(move |x| function(x[0].numeric(), x[1].numeric())))
 }
 
-/// What an op does to one position, if it is element-wise and has a kernel.
+/// Returns the scalar function of an op, if the op is element-wise and has a kernel.
 pub(super) fn function(op: &dyn Op) -> Option<Function> {
     match op.primitive() {
         Some(Primitive::Unary(op)) => unary(op),
@@ -75,7 +75,8 @@ fn math(op: &Math) -> Option<Function> {
     })
 }
 
-/// Each halving of the angle brings its tangent nearer 0. Below 0.2, twelve terms of the series fill an `f64`.
+/// Computes the arctangent by halving the angle twice, which brings its tangent below 0.2. There,
+/// twelve terms of the series reach `f64` precision.
 #[kernel(crate = "crate")]
 fn atan(x: Value) -> Value {
     let halved = |tangent: Value| tangent / (1 + (1 + tangent * tangent).sqrt());
@@ -124,7 +125,7 @@ fn quotient(a: Value, b: Value) -> Value {
         let size = (a / b).abs().floor();
         return select(a / b < 0, -size, size);
     }
-    // The least integer over -1 wraps, which C leaves undefined.
+    // The minimum integer divided by -1 must wrap, but C leaves that division undefined.
     select(b == -1, -a, a / select(b == -1, b.like(1), nonzero(b)))
 }
 
@@ -153,7 +154,7 @@ fn clamp(x: Value, low: f64, high: f64) -> Value {
     select(x <= low, low, select(x >= high, high, x))
 }
 
-/// `σ(x)` and its slope, in forms that neither overflow nor lose small values.
+/// Returns `σ(x)` and its derivative, in forms that neither overflow nor lose small values.
 #[kernel(crate = "crate")]
 fn sigmoid(x: Value) -> (Value, Value) {
     let small = (-x.abs()).exp();
@@ -192,7 +193,7 @@ fn within(x: Value, low: f64, high: f64, gradient: Value) -> Value {
     select((x <= low) | (x >= high), constant(0), gradient)
 }
 
-/// From an activation's input, and the gradient at its output.
+/// Returns an activation's backward function, which takes its input and its output's gradient.
 #[kernel(crate = "crate")]
 fn slope(op: &Activation) -> Option<Function> {
     match *op {
@@ -242,7 +243,7 @@ pub(super) fn cast(_: &Cast, job: Job<'_>) -> Result<Tensor> {
     job.map_result(job.inputs, |values| values[0])
 }
 
-/// It takes the memory of one element.
+/// Returns a constant tensor as a broadcast view, which takes the memory of one element.
 pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
     let value = if let Scalar::Int(value) = op.value {
         Value::from(value)

@@ -1,7 +1,8 @@
-//! Combining the terms along some axes, in the same order every time.
+//! Reductions along some axes, which combine their terms in the same order every time.
 //!
-//! Several threads share each result, and meet in a tree. A long axis is cut into slices, whose results are
-//! folded in turn, so rounding grows slowly and no thread loops for long.
+//! Several threads share each result, and combine their parts in a tree. A long axis is cut into
+//! slices, whose results are folded in turn, so rounding errors grow slowly and no thread loops for
+//! long.
 
 use overdub_core::op::Outputs;
 use overdub_core::{DType, Result, Tensor};
@@ -12,19 +13,21 @@ use crate::grid::GROUP_SIZE;
 use crate::language::{Variable, unfilled, unravel};
 use crate::{Grid, Value, barrier, constant, group, kernel, thread_in_group};
 
-/// The terms that one thread takes.
+/// The most terms that one thread combines.
 const RUN: usize = 256;
 
-/// A state of `N` values, and how two are combined. That must not depend on their order, but for rounding.
+/// A reduction with a state of `N` values. `combine` must not depend on the order of the states,
+/// except for rounding.
 #[derive(Clone, Copy)]
 pub(super) struct Fold<'a, const N: usize> {
     pub(super) dtypes: [DType; N],
-    /// What changes nothing when it is combined.
+    /// The identity of `combine`.
     pub(super) start: [Value; N],
     pub(super) combine: &'a dyn Fn([Value; N], [Value; N]) -> [Value; N],
 }
 
-/// From the inputs at one position, and its row-major number along the axes that are folded.
+/// Computes one term, from the inputs' values at a position and that position's row-major index
+/// along the folded axes.
 type Term<'a, const N: usize> = &'a dyn Fn(&[Value], Value) -> [Value; N];
 
 #[kernel(crate = "crate")]
@@ -42,7 +45,7 @@ impl<const N: usize> Fold<'static, N> {
 struct Plan {
     kept: Vec<usize>,
     folded: Vec<usize>,
-    /// The results, the terms of each, and the threads that share one.
+    /// The number of results, of terms in each result, and of threads that share each result.
     count: usize,
     len: usize,
     lanes: usize,
@@ -58,7 +61,7 @@ impl Plan {
         };
         let (outer, inner) = x.strides().split_at(kept.len());
         let runs_along = step(inner) <= step(outer);
-        // There are few choices, since each is another kernel to compile.
+        // There are only a few lane counts, since each is another kernel to compile.
         let lanes = match len {
             ..=16 => 1,
             ..=RUN if !runs_along && count >= 1 << 14 => 1,
@@ -77,7 +80,7 @@ impl Plan {
     }
 }
 
-/// Each output is `[results, slices]`.
+/// Folds each slice of each result. Each output has the shape `[results, slices]`.
 #[kernel(crate = "crate")]
 fn fold_slices<const N: usize>(
     outputs: &[Tensor],

@@ -10,12 +10,12 @@ use crate::language::{always_checked, unravel};
 use crate::settings::Settings;
 use crate::{Grid, Value, atomic_add, constant, kernel, thread};
 
-/// The positions along a line that one launch of a scatter takes.
+/// The most positions along the scattered axis that one launch handles.
 const SCATTER_RUN: usize = 8192;
-/// The longest line that is sorted by counting, which takes the square of its length.
+/// The longest axis that is sorted by counting, which takes time quadratic in its length.
 const MAX_COUNTED: usize = 4096;
 
-/// A position, with another place along one axis.
+/// Returns the position `at`, with its index along `axis` replaced by `place`.
 fn moved(at: &[Value], axis: usize, place: Value) -> Vec<Value> {
     let mut at = at.to_vec();
     at[axis] = place;
@@ -47,7 +47,7 @@ pub(super) fn gather(op: &Gather, job: Job<'_>) -> Result<Tensor> {
     Ok(y)
 }
 
-/// A thread has a line to itself, so its sums are in order.
+/// Scatter-adds with one thread for each line along `axis`, so that the order of the sums is fixed.
 #[kernel(crate = "crate")]
 fn add_lines(
     y: &mut Tensor,
@@ -76,7 +76,7 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
     let y = job.map((job.specs[0].shape(), wide(values.dtype())), &[], |_| constant(0))?;
     let mut lines = values.shape().to_vec();
     let (len, count) = (std::mem::replace(&mut lines[op.axis], 1), lines.iter().product::<usize>());
-    // A few long lines would leave a GPU idle, so those give up the order.
+    // A few long lines would leave a GPU idle, so those use atomic additions, in any order.
     let may_race = match y.dtype() {
         DType::F32 => !Settings::current().is_deterministic,
         other => other == DType::I32,
@@ -96,7 +96,7 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
     job.rounded(y, 0)
 }
 
-/// Each element counts those that come before it.
+/// Sorts by rank: each element counts those that sort before it, and writes its own index there.
 #[kernel(crate = "crate")]
 fn rank(places: &mut Tensor, x: &Tensor, op: &ArgSort) {
     let at = unravel(thread(), x.shape());

@@ -1,4 +1,4 @@
-//! Computing each position of some tensors from the same position of others.
+//! Element-wise maps, which compute each output element from the inputs at the same position.
 
 use overdub_core::{DType, Result, Tensor};
 
@@ -6,8 +6,9 @@ use super::{Job, order};
 use crate::language::unravel;
 use crate::{Grid, Value, kernel, thread};
 
-/// Views of tensors that broadcast to `shape`, with the axes of each of `groups` merged as far as they can be
-/// in all of them, so that a thread has the fewest divisions to do. It also gives each group's sizes.
+/// Returns views of `tensors` broadcast to `shape`, and the sizes of each of `groups`. The axes of
+/// each group are merged as far as all the tensors allow, so that a thread has the fewest divisions
+/// to do.
 pub(super) fn merged<const N: usize>(
     tensors: &[&Tensor],
     shape: &[usize],
@@ -19,7 +20,7 @@ pub(super) fn merged<const N: usize>(
             .filter(|&source_axis| x.shape()[source_axis] != 1);
         source_axis.map_or(0, |source_axis| x.strides()[source_axis])
     };
-    // The innermost of the old axes in each new one.
+    // For each merged axis, this holds the innermost of its original axes.
     let mut innermost = Vec::new();
     let sizes = groups.map(|axes| {
         let mut sizes = Vec::new();
@@ -49,7 +50,7 @@ pub(super) fn load_all(tensors: &[Tensor], at: &[Value]) -> Vec<Value> {
     tensors.iter().map(|x| x[at]).collect()
 }
 
-/// Each value is converted to its tensor's type.
+/// Stores each value in its tensor at `at`, converted to that tensor's type.
 #[kernel(crate = "crate")]
 pub(super) fn store_all(tensors: &[Tensor], at: &[Value], values: &[Value]) {
     for (x, value) in tensors.iter().zip(values) {
@@ -73,7 +74,7 @@ impl Job<'_> {
         })
     }
 
-    /// The same into a new row-major tensor.
+    /// Like `map_into`, but returns a new row-major tensor.
     pub(super) fn map(
         self,
         (shape, dtype): (&[usize], DType),
@@ -85,7 +86,8 @@ impl Job<'_> {
         Ok(y)
     }
 
-    /// The same into the op's first result, in the order of the first input that has all of its positions.
+    /// Like `map_into`, but returns the op's first result. It has the memory layout of the first
+    /// input that has the full shape and isn't a broadcast view.
     pub(super) fn map_result(
         self,
         inputs: &[&Tensor],
@@ -100,12 +102,13 @@ impl Job<'_> {
         Ok(y)
     }
 
-    /// A row-major copy.
+    /// Returns a row-major copy of `x`, converted to `dtype`.
     pub(super) fn converted(self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         self.map((x.shape(), dtype), &[x], |values| values[0])
     }
 
-    /// A row-major tensor as one of the op's results, whose number of elements it has.
+    /// Casts and reshapes the row-major `x` to be the op's result `index`, which must have as many
+    /// elements.
     pub(super) fn rounded(self, x: Tensor, index: usize) -> Result<Tensor> {
         let spec = &self.specs[index];
         let x = if x.dtype() == spec.dtype() { x } else { self.converted(&x, spec.dtype())? };

@@ -42,7 +42,7 @@ struct Job<'a> {
 pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Outputs>> {
     let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
     let job = |name| Job { launcher, name, inputs, specs };
-    // These make their own offers.
+    // Products and convolutions offer themselves to the driver, in `products`.
     let is_product = op.is::<MatMul>() || op.is::<Convolution>() || op.is::<Fused>();
     if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {
         return Ok(Some(outputs));
@@ -112,7 +112,7 @@ pub(crate) fn fill(
     job.map_into([y], &[x], |values| [function(values[0])])
 }
 
-/// What a kernel's function returns.
+/// Converts whatever a kernel's function returns to the op's outputs, or to `None` if it declined.
 trait Ran {
     fn outputs(self) -> Option<Outputs>;
 }
@@ -150,7 +150,7 @@ fn users(launch: &Launch, job: Job<'_>) -> Result<Outputs> {
     Ok(outputs.into_iter().collect())
 }
 
-/// The type that sums of this one are kept in.
+/// Returns the type in which sums of `dtype` are accumulated.
 fn wide(dtype: DType) -> DType {
     match dtype {
         DType::F16 | DType::BF16 => DType::F32,
@@ -168,17 +168,17 @@ impl Job<'_> {
         self.specs[0].device()
     }
 
-    /// A tensor with anything in it.
+    /// Allocates an uninitialised row-major tensor.
     fn blank(self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         self.launcher.allocate(self.device(), dtype, shape.iter().product())?.into_tensor(shape)
     }
 
-    /// One of the op's results, with anything in it.
+    /// Allocates one of the op's results, uninitialised.
     fn output(self, index: usize) -> Result<Tensor> {
         self.blank(self.specs[index].shape(), self.specs[index].dtype())
     }
 
-    /// Whether one kernel can bind the inputs, the results, and the records of its checks.
+    /// Whether one kernel can bind all the inputs and results, and the buffer for failed checks.
     fn fits(self) -> bool {
         let results = self
             .specs

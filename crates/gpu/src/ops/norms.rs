@@ -8,9 +8,10 @@ use super::fold::Fold;
 use super::{Job, wide};
 use crate::{Value, kernel};
 
-/// The formulas, each on the values of the tensors that it is given with.
+/// The norms' scalar formulas. Each takes a slice of values, one from each tensor that it is mapped
+/// over.
 struct Formula {
-    /// The values that statistics are taken over.
+    /// The number of values that each statistic is taken over.
     count: f64,
     epsilon: f64,
     /// Whether a ReLU follows.
@@ -21,8 +22,9 @@ struct Formula {
 
 #[kernel(crate = "crate")]
 impl Formula {
-    /// From `x`, the first of its kind, and the sum of the distances from that. Working from the first, a mean
-    /// far from zero costs no accuracy.
+    /// Subtracts the mean, given `[x, first, distances]`. `first` is the first of the values that
+    /// are normalised together, and `distances` is the sum of their differences from it. Shifting
+    /// by `first` keeps the accuracy when the mean is far from zero.
     fn centered(&self, x: &[Value]) -> Value {
         if self.is_centred { x[0] - x[1] - x[2] / self.count } else { x[0] }
     }
@@ -36,53 +38,58 @@ impl Formula {
         [centered * centered]
     }
 
-    /// The mean and the variance, from the first and the two sums.
+    /// Returns the mean and the variance, given `[first, distances, squares]` from `moments`.
     fn statistics(&self, x: &[Value]) -> [Value; 2] {
         [x[0] + x[1] / self.count, x[2] / self.count]
     }
 
-    /// From `x`, a mean and a variance: `x` at zero mean and unit variance, and the factor that did that.
+    /// Returns `x` at zero mean and unit variance, and the factor that scaled it, given
+    /// `[x, mean, variance]`.
     fn batch_unit(&self, x: &[Value]) -> (Value, Value) {
         let factor = 1 / (x[2] + self.epsilon).sqrt();
         ((x[0] - x[1]) * factor, factor)
     }
 
-    /// From those, a weight and a bias.
+    /// Returns batch norm's output, given `[x, mean, variance, weight, bias]`.
     fn normalized(&self, x: &[Value]) -> Value {
         let y = self.batch_unit(x).0 * x[3] + x[4];
         if self.relu { relu(y) } else { y }
     }
 
-    /// The terms of the weight's and the bias's gradients, from those and the output's gradient.
+    /// Returns the terms of the weight's and the bias's gradients, given
+    /// `[x, mean, variance, weight, bias, dy]`.
     fn batch_terms(&self, x: &[Value]) -> [Value; 2] {
         let dy = if self.relu { gate(x[5], self.normalized(x)) } else { x[5] };
         [dy * self.batch_unit(x).0, dy]
     }
 
-    /// From those, and the sums of those terms.
+    /// Returns the input's gradient, given the values of `batch_terms` and then the sums of its two
+    /// terms.
     fn batch_gradient(&self, x: &[Value]) -> Value {
         let (unit, factor) = self.batch_unit(x);
         (self.batch_terms(x)[1] - (unit * x[6] + x[7]) / self.count) * (x[3] * factor)
     }
 
-    /// The same as `batch_unit`, from `x`, the first and the two sums.
+    /// Like `batch_unit`, but given `[x, first, distances, squares]`.
     fn layer_unit(&self, x: &[Value]) -> (Value, Value) {
         let factor = 1 / (x[3] / self.count + self.epsilon).sqrt();
         (self.centered(x) * factor, factor)
     }
 
-    /// From those, a weight and a bias.
+    /// Returns layer norm's output, given the values of `layer_unit` and then a weight and a bias.
     fn layer_output(&self, x: &[Value]) -> Value {
         self.layer_unit(x).0 * x[4] + x[5]
     }
 
-    /// From those, a weight and the output's gradient.
+    /// Returns the two terms of the gradients, given the values of `layer_unit` and then a weight
+    /// and the output's gradient.
     fn layer_terms(&self, x: &[Value], is_weighted: bool) -> [Value; 2] {
         let dy = if is_weighted { x[5] * x[4] } else { x[5] };
         [dy * self.layer_unit(x).0, dy]
     }
 
-    /// From those, and each row's sums of the weighted terms.
+    /// Returns the input's gradient, given the values of `layer_terms` and then the row's sums of
+    /// the weighted terms.
     fn layer_gradient(&self, x: &[Value]) -> Value {
         let (unit, factor) = self.layer_unit(x);
         let fit = if self.is_centred { unit * x[6] + x[7] } else { unit * x[6] };
@@ -100,7 +107,8 @@ impl Formula {
         Self { count: x.shape()[x.rank() - 1] as f64, epsilon, relu: false, is_centred: centered }
     }
 
-    /// Along `axes`: the first value, the sum of the distances from it, and the sum of the centred squares.
+    /// Returns three statistics along `axes`: the first value, the sum of the differences from it,
+    /// and the sum of the centred squares.
     fn moments(&self, job: Job<'_>, x: &Tensor, axes: &[usize]) -> Result<[Tensor; 3]> {
         let first = axes.iter().try_fold(x.clone(), |x, &axis| x.slice(axis, ..1))?;
         let sums = Fold::sums(wide(x.dtype()));
@@ -121,17 +129,18 @@ impl Formula {
         Ok([mean, variance])
     }
 
-    /// The same for the weight's and the bias's gradients.
+    /// Returns each channel's gradients of the weight and the bias, before any rounding to 16 bits.
     fn batch_sums(&self, job: Job<'_>, inputs: &[&Tensor]) -> Result<[Tensor; 2]> {
         let (axes, sums) = (all_but_channels(inputs[0]), Fold::sums(wide(inputs[0].dtype())));
         job.fold(inputs, &axes, &|x, _| self.batch_terms(x), sums)
     }
 }
 
-/// The most tensors in any of these kernels, and the records of its checks.
+/// The most bindings that any of these kernels needs, including the buffer for failed checks.
 const BINDINGS: usize = 10;
 
-/// An empty input has no first value, so it is left to the op's parts.
+/// Whether these kernels can run the op. An empty input has no first value, so it is left to the
+/// op's decomposition.
 fn accepts(job: Job<'_>) -> bool {
     let x = job.inputs[0];
     let extra = job.target().pieces(x.storage().len().max(x.len()) * x.dtype().size()) - 1;
@@ -189,7 +198,7 @@ pub(super) fn batch_norm_input_grad(
     job: Job<'_>,
 ) -> Result<Option<Tensor>> {
     let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
-    // Its sums have been divided already.
+    // This op's sums have already been divided by the count.
     let formula = Formula { count: 1.0, ..Formula::of_batch(op.0, &shaped[0]) };
     job.map_result(&Vec::from_iter(&shaped), |x| formula.batch_gradient(x)).map(Some)
 }

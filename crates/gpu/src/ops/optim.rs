@@ -21,7 +21,8 @@ pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<Outputs>> {
     allocating(job, |outputs| run_sgd(op, job, outputs))
 }
 
-/// Whether a step's weights and state may be written, and each of their elements lies in a place of its own.
+/// Whether an optimiser step can run in place. Its weights and state must be unshared and dense,
+/// and one kernel must be able to bind all its inputs.
 pub(crate) fn accepts_in_place(launcher: &dyn Launcher, job: &InPlace<'_>) -> bool {
     let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
     let bytes = inputs.iter().map(|x| x.storage().len() * x.dtype().size());
@@ -31,7 +32,8 @@ pub(crate) fn accepts_in_place(launcher: &dyn Launcher, job: &InPlace<'_>) -> bo
         && bindings < launcher.target().max_bindings
 }
 
-/// Each thread reads its elements before it writes them, so the kernels are those that fill new tensors.
+/// Runs an optimiser step in place. Each thread reads its elements before it writes them, so the
+/// kernels that fill new tensors work here too.
 pub(crate) fn run_in_place(launcher: &dyn Launcher, in_place: &InPlace<'_>) -> Result<()> {
     let (op, state) = (in_place.op(), in_place.donated());
     let inputs = &Vec::from_iter(state.iter().chain(in_place.others().iter().copied()));
@@ -90,7 +92,8 @@ fn run_momentum(op: &SgdStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
     })
 }
 
-/// Fills `outputs` with the update, or with the first inputs if the last is a condition that is false.
+/// Fills `outputs` with the update. If the last input is a condition and it is false, they get the
+/// old values from the first inputs.
 fn step<const N: usize>(
     job: Job<'_>,
     outputs: &[Tensor],

@@ -9,12 +9,13 @@ use crate::language::unravel;
 use crate::runtime::Launcher;
 use crate::{Value, thread};
 
-/// Whether several positions are one element.
+/// Whether `x` is a broadcast view, in which several positions share one element.
 pub(super) fn repeats(x: &Tensor) -> bool {
     x.shape().iter().zip(x.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
 }
 
-/// From the outermost. An axis whose stride says nothing stays where it is.
+/// Returns the axes of `x` in memory order, from the outermost. An axis of size 1 or stride 0 keeps
+/// its position.
 pub(super) fn of(x: &Tensor) -> Vec<usize> {
     let is_telling = |axis: &usize| x.shape()[*axis] > 1 && x.strides()[*axis] > 0;
     let mut telling = Vec::from_iter((0..x.rank()).filter(is_telling));
@@ -35,7 +36,8 @@ pub(super) fn is_dense(x: &Tensor) -> bool {
     })
 }
 
-/// This thread's position in a tensor, so that neighbouring threads have neighbouring elements.
+/// Returns this thread's position in `x`, chosen so that neighbouring threads access neighbouring
+/// memory.
 pub(super) fn position(x: &Tensor) -> Vec<Value> {
     let order = of(x);
     let places = unravel(thread(), &Vec::from_iter(order.iter().map(|&axis| x.shape()[axis])));
@@ -44,7 +46,7 @@ pub(super) fn position(x: &Tensor) -> Vec<Value> {
     at
 }
 
-/// A dense tensor with anything in it.
+/// Allocates an uninitialised dense tensor. `order` lists its axes from the outermost in memory.
 pub(crate) fn blank(
     launcher: &dyn Launcher,
     device: &Device,
@@ -62,7 +64,7 @@ pub(crate) fn blank(
 }
 
 impl Job<'_> {
-    /// A tensor with anything in it, in the order of another of its rank.
+    /// Allocates an uninitialised tensor with the memory order of `model`, which has the same rank.
     pub(super) fn blank_like(
         self,
         model: &Tensor,

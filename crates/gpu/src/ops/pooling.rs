@@ -17,7 +17,7 @@ pub(super) struct Slide {
 }
 
 impl Slide {
-    /// From the settings of a convolution or a pooling.
+    /// Returns a slide for each spatial axis of a convolution or a pooling.
     pub(super) fn all(steps: &Steps, taps: &[usize]) -> Vec<Self> {
         let slide = |(a, &taps): (usize, _)| Self {
             taps,
@@ -39,7 +39,8 @@ struct Windows {
 
 #[kernel(crate = "crate")]
 impl Windows {
-    /// Of the window for an output: its maximum and the tap that has it, or its sum and its divisor.
+    /// Scans the window of the output at `at`. Returns its maximum and the tap that has it, or for
+    /// average pooling its sum and its divisor.
     fn survey(&self, x: &Tensor, at: &[Value]) -> (Value, Value) {
         let (mut value, mut number) =
             (constant(0).cast(wide(x.dtype())), if self.is_max { -1 } else { 0 });
@@ -82,7 +83,7 @@ impl Windows {
         numbers[&at] = self.survey(x, &at).1;
     }
 
-    /// Each input takes its share from the windows that cover it.
+    /// Computes each input element's gradient, by summing its share of every window that covers it.
     fn gather(&self, dx: &mut Tensor, dy: &Tensor, numbers: &Tensor) {
         let at = order::position(dx);
         let mut sum = constant(0).cast(wide(dx.dtype()));

@@ -1,4 +1,5 @@
-//! Matrix products and convolutions, each described as a contraction, unless the driver takes it.
+//! Matrix products and convolutions. Each runs as a contraction, unless the driver runs it in a
+//! vendor's library.
 
 use overdub_core::op::{ConvPass, Convolution, Fused, MatMul, Op};
 use overdub_core::{Result, Tensor};
@@ -10,7 +11,7 @@ use super::pooling::Slide;
 use super::stencil::Magnitudes;
 use crate::{Value, kernel};
 
-/// What follows a product.
+/// The bias, residual and activation that are fused after a product.
 #[derive(Default)]
 struct Epilogue<'a> {
     /// One value for each position along axis 1.
@@ -19,12 +20,13 @@ struct Epilogue<'a> {
     activation: Option<Function>,
 }
 
-/// A matrix product, or else a pass of this convolution, of an op's first two inputs.
+/// The product of an op's first two inputs: a pass of this convolution, or a matrix product if it
+/// is `None`.
 #[derive(Clone, Copy)]
 struct Product<'a>(Option<&'a Convolution>);
 
 impl Product<'_> {
-    /// Each fills a part of `y`.
+    /// Returns the contractions that compute the product. Each fills a part of `y`.
     fn contractions(self, job: Job<'_>, y: &Tensor) -> Result<Vec<Contraction>> {
         let (a, b) = (job.inputs[0], job.inputs[1]);
         let Self(Some(op)) = self else { return Ok(vec![of_matrices(a, b, y)?]) };
@@ -56,7 +58,7 @@ impl Product<'_> {
 
 #[kernel(crate = "crate")]
 impl Epilogue<'_> {
-    /// The result for one element, whose terms are the product, the bias and the residual.
+    /// Returns one element of the result, given its product, bias and residual as `terms`.
     fn of_terms(&self, terms: &[Value]) -> Value {
         let sum = terms.iter().skip(1).fold(terms[0], |sum, term| sum + term);
         match &self.activation {
@@ -86,7 +88,7 @@ impl Epilogue<'_> {
         Ok(y)
     }
 
-    /// Applies it to a product that has already been computed, in a kernel of its own.
+    /// Applies the epilogue in a separate kernel, to a product that has already been computed.
     fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
         let bias = self.bias.map(|bias| bias.per_channel(product.rank())).transpose()?;
         let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
@@ -130,8 +132,8 @@ pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {
     Epilogue::default().run(job, Product(Some(op)))
 }
 
-/// A convolution's three tensors, any one of which may be a gradient. Until a pass puts them in its own
-/// order, an axis has its strides in the input, the weight and the output.
+/// A convolution's input, weight and output, any of which may be a gradient. Each axis has its
+/// strides in that order, until `contraction` reorders them for a pass.
 struct Images<'a> {
     tensors: [&'a Tensor; 3],
     slides: Vec<Slide>,
@@ -155,7 +157,7 @@ impl<'a> Images<'a> {
         })
     }
 
-    /// `order` tells which tensor is `a`, `b` and `c`.
+    /// Builds the contraction of one pass. `order` says which of the tensors are `a`, `b` and `c`.
     fn contraction(
         &self,
         order: [usize; 3],
@@ -179,12 +181,13 @@ impl<'a> Images<'a> {
         })
     }
 
-    /// The strides along a spatial axis.
+    /// Returns the three tensors' strides along a spatial axis.
     fn strides(&self, axis: usize) -> [isize; 3] {
         self.tensors.map(|tensor| tensor.strides()[axis + 2] as isize)
     }
 
-    /// The forward pass or the weight's gradient, in both of which a window slides over the input.
+    /// Returns the contraction for the forward pass or the weight's gradient. In both, a window
+    /// slides over the input.
     fn sliding(&self, pass: ConvPass) -> Result<Contraction> {
         let (mut pixels, mut taps, mut bounds, mut shift) =
             (vec![self.batch], vec![self.inputs], Vec::new(), 0);
@@ -225,8 +228,9 @@ impl<'a> Images<'a> {
         }
     }
 
-    /// The input's gradient. The pixels that lie alike between two strides are reached by the same taps, so each
-    /// such phase is a dense convolution of the output's gradient, and no zeros are multiplied.
+    /// Returns the contractions for the input's gradient, one for each phase: the pixels whose
+    /// positions are equal modulo the stride. The same taps reach all of a phase, so it is a dense
+    /// convolution of the output's gradient, and no zeros are multiplied.
     fn phases(&self) -> impl Iterator<Item = Result<Contraction>> {
         let sizes = &self.tensors[0].shape()[2..];
         let counts = Vec::from_iter(
@@ -240,7 +244,8 @@ impl<'a> Images<'a> {
             {
                 let (phase, [sx, sw, sy]) = (number % counts[axis], self.strides(axis));
                 number /= counts[axis];
-                // Through this tap, the phase's first pixel is in the window at this position.
+                // This is the start of the window that reaches the phase's first pixel through
+                // `tap`.
                 let reach = |tap: usize| (phase + padding[0]) as isize - (tap * dilation) as isize;
                 let reaching =
                     Vec::from_iter((0..count).filter(|&tap| reach(tap) % stride as isize == 0));

@@ -1,4 +1,5 @@
-//! Philox 4×32-10 (Salmon, Moraes, Dror and Shaw, 2011), with the CPU's numbers.
+//! Philox 4×32-10 (Salmon, Moraes, Dror and Shaw, 2011), which draws the same numbers as on the
+//! CPU.
 
 use overdub_core::op::Uniform;
 use overdub_core::{DType, Result, Tensor};
@@ -6,7 +7,8 @@ use overdub_core::{DType, Result, Tensor};
 use super::Job;
 use crate::{Grid, Value, kernel, thread};
 
-/// The high word of a product, from its quarters, since WGSL has no wide multiplication.
+/// Returns the high word of `a × b`. It sums four 16-bit products, since WGSL has no wide
+/// multiplication.
 #[kernel(crate = "crate")]
 fn high_word(a: Value, b: Value) -> Value {
     let [(a0, a1), (b0, b1)] = [a, b].map(|x| (x & 0xffff, x >> 16));

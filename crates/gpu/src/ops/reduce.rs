@@ -8,9 +8,9 @@ use super::fold::Fold;
 use super::{Job, wide};
 use crate::{Value, constant, kernel, select};
 
-/// What no element is below, or else what none is above.
+/// Returns the lowest value of `dtype` if `is_low`, and otherwise the highest.
 fn bound(dtype: DType, is_low: bool) -> Value {
-    // It saturates as an integer.
+    // For an integer type, the infinity saturates.
     constant(if is_low { f64::NEG_INFINITY } else { f64::INFINITY }).cast(dtype)
 }
 
@@ -34,7 +34,8 @@ pub(super) fn reduce(op: &Reduce, job: Job<'_>) -> Result<Option<Tensor>> {
     job.rounded(y?, 0).map(Some)
 }
 
-/// Of two values with their positions, the first NaN, or else the first that is best.
+/// Picks one of two `[value, position]` pairs. A NaN wins, then the better value, and on a tie the
+/// earlier position.
 #[kernel(crate = "crate")]
 fn winner([a, i]: [Value; 2], [b, j]: [Value; 2], is_max: bool) -> [Value; 2] {
     let [a_is_nan, b_is_nan] = [a, b].map(Value::is_no_number);
@@ -55,7 +56,8 @@ pub(super) fn locate(op: &Locate, job: Job<'_>) -> Result<Tensor> {
     job.rounded(places, 0)
 }
 
-/// The largest's weight of 1 is counted apart, so that it can't round away what the others add.
+/// Returns an element's softmax weight as two terms to sum. The maximum's weight of 1 goes in the
+/// second, so that it can't round away the small weights in the first.
 #[kernel(crate = "crate")]
 fn weights(x: &[Value], _: Value) -> [Value; 2] {
     let below = x[0] - x[1];
@@ -74,7 +76,7 @@ pub(super) fn softmax(op: &Softmax, job: Job<'_>) -> Result<Tensor> {
     job.map_result(&[x, &top, &rest, &ones], |values| share(values, op.log))
 }
 
-/// An infinite or NaN largest element is the result itself.
+/// Finishes a log-sum-exp. If the largest element is infinite or NaN, it is the result.
 #[kernel(crate = "crate")]
 fn log_of_total(x: &[Value]) -> Value {
     let (top, rest, ones) = (x[0], x[1], x[2]);

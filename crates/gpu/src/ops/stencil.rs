@@ -1,4 +1,5 @@
-//! Telling, on the device, whether a convolution's weights were written by hand.
+//! Detects, on the device, whether a convolution's weights are a stencil: a filter that was
+//! designed rather than learned.
 //!
 //! The results of box filters, Sobel's and the like get compared with zero or with whole numbers, so they
 //! must not have the rounding errors that Winograd's algorithm and the FFT leave all over a tile.
@@ -10,7 +11,8 @@ use super::fold::Fold;
 use super::{Job, wide};
 use crate::{Value, constant, kernel, select};
 
-/// Of the weights' magnitudes: the largest fraction, the largest, and minus the least that isn't zero.
+/// Three statistics of the weights' magnitudes: the largest fractional part, the maximum, and the
+/// negated minimum among those that aren't zero.
 pub(super) struct Magnitudes(pub(super) [Tensor; 3]);
 
 #[kernel(crate = "crate")]
@@ -35,8 +37,8 @@ impl Magnitudes {
     }
 }
 
-/// Whether the weights are whole numbers, or all of one magnitude but for zeros. Zeros alone, with which
-/// some layers start, are no stencil: every algorithm is exact for them.
+/// Whether the weights are whole numbers, or all the nonzero ones have the same magnitude. All-zero
+/// weights, with which some layers start, don't count: every algorithm is exact for them.
 #[kernel(crate = "crate")]
 pub(super) fn is_stencil(magnitudes: &Magnitudes) -> Value {
     let first = |x: &Tensor| x[constant(0)];

@@ -8,12 +8,12 @@ use super::wide;
 use crate::language::{unfilled, unravel};
 use crate::{Array, Grid, Target, Value, barrier, constant, group, kernel, thread_in_group};
 
-/// A group is this many threads square.
+/// A group has `SIDE × SIDE` threads.
 const SIDE: usize = 16;
-/// Thinner products than this would leave most of a tile empty.
+/// The fewest rows and columns for tiling. A thinner product would leave most of a tile empty.
 const MIN_SIDE: usize = 6;
 
-/// The rows and the columns that each thread has.
+/// The numbers of rows and columns in each thread's block of sums.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling([usize; 2]);
 
@@ -36,7 +36,7 @@ impl Tiling {
             .then_some(Self(blocks))
     }
 
-    /// The tiles along the batch, the rows and the columns.
+    /// Returns the numbers of tiles along the batch, the rows and the columns.
     fn counts(self, product: &Contraction) -> [usize; 3] {
         let Self([rows, columns]) = self;
         [
@@ -54,26 +54,27 @@ impl Tiling {
         Grid::groups(self.counts(product).iter().product::<usize>() * slices.count, SIDE * SIDE)
     }
 
-    /// One value for each of a thread's lines of a factor, which are `SIDE` apart.
+    /// Calls `value` with the offset of each of a thread's lines (rows or columns) of a factor. The
+    /// lines are `SIDE` apart.
     fn each<T>(self, factor: usize, value: impl Fn(Value) -> T) -> Vec<T> {
         (0..self.0[factor]).map(|line| value(constant(line * SIDE))).collect()
     }
 }
 
-/// A thread's two coordinates in its group, with the one that changes fastest first or else last, so that
-/// neighbouring threads touch neighbouring memory.
+/// Returns a thread's two coordinates in its group. `is_first_fast` chooses which changes fastest,
+/// so that neighbouring threads touch neighbouring memory.
 #[kernel(crate = "crate")]
 fn coordinates(is_first_fast: Value) -> (Value, Value) {
     let (fast, slow) = (thread_in_group() % SIDE, thread_in_group() / SIDE);
     if is_first_fast { (fast, slow) } else { (slow, fast) }
 }
 
-/// One factor's strip, as `[depth, lines]`. A row has one element to spare, so that a column lies in
-/// different banks.
+/// One factor's strip in shared memory, as `[depth, lines]`. Each row is padded by one element to
+/// avoid bank conflicts.
 struct Strip<'a> {
     array: Array,
     width: Value,
-    /// Brings in this thread's part, from a depth up to an end.
+    /// Loads this thread's part of the strip, given the depth to start at and the end of the slice.
     fill: Box<dyn Fn(Value, Value) + 'a>,
 }
 

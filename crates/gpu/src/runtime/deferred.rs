@@ -1,7 +1,8 @@
 //! Optimisers' checks of their gradients, which wait for the next read so that a step never waits for the device.
 //!
-//! The device skips an update whose gradients aren't finite, so no tensor is left wrong. The error therefore
-//! comes once, to whoever reads next, and not to those who use a result, as that of a `faults` record does.
+//! The device skips an update whose gradients aren't finite, so no tensor is left wrong. The error
+//! is therefore returned once, by the next read of any tensor. In contrast, an error from `faults`
+//! is returned to every user of the affected results.
 
 use std::sync::Arc;
 
@@ -11,10 +12,12 @@ use overdub_core::op::RequireFinite;
 use super::pool::Pooled;
 use crate::driver::Driver;
 
-/// A program that reads nothing for this many steps waits for the device, so that it does learn of a failure.
+/// The most checks that may be deferred. A program that reads nothing for this many steps waits for
+/// the device, so that it still learns of a failure.
 const MAX_CHECKS: usize = 256;
 
-/// A check with the buffer of its `f32`s, and their number. A tensor would keep its own device alive.
+/// A check, the buffer of its `f32` values, and their count. It isn't a tensor, because a tensor
+/// stored in the device would keep that device alive.
 pub(super) type Check<B> = (RequireFinite, Arc<Pooled<B>>, usize);
 
 pub(super) struct Deferred<B>(Vec<Check<B>>);
@@ -38,7 +41,7 @@ impl<B> Deferred<B> {
         Ok(())
     }
 
-    /// Concludes all of them, and returns the first failure.
+    /// Reads back and evaluates every deferred check, and returns the first failure.
     pub(super) fn conclude(&mut self, driver: &impl Driver<Buffer = B>) -> Result<()> {
         let mut outcome = Ok(());
         for (check, buffer, len) in self.0.drain(..) {

@@ -1,8 +1,8 @@
 //! Turning a check that failed on the device into an error, without waiting for each launch.
 //!
-//! A launch with checks gets a record in one buffer, which is read back only when something is. Until
-//! then its checks are *pending* for its results, and for whatever is computed from them. So the error comes to
-//! whoever reads or uses a wrong value, and to nobody else.
+//! A launch with checks gets a record in one shared buffer, which is read back only when a tensor
+//! is. Until then its checks are *pending* for its results, and for whatever is computed from them.
+//! So the error goes to whoever reads or uses a wrong value, and to nobody else.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,12 +11,14 @@ use overdub_core::{Error, ErrorKind, Result};
 use crate::driver::Driver;
 use crate::language::{FAULT_WORDS, Site};
 
-/// The launches in a round. The next one waits for the device.
+/// The most launches with checks in a round, which is the period between two read-backs of the
+/// records. One more launch waits for the device.
 pub(super) const SLOTS: usize = 512;
 pub(super) const RECORD_BYTES: usize = 4 * (1 + FAULT_WORDS);
 pub(crate) const FAULT_BYTES: usize = SLOTS * RECORD_BYTES;
 
-/// Once a round's records have been read, the slots whose checks failed, with their errors.
+/// The slots whose checks failed in a round, with their errors. It is set once the records have
+/// been read.
 type Round = Arc<OnceLock<Vec<(usize, ErrorKind, String)>>>;
 
 /// The launches whose checks a tensor depends on.
@@ -27,7 +29,7 @@ pub(super) struct PendingChecks {
 }
 
 impl PendingChecks {
-    /// Whether they are still pending. It is an error if one has failed.
+    /// Returns whether the checks are still pending, or an error if one has failed.
     pub(super) fn are_open(&self) -> Result<bool> {
         let Some(round) = &self.round else { return Ok(false) };
         let Some(failures) = round.get() else { return Ok(true) };
@@ -51,7 +53,7 @@ impl PendingChecks {
 pub(super) struct CheckSite {
     pub(super) name: &'static str,
     pub(super) sites: Vec<Site>,
-    /// Whether its lines mean anything to the user.
+    /// Whether this is a user's kernel, whose source lines belong in the error message.
     pub(super) is_users: bool,
 }
 
@@ -70,7 +72,8 @@ impl<B> Faults<B> {
         self.buffer.as_ref()
     }
 
-    /// The first of some launches' slots, which follow each other, and their pending checks.
+    /// Reserves consecutive slots for some launches. Returns the first slot, and the launches'
+    /// pending checks.
     pub(super) fn admit(
         &mut self,
         driver: &impl Driver<Buffer = B>,

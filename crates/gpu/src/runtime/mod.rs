@@ -31,20 +31,23 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A runtime as the ops see it, whatever its driver.
+/// The interface through which ops use a runtime, whatever its driver.
 pub(crate) trait Launcher {
     fn target(&self) -> Target;
 
-    /// Storage with anything in it.
+    /// Allocates uninitialised storage.
     fn allocate(&self, device: &Device, dtype: DType, len: usize) -> Result<Storage>;
 
-    /// What is written must be storage that no tensor outside of the op has yet.
+    /// Traces and queues a kernel. It may write only to storage that no tensor outside the op
+    /// shares.
     fn launch(&self, request: Request<'_>, kernel: &dyn Fn()) -> Result<()>;
 
-    /// Concludes a check from these contiguous values at the next read of any tensor, which fails if it does.
+    /// Defers `check` of these contiguous values to the next read of any tensor. That read fails if
+    /// the check does.
     fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()>;
 
-    /// An op's results if the driver takes it, and whether it [spread](Offer::spreads_non_finite) NaNs.
+    /// Offers an op to the driver. If the driver runs it, this returns the results and whether the
+    /// algorithm [spread](Offer::spreads_non_finite) NaNs.
     fn offer(
         &self,
         op: &dyn Op,
@@ -59,7 +62,8 @@ struct Runtime<D: Driver> {
     driver: D,
     pool: Pool<D::Buffer>,
     kernels: Mutex<HashMap<Program, Arc<D::Kernel>>>,
-    /// It is held while work is queued, so that no round ends in the middle of a launch.
+    /// This lock is held while work is queued, so that no round of checks ends in the middle of a
+    /// launch.
     queue: Mutex<Queue<D>>,
 }
 
@@ -72,7 +76,8 @@ struct Queue<D: Driver> {
 /// A tensor's storage.
 struct Memory<B> {
     buffer: Arc<Pooled<B>>,
-    /// No other storage has it, and it changes when this one is written in place.
+    /// A number that is unique to this storage, and that changes when the storage is written in
+    /// place.
     serial: u64,
     pending: Mutex<PendingChecks>,
 }
@@ -91,7 +96,8 @@ impl<D: Driver> Gpu<D> {
 }
 
 impl<D: Driver> Queue<D> {
-    /// The tape that this thread's work on some storage goes on, if any.
+    /// Returns the tape, if this thread is recording one. If another thread is, this tells the tape
+    /// that `used` is accessed outside it.
     fn tape_for<'a>(&mut self, used: impl Iterator<Item = &'a Storage>) -> Option<&mut Tape<D>> {
         let tape = self.tape.as_mut()?;
         if tape.is_this_threads() {
@@ -129,7 +135,8 @@ impl<D: Driver> Runtime<D> {
         storage.data().ok_or_else(foreign)
     }
 
-    /// Tensors of one layout have the same elements if this is the same.
+    /// Returns the storage's serial and the offset of `x`. Two tensors with the same layout and
+    /// origin have the same elements.
     fn origin(&self, x: &Tensor) -> Result<(u64, usize)> {
         Ok((self.memory(x.storage())?.serial, x.offset()))
     }
@@ -160,7 +167,7 @@ impl<D: Driver> Runtime<D> {
         Ok(kernel)
     }
 
-    /// Memory for a buffer that isn't a tensor's or the device's own.
+    /// Allocates the memory for a queue of child launches. Returns `None` for any other buffer.
     fn scratch(&self, buffer: &Buffer) -> Result<Option<Pooled<D::Buffer>>> {
         let Buffer::Queue(_) = buffer else { return Ok(None) };
         let queue = self.take(buffer.bytes())?;
@@ -263,7 +270,7 @@ impl<D: Driver> Backend for Gpu<D> {
         self.0.driver.description()
     }
 
-    /// On a tape this is a constant, so it never shares the tape's scratch memory.
+    /// A tape treats an upload as a constant, so an upload never uses the tape's scratch memory.
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
         let (Self(runtime), len) = (self, bytes.len() / dtype.size());
         let storage =

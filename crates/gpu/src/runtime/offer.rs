@@ -10,8 +10,8 @@ use super::{Runtime, lock};
 use crate::driver::Driver;
 use crate::{Value, ops};
 
-/// An op that a driver may run in place of the built-in kernel, and what it needs for that. It may also use
-/// other ops.
+/// An op that a driver may run in place of the built-in kernel, with the helpers that it needs to
+/// do so. The driver may also call other ops.
 pub struct Offer<'a, D: Driver> {
     pub(super) runtime: &'a Runtime<D>,
     pub(super) op: &'a dyn Op,
@@ -35,22 +35,24 @@ impl<'a, D: Driver> Offer<'a, D> {
         self.op
     }
 
-    /// Its inputs, which may be any views.
+    /// Returns the op's inputs, which may have any strides and offsets.
     pub fn inputs(&self) -> &'a [&'a Tensor] {
         self.inputs
     }
 
-    /// What its results must be.
+    /// Returns the shapes, types and device that the results must have.
     pub fn specs(&self) -> &'a [Spec] {
         self.specs
     }
 
-    /// A dense tensor with anything in it. `order` lists its axes from the outermost in memory.
+    /// Allocates an uninitialised dense tensor. `order` lists its axes from the outermost in
+    /// memory.
     pub fn blank(&self, shape: &[usize], order: &[usize], dtype: DType) -> Result<Tensor> {
         ops::blank(self.runtime, self.specs[0].device(), shape, order, dtype)
     }
 
-    /// A dense tensor with a function of each element of `x`, in one kernel.
+    /// Applies `function` to each element of `x` in one kernel, and returns a dense tensor with
+    /// this `order` and `dtype`.
     pub fn map(
         &self,
         x: &Tensor,
@@ -62,8 +64,9 @@ impl<'a, D: Driver> Offer<'a, D> {
         ops::fill(self.runtime, &y, x, function).map(|()| y)
     }
 
-    /// Queues work that fills `writes`, which are [blank](Self::blank), from `reads`. It is given the buffers
-    /// of both, in that order. It may be called again while the driver is recording.
+    /// Queues `work`, which fills the [blank](Self::blank) tensors `writes` from `reads`. It is
+    /// given the buffers of `writes` and then of `reads`. It may be called again while the driver
+    /// is recording.
     pub fn queue(
         &self,
         writes: &[&Tensor],
@@ -82,8 +85,8 @@ impl<'a, D: Driver> Offer<'a, D> {
         Ok(())
     }
 
-    /// Says that a convolution went through a transform, in which one NaN or infinity spoils a whole tile.
-    /// The results that aren't finite are then computed again directly.
+    /// Reports that a convolution used a transform (FFT or Winograd), in which one NaN or infinity
+    /// spoils a whole tile. The results that aren't finite are then recomputed directly.
     pub fn spreads_non_finite(&self) {
         self.spreads.set(true);
     }

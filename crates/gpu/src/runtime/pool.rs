@@ -1,5 +1,5 @@
-//! Reusing a device's buffers. Its queue is in order, so one that is dropped can be handed out at once,
-//! even while launches that read it are still waiting.
+//! Reuses a device's buffers. The device's queue runs in order, so a dropped buffer can be handed
+//! out at once, even while launches that read it are still waiting.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -13,21 +13,22 @@ const MIN_BYTES: usize = 256;
 pub(super) struct Pool<B>(Arc<Mutex<Shelves<B>>>);
 
 struct Shelves<B> {
-    /// By their bytes.
+    /// The free buffers, keyed by their size in bytes.
     idle: BTreeMap<usize, Vec<B>>,
     idle_bytes: usize,
     live_bytes: usize,
     peak_bytes: usize,
 }
 
-/// A buffer that goes back to its pool.
+/// A buffer that returns to its pool when it is dropped.
 pub(super) struct Pooled<B> {
     buffer: Option<B>,
     bytes: usize,
     home: Pool<B>,
 }
 
-/// There are four sizes to each doubling, so up to a fifth is wasted.
+/// Rounds `bytes` up to a size class. There are four classes to each doubling, so up to a fifth is
+/// wasted.
 fn size_for(bytes: usize) -> usize {
     let bytes = bytes.max(MIN_BYTES);
     bytes.next_multiple_of(1 << (bytes.ilog2() - 2))
@@ -40,7 +41,8 @@ impl<B> Pool<B> {
         ))
     }
 
-    /// If `allocate` finds no room, the idle buffers are freed and it is tried again.
+    /// Returns an idle buffer, or else a new one. If `allocate` runs out of memory, the idle
+    /// buffers are freed and it is tried again.
     pub(super) fn take(
         &self,
         bytes: usize,
@@ -53,7 +55,8 @@ impl<B> Pool<B> {
                 buffer
             }
             None => {
-                // Sizes that keep changing must not fill a machine whose GPU shares its memory.
+                // If sizes keep changing, idle buffers must not fill a machine whose GPU shares the
+                // host's memory.
                 if shelves.idle_bytes > 2 * shelves.peak_bytes {
                     shelves.clear();
                 }
@@ -65,7 +68,8 @@ impl<B> Pool<B> {
         Ok(Pooled { buffer: Some(buffer), bytes, home: Self(Arc::clone(&self.0)) })
     }
 
-    /// The same for anything else that needs the device's memory.
+    /// Runs `attempt`. If it runs out of device memory, this frees the idle buffers and tries
+    /// again.
     pub(super) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         attempt().or_else(|error| lock(&self.0).retry(error, attempt))
     }
@@ -94,7 +98,7 @@ impl<B> Pooled<B> {
         self.bytes
     }
 
-    /// Whether it holds so many bytes, with no more than half of it to spare.
+    /// Whether the buffer can hold `bytes`, and is at most twice their size class.
     pub(super) fn suits(&self, bytes: usize) -> bool {
         (size_for(bytes)..=2 * size_for(bytes)).contains(&self.bytes)
     }

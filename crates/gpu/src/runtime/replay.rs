@@ -16,7 +16,8 @@ use crate::driver::{Driver, Recorder, Replay, Settings};
 
 pub(super) struct Replayer<D: Driver> {
     runtime: Arc<Runtime<D>>,
-    /// What the last call's work depended on, but for its shapes: its scopes, and its inputs' strides.
+    /// What the last call's work depended on, besides its shapes: the settings, and the inputs'
+    /// strides.
     last: Option<(Settings, Vec<usize>)>,
     state: State<D>,
 }
@@ -30,7 +31,8 @@ enum State<D: Driver> {
 struct Recording<D: Driver> {
     replay: Replay,
     tape: Tape<D>,
-    /// Each with the [`origin`](Runtime::origin) of what it is a copy of.
+    /// The copies of the inputs, each with the [`origin`](Runtime::origin) of the tensor that it
+    /// was copied from.
     inputs: Vec<(Tensor, (u64, usize))>,
     outputs: Vec<Tensor>,
 }
@@ -44,7 +46,7 @@ impl<D: Driver> Replayer<D> {
 impl<D: Driver> Repeater for Replayer<D> {
     fn call(&mut self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let runtime = &*self.runtime;
-        // Inside another routine, the work belongs on that one's tape.
+        // Inside another routine, the work belongs on the outer routine's tape.
         let is_nested = || lock(&runtime.queue).tape.as_ref().is_some_and(Tape::is_this_threads);
         let Some(recorder) = runtime.driver.recorder().filter(|_| !is_nested()) else {
             return routine(inputs);
@@ -64,7 +66,7 @@ impl<D: Driver> Repeater for Replayer<D> {
                     self.state = state;
                     Ok(outputs)
                 }
-                // It may still fit without the copies.
+                // The routine may still fit in memory without the copies that a recording needs.
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                     self.state = State::Refused;
                     routine(inputs)
@@ -80,7 +82,7 @@ struct Session<'a, D: Driver> {
     recorder: &'a dyn Recorder<D::Buffer>,
 }
 
-/// Takes the tape away if the routine fails or panics.
+/// A guard that removes the tape if the routine fails or panics.
 struct Taping<'a, D: Driver>(&'a Runtime<D>);
 
 impl<D: Driver> Drop for Taping<'_, D> {
@@ -90,7 +92,7 @@ impl<D: Driver> Drop for Taping<'_, D> {
     }
 }
 
-/// The elements from a tensor's first to its last.
+/// Returns the number of storage elements from the first element of `x` to its last, inclusive.
 fn span(x: &Tensor) -> usize {
     let reach = |(size, stride): (&usize, &usize)| (size - 1) * stride;
     if x.is_empty() { 0 } else { 1 + x.shape().iter().zip(x.strides()).map(reach).sum::<usize>() }
@@ -158,7 +160,8 @@ impl<D: Driver> Session<'_, D> {
         Ok(results)
     }
 
-    /// Leaves the optimisers' checks for the next read, with copies of their values that no replay overwrites.
+    /// Defers the optimisers' checks to the next read. Their values are copied, so that no replay
+    /// overwrites them.
     fn defer_checks(&self, tape: &Tape<D>) -> Result<()> {
         for (check, values, len) in &tape.checks {
             let bytes = len * size_of::<f32>();
@@ -169,7 +172,8 @@ impl<D: Driver> Session<'_, D> {
         Ok(())
     }
 
-    /// Copies that the next replay won't overwrite. An unused gradient is a constant, and must stay itself.
+    /// Copies the outputs, so that the next replay won't overwrite them. An unused gradient is a
+    /// constant that must keep its identity, so it isn't copied.
     fn results(&self, outputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let result =
             |y: &Tensor| if y.is_unused_gradient() { Ok(y.clone()) } else { self.copy_of(y) };
@@ -182,7 +186,7 @@ impl<D: Driver> Session<'_, D> {
         self.copy(x, &y).map(|()| y)
     }
 
-    /// `to` has the same strides, and no offset.
+    /// Queues a copy of `from` into `to`, which must have the same strides and no offset.
     fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         let (runtime, size) = (self.runtime, from.dtype().size());
         let mut queue = lock(&runtime.queue);

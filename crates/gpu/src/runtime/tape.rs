@@ -1,4 +1,4 @@
-//! A list of the work that one thread queues, with the memory that it needs in order to be done again.
+//! A list of the work that one thread queues, with the memory that is needed to replay it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,24 +18,25 @@ type Work<D> = Box<dyn Fn(&D, &[&<D as Driver>::Buffer]) -> Result<()> + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// It is filled before each replay.
+    /// The buffer is filled before each replay.
     Input,
-    /// The work fills it.
+    /// The recorded work fills the buffer.
     Scratch,
     Constant,
 }
 
 pub(super) struct Tape<D: Driver> {
     thread: ThreadId,
-    /// They stay out of the pool for as long as the tape lasts. The first has its checks' records.
+    /// The buffers that the work uses, which stay out of the pool while the tape lasts. The first
+    /// holds the records of its checks.
     buffers: Vec<(Arc<Pooled<D::Buffer>>, Role)>,
     /// Each buffer's place in that list, by its address.
     places: HashMap<usize, usize>,
-    /// With the places of their buffers.
+    /// Each piece of work, with the indices of its buffers in `buffers`.
     commands: Vec<(Work<D>, Vec<usize>)>,
     /// The inputs and the constants.
     pub(super) sources: Vec<Storage>,
-    /// One for each record.
+    /// The launches that have checks, one for each record.
     pub(super) check_sites: Vec<Arc<CheckSite>>,
     /// The optimisers' checks, which each run leaves for the next read.
     pub(super) checks: Vec<Check<D::Buffer>>,
@@ -46,7 +47,7 @@ pub(super) struct Tape<D: Driver> {
 impl<D: Driver> Tape<D> {
     const RECORDS: usize = 0;
 
-    /// One for this thread.
+    /// Creates an empty tape that records this thread's work.
     pub(super) fn new<'a>(
         records: Pooled<D::Buffer>,
         inputs: impl Iterator<Item = &'a Storage>,
@@ -92,18 +93,21 @@ impl<D: Driver> Tape<D> {
         })
     }
 
-    /// Storage that the tape hasn't met is a constant.
+    /// Returns the index of the storage's buffer. Storage that the tape hasn't seen is added as a
+    /// constant.
     pub(super) fn place(&mut self, storage: &Storage) -> usize {
         self.place_as(storage, Role::Constant)
     }
 
-    /// Notes that storage is used in a way that isn't on the tape.
+    /// Notes that `storage` is used by work that isn't on the tape. That spoils the tape if the
+    /// storage is one of its inputs or scratch buffers.
     pub(super) fn note_outside_use(&mut self, storage: &Storage) {
         self.is_spoiled |=
             self.find(storage).is_some_and(|at| self.buffers[at].1 != Role::Constant);
     }
 
-    /// The smallest of its own buffers that fits and that no tensor has any more, or else a new one.
+    /// Returns the tape's smallest scratch buffer that fits and that no tensor holds, or else a new
+    /// one.
     pub(super) fn scratch(
         &mut self,
         bytes: usize,
@@ -120,7 +124,7 @@ impl<D: Driver> Tape<D> {
         Ok(buffer)
     }
 
-    /// The slot of a launch's record.
+    /// Adds a launch that has checks, and returns the slot of its record.
     pub(super) fn admit(&mut self, check_site: &Arc<CheckSite>) -> usize {
         self.check_sites.push(Arc::clone(check_site));
         self.is_spoiled |= self.check_sites.len() > SLOTS;
@@ -147,7 +151,8 @@ impl<D: Driver> Tape<D> {
             match buffer {
                 Buffer::Tensor { storage, .. } => places.push(self.place(storage)),
                 Buffer::Faults => places.push(Self::RECORDS),
-                // The host empties it before each launch.
+                // The host resets a queue of child launches before each launch, which a replay
+                // would miss.
                 Buffer::Queue(_) => self.is_spoiled = true,
             }
         }
@@ -157,7 +162,7 @@ impl<D: Driver> Tape<D> {
         });
     }
 
-    /// Queues all of it again.
+    /// Queues all of the tape's work again.
     pub(super) fn play(&self, driver: &D) -> Result<()> {
         self.commands.iter().try_for_each(|(work, places)| {
             work(driver, &Vec::from_iter(places.iter().map(|&at| self.buffers[at].0.get())))
