@@ -6,15 +6,15 @@ use overdub_core::{Result, ensure};
 use overdub_files::{Integrity, Seal};
 use prost::Message;
 
-/// The one field of a model that the checksum takes.
+/// A model message with only the field that holds the checksum.
 #[derive(Clone, PartialEq, Message)]
 struct Trailer {
     #[prost(string, tag = "6")]
     doc_string: String,
 }
 
-/// The model's `doc_string`, after all other fields. A tool that edits a model writes the fields in the
-/// order of their numbers, so its file doesn't end in a checksum that is stale.
+/// Stores the checksum as the model's `doc_string`, after all other fields. A tool that edits a
+/// model writes the fields in numeric order, so its output doesn't end in a stale checksum.
 pub(crate) const SEAL: Seal =
     Seal(|checksum| Trailer { doc_string: checksum.into() }.encode_to_vec());
 

@@ -75,7 +75,7 @@ pub(crate) struct Graph {
     pub(crate) inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub(crate) outputs: Vec<ValueInfo>,
-    /// Left undecoded, since they are refused.
+    /// These are left undecoded, since they are refused.
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub(crate) sparse_initializers: Vec<Bytes>,
 }
@@ -95,7 +95,7 @@ pub(crate) struct Node {
     pub(crate) attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub(crate) domain: String,
-    /// Which of several functions of one name it calls.
+    /// Selects among several functions of the same name.
     #[prost(string, tag = "8")]
     pub(crate) overload: String,
 }
@@ -123,7 +123,7 @@ pub(crate) struct Attribute {
     pub(crate) strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub(crate) kind: i32,
-    /// In a function, the attribute of the call whose value it takes.
+    /// Inside a function, this names the attribute of the call that supplies the value.
     #[prost(string, tag = "21")]
     pub(crate) reference: String,
 }
@@ -140,7 +140,8 @@ pub(crate) mod kind {
     pub(crate) const STRINGS: i32 = 8;
 }
 
-/// Elements, as little-endian bytes, as a list of numbers, or in another file.
+/// A tensor, whose elements are stored as little-endian bytes, as a list of numbers, or in another
+/// file.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
@@ -151,7 +152,7 @@ pub(crate) struct Tensor {
     pub(crate) segment: Option<Bytes>,
     #[prost(float, repeated, tag = "4")]
     pub(crate) floats: Vec<f32>,
-    /// Also bytes, bools, and the bits of 16-bit floats.
+    /// This list also holds 8-bit integers, bools, and the bits of 16-bit floats.
     #[prost(int32, repeated, tag = "5")]
     pub(crate) int32s: Vec<i32>,
     #[prost(int64, repeated, tag = "7")]
@@ -178,14 +179,14 @@ pub(crate) struct ValueInfo {
     pub(crate) kind: Option<Type>,
 }
 
-/// A sequence, a map or an optional value has no `tensor`.
+/// A value's type. A sequence, a map or an optional value has no `tensor`.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Type {
     #[prost(message, optional, tag = "1")]
     pub(crate) tensor: Option<TensorType>,
 }
 
-/// Without a shape, any rank will do.
+/// A tensor's element type and shape. Without a shape, any rank is allowed.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct TensorType {
     #[prost(int32, tag = "1")]
@@ -194,7 +195,7 @@ pub(crate) struct TensorType {
     pub(crate) shape: Option<Shape>,
 }
 
-/// One entry for each axis.
+/// A tensor's shape, with one entry for each axis.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Shape {
     #[prost(message, repeated, tag = "1")]

@@ -15,12 +15,12 @@ use crate::{Model, Tensors};
 pub struct Runner<'a>(Compiled<'a, Tensors, Tensors>);
 
 impl<'a> Runner<'a> {
-    /// Nothing is compiled until it runs.
+    /// Creates a runner. Nothing is compiled until the first run.
     pub fn new(model: &'a Model) -> Self {
         Self(compile(|inputs| model.run(inputs)))
     }
 
-    /// As [`Model::run`].
+    /// Runs the compiled model, with the same inputs and outputs as [`Model::run`].
     pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
         self.0.call(inputs)
     }
@@ -30,12 +30,14 @@ impl<'a> Runner<'a> {
         self.0.plan(inputs)
     }
 
-    /// How many times the model has been compiled. That is once, unless its nodes choose by the sizes of the inputs.
+    /// Returns how many times the model has been compiled. That is once, unless its nodes branch on
+    /// the sizes of the inputs.
     pub fn compilations(&self) -> usize {
         self.0.compilations()
     }
 
-    /// Warms up, and then runs at least three times and for about this long. The times are in order.
+    /// Warms up, and then runs at least three times and for about `duration`. Returns the time of
+    /// each run, from the shortest.
     #[doc(hidden)]
     pub fn time(&self, inputs: &Tensors, duration: Duration) -> Result<Vec<Duration>> {
         let timed = |duration: Duration| {
@@ -54,8 +56,9 @@ impl<'a> Runner<'a> {
 }
 
 impl Model {
-    /// Inputs to time it on, on the CPU: floats from 0 to 1, and ones of any other type. A free axis has
-    /// the size that `sizes` has for its name, or else 1 if it is the first, and 128 if not.
+    /// Returns CPU inputs for timing the model: random floats from 0 to 1, and ones for any other
+    /// type. A free axis has the size that `sizes` gives for its name, or else 1 if it is the first
+    /// axis and 128 if not.
     pub fn sample_inputs(&self, sizes: &BTreeMap<String, usize>) -> Result<Tensors> {
         let (mut chosen, mut inputs) = (BTreeMap::new(), Tensors::new());
         for port in self.inputs() {

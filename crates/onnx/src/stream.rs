@@ -1,7 +1,7 @@
 //! Decoding a file as it is read, so that each tensor's bytes go straight to memory of their own.
 //!
-//! A tensor may start at any byte of a file. Few could be used where they lay in a copy of the whole
-//! file, and the rest would be held twice.
+//! A tensor may start at any byte of a file. In a copy of the whole file, few tensors would be
+//! aligned well enough to use in place, and the rest would be held twice.
 
 use std::io::{BufRead, BufReader, Read};
 

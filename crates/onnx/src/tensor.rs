@@ -18,7 +18,7 @@ const CODES: [(i32, DType); 9] = [
     (16, DType::BF16),
 ];
 
-/// Some ops take time that grows with the square of the rank.
+/// The most axes that a tensor may have. Some ops take time that grows with the square of the rank.
 const MAX_RANK: usize = 64;
 
 pub(crate) fn check_rank(rank: usize) -> Result<()> {
@@ -30,7 +30,7 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
     Ok(())
 }
 
-/// The element type with this code, or else words for it.
+/// Returns the element type with this code. The error describes a type that isn't supported.
 pub(crate) fn dtype(code: i32) -> Result<DType, String> {
     let name = match code {
         4 => "uint16",
@@ -69,7 +69,8 @@ pub(crate) fn describe(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usi
         .ok_or_else(|| malformed(format!("its shape {:?} is impossible", tensor.dims)))
 }
 
-/// The tensor, over its raw bytes if it has any, or else from its list of numbers.
+/// Decodes a tensor. It uses the raw bytes in place if there are any, and otherwise the list of
+/// numbers.
 pub(crate) fn decode(tensor: &proto::Tensor) -> Result<Tensor> {
     let (dtype, shape, needed) = describe(tensor)?;
     let listed = || -> Vec<u8> {
@@ -117,9 +118,9 @@ pub(crate) fn ints(values: Vec<i64>) -> Result<Tensor> {
     Tensor::from_vec(values, [len])
 }
 
-/// The elements of a tensor of any type, which no context sees being read.
+/// Reads the elements of a tensor of any type as `T`s, without any context seeing the conversion.
 pub(crate) fn read<T: Element>(tensor: &Tensor) -> Result<Vec<T>> {
-    // A copy of the bytes is free of anything that a derivative has attached.
+    // Copying the bytes drops anything that differentiation has attached to the tensor.
     let plain = Tensor::from_bytes(&tensor.to_bytes()?, tensor.dtype(), tensor.shape())?;
     without_contexts(|| plain.cast(T::DTYPE)?.to_vec())
 }

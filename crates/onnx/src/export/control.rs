@@ -86,7 +86,8 @@ impl Draft {
         Ok(self.add("Reshape", &[name, &no_axes], vec![]))
     }
 
-    /// The graph of the nodes that `write` adds. They may read any value so far.
+    /// Returns a subgraph of the nodes that `write` adds. They may read any value that is defined
+    /// so far.
     fn nested(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<proto::Graph> {
         let inner = proto::Graph { name: self.unique("body"), ..Default::default() };
         let outer = (
@@ -100,7 +101,7 @@ impl Draft {
         Ok(inner)
     }
 
-    /// Writes a graph that an op owns, whose inputs are these values.
+    /// Writes the body of a control-flow op, with `inputs` as the names of its inputs.
     fn body(&mut self, graph: &Graph, inputs: &[String]) -> Result<()> {
         self.names
             .extend(graph.inputs().map(|(_, value)| value.index()).zip(inputs.iter().cloned()));

@@ -16,10 +16,11 @@ pub(super) struct Draft {
     pub(super) graph: proto::Graph,
     pub(super) constants: Vec<(String, Tensor)>,
     taken: HashSet<String>,
-    /// By the index of each value of the graph that is being written.
+    /// The ONNX name of each value of the graph that is being written, by the value's index.
     pub(super) names: HashMap<usize, String>,
     pub(super) sizes: Sizes,
-    /// The names that weights are to have, and those that constants have been given.
+    /// The names that weights should get. The next field has the names that constants have been
+    /// given so far.
     weight_names: HashMap<Identity, String>,
     constant_names: HashMap<Identity, String>,
 }
@@ -36,7 +37,7 @@ pub(super) enum Setting {
 
 pub(super) type Settings = Vec<(&'static str, Setting)>;
 
-/// What the input or the output at this field path is called.
+/// Returns the ONNX name of the input or output at this field path.
 pub(super) fn port_name(role: &str, path: &str) -> String {
     match path.chars().next() {
         None => role.to_owned(),
@@ -45,7 +46,8 @@ pub(super) fn port_name(role: &str, path: &str) -> String {
     }
 }
 
-/// A value's type. A size that varies has a name if it is one of `symbols`.
+/// Describes a value's name, type and shape. A size that varies gets a name if it is one of
+/// `symbols`.
 pub(super) fn value_info(
     name: &str,
     dtype: DType,

@@ -1,4 +1,4 @@
-//! The context that leaves only ops which ONNX has, on types that its runtimes have them for.
+//! The context that lowers a function to ops that ONNX has, on types that its runtimes support.
 
 use overdub_core::context::{Call, Context, Outputs};
 use overdub_core::op::{Binary, Compare, Enlarge, InOnnx, Primitive};
@@ -40,7 +40,8 @@ impl Context for Lower {
     }
 }
 
-/// A primitive that ONNX lacks, in others.
+/// Computes a primitive that ONNX lacks from other ops. Returns `None` if no such formula is
+/// needed.
 fn formula(call: Call<'_>) -> Option<Result<Tensor>> {
     Some(match (call.op().primitive()?, call.inputs()) {
         (Primitive::Math(function), &[x]) => match function.properties().onnx {

@@ -25,18 +25,20 @@ use suppress::Suppression;
 use crate::checksum::SEAL;
 use crate::{proto, tensor};
 
-/// The oldest that has everything that is written, so that old runtimes can read the file.
+/// The oldest opset that has every operator that we write, so that old runtimes can read the file.
 const OPSET: i64 = 19;
 const IR_VERSION: i64 = 9;
-/// Weights beyond this go to a file of their own, since a protocol buffer holds 2 GiB.
+/// Weights that total more than this go to a separate file, since a protocol buffer holds at most 2
+/// GiB.
 const MAX_INLINE_BYTES: usize = 1900 << 20;
 
-/// How to write a function as ONNX. By default the first axis of its inputs is free.
+/// Options for exporting a function as ONNX. By default the first axis of its inputs is free
+/// (dynamic).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Export {
     is_fixed: bool,
-    /// By the input's name and the axis.
+    /// The name of each free axis, keyed by the input's name and the axis.
     free_axes: BTreeMap<(String, usize), String>,
     names: HashMap<Identity, String>,
     notes: BTreeMap<String, String>,
@@ -54,7 +56,8 @@ impl Export {
         Self { is_fixed: true, ..self }
     }
 
-    /// Leaves an axis of an input free, under a name. Axes of one name have one size.
+    /// Leaves an axis of an input free, under a name. Axes with the same name must have the same
+    /// size.
     ///
     /// The function must pass that size on as a [`Size`](overdub_core::Size), or the export is refused.
     pub fn free_axis(mut self, input: &str, axis: usize, name: &str) -> Self {
@@ -70,25 +73,26 @@ impl Export {
         Ok(self)
     }
 
-    /// Adds some text by name to the file's metadata.
+    /// Adds an entry with this name and text to the file's metadata.
     pub fn note(mut self, name: &str, text: &str) -> Self {
         self.notes.insert(name.to_owned(), text.to_owned());
         self
     }
 
-    /// Ends a detector in non-maximum suppression, class by class. The function must give `boxes` of
+    /// Appends per-class non-maximum suppression to a detector. The function must return `boxes` of
     /// `f32[batch, count, 4]` as two corners, and `scores` of `f32[batch, count, classes]`.
     ///
-    /// The file then gives `boxes`, `scores`, `labels` and `images`, with a row for each box that is kept.
-    /// The last two are its class and its position in the batch.
+    /// The file then outputs `boxes`, `scores`, `labels` and `images`, with a row for each box that
+    /// is kept. The last two are the box's class and its image's position in the batch.
     pub fn suppress(self, max_iou: f32, min_score: f32, max_per_class: usize) -> Self {
         Self { suppression: Some(Suppression { max_iou, min_score, max_per_class }), ..self }
     }
 
-    /// Writes `function`, for inputs like `example`. Inputs and outputs are named by their field paths,
-    /// or else `input` and `output`. If that fails, the file at `path` is intact.
+    /// Exports `function`, for inputs like `example`. Inputs and outputs are named by their field
+    /// paths, or else `input` and `output`. If the export fails, any file at `path` is left intact.
     ///
-    /// An input whose first size differs from that of the first input has no batch, so that size stays fixed.
+    /// An input whose first size differs from that of the first input is taken to have no batch
+    /// axis, so that size stays fixed.
     pub fn save<T: Adapt, U: Adapt>(
         &self,
         path: impl Destination,
@@ -182,7 +186,8 @@ fn entry(key: &str, value: impl ToString) -> proto::Entry {
     proto::Entry { key: key.into(), value: value.to_string() }
 }
 
-/// Takes out the large tensors' elements, for a file beside the model.
+/// Moves the data out of the large tensors, and returns it as the contents of an external data
+/// file.
 fn move_out(tensors: &mut [proto::Tensor]) -> InTurn {
     let (mut parts, mut offset) = (VecDeque::new(), 0);
     for tensor in tensors {
@@ -195,7 +200,7 @@ fn move_out(tensors: &mut [proto::Tensor]) -> InTurn {
     InTurn(parts)
 }
 
-/// The bytes of a model whose tensors that were moved out are in the file of this name.
+/// Encodes the model, with `name` as the location of its external data.
 fn with_data_in(name: &str, model: &proto::Model) -> Vec<u8> {
     let mut model = model.clone();
     let tensors = model.graph.iter_mut().flat_map(|graph| &mut graph.initializers);
@@ -205,7 +210,7 @@ fn with_data_in(name: &str, model: &proto::Model) -> Vec<u8> {
     model.encode_to_vec()
 }
 
-/// Several runs of bytes as one.
+/// A reader of several byte buffers, one after another.
 struct InTurn(VecDeque<Bytes>);
 
 impl Read for InTurn {

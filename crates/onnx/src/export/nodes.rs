@@ -9,7 +9,7 @@ use super::draft::Setting::{Float, Int, Ints, Text};
 use super::draft::{Draft, Setting, Settings};
 use crate::tensor::{self, signed};
 
-/// Whether a composite has an operator of its own. Any other is written as its parts.
+/// Whether a composite op maps to an ONNX operator. Any other is written as its decomposition.
 pub(super) fn is_writable(op: &dyn Op) -> bool {
     op.is::<ArgSort>()
         || op.is::<Concat>()
@@ -27,7 +27,7 @@ pub(super) fn is_writable(op: &dyn Op) -> bool {
         || op.downcast_ref().is_some_and(|op: &Convolution| op.pass != ConvPass::WeightGrad)
 }
 
-/// The operator, its attributes, and its further inputs.
+/// Returns an activation's ONNX operator, its attributes, and its extra scalar inputs.
 fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
     Some(match op {
         Activation::Sigmoid { .. } => ("Sigmoid", vec![], vec![]),
@@ -44,7 +44,7 @@ fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
     })
 }
 
-/// The operator for a function of two inputs. Masks have their own for the larger and the smaller.
+/// Returns the ONNX operator for a binary op. On bools, the maximum and minimum are `Or` and `And`.
 fn binary(op: Binary, is_mask: bool) -> Option<(&'static str, Settings)> {
     let name = match op {
         Binary::Add => "Add",
@@ -278,7 +278,8 @@ impl Draft {
                 let settings = settings.into_iter().collect::<Result<Vec<_>>>()?;
                 let part =
                     self.add("Slice", &Vec::from_iter([x].into_iter().chain(&settings)), vec![]);
-                // ONNX cuts a range short where we refuse it. The reshape then fails in its place.
+                // ONNX clamps a range that is out of bounds, where we return an error. The reshape
+                // makes the exported model fail too.
                 let size = node.inputs().next().map_or(end, |whole| whole.dims()[axis]);
                 let is_within = (size - end + (step - 1)).min(start).min(len).min(0).is(0);
                 if is_within {
@@ -298,7 +299,7 @@ impl Draft {
         if op.pass == ConvPass::Forward {
             return Ok(self.add("Conv", x, settings));
         }
-        // What the stride leaves over at the end of each axis.
+        // `output_padding` is what the stride leaves over at the end of each axis.
         let Steps { stride, dilation, before, after, .. } = steps;
         let given = node.inputs().next().map(Value::dims).unwrap_or_default();
         let extra = (0..stride.len()).map(|a| {
@@ -329,7 +330,8 @@ impl Draft {
     }
 }
 
-/// What indices were broadcast from, if they only vary along this axis, and so pick whole slices.
+/// Returns the tensor that `indices` were broadcast from, if they vary only along `axis` and so
+/// pick whole slices.
 fn line(indices: Value<'_>, axis: usize) -> Option<Value<'_>> {
     let (View::Broadcast { .. }, [line]) = indices.made_by()? else { return None };
     let len = indices.dims()[axis];

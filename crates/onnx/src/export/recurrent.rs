@@ -16,7 +16,7 @@ impl Draft {
     ) -> Result<Vec<String>> {
         let hidden =
             node.inputs().nth(2).map_or(Size::default(), |weight| weight.dims()[1]).hint() as usize;
-        // For each of ONNX's gates, where ours lies.
+        // For each of ONNX's gates, `gates` has its position in our order.
         let (op_type, gates, mut settings): (_, &[usize], _) = match op.kind {
             CellKind::Tanh => ("RNN", &[0], vec![]),
             CellKind::Relu => ("RNN", &[0], vec![("activations", Texts(&["Relu"]))]),
@@ -31,7 +31,8 @@ impl Draft {
         let [input_weight, weight, input_bias, bias] = [1, 2, 3, 4]
             .map(|input| self.add("Gather", &[&inputs[input], &rows], vec![("axis", Int(0))]));
         let biases = self.add("Concat", &[&input_bias, &bias], vec![("axis", Int(0))]);
-        // ONNX has an axis for the directions, and after the biases an input for the lengths.
+        // ONNX has an extra axis for the directions, and an input for the sequence lengths after
+        // the biases.
         let lifted = [&input_weight, &weight, &biases].into_iter().chain(&inputs[5..]);
         let mut given =
             Vec::from_iter(lifted.map(|name| self.add("Unsqueeze", &[name, &first_axis], vec![])));

@@ -18,7 +18,8 @@ pub(super) struct FreeAxis {
     pub(super) name: String,
 }
 
-/// The name of each free axis's symbol. It is an error if the function's ops are only right for some of their sizes.
+/// Returns the name of each free axis's symbol. It fails if the captured ops are only right for
+/// some sizes of those axes.
 pub(super) fn name_symbols(graph: &Graph, axes: &[FreeAxis]) -> Result<Vec<(Size, String)>> {
     let inputs = Vec::from_iter(graph.inputs().map(|(_, value)| value));
     let mut named = Vec::<(Size, String)>::new();
@@ -45,7 +46,8 @@ pub(super) fn name_symbols(graph: &Graph, axes: &[FreeAxis]) -> Result<Vec<(Size
         }
         named.push((size, name.clone()));
     }
-    // An empty input may be treated apart, as the library's own functions do.
+    // A function may treat empty inputs specially, as the library's own do, so guards need only
+    // hold for sizes of at least 1.
     let (others, mut at_least_one) = (Symbols::default(), Binding::default());
     for (symbol, _) in &named {
         if at_least_one.evaluate(*symbol).is_identical(*symbol) {
@@ -79,12 +81,13 @@ fn refusal(message: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-/// What is known of sizes where the next node will stand.
+/// The sizes that are available to the next node that is written.
 #[derive(Clone, Default)]
 pub(super) struct Sizes {
     /// Each symbol, with a value and an axis that have that size.
     sources: Vec<(Size, String, usize)>,
-    /// The values that hold formulas, each as a vector of one. The keys are the formulas' text.
+    /// The value that holds each formula written so far, as a vector of one element. The keys are
+    /// the formulas' text.
     written: HashMap<String, String>,
 }
 
@@ -105,7 +108,7 @@ impl Sizes {
 }
 
 impl Draft {
-    /// A vector of `i64`s that holds these sizes.
+    /// Writes a vector of `i64`s that holds these sizes, and returns its name.
     pub(super) fn dims(&mut self, dims: &[Size]) -> Result<String> {
         if let Some(numbers) = dims.iter().map(|size| size.constant()).collect() {
             return Ok(self.constant("sizes", tensor::ints(numbers)?));
@@ -118,7 +121,7 @@ impl Draft {
         Ok(self.add("Concat", &Vec::from_iter(&parts), vec![("axis", Int(0))]))
     }
 
-    /// One size, with no axes.
+    /// Writes one size as a scalar, and returns its name.
     pub(super) fn size(&mut self, size: Size) -> Result<String> {
         let vector = self.dims(&[size])?;
         Ok(self.add("Squeeze", &[&vector], vec![]))

@@ -1,4 +1,5 @@
-//! Ending a detector's graph in non-maximum suppression, whose results have a size that no graph knows.
+//! Appends non-maximum suppression to a detector's graph. The size of its results depends on the
+//! data.
 
 use overdub_core::{DType, Result, ensure};
 
@@ -31,7 +32,7 @@ impl Draft {
             if [*a, *b] == [float; 2] && scores.len() == 3 && *boxes == [scores[0], scores[1], Some(4)]);
         let wanted = "`boxes` of f32[batch, count, 4] and `scores` of f32[batch, count, classes]";
         ensure!(fits && ports.len() == 2, Invalid, "suppression needs just the outputs {wanted}");
-        // Their names go to what is kept of them.
+        // Rename the unfiltered outputs, since the filtered ones take their names.
         let [boxes, scores] = ["boxes", "scores"].map(|name| {
             let all = self.unique(&format!("all_{name}"));
             let outputs = self.graph.nodes.iter_mut().flat_map(|node| &mut node.outputs);
@@ -43,7 +44,7 @@ impl Draft {
         let most = self.ints(&[max_per_class.min(i32::MAX as usize)])?;
         let [max_iou, min_score] =
             [max_iou, min_score].map(|threshold| self.scalar(threshold, DType::F32));
-        // Each row is the image, the class and the box of one that is kept.
+        // Each row holds the image, class and box indices of one detection that is kept.
         let kept = self.add(
             "NonMaxSuppression",
             &[&boxes, &scores, &most, &max_iou?, &min_score?],

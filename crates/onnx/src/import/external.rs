@@ -1,4 +1,4 @@
-//! Elements that lie in other files beside a model.
+//! External data: tensors that are stored in other files beside a model.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,12 +10,14 @@ use overdub_files::Seal;
 
 use crate::{checksum, malformed, proto, tensor};
 
-/// How often a file may be read over. That allows for shared tensors, and still bounds the memory.
+/// How many times over a file's bytes may be read. This allows tensors to share data, and still
+/// bounds the memory.
 const MAX_READINGS: u64 = 4;
 
 /// Reads the tensors of one model.
 pub(crate) struct Store {
-    /// The model's folder, and that of the file that it links to, as in a cache of downloads.
+    /// The model's folder, and the folder of the file that the model links to, as in a download
+    /// cache.
     folders: [PathBuf; 2],
     /// The bytes that have been taken from each file.
     taken: HashMap<PathBuf, u64>,
@@ -31,7 +33,7 @@ impl Store {
         Ok(Self { folders, taken: HashMap::new() })
     }
 
-    /// Those that have been read.
+    /// Returns the external files that have been read.
     pub(super) fn into_files(self) -> impl Iterator<Item = PathBuf> {
         self.taken.into_keys()
     }
@@ -80,7 +82,7 @@ impl Store {
             || folder.ancestors().find(is_cached_model).is_some_and(holds_blobs)
     }
 
-    /// A file at `offset`, which has `length` bytes from there on.
+    /// Opens the file `name` at `offset`, and checks that `length` bytes follow.
     fn open(&mut self, name: &str, offset: u64, length: u64) -> Result<File> {
         const OUTSIDE: &str = "that is outside the model's folder, and so isn't read";
         let stays = Path::new(name)

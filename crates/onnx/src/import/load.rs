@@ -1,4 +1,4 @@
-//! Reading a file, and finding everything that stands in the way of running it.
+//! Reads a model file, and finds everything that would prevent it from running.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Seek;
@@ -16,12 +16,13 @@ use super::{Definition, Weight, scopes};
 use crate::operators::{self, NEWEST_OPSET, Setup, canonical_domain};
 use crate::{checksum, malformed, proto, tensor};
 
-/// The most that a protocol buffer can hold.
+/// The most bytes that a protocol buffer can hold.
 const MAX_BYTES: u64 = 1 << 31;
 /// The most faults that an error lists.
 const SHOWN: usize = 100;
 
-/// What the graphs of one file share while they are read. A fault doesn't stop that, so that all are found at once.
+/// The state that the graphs of one file share while they are loaded. Loading continues after a
+/// fault, so that all faults are reported together.
 pub(crate) struct Loader {
     opsets: HashMap<String, i64>,
     pub(crate) store: Store,
@@ -36,7 +37,7 @@ pub(super) fn load(path: &Path) -> Result<(Definition, Vec<Tensor>)> {
     scopes::inline_functions(&mut graph, &model.functions)?;
     scopes::pass_captured_values(&mut graph);
 
-    // The model's own come last, so that they count.
+    // The model's own opsets come last, so that they override those of its functions.
     let opsets = model.functions.iter().flat_map(|function| &function.opsets).chain(&model.opsets);
     let opsets = opsets.map(|opset| (canonical_domain(opset.domain()).to_owned(), opset.version));
     let mut loader =
@@ -73,7 +74,7 @@ pub(super) fn load(path: &Path) -> Result<(Definition, Vec<Tensor>)> {
     Ok((Definition { serial, files, inputs, outputs, notes, weights, body }, tensors))
 }
 
-/// Old files list their initialisers among the inputs.
+/// Returns the graph's inputs without its initialisers, which old files list among them.
 fn true_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
     let stored = BTreeSet::from_iter(graph.initializers.iter().map(|tensor| &tensor.name));
     graph.inputs.iter().filter(move |input| !stored.contains(&input.name))
@@ -150,7 +151,8 @@ fn decode(path: &Path) -> Result<proto::Model> {
     })
 }
 
-/// For each value, whether a setting is worked out from it. Such an initialiser isn't trained.
+/// Returns, for each value, whether a setting (such as a resize's scales) is computed from it. Such
+/// an initialiser isn't trained.
 fn settings(Body { nodes, constants, .. }: &Body) -> Vec<bool> {
     let mut could_be_known = Vec::from_iter(constants.iter().map(Option::is_some));
     for node in nodes {

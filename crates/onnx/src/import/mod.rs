@@ -26,15 +26,15 @@ use crate::operators::Operand;
 
 /// All of a model but its weights.
 struct Definition {
-    /// A number that no other has.
+    /// A number that is unique to this definition.
     serial: u64,
-    /// The model's own, and those of its external data.
+    /// The model's file, and the files of its external data.
     files: Vec<PathBuf>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     notes: BTreeMap<String, String>,
     weights: Vec<Weight>,
-    /// It takes the inputs, and then the weights.
+    /// The main graph, which takes the inputs and then the weights.
     body: Body,
 }
 
@@ -52,13 +52,13 @@ struct Weight {
 #[derive(Clone)]
 pub struct Model {
     definition: Arc<Definition>,
-    /// In the order of the definition's names for them.
+    /// The weights, in the order of `definition.weights`.
     weights: Vec<Tensor>,
 }
 
 impl Model {
-    /// Reads a file, and any external data in its folder. One that can't be run is refused, with every
-    /// operator, attribute and type that stands in the way.
+    /// Reads a model file, and any external data in its folder. If the model can't be run, the
+    /// error lists every unsupported operator, attribute and type.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let (definition, weights) =
             load::load(path.as_ref()).map_err(|error| error.in_file(&path))?;
@@ -71,22 +71,23 @@ impl Model {
         &self.definition.files
     }
 
-    /// What it takes.
+    /// Returns the model's inputs.
     pub fn inputs(&self) -> &[Port] {
         &self.definition.inputs
     }
 
-    /// What it gives.
+    /// Returns the model's outputs.
     pub fn outputs(&self) -> &[Port] {
         &self.definition.outputs
     }
 
-    /// The text that the file holds by name.
+    /// Returns the file's metadata, by name.
     pub fn notes(&self) -> &BTreeMap<String, String> {
         &self.definition.notes
     }
 
-    /// Every output. An input that is missing, unexpected or misshapen is refused by name.
+    /// Runs the model and returns every output. If an input is missing, unexpected or of the wrong
+    /// shape, the error names it.
     #[track_caller]
     pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
         let Definition { inputs: ports, outputs, weights, body, .. } = &*self.definition;
@@ -109,7 +110,7 @@ impl Model {
     }
 }
 
-/// For a model of one input. The result is its first output.
+/// Runs a model that has one input, and returns its first output.
 impl Layer for Model {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {

@@ -6,7 +6,8 @@ use overdub_core::{Result, ensure};
 
 use crate::{malformed, proto};
 
-/// A number for each value, of which the initialisers' come first, and the node that makes it.
+/// Maps each value's name to its number, and to the node that makes it. The initialisers are
+/// numbered first.
 pub(super) struct Names<'a>(HashMap<&'a str, (usize, Option<usize>)>);
 
 impl<'a> Names<'a> {
@@ -47,7 +48,7 @@ impl<'a> Names<'a> {
         names.iter().map(|name| (!name.is_empty()).then(|| self.find(name)).transpose()).collect()
     }
 
-    /// The nodes, each after those that it reads, and otherwise as the file has them.
+    /// Returns the nodes in topological order, keeping the file's order where possible.
     pub(super) fn order(&self, graph: &proto::Graph) -> Result<Vec<usize>> {
         let (mut waiting, mut readers) =
             (vec![0; graph.nodes.len()], vec![Vec::new(); graph.nodes.len()]);

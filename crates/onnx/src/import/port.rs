@@ -12,27 +12,27 @@ use crate::{Tensors, proto, tensor};
 pub struct Port {
     name: String,
     dtype: DType,
-    /// There is none if any rank will do.
+    /// The shape, or `None` if any rank is allowed.
     shape: Option<Vec<Size>>,
 }
 
 #[derive(Clone, Debug)]
 enum Size {
     Fixed(usize),
-    /// Axes of one name have one size.
+    /// A free size. Axes with the same name must have the same size.
     Named(String),
     Any,
 }
 
 impl Port {
-    /// Or words for what isn't supported.
+    /// Reads a port from the file. The error describes what isn't supported.
     pub(super) fn new(info: &proto::ValueInfo) -> Result<Self, String> {
         let kind = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
         let kind = kind.ok_or("an input or output that isn't a tensor")?;
         let size =
             |dim: &proto::Dimension| match (dim.size.map(usize::try_from), dim.name.as_deref()) {
                 (Some(Ok(size)), _) => Size::Fixed(size),
-                // Converters write these for sizes that have nothing to do with each other.
+                // Converters write these names for sizes that have nothing to do with each other.
                 (_, None | Some("" | "?" | "-1" | "None" | "unk")) => Size::Any,
                 (_, Some(name)) => Size::Named(name.to_owned()),
             };
@@ -50,7 +50,8 @@ impl Port {
         self.dtype
     }
 
-    /// Its shape, if it has a rank. `free` gives the size of a free axis, from its position and name.
+    /// Returns the port's shape, or `None` if its rank is unknown. `free` chooses the size of each
+    /// free axis, from its position and name.
     pub fn shape(&self, mut free: impl FnMut(usize, Option<&str>) -> usize) -> Option<Vec<usize>> {
         let sizes = self.shape.as_ref()?.iter().enumerate().map(|(axis, size)| match size {
             Size::Fixed(size) => *size,
@@ -74,7 +75,8 @@ impl fmt::Display for Port {
     }
 }
 
-/// `floats` is the type that the model has been cast to, if it has been.
+/// Checks the `given` inputs against the ports. `floats` is the type that the model has been cast
+/// to, if any.
 pub(super) fn check(ports: &[Port], given: &Tensors, floats: Option<DType>) -> Result<()> {
     let all = || Vec::from_iter(ports.iter().map(Port::to_string)).join("; ");
     for name in given.keys() {

@@ -8,9 +8,10 @@ use overdub_core::{Result, ensure};
 use crate::operators::canonical_domain;
 use crate::proto::{self, kind};
 
-/// The attribute that tells a node with subgraphs how many of its last inputs are such values.
+/// The attribute that tells a node with subgraphs how many of its last inputs are values that they
+/// capture from outside.
 pub(crate) const CAPTURED: &str = "overdub.captured";
-/// Functions that call each other can grow without bound, or for ever.
+/// These limits stop functions that call each other from expanding enormously, or for ever.
 const MAX_DEPTH: usize = 64;
 const MAX_INLINED_NODES: usize = 1 << 20;
 
@@ -18,7 +19,8 @@ fn subgraphs(node: &mut proto::Node) -> impl Iterator<Item = &mut proto::Graph> 
     node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_deref_mut())
 }
 
-/// Passes each subgraph what it reads from outside, and returns what `graph` itself does.
+/// Passes each subgraph the outer values that it reads, as extra inputs. Returns the names that
+/// `graph` itself reads from outside.
 pub(super) fn pass_captured_values(graph: &mut proto::Graph) -> BTreeSet<String> {
     for node in &mut graph.nodes {
         if subgraphs(node).next().is_none() {
@@ -66,7 +68,7 @@ pub(super) fn inline_functions(
 }
 
 struct Inliner<'a> {
-    /// By domain, name and overload.
+    /// The model's functions, by domain, name and overload.
     functions: HashMap<(&'a str, &'a str, &'a str), &'a proto::Function>,
     calls: usize,
     nodes: usize,
@@ -105,7 +107,7 @@ impl Inliner<'_> {
 struct FunctionCall<'a> {
     function: &'a proto::Function,
     node: &'a proto::Node,
-    /// It keeps the names of this call's values apart from all others.
+    /// A serial number that keeps the names of this call's values apart from all others.
     number: usize,
 }
 
@@ -113,7 +115,8 @@ impl FunctionCall<'_> {
     fn nodes(&self) -> Vec<proto::Node> {
         let mut nodes = self.function.nodes.clone();
         nodes.iter_mut().for_each(|node| self.specialize(node));
-        // A result may be one of the inputs, or be given twice, so each is a node of its own.
+        // A result may be one of the inputs, or be returned twice, so each gets its own `Identity`
+        // node.
         for (result, output) in self
             .function
             .outputs
@@ -152,7 +155,7 @@ impl FunctionCall<'_> {
                 .for_each(|name| *name = self.renamed(name));
             graph.nodes.iter_mut().for_each(|node| self.specialize(node));
         }
-        // An attribute that refers to one which the call leaves out is left out too.
+        // If an attribute refers to one that the call omits and that has no default, it is dropped.
         node.attributes.retain_mut(|attribute| {
             if attribute.reference.is_empty() {
                 return true;

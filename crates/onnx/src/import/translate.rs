@@ -1,4 +1,5 @@
-//! Translating a file's nodes into ops, one after another. That runs them, or under capture writes them into its graph.
+//! Translates a file's nodes into ops, one after another. That runs the nodes, or under capture
+//! adds them to the captured graph.
 //!
 //! Constants, sizes and whatever follows from those alone stay on the *host*: on the CPU, and in the file's own types. So
 //! they can be read as settings wherever the model is, and however it has been cast.
@@ -12,7 +13,7 @@ use overdub_graph::deferrable;
 
 use crate::operators::{Call, Kernel, Operand, Operator};
 
-/// A graph of the file, with a number for each name.
+/// A graph of the file, in which values are numbered rather than named.
 pub(crate) struct Body {
     /// For each value, its tensor if it is a constant.
     pub(super) constants: Vec<Option<Tensor>>,
@@ -31,7 +32,8 @@ pub(super) struct Node {
     pub(super) outputs: Vec<Option<usize>>,
 }
 
-/// Where a model's weights are now, and the type that they have been cast to, if they have been.
+/// The device that a model's weights are on, and the float type that they have been cast to, if
+/// any.
 #[derive(Clone, Default)]
 pub(crate) struct Place {
     pub(crate) device: Device,
@@ -59,7 +61,7 @@ impl Body {
         self.outputs.len()
     }
 
-    /// Its outputs, at `place`.
+    /// Runs the graph on `inputs`, and returns its outputs at `place`.
     pub(crate) fn translate(
         &self,
         inputs: impl IntoIterator<Item = Operand>,
@@ -113,7 +115,7 @@ impl Node {
             };
             node.apply(flags.iter().map(operand).collect(), &place)
         };
-        // Sums on constants are no part of what contexts should see.
+        // Contexts shouldn't see arithmetic on constants.
         let results = match is_on_host && !tensors.iter().any(|x| x.storage().is_placeholder()) {
             true => without_contexts(|| apply(&tensors)),
             false => deferrable(self.operator.name, &tensors, apply),

@@ -28,7 +28,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("MaxUnpool", 9, 2..=3, max_unpool).settings_from(2),
 ];
 
-/// The positions along one of `rank` axes, which broadcast along the others, on the device of `like`.
+/// Returns `0..len` along `axis` of a tensor of this rank, on the device of `like`. It broadcasts
+/// along the other axes.
 pub(super) fn positions(
     like: &Tensor,
     len: impl Into<Size>,
@@ -51,7 +52,7 @@ fn one_hot(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// Before opset 13, it runs over all the axes from `axis` on.
+/// Before opset 13, `Hardmax` runs over all the axes from `axis` on.
 fn hardmax(node: &mut Setup<'_>) -> Kernel {
     let flattens = node.opset < 13;
     let axis = node.int("axis").unwrap_or(if flattens { 1 } else { -1 });
@@ -78,7 +79,7 @@ fn eye_like(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// An odd position is cut from the end, or added there.
+/// If a size changes by an odd amount, the extra element is cut from the end, or added there.
 fn center_crop_pad(node: &mut Setup<'_>) -> Kernel {
     let axes = node.ints("axes");
     one(move |x| {
@@ -115,7 +116,7 @@ fn reverse_sequence(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// `cache`, with each sample's `update` written along `axis` from that sample's start on.
+/// Returns `cache`, with each sample's `update` written along `axis` from that sample's start on.
 pub(super) fn overwrite(
     cache: &Tensor,
     axis: usize,
@@ -135,7 +136,8 @@ pub(super) fn overwrite(
     if is_circular {
         places = modulo(&places, &places.full_like(room as i64)?)?;
     }
-    // For each position of the cache, that of the update which goes there, counted from 1, or else 0.
+    // For each position of the cache, find the position of the update that goes there, counted from
+    // 1, or 0 if there is none.
     let counted = (positions(cache, len, axis, rank)? + 1)?.broadcast_to(places.shape())?;
     let sources = counted.scatter(axis, &places, room)?;
     let indices = (&sources - 1)?.maximum(0)?.broadcast_to(cache.shape())?;

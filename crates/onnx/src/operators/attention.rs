@@ -24,7 +24,7 @@ pub(super) fn join_heads(x: &Tensor) -> Result<Tensor> {
     x.transpose(1, 2)?.flatten(2)
 }
 
-/// Keys or values, after any that are cached.
+/// Appends new keys or values to any that are cached.
 pub(super) fn appended(past: Option<&Tensor>, new: Tensor) -> Result<Tensor> {
     match past {
         Some(past) => ops::concat([past, &new], 2),
@@ -35,18 +35,18 @@ pub(super) fn appended(past: Option<&Tensor>, new: Tensor) -> Result<Tensor> {
 /// The settings of an attention.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Scoring {
-    /// The default is `1 / √features`.
+    /// The factor that scales the scores. The default is `1 / √features`.
     pub(super) scale: Option<f64>,
     /// The bound that a `tanh` holds the scores within.
     pub(super) softcap: Option<f64>,
     pub(super) is_causal: bool,
     /// How many keys a query sees before its own position, and after it.
     pub(super) window: [Option<i64>; 2],
-    /// The scores that are wanted as a second result.
+    /// The stage at which the scores are returned as a second result, if they are wanted.
     pub(super) shown: Option<Stage>,
 }
 
-/// A step on the way from products to weights.
+/// A stage in turning the query-key products into attention weights.
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
     Scaled,
@@ -61,28 +61,29 @@ pub(super) struct Heads {
     pub(super) query: Tensor,
     pub(super) key: Tensor,
     pub(super) value: Tensor,
-    /// Floats to add to the scores, or bools that are `true` where a query may look, of up to four axes.
+    /// A mask of up to four axes: floats to add to the scores, or bools that are `true` where a
+    /// query may attend.
     pub(super) mask: Option<Tensor>,
-    /// For each sample, how many of its keys are real. By default they all are.
+    /// For each sample, how many of its keys aren't padding. By default none is padding.
     pub(super) lengths: Option<Tensor>,
     pub(super) alignment: Alignment,
-    /// For each head, the score of a further key whose value is zero.
+    /// For each head, the score of an attention sink: an extra key whose value is zero.
     pub(super) sinks: Option<Tensor>,
 }
 
-/// Where the queries stand among the keys.
+/// How the queries' positions line up with the keys'.
 #[derive(Clone, Copy)]
 pub(super) enum Alignment {
-    /// The first comes after this many.
+    /// The first query comes after this many keys.
     After(Size),
-    /// The last is at its sample's last real key.
+    /// The last query lines up with its sample's last key that isn't padding.
     AtEnd,
 }
 
 impl Heads {
     fn made_causal(&self, options: Attend) -> Result<Attend> {
         let Alignment::After(cached) = self.alignment else { return Ok(options.causal_at_end()) };
-        // This form needs no number, so it serves a cache of any length.
+        // `causal_at_end` doesn't need the cache's length, so it serves a cache of any length.
         let ends_together = (cached + self.query.dim(2)?).is(self.key.dim(2)?);
         match ends_together && self.lengths.is_none() {
             true => Ok(options.causal_at_end()),
@@ -92,7 +93,7 @@ impl Heads {
 }
 
 impl Scoring {
-    /// The attended values by head, and the scores if they are to be shown.
+    /// Returns each head's attention output, and the scores if `shown` asks for them.
     pub(super) fn attend(self, heads: &Heads) -> Result<(Tensor, Option<Tensor>)> {
         let Heads { query, key, value, .. } = heads;
         let has_four_axes = [query, key, value].iter().all(|x| x.rank() == 4);
@@ -145,7 +146,7 @@ impl Scoring {
                 let sinks = sinks.cast(masked.dtype())?.per_channel(4)?.broadcast_to(shape)?;
                 ops::concat([&sinks, &masked], 3)?.softmax(3)?.slice(3, 1..)?
             }
-            // A query that may look nowhere gets zeros.
+            // A query whose keys are all masked gets zeros.
             None => bias.ne(f64::NEG_INFINITY)?.max(Keep(3))?.select(&masked.softmax(3)?, 0)?,
         };
         let stages = [scaled, capped, masked, weights.clone()];
@@ -153,7 +154,7 @@ impl Scoring {
         Ok((weights.matmul(&value?)?.cast(dtype)?, shown))
     }
 
-    /// The mask, the lengths, the window and causality, all as floats to add to the scores.
+    /// Combines the mask, the lengths, the window and causality into one bias to add to the scores.
     fn bias(self, heads: &Heads, dtype: DType) -> Result<Tensor> {
         let Heads { query, key, .. } = heads;
         let queries = positions(query, query.dim(2)?, 2, 4)?;
@@ -241,7 +242,7 @@ fn attention(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// A mask may stop short of the last keys, and then hides them.
+/// Pads a mask that is shorter than the keys, so that it hides the keys that it doesn't cover.
 fn padded_mask(mask: &Tensor, key: &Tensor, dtype: DType) -> Result<Tensor> {
     let (mask, hidden) = match mask.dtype() {
         DType::Bool => (mask.clone(), 0.0),

@@ -62,8 +62,9 @@ impl Bitwise {
         })
     }
 
-    /// A shift that is negative, or by the whole width or more, moves every bit out. Narrower types have
-    /// been widened, and the conversion back drops the bits that have left them.
+    /// Applies the operation to two elements. A shift that is negative, or by the whole width or
+    /// more, moves every bit out. Narrower types have been widened, and the conversion back drops
+    /// the bits that overflowed them.
     fn of(self, a: i64, b: i64) -> i64 {
         let shift = u32::try_from(b).unwrap_or(u32::MAX);
         match self {

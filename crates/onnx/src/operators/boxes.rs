@@ -12,7 +12,8 @@ pub(super) const OPERATORS: &[Operator] = &[op("NonMaxSuppression", 10, 2..=5, |
 })
 .settings_from(2)];
 
-/// The image, the class and the box of each that is kept, from the best of each class.
+/// Returns the image, class and box indices of each box that is kept. Within a class, the best
+/// score comes first.
 fn suppress(x: &Call<'_>, is_centred: bool) -> Result<Tensor> {
     let fits = matches!((x[0].shape(), x[1].shape()), ([a, b, 4], [c, _, d]) if (a, b) == (c, d));
     ensure!(fits, Invalid, "boxes of [batch, count, 4] need scores of [batch, classes, count]");

@@ -13,7 +13,8 @@ const MAX_ENTRIES: usize = 1 << 26;
 #[derive(Clone)]
 pub(crate) struct Operand {
     pub(crate) tensor: Tensor,
-    /// Whether it follows from constants and sizes alone, and so is on the CPU and has the file's type.
+    /// Whether the tensor is computed from constants and sizes alone, and so is on the CPU and has
+    /// the file's type.
     pub(crate) is_on_host: bool,
 }
 
@@ -51,12 +52,13 @@ impl Call<'_> {
         operand.is_none_or(|x| x.is_on_host && !x.tensor.storage().is_placeholder())
     }
 
-    /// An input before it was moved to the model's device, and cast to its type of float.
+    /// Returns an input as it was before being moved to the model's device and cast to its float
+    /// type.
     pub(super) fn as_given(&self, input: usize) -> Option<&Tensor> {
         Some(&self.operands.get(input)?.as_ref()?.tensor)
     }
 
-    /// The elements of a setting that may be made of sizes that vary.
+    /// Reads an integer input as a list of sizes, which may be symbolic.
     pub(super) fn sizes(&self, input: usize) -> Result<Option<Vec<Size>>> {
         let Some(tensor) = self.as_given(input) else { return Ok(None) };
         check_entries(tensor.len())?;
@@ -64,7 +66,8 @@ impl Call<'_> {
         overdub_graph::sizes_in(tensor).map(Some)
     }
 
-    /// [`sizes`](Self::sizes), of a setting that is an input in newer opsets, and was an attribute before.
+    /// Like [`sizes`](Self::sizes), for a setting that is an input in newer opsets and an attribute
+    /// in older ones.
     pub(super) fn sizes_or(
         &self,
         input: usize,
@@ -74,14 +77,14 @@ impl Call<'_> {
         Ok(self.sizes(input)?.or_else(fixed))
     }
 
-    /// [`sizes`](Self::sizes), of one number.
+    /// Like [`sizes`](Self::sizes), for an input that is one number.
     pub(super) fn size(&self, input: usize) -> Result<Option<Size>> {
         let Some(all) = self.sizes(input)? else { return Ok(None) };
         ensure!(all.len() == 1, Invalid, "input {input} must be one number, not {}", all.len());
         Ok(Some(all[0]))
     }
 
-    /// The elements of an input that is a setting.
+    /// Reads the elements of an input that is a setting.
     pub(super) fn list<T: Element>(&self, input: usize) -> Result<Option<Vec<T>>> {
         let Some(tensor) = self.as_given(input) else {
             return Ok(None);
@@ -95,7 +98,7 @@ impl Call<'_> {
         tensor::read(tensor).map(Some)
     }
 
-    /// Those of a setting that is an input in newer opsets, and was an attribute before.
+    /// Like `list`, for a setting that is an input in newer opsets and an attribute in older ones.
     pub(super) fn list_or(
         &self,
         input: usize,
@@ -110,7 +113,7 @@ impl Call<'_> {
         Ok(Some(all[0]))
     }
 
-    /// `entry(i)` for each `i` below `len`, on the model's device.
+    /// Returns the vector of `entry(i)` for each `i` below `len`, on the model's device.
     pub(super) fn table<T: Element>(
         &self,
         len: usize,
@@ -120,7 +123,8 @@ impl Call<'_> {
         self.place(&Tensor::from_vec((0..len).map(entry).collect(), [len])?)
     }
 
-    /// A tensor on the model's device, and with its type of float.
+    /// Moves `x` to the model's device. If it holds floats, it is also cast to the model's float
+    /// type.
     pub(super) fn place(&self, x: &Tensor) -> Result<Tensor> {
         x.cast(self.floats.filter(|_| x.dtype().is_float()).unwrap_or(x.dtype()))?.to(self.device)
     }
@@ -139,7 +143,7 @@ pub(super) fn invalid(message: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Invalid, message)
 }
 
-/// An axis that may count from the end.
+/// Resolves an axis that may count from the end.
 pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
     let position = if axis < 0 { axis + rank as i64 } else { axis };
     usize::try_from(position)
@@ -148,7 +152,7 @@ pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
         .ok_or_else(|| invalid(format!("there is no axis {axis} among {rank}")))
 }
 
-/// Axes that must all differ.
+/// Resolves a list of axes, which must all differ.
 pub(super) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
     tensor::check_rank(rank)?;
     let axes = given
@@ -174,7 +178,8 @@ pub(super) fn sizes(given: &[i64]) -> Result<Vec<usize>> {
     sizes.ok_or_else(|| invalid(format!("the sizes {given:?} can't be negative")))
 }
 
-/// The smaller of two sizes. A guard keeps the formulas simple, unless a size depends on values, which makes one costly.
+/// Returns the smaller of two sizes. Comparing them records a guard, which keeps the formulas
+/// simple. If a size depends on tensor values a guard is costly, so a symbolic `min` is used.
 pub(super) fn smaller(a: Size, b: Size) -> Size {
     match (a - b).depends_on_values() {
         true => a.min(b),
@@ -183,7 +188,7 @@ pub(super) fn smaller(a: Size, b: Size) -> Size {
     }
 }
 
-/// The larger, in the same way.
+/// Returns the larger of two sizes, in the same way as `smaller`.
 pub(super) fn larger(a: Size, b: Size) -> Size {
     match (a - b).depends_on_values() {
         true => a.max(b),
@@ -197,7 +202,7 @@ pub(super) fn resized<S: Copy>(shape: &[S], axis: usize, size: S) -> Vec<S> {
     [&shape[..axis], &[size], &shape[axis + 1..]].concat()
 }
 
-/// A vector that lies along one axis of a tensor of this rank.
+/// Reshapes a vector to lie along one axis of a tensor of this rank.
 pub(super) fn along(vector: &Tensor, axis: usize, rank: usize) -> Result<Tensor> {
     ensure!(axis < rank, Invalid, "the input has no axis {axis}");
     vector.reshape(resized(&vec![1.into(); rank], axis, vector.count()))

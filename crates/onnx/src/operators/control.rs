@@ -11,7 +11,7 @@ use crate::import::{Body, CAPTURED, Place};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("If", 1, 1..=MANY, choice).outputs(MANY).random(),
-    // Its first two inputs may be left out.
+    // `Loop`'s first two inputs may be left out.
     op("Loop", 1, 0..=MANY - 1, repetition).outputs(MANY).random(),
     op("Scan", 8, 1..=MANY - 1, batched_scan).outputs(MANY).random(),
     op("Scan", 9, 1..=MANY, |node| {
@@ -29,7 +29,8 @@ struct Subgraph {
 }
 
 impl Subgraph {
-    /// Its other inputs must number `inputs`, and it must give `outputs`.
+    /// Loads the subgraph `name`. It must take `inputs` inputs besides the captured ones, and
+    /// return `outputs` outputs.
     fn of(
         node: &mut Setup<'_>,
         name: &str,
@@ -54,13 +55,15 @@ impl Subgraph {
     }
 }
 
-/// The node's inputs as the file has them, and those that were added for its graphs.
+/// Returns the number of inputs that the node has in the file, and the number that were added for
+/// its subgraphs' captured values.
 fn input_counts(node: &mut Setup<'_>) -> [usize; 2] {
     let captured = usize::try_from(node.int(CAPTURED).unwrap_or(0)).unwrap_or(0).min(node.inputs());
     [node.inputs() - captured, captured]
 }
 
-/// A body may fail for the sizes that it is captured with, and yet never run on those. The node is then deferred.
+/// Under capture, turns an error into `Captured`, which defers the node. A body may fail for the
+/// sizes that it is captured with, and yet never run on those.
 fn unless_captured<T>(x: &Call<'_>, outcome: Result<T>) -> Result<T> {
     let is_captured = x.all().any(|x| x.storage().is_placeholder());
     outcome
@@ -81,7 +84,8 @@ fn choice(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// What one step of a `Loop` leaves for the next: whether there is one, and then its number and the file's own values.
+/// The state that one step of a `Loop` passes to the next: whether to continue, the step's number,
+/// and the loop-carried values.
 type Carry = (Tensor, (Tensor, Vec<Tensor>));
 
 fn repetition(node: &mut Setup<'_>) -> Kernel {
@@ -96,7 +100,7 @@ fn repetition(node: &mut Setup<'_>) -> Kernel {
     let body = Subgraph::of(node, "body", captured, [2 + carried, 1 + outputs]);
     Box::new(move |x| {
         let always = x.place(&Tensor::full([], true, DType::Bool)?)?;
-        // Without a first condition, the body's own isn't heeded.
+        // If the node has no condition input, the body's condition is ignored.
         let goes_on = |condition: &Tensor, step: &Tensor| {
             let condition =
                 if x.get(1).is_some() { condition.reshape([])? } else { always.clone() };
@@ -127,7 +131,7 @@ type Layouts = Vec<(i64, bool)>;
 
 struct Scan {
     body: Subgraph,
-    /// The state and the sequences together.
+    /// The number of state tensors and sequences together.
     inputs: usize,
     sequences: Layouts,
     results: Layouts,

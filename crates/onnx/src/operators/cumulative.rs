@@ -28,7 +28,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// Combines each element with all before it. Each round doubles the elements that a result covers.
+/// Computes an inclusive prefix scan along `axis`. Each round doubles the number of elements that a
+/// result covers.
 fn prefixes(
     mut x: Tensor,
     axis: usize,

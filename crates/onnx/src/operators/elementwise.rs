@@ -98,7 +98,7 @@ fn mask(x: &Tensor) -> Result<&Tensor> {
     Ok(x)
 }
 
-/// Integers round towards zero.
+/// Divides, rounding towards zero for integers.
 fn divide(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.dtype().is_float() { a / b } else { a.quotient(b) }
 }
@@ -110,7 +110,7 @@ pub(super) fn modulo(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     rest.eq(0)?.select(&(b.sign()? * 0)?, turned)
 }
 
-/// The result has the base's type.
+/// Raises `base` to `exponent`. The result has the base's type.
 fn power(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
     if base.dtype().is_float() && base.dtype() == exponent.dtype() {
         return base.pow(exponent);
@@ -119,7 +119,8 @@ fn power(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
     if base.dtype() != DType::I64 || exponent.dtype().is_float() {
         return rounded.cast(base.dtype());
     }
-    // Beyond 2⁵³ a float has rounded. Any such power that fits has an exponent of six bits.
+    // Beyond 2⁵³ the float result is inexact, so use repeated squaring. Any such power that fits an
+    // `i64` has an exponent of at most six bits.
     let (mut exact, mut square) = (base.full_like(1)?, base.clone());
     for bit in 0..6 {
         let is_set = exponent.quotient(1 << bit)?.fmod(2)?.ne(0)?;
@@ -130,7 +131,7 @@ fn power(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
 
 fn is_inf(node: &mut Setup<'_>) -> Kernel {
     let sides = [("detect_negative", f64::NEG_INFINITY), ("detect_positive", f64::INFINITY)];
-    // Nothing equals NaN.
+    // A side that isn't detected is compared with NaN, which nothing equals.
     let [low, high] =
         sides.map(|(name, value)| if node.flag(name, true) { value } else { f64::NAN });
     one(move |x| x[0].eq(low)?.maximum(x[0].eq(high)))

@@ -1,4 +1,5 @@
-//! Operators that choose elements by their values. All but `TopK` have results whose size depends on those.
+//! Operators that choose elements by their values. Except for `TopK`, the size of their results
+//! depends on those values.
 
 use std::cmp::Ordering;
 
@@ -65,8 +66,8 @@ fn unique(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The positions along the first axis, in groups whose slices are equal, from the least slice on.
-/// NaN is the largest number, and equals itself.
+/// Groups the positions along the first axis whose slices are equal, in ascending order of slice.
+/// NaN counts as the largest number, and equals itself.
 fn equal_slices<T: Element + PartialOrd>(x: &Tensor) -> Result<Vec<Vec<usize>>> {
     let (values, count) = (read::<T>(x)?, x.size(0)?);
     let len = values.len() / count.max(1);
@@ -86,7 +87,7 @@ fn equal_slices<T: Element + PartialOrd>(x: &Tensor) -> Result<Vec<Vec<usize>>> 
 fn top_k(node: &mut Setup<'_>) -> Kernel {
     let fixed = (node.opset < 10).then(|| node.required("k", Setup::int));
     let (axis, descending) = (node.int("axis").unwrap_or(-1), node.flag("largest", true));
-    // A sorted result is also a right one where any order will do.
+    // We always sort, which is also correct when any order is allowed.
     node.flag("sorted", true);
     Box::new(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
@@ -97,7 +98,7 @@ fn top_k(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The first `k` positions that sort the last axis.
+/// The op that returns the first `k` indices of an argsort along the last axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct TopPositions {
     k: Size,

@@ -42,7 +42,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("GeGLU", 29, 2..=2, |node| gated(node, "Gelu")),
 ];
 
-/// The kernel of a function of floats that runs in `f32` at least, and rounds its result once.
+/// Builds the kernel of a function of floats. It computes in at least `f32`, and rounds its result
+/// once.
 fn formula(function: fn(&Tensor) -> Result<Tensor>) -> Kernel {
     one(move |x| {
         expect_floats(&x[0])?;
@@ -60,9 +61,9 @@ fn cosh(x: &Tensor) -> Result<Tensor> {
 }
 
 fn asinh(x: &Tensor) -> Result<Tensor> {
-    /// From here on, `√(x² + 1)` rounds to `x` even in `f64`.
+    /// Above this, `√(x² + 1)` rounds to `x` even in `f64`.
     const LARGE: f64 = (1 << 28) as f64;
-    // Unlike `abs` and `sign`, this keeps the slope at 0.
+    // Unlike `abs` and `sign`, this gives the right derivative at 0.
     let sign = x.lt(0)?.select(&x.full_like(-1)?, 1)?;
     let magnitude = (x * &sign)?;
     let square = magnitude.square()?;
@@ -79,7 +80,8 @@ pub(super) fn swish(x: &Tensor, alpha: f64) -> Result<Tensor> {
     (&wide * (&wide * alpha)?.sigmoid())?.cast(x.dtype())
 }
 
-/// The standard operator `activation` of the first input, times the second.
+/// Builds a kernel that applies the standard operator `activation` to the first input, and
+/// multiplies by the second.
 fn gated(node: &mut Setup<'_>, activation: &str) -> Kernel {
     let activate = standard(activation, node);
     one(move |x| {

@@ -13,7 +13,7 @@ pub(super) struct Elements {
 }
 
 impl Elements {
-    /// Those of `x`, converted to `dtype`.
+    /// Returns the elements of `x`, converted to `dtype`.
     pub(super) fn of(x: &Tensor, dtype: DType) -> Result<Self> {
         Ok(Self { bytes: HostBytes::of(&x.cast(dtype)?.reshape([x.len()])?)? })
     }
@@ -23,7 +23,8 @@ impl Elements {
     }
 }
 
-/// A tensor on `device`, all of whose elements `kernel` writes.
+/// Returns a new tensor on `device`. `kernel` must write all its elements, which it does on the
+/// CPU.
 pub(super) fn written<T: Element + Pod>(
     shape: &[usize],
     device: &Device,
@@ -40,8 +41,8 @@ pub(super) fn expect_floats(x: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// Evaluates `$body` with `$T` as the type that floats like `$x`'s are computed in, and gives its tensor
-/// the type of `$x` again, as the result of an op's `evaluate`.
+/// Evaluates `$body` with `$T` as the float type that `$x` is computed in. The resulting tensor is
+/// cast back to the type of `$x`, and wrapped as the result of an op's `evaluate`.
 macro_rules! with_floats {
     ($x:expr, $T:ident => $body:expr) => {{
         let result = if $x.dtype() == overdub_core::DType::F64 {

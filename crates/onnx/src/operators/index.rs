@@ -44,7 +44,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// Indices that all count from the start.
+/// Converts negative indices, which count from the end, to ones that count from the start.
 fn forwards(indices: &Tensor, size: Size) -> Result<Tensor> {
     ensure!(
         matches!(indices.dtype(), DType::I64 | DType::I32),
@@ -55,7 +55,8 @@ fn forwards(indices: &Tensor, size: Size) -> Result<Tensor> {
     indices.lt(0)?.select(&(&indices + size)?, &indices)
 }
 
-/// The same, and checked now, since they will be added up to a position in a longer axis.
+/// Like `forwards`, but also checks the bounds. These indices will be combined into a flat index,
+/// where one that is out of range could go unnoticed.
 pub(super) fn checked(indices: &Tensor, size: Size) -> Result<Tensor> {
     Tensor::arange(size)?.to(indices.device())?.index_select(0, &forwards(indices, size)?)
 }
@@ -73,8 +74,8 @@ fn gather(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The data with the axes that tuples index merged into one, and each tuple's position along that.
-/// The first `shared` axes are those of the data and of the tuples alike.
+/// Returns the data with its tuple-indexed axes merged into one, and each index tuple's position
+/// along that axis. The first `shared` axes are batch axes of both the data and the tuples.
 fn by_tuples(x: &Call<'_>, shared: usize) -> Result<(Tensor, Tensor)> {
     let (shape, tuples, len) = (x[0].dims(), &x[1], x[1].size(-1)?);
     let fits = shared < tuples.rank()

@@ -21,7 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 #[derive(Clone, Copy)]
 enum Reduction {
-    /// The sum, over that of the targets' weights.
+    /// The sum of the losses, divided by the sum of the targets' weights.
     Mean,
     Sum,
     None,
@@ -29,7 +29,7 @@ enum Reduction {
 
 struct Loss {
     reduction: Reduction,
-    /// The target that counts for nothing.
+    /// The target value that is left out of the loss.
     ignored: Option<i64>,
 }
 

@@ -1,4 +1,4 @@
-//! Determinants, and products with a choice of matrices.
+//! Determinants and grouped matrix products.
 
 use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, ops};
@@ -68,8 +68,9 @@ fn determinant(matrix: &mut [f64], side: usize) -> f64 {
     product
 }
 
-/// A mixture of experts' product: each token meets the matrices that it has chosen. The tokens that chose
-/// a matrix are gathered into one product, so that no matrix is copied.
+/// Builds a mixture-of-experts product, in which each token is multiplied by the matrices that it
+/// has chosen. The tokens that chose a matrix are gathered into one product, so that no matrix is
+/// copied.
 fn grouped_matmul(node: &mut Setup<'_>) -> Kernel {
     let is_transposed = node.int("transB").is_some_and(|flag| flag != 0);
     one(move |x| {

@@ -1,6 +1,7 @@
 //! ONNX's operators, in terms of our ops. Each family's file has a table of its own.
 //!
-//! A row's function reads a node's attributes when the model is loaded, and returns the node's kernel.
+//! Each row of a table has a function that reads a node's attributes when the model is loaded, and
+//! returns the node's kernel.
 
 mod arrange;
 mod attention;
@@ -40,7 +41,7 @@ pub(crate) use call::{Call, Operand};
 use overdub_core::{Result, Tensor};
 pub(crate) use setup::Setup;
 
-/// Any later opset may have changed what an operator means.
+/// The newest supported opset. A later one may have changed what an operator means.
 pub(crate) const NEWEST_OPSET: i64 = 29;
 /// For an operator that takes any number of inputs or gives any number of outputs.
 const MANY: usize = usize::MAX;
@@ -49,13 +50,14 @@ pub(crate) type Kernel = Box<dyn Fn(&Call<'_>) -> Result<Vec<Tensor>> + Send + S
 
 pub(crate) struct Operator {
     pub(crate) name: &'static str,
-    /// The oldest opset whose form of it is supported.
+    /// The oldest opset whose form of the operator is supported.
     since: i64,
     inputs: RangeInclusive<usize>,
     outputs: usize,
-    /// The inputs from this one on say how it works, and aren't trained.
+    /// The index of the first input that is a setting. Inputs from there on configure the operator,
+    /// and aren't trained.
     pub(crate) first_setting: usize,
-    /// Whether its result follows from its input's shape.
+    /// Whether the result depends only on the input's shape.
     pub(crate) reads_only_sizes: bool,
     /// Whether it may draw random numbers, so that its result isn't a constant even if its inputs are.
     pub(crate) is_random: bool,
@@ -126,13 +128,13 @@ const STANDARD: &[&[Operator]] = &[
     windows::OPERATORS,
 ];
 
-/// The standard domain has two names, and this gives the empty one for either.
+/// Returns the empty string for either name of the standard domain, and any other domain unchanged.
 pub(crate) fn canonical_domain(domain: &str) -> &str {
     if domain == "ai.onnx" { "" } else { domain }
 }
 
-/// The form that an operator has at this opset of its domain. If all its forms are newer, it is the
-/// oldest, which then refuses the node.
+/// Returns the form that an operator has at this opset of its domain. If all its forms are newer,
+/// this returns the oldest, which then refuses the node.
 pub(crate) fn find(domain: &str, name: &str, opset: i64) -> Option<&'static Operator> {
     let tables = match canonical_domain(domain) {
         "" => STANDARD,
@@ -144,7 +146,8 @@ pub(crate) fn find(domain: &str, name: &str, opset: i64) -> Option<&'static Oper
     current.or_else(|| forms.min_by_key(|form| form.since))
 }
 
-/// The kernel of the standard operator `name`, for a node that has its attributes among others.
+/// Builds the kernel of the standard operator `name`, for a node whose attributes include that
+/// operator's.
 fn standard(name: &str, node: &mut Setup<'_>) -> Kernel {
     let operator = find("", name, NEWEST_OPSET).expect("the name is that of a standard operator");
     (operator.build)(node)

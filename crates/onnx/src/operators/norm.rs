@@ -13,7 +13,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         one(move |x| ops::instance_norm(&x[0], Some([&x[1], &x[2]]), epsilon))
     }),
     op("GroupNormalization", 18, 3..=3, group_norm),
-    // It is standard from opset 17, but ONNX Runtime's optimiser writes it into models of any.
+    // This is standard from opset 17, but ONNX Runtime's optimiser writes it into models of any
+    // opset.
     op("LayerNormalization", 1, 2..=3, |node| layer_norm(node, true)).outputs(3),
     op("RMSNormalization", 23, 2..=2, |node| layer_norm(node, false)),
 ];
@@ -92,7 +93,8 @@ fn layer_norm(node: &mut Setup<'_>, is_centred: bool) -> Kernel {
     })
 }
 
-/// Our norms take a weight and a bias of a row's shape. ONNX's may be anything that broadcasts.
+/// Runs `norm` with the node's weight and bias. Our norms need those to have a row's shape, but
+/// ONNX's may be anything that broadcasts, and are then applied afterwards.
 fn scaled_rows(
     x: &Call<'_>,
     input: &Tensor,

@@ -1,7 +1,7 @@
 //! Packing small codes into bytes, and unpacking them.
 //!
-//! A group of codes are the digits of one number. The numbers' bits follow each other along an axis, and
-//! both digits and bits start with the lowest.
+//! The codes of a group are the digits of one number. The numbers' bits follow each other along an
+//! axis. Both digits and bits start with the least significant.
 
 use overdub_core::{DType, Result, Tensor, ensure};
 
@@ -34,9 +34,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 struct Packing {
     axis: i64,
     radix: u64,
-    /// The codes of a group.
+    /// The number of codes in a group.
     group: usize,
-    /// The bits of a group.
+    /// The number of bits that a group takes.
     width: usize,
 }
 
@@ -59,7 +59,8 @@ impl Packing {
         codes.div_ceil(self.group).saturating_mul(self.width).div_ceil(8)
     }
 
-    /// Runs `convert` on each row along the axis, into a row whose length `resize` finds from the old one.
+    /// Runs `convert` on each row along the axis. `resize` computes an output row's length from an
+    /// input row's.
     fn by_rows(
         self,
         x: &Call<'_>,

@@ -37,8 +37,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 type Draw = fn(Vec<usize>, DType) -> Result<Tensor>;
 
-/// A node with a seed has a generator of its own, which goes on from one run to the next. Any other draws
-/// from the current one.
+/// The source of a node's random numbers. A node with a seed has its own generator, whose state
+/// carries over from one run to the next. Any other node draws from the current generator.
 struct Source(Option<Generator>);
 
 impl Source {
@@ -78,7 +78,8 @@ fn given_dtype(node: &mut Setup<'_>) -> Option<DType> {
     node.int("dtype").map(|code| node.dtype(code))
 }
 
-/// Draws of the input's shape, or of the attribute `shape` if there is no input.
+/// Builds a kernel that draws a tensor with the input's shape, or with the attribute `shape` if
+/// there is no input.
 fn fill(node: &mut Setup<'_>, distribution: fn(&mut Setup<'_>) -> Distribution) -> Kernel {
     let Distribution { draw, scale, shift } = distribution(node);
     let (source, dtype) = (Source::of(node), given_dtype(node));
@@ -93,7 +94,8 @@ fn fill(node: &mut Setup<'_>, distribution: fn(&mut Setup<'_>) -> Distribution) 
     })
 }
 
-/// Classes for each row of `[batch, classes]`, which holds the logarithms of their odds.
+/// Builds a kernel that samples classes for each row of `[batch, classes]`, which holds
+/// unnormalised log-probabilities.
 fn multinomial(node: &mut Setup<'_>) -> Kernel {
     let (source, samples) = (Source::of(node), node.count("sample_size").unwrap_or(1));
     let code = node.among("dtype", &[6, 7]);

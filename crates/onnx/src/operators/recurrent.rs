@@ -98,15 +98,16 @@ fn recurrent(node: &mut Setup<'_>, cell: Cell) -> Kernel {
     })
 }
 
-/// The node's activations, each of which takes the next of its alphas and betas if it has any use for them, and
-/// whether they are the usual ones.
+/// Returns the node's activations, and whether they are the default ones. Each activation that
+/// needs an alpha or a beta takes the next from the node's lists.
 fn functions(node: &mut Setup<'_>, usual: &[&str]) -> (Vec<Function>, bool) {
     let names = node
         .texts("activations")
         .unwrap_or_else(|| usual.iter().map(|&name| name.to_owned()).collect());
     let [mut alphas, mut betas] = ["activation_alpha", "activation_beta"]
         .map(|name| node.floats(name).unwrap_or_default().into_iter());
-    // The default for an RNN lists both directions, and some files keep it for one.
+    // The default for an RNN lists both directions, and some files keep both entries with only one
+    // direction.
     if names.len() != usual.len()
         && (usual.len(), &names[..]) != (1, &["Tanh", "Tanh"].map(String::from)[..])
     {
@@ -143,13 +144,13 @@ fn functions(node: &mut Setup<'_>, usual: &[&str]) -> (Vec<Function>, bool) {
     (names.iter().map(&mut function).collect(), is_usual)
 }
 
-/// An LSTM's weight or bias, with its gates in the order that our op has them.
+/// Reorders the gates of an LSTM's weight or bias from ONNX's order to that of our op.
 fn in_our_order(gates: &Tensor) -> Result<Tensor> {
     let [input, output, forget, new] = gates.chunk(0)?;
     ops::concat([input, forget, new, output], 0)
 }
 
-/// One direction's weights for the hidden values.
+/// One direction's recurrent weights, which apply to the hidden state.
 struct Weights {
     /// `[hidden, gates × hidden]`.
     matrix: Tensor,
@@ -158,7 +159,8 @@ struct Weights {
 }
 
 impl Direction {
-    /// The outputs of `[time, batch, hidden]`, and the last hidden values and cell.
+    /// Runs this direction. Returns the outputs as `[time, batch, hidden]`, the last hidden state
+    /// and the last cell state.
     fn run(
         &self,
         call: &Call<'_>,

@@ -62,7 +62,8 @@ fn mean(x: &Tensor, axes: Axes<'_>) -> Result<Tensor> {
     x.sum(axes)?.quotient(count)
 }
 
-/// The largest of no elements is the least value of the type, and the other way round.
+/// Reduces to the maximum or the minimum. The maximum of no elements is the type's lowest value,
+/// and their minimum is its highest.
 fn extreme(x: &Tensor, axes: Axes<'_>, is_max: bool) -> Result<Tensor> {
     if axes.0.iter().all(|&axis| x.dims()[axis] != 0) {
         return if is_max { x.max(axes) } else { x.min(axes) };
@@ -91,7 +92,7 @@ fn locate(node: &mut Setup<'_>, find: fn(&Tensor, usize) -> Result<Tensor>) -> K
     })
 }
 
-/// Before opset 13, it runs over all the axes from `axis` on.
+/// Before opset 13, softmax runs over all the axes from `axis` on.
 fn softmax(node: &mut Setup<'_>, function: fn(&Tensor, usize) -> Result<Tensor>) -> Kernel {
     let flattens = node.opset < 13;
     let axis = node.int("axis").unwrap_or(if flattens { 1 } else { -1 });

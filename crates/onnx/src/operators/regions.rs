@@ -38,7 +38,8 @@ fn align(node: &mut Setup<'_>, is_half_pixel: bool) -> Kernel {
     one(move |x| apply(&align, &[&x[0], &x[1], &x[2]])?.one())
 }
 
-/// From images, boxes and the image of each box, to `[boxes, channels, rows, columns]`.
+/// The RoIAlign op. It takes images, boxes and each box's image index, and returns
+/// `[boxes, channels, rows, columns]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct RoiAlign(Sampling);
 

@@ -1,4 +1,4 @@
-//! Reading images between their pixels.
+//! Operators that interpolate images: resizing and grid sampling.
 
 use overdub_core::ops::{self, Outside};
 use overdub_core::{DType, Result, Tensor, ensure};
@@ -81,9 +81,10 @@ type Rounding = fn(f64) -> f64;
 struct Resize {
     mode: Mode,
     mapping: Mapping,
-    /// Before opset 11 there is no choice: an axis that shrinks rounds up, and any other down.
+    /// How nearest-neighbour mode rounds. It is `None` before opset 11, where an axis that shrinks
+    /// rounds up and any other rounds down.
     round: Option<Rounding>,
-    /// Picks one scale for all axes, from two.
+    /// Picks between two scales, when all axes must share one to keep the aspect ratio.
     common_scale: Option<fn(f64, f64) -> f64>,
     axes: Option<Vec<i64>>,
     antialias: bool,
@@ -99,7 +100,7 @@ struct Line {
     old: usize,
     new: usize,
     scale: f64,
-    /// The part that is kept, as shares of the axis.
+    /// The start and end of the part that is kept, as fractions of the axis.
     crop: [f64; 2],
 }
 
@@ -205,7 +206,7 @@ impl Resize {
             let new = match (common, sizes.get(i)) {
                 (Some(_), _) => (scale * old as f64 + 0.5) as usize,
                 (None, Some(&new)) => new,
-                // Files hold scales as `f32`, and rely on the product's being rounded as one.
+                // Files hold scales as `f32`, and rely on the product being rounded to `f32` too.
                 (None, None) => (scale as f32 * old as f32) as usize,
             };
             Line { axis, old, new: if scale == 1.0 { old } else { new }, scale, crop }
@@ -241,7 +242,8 @@ impl Resize {
         let inside = |at: f64| at.clamp(0.0, (old - 1) as f64);
         if self.mode == Mode::Nearest || new == 0 {
             let round = self.round.unwrap_or(if line.scale < 1.0 { f64::ceil } else { f64::floor });
-            // As an `f32`, a tie stays one although its scale has been rounded.
+            // Rounding the position to `f32` keeps a tie exact, although the scale has been
+            // rounded.
             let source = |i| inside(round((self.position(line, i) as f32).into())) as i64;
             return x.index_select(axis, &call.table(new, source)?);
         }

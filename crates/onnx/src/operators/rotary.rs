@@ -1,4 +1,5 @@
-//! Rotary position embeddings, which turn pairs of features by angles that depend on a token's position.
+//! Rotary position embeddings, which rotate pairs of features by angles that depend on a token's
+//! position.
 
 use overdub_core::{Result, Size, Tensor, ensure, ops};
 
@@ -17,17 +18,18 @@ pub(super) const OPERATORS: &[Operator] = &[op("RotaryEmbedding", 23, 3..=4, |no
 })
 .settings_from(1)];
 
-/// The cosines and the sines, as `[batch, tokens, pairs]`. One batch may stand for all.
+/// The cosines and the sines, as `[batch, tokens, pairs]`. A batch of 1 broadcasts.
 pub(super) struct Angles([Tensor; 2]);
 
 impl Angles {
-    /// The rows at positions of `[batch, tokens]`, in tables of `[positions, pairs]`.
+    /// Looks up `positions` of `[batch, tokens]` in tables of `[positions, pairs]`.
     pub(super) fn at([cosines, sines]: [&Tensor; 2], positions: &Tensor) -> Result<Self> {
         Ok(Self([cosines.index_select(0, positions)?, sines.index_select(0, positions)?]))
     }
 
-    /// Turns the first pairs of each head of `[batch, heads, tokens, features]`. The two of a pair are
-    /// neighbours if they are interleaved, and otherwise half of the turned features apart.
+    /// Rotates the leading pairs of each head of `[batch, heads, tokens, features]`. A pair's two
+    /// features are neighbours if `is_interleaved`, and otherwise half of the rotated features
+    /// apart.
     pub(super) fn turn(&self, x: &Tensor, is_interleaved: bool) -> Result<Tensor> {
         let [cosines, sines] = &self.0;
         let (tokens, features, pairs) = (x.dim(2)?, x.size(3)?, cosines.size(-1)?);
@@ -35,8 +37,9 @@ impl Angles {
             cosines.rank() == 3 && cosines.dim(1)?.must_equal(tokens) && 2 * pairs <= features;
         ensure!(fits, Invalid, "angles of {:?} don't fit heads of {:?}", cosines.dims(), x.dims());
 
-        // A pair is its first number times one column of a rotation, plus its second times the other.
-        // That is a single pass over `x`, and all layers share the columns.
+        // A rotated pair is its first number times one column of the rotation matrix, plus its
+        // second times the other. That takes a single pass over `x`, and all layers share the
+        // columns.
         let (axis, paired) = if is_interleaved { (4, [pairs, 2]) } else { (3, [2, pairs]) };
         let column = |top: &Tensor, bottom: &Tensor| {
             ops::stack([top, bottom], axis - 1)?.promoted()?.unsqueeze(2)
@@ -63,9 +66,10 @@ impl Angles {
 #[derive(Clone, Copy)]
 pub(super) struct Rotary {
     is_interleaved: bool,
-    /// For an input whose heads are joined. By default, each head is as wide as the angles turn.
+    /// The number of heads, for an input whose heads are joined. By default, each head is as wide
+    /// as the features that the angles rotate.
     heads: Option<usize>,
-    /// The features that are turned, if not all are.
+    /// The number of features that are rotated, if not all are.
     turned: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! Scattering with ONNX's reductions, among which is that the last update of a place wins.
+//! Scattering with ONNX's reductions, including `none`, where the last update of a position wins.
 
 use overdub_core::op::{Op, Outputs, Spec, exactly};
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops, size};
@@ -8,7 +8,8 @@ use super::arrange::positions;
 use super::elementwise::modulo;
 use super::index::checked;
 
-/// A composite of the data, the indices and the updates. It is an op so that it sees how the indices lie when it runs.
+/// A composite op that takes the data, the indices and the updates. It is an op so that it can see
+/// the indices' strides when it runs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ScatterElements {
     pub(super) axis: usize,
@@ -63,7 +64,7 @@ impl Op for ScatterElements {
     }
 }
 
-/// How the updates of one place are combined with each other and with what is there.
+/// How the updates of one position are combined with each other and with its old value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Reduction {
     Last,
@@ -100,13 +101,14 @@ impl Reduction {
         }
     }
 
-    /// `rows`, with each row of `given` combined into the one at its place.
+    /// Returns `rows`, with each row of `given` combined into the row that `places` names for it.
     pub(super) fn scatter(self, rows: &Tensor, places: &Tensor, given: &Tensor) -> Result<Tensor> {
         let (count, len) = (places.len(), rows.shape()[0]);
         if given.is_empty() {
             return Ok(rows.clone());
         }
-        // Once sorted, the updates of a row are neighbours. Each round doubles those that one covers.
+        // Once sorted, the updates of a row are neighbours. A segmented scan combines them, and
+        // each round doubles the number that a result covers.
         let (places, order) = places.reshape([count])?.sort(0, false)?;
         ensure!(given.dtype() == rows.dtype(), DType, "the updates must be {}", rows.dtype());
         let is_narrow =

@@ -1,4 +1,5 @@
-//! Reading a node's attributes. One that is wrong, or that nothing has read, is a fault.
+//! Reads a node's attributes. An attribute that is invalid, or that the operator never reads, is a
+//! fault.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -10,7 +11,8 @@ use crate::import::{Body, Loader};
 use crate::proto::{self, Attribute, kind};
 use crate::tensor;
 
-/// A node that is being loaded. A fault doesn't stop that, so that all of a model's are found at once.
+/// A node that is being loaded. Loading continues after a fault, so that all of a model's faults
+/// are reported together.
 pub(crate) struct Setup<'a> {
     node: &'a proto::Node,
     pub(super) opset: i64,
@@ -53,7 +55,8 @@ impl<'a> Setup<'a> {
         self.loader.faults.insert(format!("{} with {what}", self.node.op_type));
     }
 
-    /// The value, or a fault and any value if it is missing.
+    /// Reads a required attribute with `get`. If it is missing, this records a fault and returns a
+    /// default.
     pub(super) fn required<T: Default>(
         &mut self,
         name: &str,
@@ -100,7 +103,8 @@ impl<'a> Setup<'a> {
         self.take(name, kind::INTS).map(|attribute| attribute.ints.clone())
     }
 
-    /// A list that is an attribute before an opset, and an input from then on.
+    /// Reads a list that is an attribute before `opset`. From then on it is an input, and this
+    /// returns `None`.
     pub(super) fn ints_before(&mut self, opset: i64, name: &str) -> Option<Vec<i64>> {
         if self.opset < opset { self.ints(name) } else { None }
     }
@@ -109,7 +113,8 @@ impl<'a> Setup<'a> {
         self.take(name, kind::FLOAT).map(|attribute| attribute.float().into())
     }
 
-    /// A float, whose default is as the format stores it.
+    /// Reads a float attribute. The default is an `f32`, because that is how the format stores
+    /// floats.
     pub(super) fn float_or(&mut self, name: &str, default: f32) -> f64 {
         self.float(name).unwrap_or(default.into())
     }
@@ -128,7 +133,7 @@ impl<'a> Setup<'a> {
         Some(texts.map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
-    /// An integer that must be one of `allowed`, of which the first is the default.
+    /// Reads an integer attribute that must be one of `allowed`, of which the first is the default.
     pub(super) fn among(&mut self, name: &str, allowed: &[i64]) -> i64 {
         let value = self.int(name).unwrap_or(allowed[0]);
         if !allowed.contains(&value) {
@@ -141,7 +146,8 @@ impl<'a> Setup<'a> {
         self.among(name, &[default.into(), (!default).into()]) != 0
     }
 
-    /// What a text stands for among `choices`, of which the first is the default.
+    /// Reads a string attribute, and returns its value among `choices`, of which the first is the
+    /// default.
     pub(super) fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> T {
         let Some(text) = self.text(name) else { return choices[0].1 };
         choices.iter().find(|(known, _)| *known == text).map(|&(_, value)| value).unwrap_or_else(
@@ -152,7 +158,7 @@ impl<'a> Setup<'a> {
         )
     }
 
-    /// Integers that must be at least `least`.
+    /// Reads a list of integers that must each be at least `least`.
     pub(super) fn sizes(&mut self, name: &str, least: i64) -> Option<Vec<usize>> {
         let values = self.ints(name)?;
         if values.iter().any(|value| !(least..=i32::MAX.into()).contains(value)) {
@@ -161,7 +167,7 @@ impl<'a> Setup<'a> {
         Some(values.into_iter().map(|value| value as usize).collect())
     }
 
-    /// A positive integer.
+    /// Reads an integer attribute that must be positive.
     pub(super) fn count(&mut self, name: &str) -> Option<usize> {
         let value = self.int(name)?;
         if !(1..=i32::MAX.into()).contains(&value) {
@@ -175,7 +181,7 @@ impl<'a> Setup<'a> {
         dtype.map_err(|fault| self.loader.faults.insert(fault)).unwrap_or(DType::F32)
     }
 
-    /// A graph. There is none if it is malformed, which is a fault.
+    /// Loads a graph attribute. If it is malformed, this records a fault and returns `None`.
     pub(super) fn graph(&mut self, name: &str) -> Option<Arc<Body>> {
         let graph = self.take(name, kind::GRAPH)?.graph.as_ref()?;
         let outcome = self.loader.body(graph).map(Arc::new);
@@ -184,7 +190,7 @@ impl<'a> Setup<'a> {
             .ok()
     }
 
-    /// A tensor. There is none if it is damaged, which is a fault.
+    /// Reads a tensor attribute. If it is damaged, this records a fault and returns `None`.
     pub(super) fn tensor(&mut self, name: &str) -> Option<Tensor> {
         let stored = self.take(name, kind::TENSOR)?.tensor.clone().unwrap_or_default();
         let outcome = self.loader.store.read(&stored);

@@ -115,7 +115,7 @@ fn range(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// A position that may count from the end, held between `low` and the size plus `high`.
+/// Resolves a position that may count from the end, and clamps it between `low` and `size + high`.
 fn clamped(position: Size, size: Size, [low, high]: [i64; 2]) -> Size {
     // Exporters write "to the end" as the largest integer, which needs no comparison with a size.
     match position.constant() {
@@ -143,7 +143,8 @@ fn reshape(node: &mut Setup<'_>) -> Kernel {
     one(move |x| {
         let given = x.sizes(1)?.unwrap_or_default();
         let wrong = || invalid(format!("{:?} can't take the shape {given:?}", x[0].dims()));
-        // A size that varies is one that was read from a tensor, so its 0 is meant as it stands.
+        // A symbolic size was read from a tensor's shape, so if it is 0 it really means 0, and not
+        // "copy the input's size".
         let free = given.iter().position(|size| size.is(-1));
         let size = |(axis, &size): (usize, &Size)| match size.constant() {
             Some(0) if !keeps_zeros => x[0].dims().get(axis).copied(),
@@ -244,7 +245,7 @@ fn slice(node: &mut Setup<'_>) -> Kernel {
 }
 
 fn pad(node: &mut Setup<'_>) -> Kernel {
-    /// The position that is read for one outside an axis of this size.
+    /// Maps a position outside an axis of this size to the position that is read in its place.
     type Source = Option<fn(i64, i64) -> i64>;
     let modes: [(_, Source); 4] = [
         ("constant", None),
@@ -273,7 +274,7 @@ fn pad(node: &mut Setup<'_>) -> Kernel {
             |value| value.reshape([]),
         )?;
         axes.iter().enumerate().try_fold(x[0].clone(), |y, (i, &axis)| {
-            // A negative width cuts.
+            // A negative width crops.
             let both = [widths[i], widths[axes.len() + i]];
             let ([head, tail], [before, after]) =
                 (both.map(|n| larger(-n, 0.into())), both.map(|n| larger(n, 0.into())));
@@ -304,7 +305,8 @@ fn blocks(node: &mut Setup<'_>, to_space: bool) -> Kernel {
         node.choice("mode", &[("DCR", false), ("CRD", true)]),
     );
     one(move |x| {
-        // Our shuffles have the channel outermost, and this swaps it with the place in the block.
+        // Our shuffles have the channel outermost. For DCR mode, this swaps the channel with the
+        // position in the block.
         let swapped = |deep: &Tensor, outer: usize| match *deep.shape() {
             [batch, all, height, width] if !is_channel_outer && !deep.is_empty() => deep
                 .reshape([batch, outer, all / outer, height, width])?

@@ -37,7 +37,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     .settings_from(0),
 ];
 
-/// An input that is one positive integer.
+/// Reads an input that must be one positive integer.
 fn positive(x: &Call<'_>, input: usize) -> Result<Option<usize>> {
     let Some(value) = x.scalar::<i64>(input)? else { return Ok(None) };
     ensure!(value > 0, Invalid, "input {input} must be positive, not {value}");
@@ -83,7 +83,8 @@ fn stft(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The transforms of the frames of `[…, samples, 1 or 2]`, under any window, as `[…, frames, samples, 1 or 2]`.
+/// The op that transforms each frame of `[…, samples, 1 or 2]`, after an optional window. It
+/// returns `[…, frames, samples, 1 or 2]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Fourier {
     frames: Frames,
@@ -146,7 +147,8 @@ fn window(node: &mut Setup<'_>, [a, b, c]: [f64; 3]) -> Kernel {
     })
 }
 
-/// `[frequencies, bands]`: for each band, a triangle from its lower neighbour's centre to its upper one's.
+/// Returns the mel filter bank as `[frequencies, bands]`. Each band is a triangle from its lower
+/// neighbour's centre to its upper neighbour's.
 fn mel_weights(x: &Call<'_>) -> Result<Tensor> {
     let [bands, length, rate] = [0, 1, 2].map(|input| positive(x, input));
     let [bands, length, rate] = [bands?, length?, rate?].map(Option::unwrap_or_default);

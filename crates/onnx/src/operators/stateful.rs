@@ -19,7 +19,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 struct LinearAttention {
     query_heads: usize,
     key_heads: usize,
-    /// The heads of the values, and of the state.
+    /// The number of heads in the values, and in the state.
     value_heads: usize,
     scale: f64,
 }
@@ -76,7 +76,7 @@ impl LinearAttention {
         };
         ensure!(state.shape() == shape, Invalid, "the state must be {shape:?}");
 
-        // Starting from no steps gives an empty sequence its shapes.
+        // Starting with empty tensors gives an empty sequence the right output shapes.
         let mut outputs =
             vec![state.slice(2, ..0)?.reshape([batch, 0, heads, readers, value_size])?];
         let mut states = vec![state.unsqueeze(1)?.slice(1, ..0)?];

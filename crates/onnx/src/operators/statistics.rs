@@ -37,7 +37,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("LRN", 1, 1..=1, local_response_norm),
 ];
 
-/// `x` over its largest magnitude along `axes`, so that no power of it overflows, and that divisor.
+/// Divides `x` by its largest magnitude along `axes`, so that no power of it overflows. Returns the
+/// quotient and the divisor.
 fn scaled_to_one(x: &Tensor, axes: &[usize]) -> Result<(Tensor, Tensor)> {
     let x = x.promoted()?;
     let magnitudes = x.stop_gradient()?.abs()?;
@@ -67,7 +68,7 @@ fn mean_variance_norm(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// Divides each element by a power of the squares of those in the channels around it.
+/// Divides each element by a power of the sum of squares over its neighbouring channels.
 fn local_response_norm(node: &mut Setup<'_>) -> Kernel {
     let size = node.required("size", Setup::count);
     let [alpha, beta, bias] = [("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)]
@@ -75,7 +76,7 @@ fn local_response_norm(node: &mut Setup<'_>) -> Kernel {
     one(move |x| {
         ensure!(x[0].rank() >= 2, Invalid, "it takes [batch, channels, …]");
         let (input, channels) = (x[0].promoted()?, x[0].size(1)?);
-        // A window that is wider than all the channels sums no more.
+        // Reaching beyond all the channels would add nothing to the sum.
         let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(channels));
         let squares = input.square()?.transpose(1, -1)?;
         let squares = ops::pad(&squares, [[before, after]], Padding::Constant(0.0))?;

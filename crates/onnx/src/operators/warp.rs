@@ -52,7 +52,7 @@ struct DeformConv {
     motion: Motion,
     kernel: Option<Vec<usize>>,
     groups: usize,
-    /// The groups of channels that have offsets of their own.
+    /// The number of groups of channels that have their own offsets.
     offset_groups: usize,
 }
 
@@ -70,8 +70,9 @@ impl DeformConv {
         ensure!(fits, Invalid, "the weight doesn't fit the images, the kernel and the groups");
         let (taps, pixels) = (kernel.iter().product::<usize>(), output.iter().product::<usize>());
 
-        // Each group of channels with its own offsets is sampled as an image of its own. A grid runs
-        // from -1 to 1 across it, which a row of zeros makes possible for an axis of one pixel too.
+        // Each group of channels with its own offsets is sampled as a separate image. A grid runs
+        // from -1 to 1 across the image, and a row of zero padding makes that possible even for an
+        // axis of one pixel.
         let (copies, depth) = (batch * self.offset_groups, channels / self.offset_groups);
         let images = images.reshape([&[copies, depth], &images.shape()[2..]].concat())?;
         let images = ops::pad(&images, vec![[0, 1]; rank - 2], Padding::Constant(0.0))?;
@@ -95,7 +96,8 @@ impl DeformConv {
         y.cast(x[0].dtype())
     }
 
-    /// Where each tap of each output pixel reads, as `[batch × offset groups, taps × pixels, 1, …, axes]`.
+    /// Returns the position that each tap of each output pixel reads, as
+    /// `[batch × offset groups, taps × pixels, 1, …, axes]`.
     fn grid(&self, x: &Call<'_>, [taps, pixels]: [usize; 2]) -> Result<Tensor> {
         let (batch, image, kernel) = (x[0].size(0)?, &x[0].shape()[2..], &x[1].shape()[2..]);
         let (axes, copies) = (image.len(), batch * self.offset_groups);

@@ -20,7 +20,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("LpPool", 2, 1..=1, |node| {
         let (windows, power) = (Windows::pooling(node), node.count("p").unwrap_or(2));
         one(move |x| {
-            // With the zeros made real, a window that hangs over the end is summed like any other.
+            // With explicit zero padding, a window that hangs over the end is summed like any
+            // other.
             let slides = windows.over(&x[0], None)?.whole(&x[0]);
             let widths =
                 Vec::from_iter(slides.before.iter().zip(&slides.after).map(|(&a, &b)| [a, b]));
@@ -44,12 +45,13 @@ fn spatial(x: &Tensor) -> Keep<Vec<usize>> {
 enum Auto {
     Given,
     Valid,
-    /// So as to keep the size but for the stride, with any odd position after, or before.
+    /// Pads so that the output size is the input size divided by the stride, rounded up. An odd
+    /// unit of padding goes at the end, or for `SameLower` at the start.
     SameUpper,
     SameLower,
 }
 
-/// A node's attributes. A list that is left out is empty.
+/// The window attributes of a convolution or pooling node. A list that is left out is empty.
 struct Windows {
     auto: Auto,
     kernel: Vec<usize>,
@@ -59,7 +61,7 @@ struct Windows {
     ceil: bool,
 }
 
-/// Those for one input, with an entry for each spatial axis.
+/// The window settings resolved for one input, with an entry for each spatial axis.
 struct Slides {
     kernel: Vec<usize>,
     strides: Vec<usize>,
@@ -99,11 +101,11 @@ impl Windows {
         if windows.kernel.is_empty() {
             node.refuse("no `kernel_shape`");
         }
-        // Automatic padding gives the same windows in either mode.
+        // Automatic padding gives the same windows with or without ceil mode.
         Self { ceil: node.flag("ceil_mode", false) && windows.auto == Auto::Given, ..windows }
     }
 
-    /// With the padding as it is given.
+    /// Resolves the settings for `x`, using the explicit `pads` and ignoring `auto_pad`.
     fn given(&self, x: &Tensor, weight: Option<&Tensor>) -> Result<Slides> {
         let axes = x.rank().saturating_sub(2);
         let kernel = weight
@@ -142,7 +144,8 @@ impl Windows {
     fn over(&self, x: &Tensor, weight: Option<&Tensor>) -> Result<Slides> {
         let mut slides = self.given(x, weight)?;
         for a in (0..slides.kernel.len()).filter(|_| self.keeps_size()) {
-            // The padding only depends on what the stride leaves over, so any size that leaves the same will do.
+            // The padding depends only on the size modulo the stride, so any size with the same
+            // remainder will do.
             let (size, stride) = (x.dims()[a + 2], slides.strides[a]);
             let left_over = (size.hint().max(1) as usize - 1) % stride + 1;
             let size = if (size - left_over) % stride == 0 { left_over } else { 0 };
@@ -157,7 +160,7 @@ impl Windows {
         matches!(self.auto, Auto::SameUpper | Auto::SameLower)
     }
 
-    /// The padding before and after, from its total.
+    /// Splits a total padding into the parts before and after.
     fn share(&self, total: i64) -> [i64; 2] {
         let half = total.div_euclid(2);
         if self.auto == Auto::SameUpper { [half, total - half] } else { [total - half, half] }
@@ -165,7 +168,8 @@ impl Windows {
 }
 
 impl Slides {
-    /// The positions from the start of the first window to the end of the last.
+    /// Returns the distance along axis `a` from the start of the first of `windows` windows to the
+    /// end of the last.
     fn reach(&self, a: usize, windows: usize) -> usize {
         let span = |count: usize, step: usize| count.saturating_sub(1).saturating_mul(step);
         let reach =
@@ -186,7 +190,8 @@ impl Slides {
         pool.uneven_padding(&self.before[..], &self.after[..]).ceil_mode(self.ceil)
     }
 
-    /// The same windows, with padding under any that ceil mode lets hang over the end.
+    /// Returns the same windows without ceil mode, by padding under any window that hangs over the
+    /// end.
     fn whole(mut self, x: &Tensor) -> Self {
         let sizes = if self.ceil { &x.shape()[2..] } else { &[] };
         for (a, &size) in sizes.iter().enumerate() {
@@ -260,7 +265,7 @@ fn max_pool(node: &mut Setup<'_>) -> Kernel {
     })
 }
 
-/// The position in the whole input of each window's first largest value.
+/// Returns the flat index in the input of each window's first largest value.
 fn winners(x: &Call<'_>, y: &Tensor, slides: Slides, is_by_columns: bool) -> Result<Tensor> {
     let mut order = Vec::from_iter(0..y.rank());
     order[2..]
@@ -269,7 +274,7 @@ fn winners(x: &Call<'_>, y: &Tensor, slides: Slides, is_by_columns: bool) -> Res
         .filter(|_| is_by_columns)
         .for_each(|(slot, axis)| *slot = axis);
     let stored = Vec::from_iter(order.iter().map(|&axis| x[0].shape()[axis]));
-    // They count from 1, so that the padding's zeros stand out.
+    // The positions count from 1, so that the padding's zeros stand out.
     let positions =
         (x.place(&Tensor::arange(x[0].len())?)? + 1)?.reshape(stored)?.permute(order)?;
     let (planes, pixels) = (y.shape()[0] * y.shape()[1], y.shape()[2..].iter().product());

@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("RotaryEmbedding", 1, 4..=4, rotary_embedding).settings_from(2),
 ];
 
-/// The attributes that both attentions have.
+/// The attributes that `Attention` and `MultiHeadAttention` share.
 #[derive(Clone, Copy)]
 struct Settings {
     heads: usize,
@@ -37,7 +37,8 @@ impl Settings {
         Self { heads: node.required("num_heads", Setup::count), scoring, penalty }
     }
 
-    /// The output, the present keys and values, and any scores that are to be shown.
+    /// Runs attention. Returns the output, the present keys and values, and the scores if they are
+    /// wanted.
     fn attend(
         self,
         [query, key, value]: [Tensor; 3],
@@ -61,11 +62,12 @@ impl Settings {
     }
 }
 
-/// Bools of `[batch, 1, queries or 1, keys]`, from any of the forms of a padding mask.
+/// Converts any form of padding mask to bools of `[batch, 1, queries or 1, keys]`, which are `true`
+/// for keys that aren't padding.
 fn real_keys(mask: &Tensor, key: &Tensor) -> Result<Tensor> {
     let (batch, keys) = (key.dim(0)?, key.dim(2)?);
     match mask.rank() {
-        // Each sample's end, and then perhaps each one's start.
+        // The mask holds each sample's end, optionally followed by each sample's start.
         1 => {
             let bounds = mask.cast(DType::I64)?;
             let bound =
@@ -89,7 +91,7 @@ fn real_keys(mask: &Tensor, key: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// Self-attention, with the one product that makes its queries, keys and values.
+/// Builds self-attention that includes the packed projection to queries, keys and values.
 fn projected_attention(node: &mut Setup<'_>) -> Kernel {
     let (settings, widths) = (Settings::of(node), node.sizes("qkv_hidden_sizes", 1));
     for name in ["do_rotary", "rotary_embedding_dim", "past_present_share_buffer"] {
@@ -132,7 +134,8 @@ fn multi_head_attention(node: &mut Setup<'_>) -> Kernel {
         };
         let width = inputs[0].size(-1)?;
         for (index, input) in inputs.iter_mut().enumerate() {
-            // Keys and values that come by head are a cache of cross-attention, and have their bias.
+            // Keys and values that are already split into heads are a cross-attention cache, and
+            // already include their bias.
             if index > 0 && input.rank() == 4 {
                 continue;
             }

@@ -1,6 +1,7 @@
 //! The attention of today's decoders: grouped heads, rotary embeddings, and a cache of keys and values.
 //!
-//! Samples are padded on the right, so each one's new keys follow the last of its real ones in the cache.
+//! Samples are padded on the right, so each sample's new keys follow its last unpadded key in the
+//! cache.
 
 use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
 use overdub_core::ops::{self, Padding};
@@ -25,9 +26,9 @@ pub(super) const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1, 1..=17,
 
 // The positions of the inputs after the query, the key and the value.
 const PAST: [usize; 2] = [3, 4];
-/// For each sample, the position of its last real key.
+/// The input that holds, for each sample, the position of its last key that isn't padding.
 const LAST_KEYS: usize = 5;
-/// The keys of the longest sample.
+/// The input that holds the number of keys in the longest sample.
 const TOTAL: usize = 6;
 const TABLES: [usize; 2] = [7, 8];
 const POSITIONS: usize = 9;
@@ -38,9 +39,9 @@ struct GroupQuery {
     query_heads: usize,
     key_heads: usize,
     scoring: Scoring,
-    /// If it turns its queries and keys, whether their pairs are interleaved.
+    /// Whether the rotary pairs are interleaved, or `None` if there is no rotary embedding.
     rotary: Option<bool>,
-    /// Whether softmax has a sink of score 0, where no input gives one.
+    /// Whether softmax has an attention sink of score 0, when no input provides sinks.
     is_smooth: bool,
 }
 
@@ -92,14 +93,15 @@ impl GroupQuery {
         let (batch, tokens) = (query.size(0)?, query.size(2)?);
         let total = call::sizes(&[x.scalar(TOTAL)?.unwrap_or_default()])?[0];
         let lengths = (x[LAST_KEYS].cast(DType::I64)?.reshape([batch])? + 1)?;
-        // A prompt may be padded, but has no keys before it. Any later tokens are all real.
+        // A prompt may be padded, but has no keys before it. Tokens after the prompt are never
+        // padding.
         let is_prompt = tokens == total;
         let starts = if is_prompt { lengths.full_like(0)? } else { (&lengths - tokens as i64)? };
 
         if let Some(is_interleaved) = self.rotary {
             let offsets = positions(&query, tokens, 1, 2)?;
             let positions = match x.get(POSITIONS) {
-                // For a prompt, ONNX Runtime reads only the first.
+                // For a prompt, ONNX Runtime reads only the first position.
                 Some(given) if is_prompt => (given.slice(0, ..1)?.slice(1, ..1)? + offsets)?,
                 Some(given) => given.clone(),
                 None => (starts.unsqueeze(1)? + offsets)?,
@@ -127,7 +129,8 @@ impl GroupQuery {
         Ok([join_heads(&y)?, key, value].into_iter().chain(scores).collect())
     }
 
-    /// The queries, keys and values by head. They may all be packed into the first input.
+    /// Returns the queries, keys and values, split into heads. They may all be packed into the
+    /// first input.
     fn split(&self, x: &Call<'_>) -> Result<[Tensor; 3]> {
         let counts = [self.query_heads, self.key_heads, self.key_heads];
         let [query, key, value] = match x.get(1) {
@@ -141,8 +144,8 @@ impl GroupQuery {
     }
 }
 
-/// The cache with each sample's `new` rows from its start on, and zeros after them. It grows to `total`
-/// rows, unless it is a buffer that already has room.
+/// Returns the cache with each sample's `new` rows written from its start on, and zeros after them.
+/// The cache grows to `total` rows, unless it is a buffer that already has room.
 fn updated_cache(
     past: Option<&Tensor>,
     new: Tensor,
@@ -164,8 +167,9 @@ fn written_at(cache: &Tensor, new: &Tensor, starts: &Tensor) -> Result<Tensor> {
     overwrite(&is_past.select(cache, 0)?, 2, starts, new, false)
 }
 
-/// [`written_at`], for a cache that already ends in the new rows. It takes that cache, those rows and the
-/// starts. Unless some sample is padded they are where they belong, and nothing is copied.
+/// An op that does [`written_at`] for a cache that already ends in the new rows. Its inputs are
+/// that cache, those rows and the starts. Unless some sample is padded, the rows are already in
+/// place and nothing is copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Realign;
 

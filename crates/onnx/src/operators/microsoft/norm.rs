@@ -1,4 +1,4 @@
-//! Norms with the sums that come before them.
+//! Norms that are fused with the additions before them.
 
 use overdub_core::{DType, Result, Tensor, ensure, ops};
 
@@ -13,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("SkipGroupNorm", 1, 4..=5, group_norm).outputs(2),
 ];
 
-/// ONNX Runtime puts this among the standard operators, though no opset has it.
+/// ONNX Runtime puts this operator in the standard domain, though no opset has it.
 pub(in crate::operators) const IN_STANDARD_DOMAIN: &[Operator] =
     &[op("SimplifiedLayerNormalization", 1, 2..=2, |node| {
         refuse_statistics(node, &[1]);
@@ -22,25 +22,26 @@ pub(in crate::operators) const IN_STANDARD_DOMAIN: &[Operator] =
     })
     .outputs(2)];
 
-/// A norm's statistics are for ONNX Runtime's own training, and its kernels for inference omit them.
+/// Refuses a node that outputs a norm's statistics. They are for ONNX Runtime's own training, and
+/// its inference kernels omit them.
 fn refuse_statistics(node: &mut Setup<'_>, outputs: &[usize]) {
     if outputs.iter().any(|&output| node.has_output(output)) {
         node.refuse("statistics as outputs");
     }
 }
 
-/// A layer norm or an RMS norm of the input, plus the residual, plus a bias.
+/// Builds a layer norm or an RMS norm of the sum of the input, the residual and a bias.
 fn skip_norm(node: &mut Setup<'_>, is_centred: bool) -> Kernel {
     refuse_statistics(node, &[1, 2]);
     let epsilon = node.float_or("epsilon", 1e-12);
     Box::new(move |x| {
-        // With the bias first, both sums can join the product that made the input.
+        // With the bias first, both additions can be fused into the product that made the input.
         let sum = (plus(&x[0], x.get(if is_centred { 4 } else { 3 }))? + &x[1])?;
         let y = match is_centred {
             true => ops::layer_norm(&sum, &x[2], x.get(3), epsilon)?,
             false => ops::rms_norm(&sum, &x[2], epsilon)?,
         };
-        // The two in the middle are left out, and only hold their places.
+        // The two middle outputs are the statistics, which are refused, so these are placeholders.
         Ok(vec![y.clone(), y.clone(), y, sum])
     })
 }

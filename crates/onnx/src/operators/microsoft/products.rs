@@ -1,4 +1,5 @@
-//! Products and convolutions with what comes before and after them. Compiling fuses their parts again.
+//! Products and convolutions that are fused with the ops around them. They are translated into
+//! separate ops, which compilation fuses again.
 
 use overdub_core::{Result, Tensor, ensure};
 
