@@ -129,7 +129,9 @@ fn moved(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
 fn computed(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
     let (op, spec, mut pool) = (call.op(), &call.specs()[0], Pool::default());
     let result = match (op.primitive(), call.inputs()) {
-        (Some(Primitive::Cast(_)), &[x]) => Some(sizes_in(x)?),
+        (Some(Primitive::Cast(_)), &[x]) => {
+            sizes_in(x)?.into_iter().map(|size| cast(size, spec.dtype())).collect()
+        }
         (Some(Primitive::Unary(Unary::Neg)), &[x]) => {
             Some(sizes_in(x)?.into_iter().map(|size| -size).collect())
         }
@@ -148,6 +150,15 @@ fn computed(call: Call<'_>) -> Result<Option<Vec<Vec<Size>>>> {
         _ => None,
     };
     Ok(result.map(|sizes| vec![sizes]))
+}
+
+/// Returns what a cast makes of a size, or `None` if that can't be tracked.
+fn cast(size: Size, dtype: DType) -> Option<Size> {
+    match dtype {
+        DType::Bool => Some(i64::from(!is_equal(size, 0.into())?).into()),
+        DType::I32 => i32::try_from(size.hint()).is_ok().then_some(size),
+        _ => Some(size),
+    }
 }
 
 fn combined(call: Call<'_>, a: Size, b: Size) -> Option<Size> {

@@ -160,6 +160,18 @@ fn the_fields_of_a_struct_are_left_open_once_they_have_changed() {
 }
 
 #[test]
+fn a_size_that_is_cast_to_a_mask_is_one_or_zero() -> Result<()> {
+    let one_if_any = compile(|x: &Tensor| {
+        let count = Tensor::from_sizes(x.dims(), [1])?.cast(DType::Bool)?.cast(DType::I64)?;
+        Tensor::ones(graph::sizes_in(&count)?, DType::F32)
+    });
+    for (length, expected) in [(5, 1), (3, 1), (0, 0)] {
+        assert_eq!(one_if_any.call(&noise([length]))?.shape(), [expected]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_size_may_depend_on_values() {
     let mean_of_positive = |x: &Tensor| x.masked(&x.gt(0)?)?.square()?.mean(0);
     let fast = compile(|x: &Tensor| value_and_grad(x, mean_of_positive));
