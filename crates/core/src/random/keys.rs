@@ -113,6 +113,14 @@ struct Reseed {
     stream: u64,
 }
 
+/// One step of SplitMix64: a bijection in which each bit of the result depends on all of `word`.
+fn scrambled(word: u64) -> u64 {
+    let word = word.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ word >> 31
+}
+
 impl Op for Reseed {
     fn name(&self) -> &str {
         "reseed"
@@ -125,13 +133,10 @@ impl Op for Reseed {
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let key = inputs[0].to_vec::<i64>()?;
-        // Multiplying by an odd number gives each stream its own seed, far from those that users
-        // choose.
-        let mask = self.stream.wrapping_add(1).wrapping_mul(0xd1b5_4a32_d192_ed03);
-        self.counter.seed.store(key[0] as u64 ^ mask, Ordering::Relaxed);
-        // A fork can draw 2²⁸ keys before it reaches those of the next fork.
-        self.counter.drawn.store((key[1] as u64) << 28, Ordering::Relaxed);
+        let key = inputs[0].to_vec::<i64>()?.into_iter().map(i64::cast_unsigned);
+        let seed = key.chain([self.stream]).fold(0, |hash, word| scrambled(hash ^ word));
+        self.counter.seed.store(seed, Ordering::Relaxed);
+        self.counter.drawn.store(0, Ordering::Relaxed);
         Ok(Some(Outputs::default()))
     }
 

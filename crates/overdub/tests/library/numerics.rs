@@ -84,6 +84,20 @@ fn extremes_keep_nan() -> Result<()> {
 }
 
 #[test]
+fn forks_of_forks_repeat_neither_each_other_nor_their_root() -> Result<()> {
+    fn draw(streams: &[u64]) -> Result<Vec<u8>> {
+        match streams {
+            [] => random::uniform([4], DType::F64)?.to_bytes(),
+            [first, rest @ ..] => Generator::fork(*first)?.scope(|| draw(rest)),
+        }
+    }
+    let paths: [&[u64]; 7] = [&[], &[0], &[1], &[0, 0], &[1, 1], &[0, 1], &[1, 0]];
+    let draws = paths.iter().map(|path| Generator::new(7).scope(|| draw(path)));
+    assert_eq!(draws.collect::<Result<std::collections::HashSet<_>>>()?.len(), paths.len());
+    Ok(())
+}
+
+#[test]
 fn random_numbers_have_their_distributions_and_follow_the_seed() -> Result<()> {
     let draw = |seed| Generator::new(seed).scope(|| random::normal([100_000], DType::F32));
     let x = draw(1)?;
