@@ -33,7 +33,7 @@ impl Recorder<Buffer> for Graphs {
     fn record(&self, queue: &dyn Fn() -> Result<()>) -> Result<Replay> {
         let (Self(stream), api) = (self, self.0.api);
         let guard = stream.for_capture();
-        // SAFETY: The capture is ended whatever happens in it, and the graph is destroyed after its last use.
+        // SAFETY: The capture is ended even if queuing fails, and the graph is destroyed after its last use.
         let handle = stream.current(|| unsafe {
             call!(
                 api,

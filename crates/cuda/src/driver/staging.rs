@@ -33,10 +33,11 @@ unsafe impl Send for Page {}
 impl Page {
     fn new(stream: &Stream) -> Option<Self> {
         let (api, mut start) = (stream.api, null_mut());
-        // SAFETY: Each call writes one pointer.
+        // SAFETY: Each call writes one pointer, and the page is only freed before anything has used it.
         let emptied = unsafe {
             call!(api, cuMemHostAlloc(&raw mut start, PAGE_BYTES, 0)).ok()?;
-            output(|out| call!(api, cuEventCreate(out, CU_EVENT_DISABLE_TIMING))).ok()?
+            let event = output(|out| call!(api, cuEventCreate(out, CU_EVENT_DISABLE_TIMING)));
+            event.inspect_err(|_| _ = call!(api, cuMemFreeHost(start))).ok()?
         };
         Some(Self { start: NonNull::new(start.cast())?, used: 0, emptied })
     }

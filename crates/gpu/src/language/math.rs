@@ -174,7 +174,10 @@ fn power(base: Value, exponent: Value) -> Value {
     let is_odd = is_whole & ((exponent * 0.5).floor() != exponent * 0.5);
     let is_undefined =
         base.is_nan() | exponent.is_nan() | (base < 0) & !is_whole & (size != f64::INFINITY);
-    let result = select(is_undefined, f64::NAN, select((base < 0) & is_odd, -magnitude, magnitude));
+    // The reciprocal shows the sign of a zero.
+    let is_negative = (base < 0) | (base.like(1.0) / base < 0);
+    let result =
+        select(is_undefined, f64::NAN, select(is_negative & is_odd, -magnitude, magnitude));
     select((exponent == 0) | (base == 1), constant(1), result)
 }
 
@@ -192,5 +195,5 @@ fn remainder(a: Value, b: Value) -> Value {
         rest -= select(rest >= step, step, constant(0));
         step *= 0.5;
     }
-    select(a < 0, -rest, rest)
+    select(a == 0, a, select(a < 0, -rest, rest))
 }

@@ -146,6 +146,11 @@ CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned) {
   return give(address, malloc(bytes));
 }
 
+CUresult cuMemFreeHost(void* address) {
+  ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
+  return free(address), CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   ENTER(CUDA_ERROR_UNKNOWN);
   return require_on_device((void*)to, bytes), copy((void*)to, from, bytes, stream);
