@@ -80,6 +80,7 @@ pub fn avg_pool(x: &Tensor, options: &Pool) -> Result<Tensor> {
 
 /// `(Σ |x|ᵖ)^(1/p)` over each window, for a positive `p`. The gradient of a window of zeros is zero.
 /// PyTorch leaves out the absolute value, which only matters for a negative `x` and an odd `p`.
+/// As in PyTorch, a window that `ceil_mode` cuts short has its sum scaled up to a whole one.
 #[track_caller]
 pub fn lp_pool(x: &Tensor, p: f64, options: &Pool) -> Result<Tensor> {
     x.formula("lp_pool", |x| {

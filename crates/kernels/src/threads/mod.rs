@@ -90,10 +90,14 @@ pub fn map<T: Sync, R: Send>(items: &[T], task: impl Fn(&T) -> R + Sync) -> Vec<
         lock(&results).push((index, result));
         true
     };
-    let drain = |_| while run_next() {};
-    match items.len().min(count()) {
-        0 | 1 => drain(0),
-        threads => while !pool::try_run(threads - 1, &drain) && run_next() {},
+    {
+        let drain = |_| while run_next() {};
+        #[cfg(feature = "simulation")]
+        let drain = crate::simulation::Machine::carried(drain);
+        match items.len().min(count()) {
+            0 | 1 => drain(0),
+            threads => while !pool::try_run(threads - 1, &drain) && run_next() {},
+        }
     }
     let mut results = results.into_inner().unwrap_or_else(PoisonError::into_inner);
     results.sort_unstable_by_key(|&(index, _)| index);

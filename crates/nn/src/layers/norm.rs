@@ -3,7 +3,7 @@
 use overdub_core::context::marker;
 use overdub_core::op::{self, Epilogue, Normalize};
 use overdub_core::ops;
-use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, is_training};
+use overdub_core::{Adapt, DType, Error, ErrorKind, Result, State, Tensor, ensure, is_training};
 
 use super::check_weights;
 use crate::Layer;
@@ -132,7 +132,11 @@ impl LayerNorm {
     /// A norm with these weights.
     #[track_caller]
     pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
-        check_weights("LayerNorm", &weight, 1, bias.as_ref(), |shape| shape[0])?;
+        check_weights("LayerNorm", &weight, weight.rank().max(1), None, |shape| shape[0])?;
+        if let Some(bias) = &bias {
+            let fits = bias.dims() == weight.dims() && bias.dtype() == weight.dtype();
+            ensure!(fits, Invalid, "LayerNorm's bias is {bias:?}, but must be like {weight:?}");
+        }
         Ok(Self { weight, bias, ..Self::new(1)? })
     }
 
@@ -157,7 +161,7 @@ impl RmsNorm {
     /// A norm with this weight.
     #[track_caller]
     pub fn from_weights(weight: Tensor) -> Result<Self> {
-        check_weights("RmsNorm", &weight, 1, None, |shape| shape[0])?;
+        check_weights("RmsNorm", &weight, weight.rank().max(1), None, |shape| shape[0])?;
         Ok(Self { weight, ..Self::new(1)? })
     }
 
