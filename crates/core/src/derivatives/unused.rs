@@ -21,7 +21,12 @@ impl Tensor {
 /// Makes zeros that are marked as an unused gradient. They bypass all contexts, so that no cache
 /// shares them with plain zeros, and a graph holds them as a constant.
 pub(super) fn gradient(spec: &Spec) -> Result<Tensor> {
-    let zeros = without_contexts(|| spec.filled(0))?;
+    let zeros = if spec.dims().iter().any(|size| size.is_symbolic()) {
+        // Sizes that vary can't be a constant's. A view has the mark of its storage at each run.
+        gradient(&Spec::new(&[], spec.dtype(), spec.device()))?.broadcast_to(spec.dims())?
+    } else {
+        without_contexts(|| spec.filled(0))?
+    };
     zeros.storage().mark_as_unused_gradient();
     Ok(zeros)
 }

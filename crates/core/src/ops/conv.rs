@@ -2,7 +2,7 @@
 
 use overdub_kernels::conv::Problem;
 
-use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total};
+use super::window::{Motion, PerAxis, Slide, Steps, step_setters, total, with_plain_spatial_sizes};
 use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
@@ -239,15 +239,17 @@ impl Convolution {
 
     /// The forward pass as one matrix product for each tap.
     fn by_taps(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let (slides, groups) = (self.slides(x.shape())?, self.options.groups);
-        let taps = Slide::all_taps(&slides, x)?;
-        let shape = Slide::output_shape(&slides, x.shape()[0], self.weight[0]);
-        let (inputs, pixels) = (self.weight[1], shape[2..].iter().product());
-        let weight = weight.reshape([groups, shape[1] / groups, inputs, taps.len()])?;
+        let slides = self.slides(&with_plain_spatial_sizes(x.dims()))?;
+        let (taps, groups) = (Slide::all_taps(&slides, x)?, self.options.groups);
+        let (batch, outputs, inputs) = (x.dims()[0], self.weight[0], self.weight[1]);
+        let sizes = Vec::from_iter(slides.iter().map(|slide| Size::from(slide.output)));
+        let pixels = size::product(&sizes);
+        let weight = weight.reshape([groups, outputs / groups, inputs, taps.len()])?;
         let product = |(index, x): (usize, &Tensor)| {
             let weight = weight.slice(3, index..=index)?.squeeze(3)?;
-            weight.matmul(&x.reshape([shape[0], groups, inputs, pixels])?)
+            weight.matmul(&x.reshape((batch, groups, inputs, pixels))?)
         };
+        let shape = [&[batch, outputs.into()], &sizes[..]].concat();
         total(taps.iter().enumerate().map(product))?.reshape(shape)
     }
 }

@@ -4,7 +4,7 @@ use super::Resize;
 use super::window::{spatial_axes, spatial_rank, total};
 use crate::error::ensure;
 use crate::op::function;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Tensor, size};
 
 /// What [`grid_sample`] finds outside an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,22 +26,26 @@ pub enum Outside {
 #[track_caller]
 pub fn grid_sample(x: &Tensor, grid: &Tensor, method: Resize, outside: Outside) -> Result<Tensor> {
     function("grid_sample", &[x, grid], || {
-        let axes = spatial_axes(x, &vec![1; spatial_rank(x.shape())?][..].into())?.count();
+        let axes =
+            spatial_axes(x, &vec![1; spatial_rank(&size::hints(x.dims()))?][..].into())?.count();
         x.expect_float()?;
         grid.expect_dtype(x.dtype())?;
-        let (batch, channels) = (x.shape()[0], x.shape()[1]);
-        let fits =
-            grid.rank() == x.rank() && grid.shape()[0] == batch && grid.shape()[axes + 1] == axes;
+        let (batch, channels) = (x.dims()[0], x.dims()[1]);
+        let fits = grid.rank() == x.rank()
+            && grid.dims()[0].must_equal(batch)
+            && grid.dims()[axes + 1].must_equal(axes);
         ensure!(
             fits,
             Invalid,
             "the grid must be [{batch}, …, {axes}], with as many axes as the images"
         );
-        let size = &grid.shape()[1..=axes];
-        let points = grid.promoted()?.reshape([batch, 1, size.iter().product(), axes])?;
+        let sizes = &grid.dims()[1..=axes];
+        let points = grid.promoted()?.reshape((batch, 1, size::product(sizes), axes))?;
 
         let mut taps = vec![Tap::origin(&points.at(-1, 0)?)?];
-        for (coordinates, &size) in points.unstack(-1)?.iter().rev().zip(&x.shape()[2..]) {
+        for (coordinates, &size) in
+            points.unstack(-1)?.iter().rev().zip(&size::pinned(&x.dims()[2..]))
+        {
             let along = Line { size, method, outside }.taps(coordinates)?;
             let pairs =
                 taps.iter().flat_map(|outer| along.iter().map(|inner| outer.then(inner, size)));
@@ -50,10 +54,10 @@ pub fn grid_sample(x: &Tensor, grid: &Tensor, method: Resize, outside: Outside) 
         let pixels = x.promoted()?.flatten(2)?;
         let sum = total(taps.iter().map(|Tap { index, weight, is_inside }| {
             let values =
-                pixels.gather(2, &index.broadcast_to([batch, channels, index.shape()[2]])?)?;
+                pixels.gather(2, &index.broadcast_to([batch, channels, index.dims()[2]])?)?;
             is_inside.select(&values, 0)? * weight
         }))?;
-        sum.reshape([&[batch, channels], size].concat())?.cast(x.dtype())
+        sum.reshape([&[batch, channels], sizes].concat())?.cast(x.dtype())
     })
 }
 

@@ -20,7 +20,7 @@ impl ArgSort {
     /// Runs one compare-and-swap stage: each position is ordered with the one at its index XOR
     /// `mask`.
     fn exchange(self, [values, places]: [Tensor; 2], mask: usize) -> Result<[Tensor; 2]> {
-        let (axis, len, device) = (self.axis, values.shape()[self.axis], values.device());
+        let (axis, len, device) = (self.axis, values.size(self.axis)?, values.device());
         let partner = |i: usize| if i ^ mask < len { i ^ mask } else { i };
         let partners = positions(len, partner, device)?;
         let (other, other_places) =
@@ -30,7 +30,7 @@ impl ArgSort {
         let is_tie_won = below(high, low)?.not()?.minimum(places.lt(&other_places))?;
         let comes_first = below(low, high)?.maximum(is_tie_won)?;
         let stands_first = table(len, |i| u8::from(i < partner(i)), device)?.ne(0)?;
-        let stays = comes_first.eq(stands_first.along(axis, values.shape()))?;
+        let stays = comes_first.eq(stands_first.along(axis, values.dims()))?;
         Ok([stays.select(&values, other)?, stays.select(&places, other_places)?])
     }
 }
@@ -50,9 +50,9 @@ impl Op for ArgSort {
 
     /// A bitonic network whose exchanges all point one way, so that it serves any length.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let (x, len) = (inputs[0], inputs[0].shape()[self.axis]);
+        let (x, len) = (inputs[0], inputs[0].size(self.axis)?);
         let mut sorted =
-            [x.clone(), positions(len, |i| i, x.device())?.along(self.axis, x.shape())?];
+            [x.clone(), positions(len, |i| i, x.device())?.along(self.axis, x.dims())?];
         for level in 0..len.next_power_of_two().ilog2() {
             sorted = self.exchange(sorted, (2 << level) - 1)?;
             sorted = (0..level).try_rfold(sorted, |sorted, bit| self.exchange(sorted, 1 << bit))?;

@@ -1,20 +1,20 @@
 //! Rearranging images into patches or channels, and back.
 
-use super::window::{Slide, spatial_axes};
+use super::window::{Slide, spatial_axes, with_plain_spatial_sizes};
 use super::{Conv, PerAxis, stack};
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::op::function;
-use crate::{Result, Tensor, layout};
+use crate::{Result, Tensor, layout, size};
 
 /// The patches that a convolution with this kernel and these options would read, from
 /// `[batch, channels, …]` to `[batch, channels × taps, patches]`. Groups and flipping play no part.
 #[track_caller]
 pub fn unfold(x: &Tensor, kernel: impl Into<PerAxis>, options: &Conv) -> Result<Tensor> {
     function("unfold", &[x], || {
-        let slides = options.motion.slides(x.shape(), &kernel.into())?;
+        let slides = options.motion.slides(&with_plain_spatial_sizes(x.dims()), &kernel.into())?;
         let taps = stack(Slide::all_taps(&slides, x)?, 2)?;
-        let (shape, patches) = (taps.shape(), taps.shape()[3..].iter().product());
+        let (shape, patches) = (taps.dims(), size::product(&taps.dims()[3..]));
         taps.reshape([shape[0], shape[1] * shape[2], patches])
     })
 }
@@ -32,16 +32,17 @@ pub fn fold(
         ensure!(patches.rank() == 3, Invalid, "patches must be [batch, channels × taps, patches]");
         let kernel = kernel.for_axes(size.len())?;
         let (taps, kernel) = (layout::count(&kernel)?, PerAxis::from(&kernel[..]));
-        let shape = [&[patches.shape()[0], patches.shape()[1] / taps.max(1)], size].concat();
+        let leading = [patches.dims()[0], patches.dims()[1] / taps.max(1)];
+        let shape = [&leading, size::of_shape(size)].concat();
         let count = options
             .motion
-            .slides(&shape, &kernel)?
+            .slides(&size::hints(&shape), &kernel)?
             .iter()
             .map(|slide| slide.output)
             .collect::<Vec<_>>();
         patches.expect(
             "the patches",
-            [shape[0], shape[1] * taps, layout::count(&count)?],
+            (shape[0], shape[1] * taps, layout::count(&count)?),
             patches,
         )?;
         pull_back(&patches.scalar(0)?.broadcast_to(shape)?, patches, |x| unfold(x, kernel, options))
@@ -57,17 +58,19 @@ fn factors(x: &Tensor, factor: &PerAxis) -> Result<Vec<usize>> {
 #[track_caller]
 pub fn pixel_shuffle(x: &Tensor, factor: impl Into<PerAxis>) -> Result<Tensor> {
     function("pixel_shuffle", &[x], || {
-        let (factors, size) = (factors(x, &factor.into())?, &x.shape()[2..]);
-        let (batch, channels, block) = (x.shape()[0], x.shape()[1], layout::count(&factors)?);
+        let (factors, size) = (factors(x, &factor.into())?, &x.dims()[2..]);
+        let (batch, channels, block) = (x.dims()[0], x.dims()[1], layout::count(&factors)?);
         ensure!(
-            channels.is_multiple_of(block),
+            (channels % block).must_equal(0),
             Invalid,
             "the channels must be a multiple of {block}"
         );
-        let (cut, axes) =
-            (x.reshape([&[batch, channels / block], &factors[..], size].concat())?, size.len());
+        let (cut, axes) = (
+            x.reshape([&[batch, channels / block], size::of_shape(&factors), size].concat())?,
+            size.len(),
+        );
         let order = [0, 1].into_iter().chain((2..2 + axes).flat_map(|axis| [axis + axes, axis]));
-        let grown = size.iter().zip(&factors).map(|(size, factor)| size * factor);
+        let grown = size.iter().zip(&factors).map(|(&size, &factor)| size * factor);
         let shape = [batch, channels / block].into_iter().chain(grown);
         cut.permute(Vec::from_iter(order))?.reshape(Vec::from_iter(shape))
     })
@@ -77,20 +80,20 @@ pub fn pixel_shuffle(x: &Tensor, factor: impl Into<PerAxis>) -> Result<Tensor> {
 #[track_caller]
 pub fn pixel_unshuffle(x: &Tensor, factor: impl Into<PerAxis>) -> Result<Tensor> {
     function("pixel_unshuffle", &[x], || {
-        let (factors, size) = (factors(x, &factor.into())?, &x.shape()[2..]);
+        let (factors, size) = (factors(x, &factor.into())?, &x.dims()[2..]);
         let axes = || size.iter().zip(&factors);
-        let divides = axes().all(|(size, &factor)| size.is_multiple_of(factor));
+        let divides = axes().all(|(&size, &factor)| (size % factor).must_equal(0));
         ensure!(divides, Invalid, "the spatial sizes must be multiples of {factors:?}");
-        let (batch, channels) = (x.shape()[0], x.shape()[1]);
+        let (batch, channels) = (x.dims()[0], x.dims()[1]);
         let cut = [batch, channels]
             .into_iter()
-            .chain(axes().flat_map(|(size, &factor)| [size / factor, factor]));
+            .chain(axes().flat_map(|(&size, &factor)| [size / factor, factor.into()]));
         let order = [0, 1]
             .into_iter()
             .chain([3, 2].into_iter().flat_map(|first| (first..).step_by(2).take(size.len())));
         let shape = [batch, channels * layout::count(&factors)?]
             .into_iter()
-            .chain(axes().map(|(size, factor)| size / factor));
+            .chain(axes().map(|(&size, &factor)| size / factor));
         x.reshape(Vec::from_iter(cut))?
             .permute(Vec::from_iter(order))?
             .reshape(Vec::from_iter(shape))

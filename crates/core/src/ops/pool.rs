@@ -3,7 +3,7 @@
 use overdub_kernels::pool::{Divisor, Problem};
 
 use super::create::positions;
-use super::window::{Motion, PerAxis, Slide, step_setters, total};
+use super::window::{Motion, PerAxis, Slide, step_setters, total, with_plain_spatial_sizes};
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
@@ -114,7 +114,8 @@ pub struct Pooling {
 impl Pooling {
     /// Pools one axis at a time. The last goes first, so that ties break in row-major order.
     fn by_axes(&self, x: &Tensor) -> Result<Tensor> {
-        let slides = self.options.motion.slides(x.shape(), &self.options.size)?;
+        let slides =
+            self.options.motion.slides(&with_plain_spatial_sizes(x.dims()), &self.options.size)?;
         slides.iter().enumerate().try_rfold(x.clone(), |x, (spatial, slide)| match self.kind {
             PoolKind::Max => max_along(&x, spatial + 2, slide),
             PoolKind::Average => mean_along(&x, spatial + 2, slide, self.options.counts_padding()),
@@ -159,7 +160,7 @@ fn mean_along(x: &Tensor, axis: usize, slide: &Slide, count_padding: bool) -> Re
     let (start, end) = if count_padding { (0, after) } else { (before, 0) };
     let count = |output| taps_within(slide, output, start, before + slide.input + end).count();
     let sum = total(slide.taps(x, axis)?.into_iter().map(Ok))?;
-    &sum / positions(slide.output, count, x.device())?.cast(x.dtype())?.along(axis, sum.shape())
+    &sum / positions(slide.output, count, x.device())?.cast(x.dtype())?.along(axis, sum.dims())
 }
 
 impl Op for Pooling {

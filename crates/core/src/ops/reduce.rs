@@ -3,7 +3,6 @@
 use super::mask_nan;
 use crate::error::{InOp, ensure};
 use crate::identity::{hash_with_floats, identified_by_value};
-use crate::layout;
 use crate::op::{
     Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
 };
@@ -50,8 +49,8 @@ impl Op for Reduce {
         }
         let mut x = inputs[0].clone();
         for &axis in &self.axes {
-            let mut product = x.scalar(1)?.broadcast_to(layout::resized(x.shape(), axis, 1))?;
-            while let size @ 1.. = x.shape()[axis] {
+            let mut product = x.scalar(1)?.broadcast_to(size::resized(x.dims(), axis, 1))?;
+            while let size @ 1.. = x.size(axis)? {
                 if size % 2 == 1 {
                     product = (product * x.slice(axis, size - 1..))?;
                 }

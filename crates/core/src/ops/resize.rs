@@ -6,7 +6,7 @@ use super::window::{spatial_axes, total};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, function, run};
-use crate::{Adapt, Device, Result, Tensor};
+use crate::{Adapt, Device, Result, Size, Tensor};
 
 /// How values between pixels are found, for [`resize`] and [`grid_sample`](super::grid_sample).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,15 +148,15 @@ impl Op for Enlarge {
     /// layout that convolutions prefer.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x] = exactly(inputs)?;
-        let (&[batch, channels, ref sizes @ ..], last) = (x.shape(), x.rank().saturating_sub(1))
+        let (&[batch, channels, ref sizes @ ..], last) = (x.dims(), x.rank().saturating_sub(1))
         else {
             return Ok(None);
         };
-        let framed = |sizes: &[usize]| [&[batch], sizes, &[channels]].concat();
+        let framed = |sizes: &[Size]| [&[batch], sizes, &[channels]].concat();
         let axes = || sizes.iter().zip(&self.factors);
-        let spaced = Vec::from_iter(axes().flat_map(|(&size, _)| [size, 1]));
-        let repeated = Vec::from_iter(axes().flat_map(|(&size, &factor)| [size, factor]));
-        let merged = Vec::from_iter(axes().map(|(size, factor)| size * factor));
+        let spaced = Vec::from_iter(axes().flat_map(|(&size, _)| [size, 1.into()]));
+        let repeated = Vec::from_iter(axes().flat_map(|(&size, &factor)| [size, factor.into()]));
+        let merged = Vec::from_iter(axes().map(|(&size, &factor)| size * factor));
         let pixels = x.permute(Vec::from_iter([0].into_iter().chain(2..=last).chain([1])))?;
         let y = pixels
             .reshape(framed(&spaced))?

@@ -211,6 +211,13 @@ impl Slide {
     }
 }
 
+/// Returns the shape of images, for working out their windows. Only the spatial sizes are read as
+/// plain numbers, so a captured graph still takes any batch and any number of channels.
+pub(super) fn with_plain_spatial_sizes(images: &[Size]) -> Dims {
+    let (leading, spatial) = images.split_at(images.len().min(2));
+    size::hints(leading).into_iter().chain(size::pinned(spatial)).collect()
+}
+
 /// Returns each spatial axis of the images `x`, last first, paired with its entry in `sizes`. It is
 /// an error if any old or new size is 0.
 pub(super) fn spatial_axes(

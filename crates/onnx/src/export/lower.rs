@@ -1,7 +1,7 @@
 //! The context that lowers a function to ops that ONNX has, on types that its runtimes support.
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Binary, Compare, Enlarge, InOnnx, Primitive};
+use overdub_core::op::{Binary, Compare, Enlarge, InOnnx, Primitive, View};
 use overdub_core::{DType, Result, Tensor};
 use overdub_nn::layers::Recurrence;
 
@@ -12,6 +12,12 @@ pub(super) struct Lower;
 impl Context for Lower {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, inputs) = (call.op(), call.inputs());
+        // ONNX Runtime's optimiser takes an `Expand` from 1 to 0 for one that changes nothing.
+        if let (Some(View::Broadcast { .. }), [spec]) = (op.downcast_ref(), call.specs())
+            && spec.dims().iter().any(|size| size.is(0))
+        {
+            return Ok(Tensor::zeros(spec.dims(), spec.dtype())?.into());
+        }
         let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::I8 | DType::U8 | DType::Bool);
         let needs_wide = match op.primitive() {
             Some(Primitive::Compare(op)) => matches!(op, Compare::Lt | Compare::Le),

@@ -198,7 +198,7 @@ fn what_a_graph_cannot_hold_is_refused_with_the_cause() {
         "{growing}"
     );
     let counting = refusal(|x| Ok(scan(&0usize, x, |count, x| Ok((count + 1, x.clone())))?.1));
-    assert!(counting.contains("plain data of the carry"), "{counting}");
+    assert!(counting.contains("differ in their structure or their plain data"), "{counting}");
     let ranks = refusal(|x| cond(&x.sum_all()?.gt(0)?, || Ok(x.clone()), || x.sum_all()));
     assert!(
         ranks.contains("one branch gives f32[2] on cpu, where the other gives f32[] on cpu"),

@@ -1,10 +1,10 @@
 //! Sizes that vary: one plan serves them all, and a function that looks at one is compiled again.
 
 use overdub::nn::{self, KvCache};
-use overdub::ops::{self, Conv, Padding, Pool};
+use overdub::ops::{self, Conv, Outside, Padding, Pool, Resize};
 use overdub::prelude::*;
 use overdub::random::{self, Generator};
-use overdub::{ErrorKind, compile, compile_mut, graph, training};
+use overdub::{ErrorKind, compile, compile_mut, graph, onnx, training};
 use proptest::prelude::*;
 
 use crate::{assert_near, devices, ones, scalar, values, vector};
@@ -69,6 +69,54 @@ fn functions_and_their_gradients_compile_once_for_all_sizes() {
             assert_eq!(fast.compilations(), 1, "{name}: {:?}", plan.graph().history());
         }
     }
+}
+
+/// Each takes `[batch, 4, 6, 6]`, and may read the other sizes as plain numbers.
+const OF_IMAGES: &[(&str, Function)] = &[
+    ("avg_pool", |x| ops::avg_pool(x, &Pool::new(3).stride(2).ceil_mode(true))),
+    ("max_pool", |x| ops::max_pool(x, &Pool::new(2))),
+    ("adaptive", |x| ops::adaptive_avg_pool(x, 4)? + ops::adaptive_max_pool(x, 4)?),
+    ("nearest", |x| ops::resize(x, 12, Resize::nearest())),
+    ("linear", |x| ops::resize(x, 9, Resize::linear())),
+    ("shuffles", |x| ops::pixel_unshuffle(&ops::pixel_shuffle(x, 2)?, 3)),
+    ("patches", |x| ops::fold(&ops::unfold(x, 3, &Conv::new())?, [6, 6], 3, &Conv::new())),
+    ("grid_sample", |x| {
+        let grid = x.slice(1, ..2)?.permute([0, 2, 3, 1])?.tanh()?;
+        ops::grid_sample(x, &grid, Resize::linear(), Outside::Border)
+    }),
+    ("prod", |x| x.prod(2)),
+    ("steps", |x| x.floor()),
+];
+
+#[test]
+fn functions_of_images_and_their_gradients_export_with_a_free_batch() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("model.onnx");
+    for &(name, function) in OF_IMAGES {
+        let gradient = |x: &Tensor| grad(x, |x| function(x)?.sin()?.sum_all());
+        for function in [&function as &dyn Fn(&Tensor) -> Result<Tensor>, &gradient] {
+            let saved = onnx::Export::new().save(&file, &noise([2, 4, 6, 6]), function);
+            saved.unwrap_or_else(|error| panic!("{name}: {error}"));
+            for x in [1, 3].map(|batch| noise([batch, 4, 6, 6])) {
+                assert_same(&onnx::Model::open(&file)?.forward(&x)?, &function(&x)?, name);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unused_gradient_stays_unused_at_any_size() -> Result<()> {
+    let halved = compile(|pair: &[Tensor; 2]| {
+        grad(pair, |[used, _]| used.sum_all())?.adapt(|leaf| leaf.tensor() * 0.5)
+    });
+    for length in [3, 5] {
+        let [used, unused] = halved.call(&[noise([2]), noise([length])])?;
+        assert!(unused.is_unused_gradient() && !used.is_unused_gradient());
+        assert_eq!(values(&unused), vec![0.0; length]);
+    }
+    assert_eq!(halved.compilations(), 1);
+    Ok(())
 }
 
 #[test]
