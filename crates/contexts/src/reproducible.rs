@@ -53,6 +53,11 @@ fn portable(op: &dyn Op) -> Option<Box<dyn Fn(f64, f64) -> f64>> {
     }
 }
 
+/// Returns the convolution in an op that only adds a bias to it. The two are rounded once, together.
+fn biased_convolution(op: &dyn Op) -> Option<&Convolution> {
+    op.downcast_ref::<Fused>().filter(|fused| *fused.epilogue() == Epilogue::BIAS)?.convolution()
+}
+
 /// For an op that is linear in each operand, returns the most terms in one result, and the axes of
 /// each operand that are summed over.
 fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
@@ -65,7 +70,7 @@ fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
     } else if op.downcast_ref() == Some(&MatMul::PLAIN) {
         Some((shape[last], vec![vec![last], vec![last - 1]]))
     } else {
-        let Convolution { pass, weight, .. } = op.downcast_ref()?;
+        let Convolution { pass, weight, .. } = op.downcast_ref().or(biased_convolution(op))?;
         let filter = weight[2..].iter().product::<usize>();
         Some(match pass {
             ConvPass::Forward => (weight[1] * filter, vec![but(0), but(0)]),
@@ -108,10 +113,14 @@ struct Exact(Box<dyn Op>);
 
 impl Exact {
     fn sum(&self, inputs: &[&Tensor], terms: usize, axes: &[Vec<usize>]) -> Result<Tensor> {
+        let (op, inputs, bias) = match (biased_convolution(&*self.0), inputs) {
+            (Some(convolution), [factors @ .., bias]) => (convolution as _, factors, Some(bias)),
+            _ => (&*self.0, inputs, None),
+        };
         let (operands, indices) = inputs.split_at(axes.len());
         // Force GEMM, since a transform-based convolution wouldn't be exact.
         let run = |operands: &[&Tensor]| {
-            force(Algorithm::Gemm, || apply(&*self.0, &[operands, indices].concat())?.one())
+            force(Algorithm::Gemm, || apply(op, &[operands, indices].concat())?.one())
         };
         let bits = ((52 - terms.next_power_of_two().ilog2()) / operands.len() as u32).min(50);
         let count = (precision(inputs[0].dtype()) + EXTRA_BITS).div_ceil(bits);
@@ -148,6 +157,9 @@ impl Exact {
                 pattern.is_nan()?.select(&pattern.full_like(f64::NAN)?, &pattern),
             )?;
         }
+        if let Some(bias) = bias {
+            total = (&total + bias.cast(DType::F64)?.per_channel(total.rank()))?;
+        }
         total.cast(inputs[0].dtype())
     }
 }
@@ -174,6 +186,14 @@ impl Op for Exact {
             .collect::<Result<Vec<_>>>()?;
         let values = all[0].iter().zip(&all[all.len() - 1]).map(|(&a, &b)| function(a, b));
         Ok(Some(host::tensor(values.collect(), &spec)?.into()))
+    }
+
+    /// Forward-mode derivatives need these, since a convolution with a bias has no rule for them.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        match biased_convolution(&*self.0) {
+            Some(_) => self.0.decompose(inputs),
+            None => Ok(None),
+        }
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
