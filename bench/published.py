@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import onnx
 import torch
@@ -86,7 +85,7 @@ def detector(name: str, side: int, outputs: list[str], **options: int) -> tuple[
     return kept(name, write), {"x": torch.rand(1, 3, side, side)}
 
 
-def spread_scores(network: Any, image: torch.Tensor) -> None:
+def spread_scores(network: torch.nn.Module, image: torch.Tensor) -> None:
     """Random weights give all classes about one score, and then no box passes the threshold."""
     layer, logits = network.roi_heads.box_predictor.cls_score, list[torch.Tensor]()
     with torch.no_grad(), layer.register_forward_hook(lambda _, __, y: logits.append(y)):
@@ -110,7 +109,7 @@ def optimised_minilm() -> tuple[Path, Inputs]:
 class WithCache(torch.nn.Module):
     """A language model whose cache goes in and out as plain tensors."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 

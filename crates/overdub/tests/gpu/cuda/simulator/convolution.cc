@@ -37,8 +37,8 @@ const Algorithm ALGORITHMS[] = {
 };
 
 const Algorithm& numbered(Pass pass, int number) {
-  for (auto& own : ALGORITHMS)
-    if (own.numbers[pass] == number) return own;
+  for (auto& algorithm : ALGORITHMS)
+    if (algorithm.numbers[pass] == number) return algorithm;
   abort();
 }
 
@@ -47,15 +47,15 @@ cudnnStatus_t list(const char* function, Pass pass, cudnnMathType_t math, bool i
                    int* count, Result* results) {
   if (!called(function)) return DECLINED;
   for (int i = *count = 0; i < 4 && *count < room; i++) {
-    const Algorithm& own = ALGORITHMS[is_timed ? 3 - i : i];
-    if (own.numbers[pass] < 0) continue;
+    const Algorithm& algorithm = ALGORITHMS[is_timed ? 3 - i : i];
+    if (algorithm.numbers[pass] < 0) continue;
     // It reports the default arithmetic even when it has been told to use no tensor cores.
     results[(*count)++] = {
-        decltype(Result::algo)(own.numbers[pass]),
+        decltype(Result::algo)(algorithm.numbers[pass]),
         DONE,
         is_timed ? 1.0f + i : -1,
-        own.workspace,
-        own.name == std::string("racing") ? CUDNN_NON_DETERMINISTIC : CUDNN_DETERMINISTIC,
+        algorithm.workspace,
+        algorithm.name == std::string("racing") ? CUDNN_NON_DETERMINISTIC : CUDNN_DETERMINISTIC,
         math == CUDNN_TENSOR_OP_MATH ? math : CUDNN_DEFAULT_MATH};
   }
   return DONE;
@@ -64,18 +64,19 @@ cudnnStatus_t list(const char* function, Pass pass, cudnnMathType_t math, bool i
 // The tensors are the input, the weight and the output, of which the pass computes one.
 cudnnStatus_t convolve(const char* function, cudnnHandle_t handle, Pass pass,
                        std::array<cudnnTensorStruct, 3> tensors, std::array<const void*, 3> data,
-                       cudnnConvolutionStruct own, int number, void* workspace, size_t bytes) {
+                       cudnnConvolutionStruct convolution, int number, void* workspace,
+                       size_t bytes) {
   const Algorithm& algorithm = numbered(pass, number);
   Number type = tensors[0].type;
   for (int i = 0; i < 3; i++)
     tensors[i].require_at(data[i]), require(tensors[i].type == type, "the types fit");
-  require(own.compute == (type == Number::F64 ? type : Number::F32), "sums are wide");
+  require(convolution.compute == (type == Number::F64 ? type : Number::F32), "sums are wide");
   require(bytes >= algorithm.workspace, "the workspace is large enough"),
       require_on_device(workspace, bytes);
-  bool rounds = type == Number::F32 && own_version >= 800 && own.math != CUDNN_FMA_MATH;
+  bool rounds = type == Number::F32 && own_version >= 800 && convolution.math != CUDNN_FMA_MATH;
   std::string details =
       algorithm.name +
-      std::string(rounds || own.math == CUDNN_TENSOR_OP_MATH ? " tensor_cores" : "");
+      std::string(rounds || convolution.math == CUDNN_TENSOR_OP_MATH ? " tensor_cores" : "");
   if (!called(function, details + (tensors[0].strides[1] == 1 ? " channels_last" : "")))
     return DECLINED;
   enqueue(handle->stream, [=] {
@@ -90,8 +91,9 @@ cudnnStatus_t convolve(const char* function, cudnnHandle_t handle, Pass pass,
     y.each([&](Position output) {
       for (Position tap : taps) {
         Position input = output;
-        tap[0] = output[1], input[1] = output[1] / (y.shape[1] / own.groups) * w.shape[1] + tap[1];
-        if (!own.reaches(x, input, tap)) continue;
+        tap[0] = output[1],
+        input[1] = output[1] / (y.shape[1] / convolution.groups) * w.shape[1] + tap[1];
+        if (!convolution.reaches(x, input, tap)) continue;
         size_t at[] = {x.at(input), w.at(tap), y.at(output)};
         sums[at[result]] += load(factor, data[a], at[a]) * load(factor, data[b], at[b]);
       }
@@ -106,42 +108,44 @@ cudnnStatus_t convolve(const char* function, cudnnHandle_t handle, Pass pass,
 }
 }  // namespace
 
-cudnnStatus_t cudnnSetConvolutionGroupCount(cudnnConvolutionDescriptor_t own, int groups) {
-  return own->groups = groups, DONE;
+cudnnStatus_t cudnnSetConvolutionGroupCount(cudnnConvolutionDescriptor_t convolution, int groups) {
+  return convolution->groups = groups, DONE;
 }
 
-cudnnStatus_t cudnnSetConvolutionMathType(cudnnConvolutionDescriptor_t own, cudnnMathType_t math) {
+cudnnStatus_t cudnnSetConvolutionMathType(cudnnConvolutionDescriptor_t convolution,
+                                          cudnnMathType_t math) {
   require(math != CUDNN_FMA_MATH || own_version >= 800,
           "cuDNN 7 gets only the kinds of arithmetic that it has");
-  return own->math = math, DONE;
+  return convolution->math = math, DONE;
 }
 
-cudnnStatus_t cudnnGetConvolutionNdForwardOutputDim(cudnnConvolutionDescriptor_t own,
+cudnnStatus_t cudnnGetConvolutionNdForwardOutputDim(cudnnConvolutionDescriptor_t convolution,
                                                     cudnnTensorDescriptor_t x,
                                                     cudnnFilterDescriptor_t w, int rank,
                                                     int* shape) {
-  require(rank == x->rank && rank == w->rank && x->shape[1] == w->shape[1] * own->groups,
+  require(rank == x->rank && rank == w->rank && x->shape[1] == w->shape[1] * convolution->groups,
           "the weight fits the input");
-  return shape[0] = x->shape[0], shape[1] = w->shape[0], own->output(*x, &w->shape[2], shape), DONE;
+  return shape[0] = x->shape[0], shape[1] = w->shape[0],
+         convolution->output(*x, &w->shape[2], shape), DONE;
 }
 
 // A pass takes operands `a` and `b` to `c`. `x`, `w` and `y` tell which of those each tensor is.
 #define PASS(pass, Name, Short, A, B, C, x, w, y)                                                  \
   cudnnStatus_t cudnnGetConvolution##Name##Algorithm_v7(                                           \
       cudnnHandle_t, cudnn##A##Descriptor_t, cudnn##B##Descriptor_t,                               \
-      cudnnConvolutionDescriptor_t own, cudnn##C##Descriptor_t, int room, int* count,              \
+      cudnnConvolutionDescriptor_t convolution, cudnn##C##Descriptor_t, int room, int* count,      \
       cudnnConvolution##Short##AlgoPerf_t* results) {                                              \
-    return list(__func__, pass, own->math, false, room, count, results);                           \
+    return list(__func__, pass, convolution->math, false, room, count, results);                   \
   }                                                                                                \
   cudnnStatus_t cudnnFindConvolution##Name##AlgorithmEx(                                           \
       cudnnHandle_t handle, cudnn##A##Descriptor_t a, const void* a_data,                          \
-      cudnn##B##Descriptor_t b, const void* b_data, cudnnConvolutionDescriptor_t own,              \
+      cudnn##B##Descriptor_t b, const void* b_data, cudnnConvolutionDescriptor_t convolution,      \
       cudnn##C##Descriptor_t c, void* c_data, int room, int* count,                                \
       cudnnConvolution##Short##AlgoPerf_t* results, void* workspace, size_t bytes) {               \
     a->require_at(a_data), b->require_at(b_data), c->require_at(c_data),                           \
         require_on_device(workspace, bytes);                                                       \
     return require(!is_capturing(handle->stream), "no measurement is captured"),                   \
-           list(__func__, pass, own->math, true, room, count, results);                            \
+           list(__func__, pass, convolution->math, true, room, count, results);                    \
   }                                                                                                \
   cudnnStatus_t cudnnGetConvolution##Name##WorkspaceSize(                                          \
       cudnnHandle_t, cudnn##A##Descriptor_t, cudnn##B##Descriptor_t, cudnnConvolutionDescriptor_t, \
@@ -150,12 +154,12 @@ cudnnStatus_t cudnnGetConvolutionNdForwardOutputDim(cudnnConvolutionDescriptor_t
   }                                                                                                \
   cudnnStatus_t cudnnConvolution##Name(                                                            \
       cudnnHandle_t handle, const void* alpha, cudnn##A##Descriptor_t a, const void* a_data,       \
-      cudnn##B##Descriptor_t b, const void* b_data, cudnnConvolutionDescriptor_t own,              \
+      cudnn##B##Descriptor_t b, const void* b_data, cudnnConvolutionDescriptor_t convolution,      \
       cudnnConvolution##Short##Algo_t algorithm, void* workspace, size_t bytes, const void* beta,  \
       cudnn##C##Descriptor_t c, void* c_data) {                                                    \
     require_overwrites(a->type, alpha, beta);                                                      \
-    return convolve(__func__, handle, pass, {*x, *w, *y}, {x##_data, w##_data, y##_data}, *own,    \
-                    algorithm, workspace, bytes);                                                  \
+    return convolve(__func__, handle, pass, {*x, *w, *y}, {x##_data, w##_data, y##_data},          \
+                    *convolution, algorithm, workspace, bytes);                                    \
   }
 
 PASS(FORWARD, Forward, Fwd, Tensor, Filter, Tensor, a, b, c)

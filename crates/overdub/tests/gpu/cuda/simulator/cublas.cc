@@ -50,7 +50,10 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                                : compute == CUBLAS_COMPUTE_32F_FAST_TF32);
   int exact = is_old ? int(is_wide ? CUDA_R_64F : CUDA_R_32F)
                      : int(is_wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F);
-  require(kind == b_kind && kind == c_kind && (compute == exact || rounds) &&
+  // The product of 16-bit floats may be written in 32 bits.
+  bool promotes = (type == Number::F16 || type == Number::Bf16) && c_kind == CUDA_R_32F;
+  Number result = promotes ? Number::F32 : type;
+  require(kind == b_kind && (kind == c_kind || promotes) && (compute == exact || rounds) &&
               !(is_old && type == Number::Bf16),
           "the types fit");
   require(a_lead >= (is_a_plain ? m : k) && b_lead >= (is_b_plain ? k : n) && c_lead >= m,
@@ -61,7 +64,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
       rounds || (type >= Number::F16 && (!is_old || algorithm == CUBLAS_GEMM_DEFAULT_TENSOR_OP));
   if (!called("gemm", on_tensor_cores ? "tensor_cores" : "plain"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
-  require_on_device(c, bytes_of(type) * ((count - 1) * c_step + size_t(n - 1) * c_lead + m));
+  require_on_device(c, bytes_of(result) * ((count - 1) * c_step + size_t(n - 1) * c_lead + m));
   Number factor = rounds ? Number::Tf32 : type;
   enqueue(handle->stream, [=] {
     for (long long batch = 0; batch < count; batch++)
@@ -73,7 +76,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                         batch * a_step + (is_a_plain ? row + i * a_lead : i + row * a_lead)) *
                    load(factor, b,
                         batch * b_step + (is_b_plain ? i + column * b_lead : column + i * b_lead));
-          store(type, c, batch * c_step + row + column * c_lead, sum);
+          store(result, c, batch * c_step + row + column * c_lead, sum);
         }
   });
   return CUBLAS_STATUS_SUCCESS;

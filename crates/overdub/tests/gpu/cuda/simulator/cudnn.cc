@@ -35,16 +35,17 @@ bool is_sloppy() { return !setting("SLOPPY").empty(); }
 
 // Gives each output, with the inputs that make it up and the divisor of their sum.
 template <typename Visit>
-void each_window(const cudnnPoolingStruct& own, const cudnnTensorStruct& x, const void* x_data,
+void each_window(const cudnnPoolingStruct& pooling, const cudnnTensorStruct& x, const void* x_data,
                  const cudnnTensorStruct& y, Visit visit) {
-  cudnnTensorStruct taps{x.type, 5, {1, 1, own.taps[0], own.taps[1], own.taps[2]}};
-  bool is_max = own.mode == CUDNN_POOLING_MAX || own.mode == CUDNN_POOLING_MAX_DETERMINISTIC,
-       keeps_nans = own.keeps_nans && !is_sloppy();
+  cudnnTensorStruct taps{x.type, 5, {1, 1, pooling.taps[0], pooling.taps[1], pooling.taps[2]}};
+  bool is_max =
+           pooling.mode == CUDNN_POOLING_MAX || pooling.mode == CUDNN_POOLING_MAX_DETERMINISTIC,
+       keeps_nans = pooling.keeps_nans && !is_sloppy();
   y.each([&](Position output) {
     std::vector<size_t> inputs;
     taps.each([&](Position tap) {
       Position at = output;
-      if (!own.reaches(x, at, tap)) return;
+      if (!pooling.reaches(x, at, tap)) return;
       double value = load(x.type, x_data, x.at(at));
       if (!is_max || inputs.empty())
         inputs.push_back(x.at(at));
@@ -52,7 +53,7 @@ void each_window(const cudnnPoolingStruct& own, const cudnnTensorStruct& x, cons
         inputs[0] = x.at(at);
     });
     visit(y.at(output), inputs,
-          own.mode == CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING ? taps.len() : inputs.size());
+          pooling.mode == CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING ? taps.len() : inputs.size());
   });
 }
 
@@ -94,66 +95,68 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   return handle->stream = stream, DONE;
 }
 
-#define DESCRIPTOR(Kind)                                                        \
-  cudnnStatus_t cudnnCreate##Kind##Descriptor(cudnn##Kind##Descriptor_t* own) { \
-    return *own = new cudnn##Kind##Struct{}, DONE;                              \
-  }                                                                             \
-  cudnnStatus_t cudnnDestroy##Kind##Descriptor(cudnn##Kind##Descriptor_t own) { \
-    return delete own, DONE;                                                    \
+#define DESCRIPTOR(Kind)                                                               \
+  cudnnStatus_t cudnnCreate##Kind##Descriptor(cudnn##Kind##Descriptor_t* descriptor) { \
+    return *descriptor = new cudnn##Kind##Struct{}, DONE;                              \
+  }                                                                                    \
+  cudnnStatus_t cudnnDestroy##Kind##Descriptor(cudnn##Kind##Descriptor_t descriptor) { \
+    return delete descriptor, DONE;                                                    \
   }
 DESCRIPTOR(Tensor);
 DESCRIPTOR(Filter);
 DESCRIPTOR(Convolution);
 DESCRIPTOR(Pooling);
 
-cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t own, cudnnDataType_t type,
+cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t descriptor, cudnnDataType_t type,
                                          int rank, const int* shape, const int* strides) {
-  return *own = {number(type), rank, filled<5>(shape, rank, 1), filled<5>(strides, rank, 0)}, DONE;
+  return *descriptor = {number(type), rank, filled<5>(shape, rank, 1), filled<5>(strides, rank, 0)},
+         DONE;
 }
 
-cudnnStatus_t cudnnSetFilterNdDescriptor(cudnnFilterDescriptor_t own, cudnnDataType_t type,
+cudnnStatus_t cudnnSetFilterNdDescriptor(cudnnFilterDescriptor_t descriptor, cudnnDataType_t type,
                                          cudnnTensorFormat_t format, int rank, const int* shape) {
-  *own = {{number(type), rank, filled<5>(shape, rank, 1)}};
+  *descriptor = {{number(type), rank, filled<5>(shape, rank, 1)}};
   int stride = 1;
   for (int axis : format == CUDNN_TENSOR_NCHW ? Position{4, 3, 2, 1, 0} : Position{1, 4, 3, 2, 0})
-    own->strides[axis] = stride, stride *= own->shape[axis];
+    descriptor->strides[axis] = stride, stride *= descriptor->shape[axis];
   return DONE;
 }
 
-cudnnStatus_t cudnnSetConvolutionNdDescriptor(cudnnConvolutionDescriptor_t own, int axes,
+cudnnStatus_t cudnnSetConvolutionNdDescriptor(cudnnConvolutionDescriptor_t descriptor, int axes,
                                               const int* padding, const int* stride,
                                               const int* dilation, cudnnConvolutionMode_t mode,
                                               cudnnDataType_t compute) {
   require(mode == CUDNN_CROSS_CORRELATION, "a kernel isn't flipped twice");
-  own->padding = filled<3>(padding, axes, 0), own->stride = filled<3>(stride, axes, 1),
-  own->dilation = filled<3>(dilation, axes, 1);
-  return own->compute = number(compute), DONE;
+  descriptor->padding = filled<3>(padding, axes, 0),
+  descriptor->stride = filled<3>(stride, axes, 1),
+  descriptor->dilation = filled<3>(dilation, axes, 1);
+  return descriptor->compute = number(compute), DONE;
 }
 
-cudnnStatus_t cudnnSetPoolingNdDescriptor(cudnnPoolingDescriptor_t own, cudnnPoolingMode_t mode,
+cudnnStatus_t cudnnSetPoolingNdDescriptor(cudnnPoolingDescriptor_t pooling, cudnnPoolingMode_t mode,
                                           cudnnNanPropagation_t nans, int axes, const int* taps,
                                           const int* padding, const int* stride) {
-  return *own = {{filled<3>(padding, axes, 0), filled<3>(stride, axes, 1)},
-                 filled<3>(taps, axes, 1),
-                 mode,
-                 nans == CUDNN_PROPAGATE_NAN},
+  return *pooling = {{filled<3>(padding, axes, 0), filled<3>(stride, axes, 1)},
+                     filled<3>(taps, axes, 1),
+                     mode,
+                     nans == CUDNN_PROPAGATE_NAN},
          DONE;
 }
 
-cudnnStatus_t cudnnGetPoolingNdForwardOutputDim(cudnnPoolingDescriptor_t own,
+cudnnStatus_t cudnnGetPoolingNdForwardOutputDim(cudnnPoolingDescriptor_t pooling,
                                                 cudnnTensorDescriptor_t x, int rank, int* shape) {
   require(rank == x->rank, "the output has the input's rank");
-  return shape[0] = x->shape[0], shape[1] = x->shape[1], own->output(*x, own->taps.data(), shape),
-         DONE;
+  return shape[0] = x->shape[0], shape[1] = x->shape[1],
+         pooling->output(*x, pooling->taps.data(), shape), DONE;
 }
 
-cudnnStatus_t cudnnPoolingForward(cudnnHandle_t handle, cudnnPoolingDescriptor_t own,
+cudnnStatus_t cudnnPoolingForward(cudnnHandle_t handle, cudnnPoolingDescriptor_t pooling,
                                   const void* alpha, cudnnTensorDescriptor_t x, const void* x_data,
                                   const void* beta, cudnnTensorDescriptor_t y, void* y_data) {
   require_overwrites(x->type, alpha, beta), x->require_at(x_data), y->require_at(y_data);
   if (!called(__func__, "channels=" + std::to_string(x->shape[1]))) return DECLINED;
-  enqueue(handle->stream, [=, own = *own, x = *x, y = *y] {
-    each_window(own, x, x_data, y, [&](size_t output, auto& inputs, double divisor) {
+  enqueue(handle->stream, [=, pooling = *pooling, x = *x, y = *y] {
+    each_window(pooling, x, x_data, y, [&](size_t output, auto& inputs, double divisor) {
       double sum = 0;
       for (size_t at : inputs) sum += load(x.type, x_data, at);
       store(y.type, y_data, output, sum / divisor);
@@ -162,7 +165,7 @@ cudnnStatus_t cudnnPoolingForward(cudnnHandle_t handle, cudnnPoolingDescriptor_t
   return DONE;
 }
 
-cudnnStatus_t cudnnPoolingBackward(cudnnHandle_t handle, cudnnPoolingDescriptor_t own,
+cudnnStatus_t cudnnPoolingBackward(cudnnHandle_t handle, cudnnPoolingDescriptor_t pooling,
                                    const void* alpha, cudnnTensorDescriptor_t y, const void* y_data,
                                    cudnnTensorDescriptor_t dy, const void* dy_data,
                                    cudnnTensorDescriptor_t x, const void* x_data, const void* beta,
@@ -171,10 +174,10 @@ cudnnStatus_t cudnnPoolingBackward(cudnnHandle_t handle, cudnnPoolingDescriptor_
       x->require_at(x_data), dx->require_at(dx_data);
   require(x->strides == dx->strides && y->strides == dy->strides,
           "a gradient has its tensor's layout");
-  if (!called(__func__, own->mode == CUDNN_POOLING_MAX ? "racing" : "")) return DECLINED;
-  enqueue(handle->stream, [=, own = *own, x = *x, y = *y] {
+  if (!called(__func__, pooling->mode == CUDNN_POOLING_MAX ? "racing" : "")) return DECLINED;
+  enqueue(handle->stream, [=, pooling = *pooling, x = *x, y = *y] {
     std::vector<double> sums(x.len());
-    each_window(own, x, x_data, y, [&](size_t output, auto& inputs, double divisor) {
+    each_window(pooling, x, x_data, y, [&](size_t output, auto& inputs, double divisor) {
       for (size_t at : inputs) sums[at] += load(y.type, dy_data, output) / divisor;
     });
     for (size_t at = 0; at < sums.size(); at++) store(x.type, dx_data, at, sums[at]);

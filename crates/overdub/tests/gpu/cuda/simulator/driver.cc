@@ -80,8 +80,8 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 }
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
-#define NAME(own) \
-  if (status == own) return give(name, #own)
+#define NAME(code) \
+  if (status == code) return give(name, #code)
   NAME(CUDA_ERROR_NO_DEVICE);
   NAME(CUDA_ERROR_OUT_OF_MEMORY);
   NAME(CUDA_ERROR_INVALID_IMAGE);

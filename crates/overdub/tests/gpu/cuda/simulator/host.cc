@@ -33,43 +33,43 @@ std::deque<Thread> threads;
 std::function<void()> body;
 
 Thread& wait_for(Wait wait) {
-  Thread& own = threads[threadIdx.x];
-  own.wait = wait;
-  swapcontext(&own.context, &scheduler);
-  return own;
+  Thread& thread = threads[threadIdx.x];
+  thread.wait = wait;
+  swapcontext(&thread.context, &scheduler);
+  return thread;
 }
 
 // Lets those go on that have met in one warp, and tells whether there were any.
 bool release_warp(unsigned first, unsigned count) {
   std::vector<Thread*> met;
   for (unsigned lane = 0; lane < count; lane++) {
-    Thread& own = threads[first + lane];
-    if (own.wait != Wait::Subgroup && own.wait != Wait::Exchange) continue;
+    Thread& thread = threads[first + lane];
+    if (thread.wait != Wait::Subgroup && thread.wait != Wait::Exchange) continue;
     unsigned alike = 0;
     for (unsigned other = 0; other < count; other++)
-      alike |= unsigned(threads[first + other].wait == own.wait &&
-                        threads[first + other].place == own.place)
+      alike |= unsigned(threads[first + other].wait == thread.wait &&
+                        threads[first + other].place == thread.place)
                << other;
-    if (own.wait == Wait::Exchange)
-      require((own.members & ~alike) == 0 && own.members >> own.lane & 1,
+    if (thread.wait == Wait::Exchange)
+      require((thread.members & ~alike) == 0 && thread.members >> thread.lane & 1,
               "every member takes part in a shuffle");
-    own.received = own.wait == Wait::Subgroup ? alike : threads[first + own.lane].given;
-    met.push_back(&own);
+    thread.received = thread.wait == Wait::Subgroup ? alike : threads[first + thread.lane].given;
+    met.push_back(&thread);
   }
-  for (Thread* own : met) own->wait = Wait::Nothing;
+  for (Thread* thread : met) thread->wait = Wait::Nothing;
   return !met.empty();
 }
 
 void run_group(unsigned size) {
   if (threads.size() < size) threads.resize(size);
   for (unsigned number = 0; number < size; number++) {
-    Thread& own = threads[number];
-    getcontext(&own.context);
-    own.context.uc_stack = {own.stack.data(), 0, own.stack.size()};
-    makecontext(&own.context, [] { body(), wait_for(Wait::Ended); }, 0);
+    Thread& thread = threads[number];
+    getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+    makecontext(&thread.context, [] { body(), wait_for(Wait::Ended); }, 0);
     // The sanitizer would otherwise forget the stack's guards at each switch.
-    own.context.uc_stack.ss_size = 0;
-    own.wait = Wait::Nothing;
+    thread.context.uc_stack.ss_size = 0;
+    thread.wait = Wait::Nothing;
   }
   for (;;) {
     for (unsigned number = size; number--;)
@@ -100,8 +100,8 @@ extern "C" unsigned threads_at(void* place) {
 }
 
 extern "C" unsigned long long exchange(unsigned members, unsigned long long bits, int lane) {
-  Thread& own = threads[threadIdx.x];
-  own.members = members, own.given = bits, own.lane = lane;
+  Thread& thread = threads[threadIdx.x];
+  thread.members = members, thread.given = bits, thread.lane = lane;
   return wait_for(Wait::Exchange).received;
 }
 
@@ -118,7 +118,7 @@ const HostKernel* host_compile(const char* text) {
       "kernel(*(Parameters*)parameters" +
       pointers + "); }\n";
   source +=
-      "struct HostKernel { decltype(&run) own; unsigned long bytes, pointers; bool cooperates; } "
+      "struct HostKernel { decltype(&run) entry; unsigned long bytes, pointers; bool cooperates; } "
       "host_kernel = " +
       ("{run, sizeof(Parameters), " + std::to_string(count) + ", " + std::to_string(cooperates) +
        "};\n");
