@@ -130,13 +130,19 @@ impl Error {
         inputs: &[&Tensor],
         location: &'static Location<'static>,
     ) -> Self {
+        self.name_op(name, inputs, location);
+        self
+    }
+
+    /// [`in_op_at`](Self::in_op_at), for an error that stays where it is.
+    #[cold]
+    pub(crate) fn name_op(&mut self, name: &str, inputs: &[&Tensor], location: &'static Location<'static>) {
         let inputs: Vec<_> =
             inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.dims())).collect();
         let of = if inputs.is_empty() { "" } else { " of " };
         self.0.subject = Some(format!("{name}{of}{}", inputs.join(", ")));
         self.0.region = context::path();
         self.0.location = Some(location);
-        self
     }
 }
 

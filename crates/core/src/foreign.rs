@@ -9,6 +9,7 @@ use crate::{DType, Device, Element, Result, Tensor, cpu};
 /// Buffers smaller than this are copied. Copying them is as quick as keeping their owner, and gives
 /// them the alignment that kernels are fastest on while their data is in the L1 cache.
 const MIN_BORROWED_BYTES: usize = 16 << 10;
+const CACHE_LINE: usize = 64;
 
 impl Tensor {
     /// A tensor on the CPU over bytes that `owner` keeps alive, such as a `bytes::Bytes` or another library's
@@ -95,18 +96,31 @@ impl Tensor {
 /// Makes a tensor that takes ownership of `values`. A short vector is copied instead.
 #[track_caller]
 pub(crate) fn adopt<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Tensor> {
-    struct Elements<T>(Vec<T>);
+    /// The elements are those from `start` on.
+    struct Elements<T> {
+        values: Vec<T>,
+        start: usize,
+    }
 
     impl<T: Element> AsRef<[u8]> for Elements<T> {
         fn as_ref(&self) -> &[u8] {
-            bytemuck::cast_slice(&self.0)
+            bytemuck::cast_slice(&self.values[self.start..])
         }
     }
 
+    let (len, mut start) = (values.len(), 0);
     if size_of_val(&values[..]) >= MIN_BORROWED_BYTES {
-        values.shrink_to_fit();
+        // Kernels lose up to a tenth on vectors that straddle cache lines, so the elements are
+        // moved up, within their own allocation, to the start of a line.
+        let room = CACHE_LINE / size_of::<T>();
+        values.shrink_to(len + room);
+        if values.try_reserve_exact(room).is_ok() {
+            start = values.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+            values.extend_from_within(..start);
+            values.copy_within(..len, start);
+        }
     }
-    Tensor::from_owner(Elements(values), T::DTYPE, shape)
+    Tensor::from_owner(Elements { values, start }, T::DTYPE, shape)
 }
 
 /// A tensor with a copy of some bytes.

@@ -82,7 +82,8 @@ impl View {
 }
 
 impl Tensor {
-    /// A tensor on the CPU, from its elements in row-major order. A long vector is kept, and not copied.
+    /// A tensor on the CPU, from its elements in row-major order. A long vector's memory is kept, so
+    /// the elements aren't held twice.
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
         foreign::adopt(values, shape.as_ref())

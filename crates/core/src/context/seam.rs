@@ -30,20 +30,15 @@ pub fn apply_into(
     buffers: &mut [Option<Storage>],
 ) -> Result<Outputs> {
     let line = stack::caller();
-    let mut run = || {
-        check_devices(inputs)?;
-        let specs = op.infer(inputs)?;
-        specs.iter().try_for_each(Spec::check)?;
-        // This check comes before the contexts, so that an unused gradient keeps its mark during
-        // capture too.
-        if inputs.iter().any(|input| input.is_unused_gradient())
-            && let Some(unused) = unused::passed_on(op, inputs, &specs)?
-        {
-            return Ok(unused.into());
-        }
-        Request { op, inputs, specs: &specs, line }.dispatch(buffers)
+    // Nothing is moved out of a `Result` here, since each move is a real share of a small op.
+    let mut result = match check_devices(inputs).and_then(|()| op.infer(inputs)) {
+        Ok(ref specs) => Request { op, inputs, specs, line }.run(buffers),
+        Err(error) => Err(error),
     };
-    run().map_err(|error| error.in_op_at(op.name(), inputs, line))
+    if let Err(error) = &mut result {
+        error.name_op(op.name(), inputs, line);
+    }
+    result
 }
 
 #[inline]
@@ -65,11 +60,25 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
+    #[inline(always)]
+    fn run(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
+        let Self { op, inputs, specs, .. } = self;
+        specs.iter().try_for_each(Spec::check)?;
+        // This check comes before the contexts, so that an unused gradient keeps its mark during
+        // capture too.
+        if inputs.iter().any(|input| input.is_unused_gradient())
+            && let Some(unused) = unused::passed_on(op, inputs, specs)?
+        {
+            return Ok(unused.into());
+        }
+        self.dispatch(buffers)
+    }
+
     /// Hands the op to the innermost active context, or executes it if there is none. The context
     /// is inactive while it handles the op.
     #[inline(always)]
     fn dispatch(self, buffers: &mut [Option<Storage>]) -> Result<Outputs> {
-        let outputs = match stack::contexts() {
+        let result = match stack::contexts() {
             None => self.execute(buffers),
             Some(frame) => with_contexts(frame.outer.clone(), || {
                 let (context, call) = (
@@ -82,7 +91,15 @@ impl Request<'_> {
                     () => call.proceed(),
                 }
             }),
-        }?;
+        };
+        if let Ok(outputs) = &result {
+            self.check(outputs)?;
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn check(self, outputs: &Outputs) -> Result<()> {
         let fits = |(output, spec): (&Tensor, &Spec)| spec.fits(output);
         ensure!(
             outputs.len() == self.specs.len() && outputs.iter().zip(self.specs).all(fits),
@@ -91,7 +108,7 @@ impl Request<'_> {
             &outputs[..],
             self.specs.iter().map(Spec::dims).collect::<Vec<_>>()
         );
-        Ok(outputs)
+        Ok(())
     }
 
     /// Runs the op beneath all contexts. Its results carry no context's data.

@@ -18,8 +18,22 @@ use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 pub(super) struct Memory {
     /// The elements that the CPU allocated. This is empty if they are in `foreign` instead.
     bytes: Buffer<u8>,
-    foreign: Option<Box<Foreign>>,
-    uses: OnceLock<Box<Uses>>,
+    /// Most storage has none. Behind one pointer, they cost little to the result of a small op.
+    extras: OnceLock<Box<Extras>>,
+}
+
+#[derive(Default)]
+struct Extras {
+    /// If there is one, it holds the elements, and the buffer is empty.
+    foreign: Option<Foreign>,
+    uses: Uses,
+}
+
+impl Memory {
+    #[inline(always)]
+    fn foreign(&self) -> Option<&Foreign> {
+        self.extras.get()?.foreign.as_ref()
+    }
 }
 
 /// An object that keeps alive some bytes that were allocated elsewhere.
@@ -37,7 +51,7 @@ pub(super) fn storage(dtype: DType, bytes: Buffer<u8>) -> Storage {
         &Device::cpu(),
         dtype,
         bytes.len() >> dtype.size().ilog2(),
-        Memory { bytes, foreign: None, uses: OnceLock::new() },
+        Memory { bytes, extras: OnceLock::new() },
     )
 }
 
@@ -61,15 +75,15 @@ pub(crate) fn filled(
 /// Storage over an owner's bytes, which must be aligned for `dtype`.
 pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
     let len = (*owner).as_ref().len() / dtype.size();
-    let foreign = Some(Box::new(Foreign { owner, may_change }));
-    let memory = Memory { bytes: Buffer::default(), foreign, uses: OnceLock::new() };
+    let extras = Extras { foreign: Some(Foreign { owner, may_change }), uses: Uses::default() };
+    let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
     Storage::new(&Device::cpu(), dtype, len, memory)
 }
 
 /// Whether the storage's owner may change its elements, in which case nothing computed from them
 /// may be cached.
 pub(crate) fn may_change(storage: &Storage) -> bool {
-    let foreign = storage.data::<Memory>().and_then(|memory| memory.foreign.as_ref());
+    let foreign = storage.data::<Memory>().and_then(Memory::foreign);
     foreign.is_some_and(|foreign| foreign.may_change)
 }
 
@@ -81,7 +95,7 @@ fn memory(storage: &Storage) -> Result<&Memory> {
 #[inline(always)]
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     let memory = memory(storage)?;
-    match &memory.foreign {
+    match memory.foreign() {
         None => Ok(bytemuck::cast_slice(&memory.bytes)),
         Some(foreign) => foreign_elements(foreign, storage),
     }
@@ -98,7 +112,7 @@ fn foreign_elements<'a, T: Number>(foreign: &'a Foreign, storage: &Storage) -> R
 }
 
 pub(super) fn uses_of(storage: &Storage) -> Result<&Uses> {
-    Ok(memory(storage)?.uses.get_or_init(Box::default))
+    Ok(&memory(storage)?.extras.get_or_init(Box::default).uses)
 }
 
 /// Returns a tensor's storage as a slice that starts at the tensor's first element.
@@ -109,7 +123,7 @@ pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
 
 /// Whether this is the last handle on memory that the CPU may write.
 pub(super) fn is_writable(storage: &Storage) -> bool {
-    !storage.is_shared() && memory(storage).is_ok_and(|memory| memory.foreign.is_none())
+    !storage.is_shared() && memory(storage).is_ok_and(|memory| memory.foreign().is_none())
 }
 
 /// Returns the mutable [`data`] of a tensor whose storage [`is_writable`], and drops any packed
@@ -118,8 +132,8 @@ pub(super) fn data_mut<T: Number>(x: &mut Tensor) -> Result<&mut [T]> {
     let offset = x.offset();
     let shared = || Error::new(ErrorKind::Invalid, "this storage may not be written");
     let memory =
-        x.data_mut::<Memory>().filter(|memory| memory.foreign.is_none()).ok_or_else(shared)?;
-    memory.uses.take();
+        x.data_mut::<Memory>().filter(|memory| memory.foreign().is_none()).ok_or_else(shared)?;
+    memory.extras.take();
     Ok(&mut bytemuck::cast_slice_mut(&mut memory.bytes)[offset..])
 }
 
@@ -170,7 +184,7 @@ pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
 #[inline(always)]
 pub(super) fn allocate(task: &mut Task<'_>, index: usize, len: usize) -> Result<Buffer<u8>> {
     match task.take_buffer(index).as_mut().and_then(Storage::data_mut::<Memory>) {
-        Some(memory) if memory.foreign.is_none() => Ok(std::mem::take(&mut memory.bytes)),
+        Some(memory) if memory.foreign().is_none() => Ok(std::mem::take(&mut memory.bytes)),
         _ => Ok(Buffer::new(len * task.specs()[index].dtype().size())?),
     }
 }

@@ -97,13 +97,13 @@ impl Backend for Cpu {
         macro_rules! call {
             ($kind:ident $dtype:ident, $module:ident::$kernel:ident($op:ident)) => {
                 match task.inputs().iter().any(|x| x.dtype().is_half()) || result.is_half() {
-                    true => half::run_widened(task),
-                    false => typed!($kind, $dtype, T => $module::$kernel::<T>($op, task)),
+                    true => half::run_widened(task).map(Some),
+                    false => typed!($kind, $dtype, T => $module::$kernel::<T>($op, task)).map(Some),
                 }
             };
         }
         if let Some(primitive) = task.op().primitive() {
-            let outputs = match primitive {
+            return match primitive {
                 Primitive::Binary(op) => call!(Number input, elementwise::binary(op)),
                 Primitive::Full(op) => call!(Number result, elementwise::full(op)),
                 Primitive::Unary(op) => call!(Number input, elementwise::unary(op)),
@@ -119,7 +119,6 @@ impl Backend for Cpu {
                 Primitive::Scatter(op) => call!(Number input, arrays::scatter(op)),
                 Primitive::Uniform(op) => call!(Float result, elementwise::uniform(op)),
             };
-            return outputs.map(Some);
         }
         let op: &dyn std::any::Any = task.op();
         let id = op.type_id();
@@ -127,7 +126,7 @@ impl Backend for Cpu {
         macro_rules! kernels {
             ($($op:ty: $kind:ident $dtype:ident $(if $accepts:path)? => $module:ident::$kernel:ident,)*) => {$(
                 if id == std::any::TypeId::of::<$op>() && let Some(op) = op.downcast_ref::<$op>() $(&& $accepts(op))? {
-                    return call!($kind $dtype, $module::$kernel(op)).map(Some);
+                    return call!($kind $dtype, $module::$kernel(op));
                 }
             )*};
         }

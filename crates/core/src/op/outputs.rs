@@ -207,10 +207,13 @@ impl Spec {
     /// Whether `tensor` has this shape.
     #[inline]
     pub(crate) fn fits(&self, tensor: &Tensor) -> bool {
-        let fits = |(size, &found): (&Size, &Size)| size.is_unknown() || size.must_equal(found);
         matches!(&self.shape, Shape::Of(view) if Arc::ptr_eq(view, &tensor.view))
-            || (self.dims().len() == tensor.rank()
-                && self.dims().iter().zip(tensor.dims()).all(fits))
+            || self.has_sizes(tensor.dims())
+    }
+
+    fn has_sizes(&self, found: &[Size]) -> bool {
+        let fits = |(size, &found): (&Size, &Size)| size.is_unknown() || size.must_equal(found);
+        self.dims().len() == found.len() && self.dims().iter().zip(found).all(fits)
     }
 
     /// Returns the tensor that was given for the field at `path`. It is an error if the tensor is

@@ -27,7 +27,7 @@ macro_rules! primitives {
 
         impl dyn Op {
             /// Which primitive the op is, if it is one.
-            #[inline]
+            #[inline(always)]
             pub fn primitive(&self) -> Option<Primitive<'_>> {
                 // The type id is fetched once, so that all the comparisons share one virtual call.
                 let (op, id) = (self as &dyn Any, (self as &dyn Any).type_id());
