@@ -95,7 +95,9 @@ impl BatchNorm {
     fn follow(&self, running: &State, batch: &Tensor, correction: f64) -> Result<()> {
         let taken = batch.stop_gradient()? * (self.momentum * correction);
         let old = running.get()?;
-        running.set(&((old.promoted()? * (1.0 - self.momentum))? + taken)?.cast(old.dtype())?)
+        let new = ((old.promoted()? * (1.0 - self.momentum))? + taken)?.cast(old.dtype())?;
+        // The optimiser skips a batch that isn't finite. It must not spoil the statistics either.
+        running.set(&new.is_finite()?.select(&new, old)?)
     }
 }
 

@@ -309,3 +309,13 @@ fn a_context_meets_every_op_that_it_wants_and_other_composites_stay_whole() -> R
     assert_near(&hooks.run(|| scalar(0.0).softplus())?, &[2f32.ln()], 1e-6);
     Ok(())
 }
+
+#[test]
+fn a_batch_with_a_nan_leaves_the_running_statistics_usable() -> Result<()> {
+    let norm = nn::BatchNorm::new(2)?;
+    let x = Tensor::from_vec(vec![f32::NAN, 1.0, 0.0, 3.0], [2, 2])?;
+    training(|| norm.forward(&x))?;
+    assert_near(&norm.running_mean.get()?, &[0.0, 0.2], 1e-6);
+    assert_near(&norm.running_var.get()?, &[1.0, 1.1], 1e-6);
+    Ok(())
+}
