@@ -31,8 +31,8 @@ use crate::capture::Recorder;
 #[track_caller]
 pub fn cond<U: Adapt>(
     predicate: &Tensor,
-    if_true: impl FnOnce() -> Result<U>,
-    if_false: impl FnOnce() -> Result<U>,
+    if_true: impl Fn() -> Result<U>,
+    if_false: impl Fn() -> Result<U>,
 ) -> Result<U> {
     function("cond", &[predicate], || check_predicate(predicate))?;
     let Some(outer) = Recorder::current().filter(|_| has_placeholder(&[predicate])) else {

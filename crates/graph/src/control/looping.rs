@@ -31,7 +31,7 @@ use crate::capture::{Example, Recorder};
 pub fn scan<C: Adapt, X: Adapt, Y: Adapt>(
     carry: &C,
     sequences: &X,
-    step: impl FnMut(&C, &X) -> Result<(C, Y)>,
+    step: impl Fn(&C, &X) -> Result<(C, Y)>,
 ) -> Result<(C, Y)> {
     looped(Kind::default(), carry, sequences, step)
 }
@@ -51,8 +51,8 @@ pub fn scan<C: Adapt, X: Adapt, Y: Adapt>(
 #[track_caller]
 pub fn while_loop<C: Adapt>(
     carry: &C,
-    mut goes_on: impl FnMut(&C) -> Result<Tensor>,
-    mut step: impl FnMut(&C) -> Result<C>,
+    goes_on: impl Fn(&C) -> Result<Tensor>,
+    step: impl Fn(&C) -> Result<C>,
 ) -> Result<C> {
     let first = (goes_on(carry)?, carry.deep_clone()?);
     if Recorder::current().is_none() {
@@ -77,7 +77,7 @@ pub fn while_loop<C: Adapt>(
 #[track_caller]
 pub fn scan_while<C: Adapt, Y: Adapt>(
     carry: &(Tensor, C),
-    mut step: impl FnMut(&(Tensor, C)) -> Result<((Tensor, C), Y)>,
+    step: impl Fn(&(Tensor, C)) -> Result<((Tensor, C), Y)>,
 ) -> Result<((Tensor, C), Y)> {
     looped(Kind { has_condition: true, is_reversed: false }, carry, &(), |carry, ()| step(carry))
 }
