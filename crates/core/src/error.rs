@@ -136,7 +136,12 @@ impl Error {
 
     /// [`in_op_at`](Self::in_op_at), for an error that stays where it is.
     #[cold]
-    pub(crate) fn name_op(&mut self, name: &str, inputs: &[&Tensor], location: &'static Location<'static>) {
+    pub(crate) fn name_op(
+        &mut self,
+        name: &str,
+        inputs: &[&Tensor],
+        location: &'static Location<'static>,
+    ) {
         let inputs: Vec<_> =
             inputs.iter().map(|x| format!("{}{:?}", x.dtype(), x.dims())).collect();
         let of = if inputs.is_empty() { "" } else { " of " };

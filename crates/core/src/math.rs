@@ -9,7 +9,8 @@ use crate::{Element, Error, ErrorKind, Result, Scalar, Size, Tensor};
 /// A formula of tensors and numbers, written as in NumPy or PyTorch. It gives a `Result<Tensor>`.
 ///
 /// It has `+`, `-`, `*`, `/` and parentheses. An operand is any Rust expression for a tensor, a `Result` of one, a number or
-/// a [`Size`]. Tensors are borrowed. Numbers combine with each other as floats, so `1 / 6` isn't 0.
+/// a [`Size`]. Tensors are borrowed. Numbers combine with each other as floats, so `1 / 6` isn't 0. A size
+/// that meets a float or a division in that way is read as a plain number.
 ///
 /// ```
 /// use overdub::math;
@@ -111,8 +112,27 @@ impl Term {
         }
     }
 
+    /// Keeps a size that varies a formula, if the other term and the result are whole numbers too.
+    fn combined_as_sizes(&self, op: Binary, other: &Self) -> Option<Size> {
+        let [a, b] = [self, other].map(|term| match *term {
+            Self::Size(size) => Some(size),
+            Self::Number(Scalar::Int(number)) => Some(number.into()),
+            _ => None,
+        });
+        let (a, b) = a.zip(b).filter(|(a, b)| a.is_symbolic() || b.is_symbolic())?;
+        match op {
+            Binary::Add => Some(a + b),
+            Binary::Sub => Some(a - b),
+            Binary::Mul => Some(a * b),
+            _ => None,
+        }
+    }
+
     #[track_caller]
     fn combined(self, op: Binary, of_numbers: fn(f64, f64) -> f64, other: Self) -> Result<Self> {
+        if let Some(size) = self.combined_as_sizes(op, &other) {
+            return Ok(Self::Size(size));
+        }
         let [a, b] = match (self, other) {
             (Self::Tensor(a), b) => a.and_then(|a| Ok([b.beside(&a)?, a])).map(|[b, a]| [a, b])?,
             (a, Self::Tensor(b)) => b.and_then(|b| Ok([a.beside(&b)?, b]))?,

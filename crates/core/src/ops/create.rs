@@ -104,6 +104,7 @@ impl Op for FromSizes {
         let ([], Self { sizes, shape }) = (exactly(inputs)?, self);
         let (needed, given) = (layout::count(shape)?, sizes.len());
         ensure!(needed == given, Invalid, "the shape {shape:?} needs {needed} sizes, not {given}");
+        sizes.iter().try_for_each(|size| size.expect_defined())?;
         Ok(Spec::new(shape, DType::I64, &Device::cpu()).into())
     }
 
@@ -211,6 +212,7 @@ impl Tensor {
     /// Like [`scalar`](Self::scalar), but the value is a `Size`, which may be symbolic.
     #[track_caller]
     pub(crate) fn scalar_from_size(&self, size: Size) -> Result<Self> {
+        size.expect_defined().in_op("scalar", &[])?;
         match size.constant() {
             Some(number) => self.scalar(number),
             None => Self::from_sizes(&[size], [])?.cast(self.dtype())?.to(self.device()),

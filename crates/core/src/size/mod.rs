@@ -55,13 +55,16 @@ pub struct Size(
 /// The least number that a size can be.
 const LEAST: isize = isize::MIN / 2;
 
+/// What dividing by zero gives, and all arithmetic on that. Other numbers saturate just above it.
+const UNDEFINED: Size = Size(LEAST as usize);
+
 impl Size {
     /// For an op's `infer`: the size of an axis that depends on the inputs' values.
     pub const UNKNOWN: Self = Self(isize::MIN as usize);
 
     #[inline]
     const fn number(value: isize) -> Self {
-        Self(if value < LEAST { LEAST } else { value } as usize)
+        Self(if value <= LEAST { LEAST + 1 } else { value } as usize)
     }
 
     /// Returns the number, or `None` for a formula, even one whose symbols guards have since fixed.
@@ -118,6 +121,12 @@ impl Size {
             guard::pin(self);
         }
         self.hint() as usize
+    }
+
+    /// Fails if a division by zero went into it.
+    pub(crate) fn expect_defined(self) -> Result<()> {
+        ensure!(self.0 != UNDEFINED.0, Invalid, "a size was divided by zero");
+        Ok(())
     }
 
     /// Whether the two are the very same number or formula, whatever guards have shown.

@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::polynomial::Polynomial;
-use super::{Guard, LEAST, Size};
+use super::{Guard, LEAST, Size, UNDEFINED};
 
 /// The low bits of a symbolic size are its entry, and the bits above those are its table.
 const ENTRY_BITS: u32 = usize::BITS * 5 / 8;
@@ -312,6 +312,9 @@ impl Function {
     /// Applies the function to two sizes.
     #[inline]
     pub fn of(self, a: Size, b: Size) -> Size {
+        if a.0 == UNDEFINED.0 || b.0 == UNDEFINED.0 || (self == Self::Div && b.0 == 0) {
+            return UNDEFINED;
+        }
         match (a.as_number(), b.as_number()) {
             (Some(a), Some(b)) => Size::number(self.of_numbers(a, b)),
             _ => self.of_formulas(a, b),
