@@ -212,7 +212,8 @@ fn add_run<T: Float, S: Simd<T>, const TAPS: usize>(
     sums: &mut [S::Vector; STRIP],
 ) {
     let mut taps = [simd.zero(); TAPS];
-    let last_weight = weights.len().checked_sub(len).expect("each tap has a weight for each channel");
+    let last_weight =
+        weights.len().checked_sub(len).expect("each tap has a weight for each channel");
     for (tap, &start) in taps.iter_mut().zip(&starts[..TAPS]) {
         // This spares the two checks that slicing would make.
         assert!(start <= last_weight);

@@ -72,6 +72,13 @@ impl Draft {
         let (inputs, count) = (Vec::from_iter(limits.iter().chain(carry)), node.outputs().len());
         let mut results =
             self.add_with_outputs("Loop", &inputs, vec![("body", Setting::Graph(body))], count);
+        if steps.is_some() {
+            // After no steps, a runtime can only guess the other sizes of a stacked result.
+            for (result, value) in results.iter_mut().zip(node.outputs()).skip(op.carries()) {
+                let sizes = self.dims(value.dims())?;
+                *result = self.add("Reshape", &[result, &sizes], vec![("allowzero", Int(1))]);
+            }
+        }
         if let Some(steps) = steps.filter(|_| op.is_reversed()) {
             let backwards = self.progression(steps - 1, (-1).into(), steps)?;
             for result in &mut results[op.carries()..] {

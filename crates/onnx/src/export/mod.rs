@@ -89,7 +89,8 @@ impl Export {
     }
 
     /// Exports `function`, for inputs like `example`. Inputs and outputs are named by their field
-    /// paths, or else `input` and `output`. If the export fails, any file at `path` is left intact.
+    /// paths, or else `input` and `output`, with a number for each part of a tuple, as in `input_0`.
+    /// If the export fails, any file at `path` is left intact.
     ///
     /// An input whose first size differs from that of the first input is taken to have no batch
     /// axis, so that size stays fixed.

@@ -120,6 +120,66 @@ fn an_unused_gradient_stays_unused_at_any_size() -> Result<()> {
 }
 
 #[test]
+fn a_size_that_was_divided_by_zero_is_no_operand() -> Result<()> {
+    let functions: [Function; 2] =
+        [|x| x * (x.dim(0)? / (x.dim(1)? - 1) + 5), |x| x * (x.dim(0)? % (x.dim(1)? - 1))];
+    for function in functions {
+        let compiled = compile(function);
+        compiled.call(&ones([3, 3]))?;
+        for result in [function(&ones([3, 1])), compiled.call(&ones([3, 1]))] {
+            let error = result.unwrap_err().to_string();
+            assert!(error.contains("divided by zero"), "{error}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_formula_passes_sizes_on() -> Result<()> {
+    let compiled = compile(|x: &Tensor| x.dim(0).and_then(|n| overdub::math!(x / (2 * n - 1))));
+    assert_near(&compiled.call(&ones([1]))?, &[1.0], 1e-6);
+    assert_near(&compiled.call(&ones([3]))?, &[0.2; 3], 1e-6);
+    assert_eq!(compiled.compilations(), 1);
+    Ok(())
+}
+
+#[test]
+fn padded_sequences_and_a_scan_of_no_steps_export_with_a_free_length() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, export) =
+        (folder.path().join("m.onnx"), onnx::Export::new().free_axis("input", 1, "length"));
+    let options = nn::Recurrent::new().bidirectional();
+    let (lstm, gru) = (nn::Lstm::new(4, 3, options)?, nn::Gru::new(4, 3, options)?);
+    let lengths = |x: &Tensor| {
+        Tensor::arange(x.dim(0)?)?.minimum(x.dim(1)? - 1) + Tensor::full([], 1, DType::I64)?
+    };
+    type Borrowing<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
+    let functions: [(&str, Borrowing<'_>); 3] = [
+        ("padded_lstm", &|x| {
+            let (y, (hidden, cell)) = lstm.run_padded(x, &lengths(x)?, None)?;
+            y.sum([1, 2])? + (hidden + cell)?.sum([0, 2])
+        }),
+        ("padded_gru", &|x| Ok(gru.run_padded(x, &lengths(x)?, None)?.0)),
+        ("scan_of_the_rest", &|x| {
+            let rest = x.slice(1, 1..)?.transpose(0, 1)?;
+            let (last, all) = overdub::scan(&x.at(1, 0)?, &rest, |h, u| Ok(((h * u)?, h.clone())))?;
+            last + all.sum(0)
+        }),
+    ];
+    for (name, function) in functions {
+        export.save(&file, &noise([2, 5, 4]), function)?;
+        for (batch, length) in [(1, 1), (3, 7)] {
+            let x = noise([batch, length, 4]);
+            let expected = function(&x)?;
+            assert_same(&onnx::Model::open(&file)?.forward(&x)?, &expected, name);
+            let inputs = [("input".to_owned(), x)].into();
+            crate::onnx::keep(&format!("{name}_{length}"), &file, &inputs, &expected)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn fifty_lengths_compile_once() {
     let net = nn::Sequential::new()
         .then(nn::Embedding::new(50, 8).unwrap())

@@ -1,5 +1,6 @@
 //! Running a layer over padded sequences, so that the padding changes nothing.
 
+use overdub_core::op::apply;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
 use super::recurrence::Recurrence;
@@ -59,16 +60,20 @@ impl Padding {
     ) -> Result<Vec<Tensor>> {
         let in_turn =
             |sequence: Tensor| if op.is_reversed { self.mirror(&sequence) } else { Ok(sequence) };
-        let forwards = Recurrence { is_reversed: false, ..op };
-        let mut sequences = forwards.sequences(&in_turn(self.is_real.select(x, 0)?)?, weights)?;
+        let (mut x, mut input_weight) = (in_turn(self.is_real.select(x, 0)?)?, weights[0].clone());
         if op.kind == CellKind::Lstm {
-            // With its input gate shut and its forget gate open, a cell stays as the last real step left it.
-            let gates =
-                Tensor::from_vec(vec![-SATURATED, SATURATED, 0.0, 0.0], [4])?.cast(x.dtype())?;
-            let holding = gates.to(x.device())?.repeat_interleave(0, weights[1].dim(1)?)?;
-            sequences[0] = self.is_real.select(&sequences[0], holding)?;
+            // One more feature, which is 1 in the padding, shuts the input gate and opens the
+            // forget gate there. So a cell stays as the last real step left it.
+            let gates = Tensor::from_vec(vec![-SATURATED, SATURATED, 0.0, 0.0], [4, 1])?;
+            let gates = gates.cast(input_weight.dtype())?.to(x.device())?;
+            let holding = gates.repeat_interleave(0, weights[1].dim(1)?)?;
+            input_weight = ops::concat([input_weight, holding], 1)?;
+            x = ops::concat([&x, &self.is_real.not()?.cast(x.dtype())?], 2)?;
         }
-        let mut results = forwards.unroll().apply(weights[1], state, &sequences)?.to_vec();
+        let inputs =
+            [&x, &input_weight].into_iter().chain(weights[1..].iter().copied()).chain(state);
+        let forwards = Recurrence { is_reversed: false, ..op };
+        let mut results = apply(&forwards, &Vec::from_iter(inputs))?.to_vec();
         let history = ops::concat([&state[0].unsqueeze(0)?, &results[0]], 0)?;
         results[1] = history
             .gather(0, &self.lengths.broadcast_to(state[0].unsqueeze(0)?.dims())?)?

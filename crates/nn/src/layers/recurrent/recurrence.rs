@@ -20,7 +20,7 @@ pub struct Recurrence {
 impl Recurrence {
     /// Returns the term that each step adds to its product with the hidden weight. For a GRU, it
     /// also returns the input's part of the new gate.
-    pub(super) fn sequences(
+    fn sequences(
         self,
         x: &Tensor,
         [input_weight, weight, input_bias, bias]: [&Tensor; 4],
@@ -38,7 +38,7 @@ impl Recurrence {
         ])
     }
 
-    pub(super) fn unroll(self) -> Unroll {
+    fn unroll(self) -> Unroll {
         Unroll { kind: self.kind, is_reversed: self.is_reversed }
     }
 }
