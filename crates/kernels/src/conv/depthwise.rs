@@ -4,13 +4,15 @@
 //! Their windows overlap, so each source pixel is loaded once for all the taps that meet it. The
 //! images are read in place: the test that keeps a load inside its line also skips the padding.
 
+use std::ops::Range;
+
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
 use crate::epilogue::clamp;
 use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
 use crate::subnormal::flushed_copy;
-use crate::{Epilogue, Float, Result, threads};
+use crate::{Float, Result, threads};
 
 /// The number of pixels in a strip, and the most taps in a run. Their vectors and one source pixel
 /// fill 16 registers.
@@ -27,20 +29,20 @@ const SLOWNESS: usize = 4;
 struct Run {
     /// The source pixel that the run's first tap reads in the first window.
     offset: isize,
-    /// Where each tap's weights start in a line of the kernel.
-    weights: Vec<usize>,
+    /// The taps' positions along the kernel's width, which are evenly spaced.
+    taps: Vec<usize>,
 }
 
-fn runs(route: &Route, phase: &Phase, channels: usize) -> Vec<Run> {
+fn runs(route: &Route, phase: &Phase) -> Vec<Run> {
     let mut runs = Vec::<Run>::new();
     for tap in &phase.taps {
         let goes_on = |run: &&mut Run| {
-            let len = run.weights.len();
+            let len = run.taps.len();
             len < MAX_RUN && (tap.offset - run.offset) as usize == len * route.stride
         };
         match runs.iter_mut().find(goes_on) {
-            Some(run) => run.weights.push(tap.index * channels),
-            None => runs.push(Run { offset: tap.offset, weights: vec![tap.index * channels] }),
+            Some(run) => run.taps.push(tap.index),
+            None => runs.push(Run { offset: tap.offset, taps: vec![tap.index] }),
         }
     }
     runs
@@ -48,7 +50,7 @@ fn runs(route: &Route, phase: &Phase, channels: usize) -> Vec<Run> {
 
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
     let (channels, (routes, extent)) = (job.problem.groups, Route::of(job.problem, job.pass));
-    let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase, channels)).collect();
+    let runs = routes[2].phases.iter().map(|phase| runs(&routes[2], phase)).collect();
     let pixels = (destination.len() / channels)
         .div_ceil(threads::tasks_for(job.problem.multiplies().saturating_mul(SLOWNESS)));
     let weights = job.packed(|| flushed_copy(job.filter.weights()))?;
@@ -73,12 +75,11 @@ impl<T: Float> Convolution<'_, T> {
         let (source, [depth, height, width]) = (self.job.images(), &self.routes);
         let (channels, from) = (source.channels, pitches(source.extent, source.channels));
         let ([_, rows, taps], columns) = (self.job.problem.axes.map(|a| a.size), &block.ranges[3]);
-        // The number of new source bytes that a strip reads for each vector of channels.
-        let pace = STRIP * size_of::<S::Vector>() * (height.stride * width.stride).min(9);
-        let paces = [pace, STRIP * size_of::<S::Vector>()];
-        let paces = &paces[..if size_of_val(source.data) > NEAR_BYTES { 2 } else { 0 }];
-        let (mut lines, epilogue) = (Vec::new(), self.job.epilogue);
-        let bounds = epilogue.bounds();
+        // A strip moves on by this many source pixels for each pixel that it writes.
+        let pace = (height.stride * width.stride).min(9);
+        let is_far = size_of_val(source.data) > NEAR_BYTES;
+        let (mut lines, mut segments) = (Vec::new(), Vec::new());
+        let (epilogue, bounds) = (self.job.epilogue, self.job.epilogue.bounds());
         let places = block
             .pixels
             .clone()
@@ -89,46 +90,47 @@ impl<T: Float> Convolution<'_, T> {
             for (i, z) in depth.reads(d, source.extent[1]) {
                 lines.extend(height.reads(h, source.extent[2]).map(|(j, y)| {
                     let pixels = &source.data[n * from[0] + z * from[1] + y * from[2]..][..from[2]];
-                    (pixels, &self.weights[(i * rows + j) * taps * channels..])
+                    (pixels, (i * rows + j) * taps)
                 }));
             }
             let lead = LEAD.max(2 * STRIP * channels * size_of::<T>());
             let newest = lines.last().map_or(source.data, |line| line.0).as_ptr();
             let read = newest.wrapping_add(columns.start / width.period * width.stride * channels);
-            let mut ahead = [read.addr() + lead, out.as_ptr().addr() + lead];
+            let (mut next_read, mut next_written) =
+                (read.addr() + lead, out.as_ptr().addr() + lead);
 
             for (phase, runs) in width.phases.iter().zip(&self.runs) {
-                let members = width.members(phase, columns);
-                for first in members.clone().step_by(STRIP) {
+                segments.clear();
+                for &(line, first_tap) in &lines {
+                    segments.extend(
+                        runs.iter().map(|run| Segment::new(line, first_tap, run, channels)),
+                    );
+                }
+                for first in width.members(phase, columns).step_by(STRIP) {
                     let place = phase.remainder + first * width.period - columns.start;
                     let mut strip = Strip {
-                        lines: &lines,
-                        runs,
-                        first: first * width.stride,
-                        channels,
+                        segments: &segments,
+                        weights: self.weights,
+                        start: (first * width.stride).wrapping_mul(channels),
                         step: width.stride.wrapping_mul(channels),
-                        epilogue: &Epilogue {
-                            residual: epilogue
-                                .residual
-                                .map(|all| &all[(pixel + place) * channels..]),
-                            ..epilogue
-                        },
+                        bias: epilogue.bias,
+                        residual: epilogue.residual.map(|all| &all[(pixel + place) * channels..]),
                         bounds,
                         out: &mut out[place * channels..],
                         out_step: width.period.min(columns.len()) * channels,
                     };
                     for channel in (0..channels).step_by(S::LANES) {
-                        for (at, &bytes) in ahead.iter_mut().zip(paces) {
-                            (*at..*at + bytes).step_by(LINE).for_each(prefetch);
-                            *at += bytes;
+                        if is_far {
+                            (0..pace).for_each(|_| prefetch_strip::<S::Vector>(&mut next_read));
+                            prefetch_strip::<S::Vector>(&mut next_written);
                         }
                         // The last vector overlaps the one before it, so a vector is only partial
                         // when there are fewer channels than lanes.
                         let channel = channel.min(channels.saturating_sub(S::LANES));
                         if const { S::IS_SPECIALISED } && channels >= S::LANES {
-                            strip.sum(simd, channel, S::LANES);
+                            strip.sum(simd, channel..channel + S::LANES);
                         } else {
-                            strip.sum(simd, channel, channels.min(S::LANES));
+                            strip.sum(simd, channel..channel + channels.min(S::LANES));
                         }
                     }
                 }
@@ -138,101 +140,139 @@ impl<T: Float> Convolution<'_, T> {
     }
 }
 
+/// Prefetches one vector's worth of bytes for each pixel of a strip, and moves `address` past them.
+#[inline(always)]
+fn prefetch_strip<Vector>(address: &mut usize) {
+    for _ in 0..STRIP * size_of::<Vector>() / LINE {
+        prefetch(*address);
+        *address += LINE;
+    }
+}
+
+/// One run of taps on one source line. Positions and distances are in elements, and a negative one
+/// wraps around, so that a pixel before the line is past its end.
+struct Segment<'a, T> {
+    line: &'a [T],
+    /// Where the first tap reads `line` in the first window.
+    offset: usize,
+    taps: usize,
+    /// Where the first tap's weights start, and the distance to the next tap's.
+    first_weight: usize,
+    weight_step: usize,
+}
+
+impl<'a, T> Segment<'a, T> {
+    /// `first_tap` is the position in the kernel of the taps that meet `line`.
+    #[inline(always)]
+    fn new(line: &'a [T], first_tap: usize, run: &Run, channels: usize) -> Self {
+        let spacing = run.taps.get(1).map_or(0, |second| second.wrapping_sub(run.taps[0]));
+        Self {
+            line,
+            offset: run.offset.cast_unsigned().wrapping_mul(channels),
+            taps: run.taps.len(),
+            first_weight: (first_tap + run.taps[0]) * channels,
+            weight_step: spacing.wrapping_mul(channels),
+        }
+    }
+}
+
 /// [`STRIP`] pixels of one phase, or as many as `out` still holds.
 struct Strip<'a, T> {
-    /// Each source line that the strip reads, paired with the weights for that line of the kernel.
-    lines: &'a [(&'a [T], &'a [T])],
-    runs: &'a [Run],
-    /// The source pixel that the runs' offsets count from.
-    first: usize,
-    channels: usize,
-    /// The distance in elements between windows in the source, and between pixels in `out`.
+    segments: &'a [Segment<'a, T>],
+    weights: &'a [T],
+    /// Where the first window starts in a source line, and the distance to the next, in elements.
+    start: usize,
     step: usize,
-    out_step: usize,
-    /// The epilogue, whose residual starts at the same pixel as `out`.
-    epilogue: &'a Epilogue<'a, T>,
+    bias: Option<&'a [T]>,
+    /// It starts at the same pixel as `out`.
+    residual: Option<&'a [T]>,
     bounds: Option<[T; 2]>,
     out: &'a mut [T],
+    /// The distance in elements between the strip's pixels in `out`.
+    out_step: usize,
 }
 
 impl<T: Float> Strip<'_, T> {
-    /// Computes `len` channels from `channel` on.
+    /// Computes up to one vector of channels.
     #[inline(always)]
-    fn sum<S: Simd<T>>(&mut self, simd: S, channel: usize, len: usize) {
+    fn sum<S: Simd<T>>(&mut self, simd: S, channels: Range<usize>) {
         let mut sums = [simd.zero(); STRIP];
-        for &(pixels, weights) in self.lines {
-            for run in self.runs {
-                // A pixel before the line wraps around to an index past its end.
-                let pixel = self.first.wrapping_add_signed(run.offset);
-                let from =
-                    (pixels, pixel.wrapping_mul(self.channels).wrapping_add(channel), self.step);
-                let taps = (&weights[channel..], &run.weights[..]);
-                match run.weights.len() {
-                    1 => add_run::<T, S, 1>(simd, from, taps, len, &mut sums),
-                    2 => add_run::<T, S, 2>(simd, from, taps, len, &mut sums),
-                    3 => add_run::<T, S, 3>(simd, from, taps, len, &mut sums),
-                    4 => add_run::<T, S, 4>(simd, from, taps, len, &mut sums),
-                    5 => add_run::<T, S, 5>(simd, from, taps, len, &mut sums),
-                    6 => add_run::<T, S, 6>(simd, from, taps, len, &mut sums),
-                    _ => add_run::<T, S, MAX_RUN>(simd, from, taps, len, &mut sums),
-                }
+        for segment in self.segments {
+            match segment.taps {
+                1 => self.add::<S, 1>(simd, segment, &channels, &mut sums),
+                2 => self.add::<S, 2>(simd, segment, &channels, &mut sums),
+                3 => self.add::<S, 3>(simd, segment, &channels, &mut sums),
+                4 => self.add::<S, 4>(simd, segment, &channels, &mut sums),
+                5 => self.add::<S, 5>(simd, segment, &channels, &mut sums),
+                6 => self.add::<S, 6>(simd, segment, &channels, &mut sums),
+                _ => self.add::<S, MAX_RUN>(simd, segment, &channels, &mut sums),
             }
         }
-        let bias = match self.epilogue.bias {
-            Some(bias) => simd.load_some(&bias[channel..][..len]),
-            None => simd.zero(),
-        };
-        let (residual, bounds) = (self.epilogue.residual, self.bounds);
-        // Indexing `sums` with anything but a constant would move it from registers to the stack.
-        macro_rules! store {
-            ($($pixel:literal)*) => {$(
-                let start = $pixel * self.out_step + channel;
-                if let Some(to) = self.out.get_mut(start..start + len) {
-                    let mut sum = sums[$pixel] + bias;
-                    if let Some(residual) = residual {
-                        sum += simd.load_some(&residual[start..start + len]);
-                    }
-                    if let Some(bounds) = bounds {
-                        sum = clamp(simd, sum, bounds);
-                    }
-                    simd.store_some(sum, to);
+        let (len, out_step) = (channels.len(), self.out_step);
+        let start = |pixel: usize| pixel * out_step + channels.start;
+        macro_rules! finish {
+            ($($pixel:literal)*) => {
+                if let Some(bias) = self.bias {
+                    let bias = simd.load_some(&bias[channels.clone()]);
+                    $(sums[$pixel] += bias;)*
                 }
+                if let Some(residual) = self.residual {
+                    $(if let Some(residual) = residual.get(start($pixel)..start($pixel) + len) {
+                        sums[$pixel] += simd.load_some(residual);
+                    })*
+                }
+                if let Some(bounds) = self.bounds {
+                    $(sums[$pixel] = clamp(simd, sums[$pixel], bounds);)*
+                }
+                let Some(last) = self.out.len().checked_sub(len) else { return };
+                $(
+                    if start($pixel) > last {
+                        return;
+                    }
+                    simd.store_some(sums[$pixel], &mut self.out[start($pixel)..][..len]);
+                )*
+            };
+        }
+        finish!(0 1 2 3 4 5 6 7);
+    }
+
+    /// Adds the products of a segment that has `TAPS` taps.
+    #[inline(always)]
+    fn add<S: Simd<T>, const TAPS: usize>(
+        &self,
+        simd: S,
+        segment: &Segment<'_, T>,
+        channels: &Range<usize>,
+        sums: &mut [S::Vector; STRIP],
+    ) {
+        // Comparing each position with the last one that fits spares one of slicing's two checks.
+        let len = channels.len();
+        let last_weight = self.weights.len().checked_sub(len).expect("each channel has weights");
+        let Some(last) = segment.line.len().checked_sub(len) else { return };
+
+        let mut taps = [simd.zero(); TAPS];
+        let mut at = segment.first_weight + channels.start;
+        for tap in &mut taps {
+            assert!(at <= last_weight);
+            *tap = simd.load_some(&self.weights[at..][..len]);
+            at = at.wrapping_add(segment.weight_step);
+        }
+        let mut at = segment.offset.wrapping_add(self.start).wrapping_add(channels.start);
+        // Indexing `sums` with anything but a constant would move it from registers to the stack.
+        macro_rules! add {
+            ($($pixel:literal)*) => {$(
+                if const { $pixel < STRIP + TAPS - 1 } && at <= last {
+                    let values = simd.load_some(&segment.line[at..at + len]);
+                    for (index, &tap) in taps.iter().enumerate() {
+                        if let Some(sum) = sums.get_mut(usize::wrapping_sub($pixel, index)) {
+                            *sum = values.mul_add(tap, *sum);
+                        }
+                    }
+                }
+                at = at.wrapping_add(self.step);
             )*};
         }
-        store!(0 1 2 3 4 5 6 7);
+        add!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
+        _ = at;
     }
-}
-
-#[inline(always)]
-fn add_run<T: Float, S: Simd<T>, const TAPS: usize>(
-    simd: S,
-    (pixels, mut at, step): (&[T], usize, usize),
-    (weights, starts): (&[T], &[usize]),
-    len: usize,
-    sums: &mut [S::Vector; STRIP],
-) {
-    let mut taps = [simd.zero(); TAPS];
-    let last_weight =
-        weights.len().checked_sub(len).expect("each tap has a weight for each channel");
-    for (tap, &start) in taps.iter_mut().zip(&starts[..TAPS]) {
-        // This spares the two checks that slicing would make.
-        assert!(start <= last_weight);
-        *tap = simd.load_some(&weights[start..start + len]);
-    }
-    let Some(last) = pixels.len().checked_sub(len) else { return };
-    macro_rules! add {
-        ($($pixel:literal)*) => {$(
-            if const { $pixel < STRIP + TAPS - 1 } && at <= last {
-                let values = simd.load_some(&pixels[at..at + len]);
-                for (index, &tap) in taps.iter().enumerate() {
-                    if let Some(sum) = sums.get_mut(usize::wrapping_sub($pixel, index)) {
-                        *sum = values.mul_add(tap, *sum);
-                    }
-                }
-            }
-            at = at.wrapping_add(step);
-        )*};
-    }
-    add!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
-    _ = at;
 }
