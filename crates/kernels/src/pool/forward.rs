@@ -77,17 +77,7 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
             }
             line[..left].fill(padding);
             line[right..].fill(padding);
-            let merged = &mut line[left..right];
-            for_lanes!(S, merged.len(), |lanes| {
-                for source in &sources {
-                    prefetch(source.as_ptr().wrapping_add(lanes().start).addr().wrapping_add(lead));
-                }
-                let mut value = simd.load_some(&sources[0][lanes()]);
-                for source in &sources[1..] {
-                    value = Self::merge::<S>(value, simd.load_some(&source[lanes()]));
-                }
-                simd.store_some(value, &mut merged[lanes()]);
-            });
+            Self::merge_lines(simd, &sources, lead, &mut line[left..right]);
             self.slide(simd, line, out);
             if !MAX {
                 for (out, w) in out.chunks_exact_mut(channels).zip(columns) {
@@ -98,18 +88,51 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         }
     }
 
+    /// Merges the start of each of `sources` into `merged`, and prefetches `lead` bytes ahead.
+    #[inline(always)]
+    fn merge_lines<S: Simd<T>>(simd: S, sources: &[&[T]], lead: usize, merged: &mut [T]) {
+        let len = merged.len();
+        let [first, second, others @ ..] = sources else {
+            return merged.copy_from_slice(&sources[0][..len]);
+        };
+        let (first, second) = (&first[..len], &second[..len]);
+        for_lanes!(S, len, |lanes| {
+            let a = load_and_prefetch(simd, &first[lanes()], lead);
+            let b = load_and_prefetch(simd, &second[lanes()], lead);
+            simd.store_some(Self::merge::<S>(a, b), &mut merged[lanes()]);
+        });
+        for source in others {
+            let source = &source[..len];
+            for_lanes!(S, len, |lanes| {
+                let a = simd.load_some(&merged[lanes()]);
+                let b = load_and_prefetch(simd, &source[lanes()], lead);
+                simd.store_some(Self::merge::<S>(a, b), &mut merged[lanes()]);
+            });
+        }
+    }
+
     /// Reduces each window along a padded line into `out`. It may overwrite `line`.
     #[inline(always)]
     fn slide<S: Simd<T>>(&self, simd: S, line: &mut [T], out: &mut [T]) {
         let Problem { channels, axes: [.., width], .. } = *self.problem;
         let (step, tap_step) = (width.stride * channels, width.dilation * channels);
+        if channels >= S::LANES {
+            for (x, out) in out.chunks_exact_mut(channels).enumerate() {
+                let line = &line[x * step..];
+                for channel in (0..channels).step_by(S::LANES) {
+                    // The last vector overlaps the one before it, which is quicker than a mask.
+                    let channel = channel.min(channels - S::LANES);
+                    let lanes = channel..channel + S::LANES;
+                    let value = Self::window(simd, line, lanes.clone(), width.size, tap_step);
+                    simd.store(value, &mut out[lanes]);
+                }
+            }
+            return;
+        }
         if channels >= FEW_CHANNELS {
             for (x, out) in out.chunks_exact_mut(channels).enumerate() {
-                for_lanes!(S, channels, |lanes| {
-                    let value =
-                        Self::window(simd, &line[x * step..], lanes(), width.size, tap_step);
-                    simd.store_some(value, &mut out[lanes()]);
-                });
+                let line = &line[x * step..];
+                simd.store_some(Self::window(simd, line, 0..channels, width.size, tap_step), out);
             }
             return;
         }
@@ -140,4 +163,10 @@ impl<T: Float, const MAX: bool> Pass<'_, T, MAX> {
         }
         value
     }
+}
+
+#[inline(always)]
+fn load_and_prefetch<T: Float, S: Simd<T>>(simd: S, values: &[T], lead: usize) -> S::Vector {
+    prefetch(values.as_ptr().addr().wrapping_add(lead));
+    simd.load_some(values)
 }
