@@ -101,6 +101,9 @@ impl Site {
 
     /// Runs `body` with this site's line and labels, inside the current regions and contexts.
     pub fn revisit<R>(&self, body: impl FnOnce() -> R) -> R {
+        if self.labels.is_empty() {
+            return attributed_to(self.line, body);
+        }
         region::labelled(self.labels.iter().rev().cloned(), || attributed_to(self.line, body))
     }
 }

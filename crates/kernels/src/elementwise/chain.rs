@@ -5,6 +5,7 @@
 //! bit.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use smallvec::SmallVec;
 
 use super::activation::{Activation, activate};
 use super::{BLOCK, Binary, Compare, Math, Unary, binary, compare, math, select, unary};
@@ -12,6 +13,10 @@ use crate::error::ensure;
 use crate::number::precompiled;
 use crate::threads::{self, GRAIN};
 use crate::{Buffer, Float, Result, Strided};
+
+/// A list with an entry for each input or step. Few chains are longer than this holds inline, and
+/// on a small tensor allocating would cost more than the arithmetic.
+type Short<T> = SmallVec<[T; 8]>;
 
 /// A function and its operands' indices. The chain's inputs are numbered first, and then the steps'
 /// results.
@@ -69,7 +74,7 @@ precompiled!(
 );
 
 fn check<T: Float>(steps: &[Step], inputs: &[Input<'_, T>], len: usize) -> Result<()> {
-    let mut is_mask = Vec::new();
+    let mut is_mask = Short::new();
     for input in inputs {
         is_mask.push(match input {
             Input::Numbers(numbers) => numbers.check_len(len).map(|()| false),
@@ -92,8 +97,8 @@ fn check<T: Float>(steps: &[Step], inputs: &[Input<'_, T>], len: usize) -> Resul
 
 /// Returns the index of the scratch block that each step writes. A block is reused once its last
 /// reader has run.
-fn assign_registers(steps: &[Step], inputs: usize) -> Vec<usize> {
-    let (mut registers, mut free) = (Vec::new(), Vec::from_iter((0..steps.len()).rev()));
+fn assign_registers(steps: &[Step], inputs: usize) -> Short<usize> {
+    let (mut registers, mut free) = (Short::new(), Short::from_iter((0..steps.len()).rev()));
     for (index, step) in steps.iter().enumerate() {
         registers.extend(free.pop());
         for &operand in step.operands().iter().filter(|&&operand| operand >= inputs) {
@@ -110,16 +115,16 @@ fn assign_registers(steps: &[Step], inputs: usize) -> Vec<usize> {
 struct Chain<'a, T> {
     steps: &'a [Step],
     inputs: &'a [Input<'a, T>],
-    registers: Vec<usize>,
+    registers: Short<usize>,
 }
 
 #[derive(Default)]
 struct Scratch<T> {
     /// The steps' results, one block each. A mask uses only the first bytes of its block.
-    registers: Vec<Buffer<T>>,
+    registers: Short<Buffer<T>>,
     /// Scratch for gathering each strided input: the first vector for floats, the second for a
     /// mask.
-    gathered: Vec<(Vec<T>, Vec<u8>)>,
+    gathered: Short<(Vec<T>, Vec<u8>)>,
 }
 
 impl<T: Float> Chain<'_, T> {
@@ -131,7 +136,7 @@ impl<T: Float> Chain<'_, T> {
             Input::Numbers(all) => cast_slice(all.read(start, len, numbers)),
             Input::Mask(all) => all.read(start, len, mask),
         });
-        let given: smallvec::SmallVec<[&[u8]; 8]> = given.collect();
+        let given: Short<&[u8]> = given.collect();
 
         for (index, (&step, &register)) in self.steps.iter().zip(&self.registers).enumerate() {
             let mut target = std::mem::take(&mut registers[register]);
