@@ -2,6 +2,8 @@
 
 use std::io::Read;
 
+use overdub_kernels::CACHE_LINE;
+
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Layout};
 use crate::{DType, Device, Element, Result, Tensor, cpu};
@@ -9,7 +11,6 @@ use crate::{DType, Device, Element, Result, Tensor, cpu};
 /// Buffers smaller than this are copied. Copying them is as quick as keeping their owner, and gives
 /// them the alignment that kernels are fastest on while their data is in the L1 cache.
 const MIN_BORROWED_BYTES: usize = 16 << 10;
-const CACHE_LINE: usize = 64;
 
 impl Tensor {
     /// A tensor on the CPU over bytes that `owner` keeps alive, such as a `bytes::Bytes` or another library's

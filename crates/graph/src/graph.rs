@@ -59,6 +59,13 @@ pub(crate) enum Source {
     Node(usize),
 }
 
+impl Source {
+    pub(crate) fn constant(&self) -> Option<&Tensor> {
+        let Self::Constant(tensor) = self else { return None };
+        Some(tensor)
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct NodeData {
     pub(crate) op: Box<dyn Op>,
@@ -339,8 +346,7 @@ impl<'a> Value<'a> {
 
     /// Returns the value's tensor, if it is a constant with known elements that no context tracks.
     pub fn constant(self) -> Option<&'a Tensor> {
-        let Source::Constant(tensor) = &self.data().source else { return None };
-        is_plain(tensor).then_some(tensor)
+        self.data().source.constant().filter(|tensor| is_plain(tensor))
     }
 
     /// Each [`Node`] that reads it, once for each time that it does.

@@ -6,7 +6,6 @@ use overdub_core::context::Outputs;
 use overdub_core::{Result, Tensor, ensure, size};
 
 use crate::capture::{Example, Recorder};
-use crate::graph::Source;
 use crate::renamed::Rename;
 use crate::{Graph, Node, Value};
 
@@ -97,7 +96,8 @@ impl Graph {
             first_symbol: self.first_symbol,
             ..Self::default()
         });
-        let mut new = Values(self.constants().collect());
+        let mut new =
+            Values(self.values.iter().map(|value| value.source.constant().cloned()).collect());
         for (path, value) in self.inputs() {
             new.0[value.index()] =
                 Some(recorder.input(path, value.spec().clone(), Example::Missing)?);
@@ -123,14 +123,6 @@ impl Graph {
             recorder.update(input, &new[self.value(value)])?;
         }
         recorder.finish().map(Some)
-    }
-
-    /// For each value, its tensor if it is a constant.
-    pub(crate) fn constants(&self) -> impl Iterator<Item = Option<Tensor>> {
-        self.values.iter().map(|value| match &value.source {
-            Source::Constant(tensor) => Some(tensor.clone()),
-            _ => None,
-        })
     }
 }
 

@@ -9,13 +9,12 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::simd::LINE;
 use crate::{Error, Number, Result};
 
 /// The unit of allocation, as aligned as any element type.
 type Word = u64;
 const WORD: usize = size_of::<Word>();
-/// Heap buffers start on a cache line, so that no aligned SIMD access straddles two.
-const LINE: usize = 64;
 /// Scalars and other tiny buffers need no allocation of their own.
 const INLINE_WORDS: usize = 4;
 /// The system allocator recycles smaller blocks than this well, and without a global lock.
@@ -104,7 +103,8 @@ impl Drop for Memory {
     }
 }
 
-/// The index of the first word that starts a cache line.
+/// The index of the first word that starts a cache line. Heap buffers start there, so that no
+/// aligned SIMD access straddles two lines.
 #[inline(always)]
 fn first_line(words: &[Word]) -> usize {
     words.as_ptr().addr().wrapping_neg() % LINE / WORD

@@ -54,6 +54,6 @@ pub use buffer::{Buffer, release_cached_memory};
 pub use epilogue::Epilogue;
 pub use error::{Error, Result};
 pub use number::{Float, Number};
-pub use simd::instruction_set;
+pub use simd::{LINE as CACHE_LINE, instruction_set};
 pub use strided::Strided;
 pub use window::Window;

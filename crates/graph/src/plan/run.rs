@@ -11,7 +11,6 @@ use overdub_kernels::threads;
 use smallvec::SmallVec;
 
 use super::{Plan, Step};
-use crate::graph::Source;
 use crate::{Node, control, lock};
 
 pub(super) struct Run<'a> {
@@ -34,10 +33,7 @@ impl<'a> Run<'a> {
     }
 
     pub(super) fn get(&self, value: usize) -> &Tensor {
-        let constant = || match &self.plan.graph.values[value].source {
-            Source::Constant(tensor) => Some(tensor),
-            _ => None,
-        };
+        let constant = || self.plan.graph.values[value].source.constant();
         let tensor = self.values[value].get().or_else(constant);
         tensor.expect("a value is made before it is read, and dropped after")
     }

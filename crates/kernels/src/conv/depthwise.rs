@@ -210,7 +210,7 @@ impl<T: Float> Strip<'_, T> {
         }
         let (len, out_step) = (channels.len(), self.out_step);
         let start = |pixel: usize| pixel * out_step + channels.start;
-        macro_rules! finish {
+        macro_rules! store {
             ($($pixel:literal)*) => {
                 if let Some(bias) = self.bias {
                     let bias = simd.load_some(&bias[channels.clone()]);
@@ -233,7 +233,7 @@ impl<T: Float> Strip<'_, T> {
                 )*
             };
         }
-        finish!(0 1 2 3 4 5 6 7);
+        store!(0 1 2 3 4 5 6 7);
     }
 
     /// Adds the products of a segment that has `TAPS` taps.

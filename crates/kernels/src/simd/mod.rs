@@ -18,7 +18,8 @@ use fearless_simd::Level;
 use crate::Float;
 #[cfg(target_arch = "x86_64")]
 use avx512::Avx512;
-pub(crate) use prefetch::{LINE, prefetch};
+pub use prefetch::LINE;
+pub(crate) use prefetch::prefetch;
 pub(crate) use token::Token;
 pub(crate) use vector::Vector;
 

@@ -5,7 +5,7 @@
 )]
 
 /// The bytes of a cache line.
-pub(crate) const LINE: usize = 64;
+pub const LINE: usize = 64;
 
 /// Starts to bring a cache line into the second-level cache.
 #[inline(always)]
