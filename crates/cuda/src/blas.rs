@@ -75,6 +75,10 @@ impl Blas {
         Ok(Self { api, handle: handle.into(), _workspace: workspace })
     }
 
+    pub(crate) fn has_bf16(&self) -> bool {
+        self.api.cuda >= 11
+    }
+
     /// Returns cuBLAS's element type, compute type and algorithm for `dtype`. From CUDA 11, 16-bit
     /// floats use the tensor cores by default. Before it, the compute type is a plain data type,
     /// and asking for tensor cores would round `f32`s.
@@ -83,7 +87,7 @@ impl Blas {
         dtype: DType,
     ) -> Result<(cudaDataType, cublasComputeType_t, cublasGemmAlgo_t)> {
         let is_old = self.api.cuda < 11;
-        ensure!(!is_old || dtype != DType::BF16, Unsupported, "this cuBLAS has no bf16");
+        ensure!(dtype != DType::BF16 || self.has_bf16(), Unsupported, "this cuBLAS has no bf16");
         Ok(match dtype {
             DType::F64 if is_old => (CUDA_R_64F, CUDA_R_64F, CUBLAS_GEMM_DEFAULT),
             DType::F32 if is_old => (CUDA_R_32F, CUDA_R_32F, CUBLAS_GEMM_DEFAULT),

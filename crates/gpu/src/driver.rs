@@ -33,6 +33,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Returns the device's kernel language and limits.
     fn target(&self) -> Target;
 
+    /// Whether matrix products and convolutions are faster in `bf16` than in `f32`.
+    fn has_fast_bf16(&self) -> bool {
+        false
+    }
+
     /// Allocates an uninitialised buffer. `bytes` is a multiple of 64. If there is no room, the
     /// error's kind must be [`OutOfMemory`](ErrorKind::OutOfMemory).
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;

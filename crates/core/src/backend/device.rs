@@ -38,6 +38,12 @@ impl Device {
         self.backend().description()
     }
 
+    /// Whether matrix products and convolutions are faster in `bf16` than in `f32`, as they are on
+    /// NVIDIA's GPUs from Ampere on, given cuBLAS and cuDNN.
+    pub fn has_fast_bf16(&self) -> bool {
+        self.backend().has_fast_bf16()
+    }
+
     /// Returns a new [`repeater`](Backend::repeater) from the device's back end, if it has one.
     pub fn repeater(&self) -> Option<Box<dyn Repeater>> {
         self.backend().repeater()

@@ -31,6 +31,11 @@ pub trait Backend: Send + Sync + 'static {
         self.name().to_owned()
     }
 
+    /// Whether matrix products and convolutions are faster in `bf16` than in `f32`.
+    fn has_fast_bf16(&self) -> bool {
+        false
+    }
+
     /// Copies elements from the host to new storage. `device` is the one made from this back end.
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage>;
 

@@ -36,8 +36,12 @@ pub(super) fn wide(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
+pub(super) fn has_bf16(api: Api) -> bool {
+    api.version.major >= 8
+}
+
 fn kind(api: Api, dtype: DType) -> Result<cudnnDataType_t> {
-    ensure!(dtype != DType::BF16 || api.version.major >= 8, Unsupported, "this cuDNN has no bf16");
+    ensure!(dtype != DType::BF16 || has_bf16(api), Unsupported, "this cuDNN has no bf16");
     Ok(match dtype {
         DType::F64 => CUDNN_DATA_DOUBLE,
         DType::F16 => CUDNN_DATA_HALF,

@@ -63,6 +63,10 @@ impl Dnn {
         })
     }
 
+    pub(crate) fn has_bf16(&self) -> bool {
+        descriptors::has_bf16(self.api)
+    }
+
     fn with_handle<R>(&self, body: impl FnOnce(cudnnHandle_t) -> Result<R>) -> Result<R> {
         let handle = lock(&self.handle);
         self.stream.current(|| body(*handle))

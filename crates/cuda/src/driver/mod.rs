@@ -73,6 +73,13 @@ impl Driver for Cuda {
         target
     }
 
+    /// Tensor cores take `bf16` from Ampere on, and it is the libraries that use them.
+    fn has_fast_bf16(&self) -> bool {
+        self.gpu.generation >= 80
+            && self.blas.as_ref().is_some_and(|blas| blas.has_bf16())
+            && self.dnn.as_ref().is_some_and(|dnn| dnn.has_bf16())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.stream.allocate(bytes)
     }

@@ -270,6 +270,10 @@ impl<D: Driver> Backend for Gpu<D> {
         self.0.driver.description()
     }
 
+    fn has_fast_bf16(&self) -> bool {
+        self.0.driver.has_fast_bf16()
+    }
+
     /// A tape treats an upload as a constant, so an upload never uses the tape's scratch memory.
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
         let (Self(runtime), len) = (self, bytes.len() / dtype.size());
