@@ -134,13 +134,18 @@ pub(crate) enum RankZeroCommand {
         #[command(flatten)]
         diagnostic_options: DiagnosticOptions,
     },
-    /// Time an ONNX model, or a built-in network
+    /// Time an ONNX model, or a built-in network or op
     Bench {
-        /// The model, or small-cnn, resnet18, resnet50, mobilenetv3 or mobilenetv3-small
+        /// The model; or small-cnn, resnet18, resnet50, mobilenetv3, mobilenetv3-small or gpt2; or add,
+        /// gelu, layer-norm, rms-norm, batch-norm, softmax, cross-entropy, matmul, attention, adamw,
+        /// launch or compiled-launch
         #[arg(value_name = "FILE.onnx")]
         model: PathBuf,
         #[command(flatten)]
         sample: InputOptions,
+        /// How long to time it for, after warming up
+        #[arg(long, value_name = "TIME", value_parser = duration, default_value = "2s")]
+        duration: Duration,
     },
     /// Time the CPU's or cuDNN's convolution algorithms, and remember the winners
     Tune {
@@ -217,13 +222,13 @@ pub(crate) struct InputOptions {
     #[arg(long, value_name = "FILE", requires = "model", conflicts_with = "sizes")]
     pub(crate) inputs: Option<PathBuf>,
     /// The size of a free axis of the made-up inputs, such as batch=16 [default: 1 for a first axis,
-    /// and 128 for any other]
+    /// and 128 for any other; a built-in workload has its own]
     #[arg(long = "size", value_name = "NAME=N", value_parser = named_size, requires = "model")]
     pub(crate) sizes: Vec<(String, usize)>,
-    /// For a built-in network: a training step, and not inference
+    /// For a built-in workload: a network's training step, or an op with its gradient
     #[arg(long, requires = "model", conflicts_with = "inputs")]
     pub(crate) train: bool,
-    /// For a built-in network: f32, f16 or bf16 [default: f32]
+    /// For a built-in workload: f32, f16 or bf16 [default: f32]
     #[arg(long, value_name = "TYPE", value_parser = float, requires = "model", conflicts_with = "inputs")]
     pub(crate) dtype: Option<DType>,
 }

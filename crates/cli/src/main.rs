@@ -144,7 +144,9 @@ fn run_on_rank_zero(
                 .around(|| analysis.run(&loaded, &inputs).map_err(|error| error.in_file(model)))?;
             job.save_outputs(&outputs, &out)?;
         }
-        RankZeroCommand::Bench { model, sample } => job.bench(model, sample)?,
+        RankZeroCommand::Bench { model, sample, duration } => {
+            job.bench(model, sample, *duration)?
+        }
         RankZeroCommand::Tune { model, sample } => job.tune(model.as_deref(), sample)?,
         RankZeroCommand::Devices { check } => {
             return job.devices(arguments.device.as_deref(), *check);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use overdub::onnx::Runner;
 use overdub::tuning::{self, Timings};
-use overdub::vision::networks::Workload;
+use overdub::workloads::Workload;
 use overdub::{Device, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -13,29 +13,27 @@ use crate::arguments::InputOptions;
 use crate::onnx::describe;
 use crate::{Job, note};
 
-/// How long `bench` times a model for.
-const BENCH_TIME: Duration = Duration::from_secs(2);
-
 impl InputOptions {
-    /// The built-in network with this name. Returns `None` if the name is a file's.
+    /// The built-in workload with this name. Returns `None` if the name is a file's.
     fn workload(&self, model: &Path) -> Result<Option<Workload>> {
         let refusal = |cause| Err(Error::new(ErrorKind::Invalid, cause).in_file(model));
         let name =
             model.to_str().filter(|name| !model.is_file() && !name.contains(['.', '/', '\\']));
-        let batch = match (name, &self.sizes[..], &self.inputs) {
-            (None, ..) if self.train || self.dtype.is_some() => {
-                return refusal("--train and --dtype are for a built-in network, such as resnet18");
-            }
-            (None, ..) => return Ok(None),
-            (_, [], None) => 1,
-            (_, [(axis, size)], _) if axis == "batch" => *size,
-            _ => {
+        let Some(name) = name else {
+            if self.train || self.dtype.is_some() {
                 return refusal(
-                    "a built-in network's inputs are made up, and take only --size batch=N",
+                    "--train and --dtype are for a built-in workload, such as resnet18",
                 );
             }
+            return Ok(None);
         };
-        let mut workload = Workload::new(name.unwrap_or_default(), batch)?.training(self.train);
+        if self.inputs.is_some() {
+            return refusal("a built-in workload's inputs are made up; give --size, not --inputs");
+        }
+        let mut workload = Workload::new(name)?.training(self.train);
+        for (name, size) in &self.sizes {
+            workload = workload.size(name, *size).map_err(|error| error.in_file(model))?;
+        }
         if let Some(dtype) = self.dtype {
             workload = workload.dtype(dtype);
         }
@@ -44,13 +42,18 @@ impl InputOptions {
 }
 
 impl Job {
-    pub(crate) fn bench(&self, path: &Path, sample: &InputOptions) -> Result<()> {
+    pub(crate) fn bench(
+        &self,
+        path: &Path,
+        sample: &InputOptions,
+        duration: Duration,
+    ) -> Result<()> {
         let device = self.device.description();
         let (times, mut json) = match sample.workload(path)? {
             Some(workload) => {
                 note(format_args!("Timing {workload} on {device}"));
                 (
-                    workload.time(&self.device, BENCH_TIME)?,
+                    workload.time(&self.device, duration)?,
                     json!({ "workload": workload.to_string() }),
                 )
             }
@@ -58,8 +61,7 @@ impl Job {
                 let (model, inputs) = self.open_for_timing(path, sample)?;
                 let ((shapes, text), runner) = (describe(&inputs), Runner::new(&model));
                 note(format_args!("Timing {text} on {device}"));
-                let times =
-                    runner.time(&inputs, BENCH_TIME).map_err(|error| error.in_file(path))?;
+                let times = runner.time(&inputs, duration).map_err(|error| error.in_file(path))?;
                 (times, json!({ "inputs": shapes, "compiled": true }))
             }
         };
@@ -67,9 +69,14 @@ impl Job {
         let runs = times.len();
         (json["median_ms"], json["min_ms"], json["runs"]) =
             (median.into(), least.into(), runs.into());
+        // A launch takes microseconds or less.
+        let (scale, unit) = if median < 0.1 { (1e3, "µs") } else { (1.0, "ms") };
+        let (median, least) = (scale * median, scale * least);
         self.print(
             &json,
-            format_args!("median {median:.3} ms, and {least:.3} ms at best, of {runs} runs"),
+            format_args!(
+                "median {median:.3} {unit}, and {least:.3} {unit} at best, of {runs} runs"
+            ),
         )
     }
 

@@ -102,6 +102,9 @@ pub use overdub_onnx as onnx;
 #[cfg(feature = "vision")]
 #[doc(inline)]
 pub use overdub_vision as vision;
+#[cfg(feature = "vision")]
+#[doc(hidden)]
+pub use overdub_workloads as workloads;
 
 /// What is special to NVIDIA's GPUs. [`device`] finds them, and [`gpu`] has their settings.
 #[cfg(feature = "cuda")]

@@ -44,6 +44,14 @@ fn slow_tune_remembers_a_winner_for_each_pass() {
 }
 
 #[test]
+fn bench_times_an_op_at_the_sizes_given() {
+    let line = "bench softmax --train --size columns=5 --size rows=3 --duration 10ms --json";
+    let result = Project::new().run(line).json();
+    assert_eq!(result["workload"], "softmax and its gradient at rows 3, columns 5 in f32");
+    assert!(result["runs"].as_u64() >= Some(3), "{result}");
+}
+
+#[test]
 fn bench_takes_a_built_in_network_and_only_the_options_that_fit_it() {
     let project = Project::new();
     let result = project.run("bench small-cnn --train --dtype bf16 --size batch=4 --json").json();
@@ -52,8 +60,10 @@ fn bench_takes_a_built_in_network_and_only_the_options_that_fit_it() {
         result["runs"].as_u64() >= Some(3)
             && result["min_ms"].as_f64() <= result["median_ms"].as_f64()
     );
-    project.run("bench net.onnx --train").assert_refused("net.onnx", "for a built-in network");
-    project.run("bench resnet18 --size width=3").assert_refused("resnet18", "only --size batch=N");
+    project.run("bench net.onnx --train").assert_refused("net.onnx", "for a built-in workload");
+    project.run("bench resnet18 --size width=3").assert_refused("resnet18", "[\"batch\"]");
+    project.run("bench add --size rows=0").assert_refused("add", "at least 1");
+    assert!(project.run("bench adamw --train").err.contains("no gradient"));
     assert!(project.run("bench resnet19").err.contains("those are small-cnn, resnet18"));
 }
 
