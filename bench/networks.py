@@ -3,9 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 WIDTH = 256
+GPT2_WIDTH, GPT2_HEADS = 768, 12
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
@@ -102,6 +105,43 @@ def transformer(classes: int) -> nn.Module:
 
 def lstm(classes: int) -> nn.Module:
     return language_model(classes, Outputs(WIDTH, WIDTH, 2, batch_first=True))
+
+
+class Gpt2Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(GPT2_WIDTH), nn.LayerNorm(GPT2_WIDTH)
+        self.query_key_value = nn.Linear(GPT2_WIDTH, 3 * GPT2_WIDTH)
+        self.projection = nn.Linear(GPT2_WIDTH, GPT2_WIDTH)
+        self.expand = nn.Linear(GPT2_WIDTH, 4 * GPT2_WIDTH)
+        self.contract = nn.Linear(4 * GPT2_WIDTH, GPT2_WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.query_key_value(self.attention_norm(x)).chunk(3, dim=2)
+        query, key, value = (part.unflatten(2, [GPT2_HEADS, -1]).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        return x + self.contract(functional.gelu(self.expand(self.mlp_norm(x)), approximate="tanh"))
+
+
+class Gpt2(nn.Module):
+    """GPT-2 at its smallest width, with its output layer tied to its table of tokens."""
+
+    def __init__(self, vocabulary: int, context_length: int, layers: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, GPT2_WIDTH)
+        self.positions = nn.Parameter(torch.empty(context_length, GPT2_WIDTH))
+        self.blocks = nn.Sequential(*(Gpt2Block() for _ in range(layers)))
+        self.norm = nn.LayerNorm(GPT2_WIDTH)
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.blocks(self.tokens(tokens) + self.positions)
+        return functional.linear(self.norm(x).flatten(0, 1), self.tokens.weight)
 
 
 NETWORKS = {build.__name__: build for build in (small_cnn, resnet18, resnet50, transformer, lstm)}
