@@ -384,6 +384,10 @@ pub(crate) struct Training {
     /// The seed of the first weights, the order of the images and their augmentation [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// The type of a step's products: f32, or bf16 for mixed precision [default: bf16 on a GPU where
+    /// that is faster]
+    #[arg(long, value_name = "TYPE", value_parser = precision)]
+    precision: Option<DType>,
     /// Also write a page with the training curves, the scores and the worst mistakes
     #[arg(long, value_name = "FILE.html")]
     pub(crate) report: Option<PathBuf>,
@@ -404,8 +408,15 @@ impl Training {
         if let Some(seed) = self.seed {
             trainer = trainer.seed(seed);
         }
+        if let Some(dtype) = self.precision {
+            trainer = trainer.precision(dtype);
+        }
         trainer
     }
+}
+
+fn precision(text: &str) -> Result<DType, &'static str> {
+    float(text).ok().filter(|&dtype| dtype != DType::F16).ok_or("give f32 or bf16")
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

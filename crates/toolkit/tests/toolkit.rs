@@ -1,10 +1,11 @@
 //! A whole toolkit for a made-up medium, in which an example is one reading of a thermometer.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use overdub_core::random::Generator;
-use overdub_core::{Adapt, ErrorKind, Result, Tensor, ops};
+use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor, ops};
+use overdub_gpu::driver::{self, Interpreter};
 use overdub_nn::Layer;
 use overdub_nn::checkpoint::Reader;
 use overdub_nn::layers::Linear;
@@ -106,6 +107,8 @@ impl Description for Thermometer {
 struct Regression {
     train: (Tensor, Tensor),
     validation: (Tensor, Tensor),
+    /// An eager run makes one for each step, and a compiled run one for each graph.
+    objectives_made: AtomicUsize,
 }
 
 impl Recipe for Regression {
@@ -130,15 +133,17 @@ impl Recipe for Regression {
 
     fn objective(
         &self,
-        (inputs, labels): (Tensor, Tensor),
+        (inputs, labels): &(Tensor, Tensor),
         _: f64,
     ) -> Result<impl FnOnce(&Linear) -> Result<Tensor>> {
-        Ok(move |network: &Linear| ops::cross_entropy(&network.forward(&inputs)?, &labels))
+        self.objectives_made.fetch_add(1, Ordering::Relaxed);
+        Ok(move |network: &Linear| ops::cross_entropy(&network.forward(inputs)?, labels))
     }
 
     fn validate(&self, network: &Linear) -> Result<Option<Summary>> {
         let ((inputs, labels), mut confusion) = (&self.validation, Confusion::new(2));
-        let predictions = network.forward(inputs)?.argmax(1)?.to_vec::<i64>()?;
+        let predictions =
+            network.forward(&inputs.to(network.weight.device())?)?.argmax(1)?.to_vec::<i64>()?;
         for (label, predicted) in labels.to_vec::<i64>()?.into_iter().zip(predictions) {
             confusion.add(label as usize, predicted as usize);
         }
@@ -150,54 +155,147 @@ fn names(names: &[&str]) -> Vec<String> {
     names.iter().map(|&name| name.into()).collect()
 }
 
-/// Trains for 6 epochs of 10 steps, or goes on from `out`. It asks to stop once it has seen `stop_after` steps.
-fn fit(out: &Path, stop_after: Option<usize>) -> Result<(Linear, Record<Settings>)> {
-    let mut options = Options::default();
-    (options.out, options.resumes, options.patience) = (Some(out.into()), true, Some(0));
-    let mut steps = 0;
-    let mut listener = |event: Event<'_>| {
-        steps += usize::from(matches!(event, Event::Step(_)));
-        options.stop.store(Some(steps) == stop_after, Ordering::Relaxed);
-    };
-    let session = &mut Session::new(&options, Readings::NOUN, ["log"], &mut listener)?;
-    let (network, record) = match session.file_to_resume()? {
-        Some(file) => {
-            let Contents { network, record, .. } = model_file::open::<Thermometer>(file)?;
-            (network, session.resume(file, record, 7, |_| Ok(None))?)
+/// A run of 6 epochs of 10 steps, in batches of two sizes.
+#[derive(Clone, Default)]
+struct Experiment {
+    device: Device,
+    precision: Option<DType>,
+    /// It asks to stop once it has seen this many steps.
+    stop_after: Option<usize>,
+    /// Whether one of the readings is NaN.
+    is_spoiled: bool,
+}
+
+struct Outcome {
+    trained: Result<(Linear, Record<Settings>)>,
+    /// The epoch's mean loss after each step that was reported.
+    losses: Vec<f64>,
+    objectives_made: usize,
+}
+
+impl Experiment {
+    fn on_gpu() -> Self {
+        Self { device: driver::device(Interpreter::default()), ..Self::default() }
+    }
+
+    /// Trains, or goes on from `out`.
+    fn fit(&self, out: &Path) -> Result<Outcome> {
+        let mut options = Options::default();
+        (options.out, options.resumes, options.patience) = (Some(out.into()), true, Some(0));
+        (options.device, options.precision) = (self.device.clone(), self.precision);
+        let mut losses = Vec::new();
+        let mut listener = |event: Event<'_>| {
+            if let Event::Step(progress) = event {
+                losses.push(progress.loss);
+            }
+            options.stop.fetch_or(Some(losses.len()) == self.stop_after, Ordering::Relaxed);
+        };
+        let session = &mut Session::new(&options, Readings::NOUN, ["log"], &mut listener)?;
+        let (network, record) = match session.file_to_resume()? {
+            Some(file) => {
+                let Contents { network, record, .. } = model_file::open::<Thermometer>(file)?;
+                (network, session.resume(file, record, 7, |_| Ok(None))?)
+            }
+            None => {
+                let defaults = Defaults { batch: 4, examples_seen: 228, epochs: 1..=100 };
+                let record = Record::new(session, Settings { unit: 'C' }, &defaults, 38, 7);
+                (Generator::new(0).scope(|| Linear::new(1, 2))?, record)
+            }
+        };
+        let (mut inputs, labels) = Readings::new(Part::Train, -19..19).tensors()?;
+        if self.is_spoiled {
+            inputs = inputs.with_slice(0, 5..6, f64::NAN)?;
         }
-        None => {
-            let defaults = Defaults { batch: 4, examples_seen: 240, epochs: 1..=100 };
-            let record = Record::new(session, Settings { unit: 'C' }, &defaults, 40, 7);
-            (Generator::new(0).scope(|| Linear::new(1, 2))?, record)
-        }
-    };
-    let recipe = Regression {
-        train: Readings::new(Part::Train, -20..20).tensors()?,
-        validation: Readings::new(Part::Validation, [-30, -25, 25, 30]).tensors()?,
-    };
-    train::run(session, &recipe, &Thermometer, network, record)
+        let recipe = Regression {
+            train: (inputs, labels),
+            validation: Readings::new(Part::Validation, [-30, -25, 25, 30]).tensors()?,
+            objectives_made: 0.into(),
+        };
+        let trained = train::run(session, &recipe, &Thermometer, network.to(&self.device)?, record);
+        Ok(Outcome { trained, losses, objectives_made: recipe.objectives_made.into_inner() })
+    }
+
+    fn fit_anew(&self) -> Result<Outcome> {
+        self.fit(&tempfile::tempdir()?.path().join("model"))
+    }
+}
+
+fn weights(network: &Linear) -> Result<Vec<f64>> {
+    let each =
+        network.tensors()?.values().map(Tensor::to_vec::<f32>).collect::<Result<Vec<_>>>()?;
+    Ok(each.concat().into_iter().map(f64::from).collect())
+}
+
+fn largest_difference(found: &[f64], expected: &[f64]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    found.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f64::total_cmp).unwrap()
 }
 
 #[test]
 fn an_interrupted_run_resumes_to_the_same_model() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let (whole, record) = fit(&folder.path().join("whole"), None)?;
-    assert_eq!(
-        (record.history().len(), record.best_validation().map(Summary::score)),
-        (6, Some(1.0))
-    );
+    let in_bf16 = Experiment { precision: Some(DType::BF16), ..Experiment::on_gpu() };
+    // A GPU reports step 13 once it has done step 18, as the eighth of its epoch.
+    for (experiment, stop) in
+        [(Experiment::default(), 14), (Experiment::on_gpu(), 19), (in_bf16, 19)]
+    {
+        let whole = experiment.fit_anew()?;
+        let (network, record) = whole.trained?;
+        assert_eq!(
+            (record.history().len(), record.best_validation().map(Summary::score)),
+            (6, Some(1.0))
+        );
 
-    let path = folder.path().join("interrupted");
-    let error = fit(&path, Some(13)).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Interrupted);
-    assert!(error.to_string().contains("after 14 of 60 steps"), "{error}");
-    let (_, resumed) = fit(&path, None)?;
-    assert_eq!(resumed.history(), record.history());
-    let saved = model_file::open::<Thermometer>(&path)?.network.tensors()?;
-    for (name, expected) in whole.tensors()? {
-        assert_eq!(saved[&name].to_vec::<f32>()?, expected.to_vec::<f32>()?);
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("interrupted");
+        let first = Experiment { stop_after: Some(13), ..experiment.clone() }.fit(&path)?;
+        let error = first.trained.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Interrupted);
+        assert!(error.to_string().contains(&format!("after {stop} of 60 steps")), "{error}");
+        let second = experiment.fit(&path)?;
+        assert_eq!([first.losses, second.losses].concat(), whole.losses);
+        assert_eq!(second.trained?.1.history(), record.history());
+        assert_eq!(weights(&model_file::open::<Thermometer>(&path)?.network)?, weights(&network)?);
     }
     Ok(())
+}
+
+#[test]
+fn a_gpus_compiled_steps_have_the_cpus_losses_and_average() -> Result<()> {
+    let eager = Experiment::default().fit_anew()?;
+    let expected = weights(&eager.trained?.0)?;
+    assert_eq!(eager.objectives_made, 60);
+    for (precision, differences) in [(None, 0.0..1e-5), (Some(DType::BF16), 1e-5..2e-2)] {
+        let compiled = Experiment { precision, ..Experiment::on_gpu() }.fit_anew()?;
+        let in_losses = largest_difference(&compiled.losses, &eager.losses);
+        let in_weights = largest_difference(&weights(&compiled.trained?.0)?, &expected);
+        assert!(differences.contains(&in_losses), "{in_losses} with {precision:?}");
+        assert!(differences.contains(&in_weights), "{in_weights} with {precision:?}");
+        // One graph makes Adam's moments, and at most one more is for each size of batch.
+        assert!(compiled.objectives_made <= 3, "{} graphs", compiled.objectives_made);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loss_that_is_not_finite_ends_the_run_and_leaves_the_last_save_alone() -> Result<()> {
+    for experiment in [Experiment::default(), Experiment::on_gpu()] {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("model");
+        Experiment { stop_after: Some(10), ..experiment.clone() }.fit(&path)?.trained.unwrap_err();
+        let saved = std::fs::read(&path)?;
+        let spoiled = Experiment { is_spoiled: true, ..experiment }.fit(&path)?;
+        let error = spoiled.trained.unwrap_err();
+        assert!(error.to_string().contains("finite"), "{error}");
+        assert!(spoiled.losses.iter().all(|loss| loss.is_finite()));
+        assert!(std::fs::read(&path)? == saved);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_refuses_f16() {
+    let experiment = Experiment { precision: Some(DType::F16), ..Experiment::default() };
+    assert!(experiment.fit_anew().is_err_and(|error| error.to_string().contains("f32 or bf16")));
 }
 
 #[test]

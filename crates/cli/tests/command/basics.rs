@@ -215,6 +215,7 @@ fn wrong_usage_is_status_2_and_a_missing_device_is_status_1() {
         "demo --time-limit 1h30",
         "train data --out m --layout xml",
         "train data --out m --fine-tune --from-scratch",
+        "train data --out m --precision f16",
     ] {
         assert_eq!(project.run(arguments).status, Some(2), "{arguments}");
     }

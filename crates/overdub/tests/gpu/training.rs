@@ -2,13 +2,15 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use image::{Rgb, RgbImage};
-use overdub::checkpoint::Reader;
+use overdub::checkpoint::{self, Reader};
+use overdub::gpu::Target;
+use overdub::gpu::driver::{self, Driver, Program, Recorder, Replay};
 use overdub::prelude::*;
 use overdub::random::{self, Generator};
-use overdub::vision::networks::ResNet;
+use overdub::vision::networks::{MobileNetV3, ResNet};
 use overdub::vision::{Dataset, Event, Method, Trainer};
 use overdub::{ErrorKind, hub};
 
@@ -38,7 +40,12 @@ fn detector() -> Trainer {
     Trainer::new().resolution(64).epochs(2)
 }
 
-/// The mean loss of the epoch after each step. It stops after `most` of them.
+fn small_detector() -> Trainer {
+    detector().method(Method::FromScratch).backbone("mobilenetv3-small")
+}
+
+/// The mean loss of the epoch after each step. It stops after `most` of them, or on a
+/// GPU a few steps later.
 fn losses(trainer: Trainer, data: &Dataset, device: &Device, most: usize) -> Result<Vec<f64>> {
     let (mut losses, stop) = (Vec::new(), Arc::new(AtomicBool::new(false)));
     let outcome = trainer.device(device).stop_on(stop.clone()).train(data, |event| {
@@ -89,23 +96,152 @@ fn pretrained_resnet_18_gives_the_cpus_logits() -> Result<()> {
 }
 
 #[test]
-fn a_step_reads_back_only_its_loss_and_the_records_of_its_checks() -> Result<()> {
+#[ignore = "needs a Vulkan or Metal driver"]
+fn slow_a_detector_in_bf16_has_nearly_the_losses_of_f32() -> Result<()> {
     let photos = tempfile::tempdir()?;
-    let scratch = detector().method(Method::FromScratch).backbone("mobilenetv3-small");
-    for (trainer, data) in [
-        (scratch, squares(photos.path())?),
-        (Trainer::new().epochs(1), Dataset::fashion_mnist_sample()?),
+    let (data, trainer) = (squares(photos.path())?, small_detector().epochs(1));
+    let expected = losses(trainer.clone(), &data, &Device::cpu(), 99)?;
+    for (precision, tolerance) in [(DType::F32, 0.01), (DType::BF16, 0.05)] {
+        let found = losses(trainer.clone().precision(precision), &data, &gpu(), 99)?;
+        let is_close = found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < tolerance);
+        println!("{precision}: {found:?} beside {expected:?}");
+        assert!(found.len() == 5 && is_close, "{found:?} aren't {expected:?}");
+    }
+    Ok(())
+}
+
+/// An idle [`Spy`] that has fast `bf16`, and counts how often its recordings are replayed.
+#[derive(Clone)]
+struct Card {
+    spy: Spy,
+    replays: Arc<AtomicUsize>,
+}
+
+type Buffer = <Spy as Driver>::Buffer;
+
+impl Card {
+    fn new() -> Self {
+        Self { spy: Spy { is_idle: true, ..Spy::default() }, replays: Arc::default() }
+    }
+}
+
+impl Driver for Card {
+    type Buffer = Buffer;
+    type Kernel = Program;
+
+    fn name(&self) -> &str {
+        "card"
+    }
+
+    fn description(&self) -> String {
+        self.name().into()
+    }
+
+    fn target(&self) -> Target {
+        self.spy.target()
+    }
+
+    fn has_fast_bf16(&self) -> bool {
+        true
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.spy.allocate(bytes)
+    }
+
+    fn write(&self, _: &Buffer, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&self, buffer: &Buffer, start: usize, bytes: &mut [u8]) -> Result<()> {
+        self.spy.read(buffer, start, bytes)
+    }
+
+    fn compile(&self, program: &Program) -> Result<Program> {
+        self.spy.compile(program)
+    }
+
+    fn launch(&self, _: &Program, _: &[(&Buffer, usize)], _: &[u32]) -> Result<()> {
+        Ok(())
+    }
+
+    fn recorder(&self) -> Option<&dyn Recorder<Buffer>> {
+        Some(self)
+    }
+}
+
+impl Recorder<Buffer> for Card {
+    fn record(&self, _: &dyn Fn() -> Result<()>) -> Result<Replay> {
+        let replays = self.replays.clone();
+        Ok(Box::new(move || {
+            replays.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        }))
+    }
+
+    fn copy(&self, _: (&Buffer, usize), _: (&Buffer, usize), _: usize) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Trains for three epochs of at least ten steps, and checks how the last one used the device.
+fn assert_replayed_eight_at_a_time(trainer: Trainer, data: &Dataset) -> Result<()> {
+    let (card, mut replays, mut reads) = (Card::new(), Vec::new(), Vec::new());
+    trainer.epochs(3).device(&driver::device(card.clone())).train(data, |event| {
+        let Event::Step(progress) = event else { return };
+        let new_replays = card.replays.swap(0, Ordering::Relaxed);
+        let new_reads = std::mem::take(&mut card.spy.log().reads);
+        // The last step of an epoch is followed by validation.
+        if progress.epoch == 3 && progress.ended.is_none() {
+            replays.push(new_replays);
+            reads.extend(new_reads);
+        }
+    })?;
+    // Eight steps are queued, each as one replay, before the first of them is reported.
+    assert_eq!(replays[..8], [8, 0, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(replays.iter().sum::<usize>(), replays.len() + 1, "{replays:?}");
+    // These are the losses, the records of checks, and a number for each parameter.
+    assert!(reads.iter().all(|&bytes| bytes < 10_000), "{reads:?}");
+    Ok(())
+}
+
+#[test]
+fn a_classifiers_steps_are_replayed_without_waiting_for_each_loss() -> Result<()> {
+    assert_replayed_eight_at_a_time(Trainer::new().batch(500), &Dataset::fashion_mnist_sample()?)
+}
+
+/// Mosaics give each batch another number of boxes, and the batches have 2 or 3 photos.
+#[test]
+fn a_detectors_steps_are_replayed_whatever_the_number_of_boxes() -> Result<()> {
+    let photos = tempfile::tempdir()?;
+    assert_replayed_eight_at_a_time(small_detector().batch(3), &squares(photos.path())?)
+}
+
+#[test]
+fn a_fine_tuned_detectors_frozen_stem_is_part_of_the_replay() -> Result<()> {
+    let (photos, backbone) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let config = r#"{"architecture": "mobilenetv3_small_100"}"#;
+    std::fs::write(backbone.path().join("config.json"), config)?;
+    checkpoint::save(backbone.path().join("model.safetensors"), &MobileNetV3::small(10)?)?;
+    let trainer = detector().backbone(backbone.path()).batch(3);
+    assert_replayed_eight_at_a_time(trainer, &squares(photos.path())?)
+}
+
+#[test]
+fn bf16_is_the_default_only_where_it_is_fast() -> Result<()> {
+    let data = Dataset::fashion_mnist_sample()?;
+    let (card, plain) = (driver::device(Card::new()), Card::new().spy.device());
+    let trainer = Trainer::new().epochs(1).batch(2700);
+    for (trainer, expected) in [
+        (trainer.clone().device(&card), true),
+        (trainer.clone().device(&card).precision(DType::F32), false),
+        (trainer.device(&plain), false),
     ] {
-        let (spy, mut steps) = (Spy { is_idle: true, ..Spy::default() }, 0);
-        trainer.device(&spy.device()).train(&data, |event| {
-            let reads = std::mem::take(&mut spy.log().reads);
-            if matches!(event, Event::Step(progress) if progress.ended.is_none()) {
-                // The records, a number for each parameter, and the loss.
-                assert!(matches!(reads[..], [..1000, ..1000, 4]), "{reads:?}");
-                steps += 1;
-            }
+        let mut is_mixed = false;
+        trainer.train(&data, |event| {
+            is_mixed |= matches!(event, Event::Note(line) if line.contains("products in bf16"));
         })?;
-        assert!(steps >= 8);
+        assert_eq!(is_mixed, expected);
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ mod recipe;
 mod record;
 mod run;
 mod session;
+mod step;
 mod stored;
 mod weights;
 

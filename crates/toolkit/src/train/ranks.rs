@@ -83,6 +83,10 @@ pub fn all_gather(world: &World, local: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
 /// What a rank must divide its sum of losses by, for the step to follow a weighted mean over the whole
 /// batch. `weight` is this rank's total weight, and the batch's total counts as at least 1.
 pub fn loss_divisor(world: &World, weight: &Tensor, share: f64) -> Result<Tensor> {
+    // Even a sum over one rank involves the host, so a GPU couldn't replay the step.
+    if world.size() == 1 {
+        return weight.maximum(1);
+    }
     // A rank with no share runs on a stand-in example, which must not count.
     if share == 0.0 {
         return world.sum(&weight.full_like(0)?)?.maximum(1);

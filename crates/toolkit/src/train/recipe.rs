@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use overdub_core::{Result, Tensor};
+use overdub_core::{Adapt, Result, Tensor};
 use overdub_nn::data::DataSource;
 use overdub_nn::optim::{AdamW, Schedule};
 
@@ -14,11 +14,13 @@ const EXAMPLES_PER_RANK: usize = 4;
 const MIN_STEPS_PER_EPOCH: usize = 8;
 
 /// How to train one kind of network on one data set.
-pub trait Recipe {
+pub trait Recipe: Sync {
     /// The network that is trained.
-    type Network;
-    /// The training examples, with any augmentation.
-    type Data: DataSource;
+    type Network: Adapt;
+    /// The training examples, with any augmentation. The run moves each batch to the device.
+    ///
+    /// On a GPU the step is compiled for each set of sizes, and only 8 are kept, so pad whatever varies.
+    type Data: DataSource<Item: Adapt>;
 
     /// The examples for an epoch that starts when `progress` of the run is done, from 0 to 1.
     /// Every epoch must have the same number.
@@ -35,9 +37,12 @@ pub trait Recipe {
 
     /// Prepares this rank's part of a batch, which is `share` of the whole. Returns the function from
     /// the network to the loss, which is the only part that is differentiated.
+    ///
+    /// On a GPU, this and the function are [compiled](overdub_graph::compile), so they can't read a
+    /// tensor, and all that differs between steps must be in the batch.
     fn objective(
         &self,
-        batch: <Self::Data as DataSource>::Item,
+        batch: &<Self::Data as DataSource>::Item,
         share: f64,
     ) -> Result<impl FnOnce(&Self::Network) -> Result<Tensor>>;
 

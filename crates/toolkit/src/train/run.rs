@@ -3,15 +3,16 @@
 use std::time::{Duration, Instant};
 
 use overdub_core::random::Generator;
-use overdub_core::{Device, Result, ensure};
+use overdub_core::{DType, Device, Result, Tensor, ensure, threads};
 use overdub_files::Output;
 use overdub_nn::checkpoint::Run;
 use overdub_nn::data::{DataSource, Loader, Shards};
 use overdub_nn::distributed::DataParallel;
-use overdub_nn::optim::rules;
+use overdub_nn::optim::MixedPrecision;
 
 use super::pace::Pace;
-use super::weights::Weights;
+use super::step::{Batch, Learner, Stepper};
+use super::weights::{self, Weights};
 use super::{Epoch, Event, Progress, Recipe, Record, Session, check_finite};
 use crate::model_file::{self, Description};
 
@@ -19,6 +20,11 @@ use crate::model_file::{self, Description};
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// The end of an epoch is saved too, if the time since the last save is this many times what that took.
 const WORK_PER_SAVE: u32 = 40;
+/// The steps that a GPU is given before their losses are read. A read waits for all the work that
+/// is queued, and leaves the GPU idle until the next step is ready.
+const QUEUED_STEPS: usize = 8;
+/// Each loader thread keeps two batches ready, so these can refill the GPU's queue at once.
+const LOADER_THREADS: usize = QUEUED_STEPS / 2;
 
 /// Trains until the record says that the run is finished, and saves along the way.
 ///
@@ -43,36 +49,43 @@ pub fn run<D: Description>(
             output.supersede();
         }
     }
-    let Run { model: mut weights, optimizer, generator, .. } = state;
-    let optimizer = DataParallel::new(session.world(), &mut weights.current, optimizer)?;
+    let Run { model: Weights { best, mut current, average }, optimizer, generator, .. } = state;
+    let mut optimizer = DataParallel::new(session.world(), &mut current, optimizer)?;
+    if session.agree_on_bf16()? {
+        optimizer = optimizer.mixed_precision(MixedPrecision::new(DType::BF16))?;
+        session.note("Using mixed precision: products in bf16, and weights in f32");
+    }
     session.poll()?;
     let mut training = Training {
         pace: Pace::new(&record, session),
         last_save: Instant::now(),
         save_time: Duration::ZERO,
+        stepper: Stepper::new(recipe, session.device()),
         session,
         recipe,
         description,
         record,
-        weights,
-        optimizer,
+        best,
+        learner: Learner { current, average, optimizer },
         generator,
     };
     while !training.record.is_finished() {
         training.run_epoch()?;
     }
     training.explain_result();
-    Ok((training.weights.best, training.record))
+    Ok((training.best, training.record))
 }
 
 /// A run that is under way.
-struct Training<'a, 'b, R, D: Description> {
+struct Training<'a, 'b, R: Recipe, D: Description> {
     session: &'a mut Session<'b>,
     recipe: &'a R,
     description: &'a D,
     record: Record<D::Settings>,
-    weights: Weights<D::Network>,
-    optimizer: DataParallel<rules::AdamW>,
+    /// The weights of the best epoch so far, or at first the initial ones.
+    best: D::Network,
+    learner: Learner<D::Network>,
+    stepper: Stepper<'a, R>,
     generator: Generator,
     pace: Pace,
     last_save: Instant,
@@ -88,34 +101,24 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
         let (first_step, end_step) = (epoch * steps_per_epoch, (epoch + 1) * steps_per_epoch);
         // This is the progress at the epoch's start, so a resume in the middle of it changes nothing.
         let loader = self.loader(self.pace.progress(first_step, self.session))?;
+        let queue_length = if self.is_on_cpu() { 1 } else { QUEUED_STEPS };
+        // The losses of the steps that have been queued, but that the record doesn't count yet.
+        let mut losses = Vec::new();
         for batch in loader.batches(self.record.steps_done..end_step) {
             let (batch, share) = batch?;
-            self.step(batch, share)?;
+            let number = self.record.steps_done + losses.len() as u64 + 1;
+            losses.push(self.queue_step(number, batch, share)?);
             self.session.poll()?;
-            let done = self.record.steps_done;
-            self.pace
-                .count_examples(loader.examples_before(done) - loader.examples_before(done - 1));
-
-            let loss = self.record.loss_sum / (done - first_step) as f64;
-            let is_out_of_time = self.session.time_used >= 1.0;
-            let ends_epoch = done == end_step || is_out_of_time;
-            let ended = if ends_epoch { Some(self.end_epoch(loss)?) } else { None };
-            let progress = self.progress(epoch, loss, ended);
-            let steps = self.record.steps();
-            if is_out_of_time && !self.record.is_finished() {
-                let line = format!("The time limit is reached after {done} of {steps} steps");
-                self.session.note(line);
-                self.record.finish_early();
-            }
-            if self.is_save_due(ends_epoch) {
-                self.save()?;
-            }
-            self.session.report(Event::Step(progress));
-            ensure!(
-                !self.session.is_told_to_stop || self.record.is_finished(),
-                Interrupted,
-                "training was stopped after {done} of {steps} steps"
+            self.pace.count_examples(
+                loader.examples_before(number) - loader.examples_before(number - 1),
             );
+
+            let is_out_of_time = self.session.time_used >= 1.0;
+            let ends_epoch = number == end_step || is_out_of_time;
+            // Only weights whose losses have all been checked are validated or saved.
+            if losses.len() == queue_length || ends_epoch || self.is_save_due(false) {
+                self.finish_steps(std::mem::take(&mut losses), ends_epoch)?;
+            }
             if is_out_of_time {
                 break;
             }
@@ -123,35 +126,78 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
         Ok(())
     }
 
+    fn is_on_cpu(&self) -> bool {
+        *self.session.device() == Device::cpu()
+    }
+
     fn loader(&self, progress: f64) -> Result<Shards<R::Data>> {
-        // Only when another device does the training is there a core free to load ahead.
-        let workers = usize::from(*self.session.device() != Device::cpu());
+        // Only when another device does the training are there cores free to load ahead.
+        let workers = if self.is_on_cpu() { 0 } else { LOADER_THREADS.min(threads()) };
         let loader = Loader::new(self.recipe.data(progress), self.record.batch)?;
         loader.even().shuffle(self.record.seed).workers(workers).shard(self.session.world())
     }
 
-    /// Takes one step on this rank's part of a batch.
-    fn step(&mut self, batch: <R::Data as DataSource>::Item, share: f64) -> Result<()> {
+    /// Queues the step with this number, counted from 1, and returns its loss without reading it.
+    fn queue_step(&mut self, number: u64, batch: Batch<R>, share: f64) -> Result<Tensor> {
         let steps = self.record.steps();
-        let progress = self.pace.progress(self.record.steps_done, self.session);
+        let progress = self.pace.progress(number - 1, self.session);
         let rate = self.recipe.schedule(steps).rate((progress * steps as f64).round() as u64);
-        self.optimizer.optimizer_mut().set_rate(rate);
+        self.learner.optimizer.optimizer_mut().set_rate(rate);
 
-        let objective = self.recipe.objective(batch, share)?;
-        let step = || self.optimizer.step(&mut self.weights.current, share, objective);
-        let loss = self.generator.scope(step)?.item::<f32>()?;
+        let loss =
+            self.generator.scope(|| self.stepper.queue(&mut self.learner, number, batch, share))?;
+        if number == 1 {
+            self.learner.current =
+                weights::with_batch_statistics(&self.learner.current, &self.best)?;
+        }
+        Ok(loss)
+    }
+
+    /// Waits for the queued steps and reports each. After the last, it validates, saves and stops
+    /// as need be.
+    fn finish_steps(&mut self, losses: Vec<Tensor>, ends_epoch: bool) -> Result<()> {
+        let epoch = self.record.steps_done / self.record.steps_per_epoch;
+        let Some((last, earlier)) = losses.split_last() else { return Ok(()) };
+        for loss in earlier {
+            let mean_loss = self.count_step(loss)?;
+            self.session.report(Event::Step(self.progress(epoch, mean_loss, None)));
+        }
+        let mean_loss = self.count_step(last)?;
+        let ended = if ends_epoch { Some(self.end_epoch(mean_loss)?) } else { None };
+        let progress = self.progress(epoch, mean_loss, ended);
+        let (done, steps) = (self.record.steps_done, self.record.steps());
+        if self.session.time_used >= 1.0 && !self.record.is_finished() {
+            self.session.note(format!("The time limit is reached after {done} of {steps} steps"));
+            self.record.finish_early();
+        }
+        if self.is_save_due(ends_epoch) {
+            self.save()?;
+        }
+        self.session.report(Event::Step(progress));
+        ensure!(
+            !self.session.is_told_to_stop || self.record.is_finished(),
+            Interrupted,
+            "training was stopped after {done} of {steps} steps"
+        );
+        Ok(())
+    }
+
+    /// Reads a step's loss and adds it to the record. Returns the epoch's mean loss so far.
+    fn count_step(&mut self, loss: &Tensor) -> Result<f64> {
+        let loss = loss.item::<f32>()?;
         check_finite(&[loss])?;
+        let steps_in_epoch = self.record.steps_done % self.record.steps_per_epoch + 1;
         self.record.steps_done += 1;
         self.record.loss_sum += f64::from(loss);
-        self.weights.after_step(self.record.steps_done)
+        Ok(self.record.loss_sum / steps_in_epoch as f64)
     }
 
     /// Validates the weights, and keeps them if they are the best so far.
     fn end_epoch(&mut self, loss: f64) -> Result<Epoch> {
-        let candidate = self.weights.candidate(self.record.steps_done);
+        let candidate = self.learner.candidate(self.record.steps_done);
         let epoch = Epoch { loss, validation: self.recipe.validate(candidate)? };
         if self.record.end_epoch(epoch) {
-            self.weights.best = candidate.clone();
+            self.best = candidate.clone();
         }
         Ok(epoch)
     }
@@ -183,7 +229,7 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
         let start = Instant::now();
         // With no validation score to go by, the latest weights are the best.
         if self.record.best_epoch().is_none() {
-            self.weights.best = self.weights.candidate(self.record.steps_done).clone();
+            self.best = self.learner.candidate(self.record.steps_done).clone();
         }
         if let Some(output) = &self.session.output {
             let written = self.write(output);
@@ -200,9 +246,12 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
     fn write(&self, output: &Output) -> Result<()> {
         let record = Some(&self.record);
         if self.record.is_finished() {
-            return model_file::save(output, self.description, &self.weights.best, record);
+            return model_file::save(output, self.description, &self.best, record);
         }
-        let mut state = Run::new(self.weights.clone(), self.optimizer.optimizer().clone(), 0);
+        let Learner { current, average, optimizer } = &self.learner;
+        let weights =
+            Weights { best: self.best.clone(), current: current.clone(), average: average.clone() };
+        let mut state = Run::new(weights, optimizer.optimizer().clone(), 0);
         state.generator = Generator::resume(self.generator.seed(), self.generator.position());
         state.notes = model_file::notes(self.description, record)?;
         state.position = self.record.steps_done;

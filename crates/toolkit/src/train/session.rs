@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use overdub_core::context::without_contexts;
-use overdub_core::{Device, Result, Tensor, ensure};
+use overdub_core::{DType, Device, Result, Tensor, ensure};
 use overdub_files::Output;
 use overdub_nn::distributed::World;
 
@@ -31,6 +31,9 @@ pub struct Options {
     pub seed: Option<u64>,
     /// Where to train.
     pub device: Device,
+    /// The type of the products in a step: `f32`, or `bf16` for mixed precision. The default is
+    /// `bf16` wherever that is [faster](Device::has_fast_bf16).
+    pub precision: Option<DType>,
     /// The ranks that share the work.
     pub world: Option<World>,
     /// Where to save the model.
@@ -39,7 +42,7 @@ pub struct Options {
     pub claim: Option<Output>,
     /// Whether to go on from `out`, if that exists.
     pub resumes: bool,
-    /// Once this is set, the run saves after its current step and fails as interrupted.
+    /// Once this is set, the run saves after the steps that are under way and fails as interrupted.
     pub stop: Arc<AtomicBool>,
 }
 
@@ -84,6 +87,11 @@ impl<'a> Session<'a> {
             "a batch needs at least {MIN_BATCH} {noun}"
         );
         ensure!(options.epochs != Some(0), Invalid, "training needs at least 1 epoch");
+        ensure!(
+            matches!(options.precision, None | Some(DType::F32 | DType::BF16)),
+            Invalid,
+            "training's precision must be f32 or bf16"
+        );
         ensure!(
             !options.resumes || options.out.is_some(),
             Invalid,
@@ -159,6 +167,16 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Whether to train in `bf16`. If any rank wouldn't, none does.
+    pub(super) fn agree_on_bf16(&self) -> Result<bool> {
+        let wants_bf16 = match self.options.precision {
+            Some(precision) => precision == DType::BF16,
+            None => self.device().has_fast_bf16(),
+        };
+        let [objections] = self.sum_over_ranks([(!wants_bf16).into()])?;
+        Ok(objections == 0.0)
+    }
+
     /// Reads the clock and the request to stop. All ranks get the same values, so they decide alike.
     pub(super) fn poll(&mut self) -> Result<()> {
         let time_used = match self.options.time_limit {
@@ -167,10 +185,16 @@ impl<'a> Session<'a> {
             }
             _ => 0.0,
         };
-        let local = vec![time_used, self.options.stop.load(Ordering::Relaxed).into()];
-        // This is bookkeeping, which a context that watches the training shouldn't see.
-        let total = without_contexts(|| self.world.sum(&Tensor::from_vec(local, [2])?)?.to_vec())?;
-        (self.time_used, self.is_told_to_stop) = (total[0], total[1] > 0.0);
+        let stops = self.options.stop.load(Ordering::Relaxed);
+        let [time_used, stops] = self.sum_over_ranks([time_used, stops.into()])?;
+        (self.time_used, self.is_told_to_stop) = (time_used, stops > 0.0);
         Ok(())
+    }
+
+    /// This is bookkeeping, which a context that watches the training doesn't see.
+    fn sum_over_ranks<const N: usize>(&self, local: [f64; N]) -> Result<[f64; N]> {
+        let sum = || self.world.sum(&Tensor::from_vec(local.into(), [N])?)?.to_vec::<f64>();
+        let total = without_contexts(sum)?;
+        Ok(std::array::from_fn(|index| total[index]))
     }
 }

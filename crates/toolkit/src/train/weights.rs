@@ -1,7 +1,7 @@
-//! The copies of a network that a run keeps.
+//! The copies of a network that a run saves, and the rules of their moving average.
 
 use overdub_core::adapt::Walk;
-use overdub_core::{Adapt, Result};
+use overdub_core::{Adapt, Result, Tensor};
 
 use crate::model_file::TRAINING_PREFIX;
 
@@ -14,11 +14,10 @@ const MOMENTUM: f64 = 0.1;
 
 /// The weights that are being trained, their moving average, and the best so far. Only the best
 /// keep their plain names in a file, so an unfinished run also opens as a model.
-#[derive(Clone)]
 pub(super) struct Weights<N> {
     pub(super) best: N,
     pub(super) current: N,
-    average: Option<N>,
+    pub(super) average: Option<N>,
 }
 
 impl<N: Adapt> Adapt for Weights<N> {
@@ -35,42 +34,35 @@ impl<N: Adapt + Clone> Weights<N> {
     pub(super) fn new(first: N, averages: bool) -> Self {
         Self { best: first.clone(), average: averages.then(|| first.clone()), current: first }
     }
+}
 
-    /// Updates the statistics and the average after a step. Steps are counted from 1.
-    pub(super) fn after_step(&mut self, step: u64) -> Result<()> {
-        if step == 1 {
-            self.adopt_batch_statistics()?;
-        }
-        if let Some(average) = &mut self.average
-            && step.is_multiple_of(AVERAGE_EVERY)
-        {
-            let fraction = ((AVERAGE_SPAN * AVERAGE_EVERY) as f64 / step as f64).min(1.0);
-            let new = self.current.tensors()?;
-            *average = average
-                .adapt(|leaf| leaf.tensor() + (&new[leaf.path()] - leaf.tensor())? * fraction)?;
-        }
-        Ok(())
-    }
+/// The fraction of the way that the average moves towards the weights after a step, or `None` if
+/// it stays. Steps are counted from 1.
+pub(super) fn average_fraction(step: u64) -> Option<f64> {
+    let fraction = (AVERAGE_SPAN * AVERAGE_EVERY) as f64 / step as f64;
+    step.is_multiple_of(AVERAGE_EVERY).then(|| fraction.min(1.0))
+}
 
-    /// Sets batch norm's running statistics to those of the first batch. Otherwise a short run
-    /// would end before their initial values, which `best` still has, had faded.
-    fn adopt_batch_statistics(&mut self) -> Result<()> {
-        let first = self.best.tensors()?;
-        self.current = self.current.adapt(|leaf| {
-            let (Some(_), first) = (leaf.state(), &first[leaf.path()]) else {
-                return Ok(leaf.tensor().clone());
-            };
-            let whole = (first + (leaf.tensor() - first)? / MOMENTUM)?;
-            // Rounding may take a variance below zero.
-            if leaf.path().ends_with("running_var") { whole.relu() } else { Ok(whole) }
-        })?;
-        Ok(())
-    }
+/// During the first steps, the average is only a stale copy of the current weights.
+pub(super) fn is_average_ready(steps: u64) -> bool {
+    steps > AVERAGE_SPAN * AVERAGE_EVERY
+}
 
-    /// The weights that the model would have if the run ended after so many steps.
-    pub(super) fn candidate(&self, steps: u64) -> &N {
-        // During the first steps, the average is only a stale copy of the current weights.
-        let is_ready = steps > AVERAGE_SPAN * AVERAGE_EVERY;
-        self.average.as_ref().filter(|_| is_ready).unwrap_or(&self.current)
-    }
+pub(super) fn moved_towards<N: Adapt>(average: &N, current: &N, fraction: &Tensor) -> Result<N> {
+    let new = current.tensors()?;
+    average.adapt(|leaf| leaf.tensor() + (&new[leaf.path()] - leaf.tensor())? * fraction)
+}
+
+/// Returns the network after its first step, with batch norm's running statistics set to those of
+/// that batch. Otherwise a short run would end before their `initial` values had faded.
+pub(super) fn with_batch_statistics<N: Adapt>(network: &N, initial: &N) -> Result<N> {
+    let initial = initial.tensors()?;
+    network.adapt(|leaf| {
+        let (Some(_), initial) = (leaf.state(), &initial[leaf.path()]) else {
+            return Ok(leaf.tensor().clone());
+        };
+        let whole = (initial + (leaf.tensor() - initial)? / MOMENTUM)?;
+        // Rounding may take a variance below zero.
+        if leaf.path().ends_with("running_var") { whole.relu() } else { Ok(whole) }
+    })
 }

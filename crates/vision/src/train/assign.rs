@@ -18,6 +18,10 @@ const TOP_K: usize = 13;
 /// The distance from an object's centre, in cells, at which distance starts to cost more than a
 /// poor box.
 const RADIUS: f32 = 3.0;
+/// The smallest padded [`Pairs`] have room for this many objects in an average image, and this many
+/// pairs in each cell.
+const PADDED_OBJECTS: usize = 32;
+const PADDED_PAIRS: usize = 8;
 
 /// The training targets for each cell of a batch. Where `has_object` is false, the others mean
 /// nothing.
@@ -33,7 +37,7 @@ pub(super) struct Targets {
 /// Each object, paired with its candidate cells.
 #[derive(Adapt)]
 #[adapt(crate = "overdub_core")]
-struct Pairs {
+pub(super) struct Pairs {
     /// The objects' classes as `[objects]`, and their normalised edges as `[objects, 4]`.
     classes: Tensor,
     edges: Tensor,
@@ -47,7 +51,10 @@ struct Pairs {
 
 impl Pairs {
     /// The first object is a placeholder with no candidates, which the padding points to.
-    fn new(truths: &[GroundTruth], size: Size) -> Result<Self> {
+    ///
+    /// With `pads`, more placeholders and more padding round the sizes up, which changes no result.
+    /// A run's batches then have only a few sets of sizes, so a GPU can replay its steps.
+    pub(super) fn new(truths: &[GroundTruth], size: Size, pads: bool) -> Result<Self> {
         let (anchors, blank) = (Anchor::all(size), (0, f32::INFINITY));
         let (mut classes, mut edges, mut pairs) = (vec![0], vec![0.0; 4], vec![blank; CANDIDATES]);
         let mut pairs_by_cell = vec![Vec::new(); truths.len() * anchors.len()];
@@ -63,7 +70,11 @@ impl Pairs {
                 pairs.resize(classes.len() * CANDIDATES, blank);
             }
         }
-        let (count, most) = (classes.len(), pairs_by_cell.iter().map(Vec::len).fold(1, usize::max));
+        let needed = (classes.len(), pairs_by_cell.iter().map(Vec::len).fold(1, usize::max));
+        let (count, most) = if pads { padded_sizes(truths.len(), needed) } else { needed };
+        classes.resize(count, 0);
+        edges.resize(4 * count, 0.0);
+        pairs.resize(count * CANDIDATES, blank);
         let (cells, penalties): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         pairs_by_cell.iter_mut().for_each(|pairs| pairs.resize(most, 0));
         Ok(Self {
@@ -74,6 +85,17 @@ impl Pairs {
             pairs_by_cell: Tensor::from_vec(pairs_by_cell.concat(), [pairs_by_cell.len(), most])?,
         })
     }
+}
+
+/// Rounds up a batch's number of objects, and the most pairs that one cell is in. Both grow
+/// together, since every combination of them would need a recording of its own.
+fn padded_sizes(images: usize, (objects, pairs): (usize, usize)) -> (usize, usize) {
+    let (mut padded_objects, mut padded_pairs) = (PADDED_OBJECTS * images, PADDED_PAIRS);
+    while padded_objects < objects || padded_pairs < pairs {
+        padded_objects *= 4;
+        padded_pairs *= 2;
+    }
+    (padded_objects, padded_pairs)
 }
 
 pub(super) fn is_inside([x, y]: [f32; 2], bounds: Bounds) -> bool {
@@ -97,18 +119,15 @@ fn candidates(object: &Object, anchors: &[Anchor]) -> Vec<(usize, f32)> {
 /// Assigns objects to cells, given each cell's corners as `[cells, 2]` and its confidences as
 /// `[cells, classes]`. A cell that two objects choose goes to the one with the lower cost.
 pub(super) fn assign(
-    truths: &[GroundTruth],
-    size: Size,
+    Pairs { classes, edges, cells, penalties, pairs_by_cell }: &Pairs,
     corners: &[Tensor; 2],
     confidences: &Tensor,
 ) -> Result<Targets> {
-    let Pairs { classes, edges, cells, penalties, pairs_by_cell } =
-        Pairs::new(truths, size)?.to(confidences.device())?;
     let predicted_at = |x: &Tensor, places: &Tensor| x.stop_gradient()?.index_select(0, places);
-    let predicted = [predicted_at(&corners[0], &cells)?, predicted_at(&corners[1], &cells)?];
+    let predicted = [predicted_at(&corners[0], cells)?, predicted_at(&corners[1], cells)?];
     let [iou, _] = overlap(&predicted, &edges.unsqueeze(1)?.chunk(2)?)?;
     let iou = penalties.is_finite()?.select(&iou, 0)?;
-    let places = ((&cells * confidences.size(1)? as i64)? + classes.unsqueeze(1))?;
+    let places = ((cells * confidences.size(1)? as i64)? + classes.unsqueeze(1))?;
     let confidence = predicted_at(&confidences.flatten(0)?, &places)?.clamp(1e-6, 1.0 - 1e-6)?;
 
     let likelihood = ((&iou * confidence.log())? + (1.0 - &iou)? * (1.0 - &confidence)?.log())?;
@@ -118,7 +137,7 @@ pub(super) fn assign(
     let is_taken = costs.argsort(1, false)?.argsort(1, false)?.lt(counts)?;
 
     let candidate_costs =
-        is_taken.select(&costs, f64::INFINITY)?.flatten(0)?.index_select(0, &pairs_by_cell)?;
+        is_taken.select(&costs, f64::INFINITY)?.flatten(0)?.index_select(0, pairs_by_cell)?;
     let winners = pairs_by_cell.gather(1, &candidate_costs.argmin(1)?.unsqueeze(1)?)?.squeeze(1)?;
     let objects = winners.quotient(CANDIDATES as i64)?;
     Ok(Targets {

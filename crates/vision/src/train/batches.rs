@@ -9,30 +9,46 @@ use overdub_toolkit::train::DiskCache;
 
 use super::augment::{Augmenter, Scene};
 use super::cache::{Cached, CachedSplit};
+use super::labels::{BoxLabels, ClassLabels, Labels};
 use crate::data::GroundTruth;
-use crate::{Picture, parallel};
+use crate::{Picture, Task, parallel};
 
 pub(super) struct TrainingBatches {
     pub(super) cached: Arc<CachedSplit>,
     pub(super) flips: bool,
     /// The chance that one of a detector's images is a mosaic.
     pub(super) mosaic_chance: f32,
+    pub(super) class_weights: Arc<[f32]>,
+    /// Whether a detector's labels are padded to one of a few sizes.
+    pub(super) pads_boxes: bool,
 }
 
 impl DataSource for TrainingBatches {
-    /// The inputs, and each one's ground truth. Boxes are in the input's pixels.
-    type Item = (Tensor, Vec<GroundTruth>);
+    type Item = (Tensor, Labels);
 
     fn count(&self) -> Result<usize> {
         Ok(self.cached.split.len())
     }
 
+    /// Returns a batch of one, since a detector's labels can't be split by image.
     fn get(&self, index: usize) -> Result<Self::Item> {
-        let (inputs, truths) = self.batch(&[index])?;
-        Ok((inputs.at(0, 0)?, truths))
+        self.batch(&[index])
     }
 
     fn batch(&self, indices: &[usize]) -> Result<Self::Item> {
+        let (inputs, truths) = self.examples(indices)?;
+        let labels = if self.cached.split.task == Task::Detection {
+            Labels::Boxes(BoxLabels::new(&truths, self.cached.description.size, self.pads_boxes)?)
+        } else {
+            Labels::Classes(ClassLabels::new(&truths, &self.class_weights)?)
+        };
+        Ok((inputs, labels))
+    }
+}
+
+impl TrainingBatches {
+    /// The inputs, and each one's ground truth. Boxes are in the input's pixels.
+    fn examples(&self, indices: &[usize]) -> Result<(Tensor, Vec<GroundTruth>)> {
         let CachedSplit { split, description, contents } = &*self.cached;
         let Cached::Photos(entries) = contents else {
             return Ok((
@@ -57,9 +73,7 @@ impl DataSource for TrainingBatches {
         let (pictures, truths): (Vec<_>, _) = augmented.into_iter().collect::<Result<_>>()?;
         Ok((description.stack(&pictures)?, truths))
     }
-}
 
-impl TrainingBatches {
     fn augmented(
         &self,
         entries: &DiskCache,

@@ -1,36 +1,22 @@
 //! The losses of a classifier and of a detector.
 
-use overdub_core::{Adapt, Element, Result, Tensor};
+use overdub_core::{Adapt, Result, Tensor};
 use overdub_nn::loss::{CrossEntropy, binary_cross_entropy};
 
-use super::assign::{Targets, assign, is_inside};
-use crate::data::GroundTruth;
+use super::assign::{Targets, assign};
+use super::labels::{BoxLabels, ClassLabels, vector};
 use crate::geometry::Size;
-use crate::networks::{Anchor, HeadOutputs};
+use crate::networks::HeadOutputs;
 
 /// How much a box's fit counts, beside its class and its objectness.
 const BOX_WEIGHT: f64 = 2.0;
 /// A detector's classes are balanced only in part, since a rare one's few boxes are soon learnt by heart.
 const CLASS_WEIGHT_POWER: f32 = 0.25;
 
-/// Makes a tensor of these values on the same device as `other`.
-fn on_device_of<T: Element>(values: impl IntoIterator<Item = T>, other: &Tensor) -> Result<Tensor> {
-    let values = Vec::from_iter(values);
-    let count = values.len();
-    Tensor::from_vec(values, [count])?.to(other.device())
-}
-
 /// The cross-entropy, with each image weighted by its class.
-pub(super) fn of_classes(
-    logits: &Tensor,
-    truths: &[GroundTruth],
-    weights: &[f32],
-    smoothing: f64,
-) -> Result<Tensor> {
-    let classes = || truths.iter().filter_map(GroundTruth::class);
-    let targets = on_device_of(classes().map(|class| class as i64), logits)?;
-    let each = CrossEntropy::new().smoothing(smoothing).of(logits, &targets)?.each();
-    (each * on_device_of(classes().map(|class| weights[class]), logits)?)?.mean(..)
+pub(super) fn of_classes(logits: &Tensor, labels: &ClassLabels, smoothing: f64) -> Result<Tensor> {
+    let each = CrossEntropy::new().smoothing(smoothing).of(logits, &labels.classes)?.each();
+    (each * &labels.weights)?.mean(..)
 }
 
 /// The quality focal loss (Li and others, 2020) on every cell's objectness, and for the cells that have
@@ -40,7 +26,7 @@ pub(super) fn of_classes(
 /// be divided by.
 pub(super) fn of_boxes(
     raw: &HeadOutputs,
-    truths: &[GroundTruth],
+    labels: &BoxLabels,
     size: Size,
     class_weights: &[f32],
 ) -> Result<[Tensor; 2]> {
@@ -48,13 +34,12 @@ pub(super) fn of_boxes(
     let by_cell = |x: &Tensor| x.reshape([logits.len(), x.size(2)?]);
     let predicted = [by_cell(&low)?, by_cell(&high)?];
     let Targets { has_object, classes, corners, iou } =
-        assign(truths, size, &predicted, &by_cell(&raw.confidences()?)?)?;
+        assign(&labels.pairs, &predicted, &by_cell(&raw.confidences()?)?)?;
     let cell_weights = class_weights.iter().map(|weight| weight.powf(CLASS_WEIGHT_POWER));
-    let cell_weights = on_device_of(cell_weights, &logits)?.index_select(0, &classes)?;
+    let cell_weights = vector(cell_weights)?.to(logits.device())?.index_select(0, &classes)?;
 
     let targets = has_object.select(&iou, 0)?;
-    let counts =
-        has_object.select(&cell_weights, on_device_of(outside_uncounted(truths, size), &logits))?;
+    let counts = has_object.select(&cell_weights, &labels.background_weights)?;
     let focal_weights = ((logits.sigmoid()? - &targets)?.square()? * counts)?;
     let objectness = (binary_cross_entropy(&logits, &targets)?.each() * focal_weights)?;
 
@@ -65,18 +50,6 @@ pub(super) fn of_boxes(
     let each = ((((1.0 - box_iou)? + uncovered)? * BOX_WEIGHT)? + classes)?;
     let weights = has_object.select(&(iou.maximum(0.1)? * cell_weights)?, 0)?;
     Ok([(objectness + each * &weights)?.sum_all()?, weights.sum_all()?])
-}
-
-/// For each cell of a batch, 0 if it lies in a crowd or a difficult box, and otherwise 1.
-fn outside_uncounted(truths: &[GroundTruth], size: Size) -> Vec<f32> {
-    let (anchors, mut weights) = (Anchor::all(size), Vec::new());
-    for objects in truths.iter().map(GroundTruth::objects) {
-        let uncounted = Vec::from_iter(objects.iter().filter(|object| !object.is_counted()));
-        let is_free =
-            |cell: &Anchor| !uncounted.iter().any(|object| is_inside(cell.centre, object.bounds));
-        weights.extend(anchors.iter().map(is_free).map(f32::from));
-    }
-    weights
 }
 
 /// Returns the IoU of pairs of boxes, and the fraction of their enclosing box that neither covers.

@@ -8,6 +8,7 @@ mod augment;
 mod batches;
 mod cache;
 mod hyperparameters;
+mod labels;
 mod loss;
 mod plan;
 mod recipe;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use overdub_core::{Device, Result};
+use overdub_core::{DType, Device, Result};
 use overdub_files::{Ledger, Output};
 use overdub_nn::distributed::World;
 use overdub_toolkit::train::{self, Event, Options, Session};
@@ -36,7 +37,8 @@ use crate::{Dataset, Model};
 /// set is chosen to fit the data.
 ///
 /// Without a time limit, the same data, settings, instruction set, thread count, ranks and tuning always
-/// give the same bits, however often training was stopped and resumed.
+/// give the same bits, however often training was stopped and resumed. A GPU needs
+/// `gpu::deterministic` for that.
 ///
 /// ```
 /// use overdub::vision::{Dataset, Trainer};
@@ -126,6 +128,14 @@ impl Trainer {
         self
     }
 
+    /// The type of the matrix products and convolutions in a step: `DType::F32`, or `DType::BF16` for
+    /// mixed precision. The default is `bf16` on a GPU where that is [faster](Device::has_fast_bf16).
+    /// The model's weights are `f32` either way, and a saved run doesn't remember this setting.
+    pub fn precision(mut self, dtype: DType) -> Self {
+        self.options.precision = Some(dtype);
+        self
+    }
+
     /// Shares the work with other ranks, which all call [`train`](Self::train) with the same data
     /// and settings, and all get the model. Only rank 0 saves it and reports events.
     pub fn world(mut self, world: &World) -> Self {
@@ -166,7 +176,7 @@ impl Trainer {
         self
     }
 
-    /// Once this is set, training saves after its current step and fails with
+    /// Once this is set, training saves after the steps that are under way, and fails with
     /// [`Interrupted`](overdub_core::ErrorKind::Interrupted).
     pub fn stop_on(mut self, stop: Arc<AtomicBool>) -> Self {
         self.options.stop = stop;

@@ -12,12 +12,12 @@ use overdub_toolkit::train::{self, Session, ranks};
 use super::batches::TrainingBatches;
 use super::cache::{self, Cached, CachedSplit};
 use super::hyperparameters::Hyperparameters;
+use super::labels::Labels;
 use super::loss;
 use super::plan::Plan;
-use crate::data::GroundTruth;
 use crate::evaluation::MIN_SCORE;
 use crate::model::{Network, Output};
-use crate::{Evaluation, Model, Summary};
+use crate::{Evaluation, Model, Summary, malformed};
 
 /// The chance that one of a detector's training images is a mosaic.
 const MOSAIC_CHANCE: f32 = 0.5;
@@ -29,7 +29,7 @@ pub(super) struct Recipe {
     train: Arc<CachedSplit>,
     validation: Option<CachedSplit>,
     flips: bool,
-    class_weights: Vec<f32>,
+    class_weights: Arc<[f32]>,
     /// A detector's stem, if that isn't trained.
     frozen_stem: Option<Compiled<'static, Tensor, Tensor>>,
     device: Device,
@@ -60,7 +60,7 @@ impl Recipe {
         };
         Ok(Self {
             hyperparameters,
-            class_weights: balancing_weights(&train.split.counts()),
+            class_weights: balancing_weights(&train.split.counts()).into(),
             train: train.into(),
             validation,
             flips: record.settings.flips,
@@ -68,10 +68,6 @@ impl Recipe {
             device: session.device().clone(),
             world: session.world().clone(),
         })
-    }
-
-    fn class_loss(&self, logits: &Tensor, truths: &[GroundTruth]) -> Result<Tensor> {
-        loss::of_classes(logits, truths, &self.class_weights, self.hyperparameters.label_smoothing)
     }
 }
 
@@ -81,7 +77,13 @@ impl train::Recipe for Recipe {
 
     fn data(&self, progress: f64) -> TrainingBatches {
         let mosaic_chance = if progress >= 1.0 - FINAL_PHASE { 0.0 } else { MOSAIC_CHANCE };
-        TrainingBatches { cached: self.train.clone(), flips: self.flips, mosaic_chance }
+        TrainingBatches {
+            cached: self.train.clone(),
+            flips: self.flips,
+            mosaic_chance,
+            class_weights: self.class_weights.clone(),
+            pads_boxes: self.device != Device::cpu(),
+        }
     }
 
     fn optimizer(&self) -> AdamW {
@@ -98,24 +100,28 @@ impl train::Recipe for Recipe {
 
     fn objective(
         &self,
-        (inputs, truths): (Tensor, Vec<GroundTruth>),
+        (inputs, labels): &(Tensor, Labels),
         share: f64,
     ) -> Result<impl FnOnce(&Network) -> Result<Tensor>> {
-        let inputs = inputs.to(&self.device)?;
-        let stem_output = self.frozen_stem.as_ref().map(|stem| stem.call(&inputs)).transpose()?;
-        Ok(move |network: &Network| match network {
+        let stem_output = self.frozen_stem.as_ref().map(|stem| stem.call(inputs)).transpose()?;
+        let smoothing = self.hyperparameters.label_smoothing;
+        Ok(move |network: &Network| match (network, labels) {
             // Outside training mode, the features keep the standardisation that they were given.
-            Network::Classifier(classifier) if self.hyperparameters.trains_only_head() => {
-                self.class_loss(&classifier.logits(&inputs)?, &truths)
+            (Network::Classifier(classifier), Labels::Classes(labels))
+                if self.hyperparameters.trains_only_head() =>
+            {
+                loss::of_classes(&classifier.logits(inputs)?, labels, smoothing)
             }
-            Network::Detector(detector) => training(|| {
-                let stem_output =
-                    stem_output.map_or_else(|| detector.backbone.stem(&inputs), Ok)?;
+            (_, Labels::Classes(labels)) => {
+                loss::of_classes(&training(|| network.logits(inputs))?, labels, smoothing)
+            }
+            (Network::Detector(detector), Labels::Boxes(labels)) => training(|| {
+                let stem_output = stem_output.map_or_else(|| detector.backbone.stem(inputs), Ok)?;
                 let (raw, size) = (detector.forward(&stem_output)?, self.train.description.size);
-                let [sum, weight] = loss::of_boxes(&raw, &truths, size, &self.class_weights)?;
+                let [sum, weight] = loss::of_boxes(&raw, labels, size, &self.class_weights)?;
                 sum / ranks::loss_divisor(&self.world, &weight, share)
             }),
-            _ => self.class_loss(&training(|| network.logits(&inputs))?, &truths),
+            (_, Labels::Boxes(_)) => Err(malformed("a classifier can't be trained on boxes")),
         })
     }
 
