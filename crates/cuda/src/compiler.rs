@@ -71,6 +71,10 @@ impl<'a> Compiler<'a> {
         Ok(Self { nvrtc, generation, makes_cubins })
     }
 
+    pub(crate) fn generation(&self) -> u32 {
+        self.generation
+    }
+
     pub(crate) fn version(&self) -> Version {
         self.nvrtc.version
     }

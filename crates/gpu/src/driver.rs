@@ -1,15 +1,18 @@
 //! What a GPU's back end provides: memory, a compiler and a queue. [`device`] adds the ops, a pool of
 //! memory, a cache of kernels, and the errors of failed checks.
 
+use std::ptr;
 use std::sync::Mutex;
 
 use overdub_core::op::Outputs;
 use overdub_core::{Device, Error, ErrorKind, Result};
 
+use crate::grid::WARP;
 use crate::ir::interpret;
 pub use crate::ir::{Binding, Program};
-pub use crate::runtime::Offer;
+pub use crate::ops::features::sample;
 use crate::runtime::{Gpu, lock};
+pub use crate::runtime::{Offer, expect_agreement};
 pub use crate::settings::Settings;
 use crate::{Language, Target};
 
@@ -52,8 +55,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn compile(&self, program: &Program) -> Result<Self::Kernel>;
 
     /// Queues a kernel. `buffers` has one buffer for each of the program's
-    /// [`bindings`](Program::bindings), paired with the number of its bytes that are in use.
-    /// `parameters[0]` is the number of groups, which is never 0.
+    /// [`bindings`](Program::bindings), paired with the number of its bytes that are in use. One
+    /// that is only read may appear twice. `parameters[0]` is the number of groups, which is never 0.
     fn launch(
         &self,
         kernel: &Self::Kernel,
@@ -65,6 +68,18 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// fused matrix product or convolution is also offered alone, without its epilogue.
     fn accept(&self, _offer: &Offer<'_, Self>) -> Result<Option<Outputs>> {
         Ok(None)
+    }
+
+    /// Returns a number that changes whenever [`accept`](Self::accept) would run an op in another
+    /// way than before, as it does after tuning.
+    fn revision(&self) -> u64 {
+        0
+    }
+
+    /// Whether each fast path must pass a trial before its first use. Only a driver that is itself
+    /// the reference, or that computes nothing, should say no.
+    fn needs_trials(&self) -> bool {
+        true
     }
 
     /// Returns the recorder that replays compiled graphs, or `None` if the driver can't replay
@@ -111,6 +126,7 @@ impl Default for Interpreter {
             has_f64: true,
             has_i64: true,
             has_subgroups: true,
+            subgroup_size: WARP,
             max_group_size: 1024,
             max_shared_bytes: 48 << 10,
             max_bindings: 256,
@@ -134,6 +150,10 @@ impl Driver for Interpreter {
 
     fn target(&self) -> Target {
         self.0
+    }
+
+    fn needs_trials(&self) -> bool {
+        false
     }
 
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer> {
@@ -166,7 +186,16 @@ impl Driver for Interpreter {
         buffers: &[(&Self::Buffer, usize)],
         parameters: &[u32],
     ) -> Result<()> {
-        let mut held = Vec::from_iter(buffers.iter().map(|&(buffer, used)| (lock(buffer), used)));
+        // A buffer can be locked only once, so its later bindings get copies.
+        let copy = |(position, &(buffer, _)): (usize, &(&Self::Buffer, usize))| {
+            let is_repeat = buffers[..position].iter().any(|(other, _)| ptr::eq(*other, buffer));
+            is_repeat.then(|| Mutex::new(lock(buffer).clone()))
+        };
+        let copies = Vec::from_iter(buffers.iter().enumerate().map(copy));
+        let sources = buffers.iter().zip(&copies);
+        let mut held = Vec::from_iter(
+            sources.map(|(&(buffer, used), copy)| (lock(copy.as_ref().unwrap_or(buffer)), used)),
+        );
         // An index that failed its check reads element 0, so even an empty tensor needs one.
         let buffers = held.iter_mut().map(|(buffer, used)| &mut buffer[..(*used).max(8)]);
         interpret::run(program, buffers.collect(), parameters)

@@ -4,6 +4,10 @@ use overdub_core::{Result, ensure};
 
 /// The default number of threads in a group. Every device allows this many.
 pub(crate) const GROUP_SIZE: usize = 256;
+/// The number of threads in one of NVIDIA's subgroups.
+pub(crate) const WARP: usize = 32;
+/// The number of threads that fills a large GPU.
+pub(crate) const FULL: usize = 1 << 16;
 /// The most threads in a launch. Indices are `i32`s, and this leaves room for a loop to step past
 /// the last index without overflowing.
 pub(crate) const MAX_THREADS: usize = (1 << 31) - (1 << 24);

@@ -50,15 +50,18 @@ mod ops;
 mod runtime;
 mod settings;
 mod target;
+mod traffic;
 
 pub use grid::Grid;
 #[doc(hidden)]
 pub use language::syntax;
 pub use language::{
-    Array, Memory, Value, atomic_add, atomic_max, atomic_min, barrier, constant, group, group_size,
-    select, shared, spawn, subgroup_sum, target, thread, thread_in_group, thread_in_subgroup,
+    Array, Memory, Value, Vector, atomic_add, atomic_max, atomic_min, barrier, constant, group,
+    group_size, load_vector, reduce_across, select, shared, shared_packed, spawn, store_vector,
+    subgroup_sum, target, thread, thread_in_group, thread_in_subgroup,
 };
 pub use launch::Kernel;
 pub use overdub_derive::kernel;
 pub use settings::{checked, deterministic, tf32, workspace_limit};
 pub use target::{Language, Target};
+pub use traffic::Traffic;

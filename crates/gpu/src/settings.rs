@@ -41,7 +41,7 @@ pub(crate) fn is_checked() -> bool {
 }
 
 /// The settings of the scopes that enclose an op.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Settings {
     /// See [`checked`].

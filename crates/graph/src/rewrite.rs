@@ -3,6 +3,7 @@
 use std::ops::Index;
 
 use overdub_core::context::Outputs;
+use overdub_core::op::Op;
 use overdub_core::{Result, Tensor, ensure, size};
 
 use crate::capture::{Example, Recorder};
@@ -75,6 +76,53 @@ impl Index<Value<'_>> for Values {
     }
 }
 
+/// A graph that is being captured from an old one.
+pub(crate) struct Rewriter<'a> {
+    recorder: &'a Recorder,
+    pub(crate) new: Values,
+}
+
+impl Rewriter<'_> {
+    /// Sets the tensors that stand for some of the old graph's values.
+    pub(crate) fn define<'a>(
+        &mut self,
+        values: impl IntoIterator<Item = Value<'a>>,
+        tensors: &[Tensor],
+    ) {
+        for (value, tensor) in values.into_iter().zip(tensors) {
+            self.new.0[value.index()] = Some(tensor.clone());
+        }
+    }
+
+    /// Adds a node as it is.
+    pub(crate) fn copy(&mut self, node: Node<'_>) -> Result<()> {
+        let specs = node.outputs().map(|value| value.spec().clone());
+        let outputs = self.recorder.add_node(
+            node.op(),
+            &self.new.inputs(node),
+            specs,
+            node.site().clone(),
+        )?;
+        self.define(node.outputs(), &outputs);
+        Ok(())
+    }
+
+    /// Adds an op, at the site of `node`, that computes some of the old graph's values from others.
+    pub(crate) fn add(
+        &mut self,
+        node: Node<'_>,
+        op: &dyn Op,
+        inputs: &[Value<'_>],
+        outputs: &[Value<'_>],
+    ) -> Result<()> {
+        let inputs = Vec::from_iter(inputs.iter().map(|&value| &self.new[value]));
+        let specs = outputs.iter().map(|value| value.spec().clone());
+        let results = self.recorder.add_node(op, &inputs, specs, node.site().clone())?;
+        self.define(outputs.iter().copied(), &results);
+        Ok(())
+    }
+}
+
 impl Graph {
     /// The graph that a pass makes of this one.
     pub fn rewritten(&self, mut pass: impl Pass) -> Result<Self> {
@@ -87,6 +135,27 @@ impl Graph {
         if !self.nodes().any(|node| pass.applies_to(node)) {
             return Ok(None);
         }
+        let copy = |rewriter: &mut Rewriter<'_>, node: Node<'_>| match node
+            .site()
+            .revisit(|| pass.rewrite(node, &rewriter.new))?
+        {
+            Some(outputs) => {
+                let outputs = checked(node, outputs, rewriter.recorder)?;
+                rewriter.define(node.outputs(), &outputs);
+                Ok(())
+            }
+            None => rewriter.copy(node),
+        };
+        self.recaptured(self.nodes(), copy).map(Some)
+    }
+
+    /// Captures a graph with the same inputs and results. `emit` is called for each of `parts`, and
+    /// must between them define every value that is needed.
+    pub(crate) fn recaptured<T>(
+        &self,
+        parts: impl IntoIterator<Item = T>,
+        mut emit: impl FnMut(&mut Rewriter<'_>, T) -> Result<()>,
+    ) -> Result<Self> {
         let recorder = Recorder::new(Self {
             assumptions: self.assumptions.clone(),
             size_inputs: self.size_inputs.clone(),
@@ -102,27 +171,16 @@ impl Graph {
             new.0[value.index()] =
                 Some(recorder.input(path, value.spec().clone(), Example::Missing)?);
         }
-        let mut copy = |node: Node<'_>| {
-            let specs = node.outputs().map(|value| value.spec().clone());
-            let outputs = match node.site().revisit(|| pass.rewrite(node, &new))? {
-                Some(outputs) => checked(node, outputs, &recorder)?,
-                None => {
-                    recorder.add_node(node.op(), &new.inputs(node), specs, node.site().clone())?
-                }
-            };
-            for (value, tensor) in node.outputs().zip(outputs.iter()) {
-                new.0[value.index()] = Some(tensor.clone());
-            }
-            Result::<_>::Ok(())
-        };
-        recorder.record(|| self.nodes().try_for_each(&mut copy))?;
+        let mut rewriter = Rewriter { recorder: &recorder, new };
+        recorder.record(|| parts.into_iter().try_for_each(|part| emit(&mut rewriter, part)))?;
+        let new = rewriter.new;
         for (path, value) in self.outputs() {
             recorder.output(path, &new[value])?;
         }
         for &(input, value) in &self.updates {
             recorder.update(input, &new[self.value(value)])?;
         }
-        recorder.finish().map(Some)
+        recorder.finish()
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Backend, Repeater, Storage};
+use super::{Backend, DroppedPath, Repeater, Storage};
 use crate::cpu::Cpu;
 use crate::{DType, Result};
 
@@ -42,6 +42,16 @@ impl Device {
     /// NVIDIA's GPUs from Ampere on, given cuBLAS and cuDNN.
     pub fn has_fast_bf16(&self) -> bool {
         self.backend().has_fast_bf16()
+    }
+
+    /// See [`Backend::generates_kernels`].
+    pub fn generates_kernels(&self) -> bool {
+        self.backend().generates_kernels()
+    }
+
+    /// Returns the fast paths that were tried on this device and found wrong, and so aren't used.
+    pub fn dropped_paths(&self) -> Vec<DroppedPath> {
+        self.backend().dropped_paths()
     }
 
     /// Returns a new [`repeater`](Backend::repeater) from the device's back end, if it has one.

@@ -36,6 +36,17 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
+    /// Whether it compiles kernels at run time, so that a [`Fusion`](crate::op::Fusion) or a
+    /// [`ForEach`](crate::op::ForEach) is faster than its parts.
+    fn generates_kernels(&self) -> bool {
+        false
+    }
+
+    /// Returns the fast paths that failed their trials on this device, and so aren't used.
+    fn dropped_paths(&self) -> Vec<DroppedPath> {
+        Vec::new()
+    }
+
     /// Copies elements from the host to new storage. `device` is the one made from this back end.
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage>;
 
@@ -65,14 +76,34 @@ pub trait Backend: Send + Sync + 'static {
     }
 }
 
+/// A faster way to run some ops, which a device doesn't use because it gave a wrong result or an error.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DroppedPath {
+    /// What it is, such as `attention of bf16 on tensor cores`.
+    pub name: String,
+    /// What went wrong in its trial.
+    pub reason: String,
+}
+
+impl DroppedPath {
+    /// Describes a path that was dropped.
+    pub fn new(name: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { name: name.into(), reason: reason.into() }
+    }
+}
+
 /// A function that runs the same ops at every call, all on one device and with no effects.
-pub type Routine<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
+///
+/// It drains its inputs, and may overwrite those that nothing else holds. After an error, the list
+/// holds each input again, or the value that took over its memory.
+pub type Routine<'a> = &'a dyn Fn(&mut Vec<Tensor>) -> Result<Vec<Tensor>>;
 
 /// Runs one [`Routine`] many times. It may record the routine's work, and replay the recording
 /// instead of calling the routine.
 pub trait Repeater: Send {
-    /// Returns the routine's results. The inputs have the same shapes and types at every call.
-    fn call(&mut self, routine: Routine<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+    /// Does what the routine would. The inputs have the same shapes and types at every call.
+    fn call(&mut self, routine: Routine<'_>, inputs: &mut Vec<Tensor>) -> Result<Vec<Tensor>>;
 }
 
 /// An op for a back end to run. It has been validated, and its inputs are on that device.

@@ -172,6 +172,13 @@ pub struct Cast {
     pub dtype: DType,
 }
 
+impl Cast {
+    /// Makes the op that converts to `dtype`.
+    pub fn new(dtype: DType) -> Self {
+        Self { dtype }
+    }
+}
+
 impl Op for Cast {
     identified_by_value!();
 

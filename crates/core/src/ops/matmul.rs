@@ -59,8 +59,16 @@ impl Op for MatMul {
 }
 
 pub(super) fn product_derivative([a, b]: [Tensor; 2]) -> Derivative {
+    // A linear layer's `b` is its weight's transpose. A GPU must have the gradient in that layout
+    // too, to update the weight at full speed.
+    let is_swapped = b.device().generates_kernels()
+        && !b.storage().is_placeholder()
+        && matches!(*b.strides(), [1, columns] if columns > 1);
     let rule = Derivative::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
-    rule.input(1, move |dy| a.transpose(-1, -2)?.matmul(dy))
+    rule.input(1, move |dy| match is_swapped {
+        true => dy.transpose(0, 1)?.matmul(&a)?.transpose(0, 1),
+        false => a.transpose(-1, -2)?.matmul(dy),
+    })
 }
 
 /// Checks two factors, and returns the shape that their batch axes broadcast to.

@@ -1,13 +1,9 @@
-//! Softmax and cross-entropy, in forms that large logits can't overflow.
+//! Softmax, in a form that large logits can't overflow.
 
 use super::mask_nan;
-use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
-use crate::{Axis, DType, Keep, Result, Tensor, size};
-
-/// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
-pub const IGNORED_CLASS: i64 = -100;
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::{Axis, Keep, Result, Tensor};
 
 /// A composite op that computes the softmax of one input, or its logarithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,47 +75,4 @@ impl Tensor {
     pub fn log_softmax(&self, axis: impl Axis) -> Result<Self> {
         run(&Softmax { axis: self.axis("log_softmax", axis)?, log: true }, &[self])
     }
-}
-
-/// The composite behind [`cross_entropy`], of logits and `i64` classes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct CrossEntropy;
-
-impl Op for CrossEntropy {
-    identified_by_value!();
-
-    fn name(&self) -> &str {
-        "cross_entropy"
-    }
-
-    fn accumulates(&self) -> bool {
-        true
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [logits, classes] = exactly(inputs)?;
-        logits.expect_float()?;
-        classes.expect_dtype(DType::I64)?;
-        let fits = matches!(logits.dims(), [batch, _, rest @ ..] if size::must_match(&[&[*batch], rest].concat(), classes.dims()));
-        ensure!(fits, Invalid, "logits of [batch, classes, …] need classes of [batch, …]");
-        Ok(Spec::shaped(&[], logits).into())
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let (logits, classes) = (inputs[0], inputs[1].unsqueeze(1)?);
-        let counted = classes.ne(IGNORED_CLASS)?;
-        let likelihoods = logits.log_softmax(1)?.gather(1, &counted.select(&classes, 0)?)?;
-        let total = counted.select(&(-likelihoods)?, 0)?.sum(..)?;
-        Ok(Some((total / counted.sum(..)?.cast(logits.dtype()))?.into()))
-    }
-}
-
-/// The mean negative log-likelihood of integer `classes` of `[batch, …]`, under `logits` of
-/// `[batch, classes, …]`. A class out of range is an error, unless it is [`IGNORED_CLASS`].
-#[track_caller]
-pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Tensor> {
-    function("cross_entropy", &[logits, classes], || {
-        run(&CrossEntropy, &[logits, &classes.as_indices("cross_entropy")?])
-    })
 }

@@ -90,6 +90,7 @@ impl Work<'_> {
         if let Some(measurements) = Measurements::current()
             && !measurements.has(&self.problem)
         {
+            self.offer.offer_again();
             // If measuring fails, the problem runs as it would without tuning.
             if let Some(timings) = self.measure() {
                 measurements.add(self.dnn, timings);
@@ -107,6 +108,7 @@ impl Work<'_> {
                     if error.kind() == ErrorKind::OutOfMemory && !self.problem.is_deterministic =>
                 {
                     lacked_memory = true;
+                    self.offer.offer_again();
                     continue;
                 }
                 Err(error) => return Err(error),
@@ -150,7 +152,7 @@ impl Work<'_> {
         bytes: usize,
         call: impl Fn(cudnnHandle_t, Memory) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let (workspace, dnn) = (self.offer.blank(&[bytes], &[0], DType::U8)?, Arc::clone(self.dnn));
+        let (workspace, dnn) = (self.offer.workspace(bytes)?, Arc::clone(self.dnn));
         let [a, b, c] = &self.tensors;
         queue(self.offer, [c, &workspace], [a, b], move |[c, workspace], [a, b]| {
             dnn.with_handle(|dnn| call(dnn, Memory([a, b, c, workspace], bytes)))

@@ -14,6 +14,7 @@ mod trial;
 mod tuning;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use convolution::Plan;
@@ -40,8 +41,8 @@ pub(crate) struct Dnn {
     /// The plan for each problem seen so far, or `None` if cuDNN declined it.
     plans: Mutex<HashMap<Problem, Option<Arc<Plan>>>>,
     winners: Winners,
-    /// Whether each [`trial`] passed.
-    verdicts: Mutex<HashMap<String, bool>>,
+    /// The number of times that tuning has started or ended.
+    revision: AtomicU64,
 }
 
 impl Dnn {
@@ -59,7 +60,7 @@ impl Dnn {
             workspace_limit: (gpu.memory / 16).min(4 << 30),
             plans: Mutex::default(),
             winners: tuning::winners(&gpu.model, api.version),
-            verdicts: Mutex::default(),
+            revision: AtomicU64::new(0),
         })
     }
 

@@ -10,7 +10,7 @@ use overdub_gpu::driver::Offer;
 use overdub_gpu::{Value, kernel, select};
 
 use super::descriptors::{Descriptor, wide};
-use super::trial::{CHANNELS, pattern, sample};
+use super::trial::{CHANNELS, if_trusted, pattern, sample};
 use super::{Dnn, Layout};
 use crate::bindings::call;
 use crate::bindings::cudnn::CUDNN_BATCHNORM_SPATIAL;
@@ -82,8 +82,8 @@ impl Dnn {
         if normalize.has_relu() || inputs[0].rank() < 3 || inputs[0].shape()[0] > MAX_BATCH {
             return Ok(None);
         }
-        self.if_trusted(
-            (offer.op(), inputs, false),
+        if_trusted(
+            offer,
             || samples(normalize, inputs),
             |inputs| {
                 let (x, layout, dtype) = (inputs[0], Layout::of(inputs[0]), inputs[0].dtype());

@@ -8,7 +8,7 @@ use overdub_core::{Result, Tensor};
 use overdub_gpu::driver::{Offer, Settings};
 
 use super::descriptors::Descriptor;
-use super::trial::{CHANNELS, pattern, sample};
+use super::trial::{CHANNELS, if_trusted, pattern, sample};
 use super::{Dnn, Layout};
 use crate::bindings::call;
 use crate::driver::{Cuda, overwriting, queue};
@@ -55,8 +55,8 @@ impl Dnn {
         if !is_small || !matches!(pooling.kind, PoolKind::Max | PoolKind::Average) {
             return Ok(None);
         }
-        self.if_trusted(
-            (offer.op(), inputs, is_deterministic),
+        if_trusted(
+            offer,
             || samples(pooling, inputs),
             |inputs| self.run_pooling(offer, pooling, is_deterministic, inputs).map(Into::into),
         )

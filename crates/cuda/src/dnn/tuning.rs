@@ -1,6 +1,7 @@
 //! Collecting cuDNN's timings while a function runs, for the tuner that all back ends share.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use overdub_core::context::{Call, Context, Outputs, marked, marker};
@@ -53,6 +54,11 @@ impl Dnn {
         problem.choices().find(|choice| choice.to_string() == name)
     }
 
+    /// Changes when tuning starts, so that every convolution is offered again, and when it ends.
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn tune<R>(
         &self,
         body: impl FnOnce() -> Result<R>,
@@ -60,7 +66,10 @@ impl Dnn {
     ) -> Result<PathBuf> {
         self.winners.tune(|| {
             let measurements = Measurements::default();
-            marked(measurements.clone(), || within(measurements.clone(), body))?;
+            self.revision.fetch_add(1, Ordering::Relaxed);
+            let outcome = marked(measurements.clone(), || within(measurements.clone(), body));
+            self.revision.fetch_add(1, Ordering::Relaxed);
+            outcome?;
             let measured = std::mem::take(&mut *lock(&measurements.0));
             measured.iter().for_each(report);
             Ok(measured)

@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex};
 use graphs::Graphs;
 use overdub_core::op::{MatMul, Outputs};
 use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+use overdub_gpu::Target;
 use overdub_gpu::driver::{Driver, Offer, Program, Recorder, Settings};
-use overdub_gpu::{Language, Target};
 use staging::Staging;
 pub(crate) use stream::{Buffer, Stream};
 
@@ -38,6 +38,8 @@ pub(crate) struct Cuda {
 pub(crate) struct Kernel {
     function: CUfunction,
     group_size: u32,
+    /// The number of pointers in each argument after the parameters.
+    arguments: Vec<usize>,
 }
 
 impl Cuda {
@@ -63,13 +65,12 @@ impl Driver for Cuda {
         self.gpu.description()
     }
 
-    /// Every generation has these limits. A kernel's arguments must fit 4 KiB.
+    /// An NVRTC that is older than the GPU lacks some of its instructions.
     fn target(&self) -> Target {
-        let mut target = Target::new(Language::Cuda);
-        (target.has_f64, target.has_i64, target.has_subgroups) = (true, true, true);
-        (target.generation, target.max_group_size, target.max_shared_bytes) =
-            (self.gpu.generation, 1024, 48 << 10);
-        (target.max_bindings, target.max_binding_bytes) = (64, usize::MAX);
+        let mut target = Target::cuda(self.gpu.generation);
+        let is_current = self.compiler.generation() >= self.gpu.generation.min(80);
+        target.has_half_conversions &= is_current;
+        target.has_tensor_cores &= is_current && self.compiler.version().major >= 11;
         target
     }
 
@@ -113,6 +114,7 @@ impl Driver for Cuda {
         Ok(Kernel {
             function: function.map_err(explained)?,
             group_size: program.group_size() as u32,
+            arguments: program.cuda_arguments().collect(),
         })
     }
 
@@ -122,11 +124,14 @@ impl Driver for Cuda {
         buffers: &[(&Buffer, usize)],
         parameters: &[u32],
     ) -> Result<()> {
-        let (stream, &Kernel { function, group_size }) = (&self.stream, kernel);
-        let addresses =
-            buffers.iter().map(|(buffer, _)| (&raw const buffer.address).cast::<c_void>());
-        let mut arguments =
-            Vec::from_iter([parameters.as_ptr().cast()].into_iter().chain(addresses));
+        let (stream, &Kernel { function, group_size, .. }) = (&self.stream, kernel);
+        let addresses = Vec::from_iter(buffers.iter().map(|(buffer, _)| buffer.address));
+        let (mut arguments, mut rest) =
+            (vec![parameters.as_ptr().cast::<c_void>()], &addresses[..]);
+        for &count in &kernel.arguments {
+            arguments.push(rest.as_ptr().cast());
+            rest = &rest[count..];
+        }
         let (groups, arguments) = (parameters[0], arguments.as_mut_ptr().cast());
         // SAFETY: These are the arguments that `Program::cuda_c` declares, and the call only copies them.
         stream.current(|| unsafe {
@@ -167,9 +172,16 @@ impl Driver for Cuda {
             ErrorKind::Unsupported => Ok(None),
             // Our own kernels need no copies or workspace, so they may still fit. They round
             // differently, so deterministic mode can't fall back to them.
-            ErrorKind::OutOfMemory if !Settings::current().is_deterministic => Ok(None),
+            ErrorKind::OutOfMemory if !Settings::current().is_deterministic => {
+                offer.offer_again();
+                Ok(None)
+            }
             _ => Err(error),
         })
+    }
+
+    fn revision(&self) -> u64 {
+        self.dnn.as_ref().map_or(0, |dnn| dnn.revision())
     }
 
     fn recorder(&self) -> Option<&dyn Recorder<Buffer>> {

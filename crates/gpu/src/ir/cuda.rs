@@ -1,10 +1,16 @@
 //! Emits a program as CUDA C that needs no header.
 
 use super::scalar::Bits;
-use super::{
-    Binary, Dialect, Element, Expression, Kind, Operand, Program, Source, Space, Statement, Text,
-    Unary,
-};
+use super::text::{Dialect, Text};
+use super::{Binary, Element, Expression, Kind, Operand, Program, Source, Space, Statement, Unary};
+
+/// The types through which vectors are accessed, and in which tables of buffers are passed.
+const TYPES: &str = "\
+template <int N> struct alignas(4 * N) Words { unsigned words[N]; };
+template <typename T, int N> struct Table { T* members[N]; };";
+
+/// The instructions that C has no syntax for, in inline PTX.
+const INTRINSICS: &str = include_str!("intrinsics.cu");
 
 /// Sums across a warp: by a butterfly reduction if all its threads are active, and otherwise one
 /// active thread at a time.
@@ -18,24 +24,31 @@ template <typename T> __device__ T subgroup_sum(T x) {
 }";
 
 impl Program {
-    /// Returns CUDA C source that defines the function `kernel`. The function takes the parameters
-    /// as one struct of words, and then a pointer for each of the [`bindings`](Self::bindings). Its
-    /// grid has one dimension.
+    /// Returns CUDA C source that defines the function `kernel`, whose grid has one dimension. It
+    /// takes the parameters as one struct of words, and then a pointer for each of the
+    /// [`bindings`](Self::bindings). Some pointers come as a struct of several: see
+    /// [`cuda_arguments`](Self::cuda_arguments).
     pub fn cuda_c(&self) -> String {
         let mut text = Text::default();
-        text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
-        if self.has(|statement| matches!(statement, Statement::Let(.., Expression::SubgroupSum(_))))
-        {
+        text.line(TYPES);
+        if self.computes(|value| matches!(value, Expression::SubgroupSum(_))) {
             text.line(SUBGROUP_SUM);
         }
+        if self.converts_halves() || self.multiplies_matrices() {
+            text.line(INTRINSICS);
+        }
         let arrays = || self.arrays.iter().enumerate();
-        let pointers = arrays().filter(|(_, array)| matches!(array.space, Space::Buffer(_)));
-        let pointers = String::from_iter(pointers.map(|(number, array)| {
-            let access = if array.is_written { "" } else { "const " };
-            format!(", {access}{}* __restrict__ a{number}", element(array.element))
+        let pointee = |array: &super::Array| {
+            format!("{}{}", if array.is_written { "" } else { "const " }, element(array.element))
+        };
+        text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
+        let buffers = String::from_iter(arrays().map(|(number, array)| match array.space {
+            Space::Buffer(_) => format!(", {}* __restrict__ a{number}", pointee(array)),
+            Space::Table(members) => format!(", Table<{}, {members}> t{number}", pointee(array)),
+            Space::Local(_) | Space::Shared(_) => String::new(),
         }));
         text.line(format_args!(
-            "extern \"C\" __global__ void __launch_bounds__({}) kernel(Parameters p{pointers}) {{",
+            "extern \"C\" __global__ void __launch_bounds__({}) kernel(Parameters p{buffers}) {{",
             self.group_size
         ));
         for (number, array) in arrays() {
@@ -43,14 +56,24 @@ impl Program {
             match array.space {
                 Space::Local(len) => text.line(format_args!("{name} a{number}[{len}] = {{}};")),
                 Space::Shared(len) => {
-                    text.line(format_args!("__shared__ {name} a{number}[{len}];"))
+                    text.line(format_args!("alignas(16) __shared__ {name} a{number}[{len}];"))
                 }
+                Space::Table(_) => text.line(format_args!("{}* a{number};", pointee(array))),
                 Space::Buffer(_) => {}
             }
         }
         text.block(&self.body, &Cuda);
         text.line("}");
         text.text
+    }
+
+    /// Returns the number of pointers in each of the function's arguments after the first.
+    pub fn cuda_arguments(&self) -> impl Iterator<Item = usize> {
+        self.arrays.iter().filter_map(|array| match array.space {
+            Space::Buffer(_) => Some(1),
+            Space::Table(members) => Some(members as usize),
+            Space::Local(_) | Space::Shared(_) => None,
+        })
     }
 }
 
@@ -117,10 +140,13 @@ impl Dialect for Cuda {
                     format!("{x} > 0 || {} ? {x} : 0 - {}", kind == Kind::U32, unsigned(kind, &x))
                 }
                 (Unary::IsNan, x) => format!("{x} != {x}"),
+                (Unary::FastRecip, x) if kind == Kind::F32 => format!("__fdividef(1, {x})"),
+                (Unary::FastRecip, x) => format!("1 / {x}"),
                 (_, x) => format!("{}{suffix}({x})", format!("{op:?}").to_lowercase()),
             },
             Expression::Binary(op, a, b) => match (op, of(a), op.symbol(), of(b)) {
                 (Binary::Pow, x, _, y) => format!("pow{suffix}({x}, {y})"),
+                (Binary::Max, x, _, y) => format!("fmax{suffix}({x}, {y})"),
                 (Binary::Rem, x, _, y) if kind.is_float() => format!("fmod{suffix}({x}, {y})"),
                 (Binary::Add | Binary::Sub | Binary::Mul, x, symbol, y) if kind.is_integer() => {
                     format!("{} {symbol} {}", unsigned(kind, &x), unsigned(kind, &y))
@@ -139,15 +165,52 @@ impl Dialect for Cuda {
                 format!("atomic{op:?}(&a{array}[{}], {})", of(index), of(x))
             }
             Expression::SubgroupSum(x) => format!("subgroup_sum({})", of(x)),
+            Expression::Shuffle(x, mask) => {
+                format!("__shfl_xor_sync(~0u, {}, {})", of(x), of(mask))
+            }
+            Expression::Parameter(index) => format!("p.words[{}]", of(index)),
+            Expression::Pack(dtype, low, high) => {
+                format!("pack_{dtype}({}, {})", of(low), of(high))
+            }
+            Expression::Widen(bits) => format!("widen_f16({})", of(bits)),
         };
         format!("const {} r{register} = {value};", name(kind))
     }
 
-    fn store(&self, array: u32, index: &str, value: &str) -> String {
-        format!("a{array}[{index}] = {value};")
-    }
-
-    fn barrier(&self) -> &'static str {
-        "__syncthreads();"
+    fn statement(&self, statement: &Statement) -> String {
+        let of = |operand| self.operand(operand);
+        let list =
+            |operands: &[Operand]| Vec::from_iter(operands.iter().copied().map(of)).join(", ");
+        // Defines the registers from `first` as the fields of a struct.
+        let spread = |first: u32, count: u32, value: String| {
+            let each = (0..count).map(|i| format!("r{} = v{first}.words[{i}]", first + i));
+            let each = Vec::from_iter(each).join(", ");
+            format!("const Words<{count}> v{first} = {value}; const unsigned {each};")
+        };
+        match *statement {
+            Statement::Store(array, index, value) => {
+                format!("a{array}[{}] = {};", of(index), of(value))
+            }
+            Statement::LoadWords { first, count, array, index } => {
+                spread(first, count, format!("*(const Words<{count}>*)(a{array} + {})", of(index)))
+            }
+            Statement::StoreWords { array, index, ref words } => {
+                let (count, words) = (words.len(), list(words));
+                format!("*(Words<{count}>*)(a{array} + {}) = {{{{{words}}}}};", of(index))
+            }
+            Statement::LoadMatrices { first, array, index, is_transposed } => {
+                let function = if is_transposed { "load_transposed" } else { "load_matrices" };
+                spread(first, 4, format!("{function}(a{array} + {})", of(index)))
+            }
+            Statement::MatrixProduct { first, dtype, ref operands } => {
+                let each = Vec::from_iter((0..4).map(|i| format!("r{}", first + i))).join(", ");
+                format!("float {each}; multiply_{dtype}({each}, {});", list(operands))
+            }
+            Statement::Choose { array, member } => {
+                format!("a{array} = t{array}.members[{}];", of(member))
+            }
+            Statement::Barrier => "__syncthreads();".into(),
+            _ => unreachable!("{statement:?} is the same in every dialect"),
+        }
     }
 }

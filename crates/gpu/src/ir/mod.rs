@@ -1,14 +1,18 @@
 //! A kernel as a small typed program, which is emitted as WGSL or CUDA C, or interpreted.
 //!
-//! The IR has only operations that behave alike on every target. Bounds checks, 16-bit floats,
-//! saturating casts and child launches are all lowered to them before a target sees the program.
+//! Bounds checks, saturating casts and child launches are lowered to plain operations before a
+//! target sees the program. So is whatever its [`Target`](crate::Target) lacks, such as
+//! conversions of 16-bit floats.
 
 mod cuda;
 pub(crate) mod interpret;
 pub(crate) mod scalar;
+mod text;
 mod wgsl;
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
+
+use overdub_core::DType;
 
 /// The type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,7 +81,10 @@ pub enum Unary {
     IsNan,
     Floor,
     Sqrt,
+    /// `1 / x`, which may be two units off in the last place, and 0 where `|x|` is over 2¹²⁶.
+    FastRecip,
     Exp,
+    Exp2,
     Log,
     Expm1,
     Log1p,
@@ -98,6 +105,7 @@ pub enum Binary {
     Div,
     Rem,
     Pow,
+    Max,
     And,
     Or,
     Xor,
@@ -115,7 +123,9 @@ impl Binary {
 
     /// Returns the operator as Rust, C and WGSL write it.
     pub(crate) fn symbol(self) -> &'static str {
-        ["+", "-", "*", "/", "%", "pow", "&", "|", "^", "<<", ">>", "==", "<", "<="][self as usize]
+        const SYMBOLS: [&str; 15] =
+            ["+", "-", "*", "/", "%", "pow", "max", "&", "|", "^", "<<", ">>", "==", "<", "<="];
+        SYMBOLS[self as usize]
     }
 }
 
@@ -143,6 +153,15 @@ pub(crate) enum Expression {
     /// value.
     Atomic(Atomic, u32, Operand, Operand),
     SubgroupSum(Operand),
+    /// The first operand, in the thread of this subgroup whose index is this thread's XOR the
+    /// second. Every thread of the subgroup must take part.
+    Shuffle(Operand, Operand),
+    /// The word among the launch's parameters that has this index.
+    Parameter(Operand),
+    /// Rounds two `f32`s to a 16-bit type, as the low and the high half of a `u32`.
+    Pack(DType, Operand, Operand),
+    /// Converts the `f16` in the low half of a `u32` to an `f32`.
+    Widen(Operand),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -151,19 +170,48 @@ pub(crate) enum Statement {
     Let(u32, Kind, Expression),
     /// Writes an element. It takes an array, an index and a value.
     Store(u32, Operand, Operand),
+    /// Reads 1, 2 or 4 words into consecutive `u32` registers from `first`, starting at the element
+    /// `index`. The access must be aligned to its size.
+    LoadWords {
+        first: u32,
+        count: u32,
+        array: u32,
+        index: Operand,
+    },
+    /// Writes `u32`s, under the rules of `LoadWords`.
+    StoreWords {
+        array: u32,
+        index: Operand,
+        words: Vec<Operand>,
+    },
+    /// NVIDIA's `ldmatrix`, which reads four 8×8 matrices of 16-bit elements from shared memory.
+    /// Thread `i` of a warp gives the index of row `i % 8` of matrix `i / 8`. In each of four
+    /// registers from `first`, it gets two elements of one matrix or of its transpose: those from
+    /// column `2 × (i % 4)` of row `i / 4`.
+    LoadMatrices {
+        first: u32,
+        array: u32,
+        index: Operand,
+        is_transposed: bool,
+    },
+    /// NVIDIA's `mma.m16n8k16`, with which a warp computes `a × b + c` into four `f32` registers
+    /// from `first`. The operands are a thread's four words of `a`, two words of `b` and four
+    /// floats of `c`.
+    MatrixProduct {
+        first: u32,
+        dtype: DType,
+        operands: Vec<Operand>,
+    },
+    /// Makes a table stand for one of its buffers. All of a group's threads must choose the same.
+    Choose {
+        array: u32,
+        member: Operand,
+    },
     If(Operand, Vec<Statement>, Vec<Statement>),
     Loop(Vec<Statement>),
     Break,
     Continue,
     Barrier,
-}
-
-/// Returns the statements of `block` up to and including its first `Break` or `Continue`.
-fn reachable(block: &[Statement]) -> &[Statement] {
-    let jump = block
-        .iter()
-        .position(|statement| matches!(statement, Statement::Break | Statement::Continue));
-    &block[..jump.map_or(block.len(), |jump| jump + 1)]
 }
 
 /// How an array holds its values.
@@ -198,6 +246,9 @@ pub(crate) enum Space {
     Shared(u32),
     /// The launch's next buffer, bound in this many pieces.
     Buffer(u32),
+    /// This many of the launch's next buffers, each in one piece. A group [chooses](Statement::Choose)
+    /// one.
+    Table(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -246,10 +297,30 @@ impl Program {
 
     /// Returns a binding for each buffer of a launch, in order.
     pub fn bindings(&self) -> impl Iterator<Item = Binding> {
-        self.arrays.iter().filter_map(|&Array { space, is_written, .. }| match space {
-            Space::Buffer(pieces) => Some(Binding { is_written, pieces: pieces as usize }),
-            _ => None,
+        self.arrays.iter().flat_map(|&Array { space, is_written, .. }| {
+            let (buffers, pieces) = match space {
+                Space::Buffer(pieces) => (1, pieces as usize),
+                Space::Table(members) => (members as usize, 1),
+                Space::Local(_) | Space::Shared(_) => (0, 0),
+            };
+            std::iter::repeat_n(Binding { is_written, pieces }, buffers)
         })
+    }
+
+    pub(crate) fn accesses_vectors(&self) -> bool {
+        self.has(|line| matches!(line, Statement::LoadWords { .. } | Statement::StoreWords { .. }))
+    }
+
+    pub(crate) fn shuffles(&self) -> bool {
+        self.computes(|value| matches!(value, Expression::Shuffle(..)))
+    }
+
+    pub(crate) fn converts_halves(&self) -> bool {
+        self.computes(|value| matches!(value, Expression::Pack(..) | Expression::Widen(_)))
+    }
+
+    fn multiplies_matrices(&self) -> bool {
+        self.has(|statement| matches!(statement, Statement::MatrixProduct { .. }))
     }
 
     /// Whether any statement passes a test.
@@ -263,60 +334,9 @@ impl Program {
         }
         within(&self.body, &test)
     }
-}
 
-/// Source text, indented by its braces.
-#[derive(Default)]
-struct Text {
-    text: String,
-    depth: usize,
-}
-
-impl Text {
-    fn line(&mut self, line: impl Display) {
-        let line = line.to_string();
-        self.depth -= usize::from(line.starts_with('}'));
-        _ = writeln!(self.text, "{:1$}{line}", "", 2 * self.depth);
-        self.depth += usize::from(line.ends_with('{'));
+    /// Whether any expression passes a test.
+    fn computes(&self, test: impl Fn(Expression) -> bool) -> bool {
+        self.has(|statement| matches!(*statement, Statement::Let(.., value) if test(value)))
     }
-
-    /// Emits a block of statements. Control flow is written the same way in CUDA C and WGSL.
-    fn block(&mut self, block: &[Statement], language: &impl Dialect) {
-        for statement in reachable(block) {
-            match *statement {
-                Statement::If(condition, ref then, ref otherwise) => {
-                    self.line(format_args!("if ({}) {{", language.operand(condition)));
-                    self.block(then, language);
-                    if !otherwise.is_empty() {
-                        self.line("} else {");
-                        self.block(otherwise, language);
-                    }
-                    self.line("}");
-                }
-                Statement::Loop(ref body) => {
-                    self.line("for (;;) {");
-                    self.block(body, language);
-                    self.line("}");
-                }
-                Statement::Break => self.line("break;"),
-                Statement::Continue => self.line("continue;"),
-                Statement::Barrier => self.line(language.barrier()),
-                Statement::Let(register, kind, expression) => {
-                    self.line(language.define(register, kind, expression));
-                }
-                Statement::Store(array, index, value) => {
-                    let [index, value] = [index, value].map(|operand| language.operand(operand));
-                    self.line(language.store(array, &index, &value));
-                }
-            }
-        }
-    }
-}
-
-/// The syntax that differs between CUDA C and WGSL.
-trait Dialect {
-    fn operand(&self, operand: Operand) -> String;
-    fn define(&self, register: u32, kind: Kind, expression: Expression) -> String;
-    fn store(&self, array: u32, index: &str, value: &str) -> String;
-    fn barrier(&self) -> &'static str;
 }

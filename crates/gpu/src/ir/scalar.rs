@@ -1,6 +1,9 @@
 //! Defines each operation on the bits of scalar values, held in a `u64`. A 32-bit value is
 //! zero-extended.
 
+use half::{bf16, f16};
+use overdub_core::DType;
+
 use super::{Binary, Kind, Unary};
 
 pub(crate) trait Bits: Copy {
@@ -79,7 +82,9 @@ pub(crate) fn unary(op: Unary, kind: Kind) -> Option<fn(u64) -> u64> {
         Unary::IsNan => |x| x.is_nan(),
         Unary::Floor => |x| x.floor(),
         Unary::Sqrt => |x| x.sqrt(),
+        Unary::FastRecip => |x| x.recip(),
         Unary::Exp => |x| x.exp(),
+        Unary::Exp2 => |x| x.exp2(),
         Unary::Log => |x| x.ln(),
         Unary::Expm1 => |x| x.exp_m1(),
         Unary::Log1p => |x| x.ln_1p(),
@@ -118,6 +123,7 @@ pub(crate) fn binary(op: Binary, kind: Kind) -> Option<fn(u64, u64) -> u64> {
         Binary::Div => |a, b| a / b,
         Binary::Rem => |a, b| a % b,
         Binary::Pow => |a, b| a.powf(b),
+        Binary::Max => |a, b| a.max(b),
         Binary::Eq => |a, b| a == b,
         Binary::Lt => |a, b| a < b,
         Binary::Le => |a, b| a <= b,
@@ -133,4 +139,20 @@ pub(crate) fn convert(from: Kind, to: Kind) -> fn(u64) -> u64 {
         };
     }
     by_kind!(from, T => from!(T), from!(T))
+}
+
+/// Converts the `f16` or `bf16` in the low bits of a word.
+pub(crate) fn widened(dtype: DType, bits: u64) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_bits(bits as u16).to_f32(),
+        _ => bf16::from_bits(bits as u16).to_f32(),
+    }
+}
+
+/// Returns the bits of the `f16` or `bf16` that is nearest to `x`.
+pub(crate) fn narrowed(dtype: DType, x: f32) -> u64 {
+    match dtype {
+        DType::F16 => f16::from_f32(x).to_bits().into(),
+        _ => bf16::from_f32(x).to_bits().into(),
+    }
 }

@@ -4,11 +4,12 @@ use overdub_core::{DType, ErrorKind};
 use smallvec::{SmallVec, smallvec};
 
 use super::flow::{range, when};
-use super::threads::{barrier, expect_groups, group_size, thread_in_group};
+use super::operators::binary;
+use super::threads::{barrier, expect_groups, group_size, target, thread_in_group};
 use super::trace::{self, define, emit, fail};
 use super::value::{Value, constant};
-use super::{checks, kind_of, select};
-use crate::ir::{Atomic, Element, Expression, Kind, Space, Statement};
+use super::{checks, elements, kind_of, select};
+use crate::ir::{Atomic, Binary, Element, Expression, Kind, Space, Statement};
 
 /// The most elements in a thread-local array, which must fit in the thread's registers or stack.
 const MAX_LOCAL: usize = 4096;
@@ -74,7 +75,7 @@ impl<T: Clone> Load for [T] {
 
 impl Position {
     #[track_caller]
-    fn single(&self) -> Value {
+    pub(super) fn single(&self) -> Value {
         if self.0.len() != 1 {
             fail(ErrorKind::Invalid, format_args!("expected one index, not {}", self.0.len()));
         }
@@ -93,17 +94,36 @@ pub struct Spot {
 
 impl Spot {
     #[track_caller]
+    pub(super) fn load(self) -> Value {
+        elements::decode(self.array.load(self.index), self.array.narrow)
+    }
+
+    #[track_caller]
     pub(super) fn store(self, value: Value) {
-        let value = value.typed(self.array.kind);
+        let value = elements::encode(value, self.array.narrow).typed(self.array.kind);
         when(self.is_inside, || self.array.store(self.index, value));
     }
 }
 
-/// What a kernel can write to: one of its outputs, or an [`Array`].
+/// Whether an access reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// What holds elements for a kernel: one of its tensors, or an [`Array`].
 pub trait Memory {
+    /// Locates one element.
     #[doc(hidden)]
     #[track_caller]
-    fn writable(&self, position: &Position) -> Spot;
+    fn element(&self, position: &Position, access: Access) -> Spot;
+
+    /// Locates the first element of a vector, whose position's last index counts vectors. Returns
+    /// `None` unless every such vector is contiguous and aligned.
+    #[doc(hidden)]
+    #[track_caller]
+    fn vector(&self, position: &Position, lanes: usize, access: Access) -> Option<Spot>;
 }
 
 /// An array that a group shares, or that is private to a thread. It is indexed with square
@@ -113,34 +133,56 @@ pub struct Array {
     number: u32,
     /// Identifies the program that declares the array.
     frame: u64,
+    /// The kind that an element is loaded as, before it is decoded.
     pub(super) kind: Kind,
+    /// The type of the elements, if they have under 32 bits.
+    pub(super) narrow: Option<DType>,
     len: usize,
+    is_local: bool,
 }
 
 impl Array {
     pub(super) fn new(space: Space, kind: Kind) -> Self {
         trace::expect_kind(kind);
-        Self::in_frame(space, Element::Whole(kind), None)
+        Self::in_frame(space, Element::Whole(kind), &[])
     }
 
     /// Returns the array for one of the trace's buffers. Its length isn't recorded, so the caller
     /// must check indices.
     pub(super) fn buffer(buffer: usize, element: Element) -> Self {
-        Self::in_frame(Space::Buffer(1), element, Some(buffer))
+        Self::in_frame(Space::Buffer(1), element, &[buffer])
     }
 
-    fn in_frame(space: Space, element: Element, buffer: Option<usize>) -> Self {
-        let (Space::Local(len) | Space::Shared(len) | Space::Buffer(len)) = space;
+    /// Declares an array whose elements are stored as a tensor of `dtype` stores them.
+    pub(super) fn of_dtype(space: Space, dtype: DType, buffers: &[usize]) -> Self {
+        let narrow = (dtype.size() < 4).then_some(dtype);
+        let element = match narrow {
+            Some(dtype) => Element::Narrow(8 * dtype.size() as u32),
+            None => Element::Whole(kind_of(dtype)),
+        };
+        trace::expect_kind(element.kind());
+        Self { narrow, ..Self::in_frame(space, element, buffers) }
+    }
+
+    fn in_frame(space: Space, element: Element, buffers: &[usize]) -> Self {
+        let (Space::Local(len) | Space::Shared(len) | Space::Buffer(len) | Space::Table(len)) =
+            space;
+        let (kind, len, is_local) =
+            (element.kind(), len as usize, matches!(space, Space::Local(_)));
         trace::with(|trace| {
             let frame = trace.frame();
-            let number = frame.array(space, element, buffer);
-            Self { number, frame: frame.number(), kind: element.kind(), len: len as usize }
+            let number = frame.array(space, element, buffers);
+            Self { number, frame: frame.number(), kind, narrow: None, len, is_local }
         })
+    }
+
+    pub(super) fn element_bytes(self) -> usize {
+        self.narrow.map_or(self.kind.bits() as usize / 8, DType::size)
     }
 
     /// Records how the array is used, and returns its number in the program.
     #[track_caller]
-    fn used(self, is_written: bool, is_atomic: bool) -> u32 {
+    pub(super) fn used(self, is_written: bool, is_atomic: bool) -> u32 {
         let is_here = trace::with(|trace| {
             let frame = Some(trace.frame()).filter(|frame| frame.number() == self.frame)?;
             let array = &mut frame.stage.program.arrays[self.number as usize];
@@ -196,10 +238,17 @@ impl Array {
 }
 
 impl Memory for Array {
-    fn writable(&self, position: &Position) -> Spot {
+    fn element(&self, position: &Position, _: Access) -> Spot {
         // Only a constant index lets a compiler keep an array in registers.
         let (index, is_inside) = checks::index(constant(position.single()), constant(self.len));
         Spot { array: *self, index: select(is_inside, index, constant(0)), is_inside }
+    }
+
+    fn vector(&self, position: &Position, lanes: usize, _: Access) -> Option<Spot> {
+        (!self.is_local && self.len >= lanes).then_some(())?;
+        let (index, is_inside) = checks::index(position.single(), constant(self.len / lanes));
+        let index = select(is_inside, binary(Binary::Mul, index, constant(lanes)), constant(0));
+        Some(Spot { array: *self, index, is_inside })
     }
 }
 
@@ -207,13 +256,13 @@ impl Load for Array {
     type Item = Value;
 
     fn load_at(&self, position: &Position) -> Value {
-        self.load(self.writable(position).index)
+        self.element(position, Access::Read).load()
     }
 }
 
 impl Store for Array {
     fn store_at(&mut self, position: &Position, value: impl Into<Value>) {
-        self.writable(position).store(value.into());
+        self.element(position, Access::Write).store(value.into());
     }
 }
 
@@ -256,21 +305,40 @@ fn checked_len(len: Value, most: usize) -> u32 {
 }
 
 /// An array that a group's threads share, which holds zeros when the kernel starts. One thread sees what
-/// another wrote only after a [`barrier`].
+/// another wrote only after a [`barrier`]. Its elements have the type that `dtype` is computed in.
 #[track_caller]
 pub fn shared(len: impl Into<Value>, dtype: DType) -> Array {
-    let array = unfilled(len, dtype);
+    zeroed(unfilled(len, dtype))
+}
+
+/// Like [`shared`], but its elements take only the bytes of `dtype`. So an `f32` is rounded when it
+/// is stored in an array of `f16` or `bf16`.
+#[track_caller]
+pub fn shared_packed(len: impl Into<Value>, dtype: DType) -> Array {
+    zeroed(unfilled_packed(len, dtype))
+}
+
+fn zeroed(array: Array) -> Array {
     trace::with(|trace| trace.frame().zeroed.push(array));
     array
+}
+
+#[track_caller]
+fn shared_space(len: Value, element_bytes: usize) -> Space {
+    expect_groups("shared memory");
+    Space::Shared(checked_len(len, target().max_shared_bytes / element_bytes))
 }
 
 /// Like [`shared`], but uninitialised, for a kernel that writes each element before it reads it.
 #[track_caller]
 pub(crate) fn unfilled(len: impl Into<Value>, dtype: DType) -> Array {
-    expect_groups("shared memory");
-    let most =
-        trace::with(|trace| trace.target.max_shared_bytes) / (kind_of(dtype).bits() as usize / 8);
-    Array::new(Space::Shared(checked_len(len.into(), most)), kind_of(dtype))
+    Array::new(shared_space(len.into(), kind_of(dtype).bits() as usize / 8), kind_of(dtype))
+}
+
+/// Like [`shared_packed`], but uninitialised.
+#[track_caller]
+pub(crate) fn unfilled_packed(len: impl Into<Value>, dtype: DType) -> Array {
+    Array::of_dtype(shared_space(len.into(), dtype.size()), dtype, &[])
 }
 
 pub(super) fn zero(arrays: Vec<Array>) {
@@ -304,7 +372,7 @@ macro_rules! atomics {
         $(#[$doc])*
         #[track_caller]
         pub fn $name(memory: &mut impl Memory, index: impl Into<Position>, value: impl Into<Value>) -> Value {
-            atomic(Atomic::$op, memory.writable(&index.into()), value.into())
+            atomic(Atomic::$op, memory.element(&index.into(), Access::Write), value.into())
         }
     )*};
 }

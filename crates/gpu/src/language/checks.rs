@@ -10,7 +10,7 @@ use super::flow::{Variable, when};
 use super::operators::{binary, cast, select};
 use super::trace::{self, Buffer, define, fail};
 use super::value::{Value, constant};
-use crate::ir::{Atomic, Binary, Element, Expression, Kind};
+use crate::ir::{Atomic, Binary, Element, Expression, Kind, Operand, Source};
 use crate::kernel;
 
 /// The number of words in a failure report. They are the site's number counted from 1, the low and
@@ -161,11 +161,19 @@ pub(super) fn index(index: Value, size: Value) -> (Value, Value) {
     (cast(index, Kind::I32), is_inside)
 }
 
+/// Returns an index from a tensor's data as an `i32`. If it isn't in `0..size`, this reports a
+/// failed check and returns 0.
+#[track_caller]
+pub(crate) fn checked_index(value: Value, size: usize) -> Value {
+    let (value, is_inside) = always_checked(|| index(value, size.into()));
+    select(is_inside, value, constant(0))
+}
+
 #[kernel(crate = "crate")]
 fn is_below(index: Value, size: Value) -> Value {
     match index.kind() {
         Kind::I64 => (index >= 0) & (index < size),
-        _ => (index as u32) < size,
+        _ => (index as u32) < size as u32,
     }
 }
 
@@ -216,7 +224,7 @@ pub(super) fn report() {
     let (buffer, slot) = trace::with(|trace| {
         let frame = trace.frame();
         frame.stage.fault_slot = Some(frame.stage.parameters.len());
-        let slot = frame.parameter(Kind::I32, 0);
+        let slot = Operand { kind: Kind::I32, source: Source::Parameter(frame.parameters(&[0])) };
         trace.buffers.push(Buffer::Faults);
         (trace.buffers.len() - 1, slot)
     });

@@ -3,7 +3,7 @@
 
 use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
-use super::operators::{bitcast, convert, is_wgsl, select};
+use super::operators::{binary, bitcast, convert, is_wgsl, select};
 use super::trace::define;
 use super::value::{Value, constant};
 use crate::ir::{Binary, Expression, Kind, Unary};
@@ -23,6 +23,7 @@ pub(super) fn substitute(op: Unary, x: Value) -> Option<Value> {
         (Unary::Erf, Kind::F32) => erf_f32,
         (Unary::Erf, _) => erf_f64,
         (Unary::Exp, Kind::F64) => exp,
+        (Unary::Exp2, Kind::F64) => |x| exp(binary(Binary::Mul, x, constant(LN_2))),
         (Unary::Log, Kind::F64) => ln,
         (Unary::Sin, Kind::F64) => |x| sine(x, 0),
         (Unary::Cos, Kind::F64) => |x| sine(x, 1),

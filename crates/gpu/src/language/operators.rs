@@ -183,6 +183,8 @@ impl Value {
         sqrt = Sqrt;
         /// `eˣ`.
         exp = Exp;
+        /// `2ˣ`, which is faster than `exp`.
+        exp2 = Exp2;
         /// The natural logarithm.
         ln = Log;
         /// `eˣ - 1`, which is accurate near 0.
@@ -216,7 +218,16 @@ impl Value {
     #[track_caller]
     pub fn max(self, other: impl Into<Self>) -> Self {
         let [a, b] = self.unified(other.into());
+        // WGSL doesn't say what its own `max` does with a NaN.
+        if a.is_float() && !is_wgsl() {
+            return binary(Binary::Max, a, b);
+        }
         select(binary(Binary::Or, binary(Binary::Lt, a, b), a.is_no_number()), b, a)
+    }
+
+    /// `1 / x`, at nearly full precision and the cost of one instruction. `|x|` must be under 2¹²⁶.
+    pub(crate) fn fast_recip(self) -> Self {
+        unary(Unary::FastRecip, self)
     }
 
     /// Converts to `dtype` as `as` does. The result has the type that kernels compute `dtype` in:

@@ -1,14 +1,16 @@
 //! Reading and writing a tensor's elements.
 
 use overdub_core::{DType, ErrorKind, Tensor};
+use smallvec::{SmallVec, smallvec};
 
-use super::arrays::{Array, Load, Memory, Position, Spot, Store};
-use super::operators::{binary, cast, select};
+use super::arrays::{Access, Array, Load, Memory, Position, Spot, Store};
+use super::checks;
+use super::operators::{binary, select};
 use super::trace::{self, Buffer, fail};
 use super::value::{Value, constant};
-use super::{checks, half};
+use super::vectors::VECTOR_BYTES;
 use crate::grid::MAX_THREADS;
-use crate::ir::{Binary, Element, Kind};
+use crate::ir::{Binary, Kind, Space};
 
 /// The real tensor behind a placeholder among a kernel's arguments.
 pub(crate) struct Argument(pub(crate) Tensor);
@@ -52,7 +54,7 @@ fn is_row_major(x: &Tensor) -> bool {
 
 /// Returns the tensor's position among the trace's buffers.
 #[track_caller]
-fn buffer_of(x: &Tensor, writes: bool) -> usize {
+pub(super) fn buffer_of(x: &Tensor, access: Access) -> usize {
     let found = trace::with(|trace| {
         trace.buffers.iter().enumerate().find_map(|(number, buffer)| match buffer {
             Buffer::Tensor { storage, is_writable } if storage.is(x.storage()) => {
@@ -63,7 +65,9 @@ fn buffer_of(x: &Tensor, writes: bool) -> usize {
     });
     match found {
         None => fail(ErrorKind::Invalid, "it indexes a tensor that isn't among its arguments"),
-        Some((_, false)) if writes => fail(ErrorKind::Invalid, "it writes to an input"),
+        Some((_, false)) if access == Access::Write => {
+            fail(ErrorKind::Invalid, "it writes to an input")
+        }
         _ if x.len().max(x.storage().len()) > MAX_THREADS => {
             fail(
                 ErrorKind::Unsupported,
@@ -75,69 +79,94 @@ fn buffer_of(x: &Tensor, writes: bool) -> usize {
     found.map_or(0, |(number, _)| number)
 }
 
+/// Returns the tensor that `x` stands for, which is `x` itself in a built-in kernel.
+fn actual(x: &Tensor) -> &Tensor {
+    x.storage().data().map_or(x, |Argument(inner)| inner)
+}
+
+/// Returns the sizes and strides by which a position finds an element of `x`. A flat index into a
+/// tensor that isn't row-major has none.
+fn axes(x: &Tensor, indices: usize) -> Option<(SmallVec<[usize; 5]>, &[usize])> {
+    match indices == x.rank() {
+        true => Some((x.shape().into(), x.strides())),
+        false => is_row_major(x).then(|| (smallvec![x.len()], &[1][..])),
+    }
+}
+
+/// Locates the first element of a vector of `lanes`, which lie along the last index.
 #[track_caller]
-fn spot(x: &Tensor, Position(indices): &Position, writes: bool) -> Spot {
-    let x = x.storage().data().map_or(x, |Argument(inner)| inner);
-    let element = match x.dtype().size() {
-        bytes @ ..4 => Element::Narrow(8 * bytes as u32),
-        _ => Element::Whole(kind_of(x.dtype())),
-    };
-    let array = Array::buffer(buffer_of(x, writes), element);
-    let is_flat = indices.len() == 1 && x.rank() != 1;
-    if !is_flat && indices.len() != x.rank() {
+fn spot(x: &Tensor, Position(indices): &Position, lanes: usize, access: Access) -> Spot {
+    let array = Array::of_dtype(Space::Buffer(1), x.dtype(), &[buffer_of(x, access)]);
+    if indices.len() != 1 && indices.len() != x.rank() {
         fail(
             ErrorKind::Invalid,
             format_args!("{x:?} takes one index, or one for each axis, not {}", indices.len()),
         );
     }
-    let (len, mut is_inside, mut places) = ([x.len()], constant(true), Vec::new());
-    for (&index, &size) in indices.iter().zip(if is_flat { &len } else { x.shape() }) {
+    let (mut sizes, strides) = axes(x, indices.len())
+        .map_or((smallvec![x.len()], None), |(sizes, strides)| (sizes, Some(strides)));
+    sizes.last_mut().into_iter().for_each(|size| *size /= lanes);
+    let (mut is_inside, mut places) = (constant(true), Vec::new());
+    for (&index, size) in indices.iter().zip(sizes) {
         let (place, is_in_range) = checks::index(index, size.into());
         is_inside = binary(Binary::And, is_inside, is_in_range);
         places.push(place);
     }
-    let strides = if is_flat && is_row_major(x) { &[1] } else { x.strides() };
-    if is_flat && !is_row_major(x) {
-        places = unravel(places[0], x.shape());
+    if let Some(last) = places.last_mut() {
+        *last = binary(Binary::Mul, *last, constant(lanes));
     }
-    let steps = places.into_iter().zip(strides).filter(|(_, stride)| **stride != 0);
-    let steps = steps.map(
-        |(place, &stride)| if stride == 1 { place } else { binary(Binary::Mul, place, stride) },
-    );
-    let index =
-        steps.fold(x.offset().into(), |index: Value, step| binary(Binary::Add, index, step));
+    if strides.is_none() {
+        places = unravel(places.first().copied().unwrap_or(constant(0)), x.shape());
+    }
+    let index = offset_at(x.offset().into(), &places, strides.unwrap_or(x.strides()));
     Spot { array, index: select(is_inside, index, constant(0)), is_inside }
+}
+
+/// Returns `start` plus each place times its stride.
+pub(crate) fn offset_at(start: Value, places: &[Value], strides: &[usize]) -> Value {
+    places.iter().zip(strides).fold(start, |sum, (&place, &stride)| match stride {
+        0 => sum,
+        1 => binary(Binary::Add, sum, place),
+        _ => binary(Binary::Add, sum, binary(Binary::Mul, place, stride)),
+    })
+}
+
+/// Returns the number of elements whose multiples a vector of `lanes` must start at. No instruction
+/// accesses more than [`VECTOR_BYTES`].
+pub(crate) fn alignment(dtype: DType, lanes: usize) -> usize {
+    lanes.min(VECTOR_BYTES / dtype.size())
+}
+
+impl Memory for Tensor {
+    fn element(&self, position: &Position, access: Access) -> Spot {
+        spot(actual(self), position, 1, access)
+    }
+
+    fn vector(&self, position: &Position, lanes: usize, access: Access) -> Option<Spot> {
+        let x = actual(self);
+        let (sizes, strides) = axes(x, position.0.len())?;
+        let (&step, outer) = strides.split_last()?;
+        let outer =
+            outer.iter().zip(&sizes).filter(|(_, size)| **size > 1).map(|(&stride, _)| stride);
+        let is_aligned = |start: usize| start.is_multiple_of(alignment(x.dtype(), lanes));
+        let is_whole = step == 1 && sizes[sizes.len() - 1] >= lanes;
+        if !is_whole || !outer.chain([x.offset()]).all(is_aligned) {
+            return None;
+        }
+        Some(spot(x, position, lanes, access))
+    }
 }
 
 impl Load for Tensor {
     type Item = Value;
 
     fn load_at(&self, position: &Position) -> Value {
-        let Spot { array, index, .. } = spot(self, position, false);
-        match (self.dtype(), array.load(index)) {
-            (DType::U8, byte) => cast(byte, Kind::I32),
-            (DType::I8, byte) => byte.cast(DType::I8),
-            (DType::Bool, byte) => byte.cast(DType::Bool),
-            (dtype, bits) if dtype.is_half() => half::widen(bits, dtype),
-            (_, value) => value,
-        }
+        self.element(position, Access::Read).load()
     }
 }
 
 impl Store for Tensor {
     fn store_at(&mut self, position: &Position, value: impl Into<Value>) {
-        let value = match (self.dtype(), value.into().typed(kind_of(self.dtype()))) {
-            (DType::U8 | DType::Bool, value) => cast(value, Kind::U32),
-            (DType::I8, value) => cast(value.cast(DType::U8), Kind::U32),
-            (dtype, value) if dtype.is_half() => half::narrow(value, dtype),
-            (_, value) => value,
-        };
-        self.writable(position).store(value);
-    }
-}
-
-impl Memory for Tensor {
-    fn writable(&self, position: &Position) -> Spot {
-        spot(self, position, true)
+        self.element(position, Access::Write).store(value.into());
     }
 }

@@ -3,11 +3,14 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
+use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use overdub_core::backend::Storage;
 use overdub_core::{Error, ErrorKind, Result, Tensor, ensure};
+
+use smallvec::SmallVec;
 
 use super::value::{Computed, Value};
 use super::{Site, arrays, checks, threads};
@@ -56,8 +59,8 @@ impl Buffer {
 pub(crate) struct Stage {
     pub(crate) program: Program,
     pub(crate) parameters: Vec<u32>,
-    /// For each of the program's arrays, its position among the trace's buffers, if it is a buffer.
-    pub(crate) buffers: Vec<Option<usize>>,
+    /// For each of the program's arrays, the positions among the trace's buffers that it is bound to.
+    pub(crate) buffers: Vec<SmallVec<[usize; 1]>>,
     /// The index of the parameter that says which record a failed check is written to.
     pub(crate) fault_slot: Option<usize>,
 }
@@ -94,6 +97,12 @@ pub(super) struct Frame {
     pub(super) thread: Option<Value>,
     /// The shared arrays that must start as zeros.
     pub(super) zeroed: Vec<arrays::Array>,
+    /// The shared arrays through which threads exchange values, which every reduction reuses.
+    pub(super) boards: Vec<arrays::Array>,
+    /// The position of the parameter for each number from the host so far.
+    parameter_uses: Vec<u32>,
+    /// While [`lanewise`] repeats some code, the uses that the next numbers should match.
+    repeated_uses: Option<Range<usize>>,
     pub(super) ledger: checks::Ledger,
     pub(super) inheritance: Option<super::children::Inheritance>,
 }
@@ -141,6 +150,42 @@ pub(super) fn define(kind: Kind, expression: Expression) -> Value {
     })
 }
 
+/// Emits a statement that sets `count` consecutive registers, and returns their values.
+/// `statement` is given the first register.
+pub(super) fn define_several(
+    kind: Kind,
+    count: u32,
+    statement: impl FnOnce(u32) -> Statement,
+) -> Vec<Value> {
+    with(|trace| {
+        let frame = trace.frame();
+        let first = frame.stage.program.registers;
+        frame.stage.program.registers += count;
+        let block = frame.block();
+        block.statements.push(statement(first));
+        let value = |register| Computed { kind, register, block: block.number }.into();
+        (first..first + count).map(value).collect()
+    })
+}
+
+/// Traces `body` for each of `count` lanes. The lanes share the parameters that hold their numbers
+/// from the host, which lets a compiler do only once whatever is the same in all of them.
+pub(crate) fn lanewise<T>(count: usize, mut body: impl FnMut(usize) -> T) -> Vec<T> {
+    let uses = || with(|trace| trace.frame().parameter_uses.len());
+    let repeat = |uses| with(|trace| trace.frame().repeated_uses = uses);
+    if count < 2 || with(|trace| trace.frame().repeated_uses.is_some()) {
+        return (0..count).map(body).collect();
+    }
+    let (start, first, end) = (uses(), body(0), uses());
+    let rest = (1..count).map(|lane| {
+        repeat(Some(start..end));
+        body(lane)
+    });
+    let all = [first].into_iter().chain(rest).collect();
+    repeat(None);
+    all
+}
+
 pub(super) fn emit(statement: Statement) {
     with(|trace| trace.frame().block().statements.push(statement));
 }
@@ -171,20 +216,30 @@ impl Frame {
         self.blocks[0].number
     }
 
+    /// Returns an operand for a number from the host.
     pub(super) fn parameter(&mut self, kind: Kind, bits: u64) -> Operand {
-        let parameters = &mut self.stage.parameters;
-        let source = Source::Parameter(parameters.len() as u32);
-        parameters.extend(&[bits as u32, (bits >> 32) as u32][..kind.bits() as usize / 32]);
-        Operand { kind, source }
+        let words = &[bits as u32, (bits >> 32) as u32][..kind.bits() as usize / 32];
+        let earlier = self.repeated_uses.as_mut().and_then(Iterator::next);
+        let earlier = earlier.map(|position| self.parameter_uses[position]);
+        let is_same = |&first: &u32| self.stage.parameters[first as usize..].starts_with(words);
+        let first = earlier.filter(is_same).unwrap_or_else(|| self.parameters(words));
+        self.parameter_uses.push(first);
+        Operand { kind, source: Source::Parameter(first) }
     }
 
-    /// Adds an array to the program, and returns its position. A buffer is added only once.
-    pub(super) fn array(&mut self, space: Space, element: Element, buffer: Option<usize>) -> u32 {
+    /// Adds words to the launch's parameters, and returns the position of the first.
+    pub(super) fn parameters(&mut self, words: &[u32]) -> u32 {
+        self.stage.parameters.extend(words);
+        (self.stage.parameters.len() - words.len()) as u32
+    }
+
+    /// Adds an array to the program, and returns its position. The same buffers are added only once.
+    pub(super) fn array(&mut self, space: Space, element: Element, bound: &[usize]) -> u32 {
         let Stage { program, buffers, .. } = &mut self.stage;
-        let known = buffers.iter().position(|other| other.is_some() && *other == buffer);
+        let known = buffers.iter().position(|other| !other.is_empty() && other[..] == *bound);
         known.unwrap_or_else(|| {
             program.arrays.push(ir::Array { space, element, is_written: false, is_atomic: false });
-            buffers.push(buffer);
+            buffers.push(bound.into());
             buffers.len() - 1
         }) as u32
     }
@@ -205,16 +260,21 @@ impl Trace {
         let mut stages = Vec::from_iter(stages.into_iter().flatten());
         for Stage { program, buffers: stage_buffers, .. } in &mut stages {
             let (mut bindings, mut shared) = (0, 0);
-            for (array, buffer) in program.arrays.iter_mut().zip(stage_buffers) {
-                if let Some(buffer) = *buffer {
-                    let pieces = target.pieces(buffers[buffer].bytes());
-                    (array.space, bindings) = (Space::Buffer(pieces as u32), bindings + pieces);
-                } else if let Space::Shared(len) = array.space {
-                    shared += len as usize * array.element.bytes();
+            for (array, bound) in program.arrays.iter_mut().zip(stage_buffers) {
+                match &mut array.space {
+                    Space::Buffer(pieces) => {
+                        *pieces = target.pieces(buffers[bound[0]].bytes()) as u32;
+                        bindings += *pieces as usize;
+                    }
+                    Space::Table(members) => bindings += *members as usize,
+                    Space::Shared(len) => shared += *len as usize * array.element.bytes(),
+                    Space::Local(_) => {}
                 }
             }
+            let argument_bytes = 8 * (program.parameters.div_ceil(2) as usize + bindings);
             for (what, needed, most) in [
                 ("bindings for its tensors", bindings, target.max_bindings),
+                ("bytes of arguments", argument_bytes, target.max_argument_bytes),
                 ("bytes of shared memory", shared, target.max_shared_bytes),
                 ("threads in a group", program.group_size(), target.max_group_size),
             ] {
@@ -249,6 +309,9 @@ pub(super) fn stage(grid: Grid, body: impl FnOnce()) {
             has_groups: grid.has_groups(),
             thread: None,
             zeroed: Vec::new(),
+            boards: Vec::new(),
+            parameter_uses: Vec::new(),
+            repeated_uses: None,
             ledger: checks::Ledger::default(),
             inheritance: None,
         });

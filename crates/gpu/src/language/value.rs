@@ -139,7 +139,7 @@ impl Value {
     /// Returns the value as a count, which the host must know before the kernel runs. `what` names
     /// it in the error.
     #[track_caller]
-    pub(super) fn count(self, what: &str) -> usize {
+    pub(crate) fn count(self, what: &str) -> usize {
         self.integer().and_then(|count| count.try_into().ok()).unwrap_or_else(|| {
             fail(
                 ErrorKind::Invalid,

@@ -10,6 +10,7 @@ use super::fold::Fold;
 use super::stencil::{Magnitudes, is_stencil};
 use super::tiles::Tiling;
 use super::{Job, wide};
+use crate::grid::FULL;
 use crate::language::unravel;
 use crate::{Grid, Value, constant, kernel, select, thread};
 
@@ -18,8 +19,6 @@ use crate::{Grid, Value, constant, kernel, select, thread};
 const MAX_DEPTH: usize = 16_384;
 /// The least depth that is worth splitting off as a separate slice.
 const MIN_DEPTH: usize = 256;
-/// The number of threads that fills a large GPU.
-const FULL: usize = 1 << 16;
 
 pub(super) const A: usize = 0;
 pub(super) const B: usize = 1;
@@ -294,7 +293,7 @@ impl Contraction {
         }
         let parts = job.blank(&[slices.count, c.len()], wide(c.dtype()))?;
         launch(&parts, &[], &|sum, _| sum)?;
-        let [sums] = job.fold(&[&parts], &[0], &|x, _| [x[0]], Fold::sums(parts.dtype()))?;
+        let sums = job.fold(&[&parts], &[0], &Fold::sums::<1>(parts.dtype()))?.remove(0);
         job.launch(Grid::threads(c.len()), &[c], &[&[&sums], extras].concat(), || {
             apply_epilogue(&mut c.clone(), &sums, epilogue)
         })

@@ -1,11 +1,10 @@
-//! Element-wise ops, alone or as a chain in one kernel.
+//! The scalar function of each element-wise op.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2};
+use std::rc::Rc;
 
 use overdub_core::op::*;
-use overdub_core::{Result, Scalar, Tensor};
 
-use super::Job;
 use crate::language::nonzero;
 use crate::{Value, constant, kernel, select};
 
@@ -23,15 +22,16 @@ const ATAN_SERIES: [f64; 12] = {
     terms
 };
 
-pub(super) type Function = Box<dyn Fn(&[Value]) -> Value>;
+/// A function of one element of each operand.
+pub(super) type Function = Rc<dyn Fn(&[Value]) -> Value>;
 
 fn one(function: impl Fn(Value) -> Value + 'static) -> Option<Function> {
-    Some(Box::new(move |x| function(x[0])))
+    Some(Rc::new(move |x| function(x[0])))
 }
 
 /// Wraps a function of two values, which sees bools as 0 and 1.
 fn two(function: impl Fn(Value, Value) -> Value + 'static) -> Option<Function> {
-    Some(Box::new(move |x| function(x[0].numeric(), x[1].numeric())))
+    Some(Rc::new(move |x| function(x[0].numeric(), x[1].numeric())))
 }
 
 /// Returns the scalar function of an op, if the op is element-wise and has a kernel.
@@ -41,11 +41,13 @@ pub(super) fn function(op: &dyn Op) -> Option<Function> {
         Some(Primitive::Math(op)) => math(op),
         Some(Primitive::Binary(op)) => binary(op),
         Some(Primitive::Compare(op)) => compare(op),
-        Some(Primitive::Select(_)) => Some(Box::new(|x| select(x[0], x[1], x[2]))),
+        Some(Primitive::Select(_)) => Some(Rc::new(|x| select(x[0], x[1], x[2]))),
+        Some(Primitive::Cast(_)) => one(|x| x),
         Some(_) => None,
         None => (op.downcast_ref().and_then(activation))
             .or_else(|| slope(&op.downcast_ref::<ActivationGrad>()?.activation))
-            .or_else(|| op.downcast_ref().and_then(mask_nan)),
+            .or_else(|| op.downcast_ref().and_then(mask_nan))
+            .or_else(|| op.downcast_ref().and_then(chain)),
     }
 }
 
@@ -217,39 +219,14 @@ fn slope(op: &Activation) -> Option<Function> {
     }
 }
 
-pub(super) fn single(op: &dyn Op, job: Job<'_>) -> Result<Option<Tensor>> {
-    function(op).map(|function| job.map_result(job.inputs, function)).transpose()
-}
-
-pub(super) fn chain(op: &Chain, job: Job<'_>) -> Result<Option<Tensor>> {
-    let steps: Option<Vec<_>> =
-        op.steps().map(|(op, operands)| Some((function(op)?, operands))).collect();
-    let Some(steps) = steps.filter(|_| job.fits()) else { return Ok(None) };
-    let all = |inputs: &[Value]| {
+fn chain(op: &Chain) -> Option<Function> {
+    let steps = op.steps().map(|(op, operands)| Some((function(op)?, operands.to_vec())));
+    let steps = steps.collect::<Option<Vec<_>>>()?;
+    Some(Rc::new(move |inputs| {
         let mut values = inputs.to_vec();
         for (function, operands) in &steps {
             values.push(function(&Vec::from_iter(operands.iter().map(|&operand| values[operand]))));
         }
         values[values.len() - 1]
-    };
-    job.map_result(job.inputs, all).map(Some)
-}
-
-pub(super) fn copy(_: &Contiguous, job: Job<'_>) -> Result<Tensor> {
-    job.converted(job.inputs[0], job.specs[0].dtype())
-}
-
-pub(super) fn cast(_: &Cast, job: Job<'_>) -> Result<Tensor> {
-    job.map_result(job.inputs, |values| values[0])
-}
-
-/// Returns a constant tensor as a broadcast view, which takes the memory of one element.
-pub(super) fn full(op: &Full, job: Job<'_>) -> Result<Tensor> {
-    let value = if let Scalar::Int(value) = op.value {
-        Value::from(value)
-    } else {
-        op.value.to_f64().into()
-    };
-    let (one, shape) = (job.map((&[], op.spec.dtype()), &[], |_| value)?, op.spec.shape());
-    one.storage().clone().into_view(shape, &vec![0; shape.len()], 0)
+    }))
 }

@@ -1,170 +1,161 @@
-//! Reductions along some axes, which combine their terms in the same order every time.
-//!
-//! Several threads share each result, and combine their parts in a tree. A long axis is cut into
-//! slices, whose results are folded in turn, so rounding errors grow slowly and no thread loops for
-//! long.
+//! Reductions, described apart from the kernels that run them.
 
-use overdub_core::op::Outputs;
-use overdub_core::{DType, Result, Tensor};
+use std::rc::Rc;
 
-use super::Job;
-use super::map::{load_all, merged, store_all};
-use crate::grid::GROUP_SIZE;
-use crate::language::{Variable, unfilled, unravel};
-use crate::{Grid, Value, barrier, constant, group, kernel, thread_in_group};
+use overdub_core::DType;
 
-/// The most terms that one thread combines.
-const RUN: usize = 256;
+use super::circuit::{Lanes, lane};
+use super::elementwise::{maximum, minimum};
+use crate::language::{Variable, lanewise, reduce_spaced};
+use crate::{Value, constant, kernel, select};
 
-/// A reduction with a state of `N` values. `combine` must not depend on the order of the states,
-/// except for rounding.
-#[derive(Clone, Copy)]
-pub(super) struct Fold<'a, const N: usize> {
-    pub(super) dtypes: [DType; N],
+type Map = Rc<dyn Fn(&[Value]) -> Vec<Value>>;
+type Combine = Rc<dyn Fn(&[Value], &[Value]) -> Vec<Value>>;
+
+/// A reduction. Each element gives a *state* of a few values, the states are combined in pairs, and
+/// the last one gives the results.
+#[derive(Clone)]
+pub(super) struct Fold {
+    /// The types of a state's values.
+    pub(super) dtypes: Vec<DType>,
     /// The identity of `combine`.
-    pub(super) start: [Value; N],
-    pub(super) combine: &'a dyn Fn([Value; N], [Value; N]) -> [Value; N],
+    start: Vec<f64>,
+    term: Map,
+    /// It must not depend on the order of the states, except for rounding.
+    combine: Combine,
+    finish: Map,
+    pub(super) results: Vec<DType>,
 }
 
-/// Computes one term, from the inputs' values at a position and that position's row-major index
-/// along the folded axes.
-type Term<'a, const N: usize> = &'a dyn Fn(&[Value], Value) -> [Value; N];
-
-#[kernel(crate = "crate")]
-fn add<const N: usize>(a: [Value; N], b: [Value; N]) -> [Value; N] {
-    std::array::from_fn(|i| a[i] + b[i])
-}
-
-impl<const N: usize> Fold<'static, N> {
-    pub(super) fn sums(dtype: DType) -> Self {
-        Self { dtypes: [dtype; N], start: [constant(0); N], combine: &add::<N> }
-    }
-}
-
-/// How the work is shared out. The inputs' axes are the kept ones, and then the folded ones.
-struct Plan {
-    kept: Vec<usize>,
-    folded: Vec<usize>,
-    /// The number of results, of terms in each result, and of threads that share each result.
-    count: usize,
-    len: usize,
-    lanes: usize,
-    /// Whether neighbouring threads take neighbouring terms, and not neighbouring results.
-    runs_along: bool,
-}
-
-impl Plan {
-    fn new(x: &Tensor, [kept, folded]: [Vec<usize>; 2]) -> Self {
-        let [count, len] = [&kept, &folded].map(|sizes| sizes.iter().product());
-        let step = |axes: &[usize]| {
-            axes.last().copied().filter(|&stride| stride > 0).unwrap_or(usize::MAX)
-        };
-        let (outer, inner) = x.strides().split_at(kept.len());
-        let runs_along = step(inner) <= step(outer);
-        // There are only a few lane counts, since each is another kernel to compile.
-        let lanes = match len {
-            ..=16 => 1,
-            ..=RUN if !runs_along && count >= 1 << 14 => 1,
-            1024.. if runs_along || count < 16 => GROUP_SIZE,
-            _ => 16,
-        };
-        Self { kept, folded, count, len, lanes, runs_along }
+impl Fold {
+    /// Creates a fold whose operands and results are its states, which have `start`'s types and values.
+    pub(super) fn new<const N: usize>(
+        start: [(DType, f64); N],
+        combine: impl Fn([Value; N], [Value; N]) -> [Value; N] + 'static,
+    ) -> Self {
+        let (dtypes, start): (Vec<_>, _) = start.into_iter().unzip();
+        let array = |values: &[Value]| std::array::from_fn(|i| values[i]);
+        let combine = Rc::new(move |a: &[Value], b: &[Value]| combine(array(a), array(b)).to_vec());
+        let same = Rc::new(<[Value]>::to_vec);
+        Self { results: dtypes.clone(), dtypes, start, term: same.clone(), combine, finish: same }
     }
 
-    fn tiles(&self) -> usize {
-        self.count.div_ceil(GROUP_SIZE / self.lanes)
-    }
-
-    fn slices(&self) -> usize {
-        self.len.div_ceil(self.lanes * RUN).max(1)
-    }
-}
-
-/// Folds each slice of each result. Each output has the shape `[results, slices]`.
-#[kernel(crate = "crate")]
-fn fold_slices<const N: usize>(
-    outputs: &[Tensor],
-    inputs: &[Tensor],
-    plan: &Plan,
-    term: Term<'_, N>,
-    fold: Fold<'_, N>,
-) {
-    let (member, lanes) = (thread_in_group(), constant(plan.lanes));
-    let rows = GROUP_SIZE / lanes;
-    let (lane, row, apart) = if plan.runs_along {
-        (member % lanes, member / lanes, 1)
-    } else {
-        (member / rows, member % rows, rows)
-    };
-    let (slice, result) = (group() / plan.tiles(), group() % plan.tiles() * rows + row);
-
-    let state: [_; N] = std::array::from_fn(|i| Variable::new(fold.start[i].cast(fold.dtypes[i])));
-    let read = || state.map(|variable| variable.get());
-    let take = |more| {
-        state.iter().zip((fold.combine)(read(), more)).for_each(|(variable, new)| variable.set(new))
-    };
-    if result < plan.count {
-        let (kept, first) = (unravel(result, &plan.kept), slice * lanes * RUN);
-        for i in (first + lane..(first + lanes * RUN).min(plan.len)).step_by(lanes) {
-            take(term(&load_all(inputs, &[kept.clone(), unravel(i, &plan.folded)].concat()), i));
-        }
-    }
-    if lanes > 1 {
-        let board = fold.dtypes.map(|dtype| unfilled(constant(GROUP_SIZE), dtype));
-        #[unroll]
-        for level in 0..plan.lanes.ilog2() {
-            let half = lanes >> (level + 1);
-            if (lane >= half) & (lane < 2 * half) {
-                board.iter().zip(read()).for_each(|(array, value)| array.place()[member] = value);
-            }
-            barrier();
-            if lane < half {
-                take(board.map(|array| array[member + half * apart]));
-            }
-        }
-    }
-    if (lane == 0) & (result < plan.count) {
-        store_all(outputs, &[result, slice], &read());
-    }
-}
-
-impl Job<'_> {
-    /// Folds the terms of `inputs`, which broadcast to the first's shape. The results keep `axes`, at size 1.
-    pub(super) fn fold<const N: usize>(
+    /// Sets how the operands at one element give a state.
+    pub(super) fn of<const N: usize>(
         self,
-        inputs: &[&Tensor],
-        axes: &[usize],
-        term: Term<'_, N>,
-        fold: Fold<'_, N>,
-    ) -> Result<[Tensor; N]> {
-        let shape = inputs[0].shape();
-        let (mut folded, kept): (Vec<_>, Vec<_>) =
-            (0..shape.len()).partition(|axis| axes.contains(axis));
-        folded.sort_by_key(|&axis| std::cmp::Reverse(inputs[0].strides()[axis]));
-        let (views, sizes) = merged(inputs, shape, [&kept, &folded])?;
-        let plan = Plan::new(&views[0], sizes);
-        let outputs =
-            fold.dtypes.iter().map(|&dtype| self.blank(&[plan.count, plan.slices()], dtype));
-        let mut outputs: [_; N] = outputs.collect::<Result<Outputs>>()?.array()?;
-        let grid = Grid::groups(plan.tiles() * plan.slices(), GROUP_SIZE);
-        self.launch(grid, &outputs.each_ref(), inputs, || {
-            fold_slices(&outputs, &views, &plan, term, fold)
-        })?;
-        if plan.slices() > 1 {
-            outputs = self.fold(
-                &outputs.each_ref(),
-                &[1],
-                &|states, _| std::array::from_fn(|i| states[i]),
-                fold,
-            )?;
-        }
-        let shape = Vec::from_iter(
-            (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }),
-        );
-        outputs
-            .iter()
-            .map(|y| y.storage().clone().into_tensor(&shape))
-            .collect::<Result<Outputs>>()?
-            .array()
+        term: impl Fn(&[Value]) -> [Value; N] + 'static,
+    ) -> Self {
+        Self { term: Rc::new(move |operands| term(operands).to_vec()), ..self }
     }
+
+    /// Sets the results' types, and how the last state gives them.
+    pub(super) fn giving<const N: usize>(
+        self,
+        results: [DType; N],
+        finish: impl Fn(&[Value]) -> [Value; N] + 'static,
+    ) -> Self {
+        Self {
+            results: results.to_vec(),
+            finish: Rc::new(move |state| finish(state).to_vec()),
+            ..self
+        }
+    }
+
+    /// Splits the fold into one that gives states, and one that takes those and gives the results.
+    pub(super) fn in_two(&self) -> [Self; 2] {
+        let same = Rc::new(<[Value]>::to_vec);
+        [
+            Self { results: self.dtypes.clone(), finish: same.clone(), ..self.clone() },
+            Self { term: same, ..self.clone() },
+        ]
+    }
+
+    /// Starts a thread's accumulation.
+    pub(super) fn accumulator(&self) -> Accumulator<'_> {
+        Accumulator { fold: self, state: self.identity().map(Variable::new).collect() }
+    }
+
+    /// For an integer type, an infinite start saturates.
+    fn identity(&self) -> impl Iterator<Item = Value> {
+        self.start.iter().zip(&self.dtypes).map(|(start, &dtype)| constant(start).cast(dtype))
+    }
+}
+
+/// One thread's state of a fold.
+#[derive(Clone)]
+pub(super) struct Accumulator<'a> {
+    fold: &'a Fold,
+    state: Vec<Variable>,
+}
+
+impl Accumulator<'_> {
+    fn read(&self) -> Vec<Value> {
+        self.state.iter().map(Variable::get).collect()
+    }
+
+    /// Takes in one of the elements that the operands hold, if it `is_real`.
+    pub(super) fn take(&self, operands: &[Lanes], index: usize, is_real: Value) {
+        let Fold { term, combine, dtypes, .. } = self.fold;
+        let term = term(&Vec::from_iter(operands.iter().map(|lanes| lane(lanes, index))));
+        let term = term.into_iter().zip(dtypes).zip(self.fold.identity());
+        let term =
+            term.map(|((value, &dtype), nothing)| select(is_real, value.cast(dtype), nothing));
+        let new = combine(&self.read(), &Vec::from_iter(term));
+        self.state.iter().zip(new).for_each(|(variable, new)| variable.set(new));
+    }
+
+    /// Takes in each of `lanes` elements.
+    pub(super) fn take_all(&self, operands: &[Lanes], lanes: usize) {
+        lanewise(lanes, |index| self.take(operands, index, constant(true)));
+    }
+
+    /// Combines the states of `threads` threads that are `spacing` apart, and returns the results.
+    pub(super) fn results(&self, threads: usize, spacing: usize) -> Vec<Value> {
+        let Fold { combine, finish, results, .. } = self.fold;
+        let state = reduce_spaced(threads, spacing, &self.read(), &**combine);
+        finish(&state).into_iter().zip(results).map(|(value, &dtype)| value.cast(dtype)).collect()
+    }
+}
+
+#[kernel(crate = "crate")]
+impl Fold {
+    pub(super) fn sums<const N: usize>(dtype: DType) -> Self {
+        Self::new([(dtype, 0.0); N], |a, b| std::array::from_fn(|i| a[i] + b[i]))
+    }
+
+    pub(super) fn extreme(dtype: DType, is_max: bool) -> Self {
+        match is_max {
+            true => Self::new([(dtype, f64::NEG_INFINITY)], |[a], [b]| [maximum(a, b)]),
+            false => Self::new([(dtype, f64::INFINITY)], |[a], [b]| [minimum(a, b)]),
+        }
+    }
+
+    /// The mean and the variance in one pass (Chan, Golub and LeVeque, 1979). The state is the
+    /// count, one of the elements, the mean's distance from that, and the sum of the centred squares.
+    /// Measuring from an element keeps the accuracy when the mean is far from zero.
+    pub(super) fn moments(dtype: DType) -> Self {
+        let fold = Self::new([(dtype, 0.0); 4], |[a_count, a_origin, a_mean, a_squares], b| {
+            let [b_count, b_origin, b_mean, b_squares] = b;
+            let (count, origin) = (a_count + b_count, select(a_count == 0, b_origin, a_origin));
+            let gap = (b_origin - origin) + (b_mean - a_mean);
+            let step = gap * (b_count * count.max(constant(1)).fast_recip());
+            [count, origin, a_mean + step, a_squares + b_squares + gap * (step * a_count)]
+        });
+        fold.of(|x| [constant(1), x[0], constant(0), constant(0)])
+    }
+
+    /// Softmax's denominator in one pass. The state is the largest element, and the sum of
+    /// `exp(x - largest)` less 1. The largest's own 1 is left out so that it can't round away small terms.
+    pub(super) fn exponentials(dtype: DType) -> Self {
+        let start = [(dtype, f64::NEG_INFINITY), (dtype, -1.0)];
+        Self::new(start, add_exponentials).of(|x| [x[0], constant(0)])
+    }
+}
+
+/// Combines two states of [`Fold::exponentials`].
+#[kernel(crate = "crate")]
+pub(super) fn add_exponentials([a, a_rest]: [Value; 2], [b, b_rest]: [Value; 2]) -> [Value; 2] {
+    let (higher, lower) = (select(b > a, b_rest, a_rest), select(b > a, a_rest, b_rest));
+    let ratio = select(a == b, constant(1), (-(a - b).abs()).exp());
+    [maximum(a, b), higher + (1 + lower) * ratio]
 }

@@ -2,16 +2,20 @@
 
 use std::ops::Range;
 
-use overdub_core::op::{ArgSort, Concat, Gather, Scatter};
+use overdub_core::op::{ArgSort, Cast, Concat, Gather, Scatter};
 use overdub_core::{DType, Result, Tensor};
 
+use super::for_each::Application;
 use super::{Job, wide};
+use crate::grid::FULL;
 use crate::language::{always_checked, unravel};
 use crate::settings::Settings;
 use crate::{Grid, Value, atomic_add, constant, kernel, thread};
 
 /// The most positions along the scattered axis that one launch handles.
 const SCATTER_RUN: usize = 8192;
+/// The longest line that one thread scatters while a GPU has threads to spare.
+const MAX_IDLE_RUN: usize = 64;
 /// The longest axis that is sorted by counting, which takes time quadratic in its length.
 const MAX_COUNTED: usize = 4096;
 
@@ -23,12 +27,17 @@ fn moved(at: &[Value], axis: usize, place: Value) -> Vec<Value> {
 }
 
 pub(super) fn concat(op: &Concat, job: Job<'_>) -> Result<Tensor> {
-    let (y, mut start) = (job.output(0)?, 0);
-    for &x in job.inputs {
+    let (y, mut parts, mut start) = (job.output(0)?, Vec::new(), 0);
+    for x in job.inputs {
         let end = start + x.shape()[op.axis];
-        job.map_into([&y.slice(op.axis, start..end)?], &[x], |values| [values[0]])?;
+        parts.push(y.slice(op.axis, start..end)?);
         start = end;
     }
+    let copy = |(&x, part)| Application { inputs: vec![x], outputs: vec![part] };
+    job.apply_each(
+        &Cast::new(y.dtype()),
+        &Vec::from_iter(job.inputs.iter().zip(&parts).map(copy)),
+    )?;
     Ok(y)
 }
 
@@ -81,7 +90,7 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
         DType::F32 => !Settings::current().is_deterministic,
         other => other == DType::I32,
     };
-    if may_race && len > SCATTER_RUN.max(64 * count) {
+    if may_race && len > MAX_IDLE_RUN && count < FULL {
         job.launch(Grid::threads(values.len()), &[&y], &inputs, || {
             add_at_once(&mut y.clone(), inputs, op.axis)
         })?;
@@ -93,7 +102,7 @@ pub(super) fn scatter(op: &Scatter, job: Job<'_>) -> Result<Tensor> {
             })?;
         }
     }
-    job.rounded(y, 0)
+    job.conformed(&y, &job.specs[0])
 }
 
 /// Sorts by rank: each element counts those that sort before it, and writes its own index there.

@@ -1,77 +1,72 @@
 //! Element-wise maps, which compute each output element from the inputs at the same position.
 
+use overdub_core::op::Spec;
 use overdub_core::{DType, Result, Tensor};
 
+use super::circuit::{Circuit, Wire};
+use super::streams::{Streams, vector_or_tail};
 use super::{Job, order};
+use crate::grid::FULL;
 use crate::language::unravel;
 use crate::{Grid, Value, kernel, thread};
 
-/// Returns views of `tensors` broadcast to `shape`, and the sizes of each of `groups`. The axes of
-/// each group are merged as far as all the tensors allow, so that a thread has the fewest divisions
-/// to do.
-pub(super) fn merged<const N: usize>(
-    tensors: &[&Tensor],
-    shape: &[usize],
-    groups: [&[usize]; N],
-) -> Result<(Vec<Tensor>, [Vec<usize>; N])> {
-    let stride = |x: &Tensor, axis: usize| {
-        let source_axis = (axis + x.rank())
-            .checked_sub(shape.len())
-            .filter(|&source_axis| x.shape()[source_axis] != 1);
-        source_axis.map_or(0, |source_axis| x.strides()[source_axis])
-    };
-    // For each merged axis, this holds the innermost of its original axes.
-    let mut innermost = Vec::new();
-    let sizes = groups.map(|axes| {
-        let mut sizes = Vec::new();
-        for &axis in axes.iter().filter(|&&axis| shape[axis] != 1) {
-            let follows = |&outer: &usize| {
-                tensors.iter().all(|x| stride(x, outer) == stride(x, axis) * shape[axis])
-            };
-            match sizes.last_mut().zip(innermost.last_mut().filter(|outer| follows(outer))) {
-                Some((size, outer)) => (*size, *outer) = (*size * shape[axis], axis),
-                None => {
-                    sizes.push(shape[axis]);
-                    innermost.push(axis);
-                }
-            }
-        }
-        sizes
-    });
-    let view = |x: &&Tensor| {
-        let strides = Vec::from_iter(innermost.iter().map(|&axis| stride(x, axis)));
-        x.storage().clone().into_view(&sizes.concat(), &strides, x.offset())
-    };
-    Ok((tensors.iter().map(view).collect::<Result<_>>()?, sizes))
-}
+/// The rows that a thread takes in turn, if some input is the same in every row. Whatever depends
+/// only on that input, such as a channel's factor in a norm, is then computed once for all of them.
+const ROWS_PER_THREAD: usize = 4;
 
+/// Has each thread do one vector in each of several rows, which are `bands` apart.
 #[kernel(crate = "crate")]
-pub(super) fn load_all(tensors: &[Tensor], at: &[Value]) -> Vec<Value> {
-    tensors.iter().map(|x| x[at]).collect()
-}
-
-/// Stores each value in its tensor at `at`, converted to that tensor's type.
-#[kernel(crate = "crate")]
-pub(super) fn store_all(tensors: &[Tensor], at: &[Value], values: &[Value]) {
-    for (x, value) in tensors.iter().zip(values) {
-        x.clone()[at] = value.cast(x.dtype());
+fn in_bands([rows, columns]: [usize; 2], bands: usize, work: &dyn Fn(&[Value])) {
+    let (band, column) = (thread() / columns, thread() % columns);
+    for row in (band..rows).step_by(bands) {
+        work(&[row, column]);
     }
 }
 
 impl Job<'_> {
-    /// Fills `outputs`, which have one shape, with a function of `inputs`, which broadcast to it.
-    pub(super) fn map_into<const N: usize>(
+    /// Writes each of `wires` to its tensor. The tensors have one shape, which the leaves broadcast to.
+    pub(super) fn map_wires(
         self,
-        outputs: [&Tensor; N],
-        inputs: &[&Tensor],
-        function: impl Fn(&[Value]) -> [Value; N],
+        circuit: &Circuit,
+        wires: &[Wire],
+        outputs: &[&Tensor],
     ) -> Result<()> {
-        let (shape, order) = (outputs[0].shape(), order::of(outputs[0]));
-        let (views, [sizes]) = merged(&[&outputs[..], inputs].concat(), shape, [&order])?;
-        self.launch(Grid::threads(outputs[0].len()), &outputs, inputs, || {
-            let at = unravel(thread(), &sizes);
-            store_all(&views[..N], &at, &function(&load_all(&views[N..], &at)));
-        })
+        let (part, shape, len) = (circuit.part(wires), outputs[0].shape(), outputs[0].len());
+        let streams = Streams::new(outputs, &part.tensors(), shape, [&[], &order::of(outputs[0])])?;
+        let work = |at: &[Value], lanes| {
+            let values = part.evaluate(streams.load(at, lanes));
+            streams.store(at, lanes, wires.iter().map(|&wire| values.unrounded(wire)));
+        };
+        let launch = |threads, kernel: &dyn Fn()| {
+            self.launch(Grid::threads(threads), outputs, &part.reads(), kernel)
+        };
+        let (lanes, widest) = (streams.lanes(), streams.widest_lanes());
+        let sizes = streams.inner_vectors(lanes);
+        match sizes[..] {
+            [_] if lanes < widest => launch(len.div_ceil(widest), &|| {
+                vector_or_tail(thread(), widest, len.into(), &|index, lanes| work(&[index], lanes));
+            }),
+            [rows, columns]
+                if streams.repeats_a_row() && rows * columns >= ROWS_PER_THREAD * FULL =>
+            {
+                let bands = rows.div_ceil(ROWS_PER_THREAD);
+                launch(bands * columns, &|| in_bands([rows, columns], bands, &|at| work(at, lanes)))
+            }
+            _ => launch(len / lanes, &|| work(&unravel(thread(), &sizes), lanes)),
+        }
+    }
+
+    /// Fills `y` with a function of `inputs`, which broadcast to its shape.
+    pub(super) fn map_into(
+        self,
+        y: &Tensor,
+        inputs: &[&Tensor],
+        function: impl Fn(&[Value]) -> Value,
+    ) -> Result<()> {
+        let mut circuit = Circuit::default();
+        let operands = Vec::from_iter(inputs.iter().map(|x| circuit.stored(x)));
+        let result = circuit.computed(y.dtype(), &operands, function);
+        self.map_wires(&circuit, &[result], &[y])
     }
 
     /// Like `map_into`, but returns a new row-major tensor.
@@ -82,24 +77,7 @@ impl Job<'_> {
         function: impl Fn(&[Value]) -> Value,
     ) -> Result<Tensor> {
         let y = self.blank(shape, dtype)?;
-        self.map_into([&y], inputs, |values| [function(values)])?;
-        Ok(y)
-    }
-
-    /// Like `map_into`, but returns the op's first result. It has the memory layout of the first
-    /// input that has the full shape and isn't a broadcast view.
-    pub(super) fn map_result(
-        self,
-        inputs: &[&Tensor],
-        function: impl Fn(&[Value]) -> Value,
-    ) -> Result<Tensor> {
-        let (shape, dtype) = (self.specs[0].shape(), self.specs[0].dtype());
-        let y = match inputs.iter().find(|x| x.shape() == shape && !order::repeats(x)) {
-            Some(leader) => self.blank_like(leader, shape, dtype)?,
-            None => self.blank(shape, dtype)?,
-        };
-        self.map_into([&y], inputs, |values| [function(values)])?;
-        Ok(y)
+        self.map_into(&y, inputs, function).map(|()| y)
     }
 
     /// Returns a row-major copy of `x`, converted to `dtype`.
@@ -107,11 +85,10 @@ impl Job<'_> {
         self.map((x.shape(), dtype), &[x], |values| values[0])
     }
 
-    /// Casts and reshapes the row-major `x` to be the op's result `index`, which must have as many
-    /// elements.
-    pub(super) fn rounded(self, x: Tensor, index: usize) -> Result<Tensor> {
-        let spec = &self.specs[index];
-        let x = if x.dtype() == spec.dtype() { x } else { self.converted(&x, spec.dtype())? };
+    /// Casts and reshapes the row-major `x` to a spec that has as many elements.
+    pub(super) fn conformed(self, x: &Tensor, spec: &Spec) -> Result<Tensor> {
+        let x =
+            if x.dtype() == spec.dtype() { x.clone() } else { self.converted(x, spec.dtype())? };
         x.storage().clone().into_tensor(spec.shape())
     }
 }

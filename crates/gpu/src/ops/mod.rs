@@ -1,12 +1,20 @@
-//! The ops' kernels, which every GPU shares. Nearly all are a `map`, a `fold` or a `contraction`.
+//! The ops' kernels, which every GPU shares. Nearly all are a map, a fold, a contraction or attention.
 //!
 //! Their indices come from shapes that were validated, so they are checked only under
-//! [`checked`](crate::checked). Element-wise ops and pooling keep their input's order in memory, and other
-//! results are row-major.
+//! [`checked`](crate::checked). Element-wise ops, norms, pooling and attention keep their input's order
+//! in memory, and other results are row-major.
 
+mod attention;
+mod builder;
+mod chunks;
+mod circuit;
 mod contraction;
+mod cross_entropy;
 mod elementwise;
+pub(crate) mod features;
 mod fold;
+mod fold_kernel;
+mod for_each;
 mod index;
 mod map;
 mod norms;
@@ -16,12 +24,14 @@ mod pooling;
 mod products;
 mod random;
 mod reduce;
+mod row_kernel;
 mod stencil;
+mod streams;
+mod summarize;
 mod tiles;
 
-pub(crate) use optim::{accepts_in_place, run_in_place};
-pub(crate) use order::blank;
-use overdub_core::backend::Task;
+use for_each::Application;
+pub(crate) use order::{blank, is_dense};
 use overdub_core::op::*;
 use overdub_core::{DType, Device, Result, Tensor};
 
@@ -39,11 +49,15 @@ struct Job<'a> {
     specs: &'a [Spec],
 }
 
-pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Outputs>> {
-    let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
+pub(crate) fn run(
+    launcher: &dyn Launcher,
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+) -> Result<Option<Outputs>> {
     let job = |name| Job { launcher, name, inputs, specs };
-    // Products and convolutions offer themselves to the driver, in `products`.
-    let is_product = op.is::<MatMul>() || op.is::<Convolution>() || op.is::<Fused>();
+    // Plain products and convolutions offer themselves to the driver, in `products`.
+    let is_product = op.is::<MatMul>() || op.is::<Convolution>();
     if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {
         return Ok(Some(outputs));
     }
@@ -53,13 +67,15 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
             | Primitive::Math(_)
             | Primitive::Binary(_)
             | Primitive::Compare(_)
-            | Primitive::Select(_) => elementwise::single(op, job("operation"))?.outputs(),
-            Primitive::Full(op) => elementwise::full(op, job("full"))?.outputs(),
-            Primitive::Cast(op) => elementwise::cast(op, job("cast"))?.outputs(),
-            Primitive::Contiguous(op) => elementwise::copy(op, job("copy"))?.outputs(),
+            | Primitive::Select(_)
+            | Primitive::Cast(_)
+            | Primitive::Reduce(_)
+            | Primitive::Locate(_) => builder::run(op, job("operation"))?,
+            Primitive::Full(_) => unreachable!("the runtime keeps constants"),
+            Primitive::Contiguous(_) => {
+                job("copy").converted(inputs[0], specs[0].dtype())?.outputs()
+            }
             Primitive::MatMul(op) => products::matmul(op, job("matmul"))?.outputs(),
-            Primitive::Reduce(op) => reduce::reduce(op, job("reduce"))?.outputs(),
-            Primitive::Locate(op) => reduce::locate(op, job("locate"))?.outputs(),
             Primitive::Gather(op) => index::gather(op, job("gather"))?.outputs(),
             Primitive::Scatter(op) => index::scatter(op, job("scatter"))?.outputs(),
             Primitive::Uniform(op) => random::uniform(op, job("uniform"))?.outputs(),
@@ -74,31 +90,70 @@ pub(crate) fn run(launcher: &dyn Launcher, task: &Task<'_>) -> Result<Option<Out
         )*};
     }
     kernels! {
-        Chain as "chain" => elementwise::chain,
-        AdamStep as "adam_step" => optim::adam,
-        SgdStep as "sgd_step" => optim::sgd,
+        ForEach as "for_each" => for_each::run,
+        Summarize as "summarize" => summarize::run,
         RequireFinite as "require_finite" => optim::require_finite,
         Concat as "concat" => index::concat,
         ArgSort as "argsort" => index::argsort,
-        Softmax as "softmax" => reduce::softmax,
-        LogSumExp as "logsumexp" => reduce::log_sum_exp,
         Convolution as "conv" => products::convolution,
         Fused as "fused" => products::fused,
         Pooling as "pool" => pooling::forward,
         PoolingGrad as "pool_grad" => pooling::gradient,
-        Normalize as "normalize" => norms::normalize,
-        BatchNorm as "batch_norm" => norms::batch_norm,
-        BatchNormGrad as "batch_norm_grad" => norms::batch_norm_grad,
-        BatchMoments as "batch_moments" => norms::batch_moments,
-        BatchNormParameterGrad as "batch_norm_parameter_grad" => norms::batch_norm_parameter_grad,
-        BatchNormInputGrad as "batch_norm_input_grad" => norms::batch_norm_input_grad,
-        LayerNorm as "layer_norm" => norms::layer_norm,
-        LayerNormGrad as "layer_norm_grad" => norms::layer_norm_grad,
+        Attention as "attention" => attention::forward,
+        AttentionGrad as "attention_grad" => attention::gradient,
+        ClassLosses as "cross_entropy" => builder::run,
+        ClassLossesGrad as "cross_entropy" => builder::run,
     }
     match op.downcast_ref::<Launch>() {
         Some(launch) => users(launch, job("copy")).map(Some),
-        None => elementwise::single(op, job("operation")).map(Ran::outputs),
+        None => builder::run(op, job("operation")),
     }
+}
+
+/// Returns the op that is applied, and the inputs of each application. Only a [`ForEach`] has several.
+fn applications<'a>(
+    op: &'a dyn Op,
+    inputs: &[&'a Tensor],
+) -> Result<(&'a dyn Op, Vec<Vec<&'a Tensor>>)> {
+    match op.downcast_ref::<ForEach>() {
+        Some(each) => Ok((each.op(), each.members(inputs)?)),
+        None => Ok((op, vec![inputs.to_vec()])),
+    }
+}
+
+/// Whether an op can write its results over its first inputs, if nothing else holds those. It must
+/// be element-wise, so that each thread reads its elements before it writes them.
+pub(crate) fn accepts_in_place(
+    launcher: &dyn Launcher,
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+) -> Result<bool> {
+    let job = Job { launcher, name: "update", inputs, specs };
+    let (op, members) = applications(op, inputs)?;
+    let fits = |(x, spec): (&&Tensor, &Spec)| Spec::like(x) == *spec;
+    for_each::jobs(job, &members).try_fold(inputs.iter().zip(specs).all(fits), |all, member| {
+        Ok(all && builder::runs_as_one_map(op, member)?)
+    })
+}
+
+pub(crate) fn run_in_place(
+    launcher: &dyn Launcher,
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+) -> Result<()> {
+    let (op, members) = applications(op, inputs)?;
+    let application =
+        |inputs: Vec<_>| Application { outputs: inputs[..op.donated()].to_vec(), inputs };
+    Job { launcher, name: "update", inputs, specs }
+        .apply_each(op, &Vec::from_iter(members.into_iter().map(application)))
+}
+
+/// Returns a dense copy of `x`, with its order in memory.
+pub(crate) fn copy(launcher: &dyn Launcher, x: &Tensor) -> Result<Tensor> {
+    let y = blank(launcher, x.device(), x.shape(), &order::of(x), x.dtype())?;
+    fill(launcher, &y, x, |element| element).map(|()| y)
 }
 
 /// Fills `y` with a function of each element of `x`.
@@ -109,7 +164,7 @@ pub(crate) fn fill(
     function: impl Fn(Value) -> Value,
 ) -> Result<()> {
     let job = Job { launcher, name: "copy", inputs: &[x], specs: &[Spec::like(y)] };
-    job.map_into([y], &[x], |values| [function(values[0])])
+    job.map_into(y, &[x], move |values| function(values[0]))
 }
 
 /// Converts whatever a kernel's function returns to the op's outputs, or to `None` if it declined.
@@ -178,14 +233,17 @@ impl Job<'_> {
         self.blank(self.specs[index].shape(), self.specs[index].dtype())
     }
 
-    /// Whether one kernel can bind all the inputs and results, and the buffer for failed checks.
-    fn fits(self) -> bool {
-        let results = self
-            .specs
-            .iter()
-            .map(|spec| spec.shape().iter().product::<usize>() * spec.dtype().size());
-        let inputs = self.inputs.iter().map(|x| x.storage().len() * x.dtype().size());
-        inputs.chain(results).map(|bytes| self.target().pieces(bytes)).sum::<usize>()
+    /// Returns the number of bindings that `x` takes.
+    fn pieces(self, x: &Tensor) -> usize {
+        self.target().pieces(x.storage().len() * x.dtype().size())
+    }
+
+    /// Whether one kernel can bind all the inputs and results, the buffer for failed checks, and
+    /// `others` besides.
+    fn fits(self, others: usize) -> bool {
+        let bytes = |spec: &Spec| spec.shape().iter().product::<usize>() * spec.dtype().size();
+        let results = self.specs.iter().map(|spec| self.target().pieces(bytes(spec)));
+        self.inputs.iter().map(|x| self.pieces(x)).chain(results).sum::<usize>() + others
             < self.target().max_bindings
     }
 

@@ -1,226 +1,259 @@
 //! Batch norm and layer norm, with their gradients.
 
 use overdub_core::op::*;
-use overdub_core::{Result, Tensor};
+use overdub_core::{DType, Result};
 
+use super::builder::Builder;
+use super::circuit::{Circuit, Wire};
 use super::elementwise::{gate, relu};
 use super::fold::Fold;
-use super::{Job, wide};
-use crate::{Value, kernel};
+use super::wide;
+use crate::kernel;
 
-/// The norms' scalar formulas. Each takes a slice of values, one from each tensor that it is mapped
-/// over.
-struct Formula {
-    /// The number of values that each statistic is taken over.
-    count: f64,
-    epsilon: f64,
-    /// Whether a ReLU follows.
-    relu: bool,
-    /// Whether the mean is subtracted.
-    is_centred: bool,
+/// An input that has been brought to zero mean and unit variance, in a type of at least 32 bits.
+#[derive(Clone, Copy)]
+struct Standardized {
+    unit: Wire,
+    /// What its distance from the mean was multiplied by.
+    factor: Wire,
+    dtype: DType,
 }
 
 #[kernel(crate = "crate")]
-impl Formula {
-    /// Subtracts the mean, given `[x, first, distances]`. `first` is the first of the values that
-    /// are normalised together, and `distances` is the sum of their differences from it. Shifting
-    /// by `first` keeps the accuracy when the mean is far from zero.
-    fn centered(&self, x: &[Value]) -> Value {
-        if self.is_centred { x[0] - x[1] - x[2] / self.count } else { x[0] }
+impl Standardized {
+    /// `mean` is any number of wires, which add up to the mean.
+    fn new(circuit: &mut Circuit, x: Wire, mean: &[Wire], variance: Wire, epsilon: f64) -> Self {
+        let dtype = wide(circuit.dtype(x));
+        let factor = circuit.computed(dtype, &[variance], move |x| 1 / (x[0] + epsilon).sqrt());
+        let unit = circuit.computed(dtype, &[&[factor, x], mean].concat(), |x| {
+            x[2..].iter().fold(x[1], |rest, part| rest - part) * x[0]
+        });
+        Self { unit, factor, dtype }
     }
 
-    fn distance(x: &[Value], _: Value) -> [Value; 1] {
-        [x[0] - x[1]]
+    fn scaled(
+        self,
+        circuit: &mut Circuit,
+        [weight, bias]: [Wire; 2],
+        has_relu: bool,
+        dtype: DType,
+    ) -> Wire {
+        circuit.computed(dtype, &[self.unit, weight, bias], move |x| {
+            let y = x[0] * x[1] + x[2];
+            if has_relu { relu(y) } else { y }
+        })
     }
 
-    fn square(&self, x: &[Value]) -> [Value; 1] {
-        let centered = self.centered(x);
-        [centered * centered]
+    fn product(self, circuit: &mut Circuit, factors: [Wire; 2]) -> Wire {
+        circuit.computed(self.dtype, &factors, |x| x[0] * x[1])
     }
 
-    /// Returns the mean and the variance, given `[first, distances, squares]` from `moments`.
-    fn statistics(&self, x: &[Value]) -> [Value; 2] {
-        [x[0] + x[1] / self.count, x[2] / self.count]
+    /// Returns the terms of the weight's and the bias's gradients, given the gradient at the output.
+    fn terms(self, circuit: &mut Circuit, dy: Wire) -> [Wire; 2] {
+        [self.product(circuit, [dy, self.unit]), dy]
     }
 
-    /// Returns `x` at zero mean and unit variance, and the factor that scaled it, given
-    /// `[x, mean, variance]`.
-    fn batch_unit(&self, x: &[Value]) -> (Value, Value) {
-        let factor = 1 / (x[2] + self.epsilon).sqrt();
-        ((x[0] - x[1]) * factor, factor)
-    }
-
-    /// Returns batch norm's output, given `[x, mean, variance, weight, bias]`.
-    fn normalized(&self, x: &[Value]) -> Value {
-        let y = self.batch_unit(x).0 * x[3] + x[4];
-        if self.relu { relu(y) } else { y }
-    }
-
-    /// Returns the terms of the weight's and the bias's gradients, given
-    /// `[x, mean, variance, weight, bias, dy]`.
-    fn batch_terms(&self, x: &[Value]) -> [Value; 2] {
-        let dy = if self.relu { gate(x[5], self.normalized(x)) } else { x[5] };
-        [dy * self.batch_unit(x).0, dy]
-    }
-
-    /// Returns the input's gradient, given the values of `batch_terms` and then the sums of its two
-    /// terms.
-    fn batch_gradient(&self, x: &[Value]) -> Value {
-        let (unit, factor) = self.batch_unit(x);
-        (self.batch_terms(x)[1] - (unit * x[6] + x[7]) / self.count) * (x[3] * factor)
-    }
-
-    /// Like `batch_unit`, but given `[x, first, distances, squares]`.
-    fn layer_unit(&self, x: &[Value]) -> (Value, Value) {
-        let factor = 1 / (x[3] / self.count + self.epsilon).sqrt();
-        (self.centered(x) * factor, factor)
-    }
-
-    /// Returns layer norm's output, given the values of `layer_unit` and then a weight and a bias.
-    fn layer_output(&self, x: &[Value]) -> Value {
-        self.layer_unit(x).0 * x[4] + x[5]
-    }
-
-    /// Returns the two terms of the gradients, given the values of `layer_unit` and then a weight
-    /// and the output's gradient.
-    fn layer_terms(&self, x: &[Value], is_weighted: bool) -> [Value; 2] {
-        let dy = if is_weighted { x[5] * x[4] } else { x[5] };
-        [dy * self.layer_unit(x).0, dy]
-    }
-
-    /// Returns the input's gradient, given the values of `layer_terms` and then the row's sums of
-    /// the weighted terms.
-    fn layer_gradient(&self, x: &[Value]) -> Value {
-        let (unit, factor) = self.layer_unit(x);
-        let fit = if self.is_centred { unit * x[6] + x[7] } else { unit * x[6] };
-        (x[5] * x[4] - fit / self.count) * factor
+    /// Returns the input's gradient. `sums` holds the sum of each of `dy`'s terms over the `count`
+    /// elements that are normalised together. Without centring, the second is left out.
+    fn at_input(
+        self,
+        circuit: &mut Circuit,
+        [dy, gain]: [Wire; 2],
+        sums: &[Wire],
+        count: usize,
+        dtype: DType,
+    ) -> Wire {
+        circuit.computed(dtype, &[&[dy, gain, self.unit], sums].concat(), move |x| {
+            let fit = x[4..].iter().fold(x[2] * x[3], |fit, level| fit + level);
+            (x[0] - fit * (1.0 / count)) * x[1]
+        })
     }
 }
 
-impl Formula {
-    fn of_batch(op: Normalize, x: &Tensor) -> Self {
-        let (epsilon, relu) = (op.epsilon, op.has_relu());
-        Self { count: (x.len() / x.shape()[1]) as f64, epsilon, relu, is_centred: true }
+/// Returns the fold for the mean and the variance. The mean comes in two parts, an element and the
+/// distance from it, so that subtracting one far from zero loses no digits.
+#[kernel(crate = "crate")]
+fn split_moments(dtype: DType) -> Fold {
+    Fold::moments(dtype).giving([dtype; 3], |state| [state[1], state[2], state[3] / state[0]])
+}
+
+#[kernel(crate = "crate")]
+fn mean_and_variance(dtype: DType) -> Fold {
+    Fold::moments(dtype).giving([dtype; 2], |state| [state[1] + state[2], state[3] / state[0]])
+}
+
+#[kernel(crate = "crate")]
+fn mean_square(dtype: DType, count: usize) -> Fold {
+    Fold::sums::<1>(dtype).of(|x| [x[0] * x[0]]).giving([dtype], move |sum| [sum[0] / count])
+}
+
+impl Builder<'_> {
+    fn all_but_channels(&self) -> Vec<usize> {
+        (0..self.shape.len()).filter(|&axis| axis != 1).collect()
     }
 
-    fn of_layer(LayerNorm { epsilon, centered, .. }: LayerNorm, x: &Tensor) -> Self {
-        Self { count: x.shape()[x.rank() - 1] as f64, epsilon, relu: false, is_centred: centered }
-    }
-
-    /// Returns three statistics along `axes`: the first value, the sum of the differences from it,
-    /// and the sum of the centred squares.
-    fn moments(&self, job: Job<'_>, x: &Tensor, axes: &[usize]) -> Result<[Tensor; 3]> {
-        let first = axes.iter().try_fold(x.clone(), |x, &axis| x.slice(axis, ..1))?;
-        let sums = Fold::sums(wide(x.dtype()));
-        let [distances] = match self.is_centred {
-            true => job.fold(&[x, &first], axes, &Self::distance, sums)?,
-            false => [first.clone()],
+    /// Shapes vectors to broadcast along the channels.
+    fn by_channel<const N: usize>(&mut self, vectors: &[Wire]) -> Result<[Wire; N]> {
+        let shaped = |&vector: &Wire| {
+            let shaped = self.tensor(vector).per_channel(self.shape.len())?;
+            Ok(self.circuit.stored(&shaped))
         };
-        let [squares] = job.fold(&[x, &first, &distances], axes, &|x, _| self.square(x), sums)?;
-        Ok([first, distances, squares])
+        vectors.iter().map(shaped).collect::<Result<Outputs<_>>>()?.array()
     }
 
-    /// Each channel's mean and variance, before any rounding to 16 bits.
-    fn batch_statistics(&self, job: Job<'_>, x: &Tensor) -> Result<[Tensor; 2]> {
-        let moments = self.moments(job, x, &all_but_channels(x))?;
-        let blank = || job.blank(moments[2].shape(), moments[2].dtype());
-        let (mean, variance) = (blank()?, blank()?);
-        job.map_into([&mean, &variance], &moments.each_ref(), |x| self.statistics(x))?;
-        Ok([mean, variance])
+    /// Returns each channel's mean and variance, before any rounding to 16 bits.
+    fn batch_statistics(&mut self, x: Wire) -> Result<Vec<Wire>> {
+        self.fold(&[x], &self.all_but_channels(), &mean_and_variance(wide(self.circuit.dtype(x))))
+    }
+
+    fn results(&mut self, folded: &[Wire], specs: &[Spec]) -> Result<Vec<Wire>> {
+        folded.iter().zip(specs).map(|(&wire, spec)| self.result(wire, spec)).collect()
+    }
+}
+
+pub(super) fn normalize(
+    op: &Normalize,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let [mean, variance, weight, bias] = builder.by_channel(&x[1..])?;
+    let standardized = Standardized::new(&mut builder.circuit, x[0], &[mean], variance, op.epsilon);
+    Ok(vec![standardized.scaled(
+        &mut builder.circuit,
+        [weight, bias],
+        op.has_relu(),
+        specs[0].dtype(),
+    )])
+}
+
+pub(super) fn batch_moments(
+    _: &BatchMoments,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let statistics = builder.batch_statistics(x[0])?;
+    builder.results(&statistics, specs)
+}
+
+pub(super) fn batch_norm(
+    op: &BatchNorm,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let statistics = builder.batch_statistics(x[0])?;
+    let y = normalize(&op.normalize, builder, &[&x[..1], &statistics, &x[1..]].concat(), specs)?;
+    Ok([y, builder.results(&statistics, &specs[1..])?].concat())
+}
+
+/// What the parts of batch norm's gradient share.
+struct Backward {
+    standardized: Standardized,
+    /// The gradient before any ReLU.
+    dy: Wire,
+    weight: Wire,
+}
+
+impl Backward {
+    /// `x` starts with the inputs of a [`BatchNormGrad`].
+    fn new(op: Normalize, builder: &mut Builder<'_>, x: &[Wire]) -> Result<Self> {
+        let [mean, variance, weight, bias] = builder.by_channel(&x[1..5])?;
+        let (circuit, mut dy) = (&mut builder.circuit, x[5]);
+        let standardized = Standardized::new(circuit, x[0], &[mean], variance, op.epsilon);
+        if op.has_relu() {
+            let y = standardized.scaled(circuit, [weight, bias], false, standardized.dtype);
+            dy = circuit.computed(standardized.dtype, &[dy, y], |x| gate(x[0], x[1]));
+        }
+        Ok(Self { standardized, dy, weight })
     }
 
     /// Returns each channel's gradients of the weight and the bias, before any rounding to 16 bits.
-    fn batch_sums(&self, job: Job<'_>, inputs: &[&Tensor]) -> Result<[Tensor; 2]> {
-        let (axes, sums) = (all_but_channels(inputs[0]), Fold::sums(wide(inputs[0].dtype())));
-        job.fold(inputs, &axes, &|x, _| self.batch_terms(x), sums)
+    fn sums(&self, builder: &mut Builder<'_>) -> Result<Vec<Wire>> {
+        let terms = self.standardized.terms(&mut builder.circuit, self.dy);
+        builder.fold(&terms, &builder.all_but_channels(), &Fold::sums::<2>(self.standardized.dtype))
+    }
+
+    fn at_input(&self, circuit: &mut Circuit, sums: &[Wire], count: usize, spec: &Spec) -> Wire {
+        let gain = self.standardized.product(circuit, [self.weight, self.standardized.factor]);
+        self.standardized.at_input(circuit, [self.dy, gain], sums, count, spec.dtype())
     }
 }
 
-/// The most bindings that any of these kernels needs, including the buffer for failed checks.
-const BINDINGS: usize = 10;
-
-/// Whether these kernels can run the op. An empty input has no first value, so it is left to the
-/// op's decomposition.
-fn accepts(job: Job<'_>) -> bool {
-    let x = job.inputs[0];
-    let extra = job.target().pieces(x.storage().len().max(x.len()) * x.dtype().size()) - 1;
-    !x.is_empty() && BINDINGS + 3 * extra <= job.target().max_bindings
-}
-
-/// The inputs, with each vector shaped to broadcast along the channels.
-fn by_channel(job: Job<'_>) -> Result<Vec<Tensor>> {
-    let shaped = |x: &Tensor| x.per_channel(job.inputs[0].rank());
-    job.inputs.iter().map(|&x| if x.rank() == 1 { shaped(x) } else { Ok(x.clone()) }).collect()
-}
-
-fn all_but_channels(x: &Tensor) -> Vec<usize> {
-    (0..x.rank()).filter(|&axis| axis != 1).collect()
-}
-
-pub(super) fn normalize(op: &Normalize, job: Job<'_>) -> Result<Tensor> {
-    let formula = Formula::of_batch(*op, job.inputs[0]);
-    job.map_result(&Vec::from_iter(&by_channel(job)?), |x| formula.normalized(x))
-}
-
-pub(super) fn batch_norm(op: &BatchNorm, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
-    let (true, [x, weight, bias]) = (accepts(job), &by_channel(job)?[..]) else { return Ok(None) };
-    let formula = Formula::of_batch(op.normalize, x);
-    let [mean, variance] = formula.batch_statistics(job, x)?;
-    let y = job.map_result(&[x, &mean, &variance, weight, bias], |x| formula.normalized(x))?;
-    Ok(Some([y, job.rounded(mean, 1)?, job.rounded(variance, 2)?]))
-}
-
-pub(super) fn batch_norm_grad(op: &BatchNormGrad, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
-    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
-    let (formula, inputs) = (Formula::of_batch(op.normalize, &shaped[0]), Vec::from_iter(&shaped));
-    let [dw, db] = formula.batch_sums(job, &inputs)?;
-    let dx = job.map_result(&[&inputs[..], &[&dw, &db]].concat(), |x| formula.batch_gradient(x))?;
-    Ok(Some([dx, job.rounded(dw, 1)?, job.rounded(db, 2)?]))
-}
-
-pub(super) fn batch_moments(_: &BatchMoments, job: Job<'_>) -> Result<Option<[Tensor; 2]>> {
-    let (true, &[x]) = (accepts(job), job.inputs) else { return Ok(None) };
-    let [mean, variance] = Formula::of_batch(Normalize::new(0.0), x).batch_statistics(job, x)?;
-    Ok(Some([job.rounded(mean, 0)?, job.rounded(variance, 1)?]))
+pub(super) fn batch_norm_grad(
+    op: &BatchNormGrad,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let backward = Backward::new(op.normalize, builder, x)?;
+    let (sums, count) =
+        (backward.sums(builder)?, builder.shape.iter().product::<usize>() / builder.shape[1]);
+    let dx = backward.at_input(&mut builder.circuit, &sums, count, &specs[0]);
+    Ok([vec![dx], builder.results(&sums, &specs[1..])?].concat())
 }
 
 pub(super) fn batch_norm_parameter_grad(
     op: &BatchNormParameterGrad,
-    job: Job<'_>,
-) -> Result<Option<[Tensor; 2]>> {
-    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
-    let [dw, db] = Formula::of_batch(op.0, &shaped[0]).batch_sums(job, &Vec::from_iter(&shaped))?;
-    Ok(Some([job.rounded(dw, 0)?, job.rounded(db, 1)?]))
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let sums = Backward::new(op.0, builder, x)?.sums(builder)?;
+    builder.results(&sums, specs)
 }
 
 pub(super) fn batch_norm_input_grad(
     op: &BatchNormInputGrad,
-    job: Job<'_>,
-) -> Result<Option<Tensor>> {
-    let (true, shaped) = (accepts(job), by_channel(job)?) else { return Ok(None) };
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
     // This op's sums have already been divided by the count.
-    let formula = Formula { count: 1.0, ..Formula::of_batch(op.0, &shaped[0]) };
-    job.map_result(&Vec::from_iter(&shaped), |x| formula.batch_gradient(x)).map(Some)
+    let (backward, means) = (Backward::new(op.0, builder, x)?, builder.by_channel::<2>(&x[6..])?);
+    Ok(vec![backward.at_input(&mut builder.circuit, &means, 1, &specs[0])])
 }
 
-pub(super) fn layer_norm(op: &LayerNorm, job: Job<'_>) -> Result<Option<Tensor>> {
-    let (true, &[x, weight, bias]) = (accepts(job), job.inputs) else { return Ok(None) };
-    let formula = Formula::of_layer(*op, x);
-    let [first, distances, squares] = &formula.moments(job, x, &[x.rank() - 1])?;
-    job.map_result(&[x, first, distances, squares, weight, bias], |x| formula.layer_output(x))
-        .map(Some)
+fn standardized_rows(op: LayerNorm, builder: &mut Builder<'_>, x: Wire) -> Result<Standardized> {
+    let (dtype, last) = (wide(builder.circuit.dtype(x)), builder.shape.len() - 1);
+    let fold =
+        if op.centered { split_moments(dtype) } else { mean_square(dtype, builder.shape[last]) };
+    let statistics = builder.fold_along(&[x], last, &fold)?;
+    let (&variance, mean) = statistics.split_last().expect("each fold has results");
+    Ok(Standardized::new(&mut builder.circuit, x, mean, variance, op.epsilon))
 }
 
-pub(super) fn layer_norm_grad(op: &LayerNormGrad, job: Job<'_>) -> Result<Option<[Tensor; 3]>> {
-    let (true, &[x, weight, dy]) = (accepts(job), job.inputs) else { return Ok(None) };
-    let (formula, last, sums) =
-        (Formula::of_layer(op.norm, x), x.rank() - 1, Fold::sums(wide(x.dtype())));
-    let [first, distances, squares] = &formula.moments(job, x, &[last])?;
-    let inputs = [x, first, distances, squares, weight, dy];
-    let [dw, db] =
-        job.fold(&inputs, &Vec::from_iter(0..last), &|x, _| formula.layer_terms(x, false), sums)?;
-    let rows = job.fold(&inputs, &[last], &|x, _| formula.layer_terms(x, true), sums)?;
-    let dx =
-        job.map_result(&[&inputs[..], &rows.each_ref()].concat(), |x| formula.layer_gradient(x))?;
-    Ok(Some([dx, job.rounded(dw, 1)?, job.rounded(db, 2)?]))
+pub(super) fn layer_norm(
+    op: &LayerNorm,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let standardized = standardized_rows(*op, builder, x[0])?;
+    Ok(vec![standardized.scaled(&mut builder.circuit, [x[1], x[2]], false, specs[0].dtype())])
+}
+
+pub(super) fn layer_norm_grad(
+    op: &LayerNormGrad,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let (standardized, weight, dy) = (standardized_rows(op.norm, builder, x[0])?, x[1], x[2]);
+    let (last, at_unit) =
+        (builder.shape.len() - 1, standardized.product(&mut builder.circuit, [dy, weight]));
+    let terms = standardized.terms(&mut builder.circuit, at_unit);
+    let sums = builder.fold_along(&terms, last, &Fold::sums::<2>(standardized.dtype))?;
+    let (sums, count) = (&sums[..1 + usize::from(op.norm.centered)], builder.shape[last]);
+    let dx = standardized.at_input(
+        &mut builder.circuit,
+        [at_unit, standardized.factor],
+        sums,
+        count,
+        specs[0].dtype(),
+    );
+    let terms = standardized.terms(&mut builder.circuit, dy);
+    let [dw, db] = builder.column_sums(terms, &specs[1])?;
+    Ok(vec![dx, dw, db])
 }

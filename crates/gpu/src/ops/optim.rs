@@ -1,108 +1,85 @@
 //! The optimisers' steps, and their check of the gradients.
 
-use overdub_core::op::{AdamStep, InPlace, Op, Outputs, RequireFinite, SgdStep};
-use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+use overdub_core::op::{AdamStep, Op, RequireFinite, SgdStep};
+use overdub_core::{DType, Result, Tensor};
 
-use super::{Job, order};
-use crate::runtime::Launcher;
+use super::circuit::{Circuit, Wire};
+use super::fold::Fold;
+use super::{Job, wide};
 use crate::{Value, kernel, select};
+
+#[kernel(crate = "crate")]
+fn is_finite(x: &[Value]) -> [Value; 1] {
+    [x[0].abs() < f64::INFINITY]
+}
 
 pub(super) fn require_finite(op: &RequireFinite, job: Job<'_>) -> Result<Tensor> {
     let values = job.converted(job.inputs[0], DType::F32)?;
     job.launcher.defer(op, &values)?;
-    RequireFinite::result(&values)
+    let all =
+        Fold::extreme(DType::I32, false).of(is_finite).giving([DType::Bool], |least| [least[0]]);
+    job.conformed(&job.fold(&[&values], &[0], &all)?[0], &job.specs[0])
 }
 
-pub(super) fn adam(op: &AdamStep, job: Job<'_>) -> Result<Option<Outputs>> {
-    allocating(job, |outputs| run_adam(op, job, outputs))
-}
-
-pub(super) fn sgd(op: &SgdStep, job: Job<'_>) -> Result<Option<Outputs>> {
-    allocating(job, |outputs| run_sgd(op, job, outputs))
-}
-
-/// Whether an optimiser step can run in place. Its weights and state must be unshared and dense,
-/// and one kernel must be able to bind all its inputs.
-pub(crate) fn accepts_in_place(launcher: &dyn Launcher, job: &InPlace<'_>) -> bool {
-    let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
-    let bytes = inputs.iter().map(|x| x.storage().len() * x.dtype().size());
-    let bindings: usize = bytes.map(|bytes| launcher.target().pieces(bytes)).sum();
-    (job.op().is::<AdamStep>() || job.op().is::<SgdStep>())
-        && job.donated().iter().all(|x| !x.storage().is_shared() && order::is_dense(x))
-        && bindings < launcher.target().max_bindings
-}
-
-/// Runs an optimiser step in place. Each thread reads its elements before it writes them, so the
-/// kernels that fill new tensors work here too.
-pub(crate) fn run_in_place(launcher: &dyn Launcher, in_place: &InPlace<'_>) -> Result<()> {
-    let (op, state) = (in_place.op(), in_place.donated());
-    let inputs = &Vec::from_iter(state.iter().chain(in_place.others().iter().copied()));
-    let job = |name| Job { launcher, name, inputs, specs: in_place.specs() };
-    match (op.downcast_ref(), op.downcast_ref()) {
-        (Some(adam), _) => run_adam(adam, job("adam_step"), state),
-        (_, Some(sgd)) => run_sgd(sgd, job("sgd_step"), state),
-        _ => Err(Error::new(ErrorKind::Unsupported, "it has no kernel that runs in place")),
-    }
-}
-
-fn allocating(job: Job<'_>, run: impl FnOnce(&[Tensor]) -> Result<()>) -> Result<Option<Outputs>> {
-    if !job.fits() {
-        return Ok(None);
-    }
-    let outputs =
-        (0..job.specs.len()).map(|index| job.output(index)).collect::<Result<Outputs>>()?;
-    run(&outputs)?;
-    Ok(Some(outputs))
-}
-
+/// Returns the new weights and moments, which aren't yet rounded.
 #[kernel(crate = "crate")]
-fn run_adam(op: &AdamStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
+fn adam_update(op: AdamStep, circuit: &mut Circuit, x: &[Wire], dtype: DType) -> Vec<Wire> {
     let ([first, second], [log_first, log_second]) = (op.betas, op.log_betas());
-    step(job, outputs, |x| {
-        let [weights, mean, square, gradient, rate] = [x[0], x[1], x[2], x[3], x[4]];
-        let step = x[5].cast(super::wide(outputs[0].dtype()));
-        let mean_correction = -(step * log_first).exp_m1();
-        let square_correction = -(step * log_second).exp_m1();
-        let mean = mean * first + gradient * (1 - first);
-        let square = square * second + gradient * (1 - second) * gradient;
-        let root = square.sqrt() / square_correction.sqrt() + op.epsilon;
-        [weights * (1 - rate * op.decay) - mean * (rate / mean_correction) / root, mean, square]
-    })
+    let [weights, mean, square, gradient, rate, step] = [x[0], x[1], x[2], x[3], x[4], x[5]];
+    // These three are the same for every element.
+    let stride = circuit
+        .computed(dtype, &[rate, step], move |x| x[0] / -(x[1].cast(dtype) * log_first).exp_m1());
+    let root_correction = circuit
+        .computed(dtype, &[step], move |x| (-(x[0].cast(dtype) * log_second).exp_m1()).sqrt());
+    let shrinkage = circuit.computed(dtype, &[rate], move |x| 1 - x[0] * op.decay);
+
+    let mean =
+        circuit.computed(dtype, &[mean, gradient], move |x| x[0] * first + x[1] * (1 - first));
+    let square = circuit
+        .computed(dtype, &[square, gradient], move |x| x[0] * second + x[1] * (1 - second) * x[1]);
+    let root = circuit
+        .computed(dtype, &[square, root_correction], move |x| x[0].sqrt() / x[1] + op.epsilon);
+    let weights = circuit.computed(dtype, &[weights, shrinkage, mean, stride, root], |x| {
+        x[0] * x[1] - x[2] * x[3] / x[4]
+    });
+    [weights, mean, square].to_vec()
 }
 
-fn run_sgd(op: &SgdStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
-    if op.donated() == 1 { run_descent(job, outputs) } else { run_momentum(op, job, outputs) }
-}
-
+/// Returns the new weights and any velocity, which aren't yet rounded.
 #[kernel(crate = "crate")]
-fn run_descent(job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
-    step(job, outputs, |x| {
-        let [weights, gradient, rate] = [x[0], x[1], x[2]];
-        [weights - gradient * rate]
-    })
+fn sgd_update(op: SgdStep, circuit: &mut Circuit, x: &[Wire], dtype: DType) -> Vec<Wire> {
+    let descend = |x: &[Value]| x[0] - x[1] * x[2];
+    let carry_on = move |x: &[Value]| x[0] + x[1] * op.momentum;
+    match (op.donated(), x) {
+        (2, &[weights, velocity, gradient, rate, ..]) => {
+            let velocity = circuit.computed(dtype, &[gradient, velocity], carry_on);
+            let direction = match op.nesterov {
+                true => circuit.computed(dtype, &[gradient, velocity], carry_on),
+                false => velocity,
+            };
+            [circuit.computed(dtype, &[weights, direction, rate], descend), velocity].to_vec()
+        }
+        _ => [circuit.computed(dtype, &x[..3], descend)].to_vec(),
+    }
 }
 
-#[kernel(crate = "crate")]
-fn run_momentum(op: &SgdStep, job: Job<'_>, outputs: &[Tensor]) -> Result<()> {
-    step(job, outputs, |x| {
-        let [weights, velocity, gradient, rate] = [x[0], x[1], x[2], x[3]];
-        let velocity = gradient + velocity * op.momentum;
-        let direction = if op.nesterov { gradient + velocity * op.momentum } else { velocity };
-        [weights - direction * rate, velocity]
-    })
+/// Returns a step's results: the `new` values, or its first inputs if its last is a condition that is false.
+fn unless_skipped(circuit: &mut Circuit, x: &[Wire], new: Vec<Wire>) -> Vec<Wire> {
+    let condition = x.last().copied().filter(|&last| circuit.dtype(last) == DType::Bool);
+    let result = |(new, &old)| match condition {
+        Some(condition) => circuit
+            .computed(circuit.dtype(old), &[condition, new, old], |x| select(x[0], x[1], x[2])),
+        None => circuit.computed(circuit.dtype(old), &[new], |x| x[0]),
+    };
+    new.into_iter().zip(x).map(result).collect()
 }
 
-/// Fills `outputs` with the update. If the last input is a condition and it is false, they get the
-/// old values from the first inputs.
-fn step<const N: usize>(
-    job: Job<'_>,
-    outputs: &[Tensor],
-    update: impl Fn(&[Value]) -> [Value; N],
-) -> Result<()> {
-    let condition = job.inputs.iter().position(|x| x.dtype() == DType::Bool);
-    job.map_into(std::array::from_fn(|index| &outputs[index]), job.inputs, |x| {
-        let new = update(x);
-        let Some(condition) = condition else { return new };
-        std::array::from_fn::<_, N, _>(|index| select(x[condition], new[index], x[index]))
-    })
+pub(super) fn adam(op: &AdamStep, circuit: &mut Circuit, x: &[Wire]) -> Vec<Wire> {
+    let new = adam_update(*op, circuit, x, wide(circuit.dtype(x[0])));
+    unless_skipped(circuit, x, new)
+}
+
+pub(super) fn sgd(op: &SgdStep, circuit: &mut Circuit, x: &[Wire]) -> Vec<Wire> {
+    let new = sgd_update(*op, circuit, x, wide(circuit.dtype(x[0])));
+    unless_skipped(circuit, x, new)
 }

@@ -10,7 +10,7 @@ use crate::runtime::Launcher;
 use crate::{Value, thread};
 
 /// Whether `x` is a broadcast view, in which several positions share one element.
-pub(super) fn repeats(x: &Tensor) -> bool {
+fn repeats(x: &Tensor) -> bool {
     x.shape().iter().zip(x.strides()).any(|(&size, &stride)| size > 1 && stride == 0)
 }
 
@@ -27,13 +27,24 @@ pub(super) fn of(x: &Tensor) -> Vec<usize> {
 }
 
 /// Whether the elements lie without gaps or overlaps, in some order of the axes.
-pub(super) fn is_dense(x: &Tensor) -> bool {
+pub(crate) fn is_dense(x: &Tensor) -> bool {
     let mut stride = 1;
     of(x).into_iter().rev().all(|axis| {
         let fits = x.shape()[axis] == 1 || x.strides()[axis] == stride;
         stride *= x.shape()[axis];
         fits
     })
+}
+
+/// Whether two tensors have the same shape, and the same strides where those matter.
+pub(super) fn are_alike(a: &Tensor, b: &Tensor) -> bool {
+    let mut axes = a.shape().iter().zip(a.strides().iter().zip(b.strides()));
+    a.shape() == b.shape() && axes.all(|(&size, (a, b))| size == 1 || a == b)
+}
+
+/// Returns the first tensor that has this shape and isn't a broadcast view.
+pub(super) fn leader<'a>(tensors: &[&'a Tensor], shape: &[usize]) -> Option<&'a Tensor> {
+    tensors.iter().copied().find(|x| x.shape() == shape && !repeats(x))
 }
 
 /// Returns this thread's position in `x`, chosen so that neighbouring threads access neighbouring
@@ -72,5 +83,18 @@ impl Job<'_> {
         dtype: DType,
     ) -> Result<Tensor> {
         blank(self.launcher, self.device(), shape, &of(model), dtype)
+    }
+
+    /// Allocates an uninitialised tensor with the memory order of the inputs' [`leader`], if they have one.
+    pub(super) fn blank_after(
+        self,
+        inputs: &[&Tensor],
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        match leader(inputs, shape) {
+            Some(leader) => self.blank_like(leader, shape, dtype),
+            None => self.blank(shape, dtype),
+        }
     }
 }

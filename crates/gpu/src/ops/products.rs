@@ -56,21 +56,22 @@ impl Product<'_> {
     }
 }
 
+/// Returns one element of a result, given its product, bias and residual as `terms`.
+#[kernel(crate = "crate")]
+fn activated_sum(terms: &[Value], activation: Option<&Function>) -> Value {
+    let sum = terms.iter().skip(1).fold(terms[0], |sum, term| sum + term);
+    activation.map_or(sum, |activation| activation(&[sum]))
+}
+
 #[kernel(crate = "crate")]
 impl Epilogue<'_> {
-    /// Returns one element of the result, given its product, bias and residual as `terms`.
-    fn of_terms(&self, terms: &[Value]) -> Value {
-        let sum = terms.iter().skip(1).fold(terms[0], |sum, term| sum + term);
-        match &self.activation {
-            Some(activation) => activation(&[sum]),
-            None => sum,
-        }
-    }
-
     fn at(&self, sum: Value, position: Value, y: &Tensor) -> Value {
         let bias = self.bias.map(|bias| bias[position / y.strides()[1] % bias.len()]);
         let residual = self.residual.map(|residual| residual[position]);
-        self.of_terms(&Vec::from_iter([sum].into_iter().chain(bias).chain(residual)))
+        activated_sum(
+            &Vec::from_iter([sum].into_iter().chain(bias).chain(residual)),
+            self.activation.as_ref(),
+        )
     }
 }
 
@@ -92,10 +93,11 @@ impl Epilogue<'_> {
     fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
         let bias = self.bias.map(|bias| bias.per_channel(product.rank())).transpose()?;
         let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
-        match terms.len() > 1 || self.activation.is_some() {
-            true => job.map_result(&terms, |terms| self.of_terms(terms)),
-            false => Ok(product),
+        if terms.len() == 1 && self.activation.is_none() {
+            return Ok(product);
         }
+        let y = job.blank_like(&product, product.shape(), product.dtype())?;
+        job.map_into(&y, &terms, |terms| activated_sum(terms, self.activation.as_ref())).map(|()| y)
     }
 }
 
@@ -121,7 +123,7 @@ pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
 pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
     let ([bias, residual], activation) =
         (op.epilogue().terms(job.inputs), op.epilogue().activation().map(function));
-    if matches!(activation, Some(None)) || !job.fits() {
+    if matches!(activation, Some(None)) || !job.fits(0) {
         return Ok(None);
     }
     let epilogue = Epilogue { bias, residual, activation: activation.flatten() };

@@ -1,37 +1,48 @@
 //! Reductions and softmax.
 
-use overdub_core::op::{Extreme, Locate, LogSumExp, Reduce, Reduction, Softmax};
-use overdub_core::{DType, Result, Tensor};
+use overdub_core::op::{Extreme, Locate, LogSumExp, Reduce, Reduction, Softmax, Spec};
+use overdub_core::{DType, Result};
 
-use super::elementwise::{maximum, minimum};
+use super::builder::Builder;
+use super::circuit::Wire;
 use super::fold::Fold;
-use super::{Job, wide};
-use crate::{Value, constant, kernel, select};
+use super::wide;
+use crate::{Value, kernel, select};
 
-/// Returns the lowest value of `dtype` if `is_low`, and otherwise the highest.
-fn bound(dtype: DType, is_low: bool) -> Value {
-    // For an integer type, the infinity saturates.
-    constant(if is_low { f64::NEG_INFINITY } else { f64::INFINITY }).cast(dtype)
+/// Runs a fold whose one result is the op's.
+fn only_result(
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    axes: &[usize],
+    fold: Fold,
+    spec: &Spec,
+) -> Result<Vec<Wire>> {
+    let folded = builder.fold(x, axes, &fold)?;
+    Ok(vec![builder.result(folded[0], spec)?])
 }
 
-fn extreme(job: Job<'_>, axes: &[usize], is_max: bool) -> Result<Tensor> {
-    let (dtype, better) = (wide(job.inputs[0].dtype()), if is_max { maximum } else { minimum });
-    let fold = Fold {
-        dtypes: [dtype],
-        start: [bound(dtype, is_max)],
-        combine: &|[a], [b]| [better(a, b)],
-    };
-    job.fold(job.inputs, axes, &|x, _| [x[0].numeric()], fold).map(|[y]| y)
+pub(super) fn has_fold(op: &Reduce) -> bool {
+    matches!(op.reduction, Reduction::Sum | Reduction::Max | Reduction::Min)
 }
 
-pub(super) fn reduce(op: &Reduce, job: Job<'_>) -> Result<Option<Tensor>> {
-    let sums = Fold::sums(wide(job.inputs[0].dtype()));
-    let y = match op.reduction {
-        Reduction::Sum => job.fold(job.inputs, &op.axes, &|x, _| [x[0]], sums).map(|[y]| y),
-        Reduction::Max | Reduction::Min => extreme(job, &op.axes, op.reduction == Reduction::Max),
-        _ => return Ok(None),
+pub(super) fn reduce(
+    op: &Reduce,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let dtype = wide(builder.circuit.dtype(x[0]));
+    let fold = match op.reduction {
+        Reduction::Sum => Fold::sums::<1>(dtype),
+        other => Fold::extreme(dtype, other == Reduction::Max),
     };
-    job.rounded(y?, 0).map(Some)
+    only_result(
+        builder,
+        x,
+        &op.axes,
+        fold.giving([specs[0].dtype()], |state| [state[0]]),
+        &specs[0],
+    )
 }
 
 /// Picks one of two `[value, position]` pairs. A NaN wins, then the better value, and on a tie the
@@ -44,47 +55,76 @@ fn winner([a, i]: [Value; 2], [b, j]: [Value; 2], is_max: bool) -> [Value; 2] {
     [select(wins, b, a), select(wins, j, i)]
 }
 
-pub(super) fn locate(op: &Locate, job: Job<'_>) -> Result<Tensor> {
-    let (dtype, is_max) = (wide(job.inputs[0].dtype()), op.extreme == Extreme::Max);
-    let fold = Fold {
-        dtypes: [dtype, DType::I32],
-        start: [bound(dtype, is_max), constant(i32::MAX)],
-        combine: &|a, b| winner(a, b, is_max),
-    };
-    let [_, places] =
-        job.fold(job.inputs, &[op.axis], &|x, place| [x[0].numeric(), place], fold)?;
-    job.rounded(places, 0)
+pub(super) fn locate(
+    op: &Locate,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let (dtype, is_max) = (wide(builder.circuit.dtype(x[0])), op.extreme == Extreme::Max);
+    let worst = if is_max { f64::NEG_INFINITY } else { f64::INFINITY };
+    let fold =
+        Fold::new([(dtype, worst), (DType::I32, f64::INFINITY)], move |a, b| winner(a, b, is_max));
+    let operands = [x[0], builder.position(op.axis)?];
+    only_result(
+        builder,
+        &operands,
+        &[op.axis],
+        fold.giving([specs[0].dtype()], |state| [state[1]]),
+        &specs[0],
+    )
 }
 
-/// Returns an element's softmax weight as two terms to sum. The maximum's weight of 1 goes in the
-/// second, so that it can't round away the small weights in the first.
+/// Returns `Σ exp(x - largest) - 1` from a state of [`Fold::exponentials`]. It is NaN unless the
+/// largest is finite.
 #[kernel(crate = "crate")]
-fn weights(x: &[Value], _: Value) -> [Value; 2] {
-    let below = x[0] - x[1];
-    [select(below == 0, below, below.exp()), select(below == 0, below.like(1), below.like(0))]
+pub(super) fn excess(state: &[Value]) -> Value {
+    select(state[0].abs() < f64::INFINITY, state[1], f64::NAN)
 }
 
+/// Returns softmax's fold, and its function of an element and that fold's results.
 #[kernel(crate = "crate")]
-fn share(x: &[Value], is_log: bool) -> Value {
-    let (below, rest, ones) = (x[0] - x[1], x[2], x[3]);
-    if is_log { below - (rest + (ones - 1)).ln_1p() } else { below.exp() / (rest + ones) }
+fn softmax_parts(dtype: DType, is_log: bool) -> (Fold, fn(&[Value]) -> Value) {
+    let fold = Fold::exponentials(dtype);
+    match is_log {
+        true => (fold.giving([dtype; 2], |state| [state[0], excess(state).ln_1p()]), |x| {
+            x[0] - x[1] - x[2]
+        }),
+        false => (fold.giving([dtype; 2], |state| [state[0], 1 / (1 + excess(state))]), |x| {
+            (x[0] - x[1]).exp() * x[2]
+        }),
+    }
 }
 
-pub(super) fn softmax(op: &Softmax, job: Job<'_>) -> Result<Tensor> {
-    let (x, top) = (job.inputs[0], extreme(job, &[op.axis], true)?);
-    let [rest, ones] = job.fold(&[x, &top], &[op.axis], &weights, Fold::sums(top.dtype()))?;
-    job.map_result(&[x, &top, &rest, &ones], |values| share(values, op.log))
+pub(super) fn softmax(
+    op: &Softmax,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let (fold, share) = softmax_parts(wide(specs[0].dtype()), op.log);
+    let statistics = builder.fold_along(x, op.axis, &fold)?;
+    Ok(vec![builder.circuit.computed(specs[0].dtype(), &[x, &statistics].concat(), share)])
 }
 
 /// Finishes a log-sum-exp. If the largest element is infinite or NaN, it is the result.
 #[kernel(crate = "crate")]
-fn log_of_total(x: &[Value]) -> Value {
-    let (top, rest, ones) = (x[0], x[1], x[2]);
-    select(top.abs() < f64::INFINITY, top + (rest + (ones - 1)).ln_1p(), top)
+fn log_of_total(state: &[Value]) -> [Value; 1] {
+    [select(state[0].abs() < f64::INFINITY, state[0] + state[1].ln_1p(), state[0])]
 }
 
-pub(super) fn log_sum_exp(op: &LogSumExp, job: Job<'_>) -> Result<Tensor> {
-    let (x, top) = (job.inputs[0], extreme(job, &op.axes, true)?);
-    let [rest, ones] = job.fold(&[x, &top], &op.axes, &weights, Fold::sums(top.dtype()))?;
-    job.map_result(&[&top, &rest, &ones], log_of_total)
+pub(super) fn log_sum_exp(
+    op: &LogSumExp,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let dtype = specs[0].dtype();
+    only_result(
+        builder,
+        x,
+        &op.axes,
+        Fold::exponentials(wide(dtype)).giving([dtype], log_of_total),
+        &specs[0],
+    )
 }

@@ -23,16 +23,12 @@ fn terms(weight: Value) -> [Value; 3] {
 
 impl Magnitudes {
     pub(super) fn of(job: Job<'_>, weights: &Tensor) -> Result<Self> {
-        let dtype = wide(weights.dtype());
-        let fold = Fold {
-            dtypes: [dtype; 3],
-            start: [constant(f64::NEG_INFINITY).cast(dtype); 3],
-            combine: &|a, b| [0, 1, 2].map(|index| maximum(a[index], b[index])),
-        };
-        let axes = Vec::from_iter(0..weights.rank());
-        let [fraction, largest, least] = job
-            .fold(&[weights], &axes, &|x, _| terms(x[0]), fold)?
-            .map(|x| x.storage().clone().into_tensor(&[1]));
+        let start = [(wide(weights.dtype()), f64::NEG_INFINITY); 3];
+        let fold = Fold::new(start, |a, b| [0, 1, 2].map(|index| maximum(a[index], b[index])));
+        let all =
+            job.fold(&[weights], &Vec::from_iter(0..weights.rank()), &fold.of(|x| terms(x[0])))?;
+        let [fraction, largest, least] =
+            [0, 1, 2].map(|index| all[index].storage().clone().into_tensor(&[1]));
         Ok(Self([fraction?, largest?, least?]))
     }
 }

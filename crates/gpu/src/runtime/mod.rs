@@ -1,30 +1,41 @@
 //! A back end made of a driver and the built-in kernels.
 
+mod command;
+mod constants;
 mod deferred;
 mod faults;
 mod offer;
 mod pool;
+mod recording;
 mod replay;
+mod scripts;
+mod session;
 mod tape;
+mod trials;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use constants::Constants;
 use deferred::Deferred;
 pub(crate) use faults::FAULT_BYTES;
-use faults::{CheckSite, Faults, PendingChecks};
+use faults::{Faults, PendingChecks};
+use foldhash::HashMap;
 pub use offer::Offer;
-use overdub_core::backend::{Backend, Repeater, Storage, Task};
-use overdub_core::op::{InPlace, Op, Outputs, RequireFinite, Spec};
+use overdub_core::backend::{Backend, DroppedPath, Repeater, Storage, Task};
+use overdub_core::op::{ForEach, InPlace, Op, Outputs, RequireFinite, Spec};
 use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 use pool::{Pool, Pooled};
 use replay::Replayer;
+use scripts::{Key, Scripts};
+use session::Session;
 use tape::Tape;
+use trials::Verdicts;
+pub use trials::expect_agreement;
 
 use crate::driver::{Driver, Program};
-use crate::language::trace::{self, Buffer, Request, Stage, Traced};
+use crate::language::trace::Request;
 use crate::{Target, ops};
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -54,14 +65,22 @@ pub(crate) trait Launcher {
         inputs: &[&Tensor],
         specs: &[Spec],
     ) -> Result<Option<(Outputs, bool)>>;
+
+    /// Whether a built-in fast path may be used. The first call runs `trial`, whose ops take the
+    /// path, and which fails if their results are wrong.
+    fn trusts(&self, name: &str, trial: &dyn Fn() -> Result<()>) -> Result<bool>;
 }
 
 pub(crate) struct Gpu<D: Driver>(Arc<Runtime<D>>);
 
 struct Runtime<D: Driver> {
     driver: D,
+    target: Target,
     pool: Pool<D::Buffer>,
     kernels: Mutex<HashMap<Program, Arc<D::Kernel>>>,
+    scripts: Scripts<D>,
+    constants: Constants<D::Buffer>,
+    verdicts: Mutex<Verdicts>,
     /// This lock is held while work is queued, so that no round of checks ends in the middle of a
     /// launch.
     queue: Mutex<Queue<D>>,
@@ -76,34 +95,65 @@ struct Queue<D: Driver> {
 /// A tensor's storage.
 struct Memory<B> {
     buffer: Arc<Pooled<B>>,
-    /// A number that is unique to this storage, and that changes when the storage is written in
-    /// place.
-    serial: u64,
+    /// A number that is unique to this storage.
+    id: u64,
+    /// How many times it has been overwritten in place.
+    version: u64,
+    /// Whether other storage has the same buffer, which must therefore never be written.
+    is_constant: bool,
     pending: Mutex<PendingChecks>,
 }
 
-fn next_serial() -> u64 {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    COUNT.fetch_add(1, Ordering::Relaxed)
+impl<B> Memory<B> {
+    fn new(buffer: Arc<Pooled<B>>) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let id = COUNT.fetch_add(1, Ordering::Relaxed);
+        Self { buffer, id, version: 0, is_constant: false, pending: Mutex::default() }
+    }
+}
+
+/// A tensor without its storage.
+struct View {
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    offset: usize,
+}
+
+impl View {
+    fn of(x: &Tensor) -> Self {
+        Self { shape: x.shape().to_vec(), strides: x.strides().to_vec(), offset: x.offset() }
+    }
+
+    fn onto(&self, storage: Storage) -> Result<Tensor> {
+        storage.into_view(&self.shape, &self.strides, self.offset)
+    }
 }
 
 impl<D: Driver> Gpu<D> {
     pub(crate) fn new(driver: D) -> Self {
-        let queue =
-            Mutex::new(Queue { faults: Faults::new(), deferred: Deferred::new(), tape: None });
-        Self(Arc::new(Runtime { driver, pool: Pool::new(), kernels: Mutex::default(), queue }))
+        let queue = Queue { faults: Faults::new(), deferred: Deferred::new(), tape: None };
+        Self(Arc::new(Runtime {
+            target: driver.target(),
+            driver,
+            pool: Pool::new(),
+            kernels: Mutex::default(),
+            scripts: Scripts::new(),
+            constants: Constants::default(),
+            verdicts: Mutex::default(),
+            queue: queue.into(),
+        }))
     }
 }
 
 impl<D: Driver> Queue<D> {
     /// Returns the tape, if this thread is recording one. If another thread is, this tells the tape
     /// that `used` is accessed outside it.
-    fn tape_for<'a>(&mut self, used: impl Iterator<Item = &'a Storage>) -> Option<&mut Tape<D>> {
+    fn tape_for(&mut self, used: &[&Storage]) -> Option<&mut Tape<D>> {
         let tape = self.tape.as_mut()?;
-        if tape.is_this_threads() {
+        if tape.is_this_threads() && trials::current_owner().is_none() {
             return Some(tape);
         }
-        used.for_each(|storage| tape.note_outside_use(storage));
+        used.iter().for_each(|storage| tape.note_outside_use(storage));
         None
     }
 }
@@ -113,151 +163,72 @@ impl<D: Driver> Runtime<D> {
         self.pool.take(bytes, |bytes| self.driver.allocate(bytes))
     }
 
-    fn storage(
-        &self,
-        device: &Device,
-        dtype: DType,
-        len: usize,
-        take: impl FnOnce(usize) -> Result<Arc<Pooled<D::Buffer>>>,
-    ) -> Result<Storage> {
+    /// A tape treats an upload as a constant, so an upload never uses the tape's scratch memory.
+    fn uploaded(&self, bytes: &[u8]) -> Result<Pooled<D::Buffer>> {
+        let buffer = self.take(bytes.len())?;
+        self.driver.write(buffer.get(), bytes).map(|()| buffer)
+    }
+
+    fn expect_dtype(&self, device: &Device, dtype: DType) -> Result<()> {
         ensure!(
-            self.target().has(dtype),
+            self.target.has(dtype),
             Unsupported,
             "{device} has no {dtype}; cast to another type first"
         );
-        let (buffer, serial) = (take(len * dtype.size())?, next_serial());
-        Ok(Storage::new(device, dtype, len, Memory { buffer, serial, pending: Mutex::default() }))
+        Ok(())
+    }
+
+    /// Allocates uninitialised storage.
+    fn allocate(&self, device: &Device, dtype: DType, len: usize) -> Result<Storage> {
+        self.expect_dtype(device, dtype)?;
+        let bytes = len * dtype.size();
+        let buffer = match lock(&self.queue).tape_for(&[]) {
+            Some(tape) => tape.scratch(bytes, || self.take(bytes))?,
+            None => Arc::new(self.take(bytes)?),
+        };
+        Ok(Storage::new(device, dtype, len, Memory::new(buffer)))
     }
 
     fn memory<'a>(&self, storage: &'a Storage) -> Result<&'a Memory<D::Buffer>> {
-        let name = self.driver.name();
-        let foreign = || Error::new(ErrorKind::Device, format!("{name} didn't make this storage"));
-        storage.data().ok_or_else(foreign)
-    }
-
-    /// Returns the storage's serial and the offset of `x`. Two tensors with the same layout and
-    /// origin have the same elements.
-    fn origin(&self, x: &Tensor) -> Result<(u64, usize)> {
-        Ok((self.memory(x.storage())?.serial, x.offset()))
-    }
-
-    /// Outputs inherit these pending checks and those of the inputs, so that reading one reports a failure upstream. The queue must be held.
-    fn pass_checks_on(
-        &self,
-        mut pending: PendingChecks,
-        writes: &[&Tensor],
-        reads: &[&Tensor],
-    ) -> Result<()> {
-        for x in reads {
-            pending.inherit(&lock(&self.memory(x.storage())?.pending))?;
-        }
-        for x in writes {
-            lock(&self.memory(x.storage())?.pending).clone_from(&pending);
-        }
-        Ok(())
-    }
-
-    fn compiled(&self, program: &Program) -> Result<Arc<D::Kernel>> {
-        let mut kernels = lock(&self.kernels);
-        if let Some(kernel) = kernels.get(program) {
-            return Ok(Arc::clone(kernel));
-        }
-        let kernel = Arc::new(self.pool.making_room(|| self.driver.compile(program))?);
-        kernels.insert(program.clone(), Arc::clone(&kernel));
-        Ok(kernel)
-    }
-
-    /// Allocates the memory for a queue of child launches. Returns `None` for any other buffer.
-    fn scratch(&self, buffer: &Buffer) -> Result<Option<Pooled<D::Buffer>>> {
-        let Buffer::Queue(_) = buffer else { return Ok(None) };
-        let queue = self.take(buffer.bytes())?;
-        self.driver.write(queue.get(), &[0; 4])?;
-        Ok(Some(queue))
-    }
-}
-
-impl<D: Driver> Launcher for Runtime<D> {
-    fn target(&self) -> Target {
-        self.driver.target()
-    }
-
-    fn allocate(&self, device: &Device, dtype: DType, len: usize) -> Result<Storage> {
-        self.storage(device, dtype, len, |bytes| {
-            match lock(&self.queue).tape_for(std::iter::empty()) {
-                Some(tape) => tape.scratch(bytes, || self.take(bytes)),
-                None => self.take(bytes).map(Arc::new),
-            }
+        storage.data().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Device,
+                format!("{} didn't make this storage", self.driver.name()),
+            )
         })
     }
 
-    fn launch(&self, request: Request<'_>, kernel: &dyn Fn()) -> Result<()> {
-        request.grid.check()?;
-        if request.grid.thread_count() == 0 {
-            return Ok(());
-        }
-        let Traced { stages, buffers, sites } = trace::trace(self.target(), request, kernel)?;
-        let kernels =
-            stages.iter().map(|stage| self.compiled(&stage.program)).collect::<Result<Vec<_>>>()?;
-        let scratch =
-            buffers.iter().map(|buffer| self.scratch(buffer)).collect::<Result<Vec<_>>>()?;
+    /// Whether `x` may be overwritten: no other tensor can see its elements, and they are dense.
+    fn is_writable(&self, x: &Tensor) -> bool {
+        !x.storage().is_shared()
+            && ops::is_dense(x)
+            && self.memory(x.storage()).is_ok_and(|memory| !memory.is_constant)
+    }
 
-        let check_site = (!sites.is_empty()).then(|| {
-            Arc::new(CheckSite { name: request.name, sites, is_users: request.is_checked })
-        });
-
-        let mut queue = lock(&self.queue);
-        let (slot, pending) = queue.faults.admit(&self.driver, check_site.as_slice())?;
-        // An op may fill one result in several launches.
-        let used = [request.reads, request.writes].concat();
-        self.pass_checks_on(pending, request.writes, &used)?;
-        let mut taped_slot = None;
-        for (Stage { mut parameters, buffers: stage_buffers, fault_slot, .. }, kernel) in
-            stages.into_iter().zip(kernels)
-        {
-            let stage_buffers = Vec::from_iter(stage_buffers.into_iter().flatten());
-            fault_slot.into_iter().for_each(|parameter| parameters[parameter] = slot as u32);
-            let bound = stage_buffers.iter().filter_map(|&number| {
-                let buffer = match &buffers[number] {
-                    Buffer::Tensor { storage, .. } => self.memory(storage).ok()?.buffer.get(),
-                    Buffer::Faults => queue.faults.buffer()?,
-                    Buffer::Queue(_) => scratch[number].as_ref()?.get(),
-                };
-                Some((buffer, buffers[number].bytes()))
-            });
-            self.driver.launch(&kernel, &Vec::from_iter(bound), &parameters)?;
-
-            if let Some(tape) = queue.tape_for(used.iter().map(|x| x.storage())) {
-                if let Some((parameter, check_site)) = fault_slot.zip(check_site.as_ref()) {
-                    parameters[parameter] =
-                        *taped_slot.get_or_insert_with(|| tape.admit(check_site)) as u32;
-                }
-                tape.launch(
-                    kernel,
-                    stage_buffers.iter().map(|&number| &buffers[number]),
-                    parameters,
-                );
+    /// Runs an op from its script. If it has none, this calls `run`, and keeps a script of that.
+    fn scripted(
+        &self,
+        (op, inputs, device): (&dyn Op, &[&Tensor], &Device),
+        is_in_place: bool,
+        run: impl FnOnce(&dyn Launcher) -> Result<Option<Outputs>>,
+    ) -> Result<Option<Outputs>> {
+        let key = Key::new(op, inputs, is_in_place, self.driver.revision());
+        let key = key.filter(|_| trials::current_owner().is_none());
+        if let Some(script) = key.as_ref().and_then(|key| self.scripts.get(key)) {
+            match script.run(self, device, inputs) {
+                // The op may have another way to run, which needs no library or less memory.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Unsupported)
+                        && !is_in_place => {}
+                outcome => return outcome,
             }
         }
-        Ok(())
-    }
-
-    fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()> {
-        let (buffer, mut queue) = (&self.memory(values.storage())?.buffer, lock(&self.queue));
-        if let Some(tape) = queue.tape_for([values.storage()].into_iter()) {
-            tape.checks.push((check.clone(), Arc::clone(buffer), values.len()));
-            return Ok(());
+        let session = Session::new(self, inputs);
+        let outputs = run(&session)?;
+        if let Some((key, script)) = key.zip(session.draft.into_inner().finish(outputs.as_ref())) {
+            self.scripts.insert(key, script);
         }
-        queue.deferred.push(&self.driver, check, Arc::clone(buffer), values.len())
-    }
-
-    fn offer(
-        &self,
-        op: &dyn Op,
-        inputs: &[&Tensor],
-        specs: &[Spec],
-    ) -> Result<Option<(Outputs, bool)>> {
-        let offer = Offer { runtime: self, op, inputs, specs, spreads: false.into() };
-        Ok(self.driver.accept(&offer)?.map(|outputs| (outputs, offer.spreads.get())))
+        Ok(outputs)
     }
 }
 
@@ -274,13 +245,18 @@ impl<D: Driver> Backend for Gpu<D> {
         self.0.driver.has_fast_bf16()
     }
 
-    /// A tape treats an upload as a constant, so an upload never uses the tape's scratch memory.
+    fn generates_kernels(&self) -> bool {
+        true
+    }
+
+    fn dropped_paths(&self) -> Vec<DroppedPath> {
+        self.0.dropped_paths()
+    }
+
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
-        let (Self(runtime), len) = (self, bytes.len() / dtype.size());
-        let storage =
-            runtime.storage(device, dtype, len, |size| runtime.take(size).map(Arc::new))?;
-        runtime.driver.write(runtime.memory(&storage)?.buffer.get(), bytes)?;
-        Ok(storage)
+        self.0.expect_dtype(device, dtype)?;
+        let memory = Memory::new(Arc::new(self.0.uploaded(bytes)?));
+        Ok(Storage::new(device, dtype, bytes.len() / dtype.size(), memory))
     }
 
     fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
@@ -292,26 +268,49 @@ impl<D: Driver> Backend for Gpu<D> {
             queue.faults.settle(&runtime.driver)?;
             pending.are_open()?;
         }
-        queue.deferred.conclude(&runtime.driver)?;
+        if trials::current_owner().is_none() {
+            queue.deferred.conclude(&runtime.driver)?;
+        }
         drop(queue);
         runtime.driver.read(buffer.get(), elements.start * storage.dtype().size(), bytes)
     }
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
-        ops::run(&*self.0, task)
+        let (op, inputs, specs) = (task.op(), task.inputs(), task.specs());
+        if let Some(full) = op.downcast_ref() {
+            return Ok(Some(self.0.full(full)?.into()));
+        }
+        let call = (op, inputs, specs[0].device());
+        self.0.scripted(call, false, |launcher| ops::run(launcher, op, inputs, specs))
     }
 
     fn accepts_in_place(&self, job: &InPlace<'_>) -> bool {
-        ops::accepts_in_place(&*self.0, job)
+        let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
+        // An error here is met again when the op runs with new results.
+        let fits =
+            || ops::accepts_in_place(&Session::new(&self.0, &[]), job.op(), &inputs, job.specs());
+        let mut donated = job.donated().iter();
+        // One tensor that is held elsewhere mustn't stop many others from being updated in place.
+        let has_room = match job.op().is::<ForEach>() {
+            true => donated.any(|x| self.0.is_writable(x)),
+            false => donated.all(|x| self.0.is_writable(x)),
+        };
+        has_room && fits().unwrap_or(false)
     }
 
     fn run_in_place(&self, job: &mut InPlace<'_>) -> Result<()> {
         for x in job.donated_mut() {
-            if let Some(memory) = x.data_mut::<Memory<D::Buffer>>() {
-                memory.serial = next_serial();
+            if !self.0.is_writable(x) {
+                *x = ops::copy(&Session::new(&self.0, &[]), x)?;
             }
+            x.data_mut::<Memory<D::Buffer>>().into_iter().for_each(|memory| memory.version += 1);
         }
-        ops::run_in_place(&*self.0, job)
+        let (op, specs) = (job.op(), job.specs());
+        let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
+        let run = |launcher: &dyn Launcher| {
+            ops::run_in_place(launcher, op, &inputs, specs).map(|()| None)
+        };
+        self.0.scripted((op, &inputs, specs[0].device()), true, run).map(drop)
     }
 
     fn repeater(&self) -> Option<Box<dyn Repeater>> {

@@ -2,18 +2,26 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::sync::Mutex;
 
 use overdub_core::op::{Op, Spec};
 use overdub_core::{DType, Result, Tensor};
 
-use super::{Runtime, lock};
+use super::Launcher;
+use super::command::{Command, Work};
+use super::session::Session;
+use super::trials::Owner;
 use crate::driver::Driver;
-use crate::{Value, ops};
+use crate::{Traffic, Value, ops};
 
 /// An op that a driver may run in place of the built-in kernel, with the helpers that it needs to
-/// do so. The driver may also call other ops.
+/// do so.
+///
+/// The work that the driver queues is kept, and queued again without another offer whenever the same
+/// op comes with the same layouts, [`Settings`](crate::driver::Settings) and
+/// [`revision`](Driver::revision). The driver may also call other ops, but is then asked every time.
 pub struct Offer<'a, D: Driver> {
-    pub(super) runtime: &'a Runtime<D>,
+    pub(super) session: &'a Session<'a, D>,
     pub(super) op: &'a dyn Op,
     pub(super) inputs: &'a [&'a Tensor],
     pub(super) specs: &'a [Spec],
@@ -48,7 +56,12 @@ impl<'a, D: Driver> Offer<'a, D> {
     /// Allocates an uninitialised dense tensor. `order` lists its axes from the outermost in
     /// memory.
     pub fn blank(&self, shape: &[usize], order: &[usize], dtype: DType) -> Result<Tensor> {
-        ops::blank(self.runtime, self.specs[0].device(), shape, order, dtype)
+        ops::blank(self.session, self.specs[0].device(), shape, order, dtype)
+    }
+
+    /// Allocates a library's scratch memory. The tensor is its first byte.
+    pub fn workspace(&self, bytes: usize) -> Result<Tensor> {
+        self.session.allocate(self.specs[0].device(), DType::U8, bytes.max(1))?.into_tensor(&[])
     }
 
     /// Applies `function` to each element of `x` in one kernel, and returns a dense tensor with
@@ -61,28 +74,43 @@ impl<'a, D: Driver> Offer<'a, D> {
         function: impl Fn(Value) -> Value,
     ) -> Result<Tensor> {
         let y = self.blank(x.shape(), order, dtype)?;
-        ops::fill(self.runtime, &y, x, function).map(|()| y)
+        ops::fill(self.session, &y, x, function).map(|()| y)
     }
 
     /// Queues `work`, which fills the [blank](Self::blank) tensors `writes` from `reads`. It is
-    /// given the buffers of `writes` and then of `reads`. It may be called again while the driver
-    /// is recording.
+    /// given the buffers of `writes` and then of `reads`. It is called again, with other buffers,
+    /// whenever the op is repeated.
     pub fn queue(
         &self,
         writes: &[&Tensor],
         reads: &[&Tensor],
         work: impl Fn(&D, &[&D::Buffer]) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let (runtime, mut queue) = (self.runtime, lock(&self.runtime.queue));
-        runtime.pass_checks_on(Default::default(), writes, reads)?;
-        let storages = || writes.iter().chain(reads).map(|x| x.storage());
-        let buffers = storages().map(|storage| Ok(runtime.memory(storage)?.buffer.get()));
-        work(&runtime.driver, &buffers.collect::<Result<Vec<_>>>()?)?;
-        if let Some(tape) = queue.tape_for(storages()) {
-            let places = storages().map(|storage| tape.place(storage)).collect();
-            tape.push(places, work);
-        }
-        Ok(())
+        let command = Command {
+            work: Work::Library(Mutex::new(Box::new(work))),
+            writes: writes.len(),
+            check_site: None,
+            traffic: Traffic::of_kernel(writes, reads),
+        };
+        self.session
+            .submit(command, &Vec::from_iter(writes.iter().chain(reads).map(|x| x.storage())))
+    }
+
+    /// Asks to be offered this op again, because what the driver does now is a stopgap.
+    pub fn offer_again(&self) {
+        self.session.draft.borrow_mut().is_spoiled = true;
+    }
+
+    /// Whether the driver's fast path `name` may be used. The first call for each name runs `trial`,
+    /// which should run the path on some samples, and [compare](crate::driver::expect_agreement) it with
+    /// ordinary ops. Those don't take the path, since this returns `false` for it during its trial.
+    ///
+    /// If the trial fails, its error is shown as the reason why the path was dropped.
+    pub fn trusts(&self, name: &str, trial: impl Fn() -> Result<()>) -> Result<bool> {
+        self.session.runtime.trusts(name, Owner::Driver, &|| {
+            self.offer_again();
+            trial()
+        })
     }
 
     /// Reports that a convolution used a transform (FFT or Winograd), in which one NaN or infinity

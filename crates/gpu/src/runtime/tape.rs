@@ -1,41 +1,48 @@
 //! A list of the work that one thread queues, with the memory that is needed to replay it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use foldhash::HashMap;
 use overdub_core::Result;
 use overdub_core::backend::Storage;
 
 use super::Memory;
+use super::command::Command;
 use super::deferred::Check;
 use super::faults::{CheckSite, SLOTS};
 use super::pool::Pooled;
+use crate::Traffic;
 use crate::driver::Driver;
-use crate::language::trace::Buffer;
-
-type Work<D> = Box<dyn Fn(&D, &[&<D as Driver>::Buffer]) -> Result<()> + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// The buffer is filled before each replay.
+    /// The buffer holds one of the inputs of each replay.
     Input,
     /// The recorded work fills the buffer.
     Scratch,
     Constant,
 }
 
+struct Entry<B> {
+    buffer: Arc<Pooled<B>>,
+    role: Role,
+    is_written: bool,
+}
+
+/// A buffer is named by its *place*: its position in the tape's list.
 pub(super) struct Tape<D: Driver> {
     thread: ThreadId,
-    /// The buffers that the work uses, which stay out of the pool while the tape lasts. The first
-    /// holds the records of its checks.
-    buffers: Vec<(Arc<Pooled<D::Buffer>>, Role)>,
-    /// Each buffer's place in that list, by its address.
+    /// The buffer for the records of the work's checks.
+    pub(super) records: Pooled<D::Buffer>,
+    /// The buffers that the work uses, which stay out of the pool while the tape lasts.
+    entries: Vec<Entry<D::Buffer>>,
+    /// Each buffer's place, by its address.
     places: HashMap<usize, usize>,
-    /// Each piece of work, with the indices of its buffers in `buffers`.
-    commands: Vec<(Work<D>, Vec<usize>)>,
-    /// The inputs and the constants.
-    pub(super) sources: Vec<Storage>,
+    /// Each command, with its operands' places and the slot of its record.
+    commands: Vec<(Arc<Command<D>>, Vec<usize>, usize)>,
+    pub(super) traffic: Traffic,
+    pub(super) constants: Vec<Storage>,
     /// The launches that have checks, one for each record.
     pub(super) check_sites: Vec<Arc<CheckSite>>,
     /// The optimisers' checks, which each run leaves for the next read.
@@ -45,65 +52,66 @@ pub(super) struct Tape<D: Driver> {
 }
 
 impl<D: Driver> Tape<D> {
-    const RECORDS: usize = 0;
-
     /// Creates an empty tape that records this thread's work.
-    pub(super) fn new<'a>(
-        records: Pooled<D::Buffer>,
-        inputs: impl Iterator<Item = &'a Storage>,
-    ) -> Self {
-        let mut tape = Self {
+    pub(super) fn new(records: Pooled<D::Buffer>) -> Self {
+        Self {
             thread: thread::current().id(),
-            buffers: vec![(records.into(), Role::Input)],
-            places: HashMap::new(),
+            records,
+            entries: Vec::new(),
+            places: HashMap::default(),
             commands: Vec::new(),
-            sources: Vec::new(),
+            traffic: Traffic::default(),
+            constants: Vec::new(),
             check_sites: Vec::new(),
             checks: Vec::new(),
             is_spoiled: false,
-        };
-        inputs.for_each(|storage| _ = tape.place_as(storage, Role::Input));
-        tape
+        }
     }
 
     pub(super) fn is_this_threads(&self) -> bool {
         self.thread == thread::current().id()
     }
 
-    pub(super) fn records(&self) -> &D::Buffer {
-        self.buffers[Self::RECORDS].0.get()
+    pub(super) fn buffer(&self, place: usize) -> &Arc<Pooled<D::Buffer>> {
+        &self.entries[place].buffer
     }
 
-    fn find(&self, storage: &Storage) -> Option<usize> {
-        let memory = storage.data::<Memory<D::Buffer>>()?;
-        self.places.get(&Arc::as_ptr(&memory.buffer).addr()).copied()
+    /// Whether the work overwrites the input at this place.
+    pub(super) fn is_overwritten_input(&self, place: usize) -> bool {
+        matches!(self.entries[place], Entry { role: Role::Input, is_written: true, .. })
+    }
+
+    fn find(&self, buffer: &Arc<Pooled<D::Buffer>>) -> Option<usize> {
+        self.places.get(&Arc::as_ptr(buffer).addr()).copied()
     }
 
     fn add(&mut self, buffer: &Arc<Pooled<D::Buffer>>, role: Role) -> usize {
-        self.places.insert(Arc::as_ptr(buffer).addr(), self.buffers.len());
-        self.buffers.push((Arc::clone(buffer), role));
-        self.buffers.len() - 1
+        self.places.insert(Arc::as_ptr(buffer).addr(), self.entries.len());
+        self.entries.push(Entry { buffer: Arc::clone(buffer), role, is_written: false });
+        self.entries.len() - 1
     }
 
-    fn place_as(&mut self, storage: &Storage, role: Role) -> usize {
-        self.find(storage).unwrap_or_else(|| {
-            let memory = storage.data::<Memory<D::Buffer>>().expect("it has been queued with");
-            self.sources.push(storage.clone());
-            self.add(&memory.buffer, role)
-        })
+    /// Adds an input's buffer, and returns its place.
+    pub(super) fn add_input(&mut self, buffer: &Arc<Pooled<D::Buffer>>) -> usize {
+        self.find(buffer).unwrap_or_else(|| self.add(buffer, Role::Input))
     }
 
-    /// Returns the index of the storage's buffer. Storage that the tape hasn't seen is added as a
+    /// Returns the place of the storage's buffer. Storage that the tape hasn't seen is added as a
     /// constant.
     pub(super) fn place(&mut self, storage: &Storage) -> usize {
-        self.place_as(storage, Role::Constant)
+        let memory = storage.data::<Memory<D::Buffer>>().expect("it is on this device");
+        self.find(&memory.buffer).unwrap_or_else(|| {
+            self.constants.push(storage.clone());
+            self.add(&memory.buffer, Role::Constant)
+        })
     }
 
     /// Notes that `storage` is used by work that isn't on the tape. That spoils the tape if the
     /// storage is one of its inputs or scratch buffers.
     pub(super) fn note_outside_use(&mut self, storage: &Storage) {
-        self.is_spoiled |=
-            self.find(storage).is_some_and(|at| self.buffers[at].1 != Role::Constant);
+        let place =
+            storage.data::<Memory<D::Buffer>>().and_then(|memory| self.find(&memory.buffer));
+        self.is_spoiled |= place.is_some_and(|place| self.entries[place].role != Role::Constant);
     }
 
     /// Returns the tape's smallest scratch buffer that fits and that no tensor holds, or else a new
@@ -113,59 +121,31 @@ impl<D: Driver> Tape<D> {
         bytes: usize,
         new: impl FnOnce() -> Result<Pooled<D::Buffer>>,
     ) -> Result<Arc<Pooled<D::Buffer>>> {
-        let idle = self.buffers.iter().filter(|(buffer, role)| {
+        let idle = self.entries.iter().filter(|Entry { buffer, role, .. }| {
             *role == Role::Scratch && Arc::strong_count(buffer) == 1 && buffer.suits(bytes)
         });
-        if let Some((buffer, _)) = idle.min_by_key(|(buffer, _)| buffer.bytes()) {
-            return Ok(Arc::clone(buffer));
+        if let Some(entry) = idle.min_by_key(|entry| entry.buffer.bytes()) {
+            return Ok(Arc::clone(&entry.buffer));
         }
         let buffer = Arc::new(new()?);
         self.add(&buffer, Role::Scratch);
         Ok(buffer)
     }
 
-    /// Adds a launch that has checks, and returns the slot of its record.
-    pub(super) fn admit(&mut self, check_site: &Arc<CheckSite>) -> usize {
-        self.check_sites.push(Arc::clone(check_site));
-        self.is_spoiled |= self.check_sites.len() > SLOTS;
-        self.check_sites.len() - 1
-    }
-
-    pub(super) fn push(
-        &mut self,
-        places: Vec<usize>,
-        work: impl Fn(&D, &[&D::Buffer]) -> Result<()> + Send + 'static,
-    ) {
-        self.commands.push((Box::new(work), places));
-    }
-
-    pub(super) fn launch<'a>(
-        &mut self,
-        kernel: Arc<D::Kernel>,
-        buffers: impl Iterator<Item = &'a Buffer>,
-        parameters: Vec<u32>,
-    ) {
-        let (mut places, mut sizes) = (Vec::new(), Vec::new());
-        for buffer in buffers {
-            sizes.push(buffer.bytes());
-            match buffer {
-                Buffer::Tensor { storage, .. } => places.push(self.place(storage)),
-                Buffer::Faults => places.push(Self::RECORDS),
-                // The host resets a queue of child launches before each launch, which a replay
-                // would miss.
-                Buffer::Queue(_) => self.is_spoiled = true,
-            }
-        }
-        self.push(places, move |driver, buffers| {
-            let bound = Vec::from_iter(buffers.iter().copied().zip(sizes.iter().copied()));
-            driver.launch(&kernel, &bound, &parameters)
-        });
+    pub(super) fn push(&mut self, command: &Arc<Command<D>>, operands: &[&Storage]) {
+        let places = Vec::from_iter(operands.iter().map(|storage| self.place(storage)));
+        places[..command.writes].iter().for_each(|&place| self.entries[place].is_written = true);
+        self.commands.push((Arc::clone(command), places, self.check_sites.len()));
+        self.check_sites.extend(command.check_site.clone());
+        self.traffic = self.traffic.plus(command.traffic);
+        self.is_spoiled |= self.check_sites.len() > SLOTS || command.has_children();
     }
 
     /// Queues all of the tape's work again.
     pub(super) fn play(&self, driver: &D) -> Result<()> {
-        self.commands.iter().try_for_each(|(work, places)| {
-            work(driver, &Vec::from_iter(places.iter().map(|&at| self.buffers[at].0.get())))
+        self.commands.iter().try_for_each(|(command, places, slot)| {
+            let operands = Vec::from_iter(places.iter().map(|&place| self.buffer(place).get()));
+            command.issue(driver, &operands, Some((self.records.get(), *slot)))
         })
     }
 }

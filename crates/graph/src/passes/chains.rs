@@ -4,12 +4,14 @@ use overdub_core::context::Outputs;
 use overdub_core::op::{Chain, Select, apply};
 use overdub_core::{DType, Result};
 
+use super::pattern::is_generated;
 use crate::{Graph, Node, Pass, Value, Values};
 
 /// The most ops in a chain, so that its inputs and intermediate values stay in cache.
 const MAX_STEPS: usize = 32;
 
 /// Returns a pass that fuses each single-result group of element-wise float ops into one op.
+/// It leaves alone the ops of a device that generates kernels, which can fuse more.
 pub fn fuse_chains() -> impl Pass {
     Chains(Vec::new())
 }
@@ -21,7 +23,8 @@ struct Chains(Vec<Vec<usize>>);
 fn step(node: Node<'_>) -> Option<(Value<'_>, DType)> {
     let numbers = node.inputs().nth(usize::from(node.op().is::<Select>()))?;
     let dtype = numbers.spec().dtype();
-    let fits = Chain::accepts(node.op()) && dtype.is_float() && !dtype.is_half();
+    let fits =
+        Chain::accepts(node.op()) && dtype.is_float() && !dtype.is_half() && !is_generated(node);
     node.outputs().next().filter(|_| fits).map(|y| (y, dtype))
 }
 

@@ -2,8 +2,11 @@
 //! all.
 
 mod attention;
+mod batching;
+mod casts;
 mod chains;
 mod constants;
+mod fusion;
 pub(crate) mod pattern;
 mod products;
 mod recognize;
@@ -11,6 +14,7 @@ mod simplify;
 
 use std::borrow::Cow;
 
+use casts::move_casts;
 pub use chains::fuse_chains;
 pub use constants::fold_constants;
 use overdub_core::Result;
@@ -25,6 +29,8 @@ impl Graph {
     pub fn optimized(&self) -> Result<Self> {
         let passes: [&mut dyn Pass; _] = [
             &mut fold_constants(),
+            &mut simplify(),
+            &mut move_casts(),
             &mut simplify(),
             &mut fold_constants(),
             &mut merge_repeats(),
@@ -41,6 +47,9 @@ impl Graph {
             if let Some(changed) = graph.changed_by(pass)? {
                 graph = Cow::Owned(changed);
             }
+        }
+        if graph.nodes().any(pattern::is_generated) {
+            return batching::batched(&fusion::fused(&graph)?);
         }
         Ok(graph.into_owned())
     }

@@ -1,9 +1,9 @@
 //! Helpers for matching the ops that produced a value.
 
 use overdub_core::DType;
-use overdub_core::op::{Binary, Full, Math, View};
+use overdub_core::op::{Binary, Cast, Full, Math, View};
 
-use crate::Value;
+use crate::{Node, Value};
 
 /// Returns the value as a number, if it is a known `f32` or `f64` with a single element.
 pub(crate) fn number(value: Value<'_>) -> Option<f64> {
@@ -67,4 +67,15 @@ pub(super) fn scaled(value: Value<'_>) -> Option<(Value<'_>, f64)> {
         let [x, divisor] = binary(value, Binary::Div).filter(|[x, _]| x.is_shaped_like(value))?;
         Some((x, number(divisor)?.recip()))
     })
+}
+
+/// Whether the node runs on a device that generates its kernels, and so can fuse more than the CPU.
+pub(super) fn is_generated(node: Node<'_>) -> bool {
+    node.outputs().next().is_some_and(|y| y.spec().device().generates_kernels())
+}
+
+/// Returns the node's input, if it casts a 16-bit float to `f32`.
+pub(super) fn widened(node: Node<'_>) -> Option<Value<'_>> {
+    let (cast, [x]) = node.matching::<Cast, 1>()?;
+    (cast.dtype == DType::F32 && x.spec().dtype().is_half()).then_some(x)
 }

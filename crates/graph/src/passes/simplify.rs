@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Activation, Binary, Chain, Dropout, LayerNorm, Split, View, apply};
+use overdub_core::op::{Activation, Binary, Chain, Dropout, LayerNorm, MatMul, Split, View, apply};
 use overdub_core::{Result, Size, size};
 
-use super::pattern::{is_private, number, scaled, transposed};
+use super::pattern::{is_generated, is_private, number, scaled, transposed};
 use crate::{Node, Pass, Value, Values};
 
 /// Runs an op only once for the same inputs, if it has a [`signature`](overdub_core::op::Op::signature).
@@ -49,6 +49,9 @@ impl Pass for Simplify {
                 let inputs = Vec::from_iter(inputs.iter().map(|&x| &new[x]));
                 return inner.site().revisit(|| apply(inner.op(), &inputs)).map(Some);
             }
+            Some(Simpler::SwappedProduct([a, b])) => {
+                new[b].transpose(0, 1)?.matmul(&new[a].transpose(0, 1)?)?
+            }
             Some(Simpler::ReshapeAndTranspose(x, shape)) => {
                 new[x].reshape(shape)?.transpose(-1, -2)?
             }
@@ -66,6 +69,8 @@ enum Simpler<'a> {
     Reshape(Value<'a>, &'a [Size]),
     Permute(Value<'a>, Vec<usize>),
     ReshapeAndTranspose(Value<'a>, Vec<Size>),
+    /// `bᵀ × aᵀ`, given `[a, b]`.
+    SwappedProduct([Value<'a>; 2]),
     /// An earlier op, on other inputs.
     Reapply(Node<'a>, Vec<Value<'a>>),
 }
@@ -78,7 +83,10 @@ impl<'a> Simpler<'a> {
         if op.is::<Split>() || (is_loose && !y.spec().dtype().is_half()) {
             return Some(Self::Parts);
         }
-        Self::view(y).or_else(|| Self::between_reshapes(y)).or_else(|| Self::arithmetic(y))
+        Self::view(y)
+            .or_else(|| Self::transposed_product(y))
+            .or_else(|| Self::between_reshapes(y))
+            .or_else(|| Self::arithmetic(y))
     }
 
     fn view(y: Value<'a>) -> Option<Self> {
@@ -112,6 +120,15 @@ impl<'a> Simpler<'a> {
             }
             _ => None,
         }
+    }
+
+    /// A linear layer's weight gradient is the transpose of a product. A GPU must have it in the
+    /// weight's own layout, to update the weight at full speed.
+    fn transposed_product(y: Value<'a>) -> Option<Self> {
+        let product =
+            transposed(y).filter(|&product| y.dims().len() == 2 && is_private(product))?;
+        let (&MatMul::PLAIN, factors) = product.made_by()? else { return None };
+        is_generated(y.maker()?).then_some(Self::SwappedProduct(factors))
     }
 
     /// Removes a pair of reshapes around an element-wise or row-wise op, which needs neither. Such

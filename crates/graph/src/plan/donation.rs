@@ -9,9 +9,8 @@ pub(super) struct Donations {
     /// For each node, whether each of its leading inputs is donated. The list ends at the last node
     /// that accepts donations.
     by_node: Vec<Vec<bool>>,
-    /// The values that take over a graph input's memory, earliest first, each with that input's
-    /// position.
-    successors: Vec<(usize, usize)>,
+    /// For each donated value, the result that takes over its memory.
+    successors: HashMap<usize, usize>,
 }
 
 impl Donations {
@@ -29,8 +28,6 @@ impl Donations {
         {
             return donations;
         }
-        let mut positions =
-            HashMap::<_, _>::from_iter(graph.inputs().map(|(_, value)| value.index()).zip(0..));
         for node in graph.nodes().filter(|node| node.op().donated() > 0) {
             let is_last_use = |value: Value<'_>| {
                 !value.is_result()
@@ -41,10 +38,7 @@ impl Donations {
             for ((old, new), _) in
                 node.inputs().zip(node.outputs()).zip(&can_donate).filter(|(_, can)| **can)
             {
-                if let Some(position) = positions.remove(&old.index()) {
-                    positions.insert(new.index(), position);
-                    donations.successors.push((new.index(), position));
-                }
+                donations.successors.insert(old.index(), new.index());
             }
             donations.by_node.resize(node.index(), Vec::new());
             donations.by_node.push(can_donate);
@@ -56,8 +50,9 @@ impl Donations {
         self.by_node.is_empty()
     }
 
-    /// Returns each value that takes over a donated input's memory, with that input's position.
-    pub(super) fn successors(&self) -> &[(usize, usize)] {
-        &self.successors
+    /// Returns the values that take over this one's memory, earliest first.
+    pub(super) fn successors(&self, value: usize) -> impl Iterator<Item = usize> {
+        let next = |value: &usize| self.successors.get(value).copied();
+        std::iter::successors(next(&value), next)
     }
 }

@@ -81,8 +81,9 @@ impl Graph {
             step.iter().flatten().for_each(|&node| times[node] = time);
         }
         let mut dead = vec![SmallVec::new(); steps.len()];
-        let successors =
-            HashSet::<_>::from_iter(donations.successors().iter().map(|&(value, _)| value));
+        let successors = HashSet::<_>::from_iter(
+            self.inputs.iter().flat_map(|&(_, input)| donations.successors(input)),
+        );
         for node in self.nodes() {
             for value in node
                 .outputs()
@@ -99,9 +100,9 @@ impl Graph {
         };
         Plan {
             guards: self.guards.iter().map(|guard| (last_binder(guard), *guard)).collect(),
-            donations,
             assignment: footprint.assign(&self, &times),
-            stretch: Stretch::of(&self, &dependencies, &order),
+            stretch: Stretch::of(&self, &dependencies, &donations, &order),
+            donations,
             graph: self,
             steps,
             dead,
@@ -216,13 +217,7 @@ impl Plan {
             None => run.steps(may_branch),
         };
         if let Err(error) = outcome {
-            let mut latest = input_values;
-            for &(value, position) in self.donations.successors() {
-                if run.values[latest[position]].get().is_none() {
-                    latest[position] = value;
-                }
-            }
-            *inputs = run.get_all(&latest);
+            *inputs = run.latest(&input_values);
             return Err(error);
         }
         let tensors = graph.outputs().map(|(_, value)| run.get(value.index()).clone()).collect();

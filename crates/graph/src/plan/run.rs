@@ -42,6 +42,15 @@ impl<'a> Run<'a> {
         values.iter().map(|&value| self.get(value).clone()).collect()
     }
 
+    /// Returns each value's tensor or, if that has been donated, the one that took over its memory.
+    pub(super) fn latest(&self, values: &[usize]) -> Vec<Tensor> {
+        let latest = |&value: &usize| {
+            let mut line = [value].into_iter().chain(self.plan.donations.successors(value));
+            line.find(|&value| self.values[value].get().is_some()).unwrap_or(value)
+        };
+        self.get_all(&Vec::from_iter(values.iter().map(latest)))
+    }
+
     pub(super) fn set_all(&mut self, values: &[usize], tensors: impl IntoIterator<Item = Tensor>) {
         values.iter().zip(tensors).for_each(|(&value, x)| self.values[value] = x.into());
     }
@@ -50,15 +59,21 @@ impl<'a> Run<'a> {
         let plan = self.plan;
         for (step, dead) in plan.steps.iter().zip(&plan.dead) {
             match &step[..] {
-                [only] if only.len() == 1 && !plan.donations.of(only[0]).is_empty() => {
-                    self.in_place(plan.graph.node(only[0]))?
-                }
+                [only] if only.len() == 1 => self.alone(only[0])?,
                 [_, _, ..] if may_branch && !is_intercepted() => self.side_by_side(step)?,
                 _ => step.iter().try_for_each(|nodes| self.branch(nodes))?,
             }
             dead.iter().for_each(|&value| drop(self.values[value].take()));
         }
         Ok(())
+    }
+
+    /// Runs a node while no other is running, so that it may overwrite the inputs that are donated to it.
+    pub(super) fn alone(&mut self, node: usize) -> Result<()> {
+        match self.plan.donations.of(node).is_empty() {
+            true => self.node(self.plan.graph.node(node)),
+            false => self.in_place(self.plan.graph.node(node)),
+        }
     }
 
     pub(super) fn branch(&self, nodes: &[usize]) -> Result<()> {
@@ -83,7 +98,7 @@ impl<'a> Run<'a> {
 
     /// Runs one node, and offers it its buffers. A back end only overwrites a buffer that nothing
     /// else holds, so a wrong plan can cost time but can't corrupt results.
-    pub(super) fn node(&self, node: Node<'_>) -> Result<()> {
+    fn node(&self, node: Node<'_>) -> Result<()> {
         let inputs: SmallVec<[_; 8]> = node.inputs().map(|value| self.get(value.index())).collect();
         let bound = self.bound(node);
         let op = bound.as_deref().unwrap_or(node.op());

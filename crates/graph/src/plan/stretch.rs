@@ -6,6 +6,7 @@ use overdub_core::backend::Repeater;
 use overdub_core::op::Progression;
 use overdub_core::{Device, Result, Tensor};
 
+use super::donation::Donations;
 use super::order::Dependencies;
 use super::run::Run;
 use crate::{Graph, Node, Value};
@@ -29,12 +30,19 @@ pub(super) struct Stretch {
     /// afterwards.
     inputs: Vec<usize>,
     outputs: Vec<usize>,
+    /// The inputs that the recorded part may overwrite.
+    donated: Vec<usize>,
 }
 
 impl Stretch {
     /// Finds the part of the graph that a GPU can record. Returns `None` on the CPU, or if the
     /// device would have to wait for the host midway.
-    pub(super) fn of(graph: &Graph, dependencies: &Dependencies, order: &[usize]) -> Option<Self> {
+    pub(super) fn of(
+        graph: &Graph,
+        dependencies: &Dependencies,
+        donations: &Donations,
+        order: &[usize],
+    ) -> Option<Self> {
         let mut devices = graph.values.iter().map(|value| value.spec.device());
         let device = devices.find(|&device| *device != Device::cpu())?;
         if graph.nodes().any(Node::reads_values) {
@@ -57,20 +65,37 @@ impl Stretch {
             };
         }
 
+        let is_read_after =
+            |value: Value<'_>| value.readers().any(|reader| phases[reader.index()] == Phase::After);
+        let is_donated = |value: usize| donations.successors(value).next().is_some();
+        let is_lost = |value: Value<'_>| is_donated(value.index()) && is_read_after(value);
+        // The host would need a value after the device had overwritten it.
+        if graph.nodes().flat_map(Node::outputs).any(is_lost) {
+            return None;
+        }
         let all =
             |phase| Vec::from_iter(order.iter().copied().filter(|&node| phases[node] == phase));
         let is_inside = |node: Node<'_>| phases[node.index()] == Phase::Inside;
         let is_given =
             |value: &Value<'_>| value.constant().is_none() && !value.maker().is_some_and(is_inside);
-        let (mut inputs, mut outputs) = (BTreeSet::new(), Vec::new());
-        let mut dead = vec![Vec::new(); order.len()];
-        for node in graph.nodes().filter(|&node| is_inside(node)) {
-            inputs.extend(node.inputs().filter(is_given).map(Value::index));
+        let inside = || graph.nodes().filter(|&node| is_inside(node));
+        let inputs =
+            BTreeSet::from_iter(inside().flat_map(Node::inputs).filter(is_given).map(Value::index));
+        // After an error, these stand in for the inputs that were donated.
+        let successors =
+            BTreeSet::from_iter(inputs.iter().flat_map(|&input| donations.successors(input)));
+        let (mut outputs, mut dead) = (Vec::new(), vec![Vec::new(); order.len()]);
+        for node in inside() {
             for value in node.outputs() {
                 let last = value.readers().map(Node::index).max_by_key(|&reader| times[reader]);
-                match value.is_result() || !value.readers().all(is_inside) {
-                    true => outputs.push(value.index()),
-                    false => dead[last.unwrap_or(node.index())].push(value.index()),
+                let is_successor = successors.contains(&value.index());
+                if value.is_result()
+                    || !value.readers().all(is_inside)
+                    || is_successor && !is_donated(value.index())
+                {
+                    outputs.push(value.index());
+                } else if !is_successor {
+                    dead[last.unwrap_or(node.index())].push(value.index());
                 }
             }
         }
@@ -80,6 +105,11 @@ impl Stretch {
             before: all(Phase::Before),
             inside: all(Phase::Inside).into_iter().map(with_dead).collect(),
             after: all(Phase::After),
+            donated: inputs
+                .iter()
+                .copied()
+                .filter(|&input| is_donated(input) && !is_read_after(graph.value(input)))
+                .collect(),
             inputs: inputs.into_iter().collect(),
             outputs,
         })
@@ -91,19 +121,26 @@ impl Stretch {
 
     /// Runs the whole graph.
     pub(super) fn run(&self, run: &mut Run<'_>, repeater: &mut dyn Repeater) -> Result<()> {
-        let (plan, graph, binding) = (run.plan, &run.plan.graph, run.binding);
-        let routine = |inputs: &[Tensor]| {
+        let (plan, binding) = (run.plan, run.binding);
+        let routine = |inputs: &mut Vec<Tensor>| {
             let mut run = Run::new(plan, &[], binding);
-            run.set_all(&self.inputs, inputs.iter().cloned());
+            run.set_all(&self.inputs, inputs.drain(..));
             for (node, dead) in &self.inside {
-                run.node(graph.node(*node))?;
+                run.alone(*node).inspect_err(|_| *inputs = run.latest(&self.inputs))?;
                 dead.iter().for_each(|&value| drop(run.values[value].take()));
             }
             Ok(run.get_all(&self.outputs))
         };
         run.branch(&self.before)?;
-        let outputs = repeater.call(&routine, &run.get_all(&self.inputs))?;
-        run.set_all(&self.outputs, outputs);
+        let mut inputs = run.get_all(&self.inputs);
+        self.donated.iter().for_each(|&value| drop(run.values[value].take()));
+        match repeater.call(&routine, &mut inputs) {
+            Ok(outputs) => run.set_all(&self.outputs, outputs),
+            Err(error) => {
+                run.set_all(&self.inputs, inputs);
+                return Err(error);
+            }
+        }
         run.branch(&self.after)
     }
 }

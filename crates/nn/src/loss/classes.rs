@@ -63,6 +63,13 @@ impl CrossEntropy {
                 Invalid,
                 "the smoothing {smoothing} isn't between 0 and 1"
             );
+            if self.weights.is_none() && smoothing == 0.0 && !target.dtype().is_float() {
+                let (counted, places) = places(logits, target, self.ignored)?;
+                let results =
+                    op::apply(&op::ClassLosses::default(), &[logits, &places.squeeze(1)?])?;
+                let total = counted.cast(results[0].dtype())?.sum_all()?;
+                return Ok(Losses { each: counted.select(&results[0], 0)?, divisors: Some(total) });
+            }
             let logs = logits.promoted()?.log_softmax(1)?;
             let weights = match &self.weights {
                 Some(weights) => {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use overdub_core::op::{self, Op, Outputs};
+use overdub_core::op::{self, ForEach, Op, Outputs};
 use overdub_core::{Adapt, Result, Tensor};
 
 use super::progress::{ByPath, Memory, Progress};
@@ -17,6 +17,35 @@ pub(super) struct Donation {
     pub(super) others: Vec<Tensor>,
     /// The parameter's new index in [`Progress::counts`].
     pub(super) count: usize,
+}
+
+impl Donation {
+    /// Whether both updates are the same op on the same device, so that one launch can do both.
+    fn is_like(&self, other: &Self) -> bool {
+        let outline = |update: &Self| {
+            Some((update.op.signature()?, update.state[0].device().clone(), update.others.len()))
+        };
+        outline(self).is_some_and(|mine| Some(mine) == outline(other))
+    }
+}
+
+/// Runs updates that are [alike](Donation::is_like) in place.
+fn run_in_place(batch: &mut [&mut Donation]) -> Result<()> {
+    if let [Donation { op, state, others, .. }] = batch {
+        return op::apply_in_place(&**op, state, &Vec::from_iter(&*others));
+    }
+    let (op, each) = (ForEach::new(&*batch[0].op, batch.len()), batch[0].state.len());
+    let mut state = Vec::from_iter(batch.iter_mut().flat_map(|update| update.state.drain(..)));
+    let outcome = op::apply_in_place(
+        &op,
+        &mut state,
+        &Vec::from_iter(batch.iter().flat_map(|update| &update.others)),
+    );
+    batch
+        .iter_mut()
+        .zip(state.chunks(each))
+        .for_each(|(update, state)| update.state = state.to_vec());
+    outcome
 }
 
 /// Everything that a step will change, once all checks have passed.
@@ -72,12 +101,18 @@ impl Changes {
                 Some(for_parameter(path, &state[0], || op::apply(&**op, &inputs))?)
             });
         }
-        for (donation, results) in self.donations.values_mut().zip(&allocated) {
-            if results.is_none() {
-                let others = Vec::from_iter(&donation.others);
-                op::apply_in_place(&*donation.op, &mut donation.state, &others)?;
+        let in_place =
+            self.donations.values_mut().zip(&allocated).filter(|(_, results)| results.is_none());
+        let mut batches = Vec::<Vec<&mut Donation>>::new();
+        for (donation, _) in in_place {
+            let batches_well = donation.state[0].device().generates_kernels();
+            let earlier = if batches_well { &mut batches[..] } else { &mut [] };
+            match earlier.iter_mut().find(|batch| batch[0].is_like(donation)) {
+                Some(batch) => batch.push(donation),
+                None => batches.push(vec![donation]),
             }
         }
+        batches.iter_mut().try_for_each(|batch| run_in_place(batch))?;
         for (donation, results) in self.donations.values_mut().zip(allocated) {
             if let Some(results) = results {
                 donation.state = results.to_vec();

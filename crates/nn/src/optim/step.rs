@@ -7,7 +7,7 @@ use overdub_core::{Adapt, DType, Device, Error, ErrorKind, Result, Tensor, ensur
 
 use super::clock::Tick;
 use super::donation::Changes;
-use super::gradients;
+use super::gradients::{self, Check};
 use super::progress::{ByPath, Progress};
 use super::rules::Rule;
 use super::update::Update;
@@ -124,7 +124,7 @@ impl<R: Rule> Optimizer<R> {
             }
             return Ok((Outcome::Accumulated(progress), None));
         }
-        let gradients = self.take_gradients(&mut progress)?;
+        let gradients = self.take_gradients(&mut progress, &check)?;
         let changes = Update::new(self, progress, tick, &check).of(weights, gradients)?;
         Ok((Outcome::Updated(changes), check.condition))
     }
@@ -161,7 +161,7 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Takes the accumulated gradients out of `progress`, and returns their clipped mean.
-    fn take_gradients(&self, progress: &mut Progress) -> Result<ByPath> {
+    fn take_gradients(&self, progress: &mut Progress, check: &Check) -> Result<ByPath> {
         let (mut gradients, pending) =
             (std::mem::take(&mut progress.sums), std::mem::take(&mut progress.pending));
         for gradient in gradients.values_mut() {
@@ -173,7 +173,12 @@ impl<R: Rule> Optimizer<R> {
             }
         }
         if let Some(max) = self.max_norm {
-            gradients::clip_norm(&mut gradients, max)?;
+            let are_as_checked = pending <= 1 && self.max_value.is_none();
+            gradients::clip_norm(
+                &mut gradients,
+                max,
+                check.squares.as_ref().filter(|_| are_as_checked),
+            )?;
         }
         Ok(gradients)
     }

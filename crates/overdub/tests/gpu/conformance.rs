@@ -19,6 +19,7 @@ pub(crate) fn assert_conforms(device: &Device, lacking: Option<DType>) {
         conformance::run(device).filter(is_wrong).map(|outcome| outcome.to_string()),
     );
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert_eq!(device.dropped_paths(), []);
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod conformance;
 #[cfg(target_os = "linux")]
 mod cuda;
 mod faults;
+mod fusion;
 mod language;
 mod runtime;
 mod spy;

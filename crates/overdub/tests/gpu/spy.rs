@@ -35,6 +35,10 @@ impl Drop for Buffer {
 }
 
 impl Spy {
+    pub(crate) fn idle(target: Target) -> Self {
+        Self { inner: Interpreter::posing_as(target), is_idle: true, ..Self::default() }
+    }
+
     pub(crate) fn device(&self) -> Device {
         driver::device(self.clone())
     }
@@ -58,6 +62,10 @@ impl Driver for Spy {
 
     fn target(&self) -> Target {
         self.inner.target()
+    }
+
+    fn needs_trials(&self) -> bool {
+        false
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -145,6 +145,10 @@ impl Driver for Card {
         true
     }
 
+    fn needs_trials(&self) -> bool {
+        false
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.spy.allocate(bytes)
     }

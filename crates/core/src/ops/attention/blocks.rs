@@ -12,8 +12,7 @@ use crate::ops::create::{arange, progression, table};
 use crate::size::{self, Size};
 use crate::{DType, Keep, Result, Tensor};
 
-/// The number of queries in a block, which is enough to repay the cost of packing the keys.
-const BLOCK: usize = 128;
+const BLOCK: usize = Attention::BLOCK;
 /// The score of a key that the query may not attend to.
 const HIDDEN: f64 = f64::NEG_INFINITY;
 
@@ -187,8 +186,7 @@ impl Block<'_> {
         let Some(random_key) = self.whole.inputs.random_key else {
             return Ok((weights, log_sum_exp));
         };
-        // Each block has a seed of its own, far from those that users choose.
-        let shift = self.rows.start.hint().wrapping_mul(0x2545_f491_4f6c_dd1d);
+        let shift = self.rows.start.hint().wrapping_mul(Attention::SEED_STEP);
         let block_key = (random_key + table(2, |i| [shift, 0][i], random_key.device()))?;
         let dropout = Dropout { probability: options.dropout_chance() };
         Ok((run(&dropout, &[&weights, &block_key])?, log_sum_exp))

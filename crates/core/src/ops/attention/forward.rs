@@ -48,6 +48,17 @@ pub struct AttentionInputs<'a> {
 }
 
 impl Attention {
+    /// The number of queries whose weights the decomposition holds at once, which is enough to repay
+    /// the cost of packing the keys.
+    ///
+    /// It also defines dropout on every device. Each block is one [`Dropout`](crate::op::Dropout) of
+    /// `[…, its queries, keys]`, over the keys that causality lets its last query see, or one key if
+    /// that is none.
+    pub const BLOCK: usize = 128;
+    /// A block's seed is the random key's, plus its first query times this. So each block has its
+    /// own, far from those that users choose.
+    pub const SEED_STEP: i64 = 0x2545_f491_4f6c_dd1d;
+
     /// Makes the op from its options and from which optional inputs it takes.
     pub fn new(options: Attend, has_mask: bool, has_key_lengths: bool) -> Self {
         Self { options, has_mask, has_key_lengths }

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 use overdub::gpu::driver::{self, Driver, Interpreter, Program};
-use overdub::gpu::{Grid, Kernel, Language, Target, kernel, thread};
+use overdub::gpu::{Grid, Kernel, Target, kernel, thread};
 use overdub::ops::{self, Conv};
 use overdub::prelude::*;
 
@@ -16,15 +16,6 @@ use super::machine::{Calls, Machine};
 use super::{STEP, assert_agrees, cuda, normal, with_real};
 use crate::conformance::assert_conforms;
 use crate::{language, vector};
-
-fn target() -> Target {
-    let mut target = Target::new(Language::Cuda);
-    (target.has_f64, target.has_i64, target.has_subgroups, target.generation) =
-        (true, true, true, 90);
-    (target.max_group_size, target.max_shared_bytes) = (1024, 48 << 10);
-    (target.max_bindings, target.max_binding_bytes) = (64, usize::MAX);
-    target
-}
 
 /// A file that gathers the source of each kernel that runs. It starts empty.
 fn gathering(path: &'static str) -> &'static str {
@@ -100,7 +91,7 @@ impl Driver for Host {
     }
 
     fn target(&self) -> Target {
-        target()
+        Target::cuda(90)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer> {

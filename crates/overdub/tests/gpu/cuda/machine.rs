@@ -62,7 +62,14 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
                 .arg("-c")
                 .args(sources),
         );
-        output(compiler(&folder).args(["-shared", "state.o", "host.o", "-o", "libsimulator.so"]));
+        output(compiler(&folder).args([
+            "-shared",
+            "state.o",
+            "host.o",
+            "instructions.o",
+            "-o",
+            "libsimulator.so",
+        ]));
     }
     folder
 });

@@ -1,5 +1,8 @@
 // libcuda. SIMULATED_GPUS lists the GPUs' generations, and SIMULATED_MEMORY is the bytes that each
 // has.
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <sstream>
 
 #include "host.h"
@@ -127,8 +130,10 @@ CUresult cuEventSynchronize(CUevent event) {
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   ENTER_IN_CONTEXT(CUDA_ERROR_OUT_OF_MEMORY);
   if (bytes > memory() - current()->used_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
-  // These are NaNs, so that reading what was never written shows.
-  *address = CUdeviceptr(memset(aligned_alloc(64, bytes), 0xff, bytes));
+  // Real memory starts as NaNs, so that reading what was never written shows.
+  *address = CUdeviceptr(is_phantom(bytes)
+                             ? mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                             : memset(aligned_alloc(256, bytes), 0xff, bytes));
   current()->allocations[*address] = bytes, current()->used_bytes += bytes;
   return CUDA_SUCCESS;
 }
@@ -136,9 +141,10 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 // It doesn't wait, so the sanitizer catches any work that still uses the memory.
 CUresult cuMemFree(CUdeviceptr address) {
   ENTER_IN_CONTEXT(CUDA_ERROR_UNKNOWN);
-  current()->used_bytes -= current()->allocations.at(address),
-      current()->allocations.erase(address);
-  return free((void*)address), CUDA_SUCCESS;
+  size_t bytes = current()->allocations.at(address);
+  current()->used_bytes -= bytes, current()->allocations.erase(address);
+  is_phantom(bytes) ? void(munmap((void*)address, bytes)) : free((void*)address);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned) {
@@ -152,7 +158,7 @@ CUresult cuMemFreeHost(void* address) {
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-  ENTER(CUDA_ERROR_UNKNOWN);
+  ENTER(CUDA_ERROR_UNKNOWN, std::to_string(bytes));
   return require_on_device((void*)to, bytes), copy((void*)to, from, bytes, stream);
 }
 
@@ -162,7 +168,7 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  ENTER(CUDA_ERROR_UNKNOWN);
+  ENTER(CUDA_ERROR_UNKNOWN, std::to_string(bytes));
   return require_on_device((void*)to, bytes), require_on_device((void*)from, bytes),
          copy((void*)to, (void*)from, bytes, stream);
 }
@@ -196,11 +202,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned groups_y,
   require(CUmodule(function)->context == current(), "the module is the current context's");
   require(groups && size <= 1024 && groups_y * groups_z * size_y * size_z == 1,
           "the grid is within the limits");
-  require(kernel->parameter_bytes + 8 * kernel->pointers <= 4096, "the arguments fit 4 KiB");
   std::vector<char> parameters((char*)arguments[0], (char*)arguments[0] + kernel->parameter_bytes);
   std::vector<void*> pointers;
-  for (size_t i = 1; i <= kernel->pointers; i++)
-    pointers.push_back(*(void**)arguments[i]), require_on_device(pointers.back(), 1);
+  for (size_t i = 0; kernel->arguments[i]; i++)
+    std::copy_n((void**)arguments[i + 1], kernel->arguments[i], std::back_inserter(pointers));
+  for (void* pointer : pointers) require_on_device(pointer, 1);
+  require((parameters.size() + 7) / 8 + pointers.size() <= 512, "the arguments fit 4 KiB");
   enqueue(stream, [=] { host_launch(kernel, groups, size, parameters.data(), pointers.data()); });
   return CUDA_SUCCESS;
 }

@@ -10,11 +10,7 @@
 
 #include "state.h"
 
-extern "C" {
-struct {
-  unsigned x;
-} blockIdx, threadIdx;
-}
+Index blockIdx, threadIdx;
 
 namespace {
 enum class Wait { Nothing, Group, Subgroup, Exchange, Ended };
@@ -106,22 +102,27 @@ extern "C" unsigned long long exchange(unsigned members, unsigned long long bits
 }
 
 const HostKernel* host_compile(const char* text) {
-  std::string source = text, pointers;
+  std::string source = text, arguments, counts;
   std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
-  size_t count = 0;
-  for (size_t at = 0; (at = source.find("__restrict__", at + 1)) != std::string::npos;)
-    pointers += ", Pointer{pointers[" + std::to_string(count++) + "]}";
+  // An argument is a pointer, or `Table<type, count>`.
+  size_t start = source.find("kernel(Parameters"), pointers = 0;
+  std::string signature = source.substr(start, source.find('{', start) - start);
+  for (size_t at = 0; (at = signature.find_first_of("*<", at + 1)) != std::string::npos;) {
+    size_t count = signature[at] == '*' ? 1 : atoi(&signature[signature.find(',', at) + 1]);
+    arguments += ", Argument{pointers + " + std::to_string(pointers) + "}";
+    counts += std::to_string(count) + ", ", pointers += count;
+  }
   bool cooperates = source.find("__syncthreads") != std::string::npos ||
                     source.find("__shfl") != std::string::npos;
   source +=
       "static void run(const void* parameters, void* const* pointers) { "
       "kernel(*(Parameters*)parameters" +
-      pointers + "); }\n";
+      arguments + "); }\n";
+  source += "static const unsigned long counts[] = {" + counts + "0};\n";
   source +=
-      "struct HostKernel { decltype(&run) entry; unsigned long bytes, pointers; bool cooperates; } "
-      "host_kernel = " +
-      ("{run, sizeof(Parameters), " + std::to_string(count) + ", " + std::to_string(cooperates) +
-       "};\n");
+      "struct HostKernel { decltype(&run) entry; unsigned long bytes; const void* counts; "
+      "bool cooperates; } host_kernel = {run, sizeof(Parameters), counts, " +
+      std::to_string(cooperates) + "};\n";
 
   std::string path =
       setting("KERNELS") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";
@@ -129,8 +130,9 @@ const HostKernel* host_compile(const char* text) {
     std::string draft = path + "." + std::to_string(gettid());
     std::ofstream(draft + ".cc") << source;
     std::string command =
-        "env -u LD_PRELOAD g++ -pipe -w -fsanitize=address -fPIC -shared -nostdlib -include "
-        "'" SOURCES "/kernel.h' '" +
+        "env -u LD_PRELOAD g++ -pipe -w -fsanitize=address,alignment "
+        "-fsanitize-undefined-trap-on-error -fPIC -shared -nostdlib -include '" SOURCES
+        "/kernel.h' '" +
         draft + ".cc' '" + setting("KERNELS") + "/../libsimulator.so' -o '" + draft + "'";
     if (system(command.c_str())) return nullptr;
     unlink((draft + ".cc").c_str());

@@ -3,7 +3,12 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <utility>
+
 std::recursive_mutex machine;
+
+// Whether the work that is about to be queued uses a phantom allocation.
+static thread_local bool uses_phantom;
 
 void require(bool holds, const std::string& rule) {
   if (holds) return;
@@ -37,6 +42,7 @@ CUcontext current() {
 void enqueue(CUstream stream, std::function<void()> work) {
   std::lock_guard guard(machine);
   require(stream && stream->context == current(), "the stream is the current context's");
+  if (std::exchange(uses_phantom, false)) return;
   if (stream->capture)
     stream->capture->work.push_back(work);
   else
@@ -55,4 +61,10 @@ void require_on_device(const void* address, size_t bytes) {
   bool is_inside =
       next != all.begin() && (--next, uintptr_t(address) + bytes <= next->first + next->second);
   require(is_inside, "memory is within one allocation of the current context");
+  uses_phantom |= is_phantom(next->second);
+}
+
+bool is_phantom(size_t bytes) {
+  static std::string most = setting("REAL_BYTES");
+  return !most.empty() && bytes > std::stoull(most);
 }

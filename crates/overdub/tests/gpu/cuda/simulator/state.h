@@ -28,3 +28,7 @@ extern std::recursive_mutex machine;
 
 std::vector<CUcontext>& thread_contexts();
 CUcontext current();
+
+// Whether an allocation of this size is only an address, because it exceeds SIMULATED_REAL_BYTES.
+// Work that touches one is checked and logged but not done, so that a large network runs at once.
+bool is_phantom(size_t bytes);

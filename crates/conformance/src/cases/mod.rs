@@ -2,10 +2,10 @@
 
 use overdub_core::adapt::Leaf;
 use overdub_core::op::{
-    self, AdamStep, Attention, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad,
-    Epilogue, Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
+    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, Epilogue,
+    Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
 };
-use overdub_core::ops::{self, Attend, Conv, Outside, Padding, Pool, Resize};
+use overdub_core::ops::{self, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
 use overdub_core::{Adapt, DType, Keep, Result, State, Tensor};
 use overdub_graph::{capture_varying, cond, scan};
@@ -34,6 +34,9 @@ const ALL: &[DType] = &[
 ];
 const NUMBERS: &[DType] = ALL.split_at(1).1;
 const FLOATS: &[DType] = ALL.split_at(5).1;
+const HALVES: &[DType] = FLOATS.split_at(2).0;
+/// The types that training uses.
+const MIXED: &[DType] = &[DType::BF16, DType::F32];
 const WIDE: &[DType] = ALL.split_at(7).1;
 /// For cases that only add a shape to an op which another case covers in every type.
 const F32: &[DType] = &[DType::F32];
@@ -44,8 +47,13 @@ macro_rules! cases {
     };
 }
 
+mod attention;
+mod fused;
+
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
-    [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS].into_iter().flatten()
+    [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS, fused::CASES, attention::CASES]
+        .into_iter()
+        .flatten()
 }
 
 /// Flattens several results and concatenates them into one tensor.
@@ -269,9 +277,6 @@ const LAYERS: &[Case] = cases! {
     "rms_norm": F32, [Any(&[37]), Any(&[37])], |x| ops::rms_norm(&x[0], &x[1], 1e-5);
     "softmax": FLOATS, [Any(&[5, 37, 3])], |x| joined([x[0].softmax(1), x[0].log_softmax(1)]);
     "cross_entropy": WIDE, [Any(&[9, 5]), Indices(&[9], 5)], |x| ops::cross_entropy(&x[0], &x[1]);
-    "attention": F32, [Any(&[2, 9, 8]); 3], |x| ops::attention(&x[0], &x[1], &x[2], None, &Attend::new().causal());
-    "attention with grouped heads and key lengths": FLOATS, [Any(&[3, 4, 2, 8]), Any(&[3, 2, 7, 8]), Any(&[3, 2, 7, 5]), Indices(&[3], 8)], |x| ops::attention_with_lengths(&x[0], &x[1], &x[2], &x[3], None, &Attend::new().causal_at_end());
-    "attention and its log-sum-exp, with a learnt mask": F32, [Any(&[2, 3, 4]), Any(&[2, 5, 4]), Any(&[2, 5, 4]), Any(&[1, 3, 5])], |x| applied(&Attention::new(Attend::new(), true, false), x);
     "matmul that promotes": FLOATS, [Any(&[2, 5, 37]), Any(&[2, 37, 3])], |x| applied(&promoting(), x);
     "lstm": F32, [Any(&[12, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| Ok(op::apply(&Lstm::new(false), &[&x[0].stop_gradient()?, &x[1], &x[2], &x[3]])?[0].clone());
     "resize": F32, [Any(&[1, 2, 4, 5])], |x| joined([ops::resize(&x[0], [8, 10], Resize::nearest()), ops::resize(&x[0], [7, 3], Resize::linear())]);

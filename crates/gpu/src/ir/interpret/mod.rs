@@ -1,70 +1,28 @@
 //! Runs a program on the CPU. A group's threads execute each statement in lockstep, so a barrier
 //! has nothing to wait for.
 
-use overdub_core::{Error, ErrorKind, Result, ensure};
+mod memory;
+mod tensor_cores;
+
+use memory::Memory;
+use overdub_core::{DType, Error, ErrorKind, Result, ensure};
 
 use super::scalar::{self, Bits};
-use super::{Atomic, Binary, Expression, Kind, Operand, Place, Program, Source, Space, Statement};
-
-const SUBGROUP: usize = 32;
+use super::{Atomic, Binary, Expression, Kind, Operand, Place, Program, Source, Statement};
+use crate::grid::WARP;
 
 /// Interprets one launch of `program`. `buffers` are in the order of its bindings.
 pub(crate) fn run(program: &Program, buffers: Vec<&mut [u8]>, parameters: &[u32]) -> Result<()> {
     let (threads, mut buffers) = (program.group_size as usize, buffers.into_iter());
-    let arrays = program.arrays.iter().map(|array| match array.space {
-        Space::Local(len) => Memory::Local(vec![0; len as usize * threads], len as usize),
-        Space::Shared(len) => Memory::Shared(vec![0; len as usize]),
-        Space::Buffer(_) => {
-            Memory::Buffer(buffers.next().unwrap_or_default(), array.element.bytes())
-        }
-    });
+    let arrays = program.arrays.iter().map(|array| Memory::new(array, threads, &mut buffers));
     let registers = vec![0; program.registers as usize * threads];
     let mut group = Group { number: 0, threads, parameters, registers, arrays: arrays.collect() };
     for number in 0..parameters[0] {
         group.number = number;
-        for array in &mut group.arrays {
-            match array {
-                Memory::Local(values, _) => values.fill(0),
-                // As on a GPU, shared memory starts with contents that can't be relied on.
-                Memory::Shared(values) => values.fill(f32::NAN.bits()),
-                Memory::Buffer(..) => {}
-            }
-        }
+        group.arrays.iter_mut().for_each(Memory::reset);
         group.block(&program.body, &mut Vec::from_iter(0..threads), &mut Jumps::default())?;
     }
     Ok(())
-}
-
-enum Memory<'a> {
-    /// The local arrays of all threads, end to end, and the length of each.
-    Local(Vec<u64>, usize),
-    Shared(Vec<u64>),
-    /// A buffer's bytes, and the size of one element in bytes.
-    Buffer(&'a mut [u8], usize),
-}
-
-impl Memory<'_> {
-    fn load(&self, thread: usize, index: usize) -> Option<u64> {
-        match self {
-            Self::Local(values, len) => values[thread * len..][..*len].get(index).copied(),
-            Self::Shared(values) => values.get(index).copied(),
-            Self::Buffer(bytes, size) => {
-                let element = bytes.get(index * size..(index + 1) * size)?;
-                Some(element.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte)))
-            }
-        }
-    }
-
-    fn store(&mut self, thread: usize, index: usize, bits: u64) -> Option<()> {
-        match self {
-            Self::Local(values, len) => *values[thread * *len..][..*len].get_mut(index)? = bits,
-            Self::Shared(values) => *values.get_mut(index)? = bits,
-            Self::Buffer(bytes, size) => bytes
-                .get_mut(index * *size..(index + 1) * *size)?
-                .copy_from_slice(&bits.to_le_bytes()[..*size]),
-        }
-        Some(())
-    }
 }
 
 fn stray() -> Error {
@@ -134,6 +92,38 @@ impl Group<'_> {
                         array.store(thread, index as usize, value).ok_or_else(stray)?;
                     }
                 }
+                Statement::LoadWords { first, count, array, index } => {
+                    let index = self.reader(index);
+                    for &thread in &*active {
+                        let index = self.read(index, thread) as usize;
+                        let words = self.arrays[array as usize].words(index, count as usize)?;
+                        let words =
+                            words.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+                        for (register, word) in (first as usize..).zip(words) {
+                            self.registers[register * self.threads + thread] = word.into();
+                        }
+                    }
+                }
+                Statement::StoreWords { array, index, ref words } => {
+                    for &thread in &*active {
+                        let index = self.read(self.reader(index), thread) as usize;
+                        for (position, &word) in words.iter().enumerate() {
+                            let word = self.read(self.reader(word), thread) as u32;
+                            let all = self.arrays[array as usize].words(index, words.len())?;
+                            all[4 * position..][..4].copy_from_slice(&word.to_le_bytes());
+                        }
+                    }
+                }
+                Statement::LoadMatrices { first, array, index, is_transposed } => {
+                    self.load_matrices(first, array, index, is_transposed, active)?;
+                }
+                Statement::MatrixProduct { first, dtype, ref operands } => {
+                    self.multiply_matrices(first, dtype, operands, active)?;
+                }
+                Statement::Choose { array, member } => {
+                    let member = self.read(self.reader(member), active[0]);
+                    self.arrays[array as usize].choose(member as usize);
+                }
                 Statement::If(condition, ref then, ref otherwise) => {
                     let condition = self.reader(condition);
                     let fails = |thread: &mut usize| self.read(condition, *thread) == 0;
@@ -188,7 +178,7 @@ impl Group<'_> {
             Expression::Place(place) => each!(thread, [] => match place {
                 Place::Group => self.number.into(),
                 Place::ThreadInGroup => thread as u64,
-                Place::ThreadInSubgroup => (thread % SUBGROUP) as u64,
+                Place::ThreadInSubgroup => (thread % WARP) as u64,
             }),
             Expression::Unary(op, x) => {
                 let function = scalar::unary(op, x.kind)?;
@@ -220,9 +210,20 @@ impl Group<'_> {
                 array.store(thread, index as usize, new)?;
                 old
             }),
+            Expression::Shuffle(x, mask) => {
+                let x = self.reader(x);
+                each!(thread, [mask] => self.read(x, thread ^ mask as usize));
+            }
+            Expression::Parameter(index) => {
+                each!(thread, [index] => (*self.parameters.get(index as usize)?).into());
+            }
+            Expression::Pack(dtype, low, high) => each!(thread, [low, high] => {
+                scalar::narrowed(dtype, f32::of(high)) << 16 | scalar::narrowed(dtype, f32::of(low))
+            }),
+            Expression::Widen(x) => each!(thread, [x] => scalar::widened(DType::F16, x).bits()),
             Expression::SubgroupSum(x) => {
                 let (x, add) = (self.reader(x), scalar::binary(Binary::Add, kind)?);
-                for members in active.chunk_by(|a, b| a / SUBGROUP == b / SUBGROUP) {
+                for members in active.chunk_by(|a, b| a / WARP == b / WARP) {
                     let sum = members.iter().fold(0, |sum, &thread| add(sum, self.read(x, thread)));
                     members.iter().for_each(|thread| self.registers[start + thread] = sum);
                 }

@@ -1,10 +1,12 @@
 //! Emits a program as WGSL.
 
+mod accessors;
+
+use accessors::Accessors;
+
 use super::scalar::Bits;
-use super::{
-    Array, Atomic, Binary, Dialect, Element, Expression, Kind, Operand, Place, Program, Source,
-    Space, Statement, Text, Unary,
-};
+use super::text::{Dialect, Text};
+use super::{Binary, Expression, Kind, Operand, Place, Program, Source, Space, Statement, Unary};
 
 impl Program {
     /// Returns a WGSL module with the entry point `main`. It uses `naga`'s dialect for 64-bit types
@@ -31,17 +33,14 @@ impl Program {
         let rows = self.parameters.div_ceil(4);
         text.line(format_args!("@group(0) @binding(0) var<uniform> p: array<vec4<u32>, {rows}>;"));
         for (number, &array) in self.arrays.iter().enumerate() {
-            Accessors { number, array, piece_bytes: self.piece_bytes }
-                .write(&mut text, &mut binding);
+            Accessors::new(self, number as u32, array).write(&mut text, &mut binding);
         }
         text.line(format_args!("@compute @workgroup_size({})", self.group_size));
         text.line("fn main(");
         text.line("  @builtin(workgroup_id) id: vec3<u32>,");
         text.line("  @builtin(num_workgroups) count: vec3<u32>,");
         text.line("  @builtin(local_invocation_index) thread: u32,");
-        if self.has(|statement| {
-            matches!(statement, Statement::Let(.., Expression::Place(Place::ThreadInSubgroup)))
-        }) {
+        if self.computes(|value| value == Expression::Place(Place::ThreadInSubgroup)) {
             text.line("  @builtin(subgroup_invocation_id) lane: u32,");
         }
         text.line(") {");
@@ -59,93 +58,6 @@ impl Program {
         text.block(&self.body, &Wgsl(self));
         text.line("}");
         text.text
-    }
-}
-
-/// Emits the declaration of a shared array or a buffer, and the functions that access it.
-///
-/// WGSL has no type under 32 bits, so narrow elements are changed atomically within their word.
-/// WGSL has no atomic floats either, so those are stored as their bits.
-struct Accessors {
-    number: usize,
-    array: Array,
-    piece_bytes: u64,
-}
-
-impl Accessors {
-    fn is_atomic(&self) -> bool {
-        self.array.is_atomic
-            || self.array.is_written && matches!(self.array.element, Element::Narrow(_))
-    }
-
-    fn write(&self, text: &mut Text, binding: &mut usize) {
-        let (Array { space, element, is_written, is_atomic }, n) = (self.array, self.number);
-        let kind = element.kind();
-        let word = if self.is_atomic() { "atomic<i32>".into() } else { kind.to_string() };
-        match space {
-            Space::Local(_) => return,
-            Space::Shared(len) => text.line(format_args!("var<workgroup> a{n}_0: array<{word}, {len}>;")),
-            Space::Buffer(pieces) => (0..pieces).for_each(|piece| {
-                let access = if is_written { "read_write" } else { "read" };
-                *binding += 1;
-                text.line(format_args!(
-                    "@group(0) @binding({binding}) var<storage, {access}> a{n}_{piece}: array<{word}>;"
-                ));
-            }),
-        }
-        let read = |word: &str| match self.is_atomic() {
-            true => format!("bitcast<{kind}>(atomicLoad(&{word}))"),
-            false => word.to_owned(),
-        };
-        self.function(text, format!("load{n}(i: i32) -> {kind}"), |word| match element {
-            Element::Narrow(_) => format!("return ({} >> shift) & mask;", read(word)),
-            Element::Whole(_) => format!("return {};", read(word)),
-        });
-        if is_written {
-            self.function(text, format!("store{n}(i: i32, x: {kind})"), |word| match element {
-                Element::Narrow(_) => format!(
-                    "atomicAnd(&{word}, i32(~(mask << shift))); atomicOr(&{word}, i32((x & mask) << shift));"
-                ),
-                Element::Whole(_) if is_atomic => format!("atomicStore(&{word}, bitcast<i32>(x));"),
-                Element::Whole(_) => format!("{word} = x;"),
-            });
-        }
-        let ops = [Atomic::Add, Atomic::Min, Atomic::Max];
-        for op in
-            ops.into_iter().filter(|&op| is_atomic && (kind == Kind::I32 || op == Atomic::Add))
-        {
-            self.function(text, format!("atomic{op:?}{n}(i: i32, x: {kind}) -> {kind}"), |word| match kind {
-                Kind::I32 => format!("return atomic{op:?}(&{word}, x);"),
-                _ => format!(
-                    "var old = atomicLoad(&{word}); loop {{ \
-                     let seen = atomicCompareExchangeWeak(&{word}, old, bitcast<i32>(bitcast<f32>(old) + x)); \
-                     if (seen.exchanged) {{ break; }} old = seen.old_value; }} return bitcast<f32>(old);"
-                ),
-            });
-        }
-    }
-
-    /// Emits one accessor. `body` is called for each piece of the buffer, with the expression for
-    /// the word that holds element `i` there.
-    fn function(&self, text: &mut Text, signature: String, body: impl Fn(&str) -> String) {
-        let (Array { space, element, .. }, n) = (self.array, self.number);
-        text.line(format_args!("fn {signature} {{"));
-        text.line(match element {
-            Element::Narrow(bits) => format!(
-                "let at = u32(i) / {0}u; let shift = u32(i) % {0}u * {bits}u; let mask = {1}u;",
-                32 / bits,
-                (1 << bits) - 1
-            ),
-            Element::Whole(_) => "let at = u32(i);".into(),
-        });
-        let words = self.piece_bytes / element.bytes().max(4) as u64;
-        let pieces = if let Space::Buffer(pieces) = space { u64::from(pieces) } else { 1 };
-        for piece in (1..pieces).rev() {
-            let access = body(&format!("a{n}_{piece}[at - {}u]", piece * words));
-            text.line(format_args!("if (at >= {}u) {{ {access} }} else", piece * words));
-        }
-        text.line(format_args!("{{ {} }}", body(&format!("a{n}_0[at]"))));
-        text.line("}");
     }
 }
 
@@ -226,6 +138,7 @@ impl Dialect for Wgsl<'_> {
             Expression::Unary(Unary::Not, x) if kind == Kind::Bool => format!("!{}", of(x)),
             Expression::Unary(Unary::Not, x) => format!("~{}", of(x)),
             Expression::Unary(Unary::IsNan, x) => format!("nan_{}({})", x.kind, of(x)),
+            Expression::Unary(Unary::FastRecip, x) => format!("1 / {}", of(x)),
             Expression::Unary(op, x) => format!("{}({})", format!("{op:?}").to_lowercase(), of(x)),
             Expression::Binary(op, a, b) => self.binary(op, a, b),
             Expression::Select([holds, a, b]) => {
@@ -241,18 +154,37 @@ impl Dialect for Wgsl<'_> {
                 format!("atomic{op:?}{array}({}, {})", of(index), of(x))
             }
             Expression::SubgroupSum(x) => format!("subgroupAdd({})", of(x)),
+            Expression::Shuffle(x, mask) => {
+                format!("subgroupShuffleXor({}, u32({}))", of(x), of(mask))
+            }
+            Expression::Parameter(index) => {
+                format!("bitcast<{kind}>(p[{0} / 4][{0} % 4])", of(index))
+            }
+            Expression::Pack(..) | Expression::Widen(_) => unreachable!("only CUDA has these"),
         };
         format!("let r{register} = {value};")
     }
 
-    fn store(&self, array: u32, index: &str, value: &str) -> String {
-        match self.local(array, index) {
-            Some(element) => format!("{element} = {value};"),
-            None => format!("store{array}({index}, {value});"),
+    fn statement(&self, statement: &Statement) -> String {
+        let of = |operand| self.operand(operand);
+        match *statement {
+            Statement::Store(array, index, value) => match self.local(array, &of(index)) {
+                Some(element) => format!("{element} = {};", of(value)),
+                None => format!("store{array}({}, {});", of(index), of(value)),
+            },
+            Statement::LoadWords { first, count, array, index } => {
+                let each = (0..count).map(|i| format!(" let r{} = v{first}[{i}];", first + i));
+                let all = format!("let v{first} = load{array}_{count}({});", of(index));
+                all + &String::from_iter(each)
+            }
+            Statement::StoreWords { array, index, ref words } => {
+                let all = (0..4).map(|i| words.get(i).map_or("0u".into(), |&word| of(word)));
+                let all = Vec::from_iter(all).join(", ");
+                format!("store{array}_{}({}, vec4<u32>({all}));", words.len(), of(index))
+            }
+            Statement::Choose { array, member } => format!("member{array} = {};", of(member)),
+            Statement::Barrier => "workgroupBarrier();".into(),
+            _ => unreachable!("WGSL has no {statement:?}"),
         }
-    }
-
-    fn barrier(&self) -> &'static str {
-        "workgroupBarrier();"
     }
 }
