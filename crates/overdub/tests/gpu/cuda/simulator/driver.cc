@@ -1,5 +1,6 @@
 // libcuda. SIMULATED_GPUS lists the GPUs' generations, and SIMULATED_MEMORY is the bytes that each
 // has.
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -133,7 +134,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   // Real memory starts as NaNs, so that reading what was never written shows.
   *address = CUdeviceptr(is_phantom(bytes)
                              ? mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                             : memset(aligned_alloc(256, bytes), 0xff, bytes));
+                             : memset(memalign(256, bytes), 0xff, bytes));
   current()->allocations[*address] = bytes, current()->used_bytes += bytes;
   return CUDA_SUCCESS;
 }
