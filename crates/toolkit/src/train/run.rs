@@ -197,7 +197,7 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
         let candidate = self.learner.candidate(self.record.steps_done);
         let epoch = Epoch { loss, validation: self.recipe.validate(candidate)? };
         if self.record.end_epoch(epoch) {
-            self.best = candidate.clone();
+            self.best = weights::snapshot(candidate)?;
         }
         Ok(epoch)
     }
@@ -229,7 +229,7 @@ impl<R: Recipe<Network = D::Network>, D: Description> Training<'_, '_, R, D> {
         let start = Instant::now();
         // With no validation score to go by, the latest weights are the best.
         if self.record.best_epoch().is_none() {
-            self.best = self.learner.candidate(self.record.steps_done).clone();
+            self.best = weights::snapshot(self.learner.candidate(self.record.steps_done))?;
         }
         if let Some(output) = &self.session.output {
             let written = self.write(output);

@@ -53,6 +53,15 @@ pub(super) fn moved_towards<N: Adapt>(average: &N, current: &N, fraction: &Tenso
     average.adapt(|leaf| leaf.tensor() + (&new[leaf.path()] - leaf.tensor())? * fraction)
 }
 
+/// Copies a network's weights to new memory. A clone would share theirs, and a GPU would then have
+/// to record its step again, to keep from overwriting the clone.
+pub(super) fn snapshot<N: Adapt>(network: &N) -> Result<N> {
+    network.adapt(|leaf| match leaf.tensor() {
+        weight if weight.dtype().is_float() => weight * 1,
+        other => Ok(other.clone()),
+    })
+}
+
 /// Returns the network after its first step, with batch norm's running statistics set to those of
 /// that batch. Otherwise a short run would end before their `initial` values had faded.
 pub(super) fn with_batch_statistics<N: Adapt>(network: &N, initial: &N) -> Result<N> {
