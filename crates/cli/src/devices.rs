@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use overdub::backend::DroppedPath;
 use overdub::conformance::{self, Timing, Verdict};
 use overdub::{Device, DeviceInfo, LibraryInfo, Result};
 use serde_json::{Value, json};
@@ -44,6 +45,11 @@ impl Job {
                     status = ExitCode::FAILURE;
                 }
             }
+            if reason.is_none() {
+                let dropped = overdub::device(&name)?.dropped_paths();
+                entry["dropped"] =
+                    dropped.iter().map(|path| dropped_path(path, &mut lines)).collect();
+            }
             entries.push(entry);
         }
         self.print_lines(&entries, lines.join("\n")).map(|()| status)
@@ -60,6 +66,11 @@ fn library(library: &LibraryInfo, lines: &mut Vec<String>) -> Value {
     ];
     lines.push(format!("  {name}: {}", Vec::from_iter(parts.into_iter().flatten()).join("; ")));
     json!({ "name": name, "path": path, "version": version, "problem": problem, "install": install })
+}
+
+fn dropped_path(DroppedPath { name, reason, .. }: &DroppedPath, lines: &mut Vec<String>) -> Value {
+    lines.push(format!("  Dropped, after failing its trial: {name}; {reason}"));
+    json!({ "name": name, "reason": reason })
 }
 
 fn check(device: &Device, lines: &mut Vec<String>) -> Value {

@@ -9,6 +9,17 @@ const TYPES: &str = "\
 template <int N> struct alignas(4 * N) Words { unsigned words[N]; };
 template <typename T, int N> struct Table { T* members[N]; };";
 
+/// Without this qualifier, each thread may copy a whole argument to its stack in order to index it.
+const INDEXED: &str = "\
+#if __CUDA_ARCH__ >= 700 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1107
+#define INDEXED const __grid_constant__
+#else
+#define INDEXED
+#endif";
+
+/// A kernel with this much shared memory has few groups at a time, so saving registers gains it nothing.
+const ROOMY_SHARED_BYTES: usize = 40 << 10;
+
 /// The instructions that C has no syntax for, in inline PTX.
 const INTRINSICS: &str = include_str!("intrinsics.cu");
 
@@ -37,6 +48,12 @@ impl Program {
         if self.converts_halves() || self.multiplies_matrices() {
             text.line(INTRINSICS);
         }
+        let has_tables = self.arrays.iter().any(|array| matches!(array.space, Space::Table(_)));
+        let indexes =
+            has_tables || self.computes(|value| matches!(value, Expression::Parameter(_)));
+        if indexes {
+            text.line(INDEXED);
+        }
         let arrays = || self.arrays.iter().enumerate();
         let pointee = |array: &super::Array| {
             format!("{}{}", if array.is_written { "" } else { "const " }, element(array.element))
@@ -44,12 +61,16 @@ impl Program {
         text.line(format_args!("struct Parameters {{ unsigned words[{}]; }};", self.parameters));
         let buffers = String::from_iter(arrays().map(|(number, array)| match array.space {
             Space::Buffer(_) => format!(", {}* __restrict__ a{number}", pointee(array)),
-            Space::Table(members) => format!(", Table<{}, {members}> t{number}", pointee(array)),
+            Space::Table(members) => {
+                format!(", INDEXED Table<{}, {members}> t{number}", pointee(array))
+            }
             Space::Local(_) | Space::Shared(_) => String::new(),
         }));
         text.line(format_args!(
-            "extern \"C\" __global__ void __launch_bounds__({}) kernel(Parameters p{buffers}) {{",
-            self.group_size
+            "extern \"C\" __global__ void __launch_bounds__({}{}) kernel({}Parameters p{buffers}) {{",
+            self.group_size,
+            if self.shared_bytes() >= ROOMY_SHARED_BYTES { ", 1" } else { "" },
+            if indexes { "INDEXED " } else { "" },
         ));
         for (number, array) in arrays() {
             let name = element(array.element);

@@ -295,6 +295,14 @@ impl Program {
         self.group_size as usize
     }
 
+    pub(crate) fn shared_bytes(&self) -> usize {
+        let bytes = |array: &Array| match array.space {
+            Space::Shared(len) => len as usize * array.element.bytes(),
+            _ => 0,
+        };
+        self.arrays.iter().map(bytes).sum()
+    }
+
     /// Returns a binding for each buffer of a launch, in order.
     pub fn bindings(&self) -> impl Iterator<Item = Binding> {
         self.arrays.iter().flat_map(|&Array { space, is_written, .. }| {

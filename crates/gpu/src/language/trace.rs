@@ -259,7 +259,7 @@ impl Trace {
         error.map_or(Ok(()), Err)?;
         let mut stages = Vec::from_iter(stages.into_iter().flatten());
         for Stage { program, buffers: stage_buffers, .. } in &mut stages {
-            let (mut bindings, mut shared) = (0, 0);
+            let mut bindings = 0;
             for (array, bound) in program.arrays.iter_mut().zip(stage_buffers) {
                 match &mut array.space {
                     Space::Buffer(pieces) => {
@@ -267,15 +267,14 @@ impl Trace {
                         bindings += *pieces as usize;
                     }
                     Space::Table(members) => bindings += *members as usize,
-                    Space::Shared(len) => shared += *len as usize * array.element.bytes(),
-                    Space::Local(_) => {}
+                    Space::Shared(_) | Space::Local(_) => {}
                 }
             }
             let argument_bytes = 8 * (program.parameters.div_ceil(2) as usize + bindings);
             for (what, needed, most) in [
                 ("bindings for its tensors", bindings, target.max_bindings),
                 ("bytes of arguments", argument_bytes, target.max_argument_bytes),
-                ("bytes of shared memory", shared, target.max_shared_bytes),
+                ("bytes of shared memory", program.shared_bytes(), target.max_shared_bytes),
                 ("threads in a group", program.group_size(), target.max_group_size),
             ] {
                 ensure!(

@@ -225,7 +225,7 @@ impl Builder<'_> {
         fold: &Fold,
     ) -> Result<Vec<Wire>> {
         if self.circuit.part(operands).folds_rows() {
-            self.store(operands)?;
+            self.store(&[operands, &self.results].concat())?;
         }
         let is_plain = |&wire: &Wire| {
             self.circuit.column_term(wire).is_none() && !self.circuit.part(&[wire]).folds_rows()

@@ -160,7 +160,7 @@ fn clamp(x: Value, low: f64, high: f64) -> Value {
 #[kernel(crate = "crate")]
 fn sigmoid(x: Value) -> (Value, Value) {
     let small = (-x.abs()).exp();
-    let large = 1 / (1 + small);
+    let large = (1 + small).fast_recip();
     (select(x > 0, large, small * large), small * large * large)
 }
 

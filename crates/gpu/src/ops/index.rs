@@ -6,7 +6,7 @@ use overdub_core::op::{ArgSort, Cast, Concat, Gather, Scatter};
 use overdub_core::{DType, Result, Tensor};
 
 use super::for_each::Application;
-use super::{Job, wide};
+use super::{Job, order, wide};
 use crate::grid::FULL;
 use crate::language::{always_checked, unravel};
 use crate::settings::Settings;
@@ -27,6 +27,9 @@ fn moved(at: &[Value], axis: usize, place: Value) -> Vec<Value> {
 }
 
 pub(super) fn concat(op: &Concat, job: Job<'_>) -> Result<Tensor> {
+    if let Some(whole) = order::adjoined(job.inputs, op.axis) {
+        return Ok(whole);
+    }
     let (y, mut parts, mut start) = (job.output(0)?, Vec::new(), 0);
     for x in job.inputs {
         let end = start + x.shape()[op.axis];

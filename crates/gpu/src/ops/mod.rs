@@ -31,7 +31,7 @@ mod summarize;
 mod tiles;
 
 use for_each::Application;
-pub(crate) use order::{blank, is_dense};
+pub(crate) use order::{blank, blank_gradients, is_dense};
 use overdub_core::op::*;
 use overdub_core::{DType, Device, Result, Tensor};
 
@@ -150,9 +150,30 @@ pub(crate) fn run_in_place(
         .apply_each(op, &Vec::from_iter(members.into_iter().map(application)))
 }
 
-/// Returns a dense copy of `x`, with its order in memory.
-pub(crate) fn copy(launcher: &dyn Launcher, x: &Tensor) -> Result<Tensor> {
-    let y = blank(launcher, x.device(), x.shape(), &order::of(x), x.dtype())?;
+/// Returns, for each donated input, the order in memory that it should change to, if any.
+///
+/// That is the order of the tensor that it is updated from. So the first step leaves a convolution's
+/// weight channels-last like its gradient, and no later step rearranges either.
+pub(crate) fn better_orders(op: &dyn Op, inputs: &[&Tensor]) -> Result<Vec<Option<Vec<usize>>>> {
+    let ((op, members), mut orders) = (applications(op, inputs)?, Vec::new());
+    for (donated, others) in members.iter().map(|member| member.split_at(op.donated())) {
+        for x in donated {
+            let source =
+                order::leader(others, x.shape()).filter(|source| !order::are_alike(source, x));
+            orders.push(source.map(order::of).filter(|order| *order != order::of(x)));
+        }
+    }
+    Ok(orders)
+}
+
+/// Returns a dense copy of `x`, with this order in memory or else its own.
+pub(crate) fn copy(
+    launcher: &dyn Launcher,
+    x: &Tensor,
+    order: Option<Vec<usize>>,
+) -> Result<Tensor> {
+    let order = order.unwrap_or_else(|| order::of(x));
+    let y = blank(launcher, x.device(), x.shape(), &order, x.dtype())?;
     fill(launcher, &y, x, |element| element).map(|()| y)
 }
 

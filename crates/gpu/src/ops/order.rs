@@ -74,6 +74,47 @@ pub(crate) fn blank(
     launcher.allocate(device, dtype, len)?.into_view(shape, &strides, 0)
 }
 
+/// Returns the tensors as one view with a new first axis, if they are evenly spaced in one storage, and
+/// lie there without gaps or overlaps. Slices of one tensor often do.
+fn stacked(parts: &[&Tensor]) -> Option<Tensor> {
+    let (first, step) = (parts[0], parts.get(1)?.offset().checked_sub(parts[0].offset())?);
+    let follows = |(number, x): (usize, &&Tensor)| {
+        x.storage().is(first.storage())
+            && are_alike(x, first)
+            && x.offset() == first.offset() + number * step
+    };
+    parts.iter().enumerate().all(follows).then_some(())?;
+    let (shape, strides) =
+        ([&[parts.len()], first.shape()].concat(), [&[step], first.strides()].concat());
+    first.storage().clone().into_view(&shape, &strides, first.offset()).ok().filter(is_dense)
+}
+
+/// Returns the concatenation of `parts` as a view, if they already lie end to end along `axis`.
+pub(super) fn adjoined(parts: &[&Tensor], axis: usize) -> Option<Tensor> {
+    let (stack, first) = (stacked(parts)?, parts[0]);
+    let mut shape = first.shape().to_vec();
+    let are_adjacent = stack.strides()[0] == shape[axis] * first.strides()[axis];
+    shape[axis] *= parts.len();
+    let whole = || first.storage().clone().into_view(&shape, first.strides(), first.offset()).ok();
+    are_adjacent.then(whole)?
+}
+
+/// Allocates attention's gradients, so that they are [`adjoined`] if its inputs are.
+pub(crate) fn blank_gradients(
+    launcher: &dyn Launcher,
+    inputs: [&Tensor; 3],
+) -> Result<[Tensor; 3]> {
+    let like = |x: &Tensor| blank(launcher, x.device(), x.shape(), &of(x), x.dtype());
+    let Some(stack) = stacked(&inputs).as_ref().map(like).transpose()? else {
+        return Ok([like(inputs[0])?, like(inputs[1])?, like(inputs[2])?]);
+    };
+    let (shape, strides) = (&stack.shape()[1..], stack.strides());
+    let slice = |number: usize| {
+        stack.storage().clone().into_view(shape, &strides[1..], number * strides[0])
+    };
+    Ok([slice(0)?, slice(1)?, slice(2)?])
+}
+
 impl Job<'_> {
     /// Allocates an uninitialised tensor with the memory order of `model`, which has the same rank.
     pub(super) fn blank_like(

@@ -16,7 +16,9 @@ use crate::{Grid, Value, constant, group, kernel, load_vector, select, thread_in
 #[kernel(crate = "crate")]
 fn squares(dtype: DType) -> Fold {
     let fold = Fold::new([(dtype, 1.0), (dtype, 0.0)], |[a, a_sum], [b, b_sum]| {
-        let (unit, ratio) = (maximum(a, b), select(b > a, a, b) / maximum(a, b));
+        // The fast reciprocal of a number near the type's limit would be 0.
+        let unit = maximum(a, b);
+        let ratio = 0.25 * select(b > a, a, b) * (0.25 * unit).fast_recip();
         [unit, select(b > a, b_sum, a_sum) + select(b > a, a_sum, b_sum) * ratio * ratio]
     });
     fold.of(|x| {

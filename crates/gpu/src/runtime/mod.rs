@@ -95,7 +95,7 @@ struct Queue<D: Driver> {
 /// A tensor's storage.
 struct Memory<B> {
     buffer: Arc<Pooled<B>>,
-    /// A number that is unique to this storage.
+    /// A number that is unique to this storage, or to the value of a constant.
     id: u64,
     /// How many times it has been overwritten in place.
     version: u64,
@@ -255,6 +255,9 @@ impl<D: Driver> Backend for Gpu<D> {
 
     fn upload(&self, device: &Device, dtype: DType, bytes: &[u8]) -> Result<Storage> {
         self.0.expect_dtype(device, dtype)?;
+        if bytes.len() == dtype.size() {
+            return self.0.constant(device, dtype, bytes);
+        }
         let memory = Memory::new(Arc::new(self.0.uploaded(bytes)?));
         Ok(Storage::new(device, dtype, bytes.len() / dtype.size(), memory))
     }
@@ -299,9 +302,11 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn run_in_place(&self, job: &mut InPlace<'_>) -> Result<()> {
-        for x in job.donated_mut() {
-            if !self.0.is_writable(x) {
-                *x = ops::copy(&Session::new(&self.0, &[]), x)?;
+        let inputs = Vec::from_iter(job.donated().iter().chain(job.others().iter().copied()));
+        let orders = ops::better_orders(job.op(), &inputs)?;
+        for (x, order) in job.donated_mut().iter_mut().zip(orders) {
+            if order.is_some() || !self.0.is_writable(x) {
+                *x = ops::copy(&Session::new(&self.0, &[]), x, order)?;
             }
             x.data_mut::<Memory<D::Buffer>>().into_iter().for_each(|memory| memory.version += 1);
         }

@@ -59,6 +59,12 @@ impl<'a, D: Driver> Offer<'a, D> {
         ops::blank(self.session, self.specs[0].device(), shape, order, dtype)
     }
 
+    /// Allocates uninitialised gradients for a query, a key and a value, each with its order in memory. If
+    /// those are slices of one tensor, so are the gradients, and joining them then takes no copy.
+    pub fn blank_gradients(&self, inputs: [&Tensor; 3]) -> Result<[Tensor; 3]> {
+        ops::blank_gradients(self.session, inputs)
+    }
+
     /// Allocates a library's scratch memory. The tensor is its first byte.
     pub fn workspace(&self, bytes: usize) -> Result<Tensor> {
         self.session.allocate(self.specs[0].device(), DType::U8, bytes.max(1))?.into_tensor(&[])

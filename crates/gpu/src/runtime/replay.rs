@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use overdub_core::backend::{Repeater, Routine};
-use overdub_core::{Adapt, DType, Device, Result, Tensor};
+use overdub_core::{Adapt, Device, Result, Tensor};
 
 use super::recording::{Outcome, Recording};
 use super::session::Session;
@@ -116,7 +116,7 @@ impl<D: Driver> Runtime<D> {
     ) -> Result<bool> {
         self.trusts("replaying recorded graphs", Owner::Runtime, &|| {
             let vector = |values: [f32; 2]| Tensor::from_vec(values.to_vec(), [2]);
-            let (x, y) = (vector([1.0; 2])?, Tensor::zeros([2], DType::F32)?).to(device)?;
+            let (x, y) = (vector([1.0; 2])?, vector([0.0; 2])?).to(device)?;
             let session = Session::new(self, &[&y, &x]);
             ops::fill(&session, &y, &x, |x| x.powf(2))?;
             let buffers =

@@ -93,8 +93,9 @@ fn is_inlined(node: Node<'_>) -> bool {
     widened(node).is_some() && node.outputs().all(is_local)
 }
 
-/// Returns the nodes in the order that they are to run in. Small side computations that only lead
-/// to results, such as running statistics, go last, so that they keep no cluster apart.
+/// Returns the nodes in the order that they are to run in. A reduction comes right after its input, so
+/// that the two can be fused. Small side computations that only lead to results, such as running
+/// statistics, go last, so that they keep no cluster apart.
 fn schedule(graph: &Graph) -> Vec<Node<'_>> {
     let mut is_delayed = vec![false; graph.nodes().len()];
     for node in graph.nodes().rev() {
@@ -105,7 +106,10 @@ fn schedule(graph: &Graph) -> Vec<Node<'_>> {
         is_delayed[node.index()] = is_light && node.outputs().all(can_wait);
     }
     let mut nodes = Vec::from_iter(graph.nodes().filter(|&node| !is_inlined(node)));
-    nodes.sort_by_key(|node| is_delayed[node.index()]);
+    nodes.sort_by_key(|&node| {
+        let source = node.matching::<Reduce, 1>().and_then(|(_, [x])| x.maker());
+        (is_delayed[node.index()], source.filter(|_| is_generated(node)).unwrap_or(node).index())
+    });
     nodes
 }
 
@@ -218,7 +222,10 @@ impl<'a> Cluster<'a> {
 fn replaced_inputs(graph: &Graph) -> HashMap<usize, Value<'_>> {
     let inputs = HashMap::<_, _>::from_iter(graph.inputs());
     let replaced = |(path, new): (&str, Value<'_>)| {
-        Some((new.index(), *inputs.get(path).filter(|old| old.spec() == new.spec())?))
+        let kind = |value: Value<'_>| (value.spec().dtype(), value.spec().device().clone());
+        let old =
+            inputs.get(path).filter(|&&old| old.is_shaped_like(new) && kind(old) == kind(new))?;
+        Some((new.index(), *old))
     };
     graph.outputs().chain(graph.updates()).filter_map(replaced).collect()
 }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Activation, Binary, Chain, Dropout, LayerNorm, MatMul, Split, View, apply};
+use overdub_core::op::{
+    Activation, Binary, Chain, Dropout, LayerNorm, MatMul, Reduce, Split, View, apply,
+};
 use overdub_core::{Result, Size, size};
 
 use super::pattern::{is_generated, is_private, number, scaled, transposed};
@@ -52,6 +54,9 @@ impl Pass for Simplify {
             Some(Simpler::SwappedProduct([a, b])) => {
                 new[b].transpose(0, 1)?.matmul(&new[a].transpose(0, 1)?)?
             }
+            Some(Simpler::ReduceAndReshape(op, x, shape)) => {
+                apply(&op, &[&new[x]])?.one()?.reshape(shape)?
+            }
             Some(Simpler::ReshapeAndTranspose(x, shape)) => {
                 new[x].reshape(shape)?.transpose(-1, -2)?
             }
@@ -69,6 +74,7 @@ enum Simpler<'a> {
     Reshape(Value<'a>, &'a [Size]),
     Permute(Value<'a>, Vec<usize>),
     ReshapeAndTranspose(Value<'a>, Vec<Size>),
+    ReduceAndReshape(Reduce, Value<'a>, &'a [Size]),
     /// `bᵀ × aᵀ`, given `[a, b]`.
     SwappedProduct([Value<'a>; 2]),
     /// An earlier op, on other inputs.
@@ -85,6 +91,7 @@ impl<'a> Simpler<'a> {
         }
         Self::view(y)
             .or_else(|| Self::transposed_product(y))
+            .or_else(|| Self::reduced_rows(y))
             .or_else(|| Self::between_reshapes(y))
             .or_else(|| Self::arithmetic(y))
     }
@@ -129,6 +136,21 @@ impl<'a> Simpler<'a> {
             transposed(y).filter(|&product| y.dims().len() == 2 && is_private(product))?;
         let (&MatMul::PLAIN, factors) = product.made_by()? else { return None };
         is_generated(y.maker()?).then_some(Self::SwappedProduct(factors))
+    }
+
+    /// A linear layer's bias gradient sums the rows of a reshaped tensor. Without the reshape, a GPU can
+    /// sum them in the kernel that computes them.
+    fn reduced_rows(y: Value<'a>) -> Option<Self> {
+        let (op, [rows]) = y.made_by::<Reduce, 1>()?;
+        let ((View::Reshape { .. }, [x]), [_, width]) = (rows.made_by()?, rows.dims()) else {
+            return None;
+        };
+        let (last, leading) = x.dims().split_last()?;
+        let mut whole = op.clone();
+        whole.axes = (0..leading.len()).collect();
+        let fits =
+            op.axes == [0] && last.is(*width) && leading.len() > 1 && is_generated(y.maker()?);
+        fits.then_some(Self::ReduceAndReshape(whole, x, y.dims()))
     }
 
     /// Removes a pair of reshapes around an element-wise or row-wise op, which needs neither. Such

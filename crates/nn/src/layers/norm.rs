@@ -73,15 +73,15 @@ impl BatchNorm {
         }
         if let Some(shard) = marker::<Shard>() {
             let [y, mean, variance] = shard.batch_norm(self.normalize, [x, weight, bias])?;
-            self.follow(&self.running_mean, &mean, 1.0)?;
-            self.follow(&self.running_var, &variance, 1.0)?;
+            self.follow(&self.running_mean, &mean.stop_gradient()?, 1.0)?;
+            self.follow(&self.running_var, &variance.stop_gradient()?, 1.0)?;
             return Ok(y);
         }
         let results = op::apply(&op::BatchNorm::new(self.normalize), &[x, weight, bias])?;
         let [y, mean, variance] = results.array()?;
         if !x.is_empty() {
-            let count = x.count() / mean.count();
-            self.follow(&self.running_mean, &mean, 1.0)?;
+            let (count, variance) = (x.count() / mean.count(), variance.stop_gradient()?);
+            self.follow(&self.running_mean, &mean.stop_gradient()?, 1.0)?;
             match count.constant().map(|count| count as f64) {
                 Some(count) => self.follow(&self.running_var, &variance, count / (count - 1.0))?,
                 None => {
@@ -93,7 +93,7 @@ impl BatchNorm {
     }
 
     fn follow(&self, running: &State, batch: &Tensor, correction: f64) -> Result<()> {
-        let taken = batch.stop_gradient()? * (self.momentum * correction);
+        let taken = batch * (self.momentum * correction);
         let old = running.get()?;
         let new = ((old.promoted()? * (1.0 - self.momentum))? + taken)?.cast(old.dtype())?;
         // The optimiser skips a batch that isn't finite. It must not spoil the statistics either.

@@ -1,12 +1,13 @@
 //! The context that runs products in 16 bits.
 
 use overdub_core::context::{Call, Context, Outputs, attributed_to, marked};
-use overdub_core::op::{Attention, Convolution, Fused, MatMul, Op, Spec};
+use overdub_core::op::{Attention, Convolution, Fused, MatMul, Op, PoolKind, Pooling, Spec, Unary};
 use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 
 /// A context that rounds the `f32` inputs of matrix products, convolutions and attention to 16 bits.
 ///
 /// Their results are `f32` again, so the weights, norms, losses and the residual stream keep their precision.
+/// In a step that is compiled for a GPU, it rounds the ReLUs and max pooling of feature maps too, as PyTorch does.
 /// Put it inside `grad`, and the products of the backward pass are in 16 bits too. [`MixedPrecision`](super::MixedPrecision)
 /// does that, and scales the loss for `f16`.
 ///
@@ -51,10 +52,21 @@ fn is_product(op: &dyn Op) -> bool {
     op.is::<MatMul>() || op.is::<Convolution>() || op.is::<Fused>() || op.is::<Attention>()
 }
 
+/// Whether the op picks among the values of a feature map, in a step that is being compiled for a GPU.
+///
+/// The largest tensors of a convolutional network are its ReLUs' results. Rounding them, as the next
+/// convolution would, keeps the shortcuts in 16 bits too. That only pays where the casts are fused.
+fn picks_features(op: &dyn Op, x: &Tensor) -> bool {
+    let picks = op.downcast_ref() == Some(&Unary::Relu)
+        || op.downcast_ref::<Pooling>().is_some_and(|pooling| pooling.kind == PoolKind::Max);
+    picks && x.rank() >= 4 && x.storage().is_placeholder() && x.device().generates_kernels()
+}
+
 impl Context for Autocast {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
-        let is_narrowed = is_product(call.op())
-            && call.inputs()[0].dtype() == DType::F32
+        let (op, first) = (call.op(), call.inputs().first());
+        let is_narrowed = first
+            .is_some_and(|x| x.dtype() == DType::F32 && (is_product(op) || picks_features(op, x)))
             && call.marker::<Disabled>().is_none();
         if !is_narrowed {
             return call.proceed();

@@ -22,6 +22,9 @@ tests!(
     nested_wrappers_arrive_as_themselves,
     a_group_shares_memory,
     atomics_and_subgroups_count_every_thread,
+    vectors_hold_neighbours_whatever_their_type_and_alignment,
+    threads_combine_their_values_in_runs,
+    packed_shared_memory_rounds,
     children_have_sizes_from_the_device,
     no_other_tensor_sees_a_write,
     a_kernel_with_a_rule_has_gradients,
@@ -230,6 +233,78 @@ fn children_have_sizes_from_the_device(device: &Device) -> Result<()> {
     let counts = Kernel::new(family).launch(Grid::threads(604), &blank, &sizes)?.to_vec::<i32>()?;
     assert_eq!(counts[..12], [3, 4, 6, 0, 0, 0, 0, 0, 0, 60_000, 80_000, 150_000]);
     assert_eq!(counts[12..], [2, 1, 4, 2, 1, 5].repeat(300));
+    Ok(())
+}
+
+#[kernel]
+fn add_first_lane<const LANES: usize>(y: &mut Tensor, x: &Tensor) {
+    let vector = load_vector(x, thread(), LANES);
+    store_vector(y, thread(), &vector.map(|lane| lane + vector[0]));
+}
+
+fn vectors_hold_neighbours_whatever_their_type_and_alignment(device: &Device) -> Result<()> {
+    for (dtype, lanes, start) in [
+        (DType::F32, 4, 0),
+        (DType::F32, 8, 1),
+        (DType::BF16, 8, 8),
+        (DType::F16, 2, 3),
+        (DType::I8, 16, 16),
+        (DType::I64, 4, 4),
+    ] {
+        let x = vector(-20..40, device).cast(dtype)?.slice(0, start..start + 32)?;
+        let y = match lanes {
+            2 => Kernel::new(add_first_lane::<2>).launch(Grid::threads(16), &x, &x)?,
+            4 => Kernel::new(add_first_lane::<4>).launch(Grid::threads(8), &x, &x)?,
+            8 => Kernel::new(add_first_lane::<8>).launch(Grid::threads(4), &x, &x)?,
+            _ => Kernel::new(add_first_lane::<16>).launch(Grid::threads(2), &x, &x)?,
+        };
+        let element = |index: usize| (start + index) as i32 - 20;
+        let expected = (0..32).map(|index| element(index) + element(index / lanes * lanes));
+        assert_eq!(y.cast(DType::I32)?.to_vec::<i32>()?, Vec::from_iter(expected), "{dtype}");
+    }
+    let x = zeros(7, DType::F32, device);
+    let past_the_end = Kernel::new(add_first_lane::<4>).launch(Grid::threads(2), &x, &x);
+    crate::assert_refused(past_the_end, overdub::ErrorKind::Index, "index ");
+    Ok(())
+}
+
+#[kernel]
+fn sums_and_maxima(y: &mut Tensor, x: &Tensor) {
+    let mine = x[thread()];
+    for (row, threads) in [4usize, 128].into_iter().enumerate() {
+        let [sum, most] =
+            reduce_across(threads, [mine, mine], |a, b| [a[0] + b[0], a[1].max(b[1])]);
+        y[[constant(row), thread()]] = 1000 * sum + most;
+    }
+}
+
+fn threads_combine_their_values_in_runs(device: &Device) -> Result<()> {
+    let (values, blank) =
+        (Vec::from_iter((0..256).map(|i| i * 37 % 101)), zeros(512, DType::I32, device));
+    let x = vector(values.clone(), device);
+    let y =
+        Kernel::new(sums_and_maxima).launch(Grid::groups(2, 128), &blank.reshape([2, 256])?, &x)?;
+    let runs = [4, 128].into_iter().flat_map(|threads| values.chunks(threads));
+    let each =
+        |run: &[i32]| vec![1000 * run.iter().sum::<i32>() + run.iter().max().unwrap(); run.len()];
+    assert_eq!(y.to_vec::<i32>()?, Vec::from_iter(runs.flat_map(each)));
+    Ok(())
+}
+
+#[kernel]
+fn reverse_in_bf16(y: &mut Tensor, x: &Tensor) {
+    let mut tile = shared_packed(4, DType::BF16);
+    if thread() < 3 {
+        tile[thread()] = x[thread()];
+    }
+    barrier();
+    y[thread()] = tile[3 - thread()];
+}
+
+fn packed_shared_memory_rounds(device: &Device) -> Result<()> {
+    let x = vector([257f32, 259.0, -0.5, 9.0], device);
+    let y = Kernel::new(reverse_in_bf16).launch(Grid::groups(1, 4), &x, &x)?;
+    assert_eq!(y.to_vec::<f32>()?, [0.0, -0.5, 260.0, 256.0]);
     Ok(())
 }
 

@@ -28,6 +28,7 @@ mod language;
 mod runtime;
 mod spy;
 mod training;
+mod trials;
 
 use overdub::prelude::*;
 use overdub::{Element, ErrorKind};

@@ -40,8 +40,11 @@ fn a_compiled_chain_is_one_launch() -> Result<()> {
     let compiled =
         overdub::compile(|x: &Tensor| x.gt(0)?.select(&((x * 2)? + 1)?.square()?, x.abs()? * 3));
     compiled.call(&x)?;
-    spy.log().launches = 0;
-    assert_eq!((compiled.call(&x)?.to_vec::<f32>()?, spy.log().launches), (vec![0.0, 9.0, 3.0], 1));
+    spy.log().launches.clear();
+    assert_eq!(
+        (compiled.call(&x)?.to_vec::<f32>()?, spy.log().launches.len()),
+        (vec![0.0, 9.0, 3.0], 1)
+    );
     Ok(())
 }
 

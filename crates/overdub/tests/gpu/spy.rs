@@ -10,7 +10,8 @@ use overdub::{Error, ErrorKind};
 #[derive(Default)]
 pub(crate) struct Log {
     pub(crate) programs: Vec<Program>,
-    pub(crate) launches: usize,
+    /// The position of each launch's program, and the bytes of its largest buffer.
+    pub(crate) launches: Vec<(usize, usize)>,
     pub(crate) allocations: usize,
     /// The bytes of each.
     pub(crate) reads: Vec<usize>,
@@ -50,7 +51,7 @@ impl Spy {
 
 impl Driver for Spy {
     type Buffer = Buffer;
-    type Kernel = Program;
+    type Kernel = (usize, Program);
 
     fn name(&self) -> &str {
         "spy"
@@ -74,11 +75,15 @@ impl Driver for Spy {
             return Err(Error::new(ErrorKind::OutOfMemory, "the spy is full"));
         }
         (log.allocations, log.live_bytes) = (log.allocations + 1, log.live_bytes + bytes);
-        Ok(Buffer(self.inner.allocate(bytes)?, bytes, self.log.clone()))
+        Ok(Buffer(
+            self.inner.allocate(if self.is_idle { 0 } else { bytes })?,
+            bytes,
+            self.log.clone(),
+        ))
     }
 
     fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        self.inner.write(&buffer.0, bytes)
+        if self.is_idle { Ok(()) } else { self.inner.write(&buffer.0, bytes) }
     }
 
     fn read(&self, buffer: &Buffer, start: usize, bytes: &mut [u8]) -> Result<()> {
@@ -87,18 +92,20 @@ impl Driver for Spy {
         if self.is_idle { Ok(()) } else { self.inner.read(&buffer.0, start, bytes) }
     }
 
-    fn compile(&self, program: &Program) -> Result<Program> {
-        self.log().programs.push(program.clone());
-        self.inner.compile(program)
+    fn compile(&self, program: &Program) -> Result<Self::Kernel> {
+        let mut log = self.log();
+        log.programs.push(program.clone());
+        Ok((log.programs.len() - 1, self.inner.compile(program)?))
     }
 
     fn launch(
         &self,
-        kernel: &Program,
+        (position, kernel): &Self::Kernel,
         buffers: &[(&Buffer, usize)],
         parameters: &[u32],
     ) -> Result<()> {
-        self.log().launches += 1;
+        let largest = buffers.iter().map(|&(_, used)| used).max();
+        self.log().launches.push((*position, largest.unwrap_or(0)));
         let buffers = Vec::from_iter(buffers.iter().map(|&(buffer, used)| (&buffer.0, used)));
         if self.is_idle { Ok(()) } else { self.inner.launch(kernel, &buffers, parameters) }
     }

@@ -127,7 +127,7 @@ impl Card {
 
 impl Driver for Card {
     type Buffer = Buffer;
-    type Kernel = Program;
+    type Kernel = ();
 
     fn name(&self) -> &str {
         "card"
@@ -161,11 +161,11 @@ impl Driver for Card {
         self.spy.read(buffer, start, bytes)
     }
 
-    fn compile(&self, program: &Program) -> Result<Program> {
-        self.spy.compile(program)
+    fn compile(&self, _: &Program) -> Result<()> {
+        Ok(())
     }
 
-    fn launch(&self, _: &Program, _: &[(&Buffer, usize)], _: &[u32]) -> Result<()> {
+    fn launch(&self, (): &(), _: &[(&Buffer, usize)], _: &[u32]) -> Result<()> {
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use scores::Scores;
 use tiles::{Needs, Tiling};
 
 use super::features::{agrees, sample, with_gradients};
-use super::{Job, wide};
+use super::{Job, order, wide};
 
 /// The most features of a head. With more, a thread's sums wouldn't fit its registers.
 const MAX_FEATURES: usize = 128;
@@ -101,8 +101,7 @@ pub(super) fn gradient(op: &AttentionGrad, job: Job<'_>) -> Result<Option<[Tenso
     let Some([by_queries, by_keys]) = job.tilings(&scores, needs)? else { return Ok(None) };
 
     let [at_query, at_key, at_value] =
-        [0, 1, 2].map(|i| job.blank_like(inputs[i], inputs[i].shape(), inputs[i].dtype()));
-    let (at_query, at_key, at_value) = (at_query?, at_key?, at_value?);
+        order::blank_gradients(job.launcher, [inputs[0], inputs[1], inputs[2]])?;
     let rows =
         job.blank(&[scores.heads(), scores.queries, backward::ROW_VALUES], wide(at_query.dtype()))?;
     let pass = backward::Backward { scores: &scores, at_output: at_results[0], rows: &rows };

@@ -18,8 +18,9 @@ use crate::{
 const ROWS_PER_WARP: usize = 16;
 /// The threads that share a row.
 pub(super) const QUAD: usize = 4;
-/// The most sums that a thread holds at once, counting those of the scores.
-const MAX_SUMS: usize = 144;
+/// The most sums that a thread holds at once, counting those of the scores. The second limit is for heads
+/// that are too wide for the first. Their tiles are narrow, which leaves more registers for the sums.
+const MAX_SUMS: [usize; 2] = [112, 144];
 
 /// The features of each matrix that a kernel has, or 0 for one that it lacks.
 #[derive(Clone, Copy)]
@@ -57,14 +58,13 @@ impl Tiling {
             columns,
             threads: warps * WARP,
         };
-        let mut all = [4, 2, 1]
+        let all = [4, 2, 1]
             .into_iter()
             .flat_map(|warps| widths.iter().map(move |columns| tiling(warps, columns)));
         let registers = wide(dtype).size() / 4;
-        all.find(|tiling| {
-            tiling.shared_bytes(needs) <= target.max_shared_bytes
-                && tiling.sums(needs) * registers <= MAX_SUMS
-        })
+        let all = all.filter(|tiling| tiling.shared_bytes(needs) <= target.max_shared_bytes);
+        let within = |most| all.clone().find(|tiling| tiling.sums(needs) * registers <= most);
+        MAX_SUMS.into_iter().find_map(within)
     }
 
     fn shared_bytes(self, Needs { own, streamed, .. }: Needs) -> usize {

@@ -3,7 +3,7 @@
 use overdub::ops::{self, Conv};
 use overdub::prelude::*;
 use overdub::random::Generator;
-use overdub::{ErrorKind, compile, gpu, nn, optim};
+use overdub::{ErrorKind, compile, compile_mut, gpu, nn, optim};
 
 use super::machine::{Calls, Machine};
 use super::{cuda, normal};
@@ -39,6 +39,11 @@ fn train(device: &Device) -> Result<Vec<f32>> {
     })
 }
 
+/// The calls that replay a function, which leaves out the one in the trial of CUDA graphs.
+fn replays(calls: &Calls) -> usize {
+    calls.count("cuGraphLaunch").saturating_sub(1)
+}
+
 fn assert_trains_as_the_cpu_does() -> Result<Calls> {
     let (expected, found) = (train(&Device::cpu())?, train(&cuda())?);
     assert!(
@@ -52,9 +57,8 @@ fn assert_trains_as_the_cpu_does() -> Result<Calls> {
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn a_training_step_is_replayed() {
     // The first step gives the parameters new strides, the second warms up, and the third is recorded.
-    Machine::whole().run(|| {
-        assert_trains_as_the_cpu_does().map(|calls| assert_eq!(calls.count("cuGraphLaunch"), 3))
-    });
+    Machine::whole()
+        .run(|| assert_trains_as_the_cpu_does().map(|calls| assert_eq!(replays(&calls), 3)));
 }
 
 #[test]
@@ -64,6 +68,7 @@ fn a_capture_that_fails_is_not_tried_again() {
         Machine::whole().set("FAILURES", failure).run(|| {
             let calls = assert_trains_as_the_cpu_does()?;
             assert_eq!([calls.count("cuStreamBeginCapture"), calls.count("cuGraphLaunch")], [1, 0]);
+            assert_eq!(cuda().dropped_paths()[0].name, "replaying recorded graphs");
             Ok(())
         });
     }
@@ -110,7 +115,7 @@ fn other_strides_or_scopes_are_never_given_an_old_recording() {
         thrice(&x, [nearly_one, 2.0, 0.0, 0.0])?;
         thrice(&x.transpose(0, 1)?, [nearly_one, 0.0, 2.0, 0.0])?;
         gpu::tf32(|| thrice(&x.transpose(0, 1)?, [1.0, 0.0, 2.0, 0.0]))?;
-        assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
+        assert_eq!(replays(&Calls::take()), 3);
         Ok(())
     });
 }
@@ -126,7 +131,7 @@ fn a_bad_index_in_a_replay_is_an_error_of_that_call_alone() {
         assert_refused(recorded, ErrorKind::Index, "index 5 ");
         assert_refused(replayed, ErrorKind::Index, "index 7 ");
         assert_eq!([first?.item::<f32>()?, third?.item()?, last?.item()?], [11.0, 21.0, 11.0]);
-        assert_eq!(Calls::take().count("cuGraphLaunch"), 3);
+        assert_eq!(replays(&Calls::take()), 3);
         Ok(())
     });
 }
@@ -140,7 +145,7 @@ fn a_function_that_visits_the_host_runs_op_by_op() {
         for value in [1f32, 2.0, 3.0, 4.0] {
             assert_eq!(function.call(&vector([value], &cuda()))?.item::<f32>()?, 6.0 * value + 3.0);
         }
-        assert_eq!(Calls::take().count("cuGraphLaunch"), 0);
+        assert_eq!(replays(&Calls::take()), 0);
         Ok(())
     });
 }
@@ -171,7 +176,69 @@ fn threads_record_and_replay_while_others_upload_and_read() {
                 .map(|seed| scope.spawn(move || work(seed).unwrap()))
                 .map(|thread| thread.join().unwrap())
         });
-        assert!(Calls::take().count("cuGraphLaunch") > 40);
+        assert!(replays(&Calls::take()) > 40);
+        Ok(())
+    });
+}
+
+type Learner = (nn::Linear, optim::Adam);
+
+/// Takes a compiled step of Adam on each label, and returns the weights that `keep` made clones of.
+fn cloned_weights(device: &Device, labels: &[i64], keep: fn(usize) -> bool) -> Result<Vec<f32>> {
+    let layer = Generator::new(0).scope(|| nn::Linear::new(2, 3))?;
+    let (mut learner, x) =
+        ((layer.to(device)?, optim::Adam::new(0.1)), vector([1f32, -2.0], device));
+    let step = compile_mut(|(layer, adam): &mut Learner, label: &Tensor| {
+        let loss =
+            |layer: &nn::Linear| ops::cross_entropy(&layer.forward(&x.unsqueeze(0)?)?, label);
+        let (loss, gradients) = value_and_grad(layer, loss)?;
+        adam.step(layer, &gradients).map(|()| loss)
+    });
+    let mut clones = Vec::new();
+    for (number, &label) in labels.iter().enumerate() {
+        step.call(&mut learner, &vector([label], device))?;
+        clones.extend(keep(number).then(|| learner.0.weight.clone()));
+    }
+    clones.push(learner.0.weight);
+    ops::concat(clones, 0)?.to_vec()
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn replays_that_update_in_place_never_change_a_clone() {
+    Machine::whole().run(|| {
+        let labels = Vec::from_iter((0..24).map(|number| number % 3));
+        let schedules: [fn(usize) -> bool; 4] = [|_| false, |_| true, |n| n == 9, |n| n % 5 == 4];
+        for keep in schedules {
+            let (expected, found) = (
+                cloned_weights(&Device::cpu(), &labels, keep)?,
+                cloned_weights(&cuda(), &labels, keep)?,
+            );
+            assert!(
+                found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4),
+                "{found:?} aren't {expected:?}"
+            );
+            assert!(replays(&Calls::take()) >= 4);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_replay_skips_an_update_that_is_not_finite_and_the_next_read_says_so() {
+    Machine::whole().run(|| {
+        let mut learner = (vector([0f32, 0.0], &cuda()), optim::Sgd::new(1.0));
+        let step =
+            compile_mut(|(weights, descent): &mut (Tensor, optim::Sgd), gradient: &Tensor| {
+                descent.step(weights, gradient)
+            });
+        for first in [1.0, 1.0, 1.0, 1.0, 1.0, f32::NAN, 1.0] {
+            step.call(&mut learner, &vector([first, 2.0], &cuda()))?;
+        }
+        assert!(replays(&Calls::take()) >= 3);
+        assert!(learner.0.to_vec::<f32>().unwrap_err().to_string().contains("finite"));
+        assert_eq!(learner.0.to_vec::<f32>()?, [-6.0, -12.0]);
         Ok(())
     });
 }

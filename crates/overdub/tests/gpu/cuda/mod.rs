@@ -5,8 +5,10 @@ mod graphs;
 mod kernels;
 mod libraries;
 mod machine;
+mod machine_code;
 mod memory;
 mod nccl;
+mod steps;
 
 use std::cell::Cell;
 use std::path::PathBuf;

@@ -65,6 +65,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
   if (!called("gemm", on_tensor_cores ? "tensor_cores" : "plain"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   require_on_device(c, bytes_of(result) * ((count - 1) * c_step + size_t(n - 1) * c_lead + m));
+  require_on_device(a, bytes_of(type)), require_on_device(b, bytes_of(type));
   Number factor = rounds ? Number::Tf32 : type;
   enqueue(handle->stream, [=] {
     for (long long batch = 0; batch < count; batch++)

@@ -74,6 +74,7 @@ CUresult cuCtxPushCurrent(CUcontext context) {
   return thread_contexts().push_back(context), CUDA_SUCCESS;
 }
 CUresult cuCtxPopCurrent(CUcontext* context) {
+  uses_phantom = false;
   return *context = current(), thread_contexts().pop_back(), CUDA_SUCCESS;
 }
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
@@ -129,7 +130,7 @@ CUresult cuEventSynchronize(CUevent event) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-  ENTER_IN_CONTEXT(CUDA_ERROR_OUT_OF_MEMORY);
+  ENTER_IN_CONTEXT(CUDA_ERROR_OUT_OF_MEMORY, std::to_string(bytes));
   if (bytes > memory() - current()->used_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
   // Real memory starts as NaNs, so that reading what was never written shows.
   *address = CUdeviceptr(is_phantom(bytes)

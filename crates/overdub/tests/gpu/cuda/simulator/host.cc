@@ -105,7 +105,7 @@ const HostKernel* host_compile(const char* text) {
   std::string source = text, arguments, counts;
   std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
   // An argument is a pointer, or `Table<type, count>`.
-  size_t start = source.find("kernel(Parameters"), pointers = 0;
+  size_t start = source.find(" kernel("), pointers = 0;
   std::string signature = source.substr(start, source.find('{', start) - start);
   for (size_t at = 0; (at = signature.find_first_of("*<", at + 1)) != std::string::npos;) {
     size_t count = signature[at] == '*' ? 1 : atoi(&signature[signature.find(',', at) + 1]);

@@ -7,8 +7,7 @@
 
 std::recursive_mutex machine;
 
-// Whether the work that is about to be queued uses a phantom allocation.
-static thread_local bool uses_phantom;
+thread_local bool uses_phantom;
 
 void require(bool holds, const std::string& rule) {
   if (holds) return;

@@ -32,3 +32,5 @@ CUcontext current();
 // Whether an allocation of this size is only an address, because it exceeds SIMULATED_REAL_BYTES.
 // Work that touches one is checked and logged but not done, so that a large network runs at once.
 bool is_phantom(size_t bytes);
+// Whether this thread has used one since it last queued work or left its context.
+extern thread_local bool uses_phantom;
