@@ -1,6 +1,8 @@
 //! What the graph compiler fuses, and the sizes and layouts at which kernels move whole vectors.
 
-use overdub_core::op::{self, AdamStep, BatchNorm, Cast, ForEach, Normalize, Summarize};
+use overdub_core::op::{
+    self, AdamStep, BatchNorm, Binary, Cast, ForEach, Fusion, Math, Normalize, Summarize,
+};
 use overdub_core::{Adapt, DType, Result, Tensor, ops, value_and_grad};
 use overdub_graph::capture;
 
@@ -42,6 +44,12 @@ fn cross_entropy(x: &[Tensor]) -> Result<Tensor> {
     ops::cross_entropy(&x[0], &x[1].ne(0)?.select(&x[1], ops::IGNORED_CLASS)?)
 }
 
+/// Returns a product, and its hyperbolic tangent.
+fn fusion(x: &[Tensor]) -> Result<Tensor> {
+    let steps = Fusion::new().then(&Binary::Mul, &[0, 1]).then(&Math::Tanh, &[2]);
+    applied(&steps.returning(&[2, 3]), x)
+}
+
 /// Cuts a vector into members that are empty, shorter than a vector, and longer than a chunk.
 fn members(x: &Tensor) -> Result<Vec<Tensor>> {
     x.split(0, [8, 3, 0, 1, x.shape()[0] - 12])?.iter().map(|part| part * 1).collect()
@@ -49,7 +57,7 @@ fn members(x: &Tensor) -> Result<Vec<Tensor>> {
 
 fn many_casts(x: &[Tensor]) -> Result<Tensor> {
     let members = members(&x[0])?;
-    applied(&ForEach::new(&Cast::new(DType::BF16), members.len()), &members)?.promoted()
+    applied(&ForEach::new(&Cast::new(DType::F32), members.len()), &members)
 }
 
 fn many_updates(x: &[Tensor]) -> Result<Tensor> {
@@ -69,6 +77,7 @@ pub(super) const CASES: &[Case] = cases! {
     "vectors of masks": MIXED, [Any(&[2048]), Any(&[2048])], |x| x[0].lt(&x[1])?.select(&x[0], &x[1]);
     "vectors that change type": HALVES, [Any(&[2048])], |x| (x[0].promoted()? * 3)?.cast(x[0].dtype());
     "sums of vectors": MIXED, [Any(&[67, 72])], |x| joined([x[0].sum(0), x[0].sum(1)]);
+    "a fusion with two results": FLOATS, [Any(&[5, 7]), Any(&[7])], fusion;
     "a fused bias and activation": MIXED, [Any(&[45, 48]), Any(&[48])], |x| step(x, |x| (&x[0] + &x[1])?.gelu_tanh());
     "a fused reduction": WIDE, [Any(&[45, 47]), Any(&[45, 1])], |x| step(x, |x| (&x[0] - &x[1])?.tanh()?.square()?.max(1));
     "batch_norm with its channels last": MIXED, [Any(&[3, 5, 7, 24]), Any(&[24]), Any(&[24])], |x| batch_norm(x, with_relu(Normalize::new(1e-5)));
@@ -79,7 +88,7 @@ pub(super) const CASES: &[Case] = cases! {
     "cross_entropy over a vocabulary": MIXED, [Any(&[5, 4104]), Indices(&[5], 4104)], cross_entropy;
     "cross_entropy of pixels, some ignored": F32, [Any(&[2, 4, 5, 6]), Indices(&[2, 5, 6], 4)], cross_entropy;
     "a fused cross_entropy": MIXED, [Any(&[9, 1001]), Indices(&[9], 3)], |x| step(x, |x| cross_entropy(&[x[0].promoted()?, x[1].clone()]));
-    "many casts at once": F32, [Any(&[9001])], many_casts;
+    "many casts at once": HALVES, [Any(&[9001])], many_casts;
     "many updates at once": F32, [Any(&[4200]), Any(&[4200]), Positive(&[4200]), Any(&[4200]), Positive(&[])], many_updates;
     "many sums at once": FLOATS, [Any(&[9001])], |x| joined([Summarize::Sums, Summarize::Squares].map(|op| applied(&op, &members(&x[0].stop_gradient()?)?)));
 };

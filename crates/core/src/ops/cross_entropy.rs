@@ -4,7 +4,7 @@ use super::mask_nan;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
-use crate::{DType, Result, Tensor, size};
+use crate::{DType, Keep, Result, Tensor, size};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
 pub const IGNORED_CLASS: i64 = -100;
@@ -13,8 +13,8 @@ pub const IGNORED_CLASS: i64 = -100;
 /// and `i64` classes of `[batch, …]` that are all in range.
 ///
 /// Its results have the classes' shape, and are `f32` for 16-bit logits. They are the losses, the
-/// largest logits, and the logarithm of `Σ exp(logit - largest)`. The last two have no gradient: they
-/// are kept for [`ClassLossesGrad`], and are apart because their sum would round.
+/// largest logits, and the logarithm of `Σ exp(logit - largest)`. The last two are kept for
+/// [`ClassLossesGrad`], and are apart because their sum would round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct ClassLosses;
@@ -44,8 +44,7 @@ impl Op for ClassLosses {
         if logits.dim(1)?.hint() == 0 {
             return Ok(Some([losses.clone(), losses.clone(), losses].into()));
         }
-        let [largest, likeliest] = [logits, likelihoods].map(|x| x.stop_gradient()?.max(1));
-        Ok(Some([losses, largest?, (-likeliest?)?].into()))
+        Ok(Some([losses, logits.max(1)?, (-likelihoods.max(1)?)?].into()))
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
@@ -55,10 +54,26 @@ impl Op for ClassLosses {
         let [logits, classes] = forward.inputs()?;
         let [largest, log_total] = [forward.output(1)?, forward.output(2)?];
         Ok(Some(Derivative::joint(move |at_results| {
-            let at_logits = at_results[0].as_ref().map(|at_losses| {
-                run(&ClassLossesGrad, &[&logits, &classes, &largest, &log_total, at_losses])
-            });
-            Ok(vec![at_logits.transpose()?, None])
+            // Each result's gradient at the logits is the softmax, some one-hot rows, or their difference.
+            let at_top = || {
+                let is_top = logits.promoted()?.eq(largest.unsqueeze(1)?)?.cast(largest.dtype())?;
+                &is_top / is_top.sum(Keep(1))
+            };
+            let term = |(result, gradient): (usize, &Option<Tensor>)| {
+                let gradient = gradient.as_ref()?;
+                let scaled = |slopes: Result<Tensor>| {
+                    (slopes? * gradient.unsqueeze(1))?.cast(logits.dtype())
+                };
+                Some(match result {
+                    0 => {
+                        run(&ClassLossesGrad, &[&logits, &classes, &largest, &log_total, gradient])
+                    }
+                    1 => scaled(at_top()),
+                    _ => scaled(at_top().and_then(|top| logits.promoted()?.softmax(1) - &top)),
+                })
+            };
+            let terms = at_results.iter().enumerate().filter_map(term);
+            Ok(vec![terms.reduce(|sum, term| sum? + term).transpose()?, None])
         })))
     }
 }

@@ -64,11 +64,12 @@ fn a_training_step_is_replayed() {
 #[test]
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn a_capture_that_fails_is_not_tried_again() {
-    for failure in ["cuStreamEndCapture", "cuGraphInstantiateWithFlags"] {
+    // The second runs out of memory, which says nothing against graphs.
+    for (failure, dropped) in [("cuStreamEndCapture", 1), ("cuGraphInstantiateWithFlags", 0)] {
         Machine::whole().set("FAILURES", failure).run(|| {
             let calls = assert_trains_as_the_cpu_does()?;
             assert_eq!([calls.count("cuStreamBeginCapture"), calls.count("cuGraphLaunch")], [1, 0]);
-            assert_eq!(cuda().dropped_paths()[0].name, "replaying recorded graphs");
+            assert_eq!(cuda().dropped_paths().len(), dropped);
             Ok(())
         });
     }

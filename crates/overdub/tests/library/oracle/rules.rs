@@ -95,7 +95,7 @@ fn check(op: &dyn Op, inputs: &Vec<Tensor>) -> Result<Option<String>> {
     let reverse = |x: &Vec<Tensor>| dot(&grad(x, loss)?, &u)?.cast(DType::F64);
     let forward = |x: &Vec<Tensor>| Ok(jvp(x, &u, loss)?.1);
     // The loss of a cast is quadratic, so a step that `f32` can resolve is still exact.
-    let step = if op.name() == "cast" { 0.1 } else { 1e-6 };
+    let step = if format!("{op:?}").contains("Cast") { 0.1 } else { 1e-6 };
     let slope = |function: &dyn Fn(&Vec<Tensor>) -> Result<Tensor>, along| {
         (function(&moved(&at, along, step)?)? - function(&moved(&at, along, -step)?))?
             / (2.0 * step)
@@ -134,7 +134,7 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
     assert!(["MatMul", "Log1p", "Mish", "Unroll"].iter().all(|name| untested.contains(*name)));
     // Families print as their members, and no context or derivative ever meets a `Contiguous`.
     untested.retain(|name| {
-        !["Unary", "Math", "Binary", "Compare", "Activation", "View", "Contiguous"]
+        !["Unary", "Math", "Binary", "Compare", "Activation", "View", "Summarize", "Contiguous"]
             .contains(&name.as_str())
     });
     // These need several ranks, so the tests under `mpirun` check their gradients against one process.
@@ -197,7 +197,8 @@ fn the_conformance_suite_has_every_op_and_passes_a_back_end_with_only_the_primit
     declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/src"), &mut untested);
     untested.retain(|name| !words.0.lock().unwrap().contains(name));
     // Families print as their members, and a `Contiguous` is made beneath any context.
-    let unseen = ["Activation", "Binary", "Compare", "Contiguous", "Math", "Unary", "View"];
+    let unseen =
+        ["Activation", "Binary", "Compare", "Contiguous", "Math", "Summarize", "Unary", "View"];
     assert!(untested.iter().all(|name| unseen.contains(&&**name)), "never called: {untested:?}");
 }
 

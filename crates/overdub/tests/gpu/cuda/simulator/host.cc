@@ -3,6 +3,7 @@
 #include "host.h"
 
 #include <dlfcn.h>
+#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -60,6 +61,9 @@ void run_group(unsigned size) {
   if (threads.size() < size) threads.resize(size);
   for (unsigned number = 0; number < size; number++) {
     Thread& thread = threads[number];
+    // The last thread on this stack never returned, so its outermost frames' guards are still
+    // there.
+    __asan_unpoison_memory_region(&thread.stack.back() - 4095, 4096);
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
     makecontext(&thread.context, [] { body(), wait_for(Wait::Ended); }, 0);
