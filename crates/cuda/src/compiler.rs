@@ -101,7 +101,9 @@ impl<'a> Compiler<'a> {
         let c_string =
             |text: &str| CString::new(text).map_err(|error| Error::new(ErrorKind::Invalid, error));
         let (nvrtc, source, option) = (self.nvrtc, c_string(source)?, c_string(&self.option())?);
-        let options = [option.as_ptr(), c"--disable-warnings".as_ptr()];
+        let mut options = vec![option.as_ptr(), c"--disable-warnings".as_ptr()];
+        // The kernels need C++11, which is a default only from NVRTC 12 on.
+        options.extend((nvrtc.version.major < 12).then_some(c"--std=c++11".as_ptr()));
         // SAFETY: The strings outlive the program, which is destroyed once, after its last use.
         unsafe {
             let mut program = output(|program| {

@@ -18,7 +18,7 @@ const INDEXED: &str = "\
 #endif";
 
 /// A kernel with this much shared memory has few groups at a time, so saving registers gains it nothing.
-const ROOMY_SHARED_BYTES: usize = 40 << 10;
+const ROOMY_SHARED_BYTES: usize = 24 << 10;
 
 /// The instructions that C has no syntax for, in inline PTX.
 const INTRINSICS: &str = include_str!("intrinsics.cu");

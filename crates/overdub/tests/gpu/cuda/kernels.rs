@@ -61,19 +61,20 @@ fn assert_compile(gathered: &str, generation: u32, start: &[u8]) -> Result<()> {
 /// A driver that runs CUDA C on the host. Each launch has copies of exactly the bytes that are in use, so the
 /// sanitizer sees any access beyond them.
 struct Host {
+    generation: u32,
     compile: unsafe extern "C" fn(*const c_char) -> *const c_void,
     launch: unsafe extern "C" fn(*const c_void, c_uint, c_uint, *const u32, *const *mut u8),
     _simulator: libloading::Library,
 }
 
-fn host() -> Device {
+fn host(generation: u32) -> Device {
     let path = Path::new(&env::var_os("SIMULATED_KERNELS").unwrap()).join("../libsimulator.so");
     // SAFETY: These are the declarations of `simulator/host.h`.
     driver::device(unsafe {
         let simulator = libloading::Library::new(path).unwrap();
         let (compile, launch) =
             (*simulator.get("host_compile").unwrap(), *simulator.get("host_launch").unwrap());
-        Host { compile, launch, _simulator: simulator }
+        Host { generation, compile, launch, _simulator: simulator }
     })
 }
 
@@ -91,7 +92,7 @@ impl Driver for Host {
     }
 
     fn target(&self) -> Target {
-        Target::cuda(90)
+        Target::cuda(self.generation)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer> {
@@ -145,7 +146,7 @@ fn overreach(y: &mut Tensor, x: &Tensor) {
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn every_kernel_matches_the_cpu_under_the_sanitizer_and_compiles_under_nvrtc_11_12_and_13() {
     let sources = gathering(concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-sources"));
-    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
+    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host(90)));
     Machine::whole().set("SOURCES", sources).run(|| {
         assert_all_run(&cuda())?;
         let calls = Calls::take();
@@ -159,7 +160,7 @@ fn every_kernel_matches_the_cpu_under_the_sanitizer_and_compiles_under_nvrtc_11_
         }
         Ok(())
     });
-    for (folder, generation) in [("cuda11", 60), ("cuda12", 90), ("cuda13", 120)] {
+    for (folder, generation) in [("cuda11", 80), ("cuda12", 90), ("cuda13", 120)] {
         with_real(&[folder], || assert_compile(sources, generation, b"\x7fELF"));
     }
 }
@@ -171,7 +172,7 @@ fn slow_every_kernel_compiles_under_nvrtc_9() {
     let nine =
         Machine::driver(902).nvrtc("a", 902).cublas("a", 902).cudnn("a", 706, 9).set("GPUS", "70");
     nine.set("SOURCES", sources).run(|| assert_all_run(&cuda()));
-    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host()));
+    Machine::default().set("SOURCES", sources).run(|| assert_all_run(&host(35)));
     with_real(&["cudnn7-cuda9"], || assert_compile(sources, 35, b"//"));
 }
 
@@ -179,7 +180,7 @@ fn slow_every_kernel_compiles_under_nvrtc_9() {
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn the_sanitizer_sees_one_element_too_many() {
     let outcome = Machine::default().try_run(|| {
-        let x = vector([1f32; 3], &host());
+        let x = vector([1f32; 3], &host(90));
         Kernel::new(overreach).launch(Grid::threads(3), &x, &x).map(drop)
     });
     assert!(outcome.unwrap_err().contains("heap-buffer-overflow"));

@@ -1,4 +1,4 @@
-//! The machine code that NVIDIA's compiler makes of our kernels for an H100.
+//! The machine code that NVIDIA's compiler makes of our kernels, mostly for an H100.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -23,8 +23,8 @@ struct Compiled {
 }
 
 /// Compiles each kernel that a workload launches once it has settled.
-fn kernels_of(workload: &Workload) -> Result<Vec<Compiled>> {
-    let (spy, cubin) = (Spy::idle(Target::cuda(90)), tempfile::NamedTempFile::new()?);
+fn kernels_of(generation: u32, workload: &Workload) -> Result<Vec<Compiled>> {
+    let (spy, cubin) = (Spy::idle(Target::cuda(generation)), tempfile::NamedTempFile::new()?);
     let mut step = workload.on(&spy.device())?;
     (0..2).try_for_each(|_| step().map(drop))?;
     spy.log().launches.clear();
@@ -47,7 +47,7 @@ fn kernels_of(workload: &Workload) -> Result<Vec<Compiled>> {
         !["matmul", "conv", "fused", "pool", "pool_grad"].contains(&program.name())
     });
     ours.map(|(program, bytes)| {
-        fs::write(&cubin, overdub_cuda::compile(&program.cuda_c(), 90)?)?;
+        fs::write(&cubin, overdub_cuda::compile(&program.cuda_c(), generation)?)?;
         let (name, sass, resources) =
             (format!("{} in {workload}", program.name()), dump("-sass")?, dump("-res-usage")?);
         let resources = resources[resources.find("REG:").unwrap()..].trim().to_owned();
@@ -81,7 +81,8 @@ fn memory_bound_kernels_load_16_bytes_at_once_and_never_spill() {
         for (name, dtype) in
             ops.into_iter().flat_map(|name| [(name, DType::F32), (name, DType::BF16)])
         {
-            let kernels = kernels_of(&Workload::new(name)?.training(name != "adamw").dtype(dtype))?;
+            let kernels =
+                kernels_of(90, &Workload::new(name)?.training(name != "adamw").dtype(dtype))?;
             kernels.iter().for_each(assert_never_spills);
             let large = Vec::from_iter(kernels.iter().filter(|kernel| kernel.is_large));
             assert!(!large.is_empty(), "{name}");
@@ -106,7 +107,7 @@ fn attention_uses_tensor_cores_and_never_spills() {
             (128, DType::F32),
         ] {
             let workload = Workload::new("attention")?.size("features", features)?;
-            let kernels = kernels_of(&workload.training(true).dtype(dtype))?;
+            let kernels = kernels_of(90, &workload.training(true).dtype(dtype))?;
             assert_eq!(kernels.len(), 3);
             for kernel in kernels {
                 assert_never_spills(&kernel);
@@ -129,9 +130,22 @@ fn the_fused_kernels_of_whole_steps_never_spill() {
         let gpt2 =
             Workload::new("gpt2")?.size("batch", 8)?.size("layers", 2)?.size("vocabulary", 8192)?;
         for workload in [gpt2, Workload::new("resnet18")?.size("batch", 32)?] {
-            kernels_of(&workload.training(true).dtype(DType::BF16))?
+            kernels_of(90, &workload.training(true).dtype(DType::BF16))?
                 .iter()
                 .for_each(assert_never_spills);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs what tools/get-cuda downloads"]
+fn older_gpus_use_the_tensor_cores_that_they_have() {
+    with_real(&["cuda11"], || {
+        for (generation, dtype) in [(75, DType::F16), (75, DType::BF16), (80, DType::BF16)] {
+            let kernels = kernels_of(generation, &Workload::new("attention")?.dtype(dtype))?;
+            let is_native = generation >= 80 || dtype == DType::F16;
+            assert_eq!(kernels[0].sass.contains("HMMA"), is_native, "{generation}, {dtype}");
         }
         Ok(())
     });
