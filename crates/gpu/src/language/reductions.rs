@@ -23,7 +23,7 @@ pub fn reduce_across<const N: usize>(
     combine: impl Fn([Value; N], [Value; N]) -> [Value; N],
 ) -> [Value; N] {
     let array = |values: &[Value]| std::array::from_fn(|i| values[i]);
-    array(&reduce_spaced(threads, 1, &values, &|a, b| combine(array(a), array(b)).to_vec()))
+    array(&reduce_spaced(threads, 1, &values, |a, b| combine(array(a), array(b)).to_vec()))
 }
 
 /// Like [`reduce_across`], for threads whose indices are `spacing` apart, which is a power of two.
@@ -32,7 +32,7 @@ pub(crate) fn reduce_spaced(
     threads: usize,
     spacing: usize,
     values: &[Value],
-    combine: &dyn Fn(&[Value], &[Value]) -> Vec<Value>,
+    combine: impl Fn(&[Value], &[Value]) -> Vec<Value>,
 ) -> Vec<Value> {
     expect_groups("a reduction across threads");
     let (size, span) = (group_size().count("a group's size"), threads * spacing);

@@ -15,9 +15,11 @@ use crate::language::lanewise;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Wire(pub(super) usize);
 
+type Formula<'a> = Box<dyn Fn(&[Value]) -> Value + 'a>;
+
 enum Source<'a> {
     Stored(Tensor),
-    Computed(Box<dyn Fn(&[Value]) -> Value + 'a>, Vec<Wire>),
+    Computed(Formula<'a>, Vec<Wire>),
     /// The result with this index of a fold along the last axis. A fold's results are consecutive
     /// wires.
     RowFold(Fold, Vec<Wire>, usize),

@@ -131,7 +131,7 @@ impl<D: Driver> Runtime<D> {
             let queue = lock(&self.queue);
             replay()?;
             drop(queue);
-            expect_agreement(&[y.clone()], &[vector([4.0, 9.0])?], 1e-5)
+            expect_agreement(std::slice::from_ref(&y), &[vector([4.0, 9.0])?], 1e-5)
         })
     }
 }

@@ -6,9 +6,8 @@
 use overdub_core::Tensor;
 
 use super::scores::{Scores, weight};
-use super::tiles::{
-    self, Multiplier, QUAD, Tiling, each_vector, half_of, position, row_of, store_row,
-};
+use super::tiles::{self, Multiplier, QUAD, each_vector, half_of, position, row_of, store_row};
+use super::tiling::Tiling;
 use crate::language::{Variable, lanewise};
 use crate::{
     Value, barrier, constant, group, kernel, load_vector, reduce_across, select, store_vector,

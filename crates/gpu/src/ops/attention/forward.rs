@@ -3,7 +3,8 @@
 use overdub_core::Tensor;
 
 use super::scores::{Scores, weight};
-use super::tiles::{self, Multiplier, QUAD, Tiling, half_of, position, row_of, store_row};
+use super::tiles::{self, Multiplier, QUAD, half_of, position, row_of, store_row};
+use super::tiling::Tiling;
 use crate::language::{Variable, lanewise};
 use crate::{barrier, constant, group, kernel, reduce_across, select, thread_in_group};
 

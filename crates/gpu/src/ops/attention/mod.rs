@@ -8,12 +8,13 @@ mod backward;
 mod forward;
 mod scores;
 mod tiles;
+mod tiling;
 
 use overdub_core::op::{Attention, AttentionGrad};
 use overdub_core::ops::{self, Attend};
 use overdub_core::{DType, Result, Tensor};
 use scores::Scores;
-use tiles::{Needs, Tiling};
+use tiling::{Needs, Tiling};
 
 use super::features::{agrees, sample, with_gradients};
 use super::{Job, order, wide};
