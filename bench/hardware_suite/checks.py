@@ -18,7 +18,10 @@ def conformance(sides: Sides) -> Result:
     check = device["check"]
     for failure in check["failed"]:
         print(f"{sides.device}: {failure}", file=sys.stderr)
+    for path in device["dropped"]:
+        print(f"{sides.device} dropped {path['name']}: {path['reason']}", file=sys.stderr)
     figure = f"{check['passed']} passed, {len(check['failed'])} failed"
+    figure += f", {len(device['dropped'])} fast paths dropped"
     figure += "".join(f", no {dtype}" for dtype in check["lacking"])
     # Only wgpu's devices may lack a type.
     is_complete = not check["lacking"] or sides.device.startswith("wgpu")

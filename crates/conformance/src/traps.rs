@@ -2,6 +2,7 @@
 
 use overdub_core::ops::{self, Conv};
 use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor, ensure};
+use overdub_graph::compile_mut;
 
 use crate::compare::agree;
 
@@ -14,6 +15,7 @@ pub(crate) const ALL: &[(&str, Trap)] = &[
     ("a sum of 20 million", large_sum),
     ("a mean far from zero", far_mean),
     ("bad indices and divisors", faults),
+    ("a step that is replayed", replayed_step),
 ];
 
 fn exactly(found: Result<Tensor>, expected: Result<Tensor>) -> Result<()> {
@@ -78,4 +80,22 @@ fn faults(device: &Device) -> Result<()> {
         ensure!(is_refused, Invalid, "`{cause}` should be in an error, but there is {outcome:?}");
     }
     exactly(&x + 1, Tensor::from_vec(vec![1i64, 2, 3], [3]))
+}
+
+/// Checks a compiled step that is called often enough to be recorded and replayed. Each call must see
+/// its own input, and leave the earlier results alone.
+fn replayed_step(device: &Device) -> Result<()> {
+    let pair =
+        |first: u8, second: u8| Tensor::from_vec(vec![f32::from(first), f32::from(second)], [2]);
+    let step = compile_mut(|totals: &mut Tensor, x: &Tensor| {
+        *totals = (&*totals + x)?;
+        totals.square()
+    });
+    let mut totals = pair(0, 0)?.to(device)?;
+    let squares = (1..=6).map(|number| step.call(&mut totals, &pair(number, 1)?.to(device)?));
+    let squares = squares.collect::<Result<Vec<_>>>()?;
+    for (count, square) in (1..).zip(squares) {
+        exactly(Ok(square), pair(count * (count + 1) / 2, count)?.square())?;
+    }
+    Ok(())
 }
