@@ -11,7 +11,7 @@ use crate::bindings::cuda::*;
 use crate::bindings::{call, output, text};
 use crate::blas::Blas;
 use crate::compiler::Compiler;
-use crate::discovery::{self, Loaded, Report};
+use crate::discovery::{self, Loaded, Report, expect_cudnn_supports};
 use crate::dnn::Dnn;
 use crate::driver::{Cuda, Stream};
 use crate::{libraries, toolkit};
@@ -128,6 +128,15 @@ impl Gpu {
             failed.for_each(|library| {
                 library.problem = Some(format!("it doesn't work on this GPU: {failure}"))
             });
+        }
+        // A cuDNN that was chosen for a newer GPU may have dropped this one.
+        let cudnn = &toolkit().cudnn;
+        if cudnn
+            .found()
+            .is_some_and(|api| expect_cudnn_supports(api.version, self.generation).is_err())
+        {
+            let reports = all.iter_mut().filter(|library| library.name == "cuDNN");
+            reports.for_each(|library| library.install.clone_from(&cudnn.install));
         }
         all
     }

@@ -11,6 +11,7 @@ mod dnn;
 mod driver;
 mod gpu;
 mod nccl;
+mod trial;
 
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -22,6 +23,10 @@ pub use gpu::{Gpu, gpus};
 pub use nccl::Nccl;
 pub use overdub_core::tuning::Timings;
 use overdub_core::{Device, Error, ErrorKind, Result};
+
+/// What is reported of a cuDNN that has only the graph API.
+const JIT_INSTALL: &str =
+    "it is the JIT install, so it is used only for attention and for convolutions on tensor cores";
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -46,7 +51,10 @@ pub fn libraries() -> Vec<Report> {
         discovery::driver().report(|_| None),
         nvrtc.report(|_| None),
         cublas.report(|library| partial(library.lacking())),
-        cudnn.report(|library| partial(library.lacking())),
+        cudnn.report(|library| match library.has_legacy_api() {
+            true => partial(library.lacking()),
+            false => Some(JIT_INSTALL.into()),
+        }),
     ]
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_longlong, c_void};
 
-use overdub_core::{Error, ErrorKind, Result};
+use overdub_core::{Result, ensure};
 
 use super::Handle;
 
@@ -65,14 +65,14 @@ interface! {
 }
 
 impl Functions {
-    /// Turns any failure into an `Unsupported` error. Our own kernel then runs, and will report any
-    /// real problem with the device.
     pub(crate) fn check(&self, function: &str, status: cublasStatus_t) -> Result<()> {
-        match status {
-            CUBLAS_STATUS_SUCCESS => Ok(()),
-            _ => {
-                Err(Error::new(ErrorKind::Unsupported, format!("{function} gave status {status}")))
-            }
-        }
+        check(function, status)
     }
+}
+
+/// Turns any failure into an `Unsupported` error. Our own kernel then runs, and will report any real
+/// problem with the device.
+pub(super) fn check(function: &str, status: cublasStatus_t) -> Result<()> {
+    ensure!(status == CUBLAS_STATUS_SUCCESS, Unsupported, "{function} gave status {status}");
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Convolution, pooling and batch norm, from `cudnn.h`.
+//! Convolution, pooling, batch norm and the graph API, from `cudnn.h`.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null;
@@ -6,6 +6,10 @@ use std::ptr::null;
 use overdub_core::{ErrorKind, Result};
 
 use super::cublas::{cudaStream_t, libraryPropertyType};
+use super::cudnn_graph::{
+    cudnnBackendAttributeName_t, cudnnBackendAttributeType_t, cudnnBackendDescriptor_t,
+    cudnnBackendDescriptorType_t,
+};
 use super::{Handle, failure};
 
 /// cuDNN's performance result for one algorithm. Each of the three passes has its own struct, with
@@ -237,10 +241,28 @@ interface! {
         cudnnCnnTrainVersionCheck();
         cudnnOpsVersionCheck();
         cudnnCnnVersionCheck();
+
+        cudnnBackendCreateDescriptor(kind: cudnnBackendDescriptorType_t, descriptor: *mut cudnnBackendDescriptor_t);
+        cudnnBackendDestroyDescriptor(descriptor: cudnnBackendDescriptor_t);
+        cudnnBackendSetAttribute(
+            descriptor: cudnnBackendDescriptor_t, name: cudnnBackendAttributeName_t,
+            kind: cudnnBackendAttributeType_t, count: i64, values: *const c_void
+        );
+        cudnnBackendGetAttribute(
+            descriptor: cudnnBackendDescriptor_t, name: cudnnBackendAttributeName_t,
+            kind: cudnnBackendAttributeType_t, room: i64, count: *mut i64, values: *mut c_void
+        );
+        cudnnBackendFinalize(descriptor: cudnnBackendDescriptor_t);
+        cudnnBackendExecute(handle: cudnnHandle_t, plan: cudnnBackendDescriptor_t, pack: cudnnBackendDescriptor_t);
     }
 }
 
 impl Functions {
+    /// Whether it has the API from before graphs, which cuDNN 9's small JIT install leaves out.
+    pub(crate) fn has_legacy_api(&self) -> bool {
+        self.cudnnCreateTensorDescriptor.is_present()
+    }
+
     /// Turns any failure into an `Unsupported` error. Our own kernel then runs, and will report any
     /// real problem with the device.
     pub(crate) fn check(&self, function: &str, status: cudnnStatus_t) -> Result<()> {

@@ -7,12 +7,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
+use super::cublaslt::Suggestion;
 use super::cudnn::Performance;
-use super::{cublas, cuda, cudnn, nccl, nvrtc};
+use super::{cublas, cublaslt, cuda, cudnn, cudnn_graph, nccl, nvrtc};
 
 const RUST_TYPES: &str = "
 typedef int c_int; typedef unsigned c_uint; typedef char c_char; typedef void c_void; typedef double f64;
 typedef long long c_longlong; typedef unsigned long long c_ulonglong; typedef size_t usize;
+typedef int64_t i64; typedef uint64_t u64;
 ";
 
 /// Returns the path of one of the folders that `tools/get-cuda` fills.
@@ -35,39 +37,64 @@ fn in_c(rust: &str) -> String {
 /// right.
 fn claims() -> Vec<(&'static str, String)> {
     let mut all = Vec::new();
-    for &(name, size, rust) in
-        [cuda::TYPES, nvrtc::TYPES, cublas::TYPES, cudnn::TYPES, nccl::TYPES].concat().iter()
+    for &(name, size, rust) in [
+        cuda::TYPES,
+        nvrtc::TYPES,
+        cublas::TYPES,
+        cublaslt::TYPES,
+        cudnn::TYPES,
+        cudnn_graph::TYPES,
+        nccl::TYPES,
+    ]
+    .concat()
+    .iter()
     {
         // These are GCC's classes of pointers, structs and integers.
         let class = match rust {
             "Handle" => 5,
-            "Performance" | "UniqueId" => 12,
+            "Algorithm" | "Performance" | "Suggestion" | "UniqueId" => 12,
             _ => 1,
         };
         let mut claim =
             format!("sizeof({name}) == {size} && __builtin_classify_type(*({name}*)0) == {class}");
         macro_rules! fields {
-            ($($field:ident),*) => {$(
-                let (offset, default) = (offset_of!(Performance, $field), Performance::default().$field);
+            ($type:ty: $($field:ident),*) => {$(
+                let (offset, default) = (offset_of!($type, $field), <$type>::default().$field);
                 let (field, size) = (stringify!($field), size_of_val(&default));
                 claim += &format!(" && offsetof({name}, {field}) == {offset}");
                 claim += &format!(" && sizeof((({name}*)0)->{field}) == {size}");
             )*};
         }
         if rust == "Performance" {
-            fields!(algo, status, time, memory, determinism, mathType, reserved);
+            fields!(Performance: algo, status, time, memory, determinism, mathType, reserved);
+        }
+        if rust == "Suggestion" {
+            fields!(Suggestion: algo, workspaceSize, state, wavesCount, reserved);
         }
         all.push((name, format!("_Static_assert({claim}, \"{name}\");")));
     }
-    for (name, value) in
-        [cuda::CONSTANTS, nvrtc::CONSTANTS, cublas::CONSTANTS, cudnn::CONSTANTS, nccl::CONSTANTS]
-            .concat()
+    for (name, value) in [
+        cuda::CONSTANTS,
+        nvrtc::CONSTANTS,
+        cublas::CONSTANTS,
+        cublaslt::CONSTANTS,
+        cudnn::CONSTANTS,
+        cudnn_graph::CONSTANTS,
+        nccl::CONSTANTS,
+    ]
+    .concat()
     {
         all.push((name, format!("_Static_assert({name} == {value}, \"{name}\");")));
     }
-    for (name, arguments, result) in
-        [cuda::FUNCTIONS, nvrtc::FUNCTIONS, cublas::FUNCTIONS, cudnn::FUNCTIONS, nccl::FUNCTIONS]
-            .concat()
+    for (name, arguments, result) in [
+        cuda::FUNCTIONS,
+        nvrtc::FUNCTIONS,
+        cublas::FUNCTIONS,
+        cublaslt::FUNCTIONS,
+        cudnn::FUNCTIONS,
+        nccl::FUNCTIONS,
+    ]
+    .concat()
     {
         let arguments = Vec::from_iter(arguments.iter().map(|argument| in_c(argument))).join(", ");
         let signature = format!(
@@ -102,7 +129,9 @@ fn check(
     let (includes, file) = (Vec::from_iter(includes), tempfile::NamedTempFile::new().unwrap());
     let compile = |stage, body: &str| {
         let lines = String::from_iter(
-            format!("stddef {headers}").split(' ').map(|header| format!("#include <{header}.h>\n")),
+            format!("stddef stdint {headers}")
+                .split(' ')
+                .map(|header| format!("#include <{header}.h>\n")),
         );
         fs::write(&file, lines + RUST_TYPES + body).unwrap();
         let output = Command::new("gcc")
@@ -131,7 +160,7 @@ fn assert_agree(folders: &[&str], headers: &str) -> BTreeSet<&'static str> {
 fn every_type_constant_and_function_is_as_nvidia_declares_it() {
     let checked = [
         assert_agree(&["cuda11"], "cuda nvrtc"),
-        assert_agree(&["cuda12", "cudnn9-cuda12"], "cuda nvrtc cublas_v2 cudnn"),
+        assert_agree(&["cuda12", "cudnn9-cuda12"], "cuda nvrtc cublas_v2 cublasLt cudnn"),
         assert_agree(&["cuda13"], "cuda nvrtc"),
         assert_agree(&["cuda11", "nccl-cuda11"], "nccl"),
     ];
@@ -158,12 +187,15 @@ fn every_type_constant_and_function_is_as_nvidia_declares_it() {
 #[ignore = "needs gcc, and what tools/get-cuda --all downloads"]
 fn slow_the_other_versions_declare_them_alike() {
     assert!(
-        assert_agree(&["cuda11", "cudnn8-cuda11"], "cublas_v2 cudnn")
+        assert_agree(&["cuda11", "cudnn8-cuda11"], "cublas_v2 cublasLt cudnn")
             .contains("cudnnCnnTrainVersionCheck")
     );
     assert!(
-        assert_agree(&["cuda13", "cudnn9-cuda13", "cuda12/nvidia/cuda_cccl"], "cublas_v2 cudnn")
-            .contains("cublasGemmEx")
+        assert_agree(
+            &["cuda13", "cudnn9-cuda13", "cuda12/nvidia/cuda_cccl"],
+            "cublas_v2 cublasLt cudnn"
+        )
+        .contains("cublasGemmEx")
     );
     assert!(assert_agree(&["cuda12", "nccl-cuda12"], "nccl").contains("ncclAllReduce"));
     assert!(assert_agree(&["cuda11", "cudnn7-cuda9"], "cudnn").contains("cudnnConvolutionForward"));

@@ -5,7 +5,7 @@
 //! declarations against NVIDIA's headers.
 #![allow(unsafe_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use overdub_core::{Error, ErrorKind, Result};
 
@@ -14,10 +14,18 @@ use overdub_core::{Error, ErrorKind, Result};
 macro_rules! interface {
     (
         status $status:ident;
-        types { $($alias:ident = $type:ty;)* }
-        constants { $($constant:ident: $kind:ty = $value:literal;)* }
+        types $types:tt
+        constants $constants:tt
         functions { $($usual:tt)* }
         newer { $($newer:tt)* }
+    ) => {
+        interface!(types $types constants $constants);
+        interface!(@functions $status; $($usual)* $($newer)*);
+        interface!(@lacking $($usual)*);
+    };
+    (
+        types { $($alias:ident = $type:ty;)* }
+        constants { $($constant:ident: $kind:ty = $value:literal;)* }
     ) => {
         $(pub(crate) type $alias = $type;)*
         $(pub(crate) const $constant: $kind = $value;)*
@@ -27,9 +35,6 @@ macro_rules! interface {
             &[$((stringify!($alias), size_of::<$type>(), stringify!($type))),*];
         #[cfg(test)]
         pub(super) const CONSTANTS: &[(&str, i64)] = &[$((stringify!($constant), $value)),*];
-
-        interface!(@functions $status; $($usual)* $($newer)*);
-        interface!(@lacking $($usual)*);
     };
     (@functions $status:ident; $($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         pub(crate) struct Functions {
@@ -80,8 +85,10 @@ macro_rules! call {
 pub(crate) use call;
 
 pub(crate) mod cublas;
+pub(crate) mod cublaslt;
 pub(crate) mod cuda;
 pub(crate) mod cudnn;
+pub(crate) mod cudnn_graph;
 #[cfg(test)]
 pub(crate) mod headers;
 pub(crate) mod nccl;
@@ -122,6 +129,33 @@ pub(crate) struct Handle(*mut c_void);
 unsafe impl Send for Handle {}
 // SAFETY: As above.
 unsafe impl Sync for Handle {}
+
+/// One of a library's objects, which is destroyed when this is dropped.
+pub(crate) struct Owned {
+    pub(crate) handle: Handle,
+    destroy: Destructor,
+}
+
+type Destructor = unsafe extern "C" fn(Handle) -> c_int;
+
+impl Owned {
+    /// # Safety
+    /// `create` must write the handle of a new object, of the kind that `destroy` takes.
+    pub(crate) unsafe fn new(
+        destroy: Symbol<Destructor>,
+        create: impl FnOnce(*mut Handle) -> Result<()>,
+    ) -> Result<Self> {
+        let destroy = destroy.get()?;
+        Ok(Self { handle: output(create)?, destroy })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: `destroy` is the destructor for this kind of object.
+        unsafe { (self.destroy)(self.handle) };
+    }
+}
 
 /// Calls `call` with an out-pointer, and returns the value that it wrote there.
 pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {

@@ -1,6 +1,15 @@
-//! The commands that install what is missing.
+//! Which versions support which GPUs, and the commands that install what is missing.
 
 use std::fs;
+
+use overdub_core::{Result, ensure};
+
+use super::Version;
+
+/// The compute capability of Turing, the oldest GPUs that NVIDIA's current libraries support.
+const TURING: u32 = 75;
+/// The first cuDNN that doesn't support the GPUs before Turing.
+const CUDNN_FROM_TURING: Version = Version::new(9, 11, 0);
 
 /// Returns the command that installs the driver, on distributions that have a single one.
 pub(super) fn for_driver() -> Option<String> {
@@ -18,7 +27,7 @@ pub(super) fn for_driver() -> Option<String> {
 /// The newest CUDA that a driver runs, and that still supports a GPU of this generation.
 pub(super) fn newest_cuda(driver: u32, generation: u32) -> u32 {
     driver.min(match generation {
-        75.. => 13,
+        TURING.. => 13,
         50.. => 12,
         35.. => 11,
         _ => 10,
@@ -36,4 +45,27 @@ pub(super) fn for_library(package: &str, cuda: u32, driver_minor: u32) -> String
         (..13, _) | (_, "cudnn" | "nccl") => format!("pip install nvidia-{package}-cu{cuda}"),
         _ => format!("pip install \"nvidia-{package}=={cuda}.*\""),
     }
+}
+
+/// Returns the command that installs a cuDNN for a GPU of this generation, and for newer ones.
+pub(super) fn for_cudnn(cuda: u32, driver_minor: u32, generation: u32) -> String {
+    let Version { major, minor, .. } = CUDNN_FROM_TURING;
+    match cuda {
+        11 | 12 if generation < TURING => {
+            format!("pip install \"nvidia-cudnn-cu{cuda}<{major}.{minor}\"")
+        }
+        _ => for_library("cudnn", cuda, driver_minor),
+    }
+}
+
+/// Fails if this version of cuDNN has dropped the GPUs of this generation.
+pub(crate) fn expect_cudnn_supports(version: Version, generation: u32) -> Result<()> {
+    ensure!(
+        version < CUDNN_FROM_TURING || generation >= TURING,
+        Device,
+        "cuDNN {version} is too new for a GPU of generation {}.{}",
+        generation / 10,
+        generation % 10
+    );
+    Ok(())
 }

@@ -13,7 +13,7 @@ use overdub_core::{Result, ensure};
 use super::Version;
 use super::files::{self, Candidate};
 use crate::bindings::cublas::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
-use crate::bindings::{call, cublas, cuda, cudnn, nccl, nvrtc, output};
+use crate::bindings::{call, cublas, cublaslt, cuda, cudnn, nccl, nvrtc, output};
 
 /// A library's functions, with the open files that keep them valid.
 pub(crate) struct Loaded<F> {
@@ -80,16 +80,35 @@ pub(super) fn nvrtc(candidate: &Candidate<'_>) -> Result<Loaded<nvrtc::Functions
     Ok(Loaded { functions, path, version, cuda: version.major, _files })
 }
 
-pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<cublas::Functions>> {
+/// The functions of cuBLAS, with those of cuBLASLt if it can be used.
+pub(crate) struct Cublas {
+    main: cublas::Functions,
+    pub(crate) lt: Option<cublaslt::Functions>,
+}
+
+impl Deref for Cublas {
+    type Target = cublas::Functions;
+
+    fn deref(&self) -> &cublas::Functions {
+        &self.main
+    }
+}
+
+pub(super) fn cublas(candidate: &Candidate<'_>) -> Result<Loaded<Cublas>> {
     // cuBLAS has been in two files since CUDA 10.1, when the minor version left its file name.
     let has_two = !candidate.endings[0].contains('.');
     let second = has_two.then(|| candidate.companion("cublasLt", candidate.endings)).transpose()?;
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
     // SAFETY: The file has cuBLAS's name, and is kept open with its functions.
-    let functions = unsafe { cublas::Functions::bind(&file) };
+    let main = unsafe { cublas::Functions::bind(&file) };
     // SAFETY: The call writes one integer.
     let version =
-        properties(|which, value| unsafe { call!(functions, cublasGetProperty(which, value)) })?;
+        properties(|which, value| unsafe { call!(main, cublasGetProperty(which, value)) })?;
+    // SAFETY: The file has cuBLASLt's name, and is kept open too. Its functions took other arguments
+    // before CUDA 11.
+    let lt = (second.as_ref().filter(|_| version.major >= 11))
+        .map(|second| unsafe { cublaslt::Functions::bind(second) });
+    let functions = Cublas { main, lt: lt.filter(|lt| lt.lacking().is_empty()) };
     let _files = [file].into_iter().chain(second).collect();
     Ok(Loaded { functions, path, version, cuda: version.major, _files })
 }
@@ -111,40 +130,49 @@ pub(super) fn nccl(candidate: &Candidate<'_>, cuda: u32) -> Result<Loaded<nccl::
     Ok(Loaded { functions, path, version, cuda, _files: vec![file] })
 }
 
+/// The sub-libraries of cuDNN 9, each after its dependencies.
+const FULL_PARTS: &[&str] =
+    &["graph", "ops", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled"];
+/// Those of its JIT install, which has only the graph API and compiles every kernel at run time.
+const JIT_PARTS: &[&str] = &["graph", "engines_runtime_compiled"];
+
 /// Returns the sub-libraries that cuDNN's main file forwards to, each after its dependencies. The
 /// first list is required, and only some releases have those in the second.
-fn parts(major: u32) -> (&'static [&'static str], &'static [&'static str]) {
-    match major {
+fn parts(candidate: &Candidate<'_>) -> (&'static [&'static str], &'static [&'static str]) {
+    let is_full = |name: &&str| !JIT_PARTS.contains(name) && is_beside(candidate, name);
+    match candidate.major {
         7 => (&[], &[]),
         8 => (&["ops_infer", "ops_train", "cnn_infer", "cnn_train"], &[]),
-        _ => (
-            &[
-                "graph",
-                "ops",
-                "cnn",
-                "heuristic",
-                "engines_precompiled",
-                "engines_runtime_compiled",
-            ],
-            &["engines_tensor_ir", "ext"],
-        ),
+        _ if FULL_PARTS.iter().any(is_full) => (FULL_PARTS, &["engines_tensor_ir", "ext"]),
+        _ => (JIT_PARTS, &["engines_tensor_ir"]),
     }
+}
+
+/// Whether a sub-library is in the same folder as cuDNN's main file.
+fn is_beside(candidate: &Candidate<'_>, name: &str) -> bool {
+    let [linux, windows] = candidate.endings;
+    candidate.path.with_file_name(files::name(&format!("cudnn_{name}"), linux, windows)).exists()
 }
 
 fn part(candidate: &Candidate<'_>, name: &str) -> Result<Library> {
     candidate.companion(&format!("cudnn_{name}"), candidate.endings)
 }
 
-fn cuda_of(functions: &cudnn::Functions) -> Result<u32> {
+/// Returns a cuDNN's version, and the major version of CUDA that it was built for.
+fn versions(functions: &cudnn::Functions) -> Result<(Version, u32)> {
+    // SAFETY: The call writes one integer.
+    let version =
+        properties(|which, value| unsafe { call!(functions, cudnnGetProperty(which, value)) })?;
     // SAFETY: The call takes no arguments.
-    Ok(Version::of_cuda(unsafe { functions.cudnnGetCudartVersion.get()?() } as u32).major)
+    let cuda = unsafe { functions.cudnnGetCudartVersion.get()?() };
+    Ok((version, Version::of_cuda(cuda as u32).major))
 }
 
-/// Returns the major version of CUDA that a cuDNN was built for, which its name doesn't show. Only
-/// the one file that reports it is opened. It is closed again, since another build's sub-libraries
-/// have the same names.
-pub(super) fn cuda_of_cudnn(candidate: &Candidate<'_>) -> Result<u32> {
-    let file = match parts(candidate.major).0.first() {
+/// Returns a cuDNN's version and its CUDA's, which its name doesn't show. Only the one file that
+/// reports them is opened. It is closed again, since another build's sub-libraries have the same
+/// names.
+pub(super) fn versions_of_cudnn(candidate: &Candidate<'_>) -> Result<(Version, u32)> {
+    let file = match parts(candidate).0.first() {
         Some(first) => part(candidate, first),
         None => files::open(&candidate.path),
     }?;
@@ -153,7 +181,7 @@ pub(super) fn cuda_of_cudnn(candidate: &Candidate<'_>) -> Result<u32> {
     // The file can't be unloaded while a thread that has called it is alive, so a short-lived
     // thread makes the call.
     thread::scope(|scope| {
-        let asking = thread::Builder::new().spawn_scoped(scope, || cuda_of(&functions))?;
+        let asking = thread::Builder::new().spawn_scoped(scope, || versions(&functions))?;
         asking.join().unwrap_or_else(|panic| resume_unwind(panic))
     })
 }
@@ -161,21 +189,15 @@ pub(super) fn cuda_of_cudnn(candidate: &Candidate<'_>) -> Result<u32> {
 /// Loads cuDNN. Its main file ends the process if it can't open a sub-library, so all of those are
 /// opened first.
 pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions>> {
-    let (needed, others) = parts(candidate.major);
-    let mut all = needed.iter().map(|name| part(candidate, name)).collect::<Result<Vec<_>>>()?;
-    for &name in others {
-        let [linux, windows] = candidate.endings;
-        if candidate
-            .path
-            .with_file_name(files::name(&format!("cudnn_{name}"), linux, windows))
-            .exists()
-        {
-            all.push(part(candidate, name)?);
-        }
-    }
+    let (needed, others) = parts(candidate);
+    let names = needed.iter().chain(others.iter().filter(|name| is_beside(candidate, name)));
+    let mut all = names.map(|name| part(candidate, name)).collect::<Result<Vec<_>>>()?;
     let (path, file) = (candidate.path.clone(), files::open(&candidate.path)?);
-    // SAFETY: The file has cuDNN's name, and is kept open with its functions.
-    let functions = unsafe { cudnn::Functions::bind(&file) };
+    // The JIT install's main file still exports the legacy API, which would end the process. Its
+    // first part exports just the functions that work.
+    let exporter = if needed == JIT_PARTS { &all[0] } else { &file };
+    // SAFETY: The file is cuDNN's, and is kept open with its functions.
+    let functions = unsafe { cudnn::Functions::bind(exporter) };
     let checks = [
         functions.cudnnOpsInferVersionCheck,
         functions.cudnnOpsTrainVersionCheck,
@@ -191,10 +213,7 @@ pub(super) fn cudnn(candidate: &Candidate<'_>) -> Result<Loaded<cudnn::Functions
         Device,
         "its parts are of different versions"
     );
-    // SAFETY: The call writes one integer.
-    let version =
-        properties(|which, value| unsafe { call!(functions, cudnnGetProperty(which, value)) })?;
-    let cuda = cuda_of(&functions)?;
+    let (version, cuda) = versions(&functions)?;
     all.push(file);
     all.reverse();
     Ok(Loaded { functions, path, version, cuda, _files: all })

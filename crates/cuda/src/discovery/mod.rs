@@ -9,12 +9,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+pub(crate) use advice::expect_cudnn_supports;
 use files::Candidate;
-pub(crate) use load::Loaded;
+pub(crate) use load::{Cublas, Loaded};
 use overdub_core::{Error, ErrorKind, Result, ensure};
 use places::Machine;
 
-use crate::bindings::{cublas, cuda, cudnn, nccl, nvrtc};
+use crate::bindings::{cuda, cudnn, nccl, nvrtc};
 use crate::compiler::Compiler;
 
 /// The CUDA that runs on the most machines, which is advised when nothing is known of this one.
@@ -28,6 +29,10 @@ pub(crate) struct Version {
 }
 
 impl Version {
+    pub(crate) const fn new(major: u32, minor: u32, patch: u32) -> Self {
+        Self { major, minor, patch: Some(patch) }
+    }
+
     /// Decodes a CUDA version number, such as 12040 for 12.4.
     fn of_cuda(number: u32) -> Self {
         Self { major: number / 1000, minor: number % 1000 / 10, patch: None }
@@ -155,7 +160,7 @@ pub(crate) fn nccl() -> &'static Search<nccl::Functions> {
 pub(crate) struct Toolkit {
     pub(crate) folders: Vec<PathBuf>,
     pub(crate) nvrtc: Search<nvrtc::Functions>,
-    pub(crate) cublas: Search<cublas::Functions>,
+    pub(crate) cublas: Search<Cublas>,
     pub(crate) cudnn: Search<cudnn::Functions>,
 }
 
@@ -190,6 +195,16 @@ impl Needs {
         Ok((nvrtc, served.len()))
     }
 
+    /// Returns the major version of CUDA that a cuDNN belongs to. It fails if that cuDNN supports
+    /// none of the GPUs.
+    fn cuda_of_cudnn(&self, candidate: &Candidate<'_>) -> Result<u32> {
+        let (version, cuda) = load::versions_of_cudnn(candidate)?;
+        if let Some(&newest) = self.generations.iter().max() {
+            expect_cudnn_supports(version, newest)?;
+        }
+        Ok(cuda)
+    }
+
     /// Returns the major version of CUDA whose NVRTC supports the most GPUs. Ties go to one that
     /// has cuBLAS, then to one that has cuDNN, and then to the first.
     fn best_cuda(&self, [nvrtc, cublas, cudnn]: [&[Candidate<'_>]; 3]) -> Option<u32> {
@@ -203,7 +218,7 @@ impl Needs {
         let cudnn = cudnn
             .iter()
             .filter(|_| is_choice)
-            .filter_map(|candidate| load::cuda_of_cudnn(candidate).ok());
+            .filter_map(|candidate| self.cuda_of_cudnn(candidate).ok());
         let cudnn = Vec::from_iter(cudnn);
         let worth = |&&(major, served): &&(u32, usize)| {
             (
@@ -265,11 +280,11 @@ impl Toolkit {
             },
         );
         let cudnn = Search::among(
-            ("cuDNN", &cudnn, install("cudnn")),
+            ("cuDNN", &cudnn, Some(advice::for_cudnn(cuda, minor, oldest))),
             &cudnns,
             |candidate| &candidate.path,
             |candidate| {
-                expect_fits(load::cuda_of_cudnn(candidate)?)?;
+                expect_fits(needs.cuda_of_cudnn(candidate)?)?;
                 // From version 8, cuDNN opens cuBLAS by name at its first convolution, and ends the
                 // process if it can't.
                 ensure!(candidate.major < 8 || cublas.found().is_some(), Device, "it needs cuBLAS");
@@ -284,6 +299,16 @@ impl Toolkit {
 #[cfg(test)]
 pub(crate) fn cudnn_in(folder: &Path) -> Result<Loaded<cudnn::Functions>> {
     load::cudnn(&files::candidates(&[folder.into()], "cudnn", files::CUDNN)[0])
+}
+
+#[cfg(test)]
+pub(crate) fn cublas_in(folder: &Path) -> Result<Loaded<Cublas>> {
+    load::cublas(&files::candidates(&[folder.into()], "cublas", files::CUBLAS)[0])
+}
+
+#[cfg(test)]
+pub(crate) fn nvrtc_in(folder: &Path) -> Result<Loaded<nvrtc::Functions>> {
+    load::nvrtc(&files::candidates(&[folder.into()], "nvrtc", files::NVRTC)[0])
 }
 
 #[test]

@@ -1,21 +1,23 @@
-//! Choosing an algorithm for each convolution, and running it.
+//! Choosing one of the legacy API's algorithms for each convolution, and running it.
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use overdub_core::op::{ConvPass, Convolution};
+use overdub_core::op::{ConvPass, Convolution, Op};
 use overdub_core::tuning::Timings;
-use overdub_core::{DType, ErrorKind, Result, Tensor};
+use overdub_core::{Error, ErrorKind, Result, Tensor};
 use overdub_gpu::driver::{Offer, Settings};
 
 use super::pass::{Memory, Pass};
 use super::problem::{Choice, Problem};
+use super::trial::{convolution_name, sample_convolution, trial_settings};
 use super::tuning::Measurements;
 use super::{Dnn, Layout};
 use crate::bindings::cudnn::cudnnHandle_t;
 use crate::driver::{Cuda, queue};
 use crate::lock;
+use crate::trial::expect_matches_cpu;
 
 /// An algorithm that cuDNN has accepted, with the size of its workspace in bytes.
 pub(super) struct Plan {
@@ -30,27 +32,60 @@ struct Work<'a> {
     offer: &'a Offer<'a, Cuda>,
     problem: Problem,
     tensors: [Tensor; 3],
+    /// Where the timings go, if the problem is to be tuned.
+    measurements: Option<&'a Measurements>,
+}
+
+/// Returns the shape of the result of `op`, whose operands are the first two of `inputs`.
+pub(super) fn result_shape(op: &Convolution, inputs: &[&Tensor]) -> Result<Vec<usize>> {
+    Ok(op.infer(&inputs[..2])?[0].shape().to_vec())
 }
 
 impl Dnn {
-    /// Runs a convolution, or returns `None` if cuDNN declines it. Tensor cores prefer
-    /// channels-last, so that layout is tried first for them. Plain arithmetic uses row-major.
+    /// Runs the offer's convolution, if cuDNN has passed its trial for that pass and type.
     pub(super) fn convolve(
         self: &Arc<Self>,
         offer: &Offer<'_, Cuda>,
         op: &Convolution,
     ) -> Result<Option<Tensor>> {
-        let &[a, b] = offer.inputs() else { return Ok(None) };
-        let (dtype, shape, settings) = (a.dtype(), offer.specs()[0].shape(), Settings::current());
+        let precision = self.precision(offer.inputs()[0].dtype());
+        let trial = || {
+            let (op, inputs) = sample_convolution(op, precision.dtype)?;
+            expect_matches_cpu(offer, &op, &inputs, precision.tolerance(), |inputs| {
+                self.run_convolution(offer, &op, inputs, trial_settings(), None).map(|(y, _)| y)
+            })
+        };
+        if !offer.trusts(&convolution_name(op.pass, precision), trial)? {
+            return Ok(None);
+        }
+        let (settings, measurements) = (Settings::current(), Measurements::current());
+        let (y, choice) =
+            self.run_convolution(offer, op, offer.inputs(), settings, measurements.as_ref())?;
+        if choice.spreads_non_finite() {
+            offer.spreads_non_finite();
+        }
+        Ok(Some(y))
+    }
+
+    /// Queues a convolution, and returns its result and its algorithm. Tensor cores prefer
+    /// channels-last, so that layout is tried first for them. Plain arithmetic uses row-major.
+    fn run_convolution(
+        self: &Arc<Self>,
+        offer: &Offer<'_, Cuda>,
+        op: &Convolution,
+        inputs: &[&Tensor],
+        settings: Settings,
+        measurements: Option<&Measurements>,
+    ) -> Result<(Tensor, Choice)> {
+        let (a, b, dtype) = (inputs[0], inputs[1], inputs[0].dtype());
+        let shape = &result_shape(op, inputs)?[..];
         let (operands, output) = match op.pass {
             ConvPass::Forward => ([a, b], shape),
             ConvPass::InputGrad => ([b, a], a.shape()),
             ConvPass::WeightGrad => ([a, b], b.shape()),
         };
         let is_new = self.api.version.major >= 8;
-        let is_tf32 =
-            dtype == DType::F32 && settings.allows_tf32 && is_new && self.generation >= 80;
-        let uses_tensor_cores = is_tf32 || dtype.is_half() && self.generation >= 70;
+        let uses_tensor_cores = self.uses_tensor_cores(self.precision(dtype));
         let first = (uses_tensor_cores && is_new).then_some(Layout::ChannelsLast);
         for layout in first.into_iter().chain([Layout::RowMajor]) {
             let problem = Problem {
@@ -73,21 +108,22 @@ impl Dnn {
                 offer,
                 problem,
                 tensors: [a?, b?, layout.blank(offer, shape, dtype)?],
+                measurements,
             };
-            if work.run(known.flatten())? {
+            if let Some(choice) = work.run(known.flatten())? {
                 let [.., result] = work.tensors;
-                return Ok(Some(result));
+                return Ok((result, choice));
             }
         }
-        Ok(None)
+        Err(Error::new(ErrorKind::Unsupported, "cuDNN has no algorithm for it"))
     }
 }
 
 impl Work<'_> {
-    /// Tries each algorithm, and returns whether one ran. The first that runs is cached, unless a
-    /// better one failed only for lack of memory.
-    fn run(&self, mut known: Option<Arc<Plan>>) -> Result<bool> {
-        if let Some(measurements) = Measurements::current()
+    /// Tries each algorithm, and returns the first that runs. That one is cached, unless a better
+    /// one failed only for lack of memory.
+    fn run(&self, mut known: Option<Arc<Plan>>) -> Result<Option<Choice>> {
+        if let Some(measurements) = self.measurements
             && !measurements.has(&self.problem)
         {
             self.offer.offer_again();
@@ -118,7 +154,7 @@ impl Work<'_> {
         if is_first && !lacked_memory {
             lock(&self.dnn.plans).insert(self.problem.clone(), winner.clone());
         }
-        Ok(winner.is_some())
+        Ok(winner.map(|plan| plan.choice))
     }
 
     fn pass(&self, on_tensor_cores: bool) -> Result<Pass> {
@@ -164,11 +200,7 @@ impl Work<'_> {
         // SAFETY: The tensors were arranged for the problem.
         self.queue(plan.workspace, move |dnn, memory| unsafe {
             held.pass.run(dnn, held.choice.number(), memory)
-        })?;
-        if plan.choice.spreads_non_finite() {
-            self.offer.spreads_non_finite();
-        }
-        Ok(())
+        })
     }
 
     fn measure(&self) -> Option<Timings> {

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::ops::Deref;
 
 use overdub_core::op::{PoolKind, Steps};
 use overdub_core::ops::{Conv, Pool};
@@ -12,22 +13,20 @@ use overdub_core::{DType, Result, ensure};
 
 use super::Layout;
 use crate::bindings::cudnn::*;
-use crate::bindings::{Handle, Symbol, call, output};
+use crate::bindings::{Handle, Owned, Symbol, call};
 use crate::discovery::Loaded;
 use crate::driver::int;
 
 pub(super) type Api = &'static Loaded<Functions>;
 
-/// A cuDNN descriptor. It is only read after it is built, so threads may share it.
-pub(super) struct Descriptor {
-    pub(super) handle: Handle,
-    destroy: unsafe extern "C" fn(Handle) -> cudnnStatus_t,
-}
+/// A descriptor of the legacy API. It is only read after it is built, so threads may share it.
+pub(super) struct Descriptor(Owned);
 
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: `destroy` is the destructor for this kind of descriptor.
-        unsafe { (self.destroy)(self.handle) };
+impl Deref for Descriptor {
+    type Target = Owned;
+
+    fn deref(&self) -> &Owned {
+        &self.0
     }
 }
 
@@ -36,18 +35,13 @@ pub(super) fn wide(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
-pub(super) fn has_bf16(api: Api) -> bool {
-    api.version.major >= 8
-}
-
-fn kind(api: Api, dtype: DType) -> Result<cudnnDataType_t> {
-    ensure!(dtype != DType::BF16 || has_bf16(api), Unsupported, "this cuDNN has no bf16");
-    Ok(match dtype {
+pub(super) fn kind(dtype: DType) -> cudnnDataType_t {
+    match dtype {
         DType::F64 => CUDNN_DATA_DOUBLE,
         DType::F16 => CUDNN_DATA_HALF,
         DType::BF16 => CUDNN_DATA_BFLOAT16,
         _ => CUDNN_DATA_FLOAT,
-    })
+    }
 }
 
 /// Converts `values` to C integers, padded with `filler` to `least` entries. cuDNN takes two or
@@ -79,10 +73,8 @@ impl Descriptor {
         create: Symbol<unsafe extern "C" fn(*mut Handle) -> cudnnStatus_t>,
         destroy: Symbol<unsafe extern "C" fn(Handle) -> cudnnStatus_t>,
     ) -> Result<Self> {
-        let destroy = destroy.get()?;
-        // SAFETY: The call writes one handle.
-        let handle = output(|out| api.check(create.name, unsafe { create.get()?(out) }))?;
-        Ok(Self { handle, destroy })
+        // SAFETY: The call writes one handle, and each caller passes its kind's destructor.
+        unsafe { Owned::new(destroy, |out| api.check(create.name, create.get()?(out))) }.map(Self)
     }
 
     pub(super) fn tensor(api: Api, shape: &[usize], layout: Layout, dtype: DType) -> Result<Self> {
@@ -91,7 +83,7 @@ impl Descriptor {
             Self::new(api, api.cudnnCreateTensorDescriptor, api.cudnnDestroyTensorDescriptor)?;
         let shape = [shape, &[1; 2][..4usize.saturating_sub(shape.len())]].concat();
         let (strides, shape) = (ints(&layout.strides(&shape), 4, 1)?, ints(&shape, 4, 1)?);
-        let (kind, rank) = (kind(api, dtype)?, shape.len() as c_int);
+        let (kind, rank) = (kind(dtype), shape.len() as c_int);
         // SAFETY: `shape` and `strides` both have `rank` entries.
         unsafe {
             call!(
@@ -112,7 +104,7 @@ impl Descriptor {
         let descriptor =
             Self::new(api, api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor)?;
         let format = if layout == Layout::RowMajor { CUDNN_TENSOR_NCHW } else { CUDNN_TENSOR_NHWC };
-        let (kind, shape) = (kind(api, dtype)?, ints(shape, 4, 1)?);
+        let (kind, shape) = (kind(dtype), ints(shape, 4, 1)?);
         // SAFETY: The rank that is passed is the length of `shape`.
         unsafe {
             call!(
@@ -143,7 +135,7 @@ impl Descriptor {
             api.cudnnCreateConvolutionDescriptor,
             api.cudnnDestroyConvolutionDescriptor,
         )?;
-        let (all, compute) = (steps(&options.steps(output.len() - 2)?)?, kind(api, wide(dtype))?);
+        let (all, compute) = (steps(&options.steps(output.len() - 2)?)?, kind(wide(dtype)));
         let ([stride, dilation, before, _], axes) =
             (all.each_ref().map(Vec::as_ptr), all[0].len() as c_int);
         // SAFETY: The lists have `axes` entries, and each descriptor is of the kind that its call
@@ -184,6 +176,7 @@ impl Descriptor {
     }
 
     /// Creates a pooling descriptor. It fails unless cuDNN's output for `x` has the shape `output`.
+    /// The windows must have no dilation.
     pub(super) fn pooling(
         api: Api,
         (kind, options): (PoolKind, &Pool),
@@ -191,9 +184,7 @@ impl Descriptor {
         x: &Self,
         output: &[usize],
     ) -> Result<Self> {
-        let [stride, dilation, before, after] = steps(&options.steps(output.len() - 2)?)?;
-        let is_plain = before == after && dilation.iter().all(|&step| step == 1);
-        ensure!(is_plain, Unsupported, "cuDNN's pooling has no dilation or uneven padding");
+        let [stride, _, before, _] = steps(&options.steps(output.len() - 2)?)?;
         let mode = match kind {
             PoolKind::Max if is_deterministic => CUDNN_POOLING_MAX_DETERMINISTIC,
             PoolKind::Max => CUDNN_POOLING_MAX,

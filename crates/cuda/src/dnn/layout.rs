@@ -6,7 +6,7 @@ use overdub_gpu::driver::Offer;
 use crate::driver::Cuda;
 
 /// cuDNN's kernels read this many bytes at once.
-const ALIGNMENT: usize = 16;
+pub(super) const ALIGNMENT: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Layout {

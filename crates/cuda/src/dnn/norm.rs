@@ -84,6 +84,7 @@ impl Dnn {
         }
         if_trusted(
             offer,
+            if offer.op().is::<BatchNorm>() { "batch norm" } else { "gradient of batch norm" },
             || samples(normalize, inputs),
             |inputs| {
                 let (x, layout, dtype) = (inputs[0], Layout::of(inputs[0]), inputs[0].dtype());

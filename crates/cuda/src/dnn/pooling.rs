@@ -8,6 +8,7 @@ use overdub_core::{Result, Tensor};
 use overdub_gpu::driver::{Offer, Settings};
 
 use super::descriptors::Descriptor;
+use super::problem::joined;
 use super::trial::{CHANNELS, if_trusted, pattern, sample};
 use super::{Dnn, Layout};
 use crate::bindings::call;
@@ -50,13 +51,24 @@ impl Dnn {
     ) -> Result<Option<Outputs>> {
         let (inputs, is_deterministic) = (offer.inputs(), Settings::current().is_deterministic);
         let axes = inputs[0].rank() - 2;
-        let reach = [pooling.options.size().for_axes(axes)?, pooling.options.steps(axes)?.stride];
-        let is_small = reach.iter().all(|sizes| sizes.iter().product::<usize>() <= MAX_WINDOW);
-        if !is_small || !matches!(pooling.kind, PoolKind::Max | PoolKind::Average) {
+        let window = pooling.options.size().for_axes(axes)?;
+        let Steps { stride, dilation, before, after, .. } = pooling.options.steps(axes)?;
+        let is_small = [&window, &stride].iter().all(|x| x.iter().product::<usize>() <= MAX_WINDOW);
+        let is_plain = axes <= 3 && before == after && dilation.iter().all(|&step| step == 1);
+        if !is_small || !is_plain {
             return Ok(None);
         }
+        let part = if offer.op().is::<Pooling>() { "" } else { "gradient of " };
+        let summary = match pooling.kind {
+            PoolKind::Max if is_deterministic => "deterministic max",
+            PoolKind::Max => "max",
+            _ if pooling.options.counts_padding() => "average",
+            _ => "unpadded average",
+        };
+        let [window, stride, padding] = [window, stride, before].map(|sizes| joined(&sizes));
         if_trusted(
             offer,
+            &format!("{part}{window} {summary} pooling (stride {stride}, padding {padding})"),
             || samples(pooling, inputs),
             |inputs| self.run_pooling(offer, pooling, is_deterministic, inputs).map(Into::into),
         )

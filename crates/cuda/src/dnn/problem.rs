@@ -135,16 +135,20 @@ impl Problem {
     }
 }
 
+/// Returns sizes as text, such as `3×3`.
+pub(super) fn joined(sizes: &[usize]) -> String {
+    Vec::from_iter(sizes.iter().map(usize::to_string)).join("×")
+}
+
 /// Prints everything that the best algorithm depends on, except the workspace limit.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes = |all: &[usize]| Vec::from_iter(all.iter().map(usize::to_string)).join("×");
         let pass = match self.pass {
             ConvPass::Forward => "forward pass",
             ConvPass::InputGrad => "input gradient",
             ConvPass::WeightGrad => "weight gradient",
         };
-        let [x, w, _] = self.shapes.each_ref().map(|shape| sizes(shape));
+        let [x, w, _] = self.shapes.each_ref().map(|shape| joined(shape));
         write!(f, "{} {pass} of {x} with {w}", self.dtype)?;
         let Steps { stride, dilation, before, .. } =
             self.options.steps(self.shapes[0].len() - 2).map_err(|_| fmt::Error)?;
@@ -152,7 +156,7 @@ impl fmt::Display for Problem {
             [("stride", 1, stride), ("dilation", 1, dilation), ("padding", 0, before)]
         {
             if values.iter().any(|&value| value != usual) {
-                write!(f, ", {name} {}", sizes(&values))?;
+                write!(f, ", {name} {}", joined(&values))?;
             }
         }
         let notes = [

@@ -10,7 +10,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex};
 
 use graphs::Graphs;
-use overdub_core::op::{MatMul, Outputs};
+use overdub_core::op::Outputs;
 use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 use overdub_gpu::Target;
 use overdub_gpu::driver::{Driver, Offer, Program, Recorder, Settings};
@@ -162,8 +162,8 @@ impl Driver for Cuda {
             || offer.specs().iter().any(|spec| spec.shape().contains(&0));
         let outcome = match (&self.blas, &self.dnn) {
             _ if is_empty => return Ok(None),
-            (Some(blas), _) if offer.op().is::<MatMul>() => {
-                blas.multiply(offer).map(|y| Some(y.into()))
+            (Some(blas), _) if Blas::is_product(offer.op()) => {
+                blas.accept(offer).map(|y| y.map(Into::into))
             }
             (_, Some(dnn)) => dnn.accept(offer),
             _ => return Ok(None),
@@ -197,11 +197,27 @@ pub(crate) fn queue<const W: usize, const R: usize>(
     reads: [&Tensor; R],
     call: impl Fn([*mut c_void; W], [*mut c_void; R]) -> Result<()> + Send + 'static,
 ) -> Result<()> {
-    let starts = Vec::from_iter(writes.iter().chain(&reads).map(|x| x.offset() * x.dtype().size()));
-    offer.queue(&writes, &reads, move |cuda, buffers| {
-        let address = |i: usize| without_provenance_mut(buffers[i].address as usize + starts[i]);
-        cuda.stream
-            .current(|| call(std::array::from_fn(address), std::array::from_fn(|i| address(W + i))))
+    queue_all(offer, &writes, &reads, move |writes, reads| {
+        call(std::array::from_fn(|i| writes[i]), std::array::from_fn(|i| reads[i]))
+    })
+}
+
+/// Like [`queue`], for a call that has a varying number of operands.
+pub(crate) fn queue_all(
+    offer: &Offer<'_, Cuda>,
+    writes: &[&Tensor],
+    reads: &[&Tensor],
+    call: impl Fn(&[*mut c_void], &[*mut c_void]) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let starts = Vec::from_iter(writes.iter().chain(reads).map(|x| x.offset() * x.dtype().size()));
+    let write_count = writes.len();
+    offer.queue(writes, reads, move |cuda, buffers| {
+        let address = |(buffer, start): (&&Buffer, &usize)| {
+            without_provenance_mut(buffer.address as usize + start)
+        };
+        let addresses = Vec::from_iter(buffers.iter().zip(&starts).map(address));
+        let (writes, reads) = addresses.split_at(write_count);
+        cuda.stream.current(|| call(writes, reads))
     })
 }
 

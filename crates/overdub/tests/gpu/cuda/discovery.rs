@@ -69,7 +69,7 @@ fn each_library_adds_its_part_and_what_is_missing_has_its_command() {
         let (info, cudnn) = (first_gpu(), library("cuDNN"));
         assert_eq!(
             info.description,
-            "cuda:0 (Simulated 90, 4 GiB, driver 12.4, NVRTC 12.4, cuBLAS 12.4.1, cuDNN 9.1.2)"
+            "cuda:0 (Simulated 90, 4 GiB, driver 12.4, NVRTC 12.4, cuBLAS 12.4.1, cuDNN 9.29.2)"
         );
         assert!(
             info.libraries
@@ -172,6 +172,42 @@ fn a_cudnn_that_lacks_one_symbol_is_used_for_the_rest() {
         assert_eq!(libraries_at_work(DType::F32)?, [true, true, false]);
         Ok(())
     });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn the_jit_install_is_used_without_its_legacy_api() {
+    Machine::jit().run(|| {
+        assert_eq!(versions(), ["12.4", "12.4.1", "9.29.2"]);
+        assert_has(library("cuDNN").problem, &["it is the JIT install"]);
+        assert_eq!(libraries_at_work(DType::F32)?, [true, false, false]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_gpu_from_before_turing_is_given_a_cudnn_from_before_9_11() {
+    const ADVICE: &str = "pip install \"nvidia-cudnn-cu12<9.11\"";
+    let too_new = || Machine::without_cudnn().cudnn("a", 911, 12);
+    for (machine, cause) in [
+        (Machine::without_cudnn().set("GPUS", "70"), "no libcudnn.so.* was found"),
+        (too_new().set("GPUS", "70"), "cuDNN 9.11.2 is too new for a GPU of generation 7.0"),
+        (too_new().set("GPUS", "61 90"), "cuDNN 9.11.2 is too new for a GPU of generation 6.1"),
+    ] {
+        machine.run(|| {
+            assert_has(library("cuDNN").problem, &[cause]);
+            assert_eq!(library("cuDNN").install.as_deref(), Some(ADVICE));
+            assert_eq!(libraries_at_work(DType::F32)?, [true, false, false]);
+            Ok(())
+        });
+    }
+    for (gpu, version) in [("70", "9.10.2"), ("75", "9.11.2")] {
+        too_new().cudnn("b", 910, 12).set("GPUS", gpu).run(|| {
+            assert_eq!((&*versions()[2], libraries_at_work(DType::F32)?), (version, [true; 3]));
+            Ok(())
+        });
+    }
 }
 
 #[test]
@@ -281,6 +317,28 @@ fn nvidias_cudnn_9_is_never_called_without_its_parts() {
         |command| _ = command.env("OVERDUB_CUDA_PATH", path),
         || {
             assert_has(library("cuDNN").problem, &["libcudnn.so.9 (it lacks libcudnn_graph.so.9)"]);
+            Ok(())
+        },
+    );
+    assert_eq!(outcome, Ok(()));
+}
+
+#[test]
+#[cfg(unix)]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn the_three_files_of_nvidias_jit_install_are_enough() {
+    let (folder, whole) = (tempfile::tempdir().unwrap(), downloaded("cudnn9-cuda12/nvidia"));
+    for part in ["", "_graph", "_engines_runtime_compiled"] {
+        let name = format!("libcudnn{part}.so.9");
+        std::os::unix::fs::symlink(whole.join("cudnn/lib").join(&name), folder.path().join(name))
+            .unwrap();
+    }
+    let path = env::join_paths([folder.path(), &whole.join("cublas/lib")]).unwrap();
+    let outcome = try_in_child(
+        |command| _ = command.env("OVERDUB_CUDA_PATH", path),
+        || {
+            assert_eq!(versions()[2], "9.29.0");
+            assert_has(library("cuDNN").problem, &["it is the JIT install"]);
             Ok(())
         },
     );

@@ -1,12 +1,12 @@
 //! What is asked of cuBLAS and cuDNN, and what is done when they decline or can't be trusted.
 
 use overdub::op::{BatchNorm, Normalize, apply};
-use overdub::ops::{self, Conv, Pool};
+use overdub::ops::{self, Attend, Conv, Pool};
 use overdub::prelude::*;
 use overdub::{ErrorKind, gpu};
 
 use super::machine::{Calls, Machine};
-use super::{assert_agrees, cuda, normal};
+use super::{assert_agrees, cuda, dropped, normal};
 
 const CONVOLUTION: &str = "cudnnConvolution";
 
@@ -21,8 +21,7 @@ fn convolve(dtype: DType) -> Result<Calls> {
 /// How the forward pass, the input's gradient and the weight's gradient ran.
 fn algorithms(calls: &Calls) -> [&str; 3] {
     ["Forward ", "BackwardData ", "BackwardFilter "].map(|pass| {
-        let start = format!("{CONVOLUTION}{pass}");
-        calls.starting(&start).last().map_or("", |line| &line[start.len()..])
+        calls.details(&format!("{CONVOLUTION}{pass}")).last().copied().unwrap_or_default()
     })
 }
 
@@ -62,7 +61,7 @@ fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
             let y = ops::conv_with_bias(&x, &w, Some(&scale), &Conv::new())?;
             let y = (batch_norm(&[y.clone(), scale.clone(), scale])?.relu() + y)?;
             assert_eq!(ops::max_pool(&y, &Pool::new(2).dilation(2))?.strides()[1], 1);
-            assert_eq!(Calls::of(|| m.matmul(&m))?.starting("gemm"), ["gemm tensor_cores"]);
+            assert_eq!(Calls::of(|| m.matmul(&m))?.details("gemm ").last(), Some(&"tensor_cores"));
         }
         Ok(())
     });
@@ -73,7 +72,8 @@ fn sixteen_bits_go_to_tensor_cores_and_stay_channels_last() {
 fn an_algorithm_is_asked_for_once_and_keeps_to_its_limits() {
     Machine::whole().run(|| {
         let [first, second] = [convolve(DType::F32)?, convolve(DType::F32)?];
-        assert_eq!([&first, &second].map(|calls| calls.count("cudnnGetConvolution")), [3, 0]);
+        // Each pass asks once for its trial too.
+        assert_eq!([&first, &second].map(|calls| calls.count("cudnnGetConvolution")), [6, 0]);
         assert_eq!(algorithms(&second), ["winograd"; 3]);
         assert_eq!(
             algorithms(&gpu::workspace_limit(1 << 19, || convolve(DType::F32))?),
@@ -171,9 +171,40 @@ fn pooling_and_batch_norm_are_trusted_only_after_a_trial() {
                 assert_eq!(calls.count(&format!("{name} channels=3")) > 0, expected, "{name}");
             }
             assert_eq!(calls.count("cudnnPoolingBackward racing"), 0);
+            let name = "cuDNN's 3×3 deterministic max pooling (stride 2×2, padding 1×1) of f32: ";
+            assert_eq!(dropped().iter().any(|line| line.starts_with(name)), !expected);
             Ok(())
         });
     }
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_routine_that_gives_wrong_numbers_is_dropped_with_the_reason() {
+    let wrong = "gemm cublasLtMatmul cudnnBackendExecute cudnnConvolutionBackwardData";
+    Machine::whole().set("WRONG", wrong).run(|| {
+        let shapes: [&[usize]; 5] = [&[2, 3, 6, 6], &[8, 3, 3, 3], &[8], &[8, 8], &[8]];
+        assert_agrees(&cuda(), &normal(shapes, DType::F16), |x| {
+            let pixels = ops::conv_with_bias(&x[0], &x[1], Some(&x[2]), &Conv::new())?;
+            let tokens = pixels.flatten(2)?.transpose(1, 2)?.reshape([32, 8])?;
+            let heads = ops::linear(&tokens, &x[3], Some(&x[4]))?.reshape([2, 1, 16, 8])?;
+            ops::attention(&heads, &heads, &heads, None, &Attend::new())
+        })?;
+        let names = [
+            "cuBLAS's products of f16",
+            "cuBLASLt's products of f16 with a bias",
+            "cuDNN's attention of f16",
+            "cuDNN's convolutions of f16 with a bias",
+            "cuDNN's gradient of attention of f16",
+            "cuDNN's input gradients of convolutions of f16",
+        ];
+        let found = dropped();
+        assert_eq!(found.len(), names.len(), "{found:?}");
+        for (line, name) in found.iter().zip(names) {
+            assert!(line.starts_with(&format!("{name}: element ")), "{line}");
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use super::{downloaded, try_in_child};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gpu/cuda/simulator");
+const CUDNN: &[&str] = &["cudnn.o", "convolution.o", "graph.o", "operations.o"];
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -94,11 +95,11 @@ impl File {
             let hidden =
                 String::from_iter(self.hidden.iter().map(|command| format!("{command}; ")));
             fs::write(BUILT.join("exports"), format!("{{ local: unused; {hidden}}};")).unwrap();
-            let is_part = self.name.starts_with("libcudnn_");
+            let is_part = self.name.starts_with("libcudnn_") && self.objects.is_empty();
             output(
                 compiler(&BUILT)
                     .args([format!("-DVERSION={}", self.version), format!("-DCUDA={}", self.cuda)])
-                    .args(is_part.then_some("-DTELLS_CUDA"))
+                    .args(is_part.then_some("-DTELLS_VERSIONS"))
                     .args([
                         "-shared",
                         &format!("-Wl,-soname,{},--version-script=exports", self.name),
@@ -144,13 +145,34 @@ impl Machine {
         Self::default().with("a", "libcuda.so.1".into(), &["driver.o"], [version, 0])
     }
 
-    /// CUDA 12.4 with cuDNN 9.1.
+    /// CUDA 12.4 with cuDNN 9.29.
     pub(super) fn whole() -> Self {
-        Self::driver(1204).nvrtc("a", 1204).cublas("a", 1204).cudnn("a", 901, 12)
+        Self::without_cudnn().cudnn("a", 929, 12)
+    }
+
+    /// CUDA 12.4, with cuBLAS.
+    pub(super) fn without_cudnn() -> Self {
+        Self::driver(1204).nvrtc("a", 1204).cublas("a", 1204)
+    }
+
+    /// CUDA 12.4 with the JIT install of cuDNN 9.29. Only its main file exports the legacy API.
+    pub(super) fn jit() -> Self {
+        Self::without_cudnn()
+            .with("a", "libcudnn.so.9".into(), CUDNN, [929, 12])
+            .with("a", "libcudnn_graph.so.9".into(), CUDNN, [929, 12])
+            .with("a", "libcudnn_engines_runtime_compiled.so.9".into(), &[], [929, 12])
+            .hiding(
+                "libcudnn_graph.",
+                "*Tensor* *Filter* *Convolution* *Pooling* *Norm* *VersionCheck",
+            )
     }
 
     pub(super) fn nvrtc(self, folder: &'static str, version: u32) -> Self {
-        let suffix = if version / 100 == 11 { "11.2".into() } else { ending(version) };
+        let suffix = match version / 100 {
+            11 => "11.2".into(),
+            10 => format!("10.{}", version % 100),
+            _ => ending(version),
+        };
         let builtins = format!("libnvrtc-builtins.so.{}.{}", version / 100, version % 100);
         self.with(folder, format!("libnvrtc.so.{suffix}"), &["nvrtc.o"], [version, 0]).with(
             folder,
@@ -164,7 +186,11 @@ impl Machine {
         let [main, second] =
             ["", "Lt"].map(|suffix| format!("libcublas{suffix}.so.{}", ending(version)));
         let machine = self.with(folder, main, &["cublas.o"], [version, 0]);
-        if version < 1000 { machine } else { machine.with(folder, second, &[], [0; 2]) }
+        if version < 1000 {
+            machine
+        } else {
+            machine.with(folder, second, &["cublaslt.o"], [version, 0])
+        }
     }
 
     pub(super) fn cudnn(self, folder: &'static str, version: u32, cuda: u32) -> Self {
@@ -174,15 +200,11 @@ impl Machine {
             8 => "ops_infer ops_train cnn_infer cnn_train",
             _ => "graph ops cnn heuristic engines_precompiled engines_runtime_compiled",
         };
-        let mut machine = self.with(
-            folder,
-            format!("libcudnn.so.{major}"),
-            &["cudnn.o", "convolution.o"],
-            versions,
-        );
+        let mut machine = self.with(folder, format!("libcudnn.so.{major}"), CUDNN, versions);
         let (_, main) = machine.files.last_mut().unwrap();
         main.hidden
             .extend(["cudnnOpsVersionCheck", "cudnnCnnVersionCheck"].iter().filter(|_| major < 9));
+        main.hidden.extend((major < 8).then_some("cudnnBackend*"));
         let with_part = |machine: Self, part| {
             machine.with(folder, format!("libcudnn_{part}.so.{major}"), &[], versions)
         };
@@ -283,6 +305,11 @@ impl Calls {
 
     pub(super) fn starting(&self, start: &str) -> Vec<&str> {
         self.0.iter().map(|line| &**line).filter(|line| line.starts_with(start)).collect()
+    }
+
+    /// Returns the rest of each line that has this start.
+    pub(super) fn details(&self, start: &str) -> Vec<&str> {
+        self.0.iter().filter_map(|line| line.strip_prefix(start)).collect()
     }
 
     pub(super) fn count(&self, start: &str) -> usize {

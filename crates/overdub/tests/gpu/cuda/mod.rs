@@ -1,6 +1,8 @@
 //! The CUDA back end without a GPU: on NVIDIA's own libraries where they work, and otherwise on simulated ones.
 
+mod attention;
 mod discovery;
+mod epilogues;
 mod graphs;
 mod kernels;
 mod libraries;
@@ -104,14 +106,27 @@ fn assert_agrees(
     for (found, expected) in
         results(inputs.to_vec().to(device)?)?.iter().zip(results(inputs.to_vec())?)
     {
-        let largest = |x: &Tensor| x.cast(DType::F32)?.abs()?.max(..)?.item::<f32>();
-        let tolerance = if found.dtype().is_half() { 0.05 } else { 1e-3 };
-        assert!(
-            largest(&(found - &expected)?)? <= tolerance * largest(&expected)?,
-            "{found} isn't {expected}"
-        );
+        assert_close(found, &expected)?;
     }
     Ok(())
+}
+
+/// Checks that a result is as on the CPU, but for rounding.
+#[track_caller]
+fn assert_close(found: &Tensor, expected: &Tensor) -> Result<()> {
+    let found = found.to(&Device::cpu())?;
+    let largest = |x: &Tensor| x.cast(DType::F32)?.abs()?.max(..)?.item::<f32>();
+    let tolerance = if found.dtype().is_half() { 0.05 } else { 1e-3 };
+    assert!(
+        largest(&(&found - expected)?)? <= tolerance * largest(expected)?,
+        "{found} isn't {expected}"
+    );
+    Ok(())
+}
+
+/// Returns each path that the GPU has dropped, with the reason.
+fn dropped() -> Vec<String> {
+    cuda().dropped_paths().iter().map(|path| format!("{}: {}", path.name, path.reason)).collect()
 }
 
 fn normal<const N: usize>(shapes: [&[usize]; N], dtype: DType) -> [Tensor; N] {

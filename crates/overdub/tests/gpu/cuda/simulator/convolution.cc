@@ -84,23 +84,13 @@ cudnnStatus_t convolve(const char* function, cudnnHandle_t handle, Pass pass,
     int result = (pass + 2) % 3, a = (result + 1) % 3, b = (result + 2) % 3;
     Number factor = rounds ? Number::Tf32 : type;
     std::vector<double> sums(tensors[result].len());
-    cudnnTensorStruct filter = w;
-    filter.shape[0] = 1;
-    std::vector<Position> taps;
-    filter.each([&](Position tap) { taps.push_back(tap); });
-    y.each([&](Position output) {
-      for (Position tap : taps) {
-        Position input = output;
-        tap[0] = output[1],
-        input[1] = output[1] / (y.shape[1] / convolution.groups) * w.shape[1] + tap[1];
-        if (!convolution.reaches(x, input, tap)) continue;
-        size_t at[] = {x.at(input), w.at(tap), y.at(output)};
-        sums[at[result]] += load(factor, data[a], at[a]) * load(factor, data[b], at[b]);
-      }
+    convolution.each_product(x, w, y, [&](std::array<size_t, 3> at) {
+      sums[at[result]] += load(factor, data[a], at[a]) * load(factor, data[b], at[b]);
     });
     double total = 0;
     for (double sum : sums) total += sum;
     double error = !algorithm.is_transform ? 0 : std::isfinite(total) ? 1e-20 : NAN;
+    error += error_of(function);
     for (size_t at = 0; at < sums.size(); at++)
       store(type, (void*)data[result], at, sums[at] + error);
   });

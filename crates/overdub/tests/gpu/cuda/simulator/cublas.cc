@@ -65,9 +65,14 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
   if (!called("gemm", on_tensor_cores ? "tensor_cores" : "plain"))
     return CUBLAS_STATUS_NOT_SUPPORTED;
   require_on_device(c, bytes_of(result) * ((count - 1) * c_step + size_t(n - 1) * c_lead + m));
-  require_on_device(a, bytes_of(type)), require_on_device(b, bytes_of(type));
+  auto require_factor = [&](const void* data, int rows, int columns, int lead, long long step) {
+    require_on_device(data,
+                      bytes_of(type) * ((count - 1) * step + size_t(columns - 1) * lead + rows));
+  };
+  require_factor(a, is_a_plain ? m : k, is_a_plain ? k : m, a_lead, a_step);
+  require_factor(b, is_b_plain ? k : n, is_b_plain ? n : k, b_lead, b_step);
   Number factor = rounds ? Number::Tf32 : type;
-  enqueue(handle->stream, [=] {
+  enqueue(handle->stream, [=, error = error_of("gemm")] {
     for (long long batch = 0; batch < count; batch++)
       for (size_t column = 0; column < size_t(n); column++)
         for (size_t row = 0; row < size_t(m); row++) {
@@ -77,7 +82,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                         batch * a_step + (is_a_plain ? row + i * a_lead : i + row * a_lead)) *
                    load(factor, b,
                         batch * b_step + (is_b_plain ? i + column * b_lead : column + i * b_lead));
-          store(result, c, batch * c_step + row + column * c_lead, sum);
+          store(result, c, batch * c_step + row + column * c_lead, sum + error);
         }
   });
   return CUBLAS_STATUS_SUCCESS;

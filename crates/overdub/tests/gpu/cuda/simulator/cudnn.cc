@@ -31,8 +31,6 @@ Number number(cudnnDataType_t type) {
                                        : Number::F32;
 }
 
-bool is_sloppy() { return !setting("SLOPPY").empty(); }
-
 // Gives each output, with the inputs that make it up and the divisor of their sum.
 template <typename Visit>
 void each_window(const cudnnPoolingStruct& pooling, const cudnnTensorStruct& x, const void* x_data,
@@ -97,6 +95,7 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
 
 #define DESCRIPTOR(Kind)                                                               \
   cudnnStatus_t cudnnCreate##Kind##Descriptor(cudnn##Kind##Descriptor_t* descriptor) { \
+    if (own_version >= 900) part("ops");                                               \
     return *descriptor = new cudnn##Kind##Struct{}, DONE;                              \
   }                                                                                    \
   cudnnStatus_t cudnnDestroy##Kind##Descriptor(cudnn##Kind##Descriptor_t descriptor) { \

@@ -69,7 +69,25 @@ struct cudnnConvolutionStruct : Window {
   int groups = 1;
   cudnnMathType_t math = CUDNN_DEFAULT_MATH;
   Number compute;
+
+  // Gives the places in the input, the weight and the output of each product that is summed.
+  template <typename Visit>
+  void each_product(const cudnnTensorStruct& x, const cudnnTensorStruct& w,
+                    const cudnnTensorStruct& y, Visit visit) const {
+    cudnnTensorStruct filter = w;
+    filter.shape[0] = 1;
+    std::vector<Position> taps;
+    filter.each([&](Position tap) { taps.push_back(tap); });
+    y.each([&](Position output) {
+      for (Position tap : taps) {
+        Position input = output;
+        tap[0] = output[1], input[1] = output[1] / (y.shape[1] / groups) * w.shape[1] + tap[1];
+        if (reaches(x, input, tap)) visit({x.at(input), w.at(tap), y.at(output)});
+      }
+    });
+  }
 };
+
 struct cudnnPoolingStruct : Window {
   Steps taps;
   cudnnPoolingMode_t mode;

@@ -2,6 +2,7 @@
 // and end the process when they are used in a way that NVIDIA's documents forbid.
 #include <cuda.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -17,6 +18,14 @@ std::string setting(const char* name);
 
 // Adds a line to the file $SIMULATED_LOG. It is false if SIMULATED_FAILURES names the function.
 bool called(const char* function, const std::string& details = "");
+
+// Whether routines take the short cuts that their documents leave room for.
+inline bool is_sloppy() { return !setting("SLOPPY").empty(); }
+
+// What a function adds to each result: nothing, unless SIMULATED_WRONG names it.
+inline double error_of(const std::string& function) {
+  return (" " + setting("WRONG") + " ").find(" " + function + " ") != std::string::npos ? 100 : 0;
+}
 
 // Checks that the stream's context is current. The work is done only when something waits for it.
 void enqueue(CUstream stream, std::function<void()> work);
@@ -60,6 +69,10 @@ inline void store(Number type, void* start, size_t at, double value) {
     ((uint16_t*)start)[at] = rounded(value, 16) >> 16;
   else
     ((float*)start)[at] = value;
+}
+
+inline double gelu_by_tanh(double x) {
+  return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
 }
 
 // Checks that a result replaces what was there, which is all that is simulated.
