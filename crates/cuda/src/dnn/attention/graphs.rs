@@ -29,11 +29,6 @@ impl Problem {
         self.query.dense_with(self.value.shape[LAST_AXIS])
     }
 
-    /// The layouts of the gradients at the query, the key and the value.
-    pub(super) fn gradients(&self) -> [Heads; 3] {
-        [&self.query, &self.key, &self.value].map(|x| x.dense_with(x.shape[LAST_AXIS]))
-    }
-
     /// Describes one `f32` for each query. Before version 9.26, cuDNN ignores any strides but these.
     fn per_query(&self) -> TensorSpec {
         let [batch, heads, queries, _] = self.query.shape;
@@ -76,7 +71,12 @@ impl Problem {
     /// Its inputs are the query, the key, the value, the output, the gradient at the output, and the
     /// log-sum-exp. Its outputs are the three gradients, and then two row-major tensors of `f32`s
     /// that cuDNN sums in: one value for each query, and one for each element of the query.
-    pub(in crate::dnn) fn backward(&self, output: &Heads, at_output: &Heads) -> Graph {
+    pub(in crate::dnn) fn backward(
+        &self,
+        output: &Heads,
+        at_output: &Heads,
+        gradients: &[Heads],
+    ) -> Graph {
         let mut graph = Graph::default();
         let query = graph.input(self.query.spec());
         let key = graph.input(self.key.spec().transposed());
@@ -108,7 +108,7 @@ impl Problem {
         let wide_at_query = graph.matmul(at_products, key);
         let at_query = graph.pointwise(CUDNN_POINTWISE_IDENTITY, &[wide_at_query]);
 
-        for (gradient, layout) in [at_query, at_key, at_value].into_iter().zip(self.gradients()) {
+        for (gradient, layout) in [at_query, at_key, at_value].into_iter().zip(gradients) {
             graph.output(gradient, layout.spec());
         }
         graph.output(mean, self.per_query());

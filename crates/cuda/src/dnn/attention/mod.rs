@@ -184,17 +184,19 @@ impl Dnn {
     ) -> Result<Outputs> {
         let (output, log_sum_exp, at_output) = (inputs[3], inputs[4], inputs[5]);
         let layouts = [Heads::of(output)?, Heads::of(at_output)?];
-        let graph = problem.backward(&layouts[0], &layouts[1]);
+        let mut inputs = problem.arrange(offer, inputs)?;
+        // These are laid out like the arranged inputs, so cuDNN can write them where they are.
+        let gradients = offer.blank_gradients([&inputs[0], &inputs[1], &inputs[2]])?;
+        let gradient_layouts = gradients.iter().map(Heads::of).collect::<Result<Vec<_>>>()?;
+        let graph = problem.backward(&layouts[0], &layouts[1], &gradient_layouts);
         let plan = self.attention_plans.get(self, graph, POLICY)?;
 
-        let mut inputs = problem.arrange(offer, inputs)?;
         inputs.push(layouts[0].arrange(offer, output)?);
         inputs.push(layouts[1].arrange(offer, at_output)?);
         inputs.push(Layout::RowMajor.arrange(offer, log_sum_exp, DType::F32)?);
-        let gradients = problem.gradients().map(|layout| layout.blank(offer));
         let sums = [&problem.query.shape[..3], &problem.query.shape]
             .map(|shape| Layout::RowMajor.blank(offer, shape, DType::F32));
-        let outputs = gradients.into_iter().chain(sums).collect::<Result<Vec<_>>>()?;
+        let outputs = gradients.into_iter().map(Ok).chain(sums).collect::<Result<Vec<_>>>()?;
         // SAFETY: The tensors have the layouts that the graph was made from, and are in its order.
         unsafe { plan.queue(self, offer, &outputs, &inputs) }?;
         Ok(outputs.into_iter().take(3).collect())

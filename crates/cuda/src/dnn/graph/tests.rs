@@ -92,7 +92,12 @@ fn attention_graphs(options: Attend, key_heads: usize, dtype: DType) -> Result<[
     let op = Attention::new(options, false, false);
     let problem = attention::Problem::new(&op, &Vec::from_iter(&inputs))?.unwrap();
     let output = Heads::of(&sample(inputs[0].shape(), dtype)?)?;
-    Ok([problem.forward(), problem.backward(&output, &output)])
+    // Inputs of one shape get gradients that are views of one tensor too.
+    let layout = |x: &Tensor| {
+        if key_heads == 4 { Heads::of(x) } else { Heads::of(&sample(x.shape(), dtype)?) }
+    };
+    let gradients = inputs.iter().map(layout).collect::<Result<Vec<_>>>()?;
+    Ok([problem.forward(), problem.backward(&output, &output, &gradients)])
 }
 
 /// Returns the graph of one pass of a padded 3×3 convolution, from 16 channels to 24.
