@@ -22,6 +22,11 @@ pub fn reduce_across<const N: usize>(
     values: [Value; N],
     combine: impl Fn([Value; N], [Value; N]) -> [Value; N],
 ) -> [Value; N] {
+    // This gives a mistaken type the caller's line. A compiler drops the unused result.
+    let values = values.map(Value::settled);
+    for (combined, value) in combine(values, values).into_iter().zip(values) {
+        combined.typed(value.kind());
+    }
     let array = |values: &[Value]| std::array::from_fn(|i| values[i]);
     array(&reduce_spaced(threads, 1, &values, |a, b| combine(array(a), array(b)).to_vec()))
 }

@@ -5,6 +5,7 @@ use overdub_core::{DType, ErrorKind};
 use super::arrays::{Access, Array, Load, Memory, Position, Spot};
 use super::elements::{decode, encode, pack, unpack};
 use super::flow::when;
+use super::kind_of;
 use super::operators::{binary, bitcast, is_wgsl, select};
 use super::threads::target;
 use super::trace::{define_several, emit, fail, lanewise};
@@ -75,8 +76,22 @@ impl FromIterator<Value> for Vector {
 impl Load for Vector {
     type Item = Value;
 
+    #[track_caller]
     fn load_at(&self, position: &Position) -> Value {
-        self.lanes.load_at(position)
+        let (lane, len) = (position.single().integer(), self.lanes.len());
+        if let Some(&value) = lane.and_then(|lane| self.lanes.get(usize::try_from(lane).ok()?)) {
+            return value;
+        }
+        match lane {
+            Some(lane) => {
+                fail(ErrorKind::Index, format_args!("a vector of {len} has no lane {lane}"))
+            }
+            None => fail(
+                ErrorKind::Invalid,
+                "the host must know a lane's index, so mark its loop `#[unroll]`",
+            ),
+        }
+        self.lanes.first().copied().unwrap_or(constant(0))
     }
 }
 
@@ -115,6 +130,10 @@ pub fn store_vector(memory: &mut impl Memory, position: impl Into<Position>, vec
         }
         return;
     };
+    // This gives a mistaken type the caller's line.
+    for lane in &vector.lanes {
+        lane.typed(array.narrow.map_or(array.kind, kind_of));
+    }
     let words = match &vector.packed {
         Some((dtype, words)) if array.narrow == Some(*dtype) => words.clone(),
         _ => to_words(&vector.lanes, array),

@@ -3,7 +3,7 @@
 //! Each op adds its formula to a circuit, and nothing is launched until a reduction or the end needs it.
 
 use overdub_core::op::*;
-use overdub_core::{Result, Tensor};
+use overdub_core::{ErrorKind, Result, Tensor};
 
 use super::circuit::{Circuit, Wire};
 use super::fold::Fold;
@@ -157,9 +157,15 @@ pub(super) fn run(op: &dyn Op, job: Job<'_>) -> Result<Option<Outputs>> {
     {
         return Ok(None);
     }
-    let (mut builder, results) = steps.build(job)?;
-    builder.store(&results)?;
-    Ok(Some(results.iter().map(|&wire| builder.tensor(wire).clone()).collect()))
+    let outputs = steps.build(job).and_then(|(mut builder, results)| {
+        builder.store(&results)?;
+        Ok(results.iter().map(|&wire| builder.tensor(wire).clone()).collect())
+    });
+    match outputs {
+        // The statistics of several reductions may together exceed what one kernel can be given.
+        Err(error) if error.kind() == ErrorKind::Unsupported && op.is::<Fusion>() => Ok(None),
+        outputs => outputs.map(Some),
+    }
 }
 
 /// Runs an op [as one map](runs_as_one_map), into tensors that may be its inputs.

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use overdub_core::Result;
 use overdub_core::op::RequireFinite;
+use overdub_core::{Error, Result};
 
 use super::pool::Pooled;
 use crate::driver::Driver;
@@ -27,18 +27,18 @@ impl<B> Deferred<B> {
         Self(Vec::new())
     }
 
-    pub(super) fn push(
+    /// Concludes the checks so far, if there is no room for `count` more. A step calls this before
+    /// it changes anything, so that it is left undone if that fails.
+    pub(super) fn make_room(
         &mut self,
         driver: &impl Driver<Buffer = B>,
-        check: &RequireFinite,
-        values: Arc<Pooled<B>>,
-        len: usize,
+        count: usize,
     ) -> Result<()> {
-        if self.0.len() == MAX_CHECKS {
-            self.conclude(driver)?;
-        }
-        self.0.push((check.clone(), values, len));
-        Ok(())
+        if self.0.len() + count > MAX_CHECKS { self.conclude(driver) } else { Ok(()) }
+    }
+
+    pub(super) fn push(&mut self, check: Check<B>) {
+        self.0.push(check);
     }
 
     /// Reads back and evaluates every deferred check, and returns the first failure.
@@ -49,7 +49,13 @@ impl<B> Deferred<B> {
             driver.read(buffer.get(), 0, &mut bytes)?;
             let values = bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
             let concluded = check.conclude(&Vec::from_iter(values));
-            outcome = outcome.and(concluded.map_err(|error| error.in_part("an earlier step")));
+            let explained = |error: Error| {
+                Error::new(
+                    error.kind(),
+                    format!("in an earlier step, {}", error.without_location()),
+                )
+            };
+            outcome = outcome.and(concluded.map_err(explained));
         }
         outcome
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use overdub_core::backend::{Routine, Storage};
 use overdub_core::{DType, Device, ErrorKind, Result, Tensor};
 
+use super::deferred::Check;
 use super::faults::{FAULT_BYTES, PendingChecks, RECORD_BYTES};
 use super::tape::Tape;
 use super::{Memory, Runtime, View, lock};
@@ -111,15 +112,27 @@ impl<D: Driver> Runtime<D> {
         Ok(y)
     }
 
-    /// Defers the optimisers' checks to the next read. Their values are copied, so that no replay
-    /// overwrites them.
-    fn defer_checks(&self, recorder: &dyn Recorder<D::Buffer>, tape: &Tape<D>) -> Result<()> {
-        for (check, values, len) in &tape.checks {
-            let bytes = len * size_of::<f32>();
-            let (copy, mut queue) = (self.take(bytes)?, lock(&self.queue));
-            recorder.copy((values.get(), 0), (copy.get(), 0), bytes)?;
-            queue.deferred.push(&self.driver, check, Arc::new(copy), *len)?;
+    /// Allocates room for a copy of the values of each of the tape's checks, which a replay would
+    /// overwrite.
+    fn blank_checks(&self, tape: &Tape<D>) -> Result<Vec<Check<D::Buffer>>> {
+        let blank = |(check, _, len): &Check<D::Buffer>| {
+            Ok((check.clone(), Arc::new(self.take(len * size_of::<f32>())?), *len))
+        };
+        tape.checks.iter().map(blank).collect()
+    }
+
+    /// Copies the values of the tape's checks to `blanks`, and defers those to the next read.
+    fn defer_checks(
+        &self,
+        recorder: &dyn Recorder<D::Buffer>,
+        tape: &Tape<D>,
+        blanks: Vec<Check<D::Buffer>>,
+    ) -> Result<()> {
+        let mut queue = lock(&self.queue);
+        for ((_, values, len), (_, copy, _)) in tape.checks.iter().zip(&blanks) {
+            recorder.copy((values.get(), 0), (copy.get(), 0), len * size_of::<f32>())?;
         }
+        blanks.into_iter().for_each(|check| queue.deferred.push(check));
         Ok(())
     }
 }
@@ -165,7 +178,14 @@ impl<D: Driver> Recording<D> {
             }
             ran => ran?,
         };
-        runtime.defer_checks(recorder, &tape)?;
+        // The work is done, so from here on a failure only costs the recording.
+        let copied = runtime
+            .blank_checks(&tape)
+            .and_then(|blanks| runtime.defer_checks(recorder, &tape, blanks));
+        if copied.is_err() {
+            tape.checks.into_iter().for_each(|check| lock(&runtime.queue).deferred.push(check));
+            return Ok((results, Outcome::Refused));
+        }
         if tape.is_spoiled {
             return Ok((results, Outcome::Disturbed));
         }
@@ -255,7 +275,9 @@ impl<D: Driver> Recording<D> {
             }
             _ => Ok(None),
         };
+        // Everything is allocated first, so that running out of memory leaves the state as it was.
         let blanks = self.outputs.iter().map(blank).collect::<Result<Vec<_>>>()?;
+        let checks = runtime.blank_checks(&self.tape)?;
         let pending = self.launch(runtime, recorder, given)?;
         for (x, input) in given.iter_mut().zip(&self.inputs) {
             if !self.tape.is_overwritten_input(input.place) {
@@ -268,7 +290,7 @@ impl<D: Driver> Recording<D> {
             }
             x.data_mut::<Memory<D::Buffer>>().into_iter().for_each(|memory| memory.version += 1);
         }
-        runtime.defer_checks(recorder, &self.tape)?;
+        runtime.defer_checks(recorder, &self.tape, checks)?;
 
         let mut results = Vec::new();
         for (output, blank) in self.outputs.iter().zip(blanks) {

@@ -18,6 +18,8 @@ use crate::ops;
 
 /// The replays after which a recording has repaid what it cost.
 const WORTHWHILE_REPLAYS: usize = 16;
+/// A generous number of optimisers' checks for one call.
+const CHECKS_PER_CALL: usize = 16;
 
 pub(super) struct Replayer<D: Driver> {
     runtime: Arc<Runtime<D>>,
@@ -62,6 +64,7 @@ impl<D: Driver> Replayer<D> {
 impl<D: Driver> Repeater for Replayer<D> {
     fn call(&mut self, routine: Routine<'_>, inputs: &mut Vec<Tensor>) -> Result<Vec<Tensor>> {
         let runtime = &*Arc::clone(&self.runtime);
+        lock(&runtime.queue).deferred.make_room(&runtime.driver, CHECKS_PER_CALL)?;
         // Inside another routine, the work belongs on the outer routine's tape.
         let is_nested = || lock(&runtime.queue).tape.as_ref().is_some_and(Tape::is_this_threads);
         let Some(recorder) = runtime.driver.recorder().filter(|_| !is_nested()) else {

@@ -118,11 +118,12 @@ impl<D: Driver> Launcher for Session<'_, D> {
         self.draft.borrow_mut().is_spoiled = true;
         let (buffer, mut queue) =
             (&self.runtime.memory(values.storage())?.buffer, lock(&self.runtime.queue));
+        let check = (check.clone(), Arc::clone(buffer), values.len());
         if let Some(tape) = queue.tape_for(&[values.storage()]) {
-            tape.checks.push((check.clone(), Arc::clone(buffer), values.len()));
+            tape.checks.push(check);
             return Ok(());
         }
-        queue.deferred.push(&self.runtime.driver, check, Arc::clone(buffer), values.len())
+        queue.deferred.make_room(&self.runtime.driver, 1).map(|()| queue.deferred.push(check))
     }
 
     fn offer(

@@ -83,6 +83,24 @@ fn random_programs_keep_the_cpus_results_in_fewer_launches() -> Result<()> {
 }
 
 #[test]
+fn a_fusion_that_needs_too_many_bindings_runs_as_its_parts() -> Result<()> {
+    let normal = |shape: &[usize]| random::normal(shape, DType::F32).unwrap();
+    let inputs = Generator::new(0).scope(|| [&SHAPE[..], &SHAPE, &[SIDE]].map(normal));
+    // Each softmax along the first axis adds two statistics to what the last kernel reads.
+    let function = |[x, y, _]: &[Tensor; 3]| {
+        (1..6).try_fold(x.clone(), |sum, factor| (y * factor)?.softmax(0) + &sum)
+    };
+    for bindings in 8..20 {
+        let mut target = Target::cuda(90);
+        target.max_bindings = bindings;
+        let on_device = inputs.to(&driver::device(Interpreter::posing_as(target)))?;
+        let found = overdub::compile(function).call(&on_device)?.to(&Device::cpu());
+        assert!((found - &function(&inputs)?)?.abs()?.max(..)?.item::<f32>()? < 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
 fn attention_and_its_gradient_are_three_kernels_whose_memory_is_linear_in_the_length() -> Result<()>
 {
     let (heads, features) = (3, 40);

@@ -376,3 +376,34 @@ fn a_kernel_knows_its_target(device: &Device) -> Result<()> {
     assert_eq!(introduction(device)?, if *device == Device::cpu() { 3 } else { 1 });
     Ok(())
 }
+
+#[kernel]
+fn mistaken<const MISTAKE: usize>(y: &mut Tensor, x: &Tensor) {
+    let vector = load_vector(x, thread(), 4);
+    match MISTAKE {
+        0 => y[thread()] = vector[4],
+        1 => y[thread()] = vector[thread()],
+        2 => store_vector(y, thread(), &vector.map(|lane| lane as i32)),
+        3 => y[thread()] = reduce_across(32, [vector[0]], |[a], [b]| [(a + b) as i32])[0],
+        _ => {
+            if thread() < 20 {
+                y[thread()] = reduce_across(32, [vector[0]], |[a], [b]| [a + b])[0];
+            }
+        }
+    }
+}
+
+#[test]
+fn mistakes_with_vectors_and_reductions_are_errors() {
+    let (x, grid) = (zeros(128, DType::F32, &Device::cpu()), Grid::groups(1, 32));
+    for (outcome, cause, place) in [
+        (Kernel::new(mistaken::<0>).launch(grid, &x, &x), "a vector of 4 has no lane 4", file!()),
+        (Kernel::new(mistaken::<1>).launch(grid, &x, &x), "#[unroll]", file!()),
+        (Kernel::new(mistaken::<2>).launch(grid, &x, &x), "expected f32 but found i32", file!()),
+        (Kernel::new(mistaken::<3>).launch(grid, &x, &x), "expected f32 but found i32", file!()),
+        (Kernel::new(mistaken::<4>).launch(grid, &x, &x), "only 20 of a group's 32 threads", ""),
+    ] {
+        let error = outcome.unwrap_err().without_location().to_string();
+        assert!(error.contains(cause) && error.contains(place), "{error}");
+    }
+}

@@ -82,6 +82,9 @@ impl Group<'_> {
             match *statement {
                 _ if active.is_empty() => break,
                 Statement::Let(register, kind, expression) => {
+                    if matches!(expression, Expression::Shuffle(..)) {
+                        self.expect_all(active, "a reduction across threads")?;
+                    }
                     self.define(register, kind, expression, active).ok_or_else(stray)?;
                 }
                 Statement::Store(array, index, value) => {
@@ -142,16 +145,15 @@ impl Group<'_> {
                 }
                 Statement::Break => jumps.broken.append(active),
                 Statement::Continue => jumps.continued.append(active),
-                Statement::Barrier => {
-                    let (some, all) = (active.len(), self.threads);
-                    ensure!(
-                        some == all,
-                        Invalid,
-                        "only {some} of a group's {all} threads reach a barrier"
-                    );
-                }
+                Statement::Barrier => self.expect_all(active, "a barrier")?,
             }
         }
+        Ok(())
+    }
+
+    fn expect_all(&self, active: &[usize], meeting: &str) -> Result<()> {
+        let (some, all) = (active.len(), self.threads);
+        ensure!(some == all, Invalid, "only {some} of a group's {all} threads reach {meeting}");
         Ok(())
     }
 

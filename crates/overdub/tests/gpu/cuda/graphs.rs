@@ -1,5 +1,6 @@
 //! Compiled functions, replayed as CUDA graphs.
 
+use overdub::graph::CompiledMut;
 use overdub::ops::{self, Conv};
 use overdub::prelude::*;
 use overdub::random::Generator;
@@ -69,7 +70,7 @@ fn a_capture_that_fails_is_not_tried_again() {
         Machine::whole().set("FAILURES", failure).run(|| {
             let calls = assert_trains_as_the_cpu_does()?;
             assert_eq!([calls.count("cuStreamBeginCapture"), calls.count("cuGraphLaunch")], [1, 0]);
-            assert_eq!(cuda().dropped_paths().len(), dropped);
+            assert_eq!(cuda().dropped_paths().len(), dropped, "{:?}", cuda().dropped_paths());
             Ok(())
         });
     }
@@ -225,21 +226,71 @@ fn replays_that_update_in_place_never_change_a_clone() {
     });
 }
 
+type Descent = (Tensor, optim::Sgd);
+
+/// Returns two weights at zero, and a compiled step that subtracts a gradient from them.
+fn descent() -> (Descent, CompiledMut<'static, Descent, Tensor, ()>) {
+    let step =
+        compile_mut(|(weights, sgd): &mut Descent, gradient: &Tensor| sgd.step(weights, gradient));
+    ((vector([0f32, 0.0], &cuda()), optim::Sgd::new(1.0)), step)
+}
+
 #[test]
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn a_replay_skips_an_update_that_is_not_finite_and_the_next_read_says_so() {
     Machine::whole().run(|| {
-        let mut learner = (vector([0f32, 0.0], &cuda()), optim::Sgd::new(1.0));
-        let step =
-            compile_mut(|(weights, descent): &mut (Tensor, optim::Sgd), gradient: &Tensor| {
-                descent.step(weights, gradient)
-            });
+        let (mut state, step) = descent();
         for first in [1.0, 1.0, 1.0, 1.0, 1.0, f32::NAN, 1.0] {
-            step.call(&mut learner, &vector([first, 2.0], &cuda()))?;
+            step.call(&mut state, &vector([first, 2.0], &cuda()))?;
         }
         assert!(replays(&Calls::take()) >= 3);
-        assert!(learner.0.to_vec::<f32>().unwrap_err().to_string().contains("finite"));
-        assert_eq!(learner.0.to_vec::<f32>()?, [-6.0, -12.0]);
+        assert!(state.0.to_vec::<f32>().unwrap_err().to_string().contains("isn't finite"));
+        assert_eq!(state.0.to_vec::<f32>()?, [-6.0, -12.0]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_step_that_reports_an_earlier_failure_is_left_undone() {
+    Machine::whole().run(|| {
+        let (mut state, step) = descent();
+        step.call(&mut state, &vector([f32::NAN, 1.0], &cuda()))?;
+        let gradient = vector([1f32, 2.0], &cuda());
+        let errors =
+            Vec::from_iter((0..300).filter_map(|_| step.call(&mut state, &gradient).err()));
+        assert!(
+            matches!(&errors[..], [only] if only.to_string().contains("an earlier step")),
+            "{errors:?}"
+        );
+        assert_eq!(state.0.to_vec::<f32>()?, [-299.0, -598.0]);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs g++, and what tools/get-cuda downloads"]
+fn a_step_that_runs_out_of_memory_while_it_is_recorded_or_replayed_is_left_undone() {
+    Machine::driver(1204).nvrtc("a", 1204).set("MEMORY", "65536").run(|| {
+        let (gradient, mut failures) = (vector([1f32, 2.0], &cuda()), 0);
+        // Forty small blocks make room for a recording's records of checks, and for nothing else.
+        for (tight_call, spare) in
+            (2..6).flat_map(|call| [0, 1, 2, 40, 41, 42, 43, 44].map(|spare| (call, spare)))
+        {
+            let ((mut state, step), mut done) = (descent(), 0.0);
+            for call in 0..7 {
+                let fill = || (call == tight_call).then(|| gradient.exp().ok())?;
+                let mut hoard = Vec::from_iter(std::iter::from_fn(fill));
+                hoard.truncate(hoard.len().saturating_sub(spare));
+                match step.call(&mut state, &gradient) {
+                    Ok(()) => done += 1.0,
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => failures += 1,
+                    Err(error) => return Err(error),
+                }
+            }
+            assert_eq!(state.0.to_vec::<f32>()?, [-done, -2.0 * done], "{tight_call}, {spare}");
+        }
+        assert!(failures > 0);
         Ok(())
     });
 }
