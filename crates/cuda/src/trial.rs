@@ -7,7 +7,8 @@ use std::fmt;
 
 use overdub_core::op::{Op, Outputs, apply};
 use overdub_core::{Adapt, DType, Result, Tensor};
-use overdub_gpu::driver::{self, Offer, Settings, expect_agreement};
+pub(crate) use overdub_gpu::driver::samples;
+use overdub_gpu::driver::{Offer, Settings, expect_agreement};
 
 use crate::driver::Cuda;
 
@@ -35,11 +36,6 @@ impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_tf32 { write!(f, "TF32") } else { write!(f, "{}", self.dtype) }
     }
-}
-
-/// Returns a sample on the CPU for each of these shapes.
-pub(crate) fn samples(shapes: &[&[usize]], dtype: DType) -> Result<Vec<Tensor>> {
-    shapes.iter().map(|shape| driver::sample(shape, dtype)).collect()
 }
 
 /// Returns a copy of `x` whose first element is NaN.

@@ -10,7 +10,7 @@ use overdub_core::{Device, Error, ErrorKind, Result};
 use crate::grid::WARP;
 use crate::ir::interpret;
 pub use crate::ir::{Binding, Program};
-pub use crate::ops::features::sample;
+pub use crate::ops::features::{sample, samples};
 use crate::runtime::{Gpu, lock};
 pub use crate::runtime::{Offer, expect_agreement};
 pub use crate::settings::Settings;

@@ -132,17 +132,8 @@ fn roots(x: &[Tensor]) -> Result<Tensor> {
 }
 
 fn casts(x: &[Tensor]) -> Result<Tensor> {
-    let others = [
-        DType::Bool,
-        DType::U8,
-        DType::I8,
-        DType::I32,
-        DType::I64,
-        DType::F16,
-        DType::BF16,
-        DType::F32,
-    ];
-    joined(others.map(|dtype| x[0].cast(dtype)?.cast(x[0].dtype())))
+    let others = ALL.iter().filter(|&&dtype| dtype != DType::F64);
+    joined(others.map(|&dtype| x[0].cast(dtype)?.cast(x[0].dtype())))
 }
 
 fn extremes(x: &[Tensor]) -> Result<Tensor> {

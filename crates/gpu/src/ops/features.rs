@@ -60,6 +60,11 @@ pub fn sample(shape: &[usize], dtype: DType) -> Result<Tensor> {
     Tensor::from_vec(values.collect(), shape)?.cast(dtype)
 }
 
+/// Returns a [`sample`] of each of these shapes.
+pub fn samples(shapes: &[&[usize]], dtype: DType) -> Result<Vec<Tensor>> {
+    shapes.iter().map(|shape| sample(shape, dtype)).collect()
+}
+
 /// Checks that a function gives the same results on `device` as on the CPU, where `inputs` are.
 pub(super) fn agrees(
     device: &Device,
@@ -88,11 +93,8 @@ impl Job<'_> {
         shapes: &[&[usize]],
         function: fn(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<bool> {
-        self.launcher.trusts(name, &|| {
-            let inputs =
-                shapes.iter().map(|shape| sample(shape, DType::F32)).collect::<Result<Vec<_>>>()?;
-            agrees(self.device(), &inputs, 1e-4, function)
-        })
+        self.launcher
+            .trusts(name, &|| agrees(self.device(), &samples(shapes, DType::F32)?, 1e-4, function))
     }
 }
 

@@ -6,13 +6,12 @@
 use overdub_core::Tensor;
 
 use super::scores::{Scores, weight};
-use super::tiles::{self, Multiplier, QUAD, each_vector, half_of, position, row_of, store_row};
+use super::tiles::{
+    self, Multiplier, QUAD, each_vector, half_of, position_from, row_of, store_row,
+};
 use super::tiling::Tiling;
 use crate::language::{Variable, lanewise};
-use crate::{
-    Value, barrier, constant, group, kernel, load_vector, reduce_across, select, store_vector,
-    thread_in_group,
-};
+use crate::{Value, constant, group, kernel, load_vector, select, store_vector, thread_in_group};
 
 /// The values that the first kernel leaves for the second, for each query: its log-sum-exp, its shift,
 /// its correction, and a fourth that makes them one vector.
@@ -26,11 +25,6 @@ pub(super) struct Backward<'a> {
     pub(super) at_output: &'a Tensor,
     /// `[heads, queries, ROW_VALUES]`.
     pub(super) rows: &'a Tensor,
-}
-
-#[kernel(crate = "crate")]
-fn add_pairs(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
-    [a[0] + b[0], a[1] + b[1]]
 }
 
 #[kernel(crate = "crate")]
@@ -53,9 +47,8 @@ impl Backward<'_> {
         at_log_sum_exp: Option<&Tensor>,
         tiling: Tiling,
     ) {
-        let (scores, zero, count) = (self.scores, tiling.zero(), tiling.count(self.scores.queries));
-        let (head, first) =
-            (scores.head(group() / count), (count - 1 - group() % count) * constant(tiling.rows));
+        let (scores, zero) = (self.scores, tiling.zero());
+        let (head, first) = scores.own_queries(tiling);
         let [queries, at_outputs] =
             [&scores.query, self.at_output].map(|x| tiling.tile(tiling.rows, x));
         let [keys, values] = [&scores.key, &scores.value].map(|x| tiling.tile(tiling.columns, x));
@@ -65,27 +58,18 @@ impl Backward<'_> {
         let own = tiles::rows()
             .map(|row| [&head.of_queries[..], &[(first + row).min(scores.queries - 1)]].concat());
         let logs = own.each_ref().map(|query| log_sum_exp[query]);
-        let overlaps = reduce_across(
-            QUAD,
-            own.each_ref().map(|query| self.overlap(output, query, zero)),
-            add_pairs,
-        );
+        let overlaps =
+            tiles::row_sums(own.each_ref().map(|query| self.overlap(output, query, zero)));
         let shifts = [0, 1].map(|half| {
             at_log_sum_exp.map_or(overlaps[half], |at_log| overlaps[half] - at_log[&own[half]])
         });
 
         let (multiplier, sums) = (Multiplier::new(tiling), tiling.zeros(at_query));
         let totals = [(); 2].map(|()| Variable::new(zero));
-        let end = scores.seen(&head, (first + constant(tiling.rows)).min(scores.queries) - 1);
+        let end = scores.seen_by_group(&head, first, tiling);
         for start in (0..end).step_by(constant(tiling.columns)) {
-            barrier();
-            keys.fill(&head.of_keys, start, head.length);
-            values.fill(&head.of_keys, start, head.length);
-            barrier();
-            let place = |cell| {
-                let [row, column] = position(cell);
-                [first + row, start + column]
-            };
+            tiles::refill([&keys, &values], &head.of_keys, start, head.length);
+            let place = |cell| position_from([first, start], cell);
             let products = multiplier.products(&queries, &keys);
             let weights = lanewise(products.len(), |cell| {
                 weight(
@@ -106,7 +90,7 @@ impl Backward<'_> {
             multiplier.accumulate(&sums, &at_scores, &keys);
         }
 
-        let totals = reduce_across(QUAD, totals.map(|total| total.get()), add_pairs);
+        let totals = tiles::row_sums(totals.map(|total| total.get()));
         for (half, row) in tiles::rows().into_iter().enumerate() {
             let (query, correction) =
                 (first + row, select(totals[half] == 0, zero, 1 / totals[half]));
@@ -149,13 +133,15 @@ impl Backward<'_> {
         for number in first_head..first_head + scores.group {
             let head = scores.head(number);
             for start in (earliest..end).step_by(constant(tiling.columns)) {
-                barrier();
-                queries.fill(&head.of_queries, start, scores.queries.into());
-                at_outputs.fill(&head.of_queries, start, scores.queries.into());
-                barrier();
+                tiles::refill(
+                    [&queries, &at_outputs],
+                    &head.of_queries,
+                    start,
+                    scores.queries.into(),
+                );
                 let place = |cell| {
-                    let [row, column] = position(cell);
-                    [start + column, first + row]
+                    let [key, query] = position_from([first, start], cell);
+                    [query, key]
                 };
                 let (products, at_weights) = (
                     multiplier.products(&keys, &queries),

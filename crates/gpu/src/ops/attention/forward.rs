@@ -3,17 +3,14 @@
 use overdub_core::Tensor;
 
 use super::scores::{Scores, weight};
-use super::tiles::{self, Multiplier, QUAD, half_of, position, row_of, store_row};
+use super::tiles::{self, Multiplier, QUAD, half_of, position_from, row_of, store_row};
 use super::tiling::Tiling;
 use crate::language::{Variable, lanewise};
-use crate::{barrier, constant, group, kernel, reduce_across, select, thread_in_group};
+use crate::{constant, kernel, reduce_across, select, thread_in_group};
 
 #[kernel(crate = "crate")]
 pub(super) fn attend(output: &Tensor, log_sum_exp: &Tensor, scores: &Scores, tiling: Tiling) {
-    // If attention is causal, the last queries have the most work, so they start first.
-    let count = tiling.count(scores.queries);
-    let (head, first) =
-        (scores.head(group() / count), (count - 1 - group() % count) * constant(tiling.rows));
+    let (head, first) = scores.own_queries(tiling);
     let (queries, multiplier) = (tiling.tile(tiling.rows, &scores.query), Multiplier::new(tiling));
     let [keys, values] = [&scores.key, &scores.value].map(|x| tiling.tile(tiling.columns, x));
     queries.fill(&head.of_queries, first, scores.queries.into());
@@ -21,16 +18,10 @@ pub(super) fn attend(output: &Tensor, log_sum_exp: &Tensor, scores: &Scores, til
     let (zero, sums) = (tiling.zero(), tiling.zeros(output));
     let largest = [(); 2].map(|()| Variable::new(zero.like(f64::NEG_INFINITY)));
     let totals = [(); 2].map(|()| Variable::new(zero));
-    let end = scores.seen(&head, (first + constant(tiling.rows)).min(scores.queries) - 1);
+    let end = scores.seen_by_group(&head, first, tiling);
     for start in (0..end).step_by(constant(tiling.columns)) {
-        barrier();
-        keys.fill(&head.of_keys, start, head.length);
-        values.fill(&head.of_keys, start, head.length);
-        barrier();
-        let place = |cell| {
-            let [row, column] = position(cell);
-            [first + row, start + column]
-        };
+        tiles::refill([&keys, &values], &head.of_keys, start, head.length);
+        let place = |cell| position_from([first, start], cell);
         let products = multiplier.products(&queries, &keys);
         let cells = lanewise(products.len(), |cell| {
             scores.score(&head, products[cell], place(constant(cell)))
@@ -60,8 +51,7 @@ pub(super) fn attend(output: &Tensor, log_sum_exp: &Tensor, scores: &Scores, til
         );
     }
 
-    let totals =
-        reduce_across(QUAD, totals.map(|total| total.get()), |a, b| [a[0] + b[0], a[1] + b[1]]);
+    let totals = tiles::row_sums(totals.map(|total| total.get()));
     let (blind_factor, blind_log) =
         if scores.options.is_plain_softmax() { (f64::NAN, f64::NEG_INFINITY) } else { (0.0, 0.0) };
     for (half, row) in tiles::rows().into_iter().enumerate() {

@@ -16,7 +16,7 @@ use overdub_core::{DType, Result, Tensor};
 use scores::Scores;
 use tiling::{Needs, Tiling};
 
-use super::features::{agrees, sample, with_gradients};
+use super::features::{agrees, samples, with_gradients};
 use super::{Job, order, wide};
 
 /// The most features of a head. With more, a thread's sums wouldn't fit its registers.
@@ -62,8 +62,7 @@ impl Job<'_> {
 
     /// Compares attention and its gradients with the CPU's, at sizes that fill no tile.
     fn attention_trial(self, dtype: DType) -> Result<()> {
-        let shapes = [[1, 2, 70, 24], [1, 1, 75, 24], [1, 1, 75, 40]];
-        let inputs = shapes.iter().map(|shape| sample(shape, dtype)).collect::<Result<Vec<_>>>()?;
+        let inputs = samples(&[&[1, 2, 70, 24], &[1, 1, 75, 24], &[1, 1, 75, 40]], dtype)?;
         let options = Attend::new().causal_at_end().scale(1.0);
         agrees(self.device(), &inputs, if dtype.is_half() { 0.03 } else { 1e-4 }, |inputs| {
             with_gradients(inputs, |x| ops::attention(&x[0], &x[1], &x[2], None, &options))

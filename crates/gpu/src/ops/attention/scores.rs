@@ -6,10 +6,11 @@ use overdub_core::op::{Attention, AttentionInputs};
 use overdub_core::ops::{Attend, Causal};
 use overdub_core::{DType, Result, Tensor};
 
+use super::tiling::Tiling;
 use crate::grid::MAX_THREADS;
 use crate::language::{checked_index, unravel};
 use crate::ops::random;
-use crate::{Value, constant, kernel, select};
+use crate::{Value, constant, group, kernel, select};
 
 pub(super) struct Scores {
     pub(super) options: Attend,
@@ -126,8 +127,20 @@ impl Scores {
         Head { number, of_queries, of_keys, length, lead: self.lead(length) }
     }
 
+    /// Returns the head and the first query that this group owns. If attention is causal, the last
+    /// queries have the most work, so they start first.
+    pub(super) fn own_queries(&self, tiling: Tiling) -> (Head, Value) {
+        let count = tiling.count(self.queries);
+        (self.head(group() / count), (count - 1 - group() % count) * constant(tiling.rows))
+    }
+
+    /// Returns how many keys the last of a group's queries sees, given the first.
+    pub(super) fn seen_by_group(&self, head: &Head, first: Value, tiling: Tiling) -> Value {
+        self.seen(head, (first + constant(tiling.rows)).min(self.queries) - 1)
+    }
+
     /// Returns how many keys a query sees, unless the mask hides some. It may be negative.
-    pub(super) fn seen(&self, head: &Head, query: Value) -> Value {
+    fn seen(&self, head: &Head, query: Value) -> Value {
         head.lead.map_or(head.length, |lead| (query + lead + 1).min(head.length))
     }
 

@@ -11,8 +11,8 @@ use crate::grid::WARP;
 use crate::language::tensor_cores::{load_blocks, multiply_add, packed_block};
 use crate::language::{Variable, lanewise, unfilled, unfilled_packed};
 use crate::{
-    Array, Value, Vector, barrier, constant, kernel, load_vector, select, store_vector,
-    thread_in_group,
+    Array, Value, Vector, barrier, constant, kernel, load_vector, reduce_across, select,
+    store_vector, thread_in_group,
 };
 
 /// The threads that share a row.
@@ -73,10 +73,23 @@ pub(super) fn row_of<T: Copy>(cells: &[T], half: usize) -> impl Iterator<Item = 
 
 /// Returns a cell's row among the group's own, and its column.
 #[kernel(crate = "crate")]
-pub(super) fn position(cell: Value) -> [Value; 2] {
+fn position(cell: Value) -> [Value; 2] {
     let (warp, lane) = (thread_in_group() / WARP, thread_in_group() % WARP);
     let row = warp * ROWS_PER_WARP + lane / QUAD + cell / 2 % 2 * 8;
     [row, lane % QUAD * 2 + (cell / 4 * 8 + cell % 2)]
+}
+
+/// Returns a cell's row and column among all the scores, given those of its matrix's corner.
+#[kernel(crate = "crate")]
+pub(super) fn position_from([top, left]: [Value; 2], cell: Value) -> [Value; 2] {
+    let [row, column] = position(cell);
+    [top + row, left + column]
+}
+
+/// Adds up a value for each of a thread's two rows, over the threads that share those rows.
+#[kernel(crate = "crate")]
+pub(super) fn row_sums(parts: [Value; 2]) -> [Value; 2] {
+    reduce_across(QUAD, parts, |a, b| [a[0] + b[0], a[1] + b[1]])
 }
 
 /// Returns the thread's two rows among the group's own.
@@ -133,6 +146,13 @@ impl Tile<'_> {
     fn vector(&self, row: Value, column: Value, lanes: usize) -> Vector {
         load_vector(&self.array, row * (constant(self.pitch) / constant(lanes)) + column, lanes)
     }
+}
+
+/// Moves the streamed tiles on to the rows from `first`, once every thread has finished with the last.
+pub(super) fn refill(tiles: [&Tile<'_>; 2], head: &[Value], first: Value, end: Value) {
+    barrier();
+    tiles.iter().for_each(|tile| tile.fill(head, first, end));
+    barrier();
 }
 
 /// Adds `a × b` to two neighbouring blocks of sums, which start at cell `8 × pair`.
