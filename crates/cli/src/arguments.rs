@@ -199,6 +199,9 @@ pub(crate) struct DiagnosticOptions {
 
 #[derive(Args)]
 pub(crate) struct Analysis {
+    /// f32, f16 or bf16: the type of the model's products. On a CPU, bf16 is used where it is faster
+    #[arg(long, value_name = "TYPE", value_parser = float, default_value = "f32")]
+    pub(crate) dtype: DType,
     /// Also write NAME.digits for each output: the digits that survive random rounding to so many bits.
     /// bf16 has 8, f16 11 and f32 24
     #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u32).range(1..=49))]
@@ -228,8 +231,8 @@ pub(crate) struct InputOptions {
     /// For a built-in workload: a network's training step, or an op with its gradient
     #[arg(long, requires = "model", conflicts_with = "inputs")]
     pub(crate) train: bool,
-    /// For a built-in workload: f32, f16 or bf16 [default: f32]
-    #[arg(long, value_name = "TYPE", value_parser = float, requires = "model", conflicts_with = "inputs")]
+    /// f32, f16 or bf16: the type of a file's products, or of a built-in workload [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = float, requires = "model")]
     pub(crate) dtype: Option<DType>,
 }
 

@@ -72,7 +72,7 @@ const ROUNDINGS: usize = 10;
 impl Analysis {
     /// Runs the model. Returns its outputs, with any analyses that were asked for.
     pub(crate) fn run(&self, model: &Model, inputs: &Tensors) -> Result<Tensors> {
-        let mut outputs = Runner::new(model).run(inputs)?;
+        let mut outputs = Runner::with_products(model, self.dtype)?.run(inputs)?;
         for (suffix, all) in self.of(model, inputs)? {
             for (name, x) in all {
                 let name = format!("{name}.{suffix}");

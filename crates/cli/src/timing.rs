@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use overdub::onnx::Runner;
+use overdub::optim::Autocast;
 use overdub::tuning::{self, Timings};
 use overdub::workloads::Workload;
-use overdub::{Device, Error, ErrorKind, Result};
+use overdub::{DType, Device, Error, ErrorKind, Result, within};
 use serde_json::{Value, json};
 
 use crate::arguments::InputOptions;
@@ -20,10 +21,8 @@ impl InputOptions {
         let name =
             model.to_str().filter(|name| !model.is_file() && !name.contains(['.', '/', '\\']));
         let Some(name) = name else {
-            if self.train || self.dtype.is_some() {
-                return refusal(
-                    "--train and --dtype are for a built-in workload, such as resnet18",
-                );
+            if self.train {
+                return refusal("--train is for a built-in workload, such as resnet18");
             }
             return Ok(None);
         };
@@ -59,7 +58,8 @@ impl Job {
             }
             None => {
                 let (model, inputs) = self.open_for_timing(path, sample)?;
-                let ((shapes, text), runner) = (describe(&inputs), Runner::new(&model));
+                let (shapes, text) = describe(&inputs);
+                let runner = Runner::with_products(&model, sample.dtype.unwrap_or(DType::F32))?;
                 note(format_args!("Timing {text} on {device}"));
                 let times = runner.time(&inputs, duration).map_err(|error| error.in_file(path))?;
                 (times, json!({ "inputs": shapes, "compiled": true }))
@@ -99,7 +99,11 @@ impl Job {
                     self.measure(workload.on(&self.device)?, &mut winners)?
                 } else {
                     let (model, inputs) = self.open_for_timing(path, sample)?;
-                    let run = || model.run(&inputs).map_err(|error| error.in_file(path));
+                    let run = || match sample.dtype.filter(|dtype| dtype.is_half()) {
+                        Some(dtype) => within(Autocast::new(dtype)?, || model.run(&inputs)),
+                        None => model.run(&inputs),
+                    };
+                    let run = || run().map_err(|error| error.in_file(path));
                     self.measure(run, &mut winners)?
                 };
             }

@@ -67,7 +67,7 @@ fn sums(op: &dyn Op, inputs: &[&Tensor]) -> Option<(usize, Vec<Vec<usize>>)> {
         Some((axes.iter().map(|&axis| shape[axis]).product(), vec![axes.clone()]))
     } else if let Some(&Scatter { axis, .. }) = op.downcast_ref() {
         Some((shape[axis], vec![vec![axis]]))
-    } else if op.downcast_ref() == Some(&MatMul::PLAIN) {
+    } else if matches!(op.downcast_ref(), Some(MatMul { promotes: false, .. })) {
         Some((shape[last], vec![vec![last], vec![last - 1]]))
     } else {
         let Convolution { pass, weight, .. } = op.downcast_ref().or(biased_convolution(op))?;

@@ -17,6 +17,7 @@ mod identity;
 mod layout;
 #[doc(hidden)]
 pub mod math;
+mod narrow;
 pub mod op;
 pub mod ops;
 mod print;
@@ -34,6 +35,7 @@ pub use derivatives::{
 };
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
+pub use narrow::Narrow;
 pub use ops::operators::Operand;
 pub use overdub_derive::Adapt;
 pub use overdub_kernels::release_cached_memory;

@@ -49,6 +49,11 @@ pub fn observe<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Run>)> {
     Ok((result, std::mem::take(&mut runs.lock().unwrap_or_else(PoisonError::into_inner))))
 }
 
+/// Whether each convolution must run by itself, through [`supervise`].
+pub(crate) fn is_supervised() -> bool {
+    marker::<Forced>().is_some() || marker::<Observer>().is_some()
+}
+
 /// Runs one pass under the current [`force`] and [`observe`].
 pub(crate) fn supervise(
     problem: Problem,

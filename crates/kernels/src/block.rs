@@ -80,8 +80,12 @@ pub(crate) fn lattice(
     for a in 0..counts[0] {
         for b in 0..counts[1] {
             for c in 0..counts[2] {
-                let line = first + a * steps[0] + b * steps[1] + c * steps[2];
-                table.extend((0..counts[3]).map(|d| line + d * steps[3]));
+                // Vectors of `usize`s add far faster than they multiply.
+                let mut next = first + a * steps[0] + b * steps[1] + c * steps[2];
+                table.extend((0..counts[3]).map(|_| {
+                    let after = next.wrapping_add(steps[3]);
+                    std::mem::replace(&mut next, after)
+                }));
             }
         }
     }

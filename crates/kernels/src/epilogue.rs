@@ -2,7 +2,6 @@
 
 use crate::elementwise::activation::Activation;
 use crate::error::check_len;
-use crate::simd::{Simd, Vector};
 use crate::{Float, Result};
 
 /// Makes each result `activation(sum + bias + residual)`. The default leaves the sums as they are.
@@ -49,16 +48,4 @@ impl<T: Float> Epilogue<'_, T> {
     pub(crate) fn late_activation(&self) -> Option<Activation> {
         self.activation.filter(|activation| !matches!(activation, Activation::Clamp(_)))
     }
-}
-
-/// Clamps each lane between two bounds, and keeps NaN.
-#[inline(always)]
-pub(crate) fn clamp<T: Float, S: Simd<T>>(
-    simd: S,
-    values: S::Vector,
-    [low, high]: [T; 2],
-) -> S::Vector {
-    let (low, high) = (simd.splat(low), simd.splat(high));
-    let raised = values.unless(low.above(values), low);
-    raised.unless(raised.above(high), high)
 }

@@ -4,8 +4,9 @@
 
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
+use crate::simd::{Pack, Simd, for_packs, vectorized};
 use crate::threads::{self, GRAIN};
-use crate::{Error, Number, Result};
+use crate::{Error, Float, Number, Result};
 
 precompiled!(
     /// `picked[o, c, i] = table[o, indices[o, c, i], i]`, for a `table` of the given shape.
@@ -32,6 +33,56 @@ precompiled!(
         Ok(())
     }
 );
+
+precompiled!(
+    /// `out[o, c, i] = Σ weights[t, c] × table[o, indices[t, c], i]`, for `taps` values of `t`.
+    pub fn resample<T: Float>(
+        table: &[T],
+        shape: [usize; 3],
+        taps: usize,
+        indices: &[i64],
+        weights: &[T],
+        out: &mut [T],
+    ) -> Result<()> {
+        let ([outer, len, inner], count) = (shape, indices.len() / taps.max(1));
+        ensure!(taps > 0, "there must be a tap");
+        check_len("the table", table.len(), &shape)?;
+        check_len("the weights", weights.len(), &[taps, count])?;
+        check_len("the output", out.len(), &[outer, count, inner])?;
+        if let Some(&index) = indices.iter().find(|&&index| index as u64 >= len as u64) {
+            return Err(Error::Index { index, len });
+        }
+        let per_task = GRAIN.div_ceil(inner.max(1));
+        threads::for_each(out.chunks_mut(per_task * inner.max(1)).enumerate(), |(task, out)| {
+            let (mut slab, mut position) = (task * per_task / count, task * per_task % count);
+            vectorized!(simd => for out in out.chunks_mut(inner) {
+                let terms = (0..taps).map(|tap| tap * count + position);
+                let terms = terms.map(|at| (&table[(slab * len + indices[at] as usize) * inner..], weights[at]));
+                weighted_sum(simd, terms, out);
+                (slab, position) = if position + 1 == count { (slab + 1, 0) } else { (slab, position + 1) };
+            });
+        });
+        Ok(())
+    }
+);
+
+#[inline(always)]
+fn weighted_sum<'a, T: Float, S: Simd<T>>(
+    simd: S,
+    terms: impl Iterator<Item = (&'a [T], T)> + Clone,
+    out: &mut [T],
+) {
+    if let [one] = out {
+        return *one = terms.fold(T::ZERO, |sum, (row, weight)| sum + row[0] * weight);
+    }
+    for_packs!(S, out.len(), |N, lanes| {
+        let mut sum = Pack::<T, S, N>::splat(simd, T::ZERO);
+        for (row, weight) in terms.clone() {
+            sum = Pack::load(simd, &row[lanes()]).mul_add(Pack::splat(simd, weight), sum);
+        }
+        sum.store(&mut out[lanes()]);
+    });
+}
 
 precompiled!(
     /// The transpose of [`gather`]: zeroes `table`, then adds each value at its index, in order.

@@ -9,11 +9,11 @@
 //!
 //! ```
 //! use overdub_kernels::Epilogue;
-//! use overdub_kernels::gemm::{Matrix, matmul};
+//! use overdub_kernels::gemm::{Matrix, Precision, matmul};
 //!
 //! let a = Matrix::row_major(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
 //! let mut product = [0.0; 4];
-//! matmul(&[(a, a.transposed())], Epilogue::default(), &mut product)?;
+//! matmul(&[(a, a.transposed())], Precision::Full, Epilogue::default(), &mut product)?;
 //! assert_eq!(product, [5.0, 11.0, 11.0, 25.0]);
 //! # Ok::<(), overdub_kernels::Error>(())
 //! ```
@@ -22,6 +22,7 @@ pub mod attention;
 mod block;
 mod buffer;
 pub mod conv;
+pub mod cross_entropy;
 pub mod elementwise;
 mod epilogue;
 mod error;
@@ -31,12 +32,14 @@ pub mod gemm;
 pub mod half;
 pub mod index;
 pub mod layer_norm;
-pub mod lstm;
+pub mod narrow;
 pub mod norm;
 mod number;
 pub mod optim;
 pub mod pool;
+pub mod quantize;
 pub mod random;
+pub mod recurrent;
 pub mod reduce;
 pub mod roi_align;
 mod simd;

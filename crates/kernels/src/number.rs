@@ -5,9 +5,7 @@ use std::ops::{Add, Mul, Rem, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement, f32x16, f64x8};
 
-use crate::elementwise::functions::{
-    cos, erf, exp, exp_flushed, exp_flushed_f64, normal, normal_f64, sin, tanh,
-};
+use crate::elementwise::functions::{cos, erf, exp, sin, tanh};
 
 /// An element type: `f32`, `f64`, `i64`, `i32`, `u8` or `i8`. Booleans are `u8`s that hold 0 or 1.
 pub trait Number: Arithmetic {}
@@ -50,14 +48,18 @@ mod sealed {
         /// The larger of the two, or NaN if either is.
         #[inline(always)]
         fn larger(self, other: Self) -> Self {
-            if (self > other) | self.is_unordered() { self } else { other }
+            self.unless_unordered(if self > other { self } else { other })
         }
 
         /// The smaller of the two, or NaN if either is.
         #[inline(always)]
         fn smaller(self, other: Self) -> Self {
-            if (self < other) | self.is_unordered() { self } else { other }
+            self.unless_unordered(if self < other { self } else { other })
         }
+
+        /// Returns `value`, or NaN if `self` is. It sets bits, since a choice would make an update in
+        /// place a masked store, which is very slow on AMD's CPUs.
+        fn unless_unordered(self, value: Self) -> Self;
     }
 
     /// What only floats have: SIMD vectors and the elementary functions.
@@ -72,20 +74,17 @@ mod sealed {
         fn magnitude(self) -> Self;
         fn square_root(self) -> Self;
         fn exponential(self) -> Self;
-        /// The exponential of a number that isn't positive, or 0 if that would be subnormal.
-        fn flushed_exponential(self) -> Self;
         /// Returns the sine. It and `cosine` accept magnitudes up to
         /// [`MAX_ANGLE`](crate::elementwise::functions::MAX_ANGLE).
         fn sine(self) -> Self;
         fn cosine(self) -> Self;
         fn hyperbolic_tangent(self) -> Self;
         fn error_function(self) -> Self;
-        fn normal_distribution(self) -> [Self; 2];
     }
 }
 
 macro_rules! number {
-    ($type:ty, $index:literal, $from:ident, [$lowest:ident, $highest:ident], $ops:tt) => {
+    ($type:ty, $bits:ty, $index:literal, $from:ident, [$lowest:ident, $highest:ident], $ops:tt) => {
         impl Number for $type {}
         impl Arithmetic for $type {
             const INDEX: usize = $index;
@@ -94,6 +93,10 @@ macro_rules! number {
             const LOWEST: Self = Self::$lowest;
             const HIGHEST: Self = Self::$highest;
             number!(@arithmetic $ops);
+            #[inline(always)]
+            fn unless_unordered(self, value: Self) -> Self {
+                bytemuck::cast(bytemuck::cast::<_, $bits>(value) | -<$bits>::from(self.is_unordered()))
+            }
             #[inline(always)]
             fn from_f64(value: f64) -> Self {
                 value as Self
@@ -122,9 +125,10 @@ macro_rules! number {
 }
 
 macro_rules! integer {
-    ($type:ty, $index:literal) => {
+    ($type:ty, $bits:ty, $index:literal) => {
         number!(
             $type,
+            $bits,
             $index,
             from_i64,
             [MIN, MAX],
@@ -140,9 +144,10 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($type:ty, $index:literal, $native:ident, $wide:ident, $normal:ident, [$($name:ident = $function:path),*]) => {
+    ($type:ty, $bits:ty, $index:literal, $native:ident, $wide:ident, [$($name:ident = $function:path),*]) => {
         number!(
             $type,
+            $bits,
             $index,
             from_f64,
             [NEG_INFINITY, INFINITY],
@@ -154,10 +159,6 @@ macro_rules! float {
             type Wide<S: Simd> = $wide<S>;
             const SMALLEST_NORMAL: Self = <$type>::MIN_POSITIVE;
             const EPSILON: Self = <$type>::EPSILON;
-            #[inline(always)]
-            fn normal_distribution(self) -> [Self; 2] {
-                $normal(self)
-            }
             $(
                 #[inline(always)]
                 fn $name(self) -> Self {
@@ -170,15 +171,14 @@ macro_rules! float {
 
 float!(
     f32,
+    i32,
     0,
     f32s,
     f32x16,
-    normal,
     [
         magnitude = f32::abs,
         square_root = f32::sqrt,
         exponential = exp,
-        flushed_exponential = exp_flushed,
         sine = sin,
         cosine = cos,
         hyperbolic_tangent = tanh,
@@ -187,25 +187,24 @@ float!(
 );
 float!(
     f64,
+    i64,
     1,
     f64s,
     f64x8,
-    normal_f64,
     [
         magnitude = f64::abs,
         square_root = f64::sqrt,
         exponential = f64::exp,
-        flushed_exponential = exp_flushed_f64,
         sine = f64::sin,
         cosine = f64::cos,
         hyperbolic_tangent = f64::tanh,
         error_function = libm::erf
     ]
 );
-integer!(i64, 2);
-integer!(i32, 3);
-integer!(u8, 4);
-integer!(i8, 5);
+integer!(i64, i64, 2);
+integer!(i32, i32, 3);
+integer!(u8, i8, 4);
+integer!(i8, i8, 5);
 
 /// Defines a generic entry point whose body is compiled here, once for each element type.
 ///

@@ -3,7 +3,9 @@
 //! Long axes are reduced in runs of a fixed length, and the runs' results are reduced in turn. So
 //! rounding error grows with the logarithm of the length, and the thread count changes no bit.
 
-use crate::error::{check_len, ensure};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
 use crate::simd::{Simd, Vector, for_lanes, vectorized};
 use crate::threads::{self, GRAIN};
@@ -167,3 +169,31 @@ fn fold_rows<T: Number>(x: &[T], pitch: usize, out: &mut [T], combine: impl Fn(T
         }
     }
 }
+
+/// Has `fill` write `shares` partial results one after another, and leaves their sum in `total`.
+pub(crate) fn sum_of_shares<T: Float>(
+    shares: usize,
+    total: &mut [T],
+    fill: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<()> {
+    if shares == 1 {
+        return fill(total);
+    }
+    let mut partial = Buffer::new(volume(&[shares, total.len()])?)?;
+    fill(&mut partial)?;
+    reduce(Reduction::Sum, &partial, [1, shares, total.len()], total)
+}
+
+precompiled!(
+    /// Whether any element is NaN.
+    pub fn has_nan<T: Float>(x: &[T]) -> bool {
+        let is_found = AtomicBool::new(false);
+        threads::for_each(x.chunks(GRAIN), |x| {
+            // Not stopping at the first NaN lets the loop be vectorised.
+            if vectorized!(x.iter().fold(false, |is_found, x| is_found | x.is_unordered())) {
+                is_found.store(true, Ordering::Relaxed);
+            }
+        });
+        is_found.into_inner()
+    }
+);

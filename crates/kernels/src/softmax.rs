@@ -3,7 +3,7 @@
 use crate::error::{check_len, check_rows};
 use crate::number::precompiled;
 use crate::reduce::sum_of_products;
-use crate::simd::{Simd, Vector, vectorized};
+use crate::simd::{Pack, Simd, Vector, for_packs, vectorized};
 use crate::subnormal::flush_below;
 use crate::threads::{self, GRAIN};
 use crate::{Float, Result};
@@ -30,35 +30,72 @@ precompiled!(
 /// softmax through the sum of the exponentials.
 #[inline(always)]
 pub(crate) fn largest<T: Float, S: Simd<T>>(simd: S, x: &[T]) -> T {
-    let (whole, rest) = x.split_at(x.len() - x.len() % S::LANES);
-    let mut tops = simd.splat(T::LOWEST);
-    for lanes in whole.chunks_exact(S::LANES) {
-        tops = tops.maximum(simd.load(lanes));
+    if x.len() < 2 * S::LANES {
+        return x.iter().fold(T::LOWEST, |largest, &x| if x > largest { x } else { largest });
     }
-    let larger = |a: T, b: T| if b > a { b } else { a };
-    rest.iter().copied().fold(tops.largest(), larger)
+    // The last two vectors may overlap those before them.
+    let last = &x[x.len() - 2 * S::LANES..];
+    let mut tops = [simd.load(last), simd.load(&last[S::LANES..])];
+    for pair in x.chunks_exact(2 * S::LANES) {
+        tops = [tops[0].maximum(simd.load(pair)), tops[1].maximum(simd.load(&pair[S::LANES..]))];
+    }
+    tops[0].maximum(tops[1]).largest()
+}
+
+/// Writes `exp((x - largest) × rate)` for each element, and returns their sum. The elements are
+/// those of `out` itself if there are no `inputs`. `rate` must be positive.
+pub(crate) fn exponentiate<T: Float, S: Simd<T>>(
+    simd: S,
+    inputs: Option<&[T]>,
+    [largest, rate]: [T; 2],
+    out: &mut [T],
+) -> f64 {
+    // Each lane sums this many terms in `T` before the sum is added to the `f64` total.
+    const RUN: usize = 64;
+    simd.enter_apart(
+        #[inline(always)]
+        || {
+            let mut total = 0.0;
+            for (index, out) in out.chunks_mut(RUN * S::LANES).enumerate() {
+                let (inputs, mut sums) =
+                    (inputs.map(|all| &all[index * RUN * S::LANES..]), simd.zero());
+                for_packs!(S, out.len(), |N, lanes| {
+                    let x = Pack::<T, S, N>::load(simd, &inputs.unwrap_or(out)[lanes()]);
+                    let exponent = (x - Pack::splat(simd, largest)) * Pack::splat(simd, rate);
+                    let weights = exponent.exp_flushed();
+                    weights.store(&mut out[lanes()]);
+                    sums += simd.keep_first(weights.sum(), lanes().len());
+                });
+                total += sums.total().to_f64();
+            }
+            total
+        },
+    )
+}
+
+/// Returns the logarithm of `total`, which is the sum of `weights`. The largest of those is 1.
+#[inline(always)]
+pub(crate) fn log_of_total<T: Float, S: Simd<T>>(simd: S, weights: &mut [T], total: f64) -> f64 {
+    if total >= 1.5 {
+        return total.ln();
+    }
+    // The 1 is left out, so that it can't round away what the others add.
+    for weight in &mut *weights {
+        *weight = if *weight == T::ONE { T::ZERO } else { *weight };
+    }
+    if total.is_nan() { total } else { sum_of_products(simd, weights, None).ln_1p() }
 }
 
 #[inline(always)]
 fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
     let largest = largest(simd, x);
-    for (out, &x) in out.iter_mut().zip(x) {
-        *out = (x - largest).flushed_exponential();
-    }
+    let total = exponentiate(simd, Some(x), [largest, T::ONE], out);
     if log {
-        // Exponentials equal to 1 are counted separately, so that they can't round away the small
-        // ones.
-        let mut ones = 0u64;
-        for out in &mut *out {
-            let is_one = *out == T::ONE;
-            (*out, ones) = (if is_one { T::ZERO } else { *out }, ones + u64::from(is_one));
-        }
-        let log_total = T::from_f64((ones as f64 - 1.0 + sum_of_products(simd, out, None)).ln_1p());
+        let log_total = T::from_f64(log_of_total(simd, out, total));
         for (out, &x) in out.iter_mut().zip(x) {
             *out = x - largest - log_total;
         }
     } else {
-        let total = sum_of_products(simd, out, None);
         // Flushing comes before the multiply, which would otherwise underflow.
         let (scale, floor) = (T::from_f64(total.recip()), T::from_f64(total) * T::SMALLEST_NORMAL);
         for out in out {

@@ -128,6 +128,17 @@ impl Axis {
         reaching(within.start).min(self.size)..reaching(within.end).min(self.size)
     }
 
+    /// The share of all the windows' taps that aren't on the padding.
+    pub(crate) fn share_inside(&self) -> f64 {
+        let inside = |tap: usize| {
+            let reaching = |at: isize| {
+                ((at - self.source(0, tap)).max(0) as usize).div_ceil(self.stride).min(self.output)
+            };
+            (reaching(self.input as isize) - reaching(0)) as f64
+        };
+        (0..self.size).map(inside).sum::<f64>() / (self.size as f64 * self.output as f64)
+    }
+
     /// The input positions that a non-empty range of windows spans, padding included.
     pub(crate) fn span(&self, outputs: &Range<usize>) -> Range<isize> {
         self.source(outputs.start, 0)..self.source(outputs.end - 1, self.size - 1) + 1

@@ -11,5 +11,6 @@ mod layer;
 pub mod layers;
 pub mod loss;
 pub mod optim;
+pub mod quantize;
 
 pub use layer::Layer;

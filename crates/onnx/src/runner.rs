@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use overdub_core::random::{self, Generator};
-use overdub_core::{Adapt, Device, Result, Tensor, ensure};
+use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, within};
 use overdub_graph::{Compiled, Plan, compile};
+use overdub_nn::optim::Autocast;
 
 use crate::{Model, Tensors};
 
@@ -18,6 +19,16 @@ impl<'a> Runner<'a> {
     /// Creates a runner. Nothing is compiled until the first run.
     pub fn new(model: &'a Model) -> Self {
         Self(compile(|inputs| model.run(inputs)))
+    }
+
+    /// Creates a runner whose products are in `dtype`, as under [`Autocast`]. Its inputs and outputs
+    /// keep their types.
+    pub fn with_products(model: &'a Model, dtype: DType) -> Result<Self> {
+        if dtype == DType::F32 {
+            return Ok(Self::new(model));
+        }
+        let autocast = Autocast::new(dtype)?;
+        Ok(Self(compile(move |inputs| within(autocast, || model.run(inputs)))))
     }
 
     /// Runs the compiled model, with the same inputs and outputs as [`Model::run`].

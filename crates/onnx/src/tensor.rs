@@ -18,6 +18,9 @@ const CODES: [(i32, DType); 9] = [
     (16, DType::BF16),
 ];
 
+const UINT4: i32 = 21;
+const INT4: i32 = 22;
+
 /// The most axes that a tensor may have. Some ops take time that grows with the square of the rank.
 const MAX_RANK: usize = 64;
 
@@ -40,7 +43,7 @@ pub(crate) fn dtype(code: i32) -> Result<DType, String> {
         13 => "uint64",
         14 | 15 => "complex",
         17..=20 | 24 => "float8",
-        21 | 22 => "4-bit integer",
+        UINT4 | INT4 => "4-bit integer",
         23 => "float4",
         25 | 26 => "2-bit integer",
         27 | 28 => "float6",
@@ -92,6 +95,40 @@ pub(crate) fn decode(tensor: &proto::Tensor) -> Result<Tensor> {
         return Tensor::from_reader(&bytes[..], dtype, shape);
     }
     Tensor::from_owner(bytes, dtype, shape)
+}
+
+/// If the tensor holds 4-bit integers, returns the same tensor as a vector of their bytes.
+pub(crate) fn as_packed_bytes(tensor: &proto::Tensor) -> Option<proto::Tensor> {
+    let len =
+        tensor.dims.iter().try_fold(1u64, |len, &size| len.checked_mul(size.try_into().ok()?));
+    let dims = vec![len.map_or(-1, |len| len.div_ceil(2) as i64)];
+    [UINT4, INT4].contains(&tensor.data_type).then(|| proto::Tensor {
+        dims,
+        data_type: code(DType::U8),
+        ..tensor.clone()
+    })
+}
+
+/// Returns the 4-bit integers of `stored` as 8-bit ones, given their bytes.
+pub(crate) fn unpacked(stored: &proto::Tensor, bytes: &Tensor) -> Result<Tensor> {
+    check_rank(stored.dims.len())?;
+    let shape = Vec::from_iter(stored.dims.iter().map(|&size| size as usize));
+    let levels = nibbles(bytes)?.slice(0, ..shape.iter().product::<usize>())?.reshape(shape)?;
+    if stored.data_type == UINT4 {
+        Ok(levels)
+    } else {
+        levels.cast(DType::I8)? - (levels.ge(8)?.cast(DType::I8)? * 16)
+    }
+}
+
+/// Splits each byte along the last axis into its low 4 bits and its high 4 bits.
+pub(crate) fn nibbles(bytes: &Tensor) -> Result<Tensor> {
+    let mut shape = bytes.shape().to_vec();
+    shape.last_mut().into_iter().for_each(|len| *len *= 2);
+    Tensor::from_vec(
+        bytes.to_vec::<u8>()?.into_iter().flat_map(|byte| [byte & 15, byte >> 4]).collect(),
+        shape,
+    )
 }
 
 pub(crate) fn encode(name: &str, tensor: &Tensor) -> Result<proto::Tensor> {

@@ -95,7 +95,7 @@ pub use overdub_gpu as gpu;
 pub use overdub_graph::{self as graph, compile, compile_mut, cond, scan, while_loop};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
-pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim};
+pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim, quantize};
 #[cfg(feature = "onnx")]
 #[doc(inline)]
 pub use overdub_onnx as onnx;

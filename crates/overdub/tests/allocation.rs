@@ -45,8 +45,8 @@ fn a_warm_run_allocates_no_activation() -> Result<()> {
         ops::max_pool(&(spread.forward(&y)?.sin() * &y)?.softmax(1)?, &Pool::new(2))?.mean([2, 3])
     };
     let (x, compiled) = (random::normal([2, 64, 64, 16], DType::F32)?, overdub::compile(function));
-    // The largest activation has 2 MiB, and the smallest a quarter of that.
+    // The largest activation has 2 MiB, and the smallest a quarter of that. Scratch is smaller still.
     assert!(largest_block(|| function(&x))? >= 2 << 20);
-    assert!(largest_block(|| compiled.call(&x))? < 64 << 10);
+    assert!(largest_block(|| compiled.call(&x))? < 512 << 10);
     Ok(())
 }

@@ -14,7 +14,7 @@ const DEVIATION: f64 = 0.02;
 /// `[batch × tokens, vocabulary]`.
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
-pub(crate) struct Gpt2 {
+pub struct Gpt2 {
     /// The output layer is tied to this table.
     tokens: Embedding,
     /// `[context length, WIDTH]`.
@@ -24,7 +24,8 @@ pub(crate) struct Gpt2 {
 }
 
 impl Gpt2 {
-    pub(crate) fn new(vocabulary: usize, context_length: usize, layers: usize) -> Result<Self> {
+    /// Makes the network with random weights.
+    pub fn new(vocabulary: usize, context_length: usize, layers: usize) -> Result<Self> {
         Ok(Self {
             tokens: Embedding::from_weights(init::normal([vocabulary, WIDTH], DEVIATION)?)?,
             positions: init::normal([context_length, WIDTH], DEVIATION)?,

@@ -12,6 +12,7 @@ use std::fmt;
 use std::time::Duration;
 
 use catalogue::{CATALOGUE, Entry, Kind};
+pub use gpt2::Gpt2;
 use overdub_core::random::Generator;
 use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 use overdub_networks::SmallCnn;

@@ -2,8 +2,8 @@
 
 use overdub_core::adapt::Leaf;
 use overdub_core::op::{
-    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, Epilogue,
-    Lstm, MatMul, Math, Normalize, Op, RequireFinite, SgdStep,
+    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, CellKind,
+    Epilogue, MatMul, Math, Normalize, Op, RecurrentSteps, RequireFinite, SgdStep,
 };
 use overdub_core::ops::{self, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
@@ -49,9 +49,10 @@ macro_rules! cases {
 
 mod attention;
 mod fused;
+mod inference;
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
-    [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS, fused::CASES, attention::CASES]
+    [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS, fused::CASES, attention::CASES, inference::CASES]
         .into_iter()
         .flatten()
 }
@@ -72,6 +73,12 @@ fn stepped(op: &dyn Op, x: &[Tensor]) -> Result<Tensor> {
         applied(op, &[x, &[condition]].concat())
     };
     joined([applied(op, x), given(true), given(false)])
+}
+
+/// Each step's hidden state. The weight has no gradient, since that would decompose the op.
+fn steps(kind: CellKind, x: &[Tensor]) -> Result<Tensor> {
+    let inputs = [&x[0].stop_gradient()?, &x[1], &x[2], &x[3]];
+    Ok(op::apply(&RecurrentSteps::new(kind, false), &inputs)?[0].clone())
 }
 
 fn promoting() -> MatMul {
@@ -269,7 +276,9 @@ const LAYERS: &[Case] = cases! {
     "softmax": FLOATS, [Any(&[5, 37, 3])], |x| joined([x[0].softmax(1), x[0].log_softmax(1)]);
     "cross_entropy": WIDE, [Any(&[9, 5]), Indices(&[9], 5)], |x| ops::cross_entropy(&x[0], &x[1]);
     "matmul that promotes": FLOATS, [Any(&[2, 5, 37]), Any(&[2, 37, 3])], |x| applied(&promoting(), x);
-    "lstm": F32, [Any(&[12, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| Ok(op::apply(&Lstm::new(false), &[&x[0].stop_gradient()?, &x[1], &x[2], &x[3]])?[0].clone());
+    "lstm": F32, [Any(&[12, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| steps(CellKind::Lstm, x);
+    "gru": F32, [Any(&[9, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 12])], |x| steps(CellKind::Gru, x);
+    "rnn": F32, [Any(&[3, 3]), Any(&[2, 3]), Any(&[2, 3]), Any(&[4, 2, 3])], |x| steps(CellKind::Tanh, x);
     "resize": F32, [Any(&[1, 2, 4, 5])], |x| joined([ops::resize(&x[0], [8, 10], Resize::nearest()), ops::resize(&x[0], [7, 3], Resize::linear())]);
     "grid_sample": F32, [Any(&[1, 2, 4, 5]), Any(&[1, 3, 3, 2])], |x| ops::grid_sample(&x[0], &x[1], Resize::linear(), Outside::Zeros);
 };

@@ -35,7 +35,7 @@ impl Step<'_> {
             self.linear(x.shape()[axis])
         } else if let Some(softmax) = op.downcast_ref() {
             self.softmax(softmax)
-        } else if op.downcast_ref() == Some(&MatMul::PLAIN) {
+        } else if matches!(op.downcast_ref(), Some(MatMul { promotes: false, .. })) {
             self.bilinear(x.size(-1)?)
         } else if let Some(convolution) = op.downcast_ref() {
             self.convolution(convolution)

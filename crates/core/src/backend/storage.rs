@@ -31,6 +31,8 @@ struct Block<D: ?Sized> {
     dtype: DType,
     len: usize,
     is_placeholder: bool,
+    /// Whether the CPU holds these `f32`s in fewer bits.
+    is_narrow: bool,
     is_unused_gradient: AtomicBool,
     data: D,
 }
@@ -40,11 +42,23 @@ impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
     #[inline(always)]
     pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
+        Self::with_width(device, dtype, len, false, data)
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_width(
+        device: &Device,
+        dtype: DType,
+        len: usize,
+        is_narrow: bool,
+        data: impl Any + Send + Sync,
+    ) -> Self {
         Self(Arc::new(Block {
             device: device.clone(),
             dtype,
             len,
             is_placeholder: false,
+            is_narrow,
             is_unused_gradient: false.into(),
             data,
         }))
@@ -60,6 +74,7 @@ impl Storage {
             dtype: spec.dtype(),
             len: view.layout.len(),
             is_placeholder: true,
+            is_narrow: false,
             is_unused_gradient: false.into(),
             data,
         }));
@@ -70,6 +85,12 @@ impl Storage {
     #[inline]
     pub fn is_placeholder(&self) -> bool {
         self.0.is_placeholder
+    }
+
+    /// Whether it belongs to a [narrow](Tensor::narrowed) tensor.
+    #[inline]
+    pub fn is_narrow(&self) -> bool {
+        self.0.is_narrow
     }
 
     #[inline]

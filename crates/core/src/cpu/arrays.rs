@@ -1,7 +1,8 @@
 //! Reductions, indexing and joining.
 
-use overdub_kernels::{Buffer, Number, elementwise, index, reduce as kernels};
+use overdub_kernels::{Buffer, Float, Number, elementwise, index, reduce as kernels};
 
+use super::images::channels_last;
 use super::memory::{Dense, Unwritten, dense, row_major, strided};
 use crate::backend::Task;
 use crate::layout::{Dims, around};
@@ -67,6 +68,20 @@ pub(super) fn gather<T: Number>(op: &Gather, task: &mut Task<'_>) -> Result<Outp
     let (place, shape) = stored_around(table.shape(), &order, op.axis);
     let (table, indices) = (dense::<T>(table, &order)?, compact(indices, &order, place)?);
     Unwritten::new(task, 0, &order)?.write(|out| index::gather(&table, shape, &indices, out))
+}
+
+pub(super) fn resample<T: Float>(op: &Resample, task: &mut Task<'_>) -> Result<Outputs> {
+    let [x, indices, weights] = exactly(task.inputs())?;
+    // An image of one pixel lies in any order, and convolutions prefer this one.
+    let preferred = (x.rank() > 2).then(|| channels_last(x.rank()));
+    let order = preferred
+        .filter(|order| x.layout().is_dense(order.iter().copied()))
+        .unwrap_or_else(|| x.layout().order());
+    let ((_, shape), taps) = (stored_around(x.shape(), &order, op.axis), weights.shape()[0]);
+    let (x, indices, weights) =
+        (dense::<T>(x, &order)?, dense(indices, &[0, 1])?, dense(weights, &[0, 1])?);
+    Unwritten::new(task, 0, &order)?
+        .write(|out| index::resample(&x, shape, taps, &indices, &weights, out))
 }
 
 pub(super) fn scatter<T: Number>(op: &Scatter, task: &mut Task<'_>) -> Result<Outputs> {

@@ -96,6 +96,7 @@ fn with_problem<T: Float>(
         query_heads: &query_heads,
         key_heads: &key_heads,
         scale: op.options.scale_for(query.shape()[axis + 1]),
+        precision: op.precision,
         zeroes_blind: !op.options.is_plain_softmax(),
     })
 }

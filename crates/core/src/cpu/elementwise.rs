@@ -1,6 +1,7 @@
 //! Ops whose every result depends on one position of the inputs.
 
 use overdub_kernels::elementwise::chain::Input;
+use overdub_kernels::reduce::has_nan;
 use overdub_kernels::{Float, Number, Strided, elementwise as kernels, random};
 
 use super::memory::{Unwritten, allocate, elements, read, row_major, storage, strided};
@@ -134,15 +135,18 @@ pub(crate) fn is_free_of_nan(x: &Tensor) -> bool {
         bytemuck::cast_slice(bytes).iter().fold(false, |found, &x| found | is_nan(x))
     }
 
+    if x.storage().is_narrow() {
+        return false;
+    }
     let Ok(bytes) = elements::<u8>(x.storage()) else { return false };
     let (span, size) = (x.layout().span(), x.dtype().size());
     let bytes = &bytes[span.start * size..span.end * size];
     // Without its sign, a NaN's bits are above those of infinity.
-    let has_nan = match x.dtype() {
+    let is_found = match x.dtype() {
         DType::F16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7C00),
         DType::BF16 => any(bytes, |bits: u16| bits & 0x7FFF > 0x7F80),
-        DType::F32 => any(bytes, f32::is_nan),
-        _ => any(bytes, f64::is_nan),
+        DType::F32 => has_nan::<f32>(bytemuck::cast_slice(bytes)),
+        _ => has_nan::<f64>(bytemuck::cast_slice(bytes)),
     };
-    !has_nan
+    !is_found
 }

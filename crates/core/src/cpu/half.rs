@@ -4,9 +4,10 @@ use overdub_kernels::Buffer;
 use overdub_kernels::half::{Format, narrow, widen};
 
 use super::memory::{bytes_in_order, elements, storage};
+use super::narrow::{is_read_as_stored, over_halves};
 use crate::backend::Task;
 use crate::layout::Layout;
-use crate::op::{Cast, Full, Outputs, Spec, apply};
+use crate::op::{Cast, Full, Outputs, Precision, Spec, apply, with_precision};
 use crate::{DType, Result, Tensor};
 
 pub(crate) fn half_format(dtype: DType) -> Format {
@@ -15,14 +16,23 @@ pub(crate) fn half_format(dtype: DType) -> Format {
 
 /// Runs an op on its inputs as `f32`, and rounds the results that should have 16 bits.
 pub(super) fn run_widened(task: &Task<'_>) -> Result<Outputs> {
-    let inputs = task.inputs().iter().map(|x| widened(x)).collect::<Result<Vec<_>>>()?;
-    let (op, spec) = (task.op(), &task.specs()[0]);
+    let (op, given, spec) = (task.op(), task.inputs(), &task.specs()[0]);
+    let input = |(index, x): (usize, &&Tensor)| match x.dtype().is_half()
+        && is_read_as_stored(op, given, index)
+    {
+        true => over_halves(x),
+        false => widened(x),
+    };
+    let inputs = given.iter().enumerate().map(input).collect::<Result<Vec<_>>>()?;
     let outputs = if let Some(&Full { value, .. }) = op.downcast_ref() {
         apply(&Full { value, spec: Spec::new(spec.shape(), DType::F32, spec.device()) }, &[])?
     } else if op.is::<Cast>() {
         inputs[0].cast(if spec.dtype().is_half() { DType::F32 } else { spec.dtype() })?.into()
     } else {
-        apply(op, &Vec::from_iter(&inputs))?
+        // Rounding factors that came from `bf16` loses nothing.
+        let rounding =
+            with_precision(op, Precision::Bf16).filter(|_| given[0].dtype() == DType::BF16);
+        apply(rounding.as_deref().unwrap_or(op), &Vec::from_iter(&inputs))?
     };
     let round = |(y, spec): (&Tensor, &Spec)| match spec.dtype() {
         dtype if dtype.is_half() => converted(y, dtype, |from, to| {

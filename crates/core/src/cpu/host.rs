@@ -18,7 +18,7 @@ impl HostBytes {
         if *x.device() != Device::cpu() {
             return Self::of(&transfer::copy(&[x], &Device::cpu())?.one()?);
         }
-        if x.strides() == [1] {
+        if x.strides() == [1] && !x.storage().is_narrow() {
             return Ok(Self(x.clone()));
         }
         let bytes = bytes_in_order(x, &Vec::from_iter(0..x.rank()))?;

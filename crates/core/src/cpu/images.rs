@@ -2,25 +2,26 @@
 //!
 //! Results stay channels-last, and element-wise ops keep that, so a network converts only its input.
 
-use overdub_kernels::conv::{self, Filter, Pass};
+use overdub_kernels::conv::{self, Filter, Pass, separable};
 use overdub_kernels::norm::{self, Norm};
 use overdub_kernels::{Epilogue, Float, pool};
 
 use super::memory::{Dense, Unwritten, dense, row_major};
 use super::packed::{Purpose, kept};
+use super::products::with_terms;
 use crate::backend::Task;
 use crate::layout::Dims;
 use crate::op::*;
-use crate::tuning::supervise;
-use crate::{Result, Tensor};
+use crate::tuning::{is_supervised, supervise};
+use crate::{DType, Result, Tensor};
 
-fn channels_last(rank: usize) -> Dims {
+pub(super) fn channels_last(rank: usize) -> Dims {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
 /// Returns the storage order of convolution weights: the kernel's spatial axes, then the input
 /// channels, then the output channels.
-fn weight_order(rank: usize) -> Dims {
+pub(super) fn weight_order(rank: usize) -> Dims {
     (2..rank).chain([1, 0]).collect()
 }
 
@@ -60,6 +61,46 @@ pub(super) fn with_epilogue<T: Float>(
         }),
     })?;
     Ok(result.finish().into())
+}
+
+/// Runs the layers as one kernel, unless that doesn't take them or their convolutions are being tuned.
+pub(super) fn separable(op: &Separable, task: &mut Task<'_>) -> Result<Option<Outputs>> {
+    type Kernel<'a> = &'a mut dyn FnMut(Option<separable::Layer<'_>>) -> Result<()>;
+    fn with_layer(layer: Option<(&Fused, &[&Tensor])>, kernel: Kernel<'_>) -> Result<()> {
+        let Some((op, inputs)) = layer else { return kernel(None) };
+        let problem = &op.convolution().expect("the layers have been checked").problem()?.0;
+        with_terms(op, inputs, |epilogue| {
+            with_filter(inputs[0], ConvPass::Forward, |filter| {
+                kernel(Some(separable::Layer { problem, filter, epilogue }))
+            })
+        })
+    }
+
+    let (x, layers) = (task.inputs()[0], op.split(task.inputs())?);
+    let mut problems = [None, None, None];
+    for (index, (problem, layer)) in problems.iter_mut().zip(layers).enumerate() {
+        let Some((op, inputs)) = layer else { continue };
+        let has_residual = op.epilogue().terms(inputs)[1].is_some();
+        let Some(convolution) = op.convolution().filter(|_| index == 2 || !has_residual) else {
+            return Ok(None);
+        };
+        *problem = Some(convolution.problem()?.0);
+    }
+    if x.dtype() != DType::F32
+        || !separable::accepts(problems.each_ref().map(Option::as_ref))
+        || is_supervised()
+    {
+        return Ok(None);
+    }
+    let (x, mut result) = (image::<f32>(x)?, Unwritten::new(task, 0, &channels_last(x.rank()))?);
+    with_layer(layers[0], &mut |expand| {
+        with_layer(layers[1], &mut |depthwise| {
+            with_layer(layers[2], &mut |project| {
+                Ok(separable::forward(&x, [expand, depthwise, project], result.elements())?)
+            })
+        })
+    })?;
+    Ok(Some(result.finish().into()))
 }
 
 fn with_filter<T: Float, R>(

@@ -22,8 +22,8 @@ pub(super) fn kernel(job: &InPlace<'_>) -> Option<Kernel> {
     if job.op().is::<Append>() {
         return Some(append::append);
     }
-    // 16-bit floats are computed as `f32` in separate memory, so they can't be updated in place.
-    if job.donated()[0].dtype().is_half() {
+    // Narrow and 16-bit floats are computed as `f32` in separate memory, so they can't be updated in place.
+    if job.donated()[0].dtype().is_half() || job.others().iter().any(|x| x.storage().is_narrow()) {
         return None;
     }
     kernels! {

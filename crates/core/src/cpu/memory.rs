@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use overdub_kernels::elementwise::copy;
 use overdub_kernels::{Buffer, Number, Strided};
 
+use super::narrow::{Stored, widened};
 use super::packed::Uses;
 use super::typed;
 use crate::backend::{Storage, Task};
@@ -26,6 +27,8 @@ pub(super) struct Memory {
 struct Extras {
     /// If there is one, it holds the elements, and the buffer is empty.
     foreign: Option<Foreign>,
+    /// The same, for narrow storage.
+    stored: Option<Stored>,
     uses: Uses,
 }
 
@@ -75,9 +78,22 @@ pub(crate) fn filled(
 /// Storage over an owner's bytes, which must be aligned for `dtype`.
 pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
     let len = (*owner).as_ref().len() / dtype.size();
-    let extras = Extras { foreign: Some(Foreign { owner, may_change }), uses: Uses::default() };
+    let extras = Extras { foreign: Some(Foreign { owner, may_change }), ..Extras::default() };
     let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
     Storage::new(&Device::cpu(), dtype, len, memory)
+}
+
+/// Storage for `len` narrow elements.
+pub(super) fn narrow(stored: Stored, len: usize) -> Storage {
+    let extras = Extras { stored: Some(stored), ..Extras::default() };
+    let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
+    Storage::with_width(&Device::cpu(), DType::F32, len, true, memory)
+}
+
+/// What narrow storage holds.
+pub(super) fn stored(storage: &Storage) -> Result<&Stored> {
+    let stored = memory(storage)?.extras.get().and_then(|extras| extras.stored.as_ref());
+    stored.ok_or_else(|| Error::new(ErrorKind::Invalid, "this storage isn't narrow"))
 }
 
 /// Whether the storage's owner may change its elements, in which case nothing computed from them
@@ -95,6 +111,7 @@ fn memory(storage: &Storage) -> Result<&Memory> {
 #[inline(always)]
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     let memory = memory(storage)?;
+    debug_assert!(!storage.is_narrow());
     match memory.foreign() {
         None => Ok(bytemuck::cast_slice(&memory.bytes)),
         Some(foreign) => foreign_elements(foreign, storage),
@@ -123,7 +140,9 @@ pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
 
 /// Whether this is the last handle on memory that the CPU may write.
 pub(super) fn is_writable(storage: &Storage) -> bool {
-    !storage.is_shared() && memory(storage).is_ok_and(|memory| memory.foreign().is_none())
+    !storage.is_shared()
+        && !storage.is_narrow()
+        && memory(storage).is_ok_and(|memory| memory.foreign().is_none())
 }
 
 /// Returns the mutable [`data`] of a tensor whose storage [`is_writable`], and drops any packed
@@ -168,11 +187,11 @@ impl<T: Number> Deref for Dense<'_, T> {
 /// Returns the elements of `x` with the axes taken in `order`. They are copied only if they aren't
 /// already stored that way.
 pub(super) fn dense<'a, T: Number>(x: &'a Tensor, order: &[usize]) -> Result<Dense<'a, T>> {
-    if x.layout().is_dense(order.iter().copied()) {
+    if x.layout().is_dense(order.iter().copied()) && !x.storage().is_narrow() {
         return Ok(Dense::Own(&data(x)?[..x.len()]));
     }
     let mut elements = Buffer::new(x.len())?;
-    copy(&strided(x, x.shape(), order)?, &mut elements)?;
+    copy(&strided(&widened(x)?, x.shape(), order)?, &mut elements)?;
     Ok(Dense::Copy(elements))
 }
 
@@ -183,7 +202,8 @@ pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
 /// Memory for at least `len` elements of one of the task's results.
 #[inline(always)]
 pub(super) fn allocate(task: &mut Task<'_>, index: usize, len: usize) -> Result<Buffer<u8>> {
-    match task.take_buffer(index).as_mut().and_then(Storage::data_mut::<Memory>) {
+    let mut offered = task.take_buffer(index).filter(|storage| !storage.is_narrow());
+    match offered.as_mut().and_then(Storage::data_mut::<Memory>) {
         Some(memory) if memory.foreign().is_none() => Ok(std::mem::take(&mut memory.bytes)),
         _ => Ok(Buffer::new(len * task.specs()[index].dtype().size())?),
     }
@@ -232,7 +252,7 @@ pub(crate) fn read<T: Number>(x: &Tensor) -> Result<Vec<T>> {
         return read(&transfer::copy(&[x], &Device::cpu())?.one()?);
     }
     let mut elements = zeroed(x.len())?;
-    copy(&strided(x, x.shape(), &row_major(x.rank()))?, &mut elements)?;
+    copy(&strided(&widened(x)?, x.shape(), &row_major(x.rank()))?, &mut elements)?;
     Ok(elements)
 }
 
@@ -254,7 +274,7 @@ pub(super) fn bytes_in_order(x: &Tensor, order: &[usize]) -> Result<Buffer<u8>> 
             order.iter().map(|&axis| (x.shape()[axis], 2 * x.strides()[axis])).chain([(2, 1)]);
         copy(&Strided::new(&elements(x.storage())?[2 * x.offset()..], axes)?, &mut bytes)?;
     } else {
-        typed!(Number, x.dtype(), T => copy::<T>(&strided(x, x.shape(), order)?, bytemuck::cast_slice_mut(&mut bytes))?);
+        typed!(Number, x.dtype(), T => copy::<T>(&strided(&widened(x)?, x.shape(), order)?, bytemuck::cast_slice_mut(&mut bytes))?);
     }
     Ok(bytes)
 }

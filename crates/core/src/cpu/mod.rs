@@ -8,15 +8,18 @@ mod half;
 pub(crate) mod host;
 mod images;
 mod in_place;
-mod lstm;
+mod integer;
 mod memory;
+pub(crate) mod narrow;
 mod optim;
 mod packed;
 mod products;
+mod recurrent;
 mod rows;
 
 use std::ops::Range;
 
+use overdub_kernels::gemm::has_fast_bf16;
 use overdub_kernels::{instruction_set, threads};
 
 use crate::backend::{Backend, Storage, Task};
@@ -63,8 +66,9 @@ impl Backend for Cpu {
     fn description(&self) -> String {
         let threads = threads::count();
         format!(
-            "cpu ({}, {threads} thread{})",
+            "cpu ({}{}, {threads} thread{})",
             instruction_set(),
+            if has_fast_bf16() { " with bf16" } else { "" },
             if threads == 1 { "" } else { "s" }
         )
     }
@@ -75,6 +79,11 @@ impl Backend for Cpu {
 
     fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         let size = storage.dtype().size();
+        if storage.is_narrow() {
+            let part = storage.clone().into_view(&[elements.len()], &[1], elements.start)?;
+            bytes.copy_from_slice(&memory::bytes_in_order(&part, &[0])?);
+            return Ok(());
+        }
         bytes.copy_from_slice(
             &memory::elements(storage)?[elements.start * size..elements.end * size],
         );
@@ -90,6 +99,11 @@ impl Backend for Cpu {
     }
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
+        if task.inputs().iter().any(|x| x.storage().is_narrow())
+            && let Some(outputs) = narrow::run(task)?
+        {
+            return Ok(Some(outputs));
+        }
         let result = task.specs()[0].dtype();
         let input = task.inputs().first().map_or(result, |input| input.dtype());
         // Calls a kernel, given its class of types (`Number` or `Float`), and whether the input or
@@ -137,11 +151,14 @@ impl Backend for Cpu {
             ActivationGrad: Float input => elementwise::activation_grad,
             Chain: Float result => elementwise::chain,
             Concat: Number input => arrays::concat,
+            Resample: Float input => arrays::resample,
             ArgSort: Number input => rows::argsort,
             LayerNorm: Float input => rows::layer_norm,
             LayerNormGrad: Float input => rows::layer_norm_grad,
-            Lstm: Float input => lstm::forward,
-            LstmGrad: Float input => lstm::gradient,
+            RecurrentSteps: Float input => recurrent::forward,
+            RecurrentStepsGrad: Float input => recurrent::gradient,
+            ClassLosses: Float input => rows::class_losses,
+            ClassLossesGrad: Float input => rows::class_losses_grad,
             Softmax: Float input => rows::softmax,
             Fused: Float input => products::fused,
             Attention: Float input if attention::has_forward_kernel => attention::forward,
@@ -155,6 +172,15 @@ impl Backend for Cpu {
             BatchMoments: Float input => images::batch_moments,
             BatchNormParameterGrad: Float input => images::batch_norm_parameter_grad,
             BatchNormInputGrad: Float input => images::batch_norm_input_grad,
+        }
+        if let Some(op) = op.downcast_ref() {
+            return images::separable(op, task);
+        }
+        if let Some(op) = op.downcast_ref() {
+            return integer::product(op, task);
+        }
+        if op.is::<Quantize>() || op.is::<Dequantize>() {
+            return integer::convert(task);
         }
         if op.is::<MaskNan>() {
             return Ok(elementwise::without_nan(task));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::memory::{may_change, uses_of};
 use crate::layout::Layout;
-use crate::op::ConvPass;
+use crate::op::{CellKind, ConvPass};
 use crate::{Result, Tensor};
 
 /// The most views of one storage that are remembered. Further views are packed on every call.
@@ -30,7 +30,8 @@ struct Use {
 pub(super) enum Purpose {
     Convolution(ConvPass),
     Product,
-    Lstm { for_gradient: bool },
+    IntegerProduct,
+    Recurrence { kind: CellKind, for_gradient: bool },
 }
 
 /// Returns the cached packed form of `weights`, calling `pack` to make it if needed. Returns `None`

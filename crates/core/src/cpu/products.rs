@@ -15,7 +15,7 @@ use crate::{Result, Tensor};
 /// The packed form of a right operand with fewer elements than this is too small to matter.
 const MIN_PACKED: usize = 1 << 12;
 
-pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
+pub(super) fn matmul<T: Float>(op: &MatMul, task: &mut Task<'_>) -> Result<Outputs> {
     let [a, b] = exactly(task.inputs())?;
     // The kernel must transpose a left operand that is stored by columns. Computing `(bᵀ aᵀ)ᵀ`
     // gives the same bits, so that form is used if it has fewer elements to transpose.
@@ -33,7 +33,9 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
     }
     if let Some(b) = kept_for(a, b, FEW_ROWS)? {
         let a = matrix(a, 0)?;
-        return out.write::<T>(|out| gemm::matmul_packed(a, &b.packed, Epilogue::default(), out));
+        return out.write::<T>(|out| {
+            gemm::matmul_packed(a, &b.packed, op.precision, Epilogue::default(), out)
+        });
     }
     let count = a.shape()[..a.rank() - 2].iter().product();
     let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
@@ -41,32 +43,42 @@ pub(super) fn matmul<T: Float>(_: &MatMul, task: &mut Task<'_>) -> Result<Output
         pair => Ok(pair),
     };
     let pairs = (0..count).map(pair).collect::<Result<Vec<_>>>()?;
-    out.write::<T>(|out| gemm::matmul(&pairs, Epilogue::default(), out))
+    out.write::<T>(|out| gemm::matmul(&pairs, op.precision, Epilogue::default(), out))
 }
 
 pub(super) fn fused<T: Float>(op: &Fused, task: &mut Task<'_>) -> Result<Outputs> {
-    let [bias, residual] = op.epilogue().terms(task.inputs());
+    with_terms::<T, _>(op, task.inputs(), |epilogue| match op.convolution() {
+        Some(convolution) => images::with_epilogue(convolution, epilogue, task),
+        None => with_epilogue(op, epilogue, task),
+    })
+}
+
+/// Calls `kernel` with the op's epilogue, whose terms are the last of `inputs`.
+pub(super) fn with_terms<T: Float, R>(
+    op: &Fused,
+    inputs: &[&Tensor],
+    kernel: impl FnOnce(Epilogue<'_, T>) -> Result<R>,
+) -> Result<R> {
+    let [bias, residual] = op.epilogue().terms(inputs);
     let bias = bias.map(|bias| dense::<T>(bias, &[0])).transpose()?;
     let residual = residual.map(images::image).transpose()?;
     let (bias, residual) = (bias.as_deref(), residual.as_deref());
-    let epilogue = Epilogue { bias, residual, activation: op.epilogue().activation_kernel() };
-    match op.convolution() {
-        Some(convolution) => images::with_epilogue(convolution, epilogue, task),
-        None => with_epilogue(epilogue, if op.is_compiled() { usize::MAX } else { FEW_ROWS }, task),
-    }
+    kernel(Epilogue { bias, residual, activation: op.epilogue().activation_kernel() })
 }
 
 /// Multiplies the first two inputs, which are matrices, and applies the epilogue.
 fn with_epilogue<T: Float>(
+    op: &Fused,
     epilogue: Epilogue<'_, T>,
-    max_rows: usize,
     task: &mut Task<'_>,
 ) -> Result<Outputs> {
     let (a, b) = (task.inputs()[0], task.inputs()[1]);
+    let (max_rows, precision) =
+        (if op.is_compiled() { usize::MAX } else { FEW_ROWS }, op.precision());
     let (packed, a, b) = (kept_for::<T>(a, b, max_rows)?, matrix(a, 0)?, matrix(b, 0)?);
     Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
-        Some(b) => gemm::matmul_packed(a, &b.packed, epilogue, out),
-        None => gemm::matmul(&[(a, b)], epilogue, out),
+        Some(b) => gemm::matmul_packed(a, &b.packed, precision, epilogue, out),
+        None => gemm::matmul(&[(a, b)], precision, epilogue, out),
     })
 }
 
@@ -81,6 +93,7 @@ fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<
         || !(1..=max_rows).contains(&a.shape()[0])
         || b.len() < MIN_PACKED
         || b.shape()[1] == 1
+        || gemm::shares_of_depth(matrix::<T>(a, 0)?, b.shape()[1]) > 1
     {
         return Ok(None);
     }

@@ -1,8 +1,8 @@
-//! Ops whose kernels take contiguous rows: softmax, sorting and layer norm.
+//! Ops whose kernels take contiguous rows: softmax, cross-entropy, sorting and layer norm.
 
-use overdub_kernels::{Float, Number, layer_norm, softmax, sort};
+use overdub_kernels::{Float, Number, cross_entropy, layer_norm, softmax, sort};
 
-use super::memory::{Unwritten, dense};
+use super::memory::{Unwritten, dense, row_major};
 use crate::backend::Task;
 use crate::layout::Dims;
 use crate::op::*;
@@ -55,4 +55,40 @@ pub(super) fn layer_norm_grad<T: Float>(
         results.each_mut().map(Unwritten::elements),
     )?;
     Ok(results.map(Unwritten::finish).into())
+}
+
+/// The order in which each example's logits are a row.
+fn classes_last(logits: &Tensor) -> Dims {
+    super::images::channels_last(logits.rank())
+}
+
+pub(super) fn class_losses<T: Float>(op: &ClassLosses, task: &mut Task<'_>) -> Result<Outputs> {
+    let [logits, classes] = exactly(task.inputs())?;
+    if logits.is_empty() {
+        return Ok(op.decompose(task.inputs())?.unwrap_or_default());
+    }
+    let (order, logits) = (row_major(classes.rank()), dense::<T>(logits, &classes_last(logits))?);
+    let [losses, largest, log_totals] = [0, 1, 2].map(|index| Unwritten::new(task, index, &order));
+    let mut results = [losses?, largest?, log_totals?];
+    cross_entropy::losses(
+        &logits,
+        &dense(classes, &order)?,
+        results.each_mut().map(Unwritten::elements),
+    )?;
+    Ok(results.map(Unwritten::finish).into())
+}
+
+pub(super) fn class_losses_grad<T: Float>(
+    op: &ClassLossesGrad,
+    task: &mut Task<'_>,
+) -> Result<Outputs> {
+    let [logits, classes, _, _, at_losses] = exactly::<5>(task.inputs())?;
+    if logits.is_empty() {
+        return Ok(op.decompose(task.inputs())?.unwrap_or_default());
+    }
+    let (order, examples) = (classes_last(logits), row_major(classes.rank()));
+    let (logits, classes) = (dense::<T>(logits, &order)?, dense(classes, &examples)?);
+    let at_losses = dense::<T>(at_losses, &examples)?;
+    Unwritten::new(task, 0, &order)?
+        .write(|out| cross_entropy::gradient(&logits, &classes, &at_losses, out))
 }

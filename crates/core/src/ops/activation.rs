@@ -171,14 +171,12 @@ impl Op for Activation {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([x], op) = (forward.inputs()?, ActivationGrad { activation: *self });
-        Ok(self
-            .has_kernel()
-            .then(|| Derivative::new().elementwise(0, move |dy| run(&op, &[&x, dy]))))
+        Ok(self.has_kernel().then(|| Derivative::new().routing(0, move |dy| run(&op, &[&x, dy]))))
     }
 }
 
 /// A composite op that computes the gradient at an activation's input. It takes that input and the
-/// gradient at the output.
+/// gradient at the output. Where that is zero so is the result, even if the slope isn't finite.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct ActivationGrad {

@@ -19,16 +19,6 @@ impl Tensor {
         self.formula("ceil", |x| (-x)?.floor().and_then(|below| -below))
     }
 
-    /// Rounds to the nearest whole number, and a half to the even one. Its gradient is 0.
-    #[track_caller]
-    pub fn round(&self) -> Result<Self> {
-        self.formula("round", |x| {
-            let below = x.floor()?;
-            let (rest, is_odd) = ((x - &below)?, ((&below * 0.5)?.floor()? * 2)?.ne(&below)?);
-            is_odd.select(&rest.ge(0.5)?, rest.gt(0.5))?.select(&(&below + 1)?, &below)
-        })
-    }
-
     /// The nearest value from `low` to `high`, which keeps NaN. Its gradient at a bound is 1.
     #[track_caller]
     pub fn clamp(&self, low: impl Into<Scalar>, high: impl Into<Scalar>) -> Result<Self> {

@@ -7,7 +7,7 @@ use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
 use crate::layout::{self, Dims};
-use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
+use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run};
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
@@ -153,6 +153,8 @@ pub struct Convolution {
     pub input: Vec<Size>,
     /// The shape of the forward pass's weight.
     pub weight: Vec<usize>,
+    /// How exactly `f32` factors are taken. Its derivatives inherit that.
+    pub precision: Precision,
 }
 
 impl Convolution {
@@ -165,18 +167,38 @@ impl Convolution {
         options: &Conv,
     ) -> Result<(Self, Tensor)> {
         let flipped: Vec<_> = (2..weight.rank()).filter(|_| options.flip).collect();
-        let op = Self {
-            pass,
-            options: options.clone().flip(false),
-            input: input.to_vec(),
-            weight: weight.shape().to_vec(),
-        };
+        let op =
+            Self { pass, ..Self::forward(input, weight.shape(), &options.clone().flip(false)) };
         Ok((op, weight.flip(flipped)?))
+    }
+
+    /// The forward pass, for an input and a weight of these shapes. `flip` must be off.
+    pub fn forward(input: &[Size], weight: &[usize], options: &Conv) -> Self {
+        let (options, precision) = (options.clone(), Precision::Full);
+        Self {
+            pass: ConvPass::Forward,
+            options,
+            input: input.to_vec(),
+            weight: weight.to_vec(),
+            precision,
+        }
     }
 
     /// The shape of the forward pass's input, as plain numbers.
     pub fn input_shape(&self) -> Vec<usize> {
         size::pinned(&self.input).into_vec()
+    }
+
+    /// Whether it is a matrix product for each pixel: one tap and one group, with no stride or padding.
+    pub fn is_pointwise(&self) -> bool {
+        let is_plain = |Steps { stride, before, after, .. }| {
+            stride.iter().all(|&step| step == 1)
+                && before.iter().chain(&after).all(|&width| width == 0)
+        };
+        let kernel = &self.weight[2..];
+        self.options.groups == 1
+            && kernel.iter().all(|&taps| taps == 1)
+            && self.options.steps(kernel.len()).is_ok_and(is_plain)
     }
 
     fn slides(&self, input: &[usize]) -> Result<Vec<Slide>> {
@@ -205,7 +227,7 @@ impl Convolution {
         let slides = self.slides(&input)?;
         let (batch, channels) = (input[0], [input[1], self.weight[0]]);
         let problem = Problem::new(batch, channels, self.options.groups, &Slide::windows(&slides))?;
-        Ok((problem, Slide::output_shape(&slides, batch, channels[1])))
+        Ok((problem.precision(self.precision), Slide::output_shape(&slides, batch, channels[1])))
     }
 
     pub(super) fn with_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Self {

@@ -1,10 +1,9 @@
 //! A convolution or a matrix product with its epilogue, as one op.
 
-use super::matmul::product_derivative;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{
-    ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Spec, run,
+    ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Precision, Spec, run,
 };
 use crate::{Result, Size, Tensor};
 
@@ -18,6 +17,8 @@ use crate::{Result, Size, Tensor};
 #[must_use]
 pub struct Fused {
     convolution: Option<Convolution>,
+    /// The product, if there is no convolution.
+    matmul: MatMul,
     epilogue: Epilogue,
     is_compiled: bool,
 }
@@ -25,7 +26,7 @@ pub struct Fused {
 impl Fused {
     /// The product of two matrices.
     pub fn matmul(epilogue: Epilogue) -> Self {
-        Self { convolution: None, epilogue, is_compiled: false }
+        Self { convolution: None, matmul: MatMul::PLAIN, epilogue, is_compiled: false }
     }
 
     /// A convolution, whose pass must be the forward one.
@@ -36,6 +37,22 @@ impl Fused {
     /// Marks the op as made by the compiler.
     pub fn compiled(self) -> Self {
         Self { is_compiled: true, ..self }
+    }
+
+    /// Sets how exactly the product takes its factors.
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        *self.convolution.as_mut().map_or(&mut self.matmul.precision, |op| &mut op.precision) =
+            precision;
+        self
+    }
+
+    /// How exactly the product takes its factors.
+    pub fn precision(&self) -> Precision {
+        self.convolution().map_or(self.matmul.precision, |op| op.precision)
+    }
+
+    pub(super) fn with_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Self {
+        Self { convolution: self.convolution().map(|op| op.with_sizes(replace)), ..*self }
     }
 
     /// Whether the compiler made it.
@@ -50,7 +67,7 @@ impl Fused {
 
     /// Returns the convolution or matrix product that takes the first two inputs.
     pub fn product(&self) -> &dyn Op {
-        self.convolution().map_or(&MatMul::PLAIN, |convolution| convolution)
+        self.convolution().map_or(&self.matmul, |convolution| convolution)
     }
 
     /// What follows the product.
@@ -88,8 +105,7 @@ impl Op for Fused {
     }
 
     fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
-        let convolution = Some(self.convolution()?.with_sizes(replace));
-        Some(Box::new(Self { convolution, ..*self }))
+        self.convolution().map(|_| Box::new(self.with_sizes(replace)) as _)
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
@@ -105,7 +121,7 @@ impl Op for Fused {
         let [a, b, _] = forward.inputs()?;
         let rule = match self.convolution() {
             Some(convolution) => convolution.backward_rules([a, b]),
-            None => product_derivative([a, b]),
+            None => self.matmul.backward_rules([a, b]),
         };
         Ok(Some(rule.input(2, Tensor::channel_sums)))
     }

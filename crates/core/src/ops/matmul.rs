@@ -2,7 +2,7 @@
 
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Spec, exactly, run};
+use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run};
 use crate::size::{self, Sizes};
 use crate::{Result, Tensor};
 
@@ -13,15 +13,17 @@ pub struct MatMul {
     /// Whether the product of 16-bit factors stays in the `f32` that it is summed in. A back end that
     /// declines this is sent the factors as `f32`.
     pub promotes: bool,
+    /// How exactly `f32` factors are taken. Its derivatives inherit that.
+    pub precision: Precision,
 }
 
 impl MatMul {
     /// The product whose result has its factors' type.
-    pub const PLAIN: Self = Self { promotes: false };
+    pub const PLAIN: Self = Self { promotes: false, precision: Precision::Full };
 
     /// `a × b`, for factors with the same leading axes, as `f32` if they have 16 bits.
     pub(crate) fn promoting(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        run(&Self { promotes: a.dtype().is_half() }, &[a, b])
+        run(&Self { promotes: a.dtype().is_half(), ..Self::PLAIN }, &[a, b])
     }
 }
 
@@ -54,21 +56,23 @@ impl Op for MatMul {
         if self.promotes {
             return Ok(None);
         }
-        Ok(Some(product_derivative(forward.inputs()?).bilinear()))
+        Ok(Some(self.backward_rules(forward.inputs()?).bilinear()))
     }
 }
 
-pub(super) fn product_derivative([a, b]: [Tensor; 2]) -> Derivative {
-    // A linear layer's `b` is its weight's transpose. A GPU must have the gradient in that layout
-    // too, to update the weight at full speed.
-    let is_swapped = b.device().generates_kernels()
-        && !b.storage().is_placeholder()
-        && matches!(*b.strides(), [1, columns] if columns > 1);
-    let rule = Derivative::new().input(0, move |dy| dy.matmul(&b.transpose(-1, -2)?));
-    rule.input(1, move |dy| match is_swapped {
-        true => dy.transpose(0, 1)?.matmul(&a)?.transpose(0, 1),
-        false => a.transpose(-1, -2)?.matmul(dy),
-    })
+impl MatMul {
+    pub(super) fn backward_rules(self, [a, b]: [Tensor; 2]) -> Derivative {
+        // A linear layer's `b` is its weight's transpose. A GPU must have the gradient in that layout
+        // too, to update the weight at full speed.
+        let is_swapped = b.device().generates_kernels()
+            && !b.storage().is_placeholder()
+            && matches!(*b.strides(), [1, columns] if columns > 1);
+        let rule = Derivative::new().input(0, move |dy| run(&self, &[dy, &b.transpose(-1, -2)?]));
+        rule.input(1, move |dy| match is_swapped {
+            true => run(&self, &[&dy.transpose(0, 1)?, &a])?.transpose(0, 1),
+            false => run(&self, &[&a.transpose(-1, -2)?, dy]),
+        })
+    }
 }
 
 /// Checks two factors, and returns the shape that their batch axes broadcast to.

@@ -1,12 +1,12 @@
 //! Resizing images, one axis at a time.
 
-use super::PerAxis;
 use super::create::{positions, table};
 use super::window::{spatial_axes, total};
+use super::{PerAxis, stack};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, function, run};
-use crate::{Adapt, Device, Result, Size, Tensor};
+use crate::{Adapt, DType, Device, Result, Size, Tensor};
 
 /// How values between pixels are found, for [`resize`] and [`grid_sample`](super::grid_sample).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,12 +69,12 @@ impl Resize {
         };
         let cpu = &Device::cpu();
         let weights = self.weights(&table(new, |i| centre(i) - centre(i).floor(), cpu)?)?;
-        total(weights.iter().enumerate().map(|(tap, weights)| {
-            let source = |i| (centre(i).floor() + tap as f64 - self.lead() as f64) as usize;
-            let values =
-                x.index_select(axis, &positions(new, |i| source(i).min(old - 1), device)?)?;
-            &values * weights.cast(x.dtype())?.to(device)?.along(axis, values.dims())
-        }))
+        let source = |at: usize| {
+            (centre(at % new).floor() + (at / new) as f64 - self.lead() as f64) as usize
+        };
+        let sources = positions(self.taps * new, |at| source(at).min(old - 1), device)?;
+        let weights = stack(weights, 0)?.cast(x.dtype())?.to(device)?;
+        run(&Resample { axis }, &[x, &sources.reshape([self.taps, new])?, &weights])
     }
 }
 
@@ -108,6 +108,56 @@ pub fn resize(x: &Tensor, size: impl Into<PerAxis>, method: Resize) -> Result<Te
             .try_fold(x.promoted()?, |x, (axis, size)| method.along(&x, axis, size))?
             .cast(x.dtype())
     })
+}
+
+/// A composite op that interpolates along one axis. It takes `x`, and then the positions that each result
+/// reads and their weights, both as `[taps, new size]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Resample {
+    /// The axis.
+    pub axis: usize,
+}
+
+impl Resample {
+    /// Makes the op for an axis.
+    pub fn new(axis: usize) -> Self {
+        Self { axis }
+    }
+}
+
+impl Op for Resample {
+    identified_by_value!();
+
+    fn name(&self) -> &str {
+        "resample"
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x, positions, weights] = exactly(inputs)?;
+        x.expect_float()?;
+        positions.expect_dtype(DType::I64)?;
+        let (taps, new) = (positions.size(0)?, positions.dim(1)?);
+        ensure!(
+            taps > 0 && self.axis < x.rank(),
+            Invalid,
+            "it needs a tap, and one of the input's axes"
+        );
+        positions.expect("the positions", [taps.into(), new], positions)?;
+        weights.expect("the weights", positions.dims(), x)?;
+        let mut shape = x.dims().to_vec();
+        shape[self.axis] = new;
+        Ok(Spec::sized(&shape, x).into())
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let [x, positions, weights] = exactly(inputs)?;
+        let terms = (0..positions.size(0)?).map(|tap| {
+            let values = x.index_select(self.axis, &positions.at(0, tap)?)?;
+            &values * weights.at(0, tap)?.along(self.axis, values.dims())
+        });
+        Ok(Some(total(terms)?.into()))
+    }
 }
 
 /// The op for a nearest-neighbour [`resize`] by whole factors, which repeats each pixel.

@@ -163,6 +163,8 @@ functions! { |x, y, dy|
         => dy * ((&x * &x)?.neg()?.exp()? * FRAC_2_SQRT_PI);
     /// Rounds down. Its gradient is 0.
     Floor = floor: ANY, Rising, OfInput, Exact, Operator("Floor");
+    /// Rounds to the nearest whole number, and a half to the even one. Its gradient is 0.
+    Round = round: ANY, Rising, OfInput, Exact, Operator("Round");
 }
 
 /// Computes `eˣ - 1` for ONNX as `tanh(x / 2) × (eˣ + 1)`, in which no digits cancel.

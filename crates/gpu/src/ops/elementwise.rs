@@ -45,7 +45,7 @@ pub(super) fn function(op: &dyn Op) -> Option<Function> {
         Some(Primitive::Cast(_)) => one(|x| x),
         Some(_) => None,
         None => (op.downcast_ref().and_then(activation))
-            .or_else(|| slope(&op.downcast_ref::<ActivationGrad>()?.activation))
+            .or_else(|| op.downcast_ref().and_then(activation_grad))
             .or_else(|| op.downcast_ref().and_then(mask_nan))
             .or_else(|| op.downcast_ref().and_then(chain)),
     }
@@ -74,7 +74,15 @@ fn math(op: &Math) -> Option<Function> {
         Math::Tanh => Value::tanh,
         Math::Erf => Value::erf,
         Math::Floor => Value::floor,
+        Math::Round => round,
     })
+}
+
+#[kernel(crate = "crate")]
+fn round(x: Value) -> Value {
+    let below = x.floor();
+    let is_odd = (below * 0.5).floor() * 2 != below;
+    select((x - below > 0.5) | (is_odd & (x - below == 0.5)), below + 1, below)
 }
 
 /// Computes the arctangent by halving the angle twice, which brings its tangent below 0.2. There,
@@ -217,6 +225,11 @@ fn slope(op: &Activation) -> Option<Function> {
         }
         _ => None,
     }
+}
+
+fn activation_grad(op: &ActivationGrad) -> Option<Function> {
+    let (slope, mask) = (slope(&op.activation)?, mask_nan(&MaskNan::default())?);
+    Some(Rc::new(move |x| mask(&[slope(x), x[1]])))
 }
 
 fn chain(op: &Chain) -> Option<Function> {

@@ -1,7 +1,7 @@
 //! Recognising attention that was written as separate ops, as exporters write it.
 
 use overdub_core::op::Binary;
-use overdub_core::op::{Attention, Compare, MatMul, Select, Softmax, View, apply};
+use overdub_core::op::{Attention, Compare, MatMul, Precision, Select, Softmax, View, apply};
 use overdub_core::ops::Attend;
 use overdub_core::size;
 
@@ -12,7 +12,9 @@ use crate::Value;
 /// Matches `softmax(query × keyᵀ × scale + mask) × value`, where the query and the key may each
 /// carry part of the scale.
 pub(super) fn attention(y: Value<'_>) -> Option<Whole<'_>> {
-    let (MatMul { promotes: false, .. }, [given, value]) = y.made_by()? else { return None };
+    let (&MatMul { promotes: false, precision, .. }, [given, value]) = y.made_by()? else {
+        return None;
+    };
     let unguarded = without_nan_guard(given);
     let weights = unguarded.unwrap_or(given);
     let (&Softmax { axis, log: false, .. }, [scores]) = weights.made_by()? else { return None };
@@ -20,7 +22,8 @@ pub(super) fn attention(y: Value<'_>) -> Option<Whole<'_>> {
         return None;
     }
     let masked = either(scores, Binary::Add, |scores, mask| Some((product(scores)?, Some(mask))));
-    let (([query, keys], scale), mask) = masked.or_else(|| Some((product(scores)?, None)))?;
+    let (([query, keys], scale, first_precision), mask) =
+        masked.or_else(|| Some((product(scores)?, None)))?;
     let shared = transposed(keys).and_then(shared_heads).zip(shared_heads(value));
     Some(Box::new(move |new| {
         let mut inputs = match shared.filter(|(key, value)| key.dims()[1].is(value.dims()[1])) {
@@ -32,7 +35,9 @@ pub(super) fn attention(y: Value<'_>) -> Option<Whole<'_>> {
             let leading = vec![1.into(); y.dims().len() - mask.rank()];
             inputs.push(mask.reshape([&leading, mask.dims()].concat())?);
         }
-        let op = Attention::new(Attend::new().scale(scale).plain_softmax(), mask.is_some(), false);
+        let mut op =
+            Attention::new(Attend::new().scale(scale).plain_softmax(), mask.is_some(), false);
+        op.precision = if precision == first_precision { precision } else { Precision::Full };
         let [out, log_sum_exp] = apply(&op, &Vec::from_iter(&inputs))?.array()?;
         if unguarded.is_none() {
             return Ok(out);
@@ -46,16 +51,17 @@ fn unscaled(x: Value<'_>) -> (Value<'_>, f64) {
     scaled(x).filter(|_| is_private(x)).unwrap_or((x, 1.0))
 }
 
-/// Matches scores that are a scaled matrix product, and returns its factors and the total scale.
-fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64)> {
+/// Matches scores that are a scaled matrix product, and returns its factors, the total scale and its precision.
+fn product(scores: Value<'_>) -> Option<([Value<'_>; 2], f64, Precision)> {
     let (raw, scale) = unscaled(scores);
-    let (MatMul { promotes: false, .. }, factors) =
+    let (&MatMul { promotes: false, precision, .. }, factors) =
         raw.made_by().filter(|_| is_private(scores) && is_private(raw))?
     else {
         return None;
     };
     let [(query, first), (keys, second)] = factors.map(unscaled);
-    Some(([query, keys], scale * first * second)).filter(|(_, scale)| scale.is_finite())
+    Some(([query, keys], scale * first * second, precision))
+        .filter(|(_, scale, _)| scale.is_finite())
 }
 
 /// Matches `select(weights ≠ weights, 0, weights)`, and returns `weights`. That is how PyTorch's

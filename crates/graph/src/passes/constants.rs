@@ -1,32 +1,71 @@
 //! Constant folding: evaluating ahead of time the ops that don't depend on the inputs.
 
 use overdub_core::context::{Outputs, without_contexts};
-use overdub_core::op::{Op, ReadState, WriteState, apply};
-use overdub_core::{Result, Tensor};
+use overdub_core::op::{Dequantize, Op, ReadState, WriteState, apply};
+use overdub_core::{DType, Device, Narrow, Result, Tensor};
 
+use super::pattern::widened;
 use crate::graph::is_plain;
-use crate::{Graph, Node, Pass, Values};
+use crate::{Graph, Node, Pass, Value, Values};
 
-/// Runs every op that isn't an effect and whose inputs are all constants.
+/// The fewest weights that are worth keeping narrow.
+const MIN_NARROW: usize = 1 << 12;
+
+/// Runs every op that isn't an effect and whose inputs are all constants. On the CPU, weights that
+/// are widened to `f32` from 16 or 8 bits stay [narrow](Tensor::narrowed).
 pub fn fold_constants() -> impl Pass {
-    FoldConstants
+    FoldConstants { keeps_levels: false }
 }
 
-struct FoldConstants;
+/// Like [`fold_constants`], but leaves 8-bit weights quantised, for integer products to take.
+pub(super) fn fold_all_but_levels() -> impl Pass {
+    FoldConstants { keeps_levels: true }
+}
 
-/// Whether its results depend on nothing but its inputs.
-fn is_pure(node: Node<'_>) -> bool {
-    !node.op().is_effect() && !node.data().has_formulas
+struct FoldConstants {
+    keeps_levels: bool,
+}
+
+impl FoldConstants {
+    /// Whether the node may be folded, once its inputs are known.
+    fn takes(&self, node: Node<'_>) -> bool {
+        let is_of_bytes =
+            |(_, [levels, ..]): (&Dequantize, [Value<'_>; 3])| levels.spec().dtype().size() == 1;
+        let is_kept = self.keeps_levels && node.matching().is_some_and(is_of_bytes);
+        !node.op().is_effect() && !node.data().has_formulas && !is_kept
+    }
 }
 
 impl Pass for FoldConstants {
     fn applies_to(&self, node: Node<'_>) -> bool {
-        is_pure(node) && node.inputs().all(|x| x.constant().is_some())
+        self.takes(node) && node.inputs().all(|x| x.constant().is_some())
     }
 
     fn rewrite(&mut self, node: Node<'_>, new: &Values) -> Result<Option<Outputs>> {
-        let is_known = is_pure(node) && node.inputs().all(|x| is_plain(&new[x]));
-        is_known.then(|| without_contexts(|| apply(node.op(), &new.inputs(node)))).transpose()
+        if !self.takes(node) || !node.inputs().all(|x| is_plain(&new[x])) {
+            return Ok(None);
+        }
+        let inputs = new.inputs(node);
+        without_contexts(|| match narrowly(node, &inputs)? {
+            Some(weights) => Ok(Some(weights.into())),
+            None => apply(node.op(), &inputs).map(Some),
+        })
+    }
+}
+
+/// Returns the node's result as a narrow tensor, if it widens weights on the CPU.
+fn narrowly(node: Node<'_>, inputs: &[&Tensor]) -> Result<Option<Tensor>> {
+    let is_weights = |x: &Tensor| {
+        x.rank() >= 2 && x.storage().len() >= MIN_NARROW && *x.device() == Device::cpu()
+    };
+    match *inputs {
+        [x] if widened(node).is_some() && is_weights(x) => {
+            x.narrowed(if x.dtype() == DType::F16 { Narrow::F16 } else { Narrow::BF16 }).map(Some)
+        }
+        [levels, scale, zero] if node.op().is::<Dequantize>() && is_weights(levels) => {
+            Dequantize::narrowly([levels, scale, zero])
+        }
+        _ => Ok(None),
     }
 }
 

@@ -7,15 +7,20 @@ mod casts;
 mod chains;
 mod constants;
 mod fusion;
+mod integers;
 pub(crate) mod pattern;
 mod products;
+mod promote;
 mod recognize;
+mod rows;
+mod separable;
 mod simplify;
 
 use std::borrow::Cow;
 
 use casts::move_casts;
 pub use chains::fuse_chains;
+use constants::fold_all_but_levels;
 pub use constants::fold_constants;
 use overdub_core::Result;
 pub use products::{fold_batch_norm, fuse_products};
@@ -28,17 +33,23 @@ impl Graph {
     /// The graph after every built-in pass.
     pub fn optimized(&self) -> Result<Self> {
         let passes: [&mut dyn Pass; _] = [
-            &mut fold_constants(),
+            &mut fold_all_but_levels(),
             &mut simplify(),
             &mut move_casts(),
             &mut simplify(),
-            &mut fold_constants(),
+            &mut fold_all_but_levels(),
             &mut merge_repeats(),
             &mut recognize(),
+            &mut promote::promote_halves(),
+            &mut simplify(),
+            &mut rows::skip_unused_rows(),
+            &mut integers::fuse_integers(),
+            &mut fold_constants(),
             &mut simplify(),
             &mut fold_batch_norm(),
             &mut fuse_products(),
             &mut fold_constants(),
+            &mut separable::fuse_separable(),
             &mut fuse_chains(),
             &mut simplify(),
         ];

@@ -1,11 +1,12 @@
 //! Helpers for matching the ops that produced a value.
 
 use overdub_core::DType;
+use overdub_core::context::without_contexts;
 use overdub_core::op::{Binary, Cast, Full, Math, View};
 
 use crate::{Node, Value};
 
-/// Returns the value as a number, if it is a known `f32` or `f64` with a single element.
+/// Returns the value as a number, if it is a known float with a single element.
 pub(crate) fn number(value: Value<'_>) -> Option<f64> {
     let dtype = Some(value.spec().dtype()).filter(|_| value.count().is(1))?;
     match (value.made_by::<Full, 0>().map(|(full, [])| full.value.to_f64()), dtype) {
@@ -13,15 +14,22 @@ pub(crate) fn number(value: Value<'_>) -> Option<f64> {
         (Some(number), DType::F64) => Some(number),
         (_, DType::F32) => value.constant()?.item::<f32>().ok().map(f64::from),
         (_, DType::F64) => value.constant()?.item().ok(),
+        _ if dtype.is_half() => without_contexts(|| {
+            value.constant()?.promoted().ok()?.item::<f32>().ok().map(f64::from)
+        }),
         _ => None,
     }
 }
 
 /// Whether two numbers differ by no more than a few roundings in the type of `value`.
 pub(super) fn is_near(found: f64, wanted: f64, value: Value<'_>) -> bool {
-    let epsilon =
-        if value.spec().dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-    (found - wanted).abs() <= 4.0 * epsilon * wanted.abs()
+    let tolerance = match value.spec().dtype() {
+        DType::F64 => 4.0 * f64::EPSILON,
+        DType::F16 => 1.0 / 1024.0,
+        DType::BF16 => 1.0 / 128.0,
+        _ => 4.0 * f64::from(f32::EPSILON),
+    };
+    (found - wanted).abs() <= tolerance * wanted.abs()
 }
 
 /// Returns whether the value is read exactly once, and isn't a result of the graph.

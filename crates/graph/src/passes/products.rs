@@ -2,7 +2,7 @@
 
 use overdub_core::context::Outputs;
 use overdub_core::op::{
-    Binary, ConvPass, Convolution, Epilogue, Fused, MatMul, Normalize, View, apply,
+    Binary, ConvPass, Convolution, Epilogue, Fused, MatMul, Normalize, Precision, View, apply,
 };
 use overdub_core::{Result, Size, Tensor, size};
 
@@ -14,6 +14,7 @@ use crate::{Node, Pass, Value, Values};
 struct Product<'a> {
     /// The convolution, or `None` for a matrix product.
     convolution: Option<&'a Convolution>,
+    precision: Precision,
     epilogue: Epilogue,
     factors: [Value<'a>; 2],
     shape: &'a [Size],
@@ -35,13 +36,13 @@ impl<'a> Product<'a> {
         };
         let convolution =
             product.downcast_ref().filter(|op: &&Convolution| op.pass == ConvPass::Forward);
-        let is_matmul = product.downcast_ref() == Some(&MatMul::PLAIN) && y.dims().len() == 2;
-        if convolution.is_none() && !is_matmul {
-            return None;
-        }
+        let matmul =
+            product.downcast_ref().filter(|op: &&MatMul| !op.promotes && y.dims().len() == 2);
+        let precision = convolution.map(|op| op.precision).or(matmul.map(|op| op.precision))?;
         let (factors, bias) = ([inputs[0], inputs[1]], inputs.get(2).copied());
         Some(Self {
             convolution,
+            precision,
             epilogue: Epilogue::NONE,
             factors,
             shape: y.dims(),
@@ -89,7 +90,7 @@ impl<'a> Product<'a> {
     fn op(&self, epilogue: Epilogue) -> Fused {
         match self.convolution {
             Some(convolution) => Fused::conv(convolution.clone(), epilogue),
-            None => Fused::matmul(epilogue),
+            None => Fused::matmul(epilogue).with_precision(self.precision),
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::error::{ensure, volume};
 use crate::gemm::{Matrix, Onto, Output, Panels, TILE_ROWS};
 use crate::number::precompiled;
 use crate::reduce::sum_of_products;
-use crate::simd::{LINE, Simd, vectorized};
+use crate::simd::{Simd, staggered, vectorized};
 use crate::subnormal::{flush, flush_below};
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
@@ -153,6 +153,7 @@ struct Scratch<T> {
 impl<T: Float> Band<'_, '_, T> {
     fn run(&mut self, problem: &Problem<'_, T>, scratch: &mut Scratch<T>) -> Result<()> {
         let key_head = self.key_head;
+        scratch.multiplier.precision = problem.precision;
         let (features, outputs) = (0..key_head.key.columns, 0..key_head.value.columns);
         let clear = |sums: &mut Output<'_, T>| {
             (0..sums.rows()).for_each(|row| sums.row(row).fill(T::ZERO));
@@ -178,9 +179,7 @@ impl<T: Float> Band<'_, '_, T> {
             for block in split(self.queries.len(), TILE_ROWS, self.queries.len().div_ceil(BLOCK)) {
                 let queries = self.queries.start + block.start..self.queries.start + block.end;
                 let (rows, width) = (block.len(), key_head.seen_by(queries.end - 1).max(1));
-                // The scores are also read by columns. Rows an odd number of cache lines apart don't evict each other.
-                let line = LINE / size_of::<T>();
-                let pitch = (width.div_ceil(line) | 1) * line;
+                let pitch = staggered::<T>(width);
                 let weights = scratch.weights.resized(rows * pitch)?;
                 let at_scores = scratch.at_scores.resized(rows * pitch)?;
                 let [flushed_query, flushed_dy, packed_query, packed_dy] = &mut scratch.rows;

@@ -77,6 +77,7 @@ struct Scratch<T> {
 impl<T: Float> Band<'_, '_, T> {
     fn run(&mut self, problem: &Problem<'_, T>, scratch: &mut Scratch<T>) -> Result<()> {
         let (key_head, group) = (self.key_head, self.query_heads.len());
+        scratch.multiplier.precision = problem.precision;
         let (features, outputs) = (key_head.key.columns, key_head.value.columns);
         let all_keys = 0..key_head.seen_by(self.queries.end - 1);
         if all_keys.is_empty() {
@@ -131,7 +132,7 @@ impl<T: Float> Band<'_, '_, T> {
                     let summary = problem.exponentiate(simd, visible, mask);
                     hidden.fill(T::ZERO);
                     factors[row] = summary.factor;
-                    self.log_sum_exp[member].row(block.start + i)[0] = summary.log_sum_exp;
+                    self.log_sum_exp[member].row(block.start + i)[0] = summary.log_sum_exp();
                 });
             }
 

@@ -13,8 +13,7 @@ pub use backward::{Gradients, attend_backward};
 pub use forward::attend;
 
 use crate::error::{check_len, ensure};
-use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Panels, multiples, multiply};
-use crate::reduce::sum_of_products;
+use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Panels, Precision, multiples};
 use crate::simd::Simd;
 use crate::threads::split;
 use crate::{Buffer, Float, Result, softmax};
@@ -60,6 +59,8 @@ pub struct Problem<'a, T> {
     pub scale: f64,
     /// Whether a query that sees no key, or whose mask is all -∞, gets zeros. Otherwise it gets NaN.
     pub zeroes_blind: bool,
+    /// How exactly the factors of its products are taken.
+    pub precision: Precision,
 }
 
 /// An output that holds one matrix for each head, laid out as
@@ -136,27 +137,22 @@ impl<T: Float> Problem<'_, T> {
         if scores.is_empty() || mask.is_some_and(is_shut) {
             let value = if self.zeroes_blind { T::ZERO } else { T::from_f64(f64::NAN) };
             scores.fill(T::ZERO);
-            return Row { factor: value, log_sum_exp: value };
+            return Row { factor: value, largest: value, total: 1.0 };
         }
-        let scale = T::from_f64(self.scale);
-        match mask {
-            Some(mask) => {
-                for (score, &term) in scores.iter_mut().zip(mask) {
-                    *score = *score * scale + term;
-                }
+        let mut rate = T::from_f64(self.scale);
+        // Without a mask, scaling can wait until the largest score has been subtracted.
+        if let Some(mask) = mask {
+            for (score, &term) in scores.iter_mut().zip(mask) {
+                *score = *score * rate + term;
             }
-            None => {
-                for score in &mut *scores {
-                    *score *= scale;
-                }
-            }
+            rate = T::ONE;
+        } else if rate <= T::ZERO {
+            scores.iter_mut().for_each(|score| *score *= rate);
+            rate = T::ONE;
         }
         let largest = softmax::largest(simd, scores);
-        for score in &mut *scores {
-            *score = (*score - largest).flushed_exponential();
-        }
-        let total = sum_of_products(simd, scores, None);
-        Row { factor: T::from_f64(total.recip()), log_sum_exp: largest + T::from_f64(total.ln()) }
+        let total = softmax::exponentiate(simd, None, [largest, rate], scores);
+        Row { factor: T::from_f64(total.recip()), largest: largest * rate, total }
     }
 }
 
@@ -164,7 +160,16 @@ impl<T: Float> Problem<'_, T> {
 struct Row<T> {
     /// The factor that makes the exponentials sum to 1.
     factor: T,
-    log_sum_exp: T,
+    /// The score that was subtracted from all of them, and the sum of the exponentials.
+    largest: T,
+    total: f64,
+}
+
+impl<T: Float> Row<T> {
+    #[inline(always)]
+    fn log_sum_exp(&self) -> T {
+        self.largest + T::from_f64(self.total.ln())
+    }
 }
 
 /// Returns a block of the head's mask with contiguous rows, copying it to `scratch` if necessary.
@@ -186,6 +191,7 @@ fn mask_rows<'a, T: Float>(
 /// Runs products on this thread, and keeps the tables of offsets that they need.
 #[derive(Default)]
 struct Multiplier {
+    precision: Precision,
     rows: Vec<usize>,
     terms: Vec<usize>,
 }
@@ -195,6 +201,13 @@ impl Multiplier {
     fn run<T: Float>(&mut self, a: Matrix<'_, T>, b: Panels<'_, T>, onto: Onto, c: Output<'_, T>) {
         let rows = multiples(&mut self.rows, a.rows, a.strides[0]);
         let columns = multiples(&mut self.terms, a.columns, a.strides[1]);
-        multiply(Gathered { data: a.data, rows, columns }, b, onto, c, None, &mut Ahead::default());
+        self.precision.multiply(
+            Gathered { data: a.data, rows, columns },
+            b,
+            onto,
+            c,
+            None,
+            &mut Ahead::default(),
+        );
     }
 }

@@ -14,6 +14,9 @@ use super::{Pass, Problem, mirror};
 pub enum Algorithm {
     /// Implicit GEMM. It accepts anything.
     Gemm,
+    /// For padded images: one product for each tap, over only the pixels for which it isn't on the
+    /// padding. That is few of them with a wide dilation. The weight gradient runs as `Gemm` does.
+    Taps,
     /// A plain matrix product, for kernels of one tap with stride 1, no padding and one group.
     Pointwise,
     /// Vectorises across channels, for groups of one input and one output channel.
@@ -43,6 +46,7 @@ impl Algorithm {
     /// Every algorithm.
     pub const ALL: &[Self] = &[
         Self::Gemm,
+        Self::Taps,
         Self::Pointwise,
         Self::Depthwise,
         Self::Stem,
@@ -61,6 +65,7 @@ impl Algorithm {
             |axis: &crate::window::Axis| axis.stride == 1 && axis.before + axis.after == 0;
         match self {
             Self::Gemm => true,
+            Self::Taps => problem.axes.iter().any(|axis| axis.before + axis.after > 0),
             Self::Pointwise => {
                 let whole = problem.input_extent() == problem.output_extent();
                 whole
@@ -90,15 +95,13 @@ impl Algorithm {
 
     pub(super) fn tiling(self, problem: &Problem, pass: Pass) -> Option<Tiling> {
         let scheme = match self {
-            Self::Gemm | Self::Pointwise | Self::Depthwise | Self::Stem | Self::Head => {
-                return None;
-            }
             Self::Winograd4 => Scheme::Winograd(4),
             Self::Winograd6 => Scheme::Winograd(6),
             Self::Winograd7 => Scheme::Winograd(7),
             Self::Winograd8 => Scheme::Winograd(8),
             Self::Fft16 => Scheme::Fourier(16),
             Self::Fft32 => Scheme::Fourier(32),
+            _ => return None,
         };
         Tiling::new(problem, pass, scheme)
     }

@@ -7,7 +7,9 @@
 use super::tiled::{Scheme, Tiling};
 use super::{Algorithm, Pass, Problem};
 use crate::Float;
+use crate::gemm::{Precision, has_fast_bf16};
 use crate::simd::lanes;
+use crate::window::Axis;
 
 /// The cost of initialising and storing one vector of a product's sums.
 const EPILOGUE: f64 = 6.0;
@@ -57,8 +59,18 @@ impl Model<'_> {
         let [sources, destinations] = problem.group_channels(self.pass);
         let direct = match self.pass {
             Pass::WeightGradient => self.product(taps * sources as f64, pixels, destinations),
+            _ if algorithm == Algorithm::Taps => {
+                let inside: f64 = problem.axes.iter().map(Axis::share_inside).product();
+                let tap = self.product(pixels * inside, sources as f64, destinations);
+                taps * tap + 2.0 * pixels * self.vectors(destinations) * EPILOGUE
+            }
             _ => self.product(pixels, taps * sources as f64, destinations),
         };
+        // Products of `bf16`s take half as long, and rounding gives back part of that.
+        let is_rounded = problem.precision == Precision::Bf16
+            && self.vector_bytes == 4 * self.lanes
+            && has_fast_bf16();
+        let direct = direct * if is_rounded { 0.6 } else { 1.0 };
         let weights = taps * sources as f64 * self.vectors(destinations) * problem.groups as f64;
         let direct =
             direct * problem.groups as f64 + weights * (WEIGHT_STORE + self.traffic(weights));
@@ -74,11 +86,8 @@ impl Model<'_> {
                 let product = self.product(pixels, sources as f64, problem.taps() * channels);
                 problem.groups as f64 * (product + pixels * (folds + 20.0))
             }
-            // `Pointwise` packs the weights task by task, in cache, but has to transpose the input
-            // for the weight gradient.
-            (Algorithm::Pointwise, _) => {
-                direct * if self.pass == Pass::WeightGradient { 1.2 } else { 0.99 }
-            }
+            // `Pointwise` packs its operands task by task, in cache.
+            (Algorithm::Pointwise, _) => 0.99 * direct,
             _ => direct,
         }
     }

@@ -9,7 +9,6 @@ use std::ops::Range;
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
-use crate::epilogue::clamp;
 use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
 use crate::subnormal::flushed_copy;
 use crate::{Float, Result, threads};
@@ -222,7 +221,7 @@ impl<T: Float> Strip<'_, T> {
                     })*
                 }
                 if let Some(bounds) = self.bounds {
-                    $(sums[$pixel] = clamp(simd, sums[$pixel], bounds);)*
+                    $(sums[$pixel] = simd.clamp(sums[$pixel], bounds);)*
                 }
                 let Some(last) = self.out.len().checked_sub(len) else { return };
                 $(

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::{Algorithm, Pass, Problem, stencil};
+use crate::gemm::{Matrix, Packing};
 use crate::{Buffer, Float, Result};
 
 /// The most packed forms that one filter keeps. A further one replaces the oldest.
@@ -80,6 +81,21 @@ impl<'a, T: Float> Filter<'a, T> {
             (channels, answer) if channels == out_channels => answer,
             _ => examine(),
         }
+    }
+
+    /// Packs the weights as one matrix, with a column for each output channel, or for an input
+    /// gradient as its transpose.
+    pub(super) fn as_packed_matrix(
+        &self,
+        problem: &Problem,
+        pass: Pass,
+    ) -> Result<(Packing, Arc<Buffer<T>>)> {
+        let (weights, outputs) = (self.weights(), problem.out_channels);
+        let matrix = Matrix::with_pitch(weights, weights.len() / outputs, outputs, outputs);
+        let matrix = if pass == Pass::Forward { matrix } else { matrix.transposed() };
+        let packing = Packing::new::<T>(matrix.rows, matrix.columns);
+        let form = Form::new(problem, pass, Algorithm::Pointwise);
+        Ok((packing, self.packed(form, || packing.pack_matrix(matrix))?))
     }
 
     pub(super) fn packed(

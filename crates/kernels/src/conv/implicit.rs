@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::patch::{Images, signed};
 use super::route::{Phase, Route, Tap};
-use super::{Job, Pass};
+use super::{Algorithm, Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
-use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiply};
+use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiples};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -68,6 +68,13 @@ struct Convolution<'a, T> {
 #[derive(Default)]
 struct Scratch<T> {
     patch: Buffer<T>,
+    tables: Tables,
+}
+
+/// The offsets of one product: of its pixels and its terms in the source, and of its pixels in the
+/// destination.
+#[derive(Default)]
+struct Tables {
     pixels: Vec<usize>,
     terms: Vec<usize>,
     places: Vec<usize>,
@@ -92,7 +99,7 @@ impl<T: Float> Convolution<'_, T> {
         );
         // A task takes consecutive pieces, so that each piece can prefetch the source of the next.
         let per_task = (pieces.len() / tasks).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch, pieces| {
+        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
             let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
             let (first, last) = (pieces[0].band, pieces[pieces.len() - 1].band);
             pieces.iter_mut().try_for_each(|piece| {
@@ -103,7 +110,11 @@ impl<T: Float> Convolution<'_, T> {
                 ];
                 let mut ahead =
                     Ahead::new(fetched.map(|stretch| stretch.unwrap_or([].as_ptr_range())));
-                self.piece(&blocks[band], piece, &mut ahead, scratch)
+                match self.job.algorithm {
+                    Algorithm::Taps => self.by_taps(&blocks[band], piece, &mut scratch.tables),
+                    _ => self.by_patches(&blocks[band], piece, &mut ahead, scratch)?,
+                }
+                Ok(())
             })
         })
     }
@@ -114,78 +125,144 @@ impl<T: Float> Convolution<'_, T> {
         [signed(&block.ranges[0]), d, h, w]
     }
 
-    fn piece(
+    /// Returns the groups that some of the destination's channels belong to.
+    fn groups(&self, channels: &Range<usize>) -> Range<usize> {
+        channels.start / self.packing.width..channels.end.div_ceil(self.packing.width)
+    }
+
+    /// Computes a piece with one product for each phase, from a patch that has its padding.
+    fn by_patches(
         &self,
         block: &Block,
         piece: &mut Piece<'_, T>,
         ahead: &mut Ahead,
-        scratch: &mut Scratch<T>,
+        Scratch { patch, tables }: &mut Scratch<T>,
     ) -> Result<()> {
-        let Piece { columns, output, .. } = piece;
-        let ([images, ranges @ ..], routes, spans) =
-            (&block.ranges, &self.routes, self.spans(block));
+        let (routes, spans, groups) =
+            (&self.routes, self.spans(block), self.groups(&piece.columns));
         let terms = self.source.channels / self.job.problem.groups;
-        let groups = columns.start / self.packing.width..columns.end.div_ceil(self.packing.width);
-        let channels = groups.start * terms..groups.end * terms;
-        let patch = self.source.patch(&spans, channels, false, &mut scratch.patch)?;
-        let (from, to) = (patch.pitches, pitches(block.ranges.clone().map(|r| r.len()), 1));
-
+        let patch =
+            self.source.patch(&spans, groups.start * terms..groups.end * terms, false, patch)?;
         ahead.spread_over(groups.len());
 
         let mut depth = 0..0;
         for phase in phases(routes) {
             depth = depth.end..depth.end + taps(phase).count() * terms;
-            let members = [0, 1, 2].map(|a| routes[a].members(phase[a], &ranges[a]));
+            let members = [0, 1, 2].map(|a| routes[a].members(phase[a], &block.ranges[a + 1]));
             if members.iter().any(Range::is_empty) {
                 continue;
             }
-            let counts = [images.len(), members[0].len(), members[1].len(), members[2].len()];
-            let (mut source_steps, mut steps, mut first_place) = (from, to, 0);
-            for (a, route) in routes.iter().enumerate() {
-                source_steps[a + 1] *= route.stride.min(spans[a + 1].len());
-                steps[a + 1] *= route.period.min(ranges[a].len());
-                let first = phase[a].remainder + members[a].start * route.period;
-                first_place += (first - ranges[a].start) * to[a + 1];
-            }
-            let pixels = lattice(&mut scratch.pixels, 0, counts, source_steps);
-            let places = (pixels.len() < output.rows())
-                .then(|| lattice(&mut scratch.places, first_place, counts, steps));
+            self.tabulate(block, phase, &members, patch.pitches, tables);
             if depth.is_empty() {
                 // No tap reaches this phase of an input gradient.
-                (0..pixels.len())
-                    .for_each(|i| output.row(places.map_or(i, |places| places[i])).fill(T::ZERO));
+                tables.places.iter().for_each(|&place| piece.output.row(place).fill(T::ZERO));
                 continue;
             }
-            scratch.terms.clear();
+            tables.terms.clear();
             for tap in taps(phase) {
                 let along = |a: usize| {
                     let position = (members[a].start * routes[a].stride) as isize + tap[a].offset;
-                    (position - spans[a + 1].start) as usize * from[a + 1]
+                    (position - spans[a + 1].start) as usize * patch.pitches[a + 1]
                 };
                 let first = along(0) + along(1) + along(2);
-                scratch.terms.extend(first..first + terms);
+                tables.terms.extend(first..first + terms);
             }
-
-            for group in groups.clone() {
-                let first = group * self.packing.width;
-                let in_group =
-                    columns.start.max(first)..columns.end.min(first + self.packing.width);
-                let data = &patch.data[(group - groups.start) * terms..];
-                multiply(
-                    Gathered { data, rows: pixels, columns: &scratch.terms },
-                    self.packing
-                        .view(&self.weights[group * self.packing.len()..])
-                        .part(depth.clone(), in_group.start - first..in_group.end - first),
-                    Onto::Zero,
-                    output.part(
-                        0..output.rows(),
-                        in_group.start - columns.start..in_group.end - columns.start,
-                    ),
-                    places,
-                    ahead,
-                );
-            }
+            self.multiply(patch.data, tables, depth.clone(), Onto::Zero, piece, ahead);
         }
         Ok(())
+    }
+
+    /// Computes a piece with one product for each tap, from the source where it lies.
+    fn by_taps(&self, block: &Block, piece: &mut Piece<'_, T>, tables: &mut Tables) {
+        let (routes, Images { data, extent, channels }) = (&self.routes, self.source);
+        let (from, terms) = (pitches(extent, channels), channels / self.job.problem.groups);
+        let first = block.ranges[0].start * from[0] + self.groups(&piece.columns).start * terms;
+        (0..piece.output.rows()).for_each(|row| piece.output.row(row).fill(T::ZERO));
+        multiples(&mut tables.terms, terms, 1);
+
+        let all = phases(routes).flat_map(|phase| taps(phase).map(move |tap| (phase, tap)));
+        for (index, (phase, tap)) in all.enumerate() {
+            let members = [0, 1, 2].map(|a| {
+                let members = routes[a].members(phase[a], &block.ranges[a + 1]);
+                routes[a].inside(members, tap[a], extent[a + 1])
+            });
+            if members.iter().any(Range::is_empty) {
+                continue;
+            }
+            self.tabulate(block, phase, &members, from, tables);
+            let along = |a: usize| {
+                (members[a].start * routes[a].stride).wrapping_add_signed(tap[a].offset)
+                    * from[a + 1]
+            };
+            let (data, depth) = (
+                &data[first + along(0) + along(1) + along(2)..],
+                index * terms..(index + 1) * terms,
+            );
+            self.multiply(data, tables, depth, Onto::Output, piece, &mut Ahead::default());
+        }
+        piece.output.apply_epilogue();
+    }
+
+    /// Tabulates some pixels of one phase of a block, whose source has these pitches.
+    fn tabulate(
+        &self,
+        block: &Block,
+        phase: [&Phase; 3],
+        members: &[Range<usize>; 3],
+        from: [usize; 4],
+        tables: &mut Tables,
+    ) {
+        let [images, ranges @ ..] = &block.ranges;
+        let to = pitches(block.ranges.clone().map(|range| range.len()), 1);
+        let counts = [images.len(), members[0].len(), members[1].len(), members[2].len()];
+        let (mut source_steps, mut steps, mut first_place) = (from, to, 0);
+        for (a, route) in self.routes.iter().enumerate() {
+            // A step can only overflow on an axis with one pixel, where it is never used.
+            source_steps[a + 1] = from[a + 1].saturating_mul(route.stride);
+            steps[a + 1] = to[a + 1].saturating_mul(route.period);
+            let first = phase[a].remainder + members[a].start * route.period;
+            first_place += (first - ranges[a].start) * to[a + 1];
+        }
+        lattice(&mut tables.pixels, 0, counts, source_steps);
+        lattice(&mut tables.places, first_place, counts, steps);
+    }
+
+    /// Multiplies the tabulated pixels by some rows of the weights, for each of a piece's groups.
+    /// `source` starts at the first of those. A product onto zero is whole, and gets the epilogue.
+    fn multiply(
+        &self,
+        source: &[T],
+        tables: &Tables,
+        depth: Range<usize>,
+        onto: Onto,
+        piece: &mut Piece<'_, T>,
+        ahead: &mut Ahead,
+    ) {
+        let Piece { columns, output, .. } = piece;
+        let terms = self.source.channels / self.job.problem.groups;
+        let places = (tables.places.len() < output.rows()).then_some(&tables.places[..]);
+        for (index, group) in self.groups(columns).enumerate() {
+            let first = group * self.packing.width;
+            let in_group = columns.start.max(first)..columns.end.min(first + self.packing.width);
+            let left = Gathered {
+                data: &source[index * terms..],
+                rows: &tables.pixels,
+                columns: &tables.terms,
+            };
+            let right = self.packing.view(&self.weights[group * self.packing.len()..]);
+            let right = right.part(depth.clone(), in_group.start - first..in_group.end - first);
+            let to = output.part(
+                0..output.rows(),
+                in_group.start - columns.start..in_group.end - columns.start,
+            );
+            self.job.problem.precision.multiply(
+                left,
+                right,
+                onto,
+                to.with_epilogue_if(onto == Onto::Zero),
+                places,
+                ahead,
+            );
+        }
     }
 }

@@ -3,14 +3,11 @@
 //! Each (tap, input channel) is a row of the product and each output pixel a term of its sum, so
 //! the left operand is the forward pass's matrix of patches with its two offset tables swapped.
 
-use std::ops::Range;
-
 use super::patch::signed;
-use super::{Algorithm, Problem, sum_of_shares};
+use super::{Algorithm, Problem};
 use crate::block::{Block, blocks, lattice};
-use crate::gemm::{
-    Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply, multiply_lanewise,
-};
+use crate::gemm::{Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply_lanewise};
+use crate::reduce::sum_of_shares;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -55,19 +52,13 @@ pub(super) fn weight_gradient<T: Float>(
                 let next = blocks.get(index + 1).map(|next| {
                     let pixels = next.ranges.each_ref().map(signed);
                     let [x, dy] = [problem.input(images[0]), problem.output(images[1])];
-                    Ahead::new([x.stretch(&spans(problem, next)), dy.stretch(&pixels)])
+                    Ahead::new([x.stretch(&problem.spans(next)), dy.stretch(&pixels)])
                 });
                 let to = (onto, &mut piece, &mut next.unwrap_or_default());
                 add_block(problem, algorithm, images, block, to, scratch)
             })
         })
     })
-}
-
-/// Returns the range of input positions that a block of output pixels reads along each axis.
-fn spans(problem: &Problem, Block { ranges, .. }: &Block) -> [Range<isize>; 4] {
-    let [d, h, w] = problem.axes;
-    [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])]
 }
 
 /// Adds what one block of output pixels contributes to a piece of the gradient.
@@ -86,7 +77,7 @@ fn add_block<T: Float>(
     let channels = groups.start * group_in..groups.end * group_in;
     let depthwise = algorithm == Algorithm::Depthwise;
     let patch = problem.input(input).patch(
-        &spans(problem, block),
+        &problem.spans(block),
         channels,
         depthwise,
         &mut scratch.patch,
@@ -118,7 +109,7 @@ fn add_block<T: Float>(
         let in_group =
             columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
         let data = &patch.data[(group - groups.start) * group_in..];
-        multiply(
+        problem.precision.multiply(
             Gathered { data, rows: &taps[rows.clone()], columns: pixels },
             Panels::pack(
                 output_grad.block(block.pixels.clone(), in_group.clone()),

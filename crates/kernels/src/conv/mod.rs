@@ -22,10 +22,12 @@ mod depthwise;
 mod filter;
 mod implicit;
 mod implicit_weights;
+pub mod integer;
 mod mirror;
 mod patch;
 mod problem;
 mod route;
+pub mod separable;
 mod stem;
 mod stencil;
 mod tiled;
@@ -37,10 +39,8 @@ pub use algorithm::Algorithm;
 pub use filter::Filter;
 pub use problem::{Pass, Problem};
 
-use crate::error::volume;
-use crate::gemm::{Output, Packing, matmul, multiply_packed};
+use crate::gemm::{Output, matmul, multiply_packed};
 use crate::number::precompiled;
-use crate::reduce::{Reduction, reduce};
 use crate::subnormal::without_subnormals;
 use crate::{Buffer, Epilogue, Float, Result};
 
@@ -105,7 +105,7 @@ precompiled!(
         if algorithm == Algorithm::Pointwise {
             let (x, dy) =
                 (problem.input(input).as_matrix(), problem.output(output_grad).as_matrix());
-            matmul(&[(x.transposed(), dy)], Epilogue::default(), weight_grad)?;
+            matmul(&[(x.transposed(), dy)], problem.precision, Epilogue::default(), weight_grad)?;
         } else if let Some(mirror) = algorithm.mirror(problem) {
             mirror::weight_gradient(&mirror, images, weight_grad)?;
         } else {
@@ -165,11 +165,20 @@ impl<'a, T: Float> Job<'a, T> {
             (self.images().as_matrix(), self.problem.tap(self.filter.weights(), 0, 0));
         let weights = if self.pass == Pass::Forward { weights } else { weights.transposed() };
         if !self.filter.is_kept() {
-            return matmul(&[(pixels, weights)], self.epilogue, destination);
+            return matmul(
+                &[(pixels, weights)],
+                self.problem.precision,
+                self.epilogue,
+                destination,
+            );
         }
-        let packing = Packing::new::<T>(weights.rows, weights.columns);
-        let packed = self.packed(|| packing.pack_matrix(weights))?;
-        multiply_packed(pixels, packing.view(&packed), self.output(destination))
+        let (packing, packed) = self.filter.as_packed_matrix(self.problem, self.pass)?;
+        multiply_packed(
+            pixels,
+            packing.view(&packed),
+            self.problem.precision,
+            self.output(destination),
+        )
     }
 
     /// Views `destination` as a matrix with one row for each pixel, and attaches the epilogue.
@@ -190,18 +199,4 @@ impl<'a, T: Float> Job<'a, T> {
     fn packed(&self, pack: impl FnOnce() -> Result<Buffer<T>>) -> Result<Arc<Buffer<T>>> {
         self.filter.packed(filter::Form::new(self.problem, self.pass, self.algorithm), pack)
     }
-}
-
-/// Has `fill` write `shares` partial results one after another, and leaves their sum in `total`.
-fn sum_of_shares<T: Float>(
-    shares: usize,
-    total: &mut [T],
-    fill: impl FnOnce(&mut [T]) -> Result<()>,
-) -> Result<()> {
-    if shares == 1 {
-        return fill(total);
-    }
-    let mut partial = Buffer::new(volume(&[shares, total.len()])?)?;
-    fill(&mut partial)?;
-    reduce(Reduction::Sum, &partial, [1, shares, total.len()], total)
 }

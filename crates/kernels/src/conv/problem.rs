@@ -1,12 +1,13 @@
 //! The checked sizes of a convolution.
 
 use std::fmt;
+use std::ops::Range;
 
-use super::patch::Images;
+use super::patch::{Images, signed};
 use super::{Algorithm, Filter, cost, tuning};
-use crate::block::Extent;
+use crate::block::{Block, Extent};
 use crate::error::{check_len, ensure, volume};
-use crate::gemm::{Matrix, panel_width};
+use crate::gemm::{Matrix, Precision, panel_width};
 use crate::window::Axis;
 use crate::{Float, Result, Window};
 
@@ -39,6 +40,7 @@ pub struct Problem {
     pub(super) out_channels: usize,
     pub(super) groups: usize,
     pub(super) axes: [Axis; 3],
+    pub(super) precision: Precision,
     forced: Option<Algorithm>,
 }
 
@@ -86,11 +88,26 @@ impl Problem {
              must both be positive multiples of the {groups} groups"
         );
         let axes = Axis::three(windows)?;
-        let problem = Self { batch, in_channels, out_channels, groups, axes, forced: None };
+        let problem = Self {
+            batch,
+            in_channels,
+            out_channels,
+            groups,
+            axes,
+            precision: Precision::Full,
+            forced: None,
+        };
         for shape in problem.shapes() {
             volume(&shape)?;
         }
         Ok(problem)
+    }
+
+    /// Sets how exactly the factors are taken. Only the direct algorithms ever round them, since a
+    /// transform would magnify the error.
+    #[must_use]
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Makes every pass use this algorithm. It is an error if the algorithm doesn't accept the
@@ -190,6 +207,12 @@ impl Problem {
 
     pub(super) fn output<'a, T>(&self, data: &'a [T]) -> Images<'a, T> {
         Images { data, extent: self.output_extent(), channels: self.out_channels }
+    }
+
+    /// Returns the range of input positions that a block of output pixels reads along each axis.
+    pub(super) fn spans(&self, Block { ranges, .. }: &Block) -> [Range<isize>; 4] {
+        let [d, h, w] = self.axes;
+        [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])]
     }
 
     /// Returns the number of multiply-adds in one pass of a direct convolution.

@@ -77,6 +77,12 @@ impl Route {
         before(range.start)..before(range.end)
     }
 
+    /// Returns those of a phase's `members` for which a tap reads inside a source of this length.
+    pub(super) fn inside(&self, members: Range<usize>, tap: &Tap, len: usize) -> Range<usize> {
+        let reaching = |at: isize| ((at - tap.offset).max(0) as usize).div_ceil(self.stride);
+        members.start.max(reaching(0))..members.end.min(reaching(len as isize))
+    }
+
     /// Returns the source positions that a range of the destination reads, or `0..1` if it reads
     /// none.
     pub(super) fn span(&self, range: &Range<usize>) -> Range<isize> {

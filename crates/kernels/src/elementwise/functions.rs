@@ -43,22 +43,6 @@ pub(crate) fn exp(x: f32) -> f32 {
     factor * power_of_two(k >> 1) * power_of_two(k.wrapping_sub(k >> 1))
 }
 
-/// [`exp`] of a number that isn't positive, or 0 if that would be subnormal. No multiply underflows
-/// on the way to that 0, so a masked logit takes no longer than any other.
-#[inline(always)]
-pub(crate) fn exp_flushed(x: f32) -> f32 {
-    /// The logarithm of the smallest normal number, rounded up.
-    const LOWEST: f32 = -87.336_54;
-    let (factor, k) = exp_parts(if x < LOWEST { LOWEST } else { x });
-    factor * if x < LOWEST { 0.0 } else { power_of_two(k) }
-}
-
-/// [`exp_flushed`] in `f64`.
-pub(crate) fn exp_flushed_f64(x: f64) -> f64 {
-    const LOWEST: f64 = -708.396_418_532_264;
-    if x < LOWEST { 0.0 } else { x.exp() }
-}
-
 /// Returns the hyperbolic tangent, within 2 units in the last place.
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
@@ -103,34 +87,6 @@ pub(crate) fn sin(x: f32) -> f32 {
 #[inline(always)]
 pub(crate) fn cos(x: f32) -> f32 {
     sine(x, 1)
-}
-
-/// The standard normal distribution function and its density, from one exponential. The relative
-/// error of each is under `(8 + x²) × 2⁻²³`, even far below the mean.
-#[inline(always)]
-pub(crate) fn normal(x: f32) -> [f32; 2] {
-    /// A polynomial in `t` that approximates `Φ(-|x|) / (t exp(-x² / 2))`, for `|x|` up to 14.5,
-    /// beyond which the exponential is 0.
-    const TAIL: [f32; 8] = [
-        0.124_662_325,
-        0.124_903_776,
-        0.109_668_94,
-        0.105_416_045,
-        -0.004_554_354_6,
-        0.140_396_55,
-        -0.135_828_02,
-        0.035_334_85,
-    ];
-    let (bell, t) = (exp(-0.5 * x * x), 1.0 / (1.0 + 0.3125 * x.abs()));
-    let tail = bell * t * polynomial(t, TAIL);
-    [if x < 0.0 { tail } else { 1.0 - tail }, bell * DENSITY_AT_0 as f32]
-}
-
-const DENSITY_AT_0: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::FRAC_1_SQRT_2 / 2.0;
-
-/// [`normal`] in `f64`.
-pub(crate) fn normal_f64(x: f64) -> [f64; 2] {
-    [0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2), (-0.5 * x * x).exp() * DENSITY_AT_0]
 }
 
 /// Returns the error function, within 2 units in the last place.

@@ -62,6 +62,8 @@ functions! {
     Erf: libm::erf, |x| x.error_function();
     /// The largest whole number that is at most `x`.
     Floor: libm::floor, |x| in_f64(x, f64::floor);
+    /// The nearest whole number, and of two such the even one.
+    Round: libm::rint, |x| in_f64(x, f64::round_ties_even);
 }
 
 #[inline(always)]

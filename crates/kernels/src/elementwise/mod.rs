@@ -75,19 +75,12 @@ pub enum Compare {
     Le,
 }
 
-/// `map!(out, |a: T, b: T| expression)` evaluates the expression for the elements of `a` and `b`.
-macro_rules! map {
-    ($out:ident, |$($operand:ident: $type:ty),*| $value:expr) => {{
+/// `by_blocks!(out, |a, b| apply)` calls `apply(a, b, out)` with matching slices of the operands and
+/// the output, until it has covered them.
+macro_rules! by_blocks {
+    ($out:ident, |$($operand:ident),*| $apply:expr) => {{
         $($operand.check_len($out.len())?;)*
-        let apply = |$($operand: &[$type],)* out: &mut [_]| {
-            vectorized!({
-                $(let $operand = &$operand[..out.len()];)*
-                for (i, out) in out.iter_mut().enumerate() {
-                    $(let $operand = $operand[i];)*
-                    *out = $value;
-                }
-            })
-        };
+        let apply: &(dyn Fn($(by_blocks!(@slice $operand),)* &mut [_]) + Sync) = &$apply;
         match ($($operand.as_slice(),)*) {
             ($(Some($operand),)*) if $out.len() <= GRAIN => apply($($operand,)* $out),
             _ => in_parallel($out, &|first, out| {
@@ -99,9 +92,25 @@ macro_rules! map {
         }
         Ok(())
     }};
+    (@slice $operand:ident) => { &[_] };
 }
 
-use map;
+/// `map!(out, |a: T, b: T| expression)` evaluates the expression for the elements of `a` and `b`.
+macro_rules! map {
+    ($out:ident, |$($operand:ident: $type:ty),*| $value:expr) => {
+        by_blocks!($out, |$($operand),*| |$($operand: &[$type],)* out: &mut [_]| {
+            vectorized!({
+                $(let $operand = &$operand[..out.len()];)*
+                for (i, out) in out.iter_mut().enumerate() {
+                    $(let $operand = $operand[i];)*
+                    *out = $value;
+                }
+            })
+        })
+    };
+}
+
+use by_blocks;
 
 /// Calls `task` with each part of `out` and the position that it starts at.
 fn in_parallel<U: Send>(out: &mut [U], task: &(dyn Fn(usize, &mut [U]) + Sync)) {

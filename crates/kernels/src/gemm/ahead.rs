@@ -1,9 +1,9 @@
 //! Prefetching, during a matrix product, of the memory that the next piece of work needs.
 //!
-//! The micro-kernel leaves the memory system idle, while transforms and the first tile of a product
-//! wait on it. So each step of the kernel also asks for cache lines that will be needed next. The
-//! requests are spread evenly over the whole product, because a burst would stall the kernel as a
-//! cache miss does.
+//! The micro-kernel leaves the memory system idle, while packing, transforms and the first tile of a
+//! product wait on it. So each round of the kernel also asks for cache lines that will be needed next.
+//! The requests are spread over the whole product, because a burst would stall the kernel as a cache
+//! miss does.
 
 use std::ops::Range;
 
@@ -15,43 +15,91 @@ pub(super) const ROUND: usize = 4;
 /// A prefetch schedule: address ranges, in the order that they are to be fetched.
 #[derive(Clone, Default)]
 pub(crate) struct Ahead {
+    /// The product's own next block of panels.
+    panels: Runs,
+    /// The next rows of the left operand, and the next block of the right one that will be packed.
+    sources: [Sweep; 2],
     stretches: [Range<usize>; 3],
     /// The number of products that have yet to share the prefetching, if that is more than one.
     products: usize,
-    /// The product's own next block of panels, which is fetched before `stretches`.
-    first: Runs,
-    /// The bytes of `stretches` that each round should fetch, and the most cache lines that it may.
+    /// The bytes of `stretches` that each round should fetch, and the prefetches in a round.
     bytes: usize,
-    lines: usize,
-    pace: Pace,
+    count: usize,
+    /// The bytes from one prefetch to the next, along `panels` or a stretch.
+    step: usize,
+    is_idle: bool,
 }
 
 /// Address ranges that are equally long and equally far apart.
-#[derive(Clone, Default)]
-pub(super) struct Runs {
-    /// The part of the current range that has yet to be fetched.
-    pub(super) current: Range<usize>,
-    pub(super) len: usize,
-    pub(super) step: usize,
-    pub(super) further: usize,
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Runs {
+    start: usize,
+    len: usize,
+    step: usize,
+    count: usize,
+    /// The bytes of the first range that have been fetched.
+    done: usize,
 }
 
-/// The prefetches of one tile: `count` in each round, `step` bytes apart.
+impl Runs {
+    /// `count` ranges as long as `first`, which start `step` bytes apart.
+    #[inline(always)]
+    pub(crate) fn new<T>(first: Range<*const T>, step: usize, count: usize) -> Self {
+        let (start, len) = (first.start.addr(), first.end.addr() - first.start.addr());
+        match step <= len + LINE && count > 0 {
+            true => Self { start, len: len + step * (count - 1), step, count: 1, done: 0 },
+            false => Self { start, len, step, count, done: 0 },
+        }
+    }
+
+    /// Takes `bytes` from the start of each of the first `ranges` ranges, and returns the first address.
+    #[inline(always)]
+    fn take(&mut self, bytes: usize, ranges: usize) -> usize {
+        let address = self.start + self.done;
+        self.done += bytes;
+        if self.done >= self.len {
+            self.start += ranges * self.step;
+            (self.count, self.done) = (self.count.saturating_sub(ranges), 0);
+        }
+        address
+    }
+}
+
+/// Runs that are fetched at a cache line a round. Short ones are taken side by side.
 #[derive(Clone, Copy, Default)]
+struct Sweep(Runs);
+
+impl Sweep {
+    #[inline(always)]
+    fn take(&mut self, rounds: usize) -> Pace {
+        let Runs { len, step, count, .. } = self.0;
+        // Going along a run suits memory best, so that is done unless it would waste most of a tile.
+        if len >= rounds * LINE / 4 || count < rounds / 2 {
+            let stride = len.div_ceil(rounds).min(LINE);
+            Pace { address: self.0.take(rounds * stride, 1), step: 0, stride }
+        } else {
+            Pace { address: self.0.take(LINE, rounds), step: 0, stride: step }
+        }
+    }
+}
+
+/// The prefetches of one tile. Those of a round are `step` bytes apart, and rounds `stride`.
+#[derive(Clone, Copy)]
 pub(super) struct Pace {
     address: usize,
     step: usize,
-    count: usize,
+    stride: usize,
 }
 
 impl Pace {
+    /// Issues one round's prefetches. There are always as many, since a branch would cost more
+    /// than fetching a line again.
     #[inline(always)]
-    pub(super) fn round(&mut self) {
-        let end = self.address + self.count * self.step;
-        while self.address < end {
-            prefetch(self.address);
-            self.address += self.step;
+    pub(super) fn round(&mut self, count: usize) {
+        for index in 0..count {
+            prefetch(self.address.wrapping_add(index * self.step));
         }
+        self.address = self.address.wrapping_add(self.stride);
     }
 }
 
@@ -66,51 +114,60 @@ impl Ahead {
         all
     }
 
+    /// Schedules the next rows of the left operand, in place of any earlier ones.
+    pub(super) fn follow_left(&mut self, runs: Runs) {
+        self.sources[0] = Sweep(runs);
+    }
+
+    /// Schedules the next block of the right operand, in place of any earlier one.
+    pub(super) fn follow_right(&mut self, runs: Runs) {
+        self.sources[1] = Sweep(runs);
+    }
+
     /// Spreads the remaining prefetches over this many products.
     pub(crate) fn spread_over(&mut self, products: usize) {
         self.products = products;
     }
 
-    /// Sets the prefetch rate for a product of this many rounds. A round has time to fetch one
-    /// cache line for each term and each pair of `vectors`.
+    /// Sets the prefetch rate for a product of this many rounds, with `count` prefetches in each.
     #[inline(always)]
-    pub(super) fn start(&mut self, rounds: usize, vectors: usize) {
+    pub(super) fn start(&mut self, rounds: usize, count: usize) {
         let left: usize = self.stretches.iter().map(Range::len).sum();
         self.bytes = early(left, rounds.saturating_mul(self.products.max(1)));
-        self.lines = ROUND * vectors.div_ceil(2);
-        self.products = self.products.saturating_sub(1);
-        self.set_pace(self.bytes);
+        (self.count, self.products) = (count, self.products.saturating_sub(1));
+        (self.step, self.is_idle) = (self.bytes.div_ceil(count).min(LINE), rounds == 0);
     }
 
-    /// Schedules `runs` before everything else, to be fetched within this many of the product's
+    /// Schedules `panels` before everything else, to be fetched within this many of the product's
     /// rounds.
     #[inline(always)]
-    pub(super) fn put_first(&mut self, runs: Runs, rounds: usize) {
-        if runs.len + self.first.len > 0 {
-            self.set_pace(self.bytes + early(runs.len * (runs.further + 1), rounds));
-            self.first = runs;
+    pub(super) fn put_first(&mut self, panels: Runs, rounds: usize) {
+        if panels.count + self.panels.count > 0 {
+            let bytes = self.bytes + early(panels.len * panels.count, rounds);
+            (self.panels, self.step) = (panels, bytes.div_ceil(self.count).min(LINE));
+            self.is_idle = rounds == 0;
         }
-    }
-
-    #[inline(always)]
-    fn set_pace(&mut self, bytes: usize) {
-        let count = bytes.div_ceil(LINE).min(self.lines);
-        self.pace = Pace { address: 0, step: bytes.div_ceil(count.max(1)).min(LINE), count };
     }
 
     /// Takes from the schedule the prefetches for a tile of this many rounds.
     #[inline(always)]
     pub(super) fn take(&mut self, rounds: usize) -> Pace {
-        let Runs { current, len, step, further } = &mut self.first;
-        if current.start >= current.end && *further > 0 {
-            (*current, *further) = (current.end + *step - *len..current.end + *step, *further - 1);
+        let (step, stride) = (self.step, self.step * self.count);
+        if !self.is_idle && rounds > 0 {
+            if self.panels.count > 0 {
+                return Pace { address: self.panels.take(rounds * stride, 1), step, stride };
+            }
+            if let Some(source) = self.sources.iter_mut().find(|source| source.0.count > 0) {
+                return source.take(rounds);
+            }
+            if let Some(stretch) = self.stretches.iter_mut().find(|range| range.start < range.end) {
+                stretch.start += rounds * stride;
+                return Pace { address: stretch.start - rounds * stride, step, stride };
+            }
+            self.is_idle = true;
         }
-        let mut all = std::iter::once(current).chain(&mut self.stretches);
-        let left = all.find(|stretch| stretch.start < stretch.end);
-        let Some(stretch) = left else { return Pace::default() };
-        let pace = Pace { address: stretch.start, ..self.pace };
-        stretch.start += rounds * pace.count * pace.step;
-        pace
+        // With nothing to fetch, the prefetches go to a line that is in cache.
+        Pace { address: (&raw const *self).addr(), step: 0, stride: 0 }
     }
 }
 

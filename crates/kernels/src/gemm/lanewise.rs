@@ -45,7 +45,7 @@ fn kernel<T: Float, S: Simd<T>>(
             let mut b_row = b.data.as_ptr().wrapping_add(lanes().start);
             let mut pace = ahead.take(rounds);
             for &column in a.columns {
-                pace.round();
+                pace.round(1);
                 // SAFETY: the assertions above cover the last row of `b`.
                 let factor = simd.load_some(unsafe { std::slice::from_raw_parts(b_row, len) });
                 b_row = b_row.wrapping_add(b.strides[0]);

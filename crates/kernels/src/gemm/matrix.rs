@@ -1,10 +1,12 @@
 //! A strided view of a matrix, and copying one into row-major order.
 
+use std::ops::Range;
+
+use super::Runs;
 use crate::error::{check_len, ensure};
-use crate::simd::{LINE, Simd, Token, Vector, for_lanes, prefetch, vectorized};
+use crate::simd::{LINE, Pack, Simd, Token, Vector, for_packs, prefetch, vectorized};
 use crate::subnormal::flush;
 use crate::{Float, Result};
-use std::ops::Range;
 
 /// A matrix whose element `(i, j)` is `data[i * strides[0] + j * strides[1]]`.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +60,17 @@ impl<'a, T> Matrix<'a, T> {
         &self.data[row * self.strides[0]..][..self.columns]
     }
 
+    /// Returns its addresses, for prefetching. There are none unless its rows or its columns are
+    /// contiguous.
+    pub(crate) fn addresses(self) -> Runs {
+        match if self.strides[1] == 1 { self } else { self.transposed() } {
+            lines @ Self { strides: [pitch, 1], .. } => {
+                Runs::new(lines.row(0).as_ptr_range(), pitch * size_of::<T>(), lines.rows)
+            }
+            _ => Runs::default(),
+        }
+    }
+
     /// Returns a submatrix, which must not be empty.
     pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = &self.data[rows.start * self.strides[0] + columns.start * self.strides[1]..];
@@ -82,9 +95,15 @@ impl<T: Float> Matrix<'_, T> {
         self.copy::<true>(to, pitch);
     }
 
+    /// Like [`copy_to`](Self::copy_to), with its subnormals flushed to zero.
+    pub(crate) fn flush_to(self, to: &mut [T], pitch: usize) {
+        self.copy::<true>(to, pitch);
+    }
+
     fn copy<const FLUSH: bool>(self, to: &mut [T], pitch: usize) {
         match self.strides {
             [_, 1] => vectorized!(simd => self.copy_rows::<_, FLUSH>(simd, to, pitch)),
+            [1, _] if [self.columns, pitch] == [3, 3] && !FLUSH => self.interleave_colours(to),
             [1, _] => vectorized!(simd => self.copy_columns::<_, FLUSH>(simd, to, pitch)),
             [row, column] => {
                 for i in 0..self.rows {
@@ -102,11 +121,20 @@ impl<T: Float> Matrix<'_, T> {
         for i in 0..self.rows {
             let from = &self.data[i * self.strides[0]..][..self.columns];
             let to = &mut to[i * pitch..][..self.columns];
-            for_lanes!(S, self.columns, |lanes| {
-                let vector = simd.load_some(&from[lanes()]);
-                simd.store_some(if FLUSH { simd.flush(vector) } else { vector }, &mut to[lanes()]);
+            for_packs!(S, self.columns, |N, lanes| {
+                let pack = Pack::<T, S, N>::load(simd, &from[lanes()]);
+                if FLUSH { pack.flush() } else { pack }.store(&mut to[lanes()]);
             });
         }
+    }
+
+    /// Copies three contiguous columns, as a photo's planes are. Squares would be mostly empty.
+    fn interleave_colours(self, to: &mut [T]) {
+        let [red, green, blue] = [0, 1, 2].map(|j| &self.data[j * self.strides[1]..][..self.rows]);
+        let pixels = to.as_chunks_mut().0.iter_mut().zip(red).zip(green).zip(blue);
+        vectorized!(for (((pixel, &red), &green), &blue) in pixels {
+            *pixel = [red, green, blue];
+        });
     }
 
     /// Transposes squares of `LANES × LANES` in registers.

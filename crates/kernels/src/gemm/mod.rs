@@ -4,46 +4,53 @@
 //! a hundred times slower on them.
 
 mod ahead;
+mod dot;
 mod lanewise;
+mod left;
 mod matrix;
 mod one_row;
 mod output;
 mod packed;
 mod panels;
+mod product;
+mod rounded;
+mod sink;
 mod streamed;
 mod tile;
 
-pub(crate) use ahead::{Ahead, share, stretch};
+use std::ops::Range;
+
+pub(crate) use ahead::{Ahead, Runs, share, stretch};
+pub(crate) use dot::{DotKernel, Factors};
 pub(crate) use lanewise::multiply_lanewise;
 pub use matrix::Matrix;
+pub(crate) use one_row::multiply_row;
 pub(crate) use output::{Output, Piece};
 pub(crate) use packed::multiply_packed;
 pub use packed::{Packed, matmul_packed, pack};
 pub(crate) use panels::{Packing, Panels};
+pub(crate) use product::{Right, multiply_pairs};
+pub use rounded::{Precision, has_fast_bf16};
 pub use streamed::{FEW_ROWS, is_streamed};
-pub(crate) use tile::{Gathered, Onto, TILE_ROWS, block_depth, multiply, panel_width};
+pub(crate) use tile::{BLOCK_DEPTH, Gathered, Onto, TILE_ROWS, multiply, panel_width};
 
-use tile::block_width;
-
+use crate::block::lattice;
 use crate::elementwise::copy;
 use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
+use crate::reduce::sum_of_shares;
 use crate::threads::{self, split};
 use crate::{Buffer, Epilogue, Float, Result, Strided};
-
-/// The rows of the left operand that are copied to row-major order, or fetched ahead, at a time.
-const ROW_BLOCK: usize = 8 * TILE_ROWS;
-/// The most elements that are copied to row-major order as a whole.
-const MAX_TRANSPOSED: usize = 1 << 24;
 
 precompiled!(
     /// Multiplies each pair, and writes the row-major products one after another, applying the
     /// epilogue to each.
     ///
-    /// All pairs must have the same sizes. Strides don't affect a single bit of the result, except
-    /// for which subnormal factors count as zero.
+    /// All pairs must have the same sizes. Strides only affect which subnormal factors count as
+    /// zero, and the order of very long sums whose left operand is stored by columns.
     pub fn matmul<T: Float>(
         pairs: &[(Matrix<'_, T>, Matrix<'_, T>)],
+        precision: Precision,
         epilogue: Epilogue<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
@@ -67,6 +74,7 @@ precompiled!(
 
         if let [(a, b)] = *pairs
             && is_streamed(rows, b)
+            && (precision == Precision::Full || !has_fast_bf16())
             && !b.sample_has_subnormal()
         {
             return streamed::multiply_streamed(
@@ -76,41 +84,51 @@ precompiled!(
             );
         }
 
-        let block = block_width::<T>(depth.min(block_depth::<T>()));
-        // Each block of columns would transpose the left operand again, so that is done once beforehand.
         if let [(a, b)] = *pairs
-            && a.is_by_columns()
-            && columns > block
-            && rows.saturating_mul(depth) <= MAX_TRANSPOSED
+            && epilogue.is_identity()
+            && let shares @ 2.. = shares_of_depth(a, columns)
         {
-            return matmul(&[(Matrix::row_major(&by_rows(a)?, rows, depth)?, b)], epilogue, out);
+            let pairs = Vec::from_iter(
+                split(depth, 1, shares)
+                    .map(|terms| (a.block(0..rows, terms.clone()), b.block(terms, 0..columns))),
+            );
+            return sum_of_shares(shares, out, |partial| {
+                threads::try_for_each(
+                    pairs.iter().zip(partial.chunks_mut(rows * columns)),
+                    |(): &mut (), (&(a, b), to)| {
+                        product::multiply_alone(a, &b, precision, Output::new(to, columns))
+                    },
+                )
+            });
         }
 
         // Vectors run along the output's rows, so one column is computed as one row.
-        let swapped = columns == 1 && epilogue.bias.is_none();
-        let (rows, columns) = if swapped { (1, rows) } else { (rows, columns) };
-        let tasks = threads::tasks_for(out.len().saturating_mul(depth));
-        let [row_parts, column_parts] = grid::<T>(rows, columns, tasks.div_ceil(pairs.len()));
-        // Blocks of columns are packed separately anyway, so making each its own piece costs
-        // nothing.
-        let column_parts = column_parts.max(columns / block);
-        let bands = (0..pairs.len()).flat_map(|pair| {
-            split(rows, TILE_ROWS, row_parts)
-                .map(move |band| pair * rows + band.start..pair * rows + band.end)
-        });
-        let mut pieces = Output::with_epilogue(out, columns, &epilogue)
-            .grid(bands, split(columns, panel_width::<T>(), column_parts));
-        let per_task = (pieces.len() / (4 * tasks)).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
-            pieces.iter_mut().try_for_each(|piece| {
-                let ((a, b), first) = (pairs[piece.rows.start / rows], piece.rows.start % rows);
-                let (a, b) = if swapped { (b.transposed(), a.transposed()) } else { (a, b) };
-                let a = a.block(first..first + piece.rows.len(), 0..depth);
-                scratch.product(a, b.block(0..depth, piece.columns.clone()), &mut piece.output)
-            })
-        })
+        let is_swapped = columns == 1 && epilogue.bias.is_none();
+        let swapped = pairs.iter().map(|(a, b)| (b.transposed(), a.transposed()));
+        let swapped = is_swapped.then(|| Vec::from_iter(swapped));
+        let pairs = swapped.as_deref().unwrap_or(pairs);
+        multiply_pairs(
+            &Vec::from_iter(pairs.iter().map(|(a, b)| (*a, b as &dyn Right<T>))),
+            precision,
+            Output::with_epilogue(out, pairs[0].1.columns, &epilogue),
+        )
     }
 );
+
+/// Returns into how many shares [`matmul`] cuts the sums of a product such as a weight gradient, whose
+/// left operand is stored by columns and far larger than its result. Each task then reads its own part
+/// of both operands, only once.
+pub fn shares_of_depth<T>(a: Matrix<'_, T>, columns: usize) -> usize {
+    let (depth, results) = (a.columns, (a.rows * columns).max(1));
+    let affordable = (a.rows + columns).saturating_mul(depth) / (8 * results);
+    let shares = threads::tasks_for(results.saturating_mul(depth)).min(affordable);
+    if a.is_by_columns() { (shares - shares % threads::count()).max(1) } else { 1 }
+}
+
+/// Cuts the terms of a sum into the blocks that are added up separately.
+pub(crate) fn depth_blocks(terms: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    split(terms, 1, terms.div_ceil(BLOCK_DEPTH))
+}
 
 /// Returns a row-major copy of `a`.
 fn by_rows<T: Float>(a: Matrix<'_, T>) -> Result<Buffer<T>> {
@@ -119,80 +137,7 @@ fn by_rows<T: Float>(a: Matrix<'_, T>) -> Result<Buffer<T>> {
     Ok(elements)
 }
 
-/// Returns how many parts to cut the rows and the columns into, to get about `tasks` pieces. Each
-/// piece packs its own columns of the right operand, so cutting rows repeats work, and pieces are
-/// kept tall.
-fn grid<T: Float>(rows: usize, columns: usize, tasks: usize) -> [usize; 2] {
-    let panels = columns.div_ceil(panel_width::<T>());
-    let (mut row_parts, mut column_parts) = (1, 1);
-    while row_parts * column_parts < tasks {
-        if column_parts < panels && rows / row_parts < 8 * columns / column_parts {
-            column_parts = (2 * column_parts).min(panels);
-        } else if rows / row_parts >= 4 * TILE_ROWS {
-            row_parts *= 2;
-        } else {
-            break;
-        }
-    }
-    [row_parts, column_parts]
-}
-
-#[derive(Default)]
-struct Scratch<T> {
-    a: Buffer<T>,
-    b: Buffer<T>,
-    rows: Vec<usize>,
-    columns: Vec<usize>,
-}
-
-impl<T: Float> Scratch<T> {
-    fn product(&mut self, a: Matrix<'_, T>, b: Matrix<'_, T>, c: &mut Output<'_, T>) -> Result<()> {
-        let (copy_a, terms) = (a.is_by_columns() || a.sample_has_subnormal(), a.columns);
-        for depth in split(a.columns, 1, a.columns.div_ceil(block_depth::<T>())) {
-            let width = block_width::<T>(depth.len());
-            for columns in split(b.columns, width, usize::MAX) {
-                let b = b.block(depth.clone(), columns.clone());
-                let is_read_once = a.rows <= TILE_ROWS;
-                let b = match is_read_once.then(|| Panels::in_place(b)).flatten() {
-                    Some(in_place) => in_place,
-                    None => Panels::pack(b, &mut self.b)?,
-                };
-                for rows in split(a.rows, ROW_BLOCK, usize::MAX) {
-                    // If the rows are whole and contiguous, the next block is one address range to
-                    // prefetch.
-                    let is_whole = a.strides == [depth.len(), 1];
-                    let next = stretch(
-                        a.data,
-                        rows.end * depth.len(),
-                        usize::from(is_whole) * ROW_BLOCK * depth.len(),
-                    );
-                    let mut a = a.block(rows.clone(), depth.clone());
-                    if copy_a {
-                        a = a.flushed_copy(&mut self.a)?;
-                    }
-                    let a = Gathered {
-                        data: a.data,
-                        rows: multiples(&mut self.rows, a.rows, a.strides[0]),
-                        columns: multiples(&mut self.columns, a.columns, a.strides[1]),
-                    };
-                    multiply(
-                        a,
-                        b,
-                        Onto::Zero.part(&depth),
-                        c.part(rows, columns.clone()).with_epilogue_if(depth.end == terms),
-                        None,
-                        &mut Ahead::new([next]),
-                    );
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
 /// Fills `table` with the first `count` multiples of `step`.
 pub(crate) fn multiples(table: &mut Vec<usize>, count: usize, step: usize) -> &[usize] {
-    table.clear();
-    table.extend((0..count).map(|i| i * step));
-    table
+    lattice(table, 0, [1, 1, 1, count], [0, 0, 0, step])
 }

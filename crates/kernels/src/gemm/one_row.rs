@@ -5,7 +5,7 @@
 //! order as in any other product, and so has the same bits.
 
 use super::tile::{MAX_TILE_VECTORS, tile_vectors};
-use super::{Matrix, Output, Panels, block_depth, panel_width};
+use super::{Matrix, Output, Panels, depth_blocks, panel_width};
 use crate::simd::{Simd, Vector, with_simd};
 use crate::threads::{self, split};
 use crate::{Float, Result};
@@ -22,20 +22,21 @@ pub(super) fn multiply_one_row<T: Float>(
     b: Panels<'_, T>,
     c: Output<'_, T>,
 ) -> Result<()> {
-    let tasks = threads::tasks_for((READ * b.width).saturating_mul(b.depth));
-    // With so few tasks the load only balances if every thread gets the same number of them.
-    let tasks = tasks - tasks % threads::count().min(tasks);
+    let tasks = threads::even_tasks_for((READ * b.width).saturating_mul(b.depth));
     let pieces = c.grid(split(1, 1, 1), split(b.width, 2 * panel_width::<T>(), tasks));
-    threads::try_for_each(pieces.into_iter(), |(): &mut (), mut piece| {
-        for group in split(piece.columns.len(), STREAMS * panel_width::<T>(), usize::MAX) {
-            let first = piece.columns.start + group.start;
-            let panels = b.part(0..b.depth, first..first + group.len());
-            let sums = &mut piece.output.row(0)[group];
-            with_simd!(simd => sum_terms(simd, a, panels, sums));
-        }
-        piece.output.apply_epilogue();
+    threads::try_for_each(pieces.into_iter(), |(): &mut (), piece| {
+        multiply_row(a, b.part(0..b.depth, piece.columns), piece.output);
         Ok(())
     })
+}
+
+/// [`multiply_one_row`], on this thread.
+pub(crate) fn multiply_row<T: Float>(a: Matrix<'_, T>, b: Panels<'_, T>, mut c: Output<'_, T>) {
+    for group in split(b.width, STREAMS * panel_width::<T>(), usize::MAX) {
+        let panels = b.part(0..b.depth, group.clone());
+        with_simd!(simd => sum_terms(simd, a, panels, &mut c.row(0)[group]));
+    }
+    c.apply_epilogue();
 }
 
 /// Writes the sums for at most [`STREAMS`] panels.
@@ -48,7 +49,7 @@ fn sum_terms<T: Float, S: Simd<T>>(simd: S, a: Matrix<'_, T>, b: Panels<'_, T>, 
             let last = (b.width - 1) / width;
             let panels: [_; STREAMS] =
                 std::array::from_fn(|panel| &b.data[panel.min(last) * b.panel_step..]);
-            for terms in split(b.depth, 1, b.depth.div_ceil(block_depth::<T>())) {
+            for terms in depth_blocks(b.depth) {
                 let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; STREAMS];
                 for term in terms.clone() {
                     let left = simd.splat(a.data[term * a.strides[1]]);

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::simd::vectorized;
+use crate::simd::{Pack, Simd, for_packs, vectorized, with_simd};
 use crate::{Epilogue, Float};
 
 /// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
@@ -144,23 +144,59 @@ impl<'a, T: Float> Output<'a, T> {
 
     /// Applies the epilogue's activation to rows that a kernel has just stored, unless it is a
     /// clamp, which the kernel has applied already.
-    #[inline(always)]
     pub(crate) fn activate(&mut self, rows: impl IntoIterator<Item = usize>) {
         if let Some(activation) = self.epilogue.and_then(Epilogue::late_activation) {
-            rows.into_iter().for_each(|row| activation.apply(self.row(row)));
+            self.for_runs(rows, &|run| activation.apply(run));
         }
+    }
+
+    /// Calls `apply` with each of these rows. Rows with nothing between them are one slice, which
+    /// wastes less on their ends.
+    fn for_runs(&mut self, rows: impl IntoIterator<Item = usize>, apply: &dyn Fn(&mut [T])) {
+        let mut rows = rows.into_iter().peekable();
+        while let Some(first) = rows.next() {
+            let mut end = first + 1;
+            while self.pitch == self.columns && rows.next_if_eq(&end).is_some() {
+                end += 1;
+            }
+            let run = self.alias(first..end, 0..self.columns);
+            // SAFETY: the rows are inside the rectangle, and are one row or have no gaps.
+            apply(unsafe { std::slice::from_raw_parts_mut(run.start, run.rows * run.columns) });
+        }
+    }
+
+    /// Fills it from rows that start `pitch` apart, without any epilogue.
+    pub(crate) fn copy_from(&mut self, from: &[T], pitch: usize) {
+        fn copy<T: Float, S: Simd<T>>(simd: S, from: &[T], pitch: usize, to: &mut Output<'_, T>) {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for (row, from) in (0..to.rows).zip(from.chunks(pitch)) {
+                        let to = to.row(row);
+                        for_packs!(S, to.len(), |N, lanes| {
+                            Pack::<T, S, N>::load(simd, &from[lanes()]).store(&mut to[lanes()]);
+                        });
+                    }
+                },
+            );
+        }
+        with_simd!(simd => copy(simd, from, pitch, self));
     }
 
     /// Applies the whole epilogue in place, to sums that were stored without it.
     pub(crate) fn apply_epilogue(&mut self) {
         let Some(Epilogue { bias, residual, activation }) = self.epilogue() else { return };
-        for index in 0..self.rows {
+        vectorized!(for index in 0..self.rows {
             let residual = residual.map(|all| &all[index * self.pitch..]);
             let row = self.row(index);
-            for terms in bias.into_iter().chain(residual) {
-                vectorized!(row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term));
+            for terms in [bias, residual].into_iter().flatten() {
+                for (sum, &term) in row.iter_mut().zip(terms) {
+                    *sum += term;
+                }
             }
-            activation.inspect(|activation| activation.apply(row));
+        });
+        if let Some(activation) = activation {
+            self.for_runs(0..self.rows, &|run| activation.apply(run));
         }
     }
 }

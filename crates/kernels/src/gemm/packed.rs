@@ -1,10 +1,11 @@
 //! A right operand that is packed once, for many products.
 
+use super::left::ROW_BLOCK;
 use super::one_row::multiply_one_row;
 use super::tile::{block_width, panel_width};
 use super::{
-    Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, ROW_BLOCK, TILE_ROWS, by_rows,
-    multiples, multiply, stretch,
+    Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, Precision, TILE_ROWS, by_rows,
+    multiples, stretch,
 };
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
@@ -38,10 +39,12 @@ precompiled!(
 
 precompiled!(
     /// Writes the row-major product and applies the epilogue. Packing changes no bit of the result,
-    /// except for which subnormal factors count as zero.
+    /// except for which subnormal factors count as zero, and unless the sums would have been cut into
+    /// [shares](super::shares_of_depth).
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
+        precision: Precision,
         epilogue: Epilogue<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
@@ -56,7 +59,7 @@ precompiled!(
         let (b, c) = (b.packing.view(&b.data), Output::with_epilogue(out, width, &epilogue));
         match a.rows == 1 && width >= 2 * panel_width::<T>() {
             true => multiply_one_row(a, b, c),
-            false => multiply_packed(a, b, c),
+            false => multiply_packed(a, b, precision, c),
         }
     }
 );
@@ -65,6 +68,7 @@ precompiled!(
 pub(crate) fn multiply_packed<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
+    precision: Precision,
     c: Output<'_, T>,
 ) -> Result<()> {
     let (depth, width) = (b.depth, b.width);
@@ -99,8 +103,9 @@ pub(crate) fn multiply_packed<T: Float>(
                 ),
                 false => stretch(a.data, first + len, len),
             };
+            let right = if band.start == 0 { right.far() } else { right };
             let to = piece.output.part(band, 0..piece.columns.len());
-            multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
+            precision.multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
         }
         Ok(())
     })

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::Matrix;
-use super::ahead::Runs;
-use super::tile::panel_width;
+use super::tile::{panel_width, tile_vectors};
+use super::{Matrix, Runs, stretch};
 use crate::error::volume;
-use crate::simd::lanes;
+use crate::simd::{Simd, lanes, vectorized};
 use crate::{Buffer, Float, Result, threads};
 
 /// The rows that are packed together: few enough streams for the processor to prefetch.
@@ -21,6 +20,8 @@ pub(crate) struct Panels<'a, T> {
     pub(super) width: usize,
     pub(super) pitch: usize,
     pub(super) panel_step: usize,
+    /// Whether they are likely to lie beyond the second-level cache.
+    pub(super) is_far: bool,
 }
 
 impl<'a, T: Float> Panels<'a, T> {
@@ -30,7 +31,14 @@ impl<'a, T: Float> Panels<'a, T> {
         let Matrix { data, rows: depth, columns: width, strides: [pitch, step] } = matrix;
         let readable =
             step == 1 && width.is_multiple_of(lanes::<T>()) && !matrix.sample_has_subnormal();
-        readable.then(|| Self { data, depth, width, pitch, panel_step: panel_width::<T>() })
+        readable.then(|| Self {
+            data,
+            depth,
+            width,
+            pitch,
+            panel_step: panel_width::<T>(),
+            is_far: false,
+        })
     }
 
     /// Copies `matrix` into `scratch`, unless it is laid out as one panel already.
@@ -42,16 +50,19 @@ impl<'a, T: Float> Panels<'a, T> {
             return Ok(panels);
         }
         let data = scratch.resized(packing.len())?;
-        // Rows that are contiguous are read along their length, a few at a time.
-        let band = if matrix.strides[1] == 1 { BAND } else { depth };
-        for rows in threads::split(depth, band.max(1), usize::MAX) {
-            for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()) {
-                matrix
-                    .block(rows.clone(), columns)
-                    .pack_to(&mut panel[rows.start * pitch..], pitch);
-            }
+        let whole = if matrix.strides[1] == 1 { matrix.columns / panel_width::<T>() } else { 0 };
+        if whole > 0 {
+            vectorized!(simd => pack_whole_panels(simd, matrix, &mut data[..whole * depth * pitch]));
+        }
+        for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()).skip(whole) {
+            matrix.block(0..depth, columns).pack_to(panel, pitch);
         }
         Ok(packing.view(data))
+    }
+
+    /// Marks them as likely to lie beyond the second-level cache.
+    pub(crate) fn far(self) -> Self {
+        Self { is_far: true, ..self }
     }
 
     /// Returns a submatrix. `columns` must start at a panel boundary.
@@ -70,9 +81,26 @@ impl<'a, T: Float> Panels<'a, T> {
         }
         let (panel, size) = (panel_width::<T>(), size_of::<T>());
         let first = columns.start / panel * self.panel_step + rows.start * self.pitch;
-        let (start, len) = (self.data.as_ptr().addr() + first * size, count * self.pitch * size);
-        let further = (columns.end.min(self.width) - columns.start - 1) / panel;
-        Runs { current: start..start + len, len, step: self.panel_step * size, further }
+        let panels = (columns.end.min(self.width) - columns.start).div_ceil(panel);
+        Runs::new(stretch(self.data, first, count * self.pitch), self.panel_step * size, panels)
+    }
+}
+
+/// Fills `panels` from the first columns of a matrix whose rows are contiguous. It reads along the
+/// rows, a few at a time.
+#[inline(always)]
+fn pack_whole_panels<T: Float, S: Simd<T>>(simd: S, matrix: Matrix<'_, T>, panels: &mut [T]) {
+    let width = tile_vectors::<T, S>() * S::LANES;
+    for rows in threads::split(matrix.rows, BAND, usize::MAX) {
+        for (index, panel) in panels.chunks_exact_mut(matrix.rows * width).enumerate() {
+            let band = panel[rows.start * width..rows.end * width].chunks_exact_mut(width);
+            for (row, to) in rows.clone().zip(band) {
+                let from = &matrix.data[row * matrix.strides[0] + index * width..][..width];
+                for (from, to) in from.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {
+                    simd.store(simd.flush(simd.load(from)), to);
+                }
+            }
+        }
     }
 }
 
@@ -108,7 +136,7 @@ impl Packing {
 
     pub(crate) fn view<T>(self, data: &[T]) -> Panels<'_, T> {
         let Self { depth, width, pitch } = self;
-        Panels { data, depth, width, pitch, panel_step: depth * pitch }
+        Panels { data, depth, width, pitch, panel_step: depth * pitch, is_far: false }
     }
 
     /// Packs one matrix of this size.

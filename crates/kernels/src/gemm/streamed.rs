@@ -58,9 +58,7 @@ pub(super) fn multiply_streamed<T: Float>(
             Matrix::with_pitch(by_columns, width, height, height)
                 .transposed()
                 .copy_to(by_rows, width);
-            for (row, sums) in by_rows.chunks(width).enumerate() {
-                piece.output.row(row)[band.clone()].copy_from_slice(sums);
-            }
+            piece.output.part(0..height, band).copy_from(by_rows, width);
         }
         piece.output.apply_epilogue();
         Ok(())

@@ -8,17 +8,24 @@
 use std::ops::Range;
 
 use super::ahead::ROUND;
+use super::sink::Sink;
 use super::{Ahead, Output, Panels};
-use crate::epilogue::clamp;
-use crate::simd::{LINE, Native, Simd, Token, Vector, prefetch, with_simd};
-use crate::{Epilogue, Float, threads};
+use crate::simd::{Native, Simd, Token, Vector, with_simd};
+use crate::{Float, threads};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
 /// quarters of the registers, and the rest hold a row of the panel and one broadcast.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// The bytes of panels that every tile of rows revisits: half of a small second-level cache.
-const BLOCK_BYTES: usize = 256 << 10;
+/// The bytes of panels that every tile of rows revisits: a quarter of a small second-level cache,
+/// which also holds the next block while that is fetched.
+const BLOCK_BYTES: usize = 128 << 10;
+
+/// Up to this size, a block of the left operand stays in the second-level cache. Weights that come from
+/// afar can then go past it in narrow blocks, so that little waits for the first of them.
+const NEAR_BYTES: usize = 256 << 10;
+/// The least of a row that is worth a call to its activation.
+const ACTIVATED_BYTES: usize = 1 << 10;
 
 /// The vectors in a row of a tile, with 32 registers.
 pub(super) const MAX_TILE_VECTORS: usize = 4;
@@ -36,11 +43,9 @@ pub(crate) fn panel_width<T: Float>() -> usize {
     with_simd!(simd => of::<T, _>(simd))
 }
 
-/// The most terms summed before a tile is stored. Six rows of them stay in a 32 KiB first-level
-/// cache while panels stream past, and a narrow tile needs more terms to amortise its set-up.
-pub(crate) fn block_depth<T: Float>() -> usize {
-    if panel_width::<T>() * size_of::<T>() <= LINE { 1024 } else { 512 }
-}
+/// The most terms summed before a tile is stored. Six rows of them stay in the first-level cache
+/// while panels stream past, and a block has enough columns to pay for fetching those rows.
+pub(crate) const BLOCK_DEPTH: usize = 256;
 
 /// Returns how many columns of a right operand with `depth` rows fit the second-level cache.
 pub(crate) fn block_width<T: Float>(depth: usize) -> usize {
@@ -60,10 +65,16 @@ impl<T> Gathered<'_, T> {
     /// Checks that `run` elements can be read at every offset.
     #[inline(always)]
     pub(super) fn assert_inside(&self, run: usize) {
-        let largest =
-            |offsets: &[usize]| offsets.iter().fold(0, |largest, &offset| offset.max(largest));
-        let end = largest(self.rows).saturating_add(largest(self.columns)).saturating_add(run);
-        assert!(self.rows.is_empty() || self.columns.is_empty() || end <= self.data.len());
+        let Some(last_row) = self.rows.iter().max().filter(|_| !self.columns.is_empty()) else {
+            return;
+        };
+        let room = self.data.len().checked_sub(last_row.saturating_add(run));
+        // An offset beyond the room sets the sign bit of one or the other. That vectorises better
+        // than finding the largest.
+        let signs = |room: usize| {
+            self.columns.iter().fold(0, |signs, &at| signs | at | room.wrapping_sub(at))
+        };
+        assert!(room.is_some_and(|room| signs(room).cast_signed() >= 0));
     }
 }
 
@@ -111,19 +122,18 @@ fn blocks<T: Float, S: Simd<T>>(
     ahead: &mut Ahead,
 ) {
     let panel = tile_vectors::<T, S>() * S::LANES;
-    simd.enter(
-        #[inline(always)]
-        || a.assert_inside(1),
-    );
+    a.assert_inside(1);
     let tiles = a.rows.len().div_ceil(TILE_ROWS);
     // Tiles get nearly equal heights, because a tile of one or two rows would be limited by its
     // loads.
     let (low, taller) = (a.rows.len() / tiles.max(1), a.rows.len() % tiles.max(1));
     let heights = [(0..taller * (low + 1), low + 1), (taller * (low + 1)..a.rows.len(), low)];
     ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
-    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(block_depth::<T>()));
+    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
     for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
-        let block = block_width::<T>(depth.len());
+        let is_near = a.rows.len() * depth.len() * size_of::<T>() <= NEAR_BYTES;
+        let block = block_width::<T>(depth.len() * if is_near && b.is_far { 4 } else { 1 });
+        let mut activated = 0;
         for first_column in (0..b.width).step_by(block) {
             let end = b.width.min(first_column + block);
             let next = match end < b.width {
@@ -153,6 +163,14 @@ fn blocks<T: Float, S: Simd<T>>(
                 {
                     // SAFETY: the largest offsets of `a` were checked above.
                     unsafe { tiles.run(simd, rows, height) };
+                }
+            }
+            let is_due = end == b.width || (end - activated) * size_of::<T>() >= ACTIVATED_BYTES;
+            if depth.end == b.depth && is_due {
+                let mut done = c.part(0..c.rows(), std::mem::replace(&mut activated, end)..end);
+                match places {
+                    Some(places) => done.activate(places.iter().copied()),
+                    None => done.activate(0..done.rows()),
                 }
             }
         }
@@ -226,55 +244,44 @@ impl<T: Float> Tiles<'_, T> {
         // The number of lanes in use in a tile's last vector.
         let tail = columns.min(width) - (VECTORS - 1) * S::LANES;
         assert!(tail <= S::LANES && (columns < width || columns.is_multiple_of(width)));
-        let (epilogue, (start, _)) = (self.c.epilogue(), self.c.as_raw());
-        let is_plain = epilogue.is_none() && onto == Onto::Zero;
-        let epilogue = epilogue.unwrap_or_default();
-        let bounds = epilogue.bounds();
-        let position = |output: *mut T| (output.addr() - start.addr()) / size_of::<T>();
+        let (epilogue, (start, pitch)) = (self.c.epilogue().unwrap_or_default(), self.c.as_raw());
+        let sink = Sink { start, onto, bounds: epilogue.bounds(), epilogue };
+        let is_plain = epilogue.is_identity() && onto == Onto::Zero;
+        sink.assert_covers(self.c.rows(), columns, pitch);
 
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
         for top in all.step_by(ROWS) {
-            let (mut rows, mut outputs) =
-                ([a.data.as_ptr(); ROWS], [std::ptr::null_mut::<T>(); ROWS]);
-            let place = |i: usize| places.map_or(i, |places| places[i]);
-            for (i, (row, output)) in (top..).zip(rows.iter_mut().zip(&mut outputs)) {
-                (*row, *output) = (row.wrapping_add(a.rows[i]), self.c.row(place(i)).as_mut_ptr());
+            // The rows' starts in `a`, and their positions in the output.
+            let (mut rows, mut positions) = ([a.data.as_ptr(); ROWS], [0; ROWS]);
+            for (i, (row, position)) in (top..).zip(rows.iter_mut().zip(&mut positions)) {
+                let place = places.map_or(i, |places| places[i]);
+                assert!(place < self.c.rows());
+                (*row, *position) = (row.wrapping_add(a.rows[i]), place * pitch);
             }
             let (mut panel, mut first) = (b.data.as_ptr(), 0);
             while first < columns {
-                for output in outputs {
-                    let fetch = |row: *const T| {
-                        for byte in (0..width * size_of::<T>()).step_by(LINE) {
-                            prefetch(row.wrapping_add(first).addr() + byte);
-                        }
-                    };
-                    fetch(output);
-                    epilogue
-                        .residual
-                        .inspect(|all| fetch(all.as_ptr().wrapping_add(position(output))));
-                }
+                sink.prefetch(positions, first, width);
                 let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
                 macro_rules! add_term {
                     ($column:expr) => {
-                        // SAFETY: the first assertion covers the last row of the last panel.
-                        let values = unsafe { std::slice::from_raw_parts(panel_row, width) };
-                        panel_row = panel_row.wrapping_add(b.pitch);
                         let mut right = [simd.zero(); VECTORS];
                         for (v, right) in right.iter_mut().enumerate() {
-                            *right = simd.load(&values[v * S::LANES..]);
+                            // SAFETY: the first assertion covers the last row of the last panel.
+                            *right = unsafe { simd.read(panel_row.add(v * S::LANES)) };
                         }
+                        panel_row = panel_row.wrapping_add(b.pitch);
                         for (sums, row) in sums.iter_mut().zip(rows) {
                             // SAFETY: the caller guarantees that every element of `a` is in bounds.
                             let left = simd.splat(unsafe { *row.add($column) });
                             for (sum, right) in sums.iter_mut().zip(right) {
-                                *sum = left.mul_add(right, *sum);
+                                *sum = simd.token().pin(left.mul_add(right, *sum));
                             }
                         }
                     };
                 }
                 let mut pace = self.ahead.take(rounds.len());
                 for round in rounds {
-                    pace.round();
+                    pace.round(tile_vectors::<T, S>());
                     for &column in round {
                         add_term!(column);
                     }
@@ -283,69 +290,31 @@ impl<T: Float> Tiles<'_, T> {
                     add_term!(column);
                 }
 
-                // Indexing `sums` with anything but a constant would move it from registers to the stack.
-                macro_rules! store {
-                    ($len:expr, $onto:expr, $epilogue:expr, $bounds:expr) => {
-                        store!($len, $onto, $epilogue, $bounds, 0 1 2 3 4 5)
-                    };
-                    ($len:expr, $onto:expr, $epilogue:expr, $bounds:expr, $($row:literal)*) => {{$(
-                        if const { $row < ROWS } {
-                            let (sums, output) = (sums[$row % ROWS], outputs[$row % ROWS]);
-                            // SAFETY: the second assertion keeps the tile inside this row of the output.
-                            let to = unsafe { std::slice::from_raw_parts_mut(output.add(first), $len) };
-                            store_row(simd, sums, $onto, ($epilogue, first, position(output) + first), $bounds, to);
-                        }
-                    )*}};
-                }
-                if const { S::IS_SPECIALISED } && tail == S::LANES {
-                    match is_plain {
-                        true => store!(width, Onto::Zero, &Epilogue::default(), None),
-                        false => store!(width, onto, &epilogue, bounds),
+                // SAFETY: the rows are inside the output, and the second assertion keeps the tile
+                // inside them.
+                unsafe {
+                    if tail < S::LANES {
+                        let spilled = sums;
+                        sink.store_partial(
+                            simd,
+                            spilled.as_flattened(),
+                            &positions,
+                            first,
+                            columns,
+                        );
+                    } else if is_plain {
+                        sink.store(simd, sums, positions, first);
+                    } else {
+                        sink.store(
+                            simd,
+                            sink.finish(simd, sums, positions, first),
+                            positions,
+                            first,
+                        );
                     }
-                } else {
-                    store!(width - S::LANES + tail, onto, &epilogue, bounds);
                 }
                 (panel, first) = (panel.wrapping_add(b.panel_step), first + width);
             }
-            self.c.activate((top..top + ROWS).map(place));
         }
-    }
-}
-
-/// Stores one row of a tile, with its bias, residual and clamp. The row starts at `column` of the
-/// epilogue's bias, and at `position` of its residual.
-#[inline(always)]
-fn store_row<T: Float, S: Simd<T>, const VECTORS: usize>(
-    simd: S,
-    mut sums: [S::Vector; VECTORS],
-    onto: Onto,
-    (epilogue, column, position): (&Epilogue<'_, T>, usize, usize),
-    bounds: Option<[T; 2]>,
-    row: &mut [T],
-) {
-    macro_rules! add {
-        ($terms:expr) => {{
-            let terms = &$terms[..row.len()];
-            for (v, sum) in sums.iter_mut().enumerate() {
-                *sum += simd.load_some(&terms[v * S::LANES..]);
-            }
-        }};
-    }
-    if onto == Onto::Output {
-        add!(row);
-    }
-    if let Some(bias) = epilogue.bias {
-        add!(bias[column..]);
-    }
-    if let Some(residual) = epilogue.residual {
-        add!(residual[position..]);
-    }
-    if let Some(bounds) = bounds {
-        for sum in &mut sums {
-            *sum = clamp(simd, *sum, bounds);
-        }
-    }
-    for (v, sum) in sums.into_iter().enumerate() {
-        simd.store_some(sum, &mut row[v * S::LANES..]);
     }
 }

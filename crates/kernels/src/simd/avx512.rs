@@ -9,9 +9,10 @@ use std::marker::PhantomData;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 use std::slice;
 
+use bytemuck::pod_read_unaligned;
 use fearless_simd::Avx2;
 
-use super::Token;
+use super::token::{Token, pin};
 use super::vector::{Vector, forward};
 use crate::Float;
 
@@ -41,6 +42,8 @@ impl Token for Avx512 {
     const REGISTERS: usize = 32;
     type Half = Avx2;
 
+    pin!(__m512, zmm_reg, "avx512f");
+
     #[inline(always)]
     fn half(self) -> Avx2 {
         self.0
@@ -66,6 +69,26 @@ impl Token for Avx512 {
     fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
         // SAFETY: the token proves the feature, and the mask covers only `from`.
         let vector = unsafe { _mm512_maskz_loadu_ps(covering(from), from.as_ptr().cast()) };
+        Zmm(vector, PhantomData).store(lanes);
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, bytes: &[u8], lanes: &mut [f32]) {
+        // SAFETY: the token proves the feature.
+        Zmm(unsafe { _mm512_cvtph_ps(pod_read_unaligned(bytes)) }, PhantomData).store(lanes);
+    }
+
+    #[inline(always)]
+    fn widen_u4(self, bytes: &[u8], lanes: &mut [f32]) {
+        // SAFETY: the token proves the features.
+        let vector = unsafe {
+            let bytes = _mm_cvtsi64_si128(pod_read_unaligned(bytes));
+            let levels = _mm_and_si128(
+                _mm_unpacklo_epi8(bytes, _mm_srli_epi16::<4>(bytes)),
+                _mm_set1_epi8(15),
+            );
+            _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(levels))
+        };
         Zmm(vector, PhantomData).store(lanes);
     }
 

@@ -5,6 +5,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod pack;
 mod prefetch;
 mod token;
 mod vector;
@@ -17,9 +18,10 @@ use fearless_simd::Level;
 
 use crate::Float;
 #[cfg(target_arch = "x86_64")]
-use avx512::Avx512;
+pub(crate) use avx512::Avx512;
+pub(crate) use pack::{Operand, Pack, for_packs};
 pub use prefetch::LINE;
-pub(crate) use prefetch::prefetch;
+pub(crate) use prefetch::{prefetch, staggered};
 pub(crate) use token::Token;
 pub(crate) use vector::Vector;
 
@@ -148,6 +150,25 @@ pub(crate) trait Simd<T: Float>: Copy {
         vector.store(&mut to[..Self::LANES]);
     }
 
+    /// Loads `LANES` elements, which must all be readable.
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "for loops whose bounds have been checked beforehand")]
+    unsafe fn read(self, from: *const T) -> Self::Vector {
+        const { assert!(size_of::<Self::Vector>() == Self::LANES * size_of::<T>()) };
+        // SAFETY: the caller guarantees the memory. A vector is just its lanes, and `self` proves
+        // that one may exist.
+        unsafe { from.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// Overwrites `LANES` elements, which must all be writable.
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "for loops whose bounds have been checked beforehand")]
+    unsafe fn write(self, vector: Self::Vector, to: *mut T) {
+        const { assert!(size_of::<Self::Vector>() == Self::LANES * size_of::<T>()) };
+        // SAFETY: the caller guarantees the memory, and a vector is just its lanes.
+        unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
+    }
+
     /// Loads up to `LANES` elements, and fills any remaining lanes with zeros.
     #[inline(always)]
     fn load_some(self, from: &[T]) -> Self::Vector {
@@ -171,8 +192,35 @@ pub(crate) trait Simd<T: Float>: Copy {
 
     /// Makes the subnormal lanes zero.
     #[inline(always)]
-    fn flush(self, vector: Self::Vector) -> Self::Vector {
-        vector.unless(self.splat(T::SMALLEST_NORMAL).above(vector.magnitudes()), self.zero())
+    fn flush(self, mut vector: Self::Vector) -> Self::Vector {
+        for lane in vector.lanes_mut() {
+            *lane = crate::subnormal::flush(*lane);
+        }
+        vector
+    }
+
+    /// Makes zero all but the first `len` lanes.
+    #[inline(always)]
+    fn keep_first(self, vector: Self::Vector, len: usize) -> Self::Vector {
+        if len >= Self::LANES {
+            return vector;
+        }
+        let mut positions = self.zero();
+        for (position, lane) in positions.lanes_mut().iter_mut().enumerate() {
+            *lane = T::from_i64(position as i64);
+        }
+        vector.unless(self.splat(T::from_i64(len as i64)).at_most(positions), self.zero())
+    }
+
+    /// Clamps each lane between two bounds, and keeps NaN.
+    #[inline(always)]
+    fn clamp(self, mut vector: Self::Vector, [low, high]: [T; 2]) -> Self::Vector {
+        // Written lane by lane, each comparison becomes one instruction, or none if its bound is infinite.
+        for lane in vector.lanes_mut() {
+            let raised = if low > *lane { low } else { *lane };
+            *lane = if high < raised { high } else { raised };
+        }
+        vector
     }
 
     /// Adds the vector to `to`, for as many lanes as fit.

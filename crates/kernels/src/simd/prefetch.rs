@@ -1,4 +1,4 @@
-//! Hints to fetch memory. They never fault, whatever the address.
+//! Cache lines, and hints to fetch them. A hint never faults, whatever the address.
 #![cfg_attr(
     any(target_arch = "x86_64", target_arch = "aarch64"),
     expect(unsafe_code, reason = "intrinsics")
@@ -22,4 +22,11 @@ pub(crate) fn prefetch(address: usize) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
     }
     _ = address;
+}
+
+/// Rounds `len` elements up to an odd number of cache lines. Rows that far apart use every set of a
+/// cache, where rows a power of two apart would evict each other from a few.
+pub(crate) fn staggered<T>(len: usize) -> usize {
+    let line = LINE / size_of::<T>();
+    (len.div_ceil(line) | 1) * line
 }

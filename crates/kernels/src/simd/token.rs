@@ -1,5 +1,8 @@
-//! What differs between instruction sets: their registers, partial loads and stores, and a transposition.
-#![cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "intrinsics"))]
+//! What differs between instruction sets: their registers, partial and narrow loads, and a transposition.
+#![cfg_attr(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    expect(unsafe_code, reason = "intrinsics")
+)]
 
 use super::{Baseline, Vector};
 use crate::Float;
@@ -18,6 +21,13 @@ pub(crate) trait Token: Copy {
     /// Runs `code` with the instruction set's features on.
     fn enter<R>(self, code: impl FnOnce() -> R) -> R;
 
+    /// Returns a vector as it is, but keeps the compiler from moving its arithmetic, or any load, past
+    /// this point. In a loop that needs every register, hoisting one load spills the sums.
+    #[inline(always)]
+    fn pin<V: Copy>(self, vector: V) -> V {
+        vector
+    }
+
     /// Copies `from` to the start of `lanes`, which is one whole vector of zeros and longer than
     /// `from`.
     #[inline(always)]
@@ -29,6 +39,34 @@ pub(crate) trait Token: Copy {
     #[inline(always)]
     fn store_prefix<T: Float>(self, lanes: &[T], to: &mut [T]) {
         to.copy_from_slice(&lanes[..to.len()]);
+    }
+
+    /// Converts `f16`s, whose bytes fill one vector's worth of `lanes`.
+    #[inline(always)]
+    fn widen_f16(self, bytes: &[u8], lanes: &mut [f32]) {
+        #[cfg(target_arch = "aarch64")]
+        for (bytes, lanes) in bytes.as_chunks::<8>().0.iter().zip(lanes.as_chunks_mut().0) {
+            *lanes = arm::widen_f16(*bytes);
+        }
+        #[cfg(not(target_arch = "aarch64"))]
+        for (&bytes, lane) in bytes.as_chunks().0.iter().zip(lanes) {
+            *lane = half::f16::from_ne_bytes(bytes).to_f32();
+        }
+    }
+
+    /// Converts 4-bit levels, the low one of each byte first, which fill one vector's worth of `lanes`.
+    #[inline(always)]
+    fn widen_u4(self, bytes: &[u8], lanes: &mut [f32]) {
+        for (&byte, pair) in bytes.iter().zip(lanes.as_chunks_mut().0) {
+            *pair = [f32::from(byte & 15), f32::from(byte >> 4)];
+        }
+    }
+
+    /// If the instruction set has a quicker way than a plain loop, returns `round(steps) + zero` for
+    /// each element, with ties to even and saturated. NaN becomes 0.
+    #[inline(always)]
+    fn nearest_bytes(self, _steps: [f32; 32], _zero: u8) -> Option<[u8; 32]> {
+        None
     }
 
     /// Transposes a square of this side if the instruction set has a quicker way than portable
@@ -45,6 +83,28 @@ pub(crate) trait Token: Copy {
         false
     }
 }
+
+/// [`Token::pin`], for an x86 instruction set with these registers.
+#[cfg(target_arch = "x86_64")]
+macro_rules! pin {
+    ($register:ty, $class:ident, $feature:literal) => {
+        #[inline(always)]
+        fn pin<V: Copy>(self, vector: V) -> V {
+            #[inline]
+            #[target_feature(enable = $feature)]
+            fn pinned(mut bits: $register) -> $register {
+                // SAFETY: the assembly is only a comment.
+                unsafe { std::arch::asm!("/* {} */", inout($class) bits, options(nostack, preserves_flags)) };
+                bits
+            }
+            assert!(size_of::<V>() == size_of::<$register>());
+            // SAFETY: the token proves the feature, and the same bits go from `V` back to `V`.
+            unsafe { std::mem::transmute_copy(&pinned(std::mem::transmute_copy(&vector))) }
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use pin;
 
 /// The items of a [`Token`] that is one of `fearless_simd`'s, and uses its vectors.
 macro_rules! from_fearless_simd {
@@ -70,11 +130,33 @@ impl Token for Baseline {
     const IS_BASELINE: bool = true;
 }
 
+#[cfg(target_arch = "aarch64")]
+mod arm {
+    use std::arch::aarch64::{float32x4_t, uint16x4_t};
+
+    /// Rust has no stable intrinsic for this.
+    #[inline(always)]
+    pub(super) fn widen_f16(bytes: [u8; 8]) -> [f32; 4] {
+        let (halves, floats): (uint16x4_t, float32x4_t);
+        halves = bytemuck::cast(bytes);
+        // SAFETY: every AArch64 CPU has the instruction, and only registers are touched.
+        unsafe {
+            std::arch::asm!(
+                "fcvtl {:v}.4s, {:v}.4h",
+                lateout(vreg) floats,
+                in(vreg) halves,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        bytemuck::cast(floats)
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
 
-    use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+    use bytemuck::{bytes_of, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
     use fearless_simd::Avx2;
 
     use super::{Float, Token};
@@ -90,11 +172,49 @@ mod x86 {
         from_fearless_simd!();
         const REGISTERS: usize = 16;
 
+        pin!(__m256, ymm_reg, "avx");
+
         #[inline(always)]
         fn load_prefix<T: Float>(self, from: &[T], lanes: &mut [T]) {
             // SAFETY: the token proves the feature, and the mask covers only `from`.
             let vector = unsafe { _mm256_maskload_ps(from.as_ptr().cast(), covering(from)) };
             lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
+        }
+
+        #[inline(always)]
+        fn widen_f16(self, bytes: &[u8], lanes: &mut [f32]) {
+            // SAFETY: the token proves the feature.
+            let vector = unsafe { _mm256_cvtph_ps(pod_read_unaligned(bytes)) };
+            lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
+        }
+
+        #[inline(always)]
+        fn widen_u4(self, bytes: &[u8], lanes: &mut [f32]) {
+            // SAFETY: the token proves the features.
+            let vector = unsafe {
+                let shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+                let shifted =
+                    _mm256_srlv_epi32(_mm256_set1_epi32(pod_read_unaligned(bytes)), shifts);
+                _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(15)))
+            };
+            lanes.copy_from_slice(cast_slice(bytes_of(&vector)));
+        }
+
+        #[inline(always)]
+        fn nearest_bytes(self, steps: [f32; 32], zero: u8) -> Option<[u8; 32]> {
+            let (steps, mut whole): ([__m256; 4], [__m256i; 4]) = (cast(steps), cast([0; 32]));
+            // SAFETY: the token proves the features.
+            unsafe {
+                // Whatever is too large to convert would become the lowest integer, as NaN does.
+                for (whole, &steps) in whole.iter_mut().zip(&steps) {
+                    *whole = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_set1_ps(256.0), steps));
+                }
+                let zero = _mm256_set1_epi16(zero.into());
+                let low = _mm256_add_epi16(_mm256_packs_epi32(whole[0], whole[1]), zero);
+                let high = _mm256_add_epi16(_mm256_packs_epi32(whole[2], whole[3]), zero);
+                let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+                Some(cast(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order)))
+            }
         }
 
         /// Shuffles across a vector's 128-bit halves are slow, so the loads move data between

@@ -16,6 +16,7 @@ pub(crate) trait Vector<K, T>:
     + Neg<Output = Self>
     + Mul<Output = Self>
     + Mul<T, Output = Self>
+    + Div<Output = Self>
     + Div<T, Output = Self>
 {
     /// A truth value for each lane.

@@ -50,6 +50,13 @@ pub(crate) fn tasks_for(multiplies: usize) -> usize {
     }
 }
 
+/// Like [`tasks_for`], for work so short that the load only balances if every thread gets the same
+/// number of tasks.
+pub(crate) fn even_tasks_for(multiplies: usize) -> usize {
+    let tasks = tasks_for(multiplies);
+    tasks - tasks % count().min(tasks)
+}
+
 /// Cuts `0..len` at multiples of `unit` into at most `parts` ranges of nearly equal length.
 pub(crate) fn split(
     len: usize,

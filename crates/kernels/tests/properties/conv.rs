@@ -4,29 +4,29 @@ use super::*;
 use overdub_kernels::conv::{self, Algorithm, Filter, Problem};
 
 #[derive(Clone, Debug)]
-struct Case {
-    batch: usize,
-    groups: usize,
+pub(super) struct Case {
+    pub(super) batch: usize,
+    pub(super) groups: usize,
     /// The input and output channels of one group.
-    channels: [usize; 2],
-    axes: Vec<Slide>,
+    pub(super) channels: [usize; 2],
+    pub(super) axes: Vec<Slide>,
 }
 
 /// The input, weights and output gradient, or the gradients of the first two and the output.
 type Arrays = [Vec<f64>; 3];
 
 impl Case {
-    fn plain(batch: usize, channels: [usize; 2], axes: &[Slide]) -> Self {
+    pub(super) fn plain(batch: usize, channels: [usize; 2], axes: &[Slide]) -> Self {
         Self { batch, groups: 1, channels, axes: axes.to_vec() }
     }
 
-    fn problem(&self) -> Problem {
+    pub(super) fn problem(&self) -> Problem {
         let windows: Vec<_> = self.axes.iter().map(Slide::window).collect();
         let channels = self.channels.map(|channels| channels * self.groups);
         Problem::new(self.batch, channels, self.groups, &windows).unwrap()
     }
 
-    fn lens(&self) -> [usize; 3] {
+    pub(super) fn lens(&self) -> [usize; 3] {
         let product = |of: fn(&Slide) -> usize| self.axes.iter().map(of).product::<usize>();
         let [inputs, outputs] = self.channels;
         [
@@ -37,12 +37,12 @@ impl Case {
         .map(|len| len * self.groups)
     }
 
-    fn noise(&self) -> Arrays {
+    pub(super) fn noise(&self) -> Arrays {
         let [x, w, dy] = self.lens();
         [noise(x, 1), noise(w, 2), noise(dy, 3)]
     }
 
-    fn reference(&self, [x, w, dy]: &Arrays) -> Arrays {
+    pub(super) fn reference(&self, [x, w, dy]: &Arrays) -> Arrays {
         let [mut dx, mut dw, mut y] = self.lens().map(|len| vec![0.0; len]);
         let [inputs, outputs] = self.channels;
         let (all_in, all_out) = (inputs * self.groups, outputs * self.groups);
@@ -106,7 +106,7 @@ impl Case {
     }
 }
 
-fn channels() -> impl Strategy<Value = usize> {
+pub(super) fn channels() -> impl Strategy<Value = usize> {
     prop_oneof![1..5usize, 5..40usize, Just(16), Just(64), Just(81)]
 }
 

@@ -1,7 +1,7 @@
 //! Matrix products of any sizes and strides.
 
 use super::*;
-use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack};
+use overdub_kernels::gemm::{Matrix, Precision, matmul, matmul_packed, pack, shares_of_depth};
 
 /// Row-major, column-major, padded, stepped and broadcast layouts.
 fn strides(kind: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
@@ -25,15 +25,18 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
     let pairs: Vec<_> = (0..pairs).map(pair).collect();
     Machine::each(threads, || {
         let plain = Epilogue::default();
-        let products = written(expected.len(), |out| matmul(&pairs, plain, out));
+        let products = written(expected.len(), |out| matmul(&pairs, Precision::Full, plain, out));
         assert_close(&products, &expected);
         let after_bias = AFTER_BIAS[(m + k + n) % 3];
-        assert_epilogue(after_bias, &expected, n, |epilogue, out| matmul(&pairs, epilogue, out));
+        assert_epilogue(after_bias, &expected, n, |epilogue, out| {
+            matmul(&pairs, Precision::Full, epilogue, out)
+        });
         if let Ok(b) = pack(pairs[0].1) {
             let packed = |epilogue: Epilogue<'_, T>, out: &mut [T]| {
-                matmul_packed(pairs[0].0, &b, epilogue, out)
+                matmul_packed(pairs[0].0, &b, Precision::Full, epilogue, out)
             };
-            assert!(written(m * n, |out| packed(plain, out)) == products[..m * n]);
+            let is_same = written(m * n, |out| packed(plain, out)) == products[..m * n];
+            assert!(is_same || shares_of_depth(pairs[0].0, n) > 1);
             assert_epilogue(after_bias, &expected[..m * n], n, packed);
         }
     });
@@ -78,7 +81,10 @@ fn seventy_thousand_tiny_products_are_right() {
     let matrices = values.chunks(1).map(|value| Matrix::row_major(value, 1, 1).unwrap());
     let pairs: Vec<_> = matrices.map(|matrix| (matrix, matrix)).collect();
     let squares: Vec<_> = values.iter().map(|value| value * value).collect();
-    assert_eq!(written(values.len(), |out| matmul(&pairs, Epilogue::default(), out)), squares);
+    assert_eq!(
+        written(values.len(), |out| matmul(&pairs, Precision::Full, Epilogue::default(), out)),
+        squares
+    );
 }
 
 #[test]
@@ -91,8 +97,11 @@ fn wrong_sizes_are_refused() {
     for epilogue in
         [Epilogue { bias, ..Epilogue::default() }, Epilogue { residual, ..Epilogue::default() }]
     {
-        assert!(matmul(&[(a, a.transposed())], epilogue, &mut [0.0; 4]).is_err());
+        assert!(matmul(&[(a, a.transposed())], Precision::Full, epilogue, &mut [0.0; 4]).is_err());
     }
-    assert!(matmul(&[(a, a)], Epilogue::default(), &mut [0.0; 6]).is_err());
-    assert!(matmul(&[(a, a.transposed())], Epilogue::default(), &mut [0.0; 5]).is_err());
+    assert!(matmul(&[(a, a)], Precision::Full, Epilogue::default(), &mut [0.0; 6]).is_err());
+    assert!(
+        matmul(&[(a, a.transposed())], Precision::Full, Epilogue::default(), &mut [0.0; 5])
+            .is_err()
+    );
 }

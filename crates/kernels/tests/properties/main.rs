@@ -7,11 +7,15 @@ mod filter;
 mod fourier;
 mod functions;
 mod gemm;
-mod lstm;
+mod integer;
+mod narrow;
 mod norm;
 mod pool;
+mod recurrent;
 mod reduce;
+mod rounded;
 mod rows;
+mod separable;
 mod subnormal;
 mod threads;
 

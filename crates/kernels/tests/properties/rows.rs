@@ -1,10 +1,10 @@
-//! Kernels that work row by row: layer norm, sorting and concatenation.
+//! Kernels that work row by row: layer norm, cross-entropy, sorting and concatenation.
 
 use super::*;
-use overdub_kernels::Strided;
 use overdub_kernels::elementwise::concat;
 use overdub_kernels::layer_norm::{Scaling, gradient, normalize};
 use overdub_kernels::sort::order;
+use overdub_kernels::{Strided, cross_entropy};
 
 fn check_norm<T: Float>(scaling: Scaling, [rows, len]: [usize; 2], threads: usize) {
     let [x, dy] = [1, 2].map(|seed| noise(rows * len, seed));
@@ -36,8 +36,47 @@ fn check_norm<T: Float>(scaling: Scaling, [rows, len]: [usize; 2], threads: usiz
     });
 }
 
+fn check_cross_entropy<T: Float>([rows, len]: [usize; 2], threads: usize) {
+    let (logits, at_losses) =
+        (Vec::from_iter(noise(rows * len, 1).iter().map(|x| 8.0 * x)), noise(rows, 2));
+    let classes = Vec::from_iter((0..rows).map(|row| (row * 37 % len) as i64));
+    let (mut losses, mut at_logits) = (Vec::new(), Vec::new());
+    for ((logits, &class), at_loss) in logits.chunks(len).zip(&classes).zip(&at_losses) {
+        let total: f64 = logits.iter().map(|logit| logit.exp()).sum();
+        losses.push(total.ln() - logits[class as usize]);
+        at_logits.extend(
+            (0..)
+                .zip(logits)
+                .map(|(i, logit)| (logit.exp() / total - f64::from(i == class)) * at_loss),
+        );
+    }
+    let (logits, at_losses) = (narrow::<T>(&logits), narrow(&at_losses));
+    Machine::each(threads, || {
+        let (mut tops, mut log_totals) = (at_losses.clone(), at_losses.clone());
+        assert_close(
+            &written(rows, |out| {
+                cross_entropy::losses(&logits, &classes, [out, &mut tops, &mut log_totals])
+            }),
+            &losses,
+        );
+        assert_close(
+            &written(rows * len, |out| cross_entropy::gradient(&logits, &classes, &at_losses, out)),
+            &at_logits,
+        );
+    });
+}
+
 proptest! {
     #![proptest_config(config(60))]
+
+    #[test]
+    fn cross_entropy_matches_a_naive_loop(
+        shape in (1..60usize, prop_oneof![2..40usize, 40..2500usize]),
+        threads in thread_counts(),
+    ) {
+        check_cross_entropy::<f32>(shape.into(), threads);
+        check_cross_entropy::<f64>(shape.into(), threads);
+    }
 
     #[test]
     fn layer_norm_matches_a_naive_loop(

@@ -5,9 +5,9 @@
 use super::*;
 use overdub_kernels::attention::{self, Heads, KeyHead, QueryHead, attend};
 use overdub_kernels::conv::{self, Filter, Problem};
-use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack};
+use overdub_kernels::gemm::{Matrix, Precision, matmul, matmul_packed, pack};
 use overdub_kernels::softmax::softmax;
-use overdub_kernels::{lstm, optim};
+use overdub_kernels::{optim, recurrent};
 
 const TINY: f32 = 1e-40;
 const HUGE: f32 = 1e25;
@@ -21,8 +21,8 @@ fn assert_zeros(values: &[f32]) {
 /// The product with the right operand packed as it goes, and then with it packed beforehand.
 fn products(a: Matrix<'_, f32>, b: Matrix<'_, f32>, len: usize) -> [Vec<f32>; 2] {
     [
-        written(len, |out| matmul(&[(a, b)], Epilogue::default(), out)),
-        written(len, |out| matmul_packed(a, &pack(b)?, Epilogue::default(), out)),
+        written(len, |out| matmul(&[(a, b)], Precision::Full, Epilogue::default(), out)),
+        written(len, |out| matmul_packed(a, &pack(b)?, Precision::Full, Epilogue::default(), out)),
     ]
 }
 
@@ -119,6 +119,7 @@ fn attention_flushes_its_queries_keys_and_values() {
         let [query, key, value] =
             [&query, &key, &value].map(|x| Matrix::row_major(x, 2, 1).unwrap());
         let problem = attention::Problem {
+            precision: Precision::Full,
             query_heads: &[QueryHead { query, mask: None }],
             key_heads: &[KeyHead { key, value, length: 2, first_sees: 2 }],
             scale: 1e15,
@@ -191,11 +192,13 @@ fn an_lstm_gradient_vanishes_to_zero_and_is_never_subnormal() {
     const STEPS: usize = 400;
     // With cells of zero, the forget gate alone scales the cell's gradient: by σ(ln 3) = 3/4 a step.
     let gates = [0.0, 3.0f32.ln(), 0.0, 0.0].repeat(STEPS);
-    let weights = lstm::pack(Matrix::row_major(&[0.0; 4], 4, 1).unwrap(), true).unwrap();
+    let weights =
+        recurrent::pack(recurrent::Cell::Lstm, Matrix::row_major(&[0.0; 4], 4, 1).unwrap(), true)
+            .unwrap();
     let (zeros, mut at_hidden, mut at_cell) = ([0.0; STEPS], [1.0], [1.0]);
     let at_gates = written(4 * STEPS, |at_gates| {
         let gradients = [at_gates, &mut at_hidden, &mut at_cell];
-        lstm::gradient(&weights, false, [&zeros, &gates], [&zeros, &[0.0], &[1.0]], gradients)
+        recurrent::gradient(&weights, false, [&zeros, &gates], [&zeros, &[0.0], &[1.0]], gradients)
     });
     let at_new_gate = |steps_back: usize| f64::from(at_gates[4 * (STEPS - 1 - steps_back) + 2]);
     assert!((at_new_gate(240) / (0.5 * 0.75f64.powi(240)) - 1.0).abs() < 1e-3);

@@ -1,13 +1,19 @@
 //! The context that runs products in 16 bits.
 
 use overdub_core::context::{Call, Context, Outputs, attributed_to, marked};
-use overdub_core::op::{Attention, Convolution, Fused, MatMul, Op, PoolKind, Pooling, Spec, Unary};
-use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
+use overdub_core::op::{
+    Attention, Convolution, Fused, MatMul, Op, PoolKind, Pooling, Precision, Spec, Unary, apply,
+    with_precision,
+};
+use overdub_core::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// A context that rounds the `f32` inputs of matrix products, convolutions and attention to 16 bits.
 ///
 /// Their results are `f32` again, so the weights, norms, losses and the residual stream keep their precision.
 /// In a step that is compiled for a GPU, it rounds the ReLUs and max pooling of feature maps too, as PyTorch does.
+/// On a CPU, `bf16` only rounds the factors of the products that this makes faster, which on a
+/// processor without `bf16` products is none.
+///
 /// Put it inside `grad`, and the products of the backward pass are in 16 bits too. [`MixedPrecision`](super::MixedPrecision)
 /// does that, and scales the loss for `f16`.
 ///
@@ -17,9 +23,9 @@ use overdub_core::{DType, Error, ErrorKind, Result, Tensor};
 /// use overdub::optim::Autocast;
 /// use overdub::prelude::*;
 ///
-/// let x = Tensor::from_vec(vec![257.0f32], [1, 1])?;
-/// let y = within(Autocast::new(DType::BF16)?, || x.matmul(&x)? + &x)?;
-/// assert_eq!(y.item::<f32>()?, 256.0 * 256.0 + 257.0);
+/// let x = Tensor::from_vec(vec![2049.0f32], [1, 1])?;
+/// let y = within(Autocast::new(DType::F16)?, || x.matmul(&(&x / 1024)?)? + &x)?;
+/// assert_eq!(y.item::<f32>()?, 2048.0 * 2.0 + 2049.0);
 /// # Ok::<(), overdub::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +78,12 @@ impl Context for Autocast {
             return call.proceed();
         }
         attributed_to(call.location(), || {
+            let is_on_cpu = first.is_some_and(|x| *x.device() == Device::cpu());
+            if let Some(op) = with_precision(op, Precision::Bf16)
+                .filter(|_| is_on_cpu && self.dtype == DType::BF16)
+            {
+                return apply(&*op, call.inputs());
+            }
             let narrowed =
                 |x: &&Tensor| x.cast(if x.dtype() == DType::F32 { self.dtype } else { x.dtype() });
             let inputs = call.inputs().iter().map(narrowed).collect::<Result<Vec<_>>>()?;

@@ -23,6 +23,8 @@ pub(super) struct Draft {
     /// given so far.
     weight_names: HashMap<Identity, String>,
     constant_names: HashMap<Identity, String>,
+    /// The names that some node reads.
+    read: HashSet<String>,
 }
 
 /// An attribute's value.
@@ -90,6 +92,7 @@ impl Draft {
             draft.rename_last(&port.name);
         }
         (draft.graph.inputs, draft.graph.outputs) = (inputs, outputs);
+        draft.constants.retain(|(name, _)| draft.read.contains(name));
         Ok(draft)
     }
 
@@ -194,6 +197,7 @@ impl Draft {
                 }
             }
         };
+        self.read.extend(inputs.iter().map(|&name| name.clone()));
         let outputs = Vec::from_iter((0..count).map(|_| self.unique(&op_type.to_lowercase())));
         self.graph.nodes.push(proto::Node {
             inputs: inputs.iter().map(|&name| name.clone()).collect(),

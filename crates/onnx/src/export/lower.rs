@@ -40,7 +40,7 @@ impl Context for Lower {
             Some(result) => Ok(result?.into()),
             // ONNX Runtime has its recurrent layers only in `f32`.
             None if op.is::<Recurrence>() && inputs[0].dtype() == DType::F64 => call.recurse(),
-            None if is_writable(op) => call.proceed(),
+            None if is_writable(op, inputs) => call.proceed(),
             None => call.recurse(),
         }
     }

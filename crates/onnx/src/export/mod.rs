@@ -4,6 +4,7 @@ mod control;
 mod draft;
 mod lower;
 mod nodes;
+mod quantized;
 mod recurrent;
 mod sizes;
 mod suppress;

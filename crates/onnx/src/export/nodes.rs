@@ -7,11 +7,13 @@ use overdub_nn::layers::Recurrence;
 
 use super::draft::Setting::{Float, Int, Ints, Text};
 use super::draft::{Draft, Setting, Settings};
+use super::quantized;
 use crate::tensor::{self, signed};
 
 /// Whether a composite op maps to an ONNX operator. Any other is written as its decomposition.
-pub(super) fn is_writable(op: &dyn Op) -> bool {
-    op.is::<ArgSort>()
+pub(super) fn is_writable(op: &dyn Op, inputs: &[&Tensor]) -> bool {
+    quantized::is_writable(op, inputs)
+        || op.is::<ArgSort>()
         || op.is::<Concat>()
         || op.is::<CumSum>()
         || op.is::<Enlarge>()
@@ -84,12 +86,12 @@ fn windows(steps: &Steps, kernel: &[usize]) -> Settings {
 }
 
 impl Draft {
-    fn expand(&mut self, x: &String, dims: &[Size]) -> Result<String> {
+    pub(super) fn expand(&mut self, x: &String, dims: &[Size]) -> Result<String> {
         let sizes = self.dims(dims)?;
         Ok(self.add("Expand", &[x, &sizes], vec![]))
     }
 
-    fn reshape(&mut self, x: &String, dims: &[Size]) -> Result<String> {
+    pub(super) fn reshape(&mut self, x: &String, dims: &[Size]) -> Result<String> {
         // Runtimes optimise a reshape better if it has a constant shape, with -1 for the free size.
         let numbers = Vec::from_iter(dims.iter().map(|size| size.constant().unwrap_or(-1)));
         if numbers.iter().filter(|&&number| number == -1).count() <= 1 && !numbers.contains(&0) {
@@ -146,6 +148,8 @@ impl Draft {
             )*};
         }
         by_op! {
+            Quantize => self.quantization("QuantizeLinear", node, &x)?,
+            Dequantize => self.quantization("DequantizeLinear", node, &x)?,
             Transfer { .. } => self.add("Identity", &[x[position]], vec![]),
             Enlarge { factors, .. } => {
                 let scales = Vec::from_iter([1, 1].iter().chain(factors).map(|&factor| factor as f32));

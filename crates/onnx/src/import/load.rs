@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use overdub_core::context::without_contexts;
 use overdub_core::{Result, Tensor, ensure};
 
 use super::external::Store;
@@ -93,17 +94,24 @@ impl Loader {
             self.faults.insert("sparse initialisers".to_owned());
         }
         let mut constants = vec![None; names.count()];
+        let mut has_4_bits = vec![false; names.count()];
         for stored in &graph.initializers {
-            match tensor::dtype(stored.data_type) {
-                Ok(_) => {
-                    let in_tensor = |error: overdub_core::Error| {
-                        error.in_part(format_args!("the tensor `{}`", stored.name))
-                    };
-                    constants[names.find(&stored.name)?] =
-                        Some(self.store.read(stored).map_err(in_tensor)?);
+            let (value, packed) = (names.find(&stored.name)?, tensor::as_packed_bytes(stored));
+            has_4_bits[value] = packed.is_some();
+            let read = match (packed, tensor::dtype(stored.data_type)) {
+                (Some(packed), _) => {
+                    without_contexts(|| tensor::unpacked(stored, &self.store.read(&packed)?))
                 }
-                Err(fault) => _ = self.faults.insert(fault),
-            }
+                (None, Ok(_)) => self.store.read(stored),
+                (None, Err(fault)) => {
+                    self.faults.insert(fault);
+                    continue;
+                }
+            };
+            constants[value] =
+                Some(read.map_err(|error| {
+                    error.in_part(format_args!("the tensor `{}`", stored.name))
+                })?);
         }
         let inputs =
             true_inputs(graph).map(|input| names.find(&input.name)).collect::<Result<_>>()?;
@@ -122,10 +130,16 @@ impl Loader {
                 self.faults.insert(format!("the operator {}{dot}{}", node.domain, node.op_type));
                 continue;
             };
+            if !operator.is_widening && inputs.iter().flatten().any(|&value| has_4_bits[value]) {
+                self.faults.insert(format!("{} with 4-bit integers", node.op_type));
+            }
             let kernel = Setup::new(node, opset, self).build(operator);
             let name =
                 if node.name.is_empty() { format!("node {index}") } else { node.name.clone() };
             nodes.push(Arc::new(Node { name, operator, kernel, inputs, outputs }));
+        }
+        if outputs.iter().any(|&value| has_4_bits[value]) {
+            self.faults.insert("an output of 4-bit integers".to_owned());
         }
         let mut uses = vec![0; constants.len()];
         nodes

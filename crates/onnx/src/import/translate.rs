@@ -101,8 +101,9 @@ impl Node {
         operands: Vec<Option<Operand>>,
         place: &Place,
     ) -> Result<Vec<Operand>> {
-        let is_on_host = self.operator.reads_only_sizes
-            || (!self.operator.is_random && operands.iter().flatten().all(|x| x.is_on_host));
+        let Operator { reads_only_sizes, is_random, is_widening, .. } = *self.operator;
+        let is_on_host = reads_only_sizes
+            || (!is_random && !is_widening && operands.iter().flatten().all(|x| x.is_on_host));
         let (node, place) =
             (Arc::clone(self), if is_on_host { Place::default() } else { place.clone() });
         let flags =

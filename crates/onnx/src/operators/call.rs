@@ -42,6 +42,14 @@ impl Call<'_> {
         self.tensors.get(input)?.as_ref()
     }
 
+    /// The same run with other inputs, which are on the model's device.
+    pub(super) fn with(&self, inputs: impl IntoIterator<Item = Option<Tensor>>) -> Self {
+        let tensors = Vec::from_iter(inputs);
+        let operand =
+            |tensor: &Option<Tensor>| Some(Operand { tensor: tensor.clone()?, is_on_host: false });
+        Self { operands: tensors.iter().map(operand).collect(), tensors, ..*self }
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.iter().flatten()
     }

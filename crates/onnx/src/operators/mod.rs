@@ -20,6 +20,7 @@ mod matrices;
 mod microsoft;
 mod norm;
 mod packing;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
@@ -61,6 +62,8 @@ pub(crate) struct Operator {
     pub(crate) reads_only_sizes: bool,
     /// Whether it may draw random numbers, so that its result isn't a constant even if its inputs are.
     pub(crate) is_random: bool,
+    /// Whether it widens its input, so that even a constant should reach the compiler as it is stored.
+    pub(crate) is_widening: bool,
     build: fn(&mut Setup<'_>) -> Kernel,
 }
 
@@ -79,6 +82,7 @@ const fn op(
         first_setting: MANY,
         reads_only_sizes: false,
         is_random: false,
+        is_widening: false,
         build,
     }
 }
@@ -90,6 +94,10 @@ impl Operator {
 
     const fn random(self) -> Self {
         Self { is_random: true, ..self }
+    }
+
+    const fn widening(self) -> Self {
+        Self { is_widening: true, ..self }
     }
 
     const fn settings_from(self, first_setting: usize) -> Self {
@@ -114,6 +122,7 @@ const STANDARD: &[&[Operator]] = &[
     microsoft::IN_STANDARD_DOMAIN,
     norm::OPERATORS,
     packing::OPERATORS,
+    quantized::OPERATORS,
     random::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,

@@ -1,8 +1,8 @@
-//! The recurrent operators. The usual LSTM is one op, and any other cell is a scan.
+//! The recurrent operators. PyTorch's cells are one op each, and any other is a scan.
 
 use std::sync::Arc;
 
-use overdub_core::op::{Lstm, apply};
+use overdub_core::op::{CellKind, RecurrentSteps, apply};
 use overdub_core::{Result, Tensor, ensure, ops};
 use overdub_graph::scan;
 
@@ -144,10 +144,17 @@ fn functions(node: &mut Setup<'_>, usual: &[&str]) -> (Vec<Function>, bool) {
     (names.iter().map(&mut function).collect(), is_usual)
 }
 
-/// Reorders the gates of an LSTM's weight or bias from ONNX's order to that of our op.
-fn in_our_order(gates: &Tensor) -> Result<Tensor> {
-    let [input, output, forget, new] = gates.chunk(0)?;
-    ops::concat([input, forget, new, output], 0)
+/// Reorders the gates of a weight or a bias from ONNX's order to that of our op.
+fn in_our_order(kind: CellKind, gates: &Tensor) -> Result<Tensor> {
+    match kind {
+        CellKind::Lstm => gates
+            .chunk(0)
+            .and_then(|[input, output, forget, new]| ops::concat([input, forget, new, output], 0)),
+        CellKind::Gru => {
+            gates.chunk(0).and_then(|[update, reset, new]| ops::concat([reset, update, new], 0))
+        }
+        _ => Ok(gates.clone()),
+    }
 }
 
 /// One direction's recurrent weights, which apply to the hidden state.
@@ -175,17 +182,23 @@ impl Direction {
             .map_or([None, None], |both| both.map(Some));
         let peepholes = of_direction(7)?.map(|all| all.chunk(0)).transpose()?;
         let (input_weight, weight) = (call[1].at(0, index)?, call[2].at(0, index)?);
-        let is_plain_lstm = matches!(self.cell, Cell::Lstm { is_coupled: false })
-            && self.is_usual
-            && self.clip.is_none()
-            && peepholes.is_none();
-        if is_plain_lstm && call.get(4).is_none() && x.dim(0)?.hint() > 0 {
-            let bias = input_bias.zip(bias).map(|(a, b)| in_our_order(&(a + b)?)).transpose()?;
-            let terms = ops::linear(x, &in_our_order(&input_weight)?, bias.as_ref())?;
-            let results = apply(
-                &Lstm::new(self.is_reversed),
-                &[&in_our_order(&weight)?, &state[0], &state[1], &terms],
-            )?;
+        let kind = match self.cell {
+            Cell::Plain => Some(CellKind::Tanh),
+            Cell::Gru { resets_product } => resets_product.then_some(CellKind::Gru),
+            Cell::Lstm { is_coupled } => {
+                (!is_coupled && peepholes.is_none()).then_some(CellKind::Lstm)
+            }
+        };
+        if let Some(kind) =
+            kind.filter(|_| self.is_usual && self.clip.is_none() && call.get(4).is_none())
+            && x.dim(0)?.hint() > 0
+        {
+            let ours = |gates: &Tensor| in_our_order(kind, gates);
+            let [input_bias, bias] = [input_bias, bias]
+                .map(|bias| bias.map_or_else(|| weight.full_like(0)?.at(1, 0), |bias| ours(&bias)));
+            let terms = kind.terms(x, &ours(&input_weight)?, [&input_bias?, &bias?])?;
+            let inputs = [&ours(&weight)?, &state[0], &state[kind.states() - 1], &terms];
+            let results = apply(&RecurrentSteps::new(kind, self.is_reversed), &inputs)?;
             return Ok([0, 1, 2].map(|index| results[index].clone()));
         }
 

@@ -1,5 +1,6 @@
 //! Operators that interpolate images: resizing and grid sampling.
 
+use overdub_core::op::{Resample, apply};
 use overdub_core::ops::{self, Outside};
 use overdub_core::{DType, Result, Tensor, ensure};
 
@@ -260,13 +261,14 @@ impl Resize {
         };
         let totals =
             Vec::from_iter((0..new).map(|i| (0..taps).map(|tap| weight(i, tap)).sum::<f64>()));
-        let term = |tap: usize| {
-            let weights = call
-                .table(new, |i| if totals[i] == 0.0 { 0.0 } else { weight(i, tap) / totals[i] })?;
-            let values =
-                x.index_select(axis, &call.table(new, |i| inside(source(i, tap)) as i64)?)?;
-            values * along(&weights.cast(x.dtype())?, axis, x.rank())
-        };
-        (1..taps).try_fold(term(0)?, |sum, tap| sum + term(tap))
+        let share =
+            |i: usize, tap: usize| if totals[i] == 0.0 { 0.0 } else { weight(i, tap) / totals[i] };
+        let weights = call.table(taps * new, |at| share(at % new, at / new))?.cast(x.dtype())?;
+        let sources = call.table(taps * new, |at| inside(source(at % new, at / new)) as i64)?;
+        apply(
+            &Resample::new(axis),
+            &[x, &sources.reshape([taps, new])?, &weights.reshape([taps, new])?],
+        )?
+        .one()
     }
 }

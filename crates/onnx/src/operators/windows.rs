@@ -8,11 +8,8 @@ use super::{Call, Kernel, Operator, Setup, one, op};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("Conv", 1, 2..=3, |node| {
-        let (windows, groups) = (Windows::of(node), node.count("group").unwrap_or(1));
-        one(move |x| {
-            let slides = windows.over(&x[0], Some(&x[1]))?;
-            ops::conv_with_bias(&x[0], &x[1], x.get(2), &slides.conv().groups(groups))
-        })
+        let options = conv_options(node);
+        one(move |x| ops::conv_with_bias(&x[0], &x[1], x.get(2), &options(&x[0], &x[1])?))
     }),
     op("ConvTranspose", 1, 2..=3, conv_transpose),
     op("MaxPool", 1, 1..=1, max_pool).outputs(2),
@@ -35,6 +32,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     op("GlobalAveragePool", 1, 1..=1, |_| one(|x| x[0].mean(spatial(&x[0])))),
     op("GlobalMaxPool", 1, 1..=1, |_| one(|x| x[0].max(spatial(&x[0])))),
 ];
+
+/// Reads a convolution's attributes, and returns what makes its options for an input and a weight.
+pub(super) fn conv_options(
+    node: &mut Setup<'_>,
+) -> impl Fn(&Tensor, &Tensor) -> Result<Conv> + use<> {
+    let (windows, groups) = (Windows::of(node), node.count("group").unwrap_or(1));
+    move |x, weight| Ok(windows.over(x, Some(weight))?.conv().groups(groups))
+}
 
 fn spatial(x: &Tensor) -> Keep<Vec<usize>> {
     Keep((2..x.rank()).collect())

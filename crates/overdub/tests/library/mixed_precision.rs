@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use overdub::context::{Call, Context, Outputs};
+use overdub::op::{Convolution, Fused, MatMul, Precision};
 use overdub::ops::{self, Attend, Conv};
 use overdub::optim::{Adam, Autocast, MixedPrecision};
 use overdub::{ErrorKind, nn};
@@ -25,7 +26,7 @@ impl Context for Types {
 fn autocast_narrows_products_in_both_passes_and_nothing_else() -> Result<()> {
     let model =
         (nn::Conv2d::new(1, 2, 1, Conv::new())?, nn::Linear::new(4, 4)?, nn::LayerNorm::new(4)?);
-    let (types, autocast) = (Arc::new(Types::default()), Autocast::new(DType::BF16)?);
+    let (types, autocast) = (Arc::new(Types::default()), Autocast::new(DType::F16)?);
     let gradients = within(Arc::clone(&types), || {
         grad(&model, |(conv, linear, norm)| {
             within(autocast, || {
@@ -38,26 +39,57 @@ fn autocast_narrows_products_in_both_passes_and_nothing_else() -> Result<()> {
     assert!(gradients.tensors()?.values().all(|gradient| gradient.dtype() == DType::F32));
     let types = types.0.lock().unwrap();
     let first = |name: &str| types.iter().find(|(op, _)| op == name).unwrap().1;
-    assert_eq!(["conv", "affine", "attention"].map(first), [DType::BF16; 3]);
+    assert_eq!(["conv", "affine", "attention"].map(first), [DType::F16; 3]);
     assert_eq!(["layer_norm", "exp", "sum"].map(first), [DType::F32; 3]);
     let last_product = types.iter().rfind(|(op, _)| op == "matmul").unwrap();
-    assert_eq!(last_product.1, DType::BF16);
+    assert_eq!(last_product.1, DType::F16);
     Ok(())
 }
 
 #[test]
 fn autocast_leaves_f64_and_disabled_regions_alone() -> Result<()> {
-    // `bf16` has 8 bits, so it rounds 257 to 256.
-    let x = tensor(&[257.0], [1, 1]);
+    // `f16` has 11 bits, so it rounds 2049 to 2048.
+    let x = tensor(&[2049.0 / 1024.0], [1, 1]);
     let wide = x.cast(DType::F64)?;
-    let squares = within(Autocast::new(DType::BF16)?, || {
+    let squares = within(Autocast::new(DType::F16)?, || {
         [x.matmul(&x), Autocast::disabled(|| x.matmul(&x)), wide.matmul(&wide)?.cast(DType::F32)]
             .into_iter()
             .map(|square| square?.item::<f32>())
             .collect::<Result<Vec<_>>>()
     })?;
-    assert_eq!(squares, [65536.0, 66049.0, 66049.0]);
+    let exact = 2049.0 * 2049.0 / 1024.0 / 1024.0;
+    assert_eq!(squares, [4.0, exact, exact]);
     assert_eq!(Autocast::new(DType::F32).unwrap_err().kind(), ErrorKind::DType);
+    Ok(())
+}
+
+#[test]
+fn on_a_cpu_bf16_lets_the_products_of_both_passes_round_and_stores_nothing_narrow() -> Result<()> {
+    #[derive(Default)]
+    struct Products(Mutex<Vec<(Precision, DType)>>);
+
+    impl Context for Products {
+        fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+            let op = call.op().downcast_ref().map_or(call.op(), Fused::product);
+            let precision = (op.downcast_ref().map(|op: &MatMul| op.precision))
+                .or(op.downcast_ref().map(|op: &Convolution| op.precision));
+            self.0
+                .lock()
+                .unwrap()
+                .extend(precision.map(|precision| (precision, call.inputs()[0].dtype())));
+            call.proceed()
+        }
+    }
+
+    let model = (nn::Conv2d::new(1, 2, 1, Conv::new())?, nn::Linear::new(4, 4)?);
+    let (products, autocast) = (Arc::new(Products::default()), Autocast::new(DType::BF16)?);
+    within(Arc::clone(&products), || {
+        grad(&model, |(conv, linear)| {
+            within(autocast, || linear.forward(&conv.forward(&ones([1, 1, 3, 4]))?)?.sum_all())
+        })
+    })?;
+    // Each layer's result and its weight's gradient, and the gradient between them.
+    assert_eq!(*products.0.lock().unwrap(), [(Precision::Bf16, DType::F32); 5]);
     Ok(())
 }
 

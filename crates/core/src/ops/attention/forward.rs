@@ -4,7 +4,7 @@ use super::blocks::Blocks;
 use super::{Attend, AttentionGrad, BOOL_MASK};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
+use crate::op::{Derivative, Forward, Op, Outputs, Precision, Spec, apply};
 use crate::ops::concat;
 use crate::random::keys::check_key;
 use crate::size::{self, Sizes};
@@ -24,6 +24,8 @@ pub struct Attention {
     pub has_mask: bool,
     /// Whether each sample has a key length.
     pub has_key_lengths: bool,
+    /// How exactly the `f32` factors of its products are taken.
+    pub precision: Precision,
 }
 
 /// The inputs of an [`Attention`], in their order.
@@ -61,7 +63,7 @@ impl Attention {
 
     /// Makes the op from its options and from which optional inputs it takes.
     pub fn new(options: Attend, has_mask: bool, has_key_lengths: bool) -> Self {
-        Self { options, has_mask, has_key_lengths }
+        Self { options, has_mask, has_key_lengths, precision: Precision::Full }
     }
 
     /// Names the inputs. It is an error if there are too few or too many.

@@ -29,6 +29,7 @@ use super::patch::Images;
 use super::{Pass, Problem};
 use crate::block::{Extent, pitches};
 use crate::gemm::{Output, stretch};
+use crate::simd::staggered;
 use crate::{Float, Result};
 
 /// How a pass is cut into tiles. The input gradient is itself a convolution, and is tiled as one.
@@ -196,11 +197,4 @@ impl<'a, T> Points<'a, T> {
     fn stretch(&self, point: usize, part: Range<usize>) -> Range<*const T> {
         stretch(self.data, point * self.step + part.start, part.len())
     }
-}
-
-/// Rounds `len` elements up to an odd number of cache lines. Rows that far apart use every set of a
-/// cache, where rows a power of two apart would evict each other from a few.
-fn staggered<T>(len: usize) -> usize {
-    let line = 64 / size_of::<T>();
-    (len.div_ceil(line) | 1) * line
 }

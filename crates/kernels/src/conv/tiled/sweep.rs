@@ -5,7 +5,6 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::Float;
-use crate::epilogue::clamp;
 use crate::gemm::Output;
 use crate::simd::{Simd, Vector, for_lanes, prefetch};
 
@@ -187,7 +186,7 @@ impl<T: Float, S: Simd<T>> Line<'_, T, S> {
             sum += self.simd.load_some(terms);
         }
         if let Some(bounds) = self.bounds {
-            sum = clamp(self.simd, sum, bounds);
+            sum = self.simd.clamp(sum, bounds);
         }
         self.store(index, sum);
     }

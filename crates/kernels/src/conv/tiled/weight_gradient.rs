@@ -11,11 +11,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::sweep::Map;
 use super::transform::{Source, Target, Transformer};
 use super::{Points, Tiling, staggered};
-use crate::conv::{Problem, sum_of_shares};
+use crate::conv::Problem;
 use crate::error::volume;
 use crate::gemm::{
-    Ahead, Gathered, Onto, Output, Packing, block_depth, multiples, multiply, share,
+    Ahead, BLOCK_DEPTH, Gathered, Onto, Output, Packing, multiples, multiply, share,
 };
+use crate::reduce::sum_of_shares;
 use crate::simd::lanes;
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
@@ -110,7 +111,7 @@ impl<T: Float> Sum<'_, T> {
         for block in split(
             all.len(),
             1,
-            all.len().div_ceil(if self.all.is_some() { block_depth::<T>() } else { BLOCK }),
+            all.len().div_ceil(if self.all.is_some() { BLOCK_DEPTH } else { BLOCK }),
         ) {
             let tiles = all.start + block.start..all.start + block.end;
             let step = staggered::<T>(tiles.len() * pitch);

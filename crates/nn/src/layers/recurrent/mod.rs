@@ -6,11 +6,11 @@ mod stack;
 mod unroll;
 
 use overdub_core::adapt::Walk;
+pub use overdub_core::op::CellKind;
 use overdub_core::op::function;
 use overdub_core::{Adapt, Result, Tensor, ensure};
 pub use recurrence::Recurrence;
 use stack::{Stack, Weights};
-pub use unroll::CellKind;
 
 use super::building;
 use crate::Layer;

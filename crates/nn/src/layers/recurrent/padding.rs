@@ -1,10 +1,9 @@
 //! Running a layer over padded sequences, so that the padding changes nothing.
 
-use overdub_core::op::apply;
+use overdub_core::op::{CellKind, apply};
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
 use super::recurrence::Recurrence;
-use super::unroll::CellKind;
 
 /// A pre-activation of this magnitude makes a gate's sigmoid exactly 0 or 1. It fits in 16 bits.
 const SATURATED: f64 = 30_000.0;

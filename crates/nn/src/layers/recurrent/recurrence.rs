@@ -1,9 +1,9 @@
 //! One direction of one recurrent layer as a single op, for file formats that have such layers.
 
-use overdub_core::op::{Op, Outputs, Signature, Spec};
-use overdub_core::{Result, Tensor, ensure, ops};
+use overdub_core::op::{CellKind, Op, Outputs, RecurrentSteps, Signature, Spec, apply};
+use overdub_core::{Result, Tensor, ensure};
 
-use super::unroll::{CellKind, Unroll};
+use super::unroll::Unroll;
 
 /// A composite op. Its inputs are `x` of `[time, batch, inputs]`, PyTorch's `weight_ih`,
 /// `weight_hh`, `bias_ih` and `bias_hh`, and the initial state. Its results are the outputs of
@@ -15,32 +15,6 @@ pub struct Recurrence {
     pub kind: CellKind,
     /// Whether it runs from the last step to the first.
     pub is_reversed: bool,
-}
-
-impl Recurrence {
-    /// Returns the term that each step adds to its product with the hidden weight. For a GRU, it
-    /// also returns the input's part of the new gate.
-    fn sequences(
-        self,
-        x: &Tensor,
-        [input_weight, weight, input_bias, bias]: [&Tensor; 4],
-    ) -> Result<Vec<Tensor>> {
-        if self.kind != CellKind::Gru {
-            return Ok(vec![ops::linear(x, input_weight, Some(&(input_bias + bias)?))?]);
-        }
-        // The reset gate scales the hidden part of the new gate, so the input's part stays apart.
-        let hidden = weight.size(1)?;
-        let parts =
-            ops::linear(x, input_weight, Some(input_bias))?.split(2, [2 * hidden, hidden])?;
-        Ok(vec![
-            (ops::pad(&parts[0], [[0, hidden]], ops::Padding::Constant(0.0))? + bias)?,
-            parts[1].clone(),
-        ])
-    }
-
-    fn unroll(self) -> Unroll {
-        Unroll { kind: self.kind, is_reversed: self.is_reversed }
-    }
 }
 
 impl Op for Recurrence {
@@ -75,8 +49,8 @@ impl Op for Recurrence {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let sequences = self.sequences(inputs[0], [1, 2, 3, 4].map(|index| inputs[index]))?;
-        let state = Vec::from_iter(inputs[5..].iter().copied().cloned());
-        self.unroll().apply(inputs[2], &state, &sequences).map(Some)
+        let terms = self.kind.terms(inputs[0], inputs[1], [inputs[3], inputs[4]])?;
+        let unroll = Unroll(RecurrentSteps::new(self.kind, self.is_reversed));
+        apply(&unroll, &[&inputs[2..3], &inputs[5..], &[&terms]].concat()).map(Some)
     }
 }

@@ -1,13 +1,12 @@
 //! The weights of recurrent layers under PyTorch's names, and running a stack of them.
 
 use overdub_core::adapt::Walk;
-use overdub_core::op::apply;
+use overdub_core::op::{CellKind, apply};
 use overdub_core::{Result, Tensor, ensure, ops};
 
 use super::Recurrent;
 use super::padding::Padding;
 use super::recurrence::Recurrence;
-use super::unroll::CellKind;
 use crate::layers::Dropout;
 use crate::{Layer, init};
 

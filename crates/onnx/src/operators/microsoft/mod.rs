@@ -5,6 +5,7 @@ mod attention;
 mod group_query;
 mod norm;
 mod products;
+mod quantized;
 
 use overdub_core::{Result, Tensor};
 
@@ -16,6 +17,7 @@ pub(super) const TABLES: &[&[Operator]] = &[
     group_query::OPERATORS,
     norm::OPERATORS,
     products::OPERATORS,
+    quantized::OPERATORS,
 ];
 
 pub(super) use norm::IN_STANDARD_DOMAIN;

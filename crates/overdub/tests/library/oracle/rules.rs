@@ -157,7 +157,7 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
         }
         if inputs.iter().any(|x| x.dtype().is_float())
             && !op.is_effect()
-            && op.name() != "stop_gradient"
+            && !["stop_gradient", "integer_conv"].contains(&op.name())
         {
             let fault = Generator::new(1)
                 .scope(|| check(&**op, &inputs))

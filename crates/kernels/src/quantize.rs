@@ -1,0 +1,128 @@
+//! Converting between `f32`s and 8-bit levels that share one scale.
+
+use crate::Result;
+use crate::error::check_len;
+use crate::simd::{Simd, Token, vectorized};
+use crate::threads::{self, GRAIN};
+
+/// The 256 values `(level - zero) × scale`, for levels from 0 to 255.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grid {
+    /// The distance between neighbouring values.
+    pub scale: f32,
+    /// The level of zero.
+    pub zero: u8,
+    /// Whether a level is stored as the `i8` that is 128 below it.
+    pub is_signed: bool,
+}
+
+/// Adding this leaves a small number's nearest integer in the low bits, with ties to even.
+const ROUND: f32 = (3 << 22) as f32;
+
+impl Grid {
+    /// The bits in which a level differs from its stored byte.
+    #[inline(always)]
+    pub(crate) fn sign_bit(self) -> u8 {
+        u8::from(self.is_signed) << 7
+    }
+
+    /// Returns a function from a value to `ROUND + level - zero`, for the nearest level. NaN gets
+    /// the lowest level.
+    #[inline(always)]
+    fn nearest(self) -> impl Fn(f32) -> f32 {
+        let (inverse, lowest) = (self.scale.recip(), -f32::from(self.zero));
+        let highest = lowest + 255.0;
+        #[inline(always)]
+        move |value| {
+            let steps = value * inverse;
+            let raised = if steps > lowest { steps } else { lowest };
+            ROUND + if raised < highest { raised } else { highest }
+        }
+    }
+
+    /// Returns a function from a value to `level - zero`, for the nearest level.
+    #[inline(always)]
+    pub(crate) fn steps(self) -> impl Fn(f32) -> i16 {
+        let nearest = self.nearest();
+        #[inline(always)]
+        move |value| nearest(value).to_bits() as i16
+    }
+
+    /// Writes the nearest levels, with their bits in `flip` inverted.
+    #[inline(always)]
+    pub(crate) fn quantize<S: Simd<f32>>(
+        self,
+        simd: S,
+        values: &[f32],
+        flip: u8,
+        levels: &mut [u8],
+    ) {
+        let (inverse, mut done) = (self.scale.recip(), 0);
+        for (values, levels) in values.as_chunks().0.iter().zip(levels.as_chunks_mut::<32>().0) {
+            let mut steps = *values;
+            steps.iter_mut().for_each(|value| *value *= inverse);
+            let Some(mut nearest) = simd.token().nearest_bytes(steps, self.zero) else { break };
+            nearest.iter_mut().for_each(|level| *level ^= flip);
+            (*levels, done) = (nearest, done + nearest.len());
+        }
+        let steps = self.steps();
+        for (level, &value) in levels[done..].iter_mut().zip(&values[done..]) {
+            *level = (steps(value) as u8).wrapping_add(self.zero) ^ flip;
+        }
+    }
+
+    /// Moves each value to the nearest one of the grid.
+    #[inline(always)]
+    pub(crate) fn round(self, values: &mut [f32]) {
+        let nearest = self.nearest();
+        for value in values {
+            *value = (nearest(*value) - ROUND) * self.scale;
+        }
+    }
+
+    /// Adds the values of stored bytes to `sums`.
+    #[inline(always)]
+    pub(crate) fn add(self, bytes: &[u8], sums: &mut [f32]) {
+        let [flip, zero] = [self.sign_bit(), self.zero].map(i32::from);
+        for (sum, &byte) in sums.iter_mut().zip(bytes) {
+            *sum += ((i32::from(byte) ^ flip) - zero) as f32 * self.scale;
+        }
+    }
+}
+
+/// Writes the stored byte of each value's nearest level.
+pub fn quantize(grid: Grid, values: &[f32], bytes: &mut [u8]) -> Result<()> {
+    check_len("the output", bytes.len(), &[values.len()])?;
+    threads::for_each(values.chunks(GRAIN).zip(bytes.chunks_mut(GRAIN)), |(values, bytes)| {
+        vectorized!(simd => grid.quantize(simd, values, grid.sign_bit(), bytes));
+    });
+    Ok(())
+}
+
+/// Writes the value of each stored byte.
+pub fn dequantize(grid: Grid, bytes: &[u8], values: &mut [f32]) -> Result<()> {
+    check_len("the output", values.len(), &[bytes.len()])?;
+    threads::for_each(bytes.chunks(GRAIN).zip(values.chunks_mut(GRAIN)), |(bytes, values)| {
+        values.fill(0.0);
+        vectorized!(grid.add(bytes, values));
+    });
+    Ok(())
+}
+
+/// Numbers that are stored as they are, or as levels.
+#[derive(Clone, Copy, Debug)]
+pub enum Values<'a> {
+    /// Floats.
+    Floats(&'a [f32]),
+    /// Levels of a grid.
+    Levels(&'a [u8], Grid),
+}
+
+impl Values<'_> {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Floats(values) => values.len(),
+            Self::Levels(levels, _) => levels.len(),
+        }
+    }
+}
