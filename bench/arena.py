@@ -13,13 +13,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
-from workloads import LAYOUTS, Row
+from workloads import Row, Work
 
 
 class Worker:
@@ -54,14 +54,14 @@ class Worker:
 
 @dataclass
 class Timing:
-    """For each layout of the inputs, the time in each round."""
+    """For each variant of each side, the time in each round."""
 
     ours: dict[str, list[float]]
     peer: dict[str, list[float]]
     error: float
 
     def best(self) -> list[list[float]]:
-        """The peer's rounds and ours, each in its better layout."""
+        """The peer's rounds and ours, each in its fastest variant."""
         return [min(side.values(), key=statistics.median) for side in (self.peer, self.ours)]
 
 
@@ -70,15 +70,23 @@ def ratio(slow: list[float], fast: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
 
 
-def disagreement(ours: Path, theirs: Path) -> float:
-    """The largest relative error of any result."""
+def disagreement(ours: Path, theirs: Path) -> tuple[float, str]:
+    """The largest relative error of any result, and that result's name."""
     expected, found = load_file(theirs), load_file(ours)
-    errors = [np.linalg.norm(found[name] - y) / np.linalg.norm(y) for name, y in expected.items()]
-    return float(np.max(errors))
+    norms = {name: float(np.linalg.norm(y)) for name, y in expected.items()}
+    # A batch norm cancels the gradient of a bias or a scale before it, and an error can't be
+    # relative to nothing.
+    floor = 1e-1 * statistics.median(norms.values())
+    errors = {
+        name: float(np.linalg.norm(found[name] - y)) / max(norms[name], floor)
+        for name, y in expected.items()
+    }
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    return errors[worst], worst
 
 
 class Arena:
-    """One worker for each side and layout, and a folder for their files."""
+    """Two workers for each side, and a folder for their files."""
 
     def __init__(self, stack: ExitStack, ours: str, threads: int) -> None:
         self.stack, self.threads = stack, threads
@@ -88,43 +96,46 @@ class Arena:
         }
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.inputs = str(self.folder / "inputs")
-        self.workers = {
-            (side, layout): self.start(side) for layout in LAYOUTS for side in self.commands
-        }
+        self.ours, self.peers = ([self.start(side) for _ in range(2)] for side in self.commands)
 
     def start(self, side: str, threads: int | None = None) -> Worker:
         worker = Worker([*self.commands[side], str(threads or self.threads)], self.folder)
         self.stack.callback(worker.close)
         return worker
 
-    def make_inputs(self, row: Row) -> None:
-        self.workers["peer", "planar"].ask("make", work=row.work, inputs=self.inputs)
+    def prepare(self, row: Row) -> Row:
+        """Has the peer write the row's inputs and any model file, which the result then names."""
+        made = self.peers[0].ask("make", name=row.name, work=row.work, inputs=self.inputs)
+        return replace(row, work=row.work | made)
 
-    def load(self, worker: Worker, row: Row, layout: str, outputs: str | None = None) -> None:
-        path = outputs and str(self.folder / outputs)
-        worker.ask("load", work=row.work, layout=layout, inputs=self.inputs, outputs=path)
+    def load(self, worker: Worker, work: Work, outputs: Path | None = None) -> None:
+        worker.ask("load", work=work, inputs=self.inputs, outputs=outputs and str(outputs))
 
-    def check(self, row: Row, ours: str, theirs: str) -> float:
-        """How far two files of results differ. If that is too far, the benchmark ends."""
-        error = disagreement(self.folder / ours, self.folder / theirs)
+    def check(self, row: Row, worker: Worker, variant: Work) -> float:
+        """Loads our worker, and returns its error. If that is too large, the benchmark ends."""
+        found, expected = self.folder / "found", self.folder / "expected"
+        self.load(worker, row.work | variant, found)
+        reference = row.reference or next(iter(row.theirs.values()))
+        self.load(self.peers[0], row.work | reference | {"found": str(found)}, expected)
+        error, name = disagreement(found, expected)
         if not error <= row.tolerance:
-            sys.exit(f"{row.name}: our results differ from the peer's by {error}")
+            sys.exit(f"{row.name}: our `{name}` differs from the expected one by {error}")
         return error
 
     def compare(self, row: Row, rounds: int, seconds: float) -> Timing:
-        self.make_inputs(row)
-        workers = {key: worker for key, worker in self.workers.items() if key[1] in row.layouts}
-        for (side, layout), worker in workers.items():
-            self.load(worker, row, layout, f"{side}-{layout}")
-        errors = [self.check(row, f"ours-{layout}", "peer-planar") for layout in row.layouts]
+        row = self.prepare(row)
+        ours, peers = self.ours[: len(row.ours)], self.peers[: len(row.theirs)]
+        errors = [self.check(row, *pair) for pair in zip(ours, row.ours.values(), strict=True)]
+        for worker, variant in zip(peers, row.theirs.values(), strict=True):
+            self.load(worker, row.work | variant)
 
-        times = dict(zip(workers, take_turns([*workers.values()], rounds, seconds), strict=True))
         repeats = row.work.get("repeats", 1)
-        ours, peer = (
-            {layout: [time / repeats for time in times[side, layout]] for layout in row.layouts}
-            for side in ("ours", "peer")
+        times = [[t / repeats for t in each] for each in take_turns(ours + peers, rounds, seconds)]
+        return Timing(
+            dict(zip(row.ours, times[: len(ours)], strict=True)),
+            dict(zip(row.theirs, times[len(ours) :], strict=True)),
+            max(errors),
         )
-        return Timing(ours, peer, max(errors))
 
 
 def take_turns(workers: list[Worker], rounds: int, seconds: float) -> list[list[float]]:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from statistics import geometric_mean, median
 
 import workloads
-from arena import Arena, ratio, take_turns
-from workloads import LAYOUTS, Row
+from arena import Arena, Timing, ratio, take_turns
+from workloads import LAYOUTS, RUNTIMES, Row, Work
 
 Table = Iterator[list[str]]
 
@@ -22,12 +22,20 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f} ms"
 
 
+def medians(times: list[list[float]]) -> list[str]:
+    return [duration(median(rounds)) for rounds in times]
+
+
+def verdict(timing: Timing) -> list[str]:
+    return [f"**{ratio(*timing.best()):.2f}×**", f"{timing.error:.0e}"]
+
+
 class Report:
     """Each table is a method that yields its heading, and then its rows."""
 
     def __init__(self, arena: Arena, options: argparse.Namespace) -> None:
         self.arena, self.options = arena, options
-        self.ours = arena.workers["ours", "channels_last"]
+        self.ours = arena.ours[0]
         self.peak: float = max(self.ours.ask("peak")["operations"] for _ in range(100))
 
     def chosen(self, rows: list[Row]) -> list[Row]:
@@ -36,48 +44,62 @@ class Report:
     def share(self, row: Row, seconds: float) -> str:
         return f"{row.operations / seconds / self.peak:.0%}" if row.operations else ""
 
+    def compare(self, row: Row, length: float = 1) -> Timing:
+        """`length` scales the least length of a turn."""
+        return self.arena.compare(row, self.options.rounds, length * self.options.seconds)
+
+    def among_ours(self, row: Row, variants: list[Work]) -> list[list[float]]:
+        """Our own times for two variants of a row."""
+        row = self.arena.prepare(row)
+        for worker, variant in zip(self.arena.ours, variants, strict=True):
+            self.arena.load(worker, row.work | variant)
+        return take_turns(self.arena.ours, self.options.rounds, self.options.seconds)
+
+    def against(self, peer: str, rows: list[Row], subject: str = "Model") -> Table:
+        yield [subject, peer, "Ours", "Ratio", "Difference"]
+        for row in self.chosen(rows):
+            timing = self.compare(row, 4)
+            yield [row.name, *medians(timing.best()), *verdict(timing)]
+
+    def against_runtimes(self, rows: list[Row]) -> Table:
+        yield ["Model", *RUNTIMES, "Ours", "Ratio", "Difference"]
+        for row in self.chosen(rows):
+            timing = self.compare(row, 4)
+            times = [*timing.peer.values(), *timing.ours.values()]
+            yield [row.name, *medians(times), *verdict(timing)]
+
     def peers(self) -> Table:
-        yield ["Work", "Peer", "Ours", "Ratio", "Of peak", "Ours from planar", "Difference"]
+        yield ["Work", "Peer", "Ours", "Ratio", "Difference", "Of peak", "Ours from planar"]
         for row in self.chosen(workloads.main_rows()):
-            timing = self.arena.compare(row, self.options.rounds, self.options.seconds)
-            peer, ours = map(median, timing.best())
-            name = row.name if row.peer == "PyTorch" else f"{row.name}, against {row.peer}"
-            planar = duration(median(timing.ours["planar"])) if len(row.layouts) > 1 else ""
-            cells = [name, duration(peer), duration(ours), f"**{ratio(*timing.best()):.2f}×**"]
-            yield [*cells, self.share(row, ours), planar, f"{timing.error:.0e}"]
+            timing = self.compare(row)
+            planar = duration(median(timing.ours["planar"])) if row.ours == LAYOUTS else ""
+            share = self.share(row, median(timing.best()[1]))
+            yield [row.name, *medians(timing.best()), *verdict(timing), share, planar]
 
     def inference(self) -> Table:
-        runtimes = ["ONNX Runtime", "OpenVINO"]
-        yield ["Model", *runtimes, "Ours", "Ratio", "Difference"]
-        peers = [self.arena.workers["peer", layout] for layout in LAYOUTS]
-        for row in self.chosen(workloads.inference_rows()):
-            work = row.work | peers[0].ask("model", name=row.work["model"])
-            self.arena.make_inputs(row)
-            for worker, side in zip([*peers, self.ours], [*runtimes, "ours"], strict=True):
-                self.arena.load(worker, replace(row, work=work | {"runtime": side}), "planar", side)
-            error = self.arena.check(row, "ours", runtimes[0])
-            *theirs, ours = take_turns(
-                [*peers, self.ours], self.options.rounds, 4 * self.options.seconds
-            )
-            times = [duration(median(side)) for side in [*theirs, ours]]
-            yield [
-                row.name,
-                *times,
-                f"**{ratio(min(theirs, key=median), ours):.2f}×**",
-                f"{error:.0e}",
-            ]
+        return self.against_runtimes(workloads.inference_rows())
+
+    def quantized(self) -> Table:
+        return self.against_runtimes(workloads.quantized_rows())
 
     def published(self) -> Table:
-        yield ["Model", "ONNX Runtime", "Ours", "Ratio", "Difference"]
-        peer = self.arena.workers["peer", "planar"]
-        for row in self.chosen(workloads.published_rows()):
-            work = row.work | peer.ask("published", name=row.name, inputs=self.arena.inputs)
-            for worker, side in [(peer, "ONNX Runtime"), (self.ours, "ours")]:
-                self.arena.load(worker, replace(row, work=work | {"runtime": side}), "planar", side)
-            error = self.arena.check(row, "ours", "ONNX Runtime")
-            times = take_turns([peer, self.ours], self.options.rounds, 4 * self.options.seconds)
-            durations = [duration(median(side)) for side in times]
-            yield [row.name, *durations, f"**{ratio(*times):.2f}×**", f"{error:.0e}"]
+        return self.against("ONNX Runtime", workloads.published_rows())
+
+    def decoding(self) -> Table:
+        return self.against("llama.cpp", workloads.decoding_rows(), "One token")
+
+    def bf16(self) -> Table:
+        """The peers are only timed on a processor that has bf16 products."""
+        yield ["Work", "Ours in f32", "Ours in bf16", "Ratio", "Peer in bf16", "Ratio"]
+        for row in self.chosen(workloads.bf16_rows()):
+            times = self.among_ours(row, [{}, {"is_bf16": True}])
+            cells = [row.name, *medians(times), f"{ratio(*times):.2f}×"]
+            if "bf16" in self.ours.description:
+                narrow = replace(row, work=row.work | {"is_bf16": True}, tolerance=2e-1)
+                timing = self.compare(narrow, 4)
+                yield [*cells, medians(timing.best())[0], verdict(timing)[0]]
+            else:
+                yield [*cells, "", ""]
 
     def compiling(self) -> Table:
         yield ["Compiling", "1,000 ops", "10,000 ops", "Ratio"]
@@ -100,15 +122,9 @@ class Report:
 
     def compiled(self) -> Table:
         yield ["Our time", "Eager", "Compiled", "Ratio"]
-        workers = [self.ours, self.arena.workers["ours", "planar"]]
         for row in self.chosen(workloads.training_rows() + workloads.language_rows()):
-            self.arena.make_inputs(row)
-            for worker, compiled in zip(workers, [False, True], strict=True):
-                self.arena.load(
-                    worker, replace(row, work=row.work | {"compiled": compiled}), "planar"
-                )
-            times = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [row.name, *(duration(median(side)) for side in times), f"{ratio(*times):.2f}×"]
+            times = self.among_ours(row, [{}, {"is_compiled": True}])
+            yield [row.name, *medians(times), f"{ratio(*times):.2f}×"]
 
     def varying(self) -> Table:
         yield ["SmolLM2-135M", "Eager", "Compiled", "Ratio", "Compilations"]
@@ -119,8 +135,7 @@ class Report:
                 for _ in range(1 + self.options.rounds)
             )
             times = [[reply["seconds"][side] for reply in replies] for side in (0, 1)]
-            durations = [duration(median(side)) for side in times]
-            yield [name, *durations, f"{ratio(*times):.2f}×", str(replies[-1]["compilations"])]
+            yield [name, *medians(times), f"{ratio(*times):.2f}×", str(replies[-1]["compilations"])]
 
     def shapes(self) -> Table:
         yield ["100 random layers", "Geometric mean", "Least", "Greatest", "The least is"]
@@ -128,7 +143,7 @@ class Report:
             ratios = {}
             layers = workloads.random_layers(self.options.seed)
             for row in self.chosen([layer.row(gradients) for layer in layers]):
-                timing = self.arena.compare(row, self.options.rounds, self.options.seconds / 4)
+                timing = self.compare(row, 1 / 4)
                 ratios[row.name] = ratio(*timing.best())
                 ours = duration(median(timing.best()[1]))
                 print(f"{ratios[row.name]:5.2f}× {ours:>9}  {row.name}", file=sys.stderr)
@@ -140,7 +155,7 @@ class Report:
     def memory(self) -> Table:
         yield ["Peak memory", "PyTorch", "Ours"]
         for row in self.chosen(workloads.training_rows()):
-            self.arena.make_inputs(row)
+            self.arena.prepare(row)
             peaks = [min(self.growth(row, side, x) for x in LAYOUTS) for side in ("peer", "ours")]
             yield [row.name, *(f"{peak / 2**20:.0f} MiB" for peak in peaks)]
 
@@ -148,7 +163,7 @@ class Report:
         """What a few steps add to the memory of a process that has already started up."""
         worker = self.arena.start(side)
         before = worker.peak_bytes()
-        self.arena.load(worker, row, layout)
+        self.arena.load(worker, row.work | LAYOUTS[layout])
         take_turns([worker], 2, self.options.seconds)
         peak = worker.peak_bytes()
         worker.close()
@@ -158,31 +173,26 @@ class Report:
         yield ["Scaling", "1 thread", f"{self.arena.threads} threads", "Ratio"]
         workers = [self.arena.start("ours", 1), self.ours]
         for row in self.chosen(workloads.training_rows()):
-            self.arena.make_inputs(row)
+            self.arena.prepare(row)
             for worker in workers:
-                self.arena.load(worker, row, "planar")
-            one, many = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [
-                row.name,
-                *(duration(median(x)) for x in (one, many)),
-                f"{ratio(one, many):.2f}×",
-            ]
+                self.arena.load(worker, row.work)
+            times = take_turns(workers, self.options.rounds, self.options.seconds)
+            yield [row.name, *medians(times), f"{ratio(*times):.2f}×"]
 
     def subnormals(self) -> Table:
         yield ["Our time", "Ordinary weights", "Weights near 1e-40"]
-        workers = [self.ours, self.arena.workers["ours", "planar"]]
         for row in self.chosen(workloads.convolution_rows()[:1]):
-            for worker, scale in zip(workers, [1, 1e-40], strict=True):
-                self.arena.make_inputs(replace(row, work=row.work | {"weight_scale": scale}))
-                self.arena.load(worker, row, "channels_last")
-            times = take_turns(workers, self.options.rounds, self.options.seconds)
-            yield [row.name, *(duration(median(side)) for side in times)]
+            for worker, scale in zip(self.arena.ours, [1, 1e-40], strict=True):
+                self.arena.prepare(replace(row, work=row.work | {"weight_scale": scale}))
+                self.arena.load(worker, row.work | LAYOUTS["channels_last"])
+            times = take_turns(self.arena.ours, self.options.rounds, self.options.seconds)
+            yield [row.name, *medians(times)]
 
     def algorithms(self) -> Table:
         yield ["Work", "Chosen", "Over tuned", "Plain GEMM", "Best", "Ratio", "Of peak"]
         for row in self.chosen(workloads.convolution_rows() + workloads.classic_rows()):
-            self.arena.make_inputs(row)
-            self.arena.load(self.ours, row, "channels_last")
+            self.arena.prepare(row)
+            self.arena.load(self.ours, row.work | LAYOUTS["channels_last"])
             passes = self.ours.ask("algorithms")["passes"]
             best = sum(min(each["times"].values()) for each in passes)
             gemm = sum(each["times"]["gemm"] for each in passes)
@@ -195,7 +205,10 @@ class Report:
 TABLES = [
     "peers",
     "inference",
+    "quantized",
     "published",
+    "decoding",
+    "bf16",
     "compiling",
     "compiled",
     "varying",
@@ -221,7 +234,7 @@ def main() -> None:
     with ExitStack() as stack:
         arena = Arena(stack, options.worker, options.threads)
         report = Report(arena, options)
-        sides = "; ".join(arena.workers[side, "planar"].description for side in ("ours", "peer"))
+        sides = "; ".join(workers[0].description for workers in (arena.ours, arena.peers))
         print(f"{sides}. The FMA peak is {report.peak / 1e9:.0f} GFLOP/s.")
         for table in (getattr(report, name)() for name in options.tables):
             heading = next(table)

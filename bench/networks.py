@@ -144,4 +144,25 @@ class Gpt2(nn.Module):
         return functional.linear(self.norm(x).flatten(0, 1), self.tokens.weight)
 
 
-NETWORKS = {build.__name__: build for build in (small_cnn, resnet18, resnet50, transformer, lstm)}
+def gpt2(classes: int) -> nn.Module:
+    return Gpt2(classes, 1024, 12)
+
+
+def mobilenet_v3(classes: int) -> nn.Module:
+    import timm
+
+    return timm.create_model("mobilenetv3_large_100", num_classes=classes)
+
+
+def convnext_tiny(classes: int) -> nn.Module:
+    import timm
+
+    # At the usual 1e-6, the blocks would add too little for their results to be checked.
+    return timm.create_model("convnext_tiny", num_classes=classes, ls_init_value=0.1)
+
+
+NETWORKS: dict[str, Callable[[int], nn.Module]] = {
+    build.__name__: build
+    for build in (small_cnn, resnet18, resnet50, mobilenet_v3, convnext_tiny)
+    + (transformer, gpt2, lstm)
+}

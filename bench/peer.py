@@ -5,13 +5,16 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 
+import decoding
+import models
 import numpy as np
 import published
 import runtimes
 import threadpoolctl
 import torch
-from networks import NETWORKS
+import training
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
@@ -22,7 +25,6 @@ Step = Callable[[], Tensors]
 
 
 def make_inputs(work: Work) -> Tensors:
-    torch.manual_seed(0)
     match work["kind"]:
         case "add":
             return {"a": torch.randn(4), "b": torch.randn(4)}
@@ -34,18 +36,16 @@ def make_inputs(work: Work) -> Tensors:
         case "max_pool":
             return {"x": torch.randn(work["input"])}
         case "onnx":
-            return runtimes.make_inputs(work)
+            return models.make_inputs(work["input"])
         case "train":
-            weights = NETWORKS[work["network"]](work["classes"]).state_dict()
-            is_text, shape = len(work["input"]) == 2, work["input"]
-            x = torch.randint(work["classes"], shape) if is_text else torch.rand(shape)
-            labels = torch.randint(work["classes"], [x.numel() if is_text else len(x)])
-            return {"x": x, "labels": labels, **weights}
+            return training.make_inputs(work)
+        case "decode":
+            return {"tokens": torch.randint(decoding.VOCABULARY, [work["repeats"]])}
     raise ValueError(f"unknown work {work}")
 
 
-def laid_out(tensor: Tensor, layout: str) -> Tensor:
-    if layout == "planar" or tensor.dim() < 3:
+def laid_out(tensor: Tensor, layout: str | None) -> Tensor:
+    if layout != "channels_last" or tensor.dim() < 3:
         return tensor
     if tensor.dim() == 3:
         return tensor.transpose(1, 2).contiguous().transpose(1, 2)
@@ -91,30 +91,27 @@ def max_pool(work: Work, inputs: Tensors) -> Step:
     return lambda: {"y": functional.max_pool2d(inputs["x"], 2)}
 
 
-def train(work: Work, inputs: Tensors) -> Step:
-    x, labels = inputs.pop("x"), inputs.pop("labels")
-    network = NETWORKS[work["network"]](work["classes"])
-    network.load_state_dict(inputs, assign=True)
-    adam = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
-
-    def step() -> Tensors:
-        adam.zero_grad()
-        loss = functional.cross_entropy(network(x), labels)
-        torch.autograd.backward(loss)
-        adam.step()
-        gradients = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
-        return {"loss": loss, **gradients}
-
-    return step
-
-
 def onnx(work: Work, inputs: Tensors) -> Step:
     arrays = {name: x.numpy() for name, x in inputs.items()}
-    run = runtimes.RUNTIMES[work["runtime"]](work["file"], arrays, torch.get_num_threads())
+    run = runtimes.RUNTIMES[work["runtime"]](work, arrays, torch.get_num_threads())
     return lambda: {name: torch.from_numpy(y) for name, y in run().items()}
 
 
-STEPS = {step.__name__: step for step in (add, gemm, conv, max_pool, train, onnx)}
+STEPS: dict[str, Callable[[Work, Tensors], Step]] = {
+    step.__name__: step
+    for step in (add, gemm, conv, max_pool, onnx, training.train, decoding.decode)
+}
+
+
+def make(name: str, work: Work) -> tuple[Tensors, Path | None]:
+    """A row's inputs, and its model's file if it has one."""
+    torch.manual_seed(0)
+    if name in published.MODELS:
+        path, inputs = published.MODELS[name]()
+        return inputs, path
+    if work["kind"] == "decode":
+        return make_inputs(work), decoding.model_file(work)
+    return make_inputs(work), models.model_file(work["model"]) if "model" in work else None
 
 
 def describe() -> str:
@@ -123,7 +120,8 @@ def describe() -> str:
     )
     others = f"ONNX Runtime {version('onnxruntime')}; OpenVINO {version('openvino')}"
     openblas = f"OpenBLAS {blas['version']} ({blas['architecture']} kernels)"
-    return f"PyTorch {torch.__version__}; {openblas}; {others}"
+    llama = f"llama.cpp from llama-cpp-python {version('llama-cpp-python')}"
+    return f"PyTorch {torch.__version__}; {openblas}; {others}; {llama}"
 
 
 def times_of(step: Step, seconds: float) -> list[float]:
@@ -146,21 +144,15 @@ def serve(threads: int) -> None:
         match request["do"]:
             case "describe":
                 reply["text"] = describe()
-            case "model":
-                reply["file"] = str(runtimes.model_file(request["name"]))
-            case "published":
-                torch.manual_seed(0)
-                path, inputs = published.MODELS[request["name"]]()
-                save_file(inputs, request["inputs"])
-                reply["file"] = str(path)
             case "make":
-                save_file(make_inputs(request["work"]), request["inputs"])
+                inputs, path = make(request["name"], request["work"])
+                save_file(inputs, request["inputs"])
+                reply = {"file": str(path)} if path else {}
             case "load":
+                work, step = request["work"], dict
                 inputs = load_file(request["inputs"])
-                inputs = {
-                    name: laid_out(x.clone(), request["layout"]) for name, x in inputs.items()
-                }
-                step = STEPS[request["work"]["kind"]](request["work"], inputs)
+                inputs = {name: laid_out(x.clone(), work.get("layout")) for name, x in inputs.items()}
+                step = STEPS[work["kind"]](work, inputs)
                 del inputs
                 if request["outputs"]:
                     results = {name: y.detach().contiguous() for name, y in step().items()}

@@ -1,32 +1,21 @@
 """ONNX files of the kinds that people have: speech, detection, an optimised encoder and a decoder.
 
-Each is a file and the inputs that it is timed on. Files that have to be made are kept in FOLDER.
+Each is a file and the inputs that it is timed on.
 """
 
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import onnx
 import torch
 from huggingface_hub import hf_hub_download
-from runtimes import FOLDER, onnx_runtime
+from models import kept
+from runtimes import onnx_runtime
 from workloads import SMOL
 
 Inputs = dict[str, torch.Tensor]
 SMOL_LAYERS = 30
 CACHE_NAMES = [f"{layer}.{part}" for layer in range(SMOL_LAYERS) for part in ("key", "value")]
-
-
-def kept(name: str, write: Callable[[Path], object]) -> Path:
-    path = FOLDER / f"{name}.onnx"
-    if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        torch.manual_seed(0)
-        with redirect_stdout(sys.stderr):
-            write(path)
-    return path
 
 
 def piper() -> tuple[Path, Inputs]:
@@ -57,7 +46,7 @@ def kokoro() -> tuple[Path, Inputs]:
         onnx.save(model, path)
 
     arrays = {name: x.numpy() for name, x in inputs.items()}
-    samples = onnx_runtime(source, arrays, 1)()["waveform"].shape[1]
+    samples = onnx_runtime({"file": source}, arrays, 1)()["waveform"].shape[1]
     phases = torch.pi * (2 * torch.rand(1, 11, samples // 5 + 1) - 1)
     return kept("kokoro-with-phases", write), inputs | {"phases": phases}
 

@@ -2,22 +2,31 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Work = dict[str, Any]
-LAYOUTS = ("planar", "channels_last")
+# The ways in which one side may do a row's work, by name. Each holds settings to add to the work.
+Variants = dict[str, Work]
+
+IMAGE = [3, 224, 224]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYOUTS: Variants = {layout: {"layout": layout} for layout in ("planar", "channels_last")}
+PLAIN: Variants = {"planar": {}}
+RUNTIMES: Variants = {name: {"runtime": name} for name in ("ONNX Runtime", "OpenVINO")}
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     work: Work
-    peer: str = "PyTorch"
-    # The most that ‖ours - theirs‖ / ‖theirs‖ may be, for each result.
+    # Each side is timed in all of its variants, and the fastest counts.
+    ours: Variants = field(default_factory=PLAIN.copy)
+    theirs: Variants = field(default_factory=PLAIN.copy)
+    # The settings with which the peer makes the expected results, if not its first variant's.
+    reference: Work | None = None
+    # The most that ‖ours - expected‖ / ‖expected‖ may be, for each result.
     tolerance: float = 1e-4
-    layouts: tuple[str, ...] = LAYOUTS
     # The floating-point operations of the direct method.
     operations: int = 0
 
@@ -60,7 +69,8 @@ class Layer:
         ]
         name = f"{self.label}{', '.join(parts)}: {'both' if gradients else 'forward'}"
         passes = 3 if gradients else 1
-        return Row(name, work, operations=passes * 2 * self.batch * math.prod(size + weight))
+        operations = passes * 2 * self.batch * math.prod(size + weight)
+        return Row(name, work, LAYOUTS, LAYOUTS, operations=operations)
 
 
 def convolution_rows() -> list[Row]:
@@ -77,38 +87,51 @@ def convolution_rows() -> list[Row]:
 
 
 def training_rows() -> list[Row]:
-    # A value that rounds to the other side of a ReLU or a pooling tie moves a whole gradient term.
-    kinks = 2e-2
-    small = {"kind": "train", "network": "small_cnn", "input": [128, 1, 28, 28], "classes": 10}
-    resnet = {"kind": "train", "network": "resnet18", "input": [16, 3, 224, 224], "classes": 1000}
-    deep = resnet | {"network": "resnet50", "input": [8, 3, 224, 224]}
+    def row(name: str, network: str, batch: int, image: list[int], classes: int) -> Row:
+        work = {"kind": "train", "network": network, "input": [batch, *image], "classes": classes}
+        side = f", {image[1]}×{image[2]}" * (image == IMAGE)
+        name = f"{name}, training step, batch {batch}{side}"
+        return Row(name, work, LAYOUTS, LAYOUTS, reference={"is_exact": True}, tolerance=2e-3)
+
     return [
-        Row("Small CNN, training step, batch 128", small, tolerance=kinks),
-        Row("ResNet-18, training step, batch 16, 224×224", resnet, tolerance=kinks),
-        # At this depth, PyTorch's own gradients differ by 6e-2 between its two layouts.
-        Row("ResNet-50, training step, batch 8, 224×224", deep, tolerance=1e-1),
+        row("Small CNN", "small_cnn", 128, [1, 28, 28], 10),
+        row("ResNet-18", "resnet18", 16, IMAGE, 1000),
+        row("ResNet-50", "resnet50", 8, IMAGE, 1000),
+        row("MobileNetV3", "mobilenet_v3", 16, IMAGE, 1000),
+        row("ConvNeXt-T", "convnext_tiny", 4, IMAGE, 1000),
     ]
 
 
 def language_rows() -> list[Row]:
-    work = {"kind": "train", "input": [16, 128], "classes": 256}
-    names = {"transformer": "Transformer of 4 layers", "lstm": "LSTM of 2 layers"}
-    size = "training step, width 256, batch 16, 128 tokens"
+    def row(name: str, network: str, batch: int, tokens: int, classes: int = 256) -> Row:
+        work = {"kind": "train", "network": network, "input": [batch, tokens], "classes": classes}
+        return Row(f"{name}, training step, batch {batch}, {tokens:,} tokens", work)
+
     return [
-        Row(f"{name}, {size}", work | {"network": network}, layouts=("planar",))
-        for network, name in names.items()
+        row("Transformer", "transformer", 16, 128),
+        row("Transformer", "transformer", 2, 1024),
+        row("GPT-2 124M", "gpt2", 1, 1024, 50_257),
+        row("LSTM", "lstm", 16, 128),
     ]
 
 
+def compiled(row: Row) -> Row:
+    """The row with our side compiled, against the better of eager and compiled PyTorch."""
+    ours: Variants = {"compiled": {"is_compiled": True}}
+    return replace(row, name=f"{row.name}, compiled", ours=ours, theirs=PLAIN | ours)
+
+
 def main_rows() -> list[Row]:
-    plain, gemm = ("planar",), {"kind": "gemm", "size": 1024}
+    pool = {"kind": "max_pool", "input": [100, 10, 100, 100]}
+    *transformers, lstm = language_rows()
     return [
         *training_rows(),
-        *language_rows(),
+        *(each for row in transformers for each in (row, compiled(row))),
+        lstm,
         *convolution_rows(),
-        Row("2×2 max pool of 100×10×100×100", {"kind": "max_pool", "input": [100, 10, 100, 100]}),
-        Row("GEMM, 1024³", gemm, peer="OpenBLAS", layouts=plain, operations=2 * 1024**3),
-        Row("Add two 4-element tensors", {"kind": "add", "repeats": 10_000}, layouts=plain),
+        Row("2×2 max pool of 100×10×100×100", pool, LAYOUTS, LAYOUTS),
+        Row("GEMM, 1024³, against OpenBLAS", {"kind": "gemm", "size": 1024}, operations=2 << 30),
+        Row("Add two 4-element tensors", {"kind": "add", "repeats": 10_000}),
     ]
 
 
@@ -121,22 +144,59 @@ def published_rows() -> list[Row]:
     def tolerance(name: str) -> float:
         return next((limit for start, limit in speech.items() if name.startswith(start)), 1e-4)
 
-    return [Row(name, {"kind": "onnx"}, tolerance=tolerance(name)) for name in MODELS]
+    work = {"kind": "onnx", "runtime": "ONNX Runtime"}
+    return [Row(name, work, tolerance=tolerance(name)) for name in MODELS]
+
+
+def onnx_row(name: str, model: str, shape: list[int]) -> Row:
+    work = {"kind": "onnx", "model": model, "input": shape}
+    return Row(f"{name}, batch {shape[0]}", work, theirs=RUNTIMES)
 
 
 def inference_rows() -> list[Row]:
-    image = [3, 224, 224]
     models = [
-        ("ResNet-18", "resnet18", image),
-        ("ResNet-50", "resnet50", image),
-        ("MobileNetV2", "mobilenet_v2", image),
-        ("MiniLM, 128 tokens", "Xenova/all-MiniLM-L6-v2", [128]),
-        ("ViT-B/32", "vit_b_32", image),
+        ("ResNet-18", "resnet18", IMAGE, [1, 16]),
+        ("ResNet-50", "resnet50", IMAGE, [1, 16]),
+        ("MobileNetV2", "mobilenet_v2", IMAGE, [1, 16]),
+        ("EfficientNet-B0", "efficientnet_b0", IMAGE, [1]),
+        ("DeepLabV3-MobileNet", "deeplabv3_mobilenet_v3_large", IMAGE, [1]),
+        ("MiniLM, 128 tokens", "minilm", [128], [1, 16]),
+        ("ViT-B/32", "vit_b_32", IMAGE, [1, 16]),
+        ("Bidirectional LSTM, 128 steps", "bidirectional_lstm", [128, 256], [1]),
     ]
     return [
-        Row(f"{name}, batch {batch}", {"kind": "onnx", "model": model, "input": [batch, *shape]})
-        for name, model, shape in models
-        for batch in (1, 16)
+        onnx_row(name, model, [batch, *shape])
+        for name, model, shape, batches in models
+        for batch in batches
+    ]
+
+
+def quantized_rows() -> list[Row]:
+    rows = [
+        onnx_row("ResNet-50, static int8", "resnet50-static", [1, *IMAGE]),
+        onnx_row("MiniLM, dynamic int8, 128 tokens", "minilm-dynamic", [1, 128]),
+    ]
+    # A value that rounds to the next level moves everything after it by a little, and so makes more
+    # values do the same. Two right implementations differ about as much as either does from f32.
+    reference = {"runtime": "ONNX Runtime", "is_exact": True}
+    return [replace(row, reference=reference, tolerance=2e-1) for row in rows]
+
+
+def bf16_rows() -> list[Row]:
+    """The rows that are also timed with bf16 products."""
+    starts = ("ResNet-50", "MobileNetV2", "MiniLM")
+    running = [r for r in inference_rows() if r.name.startswith(starts) and r.work["input"][0] == 1]
+    training = [training_rows()[2], language_rows()[0]]
+    return [replace(row, theirs={"OpenVINO": RUNTIMES["OpenVINO"]}) for row in running] + training
+
+
+def decoding_rows() -> list[Row]:
+    theirs: Variants = {f"flash {flash}": {"has_flash_attention": flash} for flash in (False, True)}
+    work = {"kind": "decode", "model": SMOL, "repeats": 128}
+    # llama.cpp rounds the activations too, to the width of the weights.
+    return [
+        Row(f"SmolLM2-135M, {bits}-bit weights", work | {"bits": bits}, PLAIN, theirs, None, limit)
+        for bits, limit in [(16, 1e-2), (8, 5e-2)]
     ]
 
 

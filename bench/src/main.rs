@@ -1,11 +1,13 @@
 //! Our side of the benchmark. It answers the requests of `arena.py`, one line of JSON each.
 
 mod compiling;
+mod convnext;
 // The crate of examples would bring a tokeniser and a GPU back end with it.
 #[path = "../../examples/src/llama.rs"]
 #[expect(unreachable_pub, reason = "it is public in its own crate")]
 mod llama;
 mod peak;
+mod training;
 mod varying;
 mod work;
 
@@ -17,7 +19,7 @@ use overdub::checkpoint::{self, Reader};
 use overdub::tuning;
 use serde::Deserialize;
 use serde_json::json;
-use work::{Layout, Step, Work};
+use work::{Step, Work};
 
 type Failure = Box<dyn Error>;
 
@@ -39,7 +41,6 @@ enum Request {
     /// Prepares some work, and if asked does it once and writes its results.
     Load {
         work: Work,
-        layout: Layout,
         inputs: PathBuf,
         outputs: Option<PathBuf>,
     },
@@ -84,8 +85,10 @@ fn main() -> Result<(), Failure> {
                 });
                 json!({ "passes": Vec::from_iter(passes) })
             }
-            Request::Load { work, layout, inputs, outputs } => {
-                let step = loaded.insert(work.prepare(Reader::open(inputs)?.tensors()?, layout)?);
+            Request::Load { work, inputs, outputs } => {
+                drop(loaded.take());
+                let inputs = Reader::open(inputs)?.tensors()?;
+                let step = loaded.insert(work.prepare(inputs, outputs.is_some())?);
                 outputs.map(|path| checkpoint::save(path, &step()?.1)).transpose()?;
                 json!({})
             }

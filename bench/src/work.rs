@@ -4,62 +4,50 @@ use std::hint::black_box;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use overdub::nn::{self, Sequential};
+use overdub::Narrow;
+use overdub::nn::KvCache;
 use overdub::onnx::{Model, Tensors};
 use overdub::op::{self, Derivative, Forward, Op, Outputs, Spec};
-use overdub::ops::{Conv, Pool};
+use overdub::ops::{self, Conv, Pool};
+use overdub::optim::Autocast;
 use overdub::prelude::*;
-use overdub::vision::networks::{ResNet, SmallCnn};
-use overdub::{ops, optim};
 use serde::Deserialize;
 
-/// The features of the language models.
-const WIDTH: usize = 256;
+use crate::Failure;
+use crate::llama::Llama;
+use crate::training::Training;
 
 /// Does the work once, and returns how long that took and its results.
 pub(crate) type Step = Box<dyn FnMut() -> Result<(Duration, Tensors)>>;
 
 #[derive(Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub(crate) enum Work {
-    Add {
-        repeats: usize,
-    },
-    Gemm,
-    Conv {
-        stride: usize,
-        padding: usize,
-        groups: usize,
-        gradients: bool,
-    },
-    MaxPool,
-    Train {
-        network: Network,
-        input: Vec<usize>,
-        classes: usize,
-        #[serde(default)]
-        compiled: bool,
-    },
-    Onnx {
-        file: PathBuf,
-    },
+pub(crate) struct Work {
+    #[serde(flatten)]
+    kind: Kind,
+    #[serde(default)]
+    layout: Layout,
+    #[serde(default)]
+    is_bf16: bool,
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Network {
-    SmallCnn,
-    Resnet18,
-    Resnet50,
-    Transformer,
-    Lstm,
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum Kind {
+    Add { repeats: usize },
+    Gemm,
+    Conv { stride: usize, padding: usize, groups: usize, gradients: bool },
+    MaxPool,
+    Train(Training),
+    Onnx { file: PathBuf },
+    Decode { model: String, bits: u8 },
 }
 
 /// How the inputs are stored.
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Layout {
+enum Layout {
     /// Row-major, as `from_vec` and a checkpoint give them.
+    #[default]
     Planar,
     /// Images as an earlier layer leaves them, and weights as an optimiser does.
     ChannelsLast,
@@ -85,7 +73,7 @@ impl Layout {
     }
 }
 
-fn timed<R>(work: impl FnOnce() -> Result<R>) -> Result<(Duration, R)> {
+pub(crate) fn timed<R>(work: impl FnOnce() -> Result<R>) -> Result<(Duration, R)> {
     let start = Instant::now();
     work().map(|results| (start.elapsed(), results))
 }
@@ -96,17 +84,19 @@ fn simple(mut work: impl FnMut() -> Result<Tensor> + 'static) -> Step {
 }
 
 impl Work {
-    pub(crate) fn prepare(self, mut inputs: Tensors, layout: Layout) -> Result<Step> {
-        Ok(match self {
-            Self::Add { repeats } => simple(move || {
+    /// If `is_checked`, the first step also gives what the reference needs to make its results.
+    pub(crate) fn prepare(self, mut inputs: Tensors, is_checked: bool) -> Result<Step, Failure> {
+        let Self { kind, layout, is_bf16 } = self;
+        Ok(match kind {
+            Kind::Add { repeats } => simple(move || {
                 let (a, b) = (&inputs["a"], &inputs["b"]);
                 for _ in 1..repeats {
                     black_box((black_box(a) + black_box(b))?);
                 }
                 a + b
             }),
-            Self::Gemm => simple(move || inputs["a"].matmul(&inputs["b"])),
-            Self::Conv { stride, padding, groups, gradients } => {
+            Kind::Gemm => simple(move || inputs["a"].matmul(&inputs["b"])),
+            Kind::Conv { stride, padding, groups, gradients } => {
                 let options = Conv::new().stride(stride).padding(padding).groups(groups);
                 let (x, w) = (layout.image(&inputs["x"])?, layout.weights(&inputs["w"])?);
                 match gradients {
@@ -114,57 +104,46 @@ impl Work {
                     false => simple(move || ops::conv(&x, &w, &options)),
                 }
             }
-            Self::MaxPool => {
+            Kind::MaxPool => {
                 let x = layout.image(&inputs["x"])?;
                 simple(move || ops::max_pool(&x, &Pool::new(2)))
             }
-            Self::Onnx { file } => {
+            Kind::Onnx { file } => {
                 let model = Model::open(file)?;
-                let compiled = overdub::compile(move |inputs| model.run(inputs));
+                let compiled =
+                    overdub::compile(move |inputs| in_precision(is_bf16, || model.run(inputs)));
                 Box::new(move || timed(|| compiled.call(&inputs)))
             }
-            Self::Train { network, input, classes, compiled } => {
+            Kind::Train(training) => {
                 inputs.insert("x".into(), layout.image(&inputs["x"])?);
-                match network {
-                    Network::SmallCnn => train(
-                        &SmallCnn::new([input[1], input[2], input[3]], classes)?,
-                        &inputs,
-                        compiled,
-                    )?,
-                    Network::Resnet18 => train(&ResNet::resnet18(classes)?, &inputs, compiled)?,
-                    Network::Resnet50 => train(&ResNet::resnet50(classes)?, &inputs, compiled)?,
-                    Network::Transformer => {
-                        let block = nn::TransformerBlock::new(WIDTH, 4, 4 * WIDTH)?.dropout(0.0);
-                        let block = block.causal().norm_first().activation(Tensor::gelu);
-                        let body = |net| {
-                            Ok(vec![block; 4]
-                                .into_iter()
-                                .fold(net, Sequential::then)
-                                .then(nn::LayerNorm::new(WIDTH)?))
-                        };
-                        train(&language_model(classes, body)?, &inputs, compiled)?
-                    }
-                    Network::Lstm => {
-                        let lstm = nn::Lstm::new(WIDTH, WIDTH, nn::Recurrent::new().layers(2))?;
-                        train(
-                            &language_model(classes, |net| Ok(net.then(lstm)))?,
-                            &inputs,
-                            compiled,
-                        )?
-                    }
-                }
+                training.prepare(&inputs, is_bf16, is_checked)?
             }
+            Kind::Decode { model, bits } => decode(&Llama::load(&model)?, bits, &inputs["tokens"])?,
         })
     }
 }
 
-fn language_model(
-    classes: usize,
-    body: impl FnOnce(Sequential) -> Result<Sequential>,
-) -> Result<Sequential> {
-    let features = body(Sequential::new().then(nn::Embedding::new(classes, WIDTH)?))?;
-    let by_token = nn::Apply(|y| y.reshape([y.size(0)? * y.size(1)?, y.size(2)?]));
-    Ok(features.then(nn::Linear::new(WIDTH, classes)?).then(by_token))
+/// Runs `body`, with bf16 products if `is_bf16`.
+pub(crate) fn in_precision<R>(is_bf16: bool, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    if is_bf16 { within(Autocast::new(DType::BF16)?, body) } else { body() }
+}
+
+/// Feeds the tokens one at a time from an empty cache, with weights of this many bits.
+fn decode(model: &Llama, bits: u8, tokens: &Tensor) -> Result<Step> {
+    let format = if bits == 8 { Narrow::Int8 } else { Narrow::F16 };
+    let model = overdub::quantize::weights(model, format)?;
+    let (empty, tokens) = (model.caches(1)?, tokens.unsqueeze(0)?);
+    let next = overdub::compile_mut(move |caches: &mut Vec<KvCache>, x| model.decode(caches, x));
+    Ok(Box::new(move || {
+        timed(|| {
+            let (mut caches, mut results) = (empty.clone(), Tensors::new());
+            for position in 0..tokens.size(1)? {
+                let logits = next.call(&mut caches, &tokens.slice(1, position..=position)?)?;
+                results.insert("logits".into(), logits.flatten(0)?.cast(DType::F32)?);
+            }
+            Ok(results)
+        })
+    }))
 }
 
 /// A loss that costs nothing, and whose gradient at its first input is its second.
@@ -203,28 +182,4 @@ fn conv_with_gradients([x, w, dy]: [Tensor; 3], options: Conv) -> Step {
         results.extend([("dx".into(), dx), ("dw".into(), dw)]);
         Ok((time, results))
     })
-}
-
-/// The forward pass, the backward pass and Adam. The results are the loss and the gradients.
-fn train<N: Layer + Adapt>(blank: &N, inputs: &Tensors, is_compiled: bool) -> Result<Step> {
-    fn gradients<N: Layer + Adapt>(
-        (network, x, labels): &(N, Tensor, Tensor),
-    ) -> Result<(Tensor, N)> {
-        training(|| {
-            value_and_grad(network, |network| ops::cross_entropy(&network.forward(x)?, labels))
-        })
-    }
-    let network = blank.adapt(|leaf| Ok(inputs[leaf.path()].clone()))?;
-    let mut at = (network, inputs["x"].clone(), inputs["labels"].clone());
-    let (mut adam, compiled) = (optim::Adam::new(1e-3), overdub::compile(gradients));
-    Ok(Box::new(move || {
-        let (time, (loss, gradients)) = timed(|| {
-            let (loss, gradients) = if is_compiled { compiled.call(&at) } else { gradients(&at) }?;
-            adam.step(&mut at.0, &gradients)?;
-            Ok((loss, gradients))
-        })?;
-        let mut results = gradients.tensors()?;
-        results.insert("loss".into(), loss);
-        Ok((time, results))
-    }))
 }
