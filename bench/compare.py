@@ -14,6 +14,7 @@ from arena import Arena, Timing, ratio, take_turns
 from workloads import LAYOUTS, RUNTIMES, Row, Work
 
 Table = Iterator[list[str]]
+MANY_THREADS = 16
 
 
 def duration(seconds: float) -> str:
@@ -179,6 +180,33 @@ class Report:
             times = take_turns(workers, self.options.rounds, self.options.seconds)
             yield [row.name, *medians(times), f"{ratio(*times):.2f}×"]
 
+    def cores(self) -> Table:
+        """How the work is cut up for many threads, from the time of each task on one."""
+        yield [f"On {MANY_THREADS} threads", "Serial", "Even", "Extra work", "Loops", "At most"]
+        rows = workloads.training_rows() + workloads.language_rows() + workloads.inference_rows()
+        alone, divided = self.arena.start("ours", 1), self.arena.start("ours", MANY_THREADS)
+        for row in self.chosen(rows + workloads.quantized_rows() + workloads.decoding_rows()):
+            row = self.arena.prepare(row)
+            for worker in (alone, divided):
+                self.arena.load(worker, row.work)
+            # The first two runs compile the model and pack its weights.
+            runs = [
+                [alone.ask("divide", threads=1), divided.ask("divide", threads=MANY_THREADS)]
+                for _ in range(2 + self.options.rounds)
+            ]
+            one, many = (
+                min(side, key=lambda run: run["seconds"]) for side in zip(*runs[2:], strict=True)
+            )
+            serial = many["seconds"] - many["shared"]
+            yield [
+                row.name,
+                f"{serial / many['seconds']:.1%}",
+                f"{many['shared'] / MANY_THREADS / many['longest']:.0%}",
+                f"{many['seconds'] / one['seconds'] - 1:.0%}",
+                f"{many['loops'] // row.work.get('repeats', 1):,}",
+                f"{one['seconds'] / (serial + many['longest']):.1f}×",
+            ]
+
     def subnormals(self) -> Table:
         yield ["Our time", "Ordinary weights", "Weights near 1e-40"]
         for row in self.chosen(workloads.convolution_rows()[:1]):
@@ -215,6 +243,7 @@ TABLES = [
     "shapes",
     "memory",
     "threads",
+    "cores",
     "subnormals",
     "algorithms",
 ]

@@ -56,7 +56,7 @@ def export_lstm(path: Path) -> None:
 
 
 def quantize_statically(name: str, path: Path) -> None:
-    """ONNX Runtime's quantiser writes the QDQ form, from which both peers reach their int8 kernels."""
+    """This writes the QDQ form, from which both peers reach their int8 kernels."""
     from onnxruntime import quantization
 
     batches = ({"x": make_inputs([1, 3, 224, 224])["x"].numpy()} for _ in range(8))

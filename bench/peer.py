@@ -12,9 +12,9 @@ import models
 import numpy as np
 import published
 import runtimes
+import steps
 import threadpoolctl
 import torch
-import training
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
@@ -38,7 +38,7 @@ def make_inputs(work: Work) -> Tensors:
         case "onnx":
             return models.make_inputs(work["input"])
         case "train":
-            return training.make_inputs(work)
+            return steps.make_inputs(work)
         case "decode":
             return {"tokens": torch.randint(decoding.VOCABULARY, [work["repeats"]])}
     raise ValueError(f"unknown work {work}")
@@ -98,8 +98,7 @@ def onnx(work: Work, inputs: Tensors) -> Step:
 
 
 STEPS: dict[str, Callable[[Work, Tensors], Step]] = {
-    step.__name__: step
-    for step in (add, gemm, conv, max_pool, onnx, training.train, decoding.decode)
+    step.__name__: step for step in (add, gemm, conv, max_pool, onnx, steps.train, decoding.decode)
 }
 
 
@@ -151,7 +150,9 @@ def serve(threads: int) -> None:
             case "load":
                 work, step = request["work"], dict
                 inputs = load_file(request["inputs"])
-                inputs = {name: laid_out(x.clone(), work.get("layout")) for name, x in inputs.items()}
+                inputs = {
+                    name: laid_out(x.clone(), work.get("layout")) for name, x in inputs.items()
+                }
                 step = STEPS[work["kind"]](work, inputs)
                 del inputs
                 if request["outputs"]:

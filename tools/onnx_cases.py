@@ -106,6 +106,9 @@ def recurrent() -> Iterator[Model]:
         }
         for variant in [{}, {"clip": 0.7}, *variants[op]]:
             yield model(op, inputs, 1 + states, direction=direction, hidden_size=4, **variant)
+            # Without lengths or peepholes, the usual cells run as one fused op.
+            plain = [*inputs[:4], None, *inputs[5 : 5 + states]]
+            yield model(op, plain, 1 + states, direction=direction, hidden_size=4, **variant)
 
 
 def resizing() -> Iterator[Model]:

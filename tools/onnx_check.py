@@ -27,6 +27,7 @@ from ml_dtypes import bfloat16
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx_cases import further_models
+from onnx_quantized import quantized_models
 
 Array = np.ndarray[Any, Any]
 TYPES = {
@@ -146,12 +147,16 @@ def node_cases() -> Iterator[Case]:
 
 def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     onnxruntime.set_default_logger_severity(4)
-    return onnxruntime.InferenceSession(model.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    # Without VNNI, its fast int8 kernels saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def further_cases() -> Iterator[Case]:
     """Settings and operators that the node tests leave out, with ONNX Runtime's results."""
-    for name, model, inputs in further_models():
+    for name, model, inputs in [*further_models(), *quantized_models()]:
         outputs = session(model).run(None, inputs)
         for port, y in zip(model.graph.output, outputs, strict=True):
             port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(y.dtype)

@@ -17,6 +17,7 @@ use std::path::PathBuf;
 
 use overdub::checkpoint::{self, Reader};
 use overdub::tuning;
+use overdub_kernels::threads::rehearse;
 use serde::Deserialize;
 use serde_json::json;
 use work::{Step, Work};
@@ -38,6 +39,10 @@ enum Request {
     },
     /// Times every algorithm on each pass of convolution in the loaded work.
     Algorithms,
+    /// Counts how the loaded work would be divided among this many threads.
+    Divide {
+        threads: usize,
+    },
     /// Prepares some work, and if asked does it once and writes its results.
     Load {
         work: Work,
@@ -84,6 +89,13 @@ fn main() -> Result<(), Failure> {
                     json!({ "default": pass.default, "times": BTreeMap::from_iter(times) })
                 });
                 json!({ "passes": Vec::from_iter(passes) })
+            }
+            Request::Divide { threads } => {
+                let (result, division) =
+                    rehearse(threads, loaded.as_mut().ok_or("nothing is loaded")?);
+                let times = [result?.0, division.shared, division.longest];
+                let [seconds, shared, longest] = times.map(|time| time.as_secs_f64());
+                json!({ "seconds": seconds, "shared": shared, "longest": longest, "loops": division.loops })
             }
             Request::Load { work, inputs, outputs } => {
                 drop(loaded.take());

@@ -235,7 +235,7 @@ impl Rows {
     ) -> [Vec<f64>; 2] {
         const MAX_TASKS: usize = 256;
         let (width, run) = (self.width, RUN * self.width);
-        let tasks = split(self.len, run, (self.len / (2 * GRAIN)).min(MAX_TASKS));
+        let tasks = split(self.len, run / 2, (self.len / GRAIN).min(MAX_TASKS));
         let mut totals = vec![0.0; tasks.len() * 2 * width];
         threads::for_each(tasks.zip(totals.chunks_mut(2 * width)), |(task, totals)| {
             let mut partial = vec![T::ZERO; 2 * width];

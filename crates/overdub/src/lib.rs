@@ -137,6 +137,7 @@ mod manual {
         Distributed "docs/distributed.md"
         Kernels "docs/kernels.md"
         Onnx "docs/onnx.md"
+        Quantization "docs/quantization.md"
         Steps "docs/steps.md"
         Training "docs/training.md"
     }

@@ -21,7 +21,7 @@ mod sums;
 use interval::Interval;
 use overdub_core::backend::Storage;
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::Spec;
+use overdub_core::op::{Precision, Spec, precision_of};
 use overdub_core::{Adapt, Result, Tensor, ensure, within};
 
 use crate::host::flattened;
@@ -127,7 +127,8 @@ impl Context for Bounding {
         }
         let dtypes =
             call.inputs().iter().map(|x| x.dtype()).chain(call.specs().iter().map(Spec::dtype));
-        if dtypes.into_iter().any(|dtype| dtype.is_half()) {
+        let may_round = precision_of(call.op()) == Some(Precision::Bf16);
+        if may_round || dtypes.into_iter().any(|dtype| dtype.is_half()) {
             return Err(refusal(call, "bounds in 16 bits; cast to f32"));
         }
         let step = Step {

@@ -31,6 +31,9 @@ pub(super) fn direct(call: Call<'_>) -> Option<u64> {
             ConvPass::WeightGrad => inputs[1].len(),
         };
         2 * outputs * weight[1..].iter().product::<usize>()
+    } else if op.is::<IntegerProduct>() {
+        let (weights, outputs) = (inputs[3].len(), inputs[4].len());
+        2 * results * (weights / outputs.max(1))
     } else if let Some(Pooling { options, .. }) = op.downcast_ref() {
         results * options.size().for_axes(inputs[0].rank() - 2).ok()?.iter().product::<usize>()
     } else if op.is::<Reduce>() || op.is::<Locate>() || op.is::<Scatter>() || op.is::<PoolingGrad>()

@@ -93,7 +93,7 @@ pub(crate) mod types {
     pub use super::optim::{AdamStep, RequireFinite, SgdStep};
     pub use super::order::{ArgSort, CumSum};
     pub use super::pool::{PoolKind, Pooling, PoolingGrad};
-    pub use super::precision::{Precision, with_precision};
+    pub use super::precision::{Precision, precision_of, with_precision};
     pub use super::quantize::{Dequantize, Quantize};
     pub use super::recurrent::{CellKind, RecurrentSteps, RecurrentStepsGrad};
     pub use super::reduce::{LogSumExp, Root};

@@ -18,6 +18,9 @@ pub struct Separable {
     pub layers: [Option<Fused>; 3],
 }
 
+/// A layer, and its inputs other than the image.
+type LayerCall<'a, 't> = (&'a Fused, &'a [&'t Tensor]);
+
 impl Separable {
     /// Makes the op from its layers.
     pub fn new(expand: Option<Fused>, depthwise: Fused, project: Option<Fused>) -> Self {
@@ -26,9 +29,9 @@ impl Separable {
 
     /// Returns each layer with its inputs, less the first.
     pub(crate) fn split<'a, 't>(
-        &self,
+        &'a self,
         inputs: &'a [&'t Tensor],
-    ) -> Result<[Option<(&Fused, &'a [&'t Tensor])>; 3]> {
+    ) -> Result<[Option<LayerCall<'a, 't>>; 3]> {
         let own = |layer: &Fused| 1 + layer.epilogue().input_count();
         let count = 1 + self.layers.iter().flatten().map(own).sum::<usize>();
         ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());

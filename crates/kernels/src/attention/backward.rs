@@ -77,8 +77,8 @@ precompiled!(
             }
         }));
         let multiplies = (heads * queries).saturating_mul(keys * (3 * features + 2 * outputs));
-        let per_task = (pieces.len() / threads::tasks_for(multiplies)).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, bands| {
+        let runs = threads::split_mut(&mut pieces, threads::tasks_for(multiplies));
+        threads::try_for_each(runs, |scratch: &mut Scratch<T>, bands| {
             bands.iter_mut().try_for_each(|band| band.run(&problem, scratch))
         })?;
         at_keys.add_up();

@@ -44,8 +44,8 @@ precompiled!(
             out,
             log_sum_exp,
         }));
-        let per_task = (pieces.len() / tasks).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, bands| {
+        let runs = threads::split_mut(&mut pieces, tasks);
+        threads::try_for_each(runs, |scratch: &mut Scratch<T>, bands| {
             bands.iter_mut().try_for_each(|band| band.run(&problem, scratch))
         })
     }

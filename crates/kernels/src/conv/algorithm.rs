@@ -28,6 +28,9 @@ pub enum Algorithm {
     /// For up to 16 output channels in each group, with stride 1 and padding narrower than the
     /// kernel: it runs `Stem` on the convolution from the output back to the input.
     Head,
+    /// For up to 8 output channels in each group, and more input channels: the forward pass runs its
+    /// vectors along the input channels. The gradients run as `Gemm` does.
+    Dots,
     /// Winograd on tiles of 4, such as F(2×2, 3×3).
     Winograd4,
     /// Winograd on tiles of 6, such as F(4×4, 3×3) and F(2×2, 5×5).
@@ -51,6 +54,7 @@ impl Algorithm {
         Self::Depthwise,
         Self::Stem,
         Self::Head,
+        Self::Dots,
         Self::Winograd4,
         Self::Winograd6,
         Self::Winograd7,
@@ -82,6 +86,7 @@ impl Algorithm {
                 problem.group_in() == 1 && problem.group_out() == 1 && is_short
             }
             Self::Stem => problem.group_in() <= 16 && problem.axes[2].dilation == 1,
+            Self::Dots => problem.group_out() <= 8 && problem.group_in() > problem.group_out(),
             Self::Head => self.mirror(problem).is_some_and(|mirror| Self::Stem.accepts(&mirror)),
             _ => self.tiling(problem, Pass::Forward).is_some(),
         }

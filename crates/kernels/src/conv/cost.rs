@@ -5,7 +5,7 @@
 //! of `tuning::measure` on thirty layers, which include the benchmark's.
 
 use super::tiled::{Scheme, Tiling};
-use super::{Algorithm, Pass, Problem};
+use super::{Algorithm, Pass, Problem, dots};
 use crate::Float;
 use crate::gemm::{Precision, has_fast_bf16};
 use crate::simd::lanes;
@@ -86,6 +86,13 @@ impl Model<'_> {
                 let product = self.product(pixels, sources as f64, problem.taps() * channels);
                 problem.groups as f64 * (product + pixels * (folds + 20.0))
             }
+            (Algorithm::Dots, _) if self.pass == Pass::Forward => {
+                let ([height, width], len) = (dots::TILE, dots::run_len(problem));
+                let (sums, runs) = ((height * width) as f64, taps * sources as f64 / len as f64);
+                let tiles =
+                    pixels / height as f64 * (problem.groups * destinations.div_ceil(width)) as f64;
+                tiles * (sums * (runs * (self.vectors(len) + 0.5) + EPILOGUE) + CALL / 2.0)
+            }
             // `Pointwise` packs its operands task by task, in cache.
             (Algorithm::Pointwise, _) => 0.99 * direct,
             _ => direct,
@@ -100,7 +107,7 @@ impl Model<'_> {
         // A tile with few accumulators is limited by its loads, and not by its multiply-adds.
         let vectors = self.vectors(columns);
         let is_half = self.vector_bytes == 64 && 2 * columns <= self.lanes;
-        let row = if is_half { 0.8 } else { vectors.max(1.2) };
+        let row = if is_half { 0.8 } else { vectors.max(1.33) };
         let step = rows.max(4.0) * row;
         depth * step
             + rows * vectors * EPILOGUE

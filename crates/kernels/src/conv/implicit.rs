@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::patch::{Images, signed};
+use super::patch::{Images, Spacing, signed};
 use super::route::{Phase, Route, Tap};
 use super::{Algorithm, Job, Pass};
 use crate::block::{Block, Extent, blocks, lattice, pitches};
@@ -15,9 +15,11 @@ use crate::{Buffer, Float, Result};
 
 /// The bytes of source and destination pixels in a block, which share the second-level cache with
 /// a block of weights.
-const BLOCK_BYTES: usize = 192 << 10;
-/// The fewest pixels in a block that justify fetching the weights into the second-level cache.
-const MIN_BLOCK_PIXELS: usize = 96;
+const BLOCK_BYTES: usize = 96 << 10;
+/// The fewest pixels in a block that justify reading the weights: from the second-level cache, and
+/// from beyond it.
+const MIN_BLOCK_PIXELS: [usize; 2] = [48, 96];
+const NEAR_BYTES: usize = 512 << 10;
 
 pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Result<()> {
     let Job { problem, pass, .. } = *job;
@@ -87,8 +89,9 @@ impl<T: Float> Convolution<'_, T> {
         let tasks = threads::tasks_for(self.job.problem.multiplies());
         let phases = phases(&self.routes).count();
         let pixel_bytes = (self.source.data.len() / pixels + channels) * size_of::<T>();
-        let cached = (BLOCK_BYTES / pixel_bytes).max(2 * MIN_BLOCK_PIXELS * phases);
-        let blocks = blocks(extent, (pixels / tasks).clamp(MIN_BLOCK_PIXELS * phases, cached));
+        let least = phases * MIN_BLOCK_PIXELS[usize::from(size_of_val(self.weights) > NEAR_BYTES)];
+        let cached = (BLOCK_BYTES / pixel_bytes).max(2 * least);
+        let blocks = blocks(extent, (pixels / tasks).clamp(least, cached));
 
         // If there are too few blocks to occupy the threads, they are split across the channels as
         // well.
@@ -98,8 +101,8 @@ impl<T: Float> Convolution<'_, T> {
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
         // A task takes consecutive pieces, so that each piece can prefetch the source of the next.
-        let per_task = (pieces.len() / tasks).max(1);
-        threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
+        let runs = threads::split_mut(&mut pieces, tasks);
+        threads::try_for_each(runs, |scratch: &mut Scratch<T>, pieces| {
             let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
             let (first, last) = (pieces[0].band, pieces[pieces.len() - 1].band);
             pieces.iter_mut().try_for_each(|piece| {
@@ -141,8 +144,12 @@ impl<T: Float> Convolution<'_, T> {
         let (routes, spans, groups) =
             (&self.routes, self.spans(block), self.groups(&piece.columns));
         let terms = self.source.channels / self.job.problem.groups;
-        let patch =
-            self.source.patch(&spans, groups.start * terms..groups.end * terms, false, patch)?;
+        let patch = self.source.patch(
+            &spans,
+            groups.start * terms..groups.end * terms,
+            Spacing::Any,
+            patch,
+        )?;
         ahead.spread_over(groups.len());
 
         let mut depth = 0..0;

@@ -3,22 +3,26 @@
 //! Each (tap, input channel) is a row of the product and each output pixel a term of its sum, so
 //! the left operand is the forward pass's matrix of patches with its two offset tables swapped.
 
-use super::patch::signed;
+use super::patch::{Spacing, signed};
 use super::{Algorithm, Problem};
-use crate::block::{Block, blocks, lattice};
-use crate::gemm::{Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiply_lanewise};
+use crate::block::{Block, blocks};
+use crate::gemm::{
+    Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiples, multiply_lanewise,
+};
 use crate::reduce::sum_of_shares;
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
-/// The number of output pixels whose gradients are packed at a time.
-const BLOCK_PIXELS: usize = 256;
+/// The number of output pixels whose gradients are packed at a time. A product reads a cache line of
+/// each, unless they have very few channels, and then takes only as many as stay in the first-level cache.
+const BLOCK_PIXELS: [usize; 2] = [256, 112];
 /// The most elements of partial gradients to allocate in order to give more threads work.
 const MAX_PARTIAL_SUMS: usize = 1 << 19;
 
 #[derive(Default)]
 struct Scratch<T> {
     patch: Buffer<T>,
+    picked: Buffer<T>,
     panels: Buffer<T>,
     taps: Vec<usize>,
     pixels: Vec<usize>,
@@ -30,16 +34,20 @@ pub(super) fn weight_gradient<T: Float>(
     images: [&[T]; 2],
     weight_grad: &mut [T],
 ) -> Result<()> {
-    let blocks = blocks(problem.output_extent(), BLOCK_PIXELS);
+    let blocks = blocks(problem.output_extent(), BLOCK_PIXELS[usize::from(problem.group_in() > 4)]);
     let (len, channels) = (weight_grad.len(), problem.out_channels);
     let tasks = threads::tasks_for(problem.multiplies());
 
     // Small gradients are summed in several copies, each over some of the pixels. Large ones are
     // cut up instead, and each piece visits every pixel.
-    let shares: Vec<_> = split(blocks.len(), 1, tasks.min(MAX_PARTIAL_SUMS / len)).collect();
-    let unit = problem.channel_unit::<T>(problem.group_out());
+    let (threads, affordable) = (threads::count().min(tasks), tasks.min(MAX_PARTIAL_SUMS / len));
+    let copies = threads::fitting(affordable, threads);
+    let shares = Vec::from_iter(split(blocks.len(), 1, copies));
+    // Each piece copies its groups' patches, so a group is cut by rows, which then serve all its columns.
+    let unit =
+        if problem.groups == 1 { channels } else { problem.channel_unit::<T>(problem.group_out()) };
     let columns = split(channels, unit, tasks.div_ceil(shares.len()));
-    let rows = split(len / channels, TILE_ROWS, tasks.div_ceil(shares.len() * columns.len()));
+    let rows = split(len / channels, TILE_ROWS, threads.div_ceil(shares.len() * columns.len()));
     sum_of_shares(shares.len(), weight_grad, |copies| {
         let mut pieces = Vec::new();
         for (share, copy) in shares.iter().zip(copies.chunks_mut(len)) {
@@ -73,23 +81,23 @@ fn add_block<T: Float>(
     let Piece { rows, columns, output, .. } = piece;
     let (group_in, group_out) = (problem.group_in(), problem.group_out());
     let groups = columns.start / group_out..columns.end.div_ceil(group_out);
-    let ([d, h, w], ranges) = (problem.axes, &block.ranges);
     let channels = groups.start * group_in..groups.end * group_in;
     let depthwise = algorithm == Algorithm::Depthwise;
+    let spacing = if depthwise { Spacing::Vectors } else { Spacing::Staggered };
     let patch = problem.input(input).patch(
         &problem.spans(block),
-        channels,
-        depthwise,
+        channels.clone(),
+        if problem.taps() == 1 && !depthwise { Spacing::Any } else { spacing },
         &mut scratch.patch,
     )?;
 
-    let [image, plane, line, pixel] = patch.pitches;
-    let steps = [d.dilation * plane, h.dilation * line, w.dilation * pixel, 1];
-    let taps = lattice(&mut scratch.taps, 0, [d.size, h.size, w.size, group_in], steps);
-    // A step can only overflow on an axis with one pixel, where it is never used.
-    let steps = [(1, image), (d.stride, plane), (h.stride, line), (w.stride, pixel)];
-    let steps = steps.map(|(stride, pitch)| pitch.saturating_mul(stride));
-    let pixels = lattice(&mut scratch.pixels, 0, ranges.clone().map(|r| r.len()), steps);
+    problem.tabulate_windows(
+        block,
+        patch.pitches,
+        group_in,
+        [&mut scratch.pixels, &mut scratch.taps],
+    );
+    let (pixels, taps) = (&scratch.pixels, &scratch.taps);
 
     let output_grad = problem.output(output_grad).as_matrix();
     if depthwise {
@@ -104,13 +112,23 @@ fn add_block<T: Float>(
         );
         return Ok(());
     }
+    // With a stride, one tap reads few of the patch's pixels, so only those are copied.
+    let (mut data, pitch) = (patch.data, spacing.of::<T>(channels.len()));
+    if problem.taps() == 1 {
+        let picked = scratch.picked.resized(pixels.len() * pitch)?;
+        for (to, &pixel) in picked.chunks_mut(pitch).zip(pixels) {
+            to[..channels.len()].copy_from_slice(&data[pixel..][..channels.len()]);
+        }
+        data = picked;
+        multiples(&mut scratch.pixels, block.pixels.len(), pitch);
+    }
     ahead.spread_over(groups.len());
     for group in groups.clone() {
         let in_group =
             columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
-        let data = &patch.data[(group - groups.start) * group_in..];
+        let data = &data[(group - groups.start) * group_in..];
         problem.precision.multiply(
-            Gathered { data, rows: &taps[rows.clone()], columns: pixels },
+            Gathered { data, rows: &taps[rows.clone()], columns: &scratch.pixels },
             Panels::pack(
                 output_grad.block(block.pixels.clone(), in_group.clone()),
                 &mut scratch.panels,

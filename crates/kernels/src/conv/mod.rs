@@ -19,6 +19,7 @@
 mod algorithm;
 mod cost;
 mod depthwise;
+mod dots;
 mod filter;
 mod implicit;
 mod implicit_weights;
@@ -149,6 +150,7 @@ impl<'a, T: Float> Job<'a, T> {
             }
             (_, Algorithm::Pointwise, _) => self.pointwise(destination)?,
             (_, Algorithm::Depthwise, _) => depthwise::convolve(&self, destination)?,
+            (_, Algorithm::Dots, Pass::Forward) => dots::forward(&self, destination)?,
             (_, Algorithm::Stem, Pass::InputGradient) => stem::input_gradient(&self, destination)?,
             (_, algorithm, pass) => match algorithm.mirror(self.problem) {
                 Some(mirror) if pass == Pass::Forward => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::block::{Extent, pitches};
 use crate::error::volume;
 use crate::gemm::{Matrix, stretch};
-use crate::simd::lanes;
+use crate::simd::{LINE, lanes, staggered};
 use crate::{Buffer, Float, Result};
 
 /// A batch of channels-last images.
@@ -14,6 +14,28 @@ pub(super) struct Images<'a, T> {
     pub(super) data: &'a [T],
     pub(super) extent: Extent,
     pub(super) channels: usize,
+}
+
+/// How far apart the pixels of a patch must be.
+#[derive(Clone, Copy)]
+pub(super) enum Spacing {
+    Any,
+    /// A whole number of vectors, for kernels that load those.
+    Vectors,
+    /// So that they don't compete for the cache's sets, for kernels that read a little of each.
+    Staggered,
+}
+
+impl Spacing {
+    pub(super) fn of<T: Float>(self, channels: usize) -> usize {
+        match self {
+            Self::Vectors => channels.next_multiple_of(lanes::<T>()),
+            Self::Staggered if (channels * size_of::<T>()).is_multiple_of(2 * LINE) => {
+                staggered::<T>(channels)
+            }
+            _ => channels,
+        }
+    }
 }
 
 /// A box of pixels. `data` starts at its first pixel and channel.
@@ -49,14 +71,12 @@ impl<'a, T: Float> Images<'a, T> {
     /// Returns the given channels of a non-empty box of pixels, which may reach outside the images.
     ///
     /// A box that is wholly inside is read in place. Any other is copied to `scratch` with zeros
-    /// around it, which costs little because the copy is used while it is still in cache. With
-    /// `aligned`, which suits kernels that load whole vectors, every pixel is padded to a whole
-    /// number of vectors.
+    /// around it, which costs little because the copy is used while it is still in cache.
     pub(super) fn patch(
         self,
         ranges: &[Range<isize>; 4],
         channels: Range<usize>,
-        aligned: bool,
+        spacing: Spacing,
         scratch: &'a mut Buffer<T>,
     ) -> Result<Patch<'a, T>> {
         let inside: [Range<isize>; 4] = std::array::from_fn(|a| {
@@ -68,13 +88,12 @@ impl<'a, T: Float> Images<'a, T> {
             let first: usize = at.iter().zip(from).map(|(&at, pitch)| at as usize * pitch).sum();
             &self.data[first + channels.start..]
         };
-        let unit = if aligned { lanes::<T>() } else { 1 };
-        if inside == *ranges && self.channels.is_multiple_of(unit) {
+        if inside == *ranges && spacing.of::<T>(self.channels) == self.channels {
             return Ok(Patch { data: source(inside.map(|range| range.start)), pitches: from });
         }
 
         let (extent, pixel) =
-            (ranges.clone().map(|range| range.len()), channels.len().next_multiple_of(unit));
+            (ranges.clone().map(|range| range.len()), spacing.of::<T>(channels.len()));
         let data = scratch.resized(volume(&[volume(&extent)?, pixel])?)?;
         let mut lines = data.chunks_exact_mut(extent[3] * pixel);
         let width = inside[3].len();

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::patch::{Images, signed};
 use super::{Algorithm, Filter, cost, tuning};
-use crate::block::{Block, Extent};
+use crate::block::{Block, Extent, lattice};
 use crate::error::{check_len, ensure, volume};
 use crate::gemm::{Matrix, Precision, panel_width};
 use crate::window::Axis;
@@ -213,6 +213,24 @@ impl Problem {
     pub(super) fn spans(&self, Block { ranges, .. }: &Block) -> [Range<isize>; 4] {
         let [d, h, w] = self.axes;
         [signed(&ranges[0]), d.span(&ranges[1]), h.span(&ranges[2]), w.span(&ranges[3])]
+    }
+
+    /// Fills two tables for a patch with these pitches: where the window of each of a block's pixels
+    /// starts, and where in a window the first `per_tap` elements of each tap lie.
+    pub(super) fn tabulate_windows(
+        &self,
+        block: &Block,
+        pitches: [usize; 4],
+        per_tap: usize,
+        [pixels, terms]: [&mut Vec<usize>; 2],
+    ) {
+        let ([d, h, w], [image, plane, line, pixel]) = (self.axes, pitches);
+        let steps = [d.dilation * plane, h.dilation * line, w.dilation * pixel, 1];
+        lattice(terms, 0, [d.size, h.size, w.size, per_tap], steps);
+        // A step can only overflow on an axis with one pixel, where it is never used.
+        let steps = [(1, image), (d.stride, plane), (h.stride, line), (w.stride, pixel)];
+        let steps = steps.map(|(stride, pitch)| pitch.saturating_mul(stride));
+        lattice(pixels, 0, block.ranges.clone().map(|range| range.len()), steps);
     }
 
     /// Returns the number of multiply-adds in one pass of a direct convolution.

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use super::{Gathered, Matrix, Runs, TILE_ROWS, multiples, stretch};
 use crate::error::volume;
-use crate::simd::staggered;
+use crate::simd::{staggered, vectorized};
+use crate::subnormal::flush;
 use crate::threads::split;
 use crate::{Buffer, Float, Result};
 
@@ -21,7 +22,9 @@ pub(super) enum Form {
     Staggered,
     /// `[tile][term][row of the tile]`, for a matrix that is stored by columns. In place, each term
     /// would touch a cache line of its own.
-    Interleaved,
+    Interleaved {
+        has_subnormal: bool,
+    },
 }
 
 impl Form {
@@ -33,10 +36,12 @@ impl Form {
         let competes = (a.strides[0] * size_of::<T>()).is_multiple_of(CACHE_WAY)
             && a.rows > TILE_ROWS
             && columns >= MIN_COLUMNS_FOR_COPY;
+        let has_subnormal = a.sample_has_subnormal();
         match a.is_by_columns() {
-            _ if a.sample_has_subnormal() => Self::Staggered,
-            true if a.strides[0] == 1 && a.strides[1] >= TILE_ROWS => Self::Interleaved,
-            false if !competes => Self::InPlace,
+            true if a.strides[0] == 1 && a.strides[1] >= TILE_ROWS => {
+                Self::Interleaved { has_subnormal }
+            }
+            false if !competes && !has_subnormal => Self::InPlace,
             _ => Self::Staggered,
         }
     }
@@ -75,7 +80,7 @@ impl<'a, T: Float> Slab<'a, T> {
         let (pitch, step) = match form {
             Form::InPlace => (0, source.strides[1]),
             Form::Staggered => (staggered::<T>(source.columns), 1),
-            Form::Interleaved => (source.columns, TILE_ROWS),
+            Form::Interleaved { .. } => (source.columns, TILE_ROWS),
         };
         let held = if is_read_once { source.rows.min(ROW_BLOCK) } else { source.rows };
         let copy = copy.resized(volume(&[held.next_multiple_of(TILE_ROWS), pitch])?)?;
@@ -105,14 +110,20 @@ impl<'a, T: Float> Slab<'a, T> {
         let copy = &mut self.copy[self.kept.map_or(0, |_| rows.start * pitch)..];
         if self.kept.is_none_or(|kept| rows.start >= kept) {
             match self.form {
-                Form::Interleaved => interleave(a, copy),
+                Form::Interleaved { has_subnormal } => {
+                    interleave(a, copy);
+                    if has_subnormal {
+                        let written = &mut copy[..a.rows.next_multiple_of(TILE_ROWS) * pitch];
+                        vectorized!(written.iter_mut().for_each(|value| *value = flush(*value)));
+                    }
+                }
                 _ => a.flush_to(copy, pitch),
             }
             self.kept = self.kept.and(Some(rows.end));
         }
         self.rows.clear();
         self.rows.extend((0..a.rows).map(|row| match self.form {
-            Form::Interleaved => (row - row % TILE_ROWS) * pitch + row % TILE_ROWS,
+            Form::Interleaved { .. } => (row - row % TILE_ROWS) * pitch + row % TILE_ROWS,
             _ => row * pitch,
         }));
         Gathered { data: copy, rows: self.rows, columns: self.terms }

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::simd::{Pack, Simd, for_packs, vectorized, with_simd};
+use crate::simd::{LINE, Pack, Simd, for_packs, prefetch, vectorized, with_simd};
 use crate::{Epilogue, Float};
 
 /// Exclusive access to `rows` runs of `columns` elements that start `pitch` apart.
@@ -47,6 +47,15 @@ impl<'a, T> Output<'a, T> {
         assert!(row < self.rows);
         // SAFETY: the row is inside the rectangle, which `self` borrows exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.columns) }
+    }
+
+    pub(crate) fn into_rows(
+        self,
+    ) -> impl DoubleEndedIterator<Item = &'a mut [T]> + ExactSizeIterator {
+        // SAFETY: as for `row`, and each row is handed out once.
+        (0..self.rows).map(move |row| unsafe {
+            std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.columns)
+        })
     }
 
     /// Borrows four rows at once, starting at row `first`.
@@ -162,6 +171,17 @@ impl<'a, T: Float> Output<'a, T> {
             let run = self.alias(first..end, 0..self.columns);
             // SAFETY: the rows are inside the rectangle, and are one row or have no gaps.
             apply(unsafe { std::slice::from_raw_parts_mut(run.start, run.rows * run.columns) });
+        }
+    }
+
+    /// Starts to fetch its rows, and their residuals.
+    pub(crate) fn prefetch(&self) {
+        let residual = self.epilogue().and_then(|epilogue| epilogue.residual);
+        for start in [self.start.cast_const()].into_iter().chain(residual.map(<[T]>::as_ptr)) {
+            for row in 0..self.rows {
+                let first = start.wrapping_add(row * self.pitch).addr();
+                (first..first + self.columns * size_of::<T>()).step_by(LINE).for_each(prefetch);
+            }
         }
     }
 

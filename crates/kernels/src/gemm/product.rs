@@ -69,8 +69,8 @@ pub(crate) fn multiply_pairs<T: Float>(
         bands.map(move |band| pair * rows + band.start..pair * rows + band.end)
     });
     let mut pieces = c.grid(bands, split(columns, panel_width::<T>(), column_parts));
-    let per_task = (pieces.len() / (4 * tasks)).max(1);
-    threads::try_for_each(pieces.chunks_mut(per_task), |scratch: &mut Scratch<T>, pieces| {
+    let runs = threads::split_mut(&mut pieces, 4 * tasks);
+    threads::try_for_each(runs, |scratch: &mut Scratch<T>, pieces| {
         pieces.iter_mut().try_for_each(|piece| {
             let (a, b) = pairs[piece.rows.start / rows];
             let first = piece.rows.start % rows;

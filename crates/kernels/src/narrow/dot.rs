@@ -98,9 +98,9 @@ impl<'a> Outputs<'a> {
                     for terms in terms.chunks_exact(S::LANES) {
                         let terms = simd.load(terms);
                         for $stream in 0..STREAMS {
+                            let start = streams[$stream].wrapping_add(at);
                             // SAFETY: each stream has a weight for every element of `vectors`.
-                            let bytes =
-                                unsafe { slice::from_raw_parts(streams[$stream].add(at), step) };
+                            let bytes = unsafe { slice::from_raw_parts(start, step) };
                             let $levels = decoder.vector(simd, bytes);
                             parts[$stream] = $values.mul_add(terms, parts[$stream]);
                         }

@@ -1,23 +1,26 @@
 //! A recurrent layer over a whole sequence, and its gradient.
 //!
-//! Arrays are `[time][batch][units]`, and gates `[time][batch][gate][units]`. A task computes both the
-//! product and the cell for its share of the units, so the threads synchronise once a step, and each
-//! keeps its own part of the weights in cache.
+//! Arrays are `[time][batch][units]`, and gates `[time][batch][gate][units]`.
 
 mod cell;
+mod step;
 
 use std::ops::Range;
+use std::vec::IntoIter;
 
 pub use cell::Cell;
 
 use crate::error::{check_len, ensure};
-use crate::gemm::{
-    Ahead, Gathered, Matrix, Onto, Output, Packing, Piece, TILE_ROWS, multiply, multiply_row,
-    panel_width,
-};
+use crate::gemm::{Matrix, Output, Packing};
 use crate::number::precompiled;
 use crate::threads::{self, split};
-use crate::{Buffer, Epilogue, Float, Result};
+use crate::{Buffer, Float, Result};
+use step::Steps;
+
+/// With this many examples, a thread can afford to read all of the weights at each step, provided that
+/// those stay in the third-level cache.
+const MIN_BAND: usize = 8;
+const SHARED_BYTES: usize = 4 << 20;
 
 /// The hidden weights, packed for one of the two passes.
 #[derive(Debug)]
@@ -63,56 +66,37 @@ precompiled!(
         first: [&[T]; 2],
         out: [&mut [T]; 4],
     ) -> Result<()> {
-        let ([hiddens, last, memories, gates], cell) = (out, weights.cell);
-        let steps = Steps::new(
+        let [hiddens, last, memories, gates] = out;
+        let bands = Bands::new(
             weights,
             false,
             &[first[0], first[1], last],
             &[hiddens, memories],
             &[terms, gates],
         )?;
-        let (state, count) = (steps.batch * steps.units, cell.gates());
-        let mut memories = in_order(memories.chunks_mut(state), is_reversed).chain([last]);
-        let [mut hidden, mut memory] = first;
-        memories.next().into_iter().for_each(|place| place.copy_from_slice(memory));
-        let all = terms
-            .chunks(count * state)
-            .zip(gates.chunks_mut(count * state))
-            .zip(hiddens.chunks_mut(state));
-        for (done, (((terms, gates), next_hidden), next_memory)) in
-            in_order(all, is_reversed).zip(memories).enumerate()
-        {
-            let epilogue = Epilogue { residual: Some(terms), ..Epilogue::default() };
-            let gates = Output::with_epilogue(gates, steps.units, &epilogue);
-            let [to_hidden, to_memory] =
-                [&mut *next_hidden, &mut *next_memory].map(|x| Output::new(x, steps.units));
-            threads::for_each(
-                steps.tasks([gates, to_hidden, to_memory]),
-                |[mut gates, mut to_hidden, mut to_memory]| {
-                    let (rows, units) = (to_memory.rows.clone(), to_memory.columns.clone());
-                    // Going back and forth starts each step with the weights that are still in cache.
-                    for gate in in_order(0..cell.products(), done % 2 == 1) {
-                        let to = gates.output.part(gate..gates.rows.len(), 0..units.len());
-                        steps.product(hidden, gate, [&rows, &units], to);
-                    }
-                    for (local, row) in rows.enumerate() {
-                        let gates = gates_of(&mut gates.output, local, count);
-                        for gate in cell.products()..count {
-                            gates[gate].copy_from_slice(
-                                &terms[(row * count + gate) * steps.units..][units.clone()],
-                            );
-                        }
-                        let out = [to_hidden.output.row(local), to_memory.output.row(local)];
-                        cell.step(
-                            gates.map(|gate| &*gate),
-                            &memory[row * steps.units + units.start..],
-                            out,
-                        );
-                    }
-                },
-            );
-            (hidden, memory) = (next_hidden, next_memory);
-        }
+        let (units, width) = (weights.packing.width, weights.cell.gates() * weights.packing.width);
+        let sequences =
+            bands.cut(gates, width).zip(bands.cut(hiddens, units)).zip(bands.cut(memories, units));
+        let tasks = bands.examples.iter().zip(sequences).zip(bands.cut(last, units));
+        threads::for_each(tasks, |((examples, ((gates, hiddens), memories)), last)| {
+            let steps = Steps::new(weights, false, examples.len(), bands.threads);
+            let [mut hidden, mut memory] =
+                first.map(|state| &state[examples.start * units..examples.end * units]);
+            let mut memories = in_order(memories, is_reversed).chain(last);
+            memories.next().into_iter().for_each(|place| place.copy_from_slice(memory));
+            let all =
+                in_order(bands.read(terms, width, examples).zip(gates).zip(hiddens), is_reversed);
+            for (done, (((terms, gates), next_hidden), next_memory)) in
+                all.zip(memories).enumerate()
+            {
+                steps.forward(
+                    done % 2 == 1,
+                    [terms, hidden, memory],
+                    [gates, next_hidden, next_memory],
+                );
+                (hidden, memory) = (next_hidden, next_memory);
+            }
+        });
         Ok(())
     }
 );
@@ -132,58 +116,29 @@ precompiled!(
         gradients: [&mut [T]; 3],
     ) -> Result<()> {
         let ([memories, gates], [at_hiddens, at_last_hidden, at_last_memory]) = (kept, out_grads);
-        let ([at_gates, at_hidden, at_memory], cell) = (gradients, weights.cell);
+        let [at_gates, at_hidden, at_memory] = gradients;
         let states: [&[T]; 4] = [at_last_hidden, at_last_memory, at_hidden, at_memory];
-        let steps =
-            Steps::new(weights, true, &states, &[memories, at_hiddens], &[gates, at_gates])?;
-        let (state, count) = (steps.batch * steps.units, cell.gates());
+        let bands =
+            Bands::new(weights, true, &states, &[memories, at_hiddens], &[gates, at_gates])?;
+        let (units, width) = (weights.packing.width, weights.cell.gates() * weights.packing.width);
         at_hidden.copy_from_slice(at_last_hidden);
         at_memory.copy_from_slice(at_last_memory);
-        let given =
-            memories.chunks(state).zip(gates.chunks(count * state)).zip(at_hiddens.chunks(state));
-        let mut later: Option<&[T]> = None;
-        for (((memory, gates), at_output), at_gates) in
-            in_order(given.zip(at_gates.chunks_mut(count * state)), !is_reversed)
-        {
-            let arrays = [&mut *at_gates, &mut *at_hidden, &mut *at_memory]
-                .map(|x| Output::new(x, steps.units));
-            threads::for_each(
-                steps.tasks(arrays),
-                |[mut to_gates, mut at_hidden, mut at_memory]| {
-                    let (rows, units) = (at_memory.rows.clone(), at_memory.columns.clone());
-                    if let Some(later) = later {
-                        steps.product(
-                            later,
-                            0,
-                            [&rows, &units],
-                            at_hidden.output.part(0..rows.len(), 0..units.len()),
-                        );
-                    }
-                    for (local, row) in rows.enumerate() {
-                        let first = row * steps.units + units.start;
-                        let gates = [0, 1, 2, 3].map(|gate| {
-                            &gates[(row * count + gate % count) * steps.units + units.start..]
-                        });
-                        let given =
-                            [&memory[first..], &at_output[first..], at_hidden.output.row(local)];
-                        cell.gradient(
-                            gates,
-                            given,
-                            gates_of(&mut to_gates.output, local, count),
-                            at_memory.output.row(local),
-                        );
-                    }
-                },
-            );
-            later = Some(at_gates);
-        }
-        threads::for_each(steps.tasks([Output::new(at_hidden, steps.units)]), |[piece]| {
-            steps.product(
-                later.unwrap_or_default(),
-                0,
-                [&piece.rows, &piece.columns],
-                piece.output,
-            );
+        let states = bands.cut(at_hidden, units).zip(bands.cut(at_memory, units));
+        let tasks = bands.examples.iter().zip(bands.cut(at_gates, width)).zip(states);
+        threads::for_each(tasks, |((examples, at_gates), (at_hidden, at_memory))| {
+            let steps = Steps::new(weights, true, examples.len(), bands.threads);
+            let Some((at_hidden, at_memory)) = at_hidden.zip(at_memory).next() else { return };
+            let given =
+                bands.read(memories, units, examples).zip(bands.read(gates, width, examples));
+            let mut later: &[T] = &[];
+            for (((memory, gates), at_output), at_gates) in in_order(
+                given.zip(bands.read(at_hiddens, units, examples)).zip(at_gates),
+                !is_reversed,
+            ) {
+                steps.backward([later, memory, gates, at_output], [at_gates, at_hidden, at_memory]);
+                later = at_gates;
+            }
+            steps.back_to_start(later, at_hidden);
         });
         Ok(())
     }
@@ -196,32 +151,19 @@ fn in_order<I: DoubleEndedIterator>(
     std::iter::from_fn(move || if is_reversed { steps.next_back() } else { steps.next() })
 }
 
-/// Returns one example's `count` rows, and empty slices in place of any others.
-fn gates_of<'a, T>(all: &'a mut Output<'_, T>, example: usize, count: usize) -> [&'a mut [T]; 4] {
-    if count == 4 {
-        all.four_rows(4 * example)
-    } else {
-        [all.row(example), &mut [], &mut [], &mut []]
-    }
-}
-
-/// What the steps of one pass share.
-struct Steps<'a, T> {
-    weights: &'a Weights<T>,
+/// The examples that go through the sequence together. Bands never wait for each other, while threads
+/// that share one band meet at every step.
+struct Bands {
+    examples: Vec<Range<usize>>,
     batch: usize,
-    units: usize,
-    /// The elements of the left factor for each example.
-    pitch: usize,
-    /// The offsets of the left factor's rows and terms, and the rows that the product goes to.
-    starts: Vec<usize>,
-    terms: Vec<usize>,
-    places: Vec<usize>,
+    /// The threads that share a band.
+    threads: usize,
 }
 
-impl<'a, T: Float> Steps<'a, T> {
+impl Bands {
     /// Checks that the states, the sequences and the gates have matching lengths.
-    fn new(
-        weights: &'a Weights<T>,
+    fn new<T>(
+        weights: &Weights<T>,
         is_gradient: bool,
         states: &[&[T]],
         sequences: &[&[T]],
@@ -243,59 +185,42 @@ impl<'a, T: Float> Steps<'a, T> {
             .iter()
             .try_for_each(|gates| check_len("the gates", gates.len(), &[cell.gates(), len]))?;
 
-        let [pitch, spacing] =
-            if is_gradient { [cell.gates() * units, 1] } else { [units, cell.gates()] };
-        let [starts, places] =
-            [pitch, spacing].map(|step| Vec::from_iter((0..batch).map(|row| row * step)));
-        Ok(Self { weights, batch, units, pitch, starts, terms: Vec::from_iter(0..depth), places })
-    }
-
-    /// Cuts each array in the same way, by units first, and then by examples. There is at most one
-    /// task for each thread, so that its weights stay with it.
-    fn tasks<'b, const N: usize>(
-        &self,
-        arrays: [Output<'b, T>; N],
-    ) -> impl ExactSizeIterator<Item = [Piece<'b, T>; N]> + use<'b, T, N> {
         // With fewer than eight examples, reading the weights dominates the time.
-        let tasks = threads::tasks_for(self.weights.data.len().saturating_mul(self.batch.max(8)))
-            .min(threads::count());
-        let columns = split(self.units, panel_width::<T>(), tasks);
-        let bands = split(self.batch, 1, (tasks / columns.len()).min(self.batch / TILE_ROWS));
-        let mut pieces = arrays.map(|array| {
-            let rows = array.rows() / self.batch;
-            array
-                .grid(bands.clone().map(|band| rows * band.start..rows * band.end), columns.clone())
-                .into_iter()
-        });
-        (0..pieces[0].len()).map(move |_| {
-            pieces.each_mut().map(|array| array.next().expect("each array has as many"))
-        })
+        let step = cell.products() * units * units;
+        let [in_step, in_all] = [batch.max(8), len / units]
+            .map(|rows| threads::tasks_for(step.saturating_mul(rows)).min(threads::count()));
+        let is_shared =
+            in_step > 1 && (batch < MIN_BAND * in_step || step * size_of::<T>() > SHARED_BYTES);
+        let (bands, threads) =
+            if is_shared { (1, in_step) } else { (in_all.min(batch / (MIN_BAND / 2)), 1) };
+        Ok(Self { examples: split(batch, 1, bands).collect(), batch, threads })
     }
 
-    /// Multiplies some rows of `left` by some columns of one of the matrices.
-    fn product(
+    /// Returns for each band its part of each step of an array, which has `width` elements an example.
+    fn cut<'a, T>(
         &self,
-        left: &[T],
-        matrix: usize,
-        [rows, columns]: [&Range<usize>; 2],
-        to: Output<'_, T>,
-    ) {
-        let Weights { data, packing, .. } = self.weights;
-        let right =
-            packing.view(&data[matrix * packing.len()..]).part(0..packing.depth, columns.clone());
-        let data = &left[rows.start * self.pitch..];
-        if rows.len() == 1 && columns.len() >= 2 * panel_width::<T>() {
-            let row = Matrix::with_pitch(data, 1, packing.depth, self.pitch);
-            return multiply_row(row, right, to.into_part(0..1, 0..columns.len()));
-        }
-        let left = Gathered { data, rows: &self.starts[..rows.len()], columns: &self.terms };
-        multiply(
-            left,
-            right,
-            Onto::Zero,
-            to,
-            Some(&self.places[..rows.len()]),
-            &mut Ahead::default(),
+        array: &'a mut [T],
+        width: usize,
+    ) -> impl ExactSizeIterator<Item = IntoIter<&'a mut [T]>> + use<'a, T> {
+        let all = Output::new(array, self.batch * width);
+        let (steps, columns) = (
+            split(all.rows(), 1, 1),
+            self.examples.iter().map(|band| band.start * width..band.end * width),
         );
+        all.grid(steps, columns)
+            .into_iter()
+            .map(|piece| Vec::from_iter(piece.output.into_rows()).into_iter())
+    }
+
+    /// Returns one band's part of each step of an array.
+    fn read<'a, T>(
+        &self,
+        array: &'a [T],
+        width: usize,
+        band: &'a Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = &'a [T]> + ExactSizeIterator + use<'a, T> {
+        array
+            .chunks(self.batch * width)
+            .map(move |step| &step[band.start * width..band.end * width])
     }
 }

@@ -212,6 +212,7 @@ impl<T: Float, S: Simd<T>, const N: usize> Pack<T, S, N> {
         /// exponent, in the low bits.
         const ROUND: f64 = ((3 << 22) + 127) as f64;
         /// A minimax fit of `(2ʳ - 1) / r`, for `|r|` up to a half.
+        #[expect(clippy::approx_constant, reason = "the fit moves its first term off ln 2")]
         const FIT: [f64; 5] =
             [0.693_147_1, 0.240_223_51, 0.055_505_004, 0.009_666_265, 0.001_333_353_8];
         let rounded = self.mul_add(rate * LOG2_E, ROUND);

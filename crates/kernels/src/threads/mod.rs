@@ -1,12 +1,15 @@
 //! How many threads kernels use, and how work is shared among them.
 
 mod pool;
+mod rehearsal;
 
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+pub use rehearsal::{Division, rehearse};
 
 use crate::Result;
 
@@ -57,6 +60,13 @@ pub(crate) fn even_tasks_for(multiplies: usize) -> usize {
     tasks - tasks % count().min(tasks)
 }
 
+/// Returns the most parts, up to `limit`, that divide `threads` or are a multiple of it. Any other number
+/// would leave some threads idle, even if each part is cut further.
+pub(crate) fn fitting(limit: usize, threads: usize) -> usize {
+    let fits = |parts: &usize| parts.is_multiple_of(threads) || threads.is_multiple_of(*parts);
+    (1..=limit).rev().find(fits).unwrap_or(1)
+}
+
 /// Cuts `0..len` at multiples of `unit` into at most `parts` ranges of nearly equal length.
 pub(crate) fn split(
     len: usize,
@@ -68,6 +78,15 @@ pub(crate) fn split(
     let (each, extra) = (units / parts.max(1), units % parts.max(1));
     let bound = move |part: usize| (part * each + part.min(extra)) * unit;
     (0..parts).map(move |part| bound(part)..bound(part + 1).min(len))
+}
+
+/// Cuts a slice into at most `parts` runs of nearly equal length.
+pub(crate) fn split_mut<T>(
+    mut items: &mut [T],
+    parts: usize,
+) -> impl ExactSizeIterator<Item = &mut [T]> {
+    split(items.len(), 1, parts)
+        .map(move |run| items.split_off_mut(..run.len()).expect("the runs cover it"))
 }
 
 /// Runs `task` on every item, on as many threads as are free. Kernels that `task` calls then stay
@@ -141,6 +160,12 @@ fn share_out<Item: Send, Scratch: Default>(
     if threads <= 1 {
         let mut scratch = Scratch::default();
         return (&mut items).try_for_each(|item| task(&mut scratch, item));
+    }
+    if rehearsal::is_on() {
+        let mut scratch = Scratch::default();
+        return rehearsal::run(items.len(), &mut || {
+            items.next().map_or(Ok(()), |item| task(&mut scratch, item))
+        });
     }
     let runs = split(items.len(), 1, threads);
     let share = |run: Range<usize>| Share(Mutex::new((&mut items).take(run.len()).collect()));

@@ -102,6 +102,11 @@ fn what_has_no_rule_is_refused_by_name() {
     assert_refused(run(|x| x.cast(DType::I32)? * 2), ErrorKind::Unsupported, &["`mul`"]);
     assert_refused(run(|x| x.cast(DType::F16)), ErrorKind::Unsupported, &["16 bits"]);
     assert_refused(
+        run(|x| within(overdub::optim::Autocast::new(DType::BF16)?, || x.matmul(x))),
+        ErrorKind::Unsupported,
+        &["16 bits"],
+    );
+    assert_refused(
         run(|x| if x.sum(0)?.item::<f32>()? > 2.0 { x.exp() } else { x.sin() }),
         ErrorKind::Captured,
         &[],

@@ -57,6 +57,18 @@ fn the_peak_counts_results_while_they_live_and_views_never() -> Result<()> {
 }
 
 #[test]
+fn an_integer_product_counts_as_the_float_one_does() -> Result<()> {
+    let (layer, x) = (overdub::nn::Linear::new(16, 8)?, normal(0, [4, 16]));
+    let calibration = overdub::quantize::Calibration::new(&layer)?;
+    within(calibration.clone(), || layer.forward(&x))?;
+    let small = calibration.quantize(&layer)?;
+    let plan = overdub::compile(|x| small.forward(x)).plan(&x)?;
+    let profile = profiled(|| plan.run(&x))?;
+    assert_eq!(row(&profile, By::Op, "integer_matmul").flops, 2 * 4 * 16 * 8);
+    Ok(())
+}
+
+#[test]
 fn a_backward_op_has_its_forward_line_in_the_table_and_the_trace() -> Result<()> {
     let x = normal(0, [4, 4]);
     let (profile, line) = (profiled(|| grad(&x, |x| x.matmul(x)?.sum_all()))?, line!());

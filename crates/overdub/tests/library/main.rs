@@ -28,6 +28,7 @@ mod optimizers;
 mod oracle;
 mod passes;
 mod programs;
+mod quantize;
 mod ranks;
 mod sizes;
 mod toy_backend;

@@ -194,3 +194,50 @@ fn resnet_50_is_planned_within_a_fifth_of_its_live_memory() -> Result<()> {
     assert!(plan.buffer_bytes() as f64 <= 1.2 * plan.live_bytes() as f64, "{plan:?}");
     Ok(())
 }
+
+#[test]
+fn a_mobile_block_becomes_one_op_unless_something_else_reads_its_middle() -> Result<()> {
+    let (expand, project) =
+        (nn::Conv2d::new(4, 24, 1, Conv::new())?, nn::Conv2d::new(24, 4, 1, Conv::new())?);
+    let filter = nn::Conv2d::new(24, 24, 3, Conv::new().padding(1).groups(24))?;
+    let middle = |x: &Tensor| filter.forward(&expand.forward(x)?.relu6()?)?.silu();
+    assert_eq!(ops_of(&[2, 4, 9, 8], |x| project.forward(&middle(x)?) + x), "separable_conv");
+    let shared = |x: &Tensor| middle(x).and_then(|y| project.forward(&y) + y.sum_all()?);
+    assert_eq!(ops_of(&[2, 4, 9, 8], shared), "separable_conv fused_conv[bias] sum add");
+    Ok(())
+}
+
+#[test]
+fn rows_that_nothing_reads_are_not_computed() -> Result<()> {
+    let (block, x) = (nn::TransformerBlock::new(8, 2, 40)?, noise(&[3, 7, 8]));
+    for token in [0, 6] {
+        let one = |x: &Tensor| block.forward(x)?.at(1, token);
+        let compiled = overdub::compile(one);
+        assert_near(&compiled.call(&x)?, &values(&one(&x)?), 1e-5);
+        let plan = compiled.plan(&x)?;
+        let results = plan.graph().nodes().flat_map(|node| node.outputs());
+        let hidden = results.filter(|y| y.dims().last().is_some_and(|width| width.is(40)));
+        assert_eq!(Vec::from_iter(hidden.map(|y| y.shape().iter().product::<usize>())), [3 * 40]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_model_in_16_bits_is_rounded_only_at_its_end() -> Result<()> {
+    let net = nn::Sequential::new()
+        .then(nn::Linear::new(80, 90)?)
+        .then(nn::Relu)
+        .then(nn::Linear::new(90, 70)?);
+    for dtype in [DType::F16, DType::BF16] {
+        let (net, x) = (net.clone(), noise(&[3, 80])).cast_floats(dtype)?;
+        let wide = net.cast_floats(DType::F32)?.forward(&x.cast(DType::F32)?)?;
+        let y = overdub::compile(|x| net.forward(x)).call(&x)?;
+        assert_eq!(y.dtype(), dtype);
+        // Rounding once is off by half a step at most.
+        let step = if dtype == DType::F16 { 2f32.powi(-10) } else { 2f32.powi(-7) };
+        for (y, wide) in values(&y.cast(DType::F32)?).into_iter().zip(values(&wide)) {
+            assert!((y - wide).abs() <= wide.abs() * step / 2.0 + 1e-6, "{y} isn't {wide}");
+        }
+    }
+    Ok(())
+}

@@ -6,7 +6,7 @@ use super::Weights;
 use super::finish::{Finisher, Sums};
 use super::outliers::{Bounds, Corrections};
 use super::source::Source;
-use crate::block::{Block, blocks, lattice, pitches};
+use crate::block::{Block, blocks, pitches};
 use crate::conv::Problem;
 use crate::gemm::{Ahead, DotKernel, Gathered, Output, Piece, stretch};
 use crate::threads::{self, split};
@@ -107,16 +107,12 @@ impl Convolution<'_> {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let Self { problem, kernel, has_ones, finisher, words, .. } = *self;
-        let ([d, h, w], spans) = (problem.axes, problem.spans(block));
+        let spans = problem.spans(block);
         let inputs = group * problem.group_in()..(group + 1) * problem.group_in();
         let data = self.source.patch(&spans, inputs, words, &mut scratch.patch)?;
-        let [image, plane, line, pixel] = pitches(spans.map(|span| span.len()), words);
-        let steps = [d.dilation * plane, h.dilation * line, w.dilation * pixel, 1];
-        let terms = lattice(&mut scratch.terms, 0, [d.size, h.size, w.size, words], steps);
-        // A step can only overflow on an axis with one pixel, where it is never used.
-        let steps = [(1, image), (d.stride, plane), (h.stride, line), (w.stride, pixel)];
-        let steps = steps.map(|(stride, pitch)| pitch.saturating_mul(stride));
-        let pixels = lattice(&mut scratch.pixels, 0, block.ranges.clone().map(|r| r.len()), steps);
+        let pitches = pitches(spans.map(|span| span.len()), words);
+        problem.tabulate_windows(block, pitches, words, [&mut scratch.pixels, &mut scratch.terms]);
+        let (pixels, terms) = (&scratch.pixels, &scratch.terms);
         let corrections = &mut scratch.corrections;
         if let Some(bounds) = self.bounds {
             bounds.enforce(bytemuck::cast_slice_mut(data), &mut corrections.in_patch);

@@ -54,7 +54,7 @@ pub fn forward(input: &[f32], layers: [Option<Layer<'_>>; 3], output: &mut [f32]
         return Ok(());
     };
     let (problem, last) = (depthwise.problem, project.unwrap_or(depthwise));
-    let (chunk, mut flushed) = (panel_width::<f32>().max(32), Buffer::default());
+    let (chunk, mut flushed) = (strip::chunk(), Buffer::default());
     let layers = Layers {
         input: without_subnormals(input, &mut flushed)?,
         problem,
@@ -134,10 +134,7 @@ fn shares(problem: &Problem, tasks: usize) -> (Vec<Range<usize>>, Vec<Range<usiz
     let ([batch, depth, height, width], threads) =
         (problem.output_extent(), threads::count().min(tasks));
     let (lines, least) = (batch * depth * height, MIN_LINES.max(MIN_PIXELS.div_ceil(width)));
-    let bands = match (lines / least).min(tasks) {
-        many if many >= threads => many - many % threads,
-        few => (1..=few).rev().find(|bands| threads.is_multiple_of(*bands)).unwrap_or(1),
-    };
+    let bands = threads::fitting((lines / least).min(tasks), threads);
     let unit = if batch * depth >= bands { height } else { 1 };
     let channels = split(problem.groups, panel_width::<f32>(), threads.div_ceil(bands));
     (split(lines, unit, bands).collect(), channels.collect())

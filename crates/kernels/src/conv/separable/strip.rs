@@ -14,8 +14,20 @@ use crate::window::Axis;
 const STRIP: usize = 7;
 
 pub(super) fn has_kernel(width: Axis) -> bool {
-    matches!([width.size, width.stride], [3 | 5, 1 | 2] | [7, 1])
-        && (width.stride == 1 || width.dilation == 1)
+    matches!([width.size, width.stride, width.dilation], [3 | 5, 1, _] | [3 | 5, 2, 1] | [7, 1, 1])
+}
+
+/// The channels that are filtered together, which is the distance between pixels in the source and in
+/// the output. They are whole panels.
+pub(super) fn chunk() -> usize {
+    fn of<S: Simd<f32>>(_: S) -> usize {
+        chunk_of::<S>()
+    }
+    with_simd!(simd => of(simd))
+}
+
+const fn chunk_of<S: Simd<f32>>() -> usize {
+    if S::LANES > 8 { 64 } else { 32 }
 }
 
 /// The pixels that a source line needs: its padding, and whatever the last strips read past that.
@@ -47,30 +59,31 @@ pub(super) struct Band<'a> {
     pub(super) channels: usize,
     pub(super) bias: Option<&'a [f32]>,
     pub(super) bounds: Option<[f32; 2]>,
-    /// The distance between pixels, in the source and in the output.
-    pub(super) pixel_step: usize,
 }
 
 impl Band<'_> {
     /// Writes whole vectors, so `out` must have room past the last channel.
     pub(super) fn filter(&self, out: &mut [f32]) {
-        with_simd!(simd => match [self.width.size, self.width.stride] {
-            [3, 1] => self.strips::<_, 3, 1>(simd, out),
-            [3, 2] => self.strips::<_, 3, 2>(simd, out),
-            [5, 1] => self.strips::<_, 5, 1>(simd, out),
-            [5, 2] => self.strips::<_, 5, 2>(simd, out),
-            [7, 1] => self.strips::<_, 7, 1>(simd, out),
-            other => unreachable!("no kernel has the size and stride {other:?}"),
+        with_simd!(simd => match [self.width.size, self.width.stride, self.width.dilation] {
+            [3, 1, 1] => self.strips::<_, 3, 1, false>(simd, out),
+            [3, 2, 1] => self.strips::<_, 3, 2, false>(simd, out),
+            [5, 1, 1] => self.strips::<_, 5, 1, false>(simd, out),
+            [5, 2, 1] => self.strips::<_, 5, 2, false>(simd, out),
+            [7, 1, 1] => self.strips::<_, 7, 1, false>(simd, out),
+            [3, 1, _] => self.strips::<_, 3, 1, true>(simd, out),
+            [5, 1, _] => self.strips::<_, 5, 1, true>(simd, out),
+            other => unreachable!("no kernel has the size, stride and dilation {other:?}"),
         });
     }
 
-    fn strips<S: Simd<f32>, const TAPS: usize, const STRIDE: usize>(
+    fn strips<S: Simd<f32>, const TAPS: usize, const STRIDE: usize, const IS_DILATED: bool>(
         &self,
         simd: S,
         out: &mut [f32],
     ) {
+        let pixel_step = chunk_of::<S>();
         let lanes = self.channels.next_multiple_of(S::LANES);
-        let reach = (padded_width(self.width) - 1) * self.pixel_step + lanes;
+        let reach = (padded_width(self.width) - 1) * pixel_step + lanes;
         for Line { start, rows } in self.lines.iter().filter(|line| !line.rows.is_empty()) {
             assert!(start + (rows.len() - 1) * self.line_step + reach <= self.source.len());
             assert!(
@@ -78,16 +91,16 @@ impl Band<'_> {
                     && rows.end * TAPS * self.weight_step <= self.weights.len()
             );
         }
-        assert!((self.lines.len() * self.width.output - 1) * self.pixel_step + lanes <= out.len());
+        assert!((self.lines.len() * self.width.output - 1) * pixel_step + lanes <= out.len());
 
         simd.enter_apart(
             #[inline(always)]
             || {
-                let Self {
-                    width, source, line_step, weights, weight_step, pixel_step, bounds, ..
-                } = *self;
+                let Self { width, source, line_step, weights, weight_step, bounds, .. } = *self;
                 // With a dilation, a strip takes the pixels that far apart, whose windows overlap.
-                let (step, end) = (width.dilation * pixel_step, width.output * pixel_step);
+                let pixel_step = chunk_of::<S>();
+                let step = if IS_DILATED { width.dilation * pixel_step } else { pixel_step };
+                let end = width.output * pixel_step;
                 let mut out = out.as_mut_ptr();
                 for Line { start, rows } in self.lines.iter().cloned() {
                     for channel in (0..lanes).step_by(S::LANES) {

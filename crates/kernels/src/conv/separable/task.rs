@@ -225,7 +225,6 @@ impl Layers<'_> {
                 channels: panel.len(),
                 bias: epilogue.bias.map(|bias| &bias[channels.start + panel.start..]),
                 bounds: epilogue.bounds(),
-                pixel_step: chunk,
             };
             band.filter(&mut filtered[panel.start..]);
         }

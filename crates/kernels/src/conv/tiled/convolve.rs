@@ -48,7 +48,6 @@ pub(in crate::conv) fn convolve<T: Float>(
     let (source, packing, points, tiles) =
         (job.images(), kernels.packing(), tiling.points(), tiling.tiles());
     let (channels, pitch) = (problem.groups * packing.width, tiling.taps[0] * source.channels);
-    let chunk = CHANNELS.next_multiple_of(problem.channel_unit::<T>(packing.width));
     let weight_bytes = points * kernels.point_step() * size_of::<T>();
     let least = MIN_BLOCK[usize::from(weight_bytes > NEAR_BYTES)];
     let (threads, tasks) = (
@@ -56,6 +55,9 @@ pub(in crate::conv) fn convolve<T: Float>(
         threads::tasks_for((points * tiles).saturating_mul(packing.depth * channels)),
     );
 
+    // Where bands of tiles can't occupy the threads, narrower chunks do.
+    let shared = channels.div_ceil(threads.min(tasks).div_ceil(tiles.div_ceil(least)));
+    let chunk = CHANNELS.min(shared).next_multiple_of(problem.channel_unit::<T>(packing.width));
     let few_tiles = tiles < MIN_BLOCK[1] * threads.max(2) && channels > chunk;
     let columns = split(channels, chunk, if few_tiles { usize::MAX } else { 1 });
     let (bands, block) = if few_tiles {
@@ -246,12 +248,14 @@ impl<T: Float> Convolution<'_, T> {
             let part = Packing::new::<T>(terms.len(), columns.len());
             let step = staggered::<T>(part.len());
             let data = buffer.resized(points * step)?;
-            for panel in part.panels() {
-                let to =
-                    Output::new(data, step).into_part(0..points, part.offset(0, panel.start)..step);
-                let task =
-                    (0, terms.clone(), columns.start + panel.start..columns.start + panel.end);
-                self.kernels.transform(task, to, part.pitch, scratch)?;
+            for rows in split(terms.len(), kernels::TERMS, usize::MAX) {
+                for panel in part.panels() {
+                    let to = Output::new(data, step)
+                        .into_part(0..points, part.offset(rows.start, panel.start)..step);
+                    let sources = terms.start + rows.start..terms.start + rows.end;
+                    let task = (0, sources, columns.start + panel.start..columns.start + panel.end);
+                    self.kernels.transform(task, to, part.pitch, scratch)?;
+                }
             }
             products.add(0, terms, columns.clone(), (Points { data, step }, part, columns.start));
         }

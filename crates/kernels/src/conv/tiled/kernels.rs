@@ -8,12 +8,13 @@ use super::{Tiling, staggered};
 use crate::conv::{Pass, Problem};
 use crate::error::volume;
 use crate::gemm::{Matrix, Output, Packing};
+use crate::simd::prefetch;
 use crate::threads::{self, GRAIN, split};
 use crate::{Buffer, Float, Result};
 
 /// The number of terms transformed together. It is the widest vector's length, so that whole
 /// squares can be transposed.
-const TERMS: usize = 16;
+pub(super) const TERMS: usize = 16;
 
 /// The weights of a forward pass, or flipped and transposed for an input gradient.
 #[derive(Clone, Copy)]
@@ -85,9 +86,14 @@ impl<T: Float> Kernels<'_, T> {
             let len = count * pitch;
             let taps = scratch.taps.resized(height * width * len)?;
             for (tap, rows) in (plane * height * width..).zip(taps.chunks_mut(len)) {
-                self.tap(group, tap)
-                    .block(source..source + count, columns.clone())
-                    .pack_to(rows, pitch);
+                let block = self.tap(group, tap).block(source..source + count, columns.clone());
+                // The rows are too far apart for the processor to see what comes next.
+                if let [step, 1] = block.strides {
+                    (count..count + TERMS).for_each(|row| {
+                        prefetch(block.data.as_ptr().wrapping_add(row * step).addr())
+                    });
+                }
+                block.pack_to(rows, pitch);
             }
             let from =
                 Source { data: taps, present: [0..height, 0..width], steps: [width * len, len] };

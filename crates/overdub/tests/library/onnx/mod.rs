@@ -63,6 +63,16 @@ fn check_free_batch(name: &str, function: impl Fn(&Tensor) -> Result<Tensor>) ->
 }
 
 #[test]
+fn a_quantised_model_exports_its_levels() -> Result<()> {
+    let small = crate::quantize::Residual::new(0)?.quantized(&images(7)?)?;
+    check_free_batch("quantised", |x| small.forward(x))?;
+    let model = round_trip(Export::new().names_from(&small)?, &images(1)?, |x| small.forward(x))?;
+    let plan = Runner::new(&model).plan(&Tensors::from([("input".into(), images(2)?)]))?;
+    assert_eq!(plan.graph().to_string().matches("integer_").count(), 3);
+    Ok(())
+}
+
+#[test]
 fn an_export_takes_any_batch() -> Result<()> {
     let (net, block) = (net()?, nn::TransformerBlock::new(10, 2, 8)?.causal());
     let lstm = nn::Lstm::new(10, 3, nn::Recurrent::new().bidirectional())?;

@@ -1,7 +1,7 @@
 """A training step in PyTorch, and the f64 reference that our gradients are checked against."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from typing import Any
 
@@ -64,6 +64,7 @@ def train(work: Work, inputs: Tensors) -> Callable[[], Tensors]:
     x, labels = inputs.pop("x"), inputs.pop("labels")
     network = NETWORKS[work["network"]](work["classes"])
     network.load_state_dict(inputs, assign=True)
+    mode: AbstractContextManager[object]
     if work.get("is_exact"):
         network, x = network.double(), x.double()
         mode = SameBranches(load_file(work["found"]))
