@@ -44,7 +44,7 @@ TYPES = {
 # The node tests whose expected values come from NumPy's random numbers, unless the ratio is 0.
 RANDOM = "bernoulli|training_dropout"
 # Of the 1,843 node tests of onnx 1.24 that are counted, this many must pass.
-LEAST_PASSED = 1700
+LEAST_PASSED = 1780
 COUNTED = "node tests"
 OTHERS = "node tests that are random, or have other types"
 FURTHER = "further tests"

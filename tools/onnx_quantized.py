@@ -26,7 +26,7 @@ def scales(*shape: int) -> Array:
 
 
 def grid(dtype: Level = np.uint8) -> list[Array]:
-    return [scales(), levels(dtype) // 4 + dtype(80 * (dtype == np.uint8))]
+    return [scales(), np.array(levels(dtype) // 4 + 80 * (dtype == np.uint8), dtype)]
 
 
 def with_weights(case: Model, inputs: int = 1) -> Model:
@@ -148,6 +148,8 @@ def networks() -> Iterator[Model]:
         for form, (activations, weights), is_by_channel in product(
             QuantFormat, types, [False, True]
         ):
+            if (form, activations) == (QuantFormat.QOperator, QuantType.QInt8):
+                continue  # ONNX Runtime has no kernels for this that don't saturate.
             options = {"per_channel": is_by_channel, "weight_type": weights}
             quantization.quantize_static(
                 source, path, Reader(), form, activation_type=activations, **options

@@ -26,26 +26,20 @@ impl Grid {
         u8::from(self.is_signed) << 7
     }
 
-    /// Returns a function from a value to `ROUND + level - zero`, for the nearest level. NaN gets
-    /// the lowest level.
+    /// Returns `ROUND + level - zero` for the level that is nearest to a multiple of the scale. NaN
+    /// gets the lowest level.
     #[inline(always)]
-    fn nearest(self) -> impl Fn(f32) -> f32 {
-        let (inverse, lowest) = (self.scale.recip(), -f32::from(self.zero));
+    fn nearest(self, steps: f32) -> f32 {
+        let lowest = -f32::from(self.zero);
         let highest = lowest + 255.0;
-        #[inline(always)]
-        move |value| {
-            let steps = value * inverse;
-            let raised = if steps > lowest { steps } else { lowest };
-            ROUND + if raised < highest { raised } else { highest }
-        }
+        let raised = if steps > lowest { steps } else { lowest };
+        ROUND + if raised < highest { raised } else { highest }
     }
 
-    /// Returns a function from a value to `level - zero`, for the nearest level.
+    /// Returns `level - zero` for the nearest level.
     #[inline(always)]
-    pub(crate) fn steps(self) -> impl Fn(f32) -> i16 {
-        let nearest = self.nearest();
-        #[inline(always)]
-        move |value| nearest(value).to_bits() as i16
+    pub(crate) fn steps(self, value: f32) -> i16 {
+        self.nearest(value / self.scale).to_bits() as i16
     }
 
     /// Writes the nearest levels, with their bits in `flip` inverted.
@@ -57,26 +51,59 @@ impl Grid {
         flip: u8,
         levels: &mut [u8],
     ) {
-        let (inverse, mut done) = (self.scale.recip(), 0);
+        self.write_levels(
+            simd,
+            values,
+            flip,
+            levels,
+            #[inline(always)]
+            |value| value / self.scale,
+        );
+    }
+
+    /// Writes the stored bytes for a product's results. Those have been rounded already, so a
+    /// multiply serves for the slower division, though it may settle a tie the other way.
+    #[inline(always)]
+    pub(crate) fn requantize<S: Simd<f32>>(self, simd: S, values: &[f32], bytes: &mut [u8]) {
+        let inverse = self.scale.recip();
+        self.write_levels(
+            simd,
+            values,
+            self.sign_bit(),
+            bytes,
+            #[inline(always)]
+            |value| value * inverse,
+        );
+    }
+
+    #[inline(always)]
+    fn write_levels<S: Simd<f32>>(
+        self,
+        simd: S,
+        values: &[f32],
+        flip: u8,
+        levels: &mut [u8],
+        in_steps: impl Fn(f32) -> f32,
+    ) {
+        let mut done = 0;
         for (values, levels) in values.as_chunks().0.iter().zip(levels.as_chunks_mut::<32>().0) {
             let mut steps = *values;
-            steps.iter_mut().for_each(|value| *value *= inverse);
+            steps.iter_mut().for_each(|value| *value = in_steps(*value));
             let Some(mut nearest) = simd.token().nearest_bytes(steps, self.zero) else { break };
             nearest.iter_mut().for_each(|level| *level ^= flip);
             (*levels, done) = (nearest, done + nearest.len());
         }
-        let steps = self.steps();
         for (level, &value) in levels[done..].iter_mut().zip(&values[done..]) {
-            *level = (steps(value) as u8).wrapping_add(self.zero) ^ flip;
+            *level = (self.nearest(in_steps(value)).to_bits() as u8).wrapping_add(self.zero) ^ flip;
         }
     }
 
-    /// Moves each value to the nearest one of the grid.
+    /// Moves each of a product's results to the value that [`Self::requantize`] would pick.
     #[inline(always)]
     pub(crate) fn round(self, values: &mut [f32]) {
-        let nearest = self.nearest();
+        let inverse = self.scale.recip();
         for value in values {
-            *value = (nearest(*value) - ROUND) * self.scale;
+            *value = (self.nearest(*value * inverse) - ROUND) * self.scale;
         }
     }
 

@@ -172,6 +172,16 @@ fn a_quantised_layer_computes_what_its_levels_say() -> Result<()> {
 }
 
 #[test]
+fn quantising_divides_by_the_scale() -> Result<()> {
+    // -2.5 / scale is just above -127.5, but -2.5 times the scale's reciprocal is that tie.
+    let (x, scale) = (vector(&[-2.5; 37]), tensor(&[5.0 / 255.0], []));
+    let zero = Tensor::full([], 153, DType::U8)?;
+    let levels = overdub::op::apply(&overdub::op::Quantize, &[&x, &scale, &zero])?.one()?;
+    assert_eq!(levels.to_vec::<u8>()?, [26; 37]);
+    Ok(())
+}
+
+#[test]
 fn a_calibration_that_cannot_be_right_is_refused() -> Result<()> {
     let (net, images) = (Residual::new(0)?, ones([1, 2, 5, 5]));
     let calibration = Calibration::new(&net)?;

@@ -167,7 +167,7 @@ impl<'a> Finisher<'a> {
         match self.grid {
             Some(grid) => {
                 vectorized!(simd => for (pixel, row) in values.chunks(pitch).enumerate() {
-                    grid.quantize(simd, &row[..width], grid.sign_bit(), output.row(pixel));
+                    grid.requantize(simd, &row[..width], output.row(pixel));
                 })
             }
             None => {

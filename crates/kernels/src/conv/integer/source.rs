@@ -98,10 +98,9 @@ impl<'a> Source<'a> {
             (first..).step_by(channels).map(|at| at..at + len).zip(to.chunks_exact_mut(words));
         match (self.values, self.factors.terms()) {
             (Values::Floats(values), 2) => vectorized!({
-                let steps = grid.steps();
                 for (run, to) in runs {
                     for (to, &value) in cast_slice_mut::<_, i16>(to).iter_mut().zip(&values[run]) {
-                        *to = steps(value);
+                        *to = grid.steps(value);
                     }
                 }
             }),

@@ -12,7 +12,11 @@ use crate::operators::rotary::{Angles, Rotary};
 use crate::operators::{Kernel, Operator, Setup, one, op};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Attention", 1, 2..=7, projected_attention).outputs(2),
+    op("Attention", 1, 2..=7, |node| {
+        refuse_inputs(node, &[(6, "past_sequence_length")]);
+        projected_attention(node)
+    })
+    .outputs(2),
     op("MultiHeadAttention", 1, 1..=10, multi_head_attention).outputs(4),
     op("RotaryEmbedding", 1, 4..=4, rotary_embedding).settings_from(2),
 ];
@@ -92,12 +96,11 @@ fn real_keys(mask: &Tensor, key: &Tensor) -> Result<Tensor> {
 }
 
 /// Builds self-attention that includes the packed projection to queries, keys and values.
-fn projected_attention(node: &mut Setup<'_>) -> Kernel {
+pub(super) fn projected_attention(node: &mut Setup<'_>) -> Kernel {
     let (settings, widths) = (Settings::of(node), node.sizes("qkv_hidden_sizes", 1));
     for name in ["do_rotary", "rotary_embedding_dim", "past_present_share_buffer"] {
         node.among(name, &[0]);
     }
-    refuse_inputs(node, &[(6, "past_sequence_length")]);
     Box::new(move |x| {
         let projected = ops::linear(&x[0], &x[1].transpose(0, 1)?, x.get(2))?;
         let widths = widths.clone().unwrap_or(vec![projected.size(-1)? / 3; 3]);

@@ -3,9 +3,10 @@
 use overdub_core::op::{Dequantize, apply};
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, ops};
 
+use super::attention::projected_attention;
 use super::{plus, refuse_inputs};
 use crate::operators::quantized::{self, Spread, quantize_dynamically};
-use crate::operators::{Call, Kernel, MANY, Operator, Setup, find, one, op, standard};
+use crate::operators::{Call, Kernel, MANY, Operator, Setup, one, op, standard};
 
 pub(super) const OPERATORS: &[Operator] = &[
     op("QuantizeLinear", 1, 2..=3, quantized::quantize_linear).settings_from(1),
@@ -116,7 +117,7 @@ fn float_product(x: &Call<'_>, a: &Tensor, weights: [usize; 3], bias: usize) -> 
 }
 
 fn attention(node: &mut Setup<'_>) -> Kernel {
-    let attention = (find("com.microsoft", "Attention", 1).expect("it is in a table").build)(node);
+    let attention = projected_attention(node);
     Box::new(move |x| {
         let [input, weights] = [[0, 3, 6], [1, 4, 7]]
             .map(|inputs| x.place(&x.dequantized_by(inputs, Spread::AsGiven)?));
