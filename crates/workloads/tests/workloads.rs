@@ -26,7 +26,9 @@ fn a_training_step_starts_at_chance_and_learns_its_batch_in_each_precision() -> 
         for dtype in [DType::BF16, DType::F16] {
             let mixed = losses(workload.clone().dtype(dtype))?;
             let is_close = mixed.iter().zip(&exact).all(|(a, b)| (a - b).abs() < 0.05);
-            assert!(is_close && mixed != exact, "{workload}: {mixed:?} beside {exact:?}");
+            assert!(is_close, "{workload}: {mixed:?} beside {exact:?}");
+            // A CPU rounds to `bf16` only where that is faster.
+            assert!(dtype == DType::BF16 || mixed != exact, "{workload} was not rounded");
         }
     }
     Ok(())

@@ -18,9 +18,6 @@ use std::path::Path;
 
 pub(crate) use decode::{Header, inspect, read, read_from, start_of};
 pub(crate) use draw::Tag;
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8x3;
-use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 pub(crate) use fingerprint::fingerprint;
 pub(crate) use format::{OTHER_FORMAT, is_image, is_other_image};
 use image::RgbImage;
@@ -108,16 +105,10 @@ impl Picture {
             let narrowed = self.part(columns, Size::new(size.width, self.0.height()))?;
             return narrowed.part(Bounds { xmin: 0.0, xmax: size.width as f32, ..region }, size);
         }
-        let [left, top, right, bottom] = region.edges().map(f64::from);
-        let options = ResizeOptions::new()
-            .resize_alg(ResizeAlg::Convolution(FilterType::Bilinear))
-            .crop(left, top, right - left, bottom - top);
         memory::with_reserved(footprint, || {
-            let mut bytes = vec![0; 3 * size.axes().iter().product::<usize>()];
-            let from = TypedImageRef::<U8x3>::from_buffer(self.0.width(), self.0.height(), &self.0);
-            let to = TypedImage::from_buffer(size.width, size.height, &mut bytes);
-            let (from, mut to) = (from.map_err(malformed)?, to.map_err(malformed)?);
-            Resizer::new().resize_typed(&from, &mut to, &options).map_err(malformed)?;
+            let (old, new) = (self.0.dimensions().into(), [size.width, size.height]);
+            let bytes = overdub_resize::bilinear(&self.0, old, region.edges().map(f64::from), new)
+                .map_err(malformed)?;
             Self::from_bytes(size, bytes)
         })
     }
