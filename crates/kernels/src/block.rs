@@ -42,11 +42,19 @@ pub(crate) fn with_data<T>(
 /// A block is several images, several planes of one image, several lines of one plane, or part of
 /// one line: the first of these that fits.
 pub(crate) fn blocks(extent: Extent, pixels: usize) -> Vec<Block> {
+    even_blocks(extent, pixels, 1)
+}
+
+/// Like [`blocks`], but with up to a third more of them if the threads then get the same number each.
+pub(crate) fn even_blocks(extent: Extent, pixels: usize, threads: usize) -> Vec<Block> {
     let inner = |axis: usize| extent[axis + 1..].iter().product::<usize>();
     let axis = (0..3).find(|&axis| inner(axis) <= pixels).unwrap_or(3);
-    let parts = extent[axis].div_ceil((pixels / inner(axis)).max(1));
+    let fewest = extent[axis].div_ceil((pixels / inner(axis)).max(1));
+    let outers: usize = extent[..axis].iter().product();
+    let is_even = |parts: &usize| (outers * parts).is_multiple_of(threads);
+    let parts = (fewest..=extent[axis].min(fewest + fewest / 3)).find(is_even).unwrap_or(fewest);
     let mut blocks = Vec::new();
-    for outer in 0..extent[..axis].iter().product() {
+    for outer in 0..outers {
         for range in split(extent[axis], 1, parts) {
             let mut ranges = extent.map(|len| 0..len);
             let mut rest = outer;

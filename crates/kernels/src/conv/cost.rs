@@ -52,7 +52,9 @@ impl Model<'_> {
         {
             let pass = if self.pass == Pass::Forward { Pass::InputGradient } else { self.pass };
             let reflecting = problem.shapes()[1].iter().product::<usize>() as f64;
-            return 1.1 * Model { problem, pass, ..*self }.cost(Algorithm::Stem) + reflecting;
+            // With groups, it can only fold a few channels of each pixel at a time.
+            let slowness = if problem.groups == 1 { 1.1 } else { 2.0 };
+            return slowness * Model { problem, pass, ..*self }.cost(Algorithm::Stem) + reflecting;
         }
         let (pixels, taps) =
             (problem.output_extent().iter().product::<usize>() as f64, problem.taps() as f64);
@@ -91,7 +93,7 @@ impl Model<'_> {
                 let (sums, runs) = ((height * width) as f64, taps * sources as f64 / len as f64);
                 let tiles =
                     pixels / height as f64 * (problem.groups * destinations.div_ceil(width)) as f64;
-                tiles * (sums * (runs * (self.vectors(len) + 0.5) + EPILOGUE) + CALL / 2.0)
+                tiles * sums * (runs * (self.vectors(len) + 0.2) + EPILOGUE)
             }
             // `Pointwise` packs its operands task by task, in cache.
             (Algorithm::Pointwise, _) => 0.99 * direct,

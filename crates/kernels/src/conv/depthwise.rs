@@ -4,8 +4,6 @@
 //! Their windows overlap, so each source pixel is loaded once for all the taps that meet it. The
 //! images are read in place: the test that keeps a load inside its line also skips the padding.
 
-use std::ops::Range;
-
 use super::Job;
 use super::route::{Phase, Route};
 use crate::block::{Block, blocks, pitches, with_data};
@@ -127,9 +125,9 @@ impl<T: Float> Convolution<'_, T> {
                         // when there are fewer channels than lanes.
                         let channel = channel.min(channels.saturating_sub(S::LANES));
                         if const { S::IS_SPECIALISED } && channels >= S::LANES {
-                            strip.sum(simd, channel..channel + S::LANES);
+                            strip.sum(simd, channel, S::LANES);
                         } else {
-                            strip.sum(simd, channel..channel + channels.min(S::LANES));
+                            strip.sum(simd, channel, channels.min(S::LANES));
                         }
                     }
                 }
@@ -192,27 +190,27 @@ struct Strip<'a, T> {
 }
 
 impl<T: Float> Strip<'_, T> {
-    /// Computes up to one vector of channels.
+    /// Computes `len` channels, which fit one vector. The length of a range would not be a constant.
     #[inline(always)]
-    fn sum<S: Simd<T>>(&mut self, simd: S, channels: Range<usize>) {
+    fn sum<S: Simd<T>>(&mut self, simd: S, channel: usize, len: usize) {
         let mut sums = [simd.zero(); STRIP];
         for segment in self.segments {
             match segment.taps {
-                1 => self.add::<S, 1>(simd, segment, &channels, &mut sums),
-                2 => self.add::<S, 2>(simd, segment, &channels, &mut sums),
-                3 => self.add::<S, 3>(simd, segment, &channels, &mut sums),
-                4 => self.add::<S, 4>(simd, segment, &channels, &mut sums),
-                5 => self.add::<S, 5>(simd, segment, &channels, &mut sums),
-                6 => self.add::<S, 6>(simd, segment, &channels, &mut sums),
-                _ => self.add::<S, MAX_RUN>(simd, segment, &channels, &mut sums),
+                1 => self.add::<S, 1>(simd, segment, [channel, len], &mut sums),
+                2 => self.add::<S, 2>(simd, segment, [channel, len], &mut sums),
+                3 => self.add::<S, 3>(simd, segment, [channel, len], &mut sums),
+                4 => self.add::<S, 4>(simd, segment, [channel, len], &mut sums),
+                5 => self.add::<S, 5>(simd, segment, [channel, len], &mut sums),
+                6 => self.add::<S, 6>(simd, segment, [channel, len], &mut sums),
+                _ => self.add::<S, MAX_RUN>(simd, segment, [channel, len], &mut sums),
             }
         }
-        let (len, out_step) = (channels.len(), self.out_step);
-        let start = |pixel: usize| pixel * out_step + channels.start;
+        let out_step = self.out_step;
+        let start = |pixel: usize| pixel * out_step + channel;
         macro_rules! store {
             ($($pixel:literal)*) => {
                 if let Some(bias) = self.bias {
-                    let bias = simd.load_some(&bias[channels.clone()]);
+                    let bias = simd.load_some(&bias[channel..][..len]);
                     $(sums[$pixel] += bias;)*
                 }
                 if let Some(residual) = self.residual {
@@ -241,27 +239,26 @@ impl<T: Float> Strip<'_, T> {
         &self,
         simd: S,
         segment: &Segment<'_, T>,
-        channels: &Range<usize>,
+        [channel, len]: [usize; 2],
         sums: &mut [S::Vector; STRIP],
     ) {
         // Comparing each position with the last one that fits spares one of slicing's two checks.
-        let len = channels.len();
         let last_weight = self.weights.len().checked_sub(len).expect("each channel has weights");
         let Some(last) = segment.line.len().checked_sub(len) else { return };
 
         let mut taps = [simd.zero(); TAPS];
-        let mut at = segment.first_weight + channels.start;
+        let mut at = segment.first_weight + channel;
         for tap in &mut taps {
             assert!(at <= last_weight);
             *tap = simd.load_some(&self.weights[at..][..len]);
             at = at.wrapping_add(segment.weight_step);
         }
-        let mut at = segment.offset.wrapping_add(self.start).wrapping_add(channels.start);
+        let mut at = segment.offset.wrapping_add(self.start).wrapping_add(channel);
         // Indexing `sums` with anything but a constant would move it from registers to the stack.
         macro_rules! add {
             ($($pixel:literal)*) => {$(
                 if const { $pixel < STRIP + TAPS - 1 } && at <= last {
-                    let values = simd.load_some(&segment.line[at..at + len]);
+                    let values = simd.load_some(&segment.line[at..][..len]);
                     for (index, &tap) in taps.iter().enumerate() {
                         if let Some(sum) = sums.get_mut(usize::wrapping_sub($pixel, index)) {
                             *sum = values.mul_add(tap, *sum);

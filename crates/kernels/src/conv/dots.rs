@@ -2,13 +2,16 @@
 //!
 //! Implicit GEMM would run its vectors along those channels, and leave most lanes empty. Here they run
 //! along the input channels, and each result is the total of its vector's lanes.
+#![expect(unsafe_code, reason = "bounds are checked once for each block, not for each multiply")]
+
+use std::ops::Range;
 
 use super::patch::Spacing;
 use super::{Job, Problem};
 use crate::block::blocks;
 use crate::error::volume;
-use crate::gemm::{Matrix, Output};
-use crate::simd::{Simd, Vector, for_lanes, lanes, vectorized};
+use crate::gemm::{Gathered, Matrix, Output};
+use crate::simd::{Simd, Vector, lanes, vectorized};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -18,6 +21,8 @@ const PIXELS: usize = 3;
 const OUTPUTS: usize = 4;
 /// The bytes of a block's patch.
 const BLOCK_BYTES: usize = 96 << 10;
+/// The bytes of weights that stay in the first-level cache.
+const NEAR_BYTES: usize = 16 << 10;
 
 /// Returns the length of the runs of terms that lie together in a patch: a line of taps if the pixels
 /// have only one group's channels and are neighbours, or else one tap.
@@ -35,9 +40,9 @@ struct Scratch<T> {
 
 pub(super) fn forward<T: Float>(job: &Job<'_, T>, output: &mut [T]) -> Result<()> {
     let (problem, source, len) = (job.problem, job.images(), run_len(job.problem));
-    let (inputs, outputs, weights) =
-        (problem.group_in(), problem.group_out(), job.packed(|| pack(job))?);
-    let (chunks, pixels) = (outputs.div_ceil(OUTPUTS), output.len() / problem.out_channels);
+    let (inputs, weights) = (problem.group_in(), job.packed(|| pack(job))?);
+    let chunks = Chunk::all(problem, &weights);
+    let pixels = output.len() / problem.out_channels;
     let cached = BLOCK_BYTES / size_of_val(source.data).div_ceil(pixels);
     let most =
         pixels.div_ceil(threads::tasks_for(problem.multiplies())).min(cached.max(16 * PIXELS));
@@ -50,15 +55,8 @@ pub(super) fn forward<T: Float>(job: &Job<'_, T>, output: &mut [T]) -> Result<()
         let patch = source.patch(&problem.spans(block), 0..source.channels, Spacing::Any, patch)?;
         problem.tabulate_windows(block, patch.pitches, 1, [pixels, terms]);
         let runs = Vec::from_iter(terms.iter().copied().step_by(len / inputs));
-        for (index, weights) in
-            weights.chunks(weights.len() / (problem.groups * chunks)).enumerate()
-        {
-            let (group, first) = (index / chunks, index % chunks * OUTPUTS);
-            let channels = group * outputs + first..group * outputs + outputs.min(first + OUTPUTS);
-            let windows = Windows { data: &patch.data[group * inputs..], runs: &runs, len };
-            let mut to = piece.output.part(0..pixels.len(), channels);
-            vectorized!(simd => windows.multiply(simd, pixels, weights, &mut to));
-        }
+        let windows = Gathered { data: patch.data, rows: pixels, columns: &runs };
+        vectorized!(simd => multiply(simd, windows, len, &chunks, &mut piece.output));
         piece.output.apply_epilogue();
         Ok(())
     })
@@ -92,58 +90,129 @@ fn pack<T: Float>(job: &Job<'_, T>) -> Result<Buffer<T>> {
     Ok(packed)
 }
 
-/// One group's channels of a patch, in which a window is some runs of `len` terms.
-#[derive(Clone, Copy)]
-struct Windows<'a, T> {
-    data: &'a [T],
-    runs: &'a [usize],
-    len: usize,
+/// Up to [`OUTPUTS`] output channels of one group.
+struct Chunk<'a, T> {
+    first_input: usize,
+    outputs: Range<usize>,
+    weights: &'a [T],
 }
 
-impl<T: Float> Windows<'_, T> {
-    /// Writes up to [`OUTPUTS`] results for the window at each of `pixels`.
-    #[inline(always)]
-    fn multiply<S: Simd<T>>(
-        self,
-        simd: S,
-        pixels: &[usize],
-        weights: &[T],
-        out: &mut Output<'_, T>,
-    ) {
-        let Self { data, runs, len } = self;
-        for (tile, pixels) in pixels.chunks(PIXELS).enumerate() {
-            let [a, b, c] =
-                [0, 1, 2].map(|pixel: usize| &data[pixels[pixel.min(pixels.len() - 1)]..]);
-            let mut sums = [[simd.zero(); OUTPUTS]; PIXELS];
-            for (&run, weights) in
-                runs.iter().zip(weights.chunks_exact(len.next_multiple_of(S::LANES) * OUTPUTS))
-            {
-                let [a, b, c] = [&a[run..][..len], &b[run..][..len], &c[run..][..len]];
-                for_lanes!(S, len, |lanes| {
-                    let terms = [
-                        simd.load_some(&a[lanes()]),
-                        simd.load_some(&b[lanes()]),
-                        simd.load_some(&c[lanes()]),
-                    ];
-                    let weights = &weights[lanes().start * OUTPUTS..][..OUTPUTS * S::LANES];
-                    for output in 0..OUTPUTS {
-                        let weight = simd.load(&weights[output * S::LANES..]);
-                        for (sums, terms) in sums.iter_mut().zip(&terms) {
-                            sums[output] = terms.mul_add(weight, sums[output]);
+impl<'a, T> Chunk<'a, T> {
+    fn all(problem: &Problem, packed: &'a [T]) -> Vec<Self> {
+        let (inputs, outputs) = (problem.group_in(), problem.group_out());
+        let in_group = outputs.div_ceil(OUTPUTS);
+        let chunk = |(index, weights)| {
+            let (group, first) = (index / in_group, index % in_group * OUTPUTS);
+            let outputs = group * outputs + first..group * outputs + outputs.min(first + OUTPUTS);
+            Self { first_input: group * inputs, outputs, weights }
+        };
+        packed.chunks(packed.len() / (problem.groups * in_group)).enumerate().map(chunk).collect()
+    }
+}
+
+/// Writes every chunk's results for some windows. Each element of those starts a run of `len` terms.
+#[inline(always)]
+fn multiply<T: Float, S: Simd<T>>(
+    simd: S,
+    windows: Gathered<'_, T>,
+    len: usize,
+    chunks: &[Chunk<'_, T>],
+    out: &mut Output<'_, T>,
+) {
+    let Gathered { data, rows: pixels, columns: runs } = windows;
+    let weights = runs.len() * len.next_multiple_of(S::LANES) * OUTPUTS;
+    windows.assert_inside(len + chunks.iter().fold(0, |last, chunk| chunk.first_input.max(last)));
+    assert!(chunks.iter().all(|chunk| chunk.weights.len() == weights));
+    // Taking each tile through all the chunks reads the patch in order, but rereads the weights.
+    let are_near = chunks.len() * weights * size_of::<T>() <= NEAR_BYTES;
+    for chunks in chunks.chunks(if are_near { chunks.len() } else { 1 }) {
+        for top in (0..pixels.len()).step_by(PIXELS) {
+            let rows = [top, top + 1, top + 2].map(|row| row.min(pixels.len() - 1));
+            let starts = rows.map(|row| data.as_ptr().wrapping_add(pixels[row]));
+            for chunk in chunks {
+                // SAFETY: the assertions cover every run of every window, and the weights.
+                let sums = unsafe { sums(simd, starts, runs, len, chunk) };
+                let totals =
+                    [totals::<T, S>(sums[0]), totals::<T, S>(sums[1]), totals::<T, S>(sums[2])];
+                macro_rules! store {
+                    ($len:literal) => {
+                        for (row, totals) in rows.into_iter().zip(&totals) {
+                            out.row(row)[chunk.outputs.start..][..$len]
+                                .copy_from_slice(&totals[..$len]);
                         }
-                    }
-                });
-            }
-            let mut totals = [[T::ZERO; OUTPUTS]; PIXELS];
-            for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-                *total = sum.total();
-            }
-            for (row, totals) in (tile * PIXELS..).zip(&totals[..pixels.len()]) {
-                match out.row(row) {
-                    [a, b, c, d] => [*a, *b, *c, *d] = *totals,
-                    few => few.iter_mut().zip(totals).for_each(|(to, &total)| *to = total),
+                    };
+                }
+                // A copy of unknown length would be a call.
+                match chunk.outputs.len() {
+                    1 => store!(1),
+                    2 => store!(2),
+                    3 => store!(3),
+                    _ => store!(4),
                 }
             }
         }
     }
+}
+
+/// Multiplies a tile's windows by a chunk's weights, and sums lane by lane.
+///
+/// # Safety
+///
+/// `len` terms must be readable at `start + chunk.first_input + run`, for every start and run. The
+/// chunk must have the weights for that many.
+#[inline(always)]
+unsafe fn sums<T: Float, S: Simd<T>>(
+    simd: S,
+    starts: [*const T; PIXELS],
+    runs: &[usize],
+    len: usize,
+    chunk: &Chunk<'_, T>,
+) -> [[S::Vector; OUTPUTS]; PIXELS] {
+    let (mut sums, mut weights) = ([[simd.zero(); OUTPUTS]; PIXELS], chunk.weights.as_ptr());
+    macro_rules! add {
+        (|$start:ident| $load:expr) => {
+            let mut terms = [simd.zero(); PIXELS];
+            for (terms, $start) in terms.iter_mut().zip(starts) {
+                // SAFETY: the caller guarantees the run.
+                *terms = unsafe { $load };
+            }
+            for output in 0..OUTPUTS {
+                // SAFETY: the caller guarantees the weights.
+                let weight = unsafe { simd.read(weights) };
+                weights = weights.wrapping_add(S::LANES);
+                for (sums, terms) in sums.iter_mut().zip(&terms) {
+                    sums[output] = terms.mul_add(weight, sums[output]);
+                }
+            }
+        };
+    }
+    let (vectors, tail) = (len / S::LANES, len % S::LANES);
+    for &run in runs {
+        let mut at = chunk.first_input + run;
+        for _ in 0..vectors {
+            add!(|start| simd.read(start.add(at)));
+            at += S::LANES;
+        }
+        if tail > 0 {
+            add!(|start| simd.read_some(start.add(at), tail));
+        }
+    }
+    sums
+}
+
+/// Returns the total of each vector's lanes.
+#[inline(always)]
+fn totals<T: Float, S: Simd<T>>([a, b, c, d]: [S::Vector; OUTPUTS]) -> [T; OUTPUTS] {
+    if S::LANES < OUTPUTS {
+        return [a.total(), b.total(), c.total(), d.total()];
+    }
+    let ((ac, more_ac), (bd, more_bd)) = (a.interleave(c), b.interleave(d));
+    let (abcd, more_abcd) = (ac + more_ac).interleave(bd + more_bd);
+    let (folded, mut totals) = (abcd + more_abcd, [-T::ZERO; OUTPUTS]);
+    for lanes in folded.lanes().as_chunks::<OUTPUTS>().0 {
+        for (total, &lane) in totals.iter_mut().zip(lanes) {
+            *total += lane;
+        }
+    }
+    totals
 }

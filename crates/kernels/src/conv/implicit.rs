@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::patch::{Images, Spacing, signed};
 use super::route::{Phase, Route, Tap};
 use super::{Algorithm, Job, Pass};
-use crate::block::{Block, Extent, blocks, lattice, pitches};
+use crate::block::{Block, Extent, even_blocks, lattice, pitches};
 use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiples};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
@@ -91,7 +91,8 @@ impl<T: Float> Convolution<'_, T> {
         let pixel_bytes = (self.source.data.len() / pixels + channels) * size_of::<T>();
         let least = phases * MIN_BLOCK_PIXELS[usize::from(size_of_val(self.weights) > NEAR_BYTES)];
         let cached = (BLOCK_BYTES / pixel_bytes).max(2 * least);
-        let blocks = blocks(extent, (pixels / tasks).clamp(least, cached));
+        let threads = threads::count().min(tasks);
+        let blocks = even_blocks(extent, (pixels / tasks).clamp(least, cached), threads);
 
         // If there are too few blocks to occupy the threads, they are split across the channels as
         // well.
@@ -101,8 +102,10 @@ impl<T: Float> Convolution<'_, T> {
             split(channels, unit, tasks.div_ceil(blocks.len())),
         );
         // A task takes consecutive pieces, so that each piece can prefetch the source of the next.
-        let runs = threads::split_mut(&mut pieces, tasks);
-        threads::try_for_each(runs, |scratch: &mut Scratch<T>, pieces| {
+        let shares = threads::split_mut(&mut pieces, threads);
+        let runs =
+            Vec::from_iter(shares.flat_map(|share| threads::split_mut(share, tasks / threads)));
+        threads::try_for_each(runs.into_iter(), |scratch: &mut Scratch<T>, pieces| {
             let source = |band: usize| self.source.stretch(&self.spans(&blocks[band]));
             let (first, last) = (pieces[0].band, pieces[pieces.len() - 1].band);
             pieces.iter_mut().try_for_each(|piece| {

@@ -47,13 +47,12 @@ fn kernel<T: Float, S: Simd<T>>(
             for &column in a.columns {
                 pace.round(1);
                 // SAFETY: the assertions above cover the last row of `b`.
-                let factor = simd.load_some(unsafe { std::slice::from_raw_parts(b_row, len) });
+                let factor = unsafe { simd.read_some(b_row, len) };
                 b_row = b_row.wrapping_add(b.strides[0]);
                 for (sum, start) in sums.iter_mut().zip(starts) {
                     let start = start.wrapping_add(column + lanes().start);
                     // SAFETY: the assertions above also cover the largest offsets of `a`.
-                    let values = unsafe { std::slice::from_raw_parts(start, len) };
-                    *sum = simd.load_some(values).mul_add(factor, *sum);
+                    *sum = unsafe { simd.read_some(start, len) }.mul_add(factor, *sum);
                 }
             }
             for (i, sum) in sums.into_iter().enumerate() {
@@ -61,7 +60,6 @@ fn kernel<T: Float, S: Simd<T>>(
                     let to = &mut c.row(first + i)[lanes()];
                     let base = match onto {
                         Onto::Zero => simd.zero(),
-
                         Onto::Output => simd.load_some(to),
                     };
                     simd.store_some(base + sum, to);

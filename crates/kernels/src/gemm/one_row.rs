@@ -51,10 +51,13 @@ fn sum_terms<T: Float, S: Simd<T>>(simd: S, a: Matrix<'_, T>, b: Panels<'_, T>, 
                 std::array::from_fn(|panel| &b.data[panel.min(last) * b.panel_step..]);
             for terms in depth_blocks(b.depth) {
                 let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; STREAMS];
-                for term in terms.clone() {
+                let rows = |panel: usize| {
+                    panels[panel][terms.start * width..terms.end * width].chunks_exact(width)
+                };
+                let rows = rows(0).zip(rows(1)).zip(rows(2).zip(rows(3)));
+                for (term, ((first, second), (third, fourth))) in terms.clone().zip(rows) {
                     let left = simd.splat(a.data[term * a.strides[1]]);
-                    for (sums, panel) in sums.iter_mut().zip(panels) {
-                        let weights = &panel[term * width..][..width];
+                    for (sums, weights) in sums.iter_mut().zip([first, second, third, fourth]) {
                         for (v, sum) in sums[..vectors].iter_mut().enumerate() {
                             *sum = left.mul_add(simd.load(&weights[v * S::LANES..]), *sum);
                         }

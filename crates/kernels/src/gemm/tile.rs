@@ -64,7 +64,7 @@ pub(crate) struct Gathered<'a, T> {
 impl<T> Gathered<'_, T> {
     /// Checks that `run` elements can be read at every offset.
     #[inline(always)]
-    pub(super) fn assert_inside(&self, run: usize) {
+    pub(crate) fn assert_inside(&self, run: usize) {
         let Some(last_row) = self.rows.iter().max().filter(|_| !self.columns.is_empty()) else {
             return;
         };

@@ -169,6 +169,32 @@ pub(crate) trait Simd<T: Float>: Copy {
         unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
     }
 
+    /// Loads `len` elements, which must all be readable and fit a vector. Any other lanes are zero.
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "for loops whose bounds have been checked beforehand")]
+    unsafe fn read_some(self, from: *const T, len: usize) -> Self::Vector {
+        // SAFETY: the caller guarantees the memory.
+        unsafe {
+            match len >= Self::LANES {
+                true => self.read(from),
+                false => self.load_some(std::slice::from_raw_parts(from, len)),
+            }
+        }
+    }
+
+    /// Overwrites `len` elements, which must all be writable and fit a vector.
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "for loops whose bounds have been checked beforehand")]
+    unsafe fn write_some(self, vector: Self::Vector, to: *mut T, len: usize) {
+        // SAFETY: the caller guarantees the memory.
+        unsafe {
+            match len >= Self::LANES {
+                true => self.write(vector, to),
+                false => self.store_some(vector, std::slice::from_raw_parts_mut(to, len)),
+            }
+        }
+    }
+
     /// Loads up to `LANES` elements, and fills any remaining lanes with zeros.
     #[inline(always)]
     fn load_some(self, from: &[T]) -> Self::Vector {

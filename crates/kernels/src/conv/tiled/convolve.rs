@@ -49,7 +49,8 @@ pub(in crate::conv) fn convolve<T: Float>(
         (job.images(), kernels.packing(), tiling.points(), tiling.tiles());
     let (channels, pitch) = (problem.groups * packing.width, tiling.taps[0] * source.channels);
     let weight_bytes = points * kernels.point_step() * size_of::<T>();
-    let least = MIN_BLOCK[usize::from(weight_bytes > NEAR_BYTES)];
+    let are_weights_far = weight_bytes > NEAR_BYTES;
+    let least = MIN_BLOCK[usize::from(are_weights_far)];
     let (threads, tasks) = (
         threads::count(),
         threads::tasks_for((points * tiles).saturating_mul(packing.depth * channels)),
@@ -57,9 +58,14 @@ pub(in crate::conv) fn convolve<T: Float>(
 
     // Where bands of tiles can't occupy the threads, narrower chunks do.
     let shared = channels.div_ceil(threads.min(tasks).div_ceil(tiles.div_ceil(least)));
-    let chunk = CHANNELS.min(shared).next_multiple_of(problem.channel_unit::<T>(packing.width));
-    let few_tiles = tiles < MIN_BLOCK[1] * threads.max(2) && channels > chunk;
-    let columns = split(channels, chunk, if few_tiles { usize::MAX } else { 1 });
+    let unit = problem.channel_unit::<T>(packing.width);
+    let chunk = CHANNELS.min(shared).next_multiple_of(unit);
+    // With more tiles than a group has channels, it costs more to share the tiles than the weights.
+    let [fewest, most] = MIN_BLOCK.map(|block| block * threads.max(2));
+    let enough_tiles = if are_weights_far { packing.width.clamp(fewest, most) } else { fewest };
+    let few_tiles = tiles < enough_tiles && channels > chunk;
+    let chunks = if few_tiles { channels.div_ceil(chunk) } else { 1 };
+    let columns = split(channels, unit, chunks.next_multiple_of(threads.min(chunks)));
     let (bands, block) = if few_tiles {
         (threads.min(tasks).div_ceil(columns.len()), tiles)
     } else {

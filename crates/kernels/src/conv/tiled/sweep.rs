@@ -149,7 +149,7 @@ impl<T: Float, S: Simd<T>> Line<'_, T, S> {
         let start = self.from.wrapping_add(index * self.from_step);
         prefetch(start.addr() + LEAD);
         // SAFETY: `each_line` checked that every present element lies in the source.
-        self.simd.load_some(unsafe { std::slice::from_raw_parts(start, self.lanes) })
+        unsafe { self.simd.read_some(start, self.lanes) }
     }
 
     #[inline(always)]
@@ -172,7 +172,7 @@ impl<T: Float, S: Simd<T>> Line<'_, T, S> {
         let start = self.to.wrapping_add(index * self.to_step);
         prefetch(start.addr() + LEAD);
         // SAFETY: `each_line` checked that every wanted element lies in the output, which it holds.
-        self.simd.store_some(vector, unsafe { std::slice::from_raw_parts_mut(start, self.lanes) });
+        unsafe { self.simd.write_some(vector, start, self.lanes) };
     }
 
     /// Stores a result of the convolution, after the output's epilogue.
