@@ -213,7 +213,8 @@ def check_exports(folder: Path) -> bool:
         expected = inputs.pop("output")
         try:
             onnx.checker.check_model(model, full_check=True)
-            [found] = session(model).run(None, inputs)
+            # At its defaults, as users run it.
+            [found] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
             scale = np.abs(np.nan_to_num(expected.astype(float), posinf=0, neginf=0)).max(initial=1)
             fault = difference(found, expected.astype(found.dtype), 0, 5e-5 * scale)
         except Exception as error:

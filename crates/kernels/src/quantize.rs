@@ -1,7 +1,7 @@
 //! Converting between `f32`s and 8-bit levels that share one scale.
 
 use crate::Result;
-use crate::error::check_len;
+use crate::error::{check_len, ensure};
 use crate::simd::{Simd, Token, vectorized};
 use crate::threads::{self, GRAIN};
 
@@ -115,6 +115,15 @@ impl Grid {
             *sum += ((i32::from(byte) ^ flip) - zero) as f32 * self.scale;
         }
     }
+}
+
+/// Returns an error if any value is NaN, which quantising would turn into an ordinary number.
+pub fn refuse_nan(values: &[f32]) -> Result<()> {
+    threads::try_for_each(values.chunks(GRAIN), |(): &mut (), values| {
+        let has_nan = vectorized!(values.iter().fold(false, |found, value| found | value.is_nan()));
+        ensure!(!has_nan, "a NaN can't be quantised");
+        Ok(())
+    })
 }
 
 /// Writes the stored byte of each value's nearest level.

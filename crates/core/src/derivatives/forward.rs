@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::outside_use::call_with_lent;
 use super::tape::transposed;
-use super::through_parts;
+use super::{needs_rule, through_parts};
 use crate::adapt::Leaf;
 use crate::context::{Call, Context, Key, attributed_to, caller};
 use crate::error::ensure;
@@ -70,7 +70,7 @@ impl Context for Tangents {
         let stripped = self.0.strip_all(call.inputs());
         let plain = Vec::from_iter(stripped.iter().map(|x| &**x));
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, true);
-        if !call.specs().iter().any(|spec| spec.dtype().is_differentiable()) {
+        if !needs_rule(&call) {
             return forward.finish();
         }
         let Some(derivative) = call.op().derivative(&mut forward)? else {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::{SmallVec, smallvec};
 
 use super::recompute::{Deferred, Replays, Scope};
-use super::through_parts;
+use super::{needs_rule, through_parts};
 use crate::context::{Backward, Call, Context, Key, Origin, Shared, marked};
 use crate::op::derivative::{Changes, Forwards};
 use crate::op::{Derivative, Forward, Outputs, Spec};
@@ -62,8 +62,8 @@ impl Context for Tape {
         // may still be on an outer one.
         let stripped = self.key.strip_all(call.inputs());
         let plain: SmallVec<[_; 4]> = stripped.iter().map(|x| &**x).collect();
-        let has_floats = call.specs().iter().any(|spec| spec.dtype().is_differentiable());
-        let wanted: SmallVec<[_; 8]> = inputs.iter().map(|x| has_floats && x.is_some()).collect();
+        let needs_rule = needs_rule(&call);
+        let wanted: SmallVec<[_; 8]> = inputs.iter().map(|x| needs_rule && x.is_some()).collect();
         let mut forward = Forward::new(call.with_handles(&plain), &wanted, false);
         let Some(derivative) = backward_rule(&mut forward)? else { return through_parts(call) };
         let (mut outputs, is_constant) = (forward.finish()?, !derivative.has_backward_rule());

@@ -2,12 +2,14 @@
 
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Op, Outputs, Spec, exactly};
-use crate::{DType, Result, Tensor, size};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly};
+use crate::{DType, Error, ErrorKind, Result, Tensor, size};
 
 /// A composite op that rounds `x / scale + zero` to the nearest level, with ties to even, and
 /// saturates. It takes those three tensors, and the last two broadcast to the first. The result has
 /// the type of `zero`, which is `u8` or `i8`.
+///
+/// Differentiating it is an error, since every derivative through it would be zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Quantize;
 
@@ -57,6 +59,11 @@ impl Op for Quantize {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x, scale, zero] = exactly(inputs)?;
         Ok(Some((Self::steps(x, scale, zero)? + zero.cast(x.dtype()))?.cast(zero.dtype())?.into()))
+    }
+
+    fn derivative(&self, _: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        let message = "no gradient passes through a quantised layer; differentiate the float model";
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 }
 

@@ -50,7 +50,8 @@ impl Calibration {
         let seen = BTreeMap::from_iter(
             seen.iter().filter_map(|(path, seen)| Some((path.clone(), (*seen)?))),
         );
-        let advice = "run it within the context first, and without compiling";
+        let advice = "run it within the context first; it needs a linear layer or a convolution \
+            with f32 weights, other than a depthwise, transposed or flipped one";
         ensure!(
             !seen.is_empty(),
             Invalid,
@@ -59,7 +60,11 @@ impl Calibration {
         let tensors = model.tensors()?;
         for (path, calibrated) in self.0.weights.values().flatten() {
             let is_same = tensors.get(path).is_some_and(|x| x.storage().is(calibrated.storage()));
-            ensure!(is_same, Invalid, "`{path}` has changed since the calibration was made");
+            ensure!(
+                is_same,
+                Invalid,
+                "this isn't the model that was calibrated: `{path}` has changed or gone"
+            );
         }
         Quantized::new(model, &seen)
     }

@@ -24,22 +24,26 @@ mod calibration;
 mod quantized;
 
 pub use calibration::Calibration;
-use overdub_core::adapt::Role;
+use overdub_core::adapt::{Leaf, Role};
+use overdub_core::context::{attributed_to, caller};
 use overdub_core::op::{ConvPass, Convolution, Fused, MatMul, Op};
-use overdub_core::{Adapt, Narrow, Result, Tensor};
+use overdub_core::{Adapt, DType, Narrow, Result, Tensor};
 pub use quantized::Quantized;
 
 /// Returns the model with each float matrix [narrowed](Tensor::narrowed), and its other floats as `f32`.
 ///
 /// Those matrices are the weights of its linear layers and its tables of embeddings. The model must
 /// be on the CPU.
+#[track_caller]
 pub fn weights<M: Adapt>(model: &M, format: Narrow) -> Result<M> {
-    model.adapt(|leaf| match leaf.tensor() {
-        x if x.dtype().is_float() && x.rank() == 2 && leaf.role() != Role::State => {
+    let narrow = |leaf: Leaf<'_>| match leaf.tensor() {
+        x if !x.dtype().is_float() => Ok(x.clone()),
+        x if x.rank() == 2 && leaf.role() != Role::State => {
             x.narrowed(format).map_err(|error| error.in_part(format_args!("`{}`", leaf.path())))
         }
-        x => x.promoted(),
-    })
+        x => x.cast(DType::F32),
+    };
+    attributed_to(caller(), || model.adapt(narrow))
 }
 
 /// For a product that could run in integers, returns the axis of its second input along which its

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use overdub_core::adapt::lend;
 use overdub_core::context::{Call, Context, Outputs, within};
 use overdub_core::op::{Dequantize, Op, Quantize, View, apply};
-use overdub_core::{Adapt, DType, Frozen, Keep, Result, Tensor, ensure};
+use overdub_core::{Adapt, Device, Frozen, Keep, Result, Tensor, ensure};
 
 use super::output_axis;
 use crate::Layer;
@@ -28,7 +28,7 @@ pub(super) struct Seen {
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct Quantized<M> {
-    /// The model, in which each quantised weight is its `i8` levels.
+    /// The model, in which each quantised weight is its levels.
     model: M,
     /// By the weight's path.
     grids: Frozen<BTreeMap<String, Grids>>,
@@ -62,9 +62,11 @@ impl Grids {
         })
     }
 
-    /// Applies [`Quantize`] or [`Dequantize`] to the weight.
+    /// Applies [`Quantize`] or [`Dequantize`] to the weight. Its levels are `u8`s about 128, because
+    /// ONNX Runtime's sums of `i8` weights saturate on many processors.
     fn on_weight(&self, op: &dyn Op, x: &Tensor) -> Result<Tensor> {
-        apply(op, &[x, &self.weight_scales, &Tensor::zeros([], DType::I8)?.to(x.device())?])?.one()
+        let zero = Tensor::from_vec(vec![128u8], [])?.to(x.device())?;
+        apply(op, &[x, &self.weight_scales, &zero])?.one()
     }
 }
 
@@ -129,8 +131,13 @@ impl Context for RoundInputs {
         else {
             return call.proceed();
         };
-        let levels = apply(&Quantize, &[call.inputs()[0], &input_scale, &input_zero])?.one()?;
-        let rounded = apply(&Dequantize, &[&levels, &input_scale, &input_zero])?.one()?;
+        let x = call.inputs()[0];
+        let levels = apply(&Quantize, &[x, &input_scale, &input_zero])?.one()?;
+        let mut rounded = apply(&Dequantize, &[&levels, &input_scale, &input_zero])?.one()?;
+        // Only the CPU's kernels can refuse a NaN, so other devices pass it on.
+        if *x.device() != Device::cpu() {
+            rounded = x.is_nan()?.select(x, &rounded)?;
+        }
         call.proceed_with(&[&[&rounded], &call.inputs()[1..]].concat())
     }
 }

@@ -172,6 +172,32 @@ fn a_quantised_layer_computes_what_its_levels_say() -> Result<()> {
 }
 
 #[test]
+fn a_quantised_model_hides_no_nan_and_gives_no_false_gradient() -> Result<()> {
+    let images = noise(5, &[3, 2, 5, 5]);
+    let small = Residual::new(0)?.quantized(&images)?;
+    let mut spoilt = values(&images);
+    spoilt[77] = f32::NAN;
+    let spoilt = Tensor::from_vec(spoilt, images.shape())?;
+    for y in [small.forward(&spoilt), overdub::compile(|x| small.forward(x)).call(&spoilt)] {
+        assert!(y.unwrap_err().to_string().contains("a NaN can't be quantised"));
+    }
+    for device in devices().into_iter().filter(|device| *device != Device::cpu()) {
+        let (small, spoilt) = (small.clone(), spoilt.clone()).to(&device)?;
+        let y = small.forward(&spoilt)?.sum(1)?;
+        assert_eq!(Vec::from_iter(values(&y).iter().map(|y| y.is_nan())), [false, true, false]);
+    }
+    let refusals = [
+        grad(&images, |x| small.forward(x)?.sum_all()).map(drop),
+        grad(&small, |small| small.forward(&images)?.sum_all()).map(drop),
+        overdub::jvp(&images, &images, |x| small.forward(x)).map(drop),
+    ];
+    for refusal in refusals {
+        assert!(refusal.unwrap_err().to_string().contains("no gradient passes"));
+    }
+    Ok(())
+}
+
+#[test]
 fn quantising_divides_by_the_scale() -> Result<()> {
     // -2.5 / scale is just above -127.5, but -2.5 times the scale's reciprocal is that tie.
     let (x, scale) = (vector(&[-2.5; 37]), tensor(&[5.0 / 255.0], []));

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use overdub::onnx::{Export, Model, Runner, Tensors};
 use overdub::ops::{self, Conv};
+use overdub::quantize::Calibration;
 use overdub::random::{self, Generator};
 use overdub::{nn, optim};
 
@@ -66,6 +67,14 @@ fn check_free_batch(name: &str, function: impl Fn(&Tensor) -> Result<Tensor>) ->
 fn a_quantised_model_exports_its_levels() -> Result<()> {
     let small = crate::quantize::Residual::new(0)?.quantized(&images(7)?)?;
     check_free_batch("quantised", |x| small.forward(x))?;
+    // Large inputs beside large weights would saturate ONNX Runtime's sums, if the weights were `i8`s.
+    let mut first = nn::Linear::new(50, 4)?;
+    first.weight = first.weight.full_like(1)?;
+    let wide = nn::Sequential::new().then(first).then(nn::Relu).then(nn::Linear::new(4, 2)?);
+    let (calibration, flat) = (Calibration::new(&wide)?, |x: &Tensor| x.reshape((x.dim(0)?, 50)));
+    within(calibration.clone(), || wide.forward(&flat(&images(7)?)?))?;
+    let wide = calibration.quantize(&wide)?;
+    check_free_batch("quantised_wide", |x| wide.forward(&flat(x)?))?;
     let model = round_trip(Export::new().names_from(&small)?, &images(1)?, |x| small.forward(x))?;
     let plan = Runner::new(&model).plan(&Tensors::from([("input".into(), images(2)?)]))?;
     assert_eq!(plan.graph().to_string().matches("integer_").count(), 3);
