@@ -38,7 +38,12 @@ pub(crate) fn flush<T: Float>(value: T) -> T {
 /// the type's epsilon is still normal: below about 10⁻³¹ in `f32`.
 #[inline(always)]
 pub(crate) fn flush_decayed<T: Float>(value: T) -> T {
-    flush_below(value, T::SMALLEST_NORMAL / T::EPSILON)
+    flush_below(value, decayed_floor())
+}
+
+#[inline(always)]
+pub(crate) fn decayed_floor<T: Float>() -> T {
+    T::SMALLEST_NORMAL / T::EPSILON
 }
 
 /// Returns a copy in which the subnormals are zero.

@@ -14,7 +14,7 @@ pub(super) const CASES: &[Case] = cases! {
 fn quantized(x: &Tensor, dtype: DType) -> Result<[Tensor; 3]> {
     let grid = (Tensor::full([], 0.015625, DType::F32)?, Tensor::full([], 100, dtype)?);
     let (scale, zero) = grid.to(x.device())?;
-    Ok([op::apply(&Quantize, &[x, &scale, &zero])?.one()?, scale, zero])
+    Ok([op::apply(&Quantize, &[&x.stop_gradient()?, &scale, &zero])?.one()?, scale, zero])
 }
 
 fn round_trip(x: &[Tensor]) -> Result<Tensor> {

@@ -8,7 +8,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::{Simd, Vector};
 use crate::Float;
-use crate::subnormal::flush_decayed;
+use crate::subnormal::decayed_floor;
 
 /// `N` vectors.
 #[derive(Clone, Copy)]
@@ -179,10 +179,11 @@ impl<T: Float, S: Simd<T>, const N: usize> Pack<T, S, N> {
         each!(self, |i| self.simd.flush(self.vectors[i]))
     }
 
-    /// Makes zero the lanes that [`flush_decayed`] would.
+    /// Makes zero the lanes that [`flush_decayed`](crate::subnormal::flush_decayed) would.
     #[inline(always)]
     pub(crate) fn flush_decayed(self) -> Self {
-        self.by_lane(flush_decayed)
+        let (floor, zero) = (self.simd.splat(decayed_floor()), self.simd.zero());
+        each!(self, |i| self.vectors[i].unless(floor.above(self.vectors[i].magnitudes()), zero))
     }
 
     #[inline(always)]

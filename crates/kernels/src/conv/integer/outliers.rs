@@ -206,6 +206,8 @@ impl Corrections {
                     *sums = std::array::from_fn(|i| {
                         sums[i].wrapping_add((words[i] << raise >> 24) * amount)
                     });
+                    // Without this, AVX-512's vectors would run across the chunks, by gathers.
+                    std::hint::black_box(());
                 }
                 at += panel_words;
             }
