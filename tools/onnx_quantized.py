@@ -148,9 +148,10 @@ def networks() -> Iterator[Model]:
         for form, (activations, weights), is_by_channel in product(
             QuantFormat, types, [False, True]
         ):
-            if (form, activations) == (QuantFormat.QOperator, QuantType.QInt8):
-                continue  # ONNX Runtime has no kernels for this that don't saturate.
             options = {"per_channel": is_by_channel, "weight_type": weights}
+            # ONNX Runtime's only kernels for this form saturate unless the weights have 7 bits.
+            if (form, activations) == (QuantFormat.QOperator, QuantType.QInt8):
+                options["reduce_range"] = True
             quantization.quantize_static(
                 source, path, Reader(), form, activation_type=activations, **options
             )

@@ -6,7 +6,6 @@
 
 use overdub::checkpoint::Reader;
 use overdub::context::{Call, Context, Outputs};
-use overdub::data::{DataSource, Loader};
 use overdub::op::{Convolution, MatMul, Op};
 use overdub::optim::AdamW;
 use overdub::prelude::*;
@@ -18,21 +17,19 @@ use overdub::{Error, ErrorKind, hub, nn, ops, random};
 const BATCH: usize = 16;
 const CALIBRATION_BATCHES: usize = 8;
 
-struct Photos(Split);
-
-impl DataSource for Photos {
-    type Item = (Tensor, Tensor);
-
-    fn count(&self) -> Result<usize> {
-        Ok(self.0.len())
-    }
-
-    fn get(&self, index: usize) -> Result<Self::Item> {
-        let example = self.0.get(index)?;
-        let class = example.class().ok_or_else(|| invalid("the photos must have classes"))?;
-        let pixels = example.picture()?.center_crop(224)?.pixels()?;
-        Ok((standardize(&pixels)?, Tensor::full([], class as i64, DType::I64)?))
-    }
+/// Returns images and their labels. The photos are dealt out in turn, so each batch mixes the classes.
+fn batches(split: &Split) -> Result<Vec<(Tensor, Tensor)>> {
+    let count = split.len().div_ceil(BATCH);
+    let batch = |first: usize| {
+        let (mut images, mut labels) = (Vec::new(), Vec::new());
+        for example in (first..split.len()).step_by(count).map(|index| split.get(index)) {
+            let example = example?;
+            images.push(standardize(&example.picture()?.center_crop(224)?.pixels()?)?);
+            labels.push(example.class().ok_or_else(|| invalid("the photos need classes"))? as i64);
+        }
+        Ok((ops::stack(&images, 0)?, Tensor::from_vec(labels, [images.len()])?))
+    };
+    (0..count).map(batch).collect()
 }
 
 fn invalid(message: &str) -> Error {
@@ -98,10 +95,7 @@ fn main() -> Result<()> {
     let (Some(train), Some(test)) = (photos.train(), photos.test()) else {
         return Err(invalid("the folder needs a training split and a test split"));
     };
-    let read = |split: &Split| -> Result<Vec<_>> {
-        Loader::new(Photos(split.clone()), BATCH)?.shuffle(0).epoch(0).collect()
-    };
-    let (classes, train, test) = (train.classes().len(), read(train)?, read(test)?);
+    let (classes, train, test) = (train.classes().len(), batches(train)?, batches(test)?);
 
     let net = Classifier::fit(&train, classes)?;
     let calibration = Calibration::new(&net)?;

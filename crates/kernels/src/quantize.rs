@@ -117,22 +117,26 @@ impl Grid {
     }
 }
 
-/// Returns an error if any value is NaN, which quantising would turn into an ordinary number.
-pub fn refuse_nan(values: &[f32]) -> Result<()> {
-    threads::try_for_each(values.chunks(GRAIN), |(): &mut (), values| {
-        let has_nan = vectorized!(values.iter().fold(false, |found, value| found | value.is_nan()));
-        ensure!(!has_nan, "a NaN can't be quantised");
-        Ok(())
-    })
+/// Why a NaN is an error: it would become an ordinary number.
+pub const NAN_REFUSAL: &str = "a NaN can't be quantised";
+
+/// Checks values that are being quantised, while they are in the cache.
+#[inline(always)]
+pub(crate) fn refuse_nan(values: &[f32]) -> Result<()> {
+    ensure!(!values.iter().fold(false, |found, value| found | value.is_nan()), "{NAN_REFUSAL}");
+    Ok(())
 }
 
-/// Writes the stored byte of each value's nearest level.
+/// Writes the stored byte of each value's nearest level. A NaN is an error.
 pub fn quantize(grid: Grid, values: &[f32], bytes: &mut [u8]) -> Result<()> {
     check_len("the output", bytes.len(), &[values.len()])?;
-    threads::for_each(values.chunks(GRAIN).zip(bytes.chunks_mut(GRAIN)), |(values, bytes)| {
-        vectorized!(simd => grid.quantize(simd, values, grid.sign_bit(), bytes));
-    });
-    Ok(())
+    let chunks = values.chunks(GRAIN).zip(bytes.chunks_mut(GRAIN));
+    threads::try_for_each(chunks, |(): &mut (), (values, bytes)| {
+        vectorized!(simd => {
+            grid.quantize(simd, values, grid.sign_bit(), bytes);
+            refuse_nan(values)
+        })
+    })
 }
 
 /// Writes the value of each stored byte.

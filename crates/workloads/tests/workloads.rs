@@ -1,5 +1,10 @@
 //! The workloads do the work that they are named for.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use overdub_core::context::{Call, Context, Outputs, within};
+use overdub_core::op::{MatMul, Precision};
 use overdub_core::{DType, Device, Result};
 use overdub_workloads::Workload;
 
@@ -27,9 +32,32 @@ fn a_training_step_starts_at_chance_and_learns_its_batch_in_each_precision() -> 
             let mixed = losses(workload.clone().dtype(dtype))?;
             let is_close = mixed.iter().zip(&exact).all(|(a, b)| (a - b).abs() < 0.05);
             assert!(is_close, "{workload}: {mixed:?} beside {exact:?}");
-            // A CPU rounds to `bf16` only where that is faster.
+            // A CPU rounds to `bf16` only where that is faster, so the next test looks at the ops.
             assert!(dtype == DType::BF16 || mixed != exact, "{workload} was not rounded");
         }
+    }
+    Ok(())
+}
+
+/// Counts the matrix products that may round their factors to `bf16`.
+#[derive(Clone, Default)]
+struct CountRounded(Arc<AtomicUsize>);
+
+impl Context for CountRounded {
+    fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
+        if call.op().downcast_ref::<MatMul>().is_some_and(|op| op.precision == Precision::Bf16) {
+            self.0.fetch_add(1, Relaxed);
+        }
+        call.proceed()
+    }
+}
+
+#[test]
+fn only_a_step_in_bf16_lets_its_products_round() -> Result<()> {
+    for dtype in [DType::F32, DType::BF16] {
+        let (workload, count) = (sized("small-cnn", &[("batch", 2)])?, CountRounded::default());
+        within(count.clone(), || losses(workload.dtype(dtype)))?;
+        assert_eq!(count.0.load(Relaxed) > 0, dtype == DType::BF16, "{dtype}");
     }
     Ok(())
 }

@@ -49,7 +49,6 @@ pub(super) fn convert(task: &mut Task<'_>) -> Result<Option<Outputs>> {
     let result = Unwritten::new(task, 0, &order)?;
     if x.dtype().is_float() {
         let values = dense(x, &order)?;
-        quantize::refuse_nan(&values)?;
         return result.write(|bytes| quantize::quantize(grid, &values, bytes)).map(Some);
     }
     let bytes = dense(x, &order)?;
@@ -84,9 +83,6 @@ pub(super) fn product(op: &IntegerProduct, task: &mut Task<'_>) -> Result<Option
 
     let (input, mut result) =
         (Operand::of(x, Some(grid))?, Unwritten::new(task, 0, &channels_last(x.rank()))?);
-    if let Operand::Floats(values) = &input {
-        quantize::refuse_nan(values)?;
-    }
     let run = |to: Destination<'_>| {
         integer::forward(&problem, (input.values(), grid.kernel()), (&packed, zeros), to)
     };

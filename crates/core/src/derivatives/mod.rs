@@ -15,7 +15,7 @@ pub(crate) use reverse::pull_back;
 pub use reverse::{Pullback, grad, value_and_grad, vjp};
 
 use crate::context::Call;
-use crate::op::{Outputs, Quantize};
+use crate::op::Outputs;
 use crate::{Error, ErrorKind, Result};
 
 /// Differentiates an op that has no derivative rule, by running its decomposition.
@@ -26,5 +26,5 @@ fn through_parts(call: Call<'_>) -> Result<Outputs> {
 
 /// Whether the op's results stand for real numbers. Any others are constants, and need no derivative.
 fn needs_rule(call: &Call<'_>) -> bool {
-    call.specs().iter().any(|spec| spec.dtype().is_differentiable()) || call.op().is::<Quantize>()
+    call.specs().iter().any(|spec| spec.dtype().is_differentiable()) || call.op().encodes_reals()
 }

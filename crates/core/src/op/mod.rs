@@ -90,6 +90,12 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         Ok(None)
     }
 
+    /// Whether its integer results stand for real numbers, as quantised levels do. Other integers are
+    /// constants, so an op that only makes those is never asked for its [`derivative`](Self::derivative).
+    fn encodes_reals(&self) -> bool {
+        false
+    }
+
     /// Returns a copy of the op with `replace` applied to each [`Size`] in its settings. An op that
     /// holds a size must implement this, since a graph uses it to supply the sizes of each call.
     fn map_sizes(&self, _replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {

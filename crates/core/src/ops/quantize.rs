@@ -1,15 +1,19 @@
 //! Converting between floats and the integer levels that stand for them.
 
+use overdub_kernels::quantize::NAN_REFUSAL;
+
+use crate::context::without_contexts;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly};
-use crate::{DType, Error, ErrorKind, Result, Tensor, size};
+use crate::{DType, Device, Error, ErrorKind, Result, Tensor, size};
 
 /// A composite op that rounds `x / scale + zero` to the nearest level, with ties to even, and
 /// saturates. It takes those three tensors, and the last two broadcast to the first. The result has
 /// the type of `zero`, which is `u8` or `i8`.
 ///
-/// Differentiating it is an error, since every derivative through it would be zero.
+/// No level stands for NaN, so on the CPU a NaN is an error. Differentiating the op is an error too,
+/// since every derivative through it would be zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Quantize;
 
@@ -43,6 +47,10 @@ impl Op for Quantize {
         "quantize"
     }
 
+    fn encodes_reals(&self) -> bool {
+        true
+    }
+
     fn accumulates(&self) -> bool {
         true
     }
@@ -58,6 +66,10 @@ impl Op for Quantize {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x, scale, zero] = exactly(inputs)?;
+        if *x.device() == Device::cpu() && !x.storage().is_placeholder() {
+            let nans: i64 = without_contexts(|| x.bare().is_nan()?.sum_all()?.item())?;
+            ensure!(nans == 0, Invalid, "{NAN_REFUSAL}");
+        }
         Ok(Some((Self::steps(x, scale, zero)? + zero.cast(x.dtype()))?.cast(zero.dtype())?.into()))
     }
 

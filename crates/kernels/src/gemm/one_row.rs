@@ -51,10 +51,10 @@ fn sum_terms<T: Float, S: Simd<T>>(simd: S, a: Matrix<'_, T>, b: Panels<'_, T>, 
                 std::array::from_fn(|panel| &b.data[panel.min(last) * b.panel_step..]);
             for terms in depth_blocks(b.depth) {
                 let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; STREAMS];
-                let rows = |panel: usize| {
-                    panels[panel][terms.start * width..terms.end * width].chunks_exact(width)
-                };
-                let rows = rows(0).zip(rows(1)).zip(rows(2).zip(rows(3)));
+                // Zipping the streams, instead of indexing them, leaves no bounds check in the loop.
+                let [first, second, third, fourth] = panels
+                    .map(|panel| panel[terms.start * width..terms.end * width].chunks_exact(width));
+                let rows = first.zip(second).zip(third.zip(fourth));
                 for (term, ((first, second), (third, fourth))) in terms.clone().zip(rows) {
                     let left = simd.splat(a.data[term * a.strides[1]]);
                     for (sums, weights) in sums.iter_mut().zip([first, second, third, fourth]) {

@@ -216,13 +216,16 @@ pub(crate) trait Simd<T: Float>: Copy {
         }
     }
 
+    /// Makes zero the lanes whose magnitude is below `floor`.
+    #[inline(always)]
+    fn flush_below(self, vector: Self::Vector, floor: T) -> Self::Vector {
+        vector.unless(self.splat(floor).above(vector.magnitudes()), self.zero())
+    }
+
     /// Makes the subnormal lanes zero.
     #[inline(always)]
-    fn flush(self, mut vector: Self::Vector) -> Self::Vector {
-        for lane in vector.lanes_mut() {
-            *lane = crate::subnormal::flush(*lane);
-        }
-        vector
+    fn flush(self, vector: Self::Vector) -> Self::Vector {
+        self.flush_below(vector, T::SMALLEST_NORMAL)
     }
 
     /// Makes zero all but the first `len` lanes.

@@ -182,8 +182,7 @@ impl<T: Float, S: Simd<T>, const N: usize> Pack<T, S, N> {
     /// Makes zero the lanes that [`flush_decayed`](crate::subnormal::flush_decayed) would.
     #[inline(always)]
     pub(crate) fn flush_decayed(self) -> Self {
-        let (floor, zero) = (self.simd.splat(decayed_floor()), self.simd.zero());
-        each!(self, |i| self.vectors[i].unless(floor.above(self.vectors[i].magnitudes()), zero))
+        each!(self, |i| self.simd.flush_below(self.vectors[i], decayed_floor()))
     }
 
     #[inline(always)]

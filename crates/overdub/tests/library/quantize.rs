@@ -3,7 +3,7 @@
 use overdub::ops::{self, Conv};
 use overdub::quantize::{self, Calibration, Quantized};
 use overdub::random::{self, Generator};
-use overdub::{ErrorKind, Narrow, checkpoint, nn};
+use overdub::{ErrorKind, Narrow, checkpoint, nn, op};
 
 use super::*;
 
@@ -169,6 +169,15 @@ fn a_quantised_layer_computes_what_its_levels_say() -> Result<()> {
         assert_near(&y, &[0.3 * 1.27 - 20.0 * 0.5 + 0.5], 1e-5);
     }
     Ok(())
+}
+
+#[test]
+fn a_nan_is_refused_with_one_scale_or_with_many() {
+    let (x, zero) = (vector(&[1.0, f32::NAN]), Tensor::from_vec(vec![0u8], []).unwrap());
+    for scale in [vector(&[0.5]), vector(&[0.5, 0.25])] {
+        let refusal = op::apply(&op::Quantize, &[&x, &scale, &zero]).map(drop).unwrap_err();
+        assert!(refusal.to_string().contains("a NaN can't be quantised"), "{refusal}");
+    }
 }
 
 #[test]

@@ -24,8 +24,9 @@ use weights::Form;
 
 /// Convolves an image with packed weights. A sum that doesn't fit an `i32` wraps.
 ///
-/// The image is taken as levels of `grid`, to which any floats are rounded. `weight_zeros` is empty
-/// if the weights were packed without any, and otherwise has the level of zero for each output channel.
+/// The image is taken as levels of `grid`, to which any floats are rounded, and a NaN is an error.
+/// `weight_zeros` is empty if the weights were packed without any, and otherwise has the level of zero
+/// for each output channel.
 pub fn forward(
     problem: &Problem,
     (input, grid): (Values<'_>, Grid),

@@ -8,7 +8,7 @@ use crate::block::{Extent, pitches};
 use crate::conv::Problem;
 use crate::error::volume;
 use crate::gemm::Factors;
-use crate::quantize::{Grid, Values};
+use crate::quantize::{Grid, Values, refuse_nan};
 use crate::simd::vectorized;
 use crate::{Buffer, Result};
 
@@ -80,10 +80,10 @@ impl<'a> Source<'a> {
                 before.fill(zeros);
                 after.fill(zeros);
                 if is_whole {
-                    self.convert(first, inside.len() * self.channels, middle, middle.len());
+                    self.convert(first, inside.len() * self.channels, middle, middle.len())?;
                 } else {
                     middle.fill(zeros);
-                    self.convert(first, channels.len(), middle, words);
+                    self.convert(first, channels.len(), middle, words)?;
                 }
             }
         }
@@ -92,10 +92,18 @@ impl<'a> Source<'a> {
 
     /// Writes `len` terms at the start of each run of `words` words. The terms of the first run start
     /// at element `first`, and those of each later run at the next pixel.
-    fn convert(&self, first: usize, len: usize, to: &mut [i32], words: usize) {
+    fn convert(&self, first: usize, len: usize, to: &mut [i32], words: usize) -> Result<()> {
         let Self { grid, channels, .. } = *self;
-        let runs =
-            (first..).step_by(channels).map(|at| at..at + len).zip(to.chunks_exact_mut(words));
+        let runs = (0..to.len() / words).map(|run| first + run * channels).map(|at| at..at + len);
+        if let Values::Floats(values) = self.values {
+            vectorized!({
+                for run in runs.clone() {
+                    refuse_nan(&values[run])?;
+                }
+                Result::Ok(())
+            })?;
+        }
+        let runs = runs.zip(to.chunks_exact_mut(words));
         match (self.values, self.factors.terms()) {
             (Values::Floats(values), 2) => vectorized!({
                 for (run, to) in runs {
@@ -121,5 +129,6 @@ impl<'a> Source<'a> {
                 }
             }),
         }
+        Ok(())
     }
 }
