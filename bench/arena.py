@@ -21,12 +21,16 @@ import numpy as np
 from safetensors.numpy import load_file
 from workloads import Row, Work
 
+# By default glibc gives large blocks back to the system, and PyTorch then pays for page faults in
+# every step. These settings keep them, which is the peers at their fastest.
+KEEP_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}
+
 
 class Worker:
-    def __init__(self, command: list[str], cache: Path) -> None:
+    def __init__(self, command: list[str], cache: Path, keeps_memory: bool = False) -> None:
         # Nothing holds OpenBLAS back from its best kernels, and no earlier tuning helps us.
         env = {name: value for name, value in os.environ.items() if "OPENBLAS_" not in name}
-        env["OVERDUB_CACHE_DIR"] = str(cache)
+        env |= {"OVERDUB_CACHE_DIR": str(cache)} | (KEEP_MEMORY if keeps_memory else {})
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
         self.description: str = self.ask("describe")["text"]
@@ -96,10 +100,12 @@ class Arena:
         }
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.inputs = str(self.folder / "inputs")
-        self.ours, self.peers = ([self.start(side) for _ in range(2)] for side in self.commands)
+        self.ours = [self.start("ours") for _ in range(2)]
+        self.peers = [self.start("peer", keeps_memory=True) for _ in range(2)]
 
-    def start(self, side: str, threads: int | None = None) -> Worker:
-        worker = Worker([*self.commands[side], str(threads or self.threads)], self.folder)
+    def start(self, side: str, threads: int | None = None, keeps_memory: bool = False) -> Worker:
+        command = [*self.commands[side], str(threads or self.threads)]
+        worker = Worker(command, self.folder, keeps_memory)
         self.stack.callback(worker.close)
         return worker
 

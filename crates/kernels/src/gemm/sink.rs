@@ -123,26 +123,41 @@ impl<T: Float> Sink<'_, T> {
             #[inline(always)]
             || {
                 let vectors = columns.div_ceil(S::LANES);
+                let Epilogue { bias, residual, .. } = self.epilogue;
+                let reads_rows = self.onto == Onto::Output || residual.is_some();
                 for vector in 0..vectors {
                     let column = first + vector * S::LANES;
                     let len = S::LANES.min(columns - vector * S::LANES);
-                    for (row, position) in positions.iter().enumerate() {
-                        let (mut sum, at) = (sums[row * vectors + vector], position + column);
-                        // SAFETY: the caller guarantees the bounds.
-                        let to = unsafe { slice::from_raw_parts_mut(self.start.add(at), len) };
-                        if self.onto == Onto::Output {
-                            sum += simd.load_some(to);
-                        }
-                        if let Some(bias) = self.epilogue.bias {
-                            sum += simd.load_some(&bias[column..][..len]);
-                        }
-                        if let Some(residual) = self.epilogue.residual {
-                            sum += simd.load_some(&residual[at..][..len]);
-                        }
-                        if let Some(bounds) = self.bounds {
-                            sum = simd.clamp(sum, bounds);
-                        }
-                        simd.store_some(sum, to);
+                    let bias =
+                        bias.map_or(simd.zero(), |bias| simd.load_some(&bias[column..][..len]));
+                    // After a short product, tests inside this loop would take longer than the sums did.
+                    // So it has a copy for each common case, in which they are constants.
+                    macro_rules! store_rows {
+                        ($len:expr, $reads_rows:expr) => {
+                            for (row, position) in positions.iter().enumerate() {
+                                let (mut sum, at) =
+                                    (sums[row * vectors + vector], position + column);
+                                // SAFETY: the caller guarantees the bounds.
+                                let to =
+                                    unsafe { slice::from_raw_parts_mut(self.start.add(at), $len) };
+                                if $reads_rows && self.onto == Onto::Output {
+                                    sum += simd.load_some(to);
+                                }
+                                sum += bias;
+                                if let (true, Some(residual)) = ($reads_rows, residual) {
+                                    sum += simd.load_some(&residual[at..][..$len]);
+                                }
+                                if let Some(bounds) = self.bounds {
+                                    sum = simd.clamp(sum, bounds);
+                                }
+                                simd.store_some(sum, to);
+                            }
+                        };
+                    }
+                    match (len == S::LANES, reads_rows) {
+                        (true, false) => store_rows!(S::LANES, false),
+                        (false, false) => store_rows!(len, false),
+                        (_, true) => store_rows!(len, true),
                     }
                 }
             },
