@@ -18,6 +18,10 @@ Tensors = dict[str, Tensor]
 
 def make_inputs(work: Work) -> Tensors:
     weights = NETWORKS[work["network"]](work["classes"]).state_dict()
+    if work.get("is_bf16"):
+        # A new ResNet-50 magnifies rounding ten thousand times, which would leave no digit of a
+        # gradient in bf16 to check. With small residual branches, it doesn't.
+        weights |= {name: 0.1 * w for name, w in weights.items() if name.endswith("bn3.weight")}
     is_text, shape = len(work["input"]) == 2, work["input"]
     x = torch.randint(work["classes"], shape) if is_text else torch.rand(shape)
     labels = torch.randint(work["classes"], [x.numel() if is_text else len(x)])

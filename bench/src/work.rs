@@ -99,9 +99,12 @@ impl Work {
             Kind::Conv { stride, padding, groups, gradients } => {
                 let options = Conv::new().stride(stride).padding(padding).groups(groups);
                 let (x, w) = (layout.image(&inputs["x"])?, layout.weights(&inputs["w"])?);
+                let conv = move |x: &Tensor, w: &Tensor| {
+                    in_precision(is_bf16, || ops::conv(x, w, &options))
+                };
                 match gradients {
-                    true => conv_with_gradients([x, w, layout.image(&inputs["dy"])?], options),
-                    false => simple(move || ops::conv(&x, &w, &options)),
+                    true => conv_with_gradients([x, w, layout.image(&inputs["dy"])?], conv),
+                    false => simple(move || conv(&x, &w)),
                 }
             }
             Kind::MaxPool => {
@@ -169,13 +172,16 @@ impl Op for Seed {
     }
 }
 
-fn conv_with_gradients([x, w, dy]: [Tensor; 3], options: Conv) -> Step {
+fn conv_with_gradients(
+    [x, w, dy]: [Tensor; 3],
+    conv: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + 'static,
+) -> Step {
     Box::new(move || {
         // New weights each time, as in training, so that no packed form of them is reused.
         let (at, mut results) = ((x.clone(), (&w * 1)?), Tensors::new());
         let (time, (dx, dw)) = timed(|| {
             grad(&at, |(x, w)| {
-                let y = results.entry("y".into()).or_insert(ops::conv(x, w, &options)?);
+                let y = results.entry("y".into()).or_insert(conv(x, w)?);
                 op::apply(&Seed, &[y, &dy])?.one()
             })
         })?;

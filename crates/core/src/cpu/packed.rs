@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::memory::{may_change, uses_of};
 use crate::layout::Layout;
-use crate::op::{CellKind, ConvPass};
+use crate::op::{CellKind, ConvPass, Precision};
 use crate::{Result, Tensor};
 
 /// The most views of one storage that are remembered. Further views are packed on every call.
@@ -29,7 +29,7 @@ struct Use {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     Convolution(ConvPass),
-    Product,
+    Product(Precision),
     IntegerProduct,
     Recurrence { kind: CellKind, for_gradient: bool },
 }

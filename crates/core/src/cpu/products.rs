@@ -31,11 +31,9 @@ pub(super) fn matmul<T: Float>(op: &MatMul, task: &mut Task<'_>) -> Result<Outpu
         out.elements().fill(T::ZERO);
         return Ok(out.finish().into());
     }
-    if let Some(b) = kept_for(a, b, FEW_ROWS)? {
+    if let Some(b) = kept_for(a, b, FEW_ROWS, op.precision)? {
         let a = matrix(a, 0)?;
-        return out.write::<T>(|out| {
-            gemm::matmul_packed(a, &b.packed, op.precision, Epilogue::default(), out)
-        });
+        return out.write::<T>(|out| gemm::matmul_packed(a, &b.packed, Epilogue::default(), out));
     }
     let count = a.shape()[..a.rank() - 2].iter().product();
     let pair = |i: usize| match (matrix(a, i)?, matrix(b, i)?) {
@@ -75,9 +73,9 @@ fn with_epilogue<T: Float>(
     let (a, b) = (task.inputs()[0], task.inputs()[1]);
     let (max_rows, precision) =
         (if op.is_compiled() { usize::MAX } else { FEW_ROWS }, op.precision());
-    let (packed, a, b) = (kept_for::<T>(a, b, max_rows)?, matrix(a, 0)?, matrix(b, 0)?);
+    let (packed, a, b) = (kept_for::<T>(a, b, max_rows, precision)?, matrix(a, 0)?, matrix(b, 0)?);
     Unwritten::new(task, 0, &[0, 1])?.write(|out| match packed {
-        Some(b) => gemm::matmul_packed(a, &b.packed, precision, epilogue, out),
+        Some(b) => gemm::matmul_packed(a, &b.packed, epilogue, out),
         None => gemm::matmul(&[(a, b)], precision, epilogue, out),
     })
 }
@@ -88,7 +86,12 @@ struct Weights<T> {
 }
 
 /// Returns the cached packed form of `b`, if one is worth keeping for a product with `a`.
-fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<Arc<Weights<T>>>> {
+fn kept_for<T: Float>(
+    a: &Tensor,
+    b: &Tensor,
+    max_rows: usize,
+    precision: Precision,
+) -> Result<Option<Arc<Weights<T>>>> {
     if a.rank() > 2
         || !(1..=max_rows).contains(&a.shape()[0])
         || b.len() < MIN_PACKED
@@ -97,7 +100,7 @@ fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<
     {
         return Ok(None);
     }
-    kept_if(b, Purpose::Product, || {
+    kept_if(b, Purpose::Product(precision), || {
         let (matrix, mut allowance) = (matrix(b, 0)?, None);
         if gemm::is_streamed(a.shape()[0], matrix) {
             allowance = Allowance::claim(b.len() * size_of::<T>());
@@ -105,7 +108,7 @@ fn kept_for<T: Float>(a: &Tensor, b: &Tensor, max_rows: usize) -> Result<Option<
                 return Ok(None);
             }
         }
-        Ok(Some(Weights { packed: gemm::pack(matrix)?, _allowance: allowance }))
+        Ok(Some(Weights { packed: gemm::pack(matrix, precision)?, _allowance: allowance }))
     })
 }
 

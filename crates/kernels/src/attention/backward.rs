@@ -153,7 +153,6 @@ struct Scratch<T> {
 impl<T: Float> Band<'_, '_, T> {
     fn run(&mut self, problem: &Problem<'_, T>, scratch: &mut Scratch<T>) -> Result<()> {
         let key_head = self.key_head;
-        scratch.multiplier.precision = problem.precision;
         let (features, outputs) = (0..key_head.key.columns, 0..key_head.value.columns);
         let clear = |sums: &mut Output<'_, T>| {
             (0..sums.rows()).for_each(|row| sums.row(row).fill(T::ZERO));
@@ -168,9 +167,9 @@ impl<T: Float> Band<'_, '_, T> {
         let key = key_head.key.block(all_keys.clone(), features.clone());
         let value = key_head.value.block(all_keys, outputs.clone());
         let [keys, keys_across, values_across] = &mut scratch.keys;
-        let keys = Panels::pack(key, keys)?;
-        let keys_across = Panels::pack(key.transposed(), keys_across)?;
-        let values_across = Panels::pack(value.transposed(), values_across)?;
+        let keys = problem.pack(key, keys)?;
+        let keys_across = problem.pack(key.transposed(), keys_across)?;
+        let values_across = problem.pack(value.transposed(), values_across)?;
         let mut product = |a: Matrix<'_, T>, b: Panels<'_, T>, onto, c: Output<'_, T>| {
             scratch.multiplier.run(a, b, onto, c);
         };
@@ -212,12 +211,12 @@ impl<T: Float> Band<'_, '_, T> {
                 let at_key = self.at_key.part(0..width, features.clone());
                 product(
                     at_scores.transposed(),
-                    Panels::pack(query, packed_query)?,
+                    problem.pack(query, packed_query)?,
                     Onto::Output,
                     at_key,
                 );
                 let at_value = self.at_value.part(0..width, outputs.clone());
-                product(weights.transposed(), Panels::pack(dy, packed_dy)?, Onto::Output, at_value);
+                product(weights.transposed(), problem.pack(dy, packed_dy)?, Onto::Output, at_value);
             }
         }
         Ok(())

@@ -77,7 +77,6 @@ struct Scratch<T> {
 impl<T: Float> Band<'_, '_, T> {
     fn run(&mut self, problem: &Problem<'_, T>, scratch: &mut Scratch<T>) -> Result<()> {
         let (key_head, group) = (self.key_head, self.query_heads.len());
-        scratch.multiplier.precision = problem.precision;
         let (features, outputs) = (key_head.key.columns, key_head.value.columns);
         let all_keys = 0..key_head.seen_by(self.queries.end - 1);
         if all_keys.is_empty() {
@@ -92,11 +91,11 @@ impl<T: Float> Band<'_, '_, T> {
         let has_few_rows = group * self.queries.len() <= FEW_ROWS;
         let packed_keys = match has_few_rows && key.strides[1] == 1 && !key.sample_has_subnormal() {
             true => None,
-            false => Some(Panels::pack(key.transposed(), &mut scratch.keys)?),
+            false => Some(problem.pack(key.transposed(), &mut scratch.keys)?),
         };
         let values = match has_few_rows.then(|| Panels::in_place(value)).flatten() {
             Some(in_place) => in_place,
-            None => Panels::pack(value, &mut scratch.values)?,
+            None => problem.pack(value, &mut scratch.values)?,
         };
 
         for block in split(self.queries.len(), (BLOCK / group).max(1), usize::MAX) {

@@ -13,7 +13,7 @@ pub use backward::{Gradients, attend_backward};
 pub use forward::attend;
 
 use crate::error::{check_len, ensure};
-use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Panels, Precision, multiples};
+use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Panels, Precision, multiples, multiply};
 use crate::simd::Simd;
 use crate::threads::split;
 use crate::{Buffer, Float, Result, softmax};
@@ -129,6 +129,11 @@ impl<T: Float> Problem<'_, T> {
         Ok(Sizes { group: heads / groups, queries, keys, features, outputs })
     }
 
+    /// Packs the right operand of one of the products.
+    fn pack<'s>(&self, right: Matrix<'s, T>, scratch: &'s mut Buffer<T>) -> Result<Panels<'s, T>> {
+        Panels::pack(right, self.precision.for_product::<T>(right.rows, right.columns), scratch)
+    }
+
     /// Turns one query's dot products with its visible keys into unnormalised attention weights.
     /// The result holds the factor that normalises them.
     #[inline(always)]
@@ -191,7 +196,6 @@ fn mask_rows<'a, T: Float>(
 /// Runs products on this thread, and keeps the tables of offsets that they need.
 #[derive(Default)]
 struct Multiplier {
-    precision: Precision,
     rows: Vec<usize>,
     terms: Vec<usize>,
 }
@@ -201,13 +205,6 @@ impl Multiplier {
     fn run<T: Float>(&mut self, a: Matrix<'_, T>, b: Panels<'_, T>, onto: Onto, c: Output<'_, T>) {
         let rows = multiples(&mut self.rows, a.rows, a.strides[0]);
         let columns = multiples(&mut self.terms, a.columns, a.strides[1]);
-        self.precision.multiply(
-            Gathered { data: a.data, rows, columns },
-            b,
-            onto,
-            c,
-            None,
-            &mut Ahead::default(),
-        );
+        multiply(Gathered { data: a.data, rows, columns }, b, onto, c, None, &mut Ahead::default());
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use super::tiled::{Scheme, Tiling};
 use super::{Pass, Problem, mirror};
+use crate::Float;
+use crate::gemm::Precision;
 
 /// A way to compute a convolution. Each supports the forward pass and both gradients.
 ///
@@ -116,6 +118,25 @@ impl Problem {
     /// Returns the algorithms that can compute this convolution.
     pub fn algorithms(&self) -> impl Iterator<Item = Algorithm> {
         Algorithm::ALL.iter().copied().filter(|algorithm| algorithm.accepts(self))
+    }
+
+    /// Returns the precision at which an algorithm's products really run.
+    pub(super) fn precision_of<T: Float>(&self, pass: Pass, algorithm: Algorithm) -> Precision {
+        let [sources, destinations] = self.group_channels(pass);
+        let depth = match (algorithm, pass) {
+            (Algorithm::Stem, Pass::InputGradient) => 0,
+            (
+                Algorithm::Gemm | Algorithm::Taps | Algorithm::Pointwise | Algorithm::Stem,
+                Pass::WeightGradient,
+            ) => self.output_extent().iter().product(),
+            (Algorithm::Pointwise, _) | (Algorithm::Gemm | Algorithm::Stem, Pass::Forward) => {
+                self.taps() * sources
+            }
+            // These take some of the taps at a time, so each tap must be whole pairs of terms.
+            (Algorithm::Gemm | Algorithm::Taps, _) if sources.is_multiple_of(2) => sources,
+            _ => 0,
+        };
+        self.precision.for_product::<T>(depth, destinations)
     }
 }
 

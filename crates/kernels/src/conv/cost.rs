@@ -7,7 +7,7 @@
 use super::tiled::{Scheme, Tiling};
 use super::{Algorithm, Pass, Problem, dots};
 use crate::Float;
-use crate::gemm::{Precision, has_fast_bf16};
+use crate::gemm::Precision;
 use crate::simd::lanes;
 use crate::window::Axis;
 
@@ -33,7 +33,7 @@ pub(super) fn cheapest<T: Float>(
 ) -> Algorithm {
     let model =
         Model { problem, pass, lanes: lanes::<T>(), vector_bytes: lanes::<T>() * size_of::<T>() };
-    let costs = candidates.map(|algorithm| (model.cost(algorithm), algorithm));
+    let costs = candidates.map(|algorithm| (model.cost::<T>(algorithm), algorithm));
     costs.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Algorithm::Gemm, |(_, algorithm)| algorithm)
 }
 
@@ -45,7 +45,7 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
-    fn cost(&self, algorithm: Algorithm) -> f64 {
+    fn cost<T: Float>(&self, algorithm: Algorithm) -> f64 {
         let problem = self.problem;
         if let Some(problem) = &algorithm.mirror(problem)
             && self.pass != Pass::InputGradient
@@ -54,7 +54,8 @@ impl Model<'_> {
             let reflecting = problem.shapes()[1].iter().product::<usize>() as f64;
             // With groups, it can only fold a few channels of each pixel at a time.
             let slowness = if problem.groups == 1 { 1.1 } else { 2.0 };
-            return slowness * Model { problem, pass, ..*self }.cost(Algorithm::Stem) + reflecting;
+            return slowness * Model { problem, pass, ..*self }.cost::<T>(Algorithm::Stem)
+                + reflecting;
         }
         let (pixels, taps) =
             (problem.output_extent().iter().product::<usize>() as f64, problem.taps() as f64);
@@ -69,11 +70,10 @@ impl Model<'_> {
             _ => self.product(pixels, taps * sources as f64, destinations),
         };
         // Products of `bf16`s take half as long, and rounding gives back part of that.
-        let is_rounded = problem.precision == Precision::Bf16
-            && self.vector_bytes == 4 * self.lanes
-            && has_fast_bf16();
-        let direct = direct * if is_rounded { 0.6 } else { 1.0 };
-        let weights = taps * sources as f64 * self.vectors(destinations) * problem.groups as f64;
+        let precision = problem.precision_of::<T>(self.pass, algorithm);
+        let direct = direct * if precision == Precision::Bf16 { 0.55 } else { 1.0 };
+        let stored = taps * sources as f64 / precision.terms() as f64;
+        let weights = stored * self.vectors(destinations) * problem.groups as f64;
         let direct =
             direct * problem.groups as f64 + weights * (WEIGHT_STORE + self.traffic(weights));
         match (algorithm, algorithm.tiling(problem, self.pass)) {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::{Algorithm, Pass, Problem, stencil};
-use crate::gemm::{Matrix, Packing};
+use crate::gemm::{Matrix, Packing, Precision};
 use crate::{Buffer, Float, Result};
 
 /// The most packed forms that one filter keeps. A further one replaces the oldest.
@@ -30,17 +30,24 @@ enum Weights<'a, T> {
 pub(super) struct Form {
     pass: Pass,
     algorithm: Algorithm,
+    precision: Precision,
     channels: [usize; 3],
     axes: [[usize; 5]; 3],
 }
 
 impl Form {
-    pub(super) fn new(problem: &Problem, pass: Pass, algorithm: Algorithm) -> Self {
+    pub(super) fn new(
+        problem: &Problem,
+        pass: Pass,
+        algorithm: Algorithm,
+        precision: Precision,
+    ) -> Self {
         let axes =
             problem.axes.map(|a| [a.size, a.stride, a.dilation, a.before, a.stride.min(a.input)]);
         Self {
             pass,
             algorithm,
+            precision,
             channels: [problem.in_channels, problem.out_channels, problem.groups],
             axes,
         }
@@ -89,12 +96,14 @@ impl<'a, T: Float> Filter<'a, T> {
         &self,
         problem: &Problem,
         pass: Pass,
+        precision: Precision,
     ) -> Result<(Packing, Arc<Buffer<T>>)> {
         let (weights, outputs) = (self.weights(), problem.out_channels);
         let matrix = Matrix::with_pitch(weights, weights.len() / outputs, outputs, outputs);
         let matrix = if pass == Pass::Forward { matrix } else { matrix.transposed() };
-        let packing = Packing::new::<T>(matrix.rows, matrix.columns);
-        let form = Form::new(problem, pass, Algorithm::Pointwise);
+        let precision = precision.for_product::<T>(matrix.rows, matrix.columns);
+        let packing = Packing::new::<T>(matrix.rows, matrix.columns).at(precision);
+        let form = Form::new(problem, pass, Algorithm::Pointwise, precision);
         Ok((packing, self.packed(form, || packing.pack_matrix(matrix))?))
     }
 

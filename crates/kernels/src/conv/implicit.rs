@@ -9,7 +9,7 @@ use super::patch::{Images, Spacing, signed};
 use super::route::{Phase, Route, Tap};
 use super::{Algorithm, Job, Pass};
 use crate::block::{Block, Extent, even_blocks, lattice, pitches};
-use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiples};
+use crate::gemm::{Ahead, Gathered, Onto, Packing, Piece, multiples, multiply};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -30,7 +30,8 @@ pub(super) fn convolve<T: Float>(job: &Job<'_, T>, destination: &mut [T]) -> Res
         .map(|[d, h, w]| (d.index * height + h.index) * width + w.index);
     let order: Vec<_> = order.collect();
     let ([terms, width], weights) = (problem.group_channels(pass), job.filter.weights());
-    let packing = Packing::new::<T>(order.len() * terms, width);
+    let precision = problem.precision_of::<T>(pass, job.algorithm);
+    let packing = Packing::new::<T>(order.len() * terms, width).at(precision);
     let weights = job.packed(|| {
         packing.pack(problem.groups, |group, columns, panel| {
             for (&tap, rows) in order.iter().zip(panel.chunks_mut(terms * packing.pitch)) {
@@ -265,14 +266,7 @@ impl<T: Float> Convolution<'_, T> {
                 0..output.rows(),
                 in_group.start - columns.start..in_group.end - columns.start,
             );
-            self.job.problem.precision.multiply(
-                left,
-                right,
-                onto,
-                to.with_epilogue_if(onto == Onto::Zero),
-                places,
-                ahead,
-            );
+            multiply(left, right, onto, to.with_epilogue_if(onto == Onto::Zero), places, ahead);
         }
     }
 }

@@ -4,10 +4,10 @@
 //! the left operand is the forward pass's matrix of patches with its two offset tables swapped.
 
 use super::patch::{Spacing, signed};
-use super::{Algorithm, Problem};
+use super::{Algorithm, Pass, Problem};
 use crate::block::{Block, blocks};
 use crate::gemm::{
-    Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiples, multiply_lanewise,
+    Ahead, Gathered, Onto, Output, Panels, Piece, TILE_ROWS, multiples, multiply, multiply_lanewise,
 };
 use crate::reduce::sum_of_shares;
 use crate::threads::{self, split};
@@ -127,10 +127,11 @@ fn add_block<T: Float>(
         let in_group =
             columns.start.max(group * group_out)..columns.end.min((group + 1) * group_out);
         let data = &data[(group - groups.start) * group_in..];
-        problem.precision.multiply(
+        multiply(
             Gathered { data, rows: &taps[rows.clone()], columns: &scratch.pixels },
             Panels::pack(
                 output_grad.block(block.pixels.clone(), in_group.clone()),
+                problem.precision_of::<T>(Pass::WeightGradient, algorithm),
                 &mut scratch.panels,
             )?,
             onto,

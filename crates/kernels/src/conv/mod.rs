@@ -174,13 +174,9 @@ impl<'a, T: Float> Job<'a, T> {
                 destination,
             );
         }
-        let (packing, packed) = self.filter.as_packed_matrix(self.problem, self.pass)?;
-        multiply_packed(
-            pixels,
-            packing.view(&packed),
-            self.problem.precision,
-            self.output(destination),
-        )
+        let (packing, packed) =
+            self.filter.as_packed_matrix(self.problem, self.pass, self.problem.precision)?;
+        multiply_packed(pixels, packing.view(&packed), self.output(destination))
     }
 
     /// Views `destination` as a matrix with one row for each pixel, and attaches the epilogue.
@@ -199,6 +195,8 @@ impl<'a, T: Float> Job<'a, T> {
     /// Returns the weights packed for this job's algorithm, from the filter's cache or else from
     /// `pack`.
     fn packed(&self, pack: impl FnOnce() -> Result<Buffer<T>>) -> Result<Arc<Buffer<T>>> {
-        self.filter.packed(filter::Form::new(self.problem, self.pass, self.algorithm), pack)
+        let Self { problem, pass, algorithm, .. } = *self;
+        let precision = problem.precision_of::<T>(pass, algorithm);
+        self.filter.packed(filter::Form::new(problem, pass, algorithm, precision), pack)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Gathered, Matrix, Runs, TILE_ROWS, multiples, stretch};
+use super::{Gathered, Matrix, Precision, Runs, TILE_ROWS, multiples, stretch};
 use crate::error::volume;
 use crate::simd::{staggered, vectorized};
 use crate::subnormal::flush;
@@ -29,10 +29,14 @@ pub(super) enum Form {
 
 impl Form {
     /// The form for a product with this many columns.
-    pub(super) fn of<T: Float>(a: Matrix<'_, T>, columns: usize) -> Self {
+    pub(super) fn of<T: Float>(a: Matrix<'_, T>, columns: usize, precision: Precision) -> Self {
         /// Addresses that are a multiple of this apart share a set of the first-level cache.
         const CACHE_WAY: usize = 4 << 10;
         const MIN_COLUMNS_FOR_COPY: usize = 192;
+        if precision == Precision::Bf16 && a.strides.contains(&1) {
+            // Rounding makes a copy of its own.
+            return Self::InPlace;
+        }
         let competes = (a.strides[0] * size_of::<T>()).is_multiple_of(CACHE_WAY)
             && a.rows > TILE_ROWS
             && columns >= MIN_COLUMNS_FOR_COPY;

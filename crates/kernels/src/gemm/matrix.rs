@@ -180,12 +180,31 @@ fn transpose<T: Float, S: Simd<T>, const FLUSH: bool>(
     to_pitch: usize,
     [rows, columns]: [usize; 2],
 ) {
-    const MAX_LANES: usize = 16;
-    let mut square = [simd.zero(); MAX_LANES];
-    for (j, vector) in square[..S::LANES].iter_mut().enumerate() {
-        if j < columns {
-            *vector = simd.load_some(&from[j * from_pitch..][..rows]);
+    let square = transposed(
+        simd,
+        #[inline(always)]
+        |j| if j < columns { simd.load_some(&from[j * from_pitch..][..rows]) } else { simd.zero() },
+    );
+    for (i, &vector) in square[..S::LANES].iter().enumerate() {
+        if i < rows {
+            let vector = if FLUSH { simd.flush(vector) } else { vector };
+            simd.store_some(vector, &mut to[i * to_pitch..][..columns]);
         }
+    }
+}
+
+/// The most lanes in a vector.
+const MAX_LANES: usize = 16;
+
+/// Returns the columns of the square whose rows `row` loads, as its first `LANES` vectors.
+#[inline(always)]
+pub(super) fn transposed<T: Float, S: Simd<T>>(
+    simd: S,
+    row: impl Fn(usize) -> S::Vector,
+) -> [S::Vector; MAX_LANES] {
+    let mut square = [simd.zero(); MAX_LANES];
+    for (index, vector) in square[..S::LANES].iter_mut().enumerate() {
+        *vector = row(index);
     }
     // A perfect shuffle rotates the bits of each element's (vector, lane) index by one place.
     for _ in 0..S::LANES.ilog2() {
@@ -194,10 +213,5 @@ fn transpose<T: Float, S: Simd<T>, const FLUSH: bool>(
             (square[2 * j], square[2 * j + 1]) = before[j].interleave(before[j + S::LANES / 2]);
         }
     }
-    for (i, &vector) in square[..S::LANES].iter().enumerate() {
-        if i < rows {
-            let vector = if FLUSH { simd.flush(vector) } else { vector };
-            simd.store_some(vector, &mut to[i * to_pitch..][..columns]);
-        }
-    }
+    square
 }

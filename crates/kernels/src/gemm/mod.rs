@@ -30,7 +30,7 @@ pub(crate) use packed::multiply_packed;
 pub use packed::{Packed, matmul_packed, pack};
 pub(crate) use panels::{Packing, Panels};
 pub(crate) use product::{Right, multiply_pairs};
-pub use rounded::{Precision, has_fast_bf16};
+pub use rounded::Precision;
 pub use streamed::{FEW_ROWS, is_streamed};
 pub(crate) use tile::{BLOCK_DEPTH, Gathered, Onto, TILE_ROWS, multiply, panel_width};
 
@@ -39,6 +39,7 @@ use crate::elementwise::copy;
 use crate::error::{check_len, ensure, volume};
 use crate::number::precompiled;
 use crate::reduce::sum_of_shares;
+pub use crate::simd::bf16::has_fast_bf16;
 use crate::threads::{self, split};
 use crate::{Buffer, Epilogue, Float, Result, Strided};
 
@@ -72,9 +73,10 @@ precompiled!(
             return Ok(());
         }
 
+        let precision = precision.for_product::<T>(depth, columns);
         if let [(a, b)] = *pairs
             && is_streamed(rows, b)
-            && (precision == Precision::Full || !has_fast_bf16())
+            && precision == Precision::Full
             && !b.sample_has_subnormal()
         {
             return streamed::multiply_streamed(
@@ -126,8 +128,11 @@ pub fn shares_of_depth<T>(a: Matrix<'_, T>, columns: usize) -> usize {
 }
 
 /// Cuts the terms of a sum into the blocks that are added up separately.
-pub(crate) fn depth_blocks(terms: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    split(terms, 1, terms.div_ceil(BLOCK_DEPTH))
+pub(crate) fn depth_blocks(
+    terms: usize,
+    precision: Precision,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    split(terms, precision.terms(), precision.elements(terms).div_ceil(BLOCK_DEPTH))
 }
 
 /// Returns a row-major copy of `a`.

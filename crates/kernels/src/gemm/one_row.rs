@@ -16,7 +16,7 @@ const STREAMS: usize = 4;
 const READ: usize = 8;
 
 /// Writes `a × b` and applies the epilogue. `a` has one row, and `b` is packed in panels of the
-/// full width.
+/// full width, at full precision.
 pub(super) fn multiply_one_row<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
@@ -49,7 +49,7 @@ fn sum_terms<T: Float, S: Simd<T>>(simd: S, a: Matrix<'_, T>, b: Panels<'_, T>, 
             let last = (b.width - 1) / width;
             let panels: [_; STREAMS] =
                 std::array::from_fn(|panel| &b.data[panel.min(last) * b.panel_step..]);
-            for terms in depth_blocks(b.depth) {
+            for terms in depth_blocks(b.depth, b.precision) {
                 let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; STREAMS];
                 // Zipping the streams, instead of indexing them, leaves no bounds check in the loop.
                 let [first, second, third, fourth] = panels

@@ -5,7 +5,7 @@ use super::one_row::multiply_one_row;
 use super::tile::{block_width, panel_width};
 use super::{
     Ahead, Gathered, Matrix, Onto, Output, Packing, Panels, Precision, TILE_ROWS, by_rows,
-    multiples, stretch,
+    multiples, multiply, stretch,
 };
 use crate::error::{check_len, ensure};
 use crate::number::precompiled;
@@ -29,10 +29,11 @@ pub struct Packed<T> {
 }
 
 precompiled!(
-    /// Packs a matrix, which must not be empty.
-    pub fn pack<T: Float>(b: Matrix<'_, T>) -> Result<Packed<T>> {
+    /// Packs a matrix, which must not be empty, for products at this precision.
+    pub fn pack<T: Float>(b: Matrix<'_, T>, precision: Precision) -> Result<Packed<T>> {
         ensure!(b.rows > 0 && b.columns > 0, "an empty matrix can't be packed");
-        let packing = Packing::new::<T>(b.rows, b.columns);
+        let precision = precision.for_product::<T>(b.rows, b.columns);
+        let packing = Packing::new::<T>(b.rows, b.columns).at(precision);
         Ok(Packed { data: packing.pack_matrix(b)?, packing })
     }
 );
@@ -44,7 +45,6 @@ precompiled!(
     pub fn matmul_packed<T: Float>(
         a: Matrix<'_, T>,
         b: &Packed<T>,
-        precision: Precision,
         epilogue: Epilogue<'_, T>,
         out: &mut [T],
     ) -> Result<()> {
@@ -57,9 +57,9 @@ precompiled!(
         let mut flushed = Buffer::default();
         let a = a.without_subnormals(&mut flushed)?;
         let (b, c) = (b.packing.view(&b.data), Output::with_epilogue(out, width, &epilogue));
-        match a.rows == 1 && width >= 2 * panel_width::<T>() {
+        match a.rows == 1 && width >= 2 * panel_width::<T>() && b.precision == Precision::Full {
             true => multiply_one_row(a, b, c),
-            false => multiply_packed(a, b, precision, c),
+            false => multiply_packed(a, b, c),
         }
     }
 );
@@ -68,11 +68,11 @@ precompiled!(
 pub(crate) fn multiply_packed<T: Float>(
     a: Matrix<'_, T>,
     b: Panels<'_, T>,
-    precision: Precision,
     c: Output<'_, T>,
 ) -> Result<()> {
     let (depth, width) = (b.depth, b.width);
-    let least = MIN_ROWS[usize::from(width > block_width::<T>(depth))];
+    let stored = b.precision.elements(depth);
+    let least = MIN_ROWS[usize::from(width > block_width::<T>(stored))];
     // With fewer than eight rows, reading `b` dominates the time.
     let tasks = threads::tasks_for((a.rows.max(8) * width).saturating_mul(depth));
     // Splitting by rows lets a thread read what it wrote in the previous layer, but each thread
@@ -98,14 +98,14 @@ pub(crate) fn multiply_packed<T: Float>(
             let next = match band.end == piece.rows.len() && piece.columns.end < width {
                 true => stretch(
                     b.data,
-                    piece.columns.end * depth,
-                    (depth * b.pitch).min(BAND_BYTES / 2),
+                    piece.columns.end * stored,
+                    (stored * b.pitch).min(BAND_BYTES / 2),
                 ),
                 false => stretch(a.data, first + len, len),
             };
             let right = if band.start == 0 { right.far() } else { right };
             let to = piece.output.part(band, 0..piece.columns.len());
-            precision.multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
+            multiply(left, right, Onto::Zero, to, None, &mut Ahead::new([next]));
         }
         Ok(())
     })

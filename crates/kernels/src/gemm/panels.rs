@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tile::{panel_width, tile_vectors};
-use super::{Matrix, Runs, stretch};
+use super::{Matrix, Precision, Runs, stretch};
 use crate::error::volume;
 use crate::simd::{Simd, lanes, vectorized};
 use crate::{Buffer, Float, Result, threads};
@@ -12,7 +12,8 @@ use crate::{Buffer, Float, Result, threads};
 const BAND: usize = 8;
 
 /// A `depth × width` matrix. With `w` for [`panel_width`], element `(k, j)` is at
-/// `(j / w) * panel_step + k * pitch + j % w`, and every row can be read in whole vectors.
+/// `(j / w) * panel_step + k * pitch + j % w`, and every row can be read in whole vectors. At
+/// [`Precision::Bf16`], the element that is stored for `k` holds those of rows `2 * k` and `2 * k + 1`.
 #[derive(Clone, Copy)]
 pub(crate) struct Panels<'a, T> {
     pub(super) data: &'a [T],
@@ -20,6 +21,7 @@ pub(crate) struct Panels<'a, T> {
     pub(super) width: usize,
     pub(super) pitch: usize,
     pub(super) panel_step: usize,
+    pub(super) precision: Precision,
     /// Whether they are likely to lie beyond the second-level cache.
     pub(super) is_far: bool,
 }
@@ -37,25 +39,32 @@ impl<'a, T: Float> Panels<'a, T> {
             width,
             pitch,
             panel_step: panel_width::<T>(),
+            precision: Precision::Full,
             is_far: false,
         })
     }
 
     /// Copies `matrix` into `scratch`, unless it is laid out as one panel already.
-    pub(crate) fn pack(matrix: Matrix<'a, T>, scratch: &'a mut Buffer<T>) -> Result<Self> {
-        let packing @ Packing { depth, pitch, .. } = Packing::new::<T>(matrix.rows, matrix.columns);
-        if matrix.strides[0] == pitch
+    pub(crate) fn pack(
+        matrix: Matrix<'a, T>,
+        precision: Precision,
+        scratch: &'a mut Buffer<T>,
+    ) -> Result<Self> {
+        let packing = Packing::new::<T>(matrix.rows, matrix.columns).at(precision);
+        let has_plain_rows = matrix.strides[1] == 1 && precision == Precision::Full;
+        if has_plain_rows
+            && matrix.strides[0] == packing.pitch
             && let Some(panels) = Self::in_place(matrix)
         {
             return Ok(panels);
         }
-        let data = scratch.resized(packing.len())?;
-        let whole = if matrix.strides[1] == 1 { matrix.columns / panel_width::<T>() } else { 0 };
+        let (data, panel_len) = (scratch.resized(packing.len())?, packing.panel_len());
+        let whole = if has_plain_rows { matrix.columns / panel_width::<T>() } else { 0 };
         if whole > 0 {
-            vectorized!(simd => pack_whole_panels(simd, matrix, &mut data[..whole * depth * pitch]));
+            vectorized!(simd => pack_whole_panels(simd, matrix, &mut data[..whole * panel_len]));
         }
-        for (panel, columns) in data.chunks_mut(depth * pitch).zip(packing.panels()).skip(whole) {
-            matrix.block(0..depth, columns).pack_to(panel, pitch);
+        for (panel, columns) in data.chunks_mut(panel_len).zip(packing.panels()).skip(whole) {
+            packing.write_panel(matrix.block(0..matrix.rows, columns), panel);
         }
         Ok(packing.view(data))
     }
@@ -65,9 +74,12 @@ impl<'a, T: Float> Panels<'a, T> {
         Self { is_far: true, ..self }
     }
 
-    /// Returns a submatrix. `columns` must start at a panel boundary.
+    /// Returns a submatrix. `columns` must start at a panel boundary, and `rows` at a stored element.
+    /// If they end inside one, a product multiplies its other row by zeros.
     pub(crate) fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
-        let first = columns.start / panel_width::<T>() * self.panel_step + rows.start * self.pitch;
+        debug_assert!(rows.start.is_multiple_of(self.precision.terms()));
+        let top = self.precision.elements(rows.start);
+        let first = columns.start / panel_width::<T>() * self.panel_step + top * self.pitch;
         Self { data: &self.data[first..], depth: rows.len(), width: columns.len(), ..self }
     }
 
@@ -75,12 +87,14 @@ impl<'a, T: Float> Panels<'a, T> {
     /// empty unless the matrix is packed.
     #[inline(always)]
     pub(super) fn runs(self, rows: Range<usize>, columns: Range<usize>) -> Runs {
-        let count = rows.end.min(self.depth).saturating_sub(rows.start);
+        let [top, end] =
+            [rows.start, rows.end.min(self.depth)].map(|row| self.precision.elements(row));
+        let count = end.saturating_sub(top);
         if count == 0 || self.pitch > self.panel_step {
             return Runs::default();
         }
         let (panel, size) = (panel_width::<T>(), size_of::<T>());
-        let first = columns.start / panel * self.panel_step + rows.start * self.pitch;
+        let first = columns.start / panel * self.panel_step + top * self.pitch;
         let panels = (columns.end.min(self.width) - columns.start).div_ceil(panel);
         Runs::new(stretch(self.data, first, count * self.pitch), self.panel_step * size, panels)
     }
@@ -113,15 +127,26 @@ pub(crate) struct Packing {
     /// everything. Lanes past the matrix's last column are multiplied too, but their sums are never
     /// stored.
     pub(crate) pitch: usize,
+    pub(crate) precision: Precision,
 }
 
 impl Packing {
     pub(crate) fn new<T: Float>(depth: usize, width: usize) -> Self {
-        Self { depth, width, pitch: width.next_multiple_of(lanes::<T>()).min(panel_width::<T>()) }
+        let pitch = width.next_multiple_of(lanes::<T>()).min(panel_width::<T>());
+        Self { depth, width, pitch, precision: Precision::Full }
+    }
+
+    /// The same at a precision that [`Precision::for_product`] has returned.
+    pub(crate) fn at(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     pub(crate) fn len(self) -> usize {
-        self.width.next_multiple_of(self.pitch) * self.depth
+        self.offset(0, self.width.next_multiple_of(self.pitch))
+    }
+
+    pub(crate) fn panel_len(self) -> usize {
+        self.offset(self.depth, 0)
     }
 
     /// The columns of each panel.
@@ -131,12 +156,20 @@ impl Packing {
 
     /// Returns the offset of a row in the panel that starts at `column`.
     pub(crate) fn offset(self, row: usize, column: usize) -> usize {
-        column * self.depth + row * self.pitch
+        column * self.precision.elements(self.depth) + self.precision.elements(row) * self.pitch
     }
 
     pub(crate) fn view<T>(self, data: &[T]) -> Panels<'_, T> {
-        let Self { depth, width, pitch } = self;
-        Panels { data, depth, width, pitch, panel_step: depth * pitch, is_far: false }
+        let Self { depth, width, pitch, precision } = self;
+        Panels { data, depth, width, pitch, panel_step: self.panel_len(), precision, is_far: false }
+    }
+
+    /// Writes one panel, from a matrix that has its columns.
+    pub(crate) fn write_panel<T: Float>(self, columns: Matrix<'_, T>, panel: &mut [T]) {
+        match self.precision {
+            Precision::Full => columns.pack_to(panel, self.pitch),
+            Precision::Bf16 => columns.round_to(panel, self.pitch),
+        }
     }
 
     /// Packs one matrix of this size.
@@ -147,22 +180,31 @@ impl Packing {
     }
 
     /// Packs `count` matrices in parallel, one after another. `fill(matrix, columns, panel)` writes
-    /// one panel.
+    /// one panel, at full precision.
     pub(crate) fn pack<T: Float>(
         self,
         count: usize,
         fill: impl Fn(usize, Range<usize>, &mut [T]) + Sync,
     ) -> Result<Buffer<T>> {
-        let Self { depth, width, pitch } = self;
-        let (panels, panel_len) = (width.div_ceil(pitch), (depth * pitch).max(1));
-        let mut data = Buffer::new(volume(&[count, panels, depth, pitch])?)?;
+        let Self { depth, width, pitch, precision } = self;
+        let (panels, panel_len) = (width.div_ceil(pitch), self.panel_len().max(1));
+        let mut data = Buffer::new(volume(&[count, panels, precision.elements(depth), pitch])?)?;
         let per_task = threads::GRAIN.div_ceil(panel_len);
-        threads::for_each(data.chunks_mut(per_task * panel_len).enumerate(), |(task, data)| {
+        let tasks = data.chunks_mut(per_task * panel_len).enumerate();
+        threads::try_for_each(tasks, |unrounded: &mut Buffer<T>, (task, data)| {
             for (index, panel) in (task * per_task..).zip(data.chunks_mut(panel_len)) {
                 let start = index % panels * pitch;
-                fill(index / panels, start..width.min(start + pitch), panel);
+                let (matrix, columns) = (index / panels, start..width.min(start + pitch));
+                if precision == Precision::Full {
+                    fill(matrix, columns, panel);
+                } else {
+                    let unrounded = unrounded.resized(depth * pitch)?;
+                    fill(matrix, columns, unrounded);
+                    Matrix::with_pitch(unrounded, depth, pitch, pitch).round_to(panel, pitch);
+                }
             }
-        });
+            Ok(())
+        })?;
         Ok(data)
     }
 }

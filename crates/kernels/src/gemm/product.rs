@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::left::{self, Form, ROW_BLOCK, Slab};
 use super::tile::block_width;
 use super::{Ahead, Matrix, Onto, Output, Panels, Runs, TILE_ROWS};
-use super::{Precision, depth_blocks, panel_width};
+use super::{Precision, depth_blocks, multiply, panel_width};
 use crate::threads::{self, split};
 use crate::{Buffer, Float, Result};
 
@@ -20,6 +20,7 @@ pub(crate) trait Right<T>: Sync {
     fn panels<'s>(
         &'s self,
         block: [Range<usize>; 2],
+        precision: Precision,
         is_read_once: bool,
         scratch: &'s mut [Buffer<T>; 2],
     ) -> Result<Panels<'s, T>>;
@@ -36,14 +37,15 @@ impl<T: Float> Right<T> for Matrix<'_, T> {
     fn panels<'s>(
         &'s self,
         [depth, columns]: [Range<usize>; 2],
+        precision: Precision,
         is_read_once: bool,
         [scratch, _]: &'s mut [Buffer<T>; 2],
     ) -> Result<Panels<'s, T>> {
         let block = self.block(depth, columns);
-        is_read_once
+        (is_read_once && precision == Precision::Full)
             .then(|| Panels::in_place(block))
             .flatten()
-            .map_or_else(|| Panels::pack(block, scratch), Ok)
+            .map_or_else(|| Panels::pack(block, precision, scratch), Ok)
     }
 
     fn runs(&self, [depth, columns]: [Range<usize>; 2]) -> Runs {
@@ -61,7 +63,8 @@ pub(crate) fn multiply_pairs<T: Float>(
     let (rows, depth) = (first.rows, first.columns);
     // With fewer than eight rows, reading the right operand dominates the time.
     let tasks = threads::tasks_for((pairs.len() * rows.max(8) * columns).saturating_mul(depth));
-    let form = Form::of(first, columns);
+    let precision = precision.for_product::<T>(depth, columns);
+    let form = Form::of(first, columns, precision);
     let [row_parts, column_parts] = grid::<T>([rows, columns], form, tasks.div_ceil(pairs.len()));
 
     let bands = (0..pairs.len()).flat_map(|pair| {
@@ -130,8 +133,10 @@ impl<T: Float> Scratch<T> {
         first: usize,
         c: &mut Output<'_, T>,
     ) -> Result<()> {
-        let (form, depths) = (Form::of(a, c.columns()), depth_blocks(a.columns));
-        let parts = c.columns().div_ceil(block_width::<T>(a.columns.div_ceil(depths.len())));
+        let (form, depths) =
+            (Form::of(a, c.columns(), precision), depth_blocks(a.columns, precision));
+        let stored = precision.elements(a.columns).div_ceil(depths.len());
+        let parts = c.columns().div_ceil(block_width::<T>(stored));
         let widths = split(c.columns(), panel_width::<T>(), parts);
         let widths = widths.map(|local| first + local.start..first + local.end);
         let blocks = depths
@@ -144,6 +149,7 @@ impl<T: Float> Scratch<T> {
             for columns in widths.clone() {
                 let panels = b.panels(
                     [depth.clone(), columns.clone()],
+                    precision,
                     a.rows <= TILE_ROWS,
                     &mut self.right,
                 )?;
@@ -168,7 +174,7 @@ impl<T: Float> Scratch<T> {
                     });
                     let to = c.part(rows.clone(), columns.start - first..columns.end - first);
                     let to = to.with_epilogue_if(depth.end == a.columns);
-                    precision.multiply(
+                    multiply(
                         slab.rows(rows),
                         panels,
                         Onto::Zero.part(&depth),

@@ -1,27 +1,20 @@
-//! Products of `f32`s that may be rounded to `bf16`, on a CPU that multiplies those faster.
+//! Rounding the factors of a product to `bf16`, on a CPU that multiplies those faster.
 //!
-//! Both operands are rounded a block at a time, while they are in cache, and the sums are `f32`s. A
-//! word pairs each term in the first half of a block with one in the second, so that making words
-//! needs no shuffle.
+//! The right operand is rounded as it is packed, and the left a block at a time just before it is
+//! multiplied. Both become [words](crate::simd::bf16), which go through the usual tiles and epilogue.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Ahead, DotKernel, Gathered, Onto, Output, Panels, TILE_ROWS};
-use super::{multiples, multiply, panel_width};
+use super::matrix::transposed;
+use super::{Gathered, Matrix, multiples};
 use crate::Float;
-use crate::simd::vectorized;
-use crate::threads::split;
+use crate::simd::bf16::{Words, has_fast_bf16, with_words};
+use crate::simd::{LINE, Vector, vectorized};
 
-/// The terms and the columns of a block, whose words take the room of a block of `f32`s.
-const BLOCK_DEPTH: usize = 512;
-const BLOCK_WIDTH: usize = 256;
-/// The rows that are rounded at a time. Their words stay in the first-level cache.
-const BLOCK_ROWS: usize = 4 * TILE_ROWS;
-/// The fewest rows, terms and columns for which the product saves more than the rounding costs.
-const LEAST: [usize; 3] = [24, 32, 48];
+/// The fewest terms and columns for which a product saves more than rounding its left operand costs.
+const LEAST: [usize; 2] = [16, 16];
 
 /// How exactly the factors of a product are taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,191 +27,216 @@ pub enum Precision {
     Bf16,
 }
 
-/// Whether this CPU multiplies `bf16`s faster than `f32`s.
-pub fn has_fast_bf16() -> bool {
-    DotKernel::for_bf16().is_some()
-}
-
 impl Precision {
-    /// [`multiply`], at this precision.
-    pub(crate) fn multiply<T: Float>(
-        self,
-        a: Gathered<'_, T>,
-        b: Panels<'_, T>,
-        onto: Onto,
-        c: Output<'_, T>,
-        places: Option<&[usize]>,
-        ahead: &mut Ahead,
-    ) {
-        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-        let pays = a.rows.len() >= LEAST[0] && b.depth >= LEAST[1] && b.width >= LEAST[2];
-        match (self == Self::Bf16 && size_of::<T>() == 4 && pays)
-            .then(DotKernel::for_bf16)
-            .flatten()
-        {
-            Some(kernel) if const { size_of::<T>() == 4 } => {
-                let product = Product { kernel, a, b, onto, places };
-                SCRATCH.with_borrow_mut(|scratch| product.run(c, ahead, scratch));
-            }
-            _ => multiply(a, b, onto, c, places, ahead),
+    /// The precision at which a product with a right operand of this size really runs. Panels are only
+    /// ever packed at one that this has returned.
+    pub(crate) fn for_product<T: Float>(self, depth: usize, width: usize) -> Self {
+        let pays = size_of::<T>() == 4 && depth >= LEAST[0] && width >= LEAST[1];
+        if self == Self::Bf16 && pays && has_fast_bf16() { self } else { Self::Full }
+    }
+
+    /// The terms of a sum that one element of a packed operand holds.
+    #[inline(always)]
+    pub(crate) fn terms(self) -> usize {
+        if self == Self::Full { 1 } else { 2 }
+    }
+
+    /// The elements that hold this many terms.
+    #[inline(always)]
+    pub(crate) fn elements(self, terms: usize) -> usize {
+        if self == Self::Full { terms } else { terms.div_ceil(2) }
+    }
+}
+
+impl<T: Float> Matrix<'_, T> {
+    /// Writes the words of rows `2 * i` and `2 * i + 1` at `to[i * pitch..]`, padded with zeros to the
+    /// pitch, which is whole vectors.
+    pub(super) fn round_to(self, to: &mut [T], pitch: usize) {
+        let to = &mut to[..self.rows.div_ceil(2) * pitch];
+        if self.columns < pitch {
+            to.fill(T::ZERO);
         }
+        with_words!(T, simd => self.round(simd, to, pitch));
     }
-}
 
-#[derive(Default)]
-struct Scratch {
-    left: Vec<i32>,
-    right: Vec<i32>,
-    sums: Vec<i32>,
-    rows: Vec<usize>,
-    words: Vec<usize>,
-}
-
-/// Returns `len` words that start a cache line.
-fn aligned(words: &mut Vec<i32>, len: usize) -> &mut [i32] {
-    const LINE_WORDS: usize = crate::simd::LINE / 4;
-    words.resize(words.len().max(len + LINE_WORDS), 0);
-    let start = (words.as_ptr().addr() / 4).wrapping_neg() % LINE_WORDS;
-    &mut words[start..start + len]
-}
-
-/// Rounds two numbers to `bf16`, to nearest with ties to even, and joins them.
-#[inline(always)]
-fn word(low: f32, high: f32) -> i32 {
-    let rounded = |value: f32| match value.to_bits() {
-        _ if value.is_nan() => 0x7FC0_0000,
-        bits => bits + 0x7FFF + (bits >> 16 & 1),
-    };
-    cast(rounded(low) >> 16 | rounded(high) & 0xFFFF_0000)
-}
-
-/// Writes a word for each of `lows`. If `highs` is shorter, the rest are zeros.
-#[inline(always)]
-fn join(lows: &[f32], highs: &[f32], words: &mut [i32]) {
-    let (paired, single) = words[..lows.len()].split_at_mut(highs.len());
-    for ((to, &low), &high) in paired.iter_mut().zip(lows).zip(highs) {
-        *to = word(low, high);
-    }
-    for (to, &low) in single.iter_mut().zip(&lows[highs.len()..]) {
-        *to = word(low, 0.0);
-    }
-}
-
-/// Cuts `0..len` into the longest runs along which `follows` holds for each position but the first.
-fn runs(len: usize, follows: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
-    let starts = Vec::from_iter((0..=len).filter(|&at| at == 0 || at == len || !follows(at)));
-    starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
-}
-
-struct Product<'a, T> {
-    kernel: DotKernel,
-    a: Gathered<'a, T>,
-    b: Panels<'a, T>,
-    onto: Onto,
-    places: Option<&'a [usize]>,
-}
-
-impl<T: Float> Product<'_, T> {
-    fn run(&self, mut c: Output<'_, T>, ahead: &mut Ahead, scratch: &mut Scratch) {
-        let Self { kernel, a, b, .. } = *self;
-        assert_eq!(
-            (a.columns.len(), b.width, kernel.width),
-            (b.depth, c.columns(), panel_width::<T>())
+    fn round<S: Words<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+        simd.enter(
+            #[inline(always)]
+            || match self.strides {
+                [_, 1] => {
+                    for (row, to) in (0..self.rows).step_by(2).zip(to.chunks_exact_mut(pitch)) {
+                        let high = if row + 1 < self.rows { self.row(row + 1) } else { &[] };
+                        join(simd, self.row(row), high, to);
+                    }
+                }
+                [1, _] => self.transposed().round_columns(simd, to, pitch),
+                [row, column] => {
+                    for (first, to) in (0..self.rows).step_by(2).zip(to.chunks_exact_mut(pitch)) {
+                        for (j, word) in to[..self.columns].iter_mut().enumerate() {
+                            let mut pair = simd.zero();
+                            for (lane, i) in pair.lanes_mut()[..2].iter_mut().zip(first..self.rows)
+                            {
+                                *lane = self.data[i * row + j * column];
+                            }
+                            *word = simd.round(pair, pair).lanes()[0];
+                        }
+                    }
+                }
+            },
         );
-        let depths = split(b.depth, 2, b.depth.div_ceil(BLOCK_DEPTH));
-        let widths = split(b.width, kernel.width, b.width.div_ceil(BLOCK_WIDTH));
-        let bands = split(a.rows.len(), TILE_ROWS, a.rows.len().div_ceil(BLOCK_ROWS));
-        ahead.spread_over(depths.len() * widths.len() * bands.len());
-        for depth in depths {
-            let (words, terms) = (depth.len().div_ceil(2), &a.columns[depth.clone()]);
-            let (lows, highs) = terms.split_at(words);
-            let follows = |half: &[usize], at: usize| {
-                half.get(at).is_none_or(|&term| term == half[at - 1] + 1)
-            };
-            let along_terms = runs(words, |at| follows(lows, at) && follows(highs, at));
-            for columns in widths.clone() {
-                let pitch = columns.len().next_multiple_of(kernel.width);
-                let right = aligned(&mut scratch.right, words * pitch);
-                round_right(b.part(depth.clone(), columns.clone()), kernel.width, right);
-                for rows in bands.clone() {
-                    let (left, sums) = (
-                        aligned(&mut scratch.left, rows.len() * words),
-                        aligned(&mut scratch.sums, rows.len() * pitch),
-                    );
-                    let block = Gathered {
-                        data: cast_slice(a.data),
-                        rows: &a.rows[rows.clone()],
-                        columns: terms,
-                    };
-                    let [row_step, word_step] = round_left(block, &along_terms, left);
-                    let left = Gathered {
-                        data: left,
-                        rows: multiples(&mut scratch.rows, rows.len(), row_step),
-                        columns: multiples(&mut scratch.words, words, word_step),
-                    };
-                    kernel.multiply(left, cast_slice(right), sums, ahead);
-                    let to =
-                        c.part(0..c.rows(), columns.clone()).with_epilogue_if(depth.end == b.depth);
-                    self.store(cast_slice(sums), rows, self.onto.part(&depth), to);
+    }
+
+    /// Rounds along the contiguous rows of `self`, and writes each as a column of words.
+    #[inline(always)]
+    fn round_columns<S: Words<T>>(self, simd: S, to: &mut [T], pitch: usize) {
+        for first in (0..self.rows).step_by(S::LANES) {
+            for (index, to) in to.chunks_mut(S::LANES * pitch).enumerate() {
+                let start = 2 * S::LANES * index;
+                let square = transposed(
+                    simd,
+                    #[inline(always)]
+                    |row| match first + row < self.rows {
+                        true => round_some(simd, &self.row(first + row)[start..]),
+                        false => simd.zero(),
+                    },
+                );
+                for (words, to) in square.into_iter().zip(to.chunks_exact_mut(pitch)) {
+                    simd.store(words, &mut to[first..]);
                 }
             }
         }
     }
+}
 
-    fn store(&self, sums: &[T], rows: Range<usize>, onto: Onto, mut c: Output<'_, T>) {
-        for (row, sums) in rows.clone().zip(sums.chunks(sums.len() / rows.len())) {
-            let place = self.places.map_or(row, |places| places[row]);
-            let to = c.row(place);
-            match onto {
-                Onto::Zero => to.copy_from_slice(&sums[..to.len()]),
-                Onto::Output => {
-                    vectorized!(to.iter_mut().zip(sums).for_each(|(to, &sum)| *to += sum))
-                }
-            }
-            c.part(place..place + 1, 0..c.columns()).apply_epilogue();
-        }
+/// Rounds up to two vectors of consecutive terms. Any others are zeros.
+#[inline(always)]
+fn round_some<T: Float, S: Words<T>>(simd: S, terms: &[T]) -> S::Vector {
+    match terms.split_at_checked(S::LANES) {
+        Some((first, second)) => simd.round(simd.load(first), simd.load_some(second)),
+        None => simd.round(simd.load_some(terms), simd.zero()),
     }
 }
 
-/// Writes `[panel][word][column]`.
-fn round_right<T: Float>(b: Panels<'_, T>, width: usize, right: &mut [i32]) {
-    let (data, words): (&[f32], _) = (cast_slice(b.data), b.depth.div_ceil(2));
-    vectorized!(for (index, panel) in right.chunks_mut(words * width).enumerate() {
-        let len = width.min(b.width - index * width);
-        let row = |term: usize| &data[index * b.panel_step + term * b.pitch..][..len];
-        for (term, to) in panel.chunks_mut(width).enumerate() {
-            join(row(term), if term + words < b.depth { row(term + words) } else { &[] }, to);
-            to[len..].fill(0);
-        }
-    });
+/// Writes a word for each of `lows`, in whole vectors. `highs` is as long, or else empty for zeros.
+#[inline(always)]
+fn join<T: Float, S: Words<T>>(simd: S, lows: &[T], highs: &[T], words: &mut [T]) {
+    let [whole_lows, whole_highs] = [lows, highs].map(|terms| terms.chunks_exact(S::LANES));
+    let done = whole_highs.len() * S::LANES;
+    for ((low, high), to) in whole_lows.zip(whole_highs).zip(words.chunks_exact_mut(S::LANES)) {
+        let (first, second) = simd.load(low).interleave(simd.load(high));
+        simd.store(simd.round(first, second), to);
+    }
+    for start in (done..lows.len()).step_by(S::LANES) {
+        let high = simd.load_some(highs.get(start..).unwrap_or_default());
+        let (first, second) = simd.load_some(&lows[start..]).interleave(high);
+        simd.store(simd.round(first, second), &mut words[start..]);
+    }
 }
 
-/// Writes the words along whichever axis the elements are more often neighbours, and returns the
-/// distances between rows and between words.
-fn round_left(a: Gathered<'_, f32>, along_terms: &[Range<usize>], left: &mut [i32]) -> [usize; 2] {
-    let (rows, words) = (a.rows.len(), a.columns.len().div_ceil(2));
-    let (lows, highs) = a.columns.split_at(words);
-    let along_rows = runs(rows, |at| a.rows[at] == a.rows[at - 1] + 1);
-    if along_terms.len() * rows <= along_rows.len() * words {
-        vectorized!(for (&row, to) in a.rows.iter().zip(left.chunks_mut(words)) {
-            for run in along_terms {
-                let paired = run.end.min(highs.len()).saturating_sub(run.start);
-                let high =
-                    highs.get(run.start).map_or(&[][..], |&at| &a.data[row + at..][..paired]);
-                join(&a.data[row + lows[run.start]..][..run.len()], high, &mut to[run.start..]);
-            }
+/// One thread's rounded block of a left operand, and its tables of offsets.
+#[derive(Default)]
+pub(super) struct Left {
+    words: Vec<f32>,
+    rows: Vec<usize>,
+    columns: Vec<usize>,
+    runs: [Vec<Range<usize>>; 2],
+}
+
+impl Left {
+    /// Returns `a` as words. They run along whichever axis its elements are more often neighbours.
+    pub(super) fn round<T: Float>(&mut self, a: Gathered<'_, T>) -> Gathered<'_, T> {
+        const LINE_WORDS: usize = LINE / 4;
+        let (rows, words) = (a.rows.len(), a.columns.len().div_ceil(2));
+        let [along_rows, along_terms] = &mut self.runs;
+        find_runs(a.rows, along_rows);
+        find_runs(a.columns, along_terms);
+        let is_by_rows = along_terms.len() * rows <= along_rows.len() * 2 * words;
+        let (lines, len) = if is_by_rows { (rows, words) } else { (words, rows) };
+        // A line has room for a whole vector at the end of its last run. An odd number of cache lines
+        // spreads the lines over the cache's sets.
+        let pitch = ((len.div_ceil(LINE_WORDS) + 1) | 1) * LINE_WORDS;
+
+        self.words.resize(self.words.len().max(lines * pitch + LINE_WORDS), 0.0);
+        let start = (self.words.as_ptr().addr() / 4).wrapping_neg() % LINE_WORDS;
+        let to = cast_slice_mut(&mut self.words[start..][..lines * pitch]);
+        with_words!(T, simd => match is_by_rows {
+            true => round_rows(simd, a, along_terms, to, pitch),
+            false => round_across_rows(simd, a, along_rows, to, pitch),
         });
-        return [words, 1];
-    }
-    vectorized!(for (index, to) in left.chunks_mut(rows).enumerate() {
-        for run in &along_rows {
-            let line = |term: usize| &a.data[a.rows[run.start] + term..][..run.len()];
-            join(
-                line(lows[index]),
-                highs.get(index).map_or(&[], |&term| line(term)),
-                &mut to[run.start..],
-            );
+        let [row_step, word_step] = if is_by_rows { [pitch, 1] } else { [1, pitch] };
+        Gathered {
+            data: to,
+            rows: multiples(&mut self.rows, rows, row_step),
+            columns: multiples(&mut self.columns, words, word_step),
         }
-    });
-    [1, rows]
+    }
+}
+
+/// Cuts the positions of `offsets` into the longest runs along which each offset follows the one before.
+fn find_runs(offsets: &[usize], runs: &mut Vec<Range<usize>>) {
+    runs.clear();
+    // One run is the usual case, and this finds it a vector at a time.
+    let gaps = |gaps: usize, (&before, &after): (&usize, &usize)| gaps | after ^ (before + 1);
+    if offsets.len() > 1 && vectorized!(offsets.iter().zip(&offsets[1..]).fold(0, gaps)) == 0 {
+        return runs.push(0..offsets.len());
+    }
+    let mut end = 0;
+    runs.extend(offsets.chunk_by(|&before, &after| after == before + 1).map(|run| {
+        end += run.len();
+        end - run.len()..end
+    }));
+}
+
+/// Writes `[row][word]`. Whole vectors are written, and each run overwrites the zeros that the one before
+/// left past its end.
+fn round_rows<T: Float, S: Words<T>>(
+    simd: S,
+    a: Gathered<'_, T>,
+    runs: &[Range<usize>],
+    words: &mut [T],
+    pitch: usize,
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let (halves, step): (&mut [u16], _) = (cast_slice_mut(words), 2 * S::LANES);
+            for run in runs {
+                let (first, whole) = (a.columns[run.start], run.len() - run.len() % step);
+                // After an odd number of terms, the last vector also clears the rest of the last word.
+                let has_last = whole < run.len() || run.end % 2 == 1;
+                for (&row, to) in a.rows.iter().zip(halves.chunks_exact_mut(2 * pitch)) {
+                    let (terms, rest) = a.data[row + first..][..run.len()].split_at(whole);
+                    let (to, last) = to[run.start..][..whole + step].split_at_mut(whole);
+                    for (terms, to) in terms.chunks_exact(step).zip(to.chunks_exact_mut(step)) {
+                        to.copy_from_slice(cast_slice(round_some(simd, terms).lanes()));
+                    }
+                    if has_last {
+                        last.copy_from_slice(cast_slice(round_some(simd, rest).lanes()));
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Writes `[word][row]`, in whole vectors as [`round_rows`] does.
+fn round_across_rows<T: Float, S: Words<T>>(
+    simd: S,
+    a: Gathered<'_, T>,
+    runs: &[Range<usize>],
+    words: &mut [T],
+    pitch: usize,
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (index, pair) in a.columns.chunks(2).enumerate() {
+                for run in runs {
+                    let line = |&term: &usize| &a.data[a.rows[run.start] + term..][..run.len()];
+                    let (lows, highs) = (line(&pair[0]), pair.get(1).map_or(&[][..], line));
+                    join(simd, lows, highs, &mut words[index * pitch + run.start..]);
+                }
+            }
+        },
+    );
 }

@@ -6,7 +6,8 @@
 //! bits.
 
 use super::{
-    Ahead, Gathered, Matrix, Onto, Output, Panels, TILE_ROWS, multiples, multiply, stretch,
+    Ahead, Gathered, Matrix, Onto, Output, Panels, Precision, TILE_ROWS, multiples, multiply,
+    stretch,
 };
 use crate::simd::lanes;
 use crate::threads::{self, split};
@@ -41,7 +42,7 @@ pub(super) fn multiply_streamed<T: Float>(
 ) -> Result<()> {
     let (height, depth, pitch) = (a.rows, b.rows, b.strides[1]);
     let (mut packed, terms) = (Buffer::default(), Vec::from_iter(0..depth));
-    let right = Panels::pack(a.transposed(), &mut packed)?;
+    let right = Panels::pack(a.transposed(), Precision::Full, &mut packed)?;
     let tasks = threads::tasks_for((height * b.columns).saturating_mul(depth));
     let pieces = c.grid(split(height, 1, 1), split(b.columns, BAND, tasks));
     threads::try_for_each(pieces.into_iter(), |scratch: &mut Scratch<T>, mut piece| {

@@ -5,13 +5,15 @@
 //! products and every pass of a convolution, and neither needs its left operand rearranged.
 #![expect(unsafe_code, reason = "bounds are checked once for each product, not for each multiply")]
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::ahead::ROUND;
 use super::sink::Sink;
-use super::{Ahead, Output, Panels};
-use crate::simd::{Native, Simd, Token, Vector, with_simd};
-use crate::{Float, threads};
+use super::{Ahead, Output, Panels, Precision, depth_blocks, rounded};
+use crate::Float;
+use crate::simd::bf16::with_words;
+use crate::simd::{Native, Simd, Token, with_simd};
 
 /// The rows of a tile. With 4 vectors a row and 32 registers, or 2 and 16, the sums fill three
 /// quarters of the registers, and the rest hold a row of the panel and one broadcast.
@@ -43,7 +45,7 @@ pub(crate) fn panel_width<T: Float>() -> usize {
     with_simd!(simd => of::<T, _>(simd))
 }
 
-/// The most terms summed before a tile is stored. Six rows of them stay in the first-level cache
+/// The most stored terms summed before a tile is stored. Six rows of them stay in the first-level cache
 /// while panels stream past, and a block has enough columns to pay for fetching those rows.
 pub(crate) const BLOCK_DEPTH: usize = 256;
 
@@ -96,7 +98,7 @@ impl Onto {
 }
 
 /// Writes `onto + a × b` and applies `c`'s epilogue. Row `i` goes to row `places[i]` of `c`, or to
-/// row `i` without `places`.
+/// row `i` without `places`. If `b` is rounded, so is `a`.
 ///
 /// It issues the prefetches in `ahead` as it goes.
 pub(crate) fn multiply<T: Float>(
@@ -109,12 +111,18 @@ pub(crate) fn multiply<T: Float>(
 ) {
     assert_eq!((a.columns.len(), b.width), (b.depth, c.columns()));
     assert_eq!(a.rows.len(), places.map_or(c.rows(), <[usize]>::len));
-    with_simd!(simd => blocks(simd, a, b, onto, &mut c, places, ahead));
+    if b.precision == Precision::Full {
+        return with_simd!(simd => blocks(simd, (a, None), b, onto, &mut c, places, ahead));
+    }
+    thread_local!(static LEFT: RefCell<rounded::Left> = RefCell::default());
+    LEFT.with_borrow_mut(|left| {
+        with_words!(T, simd => blocks(simd, (a, Some(left)), b, onto, &mut c, places, ahead));
+    });
 }
 
 fn blocks<T: Float, S: Simd<T>>(
     simd: S,
-    a: Gathered<'_, T>,
+    (a, mut rounded): (Gathered<'_, T>, Option<&mut rounded::Left>),
     b: Panels<'_, T>,
     onto: Onto,
     c: &mut Output<'_, T>,
@@ -122,17 +130,23 @@ fn blocks<T: Float, S: Simd<T>>(
     ahead: &mut Ahead,
 ) {
     let panel = tile_vectors::<T, S>() * S::LANES;
-    a.assert_inside(1);
     let tiles = a.rows.len().div_ceil(TILE_ROWS);
     // Tiles get nearly equal heights, because a tile of one or two rows would be limited by its
     // loads.
     let (low, taller) = (a.rows.len() / tiles.max(1), a.rows.len() % tiles.max(1));
     let heights = [(0..taller * (low + 1), low + 1), (taller * (low + 1)..a.rows.len(), low)];
-    ahead.start(tiles * b.width.div_ceil(panel) * (b.depth / ROUND), tile_vectors::<T, S>());
-    let depths = threads::split(b.depth.max(1), 1, b.depth.div_ceil(BLOCK_DEPTH));
-    for depth in depths.map(|depth| depth.start..depth.end.min(b.depth)) {
-        let is_near = a.rows.len() * depth.len() * size_of::<T>() <= NEAR_BYTES;
-        let block = block_width::<T>(depth.len() * if is_near && b.is_far { 4 } else { 1 });
+    let rounds = b.depth / S::TERMS / ROUND;
+    ahead.start(tiles * b.width.div_ceil(panel) * rounds, tile_vectors::<T, S>());
+    for depth in depth_blocks(b.depth.max(1), b.precision) {
+        let depth = depth.start..depth.end.min(b.depth);
+        let mut left = Gathered { columns: &a.columns[depth.clone()], ..a };
+        if let Some(rounded) = &mut rounded {
+            left = rounded.round(left);
+        }
+        left.assert_inside(1);
+        let (top, len) = (depth.start / S::TERMS, left.columns.len());
+        let is_near = a.rows.len() * len * size_of::<T>() <= NEAR_BYTES;
+        let block = block_width::<T>(len * if is_near && b.is_far { 4 } else { 1 });
         let mut activated = 0;
         for first_column in (0..b.width).step_by(block) {
             let end = b.width.min(first_column + block);
@@ -140,18 +154,15 @@ fn blocks<T: Float, S: Simd<T>>(
                 true => b.runs(depth.clone(), end..end + block),
                 false => b.runs(depth.end..depth.end + depth.len(), 0..block),
             };
-            ahead.put_first(
-                next,
-                tiles * (end - first_column).div_ceil(panel) * (depth.len() / ROUND),
-            );
+            ahead.put_first(next, tiles * (end - first_column).div_ceil(panel) * (len / ROUND));
             // Whole panels go in one call, and a narrower last one in another.
             let whole = end - end % panel;
             for columns in
                 [first_column..whole, whole..end].into_iter().filter(|run| !run.is_empty())
             {
-                let data = &b.data[columns.start / panel * b.panel_step + depth.start * b.pitch..];
+                let data = &b.data[columns.start / panel * b.panel_step + top * b.pitch..];
                 let mut tiles = Tiles {
-                    a: Gathered { columns: &a.columns[depth.clone()], ..a },
+                    a: left,
                     b: Panels { data, ..b },
                     onto: onto.part(&depth),
                     c: c.part(0..c.rows(), columns).with_epilogue_if(depth.end == b.depth),
@@ -161,7 +172,7 @@ fn blocks<T: Float, S: Simd<T>>(
                 for (rows, height) in
                     heights.clone().into_iter().filter(|(rows, _)| !rows.is_empty())
                 {
-                    // SAFETY: the largest offsets of `a` were checked above.
+                    // SAFETY: the largest offsets of `left` were checked above.
                     unsafe { tiles.run(simd, rows, height) };
                 }
             }
@@ -202,7 +213,7 @@ impl<T: Float> Tiles<'_, T> {
             ($($rows:literal)*) => {
                 match (height, self.c.columns().div_ceil(S::LANES).min(tile_vectors::<T, S>())) {
                     $(
-                        ($rows, 1) if const { <Half<T, S> as Simd<T>>::LANES < S::LANES } && is_narrow => simd.enter_apart(
+                        ($rows, 1) if const { <Half<T, S> as Simd<T>>::LANES < S::LANES && S::TERMS == 1 } && is_narrow => simd.enter_apart(
                             #[inline(always)]
                             // SAFETY: the caller guarantees that every element of `self.a` is in
                             // bounds.
@@ -274,7 +285,7 @@ impl<T: Float> Tiles<'_, T> {
                             // SAFETY: the caller guarantees that every element of `a` is in bounds.
                             let left = simd.splat(unsafe { *row.add($column) });
                             for (sum, right) in sums.iter_mut().zip(right) {
-                                *sum = simd.token().pin(left.mul_add(right, *sum));
+                                *sum = simd.add_product(left, right, *sum);
                             }
                         }
                     };

@@ -74,12 +74,13 @@ impl Right<f32> for NarrowMatrix<'_> {
     fn panels<'s>(
         &'s self,
         [depth, columns]: [Range<usize>; 2],
+        precision: Precision,
         _: bool,
         [packed, wide]: &'s mut [Buffer<f32>; 2],
     ) -> Result<Panels<'s, f32>> {
-        let packing = Packing::new::<f32>(depth.len(), columns.len());
+        let packing = Packing::new::<f32>(depth.len(), columns.len()).at(precision);
         let packed = packed.resized(packing.len())?;
-        for (panel, local) in packed.chunks_mut(depth.len() * packing.pitch).zip(packing.panels()) {
+        for (panel, local) in packed.chunks_mut(packing.panel_len()).zip(packing.panels()) {
             let start = self.position(depth.start, columns.start + local.start);
             let wide = wide.resized(depth.len() * local.len())?;
             let strides = if self.strides[0] == 1 {
@@ -89,7 +90,7 @@ impl Right<f32> for NarrowMatrix<'_> {
                 self.weights.widen_runs(start, self.strides[0], local.len(), wide);
                 [local.len(), 1]
             };
-            Matrix::new(wide, [depth.len(), local.len()], strides)?.pack_to(panel, packing.pitch);
+            packing.write_panel(Matrix::new(wide, [depth.len(), local.len()], strides)?, panel);
         }
         Ok(packing.view(packed))
     }

@@ -102,7 +102,7 @@ impl Token for Avx512 {
 
 /// One register of `f32` or `f64`.
 #[derive(Clone, Copy)]
-pub(crate) struct Zmm<T>(__m512, PhantomData<T>);
+pub(crate) struct Zmm<T>(pub(super) __m512, PhantomData<T>);
 
 /// Evaluates the expression for `T`, in which the named vectors are `__m512` or `__m512d`.
 macro_rules! by_type {
@@ -131,7 +131,7 @@ impl<T: Float> Zmm<T> {
     /// Returns a vector with `value` in every lane. `self` only proves that the CPU has AVX-512.
     #[inline(always)]
     fn filled(self, value: T) -> Self {
-        lanewise!(|_a = self| _mm512_set1_ps(value.to_f64() as f32), _mm512_set1_pd(value.to_f64()))
+        lanewise!(|_a = self| _mm512_set1_ps(bytemuck::cast(value)), _mm512_set1_pd(bytemuck::cast(value)))
     }
 
     #[inline(always)]

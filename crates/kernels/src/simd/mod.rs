@@ -5,6 +5,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod bf16;
 mod pack;
 mod prefetch;
 mod token;
@@ -104,6 +105,8 @@ pub(crate) trait Simd<T: Float>: Copy {
     type Vector: Vector<Self::Token, T>;
     const LANES: usize = Self::Vector::LEN;
     const REGISTERS: usize;
+    /// The terms of a sum that each lane of [`add_product`](Self::add_product)'s factors holds.
+    const TERMS: usize = 1;
     /// Whether kernels have further copies of their loops for the common cases. The copies double
     /// the build time, so `f64` and the rarely used instruction sets do without them.
     const IS_SPECIALISED: bool =
@@ -136,6 +139,17 @@ pub(crate) trait Simd<T: Float>: Copy {
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(T::ZERO)
+    }
+
+    /// The step of a matrix product's tile. The compiler moves no load past it.
+    #[inline(always)]
+    fn add_product(
+        self,
+        left: Self::Vector,
+        right: Self::Vector,
+        sums: Self::Vector,
+    ) -> Self::Vector {
+        self.token().pin(left.mul_add(right, sums))
     }
 
     /// Loads the first `LANES` elements.

@@ -4,7 +4,7 @@ use super::*;
 use overdub_kernels::attention::{
     Gradients, Heads, KeyHead, Problem, QueryHead, attend, attend_backward,
 };
-use overdub_kernels::gemm::{Matrix, Precision};
+use overdub_kernels::gemm::Matrix;
 
 const SCALE: f64 = 0.3;
 /// The inputs, by the place where each starts in the same numbers.
@@ -138,22 +138,21 @@ impl Case {
         }));
         let at_outputs = Vec::from_iter((0..query_heads.len()).map(|head| matrix(AT_OUTPUT, head)));
         let (query_heads, key_heads) = (&query_heads[..], &key_heads[..]);
-        let problem = Problem {
-            query_heads,
-            key_heads,
-            scale: SCALE,
-            zeroes_blind: true,
-            precision: Precision::Full,
-        };
         Machine::each(threads, || {
-            let mut found = expected.each_ref().map(|all| narrow::<T>(&vec![f64::NAN; all.len()]));
-            let mut sides = (0..).map(|result| self.side_by_side(result));
-            let [out, sums, query, key, value] =
-                found.each_mut().map(|data| Heads { data, side_by_side: sides.next().unwrap() });
-            attend(problem, out, sums).unwrap();
-            attend_backward(problem, &at_outputs, Gradients { query, key, value }).unwrap();
-            for (found, expected) in found.iter().zip(expected) {
-                assert_close(found, expected);
+            for precision in precisions() {
+                let problem =
+                    Problem { query_heads, key_heads, scale: SCALE, zeroes_blind: true, precision };
+                let mut found =
+                    expected.each_ref().map(|all| narrow::<T>(&vec![f64::NAN; all.len()]));
+                let mut sides = (0..).map(|result| self.side_by_side(result));
+                let [out, sums, query, key, value] = found
+                    .each_mut()
+                    .map(|data| Heads { data, side_by_side: sides.next().unwrap() });
+                attend(problem, out, sums).unwrap();
+                attend_backward(problem, &at_outputs, Gradients { query, key, value }).unwrap();
+                for (found, expected) in found.iter().zip(expected) {
+                    assert_close_at(precision, found, expected);
+                }
             }
         });
     }

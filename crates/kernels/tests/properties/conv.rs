@@ -69,18 +69,23 @@ impl Case {
 
     fn check_against(&self, arrays: &Arrays, expected: &Arrays, threads: usize) {
         Machine::each(threads, || {
-            self.compare::<f32>(arrays, expected);
-            self.compare::<f64>(arrays, expected);
+            self.compare::<f32>(arrays, expected, Precision::Full);
+            self.compare::<f64>(arrays, expected, Precision::Full);
         });
     }
 
-    fn compare<T: Float>(&self, arrays: &Arrays, [dx, dw, y]: &Arrays) {
+    pub(super) fn compare<T: Float>(
+        &self,
+        arrays: &Arrays,
+        [dx, dw, y]: &Arrays,
+        precision: Precision,
+    ) {
         let [x, w, dy] = arrays.each_ref().map(|array| narrow::<T>(array));
         let kept = Filter::kept(&w).unwrap();
         for algorithm in self.problem().algorithms() {
             // Shown only with a failure.
             println!("{algorithm}");
-            let problem = &self.problem().force(algorithm).unwrap();
+            let problem = &self.problem().precision(precision).force(algorithm).unwrap();
             // A tiled algorithm hands over only when it meets a value that isn't finite.
             let ran = |ran: Algorithm| {
                 assert!(ran == algorithm || arrays.concat().iter().any(|x| !x.is_finite()))

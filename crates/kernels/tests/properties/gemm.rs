@@ -1,7 +1,7 @@
 //! Matrix products of any sizes and strides.
 
 use super::*;
-use overdub_kernels::gemm::{Matrix, Precision, matmul, matmul_packed, pack, shares_of_depth};
+use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack, shares_of_depth};
 
 /// Row-major, column-major, padded, stepped and broadcast layouts.
 fn strides(kind: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
@@ -31,9 +31,9 @@ fn check<T: Float>(pairs: usize, [m, k, n]: [usize; 3], kinds: [usize; 2], threa
         assert_epilogue(after_bias, &expected, n, |epilogue, out| {
             matmul(&pairs, Precision::Full, epilogue, out)
         });
-        if let Ok(b) = pack(pairs[0].1) {
+        if let Ok(b) = pack(pairs[0].1, Precision::Full) {
             let packed = |epilogue: Epilogue<'_, T>, out: &mut [T]| {
-                matmul_packed(pairs[0].0, &b, Precision::Full, epilogue, out)
+                matmul_packed(pairs[0].0, &b, epilogue, out)
             };
             let is_same = written(m * n, |out| packed(plain, out)) == products[..m * n];
             assert!(is_same || shares_of_depth(pairs[0].0, n) > 1);

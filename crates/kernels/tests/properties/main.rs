@@ -23,6 +23,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use overdub_kernels::elementwise::activation::Activation;
+use overdub_kernels::gemm::{Precision, has_fast_bf16};
 use overdub_kernels::simulation::{Machine, poisoned};
 use overdub_kernels::{Buffer, Epilogue, Float, Number, Window};
 
@@ -62,7 +63,22 @@ fn written<T: Number>(
 /// Checks ‖ours − reference‖ / ‖reference‖, or ‖ours‖ if that is zero, and that both are non-finite in the same places.
 #[track_caller]
 fn assert_close<T: Float>(ours: &[T], reference: &[f64]) {
-    let tolerance = if size_of::<T>() == 4 { 2e-5 } else { 1e-12 };
+    assert_close_at(Precision::Full, ours, reference);
+}
+
+/// The precisions that differ on the simulated machine.
+fn precisions() -> impl Iterator<Item = Precision> {
+    [Precision::Full].into_iter().chain(has_fast_bf16().then_some(Precision::Bf16))
+}
+
+/// [`assert_close`], for the results of products at this precision.
+#[track_caller]
+fn assert_close_at<T: Float>(precision: Precision, ours: &[T], reference: &[f64]) {
+    let tolerance = match (size_of::<T>(), precision) {
+        (8, _) => 1e-12,
+        (_, Precision::Full) => 2e-5,
+        _ => 1e-2,
+    };
     let machine = Machine::simulated();
     assert_eq!(ours.len(), reference.len());
     let (mut error, mut norm) = (0.0, 0.0);

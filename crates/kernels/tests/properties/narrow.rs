@@ -2,7 +2,7 @@
 
 use super::*;
 use half::{bf16, f16};
-use overdub_kernels::gemm::{Matrix, Precision};
+use overdub_kernels::gemm::Matrix;
 use overdub_kernels::half::Format;
 use overdub_kernels::narrow::{Levels, Narrow, NarrowMatrix, matmul, quantize};
 
@@ -28,6 +28,9 @@ fn check(
         assert_epilogue(AFTER_BIAS[depth % 3], &sums, width, |epilogue, out| {
             matmul(a, b, Precision::Full, epilogue, out)
         });
+        let rounded =
+            written(sums.len(), |out| matmul(a, b, Precision::Bf16, Epilogue::default(), out));
+        assert_close_at(Precision::Bf16, &rounded, &sums);
         assert!(
             written(values.len() - 1, |out| weights.widen(1, out)) == narrow::<f32>(&values[1..])
         );

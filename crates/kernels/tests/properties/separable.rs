@@ -38,19 +38,29 @@ fn check(
         ));
     }
     Machine::each(threads, || {
-        let filters =
-            layers.each_ref().map(|layer| layer.as_ref().map(|layer| Filter::new(&layer.1[0])));
-        let layers = std::array::from_fn(|index| {
-            let (problem, [_, bias, residual], activation) = layers[index].as_ref()?;
-            let residual = (index == 2).then_some(&residual[..]);
-            let epilogue = Epilogue { bias: Some(&bias[..]), residual, activation: *activation };
-            Some(Layer { problem, filter: filters[index].as_ref()?, epilogue })
-        });
-        assert!(accepts(layers.map(|layer| Some(layer?.problem))));
-        assert_close(
-            &written(expected.len(), |out| forward(&narrow(&input), layers, out)),
-            &expected,
-        );
+        for precision in precisions() {
+            let problems =
+                layers.each_ref().map(|layer| Some(layer.as_ref()?.0.clone().precision(precision)));
+            let filters =
+                layers.each_ref().map(|layer| layer.as_ref().map(|layer| Filter::new(&layer.1[0])));
+            let layers = std::array::from_fn(|index| {
+                let (_, [_, bias, residual], activation) = layers[index].as_ref()?;
+                let residual = (index == 2).then_some(&residual[..]);
+                let epilogue =
+                    Epilogue { bias: Some(&bias[..]), residual, activation: *activation };
+                Some(Layer {
+                    problem: problems[index].as_ref()?,
+                    filter: filters[index].as_ref()?,
+                    epilogue,
+                })
+            });
+            assert!(accepts(layers.map(|layer| Some(layer?.problem))));
+            assert_close_at(
+                precision,
+                &written(expected.len(), |out| forward(&narrow(&input), layers, out)),
+                &expected,
+            );
+        }
     });
 }
 

@@ -5,7 +5,7 @@
 use super::*;
 use overdub_kernels::attention::{self, Heads, KeyHead, QueryHead, attend};
 use overdub_kernels::conv::{self, Filter, Problem};
-use overdub_kernels::gemm::{Matrix, Precision, matmul, matmul_packed, pack};
+use overdub_kernels::gemm::{Matrix, matmul, matmul_packed, pack};
 use overdub_kernels::softmax::softmax;
 use overdub_kernels::{optim, recurrent};
 
@@ -22,7 +22,7 @@ fn assert_zeros(values: &[f32]) {
 fn products(a: Matrix<'_, f32>, b: Matrix<'_, f32>, len: usize) -> [Vec<f32>; 2] {
     [
         written(len, |out| matmul(&[(a, b)], Precision::Full, Epilogue::default(), out)),
-        written(len, |out| matmul_packed(a, &pack(b)?, Precision::Full, Epilogue::default(), out)),
+        written(len, |out| matmul_packed(a, &pack(b, Precision::Full)?, Epilogue::default(), out)),
     ]
 }
 

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use super::{Algorithm, Filter, Pass, Problem};
 use crate::error::{check_len, ensure};
-use crate::gemm::{Output, panel_width};
+use crate::gemm::{Output, Precision, panel_width};
 use crate::reduce::sum_of_shares;
 use crate::subnormal::without_subnormals;
 use crate::threads::{self, GRAIN, split};
@@ -59,9 +59,9 @@ pub fn forward(input: &[f32], layers: [Option<Layer<'_>>; 3], output: &mut [f32]
         input: without_subnormals(input, &mut flushed)?,
         problem,
         chunk,
-        expand: expand.map(Layer::packed).transpose()?,
-        depthwise: depthwise.packed()?,
-        project: project.map(Layer::packed).transpose()?,
+        expand: expand.map(|layer| layer.packed(layer.problem.precision)).transpose()?,
+        depthwise: depthwise.packed(Precision::Full)?,
+        project: project.map(|layer| layer.packed(layer.problem.precision)).transpose()?,
     };
 
     let multiplies = expand.into_iter().chain(project).map(|layer| layer.problem.multiplies());
@@ -142,9 +142,9 @@ fn shares(problem: &Problem, tasks: usize) -> (Vec<Range<usize>>, Vec<Range<usiz
 
 impl<'a> Layer<'a> {
     /// Packs the weights as a matrix. A depthwise layer's has a row for each tap.
-    fn packed(self) -> Result<Packed<'a>> {
+    fn packed(self, precision: Precision) -> Result<Packed<'a>> {
         let Self { problem, filter, epilogue } = self;
-        let (packing, weights) = filter.as_packed_matrix(problem, Pass::Forward)?;
+        let (packing, weights) = filter.as_packed_matrix(problem, Pass::Forward, precision)?;
         Ok(Packed { packing, weights, epilogue })
     }
 }

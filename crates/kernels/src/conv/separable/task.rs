@@ -7,7 +7,7 @@ use super::strip::{Band, Line, padded_width};
 use crate::block::lattice;
 use crate::conv::Problem;
 use crate::error::volume;
-use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Packing, multiples, stretch};
+use crate::gemm::{Ahead, Gathered, Matrix, Onto, Output, Packing, multiples, multiply, stretch};
 use crate::threads::split;
 use crate::{Buffer, Epilogue, Result};
 
@@ -183,9 +183,9 @@ impl Layers<'_> {
         };
         let next = match &self.project {
             Some(Packed { packing, weights, .. }) if channels.end == all.end => {
-                stretch(weights, packing.offset(all.start, 0), all.len() * packing.pitch)
+                stretch(weights, packing.offset(all.start, 0), packing.offset(all.len(), 0))
             }
-            _ => stretch(weights, packing.offset(0, channels.end), packing.depth * chunk),
+            _ => stretch(weights, packing.offset(0, channels.end), packing.offset(0, chunk)),
         };
         let data = &self.input[lines.start * width.input * packing.depth..];
         let pixels = Gathered { data, rows: &tables.pixels, columns: &tables.terms };
@@ -194,14 +194,7 @@ impl Layers<'_> {
         let (rows, panels) =
             (to.rows(), packing.view(weights).part(0..packing.depth, channels.clone()));
         let to = to.into_part(0..rows, 0..channels.len());
-        self.problem.precision.multiply(
-            pixels,
-            panels,
-            Onto::Zero,
-            to,
-            Some(&tables.places),
-            &mut Ahead::new([next]),
-        );
+        multiply(pixels, panels, Onto::Zero, to, Some(&tables.places), &mut Ahead::new([next]));
     }
 
     /// Writes one chunk of some output lines. `expanded` starts at the first line that they read.
@@ -253,13 +246,6 @@ impl Layers<'_> {
                 [..channels.len()],
         };
         let panels = packing.view(weights).part(channels.clone(), 0..packing.width).far();
-        self.problem.precision.multiply(
-            filtered,
-            panels,
-            Onto::Zero,
-            output,
-            None,
-            &mut Ahead::default(),
-        );
+        multiply(filtered, panels, Onto::Zero, output, None, &mut Ahead::default());
     }
 }

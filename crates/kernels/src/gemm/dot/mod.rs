@@ -1,4 +1,4 @@
-//! The micro-kernel for factors narrower than 32 bits.
+//! The micro-kernel for integers narrower than 32 bits.
 //!
 //! Each instruction for such factors takes a *word* of two or four terms from both operands, and
 //! adds their dot product to a sum of 32 bits. So one kernel serves them all. It broadcasts a word
@@ -31,9 +31,6 @@ pub(crate) enum Factors {
     Pairs,
     /// Two `i16`s on both sides.
     WidePairs,
-    /// Two `bf16`s on both sides, whose sums are `f32`s.
-    #[cfg(any(target_arch = "x86_64", feature = "simulation"))]
-    Bf16Pairs,
 }
 
 impl Factors {
@@ -157,17 +154,6 @@ impl DotKernel {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(token) => x86::for_wide_pairs_on_avx2(token),
             _ => compiled!(portable::Pairs<true>),
-        }
-    }
-
-    /// The kernel for `bf16`s, if this CPU has one that is faster than multiplying `f32`s.
-    pub(crate) fn for_bf16() -> Option<Self> {
-        match Isa::current() {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(token) => x86::for_bf16(token),
-            #[cfg(feature = "simulation")]
-            Isa::Wide(_) => Some(compiled!(portable::Bf16Pairs)),
-            _ => None,
         }
     }
 

@@ -1,5 +1,5 @@
-//! Dot products of words in plain Rust. Pairs run on CPUs that have nothing better. The others stand
-//! in for AVX-512's VNNI and BF16 in the tests, with the same tiles.
+//! Dot products of words in plain Rust. Pairs run on CPUs that have nothing better. Quads stand
+//! in for AVX-512's VNNI in the tests, with the same tiles.
 
 use bytemuck::cast;
 
@@ -39,40 +39,28 @@ impl<const IS_WIDE: bool> Dot for Pairs<IS_WIDE> {
     }
 }
 
+/// `vpdpbusd`.
 #[cfg(feature = "simulation")]
-macro_rules! stand_in {
-    ($name:ident, |$sum:ident, $left:ident, $right:ident| $add:expr) => {
-        pub(super) struct $name;
+pub(super) struct UnsignedQuads;
 
-        impl Dot for $name {
-            const FACTORS: Factors = Factors::$name;
-            const VECTORS: usize = 4;
-            type Vector = [i32; 16];
+#[cfg(feature = "simulation")]
+impl Dot for UnsignedQuads {
+    const FACTORS: Factors = Factors::UnsignedQuads;
+    const VECTORS: usize = 4;
+    type Vector = [i32; 16];
 
-            unsafe fn splat(word: i32) -> [i32; 16] {
-                [word; 16]
-            }
+    unsafe fn splat(word: i32) -> [i32; 16] {
+        [word; 16]
+    }
 
-            #[inline(never)]
-            unsafe fn add(sums: [i32; 16], left: [i32; 16], right: [i32; 16]) -> [i32; 16] {
-                let lane = |$sum: i32, $left: i32, $right: i32| $add;
-                std::array::from_fn(|i| lane(sums[i], left[i], right[i]))
-            }
-        }
-    };
+    #[inline(never)]
+    unsafe fn add(sums: [i32; 16], left: [i32; 16], right: [i32; 16]) -> [i32; 16] {
+        std::array::from_fn(|lane| {
+            let terms =
+                cast::<_, [u8; 4]>(left[lane]).into_iter().zip(cast::<_, [i8; 4]>(right[lane]));
+            terms.fold(sums[lane], |sum, (left, right)| {
+                sum.wrapping_add(i32::from(left) * i32::from(right))
+            })
+        })
+    }
 }
-
-// `vpdpbusd`.
-#[cfg(feature = "simulation")]
-stand_in!(UnsignedQuads, |sum, left, right| {
-    let terms = cast::<_, [u8; 4]>(left).into_iter().zip(cast::<_, [i8; 4]>(right));
-    terms.fold(sum, |sum, (left, right)| sum.wrapping_add(i32::from(left) * i32::from(right)))
-});
-
-// `vdpbf16ps`, which adds the upper pair first, and takes subnormals as zero.
-#[cfg(feature = "simulation")]
-stand_in!(Bf16Pairs, |sum, left, right| {
-    let float = |bits: i32| crate::subnormal::flush(cast::<_, f32>(bits));
-    let upper = float(left & !0xFFFF).mul_add(float(right & !0xFFFF), float(sum));
-    cast(crate::subnormal::flush(float(left << 16).mul_add(float(right << 16), float(cast(upper)))))
-});

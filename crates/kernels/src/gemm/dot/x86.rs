@@ -2,7 +2,6 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::sync::LazyLock;
 
 use fearless_simd::Avx2;
 
@@ -37,21 +36,6 @@ pub(super) fn for_wide_pairs_on_avx2(_: Avx2) -> DotKernel {
 
 pub(super) fn for_wide_pairs_on_avx512(_: Avx512) -> DotKernel {
     compiled!(WidePairs512, "avx512bw")
-}
-
-/// On AMD's CPUs `vdpbf16ps` has the throughput of a multiply-add, and does two. Intel's run it so
-/// slowly that `f32` is faster.
-pub(super) fn for_bf16(_: Avx512) -> Option<DotKernel> {
-    static IS_FAST: LazyLock<bool> =
-        LazyLock::new(|| is_x86_feature_detected!("avx512bf16") && is_amd());
-    IS_FAST.then(|| compiled!(Bf16Pairs512, "avx512bw,avx512bf16"))
-}
-
-fn is_amd() -> bool {
-    #[allow(unused_unsafe, reason = "it is safe from Rust 1.94 on")]
-    // SAFETY: every x86-64 CPU has `cpuid`.
-    let CpuidResult { ebx, ecx, edx, .. } = unsafe { __cpuid(0) };
-    bytemuck::bytes_of(&[ebx, edx, ecx]) == b"AuthenticAMD"
 }
 
 /// Each row is a type, its factors, its tile, how it adds, and how it loads if that isn't plain.
@@ -105,11 +89,6 @@ dots! {
         |from| _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()));
     WidePairs512: WidePairs in [__m512i; 4] by _mm512_set1_epi32,
         |sums, left, right| add_pairs_512(sums, left, right);
-    Bf16Pairs512: Bf16Pairs in [__m512i; 4] by _mm512_set1_epi32,
-        |sums, left, right| {
-            let [left, right] = [bytemuck::cast(left), bytemuck::cast(right)];
-            _mm512_castps_si512(_mm512_dpbf16_ps(_mm512_castsi512_ps(sums), left, right))
-        };
 }
 
 /// The compiler would reorder integer additions and hoist loads, which spills the sums. Assembly
