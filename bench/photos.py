@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from arena import ratio
+from arena import KEEP_MEMORY, ratio
 
 SPLITS = ["train", "validation", "test"]
 
@@ -59,7 +59,8 @@ def run(*command: str | Path) -> dict[str, float]:
 
 
 def time_table(train: list[str | Path], data: Path, rounds: int) -> None:
-    pytorch: list[str | Path] = [sys.executable, __file__, "-", data, "--peer"]
+    settings = [f"{name}={value}" for name, value in KEEP_MEMORY.items()]
+    pytorch: list[str | Path] = ["env", *settings, sys.executable, __file__, "-", data, "--peer"]
     sides = {f"PyTorch, {workers} loader processes": [*pytorch, workers] for workers in "02"}
     sides["Ours"] = [*train, data]
     # The first round fills the caches of downloads and files.

@@ -18,6 +18,8 @@ import time
 from statistics import median
 from typing import Any
 
+from arena import KEEP_MEMORY
+
 BATCH = 32
 WARM_UP = 2
 # Bytes a second and seconds a message.
@@ -53,11 +55,11 @@ def peer(batch: int, steps: int, meeting: str) -> None:
         print(json.dumps({"times": times[WARM_UP:]}))
 
 
-def launch(ranks: int, command: list[str]) -> dict[str, Any]:
+def launch(ranks: int, command: list[str], settings: dict[str, str]) -> dict[str, Any]:
     launcher = ["mpirun", "-n", str(ranks), "--allow-run-as-root", "--bind-to", "core"]
     for setting in ("pml ob1", "btl self,vader", "oob_tcp_if_include lo", "plm isolated"):
         launcher += ["--mca", *setting.split()]
-    env = os.environ | {"OVERDUB_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env = os.environ | {"OVERDUB_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | settings
     output = subprocess.run(launcher + command, env=env, stdout=subprocess.PIPE, check=True)
     result: dict[str, Any] = json.loads(output.stdout)
     return result
@@ -106,7 +108,8 @@ def main() -> None:
                 work = [str(BATCH), str(arguments.steps)]
                 theirs = [sys.executable, __file__, "--peer", *work, f"{folder}/meeting"]
                 ours = [arguments.ours, *work, *options.split()]
-                facts |= launch(ranks, ours if side == "ours" else theirs)
+                command, settings = (ours, {}) if side == "ours" else (theirs, KEEP_MEMORY)
+                facts |= launch(ranks, command, settings)
             times[name].append(median(facts["times"]))
 
     print("| | Images a second | Against one rank | In the worst and the best round |")
