@@ -100,6 +100,7 @@ fn kept_for<T: Float>(
     {
         return Ok(None);
     }
+    let precision = precision.for_rows(a.shape()[0]);
     kept_if(b, Purpose::Product(precision), || {
         let (matrix, mut allowance) = (matrix(b, 0)?, None);
         if gemm::is_streamed(a.shape()[0], matrix) {

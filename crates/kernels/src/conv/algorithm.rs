@@ -136,7 +136,11 @@ impl Problem {
             (Algorithm::Gemm | Algorithm::Taps, _) if sources.is_multiple_of(2) => sources,
             _ => 0,
         };
-        self.precision.for_product::<T>(depth, destinations)
+        // The forward pass reads a row of its window as one run, if no channel or pixel is skipped.
+        let along = self.axes[2];
+        let is_whole_row = pass == Pass::Forward && self.groups == 1 && along.dilation == 1;
+        let run = if is_whole_row { along.size * sources } else { sources };
+        self.precision.for_product::<T>(depth, destinations).for_runs(run, destinations)
     }
 }
 

@@ -69,9 +69,11 @@ impl Model<'_> {
             }
             _ => self.product(pixels, taps * sources as f64, destinations),
         };
-        // Products of `bf16`s take half as long, and rounding gives back part of that.
+        // Products of `bf16`s take half as long. Rounding gives back part of that, and more if few
+        // columns share its cost.
         let precision = problem.precision_of::<T>(self.pass, algorithm);
-        let direct = direct * if precision == Precision::Bf16 { 0.55 } else { 1.0 };
+        let rounded = (0.6 + 0.6 / self.vectors(destinations)).min(1.0);
+        let direct = direct * if precision == Precision::Bf16 { rounded } else { 1.0 };
         let stored = taps * sources as f64 / precision.terms() as f64;
         let weights = stored * self.vectors(destinations) * problem.groups as f64;
         let direct =

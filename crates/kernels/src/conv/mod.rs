@@ -166,16 +166,11 @@ impl<'a, T: Float> Job<'a, T> {
         let (pixels, weights) =
             (self.images().as_matrix(), self.problem.tap(self.filter.weights(), 0, 0));
         let weights = if self.pass == Pass::Forward { weights } else { weights.transposed() };
+        let precision = self.problem.precision.for_rows(pixels.rows);
         if !self.filter.is_kept() {
-            return matmul(
-                &[(pixels, weights)],
-                self.problem.precision,
-                self.epilogue,
-                destination,
-            );
+            return matmul(&[(pixels, weights)], precision, self.epilogue, destination);
         }
-        let (packing, packed) =
-            self.filter.as_packed_matrix(self.problem, self.pass, self.problem.precision)?;
+        let (packing, packed) = self.filter.as_packed_matrix(self.problem, self.pass, precision)?;
         multiply_packed(pixels, packing.view(&packed), self.output(destination))
     }
 

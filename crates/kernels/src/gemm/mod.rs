@@ -73,7 +73,7 @@ precompiled!(
             return Ok(());
         }
 
-        let precision = precision.for_product::<T>(depth, columns);
+        let precision = precision.for_rows(rows).for_product::<T>(depth, columns);
         if let [(a, b)] = *pairs
             && is_streamed(rows, b)
             && precision == Precision::Full

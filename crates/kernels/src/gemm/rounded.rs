@@ -13,8 +13,11 @@ use crate::Float;
 use crate::simd::bf16::{Words, has_fast_bf16, with_words};
 use crate::simd::{LINE, Vector, vectorized};
 
-/// The fewest terms and columns for which a product saves more than rounding its left operand costs.
-const LEAST: [usize; 2] = [16, 16];
+/// The fewest rows, terms and columns for which a product saves more than rounding its operands costs.
+const LEAST: usize = 16;
+/// The same for the multiplies that are done with each run of neighbours in the left operand, since
+/// rounding a run has a fixed cost.
+const LEAST_FOR_RUN: usize = 1280;
 
 /// How exactly the factors of a product are taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,11 +31,22 @@ pub enum Precision {
 }
 
 impl Precision {
+    /// The precision to ask of [`pack`](super::pack), so that a product with this many rows gives what
+    /// [`matmul`](super::matmul) does.
+    pub fn for_rows(self, rows: usize) -> Self {
+        if rows >= LEAST { self } else { Self::Full }
+    }
+
     /// The precision at which a product with a right operand of this size really runs. Panels are only
     /// ever packed at one that this has returned.
     pub(crate) fn for_product<T: Float>(self, depth: usize, width: usize) -> Self {
-        let pays = size_of::<T>() == 4 && depth >= LEAST[0] && width >= LEAST[1];
-        if self == Self::Bf16 && pays && has_fast_bf16() { self } else { Self::Full }
+        let pays = size_of::<T>() == 4 && depth.min(width) >= LEAST && has_fast_bf16();
+        if pays { self.for_runs(depth, width) } else { Self::Full }
+    }
+
+    /// Gives up rounding if the left operand lies in runs of too few neighbours.
+    pub(crate) fn for_runs(self, run: usize, width: usize) -> Self {
+        if run.saturating_mul(width) >= LEAST_FOR_RUN { self } else { Self::Full }
     }
 
     /// The terms of a sum that one element of a packed operand holds.
