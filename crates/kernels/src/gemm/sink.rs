@@ -7,6 +7,18 @@ use super::Onto;
 use crate::simd::{LINE, Simd, prefetch};
 use crate::{Epilogue, Float};
 
+/// A tile of up to this many terms is done before a prefetch of its own output could arrive.
+const SHORT_DEPTH: usize = 32;
+/// How far ahead such a tile prefetches instead.
+const LEAD_BYTES: usize = 24 << 10;
+
+/// Returns how many elements lie between a tile and the part of the output that it should prefetch.
+/// They are whole rows, of `pitch` elements each.
+#[inline(always)]
+pub(super) fn lead<T>(depth: usize, pitch: usize) -> usize {
+    if depth <= SHORT_DEPTH { LEAD_BYTES / size_of::<T>() / pitch.max(1) * pitch } else { 0 }
+}
+
 /// An output and its epilogue. A *position* counts elements from `start`, and holds for the
 /// residual too.
 ///

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::ahead::ROUND;
-use super::sink::Sink;
+use super::sink::{self, Sink};
 use super::{Ahead, Output, Panels, Precision, depth_blocks, rounded};
 use crate::Float;
 use crate::simd::bf16::with_words;
@@ -260,6 +260,7 @@ impl<T: Float> Tiles<'_, T> {
         let is_plain = epilogue.is_identity() && onto == Onto::Zero;
         sink.assert_covers(self.c.rows(), columns, pitch);
 
+        let lead = sink::lead::<T>(a.columns.len(), pitch);
         let (rounds, rest) = a.columns.as_chunks::<ROUND>();
         for top in all.step_by(ROWS) {
             // The rows' starts in `a`, and their positions in the output.
@@ -271,7 +272,7 @@ impl<T: Float> Tiles<'_, T> {
             }
             let (mut panel, mut first) = (b.data.as_ptr(), 0);
             while first < columns {
-                sink.prefetch(positions, first, width);
+                sink.prefetch(positions, first + lead, width);
                 let (mut sums, mut panel_row) = ([[simd.zero(); VECTORS]; ROWS], panel);
                 macro_rules! add_term {
                     ($column:expr) => {

@@ -9,11 +9,13 @@ use std::slice;
 
 use super::decode::{Decode, with_decoder};
 use super::{Levels, Narrow};
-use crate::simd::{Simd, Vector, vectorized};
+use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
 
 /// The dot products that run side by side. They share each load of the row, and a core reads
 /// fastest from several streams at a time.
 const STREAMS: usize = 4;
+/// How far ahead each stream is prefetched, in bytes. The processor's own prefetcher stops at the end of a page.
+const LEAD: usize = 2 << 10;
 /// The weights in the widest vector.
 const UNIT: usize = 16;
 
@@ -101,6 +103,9 @@ impl<'a> Outputs<'a> {
                             let start = streams[$stream].wrapping_add(at);
                             // SAFETY: each stream has a weight for every element of `vectors`.
                             let bytes = unsafe { slice::from_raw_parts(start, step) };
+                            if at.is_multiple_of(LINE) {
+                                prefetch(start.addr() + LEAD);
+                            }
                             let $levels = decoder.vector(simd, bytes);
                             parts[$stream] = $values.mul_add(terms, parts[$stream]);
                         }
