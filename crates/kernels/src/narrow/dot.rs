@@ -9,7 +9,7 @@ use std::slice;
 
 use super::decode::{Decode, with_decoder};
 use super::{Levels, Narrow};
-use crate::simd::{LINE, Simd, Vector, prefetch, vectorized};
+use crate::simd::{Simd, Vector, prefetch, vectorized};
 
 /// The dot products that run side by side. They share each load of the row, and a core reads
 /// fastest from several streams at a time.
@@ -103,9 +103,8 @@ impl<'a> Outputs<'a> {
                             let start = streams[$stream].wrapping_add(at);
                             // SAFETY: each stream has a weight for every element of `vectors`.
                             let bytes = unsafe { slice::from_raw_parts(start, step) };
-                            if at.is_multiple_of(LINE) {
-                                prefetch(start.addr() + LEAD);
-                            }
+                            // Asking for a line again costs less than a branch would.
+                            prefetch(start.addr() + LEAD);
                             let $levels = decoder.vector(simd, bytes);
                             parts[$stream] = $values.mul_add(terms, parts[$stream]);
                         }
