@@ -149,9 +149,9 @@ impl<T: Float> Sink<'_, T> {
                             for (row, position) in positions.iter().enumerate() {
                                 let (mut sum, at) =
                                     (sums[row * vectors + vector], position + column);
+                                let start = self.start.wrapping_add(at);
                                 // SAFETY: the caller guarantees the bounds.
-                                let to =
-                                    unsafe { slice::from_raw_parts_mut(self.start.add(at), $len) };
+                                let to = unsafe { slice::from_raw_parts_mut(start, $len) };
                                 if $reads_rows && self.onto == Onto::Output {
                                     sum += simd.load_some(to);
                                 }
