@@ -54,6 +54,7 @@ impl<T: Float> Right<T> for Matrix<'_, T> {
 }
 
 /// Writes each pair's product, one below the other. All have the same sizes, and none is empty.
+/// `precision` must be the one [for such a product](Precision::for_product).
 pub(crate) fn multiply_pairs<T: Float>(
     pairs: &[(Matrix<'_, T>, &dyn Right<T>)],
     precision: Precision,
@@ -63,7 +64,6 @@ pub(crate) fn multiply_pairs<T: Float>(
     let (rows, depth) = (first.rows, first.columns);
     // With fewer than eight rows, reading the right operand dominates the time.
     let tasks = threads::tasks_for((pairs.len() * rows.max(8) * columns).saturating_mul(depth));
-    let precision = precision.for_rows(rows).for_product::<T>(depth, columns);
     let form = Form::of(first, columns, precision);
     let [row_parts, column_parts] = grid::<T>([rows, columns], form, tasks.div_ceil(pairs.len()));
 

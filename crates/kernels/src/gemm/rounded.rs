@@ -40,8 +40,8 @@ impl Precision {
     /// The precision at which a product with a right operand of this size really runs. Panels are only
     /// ever packed at one that this has returned.
     pub(crate) fn for_product<T: Float>(self, depth: usize, width: usize) -> Self {
-        let pays = size_of::<T>() == 4 && depth.min(width) >= LEAST && has_fast_bf16();
-        if pays { self.for_runs(depth, width) } else { Self::Full }
+        let suits = self == Self::Bf16 && size_of::<T>() == 4 && depth.min(width) >= LEAST;
+        if suits && has_fast_bf16() { self.for_runs(depth, width) } else { Self::Full }
     }
 
     /// Gives up rounding if the left operand lies in runs of too few neighbours.

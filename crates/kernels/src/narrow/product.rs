@@ -124,6 +124,7 @@ pub fn matmul(
     let Some(outputs) =
         by_outputs.and_then(|b| Outputs::new(b.weights, b.start, b.strides[1], depth))
     else {
+        let precision = precision.for_rows(a.rows).for_product::<f32>(depth, width);
         return multiply_pairs(&[(a, &b)], precision, c);
     };
 
