@@ -1,7 +1,7 @@
-//! Crops and resizes RGB pictures.
+//! Crops, resizes and rotates RGB pictures.
 //!
-//! `fast_image_resize` is generic, so it is compiled in the crate that calls it. This crate is
-//! optimised for speed, which lets the much larger `overdub-vision` be optimised for build time.
+//! This crate is optimised for speed, which lets the much larger `overdub-vision` be optimised for build
+//! time. `fast_image_resize` is generic, so it is compiled in the crate that calls it.
 
 use std::error::Error;
 
@@ -33,4 +33,43 @@ pub fn bilinear(
     let mut to = TypedImage::from_buffer(new_width, new_height, &mut resized)?;
     Resizer::new().resize_typed(&from, &mut to, &options)?;
     Ok(resized)
+}
+
+/// Rotates a picture anticlockwise about its centre, with bilinear interpolation. The corners that come
+/// into view are `blank`.
+///
+/// ```
+/// let [black, white, red] = [[0; 3], [200; 3], [255, 0, 0]];
+/// let mut picture = [black; 9];
+/// picture[1] = white;
+/// let turned = overdub_resize::rotated(&picture, 3, 45.0, red);
+/// // The white has moved to between the top and the left. Each of those has (1 - √½) × √½ of it.
+/// assert_eq!(turned[..5], [red, [41; 3], red, [41; 3], black]);
+/// ```
+pub fn rotated(pixels: &[[u8; 3]], width: usize, degrees: f32, blank: [u8; 3]) -> Vec<[u8; 3]> {
+    let height = pixels.len().checked_div(width).unwrap_or(0);
+    let ((sin, cos), [right, bottom]) =
+        (degrees.to_radians().sin_cos(), [width, height].map(|side| side as f32 - 1.0));
+    let sample = |x: f32, y: f32| {
+        if !(0.0..=right).contains(&x) || !(0.0..=bottom).contains(&y) {
+            return blank;
+        }
+        let (left, top) = (x as usize, y as usize);
+        let (across, down) = (x - left as f32, y - top as f32);
+        let along_row = |row: usize| {
+            let [a, b] =
+                [left, (left + 1).min(width - 1)].map(|column| pixels[row * width + column]);
+            [0, 1, 2].map(|i| f32::from(a[i]) + (f32::from(b[i]) - f32::from(a[i])) * across)
+        };
+        let (upper, lower) = (along_row(top), along_row((top + 1).min(height - 1)));
+        [0, 1, 2].map(|i| (upper[i] + (lower[i] - upper[i]) * down + 0.5) as u8)
+    };
+    let mut turned = Vec::with_capacity(pixels.len());
+    for y in (0..height).map(|row| row as f32 - bottom / 2.0) {
+        turned.extend((0..width).map(|column| {
+            let x = column as f32 - right / 2.0;
+            sample(right / 2.0 + x * cos - y * sin, bottom / 2.0 + x * sin + y * cos)
+        }));
+    }
+    turned
 }

@@ -130,7 +130,7 @@ pub(crate) fn stack<'a>(
 }
 
 /// A pixel's luma, with the weights of ITU-R BT.601, as in JPEG and Pillow.
-pub(crate) fn brightness(pixel: [u8; 3]) -> u8 {
-    let [red, green, blue] = pixel.map(u32::from);
-    ((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8
+#[inline(always)]
+pub(crate) fn brightness([red, green, blue]: [u8; 3]) -> u8 {
+    ((299 * u32::from(red) + 587 * u32::from(green) + 114 * u32::from(blue) + 500) / 1000) as u8
 }

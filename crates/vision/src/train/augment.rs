@@ -45,7 +45,7 @@ impl Augmenter {
         self.flip(&mut part, &mut []);
         self.jitter_colours(&mut part);
         if self.rng.bool() {
-            part = rotated(&part, self.between(-MAX_ROTATION, MAX_ROTATION));
+            self.rotate(&mut part);
         }
         if self.rng.f32() < ERASE_CHANCE {
             self.erase_patch(&mut part);
@@ -139,6 +139,12 @@ impl Augmenter {
         }
     }
 
+    fn rotate(&mut self, Picture(image): &mut Picture) {
+        let (width, degrees) = (image.width() as usize, self.between(-MAX_ROTATION, MAX_ROTATION));
+        let (pixels, _) = image.as_chunks_mut();
+        pixels.copy_from_slice(&overdub_resize::rotated(pixels, width, degrees, BLANK.0));
+    }
+
     /// Random erasing of up to a quarter of the picture, so that no one detail decides the class
     /// (Zhong and others, 2020).
     fn erase_patch(&mut self, picture: &mut Picture) {
@@ -156,20 +162,11 @@ impl Augmenter {
         let [colour, grey, lift] =
             [contrast * saturation, contrast * (1.0 - saturation), 128.0 * (1.0 - contrast)]
                 .map(|weight| brightness * weight);
-        for Rgb(pixel) in picture.0.pixels_mut() {
+        // This crate is optimised for size, so `pixels_mut` and `map` would be calls for each pixel.
+        for pixel in picture.0.as_chunks_mut().0 {
             let base = grey * f32::from(picture::brightness(*pixel)) + lift + 0.5;
-            *pixel = pixel.map(|value| (colour * f32::from(value) + base) as u8);
+            let jittered = |value: u8| (colour * f32::from(value) + base) as u8;
+            *pixel = [jittered(pixel[0]), jittered(pixel[1]), jittered(pixel[2])];
         }
     }
-}
-
-/// Rotates a picture anticlockwise about its centre. The corners that come into view are blank.
-fn rotated(picture: &Picture, degrees: f32) -> Picture {
-    let (sin, cos) = degrees.to_radians().sin_cos();
-    let centre = picture.size().extent().map(|side| (side - 1.0) / 2.0);
-    Picture(RgbImage::from_fn(picture.0.width(), picture.0.height(), |x, y| {
-        let (x, y) = (x as f32 - centre[0], y as f32 - centre[1]);
-        let (x, y) = (centre[0] + x * cos - y * sin, centre[1] + x * sin + y * cos);
-        imageops::interpolate_bilinear(&picture.0, x, y).unwrap_or(BLANK)
-    }))
 }
