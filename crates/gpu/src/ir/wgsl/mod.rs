@@ -24,7 +24,10 @@ impl Program {
             || self.arrays.iter().any(|array| array.element.kind() == Kind::F64);
         if has_f64 {
             text.line("enable wgpu_f64;");
-            text.line("fn nan_f64(x: f64) -> bool { return bitcast<i64>(abs(x)) > 0x7ff0000000000000li; }");
+            // The sign is masked off because, on NVIDIA's GPUs, `abs` leaves a NaN's sign as it is.
+            text.line("fn nan_f64(x: f64) -> bool {");
+            text.line("  return (bitcast<i64>(x) & 0x7fffffffffffffffli) > 0x7ff0000000000000li;");
+            text.line("}");
         }
         // A shader compiler may assume that there are no NaNs, so we detect them by their bits.
         text.line(
