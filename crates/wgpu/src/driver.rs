@@ -10,6 +10,10 @@ use wgpu::{BufferUsages, ErrorFilter, Features};
 use crate::Adapter;
 use crate::queue::Queue;
 
+/// The most buffers that one kernel is given. NVIDIA's driver allows far more, but takes seconds to
+/// compile a kernel that chooses among a few hundred.
+const MAX_BINDINGS: usize = 48;
+
 #[derive(Clone)]
 pub(crate) struct Wgpu {
     name: String,
@@ -54,7 +58,7 @@ impl Wgpu {
         // Our `f64` maths functions work on the bits, so they need `i64`.
         target.has_f64 = features.contains(Features::SHADER_F64) && target.has_i64;
         target.has_subgroups = features.contains(Features::SUBGROUP);
-        (target.max_group_size, target.max_bindings) = (threads, bindings);
+        (target.max_group_size, target.max_bindings) = (threads, bindings.min(MAX_BINDINGS));
         target.max_shared_bytes = limits.max_compute_workgroup_storage_size as usize;
         target.max_binding_bytes =
             limits.max_storage_buffer_binding_size.try_into().unwrap_or(usize::MAX);
