@@ -26,6 +26,30 @@ precompiled!(
     }
 );
 
+precompiled!(
+    /// Writes the gradient at the input of [`softmax`], given its result `y` and the gradient `dy`
+    /// there. Where `dy` is 0, a NaN becomes 0.
+    pub fn gradient<T: Float>(
+        y: &[T],
+        dy: &[T],
+        len: usize,
+        log: bool,
+        dx: &mut [T],
+    ) -> Result<()> {
+        check_len("the output's gradient", dy.len(), &[y.len()])?;
+        check_len("the input's gradient", dx.len(), &[y.len()])?;
+        check_rows(y.len(), len)?;
+        let task = (GRAIN / 4).next_multiple_of(len.max(1));
+        let tasks = y.chunks(task).zip(dy.chunks(task)).zip(dx.chunks_mut(task));
+        threads::for_each(tasks, |((y, dy), dx)| {
+            vectorized!(simd => for ((y, dy), dx) in y.chunks(len).zip(dy.chunks(len)).zip(dx.chunks_mut(len)) {
+                row_gradient(simd, y, dy, log, dx);
+            });
+        });
+        Ok(())
+    }
+);
+
 /// Returns the largest element. It may ignore a NaN, which still reaches every result of the
 /// softmax through the sum of the exponentials.
 #[inline(always)]
@@ -100,6 +124,22 @@ fn row<T: Float, S: Simd<T>>(simd: S, x: &[T], log: bool, out: &mut [T]) {
         let (scale, floor) = (T::from_f64(total.recip()), T::from_f64(total) * T::SMALLEST_NORMAL);
         for out in out {
             *out = flush_below(*out, floor) * scale;
+        }
+    }
+}
+
+#[inline(always)]
+fn row_gradient<T: Float, S: Simd<T>>(simd: S, y: &[T], dy: &[T], log: bool, dx: &mut [T]) {
+    let masked = |dx: T, dy: T| if dx.to_f64().is_nan() && dy == T::ZERO { T::ZERO } else { dx };
+    let total = T::from_f64(sum_of_products(simd, dy, (!log).then_some(y)));
+    if log {
+        exponentiate(simd, Some(y), [T::ZERO, T::ONE], dx);
+        for (dx, &dy) in dx.iter_mut().zip(dy) {
+            *dx = masked(dy - *dx * total, dy);
+        }
+    } else {
+        for (dx, (&y, &dy)) in dx.iter_mut().zip(y.iter().zip(dy)) {
+            *dx = masked((dy - total) * y, dy);
         }
     }
 }

@@ -160,6 +160,7 @@ impl Backend for Cpu {
             ClassLosses: Float input => rows::class_losses,
             ClassLossesGrad: Float input => rows::class_losses_grad,
             Softmax: Float input => rows::softmax,
+            SoftmaxGrad: Float input => rows::softmax_grad,
             Fused: Float input => products::fused,
             Attention: Float input if attention::has_forward_kernel => attention::forward,
             AttentionGrad: Float input if attention::has_gradient_kernel => attention::gradient,

@@ -20,6 +20,13 @@ pub(super) fn softmax<T: Float>(op: &Softmax, task: &mut Task<'_>) -> Result<Out
     Unwritten::new(task, 0, &order)?.write(|out| softmax::softmax(&values, len, op.log, out))
 }
 
+pub(super) fn softmax_grad<T: Float>(op: &SoftmaxGrad, task: &mut Task<'_>) -> Result<Outputs> {
+    let ([y, dy], Softmax { axis, log }) = (exactly(task.inputs())?, op.softmax);
+    let (order, len) = (with_innermost(y, axis), y.shape()[axis]);
+    let (y, dy) = (dense::<T>(y, &order)?, dense(dy, &order)?);
+    Unwritten::new(task, 0, &order)?.write(|out| softmax::gradient(&y, &dy, len, log, out))
+}
+
 pub(super) fn argsort<T: Number>(op: &ArgSort, task: &mut Task<'_>) -> Result<Outputs> {
     let x = task.inputs()[0];
     let order = with_innermost(x, op.axis);

@@ -99,7 +99,7 @@ pub(crate) mod types {
     pub use super::reduce::{LogSumExp, Root};
     pub use super::resize::{Enlarge, Resample};
     pub use super::separable::Separable;
-    pub use super::softmax::Softmax;
+    pub use super::softmax::{Softmax, SoftmaxGrad};
     pub use super::summarize::Summarize;
     pub use super::transfer::Transfer;
     pub use super::view::View;

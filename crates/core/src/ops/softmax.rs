@@ -51,15 +51,45 @@ impl Op for Softmax {
     }
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
-        let (y, Self { axis, log }) = (forward.output(0)?, *self);
-        Ok(Some(Derivative::new().input(0, move |dy| {
-            let dx = match log {
-                true => dy - y.exp()? * dy.sum(Keep(axis)),
-                false => (dy - (dy * &y)?.sum(Keep(axis))) * &y,
-            };
-            // A fully masked row is NaN, but its gradient must be zero if nothing depends on it.
-            mask_nan(&dx?, dy)
-        })))
+        let (y, gradient) = (forward.output(0)?, SoftmaxGrad { softmax: *self });
+        Ok(Some(Derivative::new().input(0, move |dy| run(&gradient, &[&y, dy]))))
+    }
+}
+
+/// A composite op for the gradient at the input of a [`Softmax`]. It takes that op's result, and the
+/// gradient there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct SoftmaxGrad {
+    /// The op whose gradient this is.
+    pub softmax: Softmax,
+}
+
+impl Op for SoftmaxGrad {
+    identified_by_value!();
+
+    fn name(&self) -> &str {
+        if self.softmax.log { "log_softmax_grad" } else { "softmax_grad" }
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [y, dy] = exactly(inputs)?;
+        dy.expect("the output's gradient", y.dims(), y)?;
+        self.softmax.infer(&[y])
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let ([y, dy], Softmax { axis, log }) = (exactly(inputs)?, self.softmax);
+        let dx = match log {
+            true => dy - y.exp()? * dy.sum(Keep(axis)),
+            false => (dy - (dy * y)?.sum(Keep(axis))) * y,
+        };
+        // A fully masked row is NaN, but its gradient must be zero if nothing depends on it.
+        Ok(Some(mask_nan(&dx?, dy)?.into()))
     }
 }
 

@@ -46,6 +46,7 @@ fn reducing_formula(op: &dyn Op) -> Option<Formula<'_>> {
     formulas! {
         Locate => reduce::locate,
         Softmax => reduce::softmax,
+        SoftmaxGrad => reduce::softmax_grad,
         LogSumExp => reduce::log_sum_exp,
         ClassLosses => cross_entropy::losses,
         ClassLossesGrad => cross_entropy::gradient,

@@ -114,9 +114,14 @@ fn binary(op: &Binary) -> Option<Function> {
     }
 }
 
-#[kernel(crate = "crate")]
 fn mask_nan(_: &MaskNan) -> Option<Function> {
-    two(|product, factor| select(product.is_no_number() & (factor == 0), product.like(0), product))
+    two(without_nan)
+}
+
+/// Returns a product, or 0 if it is NaN and this factor of it is 0.
+#[kernel(crate = "crate")]
+pub(super) fn without_nan(product: Value, factor: Value) -> Value {
+    select(product.is_no_number() & (factor == 0), product.like(0), product)
 }
 
 #[kernel(crate = "crate")]
@@ -228,8 +233,8 @@ fn slope(op: &Activation) -> Option<Function> {
 }
 
 fn activation_grad(op: &ActivationGrad) -> Option<Function> {
-    let (slope, mask) = (slope(&op.activation)?, mask_nan(&MaskNan::default())?);
-    Some(Rc::new(move |x| mask(&[slope(x), x[1]])))
+    let slope = slope(&op.activation)?;
+    Some(Rc::new(move |x| without_nan(slope(x), x[1])))
 }
 
 fn chain(op: &Chain) -> Option<Function> {

@@ -1,10 +1,11 @@
 //! Reductions and softmax.
 
-use overdub_core::op::{Extreme, Locate, LogSumExp, Reduce, Reduction, Softmax, Spec};
+use overdub_core::op::{Extreme, Locate, LogSumExp, Reduce, Reduction, Softmax, SoftmaxGrad, Spec};
 use overdub_core::{DType, Result};
 
 use super::builder::Builder;
 use super::circuit::Wire;
+use super::elementwise::without_nan;
 use super::fold::Fold;
 use super::wide;
 use crate::{Value, kernel, select};
@@ -105,6 +106,28 @@ pub(super) fn softmax(
     let (fold, share) = softmax_parts(wide(specs[0].dtype()), op.log);
     let statistics = builder.fold_along(x, op.axis, &fold)?;
     Ok(vec![builder.circuit.computed(specs[0].dtype(), &[x, &statistics].concat(), share)])
+}
+
+/// Returns the fold of softmax's gradient, and its function of a result, the gradient there, and that
+/// fold's sum.
+#[kernel(crate = "crate")]
+fn softmax_grad_parts(dtype: DType, is_log: bool) -> (Fold, fn(&[Value]) -> Value) {
+    let sum = Fold::sums::<1>(dtype);
+    match is_log {
+        true => (sum.of(|x| [x[1]]), |x| without_nan(x[1] - x[0].exp() * x[2], x[1])),
+        false => (sum.of(|x| [x[0] * x[1]]), |x| without_nan((x[1] - x[2]) * x[0], x[1])),
+    }
+}
+
+pub(super) fn softmax_grad(
+    SoftmaxGrad { softmax, .. }: &SoftmaxGrad,
+    builder: &mut Builder<'_>,
+    x: &[Wire],
+    specs: &[Spec],
+) -> Result<Vec<Wire>> {
+    let (fold, at_input) = softmax_grad_parts(wide(specs[0].dtype()), softmax.log);
+    let sum = builder.fold_along(x, softmax.axis, &fold)?;
+    Ok(vec![builder.circuit.computed(specs[0].dtype(), &[x, &sum].concat(), at_input)])
 }
 
 /// Finishes a log-sum-exp. If the largest element is infinite or NaN, it is the result.

@@ -42,6 +42,7 @@ fn is_reducing(op: &dyn Op) -> bool {
     op.downcast_ref().is_some_and(is_sum_or_extreme)
         || is_any!(
             Softmax,
+            SoftmaxGrad,
             LogSumExp,
             ClassLosses,
             ClassLossesGrad,
