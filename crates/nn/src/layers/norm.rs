@@ -72,10 +72,11 @@ impl BatchNorm {
             return Err(Error::new(ErrorKind::Invalid, message).in_op("batch_norm", &[x]));
         }
         if let Some(shard) = marker::<Shard>() {
-            let [y, mean, variance] = shard.batch_norm(self.normalize, [x, weight, bias])?;
+            let [y, mean, variance] =
+                shard.batch_norm(self.normalize, [&x.promoted()?, weight, bias])?;
             self.follow(&self.running_mean, &mean.stop_gradient()?, 1.0)?;
             self.follow(&self.running_var, &variance.stop_gradient()?, 1.0)?;
-            return Ok(y);
+            return y.cast(x.dtype());
         }
         let results = op::apply(&op::BatchNorm::new(self.normalize), &[x, weight, bias])?;
         let [y, mean, variance] = results.array()?;
@@ -105,14 +106,13 @@ impl Layer for BatchNorm {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         scoped(self, || {
-            let (wide, weight, bias) =
-                (x.promoted()?, self.weight.promoted()?, self.bias.promoted()?);
+            let (weight, bias) = (self.weight.promoted()?, self.bias.promoted()?);
             if is_training() && !self.running_mean.is_frozen() {
-                return self.train([&wide, &weight, &bias])?.cast(x.dtype());
+                return self.train([x, &weight, &bias]);
             }
             let (mean, variance) =
                 (self.running_mean.get()?.promoted()?, self.running_var.get()?.promoted()?);
-            op::apply(&self.normalize, &[&wide, &mean, &variance, &weight, &bias])?
+            op::apply(&self.normalize, &[&x.promoted()?, &mean, &variance, &weight, &bias])?
                 .one()?
                 .cast(x.dtype())
         })

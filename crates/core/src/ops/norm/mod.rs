@@ -8,7 +8,7 @@ use crate::error::ensure;
 use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply, exactly, run};
 use crate::size::{self, Size};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// A composite op that computes `(x - mean) / √(variance + epsilon) × weight + bias` for each
 /// channel. It takes those five tensors in that order. This is batch norm in evaluation mode.
@@ -34,8 +34,18 @@ impl Normalize {
         self.epilogue == Epilogue::RELU
     }
 
-    /// Checks `x`, and tensors that have one value for each of its channels.
+    /// Checks `x`, and tensors of its type that have one value for each of its channels.
     fn check(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
+        self.check_like(x, per_channel, x)
+    }
+
+    /// Like [`check`](Self::check), but those tensors may all be `f32` if `x` has 16 bits.
+    fn check_mixed(self, x: &Tensor, per_channel: &[&Tensor]) -> Result<()> {
+        let is_mixed = x.dtype().is_half() && per_channel[0].dtype() == DType::F32;
+        self.check_like(x, per_channel, if is_mixed { per_channel[0] } else { x })
+    }
+
+    fn check_like(self, x: &Tensor, per_channel: &[&Tensor], like: &Tensor) -> Result<()> {
         let channels = channels(x)?;
         ensure!(self.epsilon >= 0.0, Invalid, "epsilon is {}, but can't be negative", self.epsilon);
         ensure!(
@@ -43,7 +53,7 @@ impl Normalize {
             Unsupported,
             "its epilogue can only be a ReLU"
         );
-        per_channel.iter().try_for_each(|values| values.expect("each parameter", [channels], x))
+        per_channel.iter().try_for_each(|values| values.expect("each parameter", [channels], like))
     }
 
     /// `x` at zero mean and unit variance, and the deviation that it was divided by.
@@ -80,7 +90,7 @@ impl Op for Normalize {
 
 /// A composite op that applies [`Normalize`] with the batch's own statistics. It takes `x`, a
 /// weight and a bias, and returns the output, the mean and the biased variance. The statistics of
-/// an empty batch are NaN.
+/// an empty batch are NaN. If `x` has 16 bits, the other tensors may all be `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 #[non_exhaustive]
 pub struct BatchNorm {
@@ -108,7 +118,7 @@ impl Op for BatchNorm {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, weight, bias] = exactly(inputs)?;
-        self.normalize.check(x, &[weight, bias])?;
+        self.normalize.check_mixed(x, &[weight, bias])?;
         let advice = "use a larger batch, or call it outside `training`";
         ensure!(pixels(x).hint() != 1, Invalid, "one value a channel has no variance; {advice}");
         Ok([x, weight, bias].map(Spec::like).into())
@@ -135,10 +145,11 @@ impl Op for BatchNorm {
             // The statistics only have gradients of their own in a higher derivative.
             let share = |gradient: &Tensor| (gradient / pixels(&x))?.per_channel(x.rank());
             if let Some(at_mean) = &at_outputs[1] {
-                dx = (dx + share(at_mean))?;
+                dx = (dx + share(at_mean)?.cast(x.dtype()))?;
             }
             if let Some(at_variance) = &at_outputs[2] {
-                dx = (dx + (&x - mean.per_channel(x.rank()))? * (share(at_variance)? * 2))?;
+                let centred = x.cast(mean.dtype())? - mean.per_channel(x.rank());
+                dx = (dx + (centred? * (share(at_variance)? * 2))?.cast(x.dtype()))?;
             }
             Ok(vec![Some(dx), Some(dw), Some(db)])
         })))
@@ -174,7 +185,7 @@ impl Op for BatchNormGrad {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x, mean, variance, weight, bias, dy] = exactly(inputs)?;
-        self.normalize.check(x, &[mean, variance, weight, bias])?;
+        self.normalize.check_mixed(x, &[mean, variance, weight, bias])?;
         dy.expect("the output's gradient", x.dims(), x)?;
         Ok([x, weight, bias].map(Spec::like).into())
     }
