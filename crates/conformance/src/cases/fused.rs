@@ -3,11 +3,12 @@
 use overdub_core::op::{
     self, AdamStep, BatchNorm, Binary, Cast, ForEach, Fusion, Math, Normalize, Summarize,
 };
+use overdub_core::ops::{Conv, Pool};
 use overdub_core::{Adapt, DType, Result, Tensor, ops, value_and_grad};
 use overdub_graph::capture;
 
 use super::{Case, F32, FLOATS, Function, HALVES, MIXED, WIDE, applied, joined, with_relu};
-use crate::inputs::Input::{Any, Indices, Positive};
+use crate::inputs::Input::{Any, Indices, Positive, Ties};
 
 /// Compiles a function together with its gradients, and returns them all.
 fn step(x: &[Tensor], function: Function) -> Result<Tensor> {
@@ -21,6 +22,35 @@ fn step(x: &[Tensor], function: Function) -> Result<Tensor> {
 /// Moves the last axis to the channels' place, as convolutions leave it.
 fn channels_last(x: &Tensor) -> Result<Tensor> {
     x.permute([0, 3, 1, 2])
+}
+
+fn depthwise(x: &[Tensor], options: Conv) -> Result<Tensor> {
+    let options = options.groups(x[1].shape()[0]);
+    as_channels_last(ops::conv_with_bias(&channels_last(&x[0])?, &x[1], x.get(2), &options))
+}
+
+/// Undoes [`channels_last`], so that a row-major gradient at the result is channels-last at the images.
+fn as_channels_last(images: Result<Tensor>) -> Result<Tensor> {
+    images?.permute([0, 2, 3, 1])
+}
+
+/// A depthwise convolution with a bias, a residual and a ReLU, which are one kernel when compiled.
+fn depthwise_block(x: &[Tensor]) -> Result<Tensor> {
+    let (x, options) =
+        (x.to_vec().adapt(|leaf| leaf.tensor().stop_gradient())?, Conv::new().padding(1));
+    let graph = capture(&x, |x| {
+        let images = channels_last(&x[0])?;
+        let y = ops::conv_with_bias(&images, &x[1], Some(&x[2]), &options.groups(x[2].len()));
+        (y + &images)?.relu()
+    })?;
+    Ok(graph.optimized()?.plan().run(&x)?.remove(0))
+}
+
+fn pool_both_ways(x: &[Tensor], options: Pool) -> Result<Tensor> {
+    let images = channels_last(&x[0])?;
+    joined(
+        [ops::max_pool(&images, &options), ops::avg_pool(&images, &options)].map(as_channels_last),
+    )
 }
 
 fn batch_norm(x: &[Tensor], normalize: Normalize) -> Result<Tensor> {
@@ -84,6 +114,12 @@ pub(super) const CASES: &[Case] = cases! {
     "a fused residual block": F32, [Any(&[3, 5, 7, 24]), Any(&[24]), Any(&[24]), Any(&[3, 5, 7, 24])], |x| step(x, residual_block);
     "layer_norm of vectors": MIXED, [Any(&[9, 264]), Any(&[264]), Any(&[264])], |x| ops::layer_norm(&x[0], &x[1], Some(&x[2]), 1e-5);
     "a fused sum and layer_norm": MIXED, [Any(&[21, 104]), Any(&[21, 104]), Any(&[104]), Any(&[104])], |x| step(x, add_and_norm);
+    "pooling of channels-last images": MIXED, [Ties(&[3, 9, 8, 24])], |x| pool_both_ways(x, Pool::new(3).stride(2).padding(1));
+    "wide pooling of channels-last images": F32, [Any(&[1, 15, 14, 12])], |x| pool_both_ways(x, Pool::new([12, 11]).stride([2, 3]).padding(2).ceil_mode(true));
+    "a depthwise conv of channels-last images": MIXED, [Any(&[2, 9, 11, 24]), Any(&[24, 1, 5, 5]), Any(&[24])], |x| depthwise(x, Conv::new().stride(2).padding(2));
+    "a depthwise block": F32, [Any(&[2, 7, 9, 12]), Any(&[12, 1, 3, 3]), Any(&[12])], depthwise_block;
+    "an uneven depthwise conv": WIDE, [Any(&[3, 8, 14, 12]), Any(&[12, 1, 2, 3])], |x| depthwise(x, Conv::new().stride([2, 3]).dilation([3, 2]).uneven_padding([0, 4], [2, 1]));
+    "a batch norm with weights of f32": HALVES, [Any(&[3, 5, 7, 16]), Any(&[16]), Any(&[16])], |x| batch_norm(&[x[0].clone(), x[1].promoted()?, x[2].promoted()?], with_relu(Normalize::new(1e-5)));
     "norms of long rows": F32, [Any(&[2, 40_001]), Any(&[40_001])], |x| joined([ops::rms_norm(&x[0], &x[1], 1e-5), x[0].log_softmax(1)]);
     "cross_entropy over a vocabulary": MIXED, [Any(&[5, 4104]), Indices(&[5], 4104)], cross_entropy;
     "cross_entropy of pixels, some ignored": F32, [Any(&[2, 4, 5, 6]), Indices(&[2, 5, 6], 4)], cross_entropy;

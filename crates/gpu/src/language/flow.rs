@@ -255,6 +255,15 @@ pub fn unrolled(
         .map(constant)
 }
 
+/// Traces `body` for each index below `count`. A short loop is unrolled, so that its loads overlap.
+pub(crate) fn repeat(count: usize, body: impl Fn(Value)) {
+    const MAX_UNROLLED: usize = 9;
+    match count {
+        ..=MAX_UNROLLED => drop(trace::lanewise(count, |index| body(constant(index)))),
+        _ => range(constant(0), constant(count), constant(1)).for_each(body),
+    }
+}
+
 /// Implements `break` in a kernel.
 pub fn leave() {
     emit(Statement::Break);

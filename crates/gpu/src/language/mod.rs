@@ -26,7 +26,7 @@ pub(crate) use arrays::{Access, unfilled, unfilled_packed};
 pub use arrays::{Array, Memory, atomic_add, atomic_max, atomic_min, shared, shared_packed};
 pub(crate) use checks::{FAULT_WORDS, Site, always_checked, checked_index, nonzero};
 pub use children::spawn;
-pub(crate) use flow::Variable;
+pub(crate) use flow::{Variable, repeat};
 pub use operators::select;
 pub use reductions::reduce_across;
 pub(crate) use reductions::reduce_spaced;

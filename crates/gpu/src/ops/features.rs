@@ -1,6 +1,7 @@
 //! The built-in fast paths, each with the trial that it must pass against the CPU.
 
 use overdub_core::op::{Binary, ForEach, Fusion, Op, Summarize, Unary, apply};
+use overdub_core::ops::Conv;
 use overdub_core::{Adapt, DType, Device, Result, Tensor, ops, vjp};
 
 use super::Job;
@@ -112,6 +113,16 @@ pub(super) fn trusts_fusion(job: Job<'_>) -> Result<bool> {
 pub(super) fn trusts_rows(job: Job<'_>) -> Result<bool> {
     job.trusts("norms and softmax in registers", &[&[5, 75], &[75]], |x| {
         with_gradients(x, |x| ops::layer_norm(&x[0], &x[1], None, 1e-5))
+    })
+}
+
+pub(super) fn trusts_depthwise(job: Job<'_>) -> Result<bool> {
+    job.trusts("depthwise convolutions", &[&[2, 13, 11, 8], &[8, 1, 3, 3]], |x| {
+        let options = Conv::new().stride([1, 2]).padding(1).groups(8);
+        // The sample that is the output's gradient is then channels-last too, and is read as vectors.
+        with_gradients(x, |x| {
+            ops::conv(&x[0].permute([0, 3, 1, 2])?, &x[1], &options)?.permute([0, 2, 3, 1])
+        })
     })
 }
 

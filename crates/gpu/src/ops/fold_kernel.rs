@@ -20,6 +20,16 @@ const RUNS: [usize; 2] = [16, 256];
 /// A thread takes up to this many, if that saves the second launch.
 const SINGLE_RUN: usize = 64;
 
+/// The vectors that a thread should have on their way from memory at once, to hide the wait for them.
+const IN_FLIGHT: usize = 4;
+/// A fold of up to this many vectors can't fill a GPU, so its time is that of one thread's loop,
+/// and large teams shorten that.
+const FEW_VECTORS: usize = 4 * FULL;
+/// A group has two such teams, since two vectors side by side are the least that memory delivers.
+const LARGE_TEAM: usize = GROUP_SIZE / 2;
+/// The most terms that such a team takes in one launch.
+const LARGE_TEAM_RUN: usize = LARGE_TEAM * SINGLE_RUN;
+
 /// How the work is shared out. Sizes along the streams' last axis count vectors.
 struct Plan {
     kept: Vec<usize>,
@@ -29,6 +39,8 @@ struct Plan {
     lanes: usize,
     team: usize,
     run: usize,
+    /// The number of its terms that a thread loads before it uses any.
+    batch: usize,
 }
 
 impl Plan {
@@ -44,11 +56,16 @@ impl Plan {
             (true, ..1024) => WARP,
             (true, _) => GROUP_SIZE,
             (false, ..=256) if count >= FULL / 4 => 1,
+            (false, LARGE_TEAM..=LARGE_TEAM_RUN) if count > 1 && count * len <= FEW_VECTORS => {
+                LARGE_TEAM
+            }
             (false, _) => GROUP_SIZE / count.next_power_of_two().min(16),
         };
         let least = if len <= team * SINGLE_RUN { SINGLE_RUN } else { RUNS[0] };
-        let run = (count * len / (4 * FULL)).clamp(least, RUNS[1]);
-        Self { kept, folded, runs_along, lanes, team, run }
+        let run = (count * len / (2 * FULL)).clamp(least, RUNS[1]);
+        let batch = (IN_FLIGHT / streams.streamed_reads().max(1)).max(1);
+        let batch = if len >= team * batch { batch } else { 1 };
+        Self { kept, folded, runs_along, lanes, team, run: run.next_multiple_of(batch), batch }
     }
 
     fn count(&self) -> usize {
@@ -67,6 +84,12 @@ impl Plan {
         if self.runs_along { 1 } else { self.lanes }
     }
 
+    /// Returns the position in the streams of one of a result's terms.
+    fn position(&self, kept: &[Value], term: Value) -> Vec<Value> {
+        let folded = unravel(term, &self.folded);
+        if self.runs_along { [kept, &folded].concat() } else { [&folded, kept].concat() }
+    }
+
     fn tiles(&self) -> usize {
         self.count().div_ceil(self.teams())
     }
@@ -76,14 +99,15 @@ impl Plan {
     }
 }
 
-/// Folds each slice of each result into `outputs`, which are `[slices, results]`. `operands` returns
-/// the lanes of each at a position.
+/// Folds each slice of each result into `outputs`, which are `[slices, results]`. `operands` is given a
+/// position and what `streams` hold there, and returns the lanes of each of the fold's operands.
 #[kernel(crate = "crate")]
 fn fold_slices(
     outputs: &[Tensor],
     plan: &Plan,
     fold: &Fold,
-    operands: &dyn Fn(&[Value]) -> Vec<Lanes>,
+    streams: &Streams,
+    operands: &dyn Fn(&[Value], Vec<Lanes>) -> Vec<Lanes>,
 ) {
     let (team, teams) = (constant(plan.team), constant(plan.teams()));
     let (member, slot, spacing) = match plan.runs_along {
@@ -94,19 +118,28 @@ fn fold_slices(
     let accumulators = lanewise(plan.result_lanes(), |_| fold.accumulator());
     if result < plan.count() {
         let (kept, first) = (unravel(result, &plan.kept), slice * team * plan.run);
-        for term in (first + member..(first + team * plan.run).min(plan.len())).step_by(team) {
-            let folded = unravel(term, &plan.folded);
-            match plan.runs_along {
-                true => {
-                    accumulators[0].take_all(&operands(&[&kept[..], &folded].concat()), plan.lanes)
-                }
-                false => {
-                    let operands = operands(&[&folded[..], &kept].concat());
+        let end = (first + team * plan.run).min(plan.len());
+        let mut term = first + member;
+        let take_batches = |batch: usize| {
+            while term + team * constant(batch - 1) < end {
+                let loaded = lanewise(batch, |k| {
+                    let at = plan.position(&kept, term + team * constant(k));
+                    (streams.load(&at, plan.lanes), at)
+                });
+                lanewise(batch, |k| {
+                    let operands = operands(&loaded[k].1, loaded[k].0.clone());
                     lanewise(plan.lanes, |lane| {
-                        accumulators[lane].take(&operands, lane, constant(true))
+                        // The lanes either have an accumulator each, or share one.
+                        let accumulator = &accumulators[lane % accumulators.len()];
+                        accumulator.take(&operands, lane, constant(true))
                     });
-                }
+                });
+                term += team * constant(batch);
             }
+        };
+        take_batches(plan.batch);
+        if plan.batch > 1 {
+            take_batches(1);
         }
     }
     let results = Vec::from_iter(accumulators.iter().map(|sum| sum.results(plan.team, spacing)));
@@ -166,8 +199,8 @@ impl Job<'_> {
             &writes,
             &part.reads(),
             || {
-                fold_slices(&outputs, &plan, fold, &|at| {
-                    let values = part.evaluate(streams.load(at, plan.lanes));
+                fold_slices(&outputs, &plan, fold, &streams, &|at, leaves| {
+                    let values = part.evaluate(leaves);
                     streams.store(
                         at,
                         plan.lanes,

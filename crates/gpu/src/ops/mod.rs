@@ -1,8 +1,8 @@
 //! The ops' kernels, which every GPU shares. Nearly all are a map, a fold, a contraction or attention.
 //!
 //! Their indices come from shapes that were validated, so they are checked only under
-//! [`checked`](crate::checked). Element-wise ops, norms, pooling and attention keep their input's order
-//! in memory, and other results are row-major.
+//! [`checked`](crate::checked). Element-wise ops, norms, pooling, depthwise convolutions and attention
+//! keep their input's order in memory. Most other results are row-major.
 
 mod attention;
 mod builder;
@@ -10,6 +10,7 @@ mod chunks;
 mod circuit;
 mod contraction;
 mod cross_entropy;
+mod depthwise;
 mod elementwise;
 pub(crate) mod features;
 mod fold;
@@ -29,6 +30,7 @@ mod stencil;
 mod streams;
 mod summarize;
 mod tiles;
+mod windows;
 
 use for_each::Application;
 pub(crate) use order::{blank, blank_gradients, is_dense};
@@ -56,6 +58,10 @@ pub(crate) fn run(
     specs: &[Spec],
 ) -> Result<Option<Outputs>> {
     let job = |name| Job { launcher, name, inputs, specs };
+    // For these, cuDNN's default choices are several times slower than our own kernels.
+    if let Some(y) = products::depthwise(op, job("depthwise_conv"))? {
+        return Ok(y.outputs());
+    }
     // Plain products and convolutions offer themselves to the driver, in `products`.
     let is_product = op.is::<MatMul>() || op.is::<Convolution>();
     if !is_product && let Some((outputs, _)) = launcher.offer(op, inputs, specs)? {

@@ -47,11 +47,20 @@ pub(super) fn leader<'a>(tensors: &[&'a Tensor], shape: &[usize]) -> Option<&'a 
     tensors.iter().copied().find(|x| x.shape() == shape && !repeats(x))
 }
 
-/// Returns this thread's position in `x`, chosen so that neighbouring threads access neighbouring
-/// memory.
-pub(super) fn position(x: &Tensor) -> Vec<Value> {
-    let order = of(x);
-    let places = unravel(thread(), &Vec::from_iter(order.iter().map(|&axis| x.shape()[axis])));
+/// Returns the number of blocks along each axis of `x`. `block` has their sizes along the last few axes.
+pub(super) fn blocks(x: &Tensor, block: &[usize]) -> Vec<usize> {
+    let mut counts = x.shape().to_vec();
+    for (count, &size) in counts.iter_mut().rev().zip(block.iter().rev()) {
+        *count = count.div_ceil(size);
+    }
+    counts
+}
+
+/// Returns this thread's position among the [`blocks`] of `x`, chosen so that neighbouring threads
+/// access neighbouring memory.
+pub(super) fn position(x: &Tensor, block: &[usize]) -> Vec<Value> {
+    let (order, sizes) = (of(x), blocks(x, block));
+    let places = unravel(thread(), &Vec::from_iter(order.iter().map(|&axis| sizes[axis])));
     let mut at = places.clone();
     order.into_iter().zip(places).for_each(|(axis, place)| at[axis] = place);
     at

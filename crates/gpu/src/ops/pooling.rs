@@ -1,154 +1,178 @@
 //! Max and average pooling. Their gradients gather from the windows, so they need no atomics.
+//!
+//! The kernels see each tensor as `[images, positions…, channels]`. If the channels are neighbours in
+//! memory, a thread takes a vector of them.
 
-use overdub_core::op::{PoolKind, Pooling, PoolingGrad, Steps};
+use overdub_core::op::{PoolKind, Pooling, PoolingGrad};
 use overdub_core::{DType, Result, Tensor};
 
+use super::streams;
+use super::windows::{Slide, channel_lanes, channels_last};
 use super::{Job, order, wide};
-use crate::language::unravel;
-use crate::{Grid, Value, constant, kernel, select};
+use crate::language::{Variable, lanewise, repeat, unravel};
+use crate::{Grid, Value, constant, kernel, load_vector, select};
 
-/// How a window moves along one axis.
-#[derive(Clone, Copy)]
-pub(super) struct Slide {
-    pub(super) taps: usize,
-    pub(super) stride: usize,
-    pub(super) dilation: usize,
-    pub(super) padding: [usize; 2],
-}
-
-impl Slide {
-    /// Returns a slide for each spatial axis of a convolution or a pooling.
-    pub(super) fn all(steps: &Steps, taps: &[usize]) -> Vec<Self> {
-        let slide = |(a, &taps): (usize, _)| Self {
-            taps,
-            stride: steps.stride[a],
-            dilation: steps.dilation[a],
-            padding: [steps.before[a], steps.after[a]],
-        };
-        taps.iter().enumerate().map(slide).collect()
-    }
-}
-
+/// The windows of one pooling. Their geometry is compiled into the kernels, which then divide only by
+/// constants.
 struct Windows {
     slides: Vec<Slide>,
-    taps: Vec<Value>,
-    count: usize,
     is_max: bool,
     counts_padding: bool,
+    lanes: usize,
+}
+
+/// What a thread finds in one channel of a window.
+struct Finding {
+    /// The maximum, or for average pooling the sum.
+    value: Variable,
+    /// The tap that has the maximum, or for average pooling the divisor.
+    number: Variable,
+}
+
+/// Traces `body` for each position in a grid of these sizes, with its row-major index.
+fn each_position(sizes: impl Iterator<Item = usize>, body: impl Fn(Value, Vec<Value>)) {
+    let sizes = Vec::from_iter(sizes);
+    let constants = Vec::from_iter(sizes.iter().map(constant));
+    repeat(sizes.iter().product(), |index| body(index, unravel(index, &constants)));
 }
 
 #[kernel(crate = "crate")]
 impl Windows {
-    /// Scans the window of the output at `at`. Returns its maximum and the tap that has it, or for
-    /// average pooling its sum and its divisor.
-    fn survey(&self, x: &Tensor, at: &[Value]) -> (Value, Value) {
-        let (mut value, mut number) =
-            (constant(0).cast(wide(x.dtype())), if self.is_max { -1 } else { 0 });
-        for tap in 0..constant(self.count) {
-            let axes = self.slides.iter().zip(&at[2..]).zip(unravel(tap, &self.taps));
-            let places = Vec::from_iter(axes.map(|((slide, at), tap)| {
-                at * slide.stride + tap * slide.dilation - slide.padding[0]
-            }));
+    /// Scans the window of the output at `at`, in each lane.
+    fn survey(&self, x: &Tensor, at: &[Value]) -> Vec<Finding> {
+        let findings = lanewise(self.lanes, |_| Finding {
+            value: Variable::new(constant(0).cast(wide(x.dtype()))),
+            number: Variable::new(if self.is_max { -1 } else { 0 }),
+        });
+        let has_none = Variable::new(constant(true));
+        each_position(self.slides.iter().map(|slide| slide.taps), |tap, taps| {
+            let axes = self.slides.iter().zip(&at[1..]).zip(taps);
+            let places = Vec::from_iter(axes.map(|((slide, at), tap)| slide.place(*at, tap)));
             let is_within = |margin: usize| {
-                let axes = self.slides.iter().zip(&x.shape()[2..]).zip(&places);
+                let axes = self.slides.iter().zip(&x.shape()[1..]).zip(&places);
                 axes.fold(constant(true), |all, ((slide, size), place)| {
-                    all & (place >= -(margin * slide.padding[0]))
+                    all & (place >= constant(-(margin * slide.padding[0])))
                         & (place < size + margin * slide.padding[1])
                 })
             };
-            if !self.is_max {
-                number += is_within(self.counts_padding.into()) as i32;
-            }
-            if is_within(0) {
-                let next = x[&[&at[..2], &places].concat()];
-                if !self.is_max {
-                    value += next;
-                } else if (number < 0) | (next > value) | next.is_nan() {
-                    value = next;
-                    number = tap;
+            let (is_real, counts) = (is_within(0), is_within(self.counts_padding.into()));
+            for (Finding { value, number }, next) in
+                findings.iter().zip(self.load(x, at, &places, is_real))
+            {
+                if self.is_max {
+                    let wins = is_real & (has_none.get() | (next > value.get()) | next.is_nan());
+                    value.set(select(wins, next, value.get()));
+                    number.set(select(wins, tap, number.get()));
+                } else {
+                    value.set(value.get() + select(is_real, next, constant(0)));
+                    number.set(number.get() + counts as i32);
                 }
             }
-        }
-        (value, number)
+            has_none.set(has_none.get() & !is_real);
+        });
+        findings
     }
 
     fn pool(&self, y: &mut Tensor, x: &Tensor) {
-        let at = order::position(y);
-        let (value, number) = self.survey(x, &at);
-        y[&at] = if self.is_max { value } else { value / number.cast(x.dtype()) };
+        let at = order::position(y, &[self.lanes]);
+        let result = |Finding { value, number }: &Finding| match self.is_max {
+            true => value.get(),
+            false => value.get() / number.get().cast(x.dtype()),
+        };
+        streams::store(y, &at, self.lanes, &Vec::from_iter(self.survey(x, &at).iter().map(result)));
     }
 
     fn note(&self, numbers: &mut Tensor, x: &Tensor) {
-        let at = order::position(numbers);
-        numbers[&at] = self.survey(x, &at).1;
+        let at = order::position(numbers, &[self.lanes]);
+        let found = Vec::from_iter(self.survey(x, &at).iter().map(|finding| finding.number.get()));
+        streams::store(numbers, &at, self.lanes, &found);
     }
 
     /// Computes each input element's gradient, by summing its share of every window that covers it.
     fn gather(&self, dx: &mut Tensor, dy: &Tensor, numbers: &Tensor) {
-        let at = order::position(dx);
-        let mut sum = constant(0).cast(wide(dx.dtype()));
-        for tap in 0..constant(self.count) {
-            let axes = self.slides.iter().zip(&at[2..]).zip(unravel(tap, &self.taps));
-            let starts = Vec::from_iter(axes.map(|((slide, at), tap)| {
-                (at + slide.padding[0] - tap * slide.dilation, constant(slide.stride))
-            }));
-            let is_covered = starts.iter().zip(&dy.shape()[2..]).fold(
-                constant(true),
-                |all, ((start, stride), size)| {
-                    all & (start >= 0) & (start % stride == 0) & (start < size * stride)
-                },
+        let at = order::position(dx, &[self.lanes]);
+        let sums = lanewise(self.lanes, |_| Variable::new(constant(0).cast(wide(dx.dtype()))));
+        each_position(self.slides.iter().map(|slide| slide.candidates()), |_, candidates| {
+            let axes = self.slides.iter().zip(&at[1..]).zip(candidates).zip(&dy.shape()[1..]);
+            let covers = Vec::from_iter(
+                axes.map(|(((slide, at), candidate), size)| slide.cover(*at, candidate, *size)),
             );
-            if is_covered {
-                let window = Vec::from_iter(
-                    at[..2]
-                        .iter()
-                        .copied()
-                        .chain(starts.iter().map(|(start, stride)| start / stride)),
-                );
-                let (gradient, number) = (dy[&window], numbers[&window]);
-                sum += if self.is_max {
-                    select(number == tap, gradient, constant(0))
-                } else {
-                    gradient / number.cast(dy.dtype())
+            let axes = self.slides.iter().zip(&covers);
+            let tap =
+                axes.fold(constant(0), |tap, (slide, cover)| tap * constant(slide.taps) + cover[0]);
+            let window = Vec::from_iter(covers.iter().map(|cover| cover[1]));
+            let is_covered = covers.iter().fold(constant(true), |all, cover| all & cover[2]);
+            let [gradients, numbers] =
+                [dy, numbers].map(|x| self.load(x, &at, &window, is_covered));
+            for ((sum, gradient), number) in sums.iter().zip(gradients).zip(numbers) {
+                let (is_share, share) = match self.is_max {
+                    true => (is_covered & (number == tap), gradient),
+                    false => (is_covered, gradient / number.cast(dy.dtype())),
                 };
+                sum.set(sum.get() + select(is_share, share, constant(0)));
             }
-        }
-        dx[&at] = sum;
+        });
+        streams::store(dx, &at, self.lanes, &Vec::from_iter(sums.iter().map(Variable::get)));
     }
 }
 
 impl Windows {
-    fn new(Pooling { kind, options, .. }: &Pooling, x: &Tensor) -> Result<Option<Self>> {
+    /// A thread takes as many channels as it can of `model`, which has the results' order in memory.
+    fn new(op: &Pooling, x: &Tensor, model: &Tensor) -> Result<Option<Self>> {
+        let Pooling { kind, options, .. } = op;
         let taps = options.size().for_axes(x.rank() - 2)?;
-        let windows = Self {
-            slides: Slide::all(&options.steps(taps.len())?, &taps),
-            taps: taps.iter().map(constant).collect(),
-            count: taps.iter().product(),
+        let slides = Slide::all(&options.steps(taps.len())?, &taps);
+        let has_kernel = matches!(kind, PoolKind::Max | PoolKind::Average)
+            && !x.is_empty()
+            && slides.iter().zip(&x.shape()[2..]).all(|(slide, &size)| slide.fits(size));
+        Ok(has_kernel.then(|| Self {
+            slides,
             is_max: *kind == PoolKind::Max,
             counts_padding: options.counts_padding(),
-        };
-        Ok(matches!(kind, PoolKind::Max | PoolKind::Average).then_some(windows))
+            lanes: channel_lanes(model),
+        }))
+    }
+
+    /// Returns the type for the findings' numbers. Bytes are used where a vector of them fills a word,
+    /// since some devices need atomics to store less.
+    fn number_type(&self) -> DType {
+        let taps = self.slides.iter().map(|slide| slide.taps).product::<usize>();
+        if self.lanes >= 4 && taps <= i8::MAX as usize { DType::I8 } else { DType::I32 }
+    }
+
+    /// Loads the vector that has the image and the channels of `at`, and these positions. Where it isn't
+    /// real, this loads another, so that no load waits for a branch.
+    fn load(&self, x: &Tensor, at: &[Value], places: &[Value], is_real: Value) -> Vec<Value> {
+        let places = Vec::from_iter(places.iter().map(|place| select(is_real, place, constant(0))));
+        let position = [&at[..1], &places, &at[at.len() - 1..]].concat();
+        load_vector(x, &position, self.lanes).lanes().to_vec()
+    }
+
+    fn grid(&self, y: &Tensor) -> Grid {
+        Grid::threads(y.len() / self.lanes)
     }
 }
 
 pub(super) fn forward(op: &Pooling, job: Job<'_>) -> Result<Option<Tensor>> {
     let x = job.inputs[0];
-    let Some(windows) = Windows::new(op, x)? else { return Ok(None) };
-    let y = job.blank_like(x, job.specs[0].shape(), x.dtype())?;
-    job.launch(Grid::threads(y.len()), &[&y], &[x], || windows.pool(&mut y.clone(), x))?;
-    Ok(Some(y))
+    let Some(windows) = Windows::new(op, x, x)? else { return Ok(None) };
+    let result = job.blank_like(x, job.specs[0].shape(), x.dtype())?;
+    let (x, y) = (channels_last(x)?, channels_last(&result)?);
+    job.launch(windows.grid(&y), &[&y], &[&x], || windows.pool(&mut y.clone(), &x))?;
+    Ok(Some(result))
 }
 
 pub(super) fn gradient(op: &PoolingGrad, job: Job<'_>) -> Result<Option<Tensor>> {
     let (x, dy) = (job.inputs[0], job.inputs[1]);
-    let Some(windows) = Windows::new(&op.pooling, x)? else { return Ok(None) };
-    let numbers = job.blank_like(x, dy.shape(), DType::I32)?;
-    let dx = job.blank_like(x, x.shape(), x.dtype())?;
-    job.launch(Grid::threads(dy.len()), &[&numbers], &[x], || {
-        windows.note(&mut numbers.clone(), x)
+    // Average pooling's gradient needs only the shape of `x`, and is given a broadcast view.
+    let model = order::leader(&[x], x.shape()).unwrap_or(dy);
+    let Some(windows) = Windows::new(&op.pooling, x, model)? else { return Ok(None) };
+    let numbers = channels_last(&job.blank_like(model, dy.shape(), windows.number_type())?)?;
+    let result = job.blank_like(model, x.shape(), x.dtype())?;
+    let (x, dy, dx) = (channels_last(x)?, channels_last(dy)?, channels_last(&result)?);
+    job.launch(windows.grid(&dy), &[&numbers], &[&x], || windows.note(&mut numbers.clone(), &x))?;
+    job.launch(windows.grid(&dx), &[&dx], &[&dy, &numbers], || {
+        windows.gather(&mut dx.clone(), &dy, &numbers)
     })?;
-    job.launch(Grid::threads(dx.len()), &[&dx], &[dy, &numbers], || {
-        windows.gather(&mut dx.clone(), dy, &numbers)
-    })?;
-    Ok(Some(dx))
+    Ok(Some(result))
 }

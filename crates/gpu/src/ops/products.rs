@@ -1,14 +1,15 @@
-//! Matrix products and convolutions. Each runs as a contraction, unless the driver runs it in a
-//! vendor's library.
+//! Matrix products and convolutions. Each runs as a contraction, unless it is depthwise or the driver
+//! runs it in a vendor's library.
 
 use overdub_core::op::{ConvPass, Convolution, Fused, MatMul, Op};
 use overdub_core::{Result, Tensor};
 
 use super::Job;
 use super::contraction::{Axis, Contraction, Index, flat};
+use super::depthwise::Depthwise;
 use super::elementwise::{Function, function};
-use super::pooling::Slide;
 use super::stencil::Magnitudes;
+use super::windows::Slide;
 use crate::{Value, kernel};
 
 /// The bias, residual and activation that are fused after a product.
@@ -75,7 +76,21 @@ impl Epilogue<'_> {
     }
 }
 
-impl Epilogue<'_> {
+impl<'a> Epilogue<'a> {
+    /// Returns `None` if the op's activation has no kernel.
+    fn of(op: &Fused, inputs: &[&'a Tensor]) -> Option<Self> {
+        let [bias, residual] = op.epilogue().terms(inputs);
+        let activation =
+            op.epilogue().activation().map_or(Some(None), |op| function(op).map(Some))?;
+        Some(Self { bias, residual, activation })
+    }
+
+    /// Returns the bias and the residual, as tensors that broadcast to a product of this rank.
+    fn terms(&self, rank: usize) -> Result<Vec<Tensor>> {
+        let bias = self.bias.map(|bias| bias.per_channel(rank)).transpose()?;
+        Ok(bias.into_iter().chain(self.residual.cloned()).collect())
+    }
+
     fn run(&self, job: Job<'_>, product: Product<'_>) -> Result<Tensor> {
         if let Some(y) = product.by_driver(job)? {
             return self.after(job, y);
@@ -91,8 +106,8 @@ impl Epilogue<'_> {
 
     /// Applies the epilogue in a separate kernel, to a product that has already been computed.
     fn after(&self, job: Job<'_>, product: Tensor) -> Result<Tensor> {
-        let bias = self.bias.map(|bias| bias.per_channel(product.rank())).transpose()?;
-        let terms = Vec::from_iter([&product].into_iter().chain(&bias).chain(self.residual));
+        let terms = self.terms(product.rank())?;
+        let terms = Vec::from_iter([&product].into_iter().chain(&terms));
         if terms.len() == 1 && self.activation.is_none() {
             return Ok(product);
         }
@@ -121,13 +136,20 @@ pub(super) fn matmul(_: &MatMul, job: Job<'_>) -> Result<Tensor> {
 }
 
 pub(super) fn fused(op: &Fused, job: Job<'_>) -> Result<Option<Tensor>> {
-    let ([bias, residual], activation) =
-        (op.epilogue().terms(job.inputs), op.epilogue().activation().map(function));
-    if matches!(activation, Some(None)) || !job.fits(0) {
-        return Ok(None);
-    }
-    let epilogue = Epilogue { bias, residual, activation: activation.flatten() };
-    epilogue.run(job, Product(op.convolution())).map(Some)
+    let epilogue = Epilogue::of(op, job.inputs).filter(|_| job.fits(0));
+    epilogue.map(|epilogue| epilogue.run(job, Product(op.convolution()))).transpose()
+}
+
+/// Runs a depthwise convolution, with any epilogue. It declines every other op.
+pub(super) fn depthwise(op: &dyn Op, job: Job<'_>) -> Result<Option<Tensor>> {
+    let parts = match op.downcast_ref::<Fused>() {
+        Some(fused) => fused.convolution().zip(Epilogue::of(fused, job.inputs)),
+        None => op.downcast_ref().zip(Some(Epilogue::default())),
+    };
+    let Some((convolution, epilogue)) = parts else { return Ok(None) };
+    let Some(depthwise) = Depthwise::new(convolution, job)? else { return Ok(None) };
+    let apply = |terms: &[Value]| activated_sum(terms, epilogue.activation.as_ref());
+    depthwise.run(job, &epilogue.terms(job.inputs[0].rank())?, &apply).map(Some)
 }
 
 pub(super) fn convolution(op: &Convolution, job: Job<'_>) -> Result<Tensor> {

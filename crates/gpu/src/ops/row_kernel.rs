@@ -41,13 +41,21 @@ struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     fn new(streams: Streams, part: Part<'a>, sums_columns: bool) -> Self {
-        let (count, lanes) = (streams.sizes[0].iter().product::<usize>(), streams.lanes());
-        let vectors = streams.inner_vectors(lanes)[0];
-        let most = (MAX_HELD[usize::from(sums_columns)] / lanes).min(MAX_VECTORS);
-        let team =
-            vectors.div_ceil(most).max(vectors.min(WARP)).next_power_of_two().min(GROUP_SIZE);
+        let (count, widest) = (streams.sizes[0].iter().product::<usize>(), streams.lanes());
+        let share = |lanes: usize| {
+            let vectors = streams.inner_vectors(lanes)[0];
+            let most = (MAX_HELD[usize::from(sums_columns)] / lanes).min(MAX_VECTORS);
+            let team =
+                vectors.div_ceil(most).max(vectors.min(WARP)).next_power_of_two().min(GROUP_SIZE);
+            (lanes, vectors, team, vectors.div_ceil(team))
+        };
+        // Shorter vectors may divide a row more evenly, and so take fewer registers.
+        let choices = [widest, widest.min(4)].map(share).into_iter();
+        let (lanes, vectors, team, held) = choices
+            .min_by_key(|&(lanes, _, team, held)| lanes * team * held)
+            .expect("there are two");
         let turns = if sums_columns { (count / TEAMS).clamp(1, MAX_TURNS) } else { 1 };
-        Self { streams, part, count, lanes, vectors, held: vectors.div_ceil(team), team, turns }
+        Self { streams, part, count, lanes, vectors, held, team, turns }
     }
 
     fn groups(&self) -> usize {

@@ -69,9 +69,7 @@ impl Streams {
 
     /// Returns the most lanes, up to the widest, that divide the last axis.
     pub(super) fn lanes(&self) -> usize {
-        self.sizes[1]
-            .last()
-            .map_or(1, |size| self.widest_lanes().min(1 << size.trailing_zeros().min(8)))
+        self.sizes[1].last().map_or(1, |&size| lanes_dividing(size, self.widest_lanes()))
     }
 
     /// Returns the sizes of the inner axes, with the last counted in vectors.
@@ -84,6 +82,11 @@ impl Streams {
     /// Whether these are matrices, and every row of some input is the same.
     pub(super) fn repeats_a_row(&self) -> bool {
         self.reads.iter().any(|x| matches!(*x.strides(), [0, step] if step > 0))
+    }
+
+    /// Returns the number of inputs that change along every axis, and so are read from memory all the way.
+    pub(super) fn streamed_reads(&self) -> usize {
+        self.reads.iter().filter(|x| !x.strides().contains(&0)).count()
     }
 
     /// Loads a vector of each input. The last index of `at` counts vectors.
@@ -123,6 +126,11 @@ pub(super) fn stride(x: &Tensor, shape: &[usize], axis: usize) -> usize {
 pub(super) fn lanes_for<'a>(tensors: impl Iterator<Item = &'a Tensor>, len: usize) -> usize {
     let narrowest = tensors.map(|x| x.dtype().size()).min().filter(|_| len >= MIN_VECTORISED);
     narrowest.map_or(1, |bytes| (VECTOR_BYTES / bytes).min(MAX_LANES))
+}
+
+/// Returns the most lanes that divide `size`, up to the power of two `most`.
+pub(super) fn lanes_dividing(size: usize, most: usize) -> usize {
+    1 << (size | most).trailing_zeros()
 }
 
 /// Stores a vector of `lanes` values, or of one value repeated.

@@ -29,6 +29,7 @@ mod runtime;
 mod spy;
 mod training;
 mod trials;
+mod windows;
 
 use overdub::prelude::*;
 use overdub::{Element, ErrorKind};

@@ -41,11 +41,10 @@ fn kernels_of(generation: u32, workload: &Workload) -> Result<Vec<Compiled>> {
         assert!(output.status.success(), "{output:?}");
         Result::<_>::Ok(String::from_utf8(output.stdout).unwrap())
     };
-    // cuBLAS and cuDNN run the products and the pooling.
+    // cuBLAS and cuDNN run the products.
     let programs = largest.into_iter().map(|(kernel, bytes)| (&log.programs[kernel], bytes));
-    let ours = programs.filter(|(program, _)| {
-        !["matmul", "conv", "fused", "pool", "pool_grad"].contains(&program.name())
-    });
+    let ours =
+        programs.filter(|(program, _)| !["matmul", "conv", "fused"].contains(&program.name()));
     ours.map(|(program, bytes)| {
         fs::write(&cubin, overdub_cuda::compile(&program.cuda_c(), generation)?)?;
         let (name, sass, resources) =
