@@ -1,4 +1,4 @@
-//! Convolution, pooling, batch norm and the graph API, from `cudnn.h`.
+//! Convolution and the graph API, from `cudnn.h`.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null;
@@ -39,14 +39,11 @@ interface! {
         cudnnConvolutionFwdAlgo_t = c_int;
         cudnnConvolutionBwdDataAlgo_t = c_int;
         cudnnConvolutionBwdFilterAlgo_t = c_int;
-        cudnnPoolingMode_t = c_int;
         cudnnNanPropagation_t = c_int;
-        cudnnBatchNormMode_t = c_int;
         cudnnHandle_t = Handle;
         cudnnTensorDescriptor_t = Handle;
         cudnnFilterDescriptor_t = Handle;
         cudnnConvolutionDescriptor_t = Handle;
-        cudnnPoolingDescriptor_t = Handle;
         cudnnConvolutionFwdAlgoPerf_t = Performance;
         cudnnConvolutionBwdDataAlgoPerf_t = Performance;
         cudnnConvolutionBwdFilterAlgoPerf_t = Performance;
@@ -62,6 +59,7 @@ interface! {
         CUDNN_DEFAULT_MATH: cudnnMathType_t = 0;
         CUDNN_TENSOR_OP_MATH: cudnnMathType_t = 1;
         CUDNN_FMA_MATH: cudnnMathType_t = 3;
+        CUDNN_PROPAGATE_NAN: cudnnNanPropagation_t = 1;
         CUDNN_DETERMINISTIC: cudnnDeterminism_t = 1;
         CUDNN_CROSS_CORRELATION: cudnnConvolutionMode_t = 1;
         CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM: c_int = 0;
@@ -85,12 +83,6 @@ interface! {
         CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD: c_int = 4;
         CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED: c_int = 5;
         CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING: c_int = 6;
-        CUDNN_POOLING_MAX: cudnnPoolingMode_t = 0;
-        CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING: cudnnPoolingMode_t = 1;
-        CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING: cudnnPoolingMode_t = 2;
-        CUDNN_POOLING_MAX_DETERMINISTIC: cudnnPoolingMode_t = 3;
-        CUDNN_PROPAGATE_NAN: cudnnNanPropagation_t = 1;
-        CUDNN_BATCHNORM_SPATIAL: cudnnBatchNormMode_t = 1;
     }
     functions {
         cudnnGetProperty(property: libraryPropertyType, value: *mut c_int);
@@ -195,43 +187,6 @@ interface! {
             dy: cudnnTensorDescriptor_t, dy_data: *const c_void, convolution: cudnnConvolutionDescriptor_t,
             algorithm: cudnnConvolutionBwdFilterAlgo_t, workspace: *mut c_void, bytes: usize,
             beta: *const c_void, dw: cudnnFilterDescriptor_t, dw_data: *mut c_void
-        );
-
-        cudnnCreatePoolingDescriptor(pooling: *mut cudnnPoolingDescriptor_t);
-        cudnnDestroyPoolingDescriptor(pooling: cudnnPoolingDescriptor_t);
-        cudnnSetPoolingNdDescriptor(
-            pooling: cudnnPoolingDescriptor_t, mode: cudnnPoolingMode_t, nans: cudnnNanPropagation_t,
-            axes: c_int, window: *const c_int, padding: *const c_int, stride: *const c_int
-        );
-        cudnnGetPoolingNdForwardOutputDim(
-            pooling: cudnnPoolingDescriptor_t, x: cudnnTensorDescriptor_t, rank: c_int, shape: *mut c_int
-        );
-        cudnnPoolingForward(
-            handle: cudnnHandle_t, pooling: cudnnPoolingDescriptor_t,
-            alpha: *const c_void, x: cudnnTensorDescriptor_t, x_data: *const c_void,
-            beta: *const c_void, y: cudnnTensorDescriptor_t, y_data: *mut c_void
-        );
-        cudnnPoolingBackward(
-            handle: cudnnHandle_t, pooling: cudnnPoolingDescriptor_t, alpha: *const c_void,
-            y: cudnnTensorDescriptor_t, y_data: *const c_void, dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
-            x: cudnnTensorDescriptor_t, x_data: *const c_void,
-            beta: *const c_void, dx: cudnnTensorDescriptor_t, dx_data: *mut c_void
-        );
-
-        cudnnBatchNormalizationForwardTraining(
-            handle: cudnnHandle_t, mode: cudnnBatchNormMode_t, alpha: *const c_void, beta: *const c_void,
-            x: cudnnTensorDescriptor_t, x_data: *const c_void, y: cudnnTensorDescriptor_t, y_data: *mut c_void,
-            channels: cudnnTensorDescriptor_t, weight: *const c_void, bias: *const c_void,
-            momentum: f64, running_mean: *mut c_void, running_variance: *mut c_void,
-            epsilon: f64, mean: *mut c_void, inverse_deviation: *mut c_void
-        );
-        cudnnBatchNormalizationBackward(
-            handle: cudnnHandle_t, mode: cudnnBatchNormMode_t, alpha: *const c_void, beta: *const c_void,
-            channel_alpha: *const c_void, channel_beta: *const c_void,
-            x: cudnnTensorDescriptor_t, x_data: *const c_void, dy: cudnnTensorDescriptor_t, dy_data: *const c_void,
-            dx: cudnnTensorDescriptor_t, dx_data: *mut c_void,
-            channels: cudnnTensorDescriptor_t, weight: *const c_void, dw: *mut c_void, db: *mut c_void,
-            epsilon: f64, mean: *const c_void, inverse_deviation: *const c_void
         );
     }
     newer {

@@ -7,8 +7,8 @@
 use std::ffi::c_int;
 use std::ops::Deref;
 
-use overdub_core::op::{PoolKind, Steps};
-use overdub_core::ops::{Conv, Pool};
+use overdub_core::op::Steps;
+use overdub_core::ops::Conv;
 use overdub_core::{DType, Result, ensure};
 
 use super::Layout;
@@ -30,8 +30,8 @@ impl Deref for Descriptor {
     }
 }
 
-/// The type that sums and statistics are kept in.
-pub(super) fn wide(dtype: DType) -> DType {
+/// The type that sums are kept in.
+fn wide(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
@@ -50,21 +50,6 @@ fn ints(values: &[usize], least: usize, filler: usize) -> Result<Vec<c_int>> {
     ensure!(values.len() <= least + 1, Unsupported, "cuDNN takes up to three spatial axes");
     let fillers = std::iter::repeat_n(&filler, least.saturating_sub(values.len()));
     values.iter().chain(fillers).map(|&value| int(value)).collect()
-}
-
-/// The stride, the dilation, and the padding before and after.
-fn steps(Steps { stride, dilation, before, after, .. }: &Steps) -> Result<[Vec<c_int>; 4]> {
-    Ok([ints(stride, 2, 1)?, ints(dilation, 2, 1)?, ints(before, 2, 0)?, ints(after, 2, 0)?])
-}
-
-/// Fails unless cuDNN's output shape equals `ours`. `get` writes cuDNN's shape, of the rank that it
-/// is given.
-fn expect_output(ours: &[usize], get: impl FnOnce(c_int, *mut c_int) -> Result<()>) -> Result<()> {
-    let ours = ints(ours, 4, 1)?;
-    let mut theirs = vec![0; ours.len()];
-    get(ours.len() as c_int, theirs.as_mut_ptr())?;
-    ensure!(theirs == ours, Unsupported, "cuDNN's output would be {theirs:?}, not {ours:?}");
-    Ok(())
 }
 
 impl Descriptor {
@@ -135,9 +120,12 @@ impl Descriptor {
             api.cudnnCreateConvolutionDescriptor,
             api.cudnnDestroyConvolutionDescriptor,
         )?;
-        let (all, compute) = (steps(&options.steps(output.len() - 2)?)?, kind(wide(dtype)));
-        let ([stride, dilation, before, _], axes) =
-            (all.each_ref().map(Vec::as_ptr), all[0].len() as c_int);
+        let Steps { stride, dilation, before, .. } = options.steps(output.len() - 2)?;
+        let steps = [ints(&stride, 2, 1)?, ints(&dilation, 2, 1)?, ints(&before, 2, 0)?];
+        let [stride, dilation, before] = steps.each_ref().map(Vec::as_ptr);
+        let (axes, compute, ours) =
+            (steps[0].len() as c_int, kind(wide(dtype)), ints(output, 4, 1)?);
+        let mut theirs = vec![0; ours.len()];
         // SAFETY: The lists have `axes` entries, and each descriptor is of the kind that its call
         // expects.
         unsafe {
@@ -159,65 +147,18 @@ impl Descriptor {
                 cudnnSetConvolutionGroupCount(descriptor.handle, int(options.group_count())?)
             )?;
             call!(api, cudnnSetConvolutionMathType(descriptor.handle, math))?;
-            expect_output(output, |rank, shape| {
-                call!(
-                    api,
-                    cudnnGetConvolutionNdForwardOutputDim(
-                        descriptor.handle,
-                        x.handle,
-                        w.handle,
-                        rank,
-                        shape
-                    )
-                )
-            })?;
-        }
-        Ok(descriptor)
-    }
-
-    /// Creates a pooling descriptor. It fails unless cuDNN's output for `x` has the shape `output`.
-    /// The windows must have no dilation.
-    pub(super) fn pooling(
-        api: Api,
-        (kind, options): (PoolKind, &Pool),
-        is_deterministic: bool,
-        x: &Self,
-        output: &[usize],
-    ) -> Result<Self> {
-        let [stride, _, before, _] = steps(&options.steps(output.len() - 2)?)?;
-        let mode = match kind {
-            PoolKind::Max if is_deterministic => CUDNN_POOLING_MAX_DETERMINISTIC,
-            PoolKind::Max => CUDNN_POOLING_MAX,
-            _ if options.counts_padding() => CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING,
-            _ => CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING,
-        };
-        let descriptor =
-            Self::new(api, api.cudnnCreatePoolingDescriptor, api.cudnnDestroyPoolingDescriptor)?;
-        let window = ints(&options.size().for_axes(output.len() - 2)?, 2, 1)?;
-        let (axes, [window, before, stride]) =
-            (window.len() as c_int, [&window, &before, &stride].map(Vec::as_ptr));
-        // SAFETY: The lists have `axes` entries, and each descriptor is of the kind that its call
-        // expects.
-        unsafe {
             call!(
                 api,
-                cudnnSetPoolingNdDescriptor(
+                cudnnGetConvolutionNdForwardOutputDim(
                     descriptor.handle,
-                    mode,
-                    CUDNN_PROPAGATE_NAN,
-                    axes,
-                    window,
-                    before,
-                    stride
+                    x.handle,
+                    w.handle,
+                    theirs.len() as c_int,
+                    theirs.as_mut_ptr()
                 )
             )?;
-            expect_output(output, |rank, shape| {
-                call!(
-                    api,
-                    cudnnGetPoolingNdForwardOutputDim(descriptor.handle, x.handle, rank, shape)
-                )
-            })?;
         }
+        ensure!(theirs == ours, Unsupported, "cuDNN's output would be {theirs:?}, not {ours:?}");
         Ok(descriptor)
     }
 }

@@ -15,14 +15,6 @@ pub(super) enum Layout {
 }
 
 impl Layout {
-    /// Returns the layout that is closest to the strides of `x`.
-    pub(super) fn of(x: &Tensor) -> Self {
-        match !Self::RowMajor.holds(x) && x.strides()[1] == 1 {
-            true => Self::ChannelsLast,
-            false => Self::RowMajor,
-        }
-    }
-
     /// Returns the axes in memory order, from the outermost.
     pub(super) fn order(self, rank: usize) -> Vec<usize> {
         match self {

@@ -1,4 +1,7 @@
 //! The ops that cuDNN runs. Whatever it declines goes to our own kernels.
+//!
+//! Its pooling and batch norm aren't used. Its max pooling turns -∞ into the lowest finite number, and
+//! its batch norm of channels-last images is tens of times slower than ours.
 #![allow(unsafe_code)]
 
 mod attention;
@@ -7,9 +10,7 @@ mod descriptors;
 mod graph;
 mod graph_convolution;
 mod layout;
-mod norm;
 mod pass;
-mod pooling;
 mod problem;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,7 @@ use descriptors::Api;
 use graph::Plans;
 use graph_convolution::Layer;
 use layout::Layout;
-use overdub_core::op::{BatchNorm, BatchNormGrad, Epilogue, Fused, Outputs, PoolingGrad};
+use overdub_core::op::{Epilogue, Fused, Outputs};
 use overdub_core::tuning::Winners;
 use overdub_core::{DType, Result};
 use overdub_gpu::driver::Offer;
@@ -119,25 +120,13 @@ impl Dnn {
             let layer = Layer { convolution, epilogue: *fused.epilogue() };
             return Ok(self.convolve_by_graph(offer, layer)?.map(Into::into));
         }
-        if let Some(convolution) = op.downcast_ref() {
-            let y = match self.is_jit() {
-                true => {
-                    self.convolve_by_graph(offer, Layer { convolution, epilogue: Epilogue::NONE })
-                }
-                false => self.convolve(offer, convolution),
-            };
-            return Ok(y?.map(Into::into));
-        }
-        let pooling = op
-            .downcast_ref()
-            .or_else(|| op.downcast_ref().map(|gradient: &PoolingGrad| &gradient.pooling));
-        let normalize = (op.downcast_ref().map(|norm: &BatchNorm| norm.normalize))
-            .or_else(|| op.downcast_ref().map(|gradient: &BatchNormGrad| gradient.normalize));
-        match (pooling, normalize) {
-            _ if self.is_jit() => Ok(None),
-            (Some(pooling), _) => self.pool(offer, pooling),
-            (_, Some(normalize)) => self.normalize(offer, normalize),
-            _ => Ok(None),
-        }
+        let Some(convolution) = op.downcast_ref() else { return Ok(None) };
+        let y = match self.is_jit() {
+            true => {
+                self.convolve_by_graph(offer, Layer { convolution, epilogue: Epilogue::NONE })?
+            }
+            false => self.convolve(offer, convolution)?,
+        };
+        Ok(y.map(Into::into))
     }
 }

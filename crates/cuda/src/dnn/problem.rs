@@ -136,7 +136,7 @@ impl Problem {
 }
 
 /// Returns sizes as text, such as `3×3`.
-pub(super) fn joined(sizes: &[usize]) -> String {
+fn joined(sizes: &[usize]) -> String {
     Vec::from_iter(sizes.iter().map(usize::to_string)).join("×")
 }
 

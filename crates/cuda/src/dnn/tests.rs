@@ -1,11 +1,11 @@
 //! Tests our descriptors against NVIDIA's own cuDNN, which checks them without a GPU.
 
-use overdub_core::op::{ConvPass, PoolKind};
-use overdub_core::ops::{self, Conv, Pool};
+use overdub_core::op::ConvPass;
+use overdub_core::ops::{self, Conv};
 use overdub_core::{DType, ErrorKind, Result, Tensor};
 
 use super::Layout;
-use super::descriptors::{Api, Descriptor};
+use super::descriptors::Api;
 use super::pass::Pass;
 use super::problem::Problem;
 use crate::bindings::headers::downloaded;
@@ -72,27 +72,6 @@ fn assert_accepts(folder: &str, major: u32) -> Result<()> {
                 is_accepted,
                 problem.to_string(),
             );
-        }
-    }
-
-    let poolings: [(&[usize], _, _); 5] = [
-        (&[2, 64, 112, 112], Pool::new(3).stride(2).padding(1), true),
-        (&[2, 3, 11], Pool::new([3]).count_padding(false), true),
-        (&[1, 2, 4, 5, 6], Pool::new([2, 1, 3]), true),
-        (&[1, 2, 6, 6], Pool::new(2).ceil_mode(true), true),
-        (&[1, 2, 7, 7], Pool::new(2).ceil_mode(true), false),
-    ];
-    for (x, options, is_accepted) in poolings {
-        let y = ops::max_pool(&ones(x)?, &options)?;
-        for ((dtype, layout), kind) in
-            forms(api).flat_map(|form| [(form, PoolKind::Max), (form, PoolKind::Average)])
-        {
-            let (pooling, input) = ((kind, &options), Descriptor::tensor(api, x, layout, dtype)?);
-            for is_deterministic in [false, true] {
-                let outcome =
-                    Descriptor::pooling(api, pooling, is_deterministic, &input, y.shape());
-                assert_as(outcome.map(drop), is_accepted, format!("{pooling:?}"));
-            }
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ mod graphs;
 mod staging;
 mod stream;
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex};
 
@@ -100,10 +100,11 @@ impl Driver for Cuda {
 
     fn compile(&self, program: &Program) -> Result<Kernel> {
         let (api, image) = (self.stream.api, self.compiler.cached(&program.cuda_c())?);
+        let name = CString::new(program.cuda_name()).expect("it is an identifier");
         // SAFETY: The image is complete, as NVRTC made it, and each call writes one handle.
         let function = self.stream.current(|| unsafe {
             let module = output(|out| call!(api, cuModuleLoadData(out, image.as_ptr().cast())))?;
-            output(|out| call!(api, cuModuleGetFunction(out, module, c"kernel".as_ptr())))
+            output(|out| call!(api, cuModuleGetFunction(out, module, name.as_ptr())))
         });
         let explained = |error: Error| {
             let (driver, nvrtc) = (self.gpu.driver.version, self.compiler.version());

@@ -35,8 +35,13 @@ template <typename T> __device__ T subgroup_sum(T x) {
 }";
 
 impl Program {
-    /// Returns CUDA C source that defines the function `kernel`, whose grid has one dimension. It
-    /// takes the parameters as one struct of words, and then a pointer for each of the
+    /// Returns the name of the kernel's function in CUDA C, which is what profilers show.
+    pub fn cuda_name(&self) -> String {
+        format!("{}_kernel", self.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+    }
+
+    /// Returns CUDA C source that defines [one function](Self::cuda_name), whose grid has one dimension.
+    /// It takes the parameters as one struct of words, and then a pointer for each of the
     /// [`bindings`](Self::bindings). Some pointers come as a struct of several: see
     /// [`cuda_arguments`](Self::cuda_arguments).
     pub fn cuda_c(&self) -> String {
@@ -67,9 +72,10 @@ impl Program {
             Space::Local(_) | Space::Shared(_) => String::new(),
         }));
         text.line(format_args!(
-            "extern \"C\" __global__ void __launch_bounds__({}{}) kernel({}Parameters p{buffers}) {{",
+            "extern \"C\" __global__ void __launch_bounds__({}{}) {}({}Parameters p{buffers}) {{",
             self.group_size,
             if self.shared_bytes() >= ROOMY_SHARED_BYTES { ", 1" } else { "" },
+            self.cuda_name(),
             if indexes { "INDEXED " } else { "" },
         ));
         for (number, array) in arrays() {

@@ -44,7 +44,7 @@ impl Driver for Faulty {
 
     fn compile(&self, program: &Program) -> Result<Self::Kernel> {
         let source = program.cuda_c();
-        let (_, body) = source.split_once(" kernel(").unwrap();
+        let (_, body) = source.split_once("_kernel(").unwrap();
         Ok((!body.contains(self.0)).then(|| program.clone()))
     }
 

@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use overdub::ErrorKind;
-use overdub::ops::{self, Conv, Pool};
+use overdub::ops::{self, Conv};
 use overdub::prelude::*;
 
 use super::machine::{Calls, Machine};
@@ -37,16 +37,13 @@ fn assert_unusable(parts: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Runs a small network, and tells whether cuBLAS's products, and cuDNN's convolution and pooling, took part.
-fn libraries_at_work(dtype: DType) -> Result<[bool; 3]> {
+/// Runs a small network, and tells whether cuBLAS's products and cuDNN's convolution took part.
+fn libraries_at_work(dtype: DType) -> Result<[bool; 2]> {
     let inputs = normal([&[2, 3, 6, 6], &[4, 3, 3, 3], &[16, 5]], dtype);
-    let network = |x: &[Tensor]| {
-        ops::avg_pool(&ops::conv(&x[0], &x[1], &Conv::new())?, &Pool::new(2))?
-            .flatten(1)?
-            .matmul(&x[2])
-    };
+    let network =
+        |x: &[Tensor]| ops::conv(&x[0], &x[1], &Conv::new().stride(2))?.flatten(1)?.matmul(&x[2]);
     let calls = Calls::of(|| assert_agrees(&cuda(), &inputs, network))?;
-    Ok(["gemm", "cudnnConvolutionForward", "cudnnPoolingForward"].map(|name| calls.count(name) > 0))
+    Ok(["gemm", "cudnnConvolutionForward"].map(|name| calls.count(name) > 0))
 }
 
 #[test]
@@ -56,12 +53,12 @@ fn each_library_adds_its_part_and_what_is_missing_has_its_command() {
         assert_unusable(&["no libnvrtc.so.* was found", "`pip install nvidia-cuda-nvrtc-cu12`"])
     });
     Machine::driver(1300).nvrtc("a", 1300).run(|| {
-        assert_eq!(libraries_at_work(DType::F32)?, [false; 3]);
+        assert_eq!(libraries_at_work(DType::F32)?, [false; 2]);
         assert_eq!(library("cuBLAS").install.unwrap(), "pip install \"nvidia-cublas==13.*\"");
         Ok(())
     });
     Machine::driver(1300).nvrtc("a", 1108).cublas("b", 1111).run(|| {
-        assert_eq!(libraries_at_work(DType::F32)?, [true, false, false]);
+        assert_eq!(libraries_at_work(DType::F32)?, [true, false]);
         assert_eq!(library("cuDNN").install.unwrap(), "pip install nvidia-cudnn-cu11");
         Ok(())
     });
@@ -77,7 +74,7 @@ fn each_library_adds_its_part_and_what_is_missing_has_its_command() {
                 .all(|library| library.problem.is_none() && library.install.is_none())
         );
         assert!(cudnn.path.unwrap().ends_with("a/libcudnn.so.9"));
-        assert_eq!(libraries_at_work(DType::F32)?, [true; 3]);
+        assert_eq!(libraries_at_work(DType::F32)?, [true; 2]);
         Ok(())
     });
 }
@@ -155,7 +152,7 @@ fn a_broken_cublas_or_cudnn_is_left_out_with_the_reason() {
     for (machine, name, cause) in cases {
         machine.run(|| {
             assert_has(library(name).problem, &[cause]);
-            assert_eq!(libraries_at_work(DType::F32)?, [name != "cuBLAS", false, false]);
+            assert_eq!(libraries_at_work(DType::F32)?, [name != "cuBLAS", false]);
             Ok(())
         });
     }
@@ -164,12 +161,12 @@ fn a_broken_cublas_or_cudnn_is_left_out_with_the_reason() {
 #[test]
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
 fn a_cudnn_that_lacks_one_symbol_is_used_for_the_rest() {
-    Machine::whole().hiding("libcudnn.", "cudnnPoolingForward").run(|| {
+    Machine::whole().hiding("libcudnn.", "cudnnConvolutionBackwardData").run(|| {
         assert_has(
             library("cuDNN").problem,
-            &["it lacks cudnnPoolingForward, and the rest is used"],
+            &["it lacks cudnnConvolutionBackwardData, and the rest is used"],
         );
-        assert_eq!(libraries_at_work(DType::F32)?, [true, true, false]);
+        assert_eq!(libraries_at_work(DType::F32)?, [true; 2]);
         Ok(())
     });
 }
@@ -180,7 +177,7 @@ fn the_jit_install_is_used_without_its_legacy_api() {
     Machine::jit().run(|| {
         assert_eq!(versions(), ["12.4", "12.4.1", "9.29.2"]);
         assert_has(library("cuDNN").problem, &["it is the JIT install"]);
-        assert_eq!(libraries_at_work(DType::F32)?, [true, false, false]);
+        assert_eq!(libraries_at_work(DType::F32)?, [true, false]);
         Ok(())
     });
 }
@@ -198,13 +195,13 @@ fn a_gpu_from_before_turing_is_given_a_cudnn_from_before_9_11() {
         machine.run(|| {
             assert_has(library("cuDNN").problem, &[cause]);
             assert_eq!(library("cuDNN").install.as_deref(), Some(ADVICE));
-            assert_eq!(libraries_at_work(DType::F32)?, [true, false, false]);
+            assert_eq!(libraries_at_work(DType::F32)?, [true, false]);
             Ok(())
         });
     }
     for (gpu, version) in [("70", "9.10.2"), ("75", "9.11.2")] {
         too_new().cudnn("b", 910, 12).set("GPUS", gpu).run(|| {
-            assert_eq!((&*versions()[2], libraries_at_work(DType::F32)?), (version, [true; 3]));
+            assert_eq!((&*versions()[2], libraries_at_work(DType::F32)?), (version, [true; 2]));
             Ok(())
         });
     }
@@ -285,7 +282,7 @@ fn old_versions_do_without_cubins_graphs_and_bf16() {
             ["cuModuleLoadData compute_70"]
         );
         for dtype in [DType::F64, DType::F32, DType::F16, DType::BF16] {
-            assert_eq!(libraries_at_work(dtype)?, [dtype != DType::BF16; 3]);
+            assert_eq!(libraries_at_work(dtype)?, [dtype != DType::BF16; 2]);
         }
         let (square, x) = (overdub::compile(|x: &Tensor| x * x), crate::vector([3f32], &cuda()));
         (0..3).try_for_each(|_| square.call(&x)?.item::<f32>().map(|y| assert_eq!(y, 9.0)))
@@ -294,7 +291,7 @@ fn old_versions_do_without_cubins_graphs_and_bf16() {
         .nvrtc("a", 1108)
         .cublas("a", 1111)
         .cudnn("a", 809, 11)
-        .run(|| libraries_at_work(DType::BF16).map(|all| assert_eq!(all, [true; 3])));
+        .run(|| libraries_at_work(DType::BF16).map(|all| assert_eq!(all, [true; 2])));
 }
 
 #[test]

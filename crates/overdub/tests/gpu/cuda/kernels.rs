@@ -150,12 +150,7 @@ fn every_kernel_matches_the_cpu_under_the_sanitizer_and_compiles_under_nvrtc_11_
     Machine::whole().set("SOURCES", sources).run(|| {
         assert_all_run(&cuda())?;
         let calls = Calls::take();
-        for name in [
-            "gemm",
-            "cudnnConvolutionBackwardFilter",
-            "cudnnPoolingBackward",
-            "cudnnBatchNormalizationBackward",
-        ] {
+        for name in ["gemm", "cudnnConvolutionBackwardFilter"] {
             assert!(calls.count(name) > 4, "{name}");
         }
         Ok(())

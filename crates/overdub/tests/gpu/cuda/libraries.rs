@@ -158,24 +158,15 @@ fn what_a_library_declines_goes_to_our_own_kernel() {
 
 #[test]
 #[ignore = "needs g++, and what tools/get-cuda downloads"]
-fn pooling_and_batch_norm_are_trusted_only_after_a_trial() {
-    for (sloppy, expected) in [("", true), ("1", false)] {
-        Machine::whole().set("SLOPPY", sloppy).run(|| {
-            let [x, weight, bias] = normal([&[4, 3, 6, 6], &[3], &[3]], DType::F32);
-            let inputs = [(x + 200)?, weight, bias];
-            assert_agrees(&cuda(), &inputs, batch_norm)?;
-            let pool = |x: &[Tensor]| ops::max_pool(&x[0], &Pool::new(3).stride(2).padding(1));
-            gpu::deterministic(|| assert_agrees(&cuda(), &inputs[..1], pool))?;
-            let calls = Calls::take();
-            for name in ["cudnnBatchNormalizationForwardTraining", "cudnnPoolingForward"] {
-                assert_eq!(calls.count(&format!("{name} channels=3")) > 0, expected, "{name}");
-            }
-            assert_eq!(calls.count("cudnnPoolingBackward racing"), 0);
-            let name = "cuDNN's 3×3 deterministic max pooling (stride 2×2, padding 1×1) of f32: ";
-            assert_eq!(dropped().iter().any(|line| line.starts_with(name)), !expected);
-            Ok(())
-        });
-    }
+fn depthwise_convolutions_are_kept_from_cudnn() {
+    Machine::whole().run(|| {
+        let inputs = normal([&[2, 8, 6, 6], &[8, 1, 3, 3], &[8]], DType::BF16);
+        let options = Conv::new().padding(1).groups(8);
+        let layer = |x: &[Tensor]| ops::conv_with_bias(&x[0], &x[1], Some(&x[2]), &options);
+        let calls = Calls::of(|| assert_agrees(&cuda(), &inputs, layer))?;
+        assert_eq!([CONVOLUTION, "cudnnBackendExecute"].map(|name| calls.count(name)), [0; 2]);
+        Ok(())
+    });
 }
 
 #[test]

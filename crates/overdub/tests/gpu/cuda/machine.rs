@@ -161,10 +161,7 @@ impl Machine {
             .with("a", "libcudnn.so.9".into(), CUDNN, [929, 12])
             .with("a", "libcudnn_graph.so.9".into(), CUDNN, [929, 12])
             .with("a", "libcudnn_engines_runtime_compiled.so.9".into(), &[], [929, 12])
-            .hiding(
-                "libcudnn_graph.",
-                "*Tensor* *Filter* *Convolution* *Pooling* *Norm* *VersionCheck",
-            )
+            .hiding("libcudnn_graph.", "*Tensor* *Filter* *Convolution* *VersionCheck")
     }
 
     pub(super) fn nvrtc(self, folder: &'static str, version: u32) -> Self {

@@ -192,7 +192,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  return module->kernel && name == std::string("kernel") ? give(function, CUfunction(module))
+  return module->kernel && name == std::string(module->kernel->name) ? give(function, CUfunction(module))
                                                          : CUDA_ERROR_NOT_FOUND;
 }
 

@@ -109,7 +109,8 @@ const HostKernel* host_compile(const char* text) {
   std::string source = text, arguments, counts;
   std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
   // An argument is a pointer, or `Table<type, count>`.
-  size_t start = source.find(" kernel("), pointers = 0;
+  size_t start = source.rfind(' ', source.find("_kernel(")) + 1, pointers = 0;
+  std::string name = source.substr(start, source.find('(', start) - start);
   std::string signature = source.substr(start, source.find('{', start) - start);
   for (size_t at = 0; (at = signature.find_first_of("*<", at + 1)) != std::string::npos;) {
     size_t count = signature[at] == '*' ? 1 : atoi(&signature[signature.find(',', at) + 1]);
@@ -118,15 +119,13 @@ const HostKernel* host_compile(const char* text) {
   }
   bool cooperates = source.find("__syncthreads") != std::string::npos ||
                     source.find("__shfl") != std::string::npos;
-  source +=
-      "static void run(const void* parameters, void* const* pointers) { "
-      "kernel(*(Parameters*)parameters" +
-      arguments + "); }\n";
+  source += "static void run(const void* parameters, void* const* pointers) { " + name +
+            "(*(Parameters*)parameters" + arguments + "); }\n";
   source += "static const unsigned long counts[] = {" + counts + "0};\n";
   source +=
       "struct HostKernel { decltype(&run) entry; unsigned long bytes; const void* counts; "
-      "bool cooperates; } host_kernel = {run, sizeof(Parameters), counts, " +
-      std::to_string(cooperates) + "};\n";
+      "bool cooperates; const char* name; } host_kernel = {run, sizeof(Parameters), counts, " +
+      std::to_string(cooperates) + ", \"" + name + "\"};\n";
 
   std::string path =
       setting("KERNELS") + "/" + std::to_string(std::hash<std::string>()(source)) + ".so";

@@ -7,6 +7,7 @@ struct HostKernel {
   // The number of pointers in each argument after the parameters, and then 0.
   const size_t* arguments;
   bool cooperates;
+  const char* name;
 };
 
 struct Index {

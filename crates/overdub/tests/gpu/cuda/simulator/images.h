@@ -45,8 +45,11 @@ struct cudnnTensorStruct {
 
 struct cudnnFilterStruct : cudnnTensorStruct {};
 
-struct Window {
+struct cudnnConvolutionStruct {
   Steps padding, stride, dilation = {1, 1, 1};
+  int groups = 1;
+  cudnnMathType_t math = CUDNN_DEFAULT_MATH;
+  Number compute;
 
   void output(const cudnnTensorStruct& x, const int* taps, int* shape) const {
     for (int axis = 0; axis < x.rank - 2; axis++)
@@ -63,12 +66,6 @@ struct Window {
     }
     return true;
   }
-};
-
-struct cudnnConvolutionStruct : Window {
-  int groups = 1;
-  cudnnMathType_t math = CUDNN_DEFAULT_MATH;
-  Number compute;
 
   // Gives the places in the input, the weight and the output of each product that is summed.
   template <typename Visit>
@@ -86,12 +83,6 @@ struct cudnnConvolutionStruct : Window {
       }
     });
   }
-};
-
-struct cudnnPoolingStruct : Window {
-  Steps taps;
-  cudnnPoolingMode_t mode;
-  bool keeps_nans;
 };
 
 template <size_t N>
