@@ -76,7 +76,7 @@ fn dropped_path(DroppedPath { name, reason, .. }: &DroppedPath, lines: &mut Vec<
 fn check(device: &Device, lines: &mut Vec<String>) -> Value {
     note(format_args!("Checking {device} against the CPU, which takes a minute or two"));
     let (mut passed, mut lacking, mut failed) = (0, Vec::new(), Vec::new());
-    for outcome in conformance::run(device) {
+    for outcome in conformance::run_in_parallel(device) {
         match outcome.verdict {
             Verdict::Passed => passed += 1,
             Verdict::Lacking => lacking.push(outcome.dtype.to_string()),

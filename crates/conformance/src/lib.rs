@@ -18,7 +18,10 @@ mod traps;
 
 use std::fmt;
 
+use cases::Case;
+use overdub_core::context::Handle;
 use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor};
+use overdub_kernels::threads;
 pub use timing::{Timing, timings};
 
 /// How a device did on one case.
@@ -61,16 +64,38 @@ impl fmt::Display for Outcome {
 /// that GPUs are known to get wrong. The iterator is lazy: each case runs when its outcome is asked
 /// for.
 pub fn run(device: &Device) -> impl Iterator<Item = Outcome> {
-    let cases = cases::all().flat_map(move |case| {
-        case.dtypes.iter().map(move |&dtype| {
-            judge(device, case.name, dtype, || compare::case(case, dtype, device))
-        })
-    });
-    cases.chain(
-        traps::ALL
-            .iter()
-            .map(move |&(name, trap)| judge(device, name, DType::F32, || trap(device))),
-    )
+    cases_by_type().map(|case| run_case(device, case)).chain(run_traps(device))
+}
+
+/// Like [`run`], but shares the cases among the CPU's threads. That is faster on a GPU, since most of
+/// the time goes on compiling kernels.
+pub fn run_in_parallel(device: &Device) -> Vec<Outcome> {
+    let (cases, contexts) = (Vec::from_iter(cases_by_type()), Handle::current());
+    let mut outcomes = threads::map(&cases, |&case| contexts.enter(|| run_case(device, case)));
+    // These take much memory, and one needs the device's recorder to itself.
+    outcomes.extend(run_traps(device));
+    outcomes
+}
+
+fn cases_by_type() -> impl Iterator<Item = (&'static Case, DType)> {
+    cases::all().flat_map(|case| case.dtypes.iter().map(move |&dtype| (case, dtype)))
+}
+
+fn run_case(device: &Device, (case, dtype): (&Case, DType)) -> Outcome {
+    judge(device, case.name, dtype, || compare::case(case, dtype, device))
+}
+
+fn run_traps(device: &Device) -> impl Iterator<Item = Outcome> {
+    traps::ALL.iter().map(|&(name, trap)| judge(device, name, DType::F32, || trap(device)))
+}
+
+/// Whether the device refuses a type that it may do without, with an error that names it.
+fn lacks(device: &Device, dtype: DType) -> bool {
+    Tensor::zeros([], dtype).and_then(|x| x.to(device)).is_err_and(|error| {
+        dtype != DType::F32
+            && error.kind() == ErrorKind::Unsupported
+            && error.to_string().contains(&format!("no {dtype}"))
+    })
 }
 
 fn judge(
@@ -79,13 +104,7 @@ fn judge(
     dtype: DType,
     check: impl FnOnce() -> Result<()>,
 ) -> Outcome {
-    let refusal = Tensor::zeros([], dtype).and_then(|x| x.to(device)).err();
-    let is_lacking = refusal.is_some_and(|error| {
-        dtype != DType::F32
-            && error.kind() == ErrorKind::Unsupported
-            && error.to_string().contains(&format!("no {dtype}"))
-    });
-    let verdict = match is_lacking {
+    let verdict = match lacks(device, dtype) {
         true => Verdict::Lacking,
         false => check().map_or_else(
             |error| Verdict::Failed(error.without_location().to_string()),

@@ -5,6 +5,7 @@ use overdub_core::{Adapt, DType, Device, ErrorKind, Result, Tensor, ensure};
 use overdub_graph::compile_mut;
 
 use crate::compare::agree;
+use crate::lacks;
 
 type Trap = fn(&Device) -> Result<()>;
 
@@ -14,6 +15,7 @@ pub(crate) const ALL: &[(&str, Trap)] = &[
     ("an add of 34 million", large_add),
     ("a sum of 20 million", large_sum),
     ("a mean far from zero", far_mean),
+    ("a NaN of either sign", signed_nans),
     ("bad indices and divisors", faults),
     ("a step that is replayed", replayed_step),
 ];
@@ -60,6 +62,17 @@ fn far_mean(device: &Device) -> Result<()> {
     let x = Tensor::from_vec(vec![40_000f32, 40_001.0, 40_002.0, 40_003.0], [4])?.to(device)?;
     let expected = Tensor::from_vec(vec![-1.3416f32, -0.4472, 0.4472, 1.3416], [4])?;
     agree(&ops::layer_norm(&x, &x.full_like(1)?, None, 1e-5)?, &expected, 1e-3, true)
+}
+
+/// Checks that a NaN whose sign bit is set counts as one. NVIDIA's GPUs make such NaNs in `f64`.
+fn signed_nans(device: &Device) -> Result<()> {
+    let values = Tensor::from_vec(vec![f64::NAN, -f64::NAN, f64::NEG_INFINITY], [3])?;
+    [DType::F32, DType::F64].into_iter().filter(|&dtype| !lacks(device, dtype)).try_for_each(
+        |dtype| {
+            let found = values.cast(dtype)?.to(device)?.is_nan();
+            exactly(found, Tensor::from_vec(vec![true, true, false], [3]))
+        },
+    )
 }
 
 /// Checks that bad indices and zero divisors are errors. The error may come from the op, or from

@@ -51,7 +51,8 @@ pub trait Driver: Sized + Send + Sync + 'static {
     /// Copies from a buffer, starting at any byte.
     fn read(&self, buffer: &Self::Buffer, start: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// Compiles a program. The runtime caches the result, so it asks for each program only once.
+    /// Compiles a program. The runtime caches the result, so it asks for a program twice only if
+    /// two threads first need it at the same time.
     fn compile(&self, program: &Program) -> Result<Self::Kernel>;
 
     /// Queues a kernel. `buffers` has one buffer for each of the program's

@@ -50,13 +50,12 @@ impl<'a, D: Driver> Session<'a, D> {
 
     fn compiled(&self, program: Program) -> Result<Arc<D::Kernel>> {
         let Runtime { driver, pool, kernels, .. } = self.runtime;
-        let mut kernels = lock(kernels);
-        if let Some(kernel) = kernels.get(&program) {
+        if let Some(kernel) = lock(kernels).get(&program) {
             return Ok(Arc::clone(kernel));
         }
+        // Compiling is slow, so it holds no lock.
         let kernel = Arc::new(pool.making_room(|| driver.compile(&program))?);
-        kernels.insert(program, Arc::clone(&kernel));
-        Ok(kernel)
+        Ok(Arc::clone(lock(kernels).entry(program).or_insert(kernel)))
     }
 
     /// Allocates an empty queue of child launches, with room for `words`.

@@ -75,8 +75,12 @@ impl<D: Driver> Runtime<D> {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
             Err(error) => Some(error.without_location().to_string().replace(char::is_control, " ")),
         };
-        let is_trusted = reason.is_none();
-        lock(&self.verdicts).0.insert(name.to_owned(), reason);
+        // Another thread may have run the same trial meanwhile, and one failure is enough.
+        let mut verdicts = lock(&self.verdicts);
+        let verdict = verdicts.0.entry(name.to_owned()).or_default();
+        *verdict = verdict.take().or(reason);
+        let is_trusted = verdict.is_none();
+        drop(verdicts);
         self.log_dropped_paths();
         Ok(is_trusted)
     }

@@ -3,9 +3,11 @@
 use naga::back::msl;
 use naga::valid::{ValidationFlags, Validator};
 use overdub::conformance::{self, Verdict};
+use overdub::context::{Call, Context, Outputs};
 use overdub::gpu::driver::Interpreter;
 use overdub::gpu::{self, Language, Target};
 use overdub::prelude::*;
+use overdub::{Error, ErrorKind};
 
 use crate::spy::Spy;
 
@@ -28,6 +30,27 @@ fn a_real_driver_conforms() {
     let device = crate::gpu();
     let has_f64 = Tensor::zeros([], DType::F64).and_then(|x| x.to(&device)).is_ok();
     assert_conforms(&device, Some(DType::F64).filter(|_| !has_f64));
+}
+
+#[test]
+fn cases_that_run_in_parallel_pass_and_keep_their_order() {
+    let outcomes = conformance::run_in_parallel(&gpu::driver::device(Interpreter::default()));
+    assert_eq!(
+        Vec::from_iter(outcomes.iter().map(ToString::to_string)),
+        Vec::from_iter(conformance::run(&Device::cpu()).map(|outcome| outcome.to_string()))
+    );
+}
+
+#[test]
+fn cases_that_run_in_parallel_have_the_callers_contexts() {
+    struct Refuse;
+    impl Context for Refuse {
+        fn intercept(&self, _: Call<'_>) -> Result<Outputs> {
+            Err(Error::new(ErrorKind::Unsupported, "no op may run"))
+        }
+    }
+    let outcomes = within(Refuse, || conformance::run_in_parallel(&Device::cpu()));
+    assert!(outcomes.iter().all(|outcome| outcome.verdict != Verdict::Passed));
 }
 
 #[test]
