@@ -99,15 +99,17 @@ impl Plan {
     }
 }
 
-/// Folds each slice of each result into `outputs`, which are `[slices, results]`. `operands` is given a
-/// position and what `streams` hold there, and returns the lanes of each of the fold's operands.
+/// Returns the lanes of each of a fold's operands, given a position and what the streams hold there.
+type Operands<'a> = &'a dyn Fn(&[Value], Vec<Lanes>) -> Vec<Lanes>;
+
+/// Folds each slice of each result into `outputs`, which are `[slices, results]`.
 #[kernel(crate = "crate")]
 fn fold_slices(
     outputs: &[Tensor],
     plan: &Plan,
     fold: &Fold,
     streams: &Streams,
-    operands: &dyn Fn(&[Value], Vec<Lanes>) -> Vec<Lanes>,
+    operands: Operands<'_>,
 ) {
     let (team, teams) = (constant(plan.team), constant(plan.teams()));
     let (member, slot, spacing) = match plan.runs_along {

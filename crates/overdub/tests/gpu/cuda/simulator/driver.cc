@@ -192,8 +192,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  return module->kernel && name == std::string(module->kernel->name) ? give(function, CUfunction(module))
-                                                         : CUDA_ERROR_NOT_FOUND;
+  return module->kernel && name == std::string(module->kernel->name)
+             ? give(function, CUfunction(module))
+             : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned groups_y, unsigned groups_z,
