@@ -37,10 +37,9 @@ fn assert_compile(gathered: &str, generation: u32, start: &[u8]) -> Result<()> {
     assert!(sources.len() > 1000);
     println!("{} kernels", sources.len());
     // Starting a compilation takes longer than most kernels do, so they go in batches.
-    let apart = |(number, source)| {
-        format!(
-            "#define kernel kernel{number}\nnamespace n{number} {{\n{source}}}\n#undef kernel\n"
-        )
+    let apart = |(number, source): (usize, &&str)| {
+        let source = source.replace("_kernel(", &format!("_kernel{number}("));
+        format!("namespace n{number} {{\n{source}}}\n")
     };
     let sources = Vec::from_iter(sources.iter().enumerate().map(apart));
     let rest = Mutex::new(sources.chunks(32).map(<[_]>::concat));
