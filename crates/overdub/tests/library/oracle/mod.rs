@@ -20,19 +20,34 @@ fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// Each case's name, our function for it, and PyTorch's tensors.
+/// The modules of `tools/oracle`, each with our side of its cases.
+const FAMILIES: &[(&str, &[(&str, Function)])] = &[
+    ("compiled", compiled::CASES),
+    ("functions", functions::CASES),
+    ("layers", layers::CASES),
+    ("tensors", tensors::CASES),
+    ("training", training::CASES),
+];
+
+/// Each case's name, our function for it, and PyTorch's tensors. `OVERDUB_TEST_FAMILY` picks one family.
 fn cases() -> Result<Vec<(String, Function, Named)>> {
+    let only = std::env::var("OVERDUB_TEST_FAMILY").ok();
+    let families =
+        FAMILIES.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name));
     let mut stored = BTreeMap::<String, Named>::new();
-    for (key, tensor) in Reader::open(fixture("oracle"))?.tensors()? {
-        let (case, name) = key.split_once('/').unwrap();
-        stored.entry(case.to_owned()).or_default().insert(name.to_owned(), tensor);
+    for (family, _) in families.clone() {
+        for (key, tensor) in Reader::open(fixture(&format!("oracle/{family}")))?.tensors()? {
+            let (case, name) = key.split_once('/').unwrap();
+            let earlier =
+                stored.entry(case.to_owned()).or_default().insert(name.to_owned(), tensor);
+            assert!(earlier.is_none(), "two families have the case {case}");
+        }
     }
-    let table = [tensors::CASES, functions::CASES, layers::CASES, training::CASES, compiled::CASES]
-        .concat();
-    let table = table
-        .into_iter()
-        .flat_map(|(names, function)| names.split(' ').map(move |name| (name, function)));
+    let table = families
+        .flat_map(|(_, cases)| *cases)
+        .flat_map(|&(names, function)| names.split(' ').map(move |name| (name, function)));
     let table = BTreeMap::from_iter(table);
+    assert!(!table.is_empty(), "no family is called {only:?}");
     // `NAME@VARIANT` is a further case of the same function.
     let function_of = |case: &str| case.split('@').next().unwrap().to_owned();
     assert!(table.keys().eq(&BTreeSet::from_iter(stored.keys().map(|case| function_of(case)))));
