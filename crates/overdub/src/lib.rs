@@ -135,6 +135,7 @@ mod manual {
         Compiling "docs/compiling.md"
         Contexts "docs/contexts.md"
         Distributed "docs/distributed.md"
+        Flux "docs/flux.md"
         Kernels "docs/kernels.md"
         Onnx "docs/onnx.md"
         Quantization "docs/quantization.md"
