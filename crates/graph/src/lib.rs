@@ -28,7 +28,7 @@ mod renamed;
 mod rewrite;
 mod symbols;
 
-pub use capture::{capture, capture_varying, sizes_in};
+pub use capture::{capture, capture_varying, output_shape, sizes_in};
 pub use compile::{Argument, Compiled, CompiledMut, compile, compile_mut};
 pub use control::{Cond, Loop, Subgraph, cond, scan, scan_while, while_loop};
 pub use deferred::deferrable;

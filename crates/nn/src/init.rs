@@ -83,6 +83,49 @@ pub fn kaiming_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
     normal(shape.as_ref(), gain / fan_in.sqrt())
 }
 
+/// Draws [truncated](truncated_normal) values whose standard deviation, after the truncation, is
+/// `gain / √fan-in` (LeCun and others, 1998). Networks of SELUs need these, with a gain of 1.
+#[track_caller]
+pub fn lecun_normal(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    /// The standard deviation of a standard normal distribution that is truncated at ±2.
+    const TRUNCATED_DEVIATION: f64 = 0.879_625_661_034_239_8;
+    let [fan_in, _] = fans(shape.as_ref())?;
+    truncated_normal(shape.as_ref(), gain / fan_in.sqrt() / TRUNCATED_DEVIATION)
+}
+
+/// Draws a matrix of [`normal`] values, and zeroes a random share of each column, rounded up
+/// (Martens, 2010).
+#[track_caller]
+pub fn sparse([rows, columns]: [usize; 2], share: f64, deviation: f64) -> Result<Tensor> {
+    function("sparse", &[], || {
+        ensure!((0.0..=1.0).contains(&share), Invalid, "the share {share} isn't between 0 and 1");
+        let permutations = random::uniform([rows, columns], DType::F64)?.argsort(0, false)?;
+        let zeros = (share * rows as f64).ceil() as i64;
+        permutations.ge(zeros)?.select(&normal([rows, columns], deviation)?, 0)
+    })
+}
+
+/// Returns the weight with which a linear layer or a convolution multiplies its input by `gain`. It
+/// is 0 but on the diagonal of the first two axes, at the middle of the kernel. So further outputs
+/// are zeros, and further inputs are ignored.
+#[track_caller]
+pub fn identity(shape: impl AsRef<[usize]>, gain: f64) -> Result<Tensor> {
+    let shape = shape.as_ref();
+    fans(shape)?;
+    function("identity", &[], || {
+        let positions = |axis: usize| {
+            let along_axis = [&[shape[axis]], &vec![1; shape.len() - 1 - axis][..]].concat();
+            Tensor::arange(shape[axis])?.reshape(along_axis)
+        };
+        let mut weight =
+            positions(0)?.eq(positions(1))?.select(&Tensor::full([], gain, DType::F32)?, 0)?;
+        for (axis, size) in shape.iter().enumerate().skip(2) {
+            weight = positions(axis)?.eq((size / 2) as i64)?.select(&weight, 0)?;
+        }
+        Ok(weight)
+    })
+}
+
 /// Draws a weight that, as a matrix of `[outputs, fan-in]`, has orthogonal rows of length `gain`.
 /// If it has fewer columns than rows, that holds for its columns instead.
 #[track_caller]

@@ -9,6 +9,7 @@ pub mod hub;
 pub mod init;
 mod layer;
 pub mod layers;
+pub mod lora;
 pub mod loss;
 pub mod optim;
 pub mod quantize;

@@ -95,7 +95,7 @@ pub use overdub_gpu as gpu;
 pub use overdub_graph::{self as graph, compile, compile_mut, cond, scan, while_loop};
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
-pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, loss, optim, quantize};
+pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, lora, loss, optim, quantize};
 #[cfg(feature = "onnx")]
 #[doc(inline)]
 pub use overdub_onnx as onnx;
@@ -137,6 +137,7 @@ mod manual {
         Distributed "docs/distributed.md"
         Flux "docs/flux.md"
         Kernels "docs/kernels.md"
+        Lora "docs/lora.md"
         Onnx "docs/onnx.md"
         Quantization "docs/quantization.md"
         Steps "docs/steps.md"

@@ -38,6 +38,7 @@ mod pattern;
 pub(crate) mod state;
 mod summary;
 mod ties;
+mod vector;
 mod walk;
 mod wrappers;
 
@@ -47,8 +48,9 @@ pub use outline::{Outline, skipped};
 pub use pattern::is_inside;
 pub use state::State;
 pub use summary::Summary;
+pub use vector::{from_vector, to_vector};
 pub(crate) use walk::{FieldPaths, field_paths};
-pub use walk::{Leaf, Role, Walk, lend, lending, with_sizes};
+pub use walk::{Leaf, Role, Walk, edit_parts, lend, lending, with_sizes};
 pub use wrappers::{Frozen, Tied};
 
 use crate::context::{attributed_to, caller};

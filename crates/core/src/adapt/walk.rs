@@ -68,6 +68,7 @@ impl<'a> Leaf<'a> {
 }
 
 type Adaptor<'a> = dyn FnMut(Leaf<'_>) -> Result<Tensor> + 'a;
+type Editor<'a> = dyn FnMut(&str, &mut dyn Any) -> Result<()> + 'a;
 
 /// What a traversal does with the cells of running state.
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +90,7 @@ pub struct Walk<'a> {
     pub(super) tied: bool,
     is_in_struct: bool,
     size_adaptor: Option<&'a mut dyn FnMut(Size) -> Size>,
+    editor: Option<&'a mut Editor<'a>>,
     /// Maps the address of each tie met so far to whether it was frozen, its index, and its rebuilt
     /// value.
     pub(super) ties: HashMap<usize, (bool, usize, Box<dyn Any>)>,
@@ -115,6 +117,7 @@ impl<'a> Walk<'a> {
             tied: false,
             is_in_struct: false,
             size_adaptor: None,
+            editor: None,
             ties,
             tie_log: TieLog::default(),
             outline: None,
@@ -159,6 +162,14 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// Returns the value that has just been rebuilt, after letting [`edit_parts`] change it.
+    pub fn editable<T: Any>(&mut self, mut rebuilt: T) -> Result<T> {
+        if let Some(editor) = &mut self.editor {
+            editor(&self.path, &mut rebuilt)?;
+        }
+        Ok(rebuilt)
+    }
+
     /// Says that the sizes of the tensors in the value that is being rebuilt are expected to change.
     pub fn sizes_vary(&mut self) {
         self.is_in_struct = false;
@@ -194,6 +205,31 @@ impl<'a> Walk<'a> {
 
 pub(super) fn unchanged(leaf: Leaf<'_>) -> Result<Tensor> {
     Ok(leaf.tensor.clone())
+}
+
+/// Returns a copy of `model`, after calling `editor` with the path of each part whose type has made
+/// it [`editable`](Walk::editable), and with that part of the copy. An adaptor can only replace a
+/// tensor, but an editor can add one, which is how a linear layer gets a low-rank adapter.
+///
+/// ```
+/// use overdub::nn::{Linear, Relu, Sequential};
+/// use overdub::prelude::*;
+///
+/// let net = Sequential::new().then(Linear::new(4, 2)?).then(Relu);
+/// let unbiased = overdub::adapt::edit_parts(&net, |_path, part| {
+///     if let Some(linear) = part.downcast_mut::<Linear>() {
+///         linear.bias = None;
+///     }
+///     Ok(())
+/// })?;
+/// assert!(unbiased.tensors()?.keys().eq(["0.weight"]));
+/// # Ok::<(), overdub::Error>(())
+/// ```
+pub fn edit_parts<T: Adapt>(
+    model: &T,
+    mut editor: impl FnMut(&str, &mut dyn Any) -> Result<()>,
+) -> Result<T> {
+    Walk { editor: Some(&mut editor), ..Walk::new(&mut unchanged) }.inner(model)
 }
 
 /// Like [`Adapt::adapt`], but the result shares its running state with `model`, so that using it

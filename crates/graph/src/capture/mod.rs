@@ -11,7 +11,7 @@ use overdub_core::adapt::{Leaf, with_sizes};
 use overdub_core::context::{with_paths, without_contexts};
 use overdub_core::op::Spec;
 use overdub_core::size::{Origin, Symbols};
-use overdub_core::{Adapt, Result, Size, ensure};
+use overdub_core::{Adapt, Result, Size, Tensor, ensure};
 
 pub(crate) use examples::{Example, example_of};
 pub(crate) use recorder::Recorder;
@@ -74,6 +74,27 @@ pub fn capture_varying<T: Adapt, U: Adapt>(
         Ok(symbol)
     };
     Ok(with_skeleton(example, size_of, function)?.0)
+}
+
+/// Returns the shape of what `function` gives for an argument like `example`. It [captures](capture)
+/// the function, so nothing is computed, and no running state changes.
+///
+/// ```
+/// use overdub::nn::Conv2d;
+/// use overdub::ops::Conv;
+/// use overdub::prelude::*;
+///
+/// let (conv, photos) = (Conv2d::new(3, 8, 5, Conv::new())?, Tensor::zeros([1000, 3, 999, 999], DType::F32)?);
+/// assert_eq!(overdub::graph::output_shape(&photos, |x| conv.forward(x))?, [1000, 8, 995, 995]);
+/// # Ok::<(), overdub::Error>(())
+/// ```
+pub fn output_shape<T: Adapt>(
+    example: &T,
+    function: impl FnOnce(&T) -> Result<Tensor>,
+) -> Result<Vec<usize>> {
+    let mut shape = Vec::new();
+    capture(example, |argument| function(argument).inspect(|y| shape = y.shape().to_vec()))?;
+    Ok(shape)
 }
 
 /// Captures `function`, and returns its graph and a skeleton: its result with empty tensors.

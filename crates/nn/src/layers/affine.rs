@@ -1,21 +1,34 @@
 //! Layers that apply a weight to features.
 
+use overdub_core::adapt::Walk;
 use overdub_core::op::function;
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops};
 
 use super::check_weights;
 use crate::layer::scoped;
+use crate::lora::Adapter;
 use crate::{Layer, init};
 
-/// `x × weightᵀ + bias`, over the last axis.
-#[derive(Clone, Debug, Adapt)]
-#[adapt(crate = "overdub_core")]
-#[non_exhaustive]
+/// `x × weightᵀ + bias`, over the last axis. [`lora`](crate::lora) can give it a low-rank adapter.
+#[derive(Clone, Debug)]
 pub struct Linear {
     /// `[outputs, inputs]`.
     pub weight: Tensor,
     /// `[outputs]`.
     pub bias: Option<Tensor>,
+    pub(crate) adapter: Option<Box<Adapter>>,
+}
+
+impl Adapt for Linear {
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Result<Self> {
+        walk.named("Linear");
+        let rebuilt = Self {
+            weight: walk.field(&"weight", &self.weight)?,
+            bias: walk.field(&"bias", &self.bias)?,
+            adapter: self.adapter.rebuild(walk)?,
+        };
+        walk.editable(rebuilt)
+    }
 }
 
 impl Linear {
@@ -23,14 +36,62 @@ impl Linear {
     #[track_caller]
     pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Result<Self> {
         check_weights("Linear", &weight, 2, bias.as_ref(), |shape| shape[0])?;
-        Ok(Self { weight, bias })
+        Ok(Self { weight, bias, adapter: None })
     }
 
     /// A layer with random weights and a bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Result<Self> {
         let weight = init::default(&[outputs, inputs], inputs as f64)?;
-        Ok(Self { weight, bias: Some(init::default(&[outputs], inputs as f64)?) })
+        Ok(Self { weight, bias: Some(init::default(&[outputs], inputs as f64)?), adapter: None })
+    }
+
+    /// Drops the bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Adds any adapter into the weight, and removes it.
+    pub(crate) fn merge_adapter(&mut self) -> Result<()> {
+        if let Some(adapter) = self.adapter.take() {
+            self.weight = adapter.merged_into(&self.weight)?;
+        }
+        Ok(())
+    }
+}
+
+impl Layer for Linear {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        scoped(self, || {
+            let y = ops::linear(x, &self.weight, self.bias.as_ref())?;
+            match &self.adapter {
+                Some(adapter) => adapter.adjust(x, &y),
+                None => Ok(y),
+            }
+        })
+    }
+}
+
+/// `x × weight + bias`, element by element over as many last axes as the weight has.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+#[non_exhaustive]
+pub struct Scale {
+    /// The factor of each feature.
+    pub weight: Tensor,
+    /// The shift of each feature.
+    pub bias: Option<Tensor>,
+}
+
+impl Scale {
+    /// A layer that starts as the identity. A size of 1 shares one factor along that axis, so
+    /// `[channels, 1, 1]` scales the channels of images.
+    #[track_caller]
+    pub fn new(shape: impl AsRef<[usize]>) -> Result<Self> {
+        let weight = Tensor::ones(shape.as_ref(), DType::F32)?;
+        Ok(Self { bias: Some(weight.full_like(0)?), weight })
     }
 
     /// Drops the bias.
@@ -40,10 +101,17 @@ impl Linear {
     }
 }
 
-impl Layer for Linear {
+impl Layer for Scale {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        scoped(self, || ops::linear(x, &self.weight, self.bias.as_ref()))
+        let body = || {
+            let scaled = (x * self.weight.broadcast_to(x.dims()))?;
+            match &self.bias {
+                Some(bias) => scaled + bias.broadcast_to(x.dims()),
+                None => Ok(scaled),
+            }
+        };
+        scoped(self, || function("scale", &[x, &self.weight], body))
     }
 }
 

@@ -1,10 +1,10 @@
-//! Multi-head attention, and the transformer block around it.
+//! Multi-head attention.
 
 use overdub_core::op::function;
 use overdub_core::ops::{self, Attend};
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, is_training};
 
-use super::{Dropout, LayerNorm, Linear, building};
+use super::{KvCache, Linear, building};
 use crate::layer::scoped;
 use crate::{Layer, init};
 
@@ -63,6 +63,24 @@ impl MultiHeadAttention {
         value: &Tensor,
         mask: Option<&Tensor>,
     ) -> Result<Tensor> {
+        self.attend_after([query, key, value], mask, None)
+    }
+
+    /// An empty cache for `batch` sequences, with the type and the device of the weights.
+    #[track_caller]
+    pub fn cache(&self, batch: usize) -> Result<KvCache> {
+        KvCache::for_projection(&self.out_proj.weight, batch, self.heads)
+    }
+
+    /// [`attend`](Self::attend), for a query, a key and a value whose tokens follow those in any
+    /// cache, and are added to it. A layer that uses a cache must be [causal](Self::causal).
+    #[track_caller]
+    pub fn attend_after(
+        &self,
+        [query, key, value]: [&Tensor; 3],
+        mask: Option<&Tensor>,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Tensor> {
         let body = || {
             // The first axis of a three-axis mask is ambiguous: it could be the batch or the heads.
             ensure!(
@@ -73,22 +91,17 @@ impl MultiHeadAttention {
             let [weights, biases] =
                 [self.in_proj_weight.chunk::<3>(0)?, self.in_proj_bias.chunk(0)?];
             let heads = |x: &Tensor, part: usize| {
-                ensure!(x.rank() == 3, Invalid, "each input must be [batch, time, features]");
-                let projected = ops::linear(x, &weights[part], Some(&biases[part]))?;
-                let shape = projected.dims();
-                projected
-                    .reshape((shape[0], shape[1], self.heads, shape[2] / self.heads))?
-                    .transpose(1, 2)
+                split_heads(&ops::linear(x, &weights[part], Some(&biases[part]))?, self.heads)
             };
-            let options = if is_training() { self.options } else { self.options.dropout(0.0) };
-            let mixed = ops::attention(
-                &heads(query, 0)?,
-                &heads(key, 1)?,
-                &heads(value, 2)?,
-                mask,
-                &options,
-            )?;
-            mixed.transpose(1, 2)?.flatten(2)
+            let (query, mut keys, mut values) =
+                (heads(query, 0)?, heads(key, 1)?, heads(value, 2)?);
+            let mut options = if is_training() { self.options } else { self.options.dropout(0.0) };
+            if let Some(cache) = cache {
+                ensure!(options.causality().is_some(), Invalid, "a cache needs `causal` attention");
+                (keys, values) = cache.append(&keys, &values)?;
+                options = options.causal_at_end();
+            }
+            join_heads(&ops::attention(&query, &keys, &values, mask, &options)?)
         };
         scoped(self, || {
             self.out_proj.forward(&function("multi_head_attention", &[query, key, value], body)?)
@@ -103,105 +116,14 @@ impl Layer for MultiHeadAttention {
     }
 }
 
-/// Self-attention and then a two-layer feed-forward network, each with a residual connection and a
-/// layer norm, like PyTorch's `TransformerEncoderLayer`.
-///
-/// ```
-/// use overdub::nn::TransformerBlock;
-/// use overdub::prelude::*;
-///
-/// let block = TransformerBlock::new(32, 4, 128)?.causal().norm_first().activation(Tensor::gelu);
-/// assert_eq!(block.forward(&Tensor::ones([2, 10, 32], DType::F32)?)?.shape(), [2, 10, 32]);
-/// # Ok::<(), overdub::Error>(())
-/// ```
-#[derive(Clone, Debug, Adapt)]
-#[adapt(crate = "overdub_core")]
-pub struct TransformerBlock {
-    /// The attention.
-    pub self_attn: MultiHeadAttention,
-    /// The first layer of the feed-forward network.
-    pub linear1: Linear,
-    /// The second layer of the feed-forward network.
-    pub linear2: Linear,
-    /// The attention's norm.
-    pub norm1: LayerNorm,
-    /// The feed-forward network's norm.
-    pub norm2: LayerNorm,
-    #[adapt(skip)]
-    activation: fn(&Tensor) -> Result<Tensor>,
-    dropout: f64,
-    norms_first: bool,
+/// From `[batch, time, heads × features]` to `[batch, heads, time, features]`.
+pub(super) fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
+    ensure!(x.rank() == 3, Invalid, "each input must be [batch, time, features]");
+    let shape = x.dims();
+    x.reshape((shape[0], shape[1], heads, shape[2] / heads))?.transpose(1, 2)
 }
 
-impl TransformerBlock {
-    /// Creates a post-norm block with `hidden` feed-forward units, a ReLU and dropout of 0.1.
-    #[track_caller]
-    pub fn new(features: usize, heads: usize, hidden: usize) -> Result<Self> {
-        let block = Self {
-            self_attn: MultiHeadAttention::new(features, heads)?,
-            linear1: Linear::new(features, hidden)?,
-            linear2: Linear::new(hidden, features)?,
-            norm1: LayerNorm::new(features)?,
-            norm2: LayerNorm::new(features)?,
-            activation: Tensor::relu,
-            dropout: 0.0,
-            norms_first: false,
-        };
-        Ok(block.dropout(0.1))
-    }
-
-    /// Lets each position see only itself and those before it.
-    #[must_use]
-    pub fn causal(self) -> Self {
-        Self { self_attn: self.self_attn.causal(), ..self }
-    }
-
-    /// Sets the dropout probability in training, at each of the block's four dropout sites.
-    #[must_use]
-    pub fn dropout(self, dropout: f64) -> Self {
-        Self { self_attn: self.self_attn.dropout(dropout), dropout, ..self }
-    }
-
-    /// Makes the block pre-norm: each norm starts its branch, so the residual path has none.
-    #[must_use]
-    pub fn norm_first(self) -> Self {
-        Self { norms_first: true, ..self }
-    }
-
-    /// Sets the activation between the two feed-forward layers.
-    #[must_use]
-    pub fn activation(self, activation: fn(&Tensor) -> Result<Tensor>) -> Self {
-        Self { activation, ..self }
-    }
-
-    /// Applies the block with the mask of [`MultiHeadAttention::attend`].
-    #[track_caller]
-    pub fn masked(&self, x: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-        scoped(self, || {
-            let x = self.residual(x, &self.norm1, |x| self.self_attn.attend(x, x, x, mask))?;
-            self.residual(&x, &self.norm2, |x| {
-                let hidden = (self.activation)(&self.linear1.forward(x)?)?;
-                self.linear2.forward(&Dropout(self.dropout).forward(&hidden)?)
-            })
-        })
-    }
-
-    fn residual(
-        &self,
-        x: &Tensor,
-        norm: &LayerNorm,
-        branch: impl FnOnce(&Tensor) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        match self.norms_first {
-            true => x + Dropout(self.dropout).forward(&branch(&norm.forward(x)?)?),
-            false => norm.forward(&(x + Dropout(self.dropout).forward(&branch(x)?))?),
-        }
-    }
-}
-
-impl Layer for TransformerBlock {
-    #[track_caller]
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.masked(x, None)
-    }
+/// The inverse of [`split_heads`].
+pub(super) fn join_heads(x: &Tensor) -> Result<Tensor> {
+    x.transpose(1, 2)?.flatten(2)
 }

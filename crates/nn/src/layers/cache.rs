@@ -33,6 +33,12 @@ impl KvCache {
         Self::from_parts(empty.clone(), empty)
     }
 
+    /// An empty cache for the keys that a weight of `[heads × features, inputs]` makes.
+    #[track_caller]
+    pub(super) fn for_projection(weight: &Tensor, batch: usize, heads: usize) -> Result<Self> {
+        Self::new(batch, heads, weight.size(0)? / heads, weight.dtype())?.to(weight.device())
+    }
+
     /// A cache that holds these keys and values.
     #[track_caller]
     pub fn from_parts(keys: Tensor, values: Tensor) -> Result<Self> {

@@ -93,20 +93,24 @@ impl std::fmt::Debug for Sequential {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Merge {
     Sum,
+    Max,
     Concat(isize),
 }
 
 impl Merge {
     fn apply(self, results: &[Tensor]) -> Result<Tensor> {
-        let Self::Concat(axis) = self else {
-            return function("sum", &Vec::from_iter(results), || {
-                let agree =
-                    !results.is_empty() && results.iter().all(|y| y.dims() == results[0].dims());
-                ensure!(agree, Invalid, "there must be branches, with results of one shape");
-                results[1..].iter().try_fold(results[0].clone(), |sum, y| sum + y)
-            });
+        let name = match self {
+            Self::Sum => "sum",
+            Self::Max => "max",
+            Self::Concat(axis) => return ops::concat(results, axis),
         };
-        ops::concat(results, axis)
+        function(name, &Vec::from_iter(results), || {
+            let agree =
+                !results.is_empty() && results.iter().all(|y| y.dims() == results[0].dims());
+            ensure!(agree, Invalid, "there must be branches, with results of one shape");
+            let combine = |a: Tensor, b| if self == Self::Max { a.maximum(b) } else { a + b };
+            results[1..].iter().try_fold(results[0].clone(), combine)
+        })
     }
 }
 
@@ -131,6 +135,12 @@ impl Parallel {
         Self { branches: Sequential::new(), merge: Merge::Sum }
     }
 
+    /// Branches whose largest result is taken, element by element: a maxout layer (Goodfellow and
+    /// others, 2013).
+    pub fn max() -> Self {
+        Self { branches: Sequential::new(), merge: Merge::Max }
+    }
+
     /// Branches whose results are joined along an axis.
     pub fn concat(axis: isize) -> Self {
         Self { branches: Sequential::new(), merge: Merge::Concat(axis) }
@@ -151,6 +161,47 @@ impl Layer for Parallel {
         let results: Result<Vec<_>> =
             container(self, || layers.iter().map(Box::as_ref).enumerate().map(branch).collect());
         scoped(self, || merge.apply(&results?))
+    }
+}
+
+/// A chain of layers that takes one more input at each layer, as Flux's layer of this name does.
+///
+/// The first layer takes the first input. Each later one takes `connection(y, x)`, where `y` is the
+/// result of the layer before it and `x` is its own input.
+#[derive(Clone, Debug, Adapt)]
+#[adapt(crate = "overdub_core")]
+pub struct PairwiseFusion {
+    /// The layers.
+    pub layers: Sequential,
+    #[adapt(skip)]
+    connection: fn(&Tensor, &Tensor) -> Result<Tensor>,
+}
+
+impl PairwiseFusion {
+    /// A chain of these layers, with a connection such as `|y, x| y + x`.
+    pub fn new(layers: Sequential, connection: fn(&Tensor, &Tensor) -> Result<Tensor>) -> Self {
+        Self { layers, connection }
+    }
+
+    /// Returns the result of every layer, given an input for each.
+    #[track_caller]
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let count = self.layers.len();
+        function("PairwiseFusion", &Vec::from_iter(inputs), || {
+            ensure!(inputs.len() == count, Invalid, "each of its {count} layers needs one input");
+            Ok(())
+        })?;
+        container(self, || {
+            let mut results = Vec::new();
+            for (index, (layer, x)) in self.layers.iter().zip(inputs).enumerate() {
+                let fused = match results.last() {
+                    Some(y) => (self.connection)(y, x)?,
+                    None => x.clone(),
+                };
+                results.push(region(index, || layer.as_ref().forward(&fused))?);
+            }
+            Ok(results)
+        })
     }
 }
 

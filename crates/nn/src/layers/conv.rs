@@ -3,7 +3,7 @@
 use overdub_core::ops::{self, Conv, PerAxis};
 use overdub_core::{Adapt, Result, Size, Tensor, ensure};
 
-use super::{building, check_weights};
+use super::{Weighted, building, check_weights};
 use crate::layer::scoped;
 use crate::{Layer, init};
 
@@ -20,6 +20,22 @@ fn initial(
     let shape = [&[whole, grouped / groups], kernel].concat();
     let [fan_in, _] = init::fans(&shape)?;
     Ok((init::default(&shape, fan_in)?, Some(init::default(&[outputs], fan_in)?)))
+}
+
+/// Returns `options` with the padding that makes a convolution with this weight keep its input's
+/// size, apart from the stride. An odd amount has its extra unit at the end, as in PyTorch.
+fn same_padding(options: &Conv, weight: &Tensor, is_transposed: bool) -> Result<Conv> {
+    let kernel = weight.shape().get(2..).unwrap_or_default();
+    let steps = options.steps(kernel.len())?;
+    let (mut before, mut after) = (Vec::new(), Vec::new());
+    for (axis, size) in kernel.iter().enumerate() {
+        let span = size.saturating_sub(1).saturating_mul(steps.dilation[axis]).saturating_add(1);
+        let kept = if is_transposed { steps.stride[axis] } else { 1 };
+        ensure!(span >= kept, Invalid, "a kernel that spans {span} can't fill a stride of {kept}");
+        before.push((span - kept) / 2);
+        after.push((span - kept).div_ceil(2));
+    }
+    Ok(options.clone().uneven_padding(&before[..], &after[..]))
 }
 
 macro_rules! layers {
@@ -59,6 +75,26 @@ macro_rules! layers {
             #[must_use]
             pub fn without_bias(self) -> Self {
                 Self { bias: None, ..self }
+            }
+
+            /// Replaces the padding with that which makes each size of the output the input's,
+            /// divided by the stride and rounded up.
+            #[track_caller]
+            pub fn same_padding(self) -> Result<Self> {
+                let options = building(stringify!($plain), || same_padding(&self.options, &self.weight, false))?;
+                Ok(Self { options, ..self })
+            }
+        }
+
+        impl Weighted for $plain {
+            type Options = Conv;
+
+            fn into_parts(self) -> Result<(Tensor, Option<Tensor>, Conv)> {
+                Ok((self.weight, self.bias, self.options))
+            }
+
+            fn from_parts(weight: Tensor, bias: Option<Tensor>, options: Conv) -> Result<Self> {
+                Self::from_weights(weight, bias, options)
             }
         }
 
@@ -112,6 +148,26 @@ macro_rules! layers {
             #[must_use]
             pub fn without_bias(self) -> Self {
                 Self { bias: None, ..self }
+            }
+
+            /// Replaces the padding with that which makes each size of the output the input's
+            /// times the stride, plus any output padding.
+            #[track_caller]
+            pub fn same_padding(self) -> Result<Self> {
+                let options = building(stringify!($transposed), || same_padding(&self.options, &self.weight, true))?;
+                Ok(Self { options, ..self })
+            }
+        }
+
+        impl Weighted for $transposed {
+            type Options = (Conv, PerAxis);
+
+            fn into_parts(self) -> Result<(Tensor, Option<Tensor>, Self::Options)> {
+                Ok((self.weight, self.bias, (self.options, self.output_padding)))
+            }
+
+            fn from_parts(weight: Tensor, bias: Option<Tensor>, (options, padding): Self::Options) -> Result<Self> {
+                Ok(Self::from_weights(weight, bias, options)?.output_padding(padding))
             }
         }
 

@@ -8,20 +8,35 @@ mod attention;
 mod cache;
 mod containers;
 mod conv;
+mod embedding_bag;
+mod llama;
 mod norm;
 mod recurrent;
+mod rotary;
 mod stateless;
+mod transformer;
+mod weight_norm;
 
-pub use affine::{Bilinear, Embedding, Linear, Prelu};
-pub use attention::{MultiHeadAttention, TransformerBlock};
+pub use affine::{Bilinear, Embedding, Linear, Prelu, Scale};
+pub use attention::MultiHeadAttention;
 pub use cache::KvCache;
-pub use containers::{Evaluating, Parallel, Sequential, Skip};
+pub use containers::{Evaluating, PairwiseFusion, Parallel, Sequential, Skip};
 pub use conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
+pub use embedding_bag::EmbeddingBag;
+pub use llama::{GatedMlp, GroupedQueryAttention, LlamaBlock};
 pub use norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
 use overdub_core::op::function;
 use overdub_core::{Result, Size, Tensor, ensure};
-pub use recurrent::{CellKind, Gru, GruCell, Lstm, LstmCell, Recurrence, Recurrent, Rnn, RnnCell};
-pub use stateless::{Apply, AvgPool, ChannelDropout, Dropout, Flatten, MaxPool, Relu};
+pub use recurrent::{
+    CellKind, Gru, GruCell, GruV3, Lstm, LstmCell, Recurrence, Recurrent, Rnn, RnnCell,
+};
+pub use rotary::{Pairing, Rotary, Rotation};
+pub use stateless::{
+    AdaptiveAvgPool, AdaptiveMaxPool, AlphaDropout, Apply, AvgPool, ChannelDropout, Dropout,
+    Flatten, MaxPool, PixelShuffle, Relu, Upsample,
+};
+pub use transformer::{TransformerBlock, TransformerDecoderBlock};
+pub use weight_norm::{WeightNorm, Weighted};
 
 /// Makes an error name the layer that was being built.
 #[track_caller]

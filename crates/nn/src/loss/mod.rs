@@ -73,6 +73,11 @@ fn paired(
     })
 }
 
+fn check_not_negative(name: &str, value: f64) -> Result<()> {
+    ensure!(value >= 0.0, Invalid, "{name} is {value}, but can't be negative");
+    Ok(())
+}
+
 /// The squared error.
 #[track_caller]
 pub fn mse(x: &Tensor, target: &Tensor) -> Result<Losses> {
@@ -83,6 +88,16 @@ pub fn mse(x: &Tensor, target: &Tensor) -> Result<Losses> {
 #[track_caller]
 pub fn mae(x: &Tensor, target: &Tensor) -> Result<Losses> {
     paired("mae", [x, target], |x, target| (x - target)?.abs())
+}
+
+/// The squared difference of `log(x + offset)` and `log(target + offset)`. Flux's offset is the
+/// type's epsilon, and that of scikit-learn is 1.
+#[track_caller]
+pub fn msle(x: &Tensor, target: &Tensor, offset: f64) -> Result<Losses> {
+    paired("msle", [x, target], |x, target| {
+        check_not_negative("the offset", offset)?;
+        ((x + offset)?.log()? - (target + offset)?.log())?.square()
+    })
 }
 
 /// The Huber loss: half the squared error up to `delta`, and linear beyond it.
@@ -131,7 +146,7 @@ pub fn binary_focal(
 
 /// `miss` to the power `gamma`, with a finite slope at 0.
 fn focus(miss: &Tensor, gamma: f64) -> Result<Tensor> {
-    ensure!(gamma >= 0.0, Invalid, "gamma is {gamma}, but can't be negative");
+    check_not_negative("gamma", gamma)?;
     let is_some = miss.ne(0)?;
     is_some.select(&is_some.select(miss, 1)?.pow(gamma)?, 0f64.powf(gamma))
 }
@@ -161,13 +176,52 @@ pub fn hinge(scores: &Tensor, signs: &Tensor) -> Result<Losses> {
     paired("hinge", [scores, signs], |scores, signs| (1.0 - (scores * signs)?)?.relu())
 }
 
+/// The square of [`hinge`].
+#[track_caller]
+pub fn squared_hinge(scores: &Tensor, signs: &Tensor) -> Result<Losses> {
+    paired("squared_hinge", [scores, signs], |scores, signs| hinge(scores, signs)?.each.square())
+}
+
+/// The loss of a siamese network, from the distance within each pair (Hadsell and others, 2006). It
+/// is `distance²` for a pair that is alike, whose target is 0, and `max(0, margin - distance)²` for
+/// one that differs, whose target is 1.
+#[track_caller]
+pub fn contrastive(distances: &Tensor, differs: &Tensor, margin: f64) -> Result<Losses> {
+    paired("contrastive", [distances, differs], |distances, differs| {
+        check_not_negative("the margin", margin)?;
+        let shortfall = (margin - distances)?.relu()?;
+        (distances.square()? * (1.0 - differs))? + shortfall.square()? * differs
+    })
+}
+
 /// `1 - (2 Σ p t + smoothing) / (Σ p + Σ t + smoothing)` for each example along axis 0, from
 /// probabilities `p` and targets `t`.
 #[track_caller]
 pub fn dice(probabilities: &Tensor, target: &Tensor, smoothing: f64) -> Result<Losses> {
     paired("dice", [probabilities, target], |p, t| {
-        ensure!(smoothing >= 0.0, Invalid, "the smoothing is {smoothing}, but can't be negative");
+        check_not_negative("the smoothing", smoothing)?;
         let total = |x: Tensor| x.flatten(1)?.sum(1)? + smoothing;
         1.0 - (total(((p * t)? * 2)?)? / total((p + t)?))?
+    })
+}
+
+/// `1 - (TP + smoothing) / (TP + alpha FP + beta FN + smoothing)` for each example along axis 0
+/// (Salehi and others, 2017). The true positives, false positives and false negatives are sums over
+/// the probabilities. A `beta` above `alpha` favours recall, and the paper has `[0.3, 0.7]`.
+#[track_caller]
+pub fn tversky(
+    probabilities: &Tensor,
+    target: &Tensor,
+    [alpha, beta]: [f64; 2],
+    smoothing: f64,
+) -> Result<Losses> {
+    paired("tversky", [probabilities, target], |p, t| {
+        check_not_negative("alpha", alpha)?;
+        check_not_negative("beta", beta)?;
+        check_not_negative("the smoothing", smoothing)?;
+        let total = |x: Result<Tensor>| x?.flatten(1)?.sum(1);
+        let hits = (total(p * t)? + smoothing)?;
+        let errors = ((total(p * (1.0 - t))? * alpha)? + total(t * (1.0 - p))? * beta)?;
+        &errors / (hits + &errors)
     })
 }

@@ -12,11 +12,14 @@ mod control;
 mod conveniences;
 mod convolution;
 mod data;
+mod decoders;
 mod derivatives;
 mod donation;
 mod errors;
+mod flux;
 mod foreign;
 mod formats;
+mod lora;
 mod mistakes;
 mod mixed_precision;
 mod models;
@@ -69,6 +72,12 @@ fn assert_near(x: &Tensor, expected: &[f32], tolerance: f32) {
     let found = values(x);
     let near = found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance);
     assert!(near && found.len() == expected.len(), "{found:?} isn't {expected:?}");
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: Result<T>, part: &str) {
+    let message = outcome.map_or_else(|error| error.to_string(), |_| "no error".to_owned());
+    assert!(message.contains(part), "expected `{part}`, but got: {message}");
 }
 
 /// The CPU's kernels, a back end that has only the primitives, and the GPUs' kernels. Those run on the

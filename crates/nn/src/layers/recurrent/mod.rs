@@ -1,10 +1,12 @@
 //! Recurrent layers, over whole sequences and as cells for one step.
 
+mod gru_v3;
 mod padding;
 mod recurrence;
 mod stack;
 mod unroll;
 
+pub use gru_v3::GruV3;
 use overdub_core::adapt::Walk;
 pub use overdub_core::op::CellKind;
 use overdub_core::op::function;

@@ -8,7 +8,7 @@ use crate::operators::attention::{
     Alignment, Heads, Scoring, Stage, appended, join_heads, split_heads,
 };
 use crate::operators::call::invalid;
-use crate::operators::rotary::{Angles, Rotary};
+use crate::operators::rotary::Rotary;
 use crate::operators::{Kernel, Operator, Setup, one, op};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -164,6 +164,6 @@ fn rotary_embedding(node: &mut Setup<'_>) -> Kernel {
             2 => x[1].clone(),
             _ => (positions(&x[0], x[0].dim(-2)?, 1, 2)? + x[1].cast(DType::I64)?.reshape([]))?,
         };
-        rotary.run(&x[0], &Angles::at([&x[2], &x[3]], &positions)?)
+        rotary.run(&x[0], [&x[2], &x[3]], Some(&positions))
     })
 }

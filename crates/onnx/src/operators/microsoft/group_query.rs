@@ -14,7 +14,7 @@ use crate::operators::attention::{
 };
 use crate::operators::call::{self, along};
 use crate::operators::host::Elements;
-use crate::operators::rotary::Angles;
+use crate::operators::rotary::rotation;
 use crate::operators::{Call, Operator, Setup, op};
 
 pub(super) const OPERATORS: &[Operator] = &[op("GroupQueryAttention", 1, 1..=17, |node| {
@@ -106,9 +106,9 @@ impl GroupQuery {
                 Some(given) => given.clone(),
                 None => (starts.unsqueeze(1)? + offsets)?,
             };
-            let angles = Angles::at(TABLES.map(|input| &x[input]), &positions)?;
-            (query, key) =
-                (angles.turn(&query, is_interleaved)?, angles.turn(&key, is_interleaved)?);
+            let rotation =
+                rotation(TABLES.map(|input| &x[input]), Some(&positions), is_interleaved)?;
+            (query, key) = (rotation.apply(&query)?, rotation.apply(&key)?);
         }
         let key = updated_cache(x.get(PAST[0]), key, &starts, total)?;
         let value = updated_cache(x.get(PAST[1]), value, &starts, total)?;

@@ -60,14 +60,14 @@ fn deep() -> Recurrent {
 }
 
 /// The layer with the last inputs as its parameters, in the order of their names.
-fn with<L: Adapt>(inputs: &[Tensor], layer: Result<L>) -> Result<L> {
+pub(super) fn with<L: Adapt>(inputs: &[Tensor], layer: Result<L>) -> Result<L> {
     let layer = layer?;
     let given: BTreeMap<_, _> =
         layer.tensors()?.into_keys().rev().zip(inputs.iter().rev()).collect();
     layer.adapt(|leaf| Ok(given[leaf.path()].clone()))
 }
 
-fn flat(results: Result<impl Adapt>) -> Result<Tensor> {
+pub(super) fn flat(results: Result<impl Adapt>) -> Result<Tensor> {
     ops::concat(results?.tensors()?.values().map(|y| y.flatten(0)).collect::<Result<Vec<_>>>()?, 0)
 }
 

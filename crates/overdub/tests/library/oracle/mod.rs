@@ -1,6 +1,8 @@
 //! Every op, layer, loss and optimiser against PyTorch's values and derivatives, from `tools/oracle`.
 
 mod compiled;
+mod decoders;
+mod flux;
 mod functions;
 mod layers;
 #[cfg(feature = "conformance")]
@@ -23,6 +25,8 @@ fn fixture(name: &str) -> String {
 /// The modules of `tools/oracle`, each with our side of its cases.
 const FAMILIES: &[(&str, &[(&str, Function)])] = &[
     ("compiled", compiled::CASES),
+    ("decoders", decoders::CASES),
+    ("flux", flux::CASES),
     ("functions", functions::CASES),
     ("layers", layers::CASES),
     ("tensors", tensors::CASES),

@@ -52,7 +52,7 @@ fn constant(values: Vec<f64>, like: &Tensor) -> Result<Tensor> {
 }
 
 /// Each loss, then their sum, then their mean.
-fn reduced(losses: Result<Losses>) -> Result<Tensor> {
+pub(super) fn reduced(losses: Result<Losses>) -> Result<Tensor> {
     let losses = losses?;
     let totals = ops::stack([losses.clone().sum()?, losses.clone().mean()?], 0)?;
     ops::concat([losses.each().flatten(0)?, totals], 0)
