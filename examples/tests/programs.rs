@@ -146,6 +146,24 @@ fn the_lstm_learns_a_repeated_sentence() -> Result<()> {
     Ok(())
 }
 
+/// By NumPy, the pixels of a test photo cost 190 nats if each is predicted exactly, and 384 if the
+/// prediction is the mean photo.
+#[test]
+fn the_autoencoder_beats_the_mean_photo_and_draws_different_ones() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let out = folder.path().join("samples.png");
+    let text = output(Command::new(env!("CARGO_BIN_EXE_vae")).arg(&out).args(["--epochs", "2"]));
+    let numbers = Vec::from_iter(text.split([' ', '\n']).filter_map(|x| x.parse::<f32>().ok()));
+    let [.., total, reconstruction, divergence] = numbers[..] else { panic!("{text}") };
+    assert!((total - reconstruction - divergence).abs() < 0.2 && divergence > 3.0, "{text}");
+    assert!((190.0..320.0).contains(&total), "{text}");
+
+    let pixels = Picture::open(&out)?.pixels()?.cast(DType::F32)?;
+    let variety = pixels.at(0, 0)?.reshape([8, 28, 8, 28])?.std([0, 2], 0)?.mean(..)?;
+    assert!(variety.item::<f32>()? > 15.0, "{variety}");
+    Ok(())
+}
+
 #[test]
 #[ignore = "downloads 150 MB from huggingface.co"]
 fn timms_resnets_give_pytorchs_logits() -> Result<()> {
