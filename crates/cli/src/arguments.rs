@@ -123,10 +123,10 @@ pub(crate) enum RankZeroCommand {
         /// The model
         #[arg(value_name = "FILE.onnx")]
         model: PathBuf,
-        /// Its inputs by name, as .npz or .safetensors. A model of one input takes a .npy too
+        /// Its inputs by name, as .npz, .safetensors or .pt. A model of one input takes a .npy too
         #[arg(long, value_name = "FILE")]
         inputs: Option<PathBuf>,
-        /// Where to write its outputs, in the same formats
+        /// Where to write its outputs, as .npz, .safetensors or .npy
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         #[command(flatten)]

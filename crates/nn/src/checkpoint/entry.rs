@@ -17,6 +17,14 @@ pub(super) struct Entry {
     pub(super) shape: Vec<usize>,
     /// The element type, or the name of the stored type if tensors don't support it.
     pub(super) dtype: Result<DType, String>,
+    /// The first of its names in the file. PyTorch stores a tied weight once, under all its names.
+    pub(super) first_name: String,
+}
+
+impl Entry {
+    pub(super) fn new(name: &str, shape: Vec<usize>, dtype: Result<DType, String>) -> Self {
+        Self { name: name.to_owned(), shape, dtype, first_name: name.to_owned() }
+    }
 }
 
 impl Display for Entry {

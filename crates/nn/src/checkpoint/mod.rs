@@ -3,6 +3,8 @@
 //! A file is written as safetensors, unless its name ends in `.npz`, or in `.npy` for one tensor. It is
 //! read by its contents. A safetensors or `.npz` file that we write has a checksum, so damage is an error.
 //!
+//! PyTorch's `.pt`, `.pth` and `.bin` files are read too, and nothing in them is run: see [`Reader`].
+//!
 //! ```
 //! use overdub::prelude::*;
 //! use overdub::{checkpoint, nn};
@@ -19,6 +21,7 @@
 mod entry;
 mod npy;
 mod npz;
+mod pytorch;
 mod reader;
 mod run;
 mod safetensors;

@@ -131,7 +131,7 @@ impl Header {
     }
 
     pub(super) fn entry(&self, name: &str) -> Entry {
-        Entry { name: name.to_owned(), shape: self.shape.clone(), dtype: self.dtype() }
+        Entry::new(name, self.shape.clone(), self.dtype())
     }
 
     /// Reads the elements that follow the header.

@@ -11,7 +11,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 use super::entry::{Entries, Entry, malformed};
 use super::npy::{self, Header};
 
-fn damaged(error: impl std::fmt::Display) -> overdub_core::Error {
+pub(super) fn damaged(error: impl std::fmt::Display) -> overdub_core::Error {
     malformed(format!("it is a damaged ZIP archive ({error}); copy it again"))
 }
 
@@ -32,9 +32,8 @@ pub(super) fn encode(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
 pub(super) struct Archive(ZipArchive<File>, BTreeMap<String, usize>);
 
 impl Archive {
-    pub(super) fn open(file: File) -> Result<(Self, Entries)> {
-        let (mut archive, mut entries) =
-            (Self(ZipArchive::new(file).map_err(damaged)?, BTreeMap::new()), Entries::new());
+    pub(super) fn open(zip: ZipArchive<File>) -> Result<(Self, Entries)> {
+        let (mut archive, mut entries) = (Self(zip, BTreeMap::new()), Entries::new());
         for index in 0..archive.0.len() {
             let mut member = archive.0.by_index(index).map_err(damaged)?;
             let (path, len) =

@@ -1,19 +1,24 @@
 //! Reading a file of any format, and fitting its tensors to a model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use overdub_core::adapt::is_inside;
 use overdub_core::{Adapt, DType, Error, ErrorKind, Result, Tensor, ensure};
+use zip::ZipArchive;
 
 use super::entry::{Entries, Entry, Notes, malformed};
 use super::shards::{INDEX_SUFFIX, Index};
-use super::{npy, npz, run, safetensors};
+use super::{npy, npz, pytorch, run, safetensors};
 
-/// A safetensors, `.npy` or `.npz` file whose headers have been checked, and none of whose tensors
-/// has been read. NumPy's narrow integers are read as the next wider type that tensors hold.
+/// A safetensors, PyTorch, `.npy` or `.npz` file whose headers have been checked, and none of whose
+/// tensors has been read. NumPy's narrow integers are read as the next wider type that tensors hold.
+///
+/// In a file from `torch.save`, a tensor's name is the keys and positions that lead to it, joined by
+/// dots. Its numbers and texts are the [`notes`](Self::notes). Nothing in it is run, and it is refused
+/// if it asks for anything besides tensors and plain data.
 ///
 /// A sharded checkpoint is opened by its index, such as `model.safetensors.index.json`, and reads as
 /// one file.
@@ -30,6 +35,7 @@ enum Source {
     Safetensors(safetensors::File),
     Npy(File),
     Npz(npz::Archive),
+    Pytorch(pytorch::File),
     Sharded(Shards),
 }
 
@@ -96,12 +102,25 @@ impl Source {
         let (mut file, mut start) = (File::open(path)?, Vec::new());
         (&file).take(9).read_to_end(&mut start)?;
         file.rewind()?;
+        // A safetensors file starts with its header's length, which may look like any signature.
+        let (len, has_json) = (file.metadata()?.len(), start.get(8) == Some(&b'{'));
+        let from_pytorch = |(file, entries, notes)| (Self::Pytorch(file), entries, notes);
         if start.starts_with(npy::MAGIC) {
-            let entry = npy::Header::read(&mut &file, file.metadata()?.len())?.entry("");
+            let entry = npy::Header::read(&mut &file, len)?.entry("");
             Ok((Self::Npy(file), Entries::from([(String::new(), entry)]), Notes::new()))
-        } else if start.starts_with(b"PK") && start.get(8) != Some(&b'{') {
-            npz::Archive::open(file)
-                .map(|(archive, entries)| (Self::Npz(archive), entries, Notes::new()))
+        } else if start.starts_with(b"PK") && !has_json {
+            let zip = ZipArchive::new(file).map_err(npz::damaged)?;
+            match pytorch::folder_in(&zip) {
+                Some(folder) => pytorch::File::open_zip(zip, folder, len).map(from_pytorch),
+                None => npz::Archive::open(zip)
+                    .map(|(archive, entries)| (Self::Npz(archive), entries, Notes::new())),
+            }
+        } else if pytorch::is_pickle(&start) && !has_json {
+            pytorch::File::open_legacy(file).map(from_pytorch)
+        } else if start.starts_with(b"././@Pax") {
+            Err(malformed(
+                "it is a tar archive; if an early PyTorch wrote it, load it there and save it again",
+            ))
         } else {
             safetensors::File::open(file)
                 .map(|(file, entries, notes)| (Self::Safetensors(file), entries, notes))
@@ -114,6 +133,7 @@ impl Source {
         match (self, entry.dtype.clone().map_err(unsupported)?) {
             (Self::Safetensors(file), dtype) => file.read(entry, dtype),
             (Self::Npz(archive), _) => archive.read(entry),
+            (Self::Pytorch(file), _) => file.read(entry),
             (Self::Sharded(shards), _) => shards.read(entry),
             (Self::Npy(file), _) => {
                 file.rewind()?;
@@ -165,6 +185,33 @@ impl Reader {
         Ok(Self { entries, ..self })
     }
 
+    /// Keeps only the tensors inside `path`, and takes that off their names. It picks the weights out of
+    /// a checkpoint such as `{"model": …, "optimizer": …}`, or drops the `module.` that PyTorch's
+    /// `DistributedDataParallel` adds. It is an error if no tensor is there.
+    ///
+    /// ```no_run
+    /// use overdub::checkpoint::Reader;
+    ///
+    /// let file = Reader::open("checkpoint.pth")?;
+    /// println!("from epoch {}", file.notes()["epoch"]);
+    /// let layer = file.part("model")?.load(&overdub::nn::Linear::new(4, 2)?)?;
+    /// # Ok::<(), overdub::Error>(())
+    /// ```
+    pub fn part(self, path: &str) -> Result<Self> {
+        let inside = |name: &str| match name.strip_prefix(path)? {
+            "" => Some(String::new()),
+            rest => rest.strip_prefix('.').map(str::to_owned),
+        };
+        if !self.entries.keys().any(|name| inside(name).is_some()) {
+            let parts = self.entries.keys().filter_map(|name| name.split('.').next());
+            let parts = BTreeSet::from_iter(parts).into_iter().map(|part| format!("`{part}`"));
+            let parts = Vec::from_iter(summary(parts.collect())).join(", ");
+            let message = format!("it has no tensor at `{path}`, but has these parts: {parts}");
+            return Err(Error::new(ErrorKind::Invalid, message).in_file(&self.path));
+        }
+        self.renamed(inside)
+    }
+
     /// Every tensor, on the CPU.
     pub fn tensors(mut self) -> Result<BTreeMap<String, Tensor>> {
         let read =
@@ -183,7 +230,8 @@ impl Reader {
     ///
     /// The names, shapes and element types must all agree, though floats may be widened. That is
     /// checked before anything is read, and the error lists what is missing, misshapen or unexpected.
-    /// PyTorch's `num_batches_tracked` and a [`Run`](super::Run)'s state are never unexpected.
+    /// PyTorch's `num_batches_tracked` and a [`Run`](super::Run)'s state are never unexpected, nor is a
+    /// further name that PyTorch has given to a tied weight.
     ///
     /// Each tensor is read straight into its own memory, so the file may change or go afterwards. If `like` is
     /// made of [`Tensor::zeros`], which take no memory, the weights are only ever held once.
@@ -234,15 +282,24 @@ impl Reader {
     }
 
     fn check(&self, wanted: &BTreeMap<String, Tensor>) -> Result<()> {
-        /// The most faults of each kind that the error lists.
-        const SHOWN: usize = 8;
-        let summary = |mut faults: Vec<String>| {
-            let more = faults.drain(SHOWN.min(faults.len())..).count();
-            faults.into_iter().chain((more > 0).then(|| format!("and {more} more like that")))
-        };
+        if let Some(part) = self.part_holding(wanted) {
+            let advice = format!("pick them with `Reader::part(\"{part}\")`");
+            return Err(malformed(format!("the model's tensors are inside `{part}`; {advice}")));
+        }
         let faults: Vec<_> = self.faults(wanted).into_iter().flat_map(summary).collect();
         ensure!(faults.is_empty(), Format, "it doesn't fit the model: {}", faults.join("; "));
         Ok(())
+    }
+
+    /// Returns a part of the file that has all of `wanted`, if the file itself has none of them.
+    fn part_holding(&self, wanted: &BTreeMap<String, Tensor>) -> Option<&str> {
+        let is_absent = !wanted.keys().any(|name| self.entries.contains_key(name));
+        let first = wanted.keys().next().filter(|_| is_absent)?;
+        let mut parts =
+            self.entries.keys().filter_map(|name| name.strip_suffix(first)?.strip_suffix('.'));
+        parts.find(|part| {
+            wanted.keys().all(|name| self.entries.contains_key(&format!("{part}.{name}")))
+        })
     }
 
     /// Returns three lists of messages: for missing, for mismatched and for unexpected tensors.
@@ -252,8 +309,10 @@ impl Reader {
             let found = self.entries.get(name).filter(|entry| !fits(entry, x))?;
             Some(format!("`{name}` is {found}, not {}{:?}", x.dtype(), x.shape()))
         });
+        let loaded = wanted.keys().filter_map(|name| self.entries.get(name));
+        let loaded = BTreeSet::from_iter(loaded.map(|entry| &entry.first_name));
         let is_known = |name: &str| {
-            wanted.contains_key(name)
+            loaded.contains(&self.entries[name].first_name)
                 || name.ends_with("num_batches_tracked")
                 || name.starts_with(run::PREFIX)
         };
@@ -264,6 +323,13 @@ impl Reader {
             unexpected.map(|name| format!("`{name}` is unexpected")).collect(),
         ]
     }
+}
+
+/// Returns the first few of some messages, and says how many more there are.
+fn summary(mut messages: Vec<String>) -> impl Iterator<Item = String> {
+    const SHOWN: usize = 8;
+    let more = messages.drain(SHOWN.min(messages.len())..).count();
+    messages.into_iter().chain((more > 0).then(|| format!("and {more} more like that")))
 }
 
 fn fits(entry: &Entry, wanted: &Tensor) -> bool {

@@ -123,7 +123,7 @@ impl File {
         let header_len = match start.split_first_chunk() {
             Some((prefix, b"{")) => u64::from_le_bytes(*prefix),
             _ if len == 0 => return Err(malformed("it is empty")),
-            _ => return Err(malformed("it isn't a safetensors, .npy or .npz file")),
+            _ => return Err(malformed("it isn't a safetensors, .pt, .npy or .npz file")),
         };
         if header_len > MAX_HEADER.min(len - 8) {
             return Err(malformed("it is cut short, or its header is damaged; copy it again"));
@@ -146,7 +146,7 @@ impl File {
             let known = DTYPES.iter().find(|pair| pair.1 == info.dtype).map(|pair| pair.0);
             let dtype = known.ok_or_else(|| info.dtype.to_string().to_lowercase());
             starts.insert(name.clone(), first + info.data_offsets.0 as u64);
-            entries.insert(name.clone(), Entry { name, shape: info.shape.clone(), dtype });
+            entries.insert(name.clone(), Entry::new(&name, info.shape.clone(), dtype));
         }
         let stamp = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
         let (notes, crc32) = stamp.map(|stamp| read_stamp(stamp)).transpose()?.unwrap_or_default();

@@ -77,6 +77,7 @@ use repository::Repository;
 /// Large models are sharded: in place of `model.safetensors` they have several files and an index,
 /// `model.safetensors.index.json`. Ask for `model.safetensors` all the same. That fetches every shard
 /// and returns the index, which [`checkpoint`](crate::checkpoint) reads as it would the single file.
+/// The same goes for `pytorch_model.bin`, which older models have instead.
 pub fn file(model: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
     let model = model.as_ref();
     let found = if model.is_dir() { in_folder(model, name) } else { on_hub(model, name) };
@@ -116,7 +117,8 @@ fn on_hub(model: &Path, name: &str) -> Result<PathBuf> {
 /// Returns the name of the index that replaces this file in a sharded model, or `None` if this kind
 /// of file is never sharded.
 fn index_name(name: &str) -> Option<String> {
-    name.ends_with(".safetensors").then(|| format!("{name}{}", shards::INDEX_SUFFIX))
+    let may_be_sharded = name.ends_with(".safetensors") || name.ends_with("pytorch_model.bin");
+    may_be_sharded.then(|| format!("{name}{}", shards::INDEX_SUFFIX))
 }
 
 /// Returns whether `path` is safe in a URL, and stays inside any folder that it is joined to.

@@ -31,6 +31,7 @@ mod optimizers;
 mod oracle;
 mod passes;
 mod programs;
+mod pytorch_files;
 mod quantize;
 mod ranks;
 mod sizes;

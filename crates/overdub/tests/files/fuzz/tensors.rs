@@ -1,4 +1,4 @@
-//! Files of tensors: NumPy's, safetensors and ONNX.
+//! Files of tensors: NumPy's, PyTorch's, safetensors and ONNX.
 
 use std::path::Path;
 use std::{env, fs};
@@ -30,6 +30,19 @@ fn numpy_files() {
     };
     fuzz(&folder("numpy"), &seeds, 2000, change, |path| {
         Reader::open(path)?.tensors()?.values().try_for_each(|x| x.to_bytes().map(drop))
+    });
+}
+
+/// Only one of the archives has checksums, which would refuse nearly every change.
+#[test]
+fn pytorch_files() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/pytorch");
+    let seeds = ["legacy-3.pt", "legacy-4.pt", "shard-2.bin", "no-checksums.pt", "tied.bin"];
+    let seeds = seeds.map(|name| (name, fs::read(fixtures.join(name)).unwrap()));
+    fuzz(&folder("pytorch"), &seeds, 4000, change::bytes, |path| {
+        let is_read = |name: &str| !name.starts_with("unsupported");
+        let reader = Reader::open(path)?.renamed(|name| is_read(name).then(|| name.to_owned()))?;
+        reader.tensors()?.values().try_for_each(|x| x.to_bytes().map(drop))
     });
 }
 
