@@ -90,9 +90,11 @@ class Lion(optim.SGD):
                 self.state[w]["mean"] = 0.99 * mean + 0.01 * w.grad
 
 
+Maker = Callable[[list[Tensor]], optim.Optimizer]
+
+
 def optimisers() -> None:
-    """Ten steps down `sum((w - target)⁴)`, on a one-cycle schedule that peaks at 0.02."""
-    makers: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
+    makers: dict[str, Maker] = {
         "sgd": optim.SGD,
         "sgd_momentum": partial(optim.SGD, momentum=0.9),
         "sgd_nesterov": partial(optim.SGD, momentum=0.8, nesterov=True, weight_decay=0.5),
@@ -108,17 +110,22 @@ def optimisers() -> None:
         "lion": Lion,
     }
     for name, make in makers.items():
-        start, target = any_(2, 3) / 2, any_(2, 3) / 2
-        weights = start.clone().requires_grad_()
-        optimiser = make([weights])
-        cycle = lr_scheduler.OneCycleLR(optimiser, 0.02, 10, cycle_momentum=False)
-        for _ in range(10):
-            optimiser.zero_grad()
-            torch.autograd.backward(((weights - target) ** 4).sum())
-            optimiser.step()
-            cycle.step()
-        found = {"input0": start, "input1": target, "output": weights.detach()}
-        tensors.update({f"{name}/{key}": x for key, x in found.items()})
+        descend(name, make)
+
+
+def descend(name: str, make: Maker, shape: tuple[int, ...] = (2, 3), peak: float = 0.02) -> None:
+    """Ten steps down `sum((w - target)⁴)`, on a one-cycle schedule."""
+    start, target = any_(*shape) / 2, any_(*shape) / 2
+    weights = start.clone().requires_grad_()
+    optimiser = make([weights])
+    cycle = lr_scheduler.OneCycleLR(optimiser, peak, 10, cycle_momentum=False)
+    for _ in range(10):
+        optimiser.zero_grad()
+        torch.autograd.backward(((weights - target) ** 4).sum())
+        optimiser.step()
+        cycle.step()
+    found = {"input0": start, "input1": target, "output": weights.detach()}
+    tensors.update({f"{name}/{key}": x for key, x in found.items()})
 
 
 def composed() -> None:

@@ -139,6 +139,8 @@ mod manual {
         Kernels "docs/kernels.md"
         Lora "docs/lora.md"
         Onnx "docs/onnx.md"
+        Optimizers "docs/optimizers.md"
+        PytorchFiles "docs/pytorch-files.md"
         Quantization "docs/quantization.md"
         Steps "docs/steps.md"
         Training "docs/training.md"

@@ -1,10 +1,12 @@
-//! What a compiled function asks of the allocator. This binary replaces it, so it has one test.
+//! What a compiled function or a sparse step asks of the allocator. This binary replaces it, so it has one test.
 #![expect(unsafe_code, reason = "an allocator")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use overdub::ops::{self, Conv, Pool};
+use overdub::optim::rules::Rule;
+use overdub::optim::{AdaGrad, Optimizer, Sgd, SparseAdam};
 use overdub::prelude::*;
 use overdub::{nn, random};
 
@@ -29,7 +31,7 @@ unsafe impl GlobalAlloc for Watched {
 static ALLOCATOR: Watched = Watched(AtomicUsize::new(0));
 
 /// The cache of freed buffers is emptied first, so only the plan can spare the allocations.
-fn largest_block(run: impl Fn() -> Result<Tensor>) -> Result<usize> {
+fn largest_block(mut run: impl FnMut() -> Result<Tensor>) -> Result<usize> {
     (0..3).try_for_each(|_| run().map(drop))?;
     overdub::release_cached_memory();
     ALLOCATOR.0.store(0, Ordering::Relaxed);
@@ -37,6 +39,28 @@ fn largest_block(run: impl Fn() -> Result<Tensor>) -> Result<usize> {
 }
 
 #[test]
+fn warm_runs_allocate_nothing_large() -> Result<()> {
+    a_warm_run_allocates_no_activation()?;
+    a_step_on_some_rows_allocates_no_table(SparseAdam::new(0.1).clip_value(1.0).clip_norm(1.0))?;
+    a_step_on_some_rows_allocates_no_table(AdaGrad::new(0.1).accumulate(2))?;
+    a_step_on_some_rows_allocates_no_table(Sgd::new(0.1))
+}
+
+fn a_step_on_some_rows_allocates_no_table<R: Rule + Adapt>(optimizer: Optimizer<R>) -> Result<()> {
+    let step = |(table, optimizer): &mut (nn::Embedding, Optimizer<R>), rows: &Tensor| {
+        let twice = |table: &nn::Embedding| table.forward(rows)? * table.forward(&(rows + 1)?);
+        let (loss, gradient) = value_and_grad(table, |table| twice(table)?.sum_all())?;
+        optimizer.step(table, &gradient).map(|()| loss)
+    };
+    // The table has 2 MiB.
+    let mut state = (nn::Embedding::new(1 << 16, 8)?.padding(0)?, optimizer);
+    let (rows, compiled) =
+        (Tensor::from_vec(vec![5i64, 0, 5, 60_000], [4])?, overdub::compile_mut(step));
+    assert!(largest_block(|| step(&mut state, &rows))? < 64 << 10);
+    assert!(largest_block(|| compiled.call(&mut state, &rows))? < 64 << 10);
+    Ok(())
+}
+
 fn a_warm_run_allocates_no_activation() -> Result<()> {
     let widen = nn::Conv2d::new(16, 64, 1, Conv::new())?;
     let spread = nn::Conv2d::new(64, 64, 3, Conv::new().padding(1).groups(64))?;

@@ -2,8 +2,9 @@
 
 use overdub_core::adapt::Leaf;
 use overdub_core::op::{
-    self, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad, BatchNormParameterGrad, CellKind,
-    Epilogue, MatMul, Math, Normalize, Op, RecurrentSteps, RequireFinite, SgdStep,
+    self, AdaGradStep, AdamStep, BatchMoments, BatchNorm, BatchNormInputGrad,
+    BatchNormParameterGrad, CellKind, Epilogue, MatMul, Math, Normalize, Op, RecurrentSteps,
+    RequireFinite, SgdStep, SparseAdamStep,
 };
 use overdub_core::ops::{self, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
@@ -195,6 +196,8 @@ const ELEMENTS: &[Case] = cases! {
     "an optimiser's check": F32, [Any(&[2])], |x| op::apply(&RequireFinite::new(["a".into(), "b".into()]), &[&x[0]])?.one();
     "a masked logarithm": FLOATS, [Ties(&[40])], |x| x[0].gt(0)?.select(&x[0].log()?, &x[0]);
     "a step of descent": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&SgdStep::new(0.0, false), x);
+    "adagrad's step": WIDE, [Any(&[7, 9]), Positive(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&AdaGradStep::new(1e-10), x);
+    "sparse adam's step": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Positive(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| stepped(&SparseAdamStep(AdamStep::new([0.9, 0.999], 1e-8, 0.1)), &[x, &[Tensor::full([], 3, DType::I32)?.to(x[0].device())?]].concat());
     "a step with momentum": WIDE, [Any(&[7, 9]), Any(&[7, 9]), Any(&[7, 9]), Positive(&[])], |x| joined([false, true].map(|nesterov| stepped(&SgdStep::new(0.9, nesterov), x)));
 };
 

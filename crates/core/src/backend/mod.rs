@@ -12,6 +12,7 @@ mod storage;
 use std::ops::Range;
 
 pub use device::Device;
+pub(crate) use storage::Form;
 pub use storage::{Storage, Watch};
 
 pub use crate::cpu::host::HostBytes;

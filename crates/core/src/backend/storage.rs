@@ -26,13 +26,22 @@ impl Watch {
     }
 }
 
+/// How the CPU holds a storage's elements.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    Plain,
+    /// As `f32`s in fewer bits.
+    Narrow,
+    /// As a few rows of a matrix, whose other rows are all the same.
+    Sparse,
+}
+
 struct Block<D: ?Sized> {
     device: Device,
     dtype: DType,
     len: usize,
     is_placeholder: bool,
-    /// Whether the CPU holds these `f32`s in fewer bits.
-    is_narrow: bool,
+    form: Form,
     is_unused_gradient: AtomicBool,
     data: D,
 }
@@ -42,15 +51,15 @@ impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
     #[inline(always)]
     pub fn new(device: &Device, dtype: DType, len: usize, data: impl Any + Send + Sync) -> Self {
-        Self::with_width(device, dtype, len, false, data)
+        Self::with_form(device, dtype, len, Form::Plain, data)
     }
 
     #[inline(always)]
-    pub(crate) fn with_width(
+    pub(crate) fn with_form(
         device: &Device,
         dtype: DType,
         len: usize,
-        is_narrow: bool,
+        form: Form,
         data: impl Any + Send + Sync,
     ) -> Self {
         Self(Arc::new(Block {
@@ -58,7 +67,7 @@ impl Storage {
             dtype,
             len,
             is_placeholder: false,
-            is_narrow,
+            form,
             is_unused_gradient: false.into(),
             data,
         }))
@@ -74,7 +83,7 @@ impl Storage {
             dtype: spec.dtype(),
             len: view.layout.len(),
             is_placeholder: true,
-            is_narrow: false,
+            form: Form::Plain,
             is_unused_gradient: false.into(),
             data,
         }));
@@ -90,7 +99,12 @@ impl Storage {
     /// Whether it belongs to a [narrow](Tensor::narrowed) tensor.
     #[inline]
     pub fn is_narrow(&self) -> bool {
-        self.0.is_narrow
+        self.0.form == Form::Narrow
+    }
+
+    #[inline]
+    pub(crate) fn form(&self) -> Form {
+        self.0.form
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! The ops that the CPU can run over their own inputs.
 
-use super::{append, optim, typed};
+use super::{append, optim, sparse, typed};
 use crate::Result;
 use crate::op::{AdamStep, Append, InPlace, SgdStep};
 
@@ -25,6 +25,9 @@ pub(super) fn kernel(job: &InPlace<'_>) -> Option<Kernel> {
     // Narrow and 16-bit floats are computed as `f32` in separate memory, so they can't be updated in place.
     if job.donated()[0].dtype().is_half() || job.others().iter().any(|x| x.storage().is_narrow()) {
         return None;
+    }
+    if sparse::fits_in_place(job) {
+        return Some(sparse::update_in_place);
     }
     kernels! {
         AdamStep: Float if optim::fits_in_place => optim::adam_in_place,

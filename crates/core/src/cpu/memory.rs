@@ -8,8 +8,9 @@ use overdub_kernels::{Buffer, Number, Strided};
 
 use super::narrow::{Stored, widened};
 use super::packed::Uses;
+use super::sparse::Sparse;
 use super::typed;
-use crate::backend::{Storage, Task};
+use crate::backend::{Form, Storage, Task};
 use crate::layout::Layout;
 use crate::op::Outputs;
 use crate::ops::transfer;
@@ -29,6 +30,8 @@ struct Extras {
     foreign: Option<Foreign>,
     /// The same, for narrow storage.
     stored: Option<Stored>,
+    /// The same, for sparse storage.
+    sparse: Option<Sparse>,
     uses: Uses,
 }
 
@@ -87,7 +90,19 @@ pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
 pub(super) fn narrow(stored: Stored, len: usize) -> Storage {
     let extras = Extras { stored: Some(stored), ..Extras::default() };
     let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
-    Storage::with_width(&Device::cpu(), DType::F32, len, true, memory)
+    Storage::with_form(&Device::cpu(), DType::F32, len, Form::Narrow, memory)
+}
+
+/// Storage for the `len` elements of a sparse matrix.
+pub(super) fn from_sparse(sparse: Sparse, dtype: DType, len: usize) -> Storage {
+    let extras = Extras { sparse: Some(sparse), ..Extras::default() };
+    let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
+    Storage::with_form(&Device::cpu(), dtype, len, Form::Sparse, memory)
+}
+
+/// What the storage holds, if it is sparse.
+pub(super) fn sparse(storage: &Storage) -> Option<&Sparse> {
+    storage.data::<Memory>()?.extras.get()?.sparse.as_ref()
 }
 
 /// What narrow storage holds.
@@ -112,9 +127,10 @@ fn memory(storage: &Storage) -> Result<&Memory> {
 pub(super) fn elements<T: Number>(storage: &Storage) -> Result<&[T]> {
     let memory = memory(storage)?;
     debug_assert!(!storage.is_narrow());
-    match memory.foreign() {
-        None => Ok(bytemuck::cast_slice(&memory.bytes)),
-        Some(foreign) => foreign_elements(foreign, storage),
+    match memory.extras.get().map(|extras| &**extras) {
+        Some(Extras { foreign: Some(foreign), .. }) => foreign_elements(foreign, storage),
+        Some(Extras { sparse: Some(sparse), .. }) => sparse.bytes().map(bytemuck::cast_slice),
+        _ => Ok(bytemuck::cast_slice(&memory.bytes)),
     }
 }
 
@@ -141,7 +157,7 @@ pub(super) fn data<T: Number>(x: &Tensor) -> Result<&[T]> {
 /// Whether this is the last handle on memory that the CPU may write.
 pub(super) fn is_writable(storage: &Storage) -> bool {
     !storage.is_shared()
-        && !storage.is_narrow()
+        && storage.form() == Form::Plain
         && memory(storage).is_ok_and(|memory| memory.foreign().is_none())
 }
 
@@ -202,7 +218,7 @@ pub(super) fn row_major(rank: usize) -> crate::layout::Dims {
 /// Memory for at least `len` elements of one of the task's results.
 #[inline(always)]
 pub(super) fn allocate(task: &mut Task<'_>, index: usize, len: usize) -> Result<Buffer<u8>> {
-    let mut offered = task.take_buffer(index).filter(|storage| !storage.is_narrow());
+    let mut offered = task.take_buffer(index).filter(|storage| storage.form() == Form::Plain);
     match offered.as_mut().and_then(Storage::data_mut::<Memory>) {
         Some(memory) if memory.foreign().is_none() => Ok(std::mem::take(&mut memory.bytes)),
         _ => Ok(Buffer::new(len * task.specs()[index].dtype().size())?),

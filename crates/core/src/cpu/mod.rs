@@ -16,13 +16,14 @@ mod packed;
 mod products;
 mod recurrent;
 mod rows;
+mod sparse;
 
 use std::ops::Range;
 
 use overdub_kernels::gemm::has_fast_bf16;
 use overdub_kernels::{instruction_set, threads};
 
-use crate::backend::{Backend, Storage, Task};
+use crate::backend::{Backend, Form, Storage, Task};
 use crate::op::*;
 use crate::{DType, Device, Result};
 pub(crate) use elementwise::is_free_of_nan;
@@ -57,6 +58,14 @@ macro_rules! typed {
     }};
 }
 pub(crate) use typed;
+
+/// Runs an op that has a narrow or a sparse input, or returns `None` if its usual kernel should.
+fn run_unusual(task: &mut Task<'_>) -> Result<Option<Outputs>> {
+    match task.inputs().iter().any(|x| x.storage().is_narrow()) {
+        true => narrow::run(task),
+        false => sparse::run(task),
+    }
+}
 
 impl Backend for Cpu {
     fn name(&self) -> &str {
@@ -99,8 +108,8 @@ impl Backend for Cpu {
     }
 
     fn run(&self, task: &mut Task<'_>) -> Result<Option<Outputs>> {
-        if task.inputs().iter().any(|x| x.storage().is_narrow())
-            && let Some(outputs) = narrow::run(task)?
+        if task.inputs().iter().any(|x| x.storage().form() != Form::Plain)
+            && let Some(outputs) = run_unusual(task)?
         {
             return Ok(Some(outputs));
         }
@@ -130,7 +139,10 @@ impl Backend for Cpu {
                 Primitive::Reduce(op) => call!(Number input, arrays::reduce(op)),
                 Primitive::Locate(op) => call!(Number input, arrays::locate(op)),
                 Primitive::Gather(op) => call!(Number input, arrays::gather(op)),
-                Primitive::Scatter(op) => call!(Number input, arrays::scatter(op)),
+                Primitive::Scatter(op) => match sparse::scatter(op, task)? {
+                    None => call!(Number input, arrays::scatter(op)),
+                    outputs => Ok(outputs),
+                },
                 Primitive::Uniform(op) => call!(Float result, elementwise::uniform(op)),
             };
         }

@@ -2,7 +2,7 @@
 
 use overdub_kernels::{Float, optim as kernels};
 
-use super::memory::{Unwritten, data, data_mut, dense, is_writable};
+use super::memory::{Unwritten, data, data_mut, dense, elements, is_writable};
 use crate::backend::Task;
 use crate::layout::Dims;
 use crate::op::{AdamStep, InPlace, Outputs, SgdStep};
@@ -111,7 +111,8 @@ fn allocating<T: Float, const N: usize>(
 pub(super) fn fits_in_place(job: &InPlace<'_>) -> bool {
     let order = storage_order(&job.donated()[0], job.others()[0]);
     let fits = |x: &Tensor| is_writable(x.storage()) && x.layout().is_dense(order.iter().copied());
-    job.donated().iter().all(fits)
+    // A sparse gradient is written out now, since that may fail.
+    job.donated().iter().all(fits) && elements::<u8>(job.others()[0].storage()).is_ok()
 }
 
 fn overwriting<T: Float, const N: usize>(

@@ -42,6 +42,7 @@ mod quantize;
 mod recurrent;
 pub(crate) mod reduce;
 mod resize;
+mod row_steps;
 pub(crate) mod scalar;
 mod separable;
 mod softmax;
@@ -98,6 +99,7 @@ pub(crate) mod types {
     pub use super::recurrent::{CellKind, RecurrentSteps, RecurrentStepsGrad};
     pub use super::reduce::{LogSumExp, Root};
     pub use super::resize::{Enlarge, Resample};
+    pub use super::row_steps::{AdaGradStep, SparseAdamStep};
     pub use super::separable::Separable;
     pub use super::softmax::{Softmax, SoftmaxGrad};
     pub use super::summarize::Summarize;

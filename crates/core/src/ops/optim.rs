@@ -102,6 +102,26 @@ impl AdamStep {
     pub fn log_betas(&self) -> [f64; 2] {
         self.betas.map(|beta| beta.max(f64::MIN_POSITIVE).ln())
     }
+
+    /// Returns `1 - βᵗ` for each beta, in the type of `rate`.
+    pub(super) fn bias_corrections(&self, step: &Tensor, rate: &Tensor) -> Result<[Tensor; 2]> {
+        let step = step.cast(rate.dtype())?;
+        let [first, second] = self.log_betas().map(|log_beta| -(&step * log_beta)?.expm1()?);
+        Ok([first?, second?])
+    }
+
+    /// Returns the running mean and square after this gradient.
+    pub(super) fn moments(
+        &self,
+        [mean, square]: [&Tensor; 2],
+        gradient: &Tensor,
+    ) -> Result<[Tensor; 2]> {
+        let [first, second] = self.betas;
+        Ok([
+            ((mean * first)? + gradient * (1.0 - first))?,
+            ((square * second)? + gradient * (1.0 - second) * gradient)?,
+        ])
+    }
 }
 
 impl Op for AdamStep {
@@ -128,12 +148,9 @@ impl Op for AdamStep {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [weights, mean, square, gradient, rate, step] = exactly(split_condition(inputs)?.0)?;
-        let ([first, second], step) = (self.betas, step.cast(rate.dtype())?);
-        let [mean_correction, square_correction] =
-            self.log_betas().map(|log_beta| -(&step * log_beta)?.expm1()?);
-        let mean = ((mean * first)? + gradient * (1.0 - first))?;
-        let square = ((square * second)? + gradient * (1.0 - second) * gradient)?;
-        let root = ((square.sqrt()? / square_correction?.sqrt())? + self.epsilon)?;
+        let [mean_correction, square_correction] = self.bias_corrections(step, rate)?;
+        let [mean, square] = self.moments([mean, square], gradient)?;
+        let root = ((square.sqrt()? / square_correction.sqrt())? + self.epsilon)?;
         let change = (&mean * (rate / mean_correction) / root)?;
         let weights = (weights * (1.0 - (rate * self.decay)?) - change)?;
         unless_skipped(inputs, &[weights, mean, square]).map(Some)
@@ -203,7 +220,9 @@ impl Op for SgdStep {
 }
 
 /// Splits a step's inputs from the trailing `bool` condition, if they have one.
-fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Option<&'a Tensor>)> {
+pub(super) fn split_condition<'a>(
+    inputs: &'a [&'a Tensor],
+) -> Result<(&'a [&'a Tensor], Option<&'a Tensor>)> {
     match *inputs {
         [ref rest @ .., condition] if condition.dtype() == DType::Bool => {
             condition.expect("the condition", [], condition)?;
@@ -214,7 +233,7 @@ fn split_condition<'a>(inputs: &'a [&'a Tensor]) -> Result<(&'a [&'a Tensor], Op
 }
 
 /// Returns a step's results, or its first inputs unchanged if it has a condition that is false.
-fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
+pub(super) fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
     let Some(condition) = split_condition(inputs)?.1 else {
         return Ok(results.iter().cloned().collect());
     };
@@ -223,7 +242,11 @@ fn unless_skipped(inputs: &[&Tensor], results: &[Tensor]) -> Result<Outputs> {
 
 /// Validates a step on `state`, which starts with the weights, and returns the specs of its
 /// results. The gradient and all of `state` must have the same shape and type.
-fn updated(state: &[&Tensor], gradient: &Tensor, rate: &Tensor) -> Result<Outputs<Spec>> {
+pub(super) fn updated(
+    state: &[&Tensor],
+    gradient: &Tensor,
+    rate: &Tensor,
+) -> Result<Outputs<Spec>> {
     let weights = state[0];
     weights.expect_float()?;
     state.iter().try_for_each(|x| x.expect("the state", weights.shape(), weights))?;

@@ -173,6 +173,8 @@ impl Layer for Bilinear {
 }
 
 /// A table of vectors. It takes integers of any shape, and adds an axis of features.
+///
+/// To train a large one in time that follows the rows used, see [`SparseAdam`](crate::optim::SparseAdam).
 #[derive(Clone, Debug, Adapt)]
 #[adapt(crate = "overdub_core")]
 pub struct Embedding {

@@ -122,6 +122,13 @@ pub(super) fn clip_norm(
     combine_each(gradients, Binary::Mul, &factor?)
 }
 
+/// Returns one gradient, scaled down if its norm is above `max`.
+pub(super) fn with_norm_clipped(gradient: &Tensor, max: f64) -> Result<Tensor> {
+    let mut alone = ByPath::from([(String::new(), gradient.clone())]);
+    clip_norm(&mut alone, max, None)?;
+    Ok(alone[""].clone())
+}
+
 /// Replaces each gradient with `op` of it and a scalar. A GPU does many in one launch.
 fn combine_each(gradients: &mut ByPath, op: Binary, scalar: &Tensor) -> Result<()> {
     let mut gradients = Vec::from_iter(gradients.values_mut());

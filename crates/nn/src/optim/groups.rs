@@ -10,6 +10,7 @@ use overdub_core::{Adapt, Result, ensure};
 pub struct Group {
     pub(super) rate_factor: Option<f64>,
     pub(super) weight_decay: Option<f64>,
+    pub(super) sign_decay: Option<f64>,
     pub(super) is_frozen: Option<bool>,
 }
 
@@ -27,6 +28,11 @@ impl Group {
     /// The weight decay, in place of the optimiser's.
     pub fn weight_decay(self, decay: f64) -> Self {
         Self { weight_decay: Some(decay), ..self }
+    }
+
+    /// The sign decay, in place of the optimiser's.
+    pub fn sign_decay(self, decay: f64) -> Self {
+        Self { sign_decay: Some(decay), ..self }
     }
 
     /// Whether the parameters stay as they are. Their gradients are still computed, and running state
@@ -47,6 +53,7 @@ impl Groups {
         matching.fold(Group::new(), |earlier, (_, later)| Group {
             rate_factor: later.rate_factor.or(earlier.rate_factor),
             weight_decay: later.weight_decay.or(earlier.weight_decay),
+            sign_decay: later.sign_decay.or(earlier.sign_decay),
             is_frozen: later.is_frozen.or(earlier.is_frozen),
         })
     }

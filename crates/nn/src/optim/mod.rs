@@ -1,6 +1,7 @@
 //! Optimisers, learning-rate schedules and mixed precision.
 //!
 //! Clipping, accumulation, averaging and groups are settings of [`Optimizer`], so they go with any rule.
+//! [`Lbfgs`] stands apart, since it evaluates the loss itself.
 //!
 //! ```
 //! use overdub::optim::{AdamW, Group, Schedule};
@@ -21,7 +22,10 @@ mod donation;
 mod gradients;
 mod groups;
 mod host;
+mod lbfgs;
+mod line_search;
 mod mixed;
+mod plateau;
 mod progress;
 pub mod rules;
 mod schedule;
@@ -33,8 +37,10 @@ pub use autocast::Autocast;
 pub use groups::Group;
 use groups::Groups;
 use host::Lineage;
+pub use lbfgs::Lbfgs;
 pub use mixed::MixedPrecision;
 use overdub_core::{Adapt, Result, ensure};
+pub use plateau::Plateau;
 use progress::Progress;
 use rules::Rule;
 pub use schedule::Schedule;
@@ -49,6 +55,21 @@ pub type AdamW = Optimizer<rules::AdamW>;
 pub type NAdam = Optimizer<rules::NAdam>;
 /// Adam with rectified early steps (Liu and others, 2020).
 pub type RAdam = Optimizer<rules::RAdam>;
+/// Adam that divides by the largest running square so far (Reddi, Kale and Kumar, 2018). It is
+/// PyTorch's `Adam(amsgrad=True)`.
+pub type AmsGrad = Optimizer<rules::AmsGrad>;
+/// Adam that divides by the largest recent gradient (Kingma and Ba, 2015).
+pub type AdaMax = Optimizer<rules::AdaMax>;
+/// Adam that divides by the gradient's running deviation from its mean (Zhuang and others, 2020).
+pub type AdaBelief = Optimizer<rules::AdaBelief>;
+/// Optimistic Adam, for adversarial training (Daskalakis and others, 2018). It takes twice Adam's
+/// step, less the previous one.
+pub type OAdam = Optimizer<rules::OAdam>;
+/// Adam for embeddings. A row whose gradient is all zeros keeps its weights and its moments, so on the
+/// CPU a step's time and memory follow the rows that were looked up, and not the table's size.
+///
+/// A row is a position along a parameter's first axis. Weight decay shrinks only the rows that change.
+pub type SparseAdam = Optimizer<rules::SparseAdam>;
 /// RMSProp (Tieleman and Hinton, 2012).
 pub type RmsProp = Optimizer<rules::RmsProp>;
 /// AdaGrad (Duchi, Hazan and Singer, 2011).
@@ -57,6 +78,14 @@ pub type AdaGrad = Optimizer<rules::AdaGrad>;
 pub type AdaDelta = Optimizer<rules::AdaDelta>;
 /// Lion (Chen and others, 2023).
 pub type Lion = Optimizer<rules::Lion>;
+/// Resilient backpropagation, for full batches (Riedmiller and Braun, 1993). Each element has a step
+/// size of its own. That starts as the learning rate, which has no effect afterwards.
+pub type Rprop = Optimizer<rules::Rprop>;
+/// Momentum that is orthogonalised, for the matrices of hidden layers (Jordan and others, 2024).
+///
+/// A convolution's weight counts as a matrix with a row for each output channel. A parameter with fewer
+/// than two axes is an error. The iterations run in the state's type, where PyTorch rounds to `bf16`.
+pub type Muon = Optimizer<rules::Muon>;
 
 /// Applies a [`Rule`] to every parameter of a model.
 ///
@@ -75,8 +104,10 @@ pub struct Optimizer<R> {
     rule: R,
     schedule: Schedule,
     weight_decay: f64,
+    sign_decay: f64,
     groups: Groups,
     max_value: Option<f64>,
+    max_each_norm: Option<f64>,
     max_norm: Option<f64>,
     batches: u64,
     average: Option<Average>,
@@ -102,8 +133,10 @@ impl<R: Rule> Optimizer<R> {
             rule,
             schedule: rate.into(),
             weight_decay: 0.0,
+            sign_decay: 0.0,
             groups: Groups::default(),
             max_value: None,
+            max_each_norm: None,
             max_norm: None,
             batches: 1,
             average: None,
@@ -112,10 +145,15 @@ impl<R: Rule> Optimizer<R> {
         }
     }
 
-    /// Pulls the weights towards zero. [`AdamW`] and [`Lion`] shrink them by `rate × decay` at each
-    /// update, and the others add `decay × weights` to the gradient.
+    /// Pulls the weights towards zero. [`AdamW`], [`SparseAdam`], [`Lion`] and [`Muon`] shrink them by
+    /// `rate × decay` at each update, and the others add `decay × weights` to the gradient.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
+    }
+
+    /// Adds `decay × sign(weights)` to the gradient, which is that of an L1 penalty.
+    pub fn sign_decay(self, sign_decay: f64) -> Self {
+        Self { sign_decay, ..self }
     }
 
     /// Changes settings for the parameters at a path or inside it, such as `layer1` or `*.bias`. A `*`
@@ -128,6 +166,11 @@ impl<R: Rule> Optimizer<R> {
     /// Holds each element of the gradients within `±max`.
     pub fn clip_value(self, max: f64) -> Self {
         Self { max_value: Some(max), ..self }
+    }
+
+    /// Scales a parameter's gradient down whenever its own norm is above `max`, like Flux's `ClipNorm`.
+    pub fn clip_each_norm(self, max: f64) -> Self {
+        Self { max_each_norm: Some(max), ..self }
     }
 
     /// Scales the gradients down whenever the norm of them all together is above `max`.

@@ -9,8 +9,10 @@ use overdub_core::adapt::Walk;
 use overdub_core::{Adapt, Result, Tensor};
 
 use super::host::OnHost;
+use super::plateau::Monitor;
 
-/// The learning rate at each update, counted from 0. A number converts to a constant one.
+/// The learning rate at each update, counted from 0. A number converts to a constant one, and a
+/// [`Plateau`](super::Plateau) to one that watches the loss.
 ///
 /// ```
 /// use overdub::optim::Schedule;
@@ -26,6 +28,8 @@ pub struct Schedule {
     /// The three parameters of the curve's formula.
     pub(super) settings: OnHost<3>,
     pub(super) warmup: u64,
+    /// What lowers a constant rate when the loss stops falling.
+    pub(super) monitor: Option<Monitor>,
 }
 
 #[derive(Clone)]
@@ -60,7 +64,7 @@ fn ease(from: f64, to: f64, share: f64) -> f64 {
 impl Schedule {
     fn formula(index: usize, [a, b]: [f64; 2], steps: u64) -> Self {
         let settings = OnHost::Known([a, b, steps.max(1) as f64]);
-        Self { curve: Curve::Formula(index), settings, warmup: 0 }
+        Self { curve: Curve::Formula(index), settings, warmup: 0, monitor: None }
     }
 
     /// Starts at `first`, and multiplies the rate by `factor` every `every` updates. If `every` is
@@ -94,7 +98,12 @@ impl Schedule {
     /// function, so pass it again when you resume. A compiled step calls it on the host at each
     /// update.
     pub fn from_fn(rate: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
-        Self { curve: Curve::Custom(Arc::new(rate)), settings: OnHost::default(), warmup: 0 }
+        Self {
+            curve: Curve::Custom(Arc::new(rate)),
+            settings: OnHost::default(),
+            warmup: 0,
+            monitor: None,
+        }
     }
 
     /// Adds a linear warm-up, which reaches the schedule's initial rate in this many updates.
@@ -108,17 +117,17 @@ impl Schedule {
         self.settings.known().map_or(f64::NAN, rate)
     }
 
-    /// Adds `schedule/NAME`, which holds its settings and its warm-up.
+    /// Adds `schedule/NAME`, which holds its settings and its warm-up, and any monitor's entry.
     pub(super) fn store(&self, state: &mut BTreeMap<String, Tensor>) -> Result<()> {
         if let Curve::Formula(index) = self.curve {
             let [a, b, steps] = self.settings.read()?;
             let settings = Tensor::from_vec(vec![a, b, steps, self.warmup as f64], [4])?;
             state.insert(format!("schedule/{}", FORMULAS[index].0), settings);
         }
-        Ok(())
+        self.monitor.iter().try_for_each(|monitor| monitor.store(state))
     }
 
-    /// Removes the entry that [`store`](Self::store) added, if any, and returns its schedule.
+    /// Removes the entries that [`store`](Self::store) added, if any, and returns their schedule.
     pub(super) fn take(state: &mut BTreeMap<String, Tensor>) -> Result<Option<Self>> {
         for (index, (name, _)) in FORMULAS.iter().enumerate() {
             if let Some(settings) = state.remove(&format!("schedule/{name}")) {
@@ -127,6 +136,7 @@ impl Schedule {
                     curve: Curve::Formula(index),
                     settings: OnHost::Known([all[0], all[1], all[2]]),
                     warmup: all[3] as u64,
+                    monitor: Monitor::take(state)?,
                 }));
             }
         }

@@ -17,7 +17,7 @@ fn count(value: u64) -> Result<Tensor> {
 impl<R: Rule> Optimizer<R> {
     /// Returns the optimiser's state and schedule. [`Run`](crate::checkpoint::Run) saves this.
     ///
-    /// The names are `updates`, `pending` and `schedule/KIND`, and for each parameter `steps/PATH`,
+    /// The names are `updates`, `pending`, `schedule/KIND` and perhaps `plateau`, and for each parameter `steps/PATH`,
     /// `slot/NAME/PATH`, `sum/PATH`, `average/PATH` and `master/PATH`.
     pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
         let Progress { updates, pending, sums, averages, masters, memories, counts, .. } =
@@ -97,11 +97,12 @@ impl<R: Rule> Optimizer<R> {
 impl<R: Debug> Optimizer<R> {
     /// Describes the optimiser's settings as text, one to a line.
     pub(crate) fn settings(&self) -> String {
-        let Self { rule, schedule, weight_decay, groups, max_value, max_norm, .. } = self;
+        let Self { rule, schedule, weight_decay, sign_decay, groups, .. } = self;
+        let clipping = [self.max_value, self.max_each_norm, self.max_norm];
         let (batches, average) = (self.batches, self.average);
         format!(
-            "{rule:?}\n{schedule:?}\nweight decay {weight_decay}\n{groups:?}\n\
-             clipping at {max_value:?} and {max_norm:?}\n{batches} batches a step\naverage: {average:?}"
+            "{rule:?}\n{schedule:?}\nweight decay {weight_decay} and sign decay {sign_decay}\n{groups:?}\n\
+             clipping at {clipping:?}\n{batches} batches a step\naverage: {average:?}"
         )
     }
 }

@@ -111,7 +111,7 @@ impl<R: Rule> Optimizer<R> {
             progress.add(&weights, &gradients)?;
         }
         progress.sums.retain(|path, _| weights.contains_key(path));
-        let is_clipped = self.max_value.or(self.max_norm).is_some();
+        let is_clipped = self.clipping_bounds().next().is_some();
         let check = function("step", &[], || {
             gradients::check_finite(&progress.sums, is_clipped, may_overflow)
         })?;
@@ -137,13 +137,14 @@ impl<R: Rule> Optimizer<R> {
         Ok(())
     }
 
+    fn clipping_bounds(&self) -> impl Iterator<Item = f64> {
+        [self.max_value, self.max_each_norm, self.max_norm].into_iter().flatten()
+    }
+
     /// Checks the settings, and returns the parameters that aren't frozen.
     fn trained(&self, model: &impl Adapt) -> Result<ByPath> {
         self.lineage.check("the optimiser", self.progress.updates.known().is_none())?;
-        self.max_value
-            .iter()
-            .chain(&self.max_norm)
-            .try_for_each(|&max| check_size("clipping bound", max))?;
+        self.clipping_bounds().try_for_each(|max| check_size("clipping bound", max))?;
         ensure!(self.batches > 0, Invalid, "an update needs at least one batch");
         if let Some(Average::Exponential(kept)) = self.average {
             check_setting("average's share", kept, 0.0..1.0)?;
@@ -171,9 +172,12 @@ impl<R: Rule> Optimizer<R> {
             if let Some(max) = self.max_value {
                 *gradient = gradient.clamp(-max, max)?;
             }
+            if let Some(max) = self.max_each_norm {
+                *gradient = gradients::with_norm_clipped(gradient, max)?;
+            }
         }
         if let Some(max) = self.max_norm {
-            let are_as_checked = pending <= 1 && self.max_value.is_none();
+            let are_as_checked = pending <= 1 && self.clipping_bounds().count() == 1;
             gradients::clip_norm(
                 &mut gradients,
                 max,

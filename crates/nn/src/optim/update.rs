@@ -80,11 +80,16 @@ impl<'a, R: Rule> Update<'a, R> {
         gradient: &Tensor,
         stored_type: DType,
     ) -> Result<Option<Tensor>> {
-        let Optimizer { rule, groups, weight_decay, average, .. } = self.optimizer;
+        let Optimizer { rule, groups, weight_decay, sign_decay, average, .. } = self.optimizer;
         let group = groups.of(path);
         let decay = group.weight_decay.unwrap_or(*weight_decay);
         check_size("weight decay", decay)?;
+        let sign_decay = group.sign_decay.unwrap_or(*sign_decay);
+        check_size("sign decay", sign_decay)?;
         let mut gradient = beside(gradient, weights)?;
+        if sign_decay > 0.0 {
+            gradient = (gradient + weights.sign()? * sign_decay)?;
+        }
         if decay > 0.0 && !rule.decouples_decay() {
             gradient = (gradient + weights * decay)?;
         }

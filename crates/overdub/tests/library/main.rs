@@ -19,6 +19,7 @@ mod errors;
 mod flux;
 mod foreign;
 mod formats;
+mod lbfgs;
 mod lora;
 mod mistakes;
 mod mixed_precision;
@@ -30,11 +31,13 @@ mod onnx;
 mod optimizers;
 mod oracle;
 mod passes;
+mod plateau;
 mod programs;
 mod pytorch_files;
 mod quantize;
 mod ranks;
 mod sizes;
+mod sparse_steps;
 mod toy_backend;
 mod training;
 mod views;
@@ -59,6 +62,19 @@ fn ones(shape: impl overdub::size::Shape) -> Tensor {
 
 fn values(x: &Tensor) -> Vec<f32> {
     x.to_vec().unwrap()
+}
+
+/// What PyTorch's optimisers did over many steps, from `tools/oracle/optimizers.py`.
+fn pytorch_trace(name: &str) -> Result<Tensor> {
+    let path =
+        format!("{}/tests/fixtures/optimizer_traces.safetensors", env!("CARGO_MANIFEST_DIR"));
+    overdub::checkpoint::Reader::open(path)?.part(name)?.tensor()
+}
+
+/// The largest difference between two tensors' elements.
+fn gap(a: &Tensor, b: &Tensor) -> Result<f64> {
+    let [a, b] = [a, b].map(|x| x.to(&Device::cpu())?.cast(DType::F64));
+    (a? - b)?.abs()?.max(..)?.item()
 }
 
 /// Where the storage of each float tensor of at least `len` elements lies, by path.

@@ -202,3 +202,42 @@ fn an_update_that_fails_part_of_the_way_gives_back_what_was_donated() -> Result<
     assert_eq!(weights.each_ref().map(values), [vec![-2.5], vec![-2.5; 2]]);
     Ok(())
 }
+
+/// Each step is taken by a new optimiser that has only the last one's state.
+fn resumes<R: Rule + Clone>(blank: Optimizer<R>) -> Result<()> {
+    let start = tensor(&[1.0, -2.0, 0.5, 3.0], [2, 1, 2]);
+    let (mut whole, mut resumed) = ((start.clone(), blank.clone()), (start, blank.clone()));
+    for _ in 0..4 {
+        let state = std::mem::replace(&mut resumed.1, blank.clone()).state()?;
+        resumed.1.restore(&state)?;
+        for (weights, optimizer) in [&mut whole, &mut resumed] {
+            let gradient = weights.sin()?;
+            optimizer.step(weights, &gradient)?;
+        }
+    }
+    assert_eq!(values(&resumed.0), values(&whole.0));
+    Ok(())
+}
+
+#[test]
+fn the_less_common_rules_resume_from_their_state() -> Result<()> {
+    use overdub::optim::{AdaBelief, AdaMax, AmsGrad, Muon, OAdam, RmsProp, Rprop, SparseAdam};
+
+    resumes(AmsGrad::new(0.5))?;
+    resumes(AdaMax::new(0.5))?;
+    resumes(AdaBelief::new(0.5))?;
+    resumes(OAdam::new(0.5))?;
+    resumes(SparseAdam::new(0.5))?;
+    resumes(RmsProp::new(0.5).centered(true).momentum(0.5))?;
+    resumes(Rprop::new(0.5))?;
+    resumes(Muon::new(0.5))
+}
+
+#[test]
+fn muon_refuses_a_vector_by_name() -> Result<()> {
+    let mut layer = overdub::nn::Linear::new(2, 2)?;
+    let (gradients, mut muon) = (layer.clone(), overdub::optim::Muon::new(0.1));
+    let error = muon.step(&mut layer, &gradients).unwrap_err().to_string();
+    assert!(error.contains("only updates matrices") && error.contains("in bias"), "{error}");
+    Ok(())
+}

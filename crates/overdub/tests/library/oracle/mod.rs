@@ -5,6 +5,7 @@ mod decoders;
 mod flux;
 mod functions;
 mod layers;
+mod optimizers;
 #[cfg(feature = "conformance")]
 mod rules;
 mod tensors;
@@ -29,6 +30,7 @@ const FAMILIES: &[(&str, &[(&str, Function)])] = &[
     ("flux", flux::CASES),
     ("functions", functions::CASES),
     ("layers", layers::CASES),
+    ("optimizers", optimizers::CASES),
     ("tensors", tensors::CASES),
     ("training", training::CASES),
 ];

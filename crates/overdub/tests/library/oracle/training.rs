@@ -58,11 +58,11 @@ pub(super) fn reduced(losses: Result<Losses>) -> Result<Tensor> {
     ops::concat([losses.each().flatten(0)?, totals], 0)
 }
 
-fn cycle() -> Schedule {
+pub(super) fn cycle() -> Schedule {
     Schedule::one_cycle(0.02, 10)
 }
 
-fn descend(mut optimizer: Optimizer<impl Rule>, x: &[Tensor]) -> Result<Tensor> {
+pub(super) fn descend(mut optimizer: Optimizer<impl Rule>, x: &[Tensor]) -> Result<Tensor> {
     let mut weights = x[0].clone();
     for _ in 0..10 {
         let gradient = grad(&weights, |weights| (weights - &x[1])?.pow(4)?.sum_all())?;
