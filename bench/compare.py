@@ -77,6 +77,11 @@ class Report:
             share = self.share(row, median(timing.best()[1]))
             yield [row.name, *medians(timing.best()), *verdict(timing), share, planar]
 
+    def research(self) -> Table:
+        from research import ROWS
+
+        return self.against("PyTorch", ROWS, "Work")
+
     def inference(self) -> Table:
         return self.against_runtimes(workloads.inference_rows())
 
@@ -232,6 +237,7 @@ class Report:
 
 TABLES = [
     "peers",
+    "research",
     "inference",
     "quantized",
     "published",

@@ -11,6 +11,7 @@ import decoding
 import models
 import numpy as np
 import published
+import research
 import runtimes
 import steps
 import threadpoolctl
@@ -39,6 +40,8 @@ def make_inputs(work: Work) -> Tensors:
             return models.make_inputs(work["input"])
         case "train":
             return steps.make_inputs(work)
+        case "research":
+            return research.make_inputs(work)
         case "decode":
             return {"tokens": torch.randint(decoding.VOCABULARY, [work["repeats"]])}
     raise ValueError(f"unknown work {work}")
@@ -98,7 +101,8 @@ def onnx(work: Work, inputs: Tensors) -> Step:
 
 
 STEPS: dict[str, Callable[[Work, Tensors], Step]] = {
-    step.__name__: step for step in (add, gemm, conv, max_pool, onnx, steps.train, decoding.decode)
+    step.__name__: step
+    for step in (add, gemm, conv, max_pool, onnx, steps.train, decoding.decode, research.research)
 }
 
 

@@ -7,6 +7,7 @@ mod convnext;
 #[expect(unreachable_pub, reason = "it is public in its own crate")]
 mod llama;
 mod peak;
+mod research;
 mod training;
 mod varying;
 mod work;

@@ -40,6 +40,7 @@ enum Kind {
     Train(Training),
     Onnx { file: PathBuf },
     Decode { model: String, bits: u8 },
+    Research { job: String },
 }
 
 /// How the inputs are stored.
@@ -122,6 +123,7 @@ impl Work {
                 training.prepare(&inputs, is_bf16, is_checked)?
             }
             Kind::Decode { model, bits } => decode(&Llama::load(&model)?, bits, &inputs["tokens"])?,
+            Kind::Research { job } => crate::research::prepare(&job, inputs)?,
         })
     }
 }

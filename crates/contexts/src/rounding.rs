@@ -11,7 +11,7 @@
 //! ```
 
 use overdub_core::context::{Call, Context, Outputs};
-use overdub_core::op::{Cast, Derivative, Forward, Op, Spec, apply, exactly};
+use overdub_core::op::{Batch, Cast, Derivative, Forward, Op, Spec, apply, exactly};
 use overdub_core::{Adapt, DType, Result, Tensor, ensure, within};
 
 use crate::host::{self, moments, precision};
@@ -120,6 +120,10 @@ impl Op for Round {
 
     fn derivative(&self, _: &mut Forward<'_>) -> Result<Option<Derivative>> {
         Ok(Some(Derivative::new().elementwise(0, |dy| Ok(dy.clone()))))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 

@@ -7,6 +7,7 @@
 pub mod adapt;
 mod axes;
 pub mod backend;
+mod batching;
 pub mod context;
 mod cpu;
 mod derivatives;
@@ -29,6 +30,7 @@ pub mod tuning;
 pub use adapt::{Adapt, Frozen, State, Tied};
 pub use axes::{Axes, Axis, Keep};
 pub use backend::Device;
+pub use batching::vmap;
 pub use context::{evaluating, is_training, training, within};
 pub use derivatives::{
     Pullback, grad, hessian, hvp, jacobian, jvp, recompute, value_and_grad, vjp,

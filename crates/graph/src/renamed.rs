@@ -1,7 +1,7 @@
 //! Giving a placeholder other formulas for the same sizes.
 
 use overdub_core::context::Outputs;
-use overdub_core::op::{Derivative, Forward, Op, Spec, apply, exactly};
+use overdub_core::op::{Batch, Derivative, Forward, Op, Spec, apply, exactly};
 use overdub_core::size::{self, Size};
 use overdub_core::{Result, Tensor, ensure};
 
@@ -45,5 +45,11 @@ impl Op for Rename {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [dims] = forward.inputs()?.map(|x| x.dims().to_vec());
         Ok(Some(Derivative::new().input(0, move |gradient| renamed(gradient, &dims))))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let dims =
+            if self.0.is_empty() { Vec::new() } else { [&[batch.size()], &self.0[..]].concat() };
+        batch.leading(&Self(dims), ..)
     }
 }

@@ -144,5 +144,6 @@ mod manual {
         Quantization "docs/quantization.md"
         Steps "docs/steps.md"
         Training "docs/training.md"
+        Transforms "docs/transforms.md"
     }
 }

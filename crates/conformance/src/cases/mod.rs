@@ -8,7 +8,7 @@ use overdub_core::op::{
 };
 use overdub_core::ops::{self, Conv, Outside, Padding, Pool, Resize};
 use overdub_core::random::Generator;
-use overdub_core::{Adapt, DType, Keep, Result, State, Tensor};
+use overdub_core::{Adapt, DType, Keep, Result, State, Tensor, vmap};
 use overdub_graph::{capture_varying, cond, scan};
 
 use crate::inputs::Input::{self, Any, Column, Indices, Positive, Row, Ties};
@@ -184,6 +184,8 @@ const ELEMENTS: &[Case] = cases! {
     "casts": ALL, [Any(&[7, 9])], casts;
     "wide integers": F32, [Indices(&[50], 1 << 62), Indices(&[50], 1 << 31)], |x| joined([&x[0] * &x[1], x[0].quotient(&x[1]), x[0].cast(DType::I32)?.cast(DType::I64)]);
     "full": ALL, [Any(&[2, 3])], |x| x[0].full_like(1);
+    "vmap of an op without a batching rule": F32, [Any(&[3, 5])], |x| vmap(&x[0], |x| ops::dropout(x, 0.5));
+    "vmap of convolutions with their own weights": F32, [Any(&[3, 2, 2, 5, 4]), Any(&[3, 4, 2, 3, 3])], |x| vmap(&x.to_vec(), |x| ops::conv(&x[0], &x[1], &Conv::new().padding(1)));
     "state": F32, [Any(&[3])], |x| { let state = State::new(x[0].full_like(0)?); state.set(&x[0])?; state.get() * &x[0] };
     "smooth activations": FLOATS, [Any(&[300])], |x| joined([Tensor::sigmoid, Tensor::silu, Tensor::gelu, Tensor::gelu_tanh].map(|activation| activation(&x[0])));
     "piecewise activations": WIDE, [Ties(&[300])], |x| { let x = (&x[0] * 1.5)?; joined([x.leaky_relu(0.1), x.hard_tanh(-1.5, 2.0), x.relu6(), x.hard_sigmoid(), x.hard_swish()]) };

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::walk::{Cells, Walk};
+use crate::batching::{Moment, without_attachments};
 use crate::context::TraceOrigin;
 use crate::error::ensure;
-use crate::op::{Op, Outputs, Spec, apply, exactly, run};
+use crate::op::{Batch, Op, Outputs, Spec, apply, exactly, run};
 use crate::{Adapt, Result, Tensor};
 
 /// A tensor that a layer updates through `&self`, such as batch norm's running mean.
@@ -22,14 +23,16 @@ struct Contents {
     value: Tensor,
     frozen: bool,
     origin: TraceOrigin,
+    made: Moment,
 }
 
 impl Cell {
     fn new(value: &Tensor, frozen: bool) -> Self {
         Self(Arc::new(Mutex::new(Contents {
-            value: value.bare(),
+            value: without_attachments(value),
             frozen,
             origin: TraceOrigin::default(),
+            made: Moment::now(),
         })))
     }
 
@@ -43,6 +46,10 @@ impl Cell {
 
     fn is_local(&self) -> bool {
         self.lock().origin.is_inside()
+    }
+
+    fn made(&self) -> Moment {
+        self.lock().made
     }
 }
 
@@ -64,7 +71,7 @@ impl State {
         let write = WriteState(self.0.clone());
         match () {
             () if self.is_frozen() => Ok(()),
-            () if self.0.is_local() => {
+            () if self.0.is_local() && !self.0.made().is_outside_vmap() => {
                 write.infer(&[value]).and_then(|_| write.evaluate(&[value])).map(drop)
             }
             () => apply(&write, &[value]).map(drop),
@@ -155,6 +162,15 @@ impl Op for ReadState {
     fn is_effect(&self) -> bool {
         true
     }
+
+    /// State that the mapped function made or was given holds a value for each sample, and no outer
+    /// context needs to see it.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.level.contains(self.0.made()) {
+            return batch.sharing(batch.level.unwrapped(&self.0.value()).clone().into());
+        }
+        batch.sharing(State(self.0.clone()).get()?.into())
+    }
 }
 
 /// The effect of [`State::set`]. It has no result.
@@ -174,11 +190,21 @@ impl Op for WriteState {
     }
 
     fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        self.0.lock().value = inputs[0].bare();
+        self.0.lock().value = without_attachments(inputs[0]);
         Ok(Some(Outputs::default()))
     }
 
     fn is_effect(&self) -> bool {
         true
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        ensure!(
+            batch.level.contains(self.0.made()),
+            Context,
+            "every sample of the `vmap` would write the same running state; call the layer outside \
+             `training`, or give each sample its own by cloning the layer inside the function"
+        );
+        self.evaluate(&[&batch.level.sample(batch.batched(0)?)?])
     }
 }

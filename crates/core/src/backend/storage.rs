@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::layout::{self, Layout};
 use crate::op::Spec;
 use crate::tensor::View;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// A flat array of elements on a device, in whatever form its back end keeps them.
 #[derive(Clone)]
@@ -109,12 +109,19 @@ impl Storage {
 
     #[inline]
     pub(crate) fn expect_elements(&self) -> Result<()> {
-        ensure!(
-            !self.is_placeholder(),
-            Captured,
-            "a tensor has no value while its function is being captured; return it and read it afterwards"
-        );
-        Ok(())
+        if self.is_placeholder() { Err(self.lack_of_elements()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn lack_of_elements(&self) -> Error {
+        if self.is_sample() {
+            let message = "a tensor that differs between the samples of a `vmap` has no one value, and \
+                 can't be used outside that call, or on a thread without its `context::Handle`; \
+                 return it and read it afterwards";
+            return Error::new(ErrorKind::Context, message);
+        }
+        let message = "a tensor has no value while its function is being captured; return it and read it afterwards";
+        Error::new(ErrorKind::Captured, message)
     }
 
     /// See [`Tensor::is_unused_gradient`].

@@ -35,6 +35,7 @@ pub(crate) mod seam;
 mod stack;
 mod trace;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use attach::Key;
@@ -44,17 +45,18 @@ pub use region::{
 };
 pub use seam::Call;
 pub use stack::{Handle, attributed_to, caller, is_intercepted, within, without_contexts};
-pub(crate) use stack::{Line, Origin};
+pub(crate) use stack::{Line, Origin, innermost};
 pub(crate) use trace::marker_in_trace;
 pub use trace::{Site, TraceOrigin, is_tracing, trace};
 
 use crate::Result;
+pub use crate::batching::is_mapping;
 use crate::op::Op;
 pub use crate::op::Outputs;
 pub use crate::tensor::Identity;
 
 /// Something that every op inside [`within`] passes through.
-pub trait Context: Send + Sync + 'static {
+pub trait Context: Any + Send + Sync {
     /// Produces the op's results, usually through [`Call::proceed`] or [`Call::recurse`].
     ///
     /// The results must match the op's own in number and shape. Ops that are made in this method go

@@ -143,17 +143,24 @@ impl Request<'_> {
     }
 
     fn decompose(self) -> Result<Option<Outputs>> {
-        attributed_to(self.line, || {
-            if !self.op.accumulates() || !self.inputs.iter().any(|x| x.dtype().is_half()) {
-                return self.op.decompose(self.inputs);
-            }
-            let wide = self.inputs.iter().map(|x| x.promoted()).collect::<Result<Vec<_>>>()?;
-            let round = |outputs: Outputs| {
-                outputs.iter().zip(self.specs).map(|(y, spec)| y.cast(spec.dtype())).collect()
-            };
-            self.op.decompose(&Vec::from_iter(&wide))?.map(round).transpose()
-        })
+        attributed_to(self.line, || decompose(self.op, self.inputs, self.specs))
     }
+}
+
+/// Runs an op's parts under the current contexts, in `f32` if it [accumulates](Op::accumulates).
+pub(crate) fn decompose(
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+) -> Result<Option<Outputs>> {
+    if !op.accumulates() || !inputs.iter().any(|x| x.dtype().is_half()) {
+        return op.decompose(inputs);
+    }
+    let wide = inputs.iter().map(|x| x.promoted()).collect::<Result<Vec<_>>>()?;
+    let round = |outputs: Outputs| {
+        outputs.iter().zip(specs).map(|(y, spec)| y.cast(spec.dtype())).collect()
+    };
+    op.decompose(&Vec::from_iter(&wide))?.map(round).transpose()
 }
 
 /// An op on its way through a context.

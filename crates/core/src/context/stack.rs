@@ -1,5 +1,6 @@
 //! Each thread's current contexts, regions and line, and scopes that change them.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::panic::Location;
@@ -63,6 +64,12 @@ pub(super) fn with_regions<R>(regions: Option<Arc<Region>>, body: impl FnOnce() 
 #[inline]
 pub(super) fn contexts() -> Option<Arc<Frame>> {
     current(|current| current.contexts.borrow().clone())
+}
+
+/// Returns the innermost active context of type `C`.
+pub(crate) fn innermost<C: Context + Copy>() -> Option<C> {
+    std::iter::successors(contexts().as_deref(), |frame| frame.outer.as_deref())
+        .find_map(|frame| (&frame.context as &dyn Any).downcast_ref().copied())
 }
 
 pub(super) fn regions() -> Option<Arc<Region>> {

@@ -9,7 +9,7 @@ use crate::adapt::Leaf;
 use crate::context::{Call, Context, Key, attributed_to, caller};
 use crate::error::ensure;
 use crate::op::derivative::{Changes, Forwards};
-use crate::op::{Derivative, Forward, Outputs, Spec};
+use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::{Adapt, Result, Tensor, size, within};
 
 /// The value of `function` at `at`, and how fast it changes as `at` moves along `direction`.
@@ -73,14 +73,15 @@ impl Context for Tangents {
         if !needs_rule(&call) {
             return forward.finish();
         }
-        let Some(derivative) = call.op().derivative(&mut forward)? else {
+        let Some(mut derivative) = call.op().derivative(&mut forward)? else {
             return through_parts(call);
         };
         let outputs = forward.finish()?;
         let are_inputs_masked = carried().flatten().any(|tangent| tangent.is_masked);
         let is_masked = are_inputs_masked || !derivative.masks_nothing;
-        let push =
-            || push_forward(derivative, call.with_handles(&plain), &tangents, are_inputs_masked);
+        derivative.keep(&wanted);
+        let (op, specs) = (call.op(), call.specs());
+        let push = || push_forward(&derivative, op, &plain, specs, &tangents, are_inputs_masked);
         let mut results = attributed_to(call.location(), push)?.into_iter();
         let attach =
             |y: &Tensor| match results.next().flatten().filter(|_| y.dtype().is_differentiable()) {
@@ -99,13 +100,16 @@ impl Context for Tangents {
     }
 }
 
-fn push_forward(
-    mut derivative: Derivative,
-    call: Call<'_>,
+/// Returns the tangents at an op's results. `derivative` has backward rules only for the inputs
+/// that have tangents.
+pub(crate) fn push_forward(
+    derivative: &Derivative,
+    op: &dyn Op,
+    inputs: &[&Tensor],
+    specs: &[Spec],
     tangents: &[Option<Tensor>],
     is_masked: bool,
 ) -> Result<Changes> {
-    let (inputs, specs) = (call.inputs(), call.specs());
     let total = |terms: &mut dyn Iterator<Item = Result<Tensor>>| {
         let sum = terms.reduce(|sum, term| sum? + term);
         Ok(vec![sum.map(|sum| sum?.broadcast_to(specs[0].dims())).transpose()?])
@@ -118,12 +122,12 @@ fn push_forward(
                 _ => Ok(tangent.as_ref().unwrap_or(x).clone()),
             };
             let changes = inputs.iter().zip(tangents).map(change).collect::<Result<Vec<_>>>()?;
-            Ok(call.proceed_with(&Vec::from_iter(&changes))?.iter().cloned().map(Some).collect())
+            Ok(apply(op, &Vec::from_iter(&changes))?.iter().cloned().map(Some).collect())
         }
         Some(Forwards::Bilinear) => total(&mut (0..inputs.len()).filter_map(|index| {
             let mut changed = inputs.to_vec();
             changed[index] = tangents[index].as_ref()?;
-            Some(call.proceed_with(&changed).and_then(Outputs::one))
+            Some(apply(op, &changed).and_then(Outputs::one))
         })),
         None => {
             if let Some(slopes) = derivative.slopes().filter(|_| specs.len() == 1) {
@@ -131,21 +135,12 @@ fn push_forward(
                     Some(input.apply(tangents.get(input.index)?.as_ref()?, is_masked))
                 }));
             }
-            derivative.keep(&Vec::from_iter(tangents.iter().map(Option::is_some)));
             if !derivative.has_backward_rule() {
                 return Ok(Vec::new());
             }
-            let pull_back = |at_outputs: &[Option<Tensor>]| {
-                let mut gradients: Changes = vec![None; inputs.len()];
-                let shape = |index: usize| tangents.get(index)?.as_ref().map(Tensor::dims);
-                derivative.pull_back(at_outputs, false, shape, |index, gradient| {
-                    let earlier = gradients[index].take();
-                    gradients[index] =
-                        Some(earlier.map_or(Ok(gradient.clone()), |sum| sum + gradient)?);
-                    Ok(())
-                })?;
-                Ok(gradients)
-            };
+            let shapes = Vec::from_iter(tangents.iter().map(|x| x.as_ref().map(Tensor::dims)));
+            let pull_back =
+                |at_outputs: &[Option<Tensor>]| derivative.gradients(at_outputs, false, &shapes);
             let floats =
                 specs.iter().map(|spec| spec.dtype().is_differentiable().then(|| spec.clone()));
             transposed(&Vec::from_iter(floats), pull_back, tangents)

@@ -2,11 +2,18 @@
 
 use super::{grad, jvp, vjp};
 use crate::context::{attributed_to, caller};
-use crate::ops::stack;
-use crate::{Adapt, Result, Tensor};
+use crate::ops::concat;
+use crate::{Adapt, ErrorKind, Result, Tensor, vmap};
+
+/// The most elements that the gradients of one batched backward pass may have in all. It bounds the
+/// memory that a Jacobian takes beyond its result.
+const MAX_ELEMENTS: usize = 1 << 25;
 
 /// The derivative of each element of the result. For a result of shape `A`, a tensor of shape `B`
-/// in `at` gets one of shape `A` followed by `B`. It takes one backward pass for each element.
+/// in `at` gets one of shape `A` followed by `B`.
+///
+/// `function` runs once. Its backward pass then runs under [`vmap`], for as many elements at a time
+/// as keep its gradients within 2²⁵ elements.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -19,14 +26,32 @@ use crate::{Adapt, Result, Tensor};
 pub fn jacobian<T: Adapt>(at: &T, function: impl FnOnce(&T) -> Result<Tensor>) -> Result<T> {
     let (y, pullback) = vjp(at, function)?;
     attributed_to(caller(), || {
-        let positions = Tensor::arange(y.len())?.reshape(y.shape())?.to(y.device())?;
-        let row = |i: usize| pullback.apply(&positions.eq(i as i64)?.cast(y.dtype())?)?.tensors();
-        let rows = (0..y.len()).map(row).collect::<Result<Vec<_>>>()?;
+        let positions = Tensor::arange(y.len())?.to(y.device())?;
+        let grid = positions.reshape(y.shape())?;
+        let row =
+            |position: &Tensor| pullback.apply(&grid.eq(position)?.cast(y.dtype())?)?.tensors();
+        let mut rows_at_once = MAX_ELEMENTS / pullback.elements().max(y.len()).max(1);
+        let (mut blocks, mut done) = (Vec::new(), 0);
+        while done < y.len() {
+            let count = rows_at_once.clamp(1, y.len() - done);
+            let block = match count {
+                1 => row(&positions.at(0, done)?)?.adapt(|leaf| leaf.tensor().unsqueeze(0)),
+                _ => vmap(&positions.slice(0, done..done + count)?, row),
+            };
+            match block {
+                // `vmap` refuses a backward rule that reads its gradient's elements, or has an effect.
+                Err(error) if count > 1 && error.kind() == ErrorKind::Context => rows_at_once = 1,
+                block => {
+                    blocks.push(block?);
+                    done += count;
+                }
+            }
+        }
         at.adapt(|leaf| {
-            let shape = [y.shape(), leaf.tensor().shape()].concat();
-            match Vec::from_iter(rows.iter().map(|row| &row[leaf.path()])) {
-                rows if rows.is_empty() => leaf.tensor().scalar(0)?.broadcast_to(shape),
-                rows => stack(rows, 0)?.reshape(shape),
+            let shape = [y.dims(), leaf.tensor().dims()].concat();
+            match Vec::from_iter(blocks.iter().map(|block| &block[leaf.path()])) {
+                blocks if blocks.is_empty() => leaf.tensor().scalar(0)?.broadcast_to(shape),
+                blocks => concat(blocks, 0)?.reshape(shape),
             }
         })
     })

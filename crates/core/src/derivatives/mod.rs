@@ -9,10 +9,12 @@ mod tape;
 pub(crate) mod unused;
 
 pub use forward::jvp;
+pub(crate) use forward::push_forward;
 pub use matrices::{hessian, hvp, jacobian};
 pub use recompute::recompute;
 pub(crate) use reverse::pull_back;
 pub use reverse::{Pullback, grad, value_and_grad, vjp};
+pub(crate) use tape::backward_rule;
 
 use crate::context::Call;
 use crate::op::Outputs;

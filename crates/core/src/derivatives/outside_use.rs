@@ -167,8 +167,8 @@ impl Guard {
     /// Fails if a function that is being captured ignores its argument. There the originals are
     /// placeholders, so the caller's own tensors can't be recognised, and only this case is caught.
     fn check_captured(&self, line: Line) -> Result<()> {
-        let is_captured =
-            self.originals.iter().any(|original| original.tensor.storage().is_placeholder());
+        let mut storages = self.originals.iter().map(|original| original.tensor.storage());
+        let is_captured = storages.any(|storage| storage.is_placeholder() && !storage.is_sample());
         if !is_captured || self.is_argument_used.load(Ordering::Relaxed) {
             return Ok(());
         }

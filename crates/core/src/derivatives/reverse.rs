@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::outside_use::call_with_lent;
-use super::tape::{Edge, Tape};
+use super::tape::{Edge, Tape, elements_behind};
 use super::unused;
 use crate::adapt::{Leaf, Role};
 use crate::context::{attributed_to, caller};
@@ -119,6 +119,11 @@ impl<T: Adapt, U: Adapt> Pullback<T, U> {
     pub fn apply_once(mut self, at_value: &U) -> Result<T> {
         let outputs = std::mem::take(&mut self.outputs);
         self.run(outputs, at_value)
+    }
+
+    /// The most elements that the gradients of one backward pass can have in all.
+    pub(super) fn elements(&self) -> usize {
+        elements_behind(self.outputs.values().map(|(_, edge)| edge))
     }
 
     #[track_caller]

@@ -3,7 +3,7 @@
 //! The record is a graph that hangs off the tensors. It owns nothing but each op's derivative, so a
 //! branch that is dropped frees its activations at once, and the backward pass frees them as it goes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -14,7 +14,7 @@ use super::{needs_rule, through_parts};
 use crate::context::{Backward, Call, Context, Key, Origin, Shared, marked};
 use crate::op::derivative::{Changes, Forwards};
 use crate::op::{Derivative, Forward, Outputs, Spec};
-use crate::{Result, Tensor, within};
+use crate::{Result, Tensor, size, within};
 
 pub(super) struct Tape {
     key: Key<Edge>,
@@ -80,7 +80,7 @@ impl Context for Tape {
 }
 
 /// Returns the op's derivative, keeping only the backward rules for the inputs that need gradients.
-pub(super) fn backward_rule(forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+pub(crate) fn backward_rule(forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
     if !forward.wanted.contains(&true) {
         return Ok(Some(Derivative::new()));
     }
@@ -187,6 +187,20 @@ impl Tape {
         }
         Ok(Gradients { tape: self, leaves })
     }
+}
+
+/// Returns the number of elements in all the tensors that a backward pass from `results` may hold
+/// a gradient for.
+pub(super) fn elements_behind<'a>(results: impl Iterator<Item = &'a Edge>) -> usize {
+    let (mut waiting, mut seen, mut total) = (Vec::from_iter(results), HashSet::new(), 0usize);
+    while let Some(Edge { node, .. }) = waiting.pop() {
+        if seen.insert(node.id) {
+            let counts = node.specs.iter().map(|spec| size::product(spec.dims()).hint() as usize);
+            total = counts.fold(total, usize::saturating_add);
+            waiting.extend(node.step.iter().flat_map(|step| step.inputs.iter().flatten()));
+        }
+    }
+    total
 }
 
 /// A node that has received a gradient, but whose backward rule hasn't run yet.

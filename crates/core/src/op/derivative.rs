@@ -242,6 +242,23 @@ impl Derivative {
         all.then(|| self.inputs.iter())
     }
 
+    /// Runs the backward rules, and returns the gradient of each input that has a shape in `shapes`.
+    pub(crate) fn gradients(
+        &self,
+        at_outputs: &[Option<Tensor>],
+        is_masked: bool,
+        shapes: &[Option<&[Size]>],
+    ) -> Result<Changes> {
+        let mut gradients: Changes = vec![None; shapes.len()];
+        let shape = |index: usize| *shapes.get(index)?;
+        self.pull_back(at_outputs, is_masked, shape, |index, gradient| {
+            let earlier = gradients[index].take();
+            gradients[index] = Some(earlier.map_or(Ok(gradient.clone()), |sum| sum + gradient)?);
+            Ok(())
+        })?;
+        Ok(gradients)
+    }
+
     /// Runs the backward rules, and calls `add` with the index and gradient of each input for which
     /// `shape` returns a shape.
     pub(crate) fn pull_back<'s>(

@@ -36,6 +36,7 @@
 //! # Ok::<(), overdub::Error>(())
 //! ```
 
+mod batch;
 pub(crate) mod derivative;
 mod functions;
 mod in_place;
@@ -45,12 +46,14 @@ mod primitive;
 use std::any::Any;
 use std::fmt::Debug;
 
+pub use batch::Batch;
 pub use derivative::{Derivative, Forward};
 pub use in_place::{InPlace, apply_in_place, runs_in_place};
 pub use outputs::{Outputs, Spec};
 pub use primitive::*;
 
 pub use crate::adapt::state::{ReadState, WriteState};
+pub use crate::batching::Mapped;
 pub use crate::context::seam::{apply, apply_into};
 use crate::context::{attributed_to, caller};
 pub use crate::identity::Signature;
@@ -87,6 +90,16 @@ pub trait Op: erased::Value + Debug + Send + Sync {
     /// The rule for gradients and tangents, written in ops so that it can be differentiated in turn.
     /// Without one, the op is decomposed.
     fn derivative(&self, _forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
+        Ok(None)
+    }
+
+    /// The rule for [`vmap`](crate::vmap), which computes the results for a whole batch of samples.
+    /// [`Batch`] has the usual rules, each as one call. At least one input is batched, unless the op
+    /// is an [effect](Self::is_effect).
+    ///
+    /// Without a rule, the op's parts are batched, or it runs once for each sample if it has none.
+    /// Either way it keeps its derivative. An effect without a rule is refused.
+    fn batch(&self, _batch: &Batch<'_>) -> Result<Option<Outputs>> {
         Ok(None)
     }
 

@@ -8,7 +8,7 @@ use overdub_kernels::elementwise::activation as kernels;
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::identity::{Floats, identified_by_value};
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, Axis, Result, Tensor, random};
 
 /// Each entry gives a variant of the op, the method that applies it, and its decomposition.
@@ -173,6 +173,10 @@ impl Op for Activation {
         let ([x], op) = (forward.inputs()?, ActivationGrad { activation: *self });
         Ok(self.has_kernel().then(|| Derivative::new().routing(0, move |dy| run(&op, &[&x, dy]))))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
+    }
 }
 
 /// A composite op that computes the gradient at an activation's input. It takes that input and the
@@ -204,6 +208,10 @@ impl Op for ActivationGrad {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x, dy] = exactly(inputs)?;
         Ok(Some(pull_back(x, dy, |x| self.activation.parts(x))?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(self, ..)
     }
 }
 

@@ -3,7 +3,7 @@
 use overdub_kernels::elementwise::chain::Step;
 
 use crate::error::ensure;
-use crate::op::{Activation, Op, Outputs, Primitive, Signature, Spec, run};
+use crate::op::{Activation, Batch, Op, Outputs, Primitive, Signature, Spec, run};
 use crate::size::{self, Sizes};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
@@ -97,5 +97,9 @@ impl Op for Chain {
             values.push(run(op, &Vec::from_iter(operands.iter().map(|&x| &values[x])))?);
         }
         Ok(Some(values[values.len() - 1].broadcast_to(self.infer(inputs)?[0].dims())?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }

@@ -7,7 +7,9 @@ use crate::derivatives::pull_back;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
 use crate::layout::{self, Dims};
-use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run};
+use crate::op::{
+    Batch, Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run,
+};
 use crate::size::{self, Size};
 use crate::{Result, Tensor};
 
@@ -236,6 +238,13 @@ impl Convolution {
         op
     }
 
+    /// The same pass, on `times` as many images.
+    pub(super) fn repeated(&self, times: Size) -> Self {
+        let mut op = self.clone();
+        op.input[0] = op.input[0] * times;
+        op
+    }
+
     /// Returns a backward rule that runs `pass` on the two tensors in `kept`, with the gradient in
     /// place of the one that is `None`.
     fn rule(
@@ -331,5 +340,28 @@ impl Op for Convolution {
 
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         Ok(Some(self.backward_rules(forward.inputs()?).bilinear()))
+    }
+
+    /// With a shared weight, the samples are more images. Otherwise they are more groups.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if self.pass != ConvPass::WeightGrad && !batch.is_batched(1) {
+            return batch.merged(&self.repeated(batch.size()), ..1);
+        }
+        // The number of groups is a plain number, so a size that varies must wait for the graph to run.
+        let Some(samples @ 1..) = batch.size().constant().map(|size| size as usize) else {
+            return Ok(None);
+        };
+        let (mut op, mut first_axis) = (self.clone(), None);
+        op.weight[0] *= samples;
+        // One group's shared input can feed the output channels of all samples as it is.
+        if batch.is_batched(0) || self.options.groups > 1 || self.pass == ConvPass::InputGrad {
+            op.input[1] = op.input[1] * samples;
+            op.options.groups *= samples;
+            first_axis = Some(1);
+        }
+        match self.pass {
+            ConvPass::WeightGrad => batch.merged_along(&op, &[first_axis, Some(1)], &[0]),
+            _ => batch.merged_along(&op, &[first_axis, Some(0)], &[1]),
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::mask_nan;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::{DType, Keep, Result, Tensor, size};
 
 /// The class that [`cross_entropy`] leaves out, which is PyTorch's default too.
@@ -76,6 +76,10 @@ impl Op for ClassLosses {
             Ok(vec![terms.reduce(|sum, term| sum? + term).transpose()?, None])
         })))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged(self, ..)
+    }
 }
 
 /// A composite op for the gradient at the logits of [`ClassLosses`]. It takes that op's inputs, its
@@ -107,6 +111,10 @@ impl Op for ClassLossesGrad {
         let at_logits = (logits.promoted()?.softmax(1)? * &at_losses - at_class)?;
         // An example's logits may be NaN, but its gradient must be zero if nothing depends on it.
         Ok(Some(mask_nan(&at_logits, &at_losses)?.cast(logits.dtype())?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged(self, ..)
     }
 }
 

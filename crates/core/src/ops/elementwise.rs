@@ -2,7 +2,9 @@
 
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Binary, Compare, Derivative, Forward, Op, Outputs, Spec, Unary, exactly, run};
+use crate::op::{
+    Batch, Binary, Compare, Derivative, Forward, Op, Outputs, Spec, Unary, exactly, run,
+};
 use crate::{DType, Operand, Result, Tensor, size};
 
 fn expect_numbers(x: &Tensor) -> Result<()> {
@@ -36,6 +38,10 @@ impl Op for Unary {
             Self::Sign => rule,
             Self::Relu => rule.routing(0, move |dy| run(&Binary::Gate, &[dy, &y])),
         }))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 
@@ -101,6 +107,10 @@ impl Op for Binary {
         };
         Ok(Some(rule))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
+    }
 }
 
 fn gate(value: &Tensor, by: &Tensor) -> Result<Tensor> {
@@ -134,6 +144,10 @@ impl Op for Compare {
         b.expect_dtype(a.dtype())?;
         Ok(Spec::with_dims(&size::broadcast(a.dims(), b.dims())?, DType::Bool, a.device()).into())
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
+    }
 }
 
 /// The primitive behind [`Tensor::select`], of a mask and two values, which all broadcast.
@@ -161,6 +175,10 @@ impl Op for Select {
         let (rule, same_mask) = (Derivative::new(), mask.clone());
         let rule = rule.routing(1, move |dy| mask.select(dy, 0));
         Ok(Some(rule.routing(2, move |dy| same_mask.select(&dy.scalar(0)?, dy))))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 
@@ -195,6 +213,10 @@ impl Op for Cast {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [dtype] = forward.inputs()?.map(|x| x.dtype());
         Ok(Some(Derivative::new().input(0, move |dy| dy.cast(dtype)).linear().masking_nothing()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 

@@ -3,7 +3,8 @@
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{
-    ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Precision, Spec, run,
+    Batch, ConvPass, Convolution, Derivative, Epilogue, Forward, MatMul, Op, Outputs, Precision,
+    Spec, run,
 };
 use crate::{Result, Size, Tensor};
 
@@ -124,5 +125,16 @@ impl Op for Fused {
             None => self.matmul.backward_rules([a, b]),
         };
         Ok(Some(rule.input(2, Tensor::channel_sums)))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let convolution = self.convolution().map(|op| op.repeated(batch.size()));
+        let mut axes = vec![None; batch.inputs().len()];
+        let [_, residual] = self.epilogue.terms(&Vec::from_iter(0..axes.len()));
+        [0].into_iter().chain(residual).for_each(|index| axes[index] = Some(0));
+        match batch.merged_along(&Self { convolution, ..*self }, &axes, &[0])? {
+            None => batch.decomposed(self),
+            results => Ok(results),
+        }
     }
 }

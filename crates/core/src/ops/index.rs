@@ -3,7 +3,7 @@
 use super::create::progression;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::size::{self, Size};
 use crate::{Axes, Axis, DType, Result, Tensor};
 
@@ -39,6 +39,14 @@ impl Op for Gather {
         let [table, indices] = forward.inputs()?;
         let (axis, size) = (self.axis, table.dims()[self.axis]);
         Ok(Some(Derivative::new().input(0, move |dy| dy.scatter(axis, &indices, size)).linear()))
+    }
+
+    /// A shared table isn't repeated, so that its gradient is one table and not one for each sample.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.is_batched(0) {
+            return batch.leading(&Self { axis: self.axis + 1 }, ..);
+        }
+        batch.merged_along(self, &[None, Some(self.axis)], &[self.axis])
     }
 }
 
@@ -79,6 +87,10 @@ impl Op for Scatter {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([_, indices], axis) = (forward.inputs()?, self.axis);
         Ok(Some(Derivative::new().input(0, move |dy| dy.gather(axis, &indices)).linear()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
     }
 }
 

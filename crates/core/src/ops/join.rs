@@ -6,7 +6,7 @@ use super::create::positions;
 use super::view::within;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::size::{self, Shape, Size, Span, resized};
 use crate::{Axis, Result, Scalar, Tensor};
 
@@ -63,6 +63,10 @@ impl Op for Concat {
             Derivative::dense(forward, move |dy| Ok(apply(&split, &[&dy[0]])?.to_vec()))?.linear(),
         ))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1 }, ..)
+    }
 }
 
 /// The composite behind [`Tensor::split`]. Its gradient takes one copy in all, where separate
@@ -108,6 +112,10 @@ impl Op for Split {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let axis = self.axis;
         Ok(Some(Derivative::dense(forward, move |parts| Ok(vec![concat(parts, axis)?]))?.linear()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, sizes: self.sizes.clone() }, ..)
     }
 }
 

@@ -5,7 +5,7 @@ use overdub_kernels::layer_norm::Scaling;
 use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::identity::{hash_with_floats, identified_by_value};
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, apply, exactly, function, run};
 use crate::{Keep, Result, Tensor, size};
 
 /// A composite op for layer or RMS norm along the last axis. It takes `x`, a weight and a bias.
@@ -78,6 +78,13 @@ impl Op for LayerNorm {
         let rule = move |dy: Vec<Tensor>| Ok(apply(&op, &[&x, &weight, &dy[0]])?.to_vec());
         (!forward.pushes_forward()).then(|| Derivative::dense(forward, rule)).transpose()
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        match batch.leading(self, ..1)? {
+            None => batch.decomposed(self),
+            results => Ok(results),
+        }
+    }
 }
 
 /// A composite op that computes the gradients at the three inputs of a [`LayerNorm`]. It takes `x`,
@@ -110,6 +117,20 @@ impl Op for LayerNormGrad {
         let [x, weight, dy] = exactly(inputs)?;
         let at = [x.clone(), weight.clone(), weight.full_like(0)?];
         Ok(Some(pull_back(&at, dy, |at| self.norm.parts(at.each_ref()))?.into()))
+    }
+
+    /// The kernel sums the parameters' gradients over all rows, so each sample's are summed here.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.is_batched(1) {
+            return Ok(None);
+        }
+        let (x, weight, dy) = (batch.batched(0)?, batch.inputs()[1], batch.batched(2)?);
+        let [dx, _, _] = apply(self, &[&x, weight, &dy])?.array()?;
+        let (x, dy, rows) = (x.promoted()?, dy.promoted()?, Vec::from_iter(1..x.rank() - 1));
+        let ones = x.scalar(1)?.broadcast_to(weight.dims())?;
+        let unit = run(&self.norm, &[&x, &ones, &ones.full_like(0)?])?;
+        let total = |terms: &Tensor| terms.sum(&rows[..])?.cast(weight.dtype());
+        Ok(Some([dx, total(&(&dy * unit)?)?, total(&dy)?].into()))
     }
 }
 

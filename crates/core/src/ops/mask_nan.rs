@@ -4,7 +4,7 @@
 //! an infinite slope. It adds nothing to the result, so it must add nothing to the derivative.
 
 use crate::identity::identified_by_value;
-use crate::op::{Op, Outputs, Spec, exactly, run};
+use crate::op::{Batch, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor, cpu, size};
 
 /// A composite op that replaces each NaN in a product with 0 where a factor was 0. It takes the
@@ -30,6 +30,10 @@ impl Op for MaskNan {
         let [product, factor] = exactly(inputs)?;
         let is_masked = product.is_nan()?.minimum(factor.eq(0)?)?;
         Ok(Some(is_masked.select(&product.scalar(0)?, product)?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 

@@ -2,7 +2,9 @@
 
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run};
+use crate::op::{
+    Batch, Derivative, Epilogue, Forward, Fused, Op, Outputs, Precision, Spec, exactly, run,
+};
 use crate::size::{self, Sizes};
 use crate::{Result, Tensor};
 
@@ -57,6 +59,23 @@ impl Op for MatMul {
             return Ok(None);
         }
         Ok(Some(self.backward_rules(forward.inputs()?).bilinear()))
+    }
+
+    /// With a shared matrix, the samples make one tall product, which gives that matrix its gradient
+    /// in one piece.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let [a, b] = exactly(batch.inputs())?;
+        match [a.rank(), b.rank()] {
+            [3, 2] => batch.merged(self, ..1),
+            [2, 3] => {
+                // The product is transposed, so that the samples lie along the rows.
+                let (samples, depth, columns) = (b.dims()[0], b.dims()[1], b.dims()[2]);
+                let rows = b.transpose(1, 2)?.reshape([samples * columns, depth])?;
+                let product = run(self, &[&rows, &a.transpose(0, 1)?])?;
+                Ok(Some(product.reshape([samples, columns, a.dims()[0]])?.transpose(1, 2)?.into()))
+            }
+            _ => batch.leading(self, ..),
+        }
     }
 }
 

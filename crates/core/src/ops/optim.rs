@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use crate::context::without_contexts;
 use crate::error::ensure;
 use crate::identity::{hash_with_floats, identified_by_value};
-use crate::op::{Op, Outputs, Spec, exactly};
+use crate::op::{Batch, Op, Outputs, Spec, apply, exactly};
 use crate::{DType, Error, ErrorKind, Result, Tensor};
 
 /// A composite op that fails unless every element of a float vector is finite as an `f32`. Each
@@ -70,6 +70,14 @@ impl Op for RequireFinite {
             self.conclude(&without_contexts(|| values.bare().cast(DType::F32)?.to_vec())?)?;
         }
         Ok(Some(Self::result(values)?.into()))
+    }
+
+    /// The check passes only if it does for every sample.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.size().is(0) {
+            return batch.looped(self);
+        }
+        batch.sharing(apply(self, &[&batch.inputs()[0].abs()?.max(0)?])?)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::create::{positions, table};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
 use crate::{Axis, DType, Result, Size, Tensor};
 
 /// The composite behind [`Tensor::argsort`].
@@ -59,6 +59,10 @@ impl Op for ArgSort {
         }
         let [_, places] = sorted;
         Ok(Some(places.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
     }
 }
 
@@ -142,5 +146,9 @@ impl Op for CumSum {
         let op = *self;
         let from_the_end = move |dy: &Tensor| run(&op, &[&dy.flip(op.axis)?])?.flip(op.axis);
         Ok(Some(Derivative::new().input(0, from_the_end).linear()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1 }, ..)
     }
 }

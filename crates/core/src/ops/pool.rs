@@ -8,7 +8,7 @@ use crate::derivatives::pull_back;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::layout::Dims;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor, size};
 
 /// The options of a pooling. By default windows don't overlap, and there is no padding.
@@ -191,6 +191,10 @@ impl Op for Pooling {
         let x = if self.kind == PoolKind::Max { x } else { x.full_like(0)? };
         Ok(Some(Derivative::new().input(0, move |dy| run(&op, &[&x, dy]))))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged(self, ..)
+    }
 }
 
 /// A composite op that computes the gradient at a pooling's input. It takes that input and the
@@ -222,5 +226,9 @@ impl Op for PoolingGrad {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [x, dy] = exactly(inputs)?;
         Ok(Some(pull_back(x, dy, |x| self.pooling.by_axes(x))?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged(self, ..)
     }
 }

@@ -5,7 +5,7 @@ use overdub_kernels::quantize::NAN_REFUSAL;
 use crate::context::without_contexts;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly};
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor, size};
 
 /// A composite op that rounds `x / scale + zero` to the nearest level, with ties to even, and
@@ -77,6 +77,10 @@ impl Op for Quantize {
         let message = "no gradient passes through a quantised layer; differentiate the float model";
         Err(Error::new(ErrorKind::Unsupported, message))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.is_batched(0) { batch.elementwise(self) } else { Ok(None) }
+    }
 }
 
 impl Op for Dequantize {
@@ -102,5 +106,9 @@ impl Op for Dequantize {
         let [levels, scale, zero] = exactly(inputs)?;
         let dtype = scale.dtype();
         Ok(Some(((levels.cast(dtype)? - zero.cast(dtype))? * scale)?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.is_batched(0) { batch.elementwise(self) } else { Ok(None) }
     }
 }

@@ -4,7 +4,7 @@ use super::{Padding, concat, linear, pad, stack};
 use crate::derivatives::vjp;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply, exactly};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, apply, exactly};
 use crate::{Result, Tensor};
 
 /// The kind of a recurrent cell.
@@ -195,6 +195,10 @@ impl Op for RecurrentSteps {
             Ok(vec![None, Some(at_hidden), Some(at_memory), Some(at_terms)])
         })))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged_along(self, &[None, Some(0), Some(0), Some(1)], &[1, 0, 0, 1, 1])
+    }
 }
 
 /// A composite op that computes the gradients at the terms, the initial hidden state and the initial
@@ -244,5 +248,10 @@ impl Op for RecurrentStepsGrad {
             at_hidden = gates[time].slice(1, ..weight.dim(0)?)?.matmul(weight)?;
         }
         Ok(Some([stack(gates, 0)?, at_hidden, at_memory].into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let axes = [None, Some(1), Some(1), Some(1), Some(0), Some(0)];
+        batch.merged_along(self, &axes, &[1, 0, 0])
     }
 }

@@ -4,7 +4,7 @@ use super::mask_nan;
 use crate::error::{InOp, ensure};
 use crate::identity::{hash_with_floats, identified_by_value};
 use crate::op::{
-    Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
+    Batch, Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
 };
 use crate::size::{self, Size, Sizes};
 use crate::{Axes, Axis, DType, Keep, Result, Tensor};
@@ -81,6 +81,11 @@ impl Op for Reduce {
             }
         })
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let axes = self.axes.iter().map(|axis| axis + 1).collect();
+        batch.leading(&Self { axes, ..*self }, ..)
+    }
 }
 
 /// The primitive that finds an extreme along one axis, which it reduces to size 1.
@@ -105,6 +110,10 @@ impl Op for Locate {
         let [x] = exactly(inputs)?;
         ensure!(x.dim(self.axis)?.hint() > 0, Invalid, "axis {} is empty", self.axis);
         Ok(Spec::with_dims(&size::resized(x.dims(), self.axis, 1), DType::I64, x.device()).into())
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
     }
 }
 
@@ -137,6 +146,10 @@ impl Op for LogSumExp {
         let top = top.is_finite()?.select(&top, 0)?;
         Ok(Some(((x - &top)?.exp()?.sum(axes())?.log() + top)?.into()))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axes: self.axes.iter().map(|axis| axis + 1).collect() }, ..)
+    }
 }
 
 /// A composite op that takes the final root of a norm or a standard deviation. Its gradient at zero
@@ -167,6 +180,10 @@ impl Op for Root {
         let base = moving.select(inputs[0], 1)?;
         let root = if self.degree == 2.0 { base.sqrt() } else { base.pow(self.degree.recip()) }?;
         Ok(Some(moving.select(&root, 0)?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }
 

@@ -5,7 +5,7 @@ use super::window::{spatial_axes, total};
 use super::{PerAxis, stack};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Op, Outputs, Spec, exactly, function, run};
+use crate::op::{Batch, Op, Outputs, Spec, exactly, function, run};
 use crate::{Adapt, DType, Device, Result, Size, Tensor};
 
 /// How values between pixels are found, for [`resize`] and [`grid_sample`](super::grid_sample).
@@ -158,6 +158,10 @@ impl Op for Resample {
         });
         Ok(Some(total(terms)?.into()))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self::new(self.axis + 1), ..1)
+    }
 }
 
 /// The op for a nearest-neighbour [`resize`] by whole factors, which repeats each pixel.
@@ -213,5 +217,9 @@ impl Op for Enlarge {
             .broadcast_to(framed(&repeated))?
             .reshape(framed(&merged))?;
         Ok(Some(y.permute(Vec::from_iter([0, last].into_iter().chain(1..last)))?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.merged(self, ..)
     }
 }

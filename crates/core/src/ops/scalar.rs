@@ -9,7 +9,7 @@ use std::ops::Neg;
 use overdub_kernels::elementwise as kernels;
 
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Result, Tensor};
 
 /// What analyses and exports need to know of a [`Math`] function.
@@ -202,5 +202,9 @@ impl Op for Math {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let [x] = forward.inputs()?;
         Ok(Some(self.rule(x, forward.output(0)?)))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.elementwise(self)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::mask_nan;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::{Axis, Keep, Result, Tensor};
 
 /// A composite op that computes the softmax of one input, or its logarithm.
@@ -54,6 +54,10 @@ impl Op for Softmax {
         let (y, gradient) = (forward.output(0)?, SoftmaxGrad { softmax: *self });
         Ok(Some(Derivative::new().input(0, move |dy| run(&gradient, &[&y, dy]))))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
+    }
 }
 
 /// A composite op for the gradient at the input of a [`Softmax`]. It takes that op's result, and the
@@ -90,6 +94,11 @@ impl Op for SoftmaxGrad {
         };
         // A fully masked row is NaN, but its gradient must be zero if nothing depends on it.
         Ok(Some(mask_nan(&dx?, dy)?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let softmax = Softmax { axis: self.softmax.axis + 1, ..self.softmax };
+        batch.leading(&Self { softmax }, ..)
     }
 }
 

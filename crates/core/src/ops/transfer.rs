@@ -7,7 +7,7 @@ use overdub_kernels::Buffer;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::layout::Layout;
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, apply};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, apply};
 use crate::{Adapt, Device, Result, Tensor};
 
 /// Copies its inputs to a device, with one result for each. Views of one storage share one copy.
@@ -43,6 +43,10 @@ impl Op for Transfer {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let source = forward.inputs[0].device().clone();
         Ok(Some(Derivative::joint(move |at_outputs| at_outputs.to_vec().to(&source)).linear()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.sharing(apply(self, batch.inputs())?)
     }
 }
 

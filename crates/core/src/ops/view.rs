@@ -4,7 +4,7 @@ use super::create::progression;
 use crate::error::{InOp, ensure};
 use crate::identity::identified_by_value;
 use crate::layout::{self, Dims, Layout};
-use crate::op::{Derivative, Forward, Op, Outputs, Spec, exactly, run};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, run};
 use crate::size::{self, NewShape, Position, Shape, Size, Sizes, Span};
 use crate::{Axes, Axis, Result, Tensor};
 
@@ -158,6 +158,25 @@ impl Op for View {
         };
         let rule = if matches!(self, Self::Slice { .. }) { rule } else { rule.masking_nothing() };
         Ok(Some(rule.linear()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let batched = |shape: &[Size]| [&[batch.size()], shape].concat();
+        let op = match *self {
+            Self::Reshape { ref shape } => Self::Reshape { shape: batched(shape) },
+            Self::Permute { ref axes } => Self::Permute {
+                axes: [0].into_iter().chain(axes.iter().map(|axis| axis + 1)).collect(),
+            },
+            Self::Broadcast { ref shape } => {
+                let aligned = batch.aligned(0, shape.len())?;
+                return Ok(Some(aligned.broadcast_to(batched(shape))?.into()));
+            }
+            Self::Slice { axis, start, len, step } => {
+                Self::Slice { axis: axis + 1, start, len, step }
+            }
+            Self::StopGradient => Self::StopGradient,
+        };
+        batch.leading(&op, ..)
     }
 }
 

@@ -4,10 +4,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use crate::batching::Moment;
 use crate::context::{Handle, TraceOrigin, marked, marker};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Op, Outputs, Spec, apply, exactly, run};
+use crate::op::{Batch, Op, Outputs, Spec, apply, exactly, run};
 use crate::size::{self, Size};
 use crate::{DType, Device, Result, Tensor};
 
@@ -20,6 +21,7 @@ struct Counter {
     seed: AtomicU64,
     drawn: AtomicU64,
     origin: TraceOrigin,
+    made: Moment,
     /// Whether [`Generator::fork`] made this counter, in which case a graph reseeds it at each run.
     is_fork: bool,
 }
@@ -36,7 +38,13 @@ impl Counter {
 #[track_caller]
 pub fn next_key() -> Result<Tensor> {
     match marker::<Arc<Counter>>() {
-        Some(counter) if counter.origin.is_inside() && !counter.is_fork => counter.draw(),
+        Some(counter)
+            if counter.origin.is_inside()
+                && !counter.is_fork
+                && !counter.made.is_outside_vmap() =>
+        {
+            counter.draw()
+        }
         _ => run(&NextKey, &[]),
     }
 }
@@ -49,21 +57,21 @@ impl Generator {
 
     /// A generator that goes on from another's [`position`](Self::position).
     pub fn resume(seed: u64, position: u64) -> Self {
-        Self::at(seed, position, false)
+        Self::at(seed, position, false, Moment::now())
     }
 
     /// A generator that is seeded by the next key of the current one. Each `stream` gives other numbers, as
     /// the ranks of a job need. In a compiled function it is seeded anew at each call.
     #[track_caller]
     pub fn fork(stream: u64) -> Result<Self> {
-        let generator = Self::at(0, 0, true);
+        let generator = Self::at(0, 0, true, Moment::now());
         apply(&Reseed { counter: Arc::clone(&generator.0), stream }, &[&next_key()?])?;
         Ok(generator)
     }
 
-    fn at(seed: u64, position: u64, is_fork: bool) -> Self {
+    fn at(seed: u64, position: u64, is_fork: bool, made: Moment) -> Self {
         let (seed, drawn) = (seed.into(), position.into());
-        Self(Arc::new(Counter { seed, drawn, origin: TraceOrigin::default(), is_fork }))
+        Self(Arc::new(Counter { seed, drawn, origin: TraceOrigin::default(), made, is_fork }))
     }
 
     /// The seed that it was made with.
@@ -104,6 +112,34 @@ impl Op for NextKey {
     fn is_effect(&self) -> bool {
         true
     }
+
+    /// Each sample's key has the generator's position, and a seed of its own. A generator that the
+    /// mapped function made gives all samples the same keys, as it would in a loop.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.level.contains(current().made) {
+            return batch.sharing(next_key()?.into());
+        }
+        let keys =
+            ((next_key()? + sample_offsets(batch.size())?)? * key_operand(SAMPLE_FACTOR, 1)?)?;
+        Ok(Some(keys.into()))
+    }
+}
+
+/// Under `vmap`, sample `i` has the seed `(seed + (i + 1) × SAMPLE_STEP) × SAMPLE_FACTOR`, which wraps.
+/// The factor keeps the samples `[i, j]` and `[j, i]` of nested calls apart.
+const SAMPLE_STEP: i64 = 0x1e37_79b9_7f4a_7c15;
+const SAMPLE_FACTOR: i64 = 0x5851_f42d_4c95_7f2d;
+const INVERSE_SAMPLE_FACTOR: i64 = 0xc097_ef87_329e_28a5_u64.cast_signed();
+const _: () = assert!(SAMPLE_FACTOR.wrapping_mul(INVERSE_SAMPLE_FACTOR) == 1);
+
+/// Returns an operand for keys, with one number for the seed and one for the position.
+fn key_operand(seed: i64, position: i64) -> Result<Tensor> {
+    Tensor::from_vec(vec![seed, position], [2])
+}
+
+/// Returns what is added to a key for each of `count` samples, as `[count, 2]`.
+fn sample_offsets(count: Size) -> Result<Tensor> {
+    Tensor::progression(1, 1, count)?.unsqueeze(1)? * key_operand(SAMPLE_STEP, 0)?
 }
 
 /// The effect that seeds a [fork](Generator::fork) from a key.
@@ -177,13 +213,24 @@ impl Op for SetNextKey {
     fn is_effect(&self) -> bool {
         true
     }
+
+    /// Restores the generator's own seed, and goes on from the sample that has drawn the most.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let mut keys = batch.batched(0)?;
+        if !batch.level.contains(current().made) {
+            keys =
+                ((keys * key_operand(INVERSE_SAMPLE_FACTOR, 1)?)? - sample_offsets(batch.size())?)?;
+        }
+        apply(self, &[&keys.max(0)?]).map(Some)
+    }
 }
 
 fn current() -> Arc<Counter> {
     static UNSEEDED: LazyLock<Generator> = LazyLock::new(|| {
-        // The generator is made outside all regions, since it outlives any capture that uses it
-        // first.
-        Handle::default().enter(|| Generator::new(RandomState::new().hash_one(())))
+        // The generator is made outside all regions, since it outlives any capture or `vmap` that
+        // uses it first.
+        let seed = RandomState::new().hash_one(());
+        Handle::default().enter(|| Generator::at(seed, 0, false, Moment::FIRST))
     });
     marker().unwrap_or_else(|| Arc::clone(&UNSEEDED.0))
 }

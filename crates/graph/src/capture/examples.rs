@@ -47,6 +47,19 @@ pub(crate) fn example_of(tensor: &Tensor) -> Result<Tensor> {
     draft.examples.of(&draft.graph, placeholder.value)
 }
 
+/// Like [`example_of`], but a `vmap`'s first sample stands for all of them.
+fn example_of_input(tensor: &Tensor) -> Result<Tensor> {
+    tensor.storage().batch().map_or_else(|| example_of(tensor), first_of)
+}
+
+/// Returns the example's first slice along axis 0, or zeros if it has none.
+fn first_of(all: &Tensor) -> Result<Tensor> {
+    match all.dims()[0].hint() {
+        0 => zeros(&Spec::sized(&all.dims()[1..], all)),
+        _ => example_of_input(all)?.at(0, 0),
+    }
+}
+
 fn missing() -> Error {
     Error::new(
         ErrorKind::Captured,
@@ -128,11 +141,10 @@ impl Examples {
     fn known(&self, graph: &Graph, value: usize) -> Result<Tensor> {
         let spec = graph.value(value).spec();
         match (&graph.values[value].source, self.inputs.get(&value)) {
-            (Source::Constant(tensor), _) | (_, Some(Example::Like(tensor))) => example_of(tensor),
-            (_, Some(Example::FirstOf(all))) if all.dims()[0].hint() > 0 => {
-                example_of(all)?.at(0, 0)
-            }
-            (_, Some(Example::FirstOf(_) | Example::Zeros)) => zeros(spec),
+            (Source::Constant(tensor), _) => example_of(tensor),
+            (_, Some(Example::Like(tensor))) => example_of_input(tensor),
+            (_, Some(Example::FirstOf(all))) => first_of(all),
+            (_, Some(Example::Zeros)) => zeros(spec),
             (_, Some(Example::Missing)) => Err(missing()),
             (_, None) => {
                 let result = self.results.get(&value).cloned().ok_or_else(missing)?;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use overdub_core::backend::Storage;
 use overdub_core::context::{
-    Call, Context, Identity, Outputs, Site, is_intercepted, marked, marker, trace,
+    Call, Context, Identity, Outputs, Site, is_intercepted, is_mapping, marked, marker, trace,
 };
 use overdub_core::op::{Op, Spec};
 use overdub_core::size::{Guard, Origin, Symbols};
@@ -21,6 +21,8 @@ pub(crate) struct Recorder {
     symbols: Symbols,
     /// See [`Graph::borrowed`]. A body's recorder shares this list with the enclosing graph's.
     borrowed: Arc<Mutex<Vec<Handles>>>,
+    /// See [`is_mapped`](Self::is_mapped).
+    is_mapped: bool,
     pub(super) draft: Mutex<Draft>,
 }
 
@@ -53,9 +55,9 @@ impl Recorder {
     }
 
     fn sharing(graph: Graph, borrowed: Arc<Mutex<Vec<Handles>>>) -> Arc<Self> {
-        let symbols = graph.symbols.clone();
+        let (symbols, is_mapped) = (graph.symbols.clone(), graph.is_body && is_mapping());
         let draft = Mutex::new(Draft { graph, ..Draft::default() });
-        Arc::new_cyclic(|this| Self { this: this.clone(), symbols, borrowed, draft })
+        Arc::new_cyclic(|this| Self { this: this.clone(), symbols, borrowed, is_mapped, draft })
     }
 
     /// Returns the recorder that an op applied here would reach, if any.
@@ -72,6 +74,11 @@ impl Recorder {
             ..Graph::default()
         };
         Self::sharing(graph, Arc::clone(&self.borrowed))
+    }
+
+    /// Whether this records the body of a control-flow op that a `vmap` will batch.
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.is_mapped
     }
 
     pub(crate) fn symbols(&self) -> &Symbols {

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use overdub_core::context::Outputs;
-use overdub_core::op::{Derivative, Forward, Op, Spec, apply, function};
+use overdub_core::context::{Outputs, is_mapping};
+use overdub_core::op::{Batch, Derivative, Forward, Op, Spec, apply, function};
 use overdub_core::{Adapt, Result, Size, Tensor, ensure};
 
 use super::body::{Body, Cells};
 use super::subgraph::on_one_device;
-use super::{Frame, Subgraph, check_predicate, has_placeholder, or_zeros, pull_back, spread};
+use super::{
+    Frame, Subgraph, check_predicate, divergent, has_placeholder, map_batched, or_else, pull_back,
+    spread,
+};
 use crate::capture::Recorder;
 
 /// Returns the result of `if_true` if `predicate`, a single bool, is true, and that of `if_false`
@@ -16,6 +19,9 @@ use crate::capture::Recorder;
 ///
 /// This is `if` for a function that may be [compiled](crate::compile), where the bool can't be read. There,
 /// both results must have the same structure, types and ranks.
+///
+/// Under [`vmap`](overdub_core::vmap), each sample gets the result of its own branch. If the samples
+/// disagree, both branches run, and their results must have the same sizes too.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -35,6 +41,19 @@ pub fn cond<U: Adapt>(
     if_false: impl Fn() -> Result<U>,
 ) -> Result<U> {
     function("cond", &[predicate], || check_predicate(predicate))?;
+    match predicate.storage().is_sample() && is_mapping() {
+        true => divergent::cond(predicate, &if_true, &if_false),
+        false => branch(predicate, &if_true, &if_false),
+    }
+}
+
+/// [`cond`], for a predicate that is the same for every sample.
+#[track_caller]
+pub(super) fn branch<U: Adapt>(
+    predicate: &Tensor,
+    if_true: &dyn Fn() -> Result<U>,
+    if_false: &dyn Fn() -> Result<U>,
+) -> Result<U> {
     let Some(outer) = Recorder::current().filter(|_| has_placeholder(&[predicate])) else {
         return if predicate.item()? { if_true() } else { if_false() };
     };
@@ -137,15 +156,23 @@ impl Op for Cond {
                     let results = op.run(branch, inputs)?;
                     results.iter().zip(&zeros).map(|(y, zero)| reshaped_like(y, zero)).collect()
                 };
-                pull_back(
-                    &inputs,
-                    starts.collect::<Result<_>>()?,
-                    or_zeros(at_outputs, &zeros),
-                    run,
-                )
+                pull_back(&inputs, starts.collect::<Result<_>>()?, or_else(at_outputs, &zeros), run)
             };
             Ok(spread(cond(&inputs[0], || backward(0), || backward(1))?, &wanted))
         })))
+    }
+
+    /// The rule is a `cond` between the batched branches.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        if batch.is_batched(0) {
+            return Ok(None);
+        }
+        let inputs = Vec::from_iter(batch.inputs().iter().copied().cloned());
+        let is_batched = Vec::from_iter((0..inputs.len()).map(|index| batch.is_batched(index)));
+        let run = |branch| {
+            map_batched(&inputs, &is_batched, |_| false, |inputs| self.run(branch, inputs))
+        };
+        Ok(Some(cond(&inputs[0], || run(0), || run(1))?.into_iter().collect()))
     }
 }
 

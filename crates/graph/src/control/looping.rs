@@ -3,13 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use overdub_core::context::Outputs;
-use overdub_core::op::{Derivative, Forward, Op, Spec, apply, function};
+use overdub_core::context::{Outputs, is_mapping};
+use overdub_core::op::{Batch, Derivative, Forward, Op, Spec, apply, function};
 use overdub_core::{Adapt, Result, Size, Tensor, ensure, ops, size};
 
 use super::body::{Body, Cells};
 use super::subgraph::on_one_device;
-use super::{Frame, Subgraph, check_predicate, has_placeholder, or_zeros, pull_back, spread};
+use super::{
+    Frame, Subgraph, check_predicate, divergent, has_placeholder, map_batched, or_else, pull_back,
+    spread,
+};
 use crate::capture::{Example, Recorder};
 
 /// Calls `step` with a *carry* and with each slice of `sequences` along their first axis. `step`
@@ -39,7 +42,8 @@ pub fn scan<C: Adapt, X: Adapt, Y: Adapt>(
 /// Replaces a *carry* by `step(carry)` for as long as `goes_on(carry)` is true, and returns the
 /// last carry.
 ///
-/// In a [compiled](crate::compile) function, the carry must keep its structure, types and sizes.
+/// In a [compiled](crate::compile) function, the carry must keep its structure, types and sizes. So it must
+/// under [`vmap`](overdub_core::vmap), where each sample stops when its own condition fails.
 ///
 /// ```
 /// use overdub::prelude::*;
@@ -54,22 +58,34 @@ pub fn while_loop<C: Adapt>(
     goes_on: impl Fn(&C) -> Result<Tensor>,
     step: impl Fn(&C) -> Result<C>,
 ) -> Result<C> {
-    let first = (goes_on(carry)?, carry.deep_clone()?);
-    if Recorder::current().is_none() {
-        let (mut flag, mut carry) = first;
-        while function("while_loop", &[&flag], || {
-            check_predicate(&flag).and_then(|()| flag.item())
-        })? {
-            carry = step(&carry)?;
-            flag = goes_on(&carry)?;
-        }
-        return Ok(carry);
-    }
-    let ((_, last), ()) = scan_while(&first, |(_, carry)| {
+    let (flag, carry) = (goes_on(carry)?, carry.deep_clone()?);
+    let step = |carry: &C| {
         let next = step(carry)?;
-        Ok(((goes_on(&next)?, next), ()))
-    })?;
-    Ok(last)
+        Ok((goes_on(&next)?, next))
+    };
+    if is_mapping() {
+        let first = divergent::progress(&flag, carry)?;
+        return Ok(repeat(first, |before| divergent::advance(before, step))?.1);
+    }
+    repeat((flag, carry), |(_, carry)| step(carry))
+}
+
+/// Takes steps for as long as the bool beside the carry is true, and returns the last carry.
+#[track_caller]
+fn repeat<C: Adapt>(
+    mut state: (Tensor, C),
+    step: impl Fn(&(Tensor, C)) -> Result<(Tensor, C)>,
+) -> Result<C> {
+    if Recorder::current().is_some() {
+        let ((_, last), ()) = scan_while(&state, |state| Ok((step(state)?, ())))?;
+        return Ok(last);
+    }
+    while function("while_loop", &[&state.0], || {
+        check_predicate(&state.0).and_then(|()| state.0.item())
+    })? {
+        state = step(&state)?;
+    }
+    Ok(state.1)
 }
 
 /// Like [`while_loop`], but stacks each step's result as [`scan`] does. The loop continues while
@@ -369,8 +385,47 @@ impl Op for Loop {
         };
         let wanted = Vec::from_iter(inputs.iter().enumerate().map(is_wanted));
         Ok(Some(Derivative::joint(move |at_outputs| {
-            op.backward(&inputs, &history, or_zeros(at_outputs, &zeros), &wanted)
+            op.backward(&inputs, &history, or_else(at_outputs, &zeros), &wanted)
         })))
+    }
+
+    /// The rule is a loop over the batched body, with the steps before the samples in each sequence.
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let mut is_batched =
+            Vec::from_iter((0..batch.inputs().len()).map(|index| batch.is_batched(index)));
+        // What is batched after one step must be so from the start.
+        loop {
+            let after = divergent::batched_results(self.body.graph(), &is_batched);
+            let Some(index) = (0..self.carries).find(|&index| after[index] && !is_batched[index])
+            else {
+                break;
+            };
+            is_batched[index] = true;
+        }
+        ensure!(
+            !(self.kind.has_condition && is_batched[0]),
+            Context,
+            "the number of steps could differ between the samples of the `vmap`; use `while_loop`"
+        );
+        let [_, sequences, _] = self.groups();
+        let input = |index: usize| match is_batched[index] {
+            true if sequences.contains(&index) => batch.batched(index)?.transpose(0, 1),
+            true => batch.batched(index),
+            false => Ok(batch.inputs()[index].clone()),
+        };
+        let inputs =
+            self.placed((0..is_batched.len()).map(input).collect::<Result<Vec<_>>>()?.iter())?;
+        let [carry, sequences, shared] = self.groups().map(|group| inputs[group].to_vec());
+        let is_shared = |result: usize| result < self.carries && !is_batched[result];
+        let (carry, stacked) = looped(self.kind, &carry, &sequences, |carry, slices| {
+            let inputs = [&carry[..], slices, &shared].concat();
+            let mut next =
+                map_batched(&inputs, &is_batched, is_shared, |inputs| self.body.run(inputs))?;
+            let results = next.split_off(self.carries);
+            Ok((next, results))
+        })?;
+        let stacked = stacked.iter().map(|y| y.transpose(0, 1));
+        batch.sharing(carry.into_iter().map(Ok).chain(stacked).collect::<Result<_>>()?)
     }
 }
 
@@ -411,7 +466,7 @@ impl Loop {
                     self.body.run(all)
                 })?;
                 let gradients = spread(gradients, wanted);
-                let at_carry = or_zeros(&gradients[carries.clone()], at_next);
+                let at_carry = or_else(&gradients[carries.clone()], at_next);
                 Ok((
                     (at_carry, gradients[shared.clone()].to_vec()),
                     gradients[sequences.clone()].to_vec(),

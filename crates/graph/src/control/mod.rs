@@ -5,6 +5,7 @@
 
 mod body;
 mod cond;
+mod divergent;
 mod looping;
 mod subgraph;
 
@@ -110,19 +111,33 @@ fn pull_back(
     // The inputs are also returned as results, so that `starts` is added to their gradients and
     // none counts as unused.
     let (_, pullback) = overdub_core::vjp(&Vec::from_iter(wanted), |lent| {
-        let all = lent.iter().zip(inputs).map(|(lent, x)| lent.as_ref().unwrap_or(x).clone());
-        Ok((function(all.collect())?, lent.clone()))
+        Ok((function(or_else(lent, inputs))?, lent.clone()))
     })?;
     Ok(pullback.apply_once(&(at_outputs, starts))?.into_iter().flatten().collect())
 }
 
-/// Returns each result's gradient, with zeros in place of a missing one.
-fn or_zeros(at_outputs: &[Option<Tensor>], zeros: &[Tensor]) -> Vec<Tensor> {
-    at_outputs
-        .iter()
-        .zip(zeros)
-        .map(|(gradient, zero)| gradient.as_ref().unwrap_or(zero).clone())
-        .collect()
+/// Runs `function` under `vmap`, over those of its inputs that are batched. Its results are batched
+/// too, but for those that `is_shared` knows by their index to depend on no batched input.
+fn map_batched(
+    inputs: &[Tensor],
+    is_batched: &[bool],
+    is_shared: impl Fn(usize) -> bool,
+    function: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let batch = inputs.iter().zip(is_batched).map(|(x, is_batched)| is_batched.then(|| x.clone()));
+    let mut results = Vec::new();
+    let batched = overdub_core::vmap(&Vec::from_iter(batch), |samples| {
+        results = function(or_else(samples, inputs))?;
+        let mapped =
+            results.iter().enumerate().map(|(index, y)| (!is_shared(index)).then(|| y.clone()));
+        Ok(Vec::from_iter(mapped))
+    })?;
+    Ok(or_else(&batched, &results))
+}
+
+/// Returns each of `tensors`, with the default at the same index in place of a missing one.
+fn or_else(tensors: &[Option<Tensor>], defaults: &[Tensor]) -> Vec<Tensor> {
+    tensors.iter().zip(defaults).map(|(x, default)| x.as_ref().unwrap_or(default).clone()).collect()
 }
 
 /// Returns an entry per input: the next of `gradients` if the input is wanted, and `None` if not.

@@ -41,6 +41,9 @@ mod sparse_steps;
 mod toy_backend;
 mod training;
 mod views;
+mod vmap;
+mod vmap_contexts;
+mod vmap_control;
 
 use overdub::prelude::*;
 

@@ -4,7 +4,7 @@ use super::blocks::Blocks;
 use super::{Attend, AttentionGrad, BOOL_MASK};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{Derivative, Forward, Op, Outputs, Precision, Spec, apply};
+use crate::op::{Batch, Derivative, Forward, Op, Outputs, Precision, Spec, apply};
 use crate::ops::concat;
 use crate::random::keys::check_key;
 use crate::size::{self, Sizes};
@@ -76,6 +76,21 @@ impl Attention {
             is_given.map(|is_given| if is_given { rest.next() } else { None });
         let [query, key, value] = [inputs[0], inputs[1], inputs[2]];
         Ok(AttentionInputs { query, key, value, mask, key_lengths, random_key })
+    }
+
+    /// The batching rule of `op`, which is this op or its gradient.
+    pub(super) fn batch_as(&self, op: &dyn Op, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let query = batch.sample_dims(0);
+        let has_own_batch =
+            query.len() > 2 && (!self.has_mask || batch.sample_dims(3)[0].is(query[0]));
+        match () {
+            // One op has one random key, but each sample needs its own.
+            () if self.options.dropout_chance() != 0.0 => Ok(None),
+            () if has_own_batch => batch.merged(op, ..),
+            // Key lengths belong to the first axis, so no other may come before it.
+            () if self.has_key_lengths => Ok(None),
+            () => batch.leading(op, ..),
+        }
     }
 }
 
@@ -166,5 +181,9 @@ impl Op for Attention {
             let all = inputs.iter().chain(&results).chain([&at_output]).chain(at_log_sum_exp);
             Ok(apply(&op, &Vec::from_iter(all))?.iter().cloned().map(Some).collect())
         })))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        self.batch_as(self, batch)
     }
 }

@@ -5,7 +5,7 @@ use super::blocks::Blocks;
 use crate::derivatives::vjp;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
-use crate::op::{MatMul, Op, Outputs, Spec};
+use crate::op::{Batch, MatMul, Op, Outputs, Spec};
 use crate::ops::concat;
 use crate::{Result, Tensor};
 
@@ -100,5 +100,9 @@ impl Op for AttentionGrad {
         }
         let rounded = sums.iter().zip(&inputs[1..]).map(|(sum, input)| sum.cast(input.dtype()));
         [concat(at_queries, -2)].into_iter().chain(rounded).collect::<Result<_>>().map(Some)
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        self.attention.batch_as(self, batch)
     }
 }

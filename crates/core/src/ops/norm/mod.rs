@@ -6,7 +6,9 @@ pub use passes::{BatchMoments, BatchNormInputGrad, BatchNormParameterGrad};
 
 use crate::error::ensure;
 use crate::identity::{hash_with_floats, identified_by_value};
-use crate::op::{Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply, exactly, run};
+use crate::op::{
+    Batch, Binary, Derivative, Epilogue, Forward, Op, Outputs, Spec, apply, exactly, run,
+};
 use crate::size::{self, Size};
 use crate::{DType, Result, Tensor};
 
@@ -86,6 +88,13 @@ impl Op for Normalize {
         let y = ((unit * weight.per_channel(x.rank()))? + bias.per_channel(x.rank()))?;
         Ok(Some(self.epilogue.apply(y, inputs)?.into()))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        match batch.merged(self, ..1)? {
+            None => as_more_channels(self, batch, &[1]),
+            results => Ok(results),
+        }
+    }
 }
 
 /// A composite op that applies [`Normalize`] with the batch's own statistics. It takes `x`, a
@@ -154,6 +163,10 @@ impl Op for BatchNorm {
             Ok(vec![Some(dx), Some(dw), Some(db)])
         })))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        as_more_channels(self, batch, &[1, 0, 0])
+    }
 }
 
 /// A composite op that computes the gradients at the three inputs of a [`BatchNorm`]. It takes the
@@ -197,6 +210,10 @@ impl Op for BatchNormGrad {
         let dx = backward.at_input([&(&dw / count)?, &(&db / count)?])?;
         Ok(Some([dx, dw, db].into()))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        as_more_channels(self, batch, &[1, 0, 0])
+    }
 }
 
 /// What the parts of batch norm's gradient share.
@@ -231,6 +248,20 @@ impl Backward {
         let [slope, level] = averages.map(|values| values.per_channel(self.dy.rank()));
         (&self.dy - ((&self.unit * slope)? + level)?)? * &self.gain
     }
+}
+
+/// The batching rule of an op on images and on vectors with a value for each channel. Channels never
+/// mix, so each sample keeps its own statistics. `result_axes` has each result's axis of channels.
+fn as_more_channels(
+    op: &dyn Op,
+    batch: &Batch<'_>,
+    result_axes: &[usize],
+) -> Result<Option<Outputs>> {
+    if batch.size().is(0) {
+        return batch.looped(op);
+    }
+    let axis = |index: usize| Some(usize::from(batch.sample_dims(index).len() > 1));
+    batch.merged_along(op, &Vec::from_iter((0..batch.inputs().len()).map(axis)), result_axes)
 }
 
 /// Each channel's mean and biased variance.

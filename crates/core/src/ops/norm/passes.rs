@@ -1,9 +1,9 @@
 //! Batch norm's passes over its input as separate ops, so that distributed ranks can add up their
 //! sums between the passes.
 
-use super::{Backward, BatchNormGrad, Normalize, channels, moments};
+use super::{Backward, BatchNormGrad, Normalize, as_more_channels, channels, moments};
 use crate::identity::identified_by_value;
-use crate::op::{Op, Outputs, Spec, exactly};
+use crate::op::{Batch, Op, Outputs, Spec, exactly};
 use crate::{Result, Tensor};
 
 /// A composite op that computes the mean and the biased variance of each channel of its input. Both
@@ -33,6 +33,10 @@ impl Op for BatchMoments {
         let [x] = exactly(inputs)?;
         Ok(Some(moments(x)?.into()))
     }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        as_more_channels(self, batch, &[0, 0])
+    }
 }
 
 /// A composite op that computes only the weight and bias gradients of a [`BatchNormGrad`], from the
@@ -59,6 +63,10 @@ impl Op for BatchNormParameterGrad {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         Ok(Some(Backward::new(self.0, exactly(inputs)?)?.at_parameters()?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        as_more_channels(self, batch, &[0, 0])
     }
 }
 
@@ -90,5 +98,9 @@ impl Op for BatchNormInputGrad {
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         let [shared @ .., slope, level] = exactly::<8>(inputs)?;
         Ok(Some(Backward::new(self.0, shared)?.at_input([slope, level])?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        as_more_channels(self, batch, &[1])
     }
 }

@@ -5,7 +5,7 @@
 //! product.
 
 use overdub_core::op::{
-    self, CellKind, Derivative, Forward, Op, Outputs, RecurrentSteps, Signature, Spec,
+    self, Batch, CellKind, Derivative, Forward, Op, Outputs, RecurrentSteps, Signature, Spec,
 };
 use overdub_core::{Result, Tensor, ensure, ops, vjp};
 
@@ -83,5 +83,11 @@ impl Op for Unroll {
             Ok(Vec::from_iter([at_weight.transpose()?].into_iter().chain(rest)))
         };
         Derivative::dense(forward, rule).map(Some)
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        let states = vec![0; self.0.kind.states()];
+        let inputs = [None].into_iter().chain(states.iter().copied().map(Some)).chain([Some(1)]);
+        batch.merged_along(self, &Vec::from_iter(inputs), &[&[1], &states[..]].concat())
     }
 }

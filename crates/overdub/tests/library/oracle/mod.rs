@@ -1,5 +1,7 @@
 //! Every op, layer, loss and optimiser against PyTorch's values and derivatives, from `tools/oracle`.
 
+#[cfg(feature = "conformance")]
+mod batching;
 mod compiled;
 mod decoders;
 mod flux;

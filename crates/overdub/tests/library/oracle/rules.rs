@@ -2,7 +2,7 @@
 //! else the conformance suite's.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use overdub::context::{Call, Context, Outputs};
 use overdub::op::{self, Op};
@@ -21,7 +21,9 @@ impl Context for Collect {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, inputs) = (call.op(), call.inputs());
         let mut all = self.0.lock().unwrap();
-        let calls = all.entry(op.name().to_owned()).or_default();
+        // A mapped op has the name of the op inside it.
+        let name = if op.is::<op::Mapped>() { "mapped" } else { op.name() };
+        let calls = all.entry(name.to_owned()).or_default();
         let describe = |op: &dyn Op, count: usize| format!("{op:?} {count}");
         if calls.len() < 8
             && calls
@@ -112,18 +114,23 @@ fn check(op: &dyn Op, inputs: &Vec<Tensor>) -> Result<Option<String>> {
     Ok(found.iter().find_map(|(ours, expected)| difference(ours, expected, 1e-5)))
 }
 
-#[test]
-fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<()> {
+/// A few calls of every op, by its name.
+pub(super) static CALLS: LazyLock<Calls> = LazyLock::new(|| {
     let (collect, further) = (Arc::new(Collect::default()), Arc::new(Collect::default()));
-    within(collect.clone(), || {
+    let run_cases = || {
         Tensor::ones([5], DType::F64)?.to(&crate::toy_backend::device())?.cast(DType::F32)?;
         cases()?.iter().try_for_each(|(_, function, given)| compute(function, given).map(drop))
-    })?;
+    };
+    within(collect.clone(), run_cases).unwrap();
     // So a row in the conformance suite is all that a new op needs.
     within(further.clone(), || overdub::conformance::run(&Device::cpu()).for_each(drop));
     let mut calls = std::mem::take(&mut *further.0.lock().unwrap());
     calls.append(&mut collect.0.lock().unwrap());
+    calls
+});
 
+#[test]
+fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<()> {
     let mut untested = BTreeSet::new();
     for name in ["core", "nn"] {
         declared(
@@ -142,7 +149,7 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
     // These belong to a compiled step of an optimiser, which nothing differentiates.
     untested.retain(|name| !["Clock", "RequireUnused", "SumTerms"].contains(&name.as_str()));
     let mut faults = Vec::new();
-    for (op, inputs) in calls.values().flatten() {
+    for (op, inputs) in CALLS.values().flatten() {
         for word in format!("{op:?}")
             .split(|c: char| !c.is_alphanumeric())
             .filter(|word| !word.is_empty())

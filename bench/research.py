@@ -1,0 +1,60 @@
+"""The rows of the table `research`, and PyTorch's side of each. Ours is in `src/research.rs`.
+
+A row is a function here and one of the same name there. Here it draws its inputs, which both sides
+then get, and returns them with the work to time.
+"""
+
+from collections.abc import Callable
+
+import torch
+from networks import NETWORKS
+from torch import Tensor
+from torch.nn import functional
+from workloads import LAYOUTS, PLAIN, Row, Variants, Work
+
+Tensors = dict[str, Tensor]
+Job = tuple[Tensors, Callable[[Tensors], Tensors]]
+
+ROWS: list[Row] = []
+JOBS: dict[str, Callable[[], Job]] = {}
+
+
+def row(
+    name: str, theirs: Variants = PLAIN, tolerance: float = 1e-4
+) -> Callable[[Callable[[], Job]], None]:
+    def add(job: Callable[[], Job]) -> None:
+        JOBS[job.__name__] = job
+        work = {"kind": "research", "job": job.__name__}
+        ROWS.append(Row(name, work, theirs=theirs, tolerance=tolerance))
+
+    return add
+
+
+def make_inputs(work: Work) -> Tensors:
+    return JOBS[work["job"]]()[0]
+
+
+def research(work: Work, inputs: Tensors) -> Callable[[], Tensors]:
+    _, run = JOBS[work["job"]]()
+    return lambda: run(inputs)
+
+
+# A value that rounds to the other side of a kink moves a whole term of its sample's gradient.
+@row("Per-sample gradients of the small CNN, batch 128", LAYOUTS, tolerance=5e-3)
+def per_sample_gradients() -> Job:
+    # Batch norm uses its running statistics, since those of a batch would tie its samples together.
+    network = NETWORKS["small_cnn"](10).eval()
+
+    def loss(parameters: Tensors, x: Tensor, label: Tensor) -> Tensor:
+        logits = torch.func.functional_call(network, parameters, x[None])
+        return functional.cross_entropy(logits, label[None])
+
+    def run(inputs: Tensors) -> Tensors:
+        parameters = {name: inputs[name] for name, _ in network.named_parameters()}
+        each = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
+        with torch.no_grad():
+            gradients: Tensors = each(parameters, inputs["x"], inputs["labels"])
+        return gradients
+
+    batch = {"x": torch.rand(128, 1, 28, 28), "labels": torch.randint(10, [128])}
+    return batch | network.state_dict(), run

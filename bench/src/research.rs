@@ -1,0 +1,32 @@
+//! Our side of each row of the table `research`. `research.py` has the rows, their inputs and PyTorch's side.
+
+use overdub::onnx::Tensors;
+use overdub::ops;
+use overdub::prelude::*;
+use overdub::vision::networks::SmallCnn;
+
+use crate::Failure;
+use crate::work::{Step, timed};
+
+/// Prepares the job that has this name in `research.py`.
+pub(crate) fn prepare(job: &str, inputs: Tensors) -> Result<Step, Failure> {
+    Ok(match job {
+        "per_sample_gradients" => per_sample_gradients(inputs)?,
+        _ => return Err(format!("there is no job called {job}").into()),
+    })
+}
+
+/// A step that times `work`, whose results have the names of PyTorch's.
+fn step(work: impl Fn() -> Result<Tensors> + 'static) -> Result<Step> {
+    Ok(Box::new(move || timed(&work)))
+}
+
+fn per_sample_gradients(inputs: Tensors) -> Result<Step> {
+    let network = SmallCnn::new([1, 28, 28], 10)?.adapt(|leaf| Ok(inputs[leaf.path()].clone()))?;
+    let batch = (inputs["x"].unsqueeze(1)?, inputs["labels"].unsqueeze(1)?);
+    step(move || {
+        overdub::vmap(&batch, |(x, label)| {
+            grad(&network, |network| ops::cross_entropy(&network.forward(x)?, label))?.parameters()
+        })
+    })
+}
