@@ -43,6 +43,22 @@ fn the_oscillator_is_solved_to_a_hundredth() {
     assert!(rows.len() == 13 && rows.iter().all(|row| (row[1] - row[2]).abs() < 0.01), "{table}");
 }
 
+/// The samples have a noise of 0.1, and their distance from zero is from 1 to 4.
+#[test]
+fn a_gaussian_process_finds_the_noise_and_is_only_sure_near_its_samples() {
+    let text = output(&mut Command::new(env!("CARGO_BIN_EXE_gaussian_process")));
+    let numbers = |line: &str| -> Vec<f64> {
+        line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect()
+    };
+    let lines = Vec::from_iter(text.lines().map(numbers));
+    assert!(lines.len() == 13 && (lines[0][0] - 0.1).abs() < 0.02, "{text}");
+    for row in &lines[2..] {
+        let [x, mean, error_bar] = [row[0], row[1], row[2]];
+        let is_covered = (mean - (2.0 * x).sin() - x / 4.0).abs() < 1.5 * error_bar;
+        assert!(is_covered && (error_bar < 0.15) == (1.0..=4.0).contains(&x.abs()), "{text}");
+    }
+}
+
 #[test]
 fn a_kernel_over_wrappers_is_trained_to_the_sums_that_are_wanted() {
     let sums = output(&mut Command::new(env!("CARGO_BIN_EXE_wrappers")));

@@ -51,6 +51,7 @@ mod strided;
 mod subnormal;
 pub mod suppression;
 pub mod threads;
+pub mod vectors;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};

@@ -93,6 +93,8 @@ pub use overdub_coreml as coreml;
 pub use overdub_gpu as gpu;
 #[doc(inline)]
 pub use overdub_graph::{self as graph, compile, compile_mut, cond, scan, while_loop};
+#[doc(inline)]
+pub use overdub_linalg as linalg;
 #[cfg(feature = "hub")]
 pub use overdub_nn::hub;
 pub use overdub_nn::{Layer, checkpoint, data, init, layers as nn, lora, loss, optim, quantize};
@@ -137,6 +139,7 @@ mod manual {
         Distributed "docs/distributed.md"
         Flux "docs/flux.md"
         Kernels "docs/kernels.md"
+        Linalg "docs/linalg.md"
         Lora "docs/lora.md"
         Onnx "docs/onnx.md"
         Optimizers "docs/optimizers.md"

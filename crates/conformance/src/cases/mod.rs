@@ -51,10 +51,12 @@ macro_rules! cases {
 mod attention;
 mod fused;
 mod inference;
+mod linalg;
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS, fused::CASES, attention::CASES, inference::CASES]
         .into_iter()
+        .chain([linalg::CASES])
         .flatten()
 }
 

@@ -1,72 +1,15 @@
 //! Determinants and grouped matrix products.
 
-use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
-use overdub_core::{Adapt, DType, Device, Result, Tensor, ensure, ops};
+use overdub_core::{Tensor, ensure, ops};
 
 use super::call::invalid;
-use super::host::{Elements, expect_floats, written};
 use super::{Kernel, Operator, Setup, one, op};
 use crate::tensor::read;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Det", 11, 1..=1, |_| one(|x| apply(&Determinant, &[&x[0]])?.one())),
+    op("Det", 11, 1..=1, |_| one(|x| overdub_linalg::det(&x[0]))),
     op("GroupedMatMul", 29, 3..=4, grouped_matmul),
 ];
-
-/// The determinant of each matrix in the last two axes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Determinant;
-
-impl Op for Determinant {
-    fn name(&self) -> &str {
-        "determinant"
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [x] = exactly(inputs)?;
-        expect_floats(x)?;
-        ensure!(x.size(-2)? == x.size(-1)?, Invalid, "the matrices must be square");
-        Ok(Spec::shaped(&x.shape()[..x.rank() - 2], x).into())
-    }
-
-    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let [x] = exactly(inputs)?;
-        let (side, batch) = (x.size(-1)?, &x.shape()[..x.rank() - 2]);
-        let matrices = Elements::of(x, DType::F64)?;
-        let determinants = written(batch, &Device::cpu(), |out: &mut [f64]| {
-            for (index, out) in out.iter_mut().enumerate() {
-                let matrix = &matrices.get()?[index * side * side..][..side * side];
-                *out = determinant(&mut matrix.to_vec(), side);
-            }
-            Ok(())
-        })?;
-        Ok(Some(determinants.cast(x.dtype())?.to(x.device())?.into()))
-    }
-}
-
-/// Gaussian elimination with partial pivoting.
-fn determinant(matrix: &mut [f64], side: usize) -> f64 {
-    let mut rows = Vec::from_iter(matrix.chunks_mut(side.max(1)));
-    let mut product = 1.0;
-    for column in 0..side {
-        let magnitude = |row: usize| rows[row][column].abs();
-        let largest = (column..side).max_by(|&a, &b| magnitude(a).total_cmp(&magnitude(b)));
-        if let Some(largest) = largest.filter(|&row| row != column) {
-            rows.swap(column, largest);
-            product = -product;
-        }
-        let (done, rest) = rows.split_at_mut(column + 1);
-        let pivots = &done[column][column..];
-        product *= pivots[0];
-        for row in rest.iter_mut().filter(|row| row[column] != 0.0) {
-            let factor = row[column] / pivots[0];
-            for (value, pivot) in row[column..].iter_mut().zip(pivots) {
-                *value -= factor * pivot;
-            }
-        }
-    }
-    product
-}
 
 /// Builds a mixture-of-experts product, in which each token is multiplied by the matrices that it
 /// has chosen. The tokens that chose a matrix are gathered into one product, so that no matrix is

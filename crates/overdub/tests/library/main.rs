@@ -20,6 +20,7 @@ mod flux;
 mod foreign;
 mod formats;
 mod lbfgs;
+mod linalg;
 mod lora;
 mod mistakes;
 mod mixed_precision;

@@ -57,7 +57,7 @@ fn nonzero_lists_coordinates_axis_by_axis() -> Result<()> {
 }
 
 #[test]
-fn an_op_on_the_host_has_its_gradient_or_refuses_to_be_differentiated() -> Result<()> {
+fn an_op_on_the_host_has_its_gradient() -> Result<()> {
     let asin = opened(&[node("Asin", &["x"], "y")], &[])?;
     let slopes = grad(&vector(&[0.0, 0.6]), |x| asin.forward(x)?.sum_all())?;
     assert_near(&slopes, &[1.0, 1.25], 1e-6);
@@ -65,7 +65,7 @@ fn an_op_on_the_host_has_its_gradient_or_refuses_to_be_differentiated() -> Resul
     let det = opened(&[node("Det", &["x"], "y")], &[])?;
     let matrix = vector(&[1.0, 2.0, 3.0, 4.0]).reshape([2, 2])?;
     assert_near(&det.forward(&matrix)?, &[-2.0], 1e-6);
-    assert_refused(grad(&matrix, |x| det.forward(x)), &["Det of", "no derivative rule"]);
+    assert_near(&grad(&matrix, |x| det.forward(x))?, &[4.0, -3.0, -2.0, 1.0], 1e-6);
     Ok(())
 }
 

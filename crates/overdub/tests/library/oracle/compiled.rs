@@ -75,6 +75,10 @@ fn exporting_and_importing_changes_no_value() -> Result<()> {
             Ok(difference(&Model::open(&file)?.run(&named)?["output"], &stored["output"], 5e-5))
         };
         let fault = round_trip().unwrap_or_else(|error: overdub::Error| Some(error.to_string()));
+        if name.starts_with("factorized_") {
+            assert!(fault.is_some_and(|fault| fault.contains("ONNX has nothing for")), "{name}");
+            continue;
+        }
         faults.extend(fault.map(|fault| format!("{name}: {fault}")));
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));

@@ -7,6 +7,7 @@ mod decoders;
 mod flux;
 mod functions;
 mod layers;
+mod linalg;
 mod optimizers;
 #[cfg(feature = "conformance")]
 mod rules;
@@ -33,6 +34,7 @@ const FAMILIES: &[(&str, &[(&str, Function)])] = &[
     ("functions", functions::CASES),
     ("layers", layers::CASES),
     ("optimizers", optimizers::CASES),
+    ("linalg", linalg::CASES),
     ("tensors", tensors::CASES),
     ("training", training::CASES),
 ];

@@ -84,6 +84,11 @@ fn check(op: &dyn Op, inputs: &Vec<Tensor>) -> Result<Option<String>> {
     };
     let at = moved(&inputs.iter().map(tame).collect::<Result<_>>()?, &noise(inputs)?, 0.2)?;
     let results = |x: &Vec<Tensor>| {
+        // These ops' derivatives are for changes that keep the matrix symmetric.
+        let x = &match op.name() {
+            "cholesky" | "eigh" => vec![((&x[0] + x[0].transpose(-1, -2))? / 2.0)?],
+            _ => x.clone(),
+        };
         op::apply(op, &Vec::from_iter(x))?.to_vec().cast_floats(DType::F64)?.to(at[0].device())
     };
     let outputs = results(&at)?;
@@ -132,7 +137,7 @@ pub(super) static CALLS: LazyLock<Calls> = LazyLock::new(|| {
 #[test]
 fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<()> {
     let mut untested = BTreeSet::new();
-    for name in ["core", "nn"] {
+    for name in ["core", "linalg", "nn"] {
         declared(
             &Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../{name}/src")),
             &mut untested,
@@ -165,6 +170,8 @@ fn every_op_has_rules_that_match_finite_differences_to_second_order() -> Result<
         if inputs.iter().any(|x| x.dtype().is_float())
             && !op.is_effect()
             && !["stop_gradient", "integer_conv"].contains(&op.name())
+            // Its matrix and that matrix's factors can't be moved separately.
+            && op.name() != "solve"
         {
             let fault = Generator::new(1)
                 .scope(|| check(&**op, &inputs))
@@ -201,7 +208,9 @@ fn the_conformance_suite_has_every_op_and_passes_a_back_end_with_only_the_primit
     for outcome in within(words.clone(), || Vec::from_iter(run(&crate::toy_backend::device()))) {
         assert!(outcome.verdict == Verdict::Passed, "{outcome}");
     }
-    declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/src"), &mut untested);
+    for folder in ["../core/src", "../linalg/src"] {
+        declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder), &mut untested);
+    }
     untested.retain(|name| !words.0.lock().unwrap().contains(name));
     // Families print as their members, and a `Contiguous` is made beneath any context.
     let unseen =
