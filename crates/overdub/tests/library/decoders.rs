@@ -52,6 +52,27 @@ fn decoding_with_a_cache_compiles_once_and_gives_what_the_whole_sequence_does() 
 }
 
 #[test]
+fn per_sample_gradients_of_an_adapted_block_equal_a_loop() -> Result<()> {
+    let (block, samples) = Generator::new(0).scope(|| {
+        let block = LlamaBlock::new(GroupedQueryAttention::new(6, [4, 2], 4)?, 5)?;
+        let block = overdub::lora::Lora::new().rank(2).add_to(&block, ["*.k_proj"])?;
+        Result::<_>::Ok((block, random::normal([3, 1, 4, 6], DType::F32)?))
+    })?;
+    let gradient = |x: &Tensor| {
+        let rotation = Rotary::new(4).starting_at(0, x)?;
+        let all =
+            grad(&block, |block| block.decode(x, &rotation, None, None)?.square()?.sum_all())?;
+        Ok(all.parameters()?["self_attn.k_proj.lora_B.weight"].clone())
+    };
+    let mapped = overdub::vmap(&samples, gradient)?;
+    assert!(mapped.norm(..)?.item::<f32>()? > 0.01);
+    for (found, sample) in mapped.unstack(0)?.iter().zip(samples.unstack(0)?) {
+        assert_near(found, &values(&gradient(&sample)?), 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
 fn mistakes_are_named() -> Result<()> {
     let (x, positions) = (ones([1, 2, 3, 4]), Tensor::arange(3)?);
     assert_fails(Rotary::new(3).starting_at(0, &x), "3 features can't be paired");

@@ -12,6 +12,8 @@ use overdub::{graph, loss};
 
 use crate::{assert_fails, assert_near, ones, values};
 
+const RATE: f64 = 0.02;
+const STEPS: usize = 60;
 const ADAPTERS: [&str; 4] =
     ["0.lora_A.weight", "0.lora_B.weight", "2.lora_A.weight", "2.lora_B.weight"];
 
@@ -23,13 +25,16 @@ fn base() -> Result<(Sequential, Tensor)> {
     })
 }
 
-/// Trains the model to give ones, and returns its optimiser's state.
+/// One step towards giving ones.
+fn step(model: &mut Frozen<Sequential>, optimizer: &mut AdamW, x: &Tensor) -> Result<()> {
+    let gradients = grad(model, |model| loss::mse(&model.forward(x)?, &ones([4, 3]))?.mean())?;
+    optimizer.step(model, &gradients)
+}
+
+/// Trains the model, and returns its optimiser's state.
 fn train(model: &mut Frozen<Sequential>, x: &Tensor) -> Result<BTreeMap<String, Tensor>> {
-    let mut optimizer = AdamW::new(0.02);
-    for _ in 0..60 {
-        let gradients = grad(model, |model| loss::mse(&model.forward(x)?, &ones([4, 3]))?.mean())?;
-        optimizer.step(model, &gradients)?;
-    }
+    let mut optimizer = AdamW::new(RATE);
+    (0..STEPS).try_for_each(|_| step(model, &mut optimizer, x))?;
     optimizer.state()?.tensors()
 }
 
@@ -51,6 +56,20 @@ fn adapters_start_by_changing_nothing_and_are_all_that_is_trained() -> Result<()
         assert!(state.keys().all(|name| !name.contains(&path)), "{:?}", state.keys());
     }
     assert!(state.keys().any(|name| name.contains(ADAPTERS[0])));
+    Ok(())
+}
+
+#[test]
+fn a_compiled_step_trains_as_an_eager_one_does() -> Result<()> {
+    let (base, x) = base()?;
+    let mut eager = Generator::new(1).scope(|| Lora::new().add_to(&base, ["*"]))?;
+    let mut state = (eager.clone(), AdamW::new(RATE));
+    let compiled =
+        overdub::compile_mut(|(model, optimizer): &mut (_, _), x| step(model, optimizer, x));
+    (0..STEPS).try_for_each(|_| compiled.call(&mut state, &x))?;
+    train(&mut eager, &x)?;
+    assert_near(&state.0.forward(&x)?, &values(&eager.forward(&x)?), 1e-3);
+    assert_eq!(values(&state.0.tensors()?["0.weight"]), values(&base.tensors()?["0.weight"]));
     Ok(())
 }
 
