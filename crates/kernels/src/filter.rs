@@ -43,16 +43,7 @@ precompiled!(
         let tasks = x.chunks(rows * len).zip(out.chunks_mut(rows * k));
         threads::try_for_each(tasks, |ranked: &mut Vec<u128>, (x, out)| {
             for (x, out) in x.chunks(len).zip(out.chunks_mut(k)) {
-                // Each entry has the position in its low half, so one integer comparison also
-                // breaks ties.
-                let flip = if descending { u64::MAX } else { 0 };
-                let entry = |(position, &value): (usize, &T)| {
-                    u128::from(sort_key(value) ^ flip) << 64 | position as u128
-                };
-                ranked.clear();
-                ranked.extend(x.iter().enumerate().map(entry));
-                ranked.select_nth_unstable(k - 1);
-                ranked[..k].sort_unstable();
+                rank_best(x, k, descending, ranked);
                 for (out, &entry) in out.iter_mut().zip(&*ranked) {
                     *out = entry as i64;
                 }
@@ -61,6 +52,40 @@ precompiled!(
         })
     }
 );
+
+/// Fills `ranked` with the first `k` elements of a row's order, where `k` is at least 1. Each entry has
+/// the position in its low half, so one integer comparison also breaks ties.
+///
+/// Whenever the candidates fill their room, only the best `k` are kept, and the worst of those becomes
+/// the bar that later elements must beat. Few do, so most of the row is passed over a block at a time.
+fn rank_best<T: Number>(row: &[T], k: usize, descending: bool, ranked: &mut Vec<u128>) {
+    /// A few vectors' worth, so that one branch covers many comparisons.
+    const BLOCK: usize = 32;
+    let (flip, room) = (if descending { u64::MAX } else { 0 }, 2 * k + BLOCK);
+    // A tie loses, since the earlier element comes first. A NaN on either side never loses here, and
+    // is left to its key.
+    let loses = |value: T, bar: T| if descending { value <= bar } else { value >= bar };
+    let mut bar = None;
+    ranked.clear();
+    for (start, block) in (0usize..).step_by(BLOCK).zip(row.chunks(BLOCK)) {
+        if bar.is_some_and(|bar| block.iter().fold(true, |all, &value| all & loses(value, bar))) {
+            continue;
+        }
+        for (position, &value) in (start..).zip(block) {
+            if !bar.is_some_and(|bar| loses(value, bar)) {
+                ranked.push(u128::from(sort_key(value) ^ flip) << 64 | position as u128);
+            }
+        }
+        if ranked.len() >= room {
+            let (_, &mut worst, _) = ranked.select_nth_unstable(k - 1);
+            bar = Some(row[worst as u64 as usize]);
+            ranked.truncate(k);
+        }
+    }
+    ranked.select_nth_unstable(k - 1);
+    ranked.truncate(k);
+    ranked.sort_unstable();
+}
 
 /// Maps a number to an integer with the same ordering. NaN is the largest, and both zeros are
 /// equal.

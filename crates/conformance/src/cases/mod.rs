@@ -49,6 +49,7 @@ macro_rules! cases {
 }
 
 mod attention;
+mod everyday;
 mod fused;
 mod inference;
 mod linalg;
@@ -58,6 +59,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         .into_iter()
         .chain([linalg::CASES])
         .flatten()
+        .chain(everyday::CASES)
 }
 
 /// Flattens several results and concatenates them into one tensor.

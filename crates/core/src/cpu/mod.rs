@@ -165,6 +165,7 @@ impl Backend for Cpu {
             Concat: Number input => arrays::concat,
             Resample: Float input => arrays::resample,
             ArgSort: Number input => rows::argsort,
+            TopK: Number input => rows::top_k,
             LayerNorm: Float input => rows::layer_norm,
             LayerNormGrad: Float input => rows::layer_norm_grad,
             RecurrentSteps: Float input => recurrent::forward,

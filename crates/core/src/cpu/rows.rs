@@ -1,6 +1,6 @@
 //! Ops whose kernels take contiguous rows: softmax, cross-entropy, sorting and layer norm.
 
-use overdub_kernels::{Float, Number, cross_entropy, layer_norm, softmax, sort};
+use overdub_kernels::{Float, Number, cross_entropy, filter, layer_norm, softmax, sort};
 
 use super::memory::{Unwritten, dense, row_major};
 use crate::backend::Task;
@@ -32,6 +32,13 @@ pub(super) fn argsort<T: Number>(op: &ArgSort, task: &mut Task<'_>) -> Result<Ou
     let order = with_innermost(x, op.axis);
     let (values, len) = (dense::<T>(x, &order)?, x.shape()[op.axis]);
     Unwritten::new(task, 0, &order)?.write(|out| sort::order(&values, len, op.descending, out))
+}
+
+pub(super) fn top_k<T: Number>(op: &TopK, task: &mut Task<'_>) -> Result<Outputs> {
+    let (x, k) = (task.inputs()[0], op.k.get()?);
+    let order = with_innermost(x, op.axis);
+    let (values, len) = (dense::<T>(x, &order)?, x.shape()[op.axis]);
+    Unwritten::new(task, 0, &order)?.write(|out| filter::top_k(&values, len, k, op.descending, out))
 }
 
 pub(super) fn layer_norm<T: Float>(op: &LayerNorm, task: &mut Task<'_>) -> Result<Outputs> {

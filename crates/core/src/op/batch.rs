@@ -149,7 +149,7 @@ impl<'a> Batch<'a> {
         }
         let merge = |index: usize, axis: usize| {
             let merged = self.samples[index].dim(axis)? * self.size();
-            let moved = move_axis(&self.batched(index)?, 0, axis)?;
+            let moved = self.batched(index)?.move_axis(0, axis)?;
             moved.reshape(size::resized(self.sample_dims(index), axis, merged))
         };
         let results = self.apply_changed(op, |index| Some(merge(index, axis_of(index)?)))?;
@@ -157,7 +157,7 @@ impl<'a> Batch<'a> {
             ensure!(axis < spec.dims().len(), Invalid, "a result has no axis {axis}");
             let mut dims = Sizes::from(spec.dims());
             dims.insert(axis, self.size());
-            move_axis(&y.reshape(dims)?, axis, 0)
+            y.reshape(dims)?.move_axis(axis, 0)
         };
         results.iter().zip(self.specs).zip(result_axes).map(split).collect::<Result<_>>().map(Some)
     }
@@ -236,13 +236,4 @@ impl<'a> Batch<'a> {
         let inputs = changed.iter().zip(&self.inputs).map(|(new, old)| new.as_ref().unwrap_or(old));
         apply(op, &SmallVec::<[_; 4]>::from_iter(inputs))
     }
-}
-
-fn move_axis(x: &Tensor, from: usize, to: usize) -> Result<Tensor> {
-    if from == to {
-        return Ok(x.clone());
-    }
-    let mut axes = Vec::from_iter((0..x.rank()).filter(|&axis| axis != from));
-    axes.insert(to, from);
-    x.permute(axes)
 }

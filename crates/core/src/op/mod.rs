@@ -60,6 +60,7 @@ pub use crate::identity::Signature;
 pub use crate::ops::scalar::{Accuracy, InOnnx, Properties, Sign, Trend};
 pub use crate::ops::types::*;
 pub use crate::random::keys::{NextKey, SetNextKey};
+pub use crate::random::multinomial::Multinomial;
 use crate::{Error, ErrorKind, Result, Size, Tensor};
 
 /// An operation on tensors, as a value. It holds parameters, but never tensors.

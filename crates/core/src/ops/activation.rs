@@ -1,6 +1,6 @@
 //! Activation functions, in forms that neither overflow nor lose small values.
 
-use std::f64::consts::{FRAC_1_SQRT_2, PI};
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2, PI};
 use std::hash::{Hash, Hasher};
 
 use overdub_kernels::elementwise::activation as kernels;
@@ -83,6 +83,8 @@ activations! {
     Gelu = gelu(), |x| (x * 0.5)? * ((x * FRAC_1_SQRT_2)?.erf()? + 1);
     /// GELU's approximation by `tanh`, which GPT-2 uses.
     GeluTanh = gelu_tanh(), |x| x * ((x + (x * x * x)? * 0.044715)? * (8.0 / PI).sqrt())?.sigmoid();
+    /// `x σ(1.702 x)`, GELU's approximation by a sigmoid, which CLIP uses.
+    GeluSigmoid = gelu_sigmoid(), |x| x * (x * 1.702)?.sigmoid();
     /// `x` above 0, and `slope × x` elsewhere. Its gradient at 0 is `slope`.
     LeakyRelu = leaky_relu(slope), |x| x.gt(0)?.select(x, x * slope);
     /// `x` above 0, and `alpha × (eˣ - 1)` elsewhere. Its gradient at 0 is `alpha`.
@@ -105,6 +107,12 @@ activations! {
     HardShrink = hard_shrink(bound), |x| x.abs()?.le(bound)?.select(&x.scalar(0)?, x);
     /// `x`, moved towards 0 by up to `bound`. Its gradient at a bound is 0.
     SoftShrink = soft_shrink(bound), |x| x - x.clamp(-bound, bound);
+    /// `log cosh x`.
+    LogCosh = log_cosh(), |x| {
+        let is_near = x.abs()?.lt(1)?;
+        let near = ((is_near.select(x, 0)? / 2)?.sinh()?.square()? * 2)?.log1p()?;
+        is_near.select(&near, (x.abs()? - LN_2)? + (x.abs()? * -2)?.exp()?.log1p())
+    };
     /// `x - tanh x`.
     TanhShrink = tanh_shrink(), |x| x - x.tanh();
 }

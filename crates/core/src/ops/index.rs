@@ -129,8 +129,7 @@ impl Tensor {
             let size = self.dim(axis)?;
             let sums = values.scatter(axis, indices, size)?;
             sums.expect("the scattered values", self.dims(), self)?;
-            let hits = indices.cast(DType::I64)?.full_like(1)?.scatter(axis, indices, size)?;
-            hits.ne(0)?.select(&sums, self)
+            indices.tally(axis, size)?.ne(0)?.select(&sums, self)
         })
     }
 
@@ -164,6 +163,11 @@ impl Tensor {
                 .index_select(axis, &progression(size - 1, (-1).into(), size, self.device())?)?;
         }
         Ok(flipped)
+    }
+
+    /// Counts how often these indices name each of `size` positions along an axis.
+    pub(super) fn tally(&self, axis: impl Axis, size: Size) -> Result<Self> {
+        self.cast(DType::I64)?.full_like(1)?.scatter(axis, self, size)
     }
 
     #[track_caller]

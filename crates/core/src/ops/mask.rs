@@ -1,10 +1,11 @@
-//! Picking the elements where a mask holds. How many there are is only known once the op has run.
+//! Picking or replacing the elements where a mask holds. How many there are is only known once the op has run.
 
+use super::create::arange;
 use crate::context::without_contexts;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Op, Outputs, Spec, exactly, function, run};
-use crate::{Adapt, DType, Result, Size, Tensor, size};
+use crate::{Adapt, DType, Operand, Result, Size, Tensor, size};
 
 /// The row-major positions at which one input of bools is true, as a vector of `i64`s. It runs on the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,11 +69,56 @@ impl Tensor {
     #[track_caller]
     pub fn masked(&self, mask: &Self) -> Result<Self> {
         function("masked", &[self, mask], || {
-            let (covered, rest) = self.dims().split_at(mask.rank().min(self.rank()));
-            let fits = size::must_match(covered, mask.dims());
-            ensure!(fits, Invalid, "the mask must have the shape of the first axes");
-            let rows = self.reshape([&[mask.count()], rest].concat())?;
-            rows.index_select(0, &run(&TruePositions, &[mask])?)
+            self.rows_of(mask)?.index_select(0, &run(&TruePositions, &[mask])?)
         })
+    }
+
+    /// Returns a copy in which `values` replace what [`masked`](Self::masked) would select, like
+    /// PyTorch's `x[mask] = values`. The values broadcast to the shape of that selection.
+    ///
+    /// ```
+    /// use overdub::prelude::*;
+    ///
+    /// let (x, new) = (Tensor::from_vec(vec![3, -1, 4, -1], [4])?, Tensor::from_vec(vec![7, 8], [2])?);
+    /// assert_eq!(x.with_masked(&x.lt(0)?, &new)?.to_vec::<i32>()?, [3, 7, 4, 8]);
+    /// # Ok::<(), overdub::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn with_masked(&self, mask: &Self, values: impl Operand) -> Result<Self> {
+        let values = values.beside(self)?;
+        function("with_masked", &[self, mask, &values], || {
+            let rows = self.rows_of(mask)?;
+            let (flags, len) = (mask.elements()?, mask.count());
+            if values.rank() < rows.rank() {
+                // Every selected row gets the same values, so their number isn't needed.
+                let filled = rows.masked_fill(&flags.along(0, rows.dims())?, &*values)?;
+                return filled.reshape(self.dims());
+            }
+            let selected = run(&TruePositions, &[mask])?.count();
+            let new = values.broadcast_to(size::resized(rows.dims(), 0, selected))?;
+            let sources =
+                flags.select(&(flags.cumsum(0)? + (len - 1))?, arange(len, self.device()))?;
+            super::concat([rows, new], 0)?.index_select(0, &sources)?.reshape(self.dims())
+        })
+    }
+
+    /// Returns a copy with `value` wherever a mask of bools is true. Both broadcast to this tensor's
+    /// shape, so the mask lines up with its last axes.
+    #[track_caller]
+    pub fn masked_fill(&self, mask: &Self, value: impl Operand) -> Result<Self> {
+        let value = value.beside(self)?;
+        function("masked_fill", &[self, mask, &value], || {
+            let filled = mask.select(&value, self)?;
+            filled.expect("the mask and the value, broadcast together,", self.dims(), self)?;
+            Ok(filled)
+        })
+    }
+
+    /// Merges the first axes, which must have the shape of `mask`, into one.
+    fn rows_of(&self, mask: &Self) -> Result<Self> {
+        let (covered, rest) = self.dims().split_at(mask.rank().min(self.rank()));
+        let fits = size::must_match(covered, mask.dims());
+        ensure!(fits, Invalid, "the mask must have the shape of the first axes");
+        self.reshape([&[mask.count()], rest].concat())
     }
 }

@@ -1,9 +1,9 @@
-//! Arithmetic and logical operators, between tensors, numbers and the results of other operators.
+//! Arithmetic, logical and bitwise operators, between tensors, numbers and the results of other operators.
 
 use std::borrow::Cow;
-use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
-use crate::op::{Binary, Compare, Op, Unary, function, run};
+use crate::op::{Binary, BitOperator, Bitwise, Compare, Op, Unary, function, run};
 use crate::{DType, Element, Result, Size, Tensor};
 
 /// The second operand of an element-wise op: a tensor, a reference to one, a `Result` of one, or a
@@ -64,8 +64,8 @@ macro_rules! operators {
         operators!(@ $trait $method [] f64, Tensor, |a, b| a.$method(&b));
         operators!(@ $trait $method [] f64, &Tensor, |a, b| b.scalar(a)?.$method(b));
     )*};
-    (logical $($trait:ident $method:ident $name:literal $op:expr),*) => {$(
-        operators!(@ $trait $method [R: Operand] &Tensor, R, |a, b| logical($name, &$op, a, &*b.beside(a)?));
+    (bits $($trait:ident $method:ident $operator:ident),*) => {$(
+        operators!(@ $trait $method [R: Operand] &Tensor, R, |a, b| on_bits(BitOperator::$operator, a, &*b.beside(a)?));
         operators!(@ $trait $method [R: Operand] Tensor, R, |a, b| (&a).$method(b));
         operators!(@ $trait $method [] Result<Tensor>, Tensor, |a, b| a?.$method(b));
         operators!(@ $trait $method [] Result<Tensor>, &Tensor, |a, b| a?.$method(b));
@@ -84,20 +84,31 @@ macro_rules! operators {
     };
 }
 operators!(arithmetic Add add, Sub sub, Mul mul, Div div);
-operators!(logical BitAnd bitand "and" Binary::Minimum, BitOr bitor "or" Binary::Maximum, BitXor bitxor "xor" Compare::Ne);
+operators!(bits BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor, Shl shl ShiftLeft, Shr shr ShiftRight);
 
-/// Runs `op` as a logical operator. It requires bools, since `op` means something else on numbers.
+/// Applies an operator to two masks, or to the bits of integers.
 #[track_caller]
-fn logical(name: &str, op: &dyn Op, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    function(name, &[a, b], || a.expect_dtype(DType::Bool).and_then(|()| run(op, &[a, b])))
+fn on_bits(operator: BitOperator, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let logical = |name, op: &dyn Op| function(name, &[a, b], || run(op, &[a, b]));
+    match (operator, a.dtype()) {
+        (BitOperator::And, DType::Bool) => logical("and", &Binary::Minimum),
+        (BitOperator::Or, DType::Bool) => logical("or", &Binary::Maximum),
+        (BitOperator::Xor, DType::Bool) => logical("xor", &Compare::Ne),
+        _ => run(&Bitwise { operator }, &[a, b]),
+    }
 }
 
+/// The opposite of each bool, or of each bit of an integer.
 impl Not for &Tensor {
     type Output = Result<Tensor>;
 
     #[track_caller]
     fn not(self) -> Result<Tensor> {
-        Tensor::not(self)
+        match self.dtype() {
+            DType::U8 => self.scalar(u8::MAX)? - self,
+            dtype if dtype.is_integer() => self.scalar(-1)? - self,
+            _ => Tensor::not(self),
+        }
     }
 }
 

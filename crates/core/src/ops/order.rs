@@ -4,7 +4,13 @@ use super::create::{positions, table};
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Batch, Derivative, Forward, Op, Outputs, Spec, exactly, function, run};
+use crate::size::resized;
 use crate::{Axis, DType, Result, Size, Tensor};
+
+/// Returns where `a` is below `b`, with NaN as the largest number.
+pub(super) fn is_below(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    a.lt(b)?.maximum(a.is_nan()?.lt(b.is_nan()))
+}
 
 /// The composite behind [`Tensor::argsort`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,10 +31,9 @@ impl ArgSort {
         let partners = positions(len, partner, device)?;
         let (other, other_places) =
             (values.index_select(axis, &partners)?, places.index_select(axis, &partners)?);
-        let below = |a: &Tensor, b: &Tensor| a.lt(b)?.maximum(a.is_nan()?.lt(b.is_nan()));
         let (low, high) = if self.descending { (&other, &values) } else { (&values, &other) };
-        let is_tie_won = below(high, low)?.not()?.minimum(places.lt(&other_places))?;
-        let comes_first = below(low, high)?.maximum(is_tie_won)?;
+        let is_tie_won = is_below(high, low)?.not()?.minimum(places.lt(&other_places))?;
+        let comes_first = is_below(low, high)?.maximum(is_tie_won)?;
         let stands_first = table(len, |i| u8::from(i < partner(i)), device)?.ne(0)?;
         let stays = comes_first.eq(stands_first.along(axis, values.dims()))?;
         Ok([stays.select(&values, other)?, stays.select(&places, other_places)?])
@@ -66,6 +71,48 @@ impl Op for ArgSort {
     }
 }
 
+/// The composite behind [`Tensor::top_k`] and [`Tensor::bottom_k`]: the first `k` results of an
+/// [`ArgSort`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct TopK {
+    /// The axis to choose along.
+    pub axis: usize,
+    /// How many elements are chosen.
+    pub k: Size,
+    /// Whether they are the largest, and not the smallest.
+    pub descending: bool,
+}
+
+impl Op for TopK {
+    identified_by_value!();
+
+    fn name(&self) -> &str {
+        if self.descending { "top_k" } else { "bottom_k" }
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        let (len, k) = (x.dim(self.axis)?, self.k);
+        // Each call of a compiled function checks this again, so it needs no guard.
+        let fits = (0..=len.hint()).contains(&k.hint());
+        ensure!(fits, Invalid, "there are only {len} elements to take {k} from");
+        Ok(Spec::with_dims(&resized(x.dims(), self.axis, k), DType::I64, x.device()).into())
+    }
+
+    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
+        Some(Box::new(Self { k: replace(self.k), ..*self }))
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        Ok(Some(inputs[0].argsort(self.axis, self.descending)?.slice(self.axis, ..self.k)?.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
+    }
+}
+
 /// Order along an axis. Equal elements keep their order, and NaN counts as the largest.
 impl Tensor {
     /// Returns the indices that sort the elements along an axis, in ascending or descending order.
@@ -81,27 +128,30 @@ impl Tensor {
         Ok((self.gather(axis, &places)?, places))
     }
 
-    /// The `k` largest elements, from the largest, and where each came from.
+    /// The `k` largest elements, from the largest, and where each came from. On the CPU, the other
+    /// elements aren't sorted.
     #[track_caller]
     pub fn top_k(&self, axis: impl Axis, k: impl Into<Size>) -> Result<(Self, Self)> {
-        function("top_k", &[self], || {
-            let (size, k) = (self.dim(axis)?, k.into());
-            ensure!(
-                k.hint() <= size.hint(),
-                Invalid,
-                "there are only {size} elements to take {k} from"
-            );
-            let places = self.argsort(axis, true)?.slice(axis, ..k)?;
-            Ok((self.gather(axis, &places)?, places))
-        })
+        self.chosen(TopK { axis: self.axis("top_k", axis)?, k: k.into(), descending: true })
+    }
+
+    /// The `k` smallest elements, from the smallest, and where each came from.
+    #[track_caller]
+    pub fn bottom_k(&self, axis: impl Axis, k: impl Into<Size>) -> Result<(Self, Self)> {
+        self.chosen(TopK { axis: self.axis("bottom_k", axis)?, k: k.into(), descending: false })
+    }
+
+    #[track_caller]
+    fn chosen(&self, op: TopK) -> Result<(Self, Self)> {
+        let places = run(&op, &[self])?;
+        Ok((self.gather(op.axis, &places)?, places))
     }
 
     /// The sum of each element and all before it. Integers and bools are summed as `i64`.
     #[track_caller]
     pub fn cumsum(&self, axis: impl Axis) -> Result<Self> {
         function("cumsum", &[self], || {
-            let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
-            run(&CumSum { axis: axis.resolve(self.rank())? }, &[&self.cast(dtype)?])
+            run(&CumSum { axis: axis.resolve(self.rank())? }, &[&self.widened()?])
         })
     }
 }

@@ -13,6 +13,8 @@ pub enum Padding {
     Constant(f64),
     /// A mirror image, without the edge: `c b a b c b a`.
     Reflect,
+    /// A mirror image, with the edge: `b a a b c c b`.
+    Symmetric,
     /// The edge: `a a a b c c c`.
     Replicate,
     /// The other end: `b c a b c a b`.
@@ -54,7 +56,7 @@ fn pad_axis(
         }
         Padding::Reflect => size - 1,
         Padding::Replicate => size * i64::MAX,
-        Padding::Circular => size,
+        Padding::Symmetric | Padding::Circular => size,
     };
     // The slices below check this again at each call of a compiled function, so it needs no guard.
     ensure!(
@@ -65,6 +67,9 @@ fn pad_axis(
     let [head, tail] = match padding {
         Padding::Reflect => [x.slice(axis, 1..=before), x.slice(axis, size - 1 - after..size - 1)]
             .map(|part| part?.flip(axis)),
+        Padding::Symmetric => {
+            [x.slice(axis, ..before), x.slice(axis, size - after..)].map(|part| part?.flip(axis))
+        }
         Padding::Circular => [x.slice(axis, size - before..), x.slice(axis, ..after)],
         _ => [(0, before), (-1, after)]
             .map(|(edge, width)| x.slice(axis, edge..=edge)?.repeat(axis, width)),

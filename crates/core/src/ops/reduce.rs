@@ -7,7 +7,7 @@ use crate::op::{
     Batch, Derivative, Extreme, Forward, Op, Outputs, Reduction, Spec, exactly, function, run,
 };
 use crate::size::{self, Size, Sizes};
-use crate::{Axes, Axis, DType, Keep, Result, Tensor};
+use crate::{Axes, Axis, DType, Keep, Operand, Result, Tensor};
 
 /// Reduces some axes of one input to size 1. `Prod` is a composite, and the rest are primitives.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -296,6 +296,22 @@ impl Tensor {
         })
     }
 
+    /// Like [`formula`](Self::formula), for a function of two floats of one type.
+    #[track_caller]
+    pub(crate) fn binary_formula(
+        &self,
+        name: &str,
+        other: impl Operand,
+        body: impl FnOnce(&Self, &Self) -> Result<Self>,
+    ) -> Result<Self> {
+        let other = other.beside(self)?;
+        function(name, &[self, &other], || {
+            self.expect_float()?;
+            other.expect_dtype(self.dtype())?;
+            body(&self.promoted()?, &other.promoted()?)?.cast(self.dtype())
+        })
+    }
+
     /// Sums over the axes that were broadcast from `shape`. This is the transpose of broadcasting.
     pub(crate) fn sum_to(&self, shape: &[Size]) -> Result<Self> {
         let leading = self.rank() - shape.len();
@@ -313,7 +329,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn widened(&self) -> Result<Self> {
+    pub(super) fn widened(&self) -> Result<Self> {
         self.cast(if self.dtype().is_float() { self.dtype() } else { DType::I64 })
     }
 

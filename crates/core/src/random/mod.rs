@@ -13,11 +13,16 @@
 //! ```
 
 pub(crate) mod keys;
+pub(crate) mod multinomial;
+
+use std::ops::Range;
 
 use keys::Uniform;
 pub use keys::{Generator, generator_id, next_key};
+pub use multinomial::multinomial;
 
-use crate::op::run;
+use crate::error::ensure;
+use crate::op::{function, run};
 use crate::size::Shape;
 use crate::{DType, Result, Tensor};
 
@@ -41,6 +46,17 @@ pub fn normal(shape: impl Shape, dtype: DType) -> Result<Tensor> {
     // Box and Muller's transform. `1 - u` is never 0.
     let radius = ((1.0 - uniform(&shape, dtype)?)?.log()? * -2)?.sqrt()?;
     radius * (uniform(&shape, dtype)? * std::f64::consts::TAU)?.cos()
+}
+
+/// Uniform `i64`s in a range of up to 2³² values, on the CPU.
+#[track_caller]
+pub fn integers(shape: impl Shape, range: Range<i64>) -> Result<Tensor> {
+    function("integers", &[], || {
+        // A draw has 53 bits, so in a much longer range some values would be noticeably likelier.
+        let len = i128::from(range.end) - i128::from(range.start);
+        ensure!((1..=1 << 32).contains(&len), Invalid, "{range:?} must have from 1 to 2³² values");
+        (uniform(shape, DType::F64)? * len as f64)?.cast(DType::I64)? + range.start
+    })
 }
 
 /// The `i64`s from 0 up to `len` in a random order, on the CPU.

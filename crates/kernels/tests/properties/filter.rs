@@ -23,7 +23,7 @@ proptest! {
     }
 
     #[test]
-    fn top_k_is_the_start_of_a_stable_sort(len in 1..300usize, share in 0.0..=1.0, descending: bool) {
+    fn top_k_is_the_start_of_a_stable_sort(len in 1..900usize, share in prop_oneof![0.0..0.05, 0.0..=1.0], descending: bool) {
         let ranks = [f32::NEG_INFINITY, -2.0, -0.0, 0.0, 0.5, f32::INFINITY, -f32::NAN];
         let chosen = Vec::from_iter(noise(len, 2).into_iter().map(|value| ((value + 1.0) * 3.5) as usize));
         let (x, k) = (Vec::from_iter(chosen.iter().map(|&rank| ranks[rank])), (len as f64 * share) as usize);

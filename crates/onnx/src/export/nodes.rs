@@ -22,7 +22,9 @@ pub(super) fn is_writable(op: &dyn Op, inputs: &[&Tensor]) -> bool {
         || op.is::<Recurrence>()
         || op.is::<Reduce>()
         || op.is::<Softmax>()
+        || op.is::<TopK>()
         || op.is::<Unary>()
+        || op.downcast_ref().is_some_and(|&op| bitwise(op).is_some())
         || op.downcast_ref().is_some_and(|&op| activation(op).is_some())
         || op.downcast_ref().is_some_and(|op: &Fused| *op.epilogue() == Epilogue::BIAS)
         || op.downcast_ref().is_some_and(|op: &LayerNorm| op.centered)
@@ -44,6 +46,16 @@ fn activation(op: Activation) -> Option<(&'static str, Settings, Vec<f64>)> {
         Activation::Relu6 { .. } => ("Clip", vec![], vec![0.0, 6.0]),
         _ => return None,
     })
+}
+
+/// Returns the ONNX operator for an op on bits. Shifts have none, as ONNX only shifts unsigned types.
+fn bitwise(op: Bitwise) -> Option<&'static str> {
+    match op.operator {
+        BitOperator::And => Some("BitwiseAnd"),
+        BitOperator::Or => Some("BitwiseOr"),
+        BitOperator::Xor => Some("BitwiseXor"),
+        _ => None,
+    }
 }
 
 /// Returns the ONNX operator for a binary op. On bools, the maximum and minimum are `Or` and `And`.
@@ -168,10 +180,9 @@ impl Draft {
                 let y = self.add("BatchNormalization", &[x[0], x[3], x[4], x[1], x[2]], vec![("epsilon", Float(epsilon))]);
                 if norm.has_relu() { self.add("Relu", &[&y], vec![]) } else { y }
             },
-            &ArgSort { axis: along, descending, .. } => {
-                let (count, settings) = (self.dims(&y.dims()[along..=along])?, vec![axis(along), ("largest", Int(descending.into()))]);
-                self.add_with_outputs("TopK", &[x[0], &count], settings, 2).remove(1)
-            },
+            &ArgSort { axis, descending, .. } => self.top_positions(x[0], axis, y.dims()[axis], descending)?,
+            &TopK { axis, k, descending, .. } => self.top_positions(x[0], axis, k, descending)?,
+            op @ Bitwise { .. } => self.add(bitwise(*op).ok_or_else(|| unsupported(node))?, &x, vec![]),
             &CumSum { axis: along, .. } => {
                 let along = self.scalar(along as i64, DType::I64)?;
                 self.add("CumSum", &[x[0], &along], vec![])
@@ -197,6 +208,18 @@ impl Draft {
             (.., Some(pooling)) => self.pooling(pooling, x[0], y.dims().len() - 2),
             _ => Err(unsupported(node)),
         }
+    }
+
+    fn top_positions(
+        &mut self,
+        x: &String,
+        along: usize,
+        k: Size,
+        descending: bool,
+    ) -> Result<String> {
+        let (count, settings) =
+            (self.dims(&[k])?, vec![axis(along), ("largest", Int(descending.into()))]);
+        Ok(self.add_with_outputs("TopK", &[x, &count], settings, 2).remove(1))
     }
 
     fn primitive(

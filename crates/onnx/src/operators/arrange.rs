@@ -4,7 +4,6 @@ use overdub_core::ops::{self, Conv, Padding};
 use overdub_core::{Adapt, DType, Result, Size, Tensor, ensure};
 
 use super::call::{self, along, listed_axes};
-use super::elementwise::modulo;
 use super::{Kernel, Operator, Setup, one, op, standard};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -134,7 +133,7 @@ pub(super) fn overwrite(
     let mut places =
         (along(&starts.cast(DType::I64)?, 0, rank)? + positions(cache, len, axis, rank))?;
     if is_circular {
-        places = modulo(&places, &places.full_like(room as i64)?)?;
+        places = places.remainder(room as i64)?;
     }
     // For each position of the cache, find the position of the update that goes there, counted from
     // 1, or 0 if there is none.

@@ -103,11 +103,10 @@ fn divide(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.dtype().is_float() { a / b } else { a.quotient(b) }
 }
 
-/// The remainder that has the sign of `b`.
-pub(super) fn modulo(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let rest = a.fmod(b)?;
-    let turned = rest.lt(0)?.ne(b.lt(0))?.select(&(&rest + b)?, &rest)?;
-    rest.eq(0)?.select(&(b.sign()? * 0)?, turned)
+/// The remainder that has the sign of `b`, even if it is zero.
+fn modulo(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let rest = a.remainder(b)?;
+    rest.masked_fill(&rest.eq(0)?, b.sign()? * 0)
 }
 
 /// Raises `base` to `exponent`. The result has the base's type.

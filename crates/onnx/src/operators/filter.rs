@@ -3,12 +3,11 @@
 
 use std::cmp::Ordering;
 
-use overdub_core::op::{Op, Outputs, Spec, apply, exactly};
-use overdub_core::{DType, Device, Element, Result, Size, Tensor, ensure};
+use overdub_core::{DType, Element, Result, Size, Tensor, ensure};
 use overdub_kernels::filter;
 
 use super::call::{self, invalid};
-use super::host::{Elements, written};
+use super::host::Elements;
 use super::{Kernel, Operator, Setup, one, op};
 use crate::tensor::{ints, read};
 
@@ -92,59 +91,8 @@ fn top_k(node: &mut Setup<'_>) -> Kernel {
     Box::new(move |x| {
         let axis = call::axis(axis, x[0].rank())?;
         let k = x.size(1)?.or(fixed.map(Size::from)).ok_or_else(|| invalid("it has no k"))?;
-        let top = TopPositions { k, descending };
-        let positions = apply(&top, &[&x[0].transpose(axis, -1)?])?.one()?.transpose(axis, -1)?;
-        Ok(vec![x[0].gather(axis, &positions)?, positions])
+        let (values, positions) =
+            if descending { x[0].top_k(axis, k) } else { x[0].bottom_k(axis, k) }?;
+        Ok(vec![values, positions])
     })
-}
-
-/// The op that returns the first `k` indices of an argsort along the last axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct TopPositions {
-    k: Size,
-    descending: bool,
-}
-
-impl Op for TopPositions {
-    fn name(&self) -> &str {
-        "top_positions"
-    }
-
-    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
-        let [x] = exactly(inputs)?;
-        let (k, len) = (self.k, x.dim(-1)?);
-        ensure!(
-            (0..=len.hint()).contains(&k.hint()),
-            Invalid,
-            "there are only {len} elements to take {k} from"
-        );
-        Ok(Spec::with_dims(&call::resized(x.dims(), x.rank() - 1, k), DType::I64, x.device())
-            .into())
-    }
-
-    fn map_sizes(&self, replace: &mut dyn FnMut(Size) -> Size) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { k: replace(self.k), ..*self }))
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        Ok(Some(inputs[0].argsort(-1, self.descending)?.slice(-1, ..self.k)?.into()))
-    }
-
-    fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let ([x], k, descending) = (exactly(inputs)?, self.k.get()?, self.descending);
-        if *x.device() != Device::cpu() {
-            return Ok(None);
-        }
-        let (len, shape) = (x.size(-1)?, call::resized(x.shape(), x.rank() - 1, k));
-        let positions = written(&shape, x.device(), |out| {
-            let dtype = if x.dtype().is_float() { x.promoted()?.dtype() } else { DType::I64 };
-            let values = Elements::of(x, dtype)?;
-            Ok(match dtype {
-                DType::F32 => filter::top_k::<f32>(values.get()?, len, k, descending, out),
-                DType::F64 => filter::top_k::<f64>(values.get()?, len, k, descending, out),
-                _ => filter::top_k::<i64>(values.get()?, len, k, descending, out),
-            }?)
-        })?;
-        Ok(Some(positions.into()))
-    }
 }

@@ -5,7 +5,6 @@ use overdub_core::{Adapt, DType, Result, Tensor, ensure, ops, size};
 
 use super::Setup;
 use super::arrange::positions;
-use super::elementwise::modulo;
 use super::index::checked;
 
 /// A composite op that takes the data, the indices and the updates. It is an op so that it can see
@@ -139,11 +138,7 @@ impl Reduction {
         let mut new = self.combine(&old, &updates.index_select(0, &lasts)?)?;
         if self == Self::Mean {
             let terms = (&hits + 1)?.cast(new.dtype())?;
-            new = if new.dtype().is_float() {
-                new / terms
-            } else {
-                (&new - modulo(&new, &terms))?.quotient(terms)
-            }?;
+            new = if new.dtype().is_float() { new / terms } else { new.floor_divide(terms) }?;
         }
         hits.ne(0)?.select(&new, old)?.cast(rows.dtype())?.reshape(rows.shape())
     }

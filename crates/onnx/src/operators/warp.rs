@@ -25,25 +25,16 @@ fn affine_grid(node: &mut Setup<'_>) -> Kernel {
     one(move |x| {
         let size = call::sizes(&x.list(1)?.unwrap_or_default())?;
         ensure!(matches!(size.len(), 4 | 5), Invalid, "the size must have four or five entries");
-        let (batch, image, axes) = (size[0], &size[2..], size.len() - 2);
-        let expected = [batch, axes, axes + 1];
-        ensure!(x[0].shape() == expected, Invalid, "the matrices must be {expected:?}");
-
-        // Each column of the matrices, as `[batch, 1, …, 1, axes]`.
-        let (matrices, shape) =
-            (x[0].promoted()?, [&[batch], &vec![1; axes][..], &[axes]].concat());
-        let column = |index: usize| matrices.at(2, index)?.reshape(&shape[..]);
-        let mut grid = column(axes)?;
-        for (axis, &len) in image.iter().enumerate() {
-            let coordinate = |i: usize| match aligns_corners {
-                true => 2.0 * i as f64 / (len - 1).max(1) as f64 - 1.0,
-                false => (2 * i + 1) as f64 / len as f64 - 1.0,
-            };
-            let coordinates = x.table(len, coordinate)?.cast(grid.dtype())?;
-            // A point's coordinates start with that of the last axis.
-            grid = (grid + along(&coordinates, 1 + axis, axes + 2)? * column(axes - 1 - axis))?;
+        ensure!(x[0].size(0)? == size[0], Invalid, "there must be {} matrices", size[0]);
+        size[2..].iter().try_for_each(|&len| call::check_entries(len))?;
+        // With aligned corners, ONNX puts a lone pixel at -1, where PyTorch puts it at 0.
+        let is_lone = |&len: &usize| aligns_corners && len == 1;
+        let padded = size[2..].iter().map(|len| len + usize::from(is_lone(len)));
+        let mut grid = ops::affine_grid(&x[0], Vec::from_iter(padded), aligns_corners)?;
+        for (axis, _) in (1usize..).zip(&size[2..]).filter(|(_, len)| is_lone(len)) {
+            grid = grid.slice(axis, ..1)?;
         }
-        grid.cast(x[0].dtype())
+        Ok(grid)
     })
 }
 

@@ -42,7 +42,7 @@ fn positions_count_from_the_end_and_one_size_may_be_left_out() -> Result<()> {
 }
 
 #[test]
-fn masks_have_logical_operators_and_numbers_do_not() -> Result<()> {
+fn masks_have_logical_operators_and_floats_do_not() -> Result<()> {
     let x = vector(&[0.0, 1.0, 2.0, 3.0]);
     let (big, odd) = (x.gt(1)?, x.fmod(2)?.eq(1)?);
     let picked = |mask: Result<Tensor>| values(&x.masked(&mask.unwrap()).unwrap());

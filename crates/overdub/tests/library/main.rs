@@ -16,6 +16,7 @@ mod decoders;
 mod derivatives;
 mod donation;
 mod errors;
+mod everyday;
 mod flux;
 mod foreign;
 mod formats;

@@ -4,6 +4,7 @@
 mod batching;
 mod compiled;
 mod decoders;
+mod everyday;
 mod flux;
 mod functions;
 mod layers;
@@ -31,6 +32,7 @@ const FAMILIES: &[(&str, &[(&str, Function)])] = &[
     ("compiled", compiled::CASES),
     ("decoders", decoders::CASES),
     ("flux", flux::CASES),
+    ("everyday", everyday::CASES),
     ("functions", functions::CASES),
     ("layers", layers::CASES),
     ("optimizers", optimizers::CASES),

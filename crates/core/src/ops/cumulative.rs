@@ -1,0 +1,128 @@
+//! Running products, extremes and log-sum-exps along an axis, and the differences of neighbours.
+
+use super::concat;
+use super::create::arange;
+use crate::error::ensure;
+use crate::identity::identified_by_value;
+use crate::op::{Batch, Op, Outputs, Spec, exactly, function, run};
+use crate::{Axis, Result, Tensor};
+
+/// How a [`Cumulative`] op combines two elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Accumulation {
+    /// Their product.
+    Product,
+    /// The larger, or NaN if either is.
+    Maximum,
+    /// The smaller, or NaN if either is.
+    Minimum,
+    /// [`Tensor::logaddexp`].
+    LogSumExp,
+}
+
+/// A composite op that combines each element of one input with all before it along an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Cumulative {
+    /// How elements are combined.
+    pub accumulation: Accumulation,
+    /// The axis.
+    pub axis: usize,
+}
+
+impl Op for Cumulative {
+    identified_by_value!();
+
+    fn name(&self) -> &str {
+        match self.accumulation {
+            Accumulation::Product => "cumprod",
+            Accumulation::Maximum => "cummax",
+            Accumulation::Minimum => "cummin",
+            Accumulation::LogSumExp => "logcumsumexp",
+        }
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+        let [x] = exactly(inputs)?;
+        x.dim(self.axis)?;
+        if self.accumulation == Accumulation::LogSumExp {
+            x.expect_float()?;
+        }
+        Ok(Spec::like(x).into())
+    }
+
+    /// Each round doubles the number of elements that a result covers. A product is then only
+    /// multiplications, whose derivatives are exact at zeros, to any order.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+        let (axis, len, mut x) = (self.axis, inputs[0].size(self.axis)?, inputs[0].clone());
+        for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1usize << round) {
+            let (earlier, later) = (x.slice(axis, ..len - shift)?, x.slice(axis, shift..)?);
+            let combined = match self.accumulation {
+                Accumulation::Product => earlier * later,
+                Accumulation::Maximum => earlier.maximum(later),
+                Accumulation::Minimum => earlier.minimum(later),
+                Accumulation::LogSumExp => earlier.logaddexp(later),
+            };
+            x = concat([x.slice(axis, ..shift)?, combined?], axis)?;
+        }
+        Ok(Some(x.into()))
+    }
+
+    fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+        batch.leading(&Self { axis: self.axis + 1, ..*self }, ..)
+    }
+}
+
+/// Running results along an axis, like [`cumsum`](Self::cumsum).
+impl Tensor {
+    /// The product of each element and all before it. Integers and bools are multiplied as `i64`.
+    #[track_caller]
+    pub fn cumprod(&self, axis: impl Axis) -> Result<Self> {
+        function("cumprod", &[self], || self.widened()?.accumulate(Accumulation::Product, axis))
+    }
+
+    /// The [`logsumexp`](Self::logsumexp) of each element and all before it.
+    #[track_caller]
+    pub fn logcumsumexp(&self, axis: impl Axis) -> Result<Self> {
+        function("logcumsumexp", &[self], || self.accumulate(Accumulation::LogSumExp, axis))
+    }
+
+    /// The largest element so far, and where it came from. Of equal elements the latest is taken,
+    /// and a NaN beats any number.
+    #[track_caller]
+    pub fn cummax(&self, axis: impl Axis) -> Result<(Self, Self)> {
+        function("cummax", &[self], || self.records(Accumulation::Maximum, axis))
+    }
+
+    /// The smallest element so far, and where it came from, with the rules of [`cummax`](Self::cummax).
+    #[track_caller]
+    pub fn cummin(&self, axis: impl Axis) -> Result<(Self, Self)> {
+        function("cummin", &[self], || self.records(Accumulation::Minimum, axis))
+    }
+
+    /// Each element minus the one before it, so the axis is one shorter.
+    #[track_caller]
+    pub fn diff(&self, axis: impl Axis) -> Result<Self> {
+        function("diff", &[self], || {
+            ensure!(self.dim(axis)?.hint() > 0, Invalid, "the axis is empty");
+            self.slice(axis, 1..)? - self.slice(axis, ..-1)
+        })
+    }
+
+    fn accumulate(&self, accumulation: Accumulation, axis: impl Axis) -> Result<Self> {
+        run(&Cumulative { accumulation, axis: axis.resolve(self.rank())? }, &[self])
+    }
+
+    fn records(&self, extreme: Accumulation, axis: impl Axis) -> Result<(Self, Self)> {
+        let (axis, constant) = (axis.resolve(self.rank())?, self.stop_gradient()?);
+        let is_record = (constant.eq(constant.accumulate(extreme, axis))? | constant.is_nan())?;
+        let positions = arange(self.dims()[axis], self.device())?.along(axis, self.dims())?;
+        let latest = is_record.select(&positions, 0)?.accumulate(Accumulation::Maximum, axis)?;
+        Ok((self.gather(axis, &latest)?, latest))
+    }
+}
