@@ -58,3 +58,19 @@ def per_sample_gradients() -> Job:
 
     batch = {"x": torch.rand(128, 1, 28, 28), "labels": torch.randint(10, [128])}
     return batch | network.state_dict(), run
+
+
+def top_k(rows: int) -> Job:
+    # Only the values are compared, since PyTorch may give equal ones in any order.
+    logits = {"logits": torch.randn(rows, 50_257)}
+    return logits, lambda inputs: {"values": inputs["logits"].topk(50).values}
+
+
+@row("`top_k`, 50 of 50,257")
+def top_k_of_one_row() -> Job:
+    return top_k(1)
+
+
+@row("`top_k`, 50 of 50,257, batch 64")
+def top_k_of_a_batch() -> Job:
+    return top_k(64)

@@ -12,6 +12,7 @@ use crate::work::{Step, timed};
 pub(crate) fn prepare(job: &str, inputs: Tensors) -> Result<Step, Failure> {
     Ok(match job {
         "per_sample_gradients" => per_sample_gradients(inputs)?,
+        "top_k_of_one_row" | "top_k_of_a_batch" => top_k(inputs)?,
         _ => return Err(format!("there is no job called {job}").into()),
     })
 }
@@ -29,4 +30,8 @@ fn per_sample_gradients(inputs: Tensors) -> Result<Step> {
             grad(&network, |network| ops::cross_entropy(&network.forward(x)?, label))?.parameters()
         })
     })
+}
+
+fn top_k(inputs: Tensors) -> Result<Step> {
+    step(move || Ok(Tensors::from([("values".into(), inputs["logits"].top_k(-1, 50)?.0)])))
 }
