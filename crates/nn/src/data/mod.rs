@@ -1,5 +1,8 @@
 //! Sources of examples, and loading them in shuffled batches on worker threads.
 //!
+//! [`Subset`] makes splits and folds of a source, and [`map`], [`chain`] and [`windows`] make one source
+//! from others.
+//!
 //! ```
 //! use overdub::data::Loader;
 //! use overdub::prelude::*;
@@ -14,9 +17,15 @@
 //! ```
 
 mod loader;
+mod sequences;
+mod sources;
+mod subset;
 
 pub use loader::{Batches, Loader, Shards};
 use overdub_core::{Adapt, Result, Tensor, ensure, ops};
+pub use sequences::pad_sequences;
+pub use sources::{Computed, chain, from_fn, map, windows};
+pub use subset::Subset;
 
 /// Examples that can be read in any order, from several threads.
 ///
@@ -37,6 +46,11 @@ pub trait DataSource: Send + Sync + 'static {
     fn batch(&self, indices: &[usize]) -> Result<Self::Item> {
         Collate::collate(indices.iter().map(|&index| self.get(index)).collect::<Result<_>>()?)
     }
+}
+
+fn check_index(index: usize, count: usize) -> Result<()> {
+    ensure!(index < count, Index, "there is no example {index} among {count}");
+    Ok(())
 }
 
 /// How examples become a batch.

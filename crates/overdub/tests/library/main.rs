@@ -40,6 +40,7 @@ mod quantize;
 mod ranks;
 mod sizes;
 mod sparse_steps;
+mod subsets;
 mod toy_backend;
 mod training;
 mod views;
