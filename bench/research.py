@@ -74,3 +74,23 @@ def top_k_of_one_row() -> Job:
 @row("`top_k`, 50 of 50,257, batch 64")
 def top_k_of_a_batch() -> Job:
     return top_k(64)
+
+
+@row("A Gaussian process's loss and gradient, 2,000 points, f64", tolerance=1e-9)
+def gaussian_process() -> Job:
+    def run(inputs: Tensors) -> Tensors:
+        logarithms = inputs["logarithms"].detach().requires_grad_()
+        settings = logarithms.exp()
+        lengths, variance, noise = settings[:-2], settings[-2], settings[-1]
+        x = inputs["x"] / lengths
+        halves = x.square().sum(1) * -0.5
+        kernel = (x @ x.T + halves + halves[:, None]).exp() * variance
+        factor = torch.linalg.cholesky(kernel + torch.diag_embed(noise.expand(len(x))))
+        whitened = torch.linalg.solve_triangular(factor, inputs["y"], upper=False)
+        loss = whitened.square().sum() * 0.5 + factor.diagonal().log().sum()
+        return {"loss": loss, "gradient": torch.autograd.grad(loss, logarithms)[0]}
+
+    # Those of a length for each of the four features, then of the variance and the noise.
+    logarithms = torch.tensor([1.0, 1.5, 2.0, 2.5, 1.0, 0.1]).log()
+    inputs = {"x": torch.randn(2000, 4), "y": torch.randn(2000, 1), "logarithms": logarithms}
+    return {name: x.double() for name, x in inputs.items()}, run

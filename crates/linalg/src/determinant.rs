@@ -9,7 +9,7 @@ use crate::{dense, inv, svd, transposed};
 
 /// Returns the determinant. Its derivatives are right at a singular matrix too.
 ///
-/// That makes the second derivative of an `n × n` matrix's determinant take `n` factorisations. For a
+/// That makes the second derivative of an `n × n` matrix's determinant factorise `n` matrices. For a
 /// large matrix use [`slogdet`], which also can't overflow.
 #[track_caller]
 pub fn det(a: &Tensor) -> Result<Tensor> {

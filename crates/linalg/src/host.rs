@@ -169,15 +169,23 @@ fn naming_matrix(error: Error, mut position: usize, batch: &[usize]) -> Error {
     Error::new(ErrorKind::Invalid, format_args!("{name} {error}"))
 }
 
-/// Implements the methods of `Op` that are alike for every op here, which is called `$name`.
+/// Implements the methods of `Op` that are alike for every op here, which is called `$name`. Unless another
+/// batching rule is given, the samples of a `vmap` are one more batch axis.
 macro_rules! op_named {
     ($name:expr) => {
+        op_named!($name, |op, batch: &overdub_core::op::Batch<'_>| batch.leading(op, ..));
+    };
+    ($name:expr, $batching_rule:expr) => {
         fn name(&self) -> &str {
             $name
         }
 
         fn signature(&self) -> Option<overdub_core::op::Signature> {
             Some(overdub_core::op::Signature::of(self))
+        }
+
+        fn batch(&self, batch: &overdub_core::op::Batch<'_>) -> Result<Option<Outputs>> {
+            $batching_rule(self, batch)
         }
     };
 }

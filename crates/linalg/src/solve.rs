@@ -7,7 +7,7 @@ use crate::Triangle::{UnitLower, Upper};
 use crate::diagonal::diagonal_mask;
 use crate::host::{on_host, op_named, square_dims};
 use crate::lu::{Lu, reordered, restored};
-use crate::system::{holds_vectors, solve_with};
+use crate::system::{batch_solver, holds_vectors, solve_with};
 use crate::transposed;
 
 /// Solves `a × x = b`. It is an error if `a` is singular, or if a pivot is only rounding error.
@@ -52,7 +52,7 @@ struct LuSolve {
 }
 
 impl Op for LuSolve {
-    op_named!("solve");
+    op_named!("solve", batch_solver);
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [_, _, _, b] = exactly(inputs)?;

@@ -1,5 +1,6 @@
 //! Matching matrices with their right-hand sides: vectors, and batches that broadcast.
 
+use overdub_core::op::{Batch, Op, Outputs, apply};
 use overdub_core::{Result, Size, Tensor, ensure, size};
 
 use crate::host::matrix_dims;
@@ -50,4 +51,14 @@ pub(crate) fn solve_with(
     let mut inverse = Vec::from_iter(0..order.len());
     inverse.sort_by_key(|&position| order[position]);
     x.reshape(Vec::from_iter(order.iter().map(|&axis| dims[axis])))?.permute(inverse)
+}
+
+/// The batching rule for a solver whose first input is its matrix, and whose last is the right-hand side.
+pub(crate) fn batch_solver(solver: &dyn Op, batch: &Batch<'_>) -> Result<Option<Outputs>> {
+    let (matrices, b) = batch.inputs().split_at(batch.inputs().len() - 1);
+    if (0..matrices.len()).any(|index| batch.is_batched(index)) {
+        return batch.leading(solver, ..);
+    }
+    let solve_for = |_: &Tensor, b: &Tensor| apply(solver, &[matrices, &[b]].concat())?.one();
+    Ok(Some(solve_with(matrices[0], b[0], false, &solve_for)?.into()))
 }

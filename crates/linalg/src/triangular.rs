@@ -5,7 +5,7 @@ use overdub_core::{Element, Result, Tensor};
 
 use crate::dense::{self, Block};
 use crate::host::{HostBatch, bytes_of, each_matrix, on_host, op_named, square_dims, with_element};
-use crate::system::solve_with;
+use crate::system::{batch_solver, solve_with};
 use crate::transposed;
 
 /// The part of a matrix that [`solve_triangular`] reads.
@@ -75,7 +75,7 @@ pub fn solve_triangular(a: &Tensor, b: &Tensor, triangle: Triangle) -> Result<Te
 struct TriangularSolve(Triangle);
 
 impl Op for TriangularSolve {
-    op_named!("solve_triangular");
+    op_named!("solve_triangular", batch_solver);
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [a, b] = exactly(inputs)?;

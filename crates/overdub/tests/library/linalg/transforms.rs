@@ -53,6 +53,20 @@ fn one_compilation_serves_other_sizes_on_every_device() -> Result<()> {
 }
 
 #[test]
+fn per_sample_gradients_and_hessians_go_through_factorisations() -> Result<()> {
+    let xs = normal(1, [3, 7, 3]);
+    let looped = xs.unstack(0)?.iter().map(|x| grad(x, loss)).collect::<Result<Vec<_>>>()?;
+    let looped = overdub::ops::stack(looped, 0)?;
+    assert_close(&overdub::vmap(&xs, |x| grad(x, loss))?, &looped, 1e-10);
+    assert_close(&grad(&xs, |xs| overdub::vmap(xs, loss)?.sum_all())?, &looped, 1e-10);
+
+    let x = xs.at(0, 0)?;
+    let first_row = differences(&x, |x| grad(x, loss)?.at(0, 0)?.at(0, 0))?;
+    assert_close(&overdub::hessian(&x, loss)?.at(0, 0)?.at(0, 0)?, &first_row, 1e-6);
+    Ok(())
+}
+
+#[test]
 fn contexts_that_watch_or_round_work_through_factorisations() -> Result<()> {
     let x = normal(1, [7, 3]).cast(DType::F32)?;
     let (gradient, profile) = (|| grad(&x, loss), Arc::new(Profile::new()));
