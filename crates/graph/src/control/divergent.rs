@@ -12,6 +12,7 @@ use overdub_core::context::{Call, Context, Key, Outputs, is_mapping};
 use overdub_core::op::{
     Batch, Derivative, Forward, NextKey, Op, SetNextKey, Spec, apply, exactly, function,
 };
+use overdub_core::ops::{self, Padding};
 use overdub_core::{Adapt, DType, Result, State, Tensor, ensure, size, within};
 
 use super::cond::branch;
@@ -237,9 +238,10 @@ impl Op for StandIn {
     fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {
         let [mut x, mut is_active] = exactly(batch.inputs())?.map(Tensor::clone);
         if batch.is_batched(0) && batch.is_batched(1) {
+            // A last flag is added so that an empty batch has a largest one too.
+            let flags = ops::pad(&is_active.cast(DType::U8)?, [[0, 1]], Padding::Constant(0.0))?;
             let own = Tensor::arange(batch.size())?.to(x.device())?;
-            x =
-                x.index_select(0, &is_active.select(&own, is_active.cast(DType::U8)?.argmax(0)?)?)?;
+            x = x.index_select(0, &is_active.select(&own, flags.argmax(0)?)?)?;
         }
         if batch.is_batched(1) {
             // If no sample of this batch is active, an outer `vmap` stands in for all of it.

@@ -226,7 +226,33 @@ fn a_gradient_sees_the_dropout_mask_of_its_forward_pass() -> Result<()> {
     Ok(())
 }
 
-/// Rounds down, with a slope of `scale`. Only the one made of parts lets contexts see inside.
+#[cfg(feature = "gpu")]
+#[test]
+fn a_kernel_and_its_gradient_run_once_for_each_sample() -> Result<()> {
+    use overdub::gpu::{Grid, Kernel, kernel, thread};
+
+    /// Multiplies each element of the first input by the second's first.
+    #[kernel]
+    fn scale(y: &mut Tensor, (x, by): &(Tensor, Tensor)) {
+        y[thread()] = x[thread()] * by[0];
+    }
+
+    let scaled = |x: &Tensor| {
+        let grid = Grid::threads(x.len());
+        let kernel = Kernel::new(scale).derivative(move |(_, by), _, dy| {
+            Ok((Kernel::new(scale).launch(grid, dy, &(dy.clone(), by.clone()))?, by.full_like(0)?))
+        });
+        kernel.launch(grid, &x.full_like(0)?, &(x.clone(), x.stop_gradient()?))
+    };
+    for device in [Device::cpu(), crate::devices().pop().unwrap()] {
+        let xs = tensor(&[2.0, 3.0, 4.0, 5.0], [2, 2]).to(&device)?;
+        assert_eq!(values(&vmap(&xs, scaled)?), [4.0, 6.0, 16.0, 20.0]);
+        assert_eq!(values(&grad(&xs, |xs| vmap(xs, scaled)?.sum_all())?), [2.0, 2.0, 4.0, 4.0]);
+    }
+    Ok(())
+}
+
+/// Rounds down, with a slope of its second input. Without parts, it takes only one number.
 #[derive(Clone, Debug)]
 struct Floor {
     has_parts: bool,

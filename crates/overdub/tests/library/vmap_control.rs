@@ -39,7 +39,7 @@ fn check(function: Function, batches: &[&[f32]]) -> Result<()> {
     Ok(())
 }
 
-const SIGNS: &[&[f32]] = &[&[4.0, -1.0, 0.0, 9.0], &[1.0, 2.0], &[-3.0, -2.0, -1.0]];
+const SIGNS: &[&[f32]] = &[&[4.0, -1.0, 0.0, 9.0], &[1.0, 2.0], &[-3.0, -2.0, -1.0], &[]];
 
 #[test]
 fn a_shared_predicate_picks_one_branch_for_all() -> Result<()> {
@@ -67,7 +67,7 @@ fn each_sample_stops_at_its_own_step_and_never_indexes_past_it() -> Result<()> {
             };
             Ok(while_loop(&(x.cast(DType::I64)?, x.clone()), |(index, _)| index.lt(3), step)?.1)
         },
-        &[&[0.5, 2.5, 7.0, 1.0], &[5.0, 4.0], &[1.5]],
+        &[&[0.5, 2.5, 7.0, 1.0], &[5.0, 4.0], &[1.5], &[]],
     )
 }
 
