@@ -39,6 +39,21 @@ def research(work: Work, inputs: Tensors) -> Callable[[], Tensors]:
     return lambda: run(inputs)
 
 
+@row("Mel spectrogram of ten minutes at 16 kHz, with Whisper's settings")
+def mel_spectrogram() -> Job:
+    from transformers.audio_utils import mel_filter_bank
+
+    bank = mel_filter_bank(201, 80, 0, 8000, 16_000, norm="slaney", mel_scale="slaney")
+    filters, window = torch.from_numpy(bank).float(), torch.hann_window(400)
+
+    def run(inputs: Tensors) -> Tensors:
+        spectra = torch.stft(inputs["sound"], 400, 160, window=window, return_complex=True).T
+        # This is several times faster than the `abs() ** 2` of torchaudio and Whisper.
+        return {"power": ((spectra.real.square() + spectra.imag.square()) @ filters).T}
+
+    return {"sound": torch.randn(600 * 16_000)}, run
+
+
 # A value that rounds to the other side of a kink moves a whole term of its sample's gradient.
 @row("Per-sample gradients of the small CNN, batch 128", LAYOUTS, tolerance=5e-3)
 def per_sample_gradients() -> Job:

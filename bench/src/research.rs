@@ -1,5 +1,6 @@
 //! Our side of each row of the table `research`. `research.py` has the rows, their inputs and PyTorch's side.
 
+use overdub::audio::{self, Mel, MelScale, Stft, Window};
 use overdub::linalg::{self, Triangle};
 use overdub::onnx::Tensors;
 use overdub::ops;
@@ -12,6 +13,7 @@ use crate::work::{Step, timed};
 /// Prepares the job that has this name in `research.py`.
 pub(crate) fn prepare(job: &str, inputs: Tensors) -> Result<Step, Failure> {
     Ok(match job {
+        "mel_spectrogram" => mel_spectrogram(inputs)?,
         "per_sample_gradients" => per_sample_gradients(inputs)?,
         "top_k_of_one_row" | "top_k_of_a_batch" => top_k(inputs)?,
         "gaussian_process" => gaussian_process(inputs)?,
@@ -22,6 +24,15 @@ pub(crate) fn prepare(job: &str, inputs: Tensors) -> Result<Step, Failure> {
 /// A step that times `work`, whose results have the names of PyTorch's.
 fn step(work: impl Fn() -> Result<Tensors> + 'static) -> Result<Step> {
     Ok(Box::new(move || timed(&work)))
+}
+
+fn mel_spectrogram(inputs: Tensors) -> Result<Step> {
+    let (window, stft) = (Window::Hann.periodic(400, DType::F32)?, Stft::new(400).hop(160));
+    let mel = Mel::new(16_000, 80).scale(MelScale::Slaney).normalized(true);
+    step(move || {
+        let power = audio::mel_spectrogram(&inputs["sound"], &window, &stft, &mel)?;
+        Ok(Tensors::from([("power".to_owned(), power)]))
+    })
 }
 
 fn per_sample_gradients(inputs: Tensors) -> Result<Step> {

@@ -11,7 +11,7 @@
 //! ```
 
 use overdub_core::context::{Backward, Call, Context, Key, Outputs, without_contexts};
-use overdub_core::op::{Cast, Full, Transfer, View, apply};
+use overdub_core::op::{Cast, ComplexView, Full, Transfer, View, apply};
 use overdub_core::{Adapt, DType, Device, Error, ErrorKind, Result, Tensor, ensure};
 
 use crate::host::{bare, values};
@@ -88,8 +88,8 @@ fn has_finite_sum(x: &Tensor) -> Result<bool> {
 impl Context for CheckFinite {
     fn intercept(&self, call: Call<'_>) -> Result<Outputs> {
         let (op, outputs) = (call.op(), call.proceed()?);
-        let computes =
-            !op.is::<View>() && !op.is::<Full>() && !op.is::<Transfer>() && !op.is_effect();
+        let is_view = op.is::<View>() || op.is::<ComplexView>();
+        let computes = !is_view && !op.is::<Full>() && !op.is::<Transfer>() && !op.is_effect();
         for y in outputs.iter().filter(|y| computes && y.dtype().is_float()) {
             if has_finite_sum(y)? {
                 continue;

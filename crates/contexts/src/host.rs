@@ -34,10 +34,13 @@ pub(crate) fn precision(dtype: DType) -> u32 {
 }
 
 /// Returns the elements of all the float tensors in a value, in the order that `Adapt` visits them.
+/// A complex element counts as its two parts.
 pub(crate) fn flattened(value: &impl Adapt) -> Result<Vec<f64>> {
     let mut all = Vec::new();
     value.adapt(|leaf| {
-        if leaf.tensor().dtype().is_float() {
+        if leaf.tensor().dtype().is_complex() {
+            all.extend(values(&without_contexts(|| bare(leaf.tensor())?.view_as_real())?)?);
+        } else if leaf.tensor().dtype().is_float() {
             all.extend(values(leaf.tensor())?);
         }
         Ok(leaf.tensor().clone())
@@ -50,12 +53,15 @@ pub(crate) fn flattened(value: &impl Adapt) -> Result<Vec<f64>> {
 pub(crate) fn unflattened<T: Adapt>(model: &T, mut all: &[f64], dtype: Option<DType>) -> Result<T> {
     model.adapt(|leaf| {
         let x = leaf.tensor();
-        if !x.dtype().is_float() {
+        if !x.dtype().is_differentiable() {
             return Ok(x.clone());
         }
-        ensure!(all.len() >= x.len(), Invalid, "the shapes differ from one run to another");
-        let part = all.split_off(..x.len()).unwrap_or_default();
-        tensor(part.to_vec(), &Spec::new(x.shape(), dtype.unwrap_or(x.dtype()), x.device()))
+        let (is_complex, dtype) = (x.dtype().is_complex(), dtype.unwrap_or(x.dtype().real()));
+        let shape = [x.shape(), if is_complex { &[2] } else { &[] }].concat();
+        let spec = Spec::new(&shape, dtype, x.device());
+        ensure!(all.len() >= len(&spec), Invalid, "the shapes differ from one run to another");
+        let reals = tensor(all.split_off(..len(&spec)).unwrap_or_default().to_vec(), &spec)?;
+        if is_complex { without_contexts(|| reals.view_as_complex()) } else { Ok(reals) }
     })
 }
 

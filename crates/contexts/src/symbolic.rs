@@ -5,8 +5,8 @@
 use std::any::Any;
 
 use overdub_core::context::{Call, Outputs};
-use overdub_core::op::{Concat, Enlarge, Gather, Op, Split, Transfer, View};
-use overdub_core::{Error, ErrorKind, Result, Tensor};
+use overdub_core::op::{ComplexView, Concat, Enlarge, Gather, Op, Split, Transfer, View};
+use overdub_core::{Adapt, Error, ErrorKind, Result, Tensor, ensure};
 
 /// What a placeholder stands for, if it is a `T`.
 pub(crate) fn meaning<T: Any>(x: &Tensor) -> Option<&T> {
@@ -17,6 +17,7 @@ pub(crate) fn meaning<T: Any>(x: &Tensor) -> Option<&T> {
 /// its indices only choose which.
 pub(crate) fn only_moves(op: &dyn Op) -> bool {
     op.is::<View>()
+        || op.is::<ComplexView>()
         || op.is::<Concat>()
         || op.is::<Split>()
         || op.is::<Gather>()
@@ -36,6 +37,13 @@ pub(crate) fn refusal(call: Call<'_>, what: &str) -> Error {
         ErrorKind::Unsupported,
         format!("`{}` of these inputs has no rule for {what}", call.op().name()),
     )
+}
+
+/// Refuses an argument with a complex tensor, which has no order, and so can't be a variable of `what`.
+pub(crate) fn expect_real(argument: &impl Adapt, what: &str) -> Result<()> {
+    let is_real = argument.tensors()?.values().all(|x| !x.dtype().is_complex());
+    ensure!(is_real, DType, "the variables of {what} can't be complex; pass their `view_as_real`");
+    Ok(())
 }
 
 /// Whether an op's two inputs are the very same placeholder, as in `x * x`.

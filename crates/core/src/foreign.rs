@@ -86,7 +86,7 @@ impl Tensor {
             );
             outcome?;
             if cfg!(target_endian = "big") {
-                bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+                bytes.chunks_mut(dtype.real().size()).for_each(<[u8]>::reverse);
             }
             check(bytes, dtype, shape)
         })?;
@@ -136,7 +136,7 @@ fn borrow(owner: cpu::Owner, may_change: bool, dtype: DType, shape: &[usize]) ->
 }
 
 fn is_aligned(bytes: &[u8], dtype: DType) -> bool {
-    bytes.as_ptr().addr().is_multiple_of(dtype.size())
+    bytes.as_ptr().addr().is_multiple_of(dtype.real().size())
 }
 
 /// Checks that `bytes` has the right length for this type and shape, and that each bool is 0 or 1.

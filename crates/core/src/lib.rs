@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod adapt;
+pub mod audio;
 mod axes;
 pub mod backend;
 mod batching;
@@ -13,6 +14,7 @@ mod cpu;
 mod derivatives;
 mod dtype;
 mod error;
+pub mod fft;
 mod foreign;
 mod identity;
 mod layout;
@@ -40,7 +42,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use narrow::Narrow;
 pub use ops::operators::Operand;
 pub use overdub_derive::Adapt;
-pub use overdub_kernels::release_cached_memory;
 pub use overdub_kernels::threads::{count as threads, set_count as set_threads};
+pub use overdub_kernels::{Complex, release_cached_memory};
 pub use size::Size;
 pub use tensor::{Handles, Tensor};

@@ -3,8 +3,9 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
+use crate::context::without_contexts;
 use crate::op::{Binary, run};
-use crate::{Element, Error, ErrorKind, Result, Scalar, Size, Tensor};
+use crate::{Complex, DType, Element, Error, ErrorKind, Result, Scalar, Size, Tensor};
 
 /// A formula of tensors and numbers, written as in NumPy or PyTorch. It gives a `Result<Tensor>`.
 ///
@@ -112,6 +113,10 @@ impl Term {
         }
     }
 
+    fn is_complex_number(&self) -> bool {
+        matches!(self, Self::Number(Scalar::Complex(_)))
+    }
+
     /// Keeps a size that varies a formula, if the other term and the result are whole numbers too.
     fn combined_as_sizes(&self, op: Binary, other: &Self) -> Option<Size> {
         let [a, b] = [self, other].map(|term| match *term {
@@ -136,6 +141,15 @@ impl Term {
         let [a, b] = match (self, other) {
             (Self::Tensor(a), b) => a.and_then(|a| Ok([b.beside(&a)?, a])).map(|[b, a]| [a, b])?,
             (a, Self::Tensor(b)) => b.and_then(|b| Ok([a.beside(&b)?, b]))?,
+            (a, b) if a.is_complex_number() || b.is_complex_number() => {
+                let like = without_contexts(|| Tensor::zeros([], DType::C128))?;
+                let [a, b] = [a, b].map(|term| match term {
+                    Self::Number(number) => Ok(number),
+                    size => size.number().map(Scalar::from),
+                });
+                let result = without_contexts(|| run(&op, &[&like.scalar(a?)?, &like.scalar(b?)?]));
+                return Ok(Self::Number(result?.item::<Complex<f64>>()?.into()));
+            }
             (a, b) => return Ok(Self::Number(of_numbers(a.number()?, b.number()?).into())),
         };
         Ok(Self::Tensor(run(&op, &[&a, &b])))
@@ -164,6 +178,7 @@ impl Neg for Term {
         match self {
             Self::Number(Scalar::Int(number)) => Self::Number(number.saturating_neg().into()),
             Self::Number(Scalar::Float(number)) => Self::Number((-number).into()),
+            Self::Number(Scalar::Complex(number)) => Self::Number((-number).into()),
             Self::Size(size) => Self::Size(-size),
             Self::Tensor(Ok(x)) => Self::Tensor(-x),
             failed @ Self::Tensor(Err(_)) => failed,

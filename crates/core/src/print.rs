@@ -4,8 +4,9 @@ use std::fmt;
 
 use overdub_kernels::half::widen;
 
+use crate::backend::Storage;
 use crate::cpu::half_format;
-use crate::{DType, Result, Scalar, Tensor};
+use crate::{Complex, DType, Result, Scalar, Tensor};
 
 /// A tensor with more elements than this prints only the ends of each axis.
 const MAX_WHOLE: usize = 1000;
@@ -31,7 +32,11 @@ impl fmt::Display for Tensor {
                 |&first: &usize| positions.iter().flatten().map(move |at| first + at * stride);
             offsets = offsets.iter().flat_map(along).collect();
         }
-        match offsets.into_iter().map(|offset| self.element(offset)).collect::<Result<Vec<_>>>() {
+        match offsets
+            .into_iter()
+            .map(|offset| element(self.storage(), offset))
+            .collect::<Result<Vec<_>>>()
+        {
             Ok(values) if values.is_empty() => f.write_str("[]")?,
             Ok(values) => {
                 let texts = texts(&values, self.dtype(), f.precision().unwrap_or(4));
@@ -64,41 +69,49 @@ fn shown(size: usize, elements: usize) -> Vec<Option<usize>> {
     }
 }
 
-impl Tensor {
-    /// One element of the storage, read without an op, so that no context sees it.
-    fn element(&self, offset: usize) -> Result<Scalar> {
-        self.storage().expect_elements()?;
-        let mut word = [0u64];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut word)[..self.dtype().size()];
-        self.device().backend().download(self.storage(), offset..offset + 1, bytes)?;
-        Ok(match self.dtype() {
-            DType::F32 => bytemuck::from_bytes::<f32>(bytes).to_owned().into(),
-            DType::F64 => bytemuck::from_bytes::<f64>(bytes).to_owned().into(),
-            DType::I64 => bytemuck::from_bytes::<i64>(bytes).to_owned().into(),
-            DType::I32 => bytemuck::from_bytes::<i32>(bytes).to_owned().into(),
-            DType::I8 => bytes[0].cast_signed().into(),
-            DType::U8 | DType::Bool => bytes[0].into(),
-            half @ (DType::F16 | DType::BF16) => {
-                let mut value = [0.0];
-                widen(half_format(half), bytemuck::cast_slice(bytes), &mut value)?;
-                value[0].into()
-            }
-        })
-    }
+/// One element of the storage, read without an op, so that no context sees it.
+fn element(storage: &Storage, offset: usize) -> Result<Scalar> {
+    storage.expect_elements()?;
+    let (mut words, dtype) = ([0u64; 2], storage.dtype());
+    let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..dtype.size()];
+    let (source, parts) = storage.reals().map_or((storage, 1), |reals| (reals, 2));
+    storage.device().backend().download(source, offset * parts..(offset + 1) * parts, bytes)?;
+    Ok(match dtype {
+        DType::C64 => bytemuck::from_bytes::<Complex<f32>>(bytes).to_owned().into(),
+        DType::C128 => bytemuck::from_bytes::<Complex<f64>>(bytes).to_owned().into(),
+        DType::F32 => bytemuck::from_bytes::<f32>(bytes).to_owned().into(),
+        DType::F64 => bytemuck::from_bytes::<f64>(bytes).to_owned().into(),
+        DType::I64 => bytemuck::from_bytes::<i64>(bytes).to_owned().into(),
+        DType::I32 => bytemuck::from_bytes::<i32>(bytes).to_owned().into(),
+        DType::I8 => bytes[0].cast_signed().into(),
+        DType::U8 | DType::Bool => bytes[0].into(),
+        half @ (DType::F16 | DType::BF16) => {
+            let mut value = [0.0];
+            widen(half_format(half), bytemuck::cast_slice(bytes), &mut value)?;
+            value[0].into()
+        }
+    })
 }
 
 /// Formats all values in one notation. It is scientific if fixed-point notation would be long, or
 /// would lose a small value.
 fn texts(values: &[Scalar], dtype: DType, decimals: usize) -> Vec<String> {
     let plain = 0.1f64.powi(decimals as i32)..1e8;
-    let is_scientific = values.iter().any(|value| {
-        matches!(*value, Scalar::Float(x) if x.is_finite() && x != 0.0 && !plain.contains(&x.abs()))
+    let is_extreme = |x: f64| x.is_finite() && x != 0.0 && !plain.contains(&x.abs());
+    let is_scientific = values.iter().any(|value| match *value {
+        Scalar::Int(_) => false,
+        Scalar::Float(x) => is_extreme(x),
+        Scalar::Complex(Complex { re, im }) => is_extreme(re.hypot(im)),
     });
     let text = |value: &Scalar| match *value {
         Scalar::Int(value) if dtype == DType::Bool => (value != 0).to_string(),
         Scalar::Int(value) => value.to_string(),
         Scalar::Float(value) if is_scientific => format!("{value:.decimals$e}"),
         Scalar::Float(value) => format!("{value:.decimals$}"),
+        Scalar::Complex(Complex { re, im }) if is_scientific => {
+            format!("{re:.decimals$e}{im:+.decimals$e}i")
+        }
+        Scalar::Complex(value) => format!("{value:.decimals$}"),
     };
     values.iter().map(text).collect()
 }

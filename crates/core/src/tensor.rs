@@ -9,6 +9,7 @@ use crate::context::Attachments;
 use crate::error::{InOp, ensure};
 use crate::layout::{self, Layout};
 use crate::op::Spec;
+use crate::ops::complex;
 use crate::size::{self, Shape, Size};
 use crate::{DType, Device, Element, Result, cpu, foreign};
 
@@ -98,14 +99,14 @@ impl Tensor {
     /// The elements in row-major order. `T` must be the tensor's own element type.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let numbers = self.expect_dtype(T::DTYPE).and_then(|()| cpu::read(self));
+        let numbers = self.expect_dtype(T::DTYPE).and_then(|()| cpu::read(&self.unpaired()?));
         numbers.map(T::from_numbers).in_op("to_vec", &[self])
     }
 
     /// The elements' bytes, as [`from_bytes`](Self::from_bytes) takes them.
     #[track_caller]
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        cpu::read_bytes(self).in_op("to_bytes", &[self])
+        self.unpaired().and_then(|reals| cpu::read_bytes(&reals)).in_op("to_bytes", &[self])
     }
 
     /// The value of a tensor that has exactly one element.
@@ -271,8 +272,17 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn expect_float(&self) -> Result<()> {
+        if self.dtype().is_complex() {
+            return Err(complex::refusal());
+        }
+        self.expect_float_or_complex()
+    }
+
+    #[inline]
+    pub(crate) fn expect_float_or_complex(&self) -> Result<()> {
         let found = self.dtype();
-        ensure!(found.is_float(), DType, "expected floats but found {found}; convert with `cast`");
+        let fits = found.is_float() || found.is_complex();
+        ensure!(fits, DType, "expected floats but found {found}; convert with `cast`");
         Ok(())
     }
 

@@ -21,6 +21,10 @@ impl Op for Rename {
         "rename"
     }
 
+    fn takes_complex(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         Ok(if self.0.is_empty() { Spec::like(x) } else { Spec::sized(&self.0, x) }.into())

@@ -21,6 +21,7 @@
 pub mod attention;
 mod block;
 mod buffer;
+mod complex;
 pub mod conv;
 pub mod cross_entropy;
 pub mod elementwise;
@@ -55,6 +56,7 @@ pub mod vectors;
 mod window;
 
 pub use buffer::{Buffer, release_cached_memory};
+pub use complex::Complex;
 pub use epilogue::Epilogue;
 pub use error::{Error, Result};
 pub use number::{Float, Number};

@@ -145,6 +145,7 @@ mod manual {
         Optimizers "docs/optimizers.md"
         PytorchFiles "docs/pytorch-files.md"
         Quantization "docs/quantization.md"
+        Signals "docs/signals.md"
         Steps "docs/steps.md"
         Training "docs/training.md"
         Transforms "docs/transforms.md"

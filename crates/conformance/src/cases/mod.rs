@@ -53,6 +53,7 @@ mod everyday;
 mod fused;
 mod inference;
 mod linalg;
+mod signals;
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
     [ELEMENTS, SPECIAL, ARRAYS, PRODUCTS, LAYERS, fused::CASES, attention::CASES, inference::CASES]
@@ -60,6 +61,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Case> {
         .chain([linalg::CASES])
         .flatten()
         .chain(everyday::CASES)
+        .chain(signals::CASES)
 }
 
 /// Flattens several results and concatenates them into one tensor.

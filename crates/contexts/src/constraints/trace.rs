@@ -247,6 +247,7 @@ pub(super) fn trace<T: Adapt, U: Adapt>(
     example: &T,
     function: impl FnOnce(&T) -> Result<U>,
 ) -> Result<(Vec<Term>, Vec<usize>)> {
+    crate::symbolic::expect_real(example, "a constraint")?;
     let (tracer, mut results) = (Arc::new(Tracer::default()), Vec::new());
     let argument = example.adapt(|leaf| match leaf.tensor() {
         x if x.dtype().is_float() => {

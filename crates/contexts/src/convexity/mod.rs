@@ -113,6 +113,7 @@ pub fn analyze<T: Adapt>(
         up: matches!(sign, Sign::Zero | Sign::Nonnegative),
         down: matches!(sign, Sign::Zero | Sign::Nonpositive),
     };
+    crate::symbolic::expect_real(example, "a convex problem")?;
     let argument = example.adapt(|leaf| match leaf.role() {
         Role::Parameter => {
             Storage::placeholder(&Spec::like(leaf.tensor()), Facts::new(BOTH, sign, UP))

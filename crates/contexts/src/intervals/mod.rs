@@ -25,12 +25,13 @@ use overdub_core::op::{Precision, Spec, precision_of};
 use overdub_core::{Adapt, Result, Tensor, ensure, within};
 
 use crate::host::flattened;
-use crate::symbolic::{meaning, refusal, through_parts};
+use crate::symbolic::{expect_real, meaning, refusal, through_parts};
 
 const WHAT: &str = "bounds";
 
 /// Returns the float elements of two bounds, after checking that they match and that `low <= high`.
 pub(crate) fn ends<T: Adapt>(low: &T, high: &T) -> Result<[Vec<f64>; 2]> {
+    expect_real(low, WHAT)?;
     let mut highs = high.tensors()?;
     for (path, x) in low.tensors()? {
         Spec::like(&x).matching(&path, highs.remove(&path))?;

@@ -132,7 +132,8 @@ pub trait Adapt: Sized {
         self.adapt(|leaf| moved.next().map_or_else(|| leaf.tensor().to(device), Ok))
     }
 
-    /// A copy whose floating-point tensors have the type `dtype`. Integers and masks keep theirs.
+    /// A copy whose floating-point tensors have the type `dtype`. Integers and masks keep theirs,
+    /// and complex tensors get the [complex type](DType::complex) of that precision.
     #[track_caller]
     fn cast_floats(&self, dtype: DType) -> Result<Self> {
         let check = || {
@@ -143,6 +144,7 @@ pub trait Adapt: Sized {
         attributed_to(caller(), || {
             self.adapt(|leaf| match leaf.tensor() {
                 tensor if tensor.dtype().is_float() => tensor.cast(dtype),
+                tensor if tensor.dtype().is_complex() => tensor.cast(dtype.complex()),
                 tensor => Ok(tensor.clone()),
             })
         })

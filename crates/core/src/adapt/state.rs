@@ -150,6 +150,10 @@ impl Op for ReadState {
         "read_state"
     }
 
+    fn takes_complex(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [] = exactly(inputs)?;
         Ok(Spec::like(&self.0.value()).into())
@@ -180,6 +184,10 @@ pub struct WriteState(Cell);
 impl Op for WriteState {
     fn name(&self) -> &str {
         "write_state"
+    }
+
+    fn takes_complex(&self) -> bool {
+        true
     }
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {

@@ -65,7 +65,7 @@ impl Device {
     }
 
     pub(crate) fn upload(&self, dtype: DType, bytes: &[u8]) -> Result<Storage> {
-        self.backend().upload(self, dtype, bytes)
+        Ok(self.backend().upload(self, dtype.real(), bytes)?.viewed_as(dtype))
     }
 }
 

@@ -3,7 +3,8 @@
 //!
 //! A back end must run each [`Primitive`](crate::op::Primitive), for the element types that it supports. It may
 //! decline any other op, and is then sent that op's parts.
-//! Views, transfers, effects and ops whose sizes depend on values never reach it. On 16-bit floats it must
+//! Views, transfers, effects and ops whose sizes depend on values never reach it, and its storage is
+//! never complex. On 16-bit floats it must
 //! compute in `f32`, and round each result once, to the type in the task's specs.
 
 mod device;

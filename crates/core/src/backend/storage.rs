@@ -46,6 +46,10 @@ struct Block<D: ?Sized> {
     data: D,
 }
 
+/// What complex storage holds: a back end's real storage, with the two parts of each element side
+/// by side. No back end knows this type, so none can take complex elements for real ones.
+struct Pairs(Storage);
+
 #[expect(clippy::len_without_is_empty, reason = "nothing asks that of storage")]
 impl Storage {
     /// Wraps a back end's `data`, which holds `len` elements.
@@ -71,6 +75,19 @@ impl Storage {
             is_unused_gradient: false.into(),
             data,
         }))
+    }
+
+    /// Returns this storage of `dtype.real()` as storage of `dtype`, over the same memory.
+    pub(crate) fn viewed_as(self, dtype: DType) -> Self {
+        match dtype.is_complex() {
+            true => Self::new(&self.device().clone(), dtype, self.len() / 2, Pairs(self)),
+            false => self,
+        }
+    }
+
+    /// Returns the real storage that holds complex storage's parts.
+    pub(crate) fn reals(&self) -> Option<&Self> {
+        self.data().map(|Pairs(reals)| reals)
     }
 
     /// Makes a tensor that stands for a result that hasn't been computed. A context recognises it

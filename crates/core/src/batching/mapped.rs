@@ -76,6 +76,10 @@ impl Op for Mapped {
         self.op.name()
     }
 
+    fn takes_complex(&self) -> bool {
+        self.op.takes_complex()
+    }
+
     fn encodes_reals(&self) -> bool {
         self.op.encodes_reals()
     }

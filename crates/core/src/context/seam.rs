@@ -12,6 +12,7 @@ use crate::backend::{Storage, Task};
 use crate::derivatives::unused;
 use crate::error::ensure;
 use crate::op::{Op, Outputs, Spec};
+use crate::ops::complex;
 use crate::{Error, ErrorKind, Result, Tensor};
 
 /// Validates an op, and runs it under the current contexts.
@@ -70,6 +71,11 @@ impl Request<'_> {
             && let Some(unused) = unused::passed_on(op, inputs, specs)?
         {
             return Ok(unused.into());
+        }
+        let has_complex = inputs.iter().any(|input| input.dtype().is_complex())
+            || specs.iter().any(|spec| spec.dtype().is_complex());
+        if has_complex && !op.takes_complex() {
+            return attributed_to(self.line, || complex::lowered(op, inputs));
         }
         self.dispatch(buffers)
     }

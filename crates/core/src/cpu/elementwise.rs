@@ -107,6 +107,7 @@ pub(super) fn full<T: Number>(op: &Full, task: &mut Task<'_>) -> Result<Outputs>
     bytemuck::cast_slice_mut(&mut bytes)[0] = match op.value {
         Scalar::Float(value) => T::from_f64(value),
         Scalar::Int(value) => T::from_i64(value),
+        Scalar::Complex(_) => unreachable!("validation lets no real type hold a complex number"),
     };
     let shape = op.spec.shape();
     let layout = Layout { shape: dims(shape), strides: Dims::from_elem(0, shape.len()), offset: 0 };

@@ -14,7 +14,7 @@ pub struct HostBytes(Tensor);
 impl HostBytes {
     /// Gets the bytes of `x`. Nothing is copied if `x` is a contiguous vector on the CPU.
     pub fn of(x: &Tensor) -> Result<Self> {
-        x.storage().expect_elements()?;
+        let x = &x.unpaired()?;
         if *x.device() != Device::cpu() {
             return Self::of(&transfer::copy(&[x], &Device::cpu())?.one()?);
         }
@@ -28,7 +28,7 @@ impl HostBytes {
     /// A vector on the CPU that takes over some memory.
     pub fn vector(dtype: DType, bytes: Buffer<u8>) -> Result<Tensor> {
         let len = bytes.len() / dtype.size();
-        storage(dtype, bytes).into_tensor(&[len])
+        storage(dtype.real(), bytes).viewed_as(dtype).into_tensor(&[len])
     }
 
     /// Returns the tensor's bytes.

@@ -75,15 +75,15 @@ pub(crate) fn filled(
 ) -> Result<Storage> {
     let mut buffer = Buffer::new(len * dtype.size())?;
     fill(&mut buffer)?;
-    Ok(storage(dtype, buffer))
+    Ok(storage(dtype.real(), buffer).viewed_as(dtype))
 }
 
 /// Storage over an owner's bytes, which must be aligned for `dtype`.
 pub(crate) fn foreign(dtype: DType, owner: Owner, may_change: bool) -> Storage {
-    let len = (*owner).as_ref().len() / dtype.size();
+    let len = (*owner).as_ref().len() / dtype.real().size();
     let extras = Extras { foreign: Some(Foreign { owner, may_change }), ..Extras::default() };
     let memory = Memory { bytes: Buffer::default(), extras: Box::new(extras).into() };
-    Storage::new(&Device::cpu(), dtype, len, memory)
+    Storage::new(&Device::cpu(), dtype.real(), len, memory).viewed_as(dtype)
 }
 
 /// Storage for `len` narrow elements.
@@ -114,7 +114,7 @@ pub(super) fn stored(storage: &Storage) -> Result<&Stored> {
 /// Whether the storage's owner may change its elements, in which case nothing computed from them
 /// may be cached.
 pub(crate) fn may_change(storage: &Storage) -> bool {
-    let foreign = storage.data::<Memory>().and_then(Memory::foreign);
+    let foreign = storage.reals().unwrap_or(storage).data::<Memory>().and_then(Memory::foreign);
     foreign.is_some_and(|foreign| foreign.may_change)
 }
 

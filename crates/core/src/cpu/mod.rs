@@ -4,6 +4,7 @@ mod append;
 mod arrays;
 mod attention;
 mod elementwise;
+mod fourier;
 mod half;
 pub(crate) mod host;
 mod images;
@@ -42,7 +43,7 @@ macro_rules! typed {
             $crate::DType::I32 => typed!(@ $T = i32, $body),
             $crate::DType::I8 => typed!(@ $T = i8, $body),
             $crate::DType::U8 | $crate::DType::Bool => typed!(@ $T = u8, $body),
-            half => unreachable!("{half} is widened before any kernel sees it"),
+            other => unreachable!("{other} is widened or taken apart before any kernel sees it"),
         }
     };
     (Float, $dtype:expr, $T:ident => $body:expr) => {
@@ -162,6 +163,8 @@ impl Backend for Cpu {
             Activation: Float input if Activation::has_kernel => elementwise::activation,
             ActivationGrad: Float input => elementwise::activation_grad,
             Chain: Float result => elementwise::chain,
+            Fourier: Float input => fourier::whole,
+            ShortTimeFourier: Float input => fourier::short_time,
             Concat: Number input => arrays::concat,
             Resample: Float input => arrays::resample,
             ArgSort: Number input => rows::argsort,

@@ -25,6 +25,9 @@ const MAX_ELEMENTS: usize = 1 << 25;
 #[track_caller]
 pub fn jacobian<T: Adapt>(at: &T, function: impl FnOnce(&T) -> Result<Tensor>) -> Result<T> {
     let (y, pullback) = vjp(at, function)?;
+    if y.dtype().is_complex() {
+        return Err(crate::ops::complex::refusal().in_op("jacobian", &[&y]));
+    }
     attributed_to(caller(), || {
         let positions = Tensor::arange(y.len())?.to(y.device())?;
         let grid = positions.reshape(y.shape())?;

@@ -4,7 +4,7 @@
 //! PyTorch has `None` there. A gradient has its model's type, so here the mark is on the zeros' storage.
 
 use crate::context::without_contexts;
-use crate::op::{Binary, Op, Primitive, Spec, Transfer, Unary};
+use crate::op::{Binary, ComplexView, Op, Primitive, Spec, Transfer, Unary};
 use crate::{Result, Tensor};
 
 impl Tensor {
@@ -42,7 +42,7 @@ pub(crate) fn passed_on(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec]) -> Resu
         Some(
             Primitive::Binary(Binary::Mul) | Primitive::Unary(Unary::Neg) | Primitive::Cast(_),
         ) => true,
-        _ => op.is::<Transfer>(),
+        _ => op.is::<Transfer>() || op.is::<ComplexView>(),
     };
     match specs {
         [spec] if stays_unused && spec.dtype().is_differentiable() => gradient(spec).map(Some),

@@ -56,7 +56,10 @@ impl<'a> InPlace<'a> {
         let device = donated.first()?.device().clone();
         let inputs = joined(donated, others);
         let is_plain = |x: &&Tensor| {
-            x.attachments.is_empty() && !x.storage().is_placeholder() && *x.device() == device
+            x.attachments.is_empty()
+                && !x.storage().is_placeholder()
+                && !x.dtype().is_complex()
+                && *x.device() == device
         };
         if !inputs.iter().all(is_plain) {
             return None;

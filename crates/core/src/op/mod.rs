@@ -122,6 +122,12 @@ pub trait Op: erased::Value + Debug + Send + Sync {
         false
     }
 
+    /// Whether its own methods handle complex inputs and results. Otherwise, the seam rewrites a
+    /// built-in op on complex tensors as real ops, and refuses any other.
+    fn takes_complex(&self) -> bool {
+        false
+    }
+
     /// Whether it reads or changes something besides its inputs, so that it must not be cached,
     /// repeated or dropped.
     fn is_effect(&self) -> bool {

@@ -30,13 +30,13 @@ impl Tensor {
     /// `1 / x`.
     #[track_caller]
     pub fn recip(&self) -> Result<Self> {
-        self.formula("recip", |x| 1.0 / x)
+        self.complex_formula("recip", |x| 1.0 / x)
     }
 
     /// `1 / √x`.
     #[track_caller]
     pub fn rsqrt(&self) -> Result<Self> {
-        self.formula("rsqrt", |x| 1.0 / x.sqrt()?)
+        self.complex_formula("rsqrt", |x| 1.0 / x.sqrt()?)
     }
 
     /// The logarithm to base 2. On the CPU it is exact at powers of 2.
@@ -167,6 +167,9 @@ impl Tensor {
     #[track_caller]
     pub fn is_finite(&self) -> Result<Self> {
         function("is_finite", &[self], || {
+            if self.dtype().is_complex() {
+                return self.view_as_real()?.is_finite()?.min(-1);
+            }
             self.expect_float().and_then(|()| self.abs()?.lt(f64::INFINITY))
         })
     }
@@ -175,6 +178,9 @@ impl Tensor {
     #[track_caller]
     pub fn is_infinite(&self) -> Result<Self> {
         function("is_infinite", &[self], || {
+            if self.dtype().is_complex() {
+                return self.view_as_real()?.is_infinite()?.max(-1);
+            }
             self.expect_float().and_then(|()| self.abs()?.eq(f64::INFINITY))
         })
     }

@@ -2,10 +2,9 @@
 
 use std::borrow::Borrow;
 
-use super::create::{arange, progression};
 use crate::error::ensure;
 use crate::op::function;
-use crate::{Axis, Result, Size, Tensor};
+use crate::{Axis, Result, Tensor};
 
 /// Repeats each of several vectors along the axes of all the others, so that together they hold the
 /// coordinates of a grid. Vector `i` runs along axis `i`, as with PyTorch's `indexing="ij"`.
@@ -50,22 +49,6 @@ impl Tensor {
             1 => self.flip(-1)?.transpose(-2, -1),
             2 => self.flip([-2, -1]),
             _ => self.flip(-2)?.transpose(-2, -1),
-        })
-    }
-
-    /// Copies the windows of `size` positions that start `step` apart along an axis: PyTorch's
-    /// `Tensor.unfold`. That axis then counts the windows, and a new last axis runs through each.
-    #[track_caller]
-    pub fn windows(&self, axis: impl Axis, size: usize, step: usize) -> Result<Self> {
-        function("windows", &[self], || {
-            let (axis, len) = (axis.resolve(self.rank())?, self.dim(axis)?);
-            ensure!(step > 0, Invalid, "the step must be at least 1");
-            let fits = size as i128 <= len.hint().into();
-            ensure!(fits, Invalid, "a window of {size} doesn't fit in {len}");
-            let starts =
-                progression(0.into(), step.into(), (len - size) / step + 1, self.device())?;
-            let places = (starts.unsqueeze(1)? + arange(Size::from(size), self.device()))?;
-            self.index_select(axis, &places)?.move_axis(axis + 1, -1)
         })
     }
 

@@ -240,3 +240,14 @@ pub(crate) fn table<T: Element + Number>(
     values.iter_mut().enumerate().for_each(|(i, value)| *value = entry(i));
     device.upload(T::DTYPE, bytemuck::cast_slice(&values))?.into_tensor(&[len])
 }
+
+/// A constant on the CPU, with `entry(i)` at each row-major position `i`, rounded to a float type.
+pub(crate) fn float_table(
+    shape: &[usize],
+    entry: impl Fn(usize) -> f64,
+    dtype: DType,
+) -> Result<Tensor> {
+    ensure!(dtype.is_float(), DType, "{dtype} isn't a floating-point type");
+    let values = table(layout::count(shape)?, entry, &Device::cpu())?;
+    without_contexts(|| values.reshape(shape)?.cast(dtype))
+}

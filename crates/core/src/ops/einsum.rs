@@ -40,7 +40,7 @@ pub fn einsum(equation: &str, operands: impl IntoIterator<Item: Borrow<Tensor>>)
         let sizes = sizes(&labels, &operands)?;
         let mut product: Option<Term> = None;
         for (index, (term_labels, x)) in labels.iter().zip(&operands).enumerate() {
-            x.expect_float()?;
+            x.expect_float_or_complex()?;
             x.expect_dtype(operands[0].dtype())?;
             let shape: Vec<_> = term_labels.iter().map(|label| sizes[label]).collect();
             let term = Term { labels: term_labels.clone(), x: x.promoted()?.broadcast_to(shape)? }

@@ -124,7 +124,7 @@ impl Op for Elementary {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        x.expect_float().map(|()| Spec::like(x).into())
+        x.expect_float_or_complex().map(|()| Spec::like(x).into())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {

@@ -22,6 +22,9 @@ impl Op for Unary {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         expect_numbers(x)?;
+        if *self == Self::Abs && x.dtype().is_complex() {
+            return Ok(Spec::with_dims(x.dims(), x.dtype().real(), x.device()).into());
+        }
         Ok(Spec::like(x).into())
     }
 
@@ -57,7 +60,7 @@ impl Op for Binary {
         let [a, b] = exactly(inputs)?;
         b.expect_dtype(a.dtype())?;
         match self {
-            Self::Div | Self::Pow => a.expect_float()?,
+            Self::Div | Self::Pow => a.expect_float_or_complex()?,
             Self::Maximum | Self::Minimum => {}
             _ => expect_numbers(a)?,
         }
@@ -207,6 +210,9 @@ impl Op for Cast {
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
         ensure!(self.dtype != DType::Bool, DType, "bools come from comparisons");
+        if x.dtype().is_complex() && !self.dtype.is_complex() {
+            return Err(super::complex::refusal());
+        }
         Ok(Spec::with_dims(x.dims(), self.dtype, x.device()).into())
     }
 
@@ -243,7 +249,7 @@ impl Tensor {
     methods! { unary:
         /// `|x|`. Its gradient at 0 is 0.
         abs = Unary::Abs;
-        /// -1, 0 or 1, and 0 for NaN. Its gradient is 0.
+        /// -1, 0 or 1, and 0 for NaN. Its gradient is 0. For a complex number it is `z / |z|`.
         sign = Unary::Sign;
         /// `max(x, 0)`, which keeps NaN. Its gradient at 0 is 0.
         relu = Unary::Relu;
@@ -289,7 +295,8 @@ impl Tensor {
     }
 
     /// Converts the elements as Rust's `as` does, so a float that becomes an integer is truncated
-    /// and saturates. A bool is 0 or 1, and whatever isn't 0 becomes `true`.
+    /// and saturates. A bool is 0 or 1, and whatever isn't 0 becomes `true`. A complex number
+    /// becomes no other real type: take its [`real`](Self::real) or its [`abs`](Self::abs).
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         match dtype {

@@ -22,7 +22,7 @@ impl Op for MaskNan {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [product, factor] = exactly(inputs)?;
-        product.expect_float()?;
+        product.expect_float_or_complex()?;
         Ok(Spec::sized(&size::broadcast(product.dims(), factor.dims())?, product).into())
     }
 

@@ -96,7 +96,7 @@ impl MatMul {
 
 /// Checks two factors, and returns the shape that their batch axes broadcast to.
 fn check(a: &Tensor, b: &Tensor) -> Result<Sizes> {
-    a.expect_float()?;
+    a.expect_float_or_complex()?;
     b.expect_dtype(a.dtype())?;
     ensure!(a.rank() > 0 && b.rank() > 0, Invalid, "each factor needs at least one axis");
     let (a_batch, b_batch) = (a.rank().saturating_sub(2), b.rank().saturating_sub(2));

@@ -210,7 +210,7 @@ impl Tensor {
     /// Returns the mean of floats. The mean of no elements is NaN.
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Result<Self> {
-        self.formula("mean", |x| {
+        self.complex_formula("mean", |x| {
             let count = x.count_along(&axes)?;
             x.sum(axes)? / count
         })
@@ -220,17 +220,17 @@ impl Tensor {
     /// count minus `correction`. PyTorch's default correction is 1, and NumPy's is 0.
     #[track_caller]
     pub fn var(&self, axes: impl Axes, correction: usize) -> Result<Self> {
-        self.formula("var", |x| {
+        self.complex_formula("var", |x| {
             let centred = (x - x.mean(Keep(axes.resolve_all(x.rank())?.to_vec())))?;
             let count = (x.count_along(&axes)? - correction).max(0);
-            (&centred * &centred)?.sum(axes)? / count
+            centred.abs_squared()?.sum(axes)? / count
         })
     }
 
     /// The square root of [`var`](Self::var). Its gradient at zero is zero.
     #[track_caller]
     pub fn std(&self, axes: impl Axes, correction: usize) -> Result<Self> {
-        self.formula("std", |x| x.var(axes, correction)?.root(2.0))
+        self.complex_formula("std", |x| x.var(axes, correction)?.root(2.0))
     }
 
     /// `log Σ exp(x)`, which large values can't overflow.
@@ -256,7 +256,7 @@ impl Tensor {
     /// The Euclidean norm of floats. Its gradient at zero is zero.
     #[track_caller]
     pub fn norm(&self, axes: impl Axes) -> Result<Self> {
-        self.formula("norm", |x| (x * x)?.sum(axes)?.root(2.0))
+        self.complex_formula("norm", |x| x.abs_squared()?.sum(axes)?.root(2.0))
     }
 
     /// The position of the first NaN along an axis, or else of the first largest element.
@@ -312,6 +312,19 @@ impl Tensor {
         })
     }
 
+    /// Like [`formula`](Self::formula), for a function that holds for complex numbers too.
+    #[track_caller]
+    pub(crate) fn complex_formula(
+        &self,
+        name: &str,
+        body: impl FnOnce(&Self) -> Result<Self>,
+    ) -> Result<Self> {
+        match self.dtype().is_complex() {
+            true => function(name, &[self], || body(self)),
+            false => self.formula(name, body),
+        }
+    }
+
     /// Sums over the axes that were broadcast from `shape`. This is the transpose of broadcasting.
     pub(crate) fn sum_to(&self, shape: &[Size]) -> Result<Self> {
         let leading = self.rank() - shape.len();
@@ -330,7 +343,7 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn widened(&self) -> Result<Self> {
-        self.cast(if self.dtype().is_float() { self.dtype() } else { DType::I64 })
+        self.cast(if self.dtype().is_differentiable() { self.dtype() } else { DType::I64 })
     }
 
     #[track_caller]

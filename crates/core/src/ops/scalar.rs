@@ -195,7 +195,7 @@ impl Op for Math {
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [x] = exactly(inputs)?;
-        x.expect_float()?;
+        x.expect_float_or_complex()?;
         Ok(Spec::like(x).into())
     }
 

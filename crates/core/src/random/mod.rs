@@ -23,12 +23,16 @@ pub use multinomial::multinomial;
 
 use crate::error::ensure;
 use crate::op::{function, run};
+use crate::ops::complex::with_parts;
 use crate::size::Shape;
 use crate::{DType, Result, Tensor};
 
-/// Uniform floats in `[0, 1)`, on the CPU.
+/// Uniform floats in `[0, 1)`, on the CPU. A complex number has one for each part.
 #[track_caller]
 pub fn uniform(shape: impl Shape, dtype: DType) -> Result<Tensor> {
+    if dtype.is_complex() {
+        return uniform(with_parts(&shape.sizes()), dtype.real())?.view_as_complex();
+    }
     if dtype.is_half() {
         // The draws are rounded down, because rounding to the nearest 16-bit float could give 1.
         let steps = if dtype == DType::F16 { 1 << 11 } else { 1 << 8 };
@@ -37,9 +41,14 @@ pub fn uniform(shape: impl Shape, dtype: DType) -> Result<Tensor> {
     run(&Uniform { shape: shape.sizes().into_vec(), dtype }, &[&next_key()?])
 }
 
-/// Normal floats of mean 0 and variance 1, on the CPU.
+/// Normal floats of mean 0 and variance 1, on the CPU. Each part of a complex number has half of that
+/// variance.
 #[track_caller]
 pub fn normal(shape: impl Shape, dtype: DType) -> Result<Tensor> {
+    if dtype.is_complex() {
+        let parts = normal(with_parts(&shape.sizes()), dtype.real())?;
+        return (parts * std::f64::consts::FRAC_1_SQRT_2)?.view_as_complex();
+    }
     if dtype.is_half() {
         return normal(shape, DType::F32)?.cast(dtype);
     }

@@ -109,6 +109,10 @@ impl Op for Cond {
         "cond"
     }
 
+    fn takes_complex(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let count = 1 + self.branches.iter().map(Subgraph::input_count).sum::<usize>();
         ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());

@@ -345,6 +345,10 @@ impl Op for Loop {
         self.kind.name()
     }
 
+    fn takes_complex(&self) -> bool {
+        true
+    }
+
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let count = self.body.input_count();
         ensure!(inputs.len() == count, Invalid, "expected {count} inputs, not {}", inputs.len());

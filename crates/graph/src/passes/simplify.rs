@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use overdub_core::context::Outputs;
 use overdub_core::op::{
-    Activation, Binary, Chain, Dropout, LayerNorm, MatMul, Reduce, Split, View, apply,
+    Activation, Binary, Chain, ComplexView, Dropout, LayerNorm, MatMul, Reduce, Split, View, apply,
 };
 use overdub_core::{Result, Size, size};
 
@@ -90,6 +90,7 @@ impl<'a> Simpler<'a> {
             return Some(Self::Parts);
         }
         Self::view(y)
+            .or_else(|| Self::complex_round_trip(y))
             .or_else(|| Self::transposed_product(y))
             .or_else(|| Self::reduced_rows(y))
             .or_else(|| Self::between_reshapes(y))
@@ -127,6 +128,12 @@ impl<'a> Simpler<'a> {
             }
             _ => None,
         }
+    }
+
+    /// Two views in a row between complex numbers and their parts undo each other.
+    fn complex_round_trip(y: Value<'a>) -> Option<Self> {
+        let (_, [x]) = y.made_by::<ComplexView, 1>()?;
+        x.made_by::<ComplexView, 1>().map(|(_, [source])| Self::Same(source))
     }
 
     /// A linear layer's weight gradient is the transpose of a product. A GPU must have it in the

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use overdub_core::op::{Full, View};
+use overdub_core::op::{ComplexView, Full, View};
 
 use crate::{Graph, Value};
 
@@ -42,8 +42,9 @@ impl Footprint {
         for node in graph.nodes() {
             let takes_none = node.op().is_effect() || node.op().is::<Full>();
             for y in node.outputs() {
-                match node.matching::<View, 1>() {
-                    Some((_, [x])) => owners[y.index()] = owners[x.index()],
+                let is_view = node.op().is::<View>() || node.op().is::<ComplexView>();
+                match node.inputs().next().filter(|_| is_view) {
+                    Some(x) => owners[y.index()] = owners[x.index()],
                     // This op's results take over its inputs' memory, so they get no buffer, which
                     // would keep holding it.
                     None if node.op().donated() > 0 => {}

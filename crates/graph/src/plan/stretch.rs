@@ -99,6 +99,14 @@ impl Stretch {
                 }
             }
         }
+        // A recording copies what enters and leaves it, and a device knows no complex storage.
+        if inputs
+            .iter()
+            .chain(&outputs)
+            .any(|&value| graph.value(value).spec().dtype().is_complex())
+        {
+            return None;
+        }
         let with_dead = |node: usize| (node, std::mem::take(&mut dead[node]));
         Some(Self {
             device: device.clone(),

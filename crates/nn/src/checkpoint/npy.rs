@@ -14,7 +14,7 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER: usize = 1 << 16;
 
 /// Each NumPy type code, and the type that it is read as. Codes that have to be widened come last.
-const TYPES: [(&str, DType); 11] = [
+const TYPES: [(&str, DType); 13] = [
     ("f4", DType::F32),
     ("f8", DType::F64),
     ("f2", DType::F16),
@@ -23,6 +23,8 @@ const TYPES: [(&str, DType); 11] = [
     ("i1", DType::I8),
     ("u1", DType::U8),
     ("b1", DType::Bool),
+    ("c8", DType::C64),
+    ("c16", DType::C128),
     ("i2", DType::I32),
     ("u2", DType::I32),
     ("u4", DType::I64),
@@ -127,7 +129,7 @@ impl Header {
 
     /// Returns the size in bytes of one stored element. The type code must be a supported one.
     fn size(&self) -> usize {
-        usize::from(self.code.as_bytes()[1] - b'0')
+        self.code[1..].parse().unwrap_or_default()
     }
 
     pub(super) fn entry(&self, name: &str) -> Entry {
@@ -139,7 +141,7 @@ impl Header {
         let (dtype, size) = (self.dtype().map_err(malformed)?, self.size());
         let mut bytes = read_bytes(from, &self.shape, size)?;
         if self.is_big_endian {
-            bytes.chunks_mut(size).for_each(<[u8]>::reverse);
+            bytes.chunks_mut(size.min(dtype.real().size())).for_each(<[u8]>::reverse);
         }
         if size < dtype.size() {
             let fill = |value: &[u8]| {
@@ -153,7 +155,7 @@ impl Header {
             bytes = bytes.chunks(size).flat_map(widen).collect();
         }
         if cfg!(target_endian = "big") {
-            bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+            bytes.chunks_mut(dtype.real().size()).for_each(<[u8]>::reverse);
         }
         if !self.is_column_major {
             return Tensor::from_bytes(&bytes, dtype, &self.shape);

@@ -334,7 +334,10 @@ fn summary(mut messages: Vec<String>) -> impl Iterator<Item = String> {
 
 fn fits(entry: &Entry, wanted: &Tensor) -> bool {
     let to = wanted.dtype();
-    let converts =
-        |from: &DType| *from == to || (from.is_float() && to.is_float() && from.size() < to.size());
+    let converts = |&from: &DType| {
+        let are_alike =
+            (from.is_float() && to.is_float()) || (from.is_complex() && to.is_complex());
+        from == to || (are_alike && from.size() < to.size())
+    };
     entry.shape == wanted.shape() && entry.dtype.as_ref().is_ok_and(converts)
 }

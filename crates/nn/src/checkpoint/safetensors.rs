@@ -21,7 +21,7 @@ const MAX_HEADER: u64 = 100_000_000;
 /// The bytes read at a time for the checksum. A chunk this size stays in the L2 cache.
 const CHUNK: usize = 1 << 18;
 
-const DTYPES: [(DType, Dtype); 9] = [
+const DTYPES: [(DType, Dtype); 10] = [
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
     (DType::F16, Dtype::F16),
@@ -31,6 +31,7 @@ const DTYPES: [(DType, Dtype); 9] = [
     (DType::I8, Dtype::I8),
     (DType::U8, Dtype::U8),
     (DType::Bool, Dtype::BOOL),
+    (DType::C64, Dtype::C64),
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +75,7 @@ impl Checksum {
 /// Converts between the machine's byte order and the file's, which is little-endian.
 fn swap_if_big_endian(bytes: &mut [u8], dtype: DType) {
     if cfg!(target_endian = "big") {
-        bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        bytes.chunks_mut(dtype.real().size()).for_each(<[u8]>::reverse);
     }
 }
 
@@ -94,8 +95,12 @@ pub(super) fn encode(
     let (mut views, mut checksum) = (Vec::new(), Checksum::new(notes));
     for ((name, tensor), bytes) in tensors.iter().zip(&contents) {
         let stored = DTYPES.iter().find(|pair| pair.0 == tensor.dtype());
-        let (_, dtype) =
-            stored.ok_or_else(|| malformed(format!("{} can't be stored", tensor.dtype())))?;
+        let (_, dtype) = stored.ok_or_else(|| {
+            malformed(format!(
+                "safetensors has no {}; cast `{name}`, or save it as .npz",
+                tensor.dtype()
+            ))
+        })?;
         checksum.add(name, *dtype, tensor.shape(), &bytes[..])?;
         views.push((
             name,

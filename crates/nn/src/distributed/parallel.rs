@@ -148,7 +148,8 @@ impl<R: Rule + Debug> DataParallel<R> {
         let (value, gradients) = self.differentiate(model, share, outbox.as_ref(), loss)?;
         let mut running = BTreeMap::new();
         model.adapt(|leaf| {
-            let is_running = leaf.role() == Role::State && leaf.tensor().dtype().is_float();
+            let is_running =
+                leaf.role() == Role::State && leaf.tensor().dtype().is_differentiable();
             if is_running && !self.shares_batch_norm {
                 running.insert(leaf.path().to_owned(), weighted(leaf.tensor(), share)?);
             }

@@ -6,7 +6,7 @@ use overdub_core::op::{self, ForEach, Op, Outputs};
 use overdub_core::{Adapt, Result, Tensor};
 
 use super::progress::{ByPath, Memory, Progress};
-use super::step::for_parameter;
+use super::step::{for_parameter, from_reals};
 
 /// An update that has been checked, and waits for the other handles on its tensors to be dropped.
 pub(super) struct Donation {
@@ -124,5 +124,8 @@ impl Changes {
 
 /// A copy of `model` with other tensors at some paths.
 fn replaced<M: Adapt>(model: &M, mut tensor_at: impl FnMut(&str) -> Option<Tensor>) -> Result<M> {
-    model.adapt(|leaf| Ok(tensor_at(leaf.path()).unwrap_or_else(|| leaf.tensor().clone())))
+    model.adapt(|leaf| match tensor_at(leaf.path()) {
+        Some(new) => from_reals(new, leaf.tensor()),
+        None => Ok(leaf.tensor().clone()),
+    })
 }

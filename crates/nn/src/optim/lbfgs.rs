@@ -9,6 +9,7 @@ use super::check_size;
 use super::line_search::{LineSearch, Trial};
 use super::progress::ByPath;
 use super::step::beside;
+use super::step::{as_reals, from_reals};
 
 /// A step along which the slope grew by no more than this says nothing reliable about the curvature.
 const LEAST_CURVATURE: f64 = 1e-10;
@@ -317,26 +318,26 @@ fn largest(vector: &Tensor) -> Result<f64> {
 /// Joins the tensors at the paths of `parameters` into one vector. That is `f64` if any parameter is, and
 /// otherwise `f32`.
 fn joined(tensors: &ByPath, parameters: &ByPath) -> Result<Tensor> {
-    let is_double = parameters.values().any(|x| x.dtype() == DType::F64);
+    let is_double = parameters.values().any(|x| x.dtype().real() == DType::F64);
     let part = |(path, parameter): (&String, &Tensor)| {
         let found = tensors.get(path).filter(|found| found.shape() == parameter.shape());
         let missing =
             || Error::new(ErrorKind::Invalid, format!("`{path}` has no gradient of its shape"));
-        found.ok_or_else(missing)?.reshape([parameter.len()])?.cast(if is_double {
-            DType::F64
-        } else {
-            DType::F32
-        })
+        let reals = as_reals(found.ok_or_else(missing)?)?;
+        reals.reshape([reals.len()])?.cast(if is_double { DType::F64 } else { DType::F32 })
     };
     ops::concat(parameters.iter().map(part).collect::<Result<Vec<_>>>()?, 0)
 }
 
 /// Returns a copy of `model` whose parameters are the parts of a vector that is laid out as by [`joined`].
 fn with_vector<M: Adapt>(model: &M, parameters: &ByPath, vector: &Tensor) -> Result<M> {
-    let parts = vector.split(0, Vec::from_iter(parameters.values().map(Tensor::len)))?;
+    let len = |x: &Tensor| Ok(as_reals(x)?.len());
+    let parts = vector.split(0, parameters.values().map(len).collect::<Result<Vec<_>>>()?)?;
     let parts = BTreeMap::from_iter(parameters.keys().map(String::as_str).zip(parts));
     model.adapt(|leaf| match (leaf.tensor(), parts.get(leaf.path())) {
-        (old, Some(part)) => part.reshape(old.shape())?.cast(old.dtype()),
+        (old, Some(part)) => {
+            from_reals(part.reshape(as_reals(old)?.shape())?.cast(old.dtype().real())?, old)
+        }
         (old, None) => Ok(old.clone()),
     })
 }

@@ -31,6 +31,16 @@ pub(super) fn moved(x: &Tensor, device: &Device) -> Result<Tensor> {
     if x.device() == device { Ok(x.clone()) } else { x.to(device) }
 }
 
+/// Views a complex tensor as pairs of reals, which is how an optimiser treats it.
+pub(super) fn as_reals(x: &Tensor) -> Result<Tensor> {
+    if x.dtype().is_complex() { x.view_as_real() } else { Ok(x.clone()) }
+}
+
+/// The inverse of [`as_reals`], for the new value of `old`.
+pub(super) fn from_reals(new: Tensor, old: &Tensor) -> Result<Tensor> {
+    if old.dtype().is_complex() { new.view_as_complex() } else { Ok(new) }
+}
+
 /// Runs `body` for one parameter, so that an error names it.
 pub(super) fn for_parameter<T>(
     path: &str,
@@ -75,10 +85,9 @@ impl<R: Rule> Optimizer<R> {
                 "this optimiser keeps no average; set one with `average`"
             );
             model.adapt(|leaf| {
-                beside(
-                    self.progress.averages.get(leaf.path()).unwrap_or(leaf.tensor()),
-                    leaf.tensor(),
-                )
+                let (weights, average) =
+                    (as_reals(leaf.tensor())?, self.progress.averages.get(leaf.path()));
+                from_reals(beside(average.unwrap_or(&weights), &weights)?, leaf.tensor())
             })
         })
     }
@@ -152,7 +161,7 @@ impl<R: Rule> Optimizer<R> {
         let mut weights = ByPath::new();
         model.adapt(|leaf| {
             if leaf.role() == Role::Parameter {
-                weights.insert(leaf.path().to_owned(), leaf.tensor().clone());
+                weights.insert(leaf.path().to_owned(), as_reals(leaf.tensor())?);
             }
             Ok(leaf.tensor().clone())
         })?;
@@ -194,7 +203,7 @@ impl Progress {
             for_parameter(path, weights, || {
                 let missing =
                     || Error::new(ErrorKind::Invalid, "the gradients lack this parameter");
-                let gradient = gradients.get(path).ok_or_else(missing)?.promoted()?;
+                let gradient = as_reals(gradients.get(path).ok_or_else(missing)?)?.promoted()?;
                 let dtype = if weights.dtype().is_half() { DType::F32 } else { weights.dtype() };
                 let is_alike = (gradient.dtype(), gradient.device()) == (dtype, weights.device());
                 ensure!(is_alike, DType, "its gradient is {gradient:?}");

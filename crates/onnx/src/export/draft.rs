@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use overdub_core::context::Identity;
+use overdub_core::context::{Identity, without_contexts};
 use overdub_core::{DType, Error, ErrorKind, Result, Scalar, Size, Tensor, ensure};
 use overdub_graph::{Graph, Node, Value};
 
@@ -49,19 +49,20 @@ pub(super) fn port_name(role: &str, path: &str) -> String {
 }
 
 /// Describes a value's name, type and shape. A size that varies gets a name if it is one of
-/// `symbols`.
+/// `symbols`. Complex numbers are reals with a last axis of size 2, as ONNX's `DFT` has them.
 pub(super) fn value_info(
     name: &str,
     dtype: DType,
     dims: &[Size],
     symbols: &[(Size, String)],
 ) -> proto::ValueInfo {
-    let dims = dims.iter().map(|size| proto::Dimension {
+    let parts = dtype.is_complex().then_some(Size::from(2));
+    let dims = dims.iter().chain(&parts).map(|size| proto::Dimension {
         size: size.constant(),
         name: symbols.iter().find(|(symbol, _)| symbol.is(*size)).map(|(_, name)| name.clone()),
     });
     let shape = Some(proto::Shape { dims: dims.collect() });
-    let tensor = Some(proto::TensorType { data_type: tensor::code(dtype), shape });
+    let tensor = Some(proto::TensorType { data_type: tensor::code(dtype.real()), shape });
     proto::ValueInfo { name: name.to_owned(), kind: Some(proto::Type { tensor }) }
 }
 
@@ -105,7 +106,11 @@ impl Draft {
             if !self.constant_names.contains_key(&identity) {
                 let wanted =
                     self.weight_names.get(&identity).map_or("constant", |path| path).to_owned();
-                let name = self.constant(&wanted, tensor.clone());
+                let reals = match tensor.dtype().is_complex() {
+                    true => without_contexts(|| tensor.view_as_real())?,
+                    false => tensor.clone(),
+                };
+                let name = self.constant(&wanted, reals);
                 self.constant_names.insert(identity.clone(), name);
             }
             self.names.insert(value.index(), self.constant_names[&identity].clone());

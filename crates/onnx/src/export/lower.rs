@@ -18,6 +18,9 @@ impl Context for Lower {
         {
             return Ok(Tensor::zeros(spec.dims(), spec.dtype())?.into());
         }
+        if let Some(&fourier) = op.downcast_ref() {
+            return Ok(super::fourier::lowered(fourier, inputs[0])?.into());
+        }
         let is_narrow = |x: &&Tensor| matches!(x.dtype(), DType::I8 | DType::U8 | DType::Bool);
         let needs_wide = match op.primitive() {
             Some(Primitive::Compare(op)) => matches!(op, Compare::Lt | Compare::Le),

@@ -2,6 +2,7 @@
 
 mod control;
 mod draft;
+mod fourier;
 mod lower;
 mod nodes;
 mod quantized;

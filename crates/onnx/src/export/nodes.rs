@@ -17,6 +17,7 @@ pub(super) fn is_writable(op: &dyn Op, inputs: &[&Tensor]) -> bool {
         || op.is::<Concat>()
         || op.is::<CumSum>()
         || op.is::<Enlarge>()
+        || op.is::<Fourier>()
         || op.is::<Normalize>()
         || op.is::<Pooling>()
         || op.is::<Recurrence>()
@@ -128,6 +129,15 @@ impl Draft {
 
     /// Writes the nodes that make an op's results, and returns their names.
     pub(super) fn node(&mut self, node: Node<'_>) -> Result<Vec<String>> {
+        let has_complex =
+            node.inputs().chain(node.outputs()).any(|x| x.spec().dtype().is_complex());
+        if has_complex && !node.op().is::<ComplexView>() {
+            let (name, line) = (node.op().name(), node.site().location());
+            let message = format!(
+                "ONNX can't hold {name} of complex tensors, at {line}; use their `view_as_real`"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let names = node.inputs().map(|value| self.name(value)).collect::<Result<Vec<_>>>()?;
         match (node.op().downcast_ref(), node.op().downcast_ref(), node.op().downcast_ref()) {
             (Some(cond), ..) => self.cond(cond, node, &names),
@@ -163,6 +173,8 @@ impl Draft {
             Quantize => self.quantization("QuantizeLinear", node, &x)?,
             Dequantize => self.quantization("DequantizeLinear", node, &x)?,
             Transfer { .. } => self.add("Identity", &[x[position]], vec![]),
+            ComplexView::AsReal | ComplexView::AsComplex => self.add("Identity", &x, vec![]),
+            fourier @ Fourier { .. } => self.dft(fourier, x[0], y.dims())?,
             Enlarge { factors, .. } => {
                 let scales = Vec::from_iter([1, 1].iter().chain(factors).map(|&factor| factor as f32));
                 let scales = self.constant("scales", Tensor::from_vec(scales, [y.dims().len()])?);

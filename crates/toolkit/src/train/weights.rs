@@ -57,7 +57,7 @@ pub(super) fn moved_towards<N: Adapt>(average: &N, current: &N, fraction: &Tenso
 /// to record its step again, to keep from overwriting the clone.
 pub(super) fn snapshot<N: Adapt>(network: &N) -> Result<N> {
     network.adapt(|leaf| match leaf.tensor() {
-        weight if weight.dtype().is_float() => weight * 1,
+        weight if weight.dtype().is_differentiable() => weight * 1,
         other => Ok(other.clone()),
     })
 }

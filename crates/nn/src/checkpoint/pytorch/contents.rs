@@ -54,6 +54,8 @@ pub(super) struct View {
     pub(super) strides: Vec<usize>,
     /// Whether the stored elements are those of the tensor's negative.
     pub(super) is_negated: bool,
+    /// Whether they are those of its conjugate.
+    pub(super) is_conjugated: bool,
 }
 
 /// A storage, as elements of one type.
@@ -242,6 +244,7 @@ impl Walk<'_> {
             offset: pickle.size(offset)?,
             strides: self.sizes(strides)?,
             is_negated: self.has_flag(flags, "neg")?,
+            is_conjugated: self.has_flag(flags, "conj")?,
         };
         let (name, len) = (self.name(), bytes / dtype.size());
         let fits = shape.len() == view.strides.len() && end(&shape, &view) <= len;

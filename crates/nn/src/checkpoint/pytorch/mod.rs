@@ -193,6 +193,7 @@ impl File {
         }
         let tensor =
             elements.storage().clone().into_view(&entry.shape, &view.strides, view.offset)?;
+        let tensor = if view.is_conjugated { tensor.conj()? } else { tensor };
         if view.is_negated { -tensor } else { Ok(tensor) }
     }
 }

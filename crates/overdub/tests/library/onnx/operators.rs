@@ -28,7 +28,7 @@ fn stft_gives_the_spectrum_of_each_windowed_frame() -> Result<()> {
     // The frames are 1 2 3 8 and 3 4 5 12.
     let expected = [14.0, 0.0, -2.0, 6.0, -6.0, 0.0, 24.0, 0.0, -2.0, 8.0, -8.0, 0.0];
     assert_near(&spectra, &expected, 1e-6);
-    assert_refused(stft.forward(&ones([1, 3, 1])), &["a frame of 4 is longer than 3 samples"]);
+    assert_refused(stft.forward(&ones([1, 3, 1])), &["a window of 4 doesn't fit in 3"]);
     Ok(())
 }
 

@@ -49,7 +49,7 @@ const VARIATIONS: [fn(&Tensor) -> Result<Tensor>; 3] = [
 
 fn scaled(x: &Tensor) -> Result<Tensor> {
     let factor = 0.5 + random::uniform([], DType::F64)?.item::<f64>()? / 2.0;
-    if x.dtype().is_float() { x * factor } else { Ok(x.clone()) }
+    if x.dtype().is_differentiable() { x * factor } else { Ok(x.clone()) }
 }
 
 /// The inputs, with `count` samples of each that is batched.
@@ -68,7 +68,9 @@ fn batch(
 
 /// Replaces what isn't finite by numbers that can be compared.
 fn finite(x: &Tensor) -> Result<Tensor> {
-    if x.dtype().is_float() {
+    if x.dtype().is_complex() {
+        finite(&x.view_as_real()?)?.view_as_complex()
+    } else if x.dtype().is_float() {
         x.is_nan()?.select(&x.full_like(1)?, x.clamp(-1e6, 1e6))
     } else {
         Ok(x.clone())

@@ -12,6 +12,7 @@ mod linalg;
 mod optimizers;
 #[cfg(feature = "conformance")]
 mod rules;
+mod signals;
 mod tensors;
 mod training;
 
@@ -37,6 +38,7 @@ const FAMILIES: &[(&str, &[(&str, Function)])] = &[
     ("layers", layers::CASES),
     ("optimizers", optimizers::CASES),
     ("linalg", linalg::CASES),
+    ("signals", signals::CASES),
     ("tensors", tensors::CASES),
     ("training", training::CASES),
 ];
@@ -105,7 +107,14 @@ fn compute(function: impl Fn(&[Tensor]) -> Result<Tensor>, given: &Named) -> Res
 
 /// A line about how two tensors differ by more than `tolerance` of the larger's size, if they do.
 fn difference(ours: &Tensor, expected: &Tensor, tolerance: f64) -> Option<String> {
-    let [a, b] = [ours, expected].map(|x| x.cast(DType::F64).unwrap().to_vec::<f64>().unwrap());
+    let reals = |x: &Tensor| {
+        if x.dtype().is_complex() {
+            x.cast(DType::C128)?.view_as_real()
+        } else {
+            x.cast(DType::F64)
+        }
+    };
+    let [a, b] = [ours, expected].map(|x| reals(x).unwrap().to_vec::<f64>().unwrap());
     let scale = b.iter().fold(1.0f64, |scale, value| scale.max(value.abs()));
     let near = a.iter().zip(&b).all(|(a, b)| (a - b).abs() <= tolerance * scale);
     (!near || ours.shape() != expected.shape())
