@@ -123,6 +123,8 @@ def geometry() -> None:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1).sqrt()
 
     case("outer", torch.outer, any_(3), any_(2))
+    case("cross", lambda a, b: torch.linalg.cross(a, b, dim=0), any_(3, 2), any_(3, 1))
+    case("kron", torch.kron, any_(2, 2), any_(2, 3))
     case("cdist@few", distances, any_(2, 3, 2), any_(4, 2))
     case("cdist@many", distances, any_(2, 17), any_(2, 17))
     case("cosine_similarity", lambda a, b: f.cosine_similarity(a, b, -1), any_(2, 3), any_(3))

@@ -42,7 +42,7 @@ pub fn cosine_similarity(a: &Tensor, b: &Tensor, axis: impl Axis) -> Result<Tens
     })
 }
 
-/// The outer product.
+/// Products besides [`matmul`](Self::matmul).
 impl Tensor {
     /// The matrix of each element of this vector times each element of another.
     #[track_caller]
@@ -50,6 +50,33 @@ impl Tensor {
         function("outer", &[self, other], || {
             ensure!(self.rank() == 1 && other.rank() == 1, Invalid, "it takes two vectors");
             self.unsqueeze(1)? * other
+        })
+    }
+
+    /// The cross product of the vectors of three elements that lie along one axis of two tensors, which
+    /// broadcast.
+    #[track_caller]
+    pub fn cross(&self, other: &Self, axis: impl Axis) -> Result<Self> {
+        function("cross", &[self, other], || {
+            let fits = self.rank() == other.rank()
+                && self.dim(axis)?.must_equal(3)
+                && other.dim(axis)?.must_equal(3);
+            ensure!(fits, Invalid, "both must have the same rank, and 3 elements along the axis");
+            let term = |a: &Self, b: &Self| a.roll(axis, -1)? * b.roll(axis, 1);
+            term(self, other)? - term(other, self)
+        })
+    }
+
+    /// The Kronecker product of two tensors of one rank: a copy of `other` for each element of this,
+    /// times that element.
+    #[track_caller]
+    pub fn kron(&self, other: &Self) -> Result<Self> {
+        function("kron", &[self, other], || {
+            ensure!(self.rank() == other.rank(), Invalid, "both must have the same rank");
+            let blocks = Vec::from_iter(self.dims().iter().flat_map(|&len| [len, 1.into()]));
+            let within = Vec::from_iter(other.dims().iter().flat_map(|&len| [1.into(), len]));
+            let shape = Vec::from_iter(self.dims().iter().zip(other.dims()).map(|(&a, &b)| a * b));
+            (self.reshape(blocks)? * other.reshape(within))?.reshape(shape)
         })
     }
 }

@@ -118,7 +118,10 @@ impl Tensor {
     /// Divides by the Euclidean norm along the axes, or by `epsilon` if that is larger.
     #[track_caller]
     pub fn normalize(&self, axes: impl Axes, epsilon: f64) -> Result<Self> {
-        self.formula("normalize", |x| x / x.norm(Keep(axes))?.maximum(epsilon))
+        self.formula("normalize", |x| {
+            check_epsilon(epsilon)?;
+            x / x.norm(Keep(axes))?.maximum(epsilon)
+        })
     }
 
     /// Subtracts the mean along the axes, and divides by `√(variance + epsilon)`. The variance has no
@@ -126,6 +129,7 @@ impl Tensor {
     #[track_caller]
     pub fn standardize(&self, axes: impl Axes, epsilon: f64) -> Result<Self> {
         self.formula("standardize", |x| {
+            check_epsilon(epsilon)?;
             let axes = axes.resolve_all(x.rank())?;
             let centred = (x - x.mean(Keep(&axes[..])))?;
             &centred / (centred.square()?.mean(Keep(&axes[..]))? + epsilon)?.sqrt()
@@ -137,9 +141,15 @@ impl Tensor {
     #[track_caller]
     pub fn rescale(&self, axes: impl Axes, epsilon: f64) -> Result<Self> {
         self.formula("rescale", |x| {
+            check_epsilon(epsilon)?;
             let axes = axes.resolve_all(x.rank())?;
             let raised = (x - x.min(Keep(&axes[..])))?;
             &raised / (raised.max(Keep(&axes[..]))? + epsilon)
         })
     }
+}
+
+fn check_epsilon(epsilon: f64) -> Result<()> {
+    ensure!(epsilon >= 0.0 && epsilon.is_finite(), Invalid, "epsilon can't be {epsilon}");
+    Ok(())
 }

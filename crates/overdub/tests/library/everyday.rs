@@ -304,6 +304,9 @@ fn bad_input_is_refused_by_name() -> Result<()> {
     assert_refused(x.windows(1, 4, 1), Invalid, "windows");
     assert_refused(x.windows(1, 2, 0), Invalid, "windows");
     assert_refused(x.outer(&x), Invalid, "outer");
+    assert_refused(x.cross(&x, 0), Invalid, "cross");
+    assert_refused(x.kron(&ones([3])), Invalid, "kron");
+    assert_refused(x.standardize(1, -1.0), Invalid, "standardize of f32[2, 3]: epsilon can't be");
     assert_refused(ops::cdist(&x, &ones([2, 1])), Invalid, "cdist");
     assert_refused(ops::pad(&x, [[4, 0]], Padding::Symmetric), Invalid, "pad");
     assert_refused(ops::affine_grid(&x, [2, 2], false), Invalid, "affine_grid");

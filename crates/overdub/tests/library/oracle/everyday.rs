@@ -68,6 +68,8 @@ pub(super) const CASES: &[(&str, Function)] = &[
     ("standardize", |x| x[0].standardize(-1, 1e-3)),
     ("rescale", |x| x[0].rescale(0, 1e-3)),
     ("outer", |x| x[0].outer(&x[1])),
+    ("cross", |x| x[0].cross(&x[1], 0)),
+    ("kron", |x| x[0].kron(&x[1])),
     ("cdist", |x| ops::cdist(&x[0], &x[1])),
     ("cosine_similarity", |x| ops::cosine_similarity(&x[0], &x[1], -1)),
     ("meshgrid", |x| ops::stack(ops::meshgrid(x)?, 0)),
