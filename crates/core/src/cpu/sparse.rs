@@ -17,6 +17,14 @@ use crate::{Error, ErrorKind, Result, Tensor};
 const MIN_ELEMENTS: usize = 1 << 16;
 /// A matrix is only sparse if it has this many rows for each that is listed.
 const MIN_SPARSITY: usize = 4;
+/// Sorting a row's number into the list takes about as long as writing this many elements.
+const ELEMENTS_PER_LISTING: usize = 256;
+
+/// Whether listing this many rows of a matrix is quicker than writing it out.
+fn is_worthwhile(listed: usize, [height, width]: [usize; 2]) -> bool {
+    let most = (height / MIN_SPARSITY).min(height * width / ELEMENTS_PER_LISTING);
+    height * width >= MIN_ELEMENTS && (1..=most).contains(&listed)
+}
 
 /// What sparse storage holds.
 pub(super) struct Sparse {
@@ -108,9 +116,8 @@ pub(super) fn scatter(op: &Scatter, task: &mut Task<'_>) -> Result<Option<Output
         return Ok(None);
     };
     let is_of_rows = op.axis == 0 && (width == 1 || indices.strides()[1] == 0);
-    let is_worthwhile =
-        height * width >= MIN_ELEMENTS && (1..=height / MIN_SPARSITY).contains(&indices.shape()[0]);
-    if !is_of_rows || !is_worthwhile || !dtype.is_float() || dtype.is_half() {
+    let is_wide_float = dtype.is_float() && !dtype.is_half();
+    if !is_of_rows || !is_wide_float || !is_worthwhile(indices.shape()[0], [height, width]) {
         return Ok(None);
     }
     let targets = read::<i64>(&indices.at(1, 0)?)?;
@@ -155,10 +162,11 @@ pub(super) fn run(task: &mut Task<'_>) -> Result<Option<Outputs>> {
 /// Runs an element-wise op on the listed rows and the filler, if each input is sparse or one number.
 fn elementwise(task: &mut Task<'_>) -> Result<Option<Outputs>> {
     let (inputs, shape) = (task.inputs(), task.specs()[0].shape());
+    let &[height, width] = shape else { return Ok(None) };
     let fits = |x: &&Tensor| x.len() == 1 || (Sparse::of(x).is_some() && x.shape() == shape);
     let all_sparse = inputs.iter().filter_map(|x| Sparse::of(x));
     let rows = distinct(all_sparse.flat_map(|sparse| sparse.rows.iter().copied()).collect());
-    if rows.is_empty() || !inputs.iter().all(fits) || rows.len() > shape[0] / MIN_SPARSITY {
+    if !inputs.iter().all(fits) || !is_worthwhile(rows.len(), [height, width]) {
         return Ok(None);
     }
     let listed = |&x: &&Tensor| {
