@@ -54,11 +54,13 @@ def checkpoint() -> None:
 def kinds() -> dict[str, object]:
     """Every kind of tensor and of plain data."""
     base, labelled, parameter = torch.arange(12.0), ramp(), nn.Parameter(ramp())
+    pairs = torch.view_as_complex(ramp().reshape(3, 2))
     for tensor in (labelled, parameter):
         vars(tensor)["label"] = "a tensor's own attribute"
     return {
         "types": {name: ramp().to(getattr(torch, name)) for name in TYPES},
         "wrapped": [nn.Parameter(ramp()), (parameter, labelled), {7: ramp()}],
+        "complex": [pairs, pairs.to(torch.complex128)[1:], pairs.conj()],
         "views": {
             "base": base,
             "strided": base[3::4],

@@ -70,6 +70,14 @@ fn a_compiled_loss_fits_a_layer() -> Result<()> {
 }
 
 #[test]
+fn a_complex_parameter_moves_in_both_its_parts() -> Result<()> {
+    let (mut z, target) = (ones([2]).view_as_complex()?, vector(&[3.0, -2.0]).view_as_complex()?);
+    Lbfgs::new().step(&mut z, |z| (z - &target)?.abs()?.square())?;
+    assert_near(&z.view_as_real()?, &[3.0, -2.0], 1e-3);
+    Ok(())
+}
+
+#[test]
 fn the_line_search_backs_away_from_a_loss_that_is_not_finite() -> Result<()> {
     let mut x = scalar(3.0);
     Lbfgs::new().rate(50.0).iterations(100).step(&mut x, |x| x - x.log())?;

@@ -58,6 +58,11 @@ fn every_type_wrapper_and_plain_value_is_read_in_both_forms_and_each_protocol() 
             assert_eq!(types[name].to_string(), expected.to_string());
             assert_eq!(types[name].dtype(), dtype);
         }
+        let complex = part(file, "complex")?.tensors()?;
+        assert!(complex.values().map(Tensor::dtype).eq([C64, C128, C64]));
+        assert_eq!(values(&complex["0"].view_as_real()?), RAMP);
+        assert_eq!(complex["1"].view_as_real()?.to_vec::<f64>()?, [2.0, 3.0, 4.0, 5.0]);
+        assert_eq!(values(&complex["2"].view_as_real()?), [0.0, -1.0, 2.0, -3.0, 4.0, -5.0]);
         let wrapped = part(file, "wrapped")?.tensors()?;
         assert!(wrapped.keys().eq(["0", "1.0", "1.1", "2.7"]), "{wrapped:?}");
         assert!(wrapped.values().all(|x| values(x) == RAMP));
