@@ -102,7 +102,7 @@ impl Nccl {
         let (count, dtype, nccl) = (x.len(), element(x.dtype())?, self.clone());
         let dense = match x.strides() {
             [1] => x.clone(),
-            _ => offer.map(x, &[0], x.dtype(), |value| value)?,
+            _ => offer.copy(x, &[0])?,
         };
         let total = offer.blank(x.shape(), &[0], x.dtype())?;
         // SAFETY: Both buffers hold `count` elements of `dtype`, and are kept until the stream is

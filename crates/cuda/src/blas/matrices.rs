@@ -63,5 +63,5 @@ impl Matrices {
 }
 
 pub(super) fn row_major_copy(offer: &Offer<'_, Cuda>, x: &Tensor) -> Result<Tensor> {
-    offer.map(x, &Vec::from_iter(0..x.rank()), x.dtype(), |element| element)
+    offer.copy(x, &Vec::from_iter(0..x.rank()))
 }

@@ -102,7 +102,7 @@ impl Dnn {
             if let Some(None) = known {
                 continue;
             }
-            let [a, b] = operands.map(|x| layout.arrange(offer, x, dtype));
+            let [a, b] = operands.map(|x| layout.arrange(offer, x));
             let work = Work {
                 dnn: self,
                 offer,

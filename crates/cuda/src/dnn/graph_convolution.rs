@@ -158,7 +158,7 @@ impl Dnn {
         let [bias, residual] = layer.epilogue.terms(inputs);
         let images = inputs[..2].iter().chain(&residual).map(|x| (*x, Layout::ChannelsLast));
         let inputs = (images.chain(bias.map(|bias| (bias, Layout::RowMajor))))
-            .map(|(x, layout)| layout.arrange(offer, x, dtype))
+            .map(|(x, layout)| layout.arrange(offer, x))
             .collect::<Result<Vec<_>>>()?;
         let y = Layout::ChannelsLast.blank(offer, &shape, dtype)?;
         // SAFETY: The tensors were arranged as the graph describes them, and are in its order.

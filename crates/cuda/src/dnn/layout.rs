@@ -45,17 +45,12 @@ impl Layout {
         offer.blank(shape, &self.order(shape.len()), dtype)
     }
 
-    /// Returns `x` in this layout and type, and copies it only if necessary.
-    pub(super) fn arrange(
-        self,
-        offer: &Offer<'_, Cuda>,
-        x: &Tensor,
-        dtype: DType,
-    ) -> Result<Tensor> {
-        let is_aligned = (x.offset() * dtype.size()).is_multiple_of(ALIGNMENT);
-        match x.dtype() == dtype && is_aligned && self.holds(x) {
+    /// Returns `x` in this layout, and copies it only if necessary.
+    pub(super) fn arrange(self, offer: &Offer<'_, Cuda>, x: &Tensor) -> Result<Tensor> {
+        let is_aligned = (x.offset() * x.dtype().size()).is_multiple_of(ALIGNMENT);
+        match is_aligned && self.holds(x) {
             true => Ok(x.clone()),
-            false => offer.map(x, &self.order(x.rank()), dtype, |element| element),
+            false => offer.copy(x, &self.order(x.rank())),
         }
     }
 }

@@ -83,8 +83,7 @@ impl Depthwise {
     pub(super) fn new(op: &Convolution, job: Job<'_>) -> Result<Option<Self>> {
         let (groups, taps) = (op.options.group_count(), &op.weight[2..]);
         let mut slides = Slide::all(&op.options.steps(taps.len())?, taps);
-        let are_near =
-            slides.iter().zip(&op.input_shape()[2..]).all(|(slide, &size)| slide.fits(size));
+        let are_near = Slide::all_fit(&slides, &op.input_shape());
         let fits = |last: &Slide| are_near && last.taps <= MAX_TAPS && last.stride <= MAX_STRIDE;
         let Some(last) = slides.pop().filter(fits) else { return Ok(None) };
         let is_tall = slides.iter().map(|slide| slide.taps).product::<usize>() > MAX_ROWS;

@@ -124,7 +124,7 @@ impl Windows {
         let slides = Slide::all(&options.steps(taps.len())?, &taps);
         let has_kernel = matches!(kind, PoolKind::Max | PoolKind::Average)
             && !x.is_empty()
-            && slides.iter().zip(&x.shape()[2..]).all(|(slide, &size)| slide.fits(size));
+            && Slide::all_fit(&slides, x.shape());
         Ok(has_kernel.then(|| Self {
             slides,
             is_max: *kind == PoolKind::Max,

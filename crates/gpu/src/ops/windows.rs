@@ -28,10 +28,12 @@ impl Slide {
         taps.iter().enumerate().map(slide).collect()
     }
 
-    /// Whether every position that it reaches on an axis of this size is well within an `i32`.
-    pub(super) fn fits(self, size: usize) -> bool {
-        let lengths = [size, self.padding[0], self.padding[1], self.stride, self.dilation];
-        lengths.into_iter().fold(0, usize::saturating_add) < MAX_THREADS / 2
+    /// Whether every position that the slides reach on images of this shape is well within an `i32`.
+    pub(super) fn all_fit(slides: &[Self], images: &[usize]) -> bool {
+        slides.iter().zip(&images[2..]).all(|(slide, &size)| {
+            let lengths = [size, slide.padding[0], slide.padding[1], slide.stride, slide.dilation];
+            lengths.into_iter().fold(0, usize::saturating_add) < MAX_THREADS / 2
+        })
     }
 
     /// Returns how far apart the taps are that may lie over one position.

@@ -12,7 +12,7 @@ use super::command::{Command, Work};
 use super::session::Session;
 use super::trials::Owner;
 use crate::driver::Driver;
-use crate::{Traffic, Value, ops};
+use crate::{Traffic, ops};
 
 /// An op that a driver may run in place of the built-in kernel, with the helpers that it needs to
 /// do so.
@@ -70,17 +70,9 @@ impl<'a, D: Driver> Offer<'a, D> {
         self.session.allocate(self.specs[0].device(), DType::U8, bytes.max(1))?.into_tensor(&[])
     }
 
-    /// Applies `function` to each element of `x` in one kernel, and returns a dense tensor with
-    /// this `order` and `dtype`.
-    pub fn map(
-        &self,
-        x: &Tensor,
-        order: &[usize],
-        dtype: DType,
-        function: impl Fn(Value) -> Value,
-    ) -> Result<Tensor> {
-        let y = self.blank(x.shape(), order, dtype)?;
-        ops::fill(self.session, &y, x, function).map(|()| y)
+    /// Returns a dense copy of `x`. `order` lists its axes from the outermost in memory.
+    pub fn copy(&self, x: &Tensor, order: &[usize]) -> Result<Tensor> {
+        ops::copy(self.session, x, Some(order.to_vec()))
     }
 
     /// Queues `work`, which fills the [blank](Self::blank) tensors `writes` from `reads`. It is

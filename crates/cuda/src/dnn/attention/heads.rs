@@ -66,7 +66,7 @@ impl Heads {
     /// Returns the tensor that has this layout: `x` itself, or its copy.
     pub(super) fn arrange(&self, offer: &Offer<'_, Cuda>, x: &Tensor) -> Result<Tensor> {
         match self.is_copy {
-            true => offer.map(x, &self.order, self.dtype, |element| element),
+            true => offer.copy(x, &self.order),
             false => Ok(x.clone()),
         }
     }

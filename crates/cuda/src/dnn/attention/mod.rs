@@ -193,7 +193,7 @@ impl Dnn {
 
         inputs.push(layouts[0].arrange(offer, output)?);
         inputs.push(layouts[1].arrange(offer, at_output)?);
-        inputs.push(Layout::RowMajor.arrange(offer, log_sum_exp, DType::F32)?);
+        inputs.push(Layout::RowMajor.arrange(offer, log_sum_exp)?);
         let sums = [&problem.query.shape[..3], &problem.query.shape]
             .map(|shape| Layout::RowMajor.blank(offer, shape, DType::F32));
         let outputs = gradients.into_iter().map(Ok).chain(sums).collect::<Result<Vec<_>>>()?;
