@@ -104,6 +104,10 @@ pub type Routine<'a> = &'a dyn Fn(&mut Vec<Tensor>) -> Result<Vec<Tensor>>;
 /// Runs one [`Routine`] many times. It may record the routine's work, and replay the recording
 /// instead of calling the routine.
 pub trait Repeater: Send {
+    /// Gets ready for a graph's first run, for instance by compiling its kernels. Of the graph's
+    /// repeaters, which each serve one set of sizes, only the first is asked to.
+    fn prepare(&self, _routine: Routine<'_>, _inputs: &[Tensor]) {}
+
     /// Does what the routine would. The inputs have the same shapes and types at every call.
     fn call(&mut self, routine: Routine<'_>, inputs: &mut Vec<Tensor>) -> Result<Vec<Tensor>>;
 }

@@ -7,7 +7,7 @@ use overdub_core::backend::Storage;
 use smallvec::SmallVec;
 
 use super::faults::{CheckSite, FAULT_BYTES};
-use super::{Runtime, lock};
+use super::{Runtime, lock, rehearsal};
 use crate::Traffic;
 use crate::driver::Driver;
 
@@ -76,7 +76,15 @@ impl<D: Driver> Runtime<D> {
     pub(super) fn submit(&self, command: &Arc<Command<D>>, operands: &[&Storage]) -> Result<()> {
         let memories = operands.iter().map(|storage| self.memory(storage));
         let memories = memories.collect::<Result<SmallVec<[_; 8]>>>()?;
+        let buffers =
+            SmallVec::<[_; 8]>::from_iter(memories.iter().map(|memory| memory.buffer.get()));
         let mut queue = lock(&self.queue);
+        if rehearsal::is_running() {
+            return match command.work {
+                Work::Kernels(_) => Ok(()),
+                Work::Library(_) => command.issue(&self.driver, &buffers, None),
+            };
+        }
         // Outputs inherit the inputs' pending checks, so that reading one reports a failure
         // upstream. They also keep their own, since an op may fill one result in several launches.
         let (slot, mut pending) =
@@ -85,8 +93,6 @@ impl<D: Driver> Runtime<D> {
         for memory in &memories[..command.writes] {
             lock(&memory.pending).clone_from(&pending);
         }
-        let buffers =
-            SmallVec::<[_; 8]>::from_iter(memories.iter().map(|memory| memory.buffer.get()));
         command.issue(&self.driver, &buffers, queue.faults.buffer().zip(Some(slot)))?;
         command.traffic.count();
         if let Some(tape) = queue.tape_for(operands) {

@@ -7,6 +7,7 @@ mod faults;
 mod offer;
 mod pool;
 mod recording;
+mod rehearsal;
 mod replay;
 mod scripts;
 mod session;
@@ -163,6 +164,15 @@ impl<D: Driver> Runtime<D> {
         self.pool.take(bytes, |bytes| self.driver.allocate(bytes))
     }
 
+    fn compiled(&self, program: &Program) -> Result<Arc<D::Kernel>> {
+        if let Some(kernel) = lock(&self.kernels).get(program) {
+            return Ok(Arc::clone(kernel));
+        }
+        // Compiling is slow, so it holds no lock.
+        let kernel = Arc::new(self.pool.making_room(|| self.driver.compile(program))?);
+        Ok(Arc::clone(lock(&self.kernels).entry(program.clone()).or_insert(kernel)))
+    }
+
     /// A tape treats an upload as a constant, so an upload never uses the tape's scratch memory.
     fn uploaded(&self, bytes: &[u8]) -> Result<Pooled<D::Buffer>> {
         let buffer = self.take(bytes.len())?;
@@ -263,6 +273,7 @@ impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn download(&self, storage: &Storage, elements: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+        ensure!(!rehearsal::is_running(), Unsupported, "a rehearsal has no values to read");
         let Self(runtime) = self;
         let Memory { buffer, pending, .. } = runtime.memory(storage)?;
         let (mut queue, pending) = (lock(&runtime.queue), lock(pending).clone());

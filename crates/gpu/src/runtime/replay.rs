@@ -1,7 +1,7 @@
 //! Deciding when a compiled graph is recorded, and when it is replayed.
 //!
-//! The first call runs op by op, and so compiles the kernels and chooses the algorithms. It also
-//! shows which inputs stay where they are, as weights do. The second call is [recorded](Recording).
+//! The first call runs op by op, after a [rehearsal] has compiled its kernels. It shows which inputs
+//! stay where they are, as weights do. The second call is [recorded](Recording).
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::recording::{Outcome, Recording};
 use super::session::Session;
 use super::tape::Tape;
 use super::trials::Owner;
-use super::{Runtime, expect_agreement, lock};
+use super::{Runtime, expect_agreement, lock, rehearsal};
 use crate::driver::{Driver, Recorder, Settings};
 use crate::ops;
 
@@ -52,6 +52,12 @@ impl<D: Driver> Replayer<D> {
         Self { runtime, circumstances: None, patience: 1, state: State::Watching(0, Vec::new()) }
     }
 
+    /// Whether another routine has called this one, whose work then belongs to that one's tape or rehearsal.
+    fn is_nested(&self) -> bool {
+        rehearsal::is_running()
+            || lock(&self.runtime.queue).tape.as_ref().is_some_and(Tape::is_this_threads)
+    }
+
     /// Drops any recording, and starts to watch the inputs again.
     fn restart(&mut self) {
         if let State::Recorded(_, replays) = self.state {
@@ -62,12 +68,16 @@ impl<D: Driver> Replayer<D> {
 }
 
 impl<D: Driver> Repeater for Replayer<D> {
+    fn prepare(&self, routine: Routine<'_>, inputs: &[Tensor]) {
+        if !self.is_nested() {
+            self.runtime.rehearse(routine, inputs);
+        }
+    }
+
     fn call(&mut self, routine: Routine<'_>, inputs: &mut Vec<Tensor>) -> Result<Vec<Tensor>> {
         let runtime = &*Arc::clone(&self.runtime);
         lock(&runtime.queue).deferred.make_room(&runtime.driver, CHECKS_PER_CALL)?;
-        // Inside another routine, the work belongs on the outer routine's tape.
-        let is_nested = || lock(&runtime.queue).tape.as_ref().is_some_and(Tape::is_this_threads);
-        let Some(recorder) = runtime.driver.recorder().filter(|_| !is_nested()) else {
+        let Some(recorder) = runtime.driver.recorder().filter(|_| !self.is_nested()) else {
             return routine(inputs);
         };
         let circumstances = Some(Circumstances {

@@ -11,8 +11,8 @@ use super::command::{Command, Launch, Work};
 use super::faults::CheckSite;
 use super::scripts::Draft;
 use super::trials::{self, Owner};
-use super::{Launcher, Offer, Runtime, lock};
-use crate::driver::{Driver, Program};
+use super::{Launcher, Offer, Runtime, lock, rehearsal};
+use crate::driver::Driver;
 use crate::language::trace::{self, Buffer, Request, Traced};
 use crate::ops::features::FEATURES;
 use crate::{Target, Traffic};
@@ -48,16 +48,6 @@ impl<'a, D: Driver> Session<'a, D> {
         Ok(traced)
     }
 
-    fn compiled(&self, program: Program) -> Result<Arc<D::Kernel>> {
-        let Runtime { driver, pool, kernels, .. } = self.runtime;
-        if let Some(kernel) = lock(kernels).get(&program) {
-            return Ok(Arc::clone(kernel));
-        }
-        // Compiling is slow, so it holds no lock.
-        let kernel = Arc::new(pool.making_room(|| driver.compile(&program))?);
-        Ok(Arc::clone(lock(kernels).entry(program).or_insert(kernel)))
-    }
-
     /// Allocates an empty queue of child launches, with room for `words`.
     fn child_queue(&self, device: &Device, words: usize) -> Result<Storage> {
         let queue = self.runtime.allocate(device, DType::I32, words)?;
@@ -84,6 +74,13 @@ impl<D: Driver> Launcher for Session<'_, D> {
             return Ok(());
         }
         let Traced { stages, buffers, sites } = self.trace(request, kernel)?;
+        if rehearsal::is_running() {
+            self.draft.borrow_mut().is_spoiled = true;
+            let (programs, kernels) =
+                (stages.into_iter().map(|stage| stage.program), lock(&self.runtime.kernels));
+            rehearsal::note_missing(programs.filter(|program| !kernels.contains_key(program)));
+            return Ok(());
+        }
         let (mut operands, mut bindings) = (Vec::new(), Vec::new());
         for buffer in buffers {
             let binding = (operands.len(), buffer.bytes());
@@ -97,7 +94,7 @@ impl<D: Driver> Launcher for Session<'_, D> {
         }
         let launches = stages.into_iter().map(|stage| {
             Ok(Launch {
-                kernel: self.compiled(stage.program)?,
+                kernel: self.runtime.compiled(&stage.program)?,
                 parameters: stage.parameters,
                 fault_slot: stage.fault_slot,
                 bindings: stage.buffers.iter().flatten().map(|&buffer| bindings[buffer]).collect(),
@@ -115,6 +112,9 @@ impl<D: Driver> Launcher for Session<'_, D> {
 
     fn defer(&self, check: &RequireFinite, values: &Tensor) -> Result<()> {
         self.draft.borrow_mut().is_spoiled = true;
+        if rehearsal::is_running() {
+            return Ok(());
+        }
         let (buffer, mut queue) =
             (&self.runtime.memory(values.storage())?.buffer, lock(&self.runtime.queue));
         let check = (check.clone(), Arc::clone(buffer), values.len());

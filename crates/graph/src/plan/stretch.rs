@@ -1,6 +1,7 @@
 //! The ops of a graph that a GPU can run as one piece, and those that must come before and after them.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use overdub_core::backend::Repeater;
 use overdub_core::op::Progression;
@@ -32,6 +33,7 @@ pub(super) struct Stretch {
     outputs: Vec<usize>,
     /// The inputs that the recorded part may overwrite.
     donated: Vec<usize>,
+    has_run: AtomicBool,
 }
 
 impl Stretch {
@@ -120,6 +122,7 @@ impl Stretch {
                 .collect(),
             inputs: inputs.into_iter().collect(),
             outputs,
+            has_run: false.into(),
         })
     }
 
@@ -142,6 +145,9 @@ impl Stretch {
         run.branch(&self.before)?;
         let mut inputs = run.get_all(&self.inputs);
         self.donated.iter().for_each(|&value| drop(run.values[value].take()));
+        if !self.has_run.swap(true, Ordering::Relaxed) {
+            repeater.prepare(&routine, &inputs);
+        }
         match repeater.call(&routine, &mut inputs) {
             Ok(outputs) => run.set_all(&self.outputs, outputs),
             Err(error) => {

@@ -1,8 +1,12 @@
 //! Memory, compilation and discovery.
 
+use std::sync::{Arc, Mutex};
+
 use overdub::ErrorKind;
 use overdub::gpu::driver::{self, Interpreter};
 use overdub::gpu::{Language, Target};
+use overdub::op::{self, Op, Outputs, Spec};
+use overdub::optim::Sgd;
 use overdub::prelude::*;
 
 use crate::language::{introduction, scaled_sum};
@@ -45,6 +49,53 @@ fn a_compiled_chain_is_one_launch() -> Result<()> {
         (compiled.call(&x)?.to_vec::<f32>()?, spy.log().launches.len()),
         (vec![0.0, 9.0, 3.0], 1)
     );
+    Ok(())
+}
+
+#[test]
+fn a_compiled_step_has_all_its_kernels_before_it_starts_and_updates_once() -> Result<()> {
+    let spy = Spy::default();
+    let step = overdub::compile_mut(|(w, sgd): &mut (Tensor, Sgd), x: &Tensor| {
+        let (loss, gradient) = value_and_grad(w, |w| w.matmul(x)?.square()?.sum_all())?;
+        sgd.step(w, &gradient).map(|()| loss)
+    });
+    let w = vector([1f32, 2.0], &spy.device()).reshape([1, 2])?;
+    let x = vector([1f32, 1.0], &spy.device()).reshape([2, 1])?;
+    let mut state = (w, Sgd::new(0.25));
+    assert_eq!(step.call(&mut state, &x)?.item::<f32>()?, 9.0);
+    assert_eq!(state.0.to_vec::<f32>()?, [-0.5, 0.5]);
+    let log = spy.log();
+    assert!(log.programs.len() > 3 && log.launches_before_compiling == 0);
+    let is_launched = |program| log.launches.iter().any(|&(launched, _)| launched == program);
+    assert!((0..log.programs.len()).all(is_launched));
+    Ok(())
+}
+
+#[test]
+fn an_op_in_a_compiled_function_reads_only_real_values() -> Result<()> {
+    #[derive(Clone, Debug, Default)]
+    struct Peek(Arc<Mutex<Vec<f32>>>);
+
+    impl Op for Peek {
+        fn name(&self) -> &str {
+            "peek"
+        }
+
+        fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
+            Ok(Spec::like(inputs[0]).into())
+        }
+
+        fn evaluate(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
+            let value = inputs[0].item()?;
+            self.0.lock().unwrap().push(value);
+            Ok(Some(inputs[0].clone().into()))
+        }
+    }
+
+    let (peek, x) = (Peek::default(), vector([3f32], &Spy::default().device()));
+    let compiled = overdub::compile(|x: &Tensor| op::apply(&peek, &[&x.square()?])?.one()? + x);
+    assert_eq!(compiled.call(&x)?.item::<f32>()?, 12.0);
+    assert_eq!(*peek.0.lock().unwrap(), [9.0]);
     Ok(())
 }
 

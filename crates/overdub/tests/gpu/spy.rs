@@ -10,6 +10,8 @@ use overdub::{Error, ErrorKind};
 #[derive(Default)]
 pub(crate) struct Log {
     pub(crate) programs: Vec<Program>,
+    /// The number of launches before the latest program was compiled.
+    pub(crate) launches_before_compiling: usize,
     /// The position of each launch's program, and the bytes of its largest buffer.
     pub(crate) launches: Vec<(usize, usize)>,
     pub(crate) allocations: usize,
@@ -95,6 +97,7 @@ impl Driver for Spy {
     fn compile(&self, program: &Program) -> Result<Self::Kernel> {
         let mut log = self.log();
         log.programs.push(program.clone());
+        log.launches_before_compiling = log.launches.len();
         Ok((log.programs.len() - 1, self.inner.compile(program)?))
     }
 
