@@ -5,7 +5,7 @@ use super::create::arange;
 use crate::error::ensure;
 use crate::identity::identified_by_value;
 use crate::op::{Batch, Op, Outputs, Spec, exactly, function, run};
-use crate::{Axis, Result, Tensor};
+use crate::{Axis, DType, Result, Tensor};
 
 /// How a [`Cumulative`] op combines two elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +29,33 @@ pub struct Cumulative {
     pub accumulation: Accumulation,
     /// The axis.
     pub axis: usize,
+}
+
+impl Cumulative {
+    /// Each round doubles the number of elements that a result covers. A product is then only
+    /// multiplications, whose derivatives are exact at zeros, to any order.
+    fn scan(self, x: &Tensor) -> Result<Tensor> {
+        let (axis, len, mut x) = (self.axis, x.size(self.axis)?, x.clone());
+        for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1usize << round) {
+            let (earlier, later) = (x.slice(axis, ..len - shift)?, x.slice(axis, shift..)?);
+            let combined = match self.accumulation {
+                Accumulation::Product => earlier * later,
+                Accumulation::Maximum => earlier.maximum(later),
+                Accumulation::Minimum => earlier.minimum(later),
+                Accumulation::LogSumExp => earlier.logaddexp(later),
+            };
+            x = concat([x.slice(axis, ..shift)?, combined?], axis)?;
+        }
+        Ok(x)
+    }
+}
+
+/// Returns `x × 2^exponents`, for even exponents. It multiplies twice by a finite root of that power, so
+/// a zero stays zero.
+fn times_power_of_two(x: &Tensor, exponents: &Tensor) -> Result<Tensor> {
+    let most = if x.dtype() == DType::F64 { -f64::MIN_EXP } else { -f32::MIN_EXP };
+    let root = x.full_like(2)?.pow((exponents / 2)?.clamp(-most, most)?)?;
+    x * &root * &root
 }
 
 impl Op for Cumulative {
@@ -56,21 +83,21 @@ impl Op for Cumulative {
         Ok(Spec::like(x).into())
     }
 
-    /// Each round doubles the number of elements that a result covers. A product is then only
-    /// multiplications, whose derivatives are exact at zeros, to any order.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
-        let (axis, len, mut x) = (self.axis, inputs[0].size(self.axis)?, inputs[0].clone());
-        for shift in (0..len.next_power_of_two().ilog2()).map(|round| 1usize << round) {
-            let (earlier, later) = (x.slice(axis, ..len - shift)?, x.slice(axis, shift..)?);
-            let combined = match self.accumulation {
-                Accumulation::Product => earlier * later,
-                Accumulation::Maximum => earlier.maximum(later),
-                Accumulation::Minimum => earlier.minimum(later),
-                Accumulation::LogSumExp => earlier.logaddexp(later),
-            };
-            x = concat([x.slice(axis, ..shift)?, combined?], axis)?;
+        let x = inputs[0];
+        if self.accumulation != Accumulation::Product || !x.dtype().is_float() || x.is_empty() {
+            return Ok(Some(self.scan(x)?.into()));
         }
-        Ok(Some(x.into()))
+        // The scan multiplies runs from the middle of the axis, which may overflow where no result
+        // does. So powers of two are taken out of the factors, to keep every running product within
+        // 2^±32, and are put back at the end.
+        let logs = x.stop_gradient()?.abs()?.log2()?;
+        let sizes = logs.is_finite()?.select(&logs, 0)?.cumsum(self.axis)?;
+        let exponents = ((sizes / 32)?.trunc()? * 32)?;
+        let steps =
+            concat([exponents.slice(self.axis, ..1)?, exponents.diff(self.axis)?], self.axis)?;
+        let products = self.scan(&times_power_of_two(x, &(-steps)?)?)?;
+        Ok(Some(times_power_of_two(&products, &exponents)?.into()))
     }
 
     fn batch(&self, batch: &Batch<'_>) -> Result<Option<Outputs>> {

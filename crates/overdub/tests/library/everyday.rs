@@ -322,3 +322,16 @@ fn bad_input_is_refused_by_name() -> Result<()> {
     assert_refused(draw(&[], 1), Invalid, "there are no categories");
     Ok(())
 }
+
+#[test]
+fn a_running_product_is_finite_wherever_the_true_one_is() -> Result<()> {
+    for device in &crate::devices() {
+        let running = |x: Tensor| x.to(device)?.cumprod(0)?.to_vec::<f32>();
+        assert_eq!(running(Tensor::arange(200)?.cast(DType::F32)?)?, [0.0; 200]);
+        let found = running(crate::vector(&[1e-30, 1e30, 1e30, 1e-25, 1e-25, 1e38, 1e38]))?;
+        let expected = [1e-30, 1.0, 1e30, 1e5, 1e-20, 1e18];
+        assert!(found.iter().zip(expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-5), "{found:?}");
+        assert_eq!(found[6], f32::INFINITY);
+    }
+    Ok(())
+}
