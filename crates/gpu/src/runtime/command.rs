@@ -80,10 +80,8 @@ impl<D: Driver> Runtime<D> {
             SmallVec::<[_; 8]>::from_iter(memories.iter().map(|memory| memory.buffer.get()));
         let mut queue = lock(&self.queue);
         if rehearsal::is_running() {
-            return match command.work {
-                Work::Kernels(_) => Ok(()),
-                Work::Library(_) => command.issue(&self.driver, &buffers, None),
-            };
+            // Only a driver's call of its library gets this far.
+            return command.issue(&self.driver, &buffers, None);
         }
         // Outputs inherit the inputs' pending checks, so that reading one reports a failure
         // upstream. They also keep their own, since an op may fill one result in several launches.

@@ -2,8 +2,9 @@
 //!
 //! An op traces its kernels only when it runs, so a first run would compile them one by one. A
 //! *rehearsal* runs the graph's ops, but only notes the kernels that are missing, and launches none.
-//! Its results are garbage, and nothing can read them. Libraries are really called, since a driver
-//! learns from a call whether an algorithm works, and they write only to new tensors.
+//! Its results are garbage, and nothing can read them. An op that is new to a vendor's library does call
+//! it, since that is how a driver learns whether an algorithm works. Such a call writes only to new
+//! tensors.
 
 use std::cell::RefCell;
 use std::sync::Arc;

@@ -13,7 +13,7 @@ use overdub_core::{DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
 use super::command::Command;
-use super::{Runtime, View, lock};
+use super::{Runtime, View, lock, rehearsal};
 use crate::driver::{Driver, Settings};
 
 /// The most scripts in each of the cache's two generations. A network has a few hundred, and a
@@ -89,7 +89,8 @@ impl<D: Driver> Script<D> {
                 allocated[slot - inputs.len()].as_ref().expect("the slots in use are allocated")
             }
         };
-        for (command, slots) in &self.commands {
+        let commands = if rehearsal::is_running() { &[][..] } else { &self.commands };
+        for (command, slots) in commands {
             let operands = SmallVec::<[_; 8]>::from_iter(slots.iter().map(|&slot| storage(slot)));
             runtime.submit(command, &operands)?;
         }

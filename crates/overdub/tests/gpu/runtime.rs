@@ -59,8 +59,9 @@ fn a_compiled_step_has_all_its_kernels_before_it_starts_and_updates_once() -> Re
         let (loss, gradient) = value_and_grad(w, |w| w.matmul(x)?.square()?.sum_all())?;
         sgd.step(w, &gradient).map(|()| loss)
     });
-    let w = vector([1f32, 2.0], &spy.device()).reshape([1, 2])?;
-    let x = vector([1f32, 1.0], &spy.device()).reshape([2, 1])?;
+    let device = spy.device();
+    let w = vector([1f32, 2.0], &device).reshape([1, 2])?;
+    let x = vector([1f32, 1.0], &device).reshape([2, 1])?;
     let mut state = (w, Sgd::new(0.25));
     assert_eq!(step.call(&mut state, &x)?.item::<f32>()?, 9.0);
     assert_eq!(state.0.to_vec::<f32>()?, [-0.5, 0.5]);

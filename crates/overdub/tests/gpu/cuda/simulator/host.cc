@@ -107,7 +107,10 @@ extern "C" unsigned long long exchange(unsigned members, unsigned long long bits
 
 const HostKernel* host_compile(const char* text) {
   std::string source = text, arguments, counts;
-  std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
+  {
+    std::lock_guard guard(machine);
+    std::ofstream(setting("SOURCES"), std::ios::app) << source << '\0';
+  }
   // An argument is a pointer, or `Table<type, count>`.
   size_t start = source.rfind(' ', source.find("_kernel(")) + 1, pointers = 0;
   std::string name = source.substr(start, source.find('(', start) - start);
