@@ -66,7 +66,7 @@ impl Op for Eigh {
         if a.is_empty() {
             return Ok(Some(Derivative::new()));
         }
-        let [values, vectors] = apply(&Self(Vectors::Scrambled), &[&a])?.array()?;
+        let [values, vectors] = apply(&Self(self.0.for_derivative()), &[&a])?.array()?;
         let has_vectors = self.0 != Vectors::None;
         let results = [values.clone(), vectors.clone()].into_iter();
         forward.provide(results.take(if has_vectors { 2 } else { 1 }).collect());

@@ -19,6 +19,13 @@ pub(crate) enum Vectors {
     Scrambled,
 }
 
+impl Vectors {
+    /// Returns the vectors that the derivative needs. For that of the values alone, any basis will do.
+    pub(crate) fn for_derivative(self) -> Self {
+        if self == Self::None { Self::Plain } else { Self::Scrambled }
+    }
+}
+
 pub(crate) fn symmetric_part(x: &Tensor) -> Result<Tensor> {
     (x + transposed(x))? * 0.5
 }

@@ -90,7 +90,7 @@ impl Op for Svd {
         if a.is_empty() {
             return Ok(Some(Derivative::new()));
         }
-        let [s, u, v] = apply(&Self(Vectors::Scrambled), &[&a])?.array()?;
+        let [s, u, v] = apply(&Self(self.0.for_derivative()), &[&a])?.array()?;
         let has_vectors = self.0 != Vectors::None;
         let results = [s.clone(), u.clone(), v.clone()].into_iter();
         forward.provide(results.take(if has_vectors { 3 } else { 1 }).collect());

@@ -20,7 +20,7 @@
 use std::ops::Range;
 
 use overdub_core::op::{Derivative, Forward, Op, Outputs, Spec, exactly};
-use overdub_core::{DType, Keep, Result, Tensor};
+use overdub_core::{DType, Error, Keep, Result, Tensor};
 use overdub_kernels::vectors::{add_scaled, dot};
 
 use crate::dense::{flaw, largest_magnitude};
@@ -90,7 +90,7 @@ pub(crate) fn scramble(values: &[f64], vectors: &mut [f64], side: Side, dtype: D
 pub(crate) struct Ties;
 
 impl Op for Ties {
-    op_named!("ties");
+    op_named!("gradient_of_vectors");
 
     fn infer(&self, inputs: &[&Tensor]) -> Result<Outputs<Spec>> {
         let [projected, values, _] = exactly(&inputs[..inputs.len().min(3)])?;
@@ -152,6 +152,9 @@ impl Gradients<'_> {
         limits.fill(0.0);
         for run in runs(size, |index| self.is_tied_with_next(index)) {
             labels[run.clone()].fill(run.start as i64);
+            if run.end < size && !self.is_quotient_sound(run.end - 1) {
+                return Err(undetermined(run.end - 1, run.end));
+            }
             if run.len() > 1 {
                 let ratio = self.ratio(run.clone())?;
                 for (row, column) in pairs(run) {
@@ -169,16 +172,57 @@ impl Gradients<'_> {
         ((at(row, column) + at(column, row)) / 2.0, (at(row, column) - at(column, row)) / 2.0)
     }
 
+    /// Whether the gap to the next value is nothing beside the largest value.
+    fn is_close_to_next(&self, index: usize) -> bool {
+        let values = self.values;
+        let largest = values[0].abs().max(values[values.len() - 1].abs());
+        (values[index] - values[index + 1]).abs() <= tolerance(self.dtype) * largest
+    }
+
+    /// Whether the quotient by the gap to the next value can be trusted, where the two aren't tied.
+    ///
+    /// The zero eigenvalues of a matrix of low rank come out as distinct tiny numbers. A function such as
+    /// `log(1 + x)` of those is all rounding error, but its slope isn't. By the mean value theorem, a true
+    /// quotient lies between what the slopes at the two values imply.
+    fn is_quotient_sound(&self, index: usize) -> bool {
+        let (size, next) = (self.values.len(), index + 1);
+        let are_used = |slopes: &&[f64]| slopes[index] != 0.0 || slopes[next] != 0.0;
+        let Some(slopes) = self.slopes.filter(are_used).filter(|_| self.is_close_to_next(index))
+        else {
+            return true;
+        };
+        let noise = 16.0 * epsilon(self.dtype) * largest_magnitude(&self.lengths[index..=next]);
+        let gap = self.values[next] - self.values[index];
+        let quotient = self.parts(index, next).1 / gap;
+        let slack = epsilon(self.dtype).sqrt() * largest_magnitude(slopes) + noise / gap.abs();
+        let (mut least, mut most) = (f64::INFINITY, f64::NEG_INFINITY);
+        for (row, column) in [(index, next), (next, index)] {
+            let [across, own] = [row, column].map(|row| self.projected[row * size + column]);
+            // The function is 0 here, so the gradient at the vector says nothing.
+            if own == 0.0 && slopes[column] != 0.0 {
+                continue;
+            }
+            let [implied, error] = match slopes[column] == 0.0 {
+                true => [0.0; 2],
+                false => {
+                    [across, noise * (1.0 + (across / own).abs())].map(|x| x * slopes[column] / own)
+                }
+            };
+            (least, most) = (least.min(implied - error.abs()), most.max(implied + error.abs()));
+        }
+        // A gradient that isn't finite speaks for itself.
+        !(quotient + slack).is_finite() || (least - slack..=most + slack).contains(&quotient)
+    }
+
     /// Whether the quotient by the gap to the next value would be rounding error. That is so if the two are
     /// equal, or if they are too close for the largest value's scale and the loss can't tell them apart.
     fn is_tied_with_next(&self, index: usize) -> bool {
         let (values, pair, tolerance) = (self.values, index..index + 2, tolerance(self.dtype));
         let gap = (values[index] - values[index + 1]).abs();
-        let largest = values[0].abs().max(values[values.len() - 1].abs());
         let slope = self.slopes.map_or(0.0, |slopes| largest_magnitude(&slopes[pair.clone()]));
         let signal = self.parts(index, index + 1).1.abs().max(gap * slope);
         are_equal(values[index], values[index + 1], self.dtype)
-            || gap <= tolerance * largest
+            || self.is_close_to_next(index)
                 && signal <= tolerance * largest_magnitude(&self.lengths[pair])
     }
 
@@ -191,21 +235,27 @@ impl Gradients<'_> {
         }
         let noise = slack * largest_magnitude(lengths);
         if pairs(run.clone()).any(|(row, column)| self.parts(row, column).1.abs() > noise) {
+            if self.slopes.is_some_and(|slopes| largest_magnitude(&slopes[run.clone()]) > 0.0) {
+                return Err(undetermined(first, last));
+            }
             return Err(flaw(format_args!(
-                "has equal values {first} to {last}, and there is no gradient, since the result depends on \
-                 which vectors are chosen for them"
+                "has equal values at positions {first} to {last}, and there is no gradient, since the \
+                 result depends on which vectors are chosen for them"
             )));
         }
         let Some(slopes) = self.slopes else { return Ok(0.0) };
         let diagonal = Vec::from_iter(run.clone().map(|index| self.parts(index, index).0));
-        slope_of_line(&diagonal, &slopes[run], slack * largest_magnitude(slopes)).ok_or_else(|| {
-            flaw(format_args!(
-                "has equal values {first} to {last}, and the gradient can't be found from those at its \
-                 values and vectors; give each term of the loss a decomposition of its own, or make the \
-                 values differ"
-            ))
-        })
+        slope_of_line(&diagonal, &slopes[run], slack * largest_magnitude(slopes))
+            .ok_or_else(|| undetermined(first, last))
     }
+}
+
+fn undetermined(first: usize, last: usize) -> Error {
+    flaw(format_args!(
+        "has equal values at positions {first} to {last}, where the gradient can't be found from those at \
+         its values and vectors. That happens if a function of the values is 0 there or isn't \
+         element-wise, or if several terms share one decomposition; make the values differ"
+    ))
 }
 
 /// Returns each two positions of a run.

@@ -119,7 +119,10 @@ fn functions_of_the_values_alone_have_derivatives_in_both_modes() -> Result<()> 
 fn a_derivative_that_cannot_be_had_is_an_error_or_nan() -> Result<()> {
     let (a, change) = (eye(2), positive_definite(4, 2)?);
     let first_vector = |a: &Tensor| linalg::eigh(a)?.1.at(1, 0)?.sum_all();
-    assert_fails(grad(&a, first_vector), "has equal values 0 to 1, and there is no gradient");
+    assert_fails(
+        grad(&a, first_vector),
+        "equal values at positions 0 to 1, and there is no gradient",
+    );
     let logarithm = |a: &Tensor| of_eigenvalues(a, Tensor::log)?.sum_all();
     assert_fails(grad(&a, logarithm), "the gradient can't be found");
 
@@ -132,5 +135,29 @@ fn a_derivative_that_cannot_be_had_is_an_error_or_nan() -> Result<()> {
     let deficient = matrix(&[[1.0, 0.0], [0.0, 0.0], [0.0, 0.0]]);
     let corner = |a: &Tensor| of_singular_values(a, |s| Ok(s.clone()))?.at(0, 2)?.at(0, 1);
     assert!(!grad(&deficient, corner)?.sum_all()?.item::<f64>()?.is_finite());
+    Ok(())
+}
+
+/// The zero eigenvalues come out as distinct tiny numbers, which `1 + x` rounds away.
+#[test]
+fn a_function_of_a_matrix_of_low_rank_has_its_gradient_or_an_error() -> Result<()> {
+    let rounding: [Function; 2] = [|x| (x + 1)?.log(), |x| x.exp()? - 1];
+    let accurate: [Function; 3] = [|x| Ok(x.clone()), Tensor::log1p, |x| (x + 0.01)?.pow(-0.5)];
+    let [_, rotated] = with_values(&[0.0, 0.0, 0.0, 3.0], 4, true)?;
+    let outer = matrix(&[[1.0, 2.0, 3.0], [2.0, 4.0, 6.0], [3.0, 6.0, 9.0]]);
+    for a in [Tensor::ones([3, 3], DType::F64)?, outer, rotated] {
+        let functions = rounding.map(|f| (f, false)).into_iter().chain(accurate.map(|f| (f, true)));
+        for (function, is_accurate) in functions {
+            let loss = |a: &Tensor| of_eigenvalues(a, function)?.at(0, 0)?.at(0, 1);
+            let expected = differences(&a, loss)?;
+            for (dtype, tolerance) in [(DType::F64, 1e-5), (DType::F32, 1e-2)] {
+                match grad(&a.cast(dtype)?, loss) {
+                    Ok(found) => assert_close(&found, &expected, tolerance),
+                    refusal if is_accurate => drop(refusal?),
+                    refusal => assert_fails(refusal, "the gradient can't be found"),
+                }
+            }
+        }
+    }
     Ok(())
 }
