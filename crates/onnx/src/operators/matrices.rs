@@ -1,15 +1,21 @@
 //! Determinants and grouped matrix products.
 
-use overdub_core::{Tensor, ensure, ops};
+use overdub_core::{Result, Tensor, ensure, ops};
 
 use super::call::invalid;
 use super::{Kernel, Operator, Setup, one, op};
 use crate::tensor::read;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    op("Det", 11, 1..=1, |_| one(|x| overdub_linalg::det(&x[0]))),
+    op("Det", 11, 1..=1, |_| one(|x| determinant(&x[0]))),
     op("GroupedMatMul", 29, 3..=4, grouped_matmul),
 ];
+
+/// Gives NaN for a matrix that isn't finite, where the library would refuse the whole batch.
+fn determinant(x: &Tensor) -> Result<Tensor> {
+    let is_finite = x.is_finite()?;
+    is_finite.all([-2, -1])?.select(&overdub_linalg::det(&is_finite.select(x, 0)?)?, f64::NAN)
+}
 
 /// Builds a mixture-of-experts product, in which each token is multiplied by the matrices that it
 /// has chosen. The tokens that chose a matrix are gathered into one product, so that no matrix is

@@ -68,9 +68,11 @@ fn a_quantised_model_exports_its_levels() -> Result<()> {
     let small = crate::quantize::Residual::new(0)?.quantized(&images(7)?)?;
     check_free_batch("quantised", |x| small.forward(x))?;
     // Large inputs beside large weights would saturate ONNX Runtime's sums, if the weights were `i8`s.
-    let mut first = nn::Linear::new(50, 4)?;
+    // The weights are seeded, since at a rare tie the two runtimes round to neighbouring levels.
+    let layers = || Result::<_>::Ok((nn::Linear::new(50, 4)?, nn::Linear::new(4, 2)?));
+    let (mut first, last) = Generator::new(0).scope(layers)?;
     first.weight = first.weight.full_like(1)?;
-    let wide = nn::Sequential::new().then(first).then(nn::Relu).then(nn::Linear::new(4, 2)?);
+    let wide = nn::Sequential::new().then(first).then(nn::Relu).then(last);
     let (calibration, flat) = (Calibration::new(&wide)?, |x: &Tensor| x.reshape((x.dim(0)?, 50)));
     within(calibration.clone(), || wide.forward(&flat(&images(7)?)?))?;
     let wide = calibration.quantize(&wide)?;

@@ -66,6 +66,7 @@ fn an_op_on_the_host_has_its_gradient() -> Result<()> {
     let matrix = vector(&[1.0, 2.0, 3.0, 4.0]).reshape([2, 2])?;
     assert_near(&det.forward(&matrix)?, &[-2.0], 1e-6);
     assert_near(&grad(&matrix, |x| det.forward(x))?, &[4.0, -3.0, -2.0, 1.0], 1e-6);
+    assert!(det.forward(&(matrix / 0)?)?.item::<f32>()?.is_nan());
     Ok(())
 }
 
