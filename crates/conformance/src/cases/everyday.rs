@@ -30,5 +30,6 @@ pub(super) const CASES: &[Case] = cases! {
     "top_k": F32, [Ties(&[3, 150])], chosen;
     "unique": F32, [Ties(&[5, 6])], |x| x[0].unique().and_then(|(_, inverse, counts)| joined([Ok(inverse), Ok(counts)]));
     "scatter_max": F32, [Ties(&[3, 9]), Indices(&[3, 9], 5)], |x| x[0].scatter_max(1, &x[1], 5);
+    "permutation": F32, [Any(&[3, 11])], |x| x[0].index_select(1, &random::permutation(11)?.to(x[0].device())?);
     "multinomial": F32, [Positive(&[3, 11])], |x| joined([true, false].map(|replacement| random::multinomial(&x[0], 7, replacement)));
 };

@@ -58,6 +58,18 @@ fn times_power_of_two(x: &Tensor, exponents: &Tensor) -> Result<Tensor> {
     x * &root * &root
 }
 
+/// Returns, for each element, the product of all the others along an axis. It never divides, so it is
+/// right at zeros.
+pub(super) fn product_of_others(x: &Tensor, axis: usize) -> Result<Tensor> {
+    if x.is_empty() {
+        return Ok(x.clone());
+    }
+    let of_earlier = |x: &Tensor| {
+        concat([x.slice(axis, ..1)?.full_like(1)?, x.slice(axis, ..-1)?.cumprod(axis)?], axis)
+    };
+    of_earlier(x)? * of_earlier(&x.flip(axis)?)?.flip(axis)
+}
+
 impl Op for Cumulative {
     identified_by_value!();
 
@@ -93,7 +105,7 @@ impl Op for Cumulative {
         // 2^±32, and are put back at the end.
         let logs = x.stop_gradient()?.abs()?.log2()?;
         let sizes = logs.is_finite()?.select(&logs, 0)?.cumsum(self.axis)?;
-        let exponents = ((sizes / 32)?.trunc()? * 32)?;
+        let exponents = ((sizes / 64)?.round()? * 64)?;
         let steps =
             concat([exponents.slice(self.axis, ..1)?, exponents.diff(self.axis)?], self.axis)?;
         let products = self.scan(&times_power_of_two(x, &(-steps)?)?)?;

@@ -1,5 +1,6 @@
 //! Reductions over axes.
 
+use super::cumulative::product_of_others;
 use super::mask_nan;
 use crate::error::{InOp, ensure};
 use crate::identity::{hash_with_floats, identified_by_value};
@@ -42,7 +43,7 @@ impl Op for Reduce {
         Ok(Spec::sized(&shape, x).into())
     }
 
-    /// A product is a tree of multiplications, whose derivatives are exact at zeros, to any order.
+    /// A product is a tree of multiplications.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Option<Outputs>> {
         if self.reduction != Reduction::Prod {
             return Ok(None);
@@ -64,7 +65,17 @@ impl Op for Reduce {
     fn derivative(&self, forward: &mut Forward<'_>) -> Result<Option<Derivative>> {
         let ([x], rule) = (forward.inputs()?, Derivative::new());
         Ok(match self.reduction {
-            Reduction::Prod => None,
+            Reduction::Prod => {
+                let axes = self.axes.clone();
+                Some(rule.input(0, move |dy| {
+                    let (mut factors, mut dx) = (x.promoted()?, dy.promoted()?);
+                    for &axis in &axes {
+                        dx = (dx * product_of_others(&factors, axis))?;
+                        factors = factors.prod(Keep(axis))?;
+                    }
+                    mask_nan(&dx, &dy.promoted()?)?.cast(dy.dtype())
+                }))
+            }
             Reduction::Sum => {
                 let shape = Sizes::from(x.dims());
                 Some(rule.input(0, move |dy| dy.broadcast_to(&shape)).linear().masking_nothing())

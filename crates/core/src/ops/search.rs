@@ -90,7 +90,7 @@ impl Tensor {
     }
 
     /// Returns the middle element along an axis, and where it came from. Of two middle elements it
-    /// takes the lower, and if there is a NaN it takes that.
+    /// takes the lower, and if there are NaNs it takes the first.
     #[track_caller]
     pub fn median(&self, axis: impl Axis) -> Result<(Self, Self)> {
         function("median", &[self], || {
@@ -122,9 +122,9 @@ impl Tensor {
     ) -> Result<[Self; N]> {
         ensure!(self.dim(axis)?.hint() > 0, Invalid, "the axis is empty");
         let order = self.argsort(axis, false)?;
-        let last = order.slice(axis, -1..)?;
-        let has_nan = self.gather(axis, &last)?.is_nan()?;
-        let place = |&rank: &Size| has_nan.select(&last, order.slice(axis, rank..=rank));
+        let first_nan = self.argmax(axis)?.unsqueeze(axis.resolve(self.rank())?)?;
+        let has_nan = self.gather(axis, &first_nan)?.is_nan()?;
+        let place = |&rank: &Size| has_nan.select(&first_nan, order.slice(axis, rank..=rank));
         ranks.iter().map(place).collect::<Result<Outputs>>()?.array()
     }
 }

@@ -14,12 +14,14 @@
 
 pub(crate) mod keys;
 pub(crate) mod multinomial;
+mod permutation;
 
 use std::ops::Range;
 
 use keys::Uniform;
 pub use keys::{Generator, generator_id, next_key};
 pub use multinomial::multinomial;
+pub use permutation::permutation;
 
 use crate::error::ensure;
 use crate::op::{function, run};
@@ -66,14 +68,4 @@ pub fn integers(shape: impl Shape, range: Range<i64>) -> Result<Tensor> {
         ensure!((1..=1 << 32).contains(&len), Invalid, "{range:?} must have from 1 to 2³² values");
         (uniform(shape, DType::F64)? * len as f64)?.cast(DType::I64)? + range.start
     })
-}
-
-/// The `i64`s from 0 up to `len` in a random order, on the CPU.
-#[track_caller]
-pub fn permutation(len: usize) -> Result<Tensor> {
-    let mut order = Tensor::arange(len)?.to_vec::<i64>()?;
-    for (last, draw) in uniform([len], DType::F64)?.to_vec::<f64>()?.into_iter().enumerate() {
-        order.swap(last, ((draw * (last + 1) as f64) as usize).min(last));
-    }
-    Tensor::from_vec(order, [len])
 }

@@ -149,6 +149,7 @@ fn top_k_is_the_start_of_a_sort_with_its_ties_and_nans() -> Result<()> {
 fn nans_and_empty_tensors_follow_pytorch() -> Result<()> {
     let x = vector(&[2.0, f32::NAN, 1.0, f32::NAN, 2.0]);
     assert!(values(&x.median(0)?.0)[0].is_nan() && values(&x.quantile(0, 0.0)?)[0].is_nan());
+    assert_eq!(integers(&x.median(0)?.1), [1]);
     assert_eq!(integers(&x.unique()?.2), [1, 2, 1, 1]);
     assert_eq!(x.is_in(&x)?.to_vec::<bool>()?, [true, false, true, false, true]);
     assert_eq!(integers(&x.histogram(2, 1.0, 2.0)?), [1, 2]);
@@ -328,10 +329,33 @@ fn a_running_product_is_finite_wherever_the_true_one_is() -> Result<()> {
     for device in &crate::devices() {
         let running = |x: Tensor| x.to(device)?.cumprod(0)?.to_vec::<f32>();
         assert_eq!(running(Tensor::arange(200)?.cast(DType::F32)?)?, [0.0; 200]);
-        let found = running(crate::vector(&[1e-30, 1e30, 1e30, 1e-25, 1e-25, 1e38, 1e38]))?;
+        let found = running(vector(&[1e-30, 1e30, 1e30, 1e-25, 1e-25, 1e38, 1e38]))?;
         let expected = [1e-30, 1.0, 1e30, 1e5, 1e-20, 1e18];
         assert!(found.iter().zip(expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-5), "{found:?}");
         assert_eq!(found[6], f32::INFINITY);
+    }
+    Ok(())
+}
+
+/// The expected values are PyTorch's.
+#[test]
+fn a_product_of_extreme_factors_has_a_finite_gradient() -> Result<()> {
+    let found = grad(&vector(&[1e-30, 1e30, 1e30, 1e-30, 2.0, 5.0]), |x| x.prod(0))?;
+    crate::assert_near(&(found / vector(&[1e31, 1e-29, 1e-29, 1e31, 5.0, 2.0]))?, &[1.0; 6], 1e-5);
+    Ok(())
+}
+
+#[test]
+fn each_sample_and_each_compiled_call_draws_its_own_permutation() -> Result<()> {
+    let shuffled = |x: &Tensor| x.index_select(0, &random::permutation(20)?);
+    let (x, compiled) = (Tensor::arange(20)?, overdub::compile(shuffled));
+    let mut orders = overdub::vmap(&x.broadcast_to([2, 20])?, shuffled)?.unstack(0)?;
+    orders.extend([compiled.call(&x)?, compiled.call(&x)?]);
+    let orders = std::collections::BTreeSet::from_iter(orders.iter().map(integers));
+    assert_eq!(orders.len(), 4);
+    for mut order in orders {
+        order.sort_unstable();
+        assert_eq!(order, integers(&x));
     }
     Ok(())
 }

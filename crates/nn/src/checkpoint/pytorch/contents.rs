@@ -200,7 +200,7 @@ impl Walk<'_> {
                 let [function, _class, arguments] = pickle.leading(arguments)?;
                 self.visit_result(function, arguments, depth + 1)
             }
-            Global::Sparse => self.add_entry(Vec::new(), Err("a sparse tensor".into()), None),
+            Global::Sparse => self.add_entry(Vec::new(), Err("PyTorch's sparse".into()), None),
             Global::Meta => {
                 let shape = self.sizes(pickle.leading::<2>(arguments)?[1])?;
                 self.add_entry(shape, Err("PyTorch's meta".into()), None)
