@@ -198,17 +198,18 @@ impl Gradients<'_> {
         let (mut least, mut most) = (f64::INFINITY, f64::NEG_INFINITY);
         for (row, column) in [(index, next), (next, index)] {
             let [across, own] = [row, column].map(|row| self.projected[row * size + column]);
-            // The function is 0 here, so the gradient at the vector says nothing.
-            if own == 0.0 && slopes[column] != 0.0 {
+            if own == 0.0 || slopes[column] == 0.0 {
                 continue;
             }
-            let [implied, error] = match slopes[column] == 0.0 {
-                true => [0.0; 2],
-                false => {
-                    [across, noise * (1.0 + (across / own).abs())].map(|x| x * slopes[column] / own)
-                }
-            };
-            (least, most) = (least.min(implied - error.abs()), most.max(implied + error.abs()));
+            let implied = across * slopes[column] / own;
+            let error = (noise * (1.0 + (across / own).abs()) * slopes[column] / own).abs();
+            (least, most) = (least.min(implied - error), most.max(implied + error));
+            // A clamp is flat on one side, and on the other gives the value itself, with no rounding.
+            if slopes[row] == 0.0
+                && are_equal(own, 2.0 * slopes[column] * self.values[column], DType::F32)
+            {
+                (least, most) = (least.min(0.0), most.max(0.0));
+            }
         }
         // A gradient that isn't finite speaks for itself.
         !(quotient + slack).is_finite() || (least - slack..=most + slack).contains(&quotient)

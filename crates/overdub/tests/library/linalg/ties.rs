@@ -146,6 +146,8 @@ fn a_function_of_a_matrix_of_low_rank_has_its_gradient_or_an_error() -> Result<(
     let [_, rotated] = with_values(&[0.0, 0.0, 0.0, 3.0], 4, true)?;
     let outer = matrix(&[[1.0, 2.0, 3.0], [2.0, 4.0, 6.0], [3.0, 6.0, 9.0]]);
     for a in [Tensor::ones([3, 3], DType::F64)?, outer, rotated] {
+        let clamped = grad(&a, |a| of_eigenvalues(a, Tensor::relu)?.at(0, 0)?.at(0, 1))?;
+        assert!(clamped.abs()?.max(..)?.item::<f64>()? <= 1.0);
         let functions = rounding.map(|f| (f, false)).into_iter().chain(accurate.map(|f| (f, true)));
         for (function, is_accurate) in functions {
             let loss = |a: &Tensor| of_eigenvalues(a, function)?.at(0, 0)?.at(0, 1);
