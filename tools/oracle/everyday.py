@@ -57,6 +57,7 @@ def functions() -> None:
     case("remainder_i64", torch.remainder, numbers, divisors)
     case("floor_divide_i64", torch.floor_divide, numbers, divisors)
     case("is_close", lambda a, b: torch.isclose(1 / a, 1 / b, 0.6, 0.1), tied(4, 1), tied(6))
+    case("is_infinite", lambda x: (x / x.relu()).isinf(), torch.arange(-1.0, 2.0).double())
     case("nan_to_num", lambda x: x.where(x > 0, math.nan).nan_to_num(2.0), tied(9))
 
 

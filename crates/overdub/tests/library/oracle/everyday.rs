@@ -40,6 +40,7 @@ pub(super) const CASES: &[(&str, Function)] = &[
     ("remainder remainder_i64", |x| x[0].remainder(&x[1])),
     ("floor_divide floor_divide_i64", |x| x[0].floor_divide(&x[1])),
     ("is_close", |x| x[0].recip()?.is_close(x[1].recip(), 0.6, 0.1)),
+    ("is_infinite", |x| (&x[0] / x[0].relu())?.is_infinite()),
     ("nan_to_num", |x| x[0].gt(0)?.select(&x[0], f64::NAN)?.nan_to_num(2.0)),
     ("bitwise", |x| ops::stack([(&x[0] & &x[1])?, (&x[0] | &x[1])?, (!&x[0] ^ &x[1])?], 0)),
     ("shifts", |x| ops::stack([(&x[0] << &x[1])?, (&x[0] >> &x[1])?], 0)),
